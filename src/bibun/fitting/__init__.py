@@ -1,0 +1,1 @@
+"""Curve fitting and peak separation."""

@@ -1,0 +1,93 @@
+"""Opens a file, and hands it to the reader of its format."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from bibun.fitting.spectra.columns import Column, Spectra, choose_columns
+from bibun.fitting.spectra.jcamp_dx import is_jcamp, jcamp_tables
+from bibun.fitting.spectra.tables import Table, check_size, choose_table, orient
+from bibun.fitting.spectra.text import text_tables
+
+MAX_BYTES = 512 * 2**20
+MAX_LINES = 5_000_000
+
+
+def read_spectra(
+    path: str | os.PathLike[str],
+    *,
+    x: Column | None = None,
+    y: Column | Sequence[Column] | None = None,
+    sigma: Column | Sequence[Column] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    spectra_in: Literal["columns", "rows"] | None = None,
+    table: int | None = None,
+) -> Spectra:
+    """Read the spectra in a text table, a JCAMP-DX file or an npy file.
+
+    By default the first column of numbers is x and each other one is a spectrum. `x`, `y` and `sigma` choose
+    columns by name or by position, counted from 0. Points stay in file order, rows with no x are dropped, and
+    an empty cell is NaN.
+
+    `decimal`, `spectra_in` and `table` settle what a file leaves ambiguous; the error says when one is needed.
+    Raises `ValueError` for a file that cannot be understood, and `OSError` for one that cannot be opened.
+    """
+    if decimal not in (None, ".", ","):
+        raise ValueError(f'decimal is {decimal!r}; give "." or ",".')
+    if spectra_in not in (None, "columns", "rows"):
+        raise ValueError(f'spectra_in is {spectra_in!r}; give "columns" or "rows".')
+    path = Path(path)
+    try:
+        found = choose_table(_tables(path, decimal, spectra_in), table)
+        return choose_columns(found, x, y, sigma, third_is_sigma=path.suffix.lower() == ".xye")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _tables(path: Path, decimal: str | None, spectra_in: str | None) -> list[Table]:
+    content = b""
+    if not (too_large := path.stat().st_size > MAX_BYTES):
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)  # A pipe has no size to look at first.
+    if too_large or len(content) > MAX_BYTES:
+        raise ValueError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB; split it.")
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        return [orient(_npy_table(path), spectra_in)]
+    lines = _lines(content)
+    return jcamp_tables(lines) if is_jcamp(lines) else text_tables(lines, decimal, spectra_in)
+
+
+def _lines(content: bytes) -> list[str]:
+    import charset_normalizer
+
+    decoded = charset_normalizer.from_bytes(content).best()
+    text = str(decoded).strip("\0\x1a\ufeff")  # Old programs pad their files, or end them with Ctrl-Z.
+    if decoded is None or "\0" in text:
+        raise ValueError("the file is binary; export it as text (such as CSV), JCAMP-DX or npy.")
+    if not text or text.isspace():
+        raise ValueError("the file is empty.")
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise ValueError(f"the file has more than the limit of {MAX_LINES:,} lines; split it.")
+    return re.split(r"\r?\r\n|\r|\n", text)
+
+
+def _npy_table(path: Path) -> Table:
+    try:
+        # Mapped, so that a header that promises more than the file holds allocates nothing.
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except Exception as error:  # The header is parsed as Python, so damage shows as many kinds of error.
+        raise ValueError(f"the npy file is damaged or holds Python objects ({error}); save numbers only.") from None
+    check_size(array.size)
+    names = list(array.dtype.names or ())
+    kinds = {array.dtype[name].kind for name in names} or {array.dtype.kind}
+    if not kinds <= set("fiu"):
+        raise ValueError(f"the array holds {array.dtype}, not real numbers.")
+    if names and array.ndim == 1:
+        array = np.stack([array[name] for name in names], axis=1)
+    if array.ndim != 2 or array.dtype.names or min(array.shape) < 2:
+        raise ValueError(f"the array has shape {array.shape}; save x and y side by side, with np.column_stack([x, y]).")
+    return Table(np.array(array, dtype=np.float64), names or [""] * array.shape[1], "the array")

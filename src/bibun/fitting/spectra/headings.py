@@ -1,0 +1,96 @@
+"""Reads the names of columns from the lines above a table."""
+
+import re
+
+from bibun.fitting.spectra.cells import SEPARATORS, SPACES, number, split
+
+_COMMENT_MARK = re.compile(r"^ *(?:#[A-Z] (?=\S)|#+|[!*]+|%+(?![TR]\b)|//|;(?= ))[ ]?")
+_DECORATION = re.compile(r"[\s,;|\"#*=_+:-]*")
+_UNIT = re.compile(
+    r"|[(\[].*[)\]]|[kmnpuµμMG]?(?:m|s|eV|V|A|Hz|W|K|g|Pa|M|L|AU)|cm\W*1|cm⁻¹|1/\w+|\w+/\w+"
+    r"|a\.? ?u\.?|arb\.?(?: ?u\w*\.?)?"
+    r"|[Cc]ounts|cts|cps|CPS|deg\w*|°C?|%|min|sec|h|ppm|Å|-"
+)
+_DATE_OR_TIME = re.compile(r"[\d\s:./T-]+(?:[AP]M)?")
+
+
+def column_names(above: list[str], separator: str, width: int, start: int) -> list[str]:
+    """One name for each of `width` columns, empty where `above`, the lines before the table, gives none.
+
+    `start` is the position of the first column of numbers.
+    """
+    rows: list[list[str]] = []
+    for line in reversed(above):
+        if _DECORATION.fullmatch(line):
+            continue
+        cells = _fitting_cells(line, separator, width, start, sparse=bool(rows))
+        if cells is None or len(rows) == 3:
+            break
+        rows.append(cells)
+    if not rows:
+        return [""] * width
+    names = rows.pop(0)
+    if rows and not _are_units(names) and _are_units(rows[0]) and len(rows) > 1 and not names[start]:
+        names = [f"{name} {remark}".strip() for name, remark in zip(rows.pop(1), names, strict=True)]
+        names = _with_units(names, rows.pop(0))
+    elif rows and _are_units(names) and all(rows[0][start:]):
+        names = _with_units(rows.pop(0), names)
+    if rows and len(set(names[start:])) < width - start:
+        names = _with_titles(names, rows[0])
+    return names
+
+
+def _fitting_cells(line: str, separator: str, width: int, start: int, sparse: bool) -> list[str] | None:
+    """The line as one cell a column, or None if it is not a heading of this table."""
+    line = _COMMENT_MARK.sub("", line)
+    for cells in _splittings(line, separator):
+        while len(cells) > width and not cells[-1]:
+            cells.pop()
+        if len(cells) == width - 1 and start == 1:  # R writes no heading over the names of rows.
+            cells.insert(0, "")
+        if len(cells) < width or (len(cells) > width and (separator == SPACES or separator not in line)):
+            continue
+        named = [cell for cell in cells[start:width] if cell]
+        if len(cells) > width and not sparse and any(" " in cell for cell in named) and "," in line:
+            continue  # A sentence with commas in it.
+        if not named or named[0].endswith(("=", ":")):
+            continue
+        if re.match(r"#?[\w ]+=", line) and separator not in line:
+            continue  # A setting, such as "LASER LINE=532".
+        is_title = len(named) == 1 and cells[start] != ""
+        is_setting = len(named) == 2 and (number(named[1]) is not None or _DATE_OR_TIME.fullmatch(named[1]))
+        if sparse or not (is_title or (is_setting and width - start == 2)):
+            return cells[:width]
+    return None
+
+
+def _splittings(line: str, separator: str) -> list[list[str]]:
+    if separator != SPACES and separator in line:
+        cells = split(line, separator)
+        return [cells, [cell for cell in cells if cell]]
+    words: list[list[str]] = []
+    for word in split(line, SPACES):
+        if words and word.startswith(("(", "[")) and not words[-1][0].startswith(("(", "[")):
+            words[-1].append(word)
+        else:
+            words.append([word])
+    others = [split(line.strip(), other) for other in SEPARATORS if other != SPACES and other in line]
+    return [*others, re.split(r"\s{2,}|\t", line.strip()), [" ".join(parts) for parts in words]]
+
+
+def _are_units(cells: list[str]) -> bool:
+    return 2 * sum(bool(cell and _UNIT.fullmatch(cell)) for cell in cells) >= sum(map(bool, cells))
+
+
+def _with_units(names: list[str], units: list[str]) -> list[str]:
+    return [f"{name} ({unit.strip('()[]')})" if unit else name for name, unit in zip(names, units, strict=True)]
+
+
+def _with_titles(names: list[str], titles: list[str]) -> list[str]:
+    """Tell repeated names apart by the titles above them, each of which covers the columns up to the next."""
+    title = ""
+    titled = []
+    for name, above in zip(names, titles, strict=True):
+        title = above or title
+        titled.append(f"{title}: {name}" if title and name and name != names[0] else name)
+    return titled
