@@ -1,1 +1,44 @@
+"""bibun makes plain NumPy code differentiable, and compiles a training step or curve fit into one native call."""
+
+import importlib
+from typing import Any
+
+from bibun.autodiff.variable import Parameter, Variable, keep_references
+from bibun.ops.levels import no_grad
+from bibun.tape.tracing import CompileError
+
 __version__ = "0.1.0"
+
+# Everything else is imported on first use, which keeps `import bibun` about as quick as `import numpy`.
+_HOMES = {
+    "autodiff.function": ["Function"],
+    "autodiff.custom": ["elementwise"],
+    "autodiff.checking": ["gradcheck"],
+    "autodiff.transforms": ["grad", "value_and_grad", "jvp", "vjp", "jacobian", "hessian", "vmap"],
+    "autodiff.checkpoint": ["checkpoint"],
+    "compiler.control": ["scan", "while_loop", "cond"],
+    "autodiff.traces": ["trace", "Tape"],
+    "ops.printing": ["debug_print"],
+    "ops.random": ["seed", "random"],
+    "compiler.compile": ["compile"],
+    "data.checkpoints": ["save", "load"],
+    "fitting": ["fit", "fit_peaks", "read_spectra", "FitError"],
+    "viz": ["draw", "formula"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "dezero"]
+
+__all__ = ["CompileError", "Parameter", "Variable", "keep_references", "no_grad", *_HOME_OF, *_SUBMODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"bibun.{name}")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'bibun' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"bibun.{_HOME_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

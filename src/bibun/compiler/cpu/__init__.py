@@ -1,0 +1,1 @@
+"""Native code for processors, generated through LLVM."""

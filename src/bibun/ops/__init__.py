@@ -1,0 +1,1 @@
+"""The primitives, and NumPy's functions in terms of them."""

@@ -1,0 +1,98 @@
+"""The one product: matrix products, batched products and convolutions are all contractions of two arrays."""
+
+import functools
+import math
+import string
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from bibun.ops.primitive import ArrayType, Primitive, Shape, Value
+from bibun.ops.slopes import common_dtype
+
+
+class Contract(Primitive):
+    """An einsum of two operands, with `labels` such as `("ik", "kj", "ij")`.
+
+    Each letter stands in at least two of the three, at most once in each, and with one length.
+    """
+
+    name = "contract"
+
+    def evaluate(self, a: Value, b: Value, labels: tuple[str, str, str]) -> Value:
+        return _as_matmul(labels, a.shape, b.shape)(a, b)
+
+    def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [common_dtype(*types)] * 2
+
+    def infer(self, a: ArrayType, b: ArrayType, labels: tuple[str, str, str]) -> ArrayType:
+        lengths = _lengths(labels, a.shape, b.shape)
+        return ArrayType(tuple(lengths[letter] for letter in labels[2]), common_dtype(a, b))
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (wanted[1], wanted[0], False)
+
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, labels: tuple) -> Value:
+        (da, db), (a, b) = tangents, operands
+        terms = [self(left, right, labels=labels) for left, right in ((da, b), (a, db)) if _both(left, right)]
+        return sum(terms[1:], terms[0])
+
+    def pull(
+        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, labels: tuple
+    ) -> list[Value]:
+        (a, b), (left, right, out) = operands, labels
+        return [
+            self(gradient, b, labels=(out, right, left)) if wanted[0] else None,
+            self(a, gradient, labels=(left, out, right)) if wanted[1] else None,
+        ]
+
+    def batch(self, batched: Sequence[bool], a: Value, b: Value, labels: tuple[str, str, str]) -> Value:
+        new = next(letter for letter in string.ascii_letters if letter not in "".join(labels))
+        return self(a, b, labels=(new * batched[0] + labels[0], new * batched[1] + labels[1], new + labels[2]))
+
+
+contract = Contract()
+
+
+def _both(left: Value, right: Value) -> bool:
+    return left is not None and right is not None
+
+
+def _lengths(labels: tuple[str, str, str], left: Shape, right: Shape) -> dict[str, int]:
+    lengths = dict(zip(labels[0], left, strict=True))
+    for letter, n in zip(labels[1], right, strict=True):
+        if lengths.setdefault(letter, n) != n:
+            raise ValueError(
+                f"cannot multiply arrays of shapes {left} and {right}: "
+                f"an axis that they share has length {lengths[letter]} in the first and {n} in the second."
+            )
+    return lengths
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_matmul(labels: tuple[str, str, str], left_shape: Shape, right_shape: Shape) -> Callable[[Value, Value], Value]:
+    """Plan the contraction as one `np.matmul` of stacked matrices."""
+    left, right, out = labels
+    lengths = _lengths(labels, left_shape, right_shape)
+    if len(left) == len(right) == len(out) == 2 and out[0] in right and out[1] in left and set(left) != set(out):
+        swapped = _as_matmul((right, left, out), right_shape, left_shape)
+        return lambda a, b: swapped(b, a)
+    stack = [letter for letter in out if letter in left and letter in right]
+    rows = [letter for letter in out if letter not in right]
+    columns = [letter for letter in out if letter not in left]
+    inner = [letter for letter in left if letter not in out]
+    left_axes = tuple(map(left.index, stack + rows + inner))
+    right_axes = tuple(map(right.index, stack + inner + columns))
+    if not stack and len(rows) == len(columns) == len(inner) == 1:
+        return lambda a, b: a.transpose(left_axes) @ b.transpose(right_axes)
+
+    stacked = [lengths[letter] for letter in stack]
+    m, n, k = (math.prod(lengths[letter] for letter in group) for group in (rows, columns, inner))
+    order = stack + rows + columns
+    shape, axes = [lengths[letter] for letter in order], tuple(map(order.index, out))
+
+    def run(a: Value, b: Value) -> Value:
+        product = a.transpose(left_axes).reshape(*stacked, m, k) @ b.transpose(right_axes).reshape(*stacked, k, n)
+        return product.reshape(shape).transpose(axes)
+
+    return run

@@ -1,0 +1,95 @@
+"""NumPy's elementwise functions, each with its slope."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.primitive import ArrayType, Value
+from bibun.ops.registry import implements
+from bibun.ops.shaping import as_dtype
+from bibun.ops.slopes import Elementwise, Gate, Slope, common_dtype
+
+
+def declare(ufunc: np.ufunc, *slopes: Slope) -> Elementwise:
+    """A ufunc with a slope for each operand, or with none if it is piecewise constant."""
+    return implements(ufunc)(Elementwise(ufunc, slopes or [None] * ufunc.nin))
+
+
+def _share(wins: Callable[[Value, Value], Value]) -> tuple[Gate, Gate]:
+    """The gradient goes to the operand that wins; a tie splits it."""
+    return (
+        Gate(lambda g, a, b, y: where(wins(b, a), 0, where(a == b, g * 0.5, g))),
+        Gate(lambda g, a, b, y: where(wins(a, b), 0, where(a == b, g * 0.5, g))),
+    )
+
+
+def _inverse(x: Value) -> Value:
+    # A Python number stays one, and so stays weak; but Python refuses to divide by zero.
+    return float(np.divide(1, x)) if type(x) in (bool, int, float) else 1 / x
+
+
+add = declare(np.add, 1, 1)
+subtract = declare(np.subtract, 1, -1)
+negative = declare(np.negative, -1)
+positive = declare(np.positive, 1)
+multiply = declare(np.multiply, lambda a, b, y: b, lambda a, b, y: a)
+divide = declare(np.divide, lambda a, b, y: _inverse(b), lambda a, b, y: -y / b)
+square = declare(np.square, lambda x, y: 2 * x)
+sqrt = declare(np.sqrt, lambda x, y: 0.5 / y)
+# Adding a comparison moves 0 ** -1 and log(0) out of the way, at the points where their factor is zero.
+power = declare(
+    np.power,
+    lambda a, b, y: b * a ** (b - 1 + (b == 0) * (1 if np.isscalar(b) else a == 0)),
+    lambda a, b, y: y * np.log(as_dtype(a + (a == 0), y.dtype)),
+)
+absolute = declare(np.absolute, lambda x, y: np.sign(x))
+maximum = declare(np.maximum, *_share(lambda a, b: a > b))
+minimum = declare(np.minimum, *_share(lambda a, b: a < b))
+remainder = declare(np.remainder, 1, lambda a, b, y: -(a // b))
+
+exp = declare(np.exp, lambda x, y: y)
+expm1 = declare(np.expm1, lambda x, y: np.exp(x))
+log = declare(np.log, lambda x, y: 1 / x)
+log1p = declare(np.log1p, lambda x, y: 1 / (1 + x))
+sin = declare(np.sin, lambda x, y: np.cos(x))
+cos = declare(np.cos, lambda x, y: -np.sin(x))
+tanh = declare(np.tanh, lambda x, y: 1 - y * y)
+
+sign, floor, ceil, trunc, rint, floor_divide = map(
+    declare, (np.sign, np.floor, np.ceil, np.trunc, np.rint, np.floor_divide)
+)
+equal, not_equal, less, less_equal, greater, greater_equal = map(
+    declare, (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+)
+isnan, isinf, isfinite, signbit = map(declare, (np.isnan, np.isinf, np.isfinite, np.signbit))
+logical_and, logical_or, logical_xor, logical_not = map(
+    declare, (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
+)
+bitwise_and, bitwise_or, bitwise_xor, invert, left_shift, right_shift = map(
+    declare, (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift)
+)
+
+
+class Where(Elementwise):
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [np.dtype(bool), *[common_dtype(*types[1:])] * 3]
+
+
+class KeepsDtype(Elementwise):
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [types[0].dtype] * 2
+
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+where: Where = Where(
+    np.where, [None, Gate(lambda g, c, a, b, y: where(c, g, 0)), Gate(lambda g, c, a, b, y: where(c, 0, g))]
+)
+# The identity, with no derivative at any level. It takes a value out of its Variable.
+stop_gradient = KeepsDtype(np.array, [None], "stop_gradient")
+sigmoid = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
+relu = KeepsDtype(lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g))], "relu")

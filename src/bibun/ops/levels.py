@@ -1,0 +1,50 @@
+"""Levels keep nested interpretations apart: among a primitive's operands, the highest level goes first.
+
+Users' own `Variable`s are at level 0. Each running transform takes a new level above them. The compiler's trace takes
+one below them, so that it stands where `Variable.data` held an ndarray.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_FLOOR = -(2**62)
+_counter = itertools.count(2, 2)  # The odd levels are for Variables that users make inside a transform.
+_innermost: ContextVar[int] = ContextVar("innermost", default=0)
+_paused: ContextVar[int] = ContextVar("paused", default=-1)
+
+innermost = _innermost.get
+"""The level of the running transform or trace, or 0 where there is none."""
+
+paused = _paused.get
+"""No derivative is recorded at this level or below it."""
+
+
+@contextmanager
+def new_level(*, under_variables: bool = False) -> Iterator[int]:
+    level = next(_counter) + (_FLOOR if under_variables else 0)
+    token = _innermost.set(level)
+    try:
+        yield level
+    finally:
+        _innermost.reset(token)
+
+
+@contextmanager
+def pause(level: int) -> Iterator[None]:
+    token = _paused.set(level)
+    try:
+        yield
+    finally:
+        _paused.reset(token)
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Record no derivatives in this thread or task, within a `with` block or a decorated function.
+
+    A transform that starts inside the block still differentiates its own arguments.
+    """
+    with pause(next(_counter)):
+        yield

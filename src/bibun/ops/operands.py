@@ -1,0 +1,39 @@
+"""Turns what users pass to a NumPy function into operands for primitives."""
+
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.primitive import Value, Wrapper
+
+
+def operand(x: Any) -> Value:
+    """A wrapper, a real array, or a Python number, which stays one so that it stays weak."""
+    if isinstance(x, Wrapper) or type(x) in (float, int, bool):
+        return x
+    if isinstance(x, list | tuple) and _holds_wrapper(x):
+        return np.stack([array_operand(item) for item in x])
+    return real_array(x)
+
+
+def array_operand(x: Any) -> Value:
+    """An operand that has a shape and a dtype."""
+    x = operand(x)
+    return x if isinstance(x, Wrapper) else np.asarray(x)
+
+
+def real_array(x: Any) -> np.ndarray:
+    if type(x) is not np.ndarray:
+        if hasattr(x, "filled") and hasattr(x, "mask"):
+            raise TypeError("masked arrays are not supported, and the mask would be lost; pass array.filled(value).")
+        array = np.asarray(x)
+    else:
+        array = x
+    if array.dtype.kind not in "fiub":
+        kind = "complex numbers are not supported yet" if array.dtype.kind == "c" else "expected real numbers"
+        raise TypeError(f"{kind}, but got {type(x).__name__} with dtype {array.dtype}.")
+    return array
+
+
+def _holds_wrapper(items: list | tuple) -> bool:
+    return any(isinstance(item, Wrapper) or (isinstance(item, list | tuple) and _holds_wrapper(item)) for item in items)

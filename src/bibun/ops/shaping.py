@@ -1,0 +1,165 @@
+"""Primitives that rearrange elements or change their type, and the sum, which is broadcasting's transpose."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.primitive import ArrayType, Linear, Primitive, Shape, Value, type_of
+
+_LONG_SUM = 2048
+
+
+class Reshape(Linear):
+    name = "reshape"
+    views = True
+
+    def evaluate(self, x: Value, shape: Shape) -> Value:
+        return np.asarray(x).reshape(shape)
+
+    def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
+        if x.size != math.prod(shape):
+            raise ValueError(f"cannot reshape an array of shape {x.shape} into shape {shape}: the sizes differ.")
+        return ArrayType(shape, x.dtype)
+
+    def transpose(self, gradient: Value, x: ArrayType, shape: Shape) -> Value:
+        return reshape(gradient, shape=x.shape)
+
+    def batch(self, batched: Any, x: Value, shape: Shape) -> Value:
+        return reshape(x, shape=(x.shape[0], *shape))
+
+
+class Transpose(Linear):
+    name = "transpose"
+    views = True
+
+    def evaluate(self, x: Value, axes: Shape) -> Value:
+        return np.asarray(x).transpose(axes)
+
+    def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
+        if sorted(axes) != list(range(x.ndim)):
+            raise ValueError(f"axes {axes} are not a permutation of the axes of an array of shape {x.shape}.")
+        return ArrayType(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+    def transpose(self, gradient: Value, x: ArrayType, axes: Shape) -> Value:
+        return transpose(gradient, axes=tuple(map(axes.index, range(len(axes)))))
+
+    def batch(self, batched: Any, x: Value, axes: Shape) -> Value:
+        return transpose(x, axes=(0, *shifted(axes)))
+
+
+class Broadcast(Linear):
+    name = "broadcast"
+    views = True
+
+    def evaluate(self, x: Value, shape: Shape) -> Value:
+        return np.broadcast_to(x, shape)
+
+    def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
+        if np.broadcast_shapes(x.shape, shape) != shape:
+            raise ValueError(f"cannot broadcast an array of shape {x.shape} to shape {shape}.")
+        return ArrayType(shape, x.dtype)
+
+    def transpose(self, gradient: Value, x: ArrayType, shape: Shape) -> Value:
+        return sum_to(gradient, x.shape)
+
+    def batch(self, batched: Any, x: Value, shape: Shape) -> Value:
+        return broadcast(align_batch(x, len(shape)), shape=(x.shape[0], *shape))
+
+
+class Cast(Linear):
+    """A copy in another dtype, or in the same one."""
+
+    name = "cast"
+
+    def evaluate(self, x: Value, dtype: np.dtype) -> Value:
+        return np.asarray(x).astype(dtype)
+
+    def infer(self, x: ArrayType, dtype: np.dtype) -> ArrayType:
+        return ArrayType(x.shape, dtype)
+
+    def transpose(self, gradient: Value, x: ArrayType, dtype: np.dtype) -> Value:
+        return as_dtype(gradient, x.dtype)
+
+    def batch(self, batched: Any, x: Value, dtype: np.dtype) -> Value:
+        return cast(x, dtype=dtype)
+
+
+class Reduction(Primitive):
+    """Combines the elements along `axes`, which are ascending and not negative. The dtype stays."""
+
+    combine: Any
+    """The ufunc."""
+
+    def evaluate(self, x: Value, axes: Shape, keepdims: bool) -> Value:
+        return self.combine.reduce(x, axes, x.dtype, keepdims=keepdims)
+
+    def infer(self, x: ArrayType, axes: Shape, keepdims: bool) -> ArrayType:
+        if self.combine.identity is None and any(x.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"an array of shape {x.shape} has no {self.name} along axes {axes}: they are empty.")
+        shape = kept(x.shape, axes) if keepdims else tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
+        return ArrayType(shape, x.dtype)
+
+    def batch(self, batched: Any, x: Value, axes: Shape, keepdims: bool) -> Value:
+        return self(x, axes=shifted(axes), keepdims=keepdims)
+
+
+class Sum(Linear, Reduction):
+    name = "sum"
+    combine = np.add
+
+    def evaluate(self, x: Value, axes: Shape, keepdims: bool) -> Value:
+        # NumPy adds pairwise only along a contiguous axis. Along any other, a long float32 sum drifts.
+        if x.size > _LONG_SUM and x.dtype == np.float32 and math.prod(x.shape[axis] for axis in axes) > _LONG_SUM:
+            return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
+        return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
+
+    def transpose(self, gradient: Value, x: ArrayType, axes: Shape, keepdims: bool) -> Value:
+        return broadcast(as_shape(gradient, kept(x.shape, axes)), shape=x.shape)
+
+
+reshape, transpose, broadcast, cast, reduce_sum = Reshape(), Transpose(), Broadcast(), Cast(), Sum()
+
+
+def shifted(axes: Sequence[int]) -> Shape:
+    """The same axes once a batch axis stands in front."""
+    return tuple(axis + 1 for axis in axes)
+
+
+def kept(shape: Shape, axes: Shape) -> Shape:
+    """The shape of a reduction that keeps its dimensions."""
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+
+
+def as_shape(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else reshape(x, shape=shape)
+
+
+def as_dtype(x: Value, dtype: np.dtype) -> Value:
+    _, current, weak = type_of(x)
+    return x if current == dtype and not weak else cast(x, dtype=dtype)
+
+
+def spread_to(x: Value, shape: Shape) -> Value:
+    return x if getattr(x, "shape", None) == shape else broadcast(x, shape=shape)
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """Undo broadcasting from `shape`."""
+    if x.shape == shape:
+        return x
+    extra = len(x.shape) - len(shape)
+    axes = tuple(axis for axis, n in enumerate(x.shape) if axis < extra or n != shape[axis - extra])
+    return as_shape(reduce_sum(x, axes=axes, keepdims=not extra), shape)
+
+
+def align_batch(x: Value, ndim: int) -> Value:
+    """Give each example in a batch `ndim` axes, so that broadcasting leaves the batch axis alone."""
+    return as_shape(x, (x.shape[0], *(1,) * (ndim + 1 - len(x.shape)), *x.shape[1:]))
+
+
+def batch_all(batched: Sequence[bool], operands: Sequence[Value]) -> list[Value]:
+    """The operands, with a batch axis given to those that have none."""
+    size = next(x.shape[0] for flag, x in zip(batched, operands, strict=True) if flag)
+    return [x if flag else broadcast(x, shape=(size, *np.shape(x))) for flag, x in zip(batched, operands, strict=True)]

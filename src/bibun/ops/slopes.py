@@ -1,0 +1,120 @@
+"""Elementwise primitives. Their Jacobian is diagonal, so one slope serves both forward and reverse mode."""
+
+import dis
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bibun.ops.primitive import ArrayType, Primitive, Value, type_of
+from bibun.ops.shaping import align_batch
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A rule `(gradient, *operands, result)` that lets a gradient through or stops it, even an infinite one."""
+
+    rule: Callable[..., Value]
+
+
+Slope: TypeAlias = Callable[..., Value] | Gate | float | None
+"""A function of the operands and the result, a gate, a constant, or None where the derivative is zero."""
+
+
+class Elementwise(Primitive):
+    def __init__(self, function: Callable[..., Any], slopes: Sequence[Slope], name: str | None = None) -> None:
+        self.evaluate = function
+        self.slopes = tuple(slopes)
+        self.name = name or function.__name__
+        self.selects = any(isinstance(slope, Gate) for slope in slopes)
+        self._reads: dict[tuple[bool, ...], tuple[bool, ...]] = {}
+
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        """The dtypes in which the operands are taken, then the result's."""
+        if isinstance(self.evaluate, np.ufunc):
+            return _resolve(self.evaluate, tuple((each.dtype.char, each.weak) for each in types))
+        common = common_dtype(*types)
+        return [common if common.kind == "f" else np.dtype(float)] * (len(types) + 1)
+
+    def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return self.dtypes(*types)[:-1]
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        shapes = {each.shape for each in types if each.shape} or {()}
+        try:
+            shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        except ValueError:
+            listed = " and ".join(str(each.shape) for each in types)
+            raise ValueError(f"{self.name}: operands of shapes {listed} could not be broadcast together.") from None
+        return ArrayType(shape, self.dtypes(*types)[-1])
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        if wanted not in self._reads:
+            count = len(wanted) + 1
+            used = [_arguments_read(slope, count) for slope, flag in zip(self.slopes, wanted, strict=True) if flag]
+            self._reads[wanted] = tuple(map(any, zip(*used, strict=True)))
+        return self._reads[wanted]
+
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+        terms = [
+            _chain(slope, tangent, operands, result, guarded=False)
+            for slope, tangent in zip(self.slopes, tangents, strict=True)
+            if tangent is not None and slope is not None
+        ]
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def pull(
+        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, guarded: bool = False
+    ) -> list[Value]:
+        """Behind a selection the pull is `guarded`: an unused element gets zero, whatever its slope."""
+        return [
+            _chain(slope, gradient, operands, result, guarded) if flag and slope is not None else None
+            for slope, flag in zip(self.slopes, wanted, strict=True)
+        ]
+
+    def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
+        ndim = max(type_of(x).ndim - flag for flag, x in zip(batched, operands, strict=True))
+        return self(*(align_batch(x, ndim) if flag else x for flag, x in zip(batched, operands, strict=True)))
+
+
+def common_dtype(*types: ArrayType) -> np.dtype:
+    """NumPy's promotion, in which Python scalars are weak."""
+    return np.result_type(*(each.dtype.type(0).item() if each.weak else each.dtype for each in types))
+
+
+def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, guarded: bool) -> Value:
+    if isinstance(slope, Gate):
+        return slope.rule(gradient, *operands, result)
+    if not callable(slope):
+        return gradient if slope == 1 else gradient * slope
+    factor = slope(*operands, result)
+    if guarded and not (np.isscalar(factor) and np.isfinite(factor)):
+        factor = np.where((gradient == 0) & ~np.isfinite(factor), 0, factor)
+    return gradient * factor
+
+
+@functools.cache
+def _resolve(ufunc: np.ufunc, operands: tuple[tuple[str, bool], ...]) -> tuple[np.dtype, ...]:
+    python_types = {"f": float, "i": int}
+    dtypes = [(python_types.get(np.dtype(char).kind) if weak else None) or np.dtype(char) for char, weak in operands]
+    return ufunc.resolve_dtypes((*dtypes, None))
+
+
+def _arguments_read(slope: Slope, count: int) -> list[bool]:
+    """Which of its last `count` arguments a rule's code mentions. The graph keeps only those."""
+    rule = slope.rule if isinstance(slope, Gate) else slope
+    if not callable(rule):
+        return [False] * count
+    if not isinstance(rule, FunctionType) or rule.__code__.co_argcount != count + isinstance(slope, Gate):
+        return [True] * count
+    code = rule.__code__
+    names = {
+        name
+        for step in dis.get_instructions(code)
+        for name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+        if isinstance(name, str)
+    }
+    return [name in names for name in code.co_varnames[code.co_argcount - count : code.co_argcount]]

@@ -1,0 +1,113 @@
+"""In-place writes on values that are never written to.
+
+A write computes a new value and repoints the array at it. So that views behave as NumPy's do, each remembers the step
+that made it from its parent: a write climbs these steps to the owner of the memory, and its other views then follow.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.ops.primitive import Linear, Value, Wrapper
+from bibun.ops.shaping import as_dtype, broadcast, spread_to
+from bibun.ops.windows import Region, Walk, place, window
+
+
+class Origin(NamedTuple):
+    parent: "Mutable"
+    primitive: Linear
+    params: dict[str, Any]
+
+    def apply(self, value: Value) -> Value:
+        return self.primitive(value, **self.params)
+
+
+class Mutable(Wrapper):
+    """A wrapper that can be repointed. A new one sets `_origin` and `_views` to None."""
+
+    __slots__ = ("__weakref__", "_origin", "_views")
+    _origin: Origin | None
+    _views: "dict[int, weakref.ref[Mutable]] | None"
+
+    def repoint(self, value: Any) -> None:
+        """Take over `value`, a wrapper of the same level, shape and dtype."""
+        raise NotImplementedError
+
+    def release(self) -> Value:
+        """What this wraps, if no derivative or other meaning is lost by unwrapping; otherwise an error."""
+        raise NotImplementedError
+
+    def layout(self) -> np.ndarray:
+        """A stand-in for the memory that NumPy would have here, to learn which reshapes copy."""
+        return np.empty(self.shape, bool)
+
+    def follow(self, origin: Origin) -> None:
+        """Become a view."""
+        self._origin = origin
+        parent, key = origin.parent, id(self)
+        if parent._views is None:
+            parent._views = {}
+        siblings = parent._views
+        siblings[key] = weakref.ref(self, lambda _: siblings.pop(key, None))
+
+    def unfollow(self) -> None:
+        if self._origin is not None and self._origin.parent._views:
+            self._origin.parent._views.pop(id(self), None)
+        self._origin = None
+
+    def children(self) -> "list[Mutable]":
+        return [child for reference in list((self._views or {}).values()) if (child := reference()) is not None]
+
+
+def view(primitive: Linear, x: Value, **params: Any) -> Value:
+    """Apply `reshape`, `transpose`, `broadcast` or `window` where NumPy would give a view."""
+    result = primitive(x, **params)
+    if isinstance(x, Mutable):
+        result.follow(Origin(x, primitive, params))
+    return result
+
+
+def family(member: Mutable) -> list[Mutable]:
+    """The owner of `member`'s memory, then all its live views, each after its parent."""
+    if member._origin is None and not member._views:
+        return [member]
+    root = member
+    while root._origin is not None:
+        root = root._origin.parent
+    found = [(root, root.layout())]
+    for parent, memory in found:
+        for child in parent.children():
+            assert child._origin is not None
+            part = child._origin.apply(memory)
+            if np.may_share_memory(part, memory):
+                found.append((child, part))
+            else:
+                child.unfollow()
+    members = [each for each, _ in found]
+    return members if any(each is member for each in members) else family(member)
+
+
+def assign(target: Mutable, value: Value) -> None:
+    """Do `target[...] = value`."""
+    while isinstance(value, Mutable) and value.level > target.level:
+        value = value.release()
+    value = spread_to(as_dtype(value, target.dtype), target.shape)
+    if not (isinstance(value, Wrapper) and value.level == target.level):
+        whole = Region((0,) * len(target.shape), tuple(Walk(axis, 1, n) for axis, n in enumerate(target.shape)))
+        value = place(target, value, region=whole, add=False)
+    root, *views = family(target)
+    while target._origin is not None:
+        target, primitive, params = target._origin
+        if primitive is broadcast or (primitive is window and params["region"].overlapping()):
+            raise ValueError(
+                "cannot write into a broadcast or sliding view, whose elements share memory; copy it first."
+            )
+        if primitive is window:
+            value = place(target, value, add=False, **params)
+        else:
+            value = primitive.transpose(value, target, **params)  # A permutation's transpose is its inverse.
+    root.repoint(value)
+    for each in views:
+        assert each._origin is not None
+        each.repoint(each._origin.apply(each._origin.parent))

@@ -1,0 +1,180 @@
+"""Primitives that read and write regular parts of an array: slices, sliding windows and concatenation."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from bibun.ops.primitive import ArrayType, Linear, Primitive, Shape, Value, type_of, zeros
+from bibun.ops.shaping import batch_all
+from bibun.ops.slopes import common_dtype
+
+
+class Walk(NamedTuple):
+    """One axis of a window: `length` steps of `step` along `axis` of the whole array."""
+
+    axis: int
+    step: int
+    length: int
+
+
+class Region(NamedTuple):
+    """A regular part of an array: its first element's index, and a walk for each of its own axes.
+
+    No walk along an axis is an integer index, one is a slice, and two are a sliding window.
+    """
+
+    start: Shape
+    walks: tuple[Walk, ...]
+
+    @classmethod
+    def along(cls, shape: Shape, axis: int, start: int, length: int, step: int = 1) -> "Region":
+        """A slice along one axis, and all of the others."""
+        walks = [Walk(axis, step, length) if other == axis else Walk(other, 1, n) for other, n in enumerate(shape)]
+        return cls(tuple(start * (other == axis) for other in range(len(shape))), tuple(walks))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(walk.length for walk in self.walks)
+
+    def overlapping(self) -> list[int]:
+        """Walks that may revisit elements. With these held still, the rest visit each element at most once."""
+        found, reach = [], [0] * len(self.start)
+        for position, walk in sorted(enumerate(self.walks), key=lambda item: (abs(item[1].step), -item[1].length)):
+            if walk.length > 1 and abs(walk.step) <= reach[walk.axis]:
+                found.append(position)
+            else:
+                reach[walk.axis] += abs(walk.step) * (walk.length - 1)
+        return found
+
+    def check(self, shape: Shape) -> None:
+        """Generated code trusts a region, so one that leaves its array must not get that far."""
+        for axis, (start, n) in enumerate(zip(self.start, shape, strict=True)):
+            spans = [walk.step * (walk.length - 1) for walk in self.walks if walk.axis == axis]
+            low, high = start + sum(min(span, 0) for span in spans), start + sum(max(span, 0) for span in spans)
+            if (low < 0 or high >= n) and 0 not in self.shape:
+                raise IndexError(f"a window from {low} to {high} is out of bounds for axis {axis} with size {n}.")
+
+    def view(self, x: Value) -> np.ndarray:
+        if 0 in self.shape:
+            return np.empty(self.shape, x.dtype)
+        self.check(x.shape)
+        corner = x[(*(slice(start, None) for start in self.start), ...)]
+        return as_strided(corner, self.shape, [x.strides[walk.axis] * walk.step for walk in self.walks])
+
+    def batched(self, size: int) -> "Region":
+        return Region((0, *self.start), (Walk(0, 1, size), *(walk._replace(axis=walk.axis + 1) for walk in self.walks)))
+
+
+class Window(Linear):
+    name = "window"
+    views = selects = True
+
+    def evaluate(self, x: Value, region: Region) -> Value:
+        return region.view(np.asarray(x))
+
+    def infer(self, x: ArrayType, region: Region) -> ArrayType:
+        region.check(x.shape)
+        return ArrayType(region.shape, x.dtype)
+
+    def transpose(self, gradient: Value, x: ArrayType, region: Region) -> Value:
+        return place(zeros(x), gradient, region=region, add=True)
+
+    def batch(self, batched: Any, x: Value, region: Region) -> Value:
+        return window(x, region=region.batched(x.shape[0]))
+
+
+class Place(Primitive):
+    """A copy of `base` with `part`, which has the region's shape, written or added there. Only sums may overlap."""
+
+    name = "place"
+    selects = True
+
+    def evaluate(self, base: Value, part: Value, region: Region, add: bool) -> Value:
+        result = np.array(base, order="C")
+        target: Value = region.view(result)
+        if not add:
+            target[...] = part
+            return result
+        held = region.overlapping()
+        steps = [range(n) if position in held else [slice(None)] for position, n in enumerate(region.shape)]
+        for index in itertools.product(*steps):
+            target[index] += part[index] if index else part
+        return result
+
+    def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [types[0].dtype] * 2
+
+    def infer(self, base: ArrayType, part: ArrayType, region: Region, add: bool) -> ArrayType:
+        region.check(base.shape)
+        if part.shape != region.shape:
+            raise ValueError(f"cannot write an array of shape {part.shape} into a part of shape {region.shape}.")
+        return ArrayType(base.shape, base.dtype)
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (False, False, False)
+
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
+        return place(*filled(tangents, operands), **params)
+
+    def pull(
+        self,
+        gradient: Value,
+        wanted: Sequence[bool],
+        operands: Sequence[Value],
+        result: Value,
+        region: Region,
+        add: bool,
+    ) -> list[Value]:
+        to_base = gradient if add or not wanted[0] else place(gradient, zeros(operands[1]), region=region, add=False)
+        return [to_base, window(gradient, region=region) if wanted[1] else None]
+
+    def batch(self, batched: Sequence[bool], *operands: Value, region: Region, add: bool) -> Value:
+        base, part = batch_all(batched, operands)
+        return place(base, part, region=region.batched(base.shape[0]), add=add)
+
+
+class Concatenate(Primitive):
+    name = "concatenate"
+
+    def evaluate(self, *parts: Value, axis: int) -> Value:
+        return np.concatenate(parts, axis)
+
+    def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [common_dtype(*types)] * len(types)
+
+    def infer(self, *parts: ArrayType, axis: int) -> ArrayType:
+        if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) != 1:
+            shapes = ", ".join(str(part.shape) for part in parts)
+            raise ValueError(f"cannot join arrays of shapes {shapes} along axis {axis}: the other axes must match.")
+        first = parts[0].shape
+        length = sum(part.shape[axis] for part in parts)
+        return ArrayType((*first[:axis], length, *first[axis + 1 :]), common_dtype(*parts))
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (False,) * (len(wanted) + 1)
+
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, axis: int) -> Value:
+        return concatenate(*filled(tangents, operands), axis=axis)
+
+    def pull(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Any, axis: int) -> list:
+        regions = self.regions([part.shape for part in operands], axis)
+        return [window(gradient, region=region) if flag else None for flag, region in zip(wanted, regions, strict=True)]
+
+    def batch(self, batched: Sequence[bool], *parts: Value, axis: int) -> Value:
+        return concatenate(*batch_all(batched, parts), axis=axis + 1)
+
+    def regions(self, shapes: Sequence[Shape], axis: int) -> list[Region]:
+        """Where each part lies in the result."""
+        starts = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+        return [Region.along(shape, axis, start, shape[axis]) for shape, start in zip(shapes, starts, strict=False)]
+
+
+window, place, concatenate = Window(), Place(), Concatenate()
+
+
+def filled(tangents: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
+    """The tangents, with zeros in place of None."""
+    return [zeros(type_of(x)) if tangent is None else tangent for tangent, x in zip(tangents, operands, strict=True)]

@@ -1,0 +1,92 @@
+"""A program as a flat list of nodes, each of which refers to earlier ones by index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bibun.ops.primitive import ArrayType, Primitive, Value, snapshot
+
+
+class Marker(Primitive):
+    """A kind of node that computes nothing."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+argument = Marker("argument")
+constant = Marker("constant")
+"""Its `value` parameter is an ndarray that nobody changes."""
+pick = Marker("pick")
+"""Result number `index` of a node that has several."""
+
+
+class Site(NamedTuple):
+    """The line of the user's code that made a node."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+class Node(NamedTuple):
+    primitive: Primitive
+    operands: tuple[int, ...]
+    params: dict[str, Any]
+    """Loops and branches keep their own tapes here."""
+    type: Any
+    """An `ArrayType`, or a tuple of them where the primitive has several results."""
+    site: Site | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    nodes: tuple[Node, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def input_types(self) -> list[ArrayType]:
+        return [self.nodes[index].type for index in self.inputs]
+
+    @property
+    def output_types(self) -> list[ArrayType]:
+        return [self.nodes[index].type for index in self.outputs]
+
+    def replay(self, arguments: Sequence[Value]) -> list[Value]:
+        """Apply the nodes in turn. The arguments may be wrappers, which is how a tape is differentiated or inlined."""
+        values: dict[int, Value] = dict(zip(self.inputs, arguments, strict=True))
+        for index, (primitive, operands, params, _, _) in enumerate(self.nodes):
+            if primitive is constant:
+                values[index] = params["value"]
+            elif primitive is pick:
+                values[index] = values[operands[0]][params["index"]]
+            elif primitive is not argument:
+                values[index] = primitive(*(values[operand] for operand in operands), **params)
+        return [snapshot(values[index]) for index in self.outputs]
+
+    def __str__(self) -> str:
+        lines = []
+        for index, node in enumerate(self.nodes):
+            kind = ", ".join(map(str, node.type if node.primitive.multiple else [node.type]))
+            shown = [f"%{operand}" for operand in node.operands]
+            shown += [f"{name}={_brief(value)}" for name, value in node.params.items()]
+            lines.append(f"%{index}: {kind} = {node.primitive}({', '.join(shown)})")
+        return "\n".join([*lines, "return " + ", ".join(f"%{index}" for index in self.outputs)])
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Tape):
+        return "{\n    " + str(value).replace("\n", "\n    ") + "\n}"
+    return "..." if getattr(value, "size", 1) > 8 else " ".join(str(value).split())
+
+
+def is_effectful(node: Node) -> bool:
+    """Whether the node, or any node on a tape that it owns, may raise or print."""
+    return node.primitive.effectful or any(is_effectful(inner) for tape in subtapes(node) for inner in tape.nodes)
+
+
+def subtapes(node: Node) -> list[Tape]:
+    return [value for value in node.params.values() if isinstance(value, Tape)]

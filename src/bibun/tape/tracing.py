@@ -1,0 +1,203 @@
+"""The array type that records a tape instead of computing."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bibun.ops import elementwise, levels
+from bibun.ops.array import Array
+from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, snapshot, type_of
+from bibun.ops.shaping import broadcast, cast
+from bibun.ops.slopes import Elementwise
+from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__))
+
+
+class CompileError(TypeError, RuntimeError):
+    """The code cannot be traced or compiled. The message gives the user's line and the remedy."""
+
+
+def user_site() -> Site | None:
+    """The innermost running line outside bibun and NumPy."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def refuse(problem: str, remedy: str) -> NoReturn:
+    raise CompileError(f"{user_site()}: {problem} {remedy}")
+
+
+class Trace:
+    """A tape being recorded."""
+
+    def __init__(self, level: int) -> None:
+        self.level = level
+        self.open = True
+        self.nodes: list[Node] = []
+        self.inputs: list[int] = []
+        self.captured: list[Value] = []
+        """Wrappers of lower levels that were used as operands. They are the tape's last inputs."""
+        self._captures: dict[int, tuple[Value, int]] = {}
+
+    def argument(self, kind: ArrayType) -> "Traced":
+        self.inputs.append(self.add(argument, (), {}, kind))
+        return Traced(self, self.inputs[-1], scalar=kind.weak)
+
+    def add(self, primitive: Primitive, operands: Sequence[int], params: dict[str, Any], kind: Any = None) -> int:
+        if kind is None:
+            kind = primitive.infer(*(self.nodes[index].type for index in operands), **params)
+        self.nodes.append(Node(primitive, tuple(operands), params, kind, user_site()))
+        return len(self.nodes) - 1
+
+    def index_of(self, value: Value, dtype: np.dtype | None = None) -> int:
+        """The node that holds `value`, converted to `dtype` if one is given."""
+        if not isinstance(value, Wrapper):
+            return self._constant(np.asarray(value, dtype))
+        index = value.index if isinstance(value, Traced) and value.trace is self else self._capture(value)
+        if dtype is not None and (value.dtype != dtype or value.weak):
+            index = self.add(cast, [index], {"dtype": dtype})
+        return index
+
+    def finish(self, outputs: Sequence[Value]) -> Tape:
+        indices = tuple(self.index_of(value) for value in outputs)
+        return Tape(tuple(self.nodes), (*self.inputs, *(index for _, index in self._captures.values())), indices)
+
+    def _capture(self, value: Wrapper) -> int:
+        if value.level > self.level or (isinstance(value, Traced) and not value.trace.open):
+            refuse("a value has escaped from the transform or trace that made it.", "Return it from there instead.")
+        key = id(value)
+        if key not in self._captures:
+            self._captures[key] = (value, self.add(argument, (), {}, type_of(value)))
+            self.captured.append(snapshot(value))
+        return self._captures[key][1]
+
+    def _constant(self, array: np.ndarray) -> int:
+        # Keep one copy of what repeats, so that zeros and other broadcast constants take no memory.
+        core = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)].copy()
+        if core.size > 1 and core.tobytes() == core.flat[0].tobytes() * core.size:
+            core = np.array(core.flat[0])
+        index = self.add(constant, (), {"value": core}, type_of(core))
+        return index if core.shape == array.shape else self.add(broadcast, [index], {"shape": array.shape})
+
+
+class Traced(Array):
+    """An array of which only the type is known: the result of node `index` on a tape being recorded."""
+
+    __slots__ = ("index", "level", "scalar", "trace", "weak")
+
+    def __init__(self, trace: Trace, index: int, *, scalar: bool) -> None:
+        self.trace, self.index, self.level, self.scalar = trace, index, trace.level, scalar
+        self.weak = trace.nodes[index].type.weak
+        self._origin = self._views = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.trace.nodes[self.index].type.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.trace.nodes[self.index].type.dtype
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.scalar
+
+    def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
+        trace = self.trace
+        if not trace.open:
+            refuse("a traced value is used after its trace has ended.", "Return it from the traced function instead.")
+        types = [type_of(x) for x in operands]
+        dtypes = primitive.promote(*types)
+        if primitive in _COMPARISONS and any(map(_out_of_range, operands, dtypes)):
+            dtypes = [np.dtype(np.int64)] * 2
+        indices = [trace.index_of(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
+        if 0 < self.level <= levels.paused():
+            indices = [trace.add(elementwise.stop_gradient, [index], {}) for index in indices]
+        index = trace.add(primitive, indices, params)
+        kind = trace.nodes[index].type
+        if primitive.multiple:
+            picks = [trace.add(pick, [index], {"index": position}, each) for position, each in enumerate(kind)]
+            return tuple(Traced(trace, each, scalar=not trace.nodes[each].type.shape) for each in picks)
+        result = Traced(trace, index, scalar=not kind.shape and not primitive.views)
+        # Arithmetic among Python numbers gives a Python number.
+        result.weak = isinstance(primitive, Elementwise) and all(each.weak for each in types)
+        return result
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Value:
+        result = super().__array_ufunc__(ufunc, method, *inputs, out=out, **kwargs)
+        if isinstance(result, Traced):
+            result.weak = False  # NumPy's functions give NumPy's scalars, even for Python's.
+        return result
+
+    def snapshot(self) -> "Traced":
+        copy = Traced(self.trace, self.index, scalar=self.scalar)
+        copy.weak = self.weak
+        return copy
+
+    def repoint(self, value: "Traced") -> None:
+        self.index = value.index
+
+    def release(self) -> NoReturn:
+        refuse(
+            f"a traced {type_of(self)} has no value yet, so it cannot become a number or enter a plain array.",
+            "Use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, and np.zeros(n, like=x) for an array "
+            "to write into; return the value and convert it outside.",
+        )
+
+    def __bool__(self) -> NoReturn:
+        refuse(
+            f"the truth of a traced {type_of(self)} is not known while tracing.",
+            "Use np.where or bb.cond for a branch, and bb.while_loop for a loop.",
+        )
+
+    def __index__(self) -> NoReturn:
+        refuse(
+            f"a traced {type_of(self)} cannot be a Python integer, such as a size or a slice's bound.",
+            "Pass a Python int, or index with start + np.arange(length).",
+        )
+
+    def item(self) -> NoReturn:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"Traced({type_of(self)})"
+
+
+_COMPARISONS = (
+    *(elementwise.equal, elementwise.not_equal, elementwise.less),
+    *(elementwise.less_equal, elementwise.greater, elementwise.greater_equal),
+)
+
+
+def _out_of_range(x: Value, dtype: np.dtype) -> bool:
+    """NumPy compares an array with any Python integer, even one that its dtype cannot hold."""
+    return type(x) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+
+
+@contextmanager
+def tracing(*, under_variables: bool = False) -> Iterator[Trace]:
+    """Start a trace.
+
+    By default it is above `Variable`s: those that the code uses are captured, and gradients reach them through the
+    tape. `under_variables` it stands for their data instead, and records their backward passes and updates too.
+    """
+    with levels.new_level(under_variables=under_variables) as level:
+        trace = Trace(level)
+        try:
+            yield trace
+        finally:
+            trace.open = False
+
+
+def record(function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]) -> tuple[Tape, list[Value]]:
+    """Trace a function from arrays to a sequence of arrays. The tape takes the arguments, then what was captured."""
+    with tracing() as trace:
+        return trace.finish(function(*map(trace.argument, types))), trace.captured
