@@ -85,6 +85,7 @@ def test_same_quantity(read, heading, same):
 
 def test_unnamed_columns_are_judged_by_their_values(read):
     assert read(table("")).same_quantity
+    assert not read(table("", VALUES[:, 1:])).same_quantity
     assert not read(table("", VALUES[:, :3] * [1, 1, 0.01])).same_quantity
     assert not read(table("", np.column_stack([VALUES[:, 0], VALUES[:, 0] / 20, VALUES[:, 1]]))).same_quantity
 

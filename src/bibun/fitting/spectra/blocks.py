@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from bibun.fitting.spectra.cells import SEPARATORS, SPACES, numbers, split_row
+from bibun.fitting.spectra.headings import column_names
 
 COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]+!)|[%!*]|//)")
 _DIGIT = re.compile(r"\d")
@@ -17,6 +18,7 @@ _OTHER_SEPARATOR = re.compile(r", | ,|,\t|[;|]")
 # Eight points in no order are sorted by chance once in twenty thousand times.
 _ENOUGH_TO_SHOW_ORDER = 8
 _STRAY_ROWS = 12
+_HEADING_LINES = 8
 _LARGEST_STEP = 3.5
 
 
@@ -34,6 +36,14 @@ class Block:
     rows: list[int] = field(default_factory=list)  # Indices of lines.
     x: list[float] = field(default_factory=list)
     digits: int = 0  # Characters of the cells that are numbers, in rows with two or more.
+
+    @property
+    def place(self) -> str:
+        return f"lines {self.rows[0] + 1}-{self.rows[-1] + 1}"
+
+    def names(self, lines: list[str], separator: str, width: int | None = None) -> list[str]:
+        above = lines[max(self.rows[0] - _HEADING_LINES, 0) : self.rows[0]]
+        return column_names(above, separator, self.layout.start, width or self.layout.width, self.cell_count)
 
     def extend(self, other: "Block") -> None:
         if len(other.rows) > len(self.rows):
@@ -57,7 +67,8 @@ def find_blocks(lines: list[str]) -> tuple[str, list[Block]]:
         holders = {index for mark in marks for index in candidates if mark in lines[index]}
         if separator != SPACES and 1.3 * best_score >= sum(len(lines[index]) for index in holders):
             continue
-        blocks = _join(_runs(lines, candidates, separator))
+        # Twice: short runs show how x moves only once some of them are joined.
+        blocks = _join(_join(_runs(lines, candidates, separator)))
         # Rows typed with spaces may join a table of tabs, but say nothing for tabs as the separator.
         tables = [block for block in blocks if len(block.rows) > 1 or block.layout.width > _ENOUGH_TO_SHOW_ORDER]
         score = max((b.digits * len(holders.intersection(b.rows)) // len(b.rows) for b in tables), default=0)
@@ -82,7 +93,7 @@ def _runs(lines: list[str], candidates: list[int], separator: str) -> list[Block
             continue
         start = filled[0]
         layout = (start, filled[-1] + 1, start > 0 and None in values[:start])
-        if not runs or index != previous + 1 or layout != runs[-1].layout:
+        if not runs or index != previous + 1 or (layout, len(cells)) != (runs[-1].layout, runs[-1].cell_count):
             after_text = any(_is_text(skipped) for skipped in lines[previous + 1 : index])
             runs.append(Block(Layout(*layout), len(cells), after_text))
         run = runs[-1]
@@ -124,9 +135,14 @@ def _join(runs: list[Block]) -> list[Block]:
 
 def _belongs(block: Block, run: Block, after_text: bool) -> bool:
     """Whether `run` holds further rows of `block`."""
+    same_cells = block.cell_count == run.cell_count
+    same_layout = block.layout == run.layout and (same_cells or bool(block.digits and run.digits))
     if block.layout.labelled != run.layout.labelled:
-        return False
-    same_layout, same_cells = block.layout == run.layout, block.cell_count == run.cell_count
+        # Notes may fill a few cells of the empty columns to the left of a narrow table.
+        noted, bare = (block, run) if block.layout.labelled else (run, block)
+        fits = noted.layout.width == bare.layout.width <= bare.layout.start + _ENOUGH_TO_SHOW_ORDER
+        is_heading = bare is block and len(block.rows) == 1
+        return fits and noted.layout.start <= bare.layout.start and not (after_text or is_heading)
     if block.layout.start != run.layout.start:
         # Rows whose first cells are empty have no x to go by.
         return not after_text and (same_cells or block.layout.width == run.layout.width)
@@ -142,17 +158,23 @@ def _belongs(block: Block, run: Block, after_text: bool) -> bool:
         repeats = len(run.x) > 2 and run.x == block.x[-len(run.x) :] and run.x[0] != run.x[-1]
         if after_text:
             return same_layout and lines_between == 1 and len(steps) > 1 and not repeats
-        return not repeats and (same_layout or (same_cells and bool(block.digits)))
+        return not repeats and (same_layout or (same_cells and bool(block.digits or run.digits)))
     jump = (run.x[0] - block.x[-1]) / step
-    if after_text:
-        return same_layout and all(0 <= move <= _LARGEST_STEP for move in [jump, *(s / step for s in other_steps)])
+    few = min(len(block.rows), len(run.rows)) <= _STRAY_ROWS
+    if after_text or not (same_layout or same_cells):
+        # Other words or other cells suggest another table, so only a close fit to the steps of x joins them.
+        moves = [jump, *(other / step for other in other_steps)]
+        least, most = (0.5 * min(map(abs, steps)) / abs(step), 1.5) if few else (0, _LARGEST_STEP)
+        is_whole = {all(map(float.is_integer, x[:_STRAY_ROWS])) for x in (block.x[-_STRAY_ROWS:], run.x)}
+        if after_text and (not same_layout or (len(is_whole) > 1 and len(other_steps) > 1)):
+            return False
+        return all(least <= move <= most for move in moves)
     if 0 < jump <= _LARGEST_STEP:
         return True
     if len(steps) < _ENOUGH_TO_SHOW_ORDER - 1:
         return (same_layout and run.x != block.x[-len(run.x) :]) or (same_cells and not lines_between and jump >= 0)
     # A gap in x is a region left out, unless the few rows on one side of it are far from all the others.
-    few = min(len(block.rows), len(run.rows)) <= _STRAY_ROWS
-    return jump >= 0 and (same_layout or same_cells) and (not few or jump <= 20)
+    return jump >= 0 and (not few or jump <= 20)
 
 
 def _steps(x: list[float]) -> list[float]:

@@ -22,7 +22,7 @@ _GROUPED = re.compile(
 _TWO_READINGS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WORD = re.compile(r'"([^"]*)"|([^ \t]+)')
 _REMARK = re.compile(r"[ \t](?:#|//)(?: |[a-z]{3}).*")
-_MINUS_SIGNS = str.maketrans("−–", "--")
+_TO_ASCII = str.maketrans("−–－＋．，", "---+.,")
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -54,7 +54,7 @@ def number(cell: str, decimal_marks: str = ".,") -> float | None:
         return math.nan
     cell = cell.removeprefix("'").removesuffix("%").rstrip()
     if not cell.isascii():
-        cell = cell.translate(_MINUS_SIGNS)
+        cell = cell.translate(_TO_ASCII)
     if _PLAIN.fullmatch(cell) and not (has_two_readings(cell) and cell[-4] not in decimal_marks):
         with suppress(ValueError):  # Ignoring case lets in a few letters that only resemble those of "inf".
             return float(cell.lower().replace(",", ".").replace("d", "e"))
@@ -86,6 +86,6 @@ def proven_decimal_mark(cell: str) -> str:
         return ""
     if grouped := _GROUPED.fullmatch(cell):
         return (grouped["fraction"] or {",": ".", ".": ","}.get(grouped["group"], ""))[:1]
-    if ("." in cell) == ("," in cell) or not _PLAIN.fullmatch(cell.removesuffix("%").translate(_MINUS_SIGNS)):
+    if ("." in cell) == ("," in cell) or not _PLAIN.fullmatch(cell.removesuffix("%").translate(_TO_ASCII)):
         return ""
     return "." if "." in cell else ","

@@ -92,7 +92,8 @@ def choose_columns(
     values = table.values[has_x].T
     if values.shape[1] < 2 or np.isnan(values[ys]).all():
         raise ValueError(f"fewer than two rows of {table.place} have both an x ({columns[x_position]}) and a y.")
-    alike = len(ys) == 1 or table.one_quantity or same_quantity([table.names[i] for i in ys], values[ys])
+    names = [table.names[position] for position in ys]
+    alike = len(ys) == 1 or table.one_quantity or same_quantity(names, values[x_position], values[ys])
 
     def spectra_at(positions: list[int]) -> np.ndarray:
         return np.array(values[positions if len(positions) > 1 else positions[0]], order="C")

@@ -66,7 +66,8 @@ def _lines(content: bytes) -> list[str]:
 
     decoded = charset_normalizer.from_bytes(content).best()
     text = str(decoded).strip("\0\x1a\ufeff")  # Old programs pad their files, or end them with Ctrl-Z.
-    if decoded is None or "\0" in text:
+    # A few zero bytes are the padding of a header's fields.
+    if decoded is None or text.count("\0") > len(text) // 50:
         raise ValueError("the file is binary; export it as text (such as CSV), JCAMP-DX or npy.")
     if not text or text.isspace():
         raise ValueError("the file is empty.")

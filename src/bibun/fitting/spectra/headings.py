@@ -14,53 +14,53 @@ _UNIT = re.compile(
 _DATE_OR_TIME = re.compile(r"[\d\s:./T-]+(?:[AP]M)?")
 
 
-def column_names(above: list[str], separator: str, width: int, start: int) -> list[str]:
+def column_names(above: list[str], separator: str, start: int, width: int, cell_count: int) -> list[str]:
     """One name for each of `width` columns, empty where `above`, the lines before the table, gives none.
 
-    `start` is the position of the first column of numbers.
+    `start` is the position of the first column of numbers. `cell_count` includes text and empty cells after the last.
     """
     rows: list[list[str]] = []
     for line in reversed(above):
         if _DECORATION.fullmatch(line):
             continue
-        cells = _fitting_cells(line, separator, width, start, sparse=bool(rows))
+        cells = _fitting_cells(line, separator, start, width, cell_count, is_upper=bool(rows))
         if cells is None or len(rows) == 3:
             break
         rows.append(cells)
     if not rows:
         return [""] * width
+    # The nearest row is the names, unless it is their units. A row above the names may give titles.
     names = rows.pop(0)
-    if rows and not _are_units(names) and _are_units(rows[0]) and len(rows) > 1 and not names[start]:
-        names = [f"{name} {remark}".strip() for name, remark in zip(rows.pop(1), names, strict=True)]
-        names = _with_units(names, rows.pop(0))
-    elif rows and _are_units(names) and all(rows[0][start:]):
+    if rows and _are_units(names) and all(rows[0][start:]):
         names = _with_units(rows.pop(0), names)
+    elif len(rows) == 2 and not names[start] and _are_units(rows[0]):
+        names = _with_titles(_with_units(rows[1], rows[0]), names)
     if rows and len(set(names[start:])) < width - start:
         names = _with_titles(names, rows[0])
     return names
 
 
-def _fitting_cells(line: str, separator: str, width: int, start: int, sparse: bool) -> list[str] | None:
+def _fitting_cells(
+    line: str, separator: str, start: int, width: int, cell_count: int, is_upper: bool
+) -> list[str] | None:
     """The line as one cell a column, or None if it is not a heading of this table."""
     line = _COMMENT_MARK.sub("", line)
+    if separator not in line and re.match(r"[\w ]+=", line):
+        return None
     for cells in _splittings(line, separator):
         while len(cells) > width and not cells[-1]:
             cells.pop()
         if len(cells) == width - 1 and start == 1:  # R writes no heading over the names of rows.
             cells.insert(0, "")
-        if len(cells) < width or (len(cells) > width and (separator == SPACES or separator not in line)):
-            continue
         named = [cell for cell in cells[start:width] if cell]
-        if len(cells) > width and not sparse and any(" " in cell for cell in named) and "," in line:
-            continue  # A sentence with commas in it.
-        if not named or named[0].endswith(("=", ":")):
+        if not named or named[0].endswith(("=", ":")) or not width <= len(cells) <= max(width, cell_count):
             continue
-        if re.match(r"#?[\w ]+=", line) and separator not in line:
-            continue  # A setting, such as "LASER LINE=532".
         is_title = len(named) == 1 and cells[start] != ""
-        is_setting = len(named) == 2 and (number(named[1]) is not None or _DATE_OR_TIME.fullmatch(named[1]))
-        if sparse or not (is_title or (is_setting and width - start == 2)):
-            return cells[:width]
+        is_setting = len(named) == 2 == width - start and (
+            number(named[1]) is not None or _DATE_OR_TIME.fullmatch(named[1])
+        )
+        if is_upper or not (is_title or is_setting):
+            return [re.sub(r"^#(?=[^\W\d])", "", cell) for cell in cells[:width]]
     return None
 
 

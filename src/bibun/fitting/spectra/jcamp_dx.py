@@ -116,7 +116,7 @@ def _ordinates(data: Lines, count: int) -> list[float]:
                 )
             del values[0]
         y += values
-        repeats_last = ends_in_difference
+        repeats_last = ends_in_difference and bool(y)
     return y
 
 

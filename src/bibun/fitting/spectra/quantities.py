@@ -41,7 +41,7 @@ def _quantity(name: str) -> tuple[frozenset[str], tuple[str, ...]]:
     return _QUANTITIES.intersection(_words(name.rpartition(": ")[2])), tuple(units)
 
 
-def same_quantity(names: list[str], spectra: np.ndarray) -> bool:
+def same_quantity(names: list[str], x: np.ndarray, spectra: np.ndarray) -> bool:
     """Whether the rows of `spectra` look like repeats of one measurement."""
     if len({_quantity(name) for name in names}) > 1:
         return False
@@ -52,6 +52,8 @@ def same_quantity(names: list[str], spectra: np.ndarray) -> bool:
     # The names do not settle it. A second axis is in order where a spectrum is not, and errors are smaller.
     if spectra.shape[1] >= 8 and len({is_ordered(spectrum) for spectrum in spectra}) > 1:
         return False
+    if not any(names) and 0.2 < np.mean(x[1:] > x[:-1]) < 0.8:
+        return False  # With no names and no order, the first column may not be an x at all.
     if any(names) or len(spectra) > 4:
         return True
     sizes = np.nan_to_num(np.abs(spectra), nan=0, posinf=0).max(axis=1)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class Table:
     faults: dict[tuple[int, int], str] = field(default_factory=dict)
     one_quantity: bool = False  # Whether the arrangement alone shows that the spectra hold the same quantity.
 
-    @property
+    @cached_property
     def filled(self) -> list[int]:
         """The positions of the columns that hold numbers."""
         return np.flatnonzero(~np.isnan(self.values).all(axis=0)).tolist()
