@@ -1,0 +1,223 @@
+"""What all optimizers share: their groups, their state, and the walk over the parameters that have a gradient."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff.variable import Variable
+from bibun.ops.primitive import Value
+from bibun.optim.groups import ParameterGroup, State, checked, readable
+
+Parameters = Iterable[Variable] | Iterable[tuple[str, Variable]] | Iterable[dict[str, Any]]
+
+
+class Optimizer:
+    """The base of all optimizers. A subclass overrides either `step`, as in PyTorch, or the hooks below it."""
+
+    def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
+        self.defaults = {name: checked(name, value) for name, value in defaults.items()}
+        self.state: State = defaultdict(dict)
+        self.param_groups: list[ParameterGroup] = []
+        groups = _listed(params)
+        if not groups:
+            raise ValueError("the optimizer got no parameters; pass model.parameters(), freshly called.")
+        for group in groups if isinstance(groups[0], Mapping) else [{"params": groups}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add `{"params": [...], "lr": ...}`. The settings that it leaves out are the constructor's."""
+        if not isinstance(param_group, Mapping) or "params" not in param_group:
+            raise TypeError(f'a parameter group is a dict with the key "params", but got {param_group!r}.')
+        given = param_group["params"]
+        parameters = [given] if isinstance(given, Variable) else _listed(given)
+        # A parameter that two layers share is updated once.
+        unique = {id(parameter): parameter for parameter in map(_leaf, parameters)}
+        if any(id(parameter) in unique for parameter in self._parameters()):
+            raise ValueError("a parameter is in more than one group; put each in exactly one.")
+        settings = {**self.defaults, **param_group, "params": tuple(unique.values())}
+        self.param_groups.append(ParameterGroup(settings, self.state, self.buffers))
+
+    @property
+    def lr(self) -> Any:
+        """The learning rate. Setting it sets every group's."""
+        rates = [group["lr"] for group in self.param_groups]
+        if len(rates) > 1 and any(rate != rates[0] for rate in rates):
+            raise ValueError(f'the groups have different rates, {rates}; read param_groups[i]["lr"].')
+        return rates[0]
+
+    @lr.setter
+    def lr(self, rate: Any) -> None:
+        for group in self.param_groups:
+            group["lr"] = rate
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._parameters():
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad = 0
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. A `closure` is called first, and its result is returned."""
+        loss = None if closure is None else closure()
+        for group in self.param_groups:
+            self._step_group(group)
+        return loss
+
+    @staticmethod
+    def buffers(settings: Mapping[str, Any]) -> dict[str, float]:
+        """The arrays that each parameter needs, and the value that each starts from."""
+        return {}
+
+    def counts_steps(self, settings: Mapping[str, Any]) -> bool:
+        return False
+
+    def coefficients(self, group: ParameterGroup, steps: Value) -> dict[str, Value]:
+        """This step's numbers, in float64. Those that depend on `steps` have an entry for each parameter."""
+        raise NotImplementedError
+
+    def update(
+        self, value: Value, gradient: Value, state: dict[str, Value], settings: Mapping[str, Any], c: dict[str, Value]
+    ) -> None:
+        """Change one parameter's `value` and `state` in place, using the coefficients `c`."""
+        raise NotImplementedError
+
+    def _step_group(self, group: ParameterGroup) -> None:
+        settings = group.fixed
+        parameters = settings["params"]
+        present = [parameter.grad is not None for parameter in parameters]
+        if not any(present):
+            return
+        steps = group.steps
+        if self.counts_steps(settings):
+            if all(present):
+                steps += 1
+            else:
+                steps += np.array(present, float)
+                steps = np.maximum(steps, 1)  # The skipped entries are not used, but must not divide by zero.
+        coefficients = self.coefficients(group, steps)
+        if penalised := settings.get("weight_decay") and not settings.get("decoupled_weight_decay"):
+            coefficients["penalty"] = group.numbers["weight_decay"]
+        by_dtype: dict[np.dtype, dict[str, Value]] = {}
+        for index, parameter in enumerate(parameters):
+            if not present[index]:
+                continue
+            value, gradient = parameter.data, parameter.grad.data
+            if value.dtype not in by_dtype:
+                by_dtype[value.dtype] = {name: _cast(each, value.dtype) for name, each in coefficients.items()}
+            own = {name: each[index] if each.shape else each for name, each in by_dtype[value.dtype].items()}
+            if settings.get("maximize"):
+                gradient = -gradient
+            if penalised:
+                gradient = gradient + value * own["penalty"]
+            self.update(value, gradient, self.state.get(parameter, {}), settings, own)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the settings and of each parameter's state, in PyTorch's layout."""
+        state, groups, start = {}, [], 0
+        for group in self.param_groups:
+            for index, parameter in enumerate(group["params"]):
+                entry = copy.deepcopy(self.state.get(parameter, {}))
+                if self.counts_steps(group.fixed):
+                    entry["step"] = readable(group.steps[index])
+                if entry:
+                    state[start + index] = entry
+            groups.append({**group, "params": list(range(start, start := start + len(group["params"])))})
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take on a saved state. If any of it does not fit, list all that does not, and change nothing."""
+        if problems := self._misfits(state_dict):
+            raise ValueError(f"the state does not fit this {type(self).__name__}:\n  " + "\n  ".join(problems))
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update({name: value for name, value in saved.items() if name != "params"})
+            group.steps[...] = 0
+            for index, (parameter, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
+                entry, own = dict(state_dict["state"].get(key, {})), self.state[parameter]
+                if self.counts_steps(group.fixed):
+                    group.steps[index] = entry.pop("step", 0)
+                starts = self.buffers(group.fixed)
+                for name in own.keys() - entry.keys() - starts.keys():
+                    del own[name]
+                for name, value in {**starts, **entry}.items():
+                    if name in starts:
+                        own[name][...] = value
+                    else:
+                        own[name] = copy.deepcopy(value)
+
+    def _misfits(self, saved: Mapping[str, Any]) -> list[str]:
+        if not isinstance(saved, Mapping) or set(saved) != {"state", "param_groups"}:
+            found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__
+            return [f"expected the keys 'state' and 'param_groups', but got {found}"]
+        sizes = [len(group["params"]) for group in self.param_groups]
+        if sizes != (found := [len(group.get("params", ())) for group in saved["param_groups"]]):
+            return [f"its groups hold {found} parameters, but the optimizer's hold {sizes}"]
+        problems = []
+        for number, (group, settings) in enumerate(zip(self.param_groups, saved["param_groups"], strict=True)):
+            problems += [f"missing: param_groups[{number}][{name!r}]" for name in self.defaults if name not in settings]
+            for name, value in settings.items():
+                try:
+                    checked(name, value)
+                except (TypeError, ValueError) as error:
+                    problems.append(f"invalid: param_groups[{number}]: {error}")
+            if type(self).update is Optimizer.update:  # A subclass with a `step` of its own declares no state.
+                continue
+            settings = {**group.fixed, **settings}
+            for parameter, key in zip(group["params"], settings["params"], strict=True):
+                shapes = dict.fromkeys(self.buffers(settings), parameter.shape)
+                if self.counts_steps(settings):
+                    shapes["step"] = ()
+                allowed = {**dict.fromkeys(self.buffers({**settings, "momentum": True}), parameter.shape), **shapes}
+                problems += _entry_misfits(f"state[{key}]", saved["state"].get(key, {}), shapes, allowed)
+        keys = {key for group in saved["param_groups"] for key in group["params"]}
+        return problems + [f"extra: state[{key!r}]" for key in saved["state"] if key not in keys]
+
+    def _parameters(self) -> list[Variable]:
+        return [parameter for group in self.param_groups for parameter in group.fixed["params"]]
+
+    def __repr__(self) -> str:
+        lines = [
+            ", ".join([f"{len(group['params'])} parameters", *(f"{name}={group[name]}" for name in self.defaults)])
+            for group in self.param_groups
+        ]
+        return f"{type(self).__name__}(" + "".join(f"\n  {line}" for line in lines) + "\n)"
+
+
+def _cast(number: Value, dtype: np.dtype) -> Value:
+    return np.array(number, dtype) if isinstance(number, float | int) else number.astype(dtype)
+
+
+def _entry_misfits(where: str, entry: Mapping[str, Any], needed: Mapping, allowed: Mapping) -> list[str]:
+    problems = [f"missing: {where}[{name!r}]" for name in needed if name not in entry]
+    for name, value in entry.items():
+        if name not in allowed:
+            problems.append(f"extra: {where}[{name!r}]")
+        elif np.asarray(value).dtype.kind not in "fiu":
+            problems.append(f"not numbers: {where}[{name!r}]")
+        elif np.shape(value) != allowed[name]:
+            problems.append(f"misshapen: {where}[{name!r}] is {np.shape(value)}, expected {allowed[name]}")
+    return problems
+
+
+def _listed(params: Any) -> list[Any]:
+    # A set has no order that lasts between runs, so a saved state would go to the wrong parameters.
+    if isinstance(params, Variable | np.ndarray | set | frozenset | Mapping) or not isinstance(params, Iterable):
+        raise TypeError(
+            f"expected a list of parameters, such as model.parameters(), but got a {type(params).__name__}."
+        )
+    return list(params)
+
+
+def _leaf(item: Any) -> Variable:
+    if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
+        item = item[1]
+    if not isinstance(item, Variable):
+        raise TypeError(f"an optimizer updates Parameters, but got a {type(item).__name__}; wrap it in bb.Parameter.")
+    if item.creator is not None:
+        raise ValueError("a computed Variable gets no .grad, so it cannot be optimized; use bb.Parameter(value.data).")
+    if item.dtype.kind != "f":
+        raise TypeError(f"an optimizer updates float parameters, but got one of dtype {item.dtype}.")
+    return item
