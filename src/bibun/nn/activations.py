@@ -1,0 +1,189 @@
+"""Nonlinearities."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from bibun.nn.checks import expect_choice, floats
+from bibun.nn.module import Module
+from bibun.ops import elementwise
+from bibun.ops.array import write
+from bibun.ops.elementwise import stop_gradient, where
+from bibun.ops.extrema import reduce_max
+from bibun.ops.operands import array_operand
+from bibun.ops.primitive import Value
+from bibun.ops.shaping import reduce_sum
+
+_GELU_FORMS = ("none", "tanh")
+
+
+def relu(input: Any, inplace: bool = False) -> Value:
+    return deliver(elementwise.relu(array_operand(input)), input, inplace)
+
+
+def sigmoid(input: Any) -> Value:
+    return elementwise.sigmoid(floats(input))
+
+
+def tanh(input: Any) -> Value:
+    return elementwise.tanh(floats(input))
+
+
+def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Value:
+    x = floats(input)
+    return deliver(where(x > 0, x, x * negative_slope), input, inplace)
+
+
+def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Value:
+    x = floats(input)
+    positive = x > 0
+    return deliver(where(positive, x, alpha * np.expm1(where(positive, 0, x))), input, inplace)
+
+
+def gelu(input: Any, approximate: str = "none") -> Value:
+    """`x` times the normal distribution function of `x`, or with `approximate="tanh"` the form that GPT-2 uses."""
+    x = floats(input)
+    if expect_choice("GELU", "approximate", approximate, _GELU_FORMS) == "tanh":
+        # 1 + tanh(z) is 2 sigmoid(2z), which does not cancel where z is negative.
+        scale = 2 * math.sqrt(2 / math.pi)
+        return x * elementwise.sigmoid(x * (scale + scale * 0.044715 * (x * x)))
+    from scipy.special import erfc
+
+    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+
+
+def silu(input: Any, inplace: bool = False) -> Value:
+    x = floats(input)
+    return deliver(x * elementwise.sigmoid(x), input, inplace)
+
+
+def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above the threshold."""
+    x = floats(input)
+    scaled = x * beta
+    return where(scaled > threshold, x, np.logaddexp(scaled, 0) / beta)
+
+
+def logsigmoid(input: Any) -> Value:
+    return -np.logaddexp(-floats(input), 0)
+
+
+def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
+    """Probabilities along an axis, given as PyTorch's `dim` or NumPy's `axis`."""
+    x = floats(input)
+    along = _axis("Softmax", x, dim, axis)
+    powers = np.exp(below_peak(x, along))
+    return powers / reduce_sum(powers, axes=(along,), keepdims=True)
+
+
+def log_softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
+    x = floats(input)
+    along = _axis("LogSoftmax", x, dim, axis)
+    shifted = below_peak(x, along)
+    return shifted - np.log(reduce_sum(np.exp(shifted), axes=(along,), keepdims=True))
+
+
+def below_peak(x: Value, axis: int) -> Value:
+    """Shift `x` so that `exp` cannot overflow. A softmax does not depend on the shift, so it needs no gradient."""
+    return x - reduce_max(stop_gradient(x), axes=(axis,), keepdims=True)
+
+
+def deliver(result: Value, input: Any, inplace: bool) -> Value:
+    """The result, written over the input if the caller asked for that."""
+    return write(input, result) if inplace else result
+
+
+def _axis(layer: str, x: Value, dim: int | None, axis: int | None) -> int:
+    if dim is not None and axis is not None:
+        raise TypeError(f"{layer} got both dim={dim} and axis={axis}; they mean the same, so give one.")
+    given = axis if dim is None else dim
+    if given is None and x.ndim > 2:
+        raise ValueError(f"{layer} needs an axis for input of shape {x.shape}; give dim=-1 for the last.")
+    return normalize_axis_index(-1 if given is None else given, x.ndim, layer)
+
+
+class ReLU(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Value:
+        return relu(input, self.inplace)
+
+
+class Sigmoid(Module):
+    def forward(self, input: Any) -> Value:
+        return sigmoid(input)
+
+
+class Tanh(Module):
+    def forward(self, input: Any) -> Value:
+        return tanh(input)
+
+
+class LeakyReLU(Module):
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__()
+        self.negative_slope, self.inplace = negative_slope, inplace
+
+    def forward(self, input: Any) -> Value:
+        return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class ELU(Module):
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, input: Any) -> Value:
+        return elu(input, self.alpha, self.inplace)
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = expect_choice("GELU", "approximate", approximate, _GELU_FORMS)
+
+    def forward(self, input: Any) -> Value:
+        return gelu(input, self.approximate)
+
+
+class SiLU(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Value:
+        return silu(input, self.inplace)
+
+
+class Softplus(Module):
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        super().__init__()
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, input: Any) -> Value:
+        return softplus(input, self.beta, self.threshold)
+
+
+class LogSigmoid(Module):
+    def forward(self, input: Any) -> Value:
+        return logsigmoid(input)
+
+
+class _AlongAxis(Module):
+    def __init__(self, dim: int | None = None, *, axis: int | None = None) -> None:
+        super().__init__()
+        self.dim, self.axis = dim, axis
+
+
+class Softmax(_AlongAxis):
+    def forward(self, input: Any) -> Value:
+        return softmax(input, self.dim, axis=self.axis)
+
+
+class LogSoftmax(_AlongAxis):
+    def forward(self, input: Any) -> Value:
+        return log_softmax(input, self.dim, axis=self.axis)

@@ -1,0 +1,110 @@
+"""Checks of the arguments and inputs that layers are given."""
+
+import operator
+from collections.abc import Collection, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.gathering import INDEX, check_index
+from bibun.ops.operands import array_operand
+from bibun.ops.primitive import Shape, Value, Wrapper
+from bibun.ops.shaping import as_dtype
+
+Pattern: TypeAlias = Sequence[int | str | EllipsisType]
+"""A shape in which a name stands for any length, and a leading `...` for any number of axes."""
+
+Size: TypeAlias = int | Sequence[int]
+"""One number for every spatial axis, or one for each."""
+
+
+def expect_shape(layer: str, what: str, x: Any, *patterns: Pattern) -> Value:
+    """`x` as an operand, provided that its shape fits one of the patterns."""
+    x = array_operand(x)
+    shape = x.shape
+    for pattern in patterns:
+        if pattern == shape or _fits(shape, pattern):
+            return x
+    expected = " or ".join(map(_spell, patterns))
+    raise ValueError(f"{layer} expects {what} of shape {expected}, but got shape {shape}.")
+
+
+def expect_choice(layer: str, what: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{layer} supports {what} of {' or '.join(map(repr, choices))}, but got {value!r}.")
+    return value
+
+
+def expect_fraction(layer: str, what: str, value: Any) -> Any:
+    if not isinstance(value, Wrapper) and not 0 <= value <= 1:
+        raise ValueError(f"{layer} expects {what} between 0 and 1, but got {value}.")
+    return value
+
+
+def expect_count(layer: str, what: str, value: Any, least: int = 1) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{layer} expects {what} to be an integer, but got {value!r}.")
+    if value < least:
+        raise ValueError(f"{layer} expects {what} to be at least {least}, but got {value}.")
+    return operator.index(value)
+
+
+def expect_multiple(layer: str, what: str, value: int, parts: str, count: int) -> None:
+    if value % expect_count(layer, parts, count):
+        raise ValueError(f"{layer} expects {what} ({value}) to be divisible by {parts} ({count}).")
+
+
+def per_axis(layer: str, what: str, size: Any, count: int, least: int = 1) -> Shape:
+    """A `Size` as one integer for each of `count` axes."""
+    sizes = tuple(size) if isinstance(size, Sequence) and not isinstance(size, str) else (size,)
+    if len(sizes) not in (1, count):
+        raise ValueError(f"{layer} expects {what} to be one integer or {count}, but got {size!r}.")
+    return tuple([expect_count(layer, what, each, least) for each in sizes]) * (count // len(sizes))
+
+
+def integers(layer: str, what: str, x: Any) -> Value:
+    """Labels or indices, taken out of any Variable."""
+    x = array_operand(x)
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"{layer} expects {what} to be integers, but got {x.dtype}; convert them with astype(int).")
+    return stop_gradient(x) if isinstance(x, Wrapper) else x
+
+
+def floats(x: Any) -> Value:
+    """An operand with a float dtype. Integers become float64, as in NumPy's own functions."""
+    x = array_operand(x)
+    return x if x.dtype.kind == "f" else as_dtype(x, np.dtype(float))
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    """The dtype of a layer's parameters."""
+    dtype = np.dtype(np.float32 if dtype is None else dtype)
+    if dtype.kind != "f":
+        raise TypeError(f"parameters need a float dtype, such as np.float32 or np.float64, but got {dtype}.")
+    return dtype
+
+
+def forbid(wrong: Value, message: str) -> None:
+    """Raise if any element is true. Compiled code has one run-time check, so there it is an `IndexError`."""
+    if isinstance(wrong, Wrapper):
+        check_index(as_dtype(wrong, INDEX), size=1, wrap=False, message=message)
+    elif wrong.any():
+        raise ValueError(message)
+
+
+def _fits(shape: Shape, pattern: Pattern) -> bool:
+    if pattern and pattern[0] is ...:
+        pattern = pattern[1:]
+        shape = shape[max(len(shape) - len(pattern), 0) :]
+    if len(shape) != len(pattern):
+        return False
+    for n, wanted in zip(shape, pattern, strict=True):  # noqa: SIM110 (a generator would cost each layer's call more)
+        if n != wanted and type(wanted) is not str:
+            return False
+    return True
+
+
+def _spell(pattern: Pattern) -> str:
+    return "(" + ", ".join("..." if each is ... else str(each) for each in pattern) + "," * (len(pattern) == 1) + ")"

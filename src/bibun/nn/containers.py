@@ -1,0 +1,121 @@
+"""Modules that hold others. The members are ordinary attributes, named by position or key as in PyTorch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from bibun.nn.module import Module
+
+
+class _Container(Module):
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def _items(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if callable(value)}
+
+
+class ModuleList(_Container):
+    """A list of modules. A plain list works too."""
+
+    def __init__(self, modules: Iterable[Any] | None = None) -> None:
+        super().__init__()
+        self.extend(() if modules is None else modules)
+
+    def append(self, module: Any) -> Self:
+        return self.extend([module])
+
+    def extend(self, modules: Iterable[Any]) -> Self:
+        for position, module in enumerate(list(modules), len(self)):
+            if module is None:
+                raise TypeError(f"{type(self).__name__} cannot hold None; use nn.Identity() for an empty place.")
+            self.add_module(str(position), module)
+        return self
+
+    def insert(self, index: int, module: Any) -> Self:
+        modules = list(self)
+        modules.insert(index, module)
+        return self._renumber(modules)
+
+    def pop(self, index: int = -1) -> Any:
+        module = self[index]
+        del self[index]
+        return module
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items().values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+
+    def __setitem__(self, index: int, module: Any) -> None:
+        self.add_module(list(self._items())[index], module)
+
+    def __delitem__(self, index: int | slice) -> None:
+        modules = list(self)
+        del modules[index]
+        self._renumber(modules)
+
+    def __iadd__(self, modules: Iterable[Any]) -> Self:
+        return self.extend(modules)
+
+    def _renumber(self, modules: list[Any]) -> Self:
+        checked = ModuleList(modules)
+        for name in self._items():
+            delattr(self, name)
+        return self.extend(checked)
+
+
+class Sequential(ModuleList):
+    """Calls modules, or plain functions, one after another. Given one dict, it names them by its keys."""
+
+    def __init__(self, *modules: Any) -> None:
+        named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else None
+        super().__init__(modules if named is None else ())
+        for name, module in (named or {}).items():
+            self.add_module(name, module)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(dict(list(self._items().items())[index])) if isinstance(index, slice) else list(self)[index]
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            input = module(input)
+        return input
+
+
+class ModuleDict(_Container):
+    """A dict of modules, which are its attributes too. A plain dict works as well."""
+
+    def __init__(self, modules: Any = None) -> None:
+        super().__init__()
+        self.update({} if modules is None else modules)
+
+    def update(self, modules: Any) -> None:
+        for name, module in dict(modules).items():
+            self.add_module(name, module)
+
+    def pop(self, key: str) -> Any:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def keys(self) -> Iterable[str]:
+        return self._items().keys()
+
+    def values(self) -> Iterable[Any]:
+        return self._items().values()
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._items().items()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items()[key]
+
+    def __setitem__(self, key: str, module: Any) -> None:
+        self.add_module(key, module)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)

@@ -1,0 +1,285 @@
+"""`Module`: an ordinary object whose attributes are searched for parameters, buffers and other modules."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from bibun.autodiff.variable import Parameter, Variable
+from bibun.nn.checks import float_dtype
+from bibun.ops.operands import array_operand, real_array
+
+
+class StateError(ValueError, RuntimeError):
+    """A state does not fit the module that it was to be loaded into."""
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """The base of layers and models. Assign parameters and layers to attributes, and write `forward`.
+
+    Those in lists, tuples and dicts are found too, and named by index or key, as in `blocks.0.weight`.
+    """
+
+    training = True
+    _saved_buffers: tuple[str, ...] = ()
+    _unsaved_buffers: tuple[str, ...] = ()
+    forward: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self.training = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """Set an attribute to an array that is state but is not trained. If `persistent`, it is in `state_dict`."""
+        self._assign(name, None if tensor is None else array_operand(tensor))
+        saved, unsaved = ([each for each in names if each != name] for names in self._buffer_names())
+        (saved if persistent else unsaved).append(name)
+        self._saved_buffers, self._unsaved_buffers = tuple(saved), tuple(unsaved)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if param is not None and not isinstance(param, Parameter):
+            raise TypeError(f"{name!r} must be a Parameter or None, but it is a {type(param).__name__}.")
+        self._assign(name, param)
+
+    def add_module(self, name: str, module: Any) -> None:
+        if module is not None and not callable(module):
+            raise TypeError(f"{name!r} must be a Module or a function, but it is a {type(module).__name__}.")
+        self._assign(name, module)
+
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        return _distinct(self._members(Module))
+
+    def named_modules(self, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
+        """This module and all below it, each before its children."""
+        seen: set[int] = set()
+        waiting: list[tuple[str, Module, tuple[int, ...]]] = [(prefix, self, ())]
+        while waiting:
+            name, module, ancestors = waiting.pop()
+            if id(module) not in (seen if remove_duplicate else ancestors):
+                seen.add(id(module))
+                yield name, module
+                children = reversed(list(module._members(Module)))
+                waiting += [(_join(name, key), child, (*ancestors, id(module))) for key, child in children]
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self._collect(lambda module: module._members(Parameter), prefix, recurse, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        return self._collect(Module._buffers, prefix, recurse, remove_duplicate)
+
+    def children(self) -> Iterator["Module"]:
+        return (child for _, child in self.named_children())
+
+    def modules(self) -> Iterator["Module"]:
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Each parameter once, even if several layers share it."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Any]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> "Module":
+        found = dict(self.named_modules(remove_duplicate=False))
+        if target not in found:
+            raise AttributeError(f"{type(self).__name__} has no submodule {target!r}; named_modules() lists them.")
+        return found[target]
+
+    def apply(self, fn: Callable[["Module"], Any]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise ValueError(f"train() takes True or False, but got {type(mode).__name__}.")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None if set_to_none or parameter.grad is None else 0
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def to(self, dtype: Any) -> Self:
+        """Convert the float parameters, their gradients and the float buffers to `dtype`."""
+        if isinstance(dtype, str) and dtype.startswith(("cpu", "cuda", "mps")):
+            if dtype != "cpu":
+                raise ValueError(f"the device {dtype!r} is not supported; modules run on the CPU.")
+            return self
+        dtype = float_dtype(dtype)
+        converted: dict[int, tuple[Any, Any]] = {}  # A buffer that layers share stays shared.
+        for module in self.modules():
+            for name, value in (*module._members(Parameter), *module._buffers()):
+                if value.dtype.kind != "f" or value.dtype == dtype:
+                    continue
+                if isinstance(value, Variable):
+                    grad, value.data = value.grad, value.data.astype(dtype)
+                    value.grad = None if grad is None else grad.data.astype(dtype)
+                else:
+                    setattr(module, name, converted.setdefault(id(value), (value, value.astype(dtype)))[1])
+        return self
+
+    def float(self) -> Self:
+        return self.to(np.float32)
+
+    def double(self) -> Self:
+        return self.to(np.float64)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """A copy of each parameter and persistent buffer, under PyTorch's keys. Training on does not change it."""
+        return {key: _contents(value).copy() for key, value in self._state().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copy arrays into the parameters and buffers, in place. If anything does not fit, nothing changes.
+
+        With `strict=False`, missing and unexpected keys are returned rather than raised.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict expects a dict of arrays, but got a {type(state_dict).__name__}; "
+                "read a file with bb.load(path) first."
+            )
+        targets = {key: _contents(value) for key, value in self._state().items()}
+        keys = IncompatibleKeys(
+            [key for key in targets if key not in state_dict], [key for key in state_dict if key not in targets]
+        )
+        problems = [
+            f"{kind}: {', '.join(map(str, names))}"
+            for kind, names in zip(("missing", "unexpected"), keys, strict=True)
+            if names and strict
+        ]
+        staged = {}
+        for key in filter(state_dict.__contains__, targets):
+            try:
+                staged[key] = _fitted(state_dict[key], targets[key])
+            except (TypeError, ValueError) as error:
+                problems.append(f"{key}: {error}")
+        if problems:
+            listed = "".join(f"\n  {problem}" for problem in problems)
+            raise StateError(f"the state does not fit this {type(self).__name__}, so nothing was loaded:{listed}")
+        for key, array in staged.items():
+            targets[key][...] = array
+        return keys
+
+    def extra_repr(self) -> str:
+        """The constructor's arguments that are kept as attributes and differ from their defaults."""
+        shown = []
+        for name, argument in inspect.signature(type(self)).parameters.items():
+            value = vars(self).get(name, argument.default)
+            if isinstance(argument.default, bool):
+                value = isinstance(value, Parameter) or (False if value is None else value)
+            usual = set(value) == {argument.default} if _is_sizes(value) else False
+            if (_is_sizes(value) or isinstance(value, int | float | str)) and value != argument.default and not usual:
+                shown.append(f"{name}={value!r}")
+        return ", ".join(shown)
+
+    def __repr__(self) -> str:
+        own = self.extra_repr()
+        lines = [f"({name}): {child!r}" for name, child in self._members(Module)]
+        if not lines:
+            return f"{type(self).__name__}({own})"
+        body = "\n".join([own, *lines] if own else lines)
+        return f"{type(self).__name__}(\n{textwrap.indent(body, '  ')}\n)"
+
+    def _assign(self, name: str, value: Any) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"a member of a module needs a name that is a string with no dot, but got {name!r}.")
+        if name == "training" or callable(getattr(type(self), name, None)):
+            raise ValueError(f"{name!r} is already an attribute of {type(self).__name__}; choose another name.")
+        setattr(self, name, value)
+
+    def _members(self, kind: type) -> Iterator[tuple[str, Any]]:
+        return _search(vars(self).items(), kind, "", ())
+
+    def _buffer_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return self._saved_buffers, self._unsaved_buffers
+
+    def _buffers(self) -> Iterator[tuple[str, Any]]:
+        names = self._saved_buffers + self._unsaved_buffers
+        return ((name, value) for name, value in vars(self).items() if name in names and value is not None)
+
+    def _collect(
+        self, own: Callable[["Module"], Iterable[tuple[str, Any]]], prefix: str, recurse: bool, distinct: bool
+    ) -> Iterator[tuple[str, Any]]:
+        modules = self.named_modules(prefix, distinct) if recurse else [(prefix, self)]
+        found = ((_join(path, name), value) for path, module in modules for name, value in own(module))
+        return _distinct(found) if distinct else found
+
+    def _state(self) -> dict[str, Any]:
+        def own(module: Module) -> list[tuple[str, Any]]:
+            buffers = [item for item in module._buffers() if item[0] in module._saved_buffers]
+            return [*module._members(Parameter), *buffers]
+
+        return dict(self._collect(own, "", recurse=True, distinct=False))
+
+
+def _search(items: Iterable[tuple[Any, Any]], kind: type, path: str, within: tuple[int, ...]) -> Iterator[Any]:
+    for key, value in items:
+        if isinstance(value, kind):
+            yield _join(path, str(key)), value
+        elif isinstance(value, list | tuple | dict) and id(value) not in within:
+            inner = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from _search(inner, kind, _join(path, str(key)), (*within, id(value)))
+
+
+def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, value in named:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _contents(value: Any) -> Any:
+    return value.data if isinstance(value, Variable) else value
+
+
+def _fitted(value: Any, target: np.ndarray) -> np.ndarray:
+    """`value` as an array that can be written into `target` with no error and no loss of range."""
+    array = real_array(_contents(value))
+    if array.shape != target.shape:
+        raise ValueError(f"expected shape {target.shape}, but got shape {array.shape}")
+    if not target.flags.writeable:
+        raise ValueError("the module's own array is read-only")
+    if array.dtype == target.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(target.dtype)
+    lost = np.isinf(converted) & np.isfinite(array) if target.dtype.kind == "f" else converted != array
+    if lost.any():
+        raise ValueError(f"its {array.dtype} values do not fit in {target.dtype}")
+    return converted
+
+
+def _is_sizes(value: Any) -> bool:
+    return isinstance(value, tuple) and all(each is None or isinstance(each, int) for each in value)
