@@ -1,0 +1,78 @@
+"""Printing that happens when a traced program runs, rather than while it is traced."""
+
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper
+from bibun.ops.recording import running_trace
+
+
+class Print(Primitive):
+    """Calls `show` on the operands. Each entry of `batches` flags those that an enclosing `vmap` runs over."""
+
+    name = "debug_print"
+    multiple = effectful = True
+
+    def evaluate(self, *values: Value, show: Callable[..., None], batches: tuple[tuple[bool, ...], ...]) -> tuple[()]:
+        if not batches:
+            show(*(np.asarray(x)[()] for x in values))
+            return ()
+        for index in range(len(values[batches[0].index(True)])):
+            example = [x[index] if flag else x for flag, x in zip(batches[0], values, strict=True)]
+            self.evaluate(*example, show=show, batches=batches[1:])
+        return ()
+
+    def infer(self, *types: ArrayType, **params: Any) -> tuple[()]:
+        return ()
+
+    def push(self, *arguments: Any, **params: Any) -> tuple[()]:
+        return ()
+
+    def batch(self, batched: Sequence[bool], *values: Value, show: Callable[..., None], batches: tuple) -> tuple[()]:
+        return self(*values, show=show, batches=(tuple(batched), *batches))
+
+
+print_values = Print()
+
+
+def debug_print(template: Any, /, *values: Any, **named: Any) -> None:
+    """Print `template.format(*values, **named)` each time the code runs: compiled, in a loop or under a transform.
+
+    A template with no fields is followed by the values, as with `print`. Under `vmap` each example prints a line.
+    """
+    operands: list[Value] = []
+    fill = _with_gaps((template, values, named), operands)
+    has_fields = isinstance(template, str) and any(part[1] is not None for part in string.Formatter().parse(template))
+
+    def show(*arrays: Any) -> None:
+        first, rest, keywords = fill(arrays)
+        if has_fields:
+            print(first.format(*rest, **keywords), flush=True)
+        else:
+            print(first, *rest, *(f"{name}={value}" for name, value in keywords.items()), flush=True)
+
+    # A line of constants, or of an outer trace's values, belongs to the running trace too. An operand leads it there.
+    if (trace := running_trace()) is not None:
+        operands.append(trace.lift(np.False_))
+    print_values(*operands, show=show, batches=())
+
+
+def _with_gaps(x: Any, operands: list[Value]) -> Callable[[Sequence[Any]], Any]:
+    """Move the arrays within `x` to `operands`. The result builds `x` again around their values."""
+    if isinstance(x, Wrapper):
+        position = len(operands)
+        operands.append(stop_gradient(x))
+        return lambda arrays: arrays[position]
+    if type(x) in (tuple, list):
+        items = [_with_gaps(item, operands) for item in x]
+        kind = type(x)
+        return lambda arrays: kind(item(arrays) for item in items)
+    if type(x) is dict:
+        entries = {key: _with_gaps(item, operands) for key, item in x.items()}
+        return lambda arrays: {key: item(arrays) for key, item in entries.items()}
+    kept = x.copy() if isinstance(x, np.ndarray) else x
+    return lambda arrays: kept
