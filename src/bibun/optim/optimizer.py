@@ -153,8 +153,8 @@ class Optimizer:
             found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__
             return [f"expected the keys 'state' and 'param_groups', but got {found}"]
         sizes = [len(group["params"]) for group in self.param_groups]
-        if sizes != (found := [len(group.get("params", ())) for group in saved["param_groups"]]):
-            return [f"its groups hold {found} parameters, but the optimizer's hold {sizes}"]
+        if sizes != (held := [len(group.get("params", ())) for group in saved["param_groups"]]):
+            return [f"its groups hold {held} parameters, but the optimizer's hold {sizes}"]
         problems = []
         for number, (group, settings) in enumerate(zip(self.param_groups, saved["param_groups"], strict=True)):
             problems += [f"missing: param_groups[{number}][{name!r}]" for name in self.defaults if name not in settings]

@@ -1,0 +1,77 @@
+"""Reads named arrays from safetensors and npz files, whatever their suffix, and refuses pickles."""
+
+from pathlib import Path
+
+import numpy as np
+
+STORABLE = {
+    "BOOL": "bool",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_PICKLES = (
+    "bibun never unpickles, as that can run any code. If you trust the file, convert it in PyTorch with "
+    'safetensors.torch.save_file(torch.load(path), "model.safetensors").'
+)
+
+
+def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays and the metadata."""
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head[8:9] == b"{":
+        return _read_safetensors(path)
+    if head.startswith(b"PK"):
+        return _read_npz(path), {}
+    if len(head) <= 8 and not head.endswith(b"."):
+        raise ValueError(f"{path} is empty or truncated: it has {len(head)} bytes.")
+    if head.startswith(b"\x80") and head[1:2] in b"\x02\x03\x04\x05":
+        raise ValueError(f"{path} is a pickle. {_PICKLES}")
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
+    if head.startswith(b"\x93NUMPY"):
+        raise ValueError(f"{path} is a single .npy array; read it with np.load, unless it is a pickled object array.")
+    raise ValueError(
+        f"{path} is neither safetensors nor npz: it is corrupt, a pickle or another format ({head[:12]!r})."
+    )
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            kinds = {name: file.get_slice(name).get_dtype() for name in names}
+            for name, kind in kinds.items():
+                if kind not in STORABLE and kind != "BF16":
+                    raise ValueError(f"{name!r} in {path} has dtype {kind}, which bibun cannot read; save it as F32.")
+            arrays = {name: file.get_tensor(name) for name in names if kinds[name] != "BF16"}
+        if len(arrays) < len(names):
+            # NumPy has no bfloat16, but one is the upper half of a float32.
+            for name, raw in safetensors.deserialize(path.read_bytes()):
+                if name not in arrays:
+                    widened = np.left_shift(np.frombuffer(raw["data"], "<u2"), 16, dtype=np.uint32)
+                    arrays[name] = widened.view(np.float32).reshape(raw["shape"])
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is a truncated or corrupt safetensors file: {error}") from error
+    return {name: arrays[name] for name in names}, metadata
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    name = None
+    try:
+        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+            others = [member for member in file.zip.namelist() if not member.endswith(".npy")]
+            if not others:
+                if damaged := file.zip.testzip():
+                    raise ValueError(f"{damaged} fails its checksum")
+                return {(name := key): np.asarray(file[name]) for key in file.files}
+    except Exception as error:  # Damage surfaces as errors of zipfile, zlib, tokenize and NumPy alike.
+        if name is not None and "allow_pickle" in str(error):
+            raise ValueError(f"{name!r} in {path} is an object array, and bibun never unpickles.") from error
+        raise ValueError(f"{path} is a truncated or corrupt npz file: {error}") from error
+    if any(member.endswith(".pkl") for member in others):
+        raise ValueError(f"{path} is a PyTorch pickle. {_PICKLES}")
+    raise ValueError(f"{path} is a zip archive but not an npz file: it holds {others[0]!r}.")

@@ -1,0 +1,108 @@
+"""Walks a data set in batches, and can be saved in the middle of an epoch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from bibun.data.datasets import batch_reader, draw_seed, shuffled
+
+
+class DataLoader:
+    """Batches of NumPy arrays. With `shuffle`, each epoch draws its order from `generator`, by default `bb.random`."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        drop_last: bool = False,
+        generator: Any = None,
+    ) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise TypeError(f"a data set needs __len__ and __getitem__, which a {type(dataset).__name__} lacks.")
+        if type(dataset) is tuple and dataset and all(isinstance(item, np.ndarray) for item in dataset):
+            raise TypeError("a tuple of arrays is ambiguous; pass ArrayDataset(x, y) for columns, a list for samples.")
+        if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(f"batch_size must be a positive integer, but got {batch_size!r}.")
+        if num_workers != 0:
+            raise ValueError(f"batches are read in this process, so num_workers must be 0, not {num_workers}.")
+        if generator is not None and not hasattr(generator, "integers"):
+            raise TypeError(f"generator must be like np.random.default_rng(0), but got {generator!r}.")
+        self.dataset, self.batch_size, self.shuffle = dataset, int(batch_size), bool(shuffle)
+        self.collate_fn, self.drop_last, self.generator = collate_fn, bool(drop_last), generator
+        self._latest: _Epoch | None = None
+        self._resuming = False
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.dataset), self.batch_size)
+        return whole + bool(rest and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._resuming or self._latest is None:
+            if self.drop_last and 0 < len(self.dataset) < self.batch_size:
+                raise ValueError(
+                    f"drop_last leaves no batch of {self.batch_size} among {len(self.dataset)} samples; "
+                    "lower batch_size."
+                )
+            self._latest = _Epoch(draw_seed(self.generator) if self.shuffle else 0)
+        self._resuming = False
+        return self._batches(self._latest)
+
+    def _batches(self, epoch: "_Epoch") -> Iterator[Any]:
+        count, size, read = len(self.dataset), self.batch_size, batch_reader(self.dataset, self.collate_fn)
+        order = shuffled(count, epoch.seed) if self.shuffle else np.arange(count)
+        for start in range(epoch.position * size, len(self) * size, size):
+            batch = read(order[start : start + size])
+            epoch.position += 1
+            yield batch
+        if self._latest is epoch:
+            self._latest = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest epoch stands; `position` is None if it has ended. Later epochs depend on the generator."""
+        epoch = self._latest
+        state = {**self._settings(), "seed": epoch and epoch.seed, "position": epoch and epoch.position}
+        if isinstance(self.generator, np.random.Generator):
+            state["generator"] = self.generator.bit_generator.state
+        elif self.generator is not None:
+            state["generator"] = self.generator.state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next loop finish the saved epoch. If any of the state does not fit, list it, and change nothing."""
+        own = self.state_dict()
+        problems = [f"missing: {name}" for name in own if name not in state_dict]
+        problems += [f"extra: {name}" for name in state_dict if name not in own]
+        problems += [
+            f"different: {name} was {state_dict[name]}, but is {value} here"
+            for name, value in self._settings().items()
+            if state_dict.get(name, value) != value
+        ]
+        seed, position = state_dict.get("seed"), state_dict.get("position")
+        if position is not None and not (position in range(len(self) + 1) and isinstance(seed, int) and seed >= 0):
+            problems.append(f"invalid: position {position!r} of {len(self)} batches, with seed {seed!r}")
+        if problems:
+            raise ValueError("the state does not fit this DataLoader:\n  " + "\n  ".join(problems))
+        if isinstance(self.generator, np.random.Generator):
+            self.generator.bit_generator.state = state_dict["generator"]
+        elif self.generator is not None:
+            self.generator.load_state_dict(state_dict["generator"])
+        self._latest = None if position is None else _Epoch(state_dict["seed"], int(position))
+        self._resuming = True
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "samples": len(self.dataset),
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+            "drop_last": self.drop_last,
+        }
+
+
+class _Epoch:
+    def __init__(self, seed: int, position: int = 0) -> None:
+        self.seed, self.position = seed, position

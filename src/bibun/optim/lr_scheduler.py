@@ -1,0 +1,248 @@
+"""Learning-rate schedules. Their arithmetic has no Python branch, so `step` works inside a compiled step too."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.gathering import check_index
+from bibun.ops.primitive import Value, Wrapper
+from bibun.optim.groups import checked, readable
+from bibun.optim.optimizer import Optimizer
+
+__all__ = ["CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "OneCycleLR", "StepLR"]
+
+
+class LRScheduler:
+    """The base of all schedules. A subclass overrides `get_lr`, which gives each group's rate at `last_epoch`."""
+
+    _chained = False
+    """Each rate follows from the one before, so that two schedules on one optimizer multiply, as in PyTorch."""
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        _check_optimizer(optimizer)
+        for group in optimizer.param_groups:
+            if last_epoch != -1 and "initial_lr" not in group:
+                raise ValueError("last_epoch resumes a schedule, so load the optimizer's saved state first.")
+            group.setdefault("initial_lr", group["lr"])
+        self.optimizer = optimizer
+        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        self._epoch = np.array(last_epoch + 1, np.int64)
+        if not self._chained:
+            self._apply()
+
+    @property
+    def last_epoch(self) -> Any:
+        """How many times `step` has been called."""
+        return readable(self._epoch)
+
+    def step(self) -> None:
+        """Move on by one. Call it after the optimizer's step."""
+        if len(self.optimizer.param_groups) != len(self.base_lrs):
+            raise ValueError("the optimizer has gained a parameter group since this schedule was made; make a new one.")
+        self._epoch += 1
+        self._apply()
+
+    def get_lr(self) -> Sequence[Value]:
+        raise NotImplementedError
+
+    def get_last_lr(self) -> list[Any]:
+        """Each group's present rate."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position and the settings. The present rates are part of the optimizer's state."""
+        left_out = ("optimizer", "_epoch", "lr_lambdas")
+        return {"last_epoch": self.last_epoch} | {key: item for key, item in vars(self).items() if key not in left_out}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take on a saved state. If any of it does not fit, list all that does not, and change nothing."""
+        own = self.state_dict()
+        problems = [f"missing: {name}" for name in own if name not in state_dict]
+        for name, value in state_dict.items():
+            if name not in own:
+                problems.append(f"extra: {name}")
+            elif np.shape(value) != np.shape(own[name]):
+                problems.append(f"misshapen: {name} is {np.shape(value)}, expected {np.shape(own[name])}")
+        if problems:
+            raise ValueError(f"the state does not fit this {type(self).__name__}:\n  " + "\n  ".join(problems))
+        self._epoch[...] = state_dict["last_epoch"]
+        vars(self).update({name: value for name, value in state_dict.items() if name != "last_epoch"})
+        if isinstance(self, LambdaLR | OneCycleLR):  # Their constructors have set the rates back to the start.
+            self._apply()
+
+    def _apply(self) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate
+
+
+class StepLR(LRScheduler):
+    """Multiply the rate by `gamma` once in every `step_size` steps."""
+
+    _chained = True
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
+        self.step_size, self.gamma = _count("step_size", step_size), _positive("gamma", gamma)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> Sequence[Value]:
+        factor = np.where(self.last_epoch % self.step_size == 0, self.gamma, 1.0)
+        return [rate * factor for rate in self.get_last_lr()]
+
+
+class ExponentialLR(LRScheduler):
+    """Multiply the rate by `gamma` at every step."""
+
+    _chained = True
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self.gamma = _positive("gamma", gamma)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> Sequence[Value]:
+        return [rate * self.gamma for rate in self.get_last_lr()]
+
+
+class CosineAnnealingLR(LRScheduler):
+    """Lower the rate to `eta_min` along half a cosine of `T_max` steps. After that the cosine goes on."""
+
+    _chained = True
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
+        self.T_max, self.eta_min = _count("T_max", T_max), checked("lr", eta_min)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> Sequence[Value]:
+        epoch, floor = self.last_epoch, self.eta_min
+        now, before = (np.square(np.cos(each * (math.pi / 2 / self.T_max))) for each in (epoch, epoch - 1))
+        # At the trough the height is zero, so the next one cannot be a multiple of it.
+        rising = (epoch - 1 - self.T_max) % (2 * self.T_max) == 0
+        ratio = now / np.where(rising, 1.0, before)
+        return [
+            np.where(rising, rate + (base - floor) * now, floor + (rate - floor) * ratio)
+            for rate, base in zip(self.get_last_lr(), self.base_lrs, strict=True)
+        ]
+
+
+class LambdaLR(LRScheduler):
+    """The first rate times `lr_lambda(step)`. There may be one function for each group."""
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Callable | Sequence[Callable], last_epoch: int = -1) -> None:
+        self.lr_lambdas = _for_each_group("lr_lambda", lr_lambda, optimizer)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> Sequence[Value]:
+        return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
+
+
+class OneCycleLR(LRScheduler):
+    """Raise the rate to `max_lr` and then lower it to almost nothing, while momentum does the opposite."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        self.max_lrs = [checked("lr", rate) for rate in _for_each_group("max_lr", max_lr, optimizer)]
+        self.base_momenta = _for_each_group("base_momentum", base_momentum, optimizer)
+        self.max_momenta = _for_each_group("max_momentum", max_momentum, optimizer)
+        if total_steps is None:
+            if epochs is None or steps_per_epoch is None:
+                raise ValueError("OneCycleLR needs its length: give total_steps, or both epochs and steps_per_epoch.")
+            total_steps = _count("epochs", epochs) * _count("steps_per_epoch", steps_per_epoch)
+        if not 0 <= pct_start <= 1:
+            raise ValueError(f"pct_start is a fraction from 0 to 1, but got {pct_start}.")
+        if anneal_strategy not in ("cos", "linear"):
+            raise ValueError(f"anneal_strategy must be 'cos' or 'linear', but got {anneal_strategy!r}.")
+        if cycle_momentum and not {"momentum", "betas"} & optimizer.defaults.keys():
+            raise ValueError(f"{type(optimizer).__name__} has no momentum to cycle; pass cycle_momentum=False.")
+        self.total_steps = _count("total_steps", total_steps)
+        self.pct_start, self.three_phase = pct_start, three_phase
+        self.anneal_strategy, self.cycle_momentum = anneal_strategy, cycle_momentum
+        self.div_factor = _positive("div_factor", div_factor)
+        self.final_div_factor = _positive("final_div_factor", final_div_factor)
+        if last_epoch == -1:
+            for group, peak in zip(optimizer.param_groups, self.max_lrs, strict=True):
+                group["initial_lr"] = peak / div_factor
+        super().__init__(optimizer, last_epoch)
+
+    def step(self) -> None:
+        message = f"OneCycleLR has had all of its {self.total_steps} steps; give it a larger total_steps."
+        if isinstance(self._epoch, Wrapper):
+            check_index(self._epoch, size=self.total_steps, wrap=False, message=message)
+        elif self._epoch >= self.total_steps:
+            raise ValueError(message)
+        super().step()
+
+    def get_lr(self) -> Sequence[Value]:
+        # The step after the last one is never used, but a straight line would cross zero there.
+        return [
+            np.maximum(self._between(start, peak, start / self.final_div_factor), 0)
+            for start, peak in zip(self.base_lrs, self.max_lrs, strict=True)
+        ]
+
+    def _apply(self) -> None:
+        super()._apply()
+        if self.cycle_momentum:
+            for group, low, high in zip(self.optimizer.param_groups, self.base_momenta, self.max_momenta, strict=True):
+                momentum = np.minimum(np.maximum(self._between(high, low, high), min(low, high)), max(low, high))
+                if "betas" in group:
+                    group["betas"] = momentum, group["betas"][1]
+                else:
+                    group["momentum"] = momentum
+
+    def _between(self, first: float, turning: float, last: float) -> Value:
+        """The present value of what goes from `first` to `turning`, back if there are three phases, then to `last`."""
+        epoch, turn = self.last_epoch, self.pct_start * self.total_steps - 1
+        knots = [(0.0, first), (turn, turning), (2 * turn, first), (self.total_steps - 1, last)]
+        if not self.three_phase:
+            del knots[2]
+        value: Value = None
+        for (start, begin), (stop, end) in reversed(list(itertools.pairwise(knots))):
+            done = (epoch - start) / (stop - start) if stop != start else 1.0
+            if self.anneal_strategy == "cos":
+                done = (1 - np.cos(math.pi * done)) / 2
+            here = begin * (1 - done) + end * done
+            value = here if value is None else np.where(epoch <= stop, here, value)
+        return value
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"a schedule's first argument is the optimizer, but got a {type(optimizer).__name__}.")
+
+
+def _for_each_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
+    _check_optimizer(optimizer)
+    count = len(optimizer.param_groups)
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries for {count} parameter groups; give one, or one for each.")
+    return list(value)
+
+
+def _count(name: str, value: Any) -> int:
+    if not (value >= 1 and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number of at least 1, but got {value}.")
+    return int(value)
+
+
+def _positive(name: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, but got {value}.")
+    return float(value)
