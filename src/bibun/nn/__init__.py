@@ -15,8 +15,11 @@ from bibun.nn.activations import (
     Softplus,
     Tanh,
 )
+from bibun.nn.attention import MultiheadAttention
 from bibun.nn.containers import ModuleDict, ModuleList, Sequential
+from bibun.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
 from bibun.nn.dense import Embedding, Flatten, Identity, Linear, Unflatten
+from bibun.nn.dropping import Dropout, Dropout2d
 from bibun.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -29,29 +32,59 @@ from bibun.nn.losses import (
     SmoothL1Loss,
 )
 from bibun.nn.module import Module, StateError
+from bibun.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm
+from bibun.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from bibun.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from bibun.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
+    "Dropout",
+    "Dropout2d",
     "Embedding",
     "Flatten",
+    "GRUCell",
+    "GroupNorm",
     "HuberLoss",
     "Identity",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "Parameter",
+    "RMSNorm",
+    "RNNCell",
     "ReLU",
     "Sequential",
     "SiLU",
@@ -61,6 +94,8 @@ __all__ = [
     "Softplus",
     "StateError",
     "Tanh",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "functional",
     "init",

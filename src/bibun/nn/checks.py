@@ -31,6 +31,14 @@ def expect_shape(layer: str, what: str, x: Any, *patterns: Pattern) -> Value:
     raise ValueError(f"{layer} expects {what} of shape {expected}, but got shape {shape}.")
 
 
+def expect_broadcast(layer: str, what: str, x: Any, shape: Shape) -> Value:
+    """`x` as an operand, provided that it broadcasts to `shape` without enlarging it."""
+    x = array_operand(x)
+    if x.ndim > len(shape) or any(n not in (1, wanted) for n, wanted in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{layer} expects {what} that broadcasts to shape {shape}, but got shape {x.shape}.")
+    return x
+
+
 def expect_choice(layer: str, what: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in choices:
         raise ValueError(f"{layer} supports {what} of {' or '.join(map(repr, choices))}, but got {value!r}.")

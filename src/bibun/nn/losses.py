@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bibun.nn.activations import below_peak, log_softmax
-from bibun.nn.checks import expect_choice, expect_fraction, expect_shape, floats, forbid, integers
+from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, floats, forbid, integers
 from bibun.nn.module import Module
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import check_index, gather
@@ -144,11 +144,7 @@ def _reduce(name: str, losses: Value, reduction: str) -> Value:
 def _weighted(name: str, what: str, losses: Value, weight: Any) -> Value:
     if weight is None:
         return losses
-    weight = as_dtype(array_operand(weight), losses.dtype)
-    lengths = zip(weight.shape[::-1], losses.shape[::-1], strict=False)
-    if weight.ndim > losses.ndim or any(n not in (1, wanted) for n, wanted in lengths):
-        raise ValueError(f"{name} expects a {what} that broadcasts to {losses.shape}, but got shape {weight.shape}.")
-    return losses * weight
+    return losses * as_dtype(expect_broadcast(name, f"a {what}", weight, losses.shape), losses.dtype)
 
 
 def _scores(name: str, input: Any) -> tuple[Value, int]:

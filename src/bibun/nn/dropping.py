@@ -1,0 +1,50 @@
+"""Dropout. The masks come from `bb.random`, so a seed gives the same ones eager and compiled."""
+
+from typing import Any
+
+import numpy as np
+
+from bibun.nn.activations import deliver
+from bibun.nn.checks import expect_fraction, expect_shape, floats
+from bibun.nn.module import Module
+from bibun.ops.primitive import Shape, Value
+from bibun.ops.random import random
+from bibun.ops.shaping import as_dtype
+
+
+def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+    """Zero each element with probability `p`, and scale the rest so that the mean stays."""
+    return _drop("Dropout", input, np.shape(input), p, training, inplace)
+
+
+def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+    """Dropout of whole channels."""
+    shape = expect_shape("Dropout2d", "input", input, ("batch", "channels", "height", "width")).shape
+    return _drop("Dropout2d", input, (*shape[:2], 1, 1), p, training, inplace)
+
+
+def _drop(layer: str, input: Any, shape: Shape, p: Any, training: bool, inplace: bool) -> Value:
+    expect_fraction(layer, "a probability", p)
+    if not training or (isinstance(p, int | float) and p == 0):
+        return input
+    x = floats(input)
+    kept = as_dtype(random.random(shape, np.float32) >= p, x.dtype)
+    return deliver(x * (kept * as_dtype(1 / (1 - p + (p == 1)), x.dtype)), input, inplace)
+
+
+class Dropout(Module):
+    """Zeroes each element with probability `p` while training, and does nothing after `eval()`."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__()
+        self.p, self.inplace = expect_fraction(type(self).__name__, "a probability", p), inplace
+
+    def forward(self, input: Any) -> Value:
+        return dropout(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(Dropout):
+    """Zeroes whole channels."""
+
+    def forward(self, input: Any) -> Value:
+        return dropout2d(input, self.p, self.training, self.inplace)

@@ -1,0 +1,258 @@
+"""Layers that standardise their input over a batch, a group of channels or the last axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.nn import init
+from bibun.nn.checks import Pattern, Size, expect_count, expect_multiple, expect_shape, float_dtype, floats
+from bibun.nn.dense import new_parameter
+from bibun.nn.module import Module
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.primitive import Shape, Value
+from bibun.ops.shaping import as_shape, reduce_sum
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    """Standardise each channel. In `training`, use the batch's statistics and move the running ones towards them."""
+    layer = "BatchNorm"
+    x = _with_channels(layer, input)
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError(f"{layer} needs both running_mean and running_var, or neither of them with training=True.")
+    given = {"running_mean": running_mean, "running_var": running_var, "a weight": weight, "a bias": bias}
+    mean, variance, weight, bias = (_per_channel(layer, what, value, x) for what, value in given.items())
+    if training:
+        axes = (0, *range(2, x.ndim))
+        count = math.prod(x.shape[axis] for axis in axes)
+        if count < 2:
+            raise ValueError(
+                f"{layer} needs more than one value a channel when training, but got input of shape {x.shape}; "
+                "call eval() to predict, or drop a last batch of one."
+            )
+        mean, centred, variance = _moments(x, axes)
+        if running_mean is not None:
+            _track(running_mean, mean, momentum)
+            _track(running_var, stop_gradient(variance) * (count / (count - 1)), momentum)
+    else:
+        centred = x - mean
+    return _affine(centred, (1 if weight is None else weight) / np.sqrt(variance + eps), bias)
+
+
+def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
+    """Standardise over the last axes, which have `normalized_shape`."""
+    x, axes, weight, bias = _last_axes("LayerNorm", input, normalized_shape, weight, bias)
+    return _affine(_standardise(x, axes, eps), weight, bias)
+
+
+def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float | None = None) -> Value:
+    """Divide by the root mean square over the last axes. `eps` defaults to that of the input's dtype."""
+    x, axes, weight, _ = _last_axes("RMSNorm", input, normalized_shape, weight, None)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    return _affine(x * (1 / np.sqrt(_mean(np.square(x), axes) + eps)), weight, None)
+
+
+def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
+    """Standardise each example over each group of channels."""
+    layer = "GroupNorm"
+    x = _with_channels(layer, input)
+    expect_multiple(layer, f"the channels of input of shape {x.shape}", x.shape[1], "num_groups", num_groups)
+    groups = as_shape(x, (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    y = as_shape(_standardise(groups, tuple(range(2, groups.ndim)), eps), x.shape)
+    return _affine(y, _per_channel(layer, "a weight", weight, x), _per_channel(layer, "a bias", bias, x))
+
+
+def _mean(x: Value, axes: Shape) -> Value:
+    return reduce_sum(x, axes=axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _moments(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
+    """The mean, `x` less the mean, and the variance."""
+    # Subtract the mean first: E[x²] - E[x]² cancels to nothing in float32.
+    mean = _mean(x, axes)
+    centred = x - mean
+    return mean, centred, _mean(np.square(centred), axes)
+
+
+def _standardise(x: Value, axes: Shape, eps: float) -> Value:
+    _, centred, variance = _moments(x, axes)
+    return centred * (1 / np.sqrt(variance + eps))
+
+
+def _affine(x: Value, weight: Value, bias: Value) -> Value:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _track(running: Any, statistic: Value, momentum: Any) -> None:
+    running[...] = (
+        stop_gradient(running) * (1 - momentum) + as_shape(stop_gradient(statistic), running.shape) * momentum
+    )
+
+
+def _with_channels(layer: str, input: Any, channels: int | str = "channels") -> Value:
+    x = floats(input)
+    return expect_shape(layer, "input", x, ("batch", channels, *x.shape[2:]))
+
+
+def _per_channel(layer: str, what: str, values: Any, x: Value) -> Value:
+    if values is None:
+        return None
+    values = expect_shape(f"{layer} on input of shape {x.shape}", what, values, x.shape[1:2])
+    return as_shape(values, values.shape + (1,) * (x.ndim - 2))
+
+
+def _normalized_shape(layer: str, sizes: Size) -> Shape:
+    shape = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
+    if not shape:
+        raise ValueError(f"{layer} expects normalized_shape to have at least one axis.")
+    return tuple([expect_count(layer, "normalized_shape", n) for n in shape])
+
+
+def _last_axes(layer: str, input: Any, sizes: Size, weight: Any, bias: Any) -> tuple[Value, Shape, Value, Value]:
+    shape = _normalized_shape(layer, sizes)
+    x = expect_shape(layer, "input", floats(input), (..., *shape))
+    weight = None if weight is None else expect_shape(layer, "a weight", weight, shape)
+    bias = None if bias is None else expect_shape(layer, "a bias", bias, shape)
+    return x, tuple(range(x.ndim - len(shape), x.ndim)), weight, bias
+
+
+class _Normalization(Module):
+    def __init__(self, shape: Shape, eps: Any, affine: bool, bias: bool, dtype: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = new_parameter(shape, dtype, affine)
+        self.bias = new_parameter(shape, dtype, affine and bias)
+        _Normalization.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            if parameter is not None:
+                init.constant_(parameter, value)
+
+
+class _BatchNorm(_Normalization):
+    spatial: tuple[Pattern, ...]
+    running_mean: Any
+    running_var: Any
+    num_batches_tracked: Any
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        self.num_features = expect_count(type(self).__name__, "num_features", num_features)
+        super().__init__((num_features,), eps, affine, True, dtype)
+        self.momentum, self.affine, self.track_running_stats = momentum, affine, track_running_stats
+        for name, start in (
+            ("running_mean", np.zeros(num_features, float_dtype(dtype))),
+            ("running_var", np.ones(num_features, float_dtype(dtype))),
+            ("num_batches_tracked", np.zeros((), np.int64)),
+        ):
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def reset_running_stats(self) -> None:
+        if self.running_mean is not None:
+            self.running_mean[...], self.running_var[...], self.num_batches_tracked[...] = 0, 1, 0
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_running_stats()
+
+    def forward(self, input: Any) -> Value:
+        patterns = [("batch", self.num_features, *axes) for axes in self.spatial]
+        x = expect_shape(type(self).__name__, "input", input, *patterns)
+        if self.running_mean is None or (self.training and not self.track_running_stats):
+            return batch_norm(x, None, None, self.weight, self.bias, True, eps=self.eps)
+        # Without a momentum, the running statistics are the plain mean over all batches.
+        momentum = 1 / (self.num_batches_tracked + 1) if self.momentum is None else self.momentum
+        y = batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, self.training, momentum, self.eps
+        )
+        if self.training:
+            self.num_batches_tracked[...] = self.num_batches_tracked + 1
+        return y
+
+
+class BatchNorm1d(_BatchNorm):
+    """Standardises each channel of (batch, channels) or (batch, channels, length)."""
+
+    spatial = ((), ("length",))
+
+
+class BatchNorm2d(_BatchNorm):
+    """Standardises each channel of (batch, channels, height, width)."""
+
+    spatial = (("height", "width"),)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Standardises each channel of (batch, channels, depth, height, width)."""
+
+    spatial = (("depth", "height", "width"),)
+
+
+class LayerNorm(_Normalization):
+    """Standardises over the last axes, which have `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: Size,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        self.normalized_shape = _normalized_shape("LayerNorm", normalized_shape)
+        super().__init__(self.normalized_shape, eps, elementwise_affine, bias, dtype)
+        self.elementwise_affine = elementwise_affine
+
+    def forward(self, input: Any) -> Value:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Normalization):
+    """Divides by the root mean square over the last axes."""
+
+    def __init__(
+        self, normalized_shape: Size, eps: float | None = None, elementwise_affine: bool = True, *, dtype: Any = None
+    ) -> None:
+        self.normalized_shape = _normalized_shape("RMSNorm", normalized_shape)
+        super().__init__(self.normalized_shape, eps, elementwise_affine, False, dtype)
+        self.elementwise_affine = elementwise_affine
+
+    def forward(self, input: Any) -> Value:
+        return rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Normalization):
+    """Standardises each example over each of `num_groups` groups of channels."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: Any = None
+    ) -> None:
+        self.num_channels = expect_count("GroupNorm", "num_channels", num_channels)
+        expect_multiple("GroupNorm", "num_channels", num_channels, "num_groups", num_groups)
+        super().__init__((num_channels,), eps, affine, True, dtype)
+        self.num_groups, self.affine = num_groups, affine
+
+    def forward(self, input: Any) -> Value:
+        x = _with_channels("GroupNorm", input, self.num_channels)
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)

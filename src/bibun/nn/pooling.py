@@ -1,0 +1,242 @@
+"""Pooling: a maximum or a mean over a sliding window."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.nn.checks import Size, expect_count, floats, per_axis
+from bibun.nn.module import Module
+from bibun.nn.sliding import Margins, Sliding, expect_grid, with_margins
+from bibun.ops import levels
+from bibun.ops.elementwise import where
+from bibun.ops.extrema import reduce_max
+from bibun.ops.gathering import gather
+from bibun.ops.primitive import Shape, Value
+from bibun.ops.shaping import Reduction, reduce_sum, reshape
+from bibun.ops.windows import Region, window
+
+OutputSize = int | Sequence[int | None] | None
+"""The lengths to pool to. None keeps an axis as it is."""
+
+
+def max_pool1d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def max_pool2d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """Padding never wins. Elements that tie for a maximum share its gradient."""
+    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def avg_pool1d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Value:
+    return _average_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
+
+
+def avg_pool2d(
+    input: Any,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    return _average_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def adaptive_avg_pool1d(input: Any, output_size: OutputSize) -> Value:
+    return _adaptive_pool(1, input, output_size)
+
+
+def adaptive_avg_pool2d(input: Any, output_size: OutputSize) -> Value:
+    """Means over windows that are as even as the output's size allows."""
+    return _adaptive_pool(2, input, output_size)
+
+
+def _layout(
+    layer: str, axes: int, shape: Shape, kernel: Size, stride: Size | None, padding: Size, dilation: Size, ceil: bool
+) -> tuple[Sliding, Margins]:
+    sizes = {"kernel_size": kernel, "stride": kernel if stride is None else stride, "dilation": dilation}
+    sliding = Sliding(*(per_axis(layer, what, size, axes) for what, size in sizes.items()))
+    pads = per_axis(layer, "padding", padding, axes, least=0)
+    if any(2 * pad > n for pad, n in zip(pads, sliding.kernel, strict=True)):
+        raise ValueError(f"{layer} expects padding {pads} to be at most half of the kernel {sliding.kernel}.")
+    margins = []
+    for n, pad, span, step in zip(shape[-axes:], pads, sliding.spans, sliding.stride, strict=True):
+        # With `ceil`, a last window may hang over the end, provided that it starts within the input.
+        overhang = -(n + 2 * pad - span) % step
+        fits = ceil and n + 2 * pad + overhang - span < n + pad
+        margins.append((pad, pad + overhang * fits))
+    sliding.expect_room(layer, shape, margins)
+    return sliding, margins
+
+
+def _pool(reduction: Reduction, x: Value, sliding: Sliding) -> Value:
+    leading, kernel, positions = sliding.walks(x.shape)
+    windows, count = window(x, region=Region((0,) * x.ndim, (*kernel, *leading, *positions))), len(kernel)
+    if not levels.innermost():
+        # NumPy would run its inner loop along the kernel's short rows. This copy makes that loop the whole output.
+        windows, count = reshape(windows, shape=(math.prod(sliding.kernel), *windows.shape[count:])), 1
+    return reduction(windows, axes=tuple(range(count)), keepdims=False)
+
+
+def _max_pool(
+    axes: int, input: Any, kernel: Size, stride: Size | None, padding: Size, dilation: Size, ceil: bool
+) -> Value:
+    layer = f"MaxPool{axes}d"
+    x = expect_grid(layer, input, axes)
+    sliding, margins = _layout(layer, axes, x.shape, kernel, stride, padding, dilation, ceil)
+    lowest = -np.inf if x.dtype.kind == "f" else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
+    return _pool(reduce_max, with_margins(x, margins, lowest), sliding)
+
+
+def _average_pool(
+    axes: int, input: Any, kernel: Size, stride: Size | None, padding: Size, ceil: bool, count_pad: bool, divisor: Any
+) -> Value:
+    layer = f"AvgPool{axes}d"
+    x = floats(expect_grid(layer, input, axes))
+    sliding, margins = _layout(layer, axes, x.shape, kernel, stride, padding, 1, ceil)
+    sums = _pool(reduce_sum, with_margins(x, margins), sliding)
+    if divisor is not None:
+        return sums / expect_count(layer, "divisor_override", divisor)
+    if all(after == before * count_pad for before, after in margins):
+        return sums / math.prod(sliding.kernel)
+    counts = []
+    for axis, ((pad, _), size, step) in enumerate(zip(margins, sliding.kernel, sliding.stride, strict=True), -axes):
+        starts, edge = np.arange(sums.shape[axis]) * step - pad, pad * count_pad
+        counts.append(np.minimum(starts + size, x.shape[axis] + edge) - np.maximum(starts, -edge))
+    return sums / functools.reduce(np.multiply.outer, counts).astype(x.dtype)
+
+
+def _adaptive_pool(axes: int, input: Any, output_size: OutputSize) -> Value:
+    layer = f"AdaptiveAvgPool{axes}d"
+    x = floats(expect_grid(layer, input, axes))
+    Sliding(*[(1,) * axes] * 3).expect_room(layer, x.shape, [(0, 0)] * axes)
+    lengths = x.shape[-axes:]
+    given = output_size if isinstance(output_size, Sequence) else [output_size] * axes
+    if len(given) != axes:
+        raise ValueError(f"{layer} expects output_size to be one integer or {axes}, but got {output_size!r}.")
+    sizes = per_axis(
+        layer, "output_size", [n if size is None else size for size, n in zip(given, lengths, strict=True)], axes
+    )
+    if max(sizes) == 1:
+        return reduce_sum(x, axes=tuple(range(x.ndim - axes, x.ndim)), keepdims=True) / math.prod(lengths)
+    if not any(n % size for n, size in zip(lengths, sizes, strict=True)):
+        kernel = tuple(n // size for n, size in zip(lengths, sizes, strict=True))
+        return _pool(reduce_sum, x, Sliding(kernel, kernel, (1,) * axes)) / math.prod(kernel)
+    for axis, size in enumerate(sizes, -axes):
+        x = np.moveaxis(_uneven_means(np.moveaxis(x, axis, 0), size), 0, axis)
+    return x
+
+
+def _uneven_means(x: Value, size: int) -> Value:
+    """Means of `size` runs along the first axis, which differ in length and may overlap."""
+    edges = np.arange(size + 1) * len(x)
+    starts, ends = edges[:-1] // size, -(-edges[1:] // size)
+    index = starts + np.arange((ends - starts).max())[:, None]
+    others = (..., *[None] * (x.ndim - 1))
+    runs = where((index < ends)[others], gather(x, np.minimum(index, ends - 1)), 0)
+    return reduce_sum(runs, axes=(0,), keepdims=False) / (ends - starts).astype(x.dtype)[others]
+
+
+class _Pool(Module):
+    axes: int
+
+    def __init__(self, kernel_size: Size, stride: Size | None, padding: Size, ceil_mode: bool) -> None:
+        super().__init__()
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.ceil_mode = padding, ceil_mode
+
+
+class _MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.dilation = dilation
+
+    def forward(self, input: Any) -> Value:
+        return _max_pool(self.axes, input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class _AveragePool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+
+    def forward(self, input: Any) -> Value:
+        geometry = (self.kernel_size, self.stride, self.padding, self.ceil_mode)
+        return _average_pool(self.axes, input, *geometry, self.count_include_pad, self.divisor_override)
+
+
+class _AdaptivePool(Module):
+    axes: int
+
+    def __init__(self, output_size: OutputSize) -> None:
+        super().__init__()
+        self.output_size = output_size
+
+    def forward(self, input: Any) -> Value:
+        return _adaptive_pool(self.axes, input, self.output_size)
+
+
+class MaxPool1d(_MaxPool):
+    axes = 1
+
+
+class MaxPool2d(_MaxPool):
+    axes = 2
+
+
+class AvgPool1d(_AveragePool):
+    axes = 1
+
+
+class AvgPool2d(_AveragePool):
+    axes = 2
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    axes = 1
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    axes = 2
