@@ -1,0 +1,62 @@
+"""What the generated code needs to know of the processor that will run it."""
+
+import functools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    name: str
+    features: str
+    instruction_set: str
+    vector_bytes: int
+    registers: int
+    fused_multiply_add: bool = True
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+
+def describe(triple: str, name: str, features: str) -> Machine:
+    """A machine from LLVM's names for it."""
+    has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    if not triple.startswith("x86"):
+        return Machine(triple, name, features, "NEON" if triple.startswith(("aarch64", "arm64")) else "generic", 16, 32)
+    if has >= {"avx512f", "avx512vl", "avx512bw", "avx512dq"}:
+        return Machine(triple, name, features, "AVX-512", 64, 32)
+    if has >= {"avx2", "fma"}:
+        return Machine(triple, name, features, "AVX2", 32, 16)
+    return Machine(triple, name, features, "SSE2", 16, 16, fused_multiply_add=False)
+
+
+@functools.cache
+def host() -> Machine:
+    from llvmlite import binding
+
+    return describe(binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+
+
+@functools.cache
+def thread_count() -> int:
+    """`BIBUN_NUM_THREADS`, or else as many cores as the affinity mask and the container's quota allow, up to 16."""
+    if chosen := os.environ.get("BIBUN_NUM_THREADS"):
+        if not chosen.strip().isdecimal() or not 1 <= int(chosen) <= 1024:
+            raise ValueError(f"BIBUN_NUM_THREADS is {chosen!r}, but must be a whole number from 1 to 1024.")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.floor(min(cores, _quota(), 16)))
+
+
+def _quota() -> float:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        paths = [Path("/sys/fs/cgroup", name) for name in names]
+        if all(os.access(path, os.R_OK) for path in paths):
+            quota, period = " ".join(path.read_text() for path in paths).split()
+            if quota.isdecimal():
+                return int(quota) / int(period)
+    return math.inf

@@ -1,0 +1,88 @@
+"""The one mechanism under passes that rebuild a tape node by node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.primitive import ArrayType, Primitive, type_of
+from bibun.ops.shaping import broadcast
+from bibun.tape.tape import Node, Site, Tape, argument, constant, is_effectful
+
+Rule = Callable[["Rewriter", Node], int | None]
+"""Given a node whose operands are on the new tape, returns a node there with the same value, or None to keep it."""
+
+
+class Rewriter:
+    """A new tape being built. Equal nodes become one, and the rules see every node, also those that rules add."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self.nodes: list[Node] = []
+        self.site: Site | None = None
+        self._known: dict[Any, int] = {}
+
+    def add(self, primitive: Primitive, *operands: int, **params: Any) -> int:
+        kind = primitive.infer(*(self.nodes[index].type for index in operands), **params)
+        return self.insert(Node(primitive, operands, params, kind, self.site))
+
+    def constant(self, value: Any, dtype: np.dtype | None = None) -> int:
+        array = np.asarray(value, dtype)
+        return self.insert(Node(constant, (), {"value": array}, type_of(array), self.site))
+
+    def full(self, value: Any, kind: ArrayType) -> int:
+        return self.add(broadcast, self.constant(value, kind.dtype), shape=kind.shape)
+
+    def uniform(self, index: int) -> Any:
+        """The number that fills a node's whole array, if that is known; otherwise None."""
+        node = self.nodes[index]
+        if node.primitive is broadcast:
+            node = self.nodes[node.operands[0]]
+        return node.params["value"].item() if node.primitive is constant and node.type.size == 1 else None
+
+    def insert(self, node: Node) -> int:
+        key = _identity(node)
+        index = self._known.get(key)
+        if index is None:
+            index = next((found for rule in self.rules if (found := rule(self, node)) is not None), None)
+            if index is None:
+                index = len(self.nodes)
+                self.nodes.append(node)
+            if key is not None:
+                self._known[key] = index
+        return index
+
+
+def rewrite(tape: Tape, rules: Sequence[Rule]) -> Tape:
+    """Apply rules to each node. Inputs and outputs keep their positions."""
+    new = Rewriter(rules)
+    moved: list[int] = []
+    for node in tape.nodes:
+        new.site = node.site
+        moved.append(new.insert(node._replace(operands=tuple([moved[index] for index in node.operands]))))
+    return prune(Tape(tuple(new.nodes), tuple(moved[i] for i in tape.inputs), tuple(moved[i] for i in tape.outputs)))
+
+
+def prune(tape: Tape) -> Tape:
+    """Drop the nodes that no output and no effect depends on."""
+    live = {*tape.inputs, *tape.outputs}
+    for index in reversed(range(len(tape.nodes))):
+        if index in live or is_effectful(tape.nodes[index]):
+            live.add(index)
+            live.update(tape.nodes[index].operands)
+    moved = {index: position for position, index in enumerate(sorted(live))}
+    nodes = [tape.nodes[index] for index in moved]
+    return Tape(
+        tuple(node._replace(operands=tuple([moved[index] for index in node.operands])) for node in nodes),
+        tuple(moved[index] for index in tape.inputs),
+        tuple(moved[index] for index in tape.outputs),
+    )
+
+
+def _identity(node: Node) -> Any:
+    """What two nodes share if one can stand for the other, or None if none can."""
+    if node.primitive is constant:
+        return node.type, node.params["value"].tobytes()
+    if node.primitive is argument or is_effectful(node):
+        return None
+    return node.primitive, node.operands, tuple(node.params.items())
