@@ -7,23 +7,38 @@ from typing import Any
 import numpy as np
 
 from bibun.ops import elementwise
+from bibun.ops.functions import shapes
 from bibun.ops.functions.indexing import get_item, set_item
 from bibun.ops.functions.products import matmul
-from bibun.ops.operands import operand
+from bibun.ops.functions.ufuncs import apply_ufunc, divmod_, write
+from bibun.ops.operands import operand, without_derivatives
 from bibun.ops.primitive import Value
-from bibun.ops.registry import FUNCTIONS, UFUNCS
-from bibun.ops.shaping import cast
-from bibun.ops.views import Mutable, assign
+from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS, unsupported
+from bibun.ops.views import Mutable
+
+_OUT_POSITIONS: dict[Any, int] = {np.dot: 3, np.outer: 3, np.clip: 4, np.take: 4, np.sum: 4, np.cumsum: 4, np.mean: 4}
 
 
 def _operators(function: Callable[[Value, Value], Value]) -> tuple[Callable[[Any, Any], Any], ...]:
     """The plain, the reflected and the in-place form of a binary operator."""
+    counts = function in (elementwise.add, elementwise.subtract)
+
+    def plain(self: "Array", other: Any) -> Value:
+        return function(_counted(self) if counts and self.weak else self, operand(other))
+
+    def reflected(self: "Array", other: Any) -> Value:
+        return function(operand(other), _counted(self) if counts and self.weak else self)
 
     def in_place(self: "Array", other: Any) -> Value:
-        result = function(self, operand(other))
+        result = plain(self, other)
         return result if self.is_scalar else write(self, result)
 
-    return (lambda self, other: function(self, operand(other))), (lambda self, x: function(operand(x), self)), in_place
+    return plain, reflected, in_place
+
+
+def _counted(x: Value) -> Value:
+    """Python adds and negates its booleans as integers, where NumPy takes them as truths."""
+    return x * 1 if x.weak and x.dtype.kind == "b" else x
 
 
 def _comparison(function: Callable[[Value, Value], Value], fallback: Any = NotImplemented) -> Any:
@@ -31,7 +46,11 @@ def _comparison(function: Callable[[Value, Value], Value], fallback: Any = NotIm
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: function(self, *args, **kwargs)
+    return lambda self, *args, **kwargs: _call(function, self, (self, *args), kwargs)
+
+
+def _unary(function: Callable[[Value], Value]) -> Callable[[Any], Any]:
+    return lambda self: function(self)
 
 
 def _power(base: Value, exponent: Value) -> Value:
@@ -55,8 +74,12 @@ class Array(Mutable):
         return self.shape == ()
 
     @property
-    def T(self) -> Any:
-        return np.transpose(self)
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     def __len__(self) -> int:
         if not self.shape:
@@ -72,18 +95,25 @@ class Array(Mutable):
     def __float__(self) -> float:
         return float(np.asarray(self).item())
 
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Value:
         implementation = UFUNCS.get(ufunc.__name__)
-        if implementation is None or method != "__call__" or kwargs:
-            raise unsupported(f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}"))
-        result = implementation(*map(operand, inputs))
-        return result if out is None else write(out[0], result)
+        if implementation is None:
+            raise unsupported(f"the ufunc {ufunc.__name__}")
+        if out is None and not kwargs and method == "__call__":
+            return implementation(*map(operand, inputs))
+        return apply_ufunc(ufunc, implementation, method, inputs, out, kwargs)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        implementation = FUNCTIONS.get(function)
-        if implementation is None:
-            raise unsupported(f"{function.__module__}.{function.__name__}")
-        return implementation(*args, **kwargs)
+        return _call(function, self, args, kwargs)
 
     __getitem__ = get_item
     __setitem__ = set_item
@@ -105,39 +135,66 @@ class Array(Mutable):
     __eq__, __ne__ = _comparison(elementwise.equal), _comparison(elementwise.not_equal)
     __lt__, __le__ = _comparison(elementwise.less), _comparison(elementwise.less_equal)
     __gt__, __ge__ = _comparison(elementwise.greater), _comparison(elementwise.greater_equal)
-    __neg__, __pos__ = _method(elementwise.negative), _method(elementwise.positive)
-    __abs__, __invert__ = _method(elementwise.absolute), _method(elementwise.invert)
+    __neg__, __pos__ = _unary(lambda x: elementwise.negative(_counted(x))), _unary(elementwise.positive)
+    __abs__, __invert__ = _unary(elementwise.absolute), _unary(elementwise.invert)
+    __divmod__, __rdivmod__ = _operators(divmod_)[:2]
 
-    sum, mean, max, min = _method(np.sum), _method(np.mean), _method(np.max), _method(np.min)
+    sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))
+    max, min, argmax, argmin, any, all = map(_method, (np.max, np.min, np.argmax, np.argmin, np.any, np.all))
+    cumsum, cumprod, argsort, searchsorted = map(_method, (np.cumsum, np.cumprod, np.argsort, np.searchsorted))
+    clip, round, nonzero, take, repeat = map(_method, (np.clip, np.round, np.nonzero, np.take, np.repeat))
+    ravel, squeeze, swapaxes, diagonal = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.diagonal))
+    dot, trace, choose, astype, copy = map(_method, (np.dot, np.trace, np.choose, np.astype, np.copy))
+    T, mT, real, imag = (property(_method(each)) for each in (np.transpose, np.matrix_transpose, np.real, np.imag))
+    conj = conjugate = _unary(np.conjugate)
 
-    def astype(self, dtype: Any) -> Any:
-        return cast(self, dtype=np.dtype(dtype))
-
-    def copy(self) -> Any:
-        return cast(self, dtype=self.dtype)
-
-    def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
 
     def transpose(self, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Any:
+        return shapes.ravel(self, order).copy()
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return np.compress(condition, self, axis)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, kind: Any = None, *, stable: bool | None = None) -> None:
+        self[...] = np.sort(self, axis)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return np.asarray(without_derivatives(self)).item()
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers, like `item` with no derivatives."""
+        return np.asarray(without_derivatives(self)).tolist()
 
 
-def write(target: Any, result: Value) -> Any:
-    """Store a result as `out=` and the in-place operators do."""
-    if result.shape != target.shape and np.broadcast_shapes(result.shape, target.shape) != target.shape:
-        raise ValueError(f"cannot write a result of shape {result.shape} into an array of shape {target.shape}.")
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        raise TypeError(f"cannot write a {result.dtype} result into a {target.dtype} array; convert it with astype.")
-    if isinstance(target, Array):
-        assign(target, result)
-    else:
-        target[...] = np.asarray(result)
-    return target
+def _call(function: Callable[..., Any], like: Array, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    implementation = FUNCTIONS.get(function)
+    if implementation is None:
+        raise unsupported(_name(function))
+    out = None
+    if "out" in kwargs:
+        kwargs = dict(kwargs)
+        out = kwargs.pop("out")
+    elif len(args) > 2 and len(args) == _OUT_POSITIONS.get(function):
+        *args, out = args
+    try:
+        result = implementation(like, *args, **kwargs) if function in MAKERS else implementation(*args, **kwargs)
+    except TypeError as error:
+        if " got an unexpected keyword argument " not in str(error):
+            raise
+        raise unsupported(f"{_name(function)} with the keyword {str(error).partition(' argument ')[2]}") from None
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"{_name(function)} gives shape {result.shape}, but out has shape {out.shape}.")
+    return result if out is None else write(out, result)
 
 
-def unsupported(name: str) -> TypeError:
-    return TypeError(
-        f"bibun does not support {name}. Write it with supported functions, or as a bb.Function; "
-        "where no gradient is needed, call it on plain data."
-    )
+def _name(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__name__}"

@@ -1,5 +1,6 @@
 """NumPy's elementwise functions, each with its slope."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,12 @@ def _inverse(x: Value) -> Value:
     return float(np.divide(1, x)) if type(x) in (bool, int, float) else 1 / x
 
 
+def _gap(a: Value, b: Value) -> Value:
+    """`a - b`, but 0 between equal infinities."""
+    tie = (a == b) & np.isinf(a)
+    return where(tie, 0, a - b)
+
+
 add = declare(np.add, 1, 1)
 subtract = declare(np.subtract, 1, -1)
 negative = declare(np.negative, -1)
@@ -55,7 +62,42 @@ log1p = declare(np.log1p, lambda x, y: 1 / (1 + x))
 sin = declare(np.sin, lambda x, y: np.cos(x))
 cos = declare(np.cos, lambda x, y: -np.sin(x))
 tanh = declare(np.tanh, lambda x, y: 1 - y * y)
+tan = declare(np.tan, lambda x, y: 1 + y * y)
+sinh = declare(np.sinh, lambda x, y: np.cosh(x))
+cosh = declare(np.cosh, lambda x, y: np.sinh(x))
+# (1 - x) * (1 + x) keeps its digits near ±1, where 1 - x * x cancels.
+arcsin = declare(np.arcsin, lambda x, y: 1 / np.sqrt((1 - x) * (1 + x)))
+arccos = declare(np.arccos, lambda x, y: -1 / np.sqrt((1 - x) * (1 + x)))
+arctan = declare(np.arctan, lambda x, y: 1 / (1 + x * x))
+arcsinh = declare(np.arcsinh, lambda x, y: 1 / np.hypot(x, 1))
+arccosh = declare(np.arccosh, lambda x, y: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)))
+arctanh = declare(np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
+arctan2 = declare(
+    np.arctan2, lambda a, b, y: b / (r := np.hypot(a, b)) / r, lambda a, b, y: -(a / (r := np.hypot(a, b))) / r
+)
+# Like abs, hypot has the slope 0 at the tip of its cone.
+hypot = declare(np.hypot, lambda a, b, y: a / (y + (y == 0)), lambda a, b, y: b / (y + (y == 0)))
+exp2 = declare(np.exp2, lambda x, y: y * math.log(2))
+log2 = declare(np.log2, lambda x, y: (1 / math.log(2)) / x)
+log10 = declare(np.log10, lambda x, y: (1 / math.log(10)) / x)
+logaddexp = declare(np.logaddexp, lambda a, b, y: sigmoid(_gap(a, b)), lambda a, b, y: sigmoid(_gap(b, a)))
+logaddexp2 = declare(
+    np.logaddexp2, lambda a, b, y: sigmoid(_gap(a, b) * math.log(2)), lambda a, b, y: sigmoid(_gap(b, a) * math.log(2))
+)
+cbrt = declare(np.cbrt, lambda x, y: 1 / (3 * y * y))
+reciprocal = declare(np.reciprocal, lambda x, y: -y * y)
+fabs = declare(np.fabs, lambda x, y: np.sign(x))
+fmax = declare(np.fmax, *_share(lambda a, b: (a > b) | (b != b)))
+fmin = declare(np.fmin, *_share(lambda a, b: (a < b) | (b != b)))
+fmod = declare(np.fmod, 1, lambda a, b, y: np.rint((y - a) / b))
+copysign = declare(np.copysign, lambda a, b, y: np.sign(a) * np.sign(y), None)
+heaviside = declare(np.heaviside, None, Gate(lambda g, a, b, y: where(a == 0, g, 0)))
+ldexp = declare(np.ldexp, Gate(lambda g, a, b, y: np.ldexp(g, b)), None)
+nextafter = declare(np.nextafter, 1, None)
+deg2rad = implements(np.radians)(declare(np.deg2rad, math.pi / 180))
+rad2deg = implements(np.degrees)(declare(np.rad2deg, 180 / math.pi))
 
+gcd, lcm, spacing, bitwise_count = map(declare, (np.gcd, np.lcm, np.spacing, np.bitwise_count))
 sign, floor, ceil, trunc, rint, floor_divide = map(
     declare, (np.sign, np.floor, np.ceil, np.trunc, np.rint, np.floor_divide)
 )
@@ -81,7 +123,14 @@ class KeepsDtype(Elementwise):
         return [types[0].dtype] * 2
 
 
+class BinaryExponent(Elementwise):
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [types[0].dtype, np.dtype(np.intc)]
+
+
 def _sigmoid(x: Any) -> Any:
+    x = np.asarray(x)
+    x = x if x.dtype.kind == "f" else x.astype(float)
     small = np.exp(-np.abs(x))
     return np.where(x >= 0, 1, small) / (1 + small)
 
@@ -92,4 +141,5 @@ where: Where = Where(
 # The identity, with no derivative at any level. It takes a value out of its Variable.
 stop_gradient = KeepsDtype(np.array, [None], "stop_gradient")
 sigmoid = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
+binary_exponent = BinaryExponent(lambda x: np.frexp(x)[1], [None], "binary_exponent")
 relu = KeepsDtype(lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g))], "relu")

@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.shaping import cast
 
 
 def operand(x: Any) -> Value:
     """A wrapper, a real array, or a Python number, which stays one so that it stays weak."""
     if isinstance(x, Wrapper) or type(x) in (float, int, bool):
         return x
-    if isinstance(x, list | tuple) and _holds_wrapper(x):
+    if isinstance(x, (list, tuple)) and _holds_wrapper(x):
         return np.stack([array_operand(item) for item in x])
     return real_array(x)
 
@@ -19,7 +21,31 @@ def operand(x: Any) -> Value:
 def array_operand(x: Any) -> Value:
     """An operand that has a shape and a dtype."""
     x = operand(x)
-    return x if isinstance(x, Wrapper) else np.asarray(x)
+    if not isinstance(x, Wrapper):
+        return np.asarray(x)
+    return cast(x, dtype=x.dtype) if x.weak else x
+
+
+def float_operand(x: Any) -> Value:
+    """An array operand, in float64 if it held integers or booleans."""
+    x = array_operand(x)
+    return x if x.dtype.kind == "f" else cast(x, dtype=np.dtype(float))
+
+
+def without_derivatives(x: Any) -> Value:
+    """An array operand that is plain data, unless it is traced or batched."""
+    x = array_operand(x)
+    return stop_gradient(x) if isinstance(x, Wrapper) else x
+
+
+def contents(x: Any, need: str, remedy: str) -> np.ndarray:
+    """The values of an operand on which a shape depends."""
+    x = array_operand(x)
+    try:
+        return np.asarray(without_derivatives(x) if x.dtype.kind == "f" else x)
+    except (TypeError, RuntimeError):
+        problem = f"{need} gives a shape that depends on the data, which is not known under compile, vmap or a loop."
+    return x.refuse(problem, remedy)
 
 
 def real_array(x: Any) -> np.ndarray:

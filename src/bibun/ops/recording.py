@@ -5,6 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
+from bibun.ops.primitive import Primitive, Value, Wrapper
+
 _running: ContextVar[Any] = ContextVar("running", default=None)
 
 running_trace = _running.get
@@ -18,3 +22,13 @@ def recording(trace: Any) -> Iterator[None]:
         yield
     finally:
         _running.reset(token)
+
+
+class Recorded(Primitive):
+    """A primitive that joins the running trace even when its operands are constants, or belong to an outer one."""
+
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        trace = running_trace()
+        if trace is None or any(isinstance(x, Wrapper) and x.level >= trace.level for x in operands):
+            return super().__call__(*operands, **params)
+        return trace.lift(np.False_).apply(self, operands, params)

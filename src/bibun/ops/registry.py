@@ -9,6 +9,7 @@ UFUNCS: dict[str, Callable[..., Any]] = {}
 """By name, so that SciPy's can be listed without importing SciPy."""
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+MAKERS: set[Callable[..., Any]] = set()
 
 
 def implements(*functions: Callable[..., Any]) -> Callable[[Implementation], Implementation]:
@@ -23,3 +24,26 @@ def implements(*functions: Callable[..., Any]) -> Callable[[Implementation], Imp
         return implementation
 
     return register
+
+
+def implements_special(name: str) -> Callable[[Implementation], Implementation]:
+    """Declare a function as the meaning of the ufunc that has this name in `scipy.special`."""
+
+    def register(implementation: Implementation) -> Implementation:
+        UFUNCS[name] = implementation
+        return implementation
+
+    return register
+
+
+def implements_maker(*functions: Callable[..., Any]) -> Callable[[Implementation], Implementation]:
+    """Declare the meaning of functions that dispatch on `like=`, which becomes the first argument."""
+    MAKERS.update(functions)
+    return implements(*functions)
+
+
+def unsupported(name: str) -> TypeError:
+    return TypeError(
+        f"bibun does not support {name}. Write it with supported functions, or as a bb.Function; "
+        "where no gradient is needed, call it on plain data."
+    )

@@ -1,12 +1,13 @@
 """Primitives that rearrange elements or change their type, and the sum, which is broadcasting's transpose."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bibun.ops.primitive import ArrayType, Linear, Primitive, Shape, Value, type_of
+from bibun.ops.primitive import ArrayType, Linear, Primitive, Shape, Value
 
 _LONG_SUM = 2048
 
@@ -49,12 +50,25 @@ class Transpose(Linear):
         return transpose(x, axes=(0, *shifted(axes)))
 
 
+@functools.lru_cache(maxsize=1024)
+def _spread_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+    if 0 in target or np.broadcast_shapes(shape, target) != target:
+        return None
+    return (0,) * (len(target) - len(shape)) + tuple(step * (n > 1) for step, n in zip(strides, shape, strict=True))
+
+
 class Broadcast(Linear):
     name = "broadcast"
     views = True
 
     def evaluate(self, x: Value, shape: Shape) -> Value:
-        return np.broadcast_to(x, shape)
+        x = np.asarray(x)
+        strides = _spread_strides(x.shape, x.strides, shape)
+        if strides is None or not x.flags.forc:
+            return np.broadcast_to(x, shape)
+        result = np.ndarray(shape, x.dtype, x, 0, strides)  # Several times quicker than np.broadcast_to.
+        result.setflags(False)
+        return result
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
         if np.broadcast_shapes(x.shape, shape) != shape:
@@ -74,7 +88,8 @@ class Cast(Linear):
     name = "cast"
 
     def evaluate(self, x: Value, dtype: np.dtype) -> Value:
-        return np.asarray(x).astype(dtype)
+        x = np.asarray(x)
+        return x.astype(dtype, "C" if 0 in x.strides else "K")
 
     def infer(self, x: ArrayType, dtype: np.dtype) -> ArrayType:
         return ArrayType(x.shape, dtype)
@@ -137,8 +152,13 @@ def as_shape(x: Value, shape: Shape) -> Value:
 
 
 def as_dtype(x: Value, dtype: np.dtype) -> Value:
-    _, current, weak = type_of(x)
-    return x if current == dtype and not weak else cast(x, dtype=dtype)
+    if type(x) in (bool, int, float):
+        return np.asarray(x, dtype)
+    return x if x.dtype == dtype and not getattr(x, "weak", False) else cast(x, dtype=dtype)
+
+
+def as_order(x: Value, axes: Sequence[int]) -> Value:
+    return x if list(axes) == sorted(axes) else transpose(x, axes=tuple(axes))
 
 
 def spread_to(x: Value, shape: Shape) -> Value:

@@ -5,18 +5,34 @@ that made it from its parent: a write climbs these steps to the owner of the mem
 """
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from bibun.ops.primitive import Linear, Value, Wrapper
-from bibun.ops.shaping import as_dtype, broadcast, spread_to
+from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.shaping import as_dtype, broadcast, cast, spread_to
 from bibun.ops.windows import Region, Walk, place, window
+
+
+class RunTimeView:
+    """A step that picks a part by an integer that is known only at run time, as `x[i]` does in a loop."""
+
+    def __call__(self, x: Value) -> Value:
+        raise NotImplementedError
+
+    def written(self, x: Value, part: Value) -> Value:
+        """A copy of `x` with `part` in this place."""
+        raise NotImplementedError
+
+    def example(self, memory: np.ndarray) -> np.ndarray:
+        """NumPy's view of `memory`, for any one value of the integer."""
+        raise NotImplementedError
 
 
 class Origin(NamedTuple):
     parent: "Mutable"
-    primitive: Linear
+    primitive: Any
+    """A primitive that `views`, or a `RunTimeView`."""
     params: dict[str, Any]
 
     def apply(self, value: Value) -> Value:
@@ -37,6 +53,14 @@ class Mutable(Wrapper):
     def release(self) -> Value:
         """What this wraps, if no derivative or other meaning is lost by unwrapping; otherwise an error."""
         raise NotImplementedError
+
+    def refuse(self, problem: str, remedy: str) -> NoReturn:
+        """Raise the error for something that needs this array's contents."""
+        raise TypeError(f"{problem} {remedy}")
+
+    def lift(self, value: Value) -> Value:
+        """A copy of `value`, which has a lower level, as an array of this kind that can be written into."""
+        return self.apply(cast, [value], {"dtype": value.dtype})
 
     def layout(self) -> np.ndarray:
         """A stand-in for the memory that NumPy would have here, to learn which reshapes copy."""
@@ -60,12 +84,17 @@ class Mutable(Wrapper):
         return [child for reference in list((self._views or {}).values()) if (child := reference()) is not None]
 
 
-def view(primitive: Linear, x: Value, **params: Any) -> Value:
+def view(primitive: Any, x: Value, **params: Any) -> Value:
     """Apply `reshape`, `transpose`, `broadcast` or `window` where NumPy would give a view."""
     result = primitive(x, **params)
-    if isinstance(x, Mutable):
+    if isinstance(x, Mutable) and isinstance(result, Mutable) and result.level == x.level:
         result.follow(Origin(x, primitive, params))
     return result
+
+
+def copy(x: Value) -> Value:
+    """The last step of a function that copies in NumPy, where its work ends in a view."""
+    return cast(x, dtype=x.dtype)
 
 
 def family(member: Mutable) -> list[Mutable]:
@@ -79,7 +108,8 @@ def family(member: Mutable) -> list[Mutable]:
     for parent, memory in found:
         for child in parent.children():
             assert child._origin is not None
-            part = child._origin.apply(memory)
+            step = child._origin.primitive
+            part = step.example(memory) if isinstance(step, RunTimeView) else child._origin.apply(memory)
             if np.may_share_memory(part, memory):
                 found.append((child, part))
             else:
@@ -105,6 +135,8 @@ def assign(target: Mutable, value: Value) -> None:
             )
         if primitive is window:
             value = place(target, value, add=False, **params)
+        elif isinstance(primitive, RunTimeView):
+            value = primitive.written(target, value)
         else:
             value = primitive.transpose(value, target, **params)  # A permutation's transpose is its inverse.
     root.repoint(value)

@@ -1,5 +1,6 @@
 """Primitives that read and write regular parts of an array: slices, sliding windows and concatenation."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,14 +59,29 @@ class Region(NamedTuple):
                 raise IndexError(f"a window from {low} to {high} is out of bounds for axis {axis} with size {n}.")
 
     def view(self, x: Value) -> np.ndarray:
+        if (key := _as_slices(self, x.shape)) is not None:
+            return x[key]
         if 0 in self.shape:
             return np.empty(self.shape, x.dtype)
-        self.check(x.shape)
         corner = x[(*(slice(start, None) for start in self.start), ...)]
         return as_strided(corner, self.shape, [x.strides[walk.axis] * walk.step for walk in self.walks])
 
     def batched(self, size: int) -> "Region":
         return Region((0, *self.start), (Walk(0, 1, size), *(walk._replace(axis=walk.axis + 1) for walk in self.walks)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_slices(region: Region, shape: Shape) -> tuple[Any, ...] | None:
+    """The basic index that names a region, if one does. NumPy is much quicker with that than with strides."""
+    region.check(shape)
+    key: list[Any] = list(region.start)
+    previous = -1
+    for axis, step, length in region.walks:
+        if axis <= previous or not step or not length:
+            return None
+        stop = key[axis] + step * length
+        key[axis], previous = slice(key[axis], stop if stop >= 0 else None, step), axis
+    return (*key, ...)
 
 
 class Window(Linear):
@@ -97,6 +113,9 @@ class Place(Primitive):
         target: Value = region.view(result)
         if not add:
             target[...] = part
+            return result
+        if _as_slices(region, result.shape) is not None:
+            target += part
             return result
         held = region.overlapping()
         steps = [range(n) if position in held else [slice(None)] for position, n in enumerate(region.shape)]
@@ -173,6 +192,12 @@ class Concatenate(Primitive):
 
 
 window, place, concatenate = Window(), Place(), Concatenate()
+
+
+def slice_along(x: Value, axis: int, start: int | None, stop: int | None = None, step: int = 1) -> Value:
+    """`x[start:stop:step]` along one axis, as a value rather than a live view."""
+    steps = range(x.shape[axis])[start:stop:step]
+    return window(x, region=Region.along(x.shape, axis, steps.start if steps else 0, len(steps), step))
 
 
 def filled(tangents: Sequence[Value], operands: Sequence[Value]) -> list[Value]:

@@ -1,5 +1,19 @@
 """NumPy's functions, written over the primitives. Importing this package registers them."""
 
-from bibun.ops.functions import indexing, products, reductions, selection, shapes
-
-__all__ = ["indexing", "products", "reductions", "selection", "shapes"]
+from bibun.ops import special  # noqa: F401
+from bibun.ops.functions import (  # noqa: F401
+    einsum,
+    indexing,
+    joining,
+    makers,
+    ordering,
+    products,
+    queries,
+    reductions,
+    repeating,
+    selection,
+    shapes,
+    statistics,
+    taking,
+    ufuncs,
+)

@@ -1,48 +1,35 @@
-"""Reshaping, moving axes and joining."""
+"""Views that reshape an array, move its axes or walk over it."""
 
 import math
-from collections.abc import Sequence
+import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
 
-from bibun.ops import shaping, windows
+from bibun.ops import shaping
+from bibun.ops.functions.indexing import get_item
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import Shape, Value, zeros
-from bibun.ops.registry import implements
+from bibun.ops.primitive import Value, zeros
+from bibun.ops.registry import implements, unsupported
 from bibun.ops.views import view
-
-
-@implements(np.shape)
-def shape(a: Value) -> Shape:
-    return a.shape
-
-
-@implements(np.ndim)
-def ndim(a: Value) -> int:
-    return len(a.shape)
-
-
-@implements(np.size)
-def size(a: Value, axis: int | None = None) -> int:
-    return math.prod(a.shape) if axis is None else a.shape[axis]
+from bibun.ops.windows import Region, Walk, window
 
 
 @implements(np.reshape)
-def reshape(a: Value, shape: Any) -> Value:
-    return view(shaping.reshape, a, shape=zeros(a).reshape(shape).shape)
+def reshape(a: Value, shape: Any, order: str = "C") -> Value:
+    shape = zeros(a).reshape(shape).shape
+    if order == "F":
+        return transpose(view(shaping.reshape, transpose(a), shape=shape[::-1]))
+    if order != "C":
+        raise unsupported(f"order={order!r}, which depends on the layout in memory")
+    return view(shaping.reshape, a, shape=shape)
 
 
-@implements(np.transpose)
-def transpose(a: Value, axes: Any = None) -> Value:
-    axes = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
-    return view(shaping.transpose, a, axes=axes)
-
-
-@implements(np.broadcast_to)
-def broadcast_to(array: Value, shape: Any) -> Value:
-    return view(shaping.broadcast, array, shape=np.broadcast_shapes(shape))
+@implements(np.ravel)
+def ravel(a: Value, order: str = "C") -> Value:
+    return reshape(a, -1 if a.size else 0, order)
 
 
 @implements(np.expand_dims)
@@ -50,12 +37,107 @@ def expand_dims(a: Value, axis: Any) -> Value:
     return view(shaping.reshape, a, shape=np.expand_dims(zeros(a), axis).shape)
 
 
-@implements(np.concatenate)
-def concatenate(arrays: Sequence[Any], axis: int = 0) -> Value:
-    parts = [array_operand(part) for part in arrays]
-    return windows.concatenate(*parts, axis=normalize_axis_index(axis, parts[0].ndim))
+@implements(np.squeeze)
+def squeeze(a: Value, axis: Any = None) -> Value:
+    return view(shaping.reshape, a, shape=zeros(a).squeeze(axis).shape)
 
 
-@implements(np.stack)
-def stack(arrays: Sequence[Any], axis: int = 0) -> Value:
-    return concatenate([expand_dims(array_operand(part), axis) for part in arrays], axis)
+def _at_least(function: Any) -> None:
+    @implements(function)
+    def at_least(*arrays: Any) -> Any:
+        shaped = [(a, function(zeros(a)).shape) for a in map(array_operand, arrays)]
+        results = tuple(a if a.shape == shape else reshape(a, shape) for a, shape in shaped)
+        return results[0] if len(results) == 1 else results
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _at_least(_function)
+
+
+@implements(np.transpose)
+def transpose(a: Value, axes: Any = None) -> Value:
+    ndim = len(a.shape)
+    axes = tuple(range(ndim - 1, -1, -1)) if axes is None else normalize_axis_tuple(axes, ndim)
+    return view(shaping.transpose, a, axes=axes)
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    axes = list(range(a.ndim))
+    first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
+    axes[first], axes[second] = second, first
+    return view(shaping.transpose, a, axes=tuple(axes))
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(x: Value) -> Value:
+    return swapaxes(x, -1, -2)
+
+
+def _moves_axes(function: Any) -> None:
+    @implements(function)
+    def move(a: Value, *args: Any, **kwargs: Any) -> Value:
+        # An empty array whose lengths count its axes shows where NumPy sends each.
+        return transpose(a, function(np.empty(range(a.ndim), bool), *args, **kwargs).shape)
+
+
+for _function in (np.moveaxis, np.rollaxis):
+    _moves_axes(_function)
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Value, shape: Any) -> Value:
+    return view(shaping.broadcast, array, shape=np.broadcast_shapes(shape))
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
+    arrays = [array_operand(a) for a in args]
+    shape = np.broadcast_shapes(*(a.shape for a in arrays))
+    return tuple(a if a.shape == shape else broadcast_to(a, shape) for a in arrays)
+
+
+@implements(np.flip)
+def flip(m: Value, axis: Any = None) -> Value:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return get_item(m, tuple(slice(None, None, -1 if each in axes else 1) for each in range(m.ndim)))
+
+
+@implements(np.flipud)
+def flipud(m: Value) -> Value:
+    return flip(m, 0)
+
+
+@implements(np.fliplr)
+def fliplr(m: Value) -> Value:
+    return flip(m, 1)
+
+
+@implements(np.rot90)
+def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    flipped = flip(m, [(), (second,), (first, second), (first,)][k % 4])
+    return swapaxes(flipped, first, second) if k % 2 else flipped
+
+
+@implements(sliding_window_view)
+def sliding_windows(x: Value, window_shape: Any, axis: Any = None) -> Value:
+    shape = sliding_window_view(zeros(x), window_shape, axis).shape
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    walks = tuple(Walk(each, 1, n) for each, n in zip([*range(x.ndim), *axes], shape, strict=True))
+    return view(window, x, region=Region((0,) * x.ndim, walks))
+
+
+@implements(np.shape)
+def shape_of(a: Value) -> tuple[int, ...]:
+    return a.shape
+
+
+@implements(np.ndim)
+def ndim_of(a: Value) -> int:
+    return len(a.shape)
+
+
+@implements(np.size)
+def size_of(a: Value, axis: int | None = None) -> int:
+    return math.prod(a.shape) if axis is None else a.shape[operator.index(axis)]

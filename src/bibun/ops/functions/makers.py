@@ -1,0 +1,135 @@
+"""Functions that make arrays. What they make can be written into with values of the kind that it is made like."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.elementwise import where
+from bibun.ops.operands import array_operand, operand, without_derivatives
+from bibun.ops.primitive import Value, Wrapper, type_of
+from bibun.ops.registry import implements, implements_maker
+from bibun.ops.shaping import as_dtype, as_shape, cast, spread_to
+from bibun.ops.slopes import common_dtype
+from bibun.ops.views import copy
+from bibun.ops.windows import Region, Walk, window
+
+
+def real_dtype(dtype: Any) -> np.dtype:
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "fiub":
+        raise TypeError(f"{'complex numbers' if dtype.kind == 'c' else 'such arrays'} are not supported: got {dtype}.")
+    return dtype
+
+
+def _like(model: Value, value: Value) -> Value:
+    """A copy of `value` that is traced or batched where `model` is, and that can take up its derivatives."""
+    real_dtype(value.dtype)
+    nothing = window(model, region=Region((0,) * model.ndim, (Walk(0, 1, 0),))) if model.shape else model
+    result = value
+    for layer in (without_derivatives(nothing), model):
+        if isinstance(layer, Wrapper) and (not isinstance(result, Wrapper) or result.level < layer.level):
+            result = layer.lift(result)  # type: ignore[attr-defined]
+    return copy(value) if result is value else result
+
+
+@implements_maker(np.full)
+def full(like: Value, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Value:
+    value = array_operand(fill_value) if dtype is None else as_dtype(operand(fill_value), real_dtype(dtype))
+    return _like(like, spread_to(value, np.broadcast_shapes(shape)))
+
+
+@implements(np.full_like)
+def full_like(a: Value, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Value:
+    return full(a, a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+
+
+@implements(np.zeros_like, np.empty_like)
+def zeros_like(a: Value, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Value:
+    return full_like(a, 0, dtype, shape=shape)
+
+
+@implements(np.ones_like)
+def ones_like(a: Value, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Value:
+    return full_like(a, 1, dtype, shape=shape)
+
+
+def _makes_constant(function: Any, maker: Any) -> None:
+    implements_maker(function)(lambda like, *args, **kwargs: _like(like, maker(*args, **kwargs)))
+
+
+for _function in (np.zeros, np.ones, np.eye, np.identity, np.arange, np.tri):
+    _makes_constant(_function, _function)
+_makes_constant(np.empty, np.zeros)
+
+
+@implements_maker(np.array)
+def array(like: Value, object: Any, dtype: Any = None, *, ndmin: int = 0) -> Value:
+    value = array_operand(object)
+    value = as_shape(value, (1,) * (ndmin - value.ndim) + value.shape)
+    return _like(like, value if dtype is None else as_dtype(value, real_dtype(dtype)))
+
+
+@implements_maker(np.asarray, np.asanyarray, np.ascontiguousarray)
+def asarray(like: Value, a: Any, dtype: Any = None) -> Value:
+    same = isinstance(a, Wrapper) and a.level >= like.level and (dtype is None or a.dtype == dtype)
+    return array_operand(a) if same else array(like, a, dtype)
+
+
+@implements(np.copy)
+def copy_of(a: Value, order: str = "K") -> Value:
+    return copy(a)
+
+
+@implements(np.astype)
+def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
+    return cast(x, dtype=real_dtype(dtype)) if copy else as_dtype(x, real_dtype(dtype))
+
+
+@implements(np.copyto)
+def copyto(dst: Value, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    src = operand(src)
+    kind = type_of(src)
+    if not np.can_cast(common_dtype(kind, type_of(dst)) if kind.weak else kind.dtype, dst.dtype, casting):
+        raise TypeError(f"cannot copy {kind.dtype} values into a {dst.dtype} array with casting={casting!r}.")
+    dst[...] = src if where is True else np.where(where, as_dtype(src, dst.dtype), dst)
+
+
+@implements(np.linspace)
+def linspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+) -> Any:
+    start, stop, num = operand(start), operand(stop), operator.index(num)
+    if num < 0:
+        raise ValueError(f"np.linspace needs a count that is not negative, but got {num}.")
+    common = common_dtype(type_of(start), type_of(stop))
+    start, stop = (as_dtype(x, common if common.kind == "f" else np.dtype(float)) for x in (start, stop))
+    intervals = num - 1 if endpoint else num
+    step = (stop - start) / max(intervals, 1)
+    counts = np.arange(num, dtype=step.dtype).reshape(num, *(1,) * step.ndim)
+    points = counts * step + start
+    if endpoint and num > 1:
+        points = where(counts == num - 1, stop, points)
+    if dtype is not None:
+        points = as_dtype(np.floor(points) if real_dtype(dtype).kind in "iu" else points, np.dtype(dtype))
+    points = np.moveaxis(points, 0, axis) if axis else points
+    return (points, step if intervals > 0 else np.nan) if retstep else points
+
+
+@implements(np.logspace)
+def logspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
+) -> Value:
+    if np.ndim(base):
+        raise ValueError(f"np.logspace takes one base here, but got shape {np.shape(base)}.")
+    points = np.power(base, linspace(start, stop, num, endpoint, axis=axis))
+    return points if dtype is None else as_dtype(points, real_dtype(dtype))
+
+
+@implements(np.vander)
+def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
+    if x.ndim != 1:
+        raise ValueError(f"np.vander takes a vector, but got shape {x.shape}.")
+    x = as_dtype(x, np.promote_types(x.dtype, int))
+    powers = np.arange(len(x) if N is None else N, dtype=x.dtype)
+    return x[:, None] ** (powers if increasing else powers[::-1])

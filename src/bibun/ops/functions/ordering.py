@@ -1,0 +1,102 @@
+"""Positions of extrema, sorting, searching and quantiles."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bibun.ops import sequences
+from bibun.ops.elementwise import where
+from bibun.ops.functions.reductions import axes_of, merged_first, reduced_shape
+from bibun.ops.functions.taking import one_axis, take, take_along_axis
+from bibun.ops.gathering import INDEX, gather
+from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
+from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.registry import implements, unsupported
+from bibun.ops.shaping import as_dtype, as_shape
+from bibun.ops.views import copy
+
+
+def _position_of(function: Any, extremum: Any) -> None:
+    @implements(function)
+    def position(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+        values = without_derivatives(a)
+        if not isinstance(values, Wrapper):
+            return function(values, axis, keepdims=keepdims)
+        x, along = one_axis(values, axis)
+        length = x.shape[along]
+        places = np.arange(length, dtype=INDEX).reshape(length, *(1,) * (x.ndim - along - 1))
+        winners = (x == extremum(x, along, keepdims=True)) | (x != x)
+        first = np.min(where(winners, places, length), along)
+        return as_shape(first, reduced_shape(a.shape, axes_of(a, axis), keepdims))
+
+
+_position_of(np.argmax, np.max)
+_position_of(np.argmin, np.min)
+
+
+@implements(np.argsort)
+def argsort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
+    """Always stable, which satisfies every `kind`."""
+    a, axis = one_axis(without_derivatives(a), axis)
+    return sequences.argsort(a, axis=axis)
+
+
+@implements(np.sort)
+def sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
+    return take_along_axis(a, argsort(a, axis), axis)
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Value:
+    a, v = without_derivatives(a if sorter is None else take(a, sorter)), without_derivatives(v)
+    if not isinstance(a, Wrapper) and not isinstance(v, Wrapper):
+        return np.searchsorted(a, v, side)
+    if a.ndim != 1 or side not in ("left", "right"):
+        raise ValueError(f"np.searchsorted takes a vector and 'left' or 'right', but got shape {a.shape} and {side!r}.")
+    # Bisection, which finds one bit of the answer in each round. NaN sorts last.
+    length = len(a)
+    found: Value = np.zeros(v.shape, INDEX)
+    for power in reversed(range(length.bit_length())):
+        trial = np.minimum(found + (1 << power), length)
+        last = gather(a, trial - 1)
+        before = (last < v) | ((v != v) & (last == last)) if side == "left" else (last <= v) | (v != v)
+        found = where(before, trial, found)
+    return found
+
+
+@implements(np.quantile)
+def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Value:
+    if method != "linear":
+        raise unsupported(f"quantiles with method={method!r}")
+    a, fractions = float_operand(a), float_operand(q)
+    if not isinstance(fractions, Wrapper) and not np.all((fractions >= 0) & (fractions <= 1)):
+        raise ValueError(f"quantiles lie in [0, 1] and percentiles in [0, 100], but got the fraction {fractions}.")
+    axes = axes_of(a, axis)
+    rows = sort(merged_first(a, axes), 0)
+    place = fractions * (len(rows) - 1)
+    below = as_dtype(np.floor(without_derivatives(place)), INDEX)
+    low, high = take(rows, below, 0), take(rows, np.minimum(below + 1, len(rows) - 1), 0)
+    share = as_shape(place - below, place.shape + (1,) * (rows.ndim - 1))
+    result = where(share == 0, low, low + (high - low) * share)
+    result = as_dtype(_nan_if_last(rows, result), np.result_type(a.dtype, operand(q)))
+    return as_shape(result, place.shape + reduced_shape(a.shape, axes, keepdims))
+
+
+@implements(np.percentile)
+def percentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Value:
+    return quantile(a, operand(q) / 100, axis, **options)
+
+
+@implements(np.median)
+def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    a = float_operand(array_operand(a))
+    axes = axes_of(a, axis)
+    rows = sort(merged_first(a, axes), 0)
+    length = len(rows)
+    middle = np.mean(rows[math.floor((length - 1) / 2) : length // 2 + 1], 0)
+    return copy(as_shape(_nan_if_last(rows, middle) if length else middle, reduced_shape(a.shape, axes, keepdims)))
+
+
+def _nan_if_last(rows: Value, result: Value) -> Value:
+    return where(np.isnan(rows[-1]), rows[-1], result)

@@ -1,0 +1,48 @@
+"""Questions about an array. Their answers have no derivative."""
+
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.operands import array_operand, contents
+from bibun.ops.primitive import Value, Wrapper, zeros
+from bibun.ops.registry import implements
+
+
+def _stand_in(x: Any) -> Any:
+    if not isinstance(x, Wrapper):
+        return x
+    return x.dtype.type(0).item() if x.weak else zeros(x)
+
+
+def _asks_of_types(function: Any) -> None:
+    implements(function)(lambda *args, **kwargs: function(*map(_stand_in, args), **kwargs))
+
+
+def _asks_of_contents(function: Any) -> None:
+    name, remedy = f"np.{function.__name__}", "Use np.where(mask, x, y), which keeps the shape."
+    implements(function)(lambda a: function(contents(a, name, remedy)))
+
+
+for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.iscomplex, np.isreal):
+    _asks_of_types(_function)
+for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):
+    _asks_of_types(_function)
+for _function in (np.nonzero, np.flatnonzero, np.argwhere):
+    _asks_of_contents(_function)
+
+
+def _verdict(everywhere: Value) -> Any:
+    answer = np.all(everywhere)
+    return answer if isinstance(answer, Wrapper) else bool(answer)
+
+
+@implements(np.allclose)
+def allclose(*args: Any, **kwargs: Any) -> Any:
+    return _verdict(np.isclose(*args, **kwargs))
+
+
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    a, b = array_operand(a1), array_operand(a2)
+    return a.shape == b.shape and _verdict((a == b) | ((a != a) & (b != b)) if equal_nan else a == b)

@@ -1,0 +1,118 @@
+"""Means, spreads and correlations."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from bibun.ops.elementwise import where
+from bibun.ops.functions.reductions import axes_of, sum_
+from bibun.ops.operands import array_operand, float_operand
+from bibun.ops.primitive import Value
+from bibun.ops.registry import implements
+from bibun.ops.shaping import as_dtype, as_order, as_shape, reduce_sum, spread_to
+from bibun.ops.views import copy
+
+
+def cone_root(x: Value, degree: float = 2) -> Value:
+    """The root that ends a norm or a standard deviation. Like `abs`, the whole has the slope 0 at its tip."""
+    tip = x == 0
+    safe = where(tip, 1, x)
+    return where(tip, 0, np.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+
+
+def _count(a: Value, axis: Any, keepdims: bool, mask: Any) -> Value:
+    if mask is True:
+        return math.prod([a.shape[each] for each in axes_of(a, axis)])
+    return sum_(spread_to(array_operand(mask), a.shape), axis, a.dtype, keepdims=keepdims)
+
+
+@implements(np.mean)
+def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
+    a = float_operand(a) if dtype is None else as_dtype(array_operand(a), np.dtype(dtype))
+    if a.dtype.char == "e":  # A float16 total would overflow.
+        return as_dtype(mean(a, axis, np.float32, keepdims=keepdims, where=where), a.dtype)
+    if where is True:
+        total = reduce_sum(a, axes=axes_of(a, axis), keepdims=bool(keepdims))
+    else:
+        total = sum_(a, axis, a.dtype, keepdims=keepdims, where=where)
+    result = total / _count(a, axis, keepdims, where)
+    return result if dtype is None else as_dtype(result, a.dtype)
+
+
+@implements(np.var)
+def var(
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: float | None = None,
+) -> Value:
+    if correction is not None and ddof:
+        raise ValueError(f"give ddof or correction, not both: got {ddof} and {correction}.")
+    a = float_operand(a if dtype is None else as_dtype(array_operand(a), np.dtype(dtype)))
+    # Subtract the mean first: E[x²] - E[x]² cancels to nothing in float32.
+    deviations = a - mean(a, axis, keepdims=True, where=where)
+    if where is not True:
+        deviations = np.where(where, deviations, 0)
+    freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
+    total = sum_(np.square(deviations), axis, keepdims=keepdims)
+    return as_dtype(total / (max(freedom, 0) if np.isscalar(freedom) else np.maximum(freedom, 0)), a.dtype)
+
+
+@implements(np.std)
+def std(a: Value, *args: Any, **kwargs: Any) -> Value:
+    return cone_root(var(a, *args, **kwargs))
+
+
+def _skips_nan(function: Any, plain: Any) -> None:
+    implements(function)(lambda a, *args, where=True, **kwargs: plain(a, *args, where=(a == a) & where, **kwargs))
+
+
+_skips_nan(np.nanmean, mean)
+_skips_nan(np.nanvar, var)
+_skips_nan(np.nanstd, std)
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    a = float_operand(a)
+    if weights is None:
+        result = mean(a, axis, keepdims=keepdims)
+        total = np.asarray(_count(a, axis, keepdims, True), result.dtype)
+    else:
+        weights = array_operand(weights)
+        weights = as_dtype(weights, np.result_type(a.dtype, weights.dtype))
+        if weights.shape != a.shape:
+            axes = () if axis is None else normalize_axis_tuple(axis, a.ndim)
+            if axis is None or weights.shape != tuple(a.shape[each] for each in axes):
+                raise ValueError(f"weights of shape {weights.shape} fit neither shape {a.shape} nor its axis {axis}.")
+            shape = tuple(n if each in axes else 1 for each, n in enumerate(a.shape))
+            weights = as_shape(as_order(weights, np.argsort(axes).tolist()), shape)
+        total = sum_(weights, axis, keepdims=keepdims)
+        result = sum_(a * weights, axis, keepdims=keepdims) / total
+    return (result, copy(spread_to(total, result.shape))) if returned else result
+
+
+@implements(np.cov)
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Value:
+    tables = [array_operand(table) for table in (m, y) if table is not None]
+    if any(table.ndim > 2 for table in tables):
+        raise ValueError(f"np.cov takes vectors or matrices, but got shapes {[table.shape for table in tables]}.")
+    rows = np.concatenate([np.atleast_2d(table if rowvar else table.T) for table in tables], dtype=float)
+    rows = rows - np.mean(rows, 1, keepdims=True)
+    return np.squeeze(rows @ rows.T / max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0))
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Value:
+    covariance = cov(x, y, rowvar)
+    if not covariance.shape:
+        return covariance / covariance
+    spread = np.sqrt(np.diagonal(covariance))
+    ratio = covariance / spread[:, None] / spread
+    return where(np.abs(ratio) > 1, np.sign(ratio), ratio)

@@ -1,0 +1,145 @@
+"""Functions that pick elements by position, and diagonals and triangles."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from bibun.ops.elementwise import where
+from bibun.ops.functions.indexing import get_item, set_item, written
+from bibun.ops.gathering import INDEX
+from bibun.ops.operands import array_operand, contents, operand, without_derivatives
+from bibun.ops.primitive import Value
+from bibun.ops.registry import implements, unsupported
+from bibun.ops.shaping import as_dtype, as_shape, reshape, transpose
+from bibun.ops.views import copy, view
+from bibun.ops.windows import Region, window
+
+
+def one_axis(a: Any, axis: int | None) -> tuple[Value, int]:
+    """An array and the axis to work along. None stands for the flattened array."""
+    a = array_operand(a)
+    if axis is None or not a.shape:
+        a = as_shape(a, (a.size,))
+    return a, normalize_axis_index(axis or 0, a.ndim)
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Value:
+    a, axis = one_axis(a, axis)
+    index, length = without_derivatives(indices), a.shape[axis]
+    if index.dtype.kind != "f" or not index.size:
+        index = as_dtype(index, INDEX)
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"np.take's mode is 'raise', 'wrap' or 'clip', not {mode!r}.")
+    if mode != "raise":
+        index = index % max(length, 1) if mode == "wrap" else np.clip(index, 0, length - 1)
+    result = get_item(a, (*[slice(None)] * axis, index))
+    return result if index.shape else copy(result)
+
+
+def _along_axis(a: Value, indices: Any, axis: int) -> tuple[Value, ...]:
+    index = without_derivatives(indices)
+    if index.ndim != a.ndim:
+        raise ValueError(f"indices of shape {index.shape} need as many axes as the array of shape {a.shape}.")
+    if index.dtype.kind not in "iu":
+        raise IndexError(f"indices must be integers, but their dtype is {index.dtype}.")
+    return tuple(index if each == axis else grid for each, grid in enumerate(np.indices(a.shape, sparse=True)))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
+    arr, axis = one_axis(arr, axis)
+    return get_item(arr, _along_axis(arr, indices, axis))
+
+
+@implements(np.put_along_axis)
+def put_along_axis(arr: Value, indices: Any, values: Any, axis: int | None) -> None:
+    table, axis = one_axis(arr, axis)
+    arr[...] = as_shape(written(table, _along_axis(table, indices, axis), values), arr.shape)
+
+
+@implements(np.compress)
+def compress(condition: Any, a: Any, axis: int | None = None) -> Value:
+    return take(a, np.flatnonzero(contents(condition, "np.compress", "Use np.where, which keeps the shape.")), axis)
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Value:
+    arr, axis = one_axis(arr, axis)
+    return take(arr, np.delete(np.arange(arr.shape[axis]), _constant_places(obj, "np.delete")), axis)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Value:
+    arr, axis = one_axis(arr, axis)
+    values = as_dtype(operand(values), arr.dtype)
+    sources = np.arange(arr.size + values.size)
+    old, new = sources[: arr.size].reshape(arr.shape), sources[arr.size :].reshape(values.shape)
+    pool = np.concatenate([arr, values], axis=None)
+    return take(pool, np.insert(old, _constant_places(obj, "np.insert"), new, axis))
+
+
+def _constant_places(places: Any, name: str) -> Any:
+    return contents(places, name, "Give the positions as Python integers.") if hasattr(places, "level") else places
+
+
+@implements(np.diagonal)
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    a = array_operand(a)
+    first, second = normalize_axis_tuple((axis1, axis2), a.ndim)
+    if first > second:
+        first, second, offset = second, first, -offset
+    rows, columns = a.shape[first], a.shape[second]
+    others = [axis for axis in range(a.ndim) if axis not in (first, second)]
+    moved = view(transpose, a, axes=(*others, first, second))
+    flat = view(reshape, moved, shape=(*moved.shape[:-2], rows * columns))
+    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = (offset if offset >= 0 else -offset * columns) if length else 0
+    return view(window, flat, region=Region.along(flat.shape, len(others), start, length, columns + 1))
+
+
+@implements(np.linalg.diagonal)
+def last_diagonal(x: Any, *, offset: int = 0) -> Value:
+    return diagonal(x, offset, -2, -1)
+
+
+@implements(np.diag)
+def diag(v: Value, k: int = 0) -> Value:
+    if v.ndim not in (1, 2):
+        raise ValueError(f"np.diag takes a vector or a matrix, but got shape {v.shape}.")
+    return diagonal(v, k) if v.ndim == 2 else diagflat(v, k)
+
+
+@implements(np.diagflat)
+def diagflat(v: Value, k: int = 0) -> Value:
+    n, start = v.size + abs(k), k if k >= 0 else -k * (v.size + abs(k))
+    places = slice(start, start + v.size * (n + 1), n + 1)
+    return reshape(written(np.zeros(n * n, v.dtype), places, as_shape(v, (v.size,))), shape=(n, n))
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Value, val: Any, wrap: bool = False) -> None:
+    if wrap:
+        raise unsupported("np.fill_diagonal with wrap=True")
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError(f"an array of shape {a.shape} has no main diagonal to fill.")
+    steps, val = np.arange(min(a.shape)), array_operand(val)
+    set_item(a, (steps,) * a.ndim, take(val, steps, mode="wrap"))
+
+
+@implements(np.tril)
+def tril(m: Value, k: int = 0) -> Value:
+    return where(np.tri(m.shape[-2:][0], m.shape[-1], k, bool), m, m.dtype.type(0))
+
+
+@implements(np.triu)
+def triu(m: Value, k: int = 0) -> Value:
+    return where(np.tri(m.shape[-2:][0], m.shape[-1], k - 1, bool), m.dtype.type(0), m)
+
+
+@implements(np.resize)
+def resize(a: Value, new_shape: Any) -> Value:
+    shape = np.broadcast_shapes(new_shape)
+    return take(a, np.arange(math.prod(shape)).reshape(shape), mode="wrap")

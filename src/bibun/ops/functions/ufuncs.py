@@ -1,0 +1,106 @@
+"""Ufuncs' keywords and methods, and the ufuncs that are made of others."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.ops import elementwise
+from bibun.ops.functions.indexing import written
+from bibun.ops.functions.makers import real_dtype
+from bibun.ops.functions.reductions import accumulate, reduce
+from bibun.ops.operands import array_operand, operand
+from bibun.ops.primitive import Value, type_of
+from bibun.ops.registry import implements, unsupported
+from bibun.ops.shaping import as_dtype, as_shape
+from bibun.ops.views import Mutable, assign, copy
+
+
+def write(target: Any, result: Value) -> Any:
+    """Store a result as `out=` and the in-place operators do."""
+    if result.shape != target.shape and np.broadcast_shapes(result.shape, target.shape) != target.shape:
+        raise ValueError(f"cannot write a result of shape {result.shape} into an array of shape {target.shape}.")
+    if result.dtype != target.dtype and not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(f"cannot write a {result.dtype} result into a {target.dtype} array; convert it with astype.")
+    if isinstance(target, Mutable):
+        assign(target, result)
+    else:
+        target[...] = np.asarray(result)
+    return target
+
+
+def apply_ufunc(
+    ufunc: np.ufunc, function: Callable[..., Any], method: str, inputs: Sequence[Any], out: Any, options: dict[str, Any]
+) -> Any:
+    """Anything but a plain call. `function` is the ufunc's meaning."""
+    name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+    if method == "at" and ufunc in (np.add, np.subtract):
+        target, key, amount = inputs[0], inputs[1], operand(inputs[2])
+        write(target, written(target, key, amount if ufunc is np.add else -amount, add=True))
+        return None
+    if method in ("reduce", "accumulate"):
+        result = (reduce if method == "reduce" else accumulate)(ufunc, *inputs, **options)
+        return result if out is None else write(out[0], result)
+    if method == "outer":
+        a, b = map(array_operand, inputs)
+        inputs = (as_shape(a, a.shape + (1,) * b.ndim), b)
+    elif method != "__call__":
+        raise unsupported(name)
+
+    operands = [operand(x) for x in inputs]
+    dtype, mask = options.pop("dtype", None), options.pop("where", True)
+    if unknown := options.keys() - ({"axis"} if ufunc is np.vecdot else set()):
+        raise unsupported(f"{name} with {', '.join(sorted(unknown))}=")
+    if dtype is not None:
+        given = [type(kind.dtype.type(0).item()) if kind.weak else kind.dtype for kind in map(type_of, operands)]
+        signature = (*[None] * ufunc.nin, *[real_dtype(dtype)] * ufunc.nout)
+        given = [np.dtype(bool) if each is bool else each for each in given]
+        dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)  # type: ignore[arg-type]
+        operands = list(map(as_dtype, operands, dtypes))
+    targets = out or (None,) * ufunc.nout
+    if mask is True:
+        result = function(*operands, **options)
+    elif any(target is None for target in targets):
+        raise TypeError(f"{name} with where= would leave the other elements undefined; give out= too, or use np.where.")
+    else:
+        with np.errstate(all="ignore"):  # NumPy would not compute what the mask leaves out.
+            result = function(*operands, **options)
+    results = []
+    for target, each in zip(targets, result if ufunc.nout > 1 else [result], strict=True):
+        if mask is not True:
+            each = elementwise.where(operand(mask), each, target)
+        results.append(each if target is None else write(target, each))
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+@implements(np.conjugate)
+def conjugate(x: Value) -> Value:
+    return copy(array_operand(x))
+
+
+@implements(np.float_power)
+def float_power(a: Value, b: Value) -> Value:
+    return elementwise.power(as_dtype(a, np.dtype(float)), as_dtype(b, np.dtype(float)))
+
+
+@implements(np.divmod)
+def divmod_(a: Value, b: Value) -> tuple[Value, Value]:
+    return elementwise.floor_divide(a, b), elementwise.remainder(a, b)
+
+
+def _in_float_loop(ufunc: np.ufunc, x: Value) -> Value:
+    return as_dtype(x, ufunc.resolve_dtypes((type_of(x).dtype, None, None))[0])
+
+
+@implements(np.modf)
+def modf(x: Value) -> tuple[Value, Value]:
+    x = _in_float_loop(np.modf, x)
+    finite = elementwise.where(np.isinf(x), 0, x)
+    return finite - np.trunc(finite), np.trunc(x)
+
+
+@implements(np.frexp)
+def frexp(x: Value) -> tuple[Value, Value]:
+    x = _in_float_loop(np.frexp, x)
+    exponent = elementwise.binary_exponent(x)
+    return np.ldexp(x, -exponent), exponent
