@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.elementwise import stop_gradient
+from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import check_index, gather
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper, type_of
@@ -145,7 +145,7 @@ class Generator:
         valid = (least <= low) & (low <= last) & (last <= most)
         _require(valid, f"integers needs low < high, both within the range of {dtype}.")
         # Unsigned arithmetic wraps, which gives the right span and sum for bounds of either sign.
-        start, end = (np.reshape(as_dtype(x, np.dtype(np.uint64)), np.shape(x) or 1) for x in (low, last))
+        start, end = _unsigned(low), _unsigned(last)
         span = end - start + 1
         narrow = type(low) is type(last) is int and last - low < 2**32
         words = [self._bits(shape or (1,)).astype(np.uint64) for _ in range(2 if narrow else 3)]
@@ -212,7 +212,7 @@ class Generator:
         if math.prod(shape) > 2**32:
             raise ValueError(f"one draw has at most 2**32 elements, but shape {shape} has more; draw it in parts.")
         self.counter += 1
-        mixed = self.key + self.counter * 0x9E3779B97F4A7C15  # SplitMix64.
+        mixed: Value = self.key + self.counter * 0x9E3779B97F4A7C15  # SplitMix64.
         mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
         mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
         mixed = mixed ^ (mixed >> 31)
@@ -241,6 +241,11 @@ def _mix(x: Value) -> Value:
 def _top(bits: Value, count: int, dtype: np.dtype) -> Value:
     # By way of int32, as processors convert signed integers to floats much faster.
     return (bits >> (32 - count)).astype(np.int32).astype(dtype)
+
+
+def _unsigned(x: Value) -> Value:
+    # With an axis, as NumPy warns when scalars wrap but not when arrays do.
+    return np.array([x % 2**64], np.uint64) if type(x) is int else np.atleast_1d(as_dtype(x, np.dtype(np.uint64)))
 
 
 def _scale(words: list[Value], span: Value) -> Value:
@@ -287,7 +292,7 @@ def _plain(x: Value) -> Value:
 
 def _require(condition: Value, message: str) -> None:
     if isinstance(condition, Wrapper):
-        check_index(np.where(condition, 0, 1), size=1, wrap=False, message=message)  # Checked when the tape runs.
+        check_index(where(condition, 0, 1), size=1, wrap=False, message=message)  # Checked when the tape runs.
     elif not np.all(condition):
         raise ValueError(message)
 
