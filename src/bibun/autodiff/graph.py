@@ -1,9 +1,9 @@
 """The graph that `Variable`s record, and the backward walk over it."""
 
-import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
@@ -50,56 +50,86 @@ class Node:
         return f"Node({self.primitive or ('pick' if self.parents else 'leaf')})"
 
 
+class Extended(tuple):
+    """A primitive's `count` results, then what its `run_saving` kept for the backward pass."""
+
+    count: int  # type: ignore[assignment]
+
+
+def extended(results: Sequence[Value], saved: Sequence[Value]) -> Extended:
+    both = Extended((*results, *saved))
+    both.count = len(results)
+    return both
+
+
 def backpropagate(
-    seeds: Iterable[tuple[Node, Value]], attach: Callable[[Node], tuple[Sequence[Value], Value]] | None = None
+    seeds: Iterable[tuple[Node, Value]],
+    attach: Callable[[Node], tuple[Sequence[Value], Value]] | None = None,
+    leaves_only: bool = False,
+    behind_selection: bool = False,
 ) -> Iterator[tuple[Node, Value]]:
     """Yield each node that the seeds depend on, with its whole gradient.
 
     The rules run on the saved values. To record them in turn, `attach` gives a node's operands and result as
-    `Variable`s that are joined to the graph.
+    `Variable`s that are joined to the graph. `behind_selection` says that zeros in the seeds may mean "unused".
     """
     gradients: dict[Node, Value] = {}
     waiting: list[tuple[int, Node]] = []
     selected: set[Node] = set()  # Their gradients came through a selection, where zero may mean "unused".
+    parts: Iterable[tuple[Node | None, Value]] = seeds
+    while True:
+        for parent, part in parts:
+            if parent is None or part is None:
+                continue
+            if part.shape != parent.shape:
+                part = sum_to(part, parent.shape)
+            if part.dtype is not parent.dtype:
+                part = as_dtype(part, parent.dtype)
+            if parent in gradients:
+                gradients[parent] = gradients[parent] + part
+            else:
+                gradients[parent] = part
+                heappush(waiting, (parent.order, parent))
+            if behind_selection:
+                selected.add(parent)
+        if not waiting:
+            return
 
-    def send(node: Node, gradient: Value) -> None:
-        if gradient.shape != node.shape:
-            gradient = sum_to(gradient, node.shape)
-        if gradient.dtype != node.dtype:
-            gradient = as_dtype(gradient, node.dtype)
-        if node in gradients:
-            gradients[node] = gradients[node] + gradient
-        else:
-            gradients[node] = gradient
-            heapq.heappush(waiting, (node.order, node))
-
-    for node, gradient in seeds:
-        send(node, gradient)
-    while waiting:
-        node = heapq.heappop(waiting)[1]
+        node = heappop(waiting)[1]
         gradient, primitive, parents = gradients.pop(node), node.primitive, node.parents
         behind_selection = node in selected
-        if primitive is None:
+        if not parents or not (leaves_only or (primitive is not None and primitive.multiple)):
             yield node, gradient
-            for whole in filter(None, parents):
+        if primitive is None:
+            parts = ()
+            if parents and (whole := parents[0]) is not None:
                 if whole not in gradients:
-                    gradients[whole] = [None] * len(whole.result)
-                    heapq.heappush(waiting, (whole.order, whole))
+                    count = whole.result.count if type(whole.result) is Extended else len(whole.result)
+                    gradients[whole] = [None] * count
+                    heappush(waiting, (whole.order, whole))
                 earlier = gradients[whole][node.params["index"]]
                 gradients[whole][node.params["index"]] = gradient if earlier is None else earlier + gradient
                 if behind_selection:
                     selected.add(whole)
             continue
-        if not primitive.multiple:
-            yield node, gradient
+
         operands, result = (node.operands, node.result) if attach is None else attach(node)
-        wanted = [parent is not None for parent in parents]
+        wanted = tuple(map(bool, parents))
         if behind_selection and isinstance(primitive, Elementwise):
             pulled: Sequence[Value] = primitive.pull(gradient, wanted, operands, result, guarded=True)
         else:
             pulled = primitive.pull(gradient, wanted, operands, result, **node.params)
-        for parent, part in zip(parents, pulled, strict=True):
-            if parent is not None and part is not None:
-                send(parent, part)
-                if behind_selection or primitive.selects:
-                    selected.add(parent)
+        parts = zip(parents, pulled)  # noqa: B905 - any keyword takes this hot call off its fast path.
+        behind_selection = behind_selection or primitive.selects
+
+
+def leaves(roots: Iterable[Node]) -> list[Node]:
+    """The leaves that the roots depend on."""
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for node in found:
+        for parent in node.parents:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                found.append(parent)
+    return [node for node in found if not node.parents]

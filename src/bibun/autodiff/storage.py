@@ -1,0 +1,116 @@
+"""How a `Variable` holds its data, so that no later write changes what a graph has saved.
+
+Data is either exposed, which means that user code can reach and change it, or it never changes. A graph copies only
+exposed data, and exposing data copies it only if something else still holds it.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from bibun.ops.array import Array
+from bibun.ops.primitive import Shape, Value, Wrapper, snapshot
+from bibun.ops.views import Origin, family
+from bibun.tape.tracing import Traced
+
+_copying: ContextVar[bool] = ContextVar("copying", default=True)
+copying = _copying.get
+
+
+@contextmanager
+def keep_references() -> Iterator[None]:
+    """Let the graph keep references to the arrays that it needs, rather than copies.
+
+    This saves time and memory. In return, do not change those arrays before `backward`.
+    """
+    token = _copying.set(False)
+    try:
+        yield
+    finally:
+        _copying.reset(token)
+
+
+class Storage(Array):
+    __slots__ = ("_data", "_exposed", "level")
+    _data: Value
+    _exposed: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self._data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._data.dtype
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._data.item()
+
+    def layout(self) -> np.ndarray:
+        return np.empty_like(self._data, bool) if isinstance(self._data, np.ndarray) else super().layout()
+
+    def follow(self, origin: Origin) -> None:
+        super().follow(origin)
+        if self._exposed and isinstance(self._data, Array) and isinstance(origin.parent, Storage):
+            self._data.follow(origin._replace(parent=origin.parent._data))
+
+    def _expose(self) -> Value:
+        """Hand the data to user code. Graphs and other Variables may hold it too, and they keep the original."""
+        if self._exposed:
+            return self._data
+        root: Any
+        root, *views = family(self)
+        if not root._exposed:
+            if isinstance(root._data, Wrapper):
+                root._data = root._data.snapshot()
+                if isinstance(root._data, Traced):
+                    root._data.scalar = root._data.weak = False
+            elif type(root._data) is not np.ndarray:
+                root._data = np.array(root._data)
+            elif root._data.base is not None or sys.getrefcount(root._data) > 2 or not root._data.flags.writeable:
+                root._data = np.array(root._data, order="K" if all(root._data.strides) else "C")
+            root._exposed = True
+        each: Any
+        for each in views:
+            if not each._exposed:
+                each._data, each._exposed = each._origin.apply(each._origin.parent._data), True
+                each.follow(each._origin)
+        return self._data
+
+    def _take(self, value: "Storage", in_place: bool) -> None:
+        """Take over the data of `value`. `in_place` makes it an ordinary write, which other holders see."""
+        if in_place and self._exposed and self._origin is None:
+            self._data[...] = value._data
+        elif self._origin is None and value._exposed:
+            self._data, self._exposed = snapshot(value._data), False
+        else:
+            self._data, self._exposed = value._data, value._exposed
+
+    def _show(self, prefix: str) -> str:
+        if isinstance(self._data, Wrapper):
+            return repr(self._data)
+        shown = np.array2string(np.asarray(self._data), separator=", ", prefix=prefix)
+        return shown if self.dtype in (np.float64, np.int64, bool) else f"{shown}, dtype={self.dtype}"
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return self._data.__index__()
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        if isinstance(self._data, Wrapper):
+            return format(self._data, spec)
+        if self._data.size == 1:
+            return format(self.item(), spec)
+        return np.array2string(self._data, separator=", ", formatter={"all": lambda x: format(x, spec)})
