@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from oracle.layer_comparison import RUNS, Case, Constant, compare, flag, function, layer, pick, sizes
+from scipy.stats import ks_2samp
 
 import bibun as bb
 from bibun import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def maybe_batch(rng):
@@ -268,15 +269,12 @@ def test_layer_matches_pytorch(family, dtype, compiled, seed):
     ],
 )
 def test_initial_weights_have_pytorchs_distribution(make):
-    from scipy.stats import ks_2samp
-
     bb.seed(0), torch.manual_seed(0)
     ours = make(nn).state_dict()
     for key, theirs in make(torch.nn).state_dict().items():
         assert ours[key].dtype == theirs.numpy().dtype
-        assert ks_2samp(ours[key].ravel(), theirs.numpy().ravel(), method="asymp").pvalue > 1e-4 or (
-            np.array_equal(ours[key], theirs)
-        ), key
+        if not np.array_equal(ours[key], theirs):
+            assert ks_2samp(ours[key].ravel(), theirs.numpy().ravel(), method="asymp").pvalue > 1e-4, key
 
 
 @pytest.mark.parametrize(
@@ -294,8 +292,6 @@ def test_initial_weights_have_pytorchs_distribution(make):
     ],
 )
 def test_init_has_pytorchs_distribution(name, options):
-    from scipy.stats import ks_2samp
-
     bb.seed(0), torch.manual_seed(0)
     ours = getattr(nn.init, name)(np.empty((90, 50, 3, 2)), **options)
     theirs = getattr(torch.nn.init, name)(torch.empty(90, 50, 3, 2), **options)

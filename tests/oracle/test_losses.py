@@ -5,7 +5,7 @@ import pytest
 from oracle.layer_comparison import RUNS, Case, Constant, compare, flag, layer, pick, sizes
 from scipy.special import log_softmax, softmax
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def reduction(rng, *more):

@@ -1,7 +1,7 @@
 """Neural-network layers and losses, with PyTorch's names, signatures, defaults and `state_dict` keys."""
 
 from bibun.autodiff.variable import Parameter
-from bibun.nn import functional, init
+from bibun.nn import functional, init, utils
 from bibun.nn.activations import (
     ELU,
     GELU,
@@ -99,4 +99,5 @@ __all__ = [
     "Unflatten",
     "functional",
     "init",
+    "utils",
 ]

@@ -10,6 +10,9 @@ class _Container(Module):
     def __len__(self) -> int:
         return len(self._items())
 
+    def _shown(self) -> Iterable[tuple[str, Any]]:
+        return self._items().items()
+
     def _items(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if callable(value)}
 
@@ -25,7 +28,9 @@ class ModuleList(_Container):
         return self.extend([module])
 
     def extend(self, modules: Iterable[Any]) -> Self:
-        for position, module in enumerate(list(modules), len(self)):
+        # A slice keeps its members' names, so the next free number may be past its length.
+        start = max([len(self), *(int(name) + 1 for name in self._items() if name.isdecimal())])
+        for position, module in enumerate(list(modules), start):
             if module is None:
                 raise TypeError(f"{type(self).__name__} cannot hold None; use nn.Identity() for an empty place.")
             self.add_module(str(position), module)
@@ -69,6 +74,8 @@ class Sequential(ModuleList):
     """Calls modules, or plain functions, one after another. Given one dict, it names them by its keys."""
 
     def __init__(self, *modules: Any) -> None:
+        if modules and isinstance(modules[0], list | tuple):
+            raise TypeError("Sequential takes each layer as an argument; write Sequential(*layers).")
         named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else None
         super().__init__(modules if named is None else ())
         for name, module in (named or {}).items():

@@ -2,6 +2,7 @@
 
 import inspect
 import textwrap
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,8 @@ import numpy as np
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.nn.checks import float_dtype
 from bibun.ops.operands import array_operand, real_array
+
+_COLLECTIONS = (list, tuple, dict, deque)
 
 
 class StateError(ValueError, RuntimeError):
@@ -21,6 +24,10 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+def _no_forward(self: "Module", *args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError(f"{type(self).__name__} has no forward method, so it cannot be called; define one.")
+
+
 class Module:
     """The base of layers and models. Assign parameters and layers to attributes, and write `forward`.
 
@@ -30,7 +37,7 @@ class Module:
     training = True
     _saved_buffers: tuple[str, ...] = ()
     _unsaved_buffers: tuple[str, ...] = ()
-    forward: Callable[..., Any]
+    forward: Callable[..., Any] = _no_forward
 
     def __init__(self) -> None:
         self.training = True
@@ -41,7 +48,8 @@ class Module:
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Set an attribute to an array that is state but is not trained. If `persistent`, it is in `state_dict`."""
         self._assign(name, None if tensor is None else array_operand(tensor))
-        saved, unsaved = ([each for each in names if each != name] for names in self._buffer_names())
+        saved = [each for each in self._saved_buffers if each != name]
+        unsaved = [each for each in self._unsaved_buffers if each != name]
         (saved if persistent else unsaved).append(name)
         self._saved_buffers, self._unsaved_buffers = tuple(saved), tuple(unsaved)
 
@@ -183,6 +191,9 @@ class Module:
         if problems:
             listed = "".join(f"\n  {problem}" for problem in problems)
             raise StateError(f"the state does not fit this {type(self).__name__}, so nothing was loaded:{listed}")
+        # A source that is part of this module must be read before anything is written.
+        own = {id(_owner(target)) for target in targets.values()}
+        staged = {key: array.copy() if id(_owner(array)) in own else array for key, array in staged.items()}
         for key, array in staged.items():
             targets[key][...] = array
         return keys
@@ -190,18 +201,17 @@ class Module:
     def extra_repr(self) -> str:
         """The constructor's arguments that are kept as attributes and differ from their defaults."""
         shown = []
-        for name, argument in inspect.signature(type(self)).parameters.items():
-            value = vars(self).get(name, argument.default)
-            if isinstance(argument.default, bool):
-                value = isinstance(value, Parameter) or (False if value is None else value)
-            usual = set(value) == {argument.default} if _is_sizes(value) else False
-            if (_is_sizes(value) or isinstance(value, int | float | str)) and value != argument.default and not usual:
+        for name, argument in inspect.signature(type(self).__init__).parameters.items():
+            value, default = vars(self).get(name, argument.empty), argument.default
+            if isinstance(default, bool) and (value is None or isinstance(value, Parameter)):
+                value = value is not None
+            if _is_simple(value) and not (_is_simple(default) and _distinct_sizes(value) == _distinct_sizes(default)):
                 shown.append(f"{name}={value!r}")
         return ", ".join(shown)
 
     def __repr__(self) -> str:
         own = self.extra_repr()
-        lines = [f"({name}): {child!r}" for name, child in self._members(Module)]
+        lines = [f"({name}): {getattr(child, '__name__', None) or repr(child)}" for name, child in self._shown()]
         if not lines:
             return f"{type(self).__name__}({own})"
         body = "\n".join([own, *lines] if own else lines)
@@ -214,15 +224,19 @@ class Module:
             raise ValueError(f"{name!r} is already an attribute of {type(self).__name__}; choose another name.")
         setattr(self, name, value)
 
+    def _shown(self) -> Iterable[tuple[str, Any]]:
+        return self._members(Module)
+
     def _members(self, kind: type) -> Iterator[tuple[str, Any]]:
         return _search(vars(self).items(), kind, "", ())
 
-    def _buffer_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return self._saved_buffers, self._unsaved_buffers
-
     def _buffers(self) -> Iterator[tuple[str, Any]]:
         names = self._saved_buffers + self._unsaved_buffers
-        return ((name, value) for name, value in vars(self).items() if name in names and value is not None)
+        for name, value in list(vars(self).items()):
+            if name in names and value is not None:
+                if np.isscalar(value):  # `self.count = self.count + 1` leaves a scalar, which cannot be loaded into.
+                    setattr(self, name, np.array(value))
+                yield name, getattr(self, name)
 
     def _collect(
         self, own: Callable[["Module"], Iterable[tuple[str, Any]]], prefix: str, recurse: bool, distinct: bool
@@ -243,9 +257,11 @@ def _search(items: Iterable[tuple[Any, Any]], kind: type, path: str, within: tup
     for key, value in items:
         if isinstance(value, kind):
             yield _join(path, str(key)), value
-        elif isinstance(value, list | tuple | dict) and id(value) not in within:
+        elif isinstance(value, _COLLECTIONS) and id(value) not in within:
             inner = value.items() if isinstance(value, dict) else enumerate(value)
             yield from _search(inner, kind, _join(path, str(key)), (*within, id(value)))
+        elif isinstance(value, set | frozenset) and any(isinstance(each, Module | Parameter) for each in value):
+            raise TypeError(f"{_join(path, str(key))!r} is a set, whose members have no names; use a list or a dict.")
 
 
 def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -262,6 +278,10 @@ def _join(path: str, name: str) -> str:
 
 def _contents(value: Any) -> Any:
     return value.data if isinstance(value, Variable) else value
+
+
+def _owner(array: np.ndarray) -> Any:
+    return array if array.base is None else array.base
 
 
 def _fitted(value: Any, target: np.ndarray) -> np.ndarray:
@@ -281,5 +301,12 @@ def _fitted(value: Any, target: np.ndarray) -> np.ndarray:
     return converted
 
 
-def _is_sizes(value: Any) -> bool:
-    return isinstance(value, tuple) and all(each is None or isinstance(each, int) for each in value)
+def _is_simple(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(each is None or isinstance(each, int) for each in value)
+    return isinstance(value, int | float | str)
+
+
+def _distinct_sizes(value: Any) -> set[Any]:
+    """A stride of (1, 1) is the same as one of 1."""
+    return set(value) if isinstance(value, tuple) else {value}

@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+
+import bibun as bb
+
+
+@pytest.fixture
+def rng():
+    bb.seed(0)
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def run(request):
+    """Calls a function eagerly, or compiled and twice, as a first call may itself be eager."""
+
+    def compiled(function, *args):
+        function = bb.compile(function)
+        function(*args)
+        return function(*args)
+
+    return compiled if request.param == "compiled" else lambda function, *args: function(*args)
