@@ -1,0 +1,1 @@
+"""Times bibun beside PyTorch and JAX. Run `python -m benchmarks --help`."""

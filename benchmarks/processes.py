@@ -1,0 +1,56 @@
+"""Runs each contender in a process of its own, because spinning thread pools disturb whatever shares one."""
+
+import contextlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.cases import Measurement
+from benchmarks.frameworks import CONTENDERS
+
+# These choose slower kernels or fewer threads than a framework would take by itself.
+_HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_THREAD_LIMIT", "VECLIB_MAXIMUM_THREADS", "XLA_FLAGS")
+
+
+def environment() -> dict[str, str]:
+    return {name: x for name, x in os.environ.items() if name not in _HANDICAPS and not name.endswith("_NUM_THREADS")}
+
+
+def measure(cases: list, name: str, variant: int, budget: float, isolated: bool) -> Iterator[Measurement | str]:
+    """Yield each case's measurement, or why there is none. After a crash, a new process takes the remaining cases."""
+    while cases:
+        chosen = cases[:1] if isolated else cases
+        process = subprocess.run(
+            [sys.executable, "-m", __name__],
+            input=pickle.dumps((chosen, name, variant, budget)),
+            stdout=subprocess.PIPE,
+            env=environment(),
+            cwd=Path(__file__).parent.parent,
+        )
+        results = [json.loads(line) for line in process.stdout.splitlines()]
+        if len(results) < len(chosen):
+            results.append(f"the process ended with status {process.returncode}")
+        yield from (result if isinstance(result, str) else Measurement(*result) for result in results)
+        cases = cases[len(results) :]
+
+
+def _serve() -> None:
+    cases, name, variant, budget = pickle.load(sys.stdin.buffer)
+    for case in cases:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                result = case.measure(name, CONTENDERS[name]._replace(variant=variant), budget)
+        except Exception as error:
+            if name.startswith("bibun"):
+                traceback.print_exc(limit=-4)
+            result = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,101 @@
+"""The models written with `nn` layers. bibun's layers have PyTorch's names, so one text serves both."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from benchmarks.workloads import Convolutional, Dense, Gpt, Lstm, Model, Peaks, Pinn
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nn: Any
+    parameter: Callable
+    """Makes a parameter from an ndarray."""
+    exp: Callable
+    split: Callable
+    """`split(x, count)` along the last axis."""
+    derivative: Callable
+    """`derivative(f, x, order)`, for an `f` that treats rows separately."""
+
+
+def build(model: Model, weights: dict, toolkit: Toolkit) -> Any:
+    """A module with the same parameter names as `weights`, which are still to be loaded."""
+    nn, functional = toolkit.nn, toolkit.nn.functional
+
+    class Stack(nn.Module):
+        def __init__(self, widths, activation):
+            super().__init__()
+            self.dense = nn.ModuleList([nn.Linear(*sizes) for sizes in pairwise(widths)])
+            self.activation = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}[activation]()
+
+        def forward(self, x):
+            *hidden, last = self.dense
+            for layer in hidden:
+                x = self.activation(layer(x))
+            return last(x)
+
+    class Derivative(Stack):
+        def forward(self, x):
+            return toolkit.derivative(super().forward, x, model.order)
+
+    class Gaussians(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name, start in weights.items():
+                setattr(self, name, toolkit.parameter(start))
+            self.names = [[f"peak{index}_{part}" for part in range(3)] for index in range(model.count)]
+
+        def forward(self, x):
+            rows = [[getattr(self, name) for name in names] for names in self.names]
+            first, *rest = [height * toolkit.exp(-0.5 * ((x - centre) / width) ** 2) for height, centre, width in rows]
+            return sum(rest, first)
+
+    class Convolutions(Stack):
+        def __init__(self):
+            super().__init__((weights["dense.0.weight"].shape[1], *model.widths), "relu")
+            self.convolutions = nn.ModuleList([nn.Conv2d(*sizes, model.kernel) for sizes in pairwise(model.channels)])
+
+        def forward(self, x):
+            for convolution in self.convolutions:
+                x = functional.max_pool2d(functional.relu(convolution(x)), 2)
+            return super().forward(x.reshape(x.shape[0], -1))
+
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(model.inputs, model.hidden), nn.Linear(model.hidden, model.outputs)
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0])
+
+    class Block(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+            self.attend, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
+            self.expand, self.reduce = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+        def forward(self, x):
+            parts = toolkit.split(self.attend(self.first_norm(x)), 3)
+            heads = [part.reshape(*x.shape[:2], model.heads, -1).swapaxes(1, 2) for part in parts]
+            mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
+            x = x + self.project(mixed.swapaxes(1, 2).reshape(x.shape))
+            return x + self.reduce(functional.gelu(self.expand(self.second_norm(x)), approximate="tanh"))
+
+    class Transformer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(model.vocabulary, model.width)
+            self.positions = toolkit.parameter(weights["positions"])
+            self.blocks = nn.Sequential(*[Block(model.width) for _ in range(model.depth)])
+            self.norm, self.head = nn.LayerNorm(model.width), nn.Linear(model.width, model.vocabulary)
+
+        def forward(self, tokens):
+            x = self.blocks(self.embedding(tokens) + self.positions)
+            return self.head(self.norm(x)).reshape(-1, model.vocabulary)
+
+    if isinstance(model, Dense):
+        return (Derivative if isinstance(model, Pinn) else Stack)(model.widths, model.activation)
+    return {Peaks: Gaussians, Convolutional: Convolutions, Lstm: Recurrent, Gpt: Transformer}[type(model)]()
