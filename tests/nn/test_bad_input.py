@@ -82,6 +82,7 @@ SEQUENCE = np.zeros((5, 2, 4))
         (lambda: nn.MaxPool1d(2, padding=2)(X), ValueError, "at most half"),
         (lambda: nn.MaxPool2d(2, return_indices=True), TypeError, "return_indices"),
         (lambda: nn.Dropout(1.5), ValueError, "between 0 and 1"),
+        (lambda: F.batch_norm(X, [0, 0, 0], [1, 1, 1], training=True), TypeError, "arrays of floats"),
         (lambda: nn.GELU("fast"), ValueError, "'none' or 'tanh'"),
         (lambda: nn.LSTM(4, 3)(SEQUENCE, np.zeros((2, 2, 3))), TypeError, "pair (h, c)"),
         (lambda: nn.GRU(4, 3)(SEQUENCE, X), ValueError, "state of shape (1, 2, 3), but got shape (2, 3)"),

@@ -184,3 +184,18 @@ def test_dropout_within_layers_is_on_only_in_training(layer, rng):
 def test_an_empty_batch(run, layer, shape, expected):
     y, gradient = value_and_gradient(run, layer, np.zeros(shape))
     assert (y.shape, gradient.shape) == (expected, shape)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, number: F.scaled_dot_product_attention(x, x, x, scale=number, dropout_p=number),
+        lambda x, number: F.softplus(F.elu(F.leaky_relu(x, number), number), number),
+        lambda x, number: F.rms_norm(F.layer_norm(x, np.array([2]), eps=number), 2, eps=number),
+        lambda x, number: F.batch_norm(x, None, None, training=True, eps=number),
+        lambda x, number: F.smooth_l1_loss(x, -x, beta=number),
+        lambda x, number: F.cross_entropy(x, [0, 1], label_smoothing=number),
+    ],
+)
+def test_a_numpy_number_as_a_setting_keeps_float32(run, function):
+    assert run(lambda x: function(x, 1 / np.sqrt(2)), np.eye(2, dtype=np.float32)).dtype == np.float32

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from bibun.nn.checks import expect_choice, floats
+from bibun.nn.checks import expect_choice, floats, setting
 from bibun.nn.module import Module
 from bibun.ops import elementwise
 from bibun.ops.array import write
@@ -14,7 +14,7 @@ from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.extrema import reduce_max
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
-from bibun.ops.shaping import reduce_sum
+from bibun.ops.shaping import as_dtype, reduce_sum
 
 _GELU_FORMS = ("none", "tanh")
 
@@ -33,13 +33,13 @@ def tanh(input: Any) -> Value:
 
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Value:
     x = floats(input)
-    return deliver(where(x > 0, x, x * negative_slope), input, inplace)
+    return deliver(where(x > 0, x, x * setting(negative_slope, x)), input, inplace)
 
 
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Value:
     x = floats(input)
     positive = x > 0
-    return deliver(where(positive, x, alpha * np.expm1(where(positive, 0, x))), input, inplace)
+    return deliver(where(positive, x, setting(alpha, x) * np.expm1(where(positive, 0, x))), input, inplace)
 
 
 def gelu(input: Any, approximate: str = "none") -> Value:
@@ -51,7 +51,7 @@ def gelu(input: Any, approximate: str = "none") -> Value:
         return x * elementwise.sigmoid(x * (scale + scale * 0.044715 * (x * x)))
     from scipy.special import erfc
 
-    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+    return 0.5 * x * as_dtype(erfc(x * -math.sqrt(0.5)), x.dtype)
 
 
 def silu(input: Any, inplace: bool = False) -> Value:
@@ -62,6 +62,7 @@ def silu(input: Any, inplace: bool = False) -> Value:
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above the threshold."""
     x = floats(input)
+    beta = setting(beta, x)
     scaled = x * beta
     return where(scaled > threshold, x, np.logaddexp(scaled, 0) / beta)
 
@@ -75,7 +76,8 @@ def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> V
     x = floats(input)
     along = _axis("Softmax", x, dim, axis)
     powers = np.exp(below_peak(x, along))
-    return powers / reduce_sum(powers, axes=(along,), keepdims=True)
+    # One division a row, here and in the backward pass, rather than one an element.
+    return powers * (1 / reduce_sum(powers, axes=(along,), keepdims=True))
 
 
 def log_softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:

@@ -10,7 +10,15 @@ import numpy as np
 
 from bibun.nn import init
 from bibun.nn.activations import softmax
-from bibun.nn.checks import expect_broadcast, expect_count, expect_fraction, expect_multiple, expect_shape, floats
+from bibun.nn.checks import (
+    expect_broadcast,
+    expect_count,
+    expect_fraction,
+    expect_multiple,
+    expect_shape,
+    floats,
+    setting,
+)
 from bibun.nn.dense import Linear, linear, new_parameter
 from bibun.nn.dropping import dropout
 from bibun.nn.module import Module
@@ -55,7 +63,7 @@ def scaled_dot_product_attention(
     q, k, v = (spread_to(x, leading + x.shape[-2:]) for x in (q, k, v))
     stack = string.ascii_uppercase[: len(leading)]
     scores = contract(q, k, labels=(stack + "qd", stack + "kd", stack + "qk"))
-    scores = scores * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    scores = scores * (1 / math.sqrt(q.shape[-1]) if scale is None else setting(scale, scores))
     masks = [_causal(q.shape[-2], k.shape[-2], scores.dtype)] if is_causal else []
     if attn_mask is not None:
         mask = expect_broadcast(name, "an attn_mask", attn_mask, scores.shape)
@@ -136,7 +144,7 @@ def _weights(scores: Value, masks: Sequence[Value], may_empty: bool) -> Value:
     peak = reduce_max(stop_gradient(scores), axes=last, keepdims=True)
     empty = peak == -np.inf
     powers = np.exp(scores - where(empty, 0, peak))
-    return powers / (reduce_sum(powers, axes=last, keepdims=True) + empty)
+    return powers * (1 / (reduce_sum(powers, axes=last, keepdims=True) + empty))
 
 
 def _causal(queries: int, keys: int, dtype: np.dtype) -> np.ndarray:

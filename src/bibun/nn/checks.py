@@ -64,9 +64,14 @@ def expect_multiple(layer: str, what: str, value: int, parts: str, count: int) -
         raise ValueError(f"{layer} expects {what} ({value}) to be divisible by {parts} ({count}).")
 
 
+def as_tuple(size: Any) -> tuple[Any, ...]:
+    several = isinstance(size, tuple | list) or (isinstance(size, np.ndarray) and size.ndim > 0)
+    return tuple(size) if several else (size,)
+
+
 def per_axis(layer: str, what: str, size: Any, count: int, least: int = 1) -> Shape:
     """A `Size` as one integer for each of `count` axes."""
-    sizes = tuple(size) if isinstance(size, Sequence) and not isinstance(size, str) else (size,)
+    sizes = as_tuple(size)
     if len(sizes) not in (1, count):
         raise ValueError(f"{layer} expects {what} to be one integer or {count}, but got {size!r}.")
     return tuple([expect_count(layer, what, each, least) for each in sizes]) * (count // len(sizes))
@@ -84,6 +89,11 @@ def floats(x: Any) -> Value:
     """An operand with a float dtype. Integers become float64, as in NumPy's own functions."""
     x = array_operand(x)
     return x if x.dtype.kind == "f" else as_dtype(x, np.dtype(float))
+
+
+def setting(value: Any, x: Value) -> Value:
+    """A number such as a scale, which leaves the dtype of `x` alone even if it came from `np.sqrt`."""
+    return value if type(value) in (float, int) else as_dtype(array_operand(value), x.dtype)
 
 
 def float_dtype(dtype: Any) -> np.dtype:

@@ -5,7 +5,16 @@ from typing import Any
 import numpy as np
 
 from bibun.nn.activations import below_peak, log_softmax
-from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, floats, forbid, integers
+from bibun.nn.checks import (
+    expect_broadcast,
+    expect_choice,
+    expect_fraction,
+    expect_shape,
+    floats,
+    forbid,
+    integers,
+    setting,
+)
 from bibun.nn.module import Module
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import check_index, gather
@@ -33,7 +42,7 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
         raise ValueError(f"huber_loss expects a positive delta, but got {delta}.")
     x, y = _pair("huber_loss", input, target)
     error = x - y
-    size = abs(error)
+    size, delta = abs(error), setting(delta, error)
     return _reduce("huber_loss", where(size < delta, 0.5 * np.square(error), delta * (size - 0.5 * delta)), reduction)
 
 
@@ -42,7 +51,7 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
     if beta < 0:
         raise ValueError(f"smooth_l1_loss expects a beta of 0 or more, but got {beta}.")
     x, y = _pair("smooth_l1_loss", input, target)
-    return huber_loss(x, y, reduction, beta) / beta if beta else l1_loss(x, y, reduction=reduction)
+    return huber_loss(x, y, reduction, beta) / setting(beta, x) if beta else l1_loss(x, y, reduction=reduction)
 
 
 def cross_entropy(
@@ -59,6 +68,7 @@ def cross_entropy(
     x, axis = _scores(name, input)
     target, weight = array_operand(target), _class_weights(name, weight, x, axis)
     smoothing = expect_fraction(name, "label_smoothing", label_smoothing)
+    smoothing = setting(smoothing, x)
     if target.shape == x.shape and target.dtype.kind == "f":
         if ignore_index >= 0:
             raise ValueError(f"{name} cannot use ignore_index with class probabilities; give integer labels.")

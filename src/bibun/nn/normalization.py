@@ -1,13 +1,22 @@
 """Layers that standardise their input over a batch, a group of channels or the last axes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.nn import init
-from bibun.nn.checks import Pattern, Size, expect_count, expect_multiple, expect_shape, float_dtype, floats
+from bibun.nn.checks import (
+    Pattern,
+    Size,
+    as_tuple,
+    expect_count,
+    expect_multiple,
+    expect_shape,
+    float_dtype,
+    floats,
+    setting,
+)
 from bibun.nn.dense import new_parameter
 from bibun.nn.module import Module
 from bibun.ops.elementwise import stop_gradient
@@ -46,7 +55,7 @@ def batch_norm(
             _track(running_var, stop_gradient(variance) * (count / (count - 1)), momentum)
     else:
         centred = x - mean
-    return _affine(centred, (1 if weight is None else weight) / np.sqrt(variance + eps), bias)
+    return _affine(centred, (1 if weight is None else weight) / np.sqrt(variance + setting(eps, x)), bias)
 
 
 def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
@@ -59,7 +68,7 @@ def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float 
     """Divide by the root mean square over the last axes. `eps` defaults to that of the input's dtype."""
     x, axes, weight, _ = _last_axes("RMSNorm", input, normalized_shape, weight, None)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    return _affine(x * (1 / np.sqrt(_mean(np.square(x), axes) + eps)), weight, None)
+    return _affine(x * (1 / np.sqrt(_mean(np.square(x), axes) + setting(eps, x))), weight, None)
 
 
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
@@ -86,7 +95,7 @@ def _moments(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
 
 def _standardise(x: Value, axes: Shape, eps: float) -> Value:
     _, centred, variance = _moments(x, axes)
-    return centred * (1 / np.sqrt(variance + eps))
+    return centred * (1 / np.sqrt(variance + setting(eps, x)))
 
 
 def _affine(x: Value, weight: Value, bias: Value) -> Value:
@@ -95,6 +104,8 @@ def _affine(x: Value, weight: Value, bias: Value) -> Value:
 
 
 def _track(running: Any, statistic: Value, momentum: Any) -> None:
+    if getattr(running, "dtype", np.dtype(object)).kind != "f":
+        raise TypeError("BatchNorm updates running_mean and running_var in place, so they must be arrays of floats.")
     running[...] = (
         stop_gradient(running) * (1 - momentum) + as_shape(stop_gradient(statistic), running.shape) * momentum
     )
@@ -113,7 +124,7 @@ def _per_channel(layer: str, what: str, values: Any, x: Value) -> Value:
 
 
 def _normalized_shape(layer: str, sizes: Size) -> Shape:
-    shape = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
+    shape = as_tuple(sizes)
     if not shape:
         raise ValueError(f"{layer} expects normalized_shape to have at least one axis.")
     return tuple([expect_count(layer, "normalized_shape", n) for n in shape])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.nn.checks import Size, expect_count, floats, per_axis
+from bibun.nn.checks import Size, as_tuple, expect_count, floats, per_axis
 from bibun.nn.module import Module
 from bibun.nn.sliding import Margins, Sliding, expect_grid, with_margins
 from bibun.ops import levels
@@ -137,7 +137,8 @@ def _adaptive_pool(axes: int, input: Any, output_size: OutputSize) -> Value:
     x = floats(expect_grid(layer, input, axes))
     Sliding(*[(1,) * axes] * 3).expect_room(layer, x.shape, [(0, 0)] * axes)
     lengths = x.shape[-axes:]
-    given = output_size if isinstance(output_size, Sequence) else [output_size] * axes
+    given = as_tuple(output_size)
+    given *= axes if len(given) == 1 else 1
     if len(given) != axes:
         raise ValueError(f"{layer} expects output_size to be one integer or {axes}, but got {output_size!r}.")
     sizes = per_axis(

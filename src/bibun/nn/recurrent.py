@@ -105,7 +105,7 @@ class _Recurrence(Module):
         merged = self.mode != "gru" and weights.bias_hh is not None
         return linear(x, weights.weight_ih, weights.bias_ih + weights.bias_hh if merged else weights.bias_ih)
 
-    def _start(self, hx: Any, leading: Shape, x: Value) -> State:
+    def _start(self, hx: Any, leading: Shape, x: Value, weights: _Weights) -> State:
         """The first state, in the dtype that all later ones will have."""
         layer = f"{type(self).__name__} on input of shape {x.shape}"
         shapes = {"a hidden state": (*leading, self.proj_size or self.hidden_size)}
@@ -113,7 +113,7 @@ class _Recurrence(Module):
             shapes["a cell state"] = (*leading, self.hidden_size)
             if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
                 raise TypeError(f"{layer} expects its state as a pair (h, c), but got a {type(hx).__name__}.")
-        dtype = np.result_type(x.dtype, next(self.parameters(recurse=False)).dtype)
+        dtype = np.result_type(x.dtype, weights.weight_hh.dtype)
         if hx is None:
             return tuple(np.zeros(shape, dtype) for shape in shapes.values())
         given = zip(shapes.items(), hx if self.mode == "lstm" else [hx], strict=True)
@@ -131,7 +131,7 @@ class _Cell(_Recurrence):
     def forward(self, input: Any, hx: Any = None) -> Any:
         x = expect_shape(type(self).__name__, "input", input, ("batch", self.input_size), (self.input_size,))
         weights = self._weights("")
-        state = _KINDS[self.mode].step(self._project(x, weights), self._start(hx, x.shape[:-1], x), weights)
+        state = _KINDS[self.mode].step(self._project(x, weights), self._start(hx, x.shape[:-1], x, weights), weights)
         return state if self.mode == "lstm" else state[0]
 
 
@@ -168,7 +168,8 @@ class _Layer(_Recurrence):
         x = given.transpose(1, 0, 2) if swap else given
         if not len(x):
             raise ValueError(f"{layer} expects at least one step, but got input of shape {given.shape}.")
-        starts = self._start(hx, (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1]), given)
+        stacked = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1])
+        starts = self._start(hx, stacked, given, self._weights("_l0"))
         ends: list[State] = []
         for depth in range(self.num_layers):
             x = dropout(x, self.dropout, self.training and depth > 0)
