@@ -45,7 +45,7 @@ def _comparison(function: Callable[[Value, Value], Value], fallback: Any = NotIm
     return lambda self, other: fallback if other is None or isinstance(other, str) else function(self, operand(other))
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: _call(function, self, (self, *args), kwargs)
 
 
@@ -146,7 +146,7 @@ class Array(Mutable):
     ravel, squeeze, swapaxes, diagonal = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.diagonal))
     dot, trace, choose, astype, copy = map(_method, (np.dot, np.trace, np.choose, np.astype, np.copy))
     T, mT, real, imag = (property(_method(each)) for each in (np.transpose, np.matrix_transpose, np.real, np.imag))
-    conj = conjugate = _unary(np.conjugate)
+    conj = conjugate = _method(np.real)
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
@@ -155,7 +155,7 @@ class Array(Mutable):
         return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self, order: str = "C") -> Any:
-        return shapes.ravel(self, order).copy()
+        return shapes.reshape(self, self.size, order).copy()
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return np.compress(condition, self, axis)

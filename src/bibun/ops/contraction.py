@@ -81,18 +81,24 @@ def _as_matmul(labels: tuple[str, str, str], left_shape: Shape, right_shape: Sha
     rows = [letter for letter in out if letter not in right]
     columns = [letter for letter in out if letter not in left]
     inner = [letter for letter in left if letter not in out]
-    left_axes = tuple(map(left.index, stack + rows + inner))
-    right_axes = tuple(map(right.index, stack + inner + columns))
     if not stack and len(rows) == len(columns) == len(inner) == 1:
+        left_axes, right_axes = tuple(map(left.index, rows + inner)), tuple(map(right.index, inner + columns))
         return lambda a, b: a.transpose(left_axes) @ b.transpose(right_axes)
 
-    stacked = [lengths[letter] for letter in stack]
-    m, n, k = (math.prod(lengths[letter] for letter in group) for group in (rows, columns, inner))
+    first, second = _as_matrices(left, stack, rows, inner, lengths), _as_matrices(right, stack, inner, columns, lengths)
     order = stack + rows + columns
     shape, axes = [lengths[letter] for letter in order], tuple(map(order.index, out))
+    return lambda a, b: (first(a) @ second(b)).reshape(shape).transpose(axes)
 
-    def run(a: Value, b: Value) -> Value:
-        product = a.transpose(left_axes).reshape(*stacked, m, k) @ b.transpose(right_axes).reshape(*stacked, k, n)
-        return product.reshape(shape).transpose(axes)
 
-    return run
+def _as_matrices(
+    term: str, stack: list[str], rows: list[str], columns: list[str], lengths: dict[str, int]
+) -> Callable[[Value], Value]:
+    """Plan how an operand becomes a stack of matrices."""
+    if term[-1:] in rows and columns:
+        # Merging axes may copy, which is quick only while the last axis stays last. matmul takes a transpose as it is.
+        turned = _as_matrices(term, stack, columns, rows, lengths)
+        return lambda x: turned(x).mT
+    axes = tuple(map(term.index, stack + rows + columns))
+    shape = [math.prod(lengths[letter] for letter in group) for group in (*stack, rows, columns)]
+    return lambda x: x.transpose(axes).reshape(shape)

@@ -132,7 +132,7 @@ def _sigmoid(x: Any) -> Any:
     x = np.asarray(x)
     x = x if x.dtype.kind == "f" else x.astype(float)
     small = np.exp(-np.abs(x))
-    return np.where(x >= 0, 1, small) / (1 + small)
+    return np.maximum(small, x >= 0) / (1 + small)
 
 
 where: Where = Where(
@@ -140,6 +140,6 @@ where: Where = Where(
 )
 # The identity, with no derivative at any level. It takes a value out of its Variable.
 stop_gradient = KeepsDtype(np.array, [None], "stop_gradient")
-sigmoid = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
+sigmoid: Elementwise = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
 binary_exponent = BinaryExponent(lambda x: np.frexp(x)[1], [None], "binary_exponent")
 relu = KeepsDtype(lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g))], "relu")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import where
-from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
+from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, zeros
 from bibun.ops.shaping import align_batch, batch_all, reshape
 from bibun.ops.windows import filled
 
@@ -72,7 +72,10 @@ class Scatter(Primitive):
     def evaluate(self, base: Value, index: Value, rows: Value, add: bool) -> Value:
         result = np.array(base, order="C")
         if add:
-            np.add.at(result, index, rows)
+            # NumPy's quick way with ufunc.at is for vectors only.
+            width = math.prod(result.shape[1:])
+            places = index if width == 1 else np.add.outer(index * width, np.arange(width))
+            np.add.at(result.reshape(-1), np.ravel(places), np.ravel(rows))
         else:
             result[index] = rows
         return result
@@ -109,6 +112,14 @@ class Scatter(Primitive):
 
 
 check_index, gather, scatter = CheckIndex(), Gather(), Scatter()
+
+
+def require(condition: Value, message: str) -> None:
+    """Raise a `ValueError` unless all are true. A tape has one run-time check, so there it is an `IndexError`."""
+    if isinstance(condition, Wrapper):
+        check_index(where(condition, 0, 1), size=1, wrap=False, message=message.replace("{", "{{").replace("}", "}}"))
+    elif not np.all(condition):
+        raise ValueError(message)
 
 
 def _flatten_batch(x: Value, index: Value) -> tuple[Value, Value]:

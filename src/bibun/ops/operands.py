@@ -61,5 +61,12 @@ def real_array(x: Any) -> np.ndarray:
     return array
 
 
+def real_dtype(dtype: Any) -> np.dtype:
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "fiub":
+        raise TypeError(f"{'complex numbers' if dtype.kind == 'c' else 'such arrays'} are not supported: got {dtype}.")
+    return dtype
+
+
 def _holds_wrapper(items: list | tuple) -> bool:
     return any(isinstance(item, Wrapper) or (isinstance(item, list | tuple) and _holds_wrapper(item)) for item in items)

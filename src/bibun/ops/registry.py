@@ -26,16 +26,6 @@ def implements(*functions: Callable[..., Any]) -> Callable[[Implementation], Imp
     return register
 
 
-def implements_special(name: str) -> Callable[[Implementation], Implementation]:
-    """Declare a function as the meaning of the ufunc that has this name in `scipy.special`."""
-
-    def register(implementation: Implementation) -> Implementation:
-        UFUNCS[name] = implementation
-        return implementation
-
-    return register
-
-
 def implements_maker(*functions: Callable[..., Any]) -> Callable[[Implementation], Implementation]:
     """Declare the meaning of functions that dispatch on `like=`, which becomes the first argument."""
     MAKERS.update(functions)

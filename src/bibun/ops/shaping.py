@@ -67,7 +67,7 @@ class Broadcast(Linear):
         if strides is None or not x.flags.forc:
             return np.broadcast_to(x, shape)
         result = np.ndarray(shape, x.dtype, x, 0, strides)  # Several times quicker than np.broadcast_to.
-        result.setflags(False)
+        result.setflags(write=False)
         return result
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
@@ -122,13 +122,13 @@ class Reduction(Primitive):
 
 class Sum(Linear, Reduction):
     name = "sum"
-    combine = np.add
+    combine: Any = np.add
 
     def evaluate(self, x: Value, axes: Shape, keepdims: bool) -> Value:
         # NumPy adds pairwise only along a contiguous axis. Along any other, a long float32 sum drifts.
         if x.size > _LONG_SUM and x.dtype == np.float32 and math.prod(x.shape[axis] for axis in axes) > _LONG_SUM:
-            return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
-        return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
+            return self.combine.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
+        return self.combine.reduce(x, axes, x.dtype, keepdims=keepdims)
 
     def transpose(self, gradient: Value, x: ArrayType, axes: Shape, keepdims: bool) -> Value:
         return broadcast(as_shape(gradient, kept(x.shape, axes)), shape=x.shape)

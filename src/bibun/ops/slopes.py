@@ -2,7 +2,7 @@
 
 import dis
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, TypeAlias
@@ -35,7 +35,7 @@ class Elementwise(Primitive):
     def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
         """The dtypes in which the operands are taken, then the result's."""
         if isinstance(self.evaluate, np.ufunc):
-            return _resolve(self.evaluate, tuple((each.dtype.char, each.weak) for each in types))
+            return loop_dtypes(self.evaluate, types)
         common = common_dtype(*types)
         return [common if common.kind == "f" else np.dtype(float)] * (len(types) + 1)
 
@@ -96,11 +96,21 @@ def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Val
     return gradient * factor
 
 
+def loop_dtypes(ufunc: np.ufunc, types: Iterable[ArrayType], result: np.dtype | None = None) -> tuple[np.dtype, ...]:
+    """The dtypes in which a ufunc takes its operands, then those of its results. `result` is its `dtype=`."""
+    return _resolve(
+        ufunc, tuple((each.dtype.char, each.weak) for each in types), None if result is None else result.char
+    )
+
+
 @functools.cache
-def _resolve(ufunc: np.ufunc, operands: tuple[tuple[str, bool], ...]) -> tuple[np.dtype, ...]:
+def _resolve(ufunc: np.ufunc, operands: tuple[tuple[str, bool], ...], result: str | None) -> tuple[np.dtype, ...]:
     python_types = {"f": float, "i": int}
     dtypes = [(python_types.get(np.dtype(char).kind) if weak else None) or np.dtype(char) for char, weak in operands]
-    return ufunc.resolve_dtypes((*dtypes, None))
+    if result is None:
+        return ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout))
+    signature = (*[None] * ufunc.nin, *[np.dtype(result)] * ufunc.nout)
+    return ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout), signature=signature)
 
 
 def _arguments_read(slope: Slope, count: int) -> list[bool]:

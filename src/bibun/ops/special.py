@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,26 @@ import numpy as np
 from bibun.ops.elementwise import sigmoid, where
 from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Value, type_of
-from bibun.ops.registry import implements_special
+from bibun.ops.registry import UFUNCS, Implementation
 from bibun.ops.shaping import as_dtype
-from bibun.ops.slopes import Elementwise, Slope, common_dtype
+from bibun.ops.slopes import Elementwise, Slope, common_dtype, loop_dtypes
 
 _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
+
+
+def _stands_for(name: str) -> Callable[[Implementation], Implementation]:
+    """Register a function for SciPy's ufunc, whose choice of dtypes it then follows. Called directly, it does not."""
+
+    def register(function: Implementation) -> Implementation:
+        def dispatched(*operands: Value) -> Value:
+            ufunc = getattr(importlib.import_module("scipy.special"), name)
+            return function(*map(as_dtype, operands, loop_dtypes(ufunc, map(type_of, operands))))
+
+        UFUNCS[name] = dispatched
+        return function
+
+    return register
 
 
 def _from_scipy(name: str, *slopes: Slope) -> Elementwise:
@@ -25,7 +40,7 @@ def _from_scipy(name: str, *slopes: Slope) -> Elementwise:
 
 
 def _declare(name: str, *slopes: Slope) -> Elementwise:
-    return implements_special(name)(_from_scipy(name, *slopes))
+    return _stands_for(name)(_from_scipy(name, *slopes))
 
 
 def _in_floats(*operands: Value) -> list[Value]:
@@ -49,37 +64,37 @@ ndtri = _declare("ndtri", lambda x, y: _ROOT_TWO_PI * np.exp(0.5 * y * y))
 log_ndtr = _declare("log_ndtr", lambda x, y: np.exp(-0.5 * x * x - y) / _ROOT_TWO_PI)
 gamma = _declare("gamma", lambda x, y: y * digamma(x))
 gammaln = _declare("gammaln", lambda x, y: digamma(x))
-digamma = _declare("psi", lambda x, y: _hurwitz_zeta(2, x))
+digamma: Elementwise = _declare("psi", lambda x, y: _hurwitz_zeta(2, x))
 betaln = _declare("betaln", lambda a, b, y: digamma(a) - digamma(a + b), lambda a, b, y: digamma(b) - digamma(a + b))
 # It is here for digamma's derivatives, in which the order is a constant.
 _hurwitz_zeta: Elementwise = _from_scipy("zeta", None, lambda order, x, y: -order * _hurwitz_zeta(order + 1, x))
-implements_special("expit")(sigmoid)
+_stands_for("expit")(sigmoid)
 
 
-@implements_special("ndtr")
+@_stands_for("ndtr")
 def ndtr(x: Value) -> Value:
     return 0.5 * erfc(float_operand(x) * -math.sqrt(0.5))
 
 
-@implements_special("logit")
+@_stands_for("logit")
 def logit(x: Value) -> Value:
     x = float_operand(x)
     # Near 1/2 the logarithm's argument is near 1, and log1p keeps the digits.
     return where(x < 0.25, np.log(x / (1 - x)), np.log1p((2 * np.maximum(x, 0.125) - 1) / (1 - x)))
 
 
-@implements_special("log_expit")
+@_stands_for("log_expit")
 def log_expit(x: Value) -> Value:
     return -np.logaddexp(0, -float_operand(x))
 
 
-@implements_special("xlogy")
+@_stands_for("xlogy")
 def xlogy(x: Value, y: Value) -> Value:
     x, y = _in_floats(x, y)
     return x * np.log(where((x == 0) & ((y <= 0) | np.isinf(y)), 1, y))
 
 
-@implements_special("xlog1py")
+@_stands_for("xlog1py")
 def xlog1py(x: Value, y: Value) -> Value:
     x, y = _in_floats(x, y)
     return x * np.log1p(where((x == 0) & ((y <= -1) | np.isinf(y)), 0, y))
@@ -89,7 +104,7 @@ _PAIRS = 13
 _STEP = math.sqrt(math.pi / 12)
 
 
-@implements_special("voigt_profile")
+@_stands_for("voigt_profile")
 def voigt_profile(x: Value, sigma: Value, gamma: Value) -> Value:
     """The convolution of a Gaussian with a Lorentzian, by the trapezoidal rule with a term for the integrand's pole.
 

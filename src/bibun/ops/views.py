@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from bibun.ops.primitive import Value, Wrapper
-from bibun.ops.shaping import as_dtype, broadcast, cast, spread_to
+from bibun.ops.primitive import Shape, Value, Wrapper, zeros
+from bibun.ops.shaping import as_dtype, as_order, broadcast, cast, spread_to
 from bibun.ops.windows import Region, Walk, place, window
 
 
@@ -37,6 +37,9 @@ class Origin(NamedTuple):
 
     def apply(self, value: Value) -> Value:
         return self.primitive(value, **self.params)
+
+    def example(self, memory: np.ndarray) -> np.ndarray:
+        return self.primitive.example(memory) if isinstance(self.primitive, RunTimeView) else self.apply(memory)
 
 
 class Mutable(Wrapper):
@@ -108,8 +111,7 @@ def family(member: Mutable) -> list[Mutable]:
     for parent, memory in found:
         for child in parent.children():
             assert child._origin is not None
-            step = child._origin.primitive
-            part = step.example(memory) if isinstance(step, RunTimeView) else child._origin.apply(memory)
+            part = child._origin.example(memory)
             if np.may_share_memory(part, memory):
                 found.append((child, part))
             else:
@@ -118,14 +120,41 @@ def family(member: Mutable) -> list[Mutable]:
     return members if any(each is member for each in members) else family(member)
 
 
+def is_contiguous(x: Value) -> bool:
+    """Whether NumPy would hold `x` row by row, with no gaps."""
+    steps = []
+    while isinstance(x, Mutable) and x._origin is not None:
+        steps.append(x._origin)
+        x = x._origin.parent
+    memory = x.layout() if isinstance(x, Mutable) else np.asarray(x)
+    for step in reversed(steps):
+        memory = step.example(memory)
+    return memory.flags.c_contiguous
+
+
+def _whole(shape: Shape) -> Region:
+    return Region((0,) * len(shape), tuple(Walk(axis, 1, n) for axis, n in enumerate(shape)))
+
+
+def _laid_out_like(root: Mutable, value: Any) -> Value:
+    """A write must not change the order in memory, since that decides which reshapes are views."""
+    if len(root.shape) < 2 or not isinstance(value, Mutable):
+        return value
+    old, new = root.layout(), value.layout()
+    if old.strides == new.strides or (old.flags.c_contiguous and new.flags.c_contiguous):
+        return value
+    order = np.argsort(np.negative(old.strides), stable=True)
+    turned = as_order(value, order.tolist())
+    return as_order(place(zeros(turned), turned, region=_whole(turned.shape), add=False), order.argsort().tolist())
+
+
 def assign(target: Mutable, value: Value) -> None:
     """Do `target[...] = value`."""
     while isinstance(value, Mutable) and value.level > target.level:
         value = value.release()
     value = spread_to(as_dtype(value, target.dtype), target.shape)
     if not (isinstance(value, Wrapper) and value.level == target.level):
-        whole = Region((0,) * len(target.shape), tuple(Walk(axis, 1, n) for axis, n in enumerate(target.shape)))
-        value = place(target, value, region=whole, add=False)
+        value = place(target, value, region=_whole(target.shape), add=False)
     root, *views = family(target)
     while target._origin is not None:
         target, primitive, params = target._origin
@@ -139,7 +168,7 @@ def assign(target: Mutable, value: Value) -> None:
             value = primitive.written(target, value)
         else:
             value = primitive.transpose(value, target, **params)  # A permutation's transpose is its inverse.
-    root.repoint(value)
+    root.repoint(_laid_out_like(root, value))
     for each in views:
         assert each._origin is not None
         each.repoint(each._origin.apply(each._origin.parent))

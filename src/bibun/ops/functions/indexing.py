@@ -223,7 +223,7 @@ def written(x: Value, key: Any, value: Any, add: bool = False) -> Value:
     value = as_dtype(operand(value), x.dtype)
     arrays = [item for item in items if type(item) not in _BASIC]
     if len(arrays) == 1 and isinstance(arrays[0], Wrapper) and _is_mask(arrays[0]) and not add:
-        alone = len(items) == 1 and value.ndim <= x.ndim - arrays[0].ndim
+        alone = len(items) == 1 and value.ndim <= x.ndim - len(arrays[0].shape)
         if alone or value.size == 1:
             return _written_under_mask(x, items, value)
     return Selection(x, items).written(x, value, add)

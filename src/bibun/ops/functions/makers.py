@@ -6,20 +6,13 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import where
-from bibun.ops.operands import array_operand, operand, without_derivatives
+from bibun.ops.operands import array_operand, operand, real_dtype, without_derivatives
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.registry import implements, implements_maker
 from bibun.ops.shaping import as_dtype, as_shape, cast, spread_to
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import copy
 from bibun.ops.windows import Region, Walk, window
-
-
-def real_dtype(dtype: Any) -> np.dtype:
-    dtype = np.dtype(dtype)
-    if dtype.kind not in "fiub":
-        raise TypeError(f"{'complex numbers' if dtype.kind == 'c' else 'such arrays'} are not supported: got {dtype}.")
-    return dtype
 
 
 def _like(model: Value, value: Value) -> Value:
@@ -34,7 +27,9 @@ def _like(model: Value, value: Value) -> Value:
 
 
 @implements_maker(np.full)
-def full(like: Value, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Value:
+def full(like: Value, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", device: Any = None) -> Value:
+    if device not in (None, "cpu"):
+        raise ValueError(f"NumPy's only device is 'cpu', not {device!r}.")
     value = array_operand(fill_value) if dtype is None else as_dtype(operand(fill_value), real_dtype(dtype))
     return _like(like, spread_to(value, np.broadcast_shapes(shape)))
 

@@ -1,6 +1,5 @@
 """Positions of extrema, sorting, searching and quantiles."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ from bibun.ops import sequences
 from bibun.ops.elementwise import where
 from bibun.ops.functions.reductions import axes_of, merged_first, reduced_shape
 from bibun.ops.functions.taking import one_axis, take, take_along_axis
-from bibun.ops.gathering import INDEX, gather
-from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
+from bibun.ops.gathering import INDEX, gather, require
+from bibun.ops.operands import float_operand, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape
@@ -70,8 +69,7 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
     if method != "linear":
         raise unsupported(f"quantiles with method={method!r}")
     a, fractions = float_operand(a), float_operand(q)
-    if not isinstance(fractions, Wrapper) and not np.all((fractions >= 0) & (fractions <= 1)):
-        raise ValueError(f"quantiles lie in [0, 1] and percentiles in [0, 100], but got the fraction {fractions}.")
+    require((fractions >= 0) & (fractions <= 1), "quantiles must lie in [0, 1], and percentiles in [0, 100].")
     axes = axes_of(a, axis)
     rows = sort(merged_first(a, axes), 0)
     place = fractions * (len(rows) - 1)
@@ -90,11 +88,11 @@ def percentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Value:
 
 @implements(np.median)
 def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    a = float_operand(array_operand(a))
+    a = float_operand(a)
     axes = axes_of(a, axis)
     rows = sort(merged_first(a, axes), 0)
     length = len(rows)
-    middle = np.mean(rows[math.floor((length - 1) / 2) : length // 2 + 1], 0)
+    middle = np.mean(rows[(length - 1) // 2 : length // 2 + 1], 0)
     return copy(as_shape(_nan_if_last(rows, middle) if length else middle, reduced_shape(a.shape, axes, keepdims)))
 
 

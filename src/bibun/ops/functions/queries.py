@@ -24,6 +24,7 @@ def _asks_of_contents(function: Any) -> None:
     implements(function)(lambda a: function(contents(a, name, remedy)))
 
 
+_function: Any
 for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.iscomplex, np.isreal):
     _asks_of_types(_function)
 for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):

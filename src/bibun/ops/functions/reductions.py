@@ -10,10 +10,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops import sequences
 from bibun.ops.extrema import reduce_max, reduce_min
-from bibun.ops.functions.makers import real_dtype
 from bibun.ops.functions.taking import one_axis
-from bibun.ops.operands import array_operand, operand
-from bibun.ops.primitive import Shape, Value, Wrapper
+from bibun.ops.operands import array_operand, operand, real_dtype
+from bibun.ops.primitive import Shape, Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_order, as_shape, kept, reduce_sum, spread_to
 from bibun.ops.views import copy
@@ -84,7 +83,7 @@ def reduce(
 def _reduce_rows(ufunc: Any, rows: Value) -> Value:
     if ufunc in _PRIMITIVES:
         return _PRIMITIVES[ufunc](rows, axes=(0,), keepdims=False)
-    if not isinstance(rows, Wrapper):
+    if isinstance(rows, np.ndarray):
         return ufunc.reduce(rows, dtype=rows.dtype)
     if ufunc in (np.logical_and, np.logical_or):
         count = np.sum(rows, 0)
@@ -92,7 +91,7 @@ def _reduce_rows(ufunc: Any, rows: Value) -> Value:
     if not rows.shape[0]:
         return np.full_like(rows, ufunc.reduce(np.ones(0, rows.dtype), dtype=rows.dtype), shape=rows.shape[1:])
     if ufunc not in _ORDER_FREE:
-        return functools.reduce(ufunc, rows)  # type: ignore[arg-type]
+        return functools.reduce(ufunc, rows)
     # Halving needs no division, so a product's derivatives are right at zeros, to every order.
     if ufunc.identity is not None and ufunc is not np.multiply:
         rows = ufunc(rows, ufunc.reduce(np.ones(0, rows.dtype)))

@@ -13,7 +13,7 @@ from bibun.ops.functions.indexing import get_item
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, zeros
 from bibun.ops.registry import implements, unsupported
-from bibun.ops.views import view
+from bibun.ops.views import copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, window
 
 
@@ -29,7 +29,8 @@ def reshape(a: Value, shape: Any, order: str = "C") -> Value:
 
 @implements(np.ravel)
 def ravel(a: Value, order: str = "C") -> Value:
-    return reshape(a, -1 if a.size else 0, order)
+    flat = reshape(a, a.size, order)
+    return flat if is_contiguous(transpose(a) if order == "F" else a) else copy(flat)
 
 
 @implements(np.expand_dims)
@@ -50,6 +51,7 @@ def _at_least(function: Any) -> None:
         return results[0] if len(results) == 1 else results
 
 
+_function: Any
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     _at_least(_function)
 

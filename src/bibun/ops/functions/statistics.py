@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops.elementwise import where
 from bibun.ops.functions.reductions import axes_of, sum_
-from bibun.ops.operands import array_operand, float_operand
+from bibun.ops.operands import array_operand, float_operand, real_dtype
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_order, as_shape, reduce_sum, spread_to
@@ -30,7 +30,7 @@ def _count(a: Value, axis: Any, keepdims: bool, mask: Any) -> Value:
 
 @implements(np.mean)
 def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
-    a = float_operand(a) if dtype is None else as_dtype(array_operand(a), np.dtype(dtype))
+    a = float_operand(a) if dtype is None else as_dtype(array_operand(a), real_dtype(dtype))
     if a.dtype.char == "e":  # A float16 total would overflow.
         return as_dtype(mean(a, axis, np.float32, keepdims=keepdims, where=where), a.dtype)
     if where is True:
@@ -54,14 +54,14 @@ def var(
 ) -> Value:
     if correction is not None and ddof:
         raise ValueError(f"give ddof or correction, not both: got {ddof} and {correction}.")
-    a = float_operand(a if dtype is None else as_dtype(array_operand(a), np.dtype(dtype)))
+    a = float_operand(a if dtype is None else as_dtype(array_operand(a), real_dtype(dtype)))
     # Subtract the mean first: E[x²] - E[x]² cancels to nothing in float32.
     deviations = a - mean(a, axis, keepdims=True, where=where)
     if where is not True:
         deviations = np.where(where, deviations, 0)
     freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
     total = sum_(np.square(deviations), axis, keepdims=keepdims)
-    return as_dtype(total / (max(freedom, 0) if np.isscalar(freedom) else np.maximum(freedom, 0)), a.dtype)
+    return as_dtype(total / (max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)), a.dtype)
 
 
 @implements(np.std)

@@ -7,12 +7,12 @@ import numpy as np
 
 from bibun.ops import elementwise
 from bibun.ops.functions.indexing import written
-from bibun.ops.functions.makers import real_dtype
 from bibun.ops.functions.reductions import accumulate, reduce
-from bibun.ops.operands import array_operand, operand
+from bibun.ops.operands import array_operand, operand, real_dtype
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape
+from bibun.ops.slopes import loop_dtypes
 from bibun.ops.views import Mutable, assign, copy
 
 
@@ -52,11 +52,7 @@ def apply_ufunc(
     if unknown := options.keys() - ({"axis"} if ufunc is np.vecdot else set()):
         raise unsupported(f"{name} with {', '.join(sorted(unknown))}=")
     if dtype is not None:
-        given = [type(kind.dtype.type(0).item()) if kind.weak else kind.dtype for kind in map(type_of, operands)]
-        signature = (*[None] * ufunc.nin, *[real_dtype(dtype)] * ufunc.nout)
-        given = [np.dtype(bool) if each is bool else each for each in given]
-        dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)  # type: ignore[arg-type]
-        operands = list(map(as_dtype, operands, dtypes))
+        operands = list(map(as_dtype, operands, loop_dtypes(ufunc, map(type_of, operands), real_dtype(dtype))))
     targets = out or (None,) * ufunc.nout
     if mask is True:
         result = function(*operands, **options)
@@ -89,7 +85,7 @@ def divmod_(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _in_float_loop(ufunc: np.ufunc, x: Value) -> Value:
-    return as_dtype(x, ufunc.resolve_dtypes((type_of(x).dtype, None, None))[0])
+    return as_dtype(x, loop_dtypes(ufunc, [type_of(x)])[0])
 
 
 @implements(np.modf)

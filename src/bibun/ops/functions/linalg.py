@@ -1,0 +1,220 @@
+"""`np.linalg`: norms, and the front of the factorings."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from bibun.ops import factorings
+from bibun.ops.functions.reductions import axes_of, max_, merged_first, reduced_shape
+from bibun.ops.functions.statistics import cone_root
+from bibun.ops.operands import float_operand, without_derivatives
+from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.registry import implements, unsupported
+from bibun.ops.shaping import as_dtype, as_shape, spread_to
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Value
+    eigenvectors: Value
+
+
+class QRResult(NamedTuple):
+    Q: Value
+    R: Value
+
+
+class SVDResult(NamedTuple):
+    U: Value
+    S: Value
+    Vh: Value
+
+
+class SlogdetResult(NamedTuple):
+    sign: Value
+    logabsdet: Value
+
+
+def _matrices(a: Any, name: str, *, square: bool = False) -> Value:
+    a = float_operand(a)
+    if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
+        raise np.linalg.LinAlgError(f"np.linalg.{name} takes {'square ' * square}matrices, but got shape {a.shape}.")
+    if a.dtype not in (np.float32, np.float64):
+        raise TypeError(f"np.linalg.{name} takes float32 or float64, but got {a.dtype}; convert it with astype.")
+    return a
+
+
+@implements(np.linalg.norm)
+def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+    x = float_operand(x)
+    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if (ord is not None or axis is not None) and len(axes) not in (1, 2):
+        raise ValueError(f"np.linalg.norm works over one axis or two, but got {len(axes)} of shape {x.shape}.")
+    if ord is None or (ord in ("fro", "f") if len(axes) == 2 else ord == 2):
+        return cone_root(np.sum(np.square(x), axes, keepdims=keepdims))
+    result = _vector_norm(x, ord, axes[0]) if len(axes) == 1 else _matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord)
+    return as_shape(result, reduced_shape(x.shape, axes, keepdims))
+
+
+def _vector_norm(x: Value, order: Any, axis: int) -> Value:
+    if isinstance(order, str):
+        raise ValueError(f"{order!r} is no norm of a vector.")
+    if order == 0:
+        return np.sum(x != 0, axis, x.dtype)
+    sizes = np.abs(x)
+    if order in (np.inf, -np.inf):
+        return np.min(sizes, axis) if order < 0 else max_(sizes, axis, initial=None if x.shape[axis] else 0)
+    order = float(order)
+    return np.sum(sizes, axis) if order == 1 else cone_root(np.sum(sizes**order, axis), order)
+
+
+def _matrix_norm(x: Value, order: Any) -> Value:
+    if order == "nuc":
+        return np.sum(svdvals(x), -1)
+    if order not in (1, -1, 2, -2, np.inf, -np.inf):
+        raise ValueError(f"{order!r} is no norm of a matrix; use 'fro', 'nuc', ±1, ±2 or ±inf.")
+    sizes = svdvals(x) if abs(order) == 2 else np.sum(np.abs(x), -2 if abs(order) == 1 else -1)
+    return np.max(sizes, -1) if order > 0 else np.min(sizes, -1)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Value:
+    axes = axes_of(x, axis)
+    return as_shape(norm(merged_first(x, axes), ord, 0), reduced_shape(x.shape, axes, keepdims))
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Value:
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+def _system(a: Value, b: Any, name: str) -> tuple[Value, Value, bool]:
+    """Both sides as matrices of one dtype, and whether `b` was a vector."""
+    b = float_operand(b)
+    columns = as_shape(b, (b.size, 1)) if b.ndim == 1 else b
+    if columns.shape[-2:-1] != a.shape[-2:-1]:
+        raise ValueError(f"np.linalg.{name}: a right side of shape {b.shape} does not fit a matrix of shape {a.shape}.")
+    dtype = np.result_type(a.dtype, b.dtype)
+    return as_dtype(a, dtype), as_dtype(columns, dtype), b.ndim == 1
+
+
+@implements(np.linalg.solve)
+def solve(a: Any, b: Any) -> Value:
+    a, b, vector = _system(_matrices(a, "solve", square=True), b, "solve")
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    x = factorings.solve(spread_to(a, stack + a.shape[-2:]), spread_to(b, stack + b.shape[-2:]))
+    return as_shape(x, x.shape[:-1]) if vector else x
+
+
+@implements(np.linalg.inv)
+def inv(a: Value) -> Value:
+    return factorings.inverse(_matrices(a, "inv", square=True))
+
+
+@implements(np.linalg.det)
+def det(a: Value) -> Value:
+    return factorings.det(_matrices(a, "det", square=True))
+
+
+@implements(np.linalg.slogdet)
+def slogdet(a: Value) -> SlogdetResult:
+    return SlogdetResult(*factorings.slogdet(_matrices(a, "slogdet", square=True)))
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Value, *, upper: bool = False) -> Value:
+    a = _matrices(a, "cholesky", square=True)
+    return factorings.cholesky(a.mT).mT if upper else factorings.cholesky(a)
+
+
+@implements(np.linalg.eigh)
+def eigh(a: Value, UPLO: str = "L") -> EighResult:
+    a = _matrices(a, "eigh", square=True)
+    if UPLO.upper() not in ("L", "U"):
+        raise ValueError(f"UPLO is 'L' or 'U', not {UPLO!r}.")
+    return EighResult(*factorings.eigh(a, lower=UPLO.upper() == "L"))
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Value, UPLO: str = "L") -> Value:
+    return eigh(a, UPLO).eigenvalues
+
+
+@implements(np.linalg.qr)
+def qr(a: Value, mode: str = "reduced") -> Any:
+    if mode not in ("reduced", "complete", "r"):
+        raise unsupported(f"np.linalg.qr with mode={mode!r}")
+    a = _matrices(a, "qr")
+    rows, columns = a.shape[-2:]
+    q, r = factorings.qr(a[..., :rows] if columns > rows else a)
+    if columns > rows:
+        r = np.concatenate([r, q.mT @ a[..., rows:]], -1)
+    elif mode == "complete" and rows > columns:
+        q = np.concatenate([q, factorings.completion(a, of="q")], -1)
+        r = np.concatenate([r, np.zeros((*a.shape[:-2], rows - columns, columns), a.dtype)], -2)
+    return r if mode == "r" else QRResult(q, r)
+
+
+@implements(np.linalg.svd)
+def svd(a: Value, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    a = _matrices(a, "svd")
+    u, s, vh = factorings.svd(a)
+    if not compute_uv:
+        return s
+    if full_matrices and a.shape[-2] > a.shape[-1]:
+        u = np.concatenate([u, factorings.completion(a, of="u")], -1)
+    elif full_matrices and a.shape[-2] < a.shape[-1]:
+        vh = np.concatenate([vh, factorings.completion(a, of="v").mT], -2)
+    return SVDResult(u, s, vh)
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: Value) -> Value:
+    return svd(x, compute_uv=False)
+
+
+@implements(np.linalg.cond)
+def cond(x: Value, p: Any = None) -> Value:
+    if p in (None, 2, -2):
+        s = svdvals(x)
+        return s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+    return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
+
+
+@implements(np.linalg.pinv)
+def pinv(a: Value, rcond: float | None = None, *, rtol: Any = 1e-15) -> Value:
+    a = _matrices(a, "pinv")
+    cutoff = rtol if rcond is None else rcond
+    return factorings.pinv(a, cutoff=float(max(a.shape[-2:]) * np.finfo(a.dtype).eps if cutoff is None else cutoff))
+
+
+@implements(np.linalg.lstsq)
+def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Value, Value, Value, Value]:
+    a, b, vector = _system(_matrices(a, "lstsq"), b, "lstsq")
+    rows, columns = a.shape[-2:]
+    # NumPy solves in float64 whatever it is given.
+    epsilon = np.finfo(float).eps
+    cutoff = float(epsilon * max(rows, columns) if rcond is None else epsilon if rcond < 0 else rcond)
+    wide = as_dtype(a, np.dtype(float))
+    x, s = as_dtype(factorings.pinv(wide, cutoff=cutoff) @ b, a.dtype), svdvals(wide)
+    sizes = without_derivatives(s)
+    rank = np.sum(sizes > cutoff * sizes[..., :1], -1, np.intc)
+    residuals = np.sum(np.square(b - a @ x), -2)
+    # NumPy gives none for a deficient rank. A traced rank cannot decide a shape, so there they stay.
+    if rows <= columns or (not isinstance(rank, Wrapper) and np.any(rank < columns)):
+        residuals = residuals[..., :0]
+    return as_shape(x, x.shape[:-1]) if vector else x, residuals, rank, as_dtype(s, a.dtype)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Value, n: int) -> Value:
+    n = operator.index(n)
+    _matrices(a, "matrix_power", square=True)
+    if n == 0:
+        return np.full_like(a, np.eye(a.shape[-1]))
+    squares = [inv(a) if n < 0 else a]
+    while len(squares) < n.bit_length():
+        squares.append(squares[-1] @ squares[-1])
+    return functools.reduce(operator.matmul, [square for bit, square in enumerate(squares) if abs(n) >> bit & 1])

@@ -1,0 +1,135 @@
+"""Differences, integrals, interpolation, convolution and polynomials."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
+
+from bibun.ops.elementwise import where
+from bibun.ops.functions.taking import take
+from bibun.ops.operands import array_operand, float_operand, operand
+from bibun.ops.primitive import Value
+from bibun.ops.registry import implements
+from bibun.ops.shaping import as_dtype, as_shape, spread_to
+from bibun.ops.windows import slice_along
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Value:
+    a = array_operand(a)
+    axis = normalize_axis_index(axis, a.ndim)
+    if n < 0:
+        raise ValueError(f"np.diff needs an order that is not negative, but got {n}.")
+    if n and (prepend is not None or append is not None):
+        parts = [array_operand(part) for part in (prepend, a, append) if part is not None]
+        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        a = np.concatenate([part if part.shape else spread_to(part, edge) for part in parts], axis)
+    for _ in range(n):
+        later, earlier = slice_along(a, axis, 1), slice_along(a, axis, 0, -1)
+        a = later != earlier if a.dtype.kind == "b" else later - earlier
+    return a
+
+
+@implements(np.gradient)
+def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    f = float_operand(f)
+    axes = tuple(range(f.ndim)) if axis is None else normalize_axis_tuple(axis, f.ndim)
+    if not spacings or (len(spacings) == 1 and not np.ndim(spacings[0])):
+        spacings = (spacings or (1.0,)) * len(axes)
+    if len(spacings) != len(axes):
+        raise TypeError(f"np.gradient got {len(spacings)} spacings for {len(axes)} axes; give one, or one for each.")
+    if edge_order not in (1, 2) or any(f.shape[each] <= edge_order for each in axes):
+        raise ValueError(f"np.gradient needs edge_order 1 or 2 and more points, but got {edge_order} and {f.shape}.")
+    results = tuple(_gradient_along(f, *pair, edge_order) for pair in zip(axes, spacings, strict=True))
+    return results[0] if len(results) == 1 else results
+
+
+def _gradient_along(f: Value, axis: int, spacing: Any, edge_order: int) -> Value:
+    """The slope of the parabola through each point and its neighbours, from the slopes between points."""
+    y, spacing = np.moveaxis(f, axis, -1), float_operand(spacing)
+    if spacing.shape not in ((), y.shape[-1:]):
+        raise ValueError(f"np.gradient got coordinates of shape {spacing.shape} for an axis of length {y.shape[-1]}.")
+    steps = diff(spacing) if spacing.shape else spacing
+    slopes = diff(y) / steps
+    first, last = slopes[..., :1], slopes[..., -1:]
+    if spacing.shape:
+        share = steps[:-1] / (steps[:-1] + steps[1:])
+        inner = slopes[..., :-1] * (1 - share) + slopes[..., 1:] * share
+    else:
+        inner = (y[..., 2:] - y[..., :-2]) / (2 * spacing)
+    if edge_order == 2:  # A parabola's slope is linear, and the slope between two points is its value midway.
+        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
+    return np.moveaxis(as_dtype(np.concatenate([first, inner, last], -1), f.dtype), -1, axis)
+
+
+@implements(np.trapezoid)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
+    y = array_operand(y)
+    along = normalize_axis_index(axis, y.ndim)
+    if x is None:
+        steps = operand(dx)
+    elif (x := array_operand(x)).ndim == 1:
+        steps = as_shape(diff(x), (max(len(x) - 1, 0), *(1,) * (y.ndim - along - 1)))
+    else:
+        steps = diff(x, axis=axis)
+    return np.sum(steps * (slice_along(y, along, 1) + slice_along(y, along, 0, -1)) / 2.0, axis)
+
+
+@implements(np.interp)
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Value:
+    x, xp, fp = (as_dtype(array_operand(each), np.dtype(float)) for each in (x, xp, fp))
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise ValueError(f"np.interp needs xp and fp to be vectors of one length, but got {xp.shape} and {fp.shape}.")
+    if period is not None:
+        period, left, right = abs(period), None, None
+        order = np.argsort(xp % period)
+        x, xp, fp = x % period, take(xp % period, order), take(fp, order)
+        xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
+    lower = np.clip(np.searchsorted(xp, x, "right") - 1, 0, max(len(xp) - 2, 0))
+    upper = np.minimum(lower + 1, len(xp) - 1)
+    x0, x1, f0, f1 = take(xp, lower), take(xp, upper), take(fp, lower), take(fp, upper)
+    below, above, at_end = x < xp[0], x > xp[-1], x == x1
+    slope = (f1 - f0) / where(x1 == x0, 1, x1 - x0)
+    # Measuring from the knot that x lies on gives its value exactly, whatever its neighbour holds.
+    offset = where(below | above, 0, x - where(at_end, x1, x0))
+    inside = where((offset == 0) & ~np.isfinite(slope), 0, slope) * offset + where(at_end, f1, f0)
+    inside = where(below, fp[0] if left is None else operand(left), inside)
+    return where(above, fp[-1] if right is None else operand(right), inside)
+
+
+def _signals(a: Any, v: Any, mode: str) -> tuple[Value, Value]:
+    a, v = np.atleast_1d(array_operand(a)), np.atleast_1d(array_operand(v))
+    if a.ndim != 1 or v.ndim != 1 or not a.size or not v.size:
+        raise ValueError(f"a convolution takes two vectors that are not empty, but got shapes {a.shape} and {v.shape}.")
+    if mode not in ("full", "same", "valid"):
+        raise ValueError(f"a convolution's mode is 'full', 'same' or 'valid', not {mode!r}.")
+    return a, v
+
+
+@implements(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
+    a, v = _signals(a, v, mode)
+    if len(v) > len(a):
+        return correlate(v, a, mode)[::-1]
+    n = len(v)
+    if mode != "valid":
+        a = np.pad(a, (n - 1, n - 1) if mode == "full" else (n // 2, (n - 1) // 2))
+    return sliding_window_view(a, n) @ v
+
+
+@implements(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Value:
+    a, v = _signals(a, v, mode)
+    return correlate(v, a[::-1], mode) if len(v) > len(a) else correlate(a, v[::-1], mode)
+
+
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Value:
+    p, x = array_operand(p), array_operand(x)
+    if not len(p):
+        return np.zeros_like(x)
+    result = np.zeros(x.shape, x.dtype) + p[0]
+    for coefficient in p[1:]:
+        result = result * x + coefficient
+    return result

@@ -1,0 +1,161 @@
+"""Indexing, views and writes, against what NumPy does with the same code."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from ops.runners import EVERY_WAY, WRAPPED, assert_same, compiled
+
+import bibun as bb
+
+
+def random_key(rng, shape, advanced):
+    """An index of any kind. Its integer arrays broadcast together."""
+    items, axis, skipped = [], 0, False
+    while axis < len(shape) and rng.random() < 0.9:
+        n, kind = shape[axis], rng.integers(7 if advanced else 4)
+        if kind == 0 and n:
+            items.append(int(rng.integers(-n, n)))
+        elif kind == 2:
+            items.append(None)
+            continue
+        elif kind == 3 and not skipped:
+            items.append(...)
+            skipped = True
+            axis += rng.integers(len(shape) - axis)
+            continue
+        elif kind == 4:
+            items.append(rng.integers(-n, n, [(2,), (3, 1), (1,), ()][rng.integers(4)]))
+        elif kind == 5:
+            items.append(rng.integers(n, size=2).tolist())
+        elif kind == 6:
+            under = shape[axis : axis + rng.integers(1, 3)]
+            items.append(rng.permutation(np.prod(under)).reshape(under) < 2)
+            axis += len(under) - 1
+        else:
+            start, stop = (None if rng.random() < 0.6 else int(rng.integers(-n - 1, n + 2)) for _ in range(2))
+            items.append(slice(start, stop, [None, 2, -1, -2][rng.integers(4)]))
+        axis += 1
+    return (*items, *[slice(None)] * (len(shape) - axis) * skipped)
+
+
+@WRAPPED
+def test_random_indices_read_and_write_as_in_numpy(run):
+    rng = np.random.default_rng(0)
+    for _ in range(500):
+        x = rng.normal(size=(3, 4, 2, 5))
+        key = random_key(rng, x.shape, advanced=True)
+        values = rng.normal(size=x[key].shape[rng.integers(2) :])
+
+        def program(x, values, key=key):
+            read, written, added = x[key] * 1, x.copy(), x.copy()
+            written[key] = values
+            np.add.at(added, key, values)
+            x[key] *= 2
+            return read, written, added, x
+
+        assert_same(run(program, [x.copy(), values]), program(x, values))
+
+
+VIEWS = [
+    lambda x, rng: x[(*random_key(rng, x.shape, advanced=False),)] if x.ndim > 1 else x[::-1] if x.ndim else x[None],
+    lambda x, rng: x.transpose(rng.permutation(x.ndim).tolist()),
+    lambda x, rng: x.reshape(-1) if x.size else x,
+    lambda x, rng: x.ravel(),
+    lambda x, rng: x.flatten(),
+    lambda x, rng: x.squeeze(),
+]
+
+
+@WRAPPED
+@pytest.mark.parametrize("seed", range(10))
+def test_random_writes_through_random_views(run, seed):
+    def program(x, case):
+        rng, arrays = np.random.default_rng([seed, case]), [x]
+        for step in range(12):
+            chosen = arrays[rng.integers(len(arrays))]
+            if rng.random() < 0.6:
+                made = VIEWS[rng.integers(len(VIEWS))](chosen, rng)
+                arrays += [made] * bool(made.ndim)
+            else:
+                chosen += chosen.sum() / 7 + step
+        return arrays
+
+    for case in range(20):
+        x = np.arange(24.0).reshape(2, 3, 4)
+        assert_same(run(lambda x, case=case: program(x, case), [x.copy()]), program(x, case))
+
+
+def shifted_sum(x, y):
+    x[1:] += y[1:]
+    x[:-1] += x[1:]
+    return [x]
+
+
+def through_pieces(x, y):
+    top, bottom = np.split(x, [1])
+    top *= y[0]
+    for row in bottom:
+        row[::2] -= 1
+    np.flip(x.T)[0, 1] = y.sum()
+    np.einsum("ii->i", x)[:] += y[0]
+    return [x, top, bottom]
+
+
+def into_out(x, y):
+    column = x[:, 1]
+    assert np.multiply(y[0], 3, out=column) is column
+    np.exp(y, out=x, where=y > 0)
+    np.dot(y, y[0], out=y[1] * 1)
+    np.divmod(y, 0.3, out=(y[::-1] * 1, y))
+    return [x, column, y]
+
+
+def swapped(x, y):
+    x[0], x[1] = x[1], x[0]
+    y[0, 0], y[0, 1] = y[0, 1], y[0, 0]
+    return [x, y]
+
+
+def by_a_computed_row(x, y):
+    at = np.argmax(y[0])
+    row = x[at]
+    row += 1
+    x[at][1] = 5
+    x *= 2
+    return [x, row]
+
+
+def into_a_new_array(x, y):
+    z = np.zeros((2, 3), like=x)
+    z[0], z[1, 1:] = x[0], y[0, :2]
+    z += z[::-1]
+    return [z]
+
+
+@EVERY_WAY
+@pytest.mark.parametrize(
+    "program", [shifted_sum, through_pieces, into_out, swapped, by_a_computed_row, into_a_new_array]
+)
+def test_writes(program, run):
+    x, y = np.random.default_rng(0).normal(size=(2, 3, 3))
+    assert_same(run(program, [x.copy(), y.copy()]), program(x, y))
+
+
+@pytest.mark.parametrize(
+    "program", [shifted_sum, through_pieces, into_out, swapped, by_a_computed_row, into_a_new_array]
+)
+def test_gradients_pass_through_writes(program):
+    def loss(z):
+        return sum(np.sum(np.sin(result)) for result in program(z[0] * 1, z[1] * 1))
+
+    z, direction = np.random.default_rng(0).normal(size=(2, 2, 3, 3))
+    expected = (loss(z + 1e-6 * direction) - loss(z - 1e-6 * direction)) / 2e-6
+    assert np.vdot(bb.grad(loss)(z), direction) == pytest.approx(expected, rel=1e-6)
+    assert bb.jvp(loss, (z,), (direction,))[1] == pytest.approx(expected, rel=1e-6)
+    assert np.vdot(compiled(bb.grad(loss), [z]), direction) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("spread", [lambda x: np.broadcast_to(x, (2, 3)), lambda x: sliding_window_view(x, 2)])
+def test_views_that_repeat_elements_cannot_be_written(spread):
+    with pytest.raises(ValueError, match="copy it first"):
+        spread(bb.Variable(np.ones(3)) * 1)[0] = 2
