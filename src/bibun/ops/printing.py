@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper
-from bibun.ops.recording import running_trace
+from bibun.ops.primitive import ArrayType, Value, Wrapper
+from bibun.ops.recording import Recorded
 
 
-class Print(Primitive):
+class Print(Recorded):
     """Calls `show` on the operands. Each entry of `batches` flags those that an enclosing `vmap` runs over."""
 
     name = "debug_print"
@@ -55,9 +55,6 @@ def debug_print(template: Any, /, *values: Any, **named: Any) -> None:
         else:
             print(first, *rest, *(f"{name}={value}" for name, value in keywords.items()), flush=True)
 
-    # A line of constants, or of an outer trace's values, belongs to the running trace too. An operand leads it there.
-    if (trace := running_trace()) is not None:
-        operands.append(trace.lift(np.False_))
     print_values(*operands, show=show, batches=())
 
 

@@ -1,0 +1,81 @@
+"""The two-way branch as a primitive."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff import loops_tapes as tapes
+from bibun.autodiff.loops_reverse import with_gradients
+from bibun.autodiff.loops_scan import map_by_loop
+from bibun.ops.elementwise import where
+from bibun.ops.primitive import ArrayType, Value
+from bibun.ops.shaping import align_batch
+from bibun.tape.tape import Tape
+
+
+class Cond(tapes.Structured):
+    """Operands: a bool scalar, then what either tape takes. Only the chosen tape runs."""
+
+    name = "cond"
+
+    def evaluate(self, chosen: Value, *operands: Value, when_true: Tape, when_false: Tape) -> tuple[Value, ...]:
+        return tuple((when_true if chosen else when_false).replay(operands))
+
+    def infer(self, *types: ArrayType, when_true: Tape, when_false: Tape) -> tuple[ArrayType, ...]:
+        return tuple(when_true.output_types)
+
+    def trim(self, used: Sequence[bool], **branches: Tape) -> tuple[list[int], list[int], dict[str, Tape]]:
+        """The positions of the operands and results that the `used` results need, and the parameters for just those."""
+        results = list(compress(range(len(used)), used))
+        inputs = sorted(set().union(*(tapes.inputs_read(tape, results) for tape in branches.values())))
+        if not all(used) or len(inputs) < len(branches["when_true"].inputs):
+            branches = {name: tapes.narrowed(tape, inputs, results) for name, tape in branches.items()}
+        return [0, *(at + 1 for at in inputs)], results, branches
+
+    def push_together(self, tangents: Sequence[Value], operands: Sequence[Value], **branches: Tape) -> tuple:
+        chosen, *rest = operands
+        inputs = [tangent is not None for tangent in tangents[1:]]
+        outputs = reached(branches, inputs, differentiable=True)
+        branches = {name: tapes.with_tangents(tape, inputs, outputs) for name, tape in branches.items()}
+        starts = tapes.paired(inputs, rest, tapes.dense(inputs, tangents[1:], rest))
+        return tapes.unpaired(outputs, self(chosen, *starts, **branches))
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (*[True] * len(wanted), False)
+
+    def pull(
+        self,
+        gradients: Sequence[Value],
+        wanted: Sequence[bool],
+        operands: Sequence[Value],
+        result: Any,
+        **branches: Tape,
+    ) -> list[Value]:
+        """The chosen branch runs again with its backward pass, which spares the other from padding what this saves."""
+        given = [gradient is not None for gradient in gradients]
+        for name, tape in branches.items():
+            joint = with_gradients(tapes.silenced(tape), wanted[1:], given)
+            branches[name] = tapes.section(joint, joint.inputs, joint.outputs[len(given) :])
+        return tapes.scattered(wanted, self(*operands, *compress(gradients, given), **branches))
+
+    def batch(self, batched: Sequence[bool], *operands: Value, **branches: Tape) -> tuple[Value, ...]:
+        if batched[0] and not all(map(tapes.harmless, branches.values())):
+            return map_by_loop(lambda *xs: self(*xs, **branches), batched, operands)
+        size, outputs = tapes.batch_size(batched, operands), [True] * len(branches["when_true"].outputs)
+        branches = {name: tapes.with_batch(tape, batched[1:], outputs, size) for name, tape in branches.items()}
+        if not batched[0]:
+            return self(*operands, **branches)
+        with np.errstate(all="ignore"):  # Each branch also meets the examples that are not meant for it.
+            pairs = zip(*(branches[name].replay(operands[1:]) for name in ("when_true", "when_false")), strict=True)
+        return tuple(where(align_batch(operands[0], len(a.shape) - 1), a, b) for a, b in pairs)
+
+
+cond = Cond()
+
+
+def reached(branches: dict[str, Tape], inputs: Sequence[bool], *, differentiable: bool = False) -> list[bool]:
+    """The outputs that depend on the flagged inputs in either branch."""
+    found = (tapes.spread(tape, inputs, differentiable=differentiable)[1] for tape in branches.values())
+    return list(map(any, zip(*found, strict=True)))
