@@ -276,3 +276,11 @@ def test_a_compiled_model_follows_eval_loading_and_replacement(rng):
         change()
         for _ in range(2):
             np.testing.assert_allclose(forward(x), model(x).data, rtol=1e-6)
+
+
+def test_skipped_initialisation_draws_nothing():
+    before = bb.random.state_dict()
+    with nn.init.skipped():
+        assert not nn.Linear(2, 2).weight.data.any()
+    assert same_state(bb.random.state_dict(), before)
+    assert nn.Linear(2, 2).weight.data.all()

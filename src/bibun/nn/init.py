@@ -1,6 +1,9 @@
 """Fill a parameter or an array in place, with PyTorch's schemes. The numbers come from `bb.random`."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,17 @@ from bibun.ops.random import random
 
 _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4, "sigmoid": 1.0, "linear": 1.0}
 _GAINS |= {f"conv{kind}{axes}d": 1.0 for kind in ("", "_transpose") for axes in (1, 2, 3)}
+_skipping: ContextVar[bool] = ContextVar("skipping", default=False)
+
+
+@contextmanager
+def skipped() -> Iterator[None]:
+    """Skip the uniform and normal fills, for layers whose weights are about to be overwritten. They stay zero."""
+    token = _skipping.set(True)
+    try:
+        yield
+    finally:
+        _skipping.reset(token)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
@@ -40,11 +54,11 @@ def eye_(tensor: Any) -> Any:
 
 
 def uniform_(tensor: Any, a: float = 0.0, b: float = 1.0) -> Any:
-    return constant_(tensor, random.uniform(a, b, tensor.shape))
+    return _fill(tensor, random.uniform, a, b)
 
 
 def normal_(tensor: Any, mean: float = 0.0, std: float = 1.0) -> Any:
-    return constant_(tensor, random.normal(mean, std, tensor.shape))
+    return _fill(tensor, random.normal, mean, std)
 
 
 def trunc_normal_(tensor: Any, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Any:
@@ -89,6 +103,12 @@ def fan_uniform_(fan: int, *tensors: Any) -> None:
     for tensor in tensors:
         if tensor is not None:
             uniform_(tensor, -bound, bound)
+
+
+def _fill(tensor: Any, draw: Callable[..., Any], *parameters: float) -> Any:
+    if _skipping.get():
+        return tensor
+    return constant_(tensor, draw(*parameters, tensor.shape, np.float32 if tensor.dtype == np.float32 else np.float64))
 
 
 def _centred_uniform(tensor: Any, deviation: float) -> Any:
