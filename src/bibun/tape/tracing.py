@@ -1,9 +1,11 @@
 """The array type that records a tape instead of computing."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -12,6 +14,7 @@ import numpy as np
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, snapshot, type_of
+from bibun.ops.recording import recording
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
@@ -22,6 +25,13 @@ _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(_
 class CompileError(TypeError, RuntimeError):
     """The code cannot be traced or compiled. The message gives the user's line and the remedy."""
 
+    final = False
+    """Running the code once eagerly, so that it can make its state, would not help."""
+
+
+refusals: ContextVar[list[CompileError] | None] = ContextVar("refusals", default=None)
+"""Where set, collects refusals, so that one cannot be lost in the traced code's own `except`."""
+
 
 def user_site() -> Site | None:
     """The innermost running line outside bibun and NumPy."""
@@ -31,8 +41,12 @@ def user_site() -> Site | None:
     return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
 
 
-def refuse(problem: str, remedy: str) -> NoReturn:
-    raise CompileError(f"{user_site()}: {problem} {remedy}")
+def refuse(problem: str, remedy: str, *, final: bool = False) -> NoReturn:
+    error = CompileError(f"{user_site()}: {problem} {remedy}")
+    error.final = final
+    if (collected := refusals.get()) is not None:
+        collected.append(error)
+    raise error
 
 
 class Trace:
@@ -45,6 +59,8 @@ class Trace:
         self.inputs: list[int] = []
         self.captured: list[Value] = []
         """Wrappers of lower levels that were used as operands. They are the tape's last inputs."""
+        self.sources: dict[int, Callable[[], np.ndarray | None]] = {}
+        """For those arguments whose contents Python may read, a function that gives them and sees to their guard."""
         self._captures: dict[int, tuple[Value, int]] = {}
 
     def argument(self, kind: ArrayType) -> "Traced":
@@ -66,6 +82,34 @@ class Trace:
             index = self.add(cast, [index], {"dtype": dtype})
         return index
 
+    def lift(self, value: Value) -> "Traced":
+        """The same value as one of this trace's own arrays."""
+        kind = type_of(value)
+        lifted = Traced(self, self.index_of(value), scalar=not kind.shape and not isinstance(value, np.ndarray))
+        lifted.weak = kind.weak
+        return lifted
+
+    def contents(self, index: int) -> np.ndarray | None:
+        """The value of a node, if it follows from constants and `sources` alone."""
+        needed = {index}
+        for each in range(index, -1, -1):
+            if each in needed:
+                needed.update(self.nodes[each].operands)
+        moved = {each: position for position, each in enumerate(sorted(needed))}
+        inputs = [each for each in moved if self.nodes[each].primitive is argument]
+        if not all(each in self.sources for each in inputs):
+            return None
+        arguments = [self.sources[each]() for each in inputs]
+        if any(each is None for each in arguments):
+            return None
+        nodes = [self.nodes[each] for each in moved]
+        nodes = [node._replace(operands=tuple(moved[each] for each in node.operands)) for node in nodes]
+        with recording(None):
+            (value,) = Tape(tuple(nodes), tuple(moved[each] for each in inputs), (moved[index],)).replay(arguments)
+        value = np.asarray(value)
+        value.flags.writeable = False  # A write into this copy would be lost.
+        return value
+
     def finish(self, outputs: Sequence[Value]) -> Tape:
         indices = tuple(self.index_of(value) for value in outputs)
         return Tape(tuple(self.nodes), (*self.inputs, *(index for _, index in self._captures.values())), indices)
@@ -77,6 +121,8 @@ class Trace:
         if key not in self._captures:
             self._captures[key] = (value, self.add(argument, (), {}, type_of(value)))
             self.captured.append(snapshot(value))
+            if isinstance(value, Traced):
+                self.sources[self._captures[key][1]] = functools.partial(value.trace.contents, value.index)
         return self._captures[key][1]
 
     def _constant(self, array: np.ndarray) -> int:
@@ -145,27 +191,65 @@ class Traced(Array):
     def repoint(self, value: "Traced") -> None:
         self.index = value.index
 
-    def release(self) -> NoReturn:
-        refuse(
+    @property
+    def data(self) -> Value:
+        """A loop's carry may be a Variable when the loop runs eagerly, so it offers a Variable's `data` here too."""
+        return elementwise.stop_gradient(self)
+
+    def detach(self) -> Value:
+        return elementwise.stop_gradient(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance` in the user's code, and only there, answer as it would without the compiler."""
+        if self.level > 0 or sys._getframe(1).f_code.co_filename.startswith(_LIBRARIES):
+            return type(self)
+        return np.ndarray if not self.scalar else type(self.dtype.type(0).item()) if self.weak else self.dtype.type
+
+    def refuse(self, problem: str, remedy: str) -> NoReturn:
+        refuse(problem, remedy)
+
+    def release(self) -> np.ndarray:
+        return self._contents(
             f"a traced {type_of(self)} has no value yet, so it cannot become a number or enter a plain array.",
-            "Use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, and np.zeros(n, like=x) for an array "
-            "to write into; return the value and convert it outside.",
+            "Leave out np.asarray, and use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, "
+            "np.zeros(n, like=x) for an array to write into, and np.asarray(table, like=index)[index] to index an "
+            "array made here; or return the value and convert it outside.",
         )
 
-    def __bool__(self) -> NoReturn:
-        refuse(
-            f"the truth of a traced {type_of(self)} is not known while tracing.",
-            "Use np.where or bb.cond for a branch, and bb.while_loop for a loop.",
+    def __bool__(self) -> bool:
+        return bool(
+            self._contents(
+                f"the truth of a traced {type_of(self)} is not known while tracing.",
+                "Use np.where or bb.cond for a branch, and bb.while_loop for a loop.",
+            )
         )
 
-    def __index__(self) -> NoReturn:
-        refuse(
-            f"a traced {type_of(self)} cannot be a Python integer, such as a size or a slice's bound.",
-            "Pass a Python int, or index with start + np.arange(length).",
-        )
+    def __index__(self) -> int:
+        problem = f"a traced {type_of(self)} cannot be a Python integer, such as a size or a slice's bound."
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(problem)
+        return int(self._contents(problem, "Pass a Python int, or index with start + np.arange(length)."))
 
-    def item(self) -> NoReturn:
-        self.release()
+    def __int__(self) -> int:
+        return int(self.release())
+
+    def __format__(self, spec: str) -> str:
+        problem = f"a traced {type_of(self)} has no value yet, so it cannot be written as text."
+        remedy = "Use bb.debug_print, or return the value and format it outside."
+        return format(self._contents(problem, remedy), spec) if spec else repr(self)
+
+    def item(self, *index: Any) -> Any:
+        return self.release().item(*index)
+
+    def tolist(self) -> Any:
+        return self.release().tolist()
+
+    def _contents(self, problem: str, remedy: str) -> np.ndarray:
+        contents = self.trace.contents(self.index) if self.trace.open else None
+        if contents is None:
+            refuse(problem, remedy)
+        return contents
 
     def __repr__(self) -> str:
         return f"Traced({type_of(self)})"
@@ -192,7 +276,8 @@ def tracing(*, under_variables: bool = False) -> Iterator[Trace]:
     with levels.new_level(under_variables=under_variables) as level:
         trace = Trace(level)
         try:
-            yield trace
+            with recording(trace):
+                yield trace
         finally:
             trace.open = False
 

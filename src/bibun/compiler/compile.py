@@ -1,0 +1,191 @@
+"""`bb.compile`: keeps the traces of a function, and makes another when none fits."""
+
+import collections
+import functools
+import sys
+import types
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bibun.compiler import stand_ins
+from bibun.compiler.cpu.executable import Executable
+from bibun.compiler.guards import Assumption
+from bibun.compiler.inputs import supplied_slots
+from bibun.compiler.program import MISS, Policy, Program
+from bibun.compiler.reach import Reach
+from bibun.compiler.slots import Slot
+from bibun.compiler.undoing import undone_on_error
+from bibun.ops import levels
+from bibun.ops.random import random
+from bibun.tape.tracing import CompileError, user_site
+
+_KEPT_TRACES = 128
+_CHANGES_BEFORE_WARNING = 8
+_REMEDIES = {
+    "value": "Keep a number that changes in a 0-d array (count = np.array(0), then count += 1), and use it as an array.",
+    "shape or dtype": "Pad the data to a few fixed sizes, and keep to one dtype.",
+    "contents": "Keep it in a NumPy array, and use that as an array: without float, int, if or np.asarray.",
+}
+_GENERAL_REMEDY = "Keep what changes in an array, and write into that."
+
+
+def compile(function: Callable[..., Any]) -> Any:
+    """Make each call of `function` one call of native code: its forward pass, backward pass and updates together.
+
+    The compiled function does what `function` does, or raises `CompileError` with the line and the remedy. It is traced
+    again when the shapes or dtypes of its arguments, or Python state that it can reach, have changed.
+    """
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(compile(function.__func__))
+    if not callable(function):
+        raise TypeError(f"compile takes a function, but got a {type(function).__name__}; pass f, not f(x).")
+    return function if isinstance(function, Compiled) else Compiled(function)
+
+
+class Compiled:
+    """A compiled function. `__wrapped__` is the original."""
+
+    # Calling an instance goes straight to the generated function in this slot, with no Python frame in between.
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_changes", "_constant", "_miss", "_programs", "_setups")
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._programs: tuple[Program, ...] = ()
+        self._changes: collections.Counter[str] = collections.Counter()
+        """How often each path has been the reason for a new trace."""
+        self._constant: set[str] = set()
+        """Paths of numbers that Python reads, so that they cannot be run-time inputs."""
+        self._setups = 0
+        dispatch = weakref.WeakMethod(self._dispatch)  # With no cycle, the native code goes when this object does.
+        self._miss = miss = lambda args, kwargs: dispatch()(args, kwargs)  # type: ignore[misc]
+        self.__call__: Callable[..., Any] = lambda *args, **kwargs: miss(args, kwargs)
+
+    @property
+    def executables(self) -> list[Executable]:
+        """The native code of the traces, the last used first."""
+        return [plan.executable for plan in dict.fromkeys(program.plan for program in self._programs)]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return types.MethodType(self, instance) if binds and not hasattr(self.__wrapped__, "__self__") else self
+
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by name, and any other as its original. Either is traced anew."""
+        found: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "<none>").split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (compile, (self.__wrapped__,))  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if levels.innermost():
+            return self.__wrapped__(*args, **kwargs)
+        # The first program has just declined, unless another thread has been tracing.
+        if (result := self._attempt(self._programs[1:], args, kwargs)) is not MISS:
+            return result
+        with stand_ins.lock:
+            if (result := self._attempt(self._programs, args, kwargs)) is not MISS:
+                return result
+            return self._trace_and_call(args, kwargs)
+
+    def _attempt(self, programs: tuple[Program, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for program in programs:
+            if (result := program.attempt(*args, **kwargs)) is not MISS:
+                self._prefer(program)
+                return result
+        return MISS
+
+    def _prefer(self, program: Program) -> None:
+        self._programs = (program, *[each for each in self._programs if each is not program][: _KEPT_TRACES - 1])
+        self.__call__ = program.call
+
+    def _trace_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            program = self._trace(args, kwargs)
+        except Exception as error:
+            if isinstance(error, CompileError) and error.final:
+                raise
+            reason = str(error)
+        else:
+            if program.is_setup:
+                return self.__wrapped__(*args, **kwargs)
+            if (result := program.attempt(*args, **kwargs)) is MISS:
+                raise CompileError(
+                    f"{user_site()}: state that {self!r} can reach changed while it was being traced. Change it only "
+                    "between calls, and give each thread its own."
+                )
+            return result
+        # The code that could not be traced may only have been making state on first use. If it can be traced after one
+        # eager call, that call stands; otherwise it is undone.
+        with undone_on_error(self._reach(args, kwargs)):
+            result = self.__wrapped__(*args, **kwargs)
+            self._trace(args, kwargs)
+            self._setups += 1
+            if self._setups == _CHANGES_BEFORE_WARNING:
+                _warn(f"{self!r} has had to run eagerly {self._setups} times, to set up its state. {reason}")
+        return result
+
+    def _reach(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reach:
+        name = getattr(self, "__name__", type(self.__wrapped__).__name__)
+        return Reach([args, kwargs, self.__wrapped__, random], ["args", "kwargs", name, "bb.random"])
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        reach = self._reach(args, kwargs)
+        needed, hoped = self._numbers(reach)
+        replaced = {path for path, count in self._changes.items() if count > 1}
+        try:
+            program = Program(reach, Policy(needed | hoped, replaced, constants=self._setups > 0))
+        except Exception:
+            if not hoped:
+                raise
+            program = Program(reach, Policy(needed, replaced, constants=self._setups > 0))
+            self._constant.update(slot.path for slot in hoped)
+        self._count_changes(program)
+        program.link([each.plan for each in self._programs], self._miss)
+        self._prefer(program)
+        return program
+
+    def _numbers(self, reach: Reach) -> tuple[dict[Slot, None], dict[Slot, None]]:
+        """The numbers that must be run-time inputs, and those that had better be if the code allows."""
+        direct = [slot for root in reach.roots[:2] for slot in reach.holders[id(root)].slots]
+        needed = dict.fromkeys(
+            slot for slot in direct if type(slot.value) is float or isinstance(slot.value, np.floating)
+        )
+        supplied, hoped = set(supplied_slots(reach)), {}
+        for slot in reach.slots():
+            if type(slot.value) is not float and not isinstance(slot.value, np.floating | np.integer | np.bool_):
+                continue
+            now = Assumption("value", slot.value)
+            earlier = [program.assumptions.get(slot.path, now) for program in self._programs]
+            changing = slot.path in self._changes or any(map(now.conflicts_with, earlier))
+            if slot not in needed and slot.path not in self._constant and (slot in supplied or changing):
+                hoped[slot] = None
+        return needed, hoped
+
+    def _count_changes(self, program: Program) -> None:
+        """Note how the new trace differs from the most similar earlier one, and warn of what keeps changing."""
+        now = program.assumptions
+        differences = [
+            [path for path, then in earlier.assumptions.items() if path in now and now[path].conflicts_with(then)]
+            for earlier in self._programs
+        ]
+        changed = min(differences, key=len, default=[])
+        self._changes.update(changed)
+        for path in [path for path in changed if self._changes[path] == _CHANGES_BEFORE_WARNING][:1]:
+            about = now[path].about
+            _warn(
+                f"{self!r} has been traced {self._changes[path] + 1} times, because the {about} of {path} keeps "
+                f"changing. {_REMEDIES.get(about, _GENERAL_REMEDY)}"
+            )
+
+
+def _warn(message: str) -> None:
+    site = user_site()
+    warnings.warn_explicit(message, RuntimeWarning, *(site or ("<unknown>", 0)))

@@ -1,0 +1,147 @@
+"""Stand-ins for what would happen only once, while tracing: random draws, printing, the clock, iterators."""
+
+import builtins
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.compiler.code import Author, author_of
+from bibun.tape.tracing import refuse
+
+
+class Reason(NamedTuple):
+    problem: str
+    remedy: str
+    may_be_setup: bool = False
+    """Code that makes its state on first use does this, and may run eagerly once."""
+
+
+RANDOM = Reason(
+    "draws from NumPy's or Python's generator, so the random numbers would be frozen: the same on every call.",
+    "Use bb.random, or draw them outside and pass them in.",
+    may_be_setup=True,
+)
+_PRINTS = Reason(
+    "would print only once, while tracing.", "Use bb.debug_print, or return the value and print it outside."
+)
+_ITERATES = Reason(
+    "is an iterator made outside the function, so it would advance only once, while tracing.",
+    "Call next() outside, and pass the item in.",
+)
+_ASKS = Reason("would run only once, while tracing.", "Call it outside, and pass in what it gives.", may_be_setup=True)
+
+_FUNCTIONS = {
+    "builtins": {"print": _PRINTS, "input": _ASKS, "open": _ASKS},
+    "time": dict.fromkeys(
+        [f"{clock}{unit}" for clock in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")],
+        _ASKS,
+    ),
+    "numpy": dict.fromkeys(["load", "loadtxt", "genfromtxt", "fromfile", "save", "savez", "savetxt"], _ASKS),
+    "numpy.random": dict.fromkeys(["seed", "sample", "ranf"], RANDOM),
+    "logging": dict.fromkeys(["debug", "info", "warning", "error", "log"], _PRINTS),
+    "os": {"urandom": RANDOM, "getenv": _ASKS},
+    "random": {},
+    "sys": {},
+}
+_CLASSES = {
+    "numpy.random": {"Generator": RANDOM, "RandomState": RANDOM, "BitGenerator": RANDOM},
+    "random": {"Random": RANDOM},
+    "logging": {"Logger": _PRINTS},
+    "io": {"IOBase": _PRINTS},
+}
+_SEEDABLE = {"numpy.random": ["default_rng", "RandomState"], "random": ["Random"]}
+BUILTINS = {name: getattr(builtins, name) for name in _FUNCTIONS["builtins"]}
+
+
+def is_forbidden(value: Any) -> bool:
+    """Whether `value`, or something in it if it is a module, must not be used while tracing."""
+    if type(value) is ModuleType:
+        return value.__name__ in _FUNCTIONS
+    return _reason(value) is not None or _is_seedable(value)
+
+
+def _reason(value: Any) -> Reason | None:
+    kind = type(value)
+    if kind is Forbidden:
+        return None
+    for module, name, reason in _entries(_FUNCTIONS):
+        if value is module.get(name):
+            return reason
+    if kind in (MethodType, BuiltinMethodType, MethodWrapperType):
+        return None if isinstance(value.__self__, ModuleType | None) else _reason(value.__self__)
+    for module, name, reason in _entries(_CLASSES):
+        if name in module and issubclass(kind, module[name]):
+            return reason
+    return _ITERATES if hasattr(kind, "__next__") and author_of(kind.__module__) is not Author.USER else None
+
+
+def _entries(table: dict[str, Any]) -> list[tuple[dict[str, Any], str, Reason]]:
+    """What has not been imported cannot be in use."""
+    modules = [(vars(sys.modules[module]), names) for module, names in table.items() if module in sys.modules]
+    return [(module, name, reason) for module, names in modules for name, reason in names.items()]
+
+
+def _is_seedable(value: Any) -> bool:
+    return any(
+        value is getattr(sys.modules.get(home), name, _SEEDABLE) for home in _SEEDABLE for name in _SEEDABLE[home]
+    )
+
+
+@contextmanager
+def watching_global_generators(
+    imports: Collection[str], names: Collection[str], complain: Callable[[str, str], Any]
+) -> Iterator[None]:
+    """Catch the draws that no stand-in can: those through a module imported inside the function, or through SciPy."""
+
+    def states() -> bytes:
+        return pickle.dumps((np.random.get_state(), random.getstate()))
+
+    # Other threads draw from these generators too, so look only where there is a reason to.
+    suspect = "rvs" if "rvs" in names else "random"
+    watched = suspect == "rvs" or any(name in ("numpy", "numpy.random", "random") for name in imports)
+    before = watched and states()
+    yield
+    if watched and states() != before:
+        complain(suspect, f"the function {RANDOM.problem} {RANDOM.remedy}")
+
+
+class Forbidden:
+    """Refuses to be used by the thread that traces. For any other thread it is the real thing."""
+
+    def __init__(self, real: Any, path: str) -> None:
+        vars(self).update(_real=real, _path=path, _thread=threading.get_ident(), _reason=_reason(real))
+
+    def _use(self, reason: Reason | None) -> Any:
+        if reason is not None and self._thread == threading.get_ident():
+            refuse(f"{self._path} {reason.problem}", reason.remedy, final=not reason.may_be_setup)
+        return self._real
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._use(self._reason), name)
+        if type(self._real) is ModuleType:
+            vars(self)[name] = value = Forbidden(value, f"{self._path}.{name}") if is_forbidden(value) else value
+        return value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        seeded = any(seed is not None for seed in (*args, *kwargs.values()))
+        return self._use(self._reason or (None if seeded else RANDOM))(*args, **kwargs)
+
+    def __iter__(self) -> Any:
+        return iter(self._use(self._reason))
+
+    def __next__(self) -> Any:
+        return next(self._use(self._reason))

@@ -1,0 +1,107 @@
+"""Lets `backward` pass through the results of a compiled call.
+
+The backward pass is traced straight after the forward one, on the same tape, which is then cut in two. The forward half
+also returns the values that the backward half reads, so the gradient is at the values that were used.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff.graph import Node, backpropagate
+from bibun.autodiff.variable import Variable
+from bibun.compiler.cpu.executable import Executable
+from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
+from bibun.ops.shaping import broadcast, reshape, transpose
+from bibun.tape.rewriting import prune
+from bibun.tape.tape import Node as Step
+from bibun.tape.tape import Tape, argument, constant, is_effectful
+from bibun.tape.tracing import Trace
+
+_FREE = (constant, broadcast, reshape, transpose)
+
+
+class Barrier(Primitive):
+    """Made the results whose backward pass is not available."""
+
+    name = "compiled"
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def pull(self, *_: Any) -> Sequence[Value]:
+        raise RuntimeError(f"backward() cannot pass through this result of a compiled function: {self.reason}")
+
+    def node(self, kind: ArrayType) -> Node:
+        """One node serves every call, so that a training step pays nothing for it."""
+        leaf = Node(None, {}, ())
+        node = Node(self, {}, [leaf], [leaf])
+        leaf.shape, leaf.dtype = node.shape, node.dtype = kind.shape, kind.dtype
+        return node
+
+
+class Backward(Primitive):
+    """Maps the gradients of `results` to those of `leaves`."""
+
+    name = "compiled"
+    multiple = True
+
+    def __init__(self, trace: Trace, results: Sequence[Variable], leaves: dict[Node, Variable]) -> None:
+        self.types, start = tuple(map(type_of, results)), len(trace.nodes)
+        seeds = [trace.argument(kind) for kind in self.types]
+        with np.errstate(all="ignore"):
+            walk = backpropagate([(each._node, seed) for each, seed in zip(results, seeds, strict=True)])  # type: ignore[misc]
+            found = [(leaves[node], trace.index_of(gradient)) for node, gradient in walk if node in leaves]
+        self.leaves = [leaf for leaf, _ in found]
+        self._leaf_types = [type_of(leaf) for leaf in self.leaves]
+        self._seeds, self._gradients = [seed.index for seed in seeds], [index for _, index in found]
+
+        steps = list(trace.nodes)
+        live = {*self._gradients, *(index for index in range(start, len(steps)) if is_effectful(steps[index]))}
+        self.saved: list[int] = []
+        """The nodes of the forward pass that the backward pass reads."""
+        for index, step in reversed(list(enumerate(steps))):
+            if index in live and (index >= start or step.primitive in _FREE):
+                live.update(step.operands)
+            elif index < start:
+                kind = step.type._replace(weak=False) if index in live else step.type
+                steps[index] = Step(argument, (), {}, kind)
+                self.saved += [index] * (index in live)
+        self._steps = steps
+        self._compiled: dict[tuple[bool, ...], tuple[Executable, list[bool]]] = {}
+
+    def attach(self, results: Sequence[Variable], parents: list[Node | None], saved: tuple[np.ndarray, ...]) -> None:
+        """Give the results of one call their creator."""
+        node = Node(self, {"saved": saved}, parents, self._leaf_types, self.types)
+        for index, result in enumerate(results):
+            result._own(Node(None, {"index": index}, [node]))
+
+    def pull(self, gradient: list[Value], wanted: Any, operands: Sequence[Value], result: Any, saved: tuple) -> list:
+        if any(isinstance(each, Wrapper) for each in (*gradient, *operands)):
+            raise RuntimeError(
+                "backward(create_graph=True) cannot pass through the result of a compiled function. Take the "
+                "derivative inside the compiled function, or use bb.grad, which differentiates its body."
+            )
+        given = tuple(each is not None for each in gradient)
+        if given not in self._compiled:
+            self._compiled[given] = self._compile(given)
+        executable, reached = self._compiled[given]
+        pulled = iter(executable([*saved, *(np.require(g, requirements="CA") for g in gradient if g is not None)]))
+        return [next(pulled) if flag else None for flag in reached]
+
+    def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:
+        """Leave out what follows only from unused results: it is zero, even where a slope is infinite."""
+        seeds = [index for index, flag in zip(self._seeds, given, strict=True) if flag]
+        used, unused, steps = set(seeds), set(self._seeds) - set(seeds), list(self._steps)
+        for index in range(self._seeds[0], len(steps)):
+            step = steps[index]
+            if not used.isdisjoint(step.operands):
+                used.add(index)
+            elif index in unused or not unused.isdisjoint(step.operands):
+                unused.add(index)
+                if not step.primitive.multiple and step.type.dtype.kind == "f":
+                    steps[index] = Step(constant, (), {"value": np.zeros(*step.type[:2])}, step.type)
+        reached = [index not in unused for index in self._gradients]
+        outputs = tuple(index for index in self._gradients if index not in unused)
+        return Executable(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached

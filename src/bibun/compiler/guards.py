@@ -1,0 +1,211 @@
+"""Writes the straight-line code that checks reachable state against a trace, and finds the trace's inputs.
+
+An object is either pinned, and checked by identity, or loose, and checked by its type and its slots so that another
+like it will do. Arguments are loose, and so is what the function rebinds or the caller keeps replacing.
+"""
+
+import collections
+import types
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.autodiff.variable import Parameter, Variable
+from bibun.compiler.inputs import Inputs
+from bibun.compiler.layouts import native_type
+from bibun.compiler.reach import Holder, is_scalar
+from bibun.compiler.slots import MISSING, Slot, builtin_base
+from bibun.compiler.source import Source
+from bibun.compiler.stand_ins import Scene, contents, differs, is_data, is_grad
+
+
+class Assumption(NamedTuple):
+    """Something that a trace took for granted, kept to explain why it had to be made again."""
+
+    about: str
+    value: Any
+
+    def conflicts_with(self, other: "Assumption") -> bool:
+        return self.about != other.about or differs(self.value, other.value)
+
+
+class Guards:
+    def __init__(
+        self, source: Source, scene: Scene, inputs: Inputs, rebound: Collection[Slot], replaced: Collection[str]
+    ) -> None:
+        """Use after the scene is restored. `replaced` holds the paths at which new objects keep appearing."""
+        self.source, self.scene, self.reach, self.inputs = source, scene, scene.reach, inputs
+        self.lines: list[str] = []
+        self.assumptions: dict[str, Assumption] = {}
+        self.pinned: dict[int, Any] = {}
+        self._rebound, self._replaced, self._written = rebound, replaced, inputs.written()
+        self._bound: set[int] = set()
+        self._loose: list[Any] = []
+        self._holders: collections.deque[Holder] = collections.deque()
+        self._undecided: collections.deque[tuple[Slot, str]] = collections.deque()
+
+        args, kwargs, *captured = self.reach.roots
+        # An object whose id is a key somewhere is known by its identity.
+        keys = [slot.key for slot in self.reach.slots() if type(slot.key) is int and slot.key in self.reach.holders]
+        for each in (*captured, *self.reach.anchors.values(), *(self.reach.holders[key].owner for key in keys)):
+            self._pin(each)
+        self._drain()
+        for name, value in (("args", args), ("kwargs", kwargs)):
+            self._check_arguments(name, value)
+        self._drain()
+        self._check_contents()
+        self._check_distinct()
+
+    def _miss_if(self, condition: str) -> None:
+        self.lines.append(f"if {condition}: break")
+
+    def _drain(self) -> None:
+        """Pinned objects go first, so that one that is also reached by a loose path stays pinned."""
+        while self._holders or self._undecided:
+            if self._holders:
+                self._check_holder(self._holders.popleft())
+            else:
+                self._check_loose(*self._undecided.popleft())
+
+    def _pin(self, value: Any) -> None:
+        if id(value) not in self._bound:
+            self._bound.add(id(value))
+            self.pinned[id(value)] = self.source.namespace[self.source.name(value)] = value
+            if id(value) in self.reach.holders:
+                self._holders.append(self.reach.holders[id(value)])
+
+    def _check_arguments(self, name: str, value: Any) -> None:
+        if not value:
+            self._miss_if(name)
+        else:
+            self.lines.append(f"{self.source.name(value)} = {name}")
+            self._bound.add(id(value))
+            self._holders.append(self.reach.holders[id(value)])
+
+    def _check_holder(self, holder: Holder) -> None:
+        owner, constant = holder.owner, self.source.constant
+        name, pinned = self.source.name(owner), id(owner) in self.pinned
+        if holder.items is not None and not (pinned and isinstance(owner, tuple | frozenset)):
+            self._check_container(holder, name, pinned)
+        if holder.names is not None and not isinstance(owner, types.FunctionType) and type(owner) is not dict:
+            # A new attribute may hide the class's, or change what hasattr says.
+            self._miss_if(f"len({name}.__dict__) != {len(holder.names)}")
+            self.assumptions[f"{holder.path}.__dict__"] = Assumption("length", len(holder.names))
+        if isinstance(owner, types.FunctionType) and not pinned:
+            self._miss_if(f"{name}.__globals__ is not {constant(owner.__globals__)}")
+        if isinstance(owner, Variable):
+            self._check_variable(holder, name, pinned)
+        for slot in holder.slots:
+            if slot.value is MISSING:
+                if not slot.fixed and slot not in self._rebound and type(owner) is not dict:
+                    self._miss_if(f"{constant(type(slot)(None, slot.key, ''))}.peek({name}) is not {constant(MISSING)}")
+            elif pinned and slot.fixed and slot not in self.inputs.numbers:
+                if not is_scalar(slot.value):
+                    self._settle(slot)
+            elif not is_grad(slot) and not is_data(slot):
+                self._check_slot(slot, slot.reading(name, constant), pinned)
+
+    def _settle(self, slot: Slot) -> None:
+        """Take the value of a slot that cannot change as it is."""
+        if id(slot.value) in self._bound and id(slot.value) not in self.pinned:
+            self._miss_if(f"{self.source.name(slot.value)} is not {self.source.constant(slot.value)}")
+        self._pin(slot.value)
+
+    def _check_container(self, holder: Holder, name: str, pinned: bool) -> None:
+        owner, constant = holder.owner, self.source.constant
+        base = builtin_base(owner)
+        length = base.__len__(owner)
+        self.assumptions[f"len({holder.path})"] = Assumption("length", length)
+        if holder.whole:
+            copy = base(base.items(owner) if isinstance(owner, dict) else base.__iter__(owner))
+            self._miss_if(f"{constant(base)}.__ne__({name}, {constant(copy)})")
+            self.assumptions[holder.path] = Assumption("contents", holder.items)
+        elif isinstance(owner, dict) and length > 1 and (not pinned or base is not dict):
+            self._miss_if(f"[*{constant(base)}.keys({name})] != {constant([*base.keys(owner)])}")
+        elif type(owner).__len__ is base.__len__:
+            self._miss_if(f"len({name}) != {length}" if length else name)
+        else:
+            self._miss_if(f"{constant(base)}.__len__({name}) != {length}")
+
+    def _check_variable(self, holder: Holder, name: str, pinned: bool) -> None:
+        variable = holder.owner
+        data, grad = (next(filter(test, holder.slots)) for test in (is_data, is_grad))
+        self._miss_if(f"{name}._node is {'not ' * (variable._node is None)}None")
+        self.assumptions[f"{holder.path}.requires_grad"] = Assumption("value", variable.requires_grad)
+        changed = id(data.value) in self._written or data in self._rebound or grad in self._rebound
+        if isinstance(variable, Parameter):
+            self._check_slot(data, f"{name}._data", pinned)
+        else:
+            if changed and variable._node is not None and not variable._node.parents:
+                self._miss_if(f"{name}._node.parents")
+            # A graph may share data that has not been exposed, so it must not be written or handed on.
+            exposes = id(data.value) in self._written or id(data.value) in self.inputs.exported
+            self._check_slot(data, f"{name}.data" if exposes else f"{name}._data", pinned)
+        if id(variable) in self.scene.read_grads:
+            self._check_slot(grad, f"{name}.{'_grad' if grad.value is None else 'grad'}", pinned=False)
+
+    def _check_slot(self, slot: Slot, expression: str, pinned: bool) -> None:
+        value, constant = slot.value, self.source.constant
+        if slot in self.inputs.numbers:
+            self.lines.append(f"{self.source.name(slot)} = {expression}")
+            if type(value) is not float:
+                self._miss_if(f"type({self.source.name(slot)}) is not {constant(type(value))}")
+        elif is_scalar(value):
+            self.assumptions[slot.path] = Assumption("value", value)
+            if value is None or type(value) is bool:
+                self._miss_if(f"{expression} is not {value}")
+            else:
+                known = constant(value)
+                self._miss_if(f"{expression} is not {known} and {constant(differs)}({expression}, {known})")
+        elif id(value) in self._bound:
+            self._miss_if(f"{expression} is not {self.source.name(value)}")
+        elif id(value) in self.reach.arrays and not slot.frozen:
+            self._bind_array(slot, expression)
+        elif self._can_be_loose(slot) and (not pinned or slot in self._rebound or slot.path in self._replaced):
+            self._undecided.append((slot, expression))
+        else:
+            self._pin(value)
+            self._miss_if(f"{expression} is not {self.source.name(value)}")
+            self.assumptions[slot.path] = Assumption("identity", id(value))
+
+    def _bind_array(self, slot: Slot, expression: str) -> None:
+        array, name = slot.value, self.source.name(slot.value)
+        self._bound.add(id(array))
+        self.lines.append(f"{name} = {expression}")
+        if self.inputs.is_touched(array):  # The native code checks it.
+            self.assumptions[slot.path] = Assumption("shape or dtype", str(native_type(array)))
+        elif not is_data(slot):
+            self._miss_if(f"not isinstance({name}, {self.source.constant(np.ndarray)})")
+
+    def _can_be_loose(self, slot: Slot) -> bool:
+        holder = self.reach.holders.get(id(slot.value))
+        return holder is not None and not holder.unique and not slot.frozen and slot not in self.reach.forbidden
+
+    def _check_loose(self, slot: Slot, expression: str) -> None:
+        value, name = slot.value, self.source.name(slot.value)
+        if id(value) in self._bound:
+            self._miss_if(f"{expression} is not {name}")
+            return
+        self._bound.add(id(value))
+        self._loose.append(value)
+        self._miss_if(f"type({name} := {expression}) is not {self.source.constant(type(value))}")
+        self.assumptions[slot.path] = Assumption("type", type(value).__name__)
+        self._holders.append(self.reach.holders[id(value)])
+
+    def _check_contents(self) -> None:
+        fixed = [(path, self.source.constant(data), data) for path, data in self.reach.frozen.values()]
+        read = [(self.inputs.path(array), self.source.name(array), array) for array in self.inputs.read.values()]
+        for path, name, data in fixed + read:
+            known = contents(data)
+            self._miss_if(f"{self.source.constant(contents)}({name}) != {self.source.constant(known)}")
+            self.assumptions[path] = Assumption("contents", known)
+
+    def _check_distinct(self) -> None:
+        """Objects that were apart must stay apart if one of their kind is changed."""
+        kinds = {type(slot.owner) for slot in self._rebound}
+        loose = [self.source.name(each) for each in self._loose if type(each) in kinds]
+        others = frozenset(key for key, each in self.pinned.items() if type(each) in kinds)
+        if len(loose) > 1 or (loose and others):
+            ids = ", ".join(f"id({name})" for name in loose)
+            self._miss_if(f"len({{{ids}}} - {self.source.constant(others)}) != {len(loose)}")
