@@ -12,11 +12,11 @@ def rng():
 
 @pytest.fixture(params=["eager", "compiled"])
 def run(request):
-    """Calls a function eagerly, or compiled and twice, as a first call may itself be eager."""
+    """Calls a function eagerly, or compiled and three times, as the first calls may themselves be eager."""
 
     def compiled(function, *args):
         function = bb.compile(function)
-        function(*args)
+        function(*args), function(*args)
         return function(*args)
 
     return compiled if request.param == "compiled" else lambda function, *args: function(*args)

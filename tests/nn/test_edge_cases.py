@@ -186,16 +186,30 @@ def test_an_empty_batch(run, layer, shape, expected):
     assert (y.shape, gradient.shape) == (expected, shape)
 
 
-@pytest.mark.parametrize(
+with_settings = pytest.mark.parametrize(
     "function",
     [
+        lambda x, number: F.huber_loss(F.pad(x, (1, 0), value=number), np.zeros((2, 3), int), delta=number + 0.1),
         lambda x, number: F.scaled_dot_product_attention(x, x, x, scale=number, dropout_p=number),
-        lambda x, number: F.softplus(F.elu(F.leaky_relu(x, number), number), number),
+        lambda x, number: F.softplus(F.elu(F.leaky_relu(x, number), number), number + 1),
         lambda x, number: F.rms_norm(F.layer_norm(x, np.array([2]), eps=number), 2, eps=number),
         lambda x, number: F.batch_norm(x, None, None, training=True, eps=number),
         lambda x, number: F.smooth_l1_loss(x, -x, beta=number),
         lambda x, number: F.cross_entropy(x, [0, 1], label_smoothing=number),
     ],
 )
+
+
+@with_settings
 def test_a_numpy_number_as_a_setting_keeps_float32(run, function):
     assert run(lambda x: function(x, 1 / np.sqrt(2)), np.eye(2, dtype=np.float32)).dtype == np.float32
+
+
+@with_settings
+def test_a_setting_may_be_an_argument_of_a_compiled_function(function):
+    compiled, x = bb.compile(function), np.eye(2, dtype=np.float32)
+    for number in (0.1, 0.2, 0.3, 0.0, 0.5):
+        bb.seed(0)
+        expected = function(x, number)
+        bb.seed(0)
+        np.testing.assert_allclose(compiled(x, number), expected, rtol=1e-5, atol=1e-6, strict=True)

@@ -117,7 +117,7 @@ def compare(case, dtype, compiled, rng):
             slope.backward()
 
         run = bb.compile(curvature) if compiled else curvature
-        for _ in range(1 + compiled):
+        for _ in range(1 + 2 * compiled):
             run(our_inputs, our_options)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             squares = [y * y for y in _flat(theirs(*their_inputs, **their_options))]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from bibun.nn.checks import expect_choice, floats, setting
+from bibun.nn.checks import expect_choice, setting
 from bibun.nn.module import Module
 from bibun.ops import elementwise
-from bibun.ops.array import write
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.extrema import reduce_max
-from bibun.ops.operands import array_operand
+from bibun.ops.functions.ufuncs import write
+from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import as_dtype, reduce_sum
 
@@ -24,27 +24,27 @@ def relu(input: Any, inplace: bool = False) -> Value:
 
 
 def sigmoid(input: Any) -> Value:
-    return elementwise.sigmoid(floats(input))
+    return elementwise.sigmoid(float_operand(input))
 
 
 def tanh(input: Any) -> Value:
-    return elementwise.tanh(floats(input))
+    return elementwise.tanh(float_operand(input))
 
 
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Value:
-    x = floats(input)
+    x = float_operand(input)
     return deliver(where(x > 0, x, x * setting(negative_slope, x)), input, inplace)
 
 
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Value:
-    x = floats(input)
+    x = float_operand(input)
     positive = x > 0
     return deliver(where(positive, x, setting(alpha, x) * np.expm1(where(positive, 0, x))), input, inplace)
 
 
 def gelu(input: Any, approximate: str = "none") -> Value:
     """`x` times the normal distribution function of `x`, or with `approximate="tanh"` the form that GPT-2 uses."""
-    x = floats(input)
+    x = float_operand(input)
     if expect_choice("GELU", "approximate", approximate, _GELU_FORMS) == "tanh":
         # 1 + tanh(z) is 2 sigmoid(2z), which does not cancel where z is negative.
         scale = 2 * math.sqrt(2 / math.pi)
@@ -55,25 +55,25 @@ def gelu(input: Any, approximate: str = "none") -> Value:
 
 
 def silu(input: Any, inplace: bool = False) -> Value:
-    x = floats(input)
+    x = float_operand(input)
     return deliver(x * elementwise.sigmoid(x), input, inplace)
 
 
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above the threshold."""
-    x = floats(input)
+    x = float_operand(input)
     beta = setting(beta, x)
     scaled = x * beta
     return where(scaled > threshold, x, np.logaddexp(scaled, 0) / beta)
 
 
 def logsigmoid(input: Any) -> Value:
-    return -np.logaddexp(-floats(input), 0)
+    return -np.logaddexp(-float_operand(input), 0)
 
 
 def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
     """Probabilities along an axis, given as PyTorch's `dim` or NumPy's `axis`."""
-    x = floats(input)
+    x = float_operand(input)
     along = _axis("Softmax", x, dim, axis)
     powers = np.exp(below_peak(x, along))
     # One division a row, here and in the backward pass, rather than one an element.
@@ -81,7 +81,7 @@ def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> V
 
 
 def log_softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
-    x = floats(input)
+    x = float_operand(input)
     along = _axis("LogSoftmax", x, dim, axis)
     shifted = below_peak(x, along)
     return shifted - np.log(reduce_sum(np.exp(shifted), axes=(along,), keepdims=True))

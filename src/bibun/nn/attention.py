@@ -10,15 +10,7 @@ import numpy as np
 
 from bibun.nn import init
 from bibun.nn.activations import softmax
-from bibun.nn.checks import (
-    expect_broadcast,
-    expect_count,
-    expect_fraction,
-    expect_multiple,
-    expect_shape,
-    floats,
-    setting,
-)
+from bibun.nn.checks import expect_broadcast, expect_count, expect_fraction, expect_multiple, expect_shape, setting
 from bibun.nn.dense import Linear, linear, new_parameter
 from bibun.nn.dropping import dropout
 from bibun.nn.module import Module
@@ -26,7 +18,7 @@ from bibun.nn.sliding import with_margins
 from bibun.ops.contraction import contract
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.extrema import reduce_max
-from bibun.ops.operands import array_operand
+from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import as_dtype, as_shape, reduce_sum, spread_to
 from bibun.ops.windows import Region, Walk, window
@@ -50,7 +42,7 @@ def scaled_dot_product_attention(
     """
     name = "scaled_dot_product_attention"
     heads = ["heads"] * enable_gqa
-    q = expect_shape(name, "a query", floats(query), (..., *heads, "queries", "features"))
+    q = expect_shape(name, "a query", float_operand(query), (..., *heads, "queries", "features"))
     k = expect_shape(name, "a key", key, (..., *heads, "keys", q.shape[-1]))
     v = expect_shape(name, "a value", value, (..., *heads, k.shape[-2], "features"))
     if enable_gqa:

@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from bibun.ops.elementwise import stop_gradient
-from bibun.ops.gathering import INDEX, check_index
-from bibun.ops.operands import array_operand
+from bibun.ops.gathering import require
+from bibun.ops.operands import array_operand, without_derivatives
 from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.shaping import as_dtype
 
@@ -46,7 +45,10 @@ def expect_choice(layer: str, what: str, value: Any, choices: Collection[Any]) -
 
 
 def expect_fraction(layer: str, what: str, value: Any) -> Any:
-    if not isinstance(value, Wrapper) and not 0 <= value <= 1:
+    within = (value >= 0) & (value <= 1)
+    if isinstance(within, Wrapper):
+        require(within, f"{layer} expects {what} between 0 and 1.")
+    elif not within:
         raise ValueError(f"{layer} expects {what} between 0 and 1, but got {value}.")
     return value
 
@@ -82,18 +84,17 @@ def integers(layer: str, what: str, x: Any) -> Value:
     x = array_operand(x)
     if x.dtype.kind not in "iu":
         raise TypeError(f"{layer} expects {what} to be integers, but got {x.dtype}; convert them with astype(int).")
-    return stop_gradient(x) if isinstance(x, Wrapper) else x
-
-
-def floats(x: Any) -> Value:
-    """An operand with a float dtype. Integers become float64, as in NumPy's own functions."""
-    x = array_operand(x)
-    return x if x.dtype.kind == "f" else as_dtype(x, np.dtype(float))
+    return without_derivatives(x)
 
 
 def setting(value: Any, x: Value) -> Value:
     """A number such as a scale, which leaves the dtype of `x` alone even if it came from `np.sqrt`."""
     return value if type(value) in (float, int) else as_dtype(array_operand(value), x.dtype)
+
+
+def is_off(value: Any) -> bool:
+    """Whether a setting is known to be zero. One that a compiled function takes as an argument is not known yet."""
+    return not isinstance(value, Wrapper) and value == 0
 
 
 def float_dtype(dtype: Any) -> np.dtype:
@@ -102,14 +103,6 @@ def float_dtype(dtype: Any) -> np.dtype:
     if dtype.kind != "f":
         raise TypeError(f"parameters need a float dtype, such as np.float32 or np.float64, but got {dtype}.")
     return dtype
-
-
-def forbid(wrong: Value, message: str) -> None:
-    """Raise if any element is true. Compiled code has one run-time check, so there it is an `IndexError`."""
-    if isinstance(wrong, Wrapper):
-        check_index(as_dtype(wrong, INDEX), size=1, wrap=False, message=message)
-    elif wrong.any():
-        raise ValueError(message)
 
 
 def _fits(shape: Shape, pattern: Pattern) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.nn import init
-from bibun.nn.checks import Size, expect_choice, expect_count, expect_multiple, expect_shape, per_axis
+from bibun.nn.checks import Size, expect_choice, expect_count, expect_multiple, expect_shape, is_off, per_axis
 from bibun.nn.dense import new_parameter
 from bibun.nn.module import Module
 from bibun.nn.sliding import Margins, Sliding, expect_grid, with_margins
@@ -71,13 +71,14 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     x = array_operand(input)
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ValueError(f"pad expects two amounts for each of up to {x.ndim} axes, but got {tuple(pad)}.")
-    if expect_choice("pad", "a mode", mode, ("constant", *_NUMPY_MODES)) != "constant" and value:
+    fill = 0 if value is None else value
+    if expect_choice("pad", "a mode", mode, ("constant", *_NUMPY_MODES)) != "constant" and not is_off(fill):
         raise ValueError(f"pad takes a value only in mode 'constant', but the mode is {mode!r}.")
     amounts = list(zip(pad[-2::-2], pad[::-2], strict=True))
     if any(n + sum(pair) < 0 for n, pair in zip(x.shape[::-1], amounts[::-1], strict=False)):
         raise ValueError(f"pad cannot crop input of shape {x.shape} by {tuple(pad)}.")
     margins = [(max(before, 0), max(after, 0)) for before, after in amounts]
-    y = with_margins(x, margins, value or 0) if mode == "constant" else _extend("pad", x, margins, mode)
+    y = with_margins(x, margins, fill) if mode == "constant" else _extend("pad", x, margins, mode)
     if min(pad, default=0) < 0:
         y = y[(..., *(slice(max(-before, 0), after if after < 0 else None) for before, after in amounts))]
     return y.copy() if y is x or min(pad) < 0 else y

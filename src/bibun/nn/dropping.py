@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from bibun.nn.activations import deliver
-from bibun.nn.checks import expect_fraction, expect_shape, floats
+from bibun.nn.checks import expect_fraction, expect_shape, is_off
 from bibun.nn.module import Module
+from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.random import random
 from bibun.ops.shaping import as_dtype
@@ -25,9 +26,9 @@ def dropout2d(input: Any, p: float = 0.5, training: bool = True, inplace: bool =
 
 def _drop(layer: str, input: Any, shape: Shape, p: Any, training: bool, inplace: bool) -> Value:
     expect_fraction(layer, "a probability", p)
-    if not training or (isinstance(p, int | float) and p == 0):
+    if not training or is_off(p):
         return input
-    x = floats(input)
+    x = float_operand(input)
     kept = as_dtype(random.random(shape, np.float32) >= p, x.dtype)
     return deliver(x * (kept * as_dtype(1 / (1 - p + (p == 1)), x.dtype)), input, inplace)
 

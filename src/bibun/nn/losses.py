@@ -5,20 +5,11 @@ from typing import Any
 import numpy as np
 
 from bibun.nn.activations import below_peak, log_softmax
-from bibun.nn.checks import (
-    expect_broadcast,
-    expect_choice,
-    expect_fraction,
-    expect_shape,
-    floats,
-    forbid,
-    integers,
-    setting,
-)
+from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, integers, is_off, setting
 from bibun.nn.module import Module
 from bibun.ops.elementwise import where
-from bibun.ops.gathering import check_index, gather
-from bibun.ops.operands import array_operand
+from bibun.ops.gathering import check_index, gather, require
+from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import as_dtype, as_shape, reduce_sum
 
@@ -38,20 +29,16 @@ def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
 
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Value:
     """Half the squared error up to `delta`, and linear beyond it."""
-    if isinstance(delta, int | float) and not delta > 0:
-        raise ValueError(f"huber_loss expects a positive delta, but got {delta}.")
+    require(delta > 0, "huber_loss expects a positive delta.")
     x, y = _pair("huber_loss", input, target)
-    error = x - y
-    size, delta = abs(error), setting(delta, error)
-    return _reduce("huber_loss", where(size < delta, 0.5 * np.square(error), delta * (size - 0.5 * delta)), reduction)
+    return _reduce("huber_loss", _rounded_size(x - y, delta) * setting(delta, x), reduction)
 
 
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Value:
     """The Huber loss divided by its threshold, `beta`."""
-    if beta < 0:
-        raise ValueError(f"smooth_l1_loss expects a beta of 0 or more, but got {beta}.")
+    require(beta >= 0, "smooth_l1_loss expects a beta of 0 or more.")
     x, y = _pair("smooth_l1_loss", input, target)
-    return huber_loss(x, y, reduction, beta) / setting(beta, x) if beta else l1_loss(x, y, reduction=reduction)
+    return _reduce("smooth_l1_loss", _rounded_size(x - y, beta), reduction)
 
 
 def cross_entropy(
@@ -72,7 +59,7 @@ def cross_entropy(
     if target.shape == x.shape and target.dtype.kind == "f":
         if ignore_index >= 0:
             raise ValueError(f"{name} cannot use ignore_index with class probabilities; give integer labels.")
-        if smoothing:
+        if not is_off(smoothing):
             target = target * (1 - smoothing) + smoothing / x.shape[axis]
         return _reduce(name, -_sum_classes(log_softmax(x, axis) * target, weight, axis), reduction)
 
@@ -83,7 +70,7 @@ def cross_entropy(
     weights = None if weight is None else gather(weight, labels)
     if weights is not None:
         losses = losses * weights
-    if smoothing:
+    if not is_off(smoothing):
         spread = _sum_classes(np.expand_dims(log_total, axis) - shifted, weight, axis)
         losses = losses * (1 - smoothing) + spread * (smoothing / x.shape[axis])
     return _reduce_labelled(name, losses, counted, weights, reduction)
@@ -105,8 +92,8 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reducti
     """The loss of probabilities. As in PyTorch, each logarithm stops at -100."""
     name = "binary_cross_entropy"
     x, y = _pair(name, input, target)
-    forbid(
-        (x < 0) | (x > 1) | (y < 0) | (y > 1),
+    require(
+        (x >= 0) & (x <= 1) & (y >= 0) & (y <= 1),
         f"{name} expects input and target between 0 and 1; for logits use binary_cross_entropy_with_logits.",
     )
     log_yes = where(x == 0, _LOG_FLOOR, np.maximum(np.log(where(x == 0, 1, x)), _LOG_FLOOR))
@@ -136,12 +123,18 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
 
 
 def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
-    x, y = floats(input), array_operand(target)
+    x, y = float_operand(input), array_operand(target)
     if x.shape != y.shape:
         raise ValueError(
             f"{name} got input of shape {x.shape} and a target of shape {y.shape}; reshape one to match the other."
         )
     return x, y if y.dtype.kind == "f" else as_dtype(y, x.dtype)
+
+
+def _rounded_size(error: Value, radius: Any) -> Value:
+    """The absolute error, with a parabola in place of its corner."""
+    size, radius = abs(error), setting(radius, error)
+    return where(size < radius, np.square(error) * (0.5 / (radius + (radius == 0))), size - 0.5 * radius)
 
 
 def _reduce(name: str, losses: Value, reduction: str) -> Value:
@@ -159,7 +152,7 @@ def _weighted(name: str, what: str, losses: Value, weight: Any) -> Value:
 
 def _scores(name: str, input: Any) -> tuple[Value, int]:
     """The scores, and the axis of their classes."""
-    x = floats(input)
+    x = float_operand(input)
     if not x.shape:
         expect_shape(name, "input", x, ("classes",), ("batch", "classes"))
     return x, min(x.ndim - 1, 1)

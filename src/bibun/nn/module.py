@@ -11,6 +11,7 @@ import numpy as np
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.nn.checks import float_dtype
 from bibun.ops.operands import array_operand, real_array
+from bibun.ops.primitive import Wrapper
 
 _COLLECTIONS = (list, tuple, dict, deque)
 
@@ -234,7 +235,8 @@ class Module:
         names = self._saved_buffers + self._unsaved_buffers
         for name, value in list(vars(self).items()):
             if name in names and value is not None:
-                if np.isscalar(value):  # `self.count = self.count + 1` leaves a scalar, which cannot be loaded into.
+                # `self.count = self.count + 1` leaves a scalar, which cannot be loaded into.
+                if not isinstance(value, Wrapper) and np.isscalar(value):
                     setattr(self, name, np.array(value))
                 yield name, getattr(self, name)
 

@@ -6,20 +6,11 @@ from typing import Any
 import numpy as np
 
 from bibun.nn import init
-from bibun.nn.checks import (
-    Pattern,
-    Size,
-    as_tuple,
-    expect_count,
-    expect_multiple,
-    expect_shape,
-    float_dtype,
-    floats,
-    setting,
-)
+from bibun.nn.checks import Pattern, Size, as_tuple, expect_count, expect_multiple, expect_shape, float_dtype, setting
 from bibun.nn.dense import new_parameter
 from bibun.nn.module import Module
 from bibun.ops.elementwise import stop_gradient
+from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.shaping import as_shape, reduce_sum
 
@@ -112,7 +103,7 @@ def _track(running: Any, statistic: Value, momentum: Any) -> None:
 
 
 def _with_channels(layer: str, input: Any, channels: int | str = "channels") -> Value:
-    x = floats(input)
+    x = float_operand(input)
     return expect_shape(layer, "input", x, ("batch", channels, *x.shape[2:]))
 
 
@@ -132,7 +123,7 @@ def _normalized_shape(layer: str, sizes: Size) -> Shape:
 
 def _last_axes(layer: str, input: Any, sizes: Size, weight: Any, bias: Any) -> tuple[Value, Shape, Value, Value]:
     shape = _normalized_shape(layer, sizes)
-    x = expect_shape(layer, "input", floats(input), (..., *shape))
+    x = expect_shape(layer, "input", float_operand(input), (..., *shape))
     weight = None if weight is None else expect_shape(layer, "a weight", weight, shape)
     bias = None if bias is None else expect_shape(layer, "a bias", bias, shape)
     return x, tuple(range(x.ndim - len(shape), x.ndim)), weight, bias

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from bibun.nn.checks import Size, as_tuple, expect_count, floats, per_axis
+from bibun.nn.checks import Size, as_tuple, expect_count, per_axis
 from bibun.nn.module import Module
 from bibun.nn.sliding import Margins, Sliding, expect_grid, with_margins
 from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.extrema import reduce_max
 from bibun.ops.gathering import gather
+from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.shaping import Reduction, reduce_sum, reshape
 from bibun.ops.windows import Region, window
@@ -118,7 +119,7 @@ def _average_pool(
     axes: int, input: Any, kernel: Size, stride: Size | None, padding: Size, ceil: bool, count_pad: bool, divisor: Any
 ) -> Value:
     layer = f"AvgPool{axes}d"
-    x = floats(expect_grid(layer, input, axes))
+    x = float_operand(expect_grid(layer, input, axes))
     sliding, margins = _layout(layer, axes, x.shape, kernel, stride, padding, 1, ceil)
     sums = _pool(reduce_sum, with_margins(x, margins), sliding)
     if divisor is not None:
@@ -134,7 +135,7 @@ def _average_pool(
 
 def _adaptive_pool(axes: int, input: Any, output_size: OutputSize) -> Value:
     layer = f"AdaptiveAvgPool{axes}d"
-    x = floats(expect_grid(layer, input, axes))
+    x = float_operand(expect_grid(layer, input, axes))
     Sliding(*[(1,) * axes] * 3).expect_room(layer, x.shape, [(0, 0)] * axes)
     lengths = x.shape[-axes:]
     given = as_tuple(output_size)

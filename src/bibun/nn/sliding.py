@@ -7,6 +7,7 @@ import numpy as np
 
 from bibun.nn.checks import expect_shape
 from bibun.ops.primitive import Shape, Value
+from bibun.ops.shaping import as_dtype
 from bibun.ops.windows import Region, Walk, place
 
 _AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
@@ -61,6 +62,6 @@ def with_margins(x: Value, margins: Margins, fill: Any = 0) -> Value:
     if not any(map(any, margins)):
         return x
     margins = [(0, 0)] * (x.ndim - len(margins)) + list(margins)
-    base = np.broadcast_to(np.array(fill, x.dtype), [n + sum(each) for n, each in zip(x.shape, margins, strict=True)])
+    base = np.broadcast_to(as_dtype(fill, x.dtype), [n + sum(each) for n, each in zip(x.shape, margins, strict=True)])
     walks = tuple(Walk(axis, 1, n) for axis, n in enumerate(x.shape))
     return place(base, x, region=Region(tuple(before for before, _ in margins), walks), add=False)
