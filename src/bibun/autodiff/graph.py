@@ -115,8 +115,8 @@ def backpropagate(
 
         operands, result = (node.operands, node.result) if attach is None else attach(node)
         wanted = tuple(map(bool, parents))
-        if behind_selection and isinstance(primitive, Elementwise):
-            pulled: Sequence[Value] = primitive.pull(gradient, wanted, operands, result, guarded=True)
+        if behind_selection and (isinstance(primitive, Elementwise) or hasattr(primitive, "guardable")):
+            pulled: Sequence[Value] = primitive.pull(gradient, wanted, operands, result, guarded=True, **node.params)
         else:
             pulled = primitive.pull(gradient, wanted, operands, result, **node.params)
         parts = zip(parents, pulled)  # noqa: B905 - any keyword takes this hot call off its fast path.

@@ -50,10 +50,15 @@ class Variable(Storage):
         self._origin = self._views = self._grad = self._node = None
         self._computed = self._spent = self._exposed = False
         self._name, self.level = name, 0
-        self.data = data
+        # Inside a transform it stands above it, so that `backward` can run there. A Parameter outlives the transform.
+        innermost = levels.innermost()
+        inside = innermost in nesting.running and not isinstance(self, Parameter)
+        if inside and isinstance(data, Variable) and data.level < innermost and data.requires_grad:
+            self._data, self.level = data.snapshot(), innermost + 1
+        else:
+            self.data = data
         self.requires_grad = self.dtype.kind == "f" if requires_grad is None else requires_grad
-        # Above the running transform, so that `backward` can run there. A Parameter outlives the transform.
-        if self._node and (innermost := levels.innermost()) in nesting.running and not isinstance(self, Parameter):
+        if inside and self.requires_grad:
             self.level = innermost + 1
 
     @classmethod

@@ -1,7 +1,8 @@
 """A program as a flat list of nodes, each of which refers to earlier ones by index."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from bibun.ops.primitive import ArrayType, Primitive, Value, snapshot
@@ -55,26 +56,42 @@ class Tape:
     def output_types(self) -> list[ArrayType]:
         return [self.nodes[index].type for index in self.outputs]
 
+    @cached_property
+    def _last_uses(self) -> dict[int, list[int]]:
+        """For a node, the nodes whose values nothing needs after it."""
+        last = {operand: index for index, node in enumerate(self.nodes) for operand in node.operands}
+        uses: dict[int, list[int]] = {}
+        for operand in last.keys() - self.outputs:
+            uses.setdefault(last[operand], []).append(operand)
+        return uses
+
     def replay(self, arguments: Sequence[Value]) -> list[Value]:
         """Apply the nodes in turn. The arguments may be wrappers, which is how a tape is differentiated or inlined."""
         values: dict[int, Value] = dict(zip(self.inputs, arguments, strict=True))
+        last_uses = self._last_uses
         for index, (primitive, operands, params, _, _) in enumerate(self.nodes):
             if primitive is constant:
                 values[index] = params["value"]
             elif primitive is pick:
                 values[index] = values[operands[0]][params["index"]]
             elif primitive is not argument:
-                values[index] = primitive(*(values[operand] for operand in operands), **params)
+                values[index] = primitive(*[values[operand] for operand in operands], **params)
+            for finished in last_uses.get(index, ()):
+                del values[finished]
         return [snapshot(values[index]) for index in self.outputs]
 
-    def __str__(self) -> str:
+    def listing(self, names: Mapping[int, str]) -> str:
+        """A numbered line for each node, with its type. `names` are those of some arguments, by index."""
         lines = []
         for index, node in enumerate(self.nodes):
             kind = ", ".join(map(str, node.type if node.primitive.multiple else [node.type]))
-            shown = [f"%{operand}" for operand in node.operands]
+            shown = [names[index]] if index in names else [f"%{operand}" for operand in node.operands]
             shown += [f"{name}={_brief(value)}" for name, value in node.params.items()]
             lines.append(f"%{index}: {kind} = {node.primitive}({', '.join(shown)})")
         return "\n".join([*lines, "return " + ", ".join(f"%{index}" for index in self.outputs)])
+
+    def __str__(self) -> str:
+        return self.listing({})
 
 
 def _brief(value: Any) -> str:

@@ -1,0 +1,107 @@
+"""Users' code that runs only on real arrays, as a primitive that a tape or a batch calls back."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bibun.autodiff.batched import Batched
+from bibun.ops.operands import real_array, without_derivatives
+from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
+
+
+class Callback(Primitive):
+    """Calls `function`, from arrays to a sequence of arrays, whose `types` are known beforehand."""
+
+    multiple = True
+    effectful = True  # Nothing is known of what the function does.
+
+    def __init__(self, name: str, function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]) -> None:
+        self.name, self.function, self.types = f"call {name}", function, tuple(types)
+        self.what = name
+
+    def evaluate(self, *operands: Value) -> tuple[Value, ...]:
+        results = [real_array(y).copy() for y in self.function(*map(read_only, operands))]
+        if (found := tuple(map(type_of, results))) != self.types:
+            raise ValueError(
+                f"{self.what} returned {_listed(found)}, where it returned {_listed(self.types)} before. Under "
+                "compile, vmap or a loop, the shapes and dtypes of its results may depend only on those of its inputs."
+            )
+        return tuple(results)
+
+    def infer(self, *types: ArrayType) -> tuple[ArrayType, ...]:
+        return self.types
+
+    def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
+        size = next(compress(operands, batched)).shape[0]
+        types = [ArrayType((size, *each.shape), each.dtype) for each in self.types]
+
+        def one_by_one(*arrays: np.ndarray) -> list[np.ndarray]:
+            stacks = [np.empty(each.shape, each.dtype) for each in types]
+            for row in range(size):
+                results = self.evaluate(*(x[row] if flag else x for flag, x in zip(batched, arrays, strict=True)))
+                for stack, y in zip(stacks, results, strict=True):
+                    stack[row] = y
+            return stacks
+
+        return Callback(self.what, one_by_one, types)(*operands)
+
+    def push(self, *arguments: Any) -> NoReturn:
+        raise TypeError(
+            f"this derivative needs {self.what} to be differentiated, but it runs only on plain arrays. "
+            "Write it with NumPy functions that bibun supports, or with other bb.Functions."
+        )
+
+    pull = push
+
+
+def call_anywhere(name: str, function: Callable[..., Sequence[Value]], operands: Sequence[Value]) -> Sequence[Value]:
+    """Call `function` on the operands as they are or, if it cannot take them, through a `Callback`."""
+    try:
+        return function(*operands)
+    except Exception:
+        # Code that expects ndarrays fails in any number of ways. A real fault will show again on real arrays.
+        if not any(isinstance(x, Wrapper) for x in operands):
+            raise
+    types = [type_of(real_array(y)) for y in try_out(name, function, operands)]
+    return Callback(name, function, types)(*operands)
+
+
+def try_out(name: str, function: Callable[..., Any], operands: Sequence[Value]) -> Any:
+    """Call `function` on real arrays like the operands, to learn the types of its results."""
+    try:
+        with np.errstate(all="ignore"):
+            return function(*(read_only(_example(without_derivatives(x))) for x in operands))
+    except Exception as error:
+        error.add_note(
+            f"{name} cannot be traced or batched, so bibun called it on read-only example arrays of types "
+            f"{_listed(map(type_of, operands))}, to learn the shapes of its results."
+        )
+        raise
+
+
+def read_only(x: Value) -> np.ndarray:
+    """A write into a callback's operand would be lost or land in a compiled step's own memory, so it must raise."""
+    view = np.asarray(x).view()
+    view.flags.writeable = False
+    return view
+
+
+def _example(x: Value) -> np.ndarray:
+    """The real values, where there are any; otherwise values in the domain of most functions."""
+    if isinstance(x, Batched) and x.value.shape[0]:
+        return _example(x.value)[0]
+    if not isinstance(x, Wrapper):
+        return x
+    if x.dtype.kind != "f":
+        return np.zeros(x.shape, x.dtype)
+    # They rise, as a grid would; and a square matrix is symmetric and positive definite.
+    values = np.linspace(0.25, 0.75, type_of(x).size).reshape(x.shape)
+    if len(x.shape) >= 2 and x.shape[-1] == x.shape[-2]:
+        values = (values + values.swapaxes(-1, -2)) / (8 * x.shape[-1]) + 0.5 * np.eye(x.shape[-1])
+    return values.astype(x.dtype)
+
+
+def _listed(types: Any) -> str:
+    return f"({', '.join(map(str, types))})"

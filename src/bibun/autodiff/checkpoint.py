@@ -1,0 +1,35 @@
+"""Trading time for memory in reverse mode."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bibun.autodiff.arguments import FlatFunction, Partition, named_after
+from bibun.autodiff.attach import Recomputed
+from bibun.autodiff.attributes import is_array
+from bibun.autodiff.recording import run_recording
+from bibun.tape.trees import flatten
+
+
+def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] = ()) -> Callable[..., Any]:
+    """The same function, whose intermediate floats are computed again in the backward pass instead of being kept.
+
+    Its Python code runs only once a call, on real values: random draws are reused, and writes to state are not
+    repeated. For that reason no argument needs to be static, and `static_argnums` has no effect.
+    """
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        tree = Partition(
+            (args, kwargs), lambda x: is_array(x) and x.dtype.kind == "f" and not getattr(x, "weak", False)
+        )
+
+        def on_floats(floats: list[Any]) -> Any:
+            args, kwargs = tree.rebuild(floats)
+            return fun(*args, **kwargs)
+
+        flat = FlatFunction(on_floats, flatten(tree.chosen)[1], False, "checkpoint")
+        results, recording = run_recording(flat, tree.chosen)
+        operands, recording.operands = recording.operands, []  # The graph keeps them from here on.
+        selects = any(step.primitive.selects for step in recording.steps)
+        return flat.output_of(Recomputed("checkpoint", len(results), recording.replay, selects)(*results, *operands))
+
+    return named_after(fun, "checkpoint", checkpointed)
