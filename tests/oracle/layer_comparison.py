@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bibun as bb
-from bibun import nn
+from bibun import nn, optim
 
 torch.set_num_threads(1)
 
@@ -84,23 +84,33 @@ def compare(case, dtype, compiled, rng):
     our_leaves += ours.parameters()
     their_leaves += theirs.parameters()
     probes = []
+    our_optimizers, their_optimizers = (
+        [library.SGD(model.parameters(), lr=1e-3, momentum=0.5)] if list(model.parameters()) else []
+        for library, model in ((optim, ours), (torch.optim, theirs))
+    )
 
     def step(inputs, options):
         for leaf in our_leaves:
             leaf.grad = None
         outputs = _flat(ours(*inputs, **options))
         _score(outputs, probes).backward()
+        for optimizer in our_optimizers:
+            optimizer.step()
         return [output.data for output in outputs]
 
     run = bb.compile(step) if compiled else step
-    # The first call of a compiled function may run eagerly, so each mode has several.
-    for training in [True] * 3 + [False] * 2 * bool(list(theirs.buffers())):
+    # Ten updates, then evaluation. The first calls of a compiled function may run eagerly, so each mode has several.
+    for training in [True] * (10 if our_optimizers else 3) + [False] * 3 * bool(list(theirs.buffers())):
         ours.train(training), theirs.train(training)
         expected = _flat(theirs(*their_inputs, **their_options))
         probes[:] = probes or [rng.normal(size=tuple(y.shape)).astype(dtype) for y in expected]
-        gradients = torch.autograd.grad(_score(expected, map(torch.tensor, probes)), their_leaves)
+        for leaf in their_leaves:
+            leaf.grad = None
+        _score(expected, map(torch.tensor, probes)).backward()
+        for optimizer in their_optimizers:
+            optimizer.step()
         _agree("output", run(our_inputs, our_options), expected, dtype)
-        _agree("gradient", [leaf.grad.data for leaf in our_leaves], gradients, dtype)
+        _agree("gradient", [leaf.grad.data for leaf in our_leaves], [leaf.grad for leaf in their_leaves], dtype)
         _agree("state", ours.state_dict().values(), theirs.state_dict().values(), dtype)
 
     if dtype == np.float64:
