@@ -176,6 +176,11 @@ np.interp(A, knots, v), np.interp(2 * u, knots + w / 9, v, s, 2)
 np.interp(3 * v, knots, w, period=2), np.interp(u, [0], [1])
 np.convolve(v, u), np.convolve(u[:2], v, "same"), np.convolve(v, w[:4], "same"), np.convolve(v, u, "valid")
 np.correlate(v, u), np.correlate(u[:2], v, "same"), np.correlate(v, w[:4], "same"), np.correlate(u, v, "full")
+np.polyfit(v, w, 2), np.polyfit(knots, B, 1, w=vp), np.polyder(v, 2), la.matrix_rank(T), la.matrix_rank(np.outer(u, v))
+np.digitize(A, knots), np.digitize(v, knots[::-1], True), np.bincount([2, 0, 2], u, 4)
+np.apply_along_axis(np.diag, 1, T), np.apply_along_axis(np.dot, 0, A, u), changed(A, lambda x: np.putmask(x, grid, u))
+np.sum(A, 0, None, None, True), np.std(A, 0, None, None, 1), A.max(0, None, True), np.median(A, overwrite_input=False)
+np.zeros_like(A, subok=False), np.array(A, copy=True, like=A), A.astype(float, order="C"), la.pinv(B, hermitian=False)
 np.polyval(u, A), np.polyval([2, 0, 1], s), np.polyval(v, knots), np.polyval(A, v)
 """
 

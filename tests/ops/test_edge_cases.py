@@ -130,6 +130,24 @@ def test_voigt_profile_at_any_scale(scale):
     np.testing.assert_allclose(ours, scipy.special.voigt_profile(*arrays), rtol=1e-5)
 
 
+@pytest.mark.parametrize(("length", "mode"), [(300, "same"), (1700, "valid")])
+def test_long_convolutions(length, mode):
+    rng = np.random.default_rng(0)
+    point, direction = ([rng.normal(size=n) / 9 for n in (2000, length)] for _ in range(2))
+
+    def loss(arrays):
+        return np.sum(np.sin(np.convolve(*arrays, mode)))
+
+    def slope(arrays):
+        return sum(map(np.vdot, bb.grad(loss)(arrays), direction))
+
+    ahead, behind = ([x + h * d for x, d in zip(point, direction, strict=True)] for h in (1e-6, -1e-6))
+    assert "correlate" in str(bb.trace(loss, point))
+    assert compiled(slope, [point]) == pytest.approx((loss(ahead) - loss(behind)) / 2e-6, rel=1e-6)
+    assert bb.jvp(slope, (point,), (direction,))[1] == pytest.approx((slope(ahead) - slope(behind)) / 2e-6, rel=1e-6)
+    assert bb.vmap(lambda a: loss([a, point[1]]))(np.stack([point[0]] * 2)) == pytest.approx([loss(point)] * 2)
+
+
 def test_einsum_multiplies_in_an_order_that_keeps_its_products_small():
     a, v = np.ones((300, 2)), np.ones(300)
     tape = bb.trace(lambda a, v: np.einsum("ik,jk,j->i", a, a, v), a, v)

@@ -8,15 +8,14 @@ import numpy as np
 
 from bibun.ops import elementwise
 from bibun.ops.functions import shapes
+from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import get_item, set_item
 from bibun.ops.functions.products import matmul
 from bibun.ops.functions.ufuncs import apply_ufunc, divmod_, write
 from bibun.ops.operands import operand, without_derivatives
 from bibun.ops.primitive import Value
-from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS, unsupported
+from bibun.ops.registry import UFUNCS, unsupported
 from bibun.ops.views import Mutable
-
-_OUT_POSITIONS: dict[Any, int] = {np.dot: 3, np.outer: 3, np.clip: 4, np.take: 4, np.sum: 4, np.cumsum: 4, np.mean: 4}
 
 
 def _operators(function: Callable[[Value, Value], Value]) -> tuple[Callable[[Any, Any], Any], ...]:
@@ -46,7 +45,7 @@ def _comparison(function: Callable[[Value, Value], Value], fallback: Any = NotIm
 
 
 def _method(function: Any) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: _call(function, self, (self, *args), kwargs)
+    return lambda self, *args, **kwargs: call_function(function, self, (self, *args), kwargs)
 
 
 def _unary(function: Callable[[Value], Value]) -> Callable[[Any], Any]:
@@ -113,7 +112,7 @@ class Array(Mutable):
         return apply_ufunc(ufunc, implementation, method, inputs, out, kwargs)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        return _call(function, self, args, kwargs)
+        return call_function(function, self, args, kwargs)
 
     __getitem__ = get_item
     __setitem__ = set_item
@@ -173,28 +172,3 @@ class Array(Mutable):
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers, like `item` with no derivatives."""
         return np.asarray(without_derivatives(self)).tolist()
-
-
-def _call(function: Callable[..., Any], like: Array, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    implementation = FUNCTIONS.get(function)
-    if implementation is None:
-        raise unsupported(_name(function))
-    out = None
-    if "out" in kwargs:
-        kwargs = dict(kwargs)
-        out = kwargs.pop("out")
-    elif len(args) > 2 and len(args) == _OUT_POSITIONS.get(function):
-        *args, out = args
-    try:
-        result = implementation(like, *args, **kwargs) if function in MAKERS else implementation(*args, **kwargs)
-    except TypeError as error:
-        if " got an unexpected keyword argument " not in str(error):
-            raise
-        raise unsupported(f"{_name(function)} with the keyword {str(error).partition(' argument ')[2]}") from None
-    if out is not None and out.shape != result.shape:
-        raise ValueError(f"{_name(function)} gives shape {result.shape}, but out has shape {out.shape}.")
-    return result if out is None else write(out, result)
-
-
-def _name(function: Callable[..., Any]) -> str:
-    return f"{function.__module__}.{function.__name__}"

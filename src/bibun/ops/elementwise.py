@@ -9,7 +9,7 @@ import numpy as np
 from bibun.ops.primitive import ArrayType, Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype
-from bibun.ops.slopes import Elementwise, Gate, Slope, common_dtype
+from bibun.ops.slopes import Elementwise, Gate, Slope, common_dtype, loop_dtypes
 
 
 def declare(ufunc: np.ufunc, *slopes: Slope) -> Elementwise:
@@ -44,12 +44,6 @@ multiply = declare(np.multiply, lambda a, b, y: b, lambda a, b, y: a)
 divide = declare(np.divide, lambda a, b, y: _inverse(b), lambda a, b, y: -y / b)
 square = declare(np.square, lambda x, y: 2 * x)
 sqrt = declare(np.sqrt, lambda x, y: 0.5 / y)
-# Adding a comparison moves 0 ** -1 and log(0) out of the way, at the points where their factor is zero.
-power = declare(
-    np.power,
-    lambda a, b, y: b * a ** (b - 1 + (b == 0) * (1 if np.isscalar(b) else a == 0)),
-    lambda a, b, y: y * np.log(as_dtype(a + (a == 0), y.dtype)),
-)
 absolute = declare(np.absolute, lambda x, y: np.sign(x))
 maximum = declare(np.maximum, *_share(lambda a, b: a > b))
 minimum = declare(np.minimum, *_share(lambda a, b: a < b))
@@ -113,6 +107,17 @@ bitwise_and, bitwise_or, bitwise_xor, invert, left_shift, right_shift = map(
 )
 
 
+class Power(Elementwise):
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return loop_dtypes(np.power, types)
+
+
+def _power(a: Any, b: Any) -> Any:
+    if type(b) is int and b == 3 and type(a) is np.ndarray and a.dtype.kind == "f":
+        return a * a * a  # NumPy calls pow for each element, which is many times slower.
+    return np.power(a, b)
+
+
 class Where(Elementwise):
     def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [np.dtype(bool), *[common_dtype(*types[1:])] * 3]
@@ -135,6 +140,16 @@ def _sigmoid(x: Any) -> Any:
     return np.maximum(small, x >= 0) / (1 + small)
 
 
+# Adding a comparison moves 0 ** -1 and log(0) out of the way, at the points where their factor is zero.
+power = Power(
+    _power,
+    [
+        lambda a, b, y: b * a ** (b - 1 + (b == 0) * (1 if type(b) in (int, float) else a == 0)),
+        lambda a, b, y: y * np.log(as_dtype(a + (a == 0), y.dtype)),
+    ],
+    "power",
+)
+implements(np.power)(power)
 where: Where = Where(
     np.where, [None, Gate(lambda g, c, a, b, y: where(c, g, 0)), Gate(lambda g, c, a, b, y: where(c, 0, g))]
 )

@@ -1,11 +1,13 @@
-"""Primitives that run along one axis: the running sum and the sorting order."""
+"""Primitives that run along one axis: the running sum, the sorting order and long correlations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.ops.gathering import INDEX
 from bibun.ops.primitive import ArrayType, Linear, Primitive, Value
+from bibun.ops.shaping import batch_all
 from bibun.ops.windows import slice_along
 
 
@@ -45,4 +47,42 @@ class Argsort(Primitive):
         return argsort(x, axis=axis + 1)
 
 
-cumsum, argsort = Cumsum(), Argsort()
+class Correlate(Primitive):
+    """The "valid" correlation along the last axis with a kernel that is no longer. The leading axes are the same.
+
+    It equals a contraction with a sliding window, but its derivatives never hold that window's elements.
+    """
+
+    name = "correlate"
+
+    def evaluate(self, a: Value, kernel: Value) -> Value:
+        result = np.empty(*self.infer(a, kernel)[:2])
+        for index in np.ndindex(a.shape[:-1]):
+            result[index] = np.correlate(a[index], kernel[index])
+        return result
+
+    def infer(self, a: ArrayType, kernel: ArrayType) -> ArrayType:
+        return ArrayType((*a.shape[:-1], a.shape[-1] - kernel.shape[-1] + 1), np.result_type(a.dtype, kernel.dtype))
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (wanted[1], wanted[0], False)
+
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+        (da, dkernel), (a, kernel) = tangents, operands
+        if da is None or dkernel is None:
+            return correlate(a, dkernel) if da is None else correlate(da, kernel)
+        return correlate(da, kernel) + correlate(a, dkernel)
+
+    def pull(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value) -> list[Value]:
+        (a, kernel), to_a = operands, None
+        if wanted[0]:
+            short, long = sorted((gradient, kernel), key=lambda x: x.shape[-1])
+            widths = [(0, 0)] * (long.ndim - 1) + [(short.shape[-1] - 1,) * 2]
+            to_a = correlate(np.pad(long, widths), slice_along(short, short.ndim - 1, None, step=-1))
+        return [to_a, correlate(a, gradient) if wanted[1] else None]
+
+    def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
+        return correlate(*batch_all(batched, operands))
+
+
+cumsum, argsort, correlate = Cumsum(), Argsort(), Correlate()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from bibun.ops.primitive import ArrayType, Primitive, Value, type_of
+from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import align_batch
 
 
@@ -91,7 +91,7 @@ def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Val
     if not callable(slope):
         return gradient if slope == 1 else gradient * slope
     factor = slope(*operands, result)
-    if guarded and not (np.isscalar(factor) and np.isfinite(factor)):
+    if guarded and (isinstance(factor, Wrapper) or not np.isfinite(factor).all()):
         factor = np.where((gradient == 0) & ~np.isfinite(factor), 0, factor)
     return gradient * factor
 

@@ -130,3 +130,14 @@ def dsplit(ary: Any, indices_or_sections: Any) -> list[Value]:
 @implements(np.unstack)
 def unstack(x: Value, *, axis: int = 0) -> tuple[Value, ...]:
     return tuple(np.moveaxis(x, axis, 0))
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Value, *args: Any, **kwargs: Any) -> Value:
+    axis = normalize_axis_index(axis, arr.ndim)
+    rows = np.moveaxis(arr, axis, -1)
+    if 0 in rows.shape[:-1]:
+        raise ValueError(f"np.apply_along_axis has no vector to call its function on in shape {arr.shape}.")
+    results = stack([func1d(rows[index], *args, **kwargs) for index in np.ndindex(rows.shape[:-1])])
+    results, own = as_shape(results, rows.shape[:-1] + results.shape[1:]), results.ndim - 1
+    return np.moveaxis(results, range(-own, 0), range(axis, axis + own))

@@ -218,3 +218,10 @@ def matrix_power(a: Value, n: int) -> Value:
     while len(squares) < n.bit_length():
         squares.append(squares[-1] @ squares[-1])
     return functools.reduce(operator.matmul, [square for bit, square in enumerate(squares) if abs(n) >> bit & 1])
+
+
+@implements(np.linalg.matrix_rank)
+def matrix_rank(A: Value, tol: Any = None) -> Value:
+    s = svdvals(np.atleast_2d(without_derivatives(A)))
+    limit = s[..., :1] * (max(A.shape[-2:]) * np.finfo(s.dtype).eps) if tol is None else np.expand_dims(tol, -1)
+    return np.sum(s > limit, -1)

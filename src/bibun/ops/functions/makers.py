@@ -59,14 +59,14 @@ _makes_constant(np.empty, np.zeros)
 
 
 @implements_maker(np.array)
-def array(like: Value, object: Any, dtype: Any = None, *, ndmin: int = 0) -> Value:
+def array(like: Value, object: Any, dtype: Any = None, *, order: Any = None, ndmin: int = 0) -> Value:
     value = array_operand(object)
     value = as_shape(value, (1,) * (ndmin - value.ndim) + value.shape)
     return _like(like, value if dtype is None else as_dtype(value, real_dtype(dtype)))
 
 
 @implements_maker(np.asarray, np.asanyarray, np.ascontiguousarray)
-def asarray(like: Value, a: Any, dtype: Any = None) -> Value:
+def asarray(like: Value, a: Any, dtype: Any = None, order: Any = None) -> Value:
     same = isinstance(a, Wrapper) and a.level >= like.level and (dtype is None or a.dtype == dtype)
     return array_operand(a) if same else array(like, a, dtype)
 
@@ -77,7 +77,7 @@ def copy_of(a: Value, order: str = "K") -> Value:
 
 
 @implements(np.astype)
-def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
+def astype(x: Value, dtype: Any, order: str = "K", *, copy: bool = True) -> Value:
     return cast(x, dtype=real_dtype(dtype)) if copy else as_dtype(x, real_dtype(dtype))
 
 

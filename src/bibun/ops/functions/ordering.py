@@ -9,7 +9,7 @@ from bibun.ops.elementwise import where
 from bibun.ops.functions.reductions import axes_of, merged_first, reduced_shape
 from bibun.ops.functions.taking import one_axis, take, take_along_axis
 from bibun.ops.gathering import INDEX, gather, require
-from bibun.ops.operands import float_operand, operand, without_derivatives
+from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape
@@ -62,6 +62,14 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Valu
         before = (last < v) | ((v != v) & (last == last)) if side == "left" else (last <= v) | (v != v)
         found = where(before, trial, found)
     return found
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Value:
+    bins, side = array_operand(bins), "left" if right else "right"
+    require(np.all(bins[1:] >= bins[:-1]) | np.all(bins[1:] <= bins[:-1]), "np.digitize's bins must be in order.")
+    falling = np.any(bins[1:] < bins[:-1])
+    return where(falling, len(bins) - searchsorted(bins[::-1], x, side), searchsorted(bins, x, side))[()]
 
 
 @implements(np.quantile)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bibun.ops import sequences
 from bibun.ops.elementwise import where
 from bibun.ops.functions.taking import take
 from bibun.ops.operands import array_operand, float_operand, operand
@@ -13,6 +14,9 @@ from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
 from bibun.ops.windows import slice_along
+
+# Up to this many elements a correlation is a product with a sliding window, which compiled code can fuse.
+_LARGEST_WINDOW = 2**18
 
 
 @implements(np.diff)
@@ -115,7 +119,7 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
     n = len(v)
     if mode != "valid":
         a = np.pad(a, (n - 1, n - 1) if mode == "full" else (n // 2, (n - 1) // 2))
-    return sliding_window_view(a, n) @ v
+    return sliding_window_view(a, n) @ v if (len(a) - n + 1) * n <= _LARGEST_WINDOW else sequences.correlate(a, v)
 
 
 @implements(np.convolve)
@@ -133,3 +137,23 @@ def polyval(p: Any, x: Any) -> Value:
     for coefficient in p[1:]:
         result = result * x + coefficient
     return result
+
+
+@implements(np.polyder)
+def polyder(p: Value, m: int = 1) -> Value:
+    if m < 0:
+        raise ValueError(f"np.polyder needs an order that is not negative, but got {m}.")
+    for _ in range(m):
+        p = p[:-1] * np.arange(len(p) - 1, 0, -1)
+    return p
+
+
+@implements(np.polyfit)
+def polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Value:
+    x, y = float_operand(x), float_operand(y)
+    powers = np.vander(x, deg + 1)
+    if w is not None:
+        w = float_operand(w)
+        powers, y = powers * w[:, None], (y.T * w).T
+    scales = np.linalg.norm(powers, axis=0)
+    return (np.linalg.lstsq(powers / scales, y, len(x) * np.finfo(x.dtype).eps)[0].T / scales).T

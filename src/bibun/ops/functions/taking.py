@@ -143,3 +143,15 @@ def triu(m: Value, k: int = 0) -> Value:
 def resize(a: Value, new_shape: Any) -> Value:
     shape = np.broadcast_shapes(new_shape)
     return take(a, np.arange(math.prod(shape)).reshape(shape), mode="wrap")
+
+
+@implements(np.putmask)
+def putmask(a: Value, mask: Any, values: Any) -> None:
+    a[...] = where(as_shape(array_operand(mask), a.shape), resize(as_dtype(operand(values), a.dtype), a.shape), a)
+
+
+@implements(np.bincount)
+def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Value:
+    bins = contents(x, "np.bincount", "Use np.add.at on np.zeros(length, like=x).")
+    counts = np.bincount(bins, minlength=minlength)
+    return counts if weights is None else written(np.zeros(len(counts)), bins, weights, add=True)
