@@ -1,0 +1,20 @@
+"""The `bibun` command. Each subcommand is a function in a module of its own, which is registered here."""
+
+import typer
+
+from bibun.cli.demo import demo
+from bibun.cli.info import info
+
+app = typer.Typer(
+    help="Differentiate NumPy code, and compile a training step or curve fit into one native call.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo)
+app.command()(info)
+
+
+def main() -> None:
+    app(prog_name="bibun")

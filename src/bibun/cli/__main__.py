@@ -1,0 +1,3 @@
+from bibun.cli import main
+
+main()
