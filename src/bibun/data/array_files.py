@@ -67,6 +67,9 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
             if not others:
                 if damaged := file.zip.testzip():
                     raise ValueError(f"{damaged} fails its checksum")
+                # zipfile does not notice when a damaged length makes one entry of the directory swallow the next.
+                if any(b"PK\x01\x02" in entry.comment + entry.extra for entry in file.zip.infolist()):
+                    raise ValueError("its directory hides an entry")
                 return {(name := key): np.asarray(file[name]) for key in file.files}
     except Exception as error:  # Damage surfaces as errors of zipfile, zlib, tokenize and NumPy alike.
         if name is not None and "allow_pickle" in str(error):
