@@ -47,29 +47,31 @@ class Cond(tapes.Structured):
 
     def pull(
         self,
-        gradients: Sequence[Value],
+        gradients: Any,
         wanted: Sequence[bool],
-        operands: Sequence[Value],
+        operands: Any,
         result: Any,
+        guarded: bool = False,
         **branches: Tape,
     ) -> list[Value]:
         """The chosen branch runs again with its backward pass, which spares the other from padding what this saves."""
         given = [gradient is not None for gradient in gradients]
         for name, tape in branches.items():
-            joint = with_gradients(tapes.silenced(tape), wanted[1:], given)
+            joint = with_gradients(tapes.silenced(tape), wanted[1:], given, [guarded])
             branches[name] = tapes.section(joint, joint.inputs, joint.outputs[len(given) :])
         return tapes.scattered(wanted, self(*operands, *compress(gradients, given), **branches))
 
-    def batch(self, batched: Sequence[bool], *operands: Value, **branches: Tape) -> tuple[Value, ...]:
+    def batch_where_needed(self, batched: Sequence[bool], *operands: Value, **branches: Tape) -> tuple:
         if batched[0] and not all(map(tapes.harmless, branches.values())):
             return map_by_loop(lambda *xs: self(*xs, **branches), batched, operands)
-        size, outputs = tapes.batch_size(batched, operands), [True] * len(branches["when_true"].outputs)
+        size = tapes.batch_size(batched, operands)
+        outputs = [flag or batched[0] for flag in reached(branches, batched[1:])]
         branches = {name: tapes.with_batch(tape, batched[1:], outputs, size) for name, tape in branches.items()}
         if not batched[0]:
-            return self(*operands, **branches)
+            return self(*operands, **branches), outputs
         with np.errstate(all="ignore"):  # Each branch also meets the examples that are not meant for it.
             pairs = zip(*(branches[name].replay(operands[1:]) for name in ("when_true", "when_false")), strict=True)
-        return tuple(where(align_batch(operands[0], len(a.shape) - 1), a, b) for a, b in pairs)
+        return [where(align_batch(operands[0], len(a.shape) - 1), a, b) for a, b in pairs], outputs
 
 
 cond = Cond()

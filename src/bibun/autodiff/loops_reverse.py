@@ -4,14 +4,14 @@ import string
 import weakref
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.reverse import linearize
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.gathering import scatter
-from bibun.ops.primitive import Value, zeros
+from bibun.ops.primitive import Value, type_of, zeros
 from bibun.ops.shaping import as_shape, reduce_sum, reshape, shifted
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Tape, constant
@@ -22,66 +22,31 @@ _CHEAP = frozenset(
     | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isfinite", "invert", "bitwise_and"}
     | {"cast", "stop_gradient", "reshape", "transpose", "broadcast", "window"}
 )
+_MOST_ORIGINS = 4
+"""A value is stored if computing it again would read more than this many others."""
 _MOST_TERMS = 64
 """Sums that share their parts can have exponentially many."""
-
-
-class Postponed(NamedTuple):
-    """A term of a constant's gradient that is summed over all steps at once, after the loop."""
-
-    node: Node
-    sources: list[int]
-    """For each of its varying operands, a position among the backward loop's results, followed by its arrays."""
-
-    def total(self, stacks: Sequence[Value]) -> Value:
-        node, operands = self.node, [stacks[at] for at in self.sources]
-        if node.primitive is contract:
-            left, right, out = labels = node.params["labels"]
-            step = next(letter for letter in string.ascii_letters if letter not in "".join(labels))
-            return contract(*operands, labels=(step + left, step + right, out))
-        if node.primitive is scatter:
-            return scatter(zeros(node.type), *operands, add=True)
-        return reduce_sum(*operands, axes=(0, *shifted(node.params["axes"])), keepdims=False)
-
-
-class Step(NamedTuple):
-    """The backward loop. It carries the `seeded` carries' gradients, then running totals for constants' gradients.
-
-    It scans the seeded stacks' gradients, the forward loop's arrays, then all that the forward loop stacked.
-    """
-
-    body: Tape
-    seeded: list[bool]
-    totals: list[Value]
-    """Their starting values."""
-    places: dict[int, int]
-    """From the position of a forward operand to that of its gradient among the results."""
-    postponed: list[tuple[int, tuple[int, ...], Postponed]]
-    """With the position and shape of the constant."""
-    count: int
-
-    def gradients(self, results: Sequence[Value], arrays: Sequence[Value]) -> list[Value]:
-        found = [results[self.places[at]] if at in self.places else None for at in range(self.count)]
-        for at, shape, term in self.postponed:
-            total = as_shape(term.total([*results, *arrays]), shape)
-            found[at] = total if found[at] is None else found[at] + total
-        return found
 
 
 class Reversal:
     """A body and its reverse derivative on one `joint` tape, split where the forward loop hands over to the backward.
 
-    The joint tape takes the body's inputs, then gradients for its active outputs. It gives the body's outputs, then
-    gradients for its active inputs.
+    Whether the gradients will come through a selection is not known yet, so the tape has a backward pass for each case.
     """
 
     def __init__(self, body: Tape, carried: int, scanned: int, wanted: Sequence[bool]) -> None:
         self.carried, self.scanned = carried, scanned
         self.active_inputs, self.active_outputs = tapes.spread(body, wanted, carried, differentiable=True)
-        self.joint = joint = with_gradients(body, self.active_inputs, self.active_outputs)
+        # A body that selects may leave out some of what its earlier step gave.
+        selects = any(isinstance(node.primitive, Elementwise) and node.primitive.selects for node in body.nodes)
+        guards = [True] if selects else [False, True]
+        self.joint = joint = with_gradients(body, self.active_inputs, self.active_outputs, guards)
         self.inputs, self.outputs = joint.inputs[: len(body.inputs)], joint.outputs[: len(body.outputs)]
-        self.seeds = tapes.scattered(self.active_outputs, joint.inputs[len(body.inputs) :])
-        self.pulled = tapes.scattered(self.active_inputs, joint.outputs[len(body.outputs) :])
+        seeds, pulled = iter(joint.inputs[len(body.inputs) :]), iter(joint.outputs[len(body.outputs) :])
+        self.passes = [
+            (tapes.scattered(self.active_outputs, seeds), tapes.scattered(self.active_inputs, pulled)) for _ in guards
+        ]
+        """The nodes of the outputs' gradients and of the inputs', or None. The last pass is the guarded one."""
         self.backward = tapes.dependents(joint, [at >= len(body.inputs) for at in range(len(joint.inputs))])
         self.varying = tapes.dependents(joint, [at < carried + scanned for at in range(len(joint.inputs))])
         self.saved = self._choose_saved()
@@ -102,7 +67,7 @@ class Reversal:
             node, origins[index] = nodes[index], {index}
             if node.primitive.name in _CHEAP and index not in free:
                 found = {origin for operand in node.operands for origin in origins.get(operand, ())}
-                origins[index] = found if len(found) <= 4 else {index}
+                origins[index] = found if len(found) <= _MOST_ORIGINS else {index}
         needed = {operand for index in self.backward for operand in nodes[index].operands} & known
         stored = set(free)
         for index in sorted(needed, key=lambda index: (len(origins[index]), index)):
@@ -110,99 +75,114 @@ class Reversal:
             stored |= missing if size(missing) <= size({index}) else {index}
         return sorted(stored - free)
 
-    def step(self, given: Sequence[bool]) -> Step:
-        """The backward loop, when only the flagged results have gradients."""
-        carried, first_constant = self.carried, self.carried + self.scanned
-        seeded, live = self._seeded(given)
-        seeds = list(compress(self.seeds, seeded))
-        count = sum(seeded[:carried])
-        slices = [*seeds[count:], *self.inputs[carried:first_constant], *self.outputs[carried:], *self.saved]
-        constants = list(self.inputs[first_constant:])
-        sliced = [at for at in range(carried, first_constant) if self.pulled[at] in live]
-        rows = [self.pulled[at] for at in sliced]
 
-        terms = [(at, term) for at in range(first_constant, len(self.inputs)) for term in self._terms(at, live)]
-        running: dict[int, list[int]] = {}
-        later = []
+class BackwardLoop:
+    """The loop that pulls back the `given` results' gradients.
+
+    It carries the `seeded` carries' gradients, then running totals for the constants'. It scans the seeded stacks'
+    gradients, the forward loop's arrays, then all that the forward loop stacked.
+    """
+
+    def __init__(self, plan: Reversal, given: Sequence[bool], guarded: bool) -> None:
+        self.plan, self.nodes = plan, plan.joint.nodes
+        seeds, self.pulled = plan.passes[-1 if guarded else 0]
+        self.seeded, self.live = self._spread(seeds, given)
+        carried, first_constant = plan.carried, plan.carried + plan.scanned
+        self.carries = list(compress(seeds[:carried], self.seeded))
+        self.slices = [*compress(seeds[carried:], self.seeded[carried:]), *plan.inputs[carried:first_constant]]
+        self.slices += [*plan.outputs[carried:], *plan.saved]
+        self.sliced = [at for at in range(carried, first_constant) if self.pulled[at] in self.live]
+        self.rows = [self.pulled[at] for at in self.sliced]
+        """The nodes that it stacks."""
+        self.running: dict[int, list[int]] = {}
+        """By a constant's position, the terms of its gradient that each step adds to a total."""
+        self.postponed: list[tuple[int, Node, Sequence[int]]] = []
+        """The terms that are summed over all steps at once, after the loop, each with the operands that it needs."""
+
+        terms = [(at, term) for at in range(first_constant, len(plan.inputs)) for term in self._terms(at)]
         # The largest products go first, as what they stack is then free for the others.
-        for at, term in sorted(terms, key=lambda pair: -self.joint.nodes[pair[1]].type.size):
-            if (found := self._postponable(term, {*slices, *rows})) is None:
-                running.setdefault(at, []).append(term)
-            else:
-                later.append((at, *found))
-                rows += [index for index in dict.fromkeys(found[1]) if index not in (*slices, *rows)]
+        for at, term in sorted(terms, key=lambda pair: -self.nodes[pair[1]].type.size):
+            if not self._postpone(at, term):
+                self.running.setdefault(at, []).append(term)
+        self.totals = [zeros(self.nodes[plan.inputs[at]].type) for at in self.running]
 
+    def body(self) -> Tape:
+        plan, nodes, count = self.plan, self.nodes, len(self.carries)
+        inputs = [*self.carries, *self.slices, *plan.inputs[plan.carried + plan.scanned :]]
         # A seed that is not given is zero, and so is all that comes from such seeds alone.
-        idle = sorted(index for index in self.backward - live if not self.joint.nodes[index].primitive.multiple)
-        idle = [index for index in idle if self.joint.nodes[index].type.dtype.kind == "f"]
-        ends = [*compress(self.pulled[:carried], seeded), *(term for each in running.values() for term in each), *rows]
-        effects = [index for index in tapes.effects(self.joint) if index in live]
-        part = tapes.section(self.joint, [*seeds[:count], *slices, *constants, *idle], ends, effects)
-        types = part.input_types[: len(part.inputs) - len(idle)]
-        totals = [zeros(self.joint.nodes[self.inputs[at]].type) for at in running]
+        idle = [index for index in sorted(plan.backward - self.live) if not nodes[index].primitive.multiple]
+        idle = [index for index in idle if nodes[index].type.dtype.kind == "f"]
+        carries = list(compress(self.pulled[: plan.carried], self.seeded))
+        ends = [*carries, *(term for terms in self.running.values() for term in terms), *self.rows]
+        part = tapes.section(plan.joint, [*inputs, *idle], ends, self.live.intersection(tapes.effects(plan.joint)))
 
-        def body(*arguments: Value) -> list[Value]:
-            sums, absent = arguments[count : count + len(totals)], map(zeros, part.input_types[len(types) :])
-            values = dict(
-                zip(ends, part.replay([*arguments[:count], *arguments[count + len(sums) :], *absent]), strict=True)
-            )
-            sums = [sum((values[term] for term in each), x) for x, each in zip(sums, running.values(), strict=True)]
-            return [*(values[index] for index in ends[:count]), *sums, *(values[index] for index in rows)]
+        def step(*arguments: Value) -> list[Value]:
+            rest = count + len(self.totals)
+            results = part.replay([*arguments[:count], *arguments[rest:], *(zeros(nodes[x].type) for x in idle)])
+            values = dict(zip(ends, results, strict=True))
+            pairs = zip(arguments[count:rest], self.running.values(), strict=True)
+            totals = [sum((values[term] for term in terms), total) for total, terms in pairs]
+            return [*map(values.get, carries), *totals, *map(values.get, self.rows)]
 
-        tape = tapes.retrace(
-            body, [*types[:count], *(self.joint.nodes[self.inputs[at]].type for at in running), *types[count:]]
+        types = [nodes[index].type for index in inputs]
+        return tapes.retrace(step, [*types[:count], *map(type_of, self.totals), *types[count:]])
+
+    def gradients(self, results: Sequence[Value], arrays: Sequence[Value]) -> list[Value]:
+        """Those of the forward loop's operands, from this loop's results and the arrays that it scanned."""
+        positions = [*compress(range(self.plan.carried), self.seeded), *self.running, *self.sliced]
+        found = dict(zip(positions, results, strict=False))
+        stacks = dict(
+            zip([*self.slices, *self.rows], [*arrays, *results[len(results) - len(self.rows) :]], strict=True)
         )
-        places = {at: place for place, at in enumerate([*compress(range(carried), seeded), *running, *sliced])}
-        stacks = [*rows, *slices]
-        postponed = [
-            (
-                at,
-                self.joint.nodes[self.inputs[at]].type.shape,
-                Postponed(node, [count + len(totals) + stacks.index(x) for x in sources]),
-            )
-            for at, node, sources in later
-        ]
-        return Step(tape, seeded, totals, places, postponed, len(self.inputs))
+        for at, node, sources in self.postponed:
+            total = _over_all_steps(node, [stacks[index] for index in sources])
+            total = as_shape(total, self.nodes[self.plan.inputs[at]].type.shape)
+            found[at] = found[at] + total if at in found else total
+        return [found.get(at) for at in range(len(self.plan.inputs))]
 
-    def _seeded(self, given: Sequence[bool]) -> tuple[list[bool], set[int]]:
+    def _spread(self, seeds: Sequence[int | None], given: Sequence[bool]) -> tuple[list[bool], set[int]]:
         """The results whose gradients are not zero at every step, and the nodes that those gradients reach."""
-        seeded = [a and b for a, b in zip(given, self.active_outputs, strict=True)]
+        seeded, joint = [flag and seed is not None for flag, seed in zip(given, seeds, strict=True)], self.plan.joint
         while True:
-            live = tapes.dependents(self.joint, [*[False] * len(self.inputs), *compress(seeded, self.active_outputs)])
-            reached = [at for at in range(self.carried) if self.pulled[at] in live and not seeded[at]]
+            chosen = set(compress(seeds, seeded))
+            live = tapes.dependents(joint, [index in chosen for index in joint.inputs])
+            reached = [at for at in range(self.plan.carried) if self.pulled[at] in live and not seeded[at]]
             if not reached:
                 return seeded, live
             seeded = [flag or at in reached for at, flag in enumerate(seeded)]
 
-    def _terms(self, position: int, live: set[int]) -> list[int]:
+    def _terms(self, position: int) -> list[int]:
         """The addends of one step's gradient for a constant."""
-        nodes, waiting, found = self.joint.nodes, [self.pulled[position]], []
+        waiting, found = [self.pulled[position]], list[int]()
         while waiting:
-            if (index := waiting.pop()) not in live:
+            if (index := waiting.pop()) not in self.live:
                 continue
-            node = nodes[index]
-            is_sum = node.primitive is elementwise.add and self.backward.issuperset(node.operands)
-            if is_sum and all(nodes[x].type == node.type for x in node.operands) and len(found) < _MOST_TERMS:
+            node = self.nodes[index]
+            is_sum = node.primitive is elementwise.add and self.plan.backward.issuperset(node.operands)
+            if is_sum and all(self.nodes[x].type == node.type for x in node.operands) and len(found) < _MOST_TERMS:
                 waiting += node.operands
             else:
                 found.append(index)
         return found
 
-    def _postponable(self, term: int, stacked: set[int]) -> tuple[Node, Sequence[int]] | None:
-        """The node behind a term and the operands to stack, if summing it after the loop is the cheaper way."""
-        nodes = self.joint.nodes
+    def _postpone(self, position: int, term: int) -> bool:
+        """Arrange to sum a term after the loop, if that is the cheaper way."""
+        nodes, plan = self.nodes, self.plan
         node = nodes[nodes[term].operands[0]] if nodes[term].primitive is reshape else nodes[term]
         if node.primitive is contract or node.primitive is reduce_sum:
             sources = node.operands
-        elif node.primitive is scatter and node.params["add"] and _is_zero(self.joint, node.operands[0]):
+        elif node.primitive is scatter and node.params["add"] and _is_zero(plan.joint, node.operands[0]):
             sources = node.operands[1:]
         else:
-            return None
-        if not all(index in self.varying or index in self.backward for index in sources):
-            return None
+            return False
+        missing = sorted({*sources} - {*self.slices, *self.rows})
         # A running total is read and written at every step, so that much is worth storing instead.
         allowed = 0 if node.primitive is reduce_sum else 2 * node.type.size
-        return (node, sources) if sum(nodes[index].type.size for index in {*sources} - stacked) <= allowed else None
+        if sum(nodes[x].type.size for x in missing) > allowed or not (plan.varying | self.live).issuperset(sources):
+            return False
+        self.rows += missing
+        self.postponed.append((position, node, sources))
+        return True
 
 
 _reversals: weakref.WeakKeyDictionary[Tape, dict[Any, Reversal]] = weakref.WeakKeyDictionary()
@@ -216,18 +196,31 @@ def reversal(body: Tape, carried: int, scanned: int, wanted: tuple[bool, ...]) -
     return known[key]
 
 
-def with_gradients(tape: Tape, inputs: Sequence[bool], outputs: Sequence[bool]) -> Tape:
-    """A tape that also takes gradients for the flagged outputs, and gives those of the flagged inputs."""
-    count = len(tape.inputs)
-    # A later step may leave out some of what this one gives, and then a zero gradient means "unused".
-    guarded = any(isinstance(node.primitive, Elementwise) and node.primitive.selects for node in tape.nodes)
+def with_gradients(tape: Tape, inputs: Sequence[bool], outputs: Sequence[bool], guards: Sequence[bool]) -> Tape:
+    """A tape that also takes gradients for the flagged outputs, and gives those of the flagged inputs.
+
+    It does so once for each of `guards`, which says whether those gradients came through a selection.
+    """
 
     def run(*arguments: Value) -> list[Value]:
-        results, pull = linearize(tapes.replayer(tape), arguments[:count], inputs)
-        gradients = pull(tapes.scattered(outputs, arguments[count:]), guarded=guarded)
-        return [*results, *tapes.dense(inputs, gradients, tape.input_types)]
+        results, pull = linearize(tapes.replayer(tape), arguments[: len(inputs)], inputs)
+        seeds = iter(arguments[len(inputs) :])
+        for guarded in guards:
+            results += tapes.dense(inputs, pull(tapes.scattered(outputs, seeds), guarded=guarded), tape.input_types)
+        return results
 
-    return tapes.retrace(run, [*tape.input_types, *compress(tape.output_types, outputs)])
+    return tapes.retrace(run, [*tape.input_types, *[*compress(tape.output_types, outputs)] * len(guards)])
+
+
+def _over_all_steps(node: Node, stacks: Sequence[Value]) -> Value:
+    """The sum of a node's results, given its operands at every step."""
+    if node.primitive is contract:
+        left, right, out = labels = node.params["labels"]
+        step = next(letter for letter in string.ascii_letters if letter not in "".join(labels))
+        return contract(*stacks, labels=(step + left, step + right, out))
+    if node.primitive is scatter:
+        return scatter(zeros(node.type), *stacks, add=True)
+    return reduce_sum(*stacks, axes=(0, *shifted(node.params["axes"])), keepdims=False)
 
 
 def _is_zero(tape: Tape, index: int) -> bool:

@@ -9,9 +9,9 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.batched import repeated
 from bibun.autodiff.loops_eager import swap_leading
-from bibun.autodiff.loops_reverse import Reversal, reversal
+from bibun.autodiff.loops_reverse import BackwardLoop, Reversal, reversal
 from bibun.ops.contraction import contract
-from bibun.ops.primitive import ArrayType, Value, type_of
+from bibun.ops.primitive import ArrayType, Value, snapshot, type_of
 from bibun.ops.shaping import broadcast, cast
 from bibun.tape.tape import Tape, constant, is_effectful
 
@@ -64,7 +64,7 @@ class Scan(tapes.Structured):
         body = tapes.with_tangents(loop.body, inputs, outputs)
         return tapes.unpaired(outputs, Loop(body, carries, arrays, constants, loop.length, loop.reverse).run())
 
-    def batch(self, batched: Sequence[bool], *operands: Value, **params: Any) -> tuple[Value, ...]:
+    def batch_where_needed(self, batched: Sequence[bool], *operands: Value, **params: Any) -> tuple:
         loop, size = Loop.of(operands, **params), tapes.batch_size(batched, operands)
         inputs, outputs = tapes.spread(loop.body, batched, len(loop.carries))
         starts = zip(loop.carries, batched, inputs, strict=False)
@@ -72,10 +72,7 @@ class Scan(tapes.Structured):
         arrays = [swap_leading(x) if flag else x for x, flag in zip(loop.arrays, loop.split(batched)[1], strict=True)]
         body = tapes.with_batch(loop.body, inputs, outputs, size)
         results = loop._replace(body=body, carries=carries, arrays=arrays).run()
-        return tuple(
-            repeated(x, size) if not flag else x if at < len(carries) else swap_leading(x)
-            for at, (x, flag) in enumerate(zip(results, outputs, strict=True))
-        )
+        return [swap_leading(y) if outputs[at] and at >= len(carries) else y for at, y in enumerate(results)], outputs
 
     def run_saving(self, wanted: Sequence[bool], operands: Sequence[Value], **params: Any) -> tuple[tuple, tuple]:
         loop = Loop.of(operands, **params)
@@ -83,18 +80,16 @@ class Scan(tapes.Structured):
         return results[: len(loop.body.outputs)], results[len(loop.body.outputs) :]
 
     def pull(
-        self, gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], result: Any, **params: Any
+        self, gradients: Any, wanted: Sequence[bool], operands: Any, result: Any, guarded: bool = False, **params: Any
     ) -> list[Value]:
         """Another loop, in the other direction, which reads what `run_saving` stacked."""
         loop = Loop.of(operands, **params)
-        carried, plan = len(loop.carries), _reversal(loop, wanted)
-        stacks = [*loop.arrays, *result[carried:]]
-        step = plan.step([gradient is not None for gradient in gradients])
-        seeds = tapes.dense(step.seeded, gradients, [type_of(x) for x in result[: len(gradients)]])
-        count = sum(step.seeded[:carried])
-        carries, arrays = [*seeds[:count], *step.totals], [*seeds[count:], *stacks]
-        results = Loop(step.body, carries, arrays, loop.constants, loop.length, not loop.reverse).run()
-        return step.gradients(results, arrays)
+        back = BackwardLoop(_reversal(loop, wanted), [gradient is not None for gradient in gradients], guarded)
+        seeds = tapes.dense(back.seeded, gradients, map(type_of, result[: len(gradients)]))
+        carries = [*seeds[: len(back.carries)], *back.totals]
+        arrays = [*seeds[len(back.carries) :], *loop.arrays, *result[len(loop.carries) :]]
+        results = Loop(back.body(), carries, arrays, loop.constants, loop.length, not loop.reverse).run()
+        return back.gradients(results, arrays)
 
 
 scan = Scan()
@@ -122,6 +117,11 @@ class Loop(NamedTuple):
 
     def run(self) -> list[Value]:
         """Apply the primitive, having done outside it all that can be."""
+        body, carried = self.body, len(self.carries)
+        moving = [at for at in range(carried) if body.outputs[at] != body.inputs[at]]
+        if len(moving) < carried:
+            results = iter(_fix_carries(self, moving).run())
+            return [next(results) if at in moving else snapshot(x) for at, x in enumerate(self.carries)] + [*results]
         loop = _hoist_products(_hoist_invariants(self)) if self.length else self
         operands = [*loop.carries, *loop.arrays, *loop.constants]
         params = {"body": loop.body, "length": loop.length, "reverse": loop.reverse}
@@ -130,13 +130,25 @@ class Loop(NamedTuple):
         return list(scan(*(operands[at] for at in needed), **params))
 
 
-def map_by_loop(function: Any, batched: Sequence[bool], operands: Sequence[Value]) -> tuple[Value, ...]:
+def map_by_loop(function: Any, batched: Sequence[bool], operands: Sequence[Value]) -> tuple[list[Value], list[bool]]:
     """Batch a function by running it on one example after another, so that each takes only its own path."""
     order = sorted(range(len(operands)), key=lambda at: not batched[at])
     values, count = [operands[at] for at in order], sum(batched)
     types = [ArrayType(np.shape(x)[at < count :], x.dtype) for at, x in enumerate(values)]
     body = tapes.retrace(lambda *xs: function(*(xs[order.index(at)] for at in range(len(xs)))), types)
-    return tuple(Loop(body, [], values[:count], values[count:], tapes.batch_size(batched, operands), False).run())
+    results = Loop(body, [], values[:count], values[count:], tapes.batch_size(batched, operands), False).run()
+    return results, [True] * len(results)
+
+
+def _fix_carries(loop: Loop, moving: Sequence[int]) -> Loop:
+    """Make constants of the other carries, such as weights that are handed from step to step."""
+    body, carried = loop.body, len(loop.carries)
+    fixed = [at for at in range(carried) if at not in moving]
+    body = tapes.narrowed(
+        body, [*moving, *range(carried, len(body.inputs)), *fixed], [*moving, *range(carried, len(body.outputs))]
+    )
+    carries, constants = ([loop.carries[at] for at in group] for group in (moving, fixed))
+    return loop._replace(body=body, carries=carries, constants=[*loop.constants, *constants])
 
 
 def _hoist_invariants(loop: Loop) -> Loop:

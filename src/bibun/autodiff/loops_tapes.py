@@ -18,7 +18,15 @@ from bibun.tape.tracing import record
 class Structured(Recorded):
     """A primitive that owns tapes. Its derivatives and its batching are the same primitive over transformed tapes."""
 
-    multiple = selects = True
+    multiple = selects = guardable = True
+
+    batch_where_needed: Callable[..., tuple[Sequence[Value], Sequence[bool]]]
+    """As `batch`, but results that all examples share, such as counters, get no batch axis. Flags mark the rest."""
+
+    def batch(self, batched: Sequence[bool], *operands: Value, **params: Any) -> tuple[Value, ...]:
+        results, flags = self.batch_where_needed(batched, *operands, **params)
+        size = batch_size(batched, operands)
+        return tuple(y if flag else repeated(y, size) for y, flag in zip(results, flags, strict=True))
 
 
 def retrace(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType]) -> Tape:

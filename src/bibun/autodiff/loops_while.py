@@ -59,7 +59,9 @@ class While(tapes.Structured):
     def pull(self, *arguments: Any, **params: Any) -> NoReturn:
         raise TypeError(NO_REVERSE)
 
-    def batch(self, batched: Sequence[bool], *operands: Value, test: Tape, body: Tape, carried: int) -> tuple:
+    def batch_where_needed(
+        self, batched: Sequence[bool], *operands: Value, test: Tape, body: Tape, carried: int
+    ) -> tuple:
         size = tapes.batch_size(batched, operands)
         inputs, outputs = tapes.spread(body, batched, carried)
         uneven = tapes.spread(test, inputs)[1][0]
@@ -73,8 +75,7 @@ class While(tapes.Structured):
         flags = zip(operands, batched, inputs, strict=True)
         starts = [repeated(x, size) if needed and not flag else x for x, flag, needed in flags]
         with np.errstate(all="ignore" if uneven else None):
-            results = self(*starts, test=goes_on, body=step, carried=carried)
-        return tuple(x if flag else repeated(x, size) for x, flag in zip(results, outputs, strict=True))
+            return self(*starts, test=goes_on, body=step, carried=carried), outputs
 
 
 while_loop = While()

@@ -19,6 +19,7 @@ from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype, as_shape
 from bibun.ops.slopes import common_dtype
+from bibun.tape.tracing import refuse
 from bibun.tape.trees import Structure, flatten, flatten_like, paths, unflatten
 
 
@@ -170,7 +171,13 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
             # Work on a Variable alone would otherwise be done outside the branch.
             lifted = {id(x): trace.lift(x) for x in leaves if isinstance(x, Variable) and x.level < trace.level}
             given = unflatten(structure, [lifted.get(id(x), x) for x in leaves]) if lifted else roots[2]
-            return output.leaves(roots[position](*given))
+            indices = [x.index for x in lifted.values()]
+            results = output.leaves(roots[position](*given))
+            if indices != [x.index for x in lifted.values()]:
+                refuse(
+                    "inside a transform, cond cannot write into a Variable from outside it.", "Return the new value."
+                )
+            return results
 
         return call
 
@@ -208,7 +215,7 @@ def _truth(x: Any, name: str) -> Value:
     """A bool scalar. It is a wrapper only if it is traced or batched."""
     if type(x) in (bool, np.bool_):
         return np.bool_(x)
-    if not isinstance(x, Wrapper | np.ndarray | np.generic | int | float) or np.size(x) != 1:
+    if not isinstance(x, Wrapper | np.ndarray | np.generic | int | float) or type_of(x).size != 1:
         found = f"has shape {x.shape}" if hasattr(x, "shape") else f"is a {type(x).__name__}"
         raise TypeError(f"{name} must be one truth value, but {found}; use np.any or np.all, or np.where for arrays.")
     return stop_gradient(as_shape(as_dtype(array_operand(x) != 0, np.dtype(bool)), ()))

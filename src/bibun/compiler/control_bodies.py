@@ -5,9 +5,10 @@ if it updates them, or if no gradient passes through it. Otherwise, and always i
 above them: they become operands of the loop, and its own rules differentiate it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,6 +64,17 @@ class Held:
     """`_outline` of its value afterwards."""
 
 
+class _Run(NamedTuple):
+    """What one call of the user's code left."""
+
+    results: list[Value]
+    arrays: dict[int, Traced]
+    """The stand-ins, by the ids of their arrays."""
+    slots: list[Any]
+    """The values of the held slots."""
+    nodes: range
+
+
 @dataclass
 class Recording:
     """Tapes that take the carries, the state, the slices and the constants, and give the state after the carries."""
@@ -116,6 +128,9 @@ class _Tracer:
         self.job, self.reach, self.under, self.looped = job, reach, under, len(job.calls) == 1
         theirs = set() if under else {id(variable._data) for variable in reach.variables}
         self.arrays = {key: x for key, x in reach.arrays.items() if key not in theirs}
+        # Asking an enclosing trace for the shape of an earlier gradient would make that an input, even if it is unread.
+        grads = {id(slot.value._data) for slot in reach.slots() if is_grad(slot) and slot.value is not None}
+        self.array_forms = {key: Form.of(_unwatched(x) if key in grads else x) for key, x in self.arrays.items()}
         self.carry_forms = list(map(Form.of, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
         self.updates = False
@@ -135,37 +150,42 @@ class _Tracer:
         slices = [Form.of(x)._replace(type=ArrayType(x.shape[1:], x.dtype), scalar=x.ndim == 1) for x in job.arrays]
         forms = [*self.carry_forms, *slices, *(form for _, each in self.held.values() for form in each)]
         arguments = [trace.argument(form.strong) for form in forms]
-        entries = {key: trace.argument(Form.of(x).strong) for key, x in self.arrays.items()}
+        entries = {key: trace.argument(form.strong) for key, form in self.array_forms.items()}
+        seen: set[int] = set()
+        trace.sources.update({x.index: functools.partial(self._contents, key, seen) for key, x in entries.items()})
         known, runs = len(self.held), []
         for call in job.calls:
-            start = len(trace.nodes)
             dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
-            runs.append((*self._run(trace, call, dressed, entries), range(start, len(trace.nodes))))
+            runs.append(self._run(trace, call, dressed, entries))
         if len(self.held) > known:
             return None
 
-        written = [key for key, x in entries.items() if any(run[1][key].index != x.index for run in runs)]
+        # The outputs are the carries, the arrays written, the held slots' values, then the other results.
+        written = [key for key, x in entries.items() if any(run.arrays[key].index != x.index for run in runs)]
+        if not seen.isdisjoint(written):
+            refuse(
+                f"{job.name} writes into an array whose contents Python also reads, which it can do only once.",
+                "Use the array without if, int, float or np.asarray; np.where and bb.cond make choices.",
+            )
         self.updates |= any(id(variable._data) in written for variable in self.reach.variables)
-        names = [f"{job.name}'s {job.result_name(at)}" for at in range(len(runs[0][0]))]
-        names[count:count] = ["an array"] * len(written) + self._check_outlines([run[2] for run in runs])
+        names = [f"{job.name}'s {job.result_name(at)}" for at in range(len(runs[0].results))]
+        names[count:count] = ["an array"] * len(written) + self._check_outlines([run.slots for run in runs])
         outputs = [
             [*results[:count], *(arrays[key] for key in written), *_values(*slots), *results[count:]]
             for results, arrays, slots, _ in runs
         ]
         starts = [*job.carries, *(self.arrays[key] for key in written)]
         starts += _values(*(held.start for held, _ in self.held.values()))
-        before = [*forms[:count], *(Form.of(self.arrays[key]) for key in written), *forms[count + len(slices) :]]
+        before = [*forms[:count], *(self.array_forms[key] for key in written), *forms[count + len(slices) :]]
         after = list(map(Form.of, outputs[-1]))
         others, places = (before, STEPS) if self.looped else (list(map(Form.of, outputs[0])), BRANCHES)
         after[: len(others)] = [a.join(b, name, places) for a, b, name in zip(others, after, names, strict=False)]
         if self.looped and after[: len(before)] != before and self._widen(after, len(written)):
             return None
 
+        # All is settled. Each call's part of the trace becomes a tape, and all take the same inputs.
         ends = [
-            [
-                trace.index_of(_data(x) if self.under else x, form.type.dtype)
-                for x, form in zip(each, after, strict=True)
-            ]
+            [trace.index_of(self._operand(x, form.type.dtype)) for x, form in zip(each, after, strict=True)]
             for each in outputs
         ]
         whole = trace.finish([])
@@ -173,10 +193,12 @@ class _Tracer:
         leading = [x.index for x in (*state, *arguments[count : count + len(slices)])]
         outer = {x.index: self.arrays[key] for key, x in entries.items() if key not in written}
         outer |= dict(zip(whole.inputs[len(trace.inputs) :], trace.captured, strict=True))
-        effects = [[index for index in tapes.effects(whole) if index in run[3]] for run in runs]
+        effects = [[index for index in tapes.effects(whole) if index in run.nodes] for run in runs]
         needed = tapes.ancestors(whole, [index for each in (*ends, *effects) for index in each])
         read = [index for index in outer if index in needed]
         self._check_apart([self.arrays[key] for key in written], [*(outer[index] for index in read)])
+        if self.looped:
+            after[len(before) :] = [form._replace(type=form.strong, scalar=False) for form in after[len(before) :]]
         return Recording(
             [simplify(tapes.section(whole, [*leading, *read], *each)) for each in zip(ends, effects, strict=True)],
             [self._operand(x, form.type.dtype) for x, form in zip(starts, before, strict=True)],
@@ -189,12 +211,12 @@ class _Tracer:
             [held for held, _ in self.held.values()],
         )
 
-    def _run(self, trace: Trace, call: Call, dressed: list[Value], entries: dict[int, Traced]) -> tuple[Any, Any, Any]:
-        """The results of one call, the stand-ins for arrays as it left them, and the values of the held slots."""
+    def _run(self, trace: Trace, call: Call, dressed: list[Value], entries: dict[int, Traced]) -> _Run:
+        start = len(trace.nodes)
         count, variables = len(self.job.carries) + len(self.job.arrays), self.reach.variables
-        stand_ins = {key: Form.of(self.arrays[key]).dress(x, as_variable=False) for key, x in entries.items()}
+        stand_ins = {key: self.array_forms[key].dress(x, as_variable=False) for key, x in entries.items()}
         nodes, present = [variable._node for variable in variables], Node(None, {}, ()).order
-        kept = [] if self.under else [snapshot(variable._data) for variable in variables]
+        kept = [] if self.under else [snapshot(_unwatched(variable._data)) for variable in variables]
         with standing_in(self.reach, stand_ins) as scene:
             rest = iter(dressed[count:])
             for held, _ in self.held.values():
@@ -212,15 +234,26 @@ class _Tracer:
                         f"{self.job.name} cannot follow a change to the graph of a Variable that it captures.",
                         "Pass the Variable in and return it, or write to its .data.",
                     )
-            if not all(map(_is_unchanged, variables, kept)):
-                self._refuse_update()
+            for variable, earlier in zip(variables, kept, strict=False):
+                if not _is_same(variable._data, earlier):
+                    variable._data[...] = earlier
+                    self._refuse_update()
             roots = [x._node for x in (*results, *_values(*slots)) if isinstance(x, Variable) and x._node]
             self.differentiable |= any(leaf.order > present for leaf in leaves(roots))
             # A result may be a Variable that holds a stand-in, and is about to get its own data back.
             results = [self._taken(trace, x) for x in results]
             slots = [_filled(_outline(value), (self._taken(trace, x) for x in _values(value))) for value in slots]
+        for variable in variables:
+            if id(variable) in scene.read_grads:
+                variable.grad = variable.grad  # An enclosing trace learns that it was read.
         self._hold(rebound, scene)
-        return results, stand_ins, slots
+        return _Run(results, stand_ins, slots, range(start, len(trace.nodes)))
+
+    def _contents(self, key: int, seen: set[int]) -> np.ndarray | None:
+        """Python may read a captured array in a body wherever it may outside."""
+        seen.add(key)
+        x = self.arrays[key]
+        return x.trace.contents(x.index) if isinstance(x, Traced) else None if isinstance(x, Wrapper) else x.copy()
 
     def _taken(self, trace: Trace, x: Value) -> Value:
         return snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level))
@@ -273,7 +306,7 @@ class _Tracer:
             for other in (*written, *read):
                 if other is not array and _share_memory(array, other):
                     refuse(
-                        f"{self.job.name} writes into a {type_of(array)} that shares memory with another array it uses.",
+                        f"{self.job.name} writes a {type_of(array)} that shares memory with another that it uses.",
                         "Capture only the whole array and take views of it inside the body, or copy one of the two.",
                     )
 
@@ -328,8 +361,11 @@ def _data(x: Value) -> Value:
     return x._data if isinstance(x, Variable) else x
 
 
-def _is_unchanged(variable: Variable, earlier: Value) -> bool:
-    data = variable._data
+def _unwatched(x: Value) -> Value:
+    return Traced(x.trace, x.index, scalar=x.scalar) if isinstance(x, Traced) else x
+
+
+def _is_same(data: Value, earlier: Value) -> bool:
     return data.index == earlier.index if isinstance(data, Traced) else data.tobytes() == earlier.tobytes()
 
 

@@ -46,7 +46,7 @@ class Form(NamedTuple):
             x = x.snapshot()
             x.weak, x.scalar = self.type.weak, self.scalar
         elif isinstance(x, np.ndarray | np.generic) and self.scalar:
-            x = x.item() if self.type.weak else x[()]
+            x = x.item() if self.type.weak else np.asarray(x)[()]
         if not (as_variable and self.variable):
             return x
         variable = Variable(x, requires_grad=self.graph)
@@ -70,7 +70,7 @@ def fit(x: Value, kind: ArrayType) -> Value:
     """A value in the type that `joined` found for it."""
     if kind.weak and not isinstance(x, Wrapper):
         return kind.dtype.type(x).item()
-    return x if type_of(x) == kind else as_dtype(x, kind.dtype)[()]
+    return x if type_of(x) == kind else Form(kind, True, False, False).dress(as_dtype(x, kind.dtype), as_variable=False)
 
 
 def numeric(leaves: Sequence[Any], name: str) -> list[Value]:

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.elementwise import stop_gradient, where
-from bibun.ops.gathering import check_index, gather
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.functions.taking import take
+from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
@@ -143,7 +144,7 @@ class Generator:
         last = high if endpoint else high - 1
         least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         valid = (least <= low) & (low <= last) & (last <= most)
-        _require(valid, f"integers needs low < high, both within the range of {dtype}.")
+        require(valid, f"integers needs low < high, both within the range of {dtype}.")
         # Unsigned arithmetic wraps, which gives the right span and sum for bounds of either sign.
         start, end = _unsigned(low), _unsigned(last)
         span = end - start + 1
@@ -184,19 +185,19 @@ class Generator:
         p = array_operand(p)
         if p.shape != (count,):
             raise ValueError(f"p has shape {p.shape} but there are {count} elements; give one probability for each.")
-        p = as_dtype(_plain(p), np.dtype(np.float64))
-        _require((p >= 0) & (abs(p.sum() - 1) < 1e-4), "p must not be negative, and must sum to 1.")
+        p = as_dtype(stop_gradient(p), np.dtype(np.float64))
+        require((p >= 0) & (abs(p.sum() - 1) < 1e-4), "p must not be negative, and must sum to 1.")
         if replace:
             bounds = np.cumsum(p)
             return np.searchsorted(bounds / bounds[-1], self.random(shape), side="right")
-        _require((p > 0).sum() >= needed, f"p has fewer than the {needed} non-zero entries that replace=False needs.")
+        require((p > 0).sum() >= needed, f"p has fewer than the {needed} non-zero entries that replace=False needs.")
         # The first arrivals in a race of exponential clocks are a weighted sample without replacement.
         return np.argsort(-p / self.standard_exponential(count), kind="stable")[:needed].reshape(shape)[()]
 
     def _by_quantile(self, distribution: str, size: Any, dtype: Any, *parameters: Any) -> Value:
         shape, *parameters = _parameters(size, np.float64, *parameters)  # type: ignore[assignment]
         drawn = _quantile(distribution, len(parameters))(self._open_unit(shape, np.float64), *parameters)
-        return _plain(drawn).astype(dtype) if np.dtype(dtype).kind != "f" else drawn.astype(dtype)
+        return (drawn if np.dtype(dtype).kind == "f" else stop_gradient(drawn)).astype(dtype)[()]
 
     def _open_unit(self, size: Any, dtype: Any) -> Value:
         """Uniform on (0, 1), and finer near 0 than `random` is, so that its logarithm has a long tail."""
@@ -286,21 +287,9 @@ def _not_negative(name: str, x: Any) -> Any:
     return x
 
 
-def _plain(x: Value) -> Value:
-    return stop_gradient(x) if isinstance(x, Wrapper) else x
-
-
-def _require(condition: Value, message: str) -> None:
-    if isinstance(condition, Wrapper):
-        check_index(where(condition, 0, 1), size=1, wrap=False, message=message)  # Checked when the tape runs.
-    elif not np.all(condition):
-        raise ValueError(message)
-
-
-def _take(x: Value, index: Value, axis: int) -> Value:
-    # `np.take` dispatches on the array alone, and here it may be the index that is traced.
-    taken, axis, count = gather(np.moveaxis(x, axis, 0), index), axis % len(x.shape), np.ndim(index)
-    return np.moveaxis(taken, range(count + axis), [*range(axis, axis + count), *range(axis)]) if axis else taken
+def _take(x: Any, index: Value, axis: int) -> Value:
+    # NumPy's takes labels of any dtype too, but does not dispatch on a traced index.
+    return (take if isinstance(index, Wrapper) else np.take)(x, index, axis)
 
 
 class _Quantile(Elementwise):
