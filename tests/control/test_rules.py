@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
+from bibun.autodiff.loops_tapes import section
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from bibun.tape.trees import flatten, tree_map
@@ -231,3 +232,16 @@ def test_only_the_recurrent_product_stays_in_each_loop():
     assert products(forward.params["body"]) == products(backward.params["body"]) == 1
     assert not any(node.primitive.name == "tanh" for node in backward.params["body"].nodes)
     assert backward.params["carried"] == 1
+
+
+@pytest.mark.parametrize("f", [*REVERSIBLE, growing, walking])
+def test_trimming_keeps_the_used_result(f, arguments):
+    values = [x[0] for x in arguments]
+    tape, _ = record(lambda *xs: FORWARD["jvp"](lambda *ys: f(bb, *ys))(*xs), list(map(type_of, values)))
+    (node,) = [node for node in tape.nodes if hasattr(node.primitive, "trim")]
+    operands = section(tape, tape.inputs, node.operands).replay(values)
+    for used, expected in enumerate(node.primitive(*operands, **node.params)):
+        needed, kept, params = node.primitive.trim([at == used for at in range(len(node.type))], **node.params)
+        found = node.primitive(*(operands[at] for at in needed), **params)
+        np.testing.assert_array_equal(found[kept.index(used)], expected)
+        assert used or len(found) < len(node.type)
