@@ -244,4 +244,5 @@ def test_trimming_keeps_the_used_result(f, arguments):
         needed, kept, params = node.primitive.trim([at == used for at in range(len(node.type))], **node.params)
         found = node.primitive(*(operands[at] for at in needed), **params)
         np.testing.assert_array_equal(found[kept.index(used)], expected)
-        assert used or len(found) < len(node.type)
+        # The value needs no tangent. A branch within a body counts as needing all its operands.
+        assert used or len(found) < len(node.type) or f is branch_in_loop

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.ops.primitive import ArrayType, Linear, Primitive, Value, Wrapper, zeros
+from bibun.ops.primitive import ArrayType, Linear, Primitive, Value, zeros
 from bibun.ops.shaping import transpose
 from bibun.tape.tracing import Traced
 
@@ -42,9 +42,10 @@ class Barrier(Linear):
 
     def __call__(self, *operands: Value, **params: Any) -> Value:
         (x,) = operands
-        if isinstance(x, Wrapper) and not isinstance(x, Traced):
-            return super().__call__(x, **params)
-        return x.snapshot() if isinstance(x, Traced) else x.copy()
+        return x.snapshot() if isinstance(x, Traced) else super().__call__(x, **params)
+
+    def evaluate(self, x: Value, **params: Any) -> Value:
+        return x.copy()
 
     def transpose(self, gradient: Value, x: ArrayType, error: type[Exception], message: str) -> NoReturn:
         raise error(message)

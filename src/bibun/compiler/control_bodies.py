@@ -253,7 +253,7 @@ class _Tracer:
         """Python may read a captured array in a body wherever it may outside."""
         seen.add(key)
         x = self.arrays[key]
-        return x.trace.contents(x.index) if isinstance(x, Traced) else None if isinstance(x, Wrapper) else x.copy()
+        return x.recorder.contents(x.index) if isinstance(x, Traced) else None if isinstance(x, Wrapper) else x.copy()
 
     def _taken(self, trace: Trace, x: Value) -> Value:
         return snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level))
@@ -362,7 +362,7 @@ def _data(x: Value) -> Value:
 
 
 def _unwatched(x: Value) -> Value:
-    return Traced(x.trace, x.index, scalar=x.scalar) if isinstance(x, Traced) else x
+    return Traced(x.recorder, x.index, scalar=x.scalar) if isinstance(x, Traced) else x
 
 
 def _is_same(data: Value, earlier: Value) -> bool:
