@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from bibun.tape.tape import Site
@@ -62,7 +62,9 @@ class Names(NamedTuple):
 @functools.lru_cache(maxsize=2048)
 def names_in(code: CodeType) -> Names:
     """What the code, and the functions defined inside it, name."""
-    variables, attributes, imports, reflects = set(), set(), set(), False
+    variables: set[str] = set()
+    attributes: set[str] = set()
+    imports, reflects = set(), False
     for each in _nested(code):
         instructions = list(_instructions(each))
         for position, (operation, name) in enumerate(instructions):
@@ -80,6 +82,13 @@ def names_in(code: CodeType) -> Names:
                 attributes.add(name)
     reflects |= not _REFLECTION.isdisjoint(variables | attributes)
     return Names(frozenset(variables), frozenset(attributes - {"__init__"}), frozenset(imports), reflects)
+
+
+@functools.lru_cache(maxsize=512)
+def names_in_methods(kind: Any) -> frozenset[str]:
+    """The attributes that a class's own methods name."""
+    members = [getattr(member, "fget", member) for member in vars(kind).values()]
+    return frozenset().union(*(names_in(each.__code__).attributes for each in members if type(each) is FunctionType))
 
 
 def site_of(names: Iterable[str], codes: Iterable[CodeType]) -> Site | None:

@@ -1,6 +1,8 @@
 """`bb.compile`: keeps the traces of a function, and makes another when none fits."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import sys
 import types
@@ -15,6 +17,7 @@ from bibun.compiler import stand_ins
 from bibun.compiler.cpu.executable import Executable
 from bibun.compiler.guards import Assumption
 from bibun.compiler.inputs import supplied_slots
+from bibun.compiler.lifting import LIFTED
 from bibun.compiler.program import MISS, Policy, Program
 from bibun.compiler.reach import Reach
 from bibun.compiler.slots import Slot
@@ -25,8 +28,10 @@ from bibun.tape.tracing import CompileError, user_site
 
 _KEPT_TRACES = 128
 _CHANGES_BEFORE_WARNING = 8
+_NUMBERS_TRIED_SINGLY = 8
+_NUMPY_NUMBERS = (np.floating, np.integer, np.bool_)
 _REMEDIES = {
-    "value": "Keep a number that changes in a 0-d array (count = np.array(0), then count += 1), and use it as an array.",
+    "value": "Keep a changing number in a 0-d array (count = np.array(0), then count += 1), and use it as an array.",
     "shape or dtype": "Pad the data to a few fixed sizes, and keep to one dtype.",
     "contents": "Keep it in a NumPy array, and use that as an array: without float, int, if or np.asarray.",
 }
@@ -50,7 +55,7 @@ class Compiled:
     """A compiled function. `__wrapped__` is the original."""
 
     # Calling an instance goes straight to the generated function in this slot, with no Python frame in between.
-    __slots__ = ("__call__", "__dict__", "__weakref__", "_changes", "_constant", "_miss", "_programs", "_setups")
+    __slots__ = ("__call__", "__dict__", "__weakref__")
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -58,9 +63,12 @@ class Compiled:
         self._programs: tuple[Program, ...] = ()
         self._changes: collections.Counter[str] = collections.Counter()
         """How often each path has been the reason for a new trace."""
+        self._changing: set[str] = set()
+        """Paths of numbers that have changed."""
         self._constant: set[str] = set()
         """Paths of numbers that Python reads, so that they cannot be run-time inputs."""
         self._setups = 0
+        self._binds = hasattr(type(function), "__get__") and not hasattr(function, "__self__")
         dispatch = weakref.WeakMethod(self._dispatch)  # With no cycle, the native code goes when this object does.
         self._miss = miss = lambda args, kwargs: dispatch()(args, kwargs)  # type: ignore[misc]
         self.__call__: Callable[..., Any] = lambda *args, **kwargs: miss(args, kwargs)
@@ -71,18 +79,23 @@ class Compiled:
         return [plan.executable for plan in dict.fromkeys(program.plan for program in self._programs)]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
-        return types.MethodType(self, instance) if binds and not hasattr(self.__wrapped__, "__self__") else self
+        return types.MethodType(self, instance) if instance is not None and self._binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        """A compiled module still has `parameters`, `eval` and the rest."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by name, and any other as its original. Either is traced anew."""
         found: Any = sys.modules.get(self.__module__)
         for name in getattr(self, "__qualname__", "<none>").split("."):
             found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (compile, (self.__wrapped__,))  # type: ignore[attr-defined]
+        return self.__qualname__ if found is self else (compile, (self.__wrapped__,))
 
     def __repr__(self) -> str:
-        return f"<compiled {self.__wrapped__!r}>"
+        return f"<compiled {getattr(self, '__qualname__', type(self.__wrapped__).__name__)}>"
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if levels.innermost():
@@ -118,8 +131,9 @@ class Compiled:
                 return self.__wrapped__(*args, **kwargs)
             if (result := program.attempt(*args, **kwargs)) is MISS:
                 raise CompileError(
-                    f"{user_site()}: state that {self!r} can reach changed while it was being traced. Change it only "
-                    "between calls, and give each thread its own."
+                    f"state that {self!r} can reach changed while it was being traced. Change it only "
+                    "between calls, and give each thread its own.",
+                    user_site(),
                 )
             return result
         # The code that could not be traced may only have been making state on first use. If it can be traced after one
@@ -139,35 +153,55 @@ class Compiled:
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         reach = self._reach(args, kwargs)
         needed, hoped = self._numbers(reach)
-        replaced = {path for path, count in self._changes.items() if count > 1}
         try:
-            program = Program(reach, Policy(needed | hoped, replaced, constants=self._setups > 0))
+            program = self._trace_with(reach, needed + hoped)
         except Exception:
             if not hoped:
                 raise
-            program = Program(reach, Policy(needed, replaced, constants=self._setups > 0))
-            self._constant.update(slot.path for slot in hoped)
+            program = self._trace_with(reach, needed)
+            for slot in hoped if 1 < len(hoped) <= _NUMBERS_TRIED_SINGLY else ():
+                with contextlib.suppress(Exception):
+                    program = self._trace_with(reach, [*needed, slot])
+                    needed.append(slot)
+            self._constant.update(slot.path for slot in hoped if slot not in needed)
         self._count_changes(program)
         program.link([each.plan for each in self._programs], self._miss)
         self._prefer(program)
         return program
 
-    def _numbers(self, reach: Reach) -> tuple[dict[Slot, None], dict[Slot, None]]:
-        """The numbers that must be run-time inputs, and those that had better be if the code allows."""
-        direct = [slot for root in reach.roots[:2] for slot in reach.holders[id(root)].slots]
-        needed = dict.fromkeys(
-            slot for slot in direct if type(slot.value) is float or isinstance(slot.value, np.floating)
-        )
-        supplied, hoped = set(supplied_slots(reach)), {}
+    def _trace_with(self, reach: Reach, numbers: list[Slot]) -> Program:
+        replaced = {path for path, count in self._changes.items() if count > 1}
+        policy = Policy(dict.fromkeys(numbers), replaced, constants=self._setups > 0, lifting=False)
+        try:
+            return Program(reach, policy)
+        except Exception as error:
+            if getattr(error, "final", False) or reach.users_names.isdisjoint(LIFTED):
+                raise
+        return Program(reach, dataclasses.replace(policy, lifting=True))
+
+    def _numbers(self, reach: Reach) -> tuple[list[Slot], list[Slot]]:
+        """The numbers that must be run-time inputs, and those that had better be if the code allows.
+
+        A Python int never is, but one that changes is tried as one: if the code leaves it alone, it needs no guard.
+        """
+        direct = {slot for root in reach.roots[:2] for slot in reach.holders[id(root)].slots}
+        supplied = set(supplied_slots(reach))
+        needed, hoped = [], []
         for slot in reach.slots():
-            if type(slot.value) is not float and not isinstance(slot.value, np.floating | np.integer | np.bool_):
-                continue
-            now = Assumption("value", slot.value)
-            earlier = [program.assumptions.get(slot.path, now) for program in self._programs]
-            changing = slot.path in self._changes or any(map(now.conflicts_with, earlier))
-            if slot not in needed and slot.path not in self._constant and (slot in supplied or changing):
-                hoped[slot] = None
+            kind = type(slot.value)
+            if slot in direct and (kind is float or issubclass(kind, np.floating)):
+                needed.append(slot)
+            elif slot.path not in self._constant and (kind in (int, float) or issubclass(kind, _NUMPY_NUMBERS)):
+                is_worthwhile = kind is not int if slot in supplied else self._is_changing(slot)
+                hoped += [slot] * is_worthwhile
         return needed, hoped
+
+    def _is_changing(self, slot: Slot) -> bool:
+        now = Assumption("value", slot.value)
+        earlier = (program.assumptions.get(slot.path, now) for program in self._programs)
+        if any(map(now.conflicts_with, earlier)):
+            self._changing.add(slot.path)
+        return slot.path in self._changing
 
     def _count_changes(self, program: Program) -> None:
         """Note how the new trace differs from the most similar earlier one, and warn of what keeps changing."""

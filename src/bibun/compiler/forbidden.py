@@ -4,15 +4,16 @@ import builtins
 import pickle
 import random
 import sys
-import threading
-from collections.abc import Callable, Collection, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.compiler.code import Author, author_of
+from bibun.ops.recording import running_trace
 from bibun.tape.tracing import refuse
 
 
@@ -23,75 +24,69 @@ class Reason(NamedTuple):
     """Code that makes its state on first use does this, and may run eagerly once."""
 
 
-RANDOM = Reason(
+_RANDOM = Reason(
     "draws from NumPy's or Python's generator, so the random numbers would be frozen: the same on every call.",
     "Use bb.random, or draw them outside and pass them in.",
     may_be_setup=True,
 )
-_PRINTS = Reason(
-    "would print only once, while tracing.", "Use bb.debug_print, or return the value and print it outside."
-)
+_PRINTS = Reason("would print only once, while tracing.", "Use bb.debug_print, or return the value and print it.")
 _ITERATES = Reason(
     "is an iterator made outside the function, so it would advance only once, while tracing.",
     "Call next() outside, and pass the item in.",
 )
 _ASKS = Reason("would run only once, while tracing.", "Call it outside, and pass in what it gives.", may_be_setup=True)
 
+_CLOCKS = [clock + unit for clock in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
 _FUNCTIONS = {
     "builtins": {"print": _PRINTS, "input": _ASKS, "open": _ASKS},
-    "time": dict.fromkeys(
-        [f"{clock}{unit}" for clock in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")],
-        _ASKS,
-    ),
+    "time": dict.fromkeys([*_CLOCKS, "sleep"], _ASKS),
     "numpy": dict.fromkeys(["load", "loadtxt", "genfromtxt", "fromfile", "save", "savez", "savetxt"], _ASKS),
-    "numpy.random": dict.fromkeys(["seed", "sample", "ranf"], RANDOM),
+    "numpy.random": dict.fromkeys(["seed", "sample", "ranf"], _RANDOM),
     "logging": dict.fromkeys(["debug", "info", "warning", "error", "log"], _PRINTS),
-    "os": {"urandom": RANDOM, "getenv": _ASKS},
+    "os": {"urandom": _RANDOM, "getenv": _ASKS},
     "random": {},
     "sys": {},
 }
 _CLASSES = {
-    "numpy.random": {"Generator": RANDOM, "RandomState": RANDOM, "BitGenerator": RANDOM},
-    "random": {"Random": RANDOM},
+    "numpy.random": {"Generator": _RANDOM, "RandomState": _RANDOM, "BitGenerator": _RANDOM},
+    "random": {"Random": _RANDOM},
     "logging": {"Logger": _PRINTS},
     "io": {"IOBase": _PRINTS},
+    "os": {"_Environ": _ASKS},
 }
-_SEEDABLE = {"numpy.random": ["default_rng", "RandomState"], "random": ["Random"]}
+_NEEDS_SEED = {"numpy.random": dict.fromkeys(["default_rng", "RandomState"], _RANDOM), "random": {"Random": _RANDOM}}
 BUILTINS = {name: getattr(builtins, name) for name in _FUNCTIONS["builtins"]}
+RISKY_IN_NUMPY = {"random", *_FUNCTIONS["numpy"]}
+"""Code that names none of these can be left with NumPy itself."""
 
 
 def is_forbidden(value: Any) -> bool:
     """Whether `value`, or something in it if it is a module, must not be used while tracing."""
     if type(value) is ModuleType:
         return value.__name__ in _FUNCTIONS
-    return _reason(value) is not None or _is_seedable(value)
+    return _reason(value) is not None or any(value is each for each, _ in _entries(_NEEDS_SEED))
 
 
 def _reason(value: Any) -> Reason | None:
     kind = type(value)
-    if kind is Forbidden:
+    if kind is Forbidden or kind in weakref.ProxyTypes:
         return None
-    for module, name, reason in _entries(_FUNCTIONS):
-        if value is module.get(name):
-            return reason
+    if callable(value):
+        for function, reason in _entries(_FUNCTIONS):
+            if value is function:
+                return reason
     if kind in (MethodType, BuiltinMethodType, MethodWrapperType):
         return None if isinstance(value.__self__, ModuleType | None) else _reason(value.__self__)
-    for module, name, reason in _entries(_CLASSES):
-        if name in module and issubclass(kind, module[name]):
+    for base, reason in _entries(_CLASSES) if kind is not FunctionType else ():
+        if issubclass(kind, base):
             return reason
     return _ITERATES if hasattr(kind, "__next__") and author_of(kind.__module__) is not Author.USER else None
 
 
-def _entries(table: dict[str, Any]) -> list[tuple[dict[str, Any], str, Reason]]:
+def _entries(table: Mapping[str, Mapping[str, Reason]]) -> list[tuple[Any, Reason]]:
     """What has not been imported cannot be in use."""
     modules = [(vars(sys.modules[module]), names) for module, names in table.items() if module in sys.modules]
-    return [(module, name, reason) for module, names in modules for name, reason in names.items()]
-
-
-def _is_seedable(value: Any) -> bool:
-    return any(
-        value is getattr(sys.modules.get(home), name, _SEEDABLE) for home in _SEEDABLE for name in _SEEDABLE[home]
-    )
+    return [(module[name], reason) for module, names in modules for name, reason in names.items() if name in module]
 
 
 @contextmanager
@@ -109,17 +104,17 @@ def watching_global_generators(
     before = watched and states()
     yield
     if watched and states() != before:
-        complain(suspect, f"the function {RANDOM.problem} {RANDOM.remedy}")
+        complain(suspect, f"the function {_RANDOM.problem} {_RANDOM.remedy}")
 
 
 class Forbidden:
-    """Refuses to be used by the thread that traces. For any other thread it is the real thing."""
+    """Refuses to be used while a tape is being recorded. Elsewhere, as in another thread, it is the real thing."""
 
-    def __init__(self, real: Any, path: str) -> None:
-        vars(self).update(_real=real, _path=path, _thread=threading.get_ident(), _reason=_reason(real))
+    def __init__(self, real: Any, path: str, overrides: Mapping[str, Any] | None = None) -> None:
+        vars(self).update(overrides or {}, _real=real, _path=path, _reason=_reason(real))
 
     def _use(self, reason: Reason | None) -> Any:
-        if reason is not None and self._thread == threading.get_ident():
+        if reason is not None and running_trace() is not None:
             refuse(f"{self._path} {reason.problem}", reason.remedy, final=not reason.may_be_setup)
         return self._real
 
@@ -130,6 +125,12 @@ class Forbidden:
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, self._real)
 
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._real
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._use(self._reason), name)
         if type(self._real) is ModuleType:
@@ -138,7 +139,10 @@ class Forbidden:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         seeded = any(seed is not None for seed in (*args, *kwargs.values()))
-        return self._use(self._reason or (None if seeded else RANDOM))(*args, **kwargs)
+        return self._use(self._reason or (None if seeded else _RANDOM))(*args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._use(self._reason)[key]
 
     def __iter__(self) -> Any:
         return iter(self._use(self._reason))

@@ -87,7 +87,7 @@ class Backward(Primitive):
         if given not in self._compiled:
             self._compiled[given] = self._compile(given)
         executable, reached = self._compiled[given]
-        pulled = iter(executable([*saved, *(np.require(g, requirements="CA") for g in gradient if g is not None)]))
+        pulled = iter(executable([*saved, *(np.require(g, None, ["C", "A"]) for g in gradient if g is not None)]))
         return [next(pulled) if flag else None for flag in reached]
 
     def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:

@@ -9,15 +9,13 @@ import types
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.compiler.inputs import Inputs
 from bibun.compiler.layouts import native_type
-from bibun.compiler.reach import Holder, is_scalar
-from bibun.compiler.slots import MISSING, Slot, builtin_base
+from bibun.compiler.reach import Holder, is_scalar, items_of
+from bibun.compiler.slots import MISSING, Entry, Item, Slot, builtin_base
 from bibun.compiler.source import Source
-from bibun.compiler.stand_ins import Scene, contents, differs, is_data, is_grad
+from bibun.compiler.stand_ins import Scene, contents, differs, is_constant, is_data, is_grad
 
 
 class Assumption(NamedTuple):
@@ -78,6 +76,7 @@ class Guards:
     def _check_arguments(self, name: str, value: Any) -> None:
         if not value:
             self._miss_if(name)
+            self.source.namespace[self.source.name(value)] = value
         else:
             self.lines.append(f"{self.source.name(value)} = {name}")
             self._bound.add(id(value))
@@ -88,29 +87,52 @@ class Guards:
         name, pinned = self.source.name(owner), id(owner) in self.pinned
         if holder.items is not None and not (pinned and isinstance(owner, tuple | frozenset)):
             self._check_container(holder, name, pinned)
-        if holder.names is not None and not isinstance(owner, types.FunctionType) and type(owner) is not dict:
-            # A new attribute may hide the class's, or change what hasattr says.
-            self._miss_if(f"len({name}.__dict__) != {len(holder.names)}")
-            self.assumptions[f"{holder.path}.__dict__"] = Assumption("length", len(holder.names))
+        if holder.names is not None:
+            self._check_names(holder, name)
         if isinstance(owner, types.FunctionType) and not pinned:
             self._miss_if(f"{name}.__globals__ is not {constant(owner.__globals__)}")
         if isinstance(owner, Variable):
             self._check_variable(holder, name, pinned)
+        by_position = self._check_keys(holder, name, pinned)
         for slot in holder.slots:
             if slot.value is MISSING:
-                if not slot.fixed and slot not in self._rebound and type(owner) is not dict:
+                if not slot.fixed and (type(owner) is not dict or slot in self._rebound):
                     self._miss_if(f"{constant(type(slot)(None, slot.key, ''))}.peek({name}) is not {constant(MISSING)}")
             elif pinned and slot.fixed and slot not in self.inputs.numbers:
                 if not is_scalar(slot.value):
-                    self._settle(slot)
+                    self._settle(slot.value)
             elif not is_grad(slot) and not is_data(slot):
-                self._check_slot(slot, slot.reading(name, constant), pinned)
+                self._check_slot(slot, by_position.get(slot) or slot.reading(name, constant), pinned)
 
-    def _settle(self, slot: Slot) -> None:
-        """Take the value of a slot that cannot change as it is."""
-        if id(slot.value) in self._bound and id(slot.value) not in self.pinned:
-            self._miss_if(f"{self.source.name(slot.value)} is not {self.source.constant(slot.value)}")
-        self._pin(slot.value)
+    def _check_names(self, holder: Holder, name: str) -> None:
+        """A new attribute may hide the class's, or change what `hasattr` says."""
+        owner = holder.owner
+        namespace, expression = (owner, name) if type(owner) is dict else (vars(owner), f"{name}.__dict__")
+        # Functions seldom have attributes, and a script's own globals come and go.
+        seldom = isinstance(owner, types.FunctionType) or namespace.get("__name__") == "__main__"
+        if not seldom or any(slot.owner is owner and slot.value is MISSING for slot in self._rebound):
+            self._miss_if(f"len({expression}) != {len(namespace)}")
+            self.assumptions[f"{holder.path}.__dict__"] = Assumption("length", len(namespace))
+
+    def _check_keys(self, holder: Holder, name: str, pinned: bool) -> dict[Slot, str]:
+        """Check the keys of a dict that are objects. If they are loose, say how to find their values."""
+        keys = _object_keys(holder)
+        if pinned or not keys:
+            for key in keys:
+                self._settle(key)
+            return {}
+        entries = [slot for slot in holder.slots if isinstance(slot, Entry)]
+        self.lines.append(f"{name}_items = {self.source.constant(items_of)}({name})")
+        for index, slot in enumerate(entries):
+            key = Item(None, index, f"list({holder.path})[{index}]", slot.key)
+            self._check_slot(key, f"{name}_items[{index}]", pinned=False)
+        return {slot: f"{name}_items[{index}]" for index, slot in enumerate(entries, len(entries))}
+
+    def _settle(self, value: Any) -> None:
+        """Take as it is an object that cannot be replaced where it was found."""
+        if id(value) in self._bound and id(value) not in self.pinned:
+            self._miss_if(f"{self.source.name(value)} is not {self.source.constant(value)}")
+        self._pin(value)
 
     def _check_container(self, holder: Holder, name: str, pinned: bool) -> None:
         owner, constant = holder.owner, self.source.constant
@@ -121,7 +143,11 @@ class Guards:
             copy = base(base.items(owner) if isinstance(owner, dict) else base.__iter__(owner))
             self._miss_if(f"{constant(base)}.__ne__({name}, {constant(copy)})")
             self.assumptions[holder.path] = Assumption("contents", holder.items)
-        elif isinstance(owner, dict) and length > 1 and (not pinned or base is not dict):
+        elif (
+            isinstance(owner, dict)
+            and length > 1
+            and (base is collections.OrderedDict if pinned else not _object_keys(holder))
+        ):
             self._miss_if(f"[*{constant(base)}.keys({name})] != {constant([*base.keys(owner)])}")
         elif type(owner).__len__ is base.__len__:
             self._miss_if(f"len({name}) != {length}" if length else name)
@@ -149,13 +175,14 @@ class Guards:
         value, constant = slot.value, self.source.constant
         if slot in self.inputs.numbers:
             self.lines.append(f"{self.source.name(slot)} = {expression}")
-            if type(value) is not float:
+            if type(value) is not float or not self.inputs.stand_ins[slot].touched:
                 self._miss_if(f"type({self.source.name(slot)}) is not {constant(type(value))}")
-        elif is_scalar(value):
+        elif is_scalar(value) or self._is_known_by_value(value):
             self.assumptions[slot.path] = Assumption("value", value)
             if value is None or type(value) is bool:
                 self._miss_if(f"{expression} is not {value}")
             else:
+                self.source.namespace[self.source.name(value)] = value
                 known = constant(value)
                 self._miss_if(f"{expression} is not {known} and {constant(differs)}({expression}, {known})")
         elif id(value) in self._bound:
@@ -169,6 +196,13 @@ class Guards:
             self._miss_if(f"{expression} is not {self.source.name(value)}")
             self.assumptions[slot.path] = Assumption("identity", id(value))
 
+    def _is_known_by_value(self, value: Any) -> bool:
+        if not is_constant(value) or id(value) in self._bound or id(value) not in self.reach.holders:
+            return False
+        slots = self.reach.holders[id(value)].slots
+        self.assumptions.update((slot.path, Assumption("value", slot.value)) for slot in slots)
+        return not any(slot in self.inputs.numbers for slot in slots)
+
     def _bind_array(self, slot: Slot, expression: str) -> None:
         array, name = slot.value, self.source.name(slot.value)
         self._bound.add(id(array))
@@ -176,7 +210,7 @@ class Guards:
         if self.inputs.is_touched(array):  # The native code checks it.
             self.assumptions[slot.path] = Assumption("shape or dtype", str(native_type(array)))
         elif not is_data(slot):
-            self._miss_if(f"not isinstance({name}, {self.source.constant(np.ndarray)})")
+            self._miss_if(f"type({name}) is not {self.source.constant(type(array))}")
 
     def _can_be_loose(self, slot: Slot) -> bool:
         holder = self.reach.holders.get(id(slot.value))
@@ -209,3 +243,7 @@ class Guards:
         if len(loose) > 1 or (loose and others):
             ids = ", ".join(f"id({name})" for name in loose)
             self._miss_if(f"len({{{ids}}} - {self.source.constant(others)}) != {len(loose)}")
+
+
+def _object_keys(holder: Holder) -> list[Any]:
+    return [slot.key for slot in holder.slots if isinstance(slot, Entry) and not is_scalar(slot.key)]

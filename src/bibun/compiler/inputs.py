@@ -1,6 +1,7 @@
 """The arguments of a tape that is being compiled: a stand-in for each reachable array, and for some numbers."""
 
 import functools
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from bibun.compiler.stand_ins import is_data
 from bibun.ops.primitive import ArrayType, Shape, type_of
 from bibun.ops.views import view
 from bibun.ops.windows import window
-from bibun.tape.tracing import Trace, Traced
+from bibun.tape.tracing import CompileError, Trace, Traced, is_users, refuse
 
 READABLE_BYTES = 2**20
 """Python may read a captured array up to this size, which is then compared on every call."""
@@ -24,12 +25,14 @@ READABLE_BYTES = 2**20
 class StandIn(Traced):
     """An argument of the tape that notes whether the code looked at it."""
 
-    __slots__ = ("original", "start", "touched")
+    __slots__ = ("laid_out", "original", "start", "touched")
 
     def __init__(self, trace: Trace, real: Any) -> None:
-        kind = type_of(real) if type(real) is float else native_type(real)
+        kind = type_of(real) if type(real) in (float, int) else native_type(real)
         super().__init__(trace, trace.argument(kind).index, scalar=not isinstance(real, np.ndarray))
         self.original, self.start, self.touched = real, self.index, False
+        self.laid_out = False
+        """What the code did depended on the strides."""
 
     @property
     def shape(self) -> Shape:
@@ -46,7 +49,21 @@ class StandIn(Traced):
         return super().snapshot()
 
     def layout(self) -> np.ndarray:
+        self.laid_out = True
         return np.asarray(self.original)
+
+    def __hash__(self) -> int:
+        if self.scalar:
+            refuse("a number that is a run-time input cannot be a key.", "Pass an int or a string to choose by.")
+        return super().__hash__()
+
+    def __repr__(self) -> str:
+        if self.scalar and is_users(sys._getframe(1)):
+            refuse("a number that is a run-time input cannot be written as text.", "Use bb.debug_print.")
+        return super().__repr__()
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec or "g" * self.scalar)
 
 
 class Input(NamedTuple):
@@ -116,13 +133,16 @@ class Inputs:
         """The inputs that the compiled code takes."""
         found = []
         for key, each in self.stand_ins.items():
-            if isinstance(key, Slot):
+            if isinstance(key, Slot) and each.touched:
+                if type(each.original) is int:
+                    raise CompileError(f"{key.path} is used, and a Python int selects a trace.")
                 name = source.name(key)
                 expression = name if type(each.original) is float else f"asarray({name})"
                 found.append(Input(each, expression, Layout(self._type(each))))
             elif isinstance(each, StandIn) and each.touched:
                 written = each.index != each.start
-                copyable = key in self._supplied and not written
+                in_order = each.original.flags.c_contiguous or not each.laid_out
+                copyable = key in self._supplied and not written and in_order
                 layout = Layout(self._type(each), None if copyable else strides_of(each.original), written, copyable)
                 found.append(Input(each, source.name(each.original), layout))
         for flat, group, joiner in self._flats:

@@ -57,7 +57,7 @@ def span(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, list[Region]] | None
     low, high = min(low for low, _ in bounds), max(high for _, high in bounds)
     if any(array.dtype != dtype or not is_addressable(array) for array in arrays):
         return None
-    first = np.asarray(next(array for array, (start, _) in zip(arrays, bounds, strict=True) if start == low))
+    first: Any = np.asarray(next(array for array, (start, _) in zip(arrays, bounds, strict=True) if start == low))
     forwards = first[(*(slice(None, None, -1 if stride < 0 else 1) for stride in first.strides), ...)]
     regions = []
     for array in arrays:
@@ -86,16 +86,19 @@ class Joiner:
         return found[0]
 
 
+def _can_be(value: Any, layout: Layout) -> bool:
+    if layout.type.weak:
+        return type(value) is float
+    if not is_plain_array(value) and (layout.written or not isinstance(value, np.generic)):
+        return False
+    return native_type(value) == layout.type and (value.flags.writeable or not layout.written)
+
+
 def run_adapted(run: Callable[..., Any], layouts: Sequence[Layout], values: Sequence[Any]) -> Any:
     """Call `run`, which has declined `values`, on copies where that helps. NotImplemented asks for another trace."""
     arrays, copied = list(values), []
     for value, layout in zip(values, layouts, strict=False):
-        if layout.type.weak:
-            if type(value) is not float:
-                return NotImplemented
-        elif not (is_plain_array(value) or (isinstance(value, np.generic) and not layout.written)):
-            return NotImplemented
-        elif native_type(value) != layout.type or (layout.written and not value.flags.writeable):
+        if not _can_be(value, layout):
             return NotImplemented
     for position, layout in enumerate(layouts):
         if layout.type.weak:

@@ -49,6 +49,10 @@ class Outputs:
         self.forward_length = len(self.trace.nodes)
         self._join_graph(rebound)
 
+    def arrays(self) -> list[tuple[str, int]]:
+        """The name and node of each array that the tape returns."""
+        return [*self.fresh, *((name, index) for name, index, _ in self.gradients)]
+
     def _rebind(self, slot: Slot, value: Any) -> None:
         owner = self.source.name(slot.owner)
         if is_grad(slot) and self._is_plain_gradient(value):
@@ -65,10 +69,16 @@ class Outputs:
             self.lines.append(setter)
         else:
             new = self._build(value, slot.path, keeps_views=True)
-            self.lines.append(slot.writing(owner, new, self.source.constant))
+            self.lines.append(slot.writing(owner, new, self._refer))
+
+    def _refer(self, key: Any) -> str:
+        """A dict's key may be a Parameter, and in a later call another one."""
+        return self.source.name(key) if id(key) in self.reach.holders else self.source.constant(key)
 
     def _is_plain_gradient(self, value: Any) -> bool:
         if not isinstance(value, Variable) or value._node is not None or value._name is not None:
+            return False
+        if isinstance(value._data, Traced) and value._exposed and self._is_view_of_state(value._data):
             return False
         return not any(self._is_known(each) or id(each) in self._built for each in (value, value._data))
 
@@ -219,6 +229,7 @@ class Outputs:
 
     def _refuse(self, problem: str) -> NoReturn:
         raise CompileError(
-            f"{site_of((), self.reach.codes)}: {problem} It can return and store real arrays, Variables, numbers and "
-            "strings, in tuples, lists, dicts and instances of your own classes."
+            f"{problem} It can return and store real arrays, Variables, numbers and "
+            "strings, in tuples, lists, dicts and instances of your own classes.",
+            site_of((), self.reach.codes),
         )

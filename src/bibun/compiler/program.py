@@ -5,6 +5,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ import numpy as np
 from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
 from bibun.compiler import stand_ins
-from bibun.compiler.code import site_of
 from bibun.compiler.cpu.executable import Executable
 from bibun.compiler.forbidden import watching_global_generators
 from bibun.compiler.guards import Guards
@@ -26,8 +26,8 @@ from bibun.compiler.stand_ins import Scene, is_grad, standing_in
 from bibun.ops import levels
 from bibun.ops.primitive import ArrayType
 from bibun.tape.rewriting import prune
-from bibun.tape.tape import Tape, subtapes
-from bibun.tape.tracing import CompileError, refusals, tracing
+from bibun.tape.tape import Site, Tape, subtapes
+from bibun.tape.tracing import GENERATED, CompileError, is_users, refusals, tracing, user_site
 
 MISS: Any = object()
 """What `Program.attempt` returns when the program does not fit the call."""
@@ -46,6 +46,8 @@ class Policy:
     """Paths at which new objects keep appearing."""
     constants: bool
     """The function may store constants, since it has been seen to store the same ones each time."""
+    lifting: bool
+    """It needs traced arrays from the NumPy functions that do not dispatch."""
 
 
 class Plan:
@@ -64,6 +66,8 @@ class Plan:
 
 class Program:
     """Made by tracing what `reach` has as its third root, on the `args` and `kwargs` that are its first two."""
+
+    plan: Plan
 
     def __init__(self, reach: Reach, policy: Policy) -> None:
         self._source = Source()
@@ -91,7 +95,7 @@ class Program:
         self.plan = plan = next((each for each in plans if each.key == self.plan.key), self.plan)
         namespace = self._source.namespace
         del self._source
-        exec(compile(self.text, "<bibun.compile>", "exec"), namespace)
+        exec(compile(self.text, GENERATED, "exec"), namespace)
         self.call = call = namespace.pop("call")
         names = tuple("give_up" if name == "miss" else name for name in call.__code__.co_names)
         self.attempt = types.FunctionType(call.__code__.replace(co_names=names), namespace)
@@ -111,7 +115,7 @@ class Program:
     ) -> tuple[Scene, Inputs, Outputs, list[tuple[Slot, Any]]]:
         with tracing(under_variables=True) as trace:
             inputs = Inputs(trace, reach, policy.numbers, joined)
-            with standing_in(reach, inputs.stand_ins) as scene:
+            with standing_in(reach, inputs.stand_ins, lifting=policy.lifting) as scene:
                 computed = {id(each) for each in reach.variables if each.creator is not None}
                 nodes = [_start_graph(variable) for variable in reach.variables]
                 result = _run(scene)
@@ -126,7 +130,7 @@ class Program:
                     "would be stale. Keep them as arrays, with np.where or bb.cond for a branch.",
                 )
             used = {operand for node in trace.nodes for operand in node.operands}
-            inputs.touch(used.union(each[1] for each in (*outputs.fresh, *outputs.gradients)))
+            inputs.touch(used.union(index for _, index in outputs.arrays()))
         return scene, inputs, outputs, rebound
 
     def _gradient_switches(
@@ -157,7 +161,7 @@ class Program:
         source, nodes = self._source, inputs.trace.nodes
         listed = inputs.listed(source)
         results = [each.stand_in.index for each in listed if each.layout.written]
-        results += [each[1] for each in (*outputs.fresh, *outputs.gradients)]
+        results += [index for _, index in outputs.arrays()]
         starts = tuple(each.stand_in.start for each in listed)
         tape = prune(Tape(tuple(nodes[: outputs.forward_length]), starts, tuple(results)))
         self.plan = Plan(tape, [each.layout for each in listed])
@@ -172,7 +176,7 @@ class Program:
                 source.namespace[name] = _buffers.setdefault((id(variable), kind), np.empty(*kind[:2]))
             else:
                 body.append(f"if type({name} := {source.name(variable)}._grad) is not ndarray: {name} = {empty(kind)}")
-        arrays = [each.expression for each in listed] + [each[0] for each in (*outputs.fresh, *outputs.gradients)]
+        arrays = [each.expression for each in listed] + [name for name, _ in outputs.arrays()]
         passed = ", ".join(arrays)
         body.append(f"if run({passed}) is not None and retry({passed}) is not None: break")
         if has_effects:
@@ -196,22 +200,29 @@ def _wait() -> None:
 
 
 _HELPERS = {
-    **{"empty": np.empty, "asarray": np.asarray, "ndarray": np.ndarray, "new": object.__new__},
-    **{"innermost": levels.innermost, "paused": levels.paused, "scenes": stand_ins.scenes, "wait": _wait},
-    **{"give_up": lambda args, kwargs: MISS, "run": lambda *arrays: NotImplemented},
+    "empty": np.empty,
+    "asarray": np.asarray,
+    "ndarray": np.ndarray,
+    "new": object.__new__,
+    "innermost": levels.innermost,
+    "paused": levels.paused,
+    "scenes": stand_ins.scenes,
+    "wait": _wait,
+    "give_up": lambda args, kwargs: MISS,
+    "run": lambda *arrays: NotImplemented,  # Until `retry` has compiled the plan.
 }
 
 
 def _check_arguments(reach: Reach) -> None:
     for slot in supplied_slots(reach):
         if isinstance(slot.value, np.ndarray) and id(slot.value) not in reach.arrays:
-            error = CompileError(
-                f"{site_of((), reach.codes)}: {slot.path} is a {type(slot.value).__name__} of dtype {slot.value.dtype}, "
-                "but a compiled function takes plain arrays of real numbers. Convert it first, with np.asarray, "
-                ".filled(value), .real or .astype(float)."
+            raise CompileError(
+                f"{slot.path} is a {type(slot.value).__name__} of dtype "
+                f"{slot.value.dtype}, but a compiled function takes plain arrays of real numbers. Convert it first, "
+                "with np.asarray, .filled(value), .real or .astype(float).",
+                user_site(),
+                final=True,
             )
-            error.final = True
-            raise error
 
 
 def _start_graph(variable: Variable) -> Node | None:
@@ -229,14 +240,19 @@ def _run(scene: Scene) -> Any:
         with watching_global_generators(scene.reach.imports, scene.reach.names, scene.refuse):
             result = function(*args, **kwargs)
     except Exception as error:
-        # NumPy turns some errors from conversions into vaguer ones of its own.
-        if collected and not isinstance(error, CompileError):
+        # NumPy turns some refusals into vaguer errors of its own.
+        sites = [
+            Site(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame)
+        ]
+        if collected and sites and not isinstance(error, CompileError) and collected[-1].site == sites[-1]:
             raise collected[-1] from None
         raise
     finally:
         refusals.reset(token)
-    if collected:
-        raise collected[0]
+    for refusal in collected:
+        # A traceback starts at the frame that caught the error. Where that is bibun's, it found another way.
+        if refusal.__traceback__ is not None and is_users(refusal.__traceback__.tb_frame):
+            raise refusal
     return result
 
 

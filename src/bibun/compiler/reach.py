@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Parameter, Unread, Variable
-from bibun.compiler.code import Author, author_of, names_in
-from bibun.compiler.forbidden import BUILTINS, is_forbidden
+from bibun.compiler.code import Author, author_of, names_in, names_in_methods
+from bibun.compiler.forbidden import BUILTINS, Forbidden, is_forbidden
 from bibun.compiler.slots import MISSING, Attribute, Cell, Entry, Item, Member, Setting, Slot, builtin_base
 from bibun.ops.primitive import Wrapper
 from bibun.tape.tape import Tape
@@ -33,7 +33,7 @@ _SCALARS = (
     *(enum.Enum, type(...), datetime.date, datetime.timedelta, numbers.Number, os.PathLike),
 )
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
-_OPAQUE = (Tape, Trace, np.ufunc, types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType)
+_OPAQUE = (Tape, Trace, Forbidden, np.ufunc, types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType)
 _SEE_THROUGH = (property, staticmethod, classmethod, types.MappingProxyType, collections.abc.MappingView)
 _NAMESPACES = ("SimpleNamespace", "Namespace", "_local")
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
@@ -49,7 +49,7 @@ def is_scalar(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _is_scalar_type(kind: type) -> bool:
+def _is_scalar_type(kind: Any) -> bool:
     return issubclass(kind, _SCALARS)
 
 
@@ -105,7 +105,7 @@ class Reach:
         self.roots = list(roots)
         self.holders: dict[int, Holder] = {}
         self.anchors: dict[int, Any] = {}
-        """Objects that are reached through no slot, such as an instance's class or a dict's keys."""
+        """Objects that are reached through no slot, such as an instance's class or a function's globals."""
         self.arrays: dict[int, Any] = {}
         """ndarrays, and wrappers other than users' Variables."""
         self.frozen: dict[int, tuple[str, Any]] = {}
@@ -115,9 +115,10 @@ class Reach:
         self.codes: dict[types.CodeType, None] = {}
         """The user's own code, in the order found."""
         self.names: set[str] = set()
+        self.users_names: set[str] = set()
         self.imports: set[str] = set()
         self.reflecting: set[Author] = set()
-        self._waiting: dict[str, list[Callable[[], Any]]] = collections.defaultdict(list)
+        self._waiting: dict[tuple[str, bool], list[Callable[[], Any]]] = collections.defaultdict(list)
         self._on_reflection: list[tuple[Author, Callable[[], Any]]] = []
         self._tasks: collections.deque[Callable[[], Any]] = collections.deque()
         self._found: set[tuple[int, type, Any]] = set()
@@ -126,7 +127,8 @@ class Reach:
         self.root = self._holder(self.roots, "")
         for index in range(len(roots)):
             self._add(Item(self.roots, index, paths[index] if paths else getattr(roots[index], "__name__", "it")))
-        self._name(["forward", "backward", "data", "maps"])  # Base classes whose code is not read use these.
+        # Base classes whose code is not read use these.
+        self._name(["forward", "backward", "data", "maps"], by_user=False)
         while self._tasks:
             self._tasks.popleft()()
 
@@ -156,22 +158,25 @@ class Reach:
             self.anchors[id(value)] = value
             self._tasks.append(lambda: self._visit(value, path, isinstance(value, np.ndarray | tuple)))
 
-    def _name(self, names: Iterable[str]) -> None:
-        for name in sorted(set(names) - self.names):
+    def _name(self, names: Iterable[str], by_user: bool) -> None:
+        for name in sorted(set(names) - (self.users_names if by_user else self.names)):
             self.names.add(name)
-            self._tasks += self._waiting.pop(name, ())
+            self._tasks += self._waiting.pop((name, False), ())
+            if by_user:
+                self.users_names.add(name)
+                self._tasks += self._waiting.pop((name, True), ())
 
     def _reflect(self, author: Author) -> None:
         if author not in self.reflecting:
             self.reflecting.add(author)
             self._tasks += [task for reader, task in self._on_reflection if reader is author]
 
-    def _when_named(self, name: str, task: Callable[[], Any], *readers: Author) -> None:
+    def _when_named(self, name: str, task: Callable[[], Any], *readers: Author, by_user: bool = False) -> None:
         """Do `task` once some code names `name`, or code by one of `readers` reflects."""
-        if name in self.names or not self.reflecting.isdisjoint(readers):
+        if name in (self.users_names if by_user else self.names) or not self.reflecting.isdisjoint(readers):
             task()
         else:
-            self._waiting[name].append(task)
+            self._waiting[name, by_user].append(task)
             self._on_reflection += [(reader, task) for reader in readers]
 
     def _visit(self, value: Any, path: str, frozen: bool) -> None:
@@ -188,7 +193,7 @@ class Reach:
         elif issubclass(kind, type):
             self._visit_class(value, constructed=True)
         elif kind is types.ModuleType:
-            self._visit_module(value, Author.USER)
+            self._visit_module(value)
         elif id(value) not in self.holders and not issubclass(kind, _OPAQUE):
             self._visit_object(self._holder(value, path), frozen)
 
@@ -243,7 +248,8 @@ class Reach:
                 self._anchor(item, path)
         elif isinstance(container, dict):
             for index, key in enumerate(items[: len(items) // 2]):
-                self._anchor(key, path)
+                if not is_scalar(key):
+                    self._tasks.append(functools.partial(self._visit, key, f"list({path})[{index}]", False))
                 self._add(Entry(container, key, f"{path}[{key if is_scalar(key) else index!r}]", frozen=frozen))
         else:
             for index in range(len(items)):
@@ -259,12 +265,17 @@ class Reach:
             slots += [Attribute(instance, key, f"{holder.path}.{key}") for key in vars(instance) if type(key) is str]
         by_name = author in (Author.USER, Author.LIBRARY) or kind.__name__ in _NAMESPACES
         holder.unique = not by_name and holder.items is None
-        searched = any(author_of(base.__module__) is Author.LIBRARY for base in kind.__mro__)
+        inherited = [base for base in kind.__mro__ if author_of(base.__module__) is not Author.USER]
+        searched = any(author_of(base.__module__) is Author.LIBRARY for base in inherited)
         for slot in slots:
             slot.frozen = author is Author.FOREIGN or (frozen and not by_name)
             if by_name:
-                readers = [Author.USER, *[Author.LIBRARY] * (searched and _is_member(slot.get()))]
-                self._when_named(slot.key, functools.partial(self._add, slot), *readers)
+                member = _is_member(slot.get())
+                readers = [Author.USER, *[Author.LIBRARY] * (searched and member)]
+                # That an optimizer has `steps` is no reason to guard the `steps` of the user's trainer.
+                private = author is Author.USER and not member
+                private = private and not any(slot.key in names_in_methods(base) for base in inherited)
+                self._when_named(slot.key, functools.partial(self._add, slot), *readers, by_user=private)
             elif author is not Author.ENGINE:
                 self._add(slot)
             elif not isinstance(slot.get(), dict):  # The engine's objects keep caches, and never rebind the rest.
@@ -298,7 +309,7 @@ class Reach:
                 elif is_code and not (name in _DATACLASS_METHODS and dataclasses.is_dataclass(base)):
                     self._add(slot)
 
-    def _visit_module(self, module: types.ModuleType, reader: Author) -> None:
+    def _visit_module(self, module: types.ModuleType) -> None:
         namespace, author = vars(module), author_of(module.__name__)
         if id(module) in self.holders or author not in (Author.USER, Author.LIBRARY):
             return
@@ -308,7 +319,7 @@ class Reach:
         for name in list(namespace):
             if not name.startswith("__"):
                 task = functools.partial(self._add_global, namespace, name, f"{module.__name__}.{name}")
-                self._when_named(name, task, *[reader] * (author is Author.USER))
+                self._when_named(name, task, *[Author.USER] * (author is Author.USER), by_user=author is Author.USER)
 
     def _visit_function(self, holder: Holder) -> None:
         function = holder.owner
@@ -326,7 +337,7 @@ class Reach:
         if author not in (Author.USER, Author.LIBRARY):
             return
         names = names_in(code)
-        self._name(names.attributes)
+        self._name(names.attributes, by_user=author is Author.USER)
         if names.reflects:
             self._reflect(author)
         everything = author is Author.USER and not names.globals.isdisjoint(("globals", "eval", "exec"))

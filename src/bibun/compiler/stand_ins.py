@@ -17,7 +17,8 @@ import numpy as np
 
 from bibun.autodiff.variable import Parameter, Unread, Variable
 from bibun.compiler.code import site_of
-from bibun.compiler.forbidden import Forbidden
+from bibun.compiler.forbidden import RISKY_IN_NUMPY, Forbidden
+from bibun.compiler.lifting import LIFTED
 from bibun.compiler.reach import Holder, Reach, is_scalar, items_of
 from bibun.compiler.slots import MISSING, Attribute, Entry, Slot, builtin_base
 from bibun.ops.primitive import Wrapper
@@ -36,10 +37,17 @@ VARIABLE_FIELDS = [name for base in Variable.__mro__[:-1] for name in base.__slo
 _IMMUTABLE = (tuple, functools.partial, MethodType)
 
 
+def is_constant(value: Any) -> bool:
+    """Whether it is a scalar or a tuple of them, such as a shape."""
+    return all(map(is_scalar, value)) if type(value) is tuple else is_scalar(value)
+
+
 def differs(a: Any, b: Any) -> bool:
-    """Whether code could tell the scalar `b` from `a`."""
+    """Whether code could tell `a` from `b`, which `is_constant`."""
     if type(a) is not type(b):
         return True
+    if type(b) is tuple:
+        return len(a) != len(b) or any(map(differs, a, b))
     return repr(a) != repr(b) if isinstance(b, float | complex | np.inexact) else bool(a != b)
 
 
@@ -73,10 +81,12 @@ class Scene:
         """The ids of the Variables whose earlier gradient was read."""
         self._placed: dict[Slot, Any] = {}
         self._rebuilt: dict[int, Any] = {}
+        self._lifting = False
         self._fields = [[getattr(variable, name) for name in VARIABLE_FIELDS] for variable in reach.variables]
         self.frozen = {key: contents(data) for key, (_, data) in reach.frozen.items()}
 
-    def place(self, stand_ins: Mapping[Any, Any]) -> None:
+    def place(self, stand_ins: Mapping[Any, Any], lifting: bool) -> None:
+        self._lifting = lifting
         for slot in self.reach.slots():
             if isinstance(slot.owner, _IMMUTABLE) and not isinstance(slot, Attribute):
                 continue
@@ -105,7 +115,7 @@ class Scene:
                     continue
                 if is_grad(slot) and id(slot.owner) in self.read_grads:
                     old = slot.value
-                if new is old or (is_scalar(old) and not differs(new, old)):
+                if new is old or (is_constant(old) and not differs(new, old)):
                     continue
                 if not self._is_recordable(new, constants):
                     self.refuse_change(slot.path)
@@ -141,12 +151,12 @@ class Scene:
     def refuse(self, path: str, message: str) -> NoReturn:
         """Raise an error at the line that names `path`."""
         site = site_of(reversed(re.findall(r"[^\W\d]\w*", path)), self.reach.codes)
-        raise CompileError(f"{site}: {message}")
+        raise CompileError(message, site)
 
     def _substitute(self, slot: Slot, stand_ins: Mapping[Any, Any]) -> Any:
         value = slot.value
         if slot in self.reach.forbidden:
-            return Forbidden(self.reach.forbidden[slot], slot.path)
+            return self._forbid(self.reach.forbidden[slot], slot.path)
         if slot in stand_ins or (id(value) in stand_ins and not slot.frozen):
             return stand_ins[slot if slot in stand_ins else id(value)]
         if not issubclass(type(value), _IMMUTABLE) or id(value) not in self.reach.holders:
@@ -157,6 +167,14 @@ class Scene:
             same = all(part is each.value for part, each in zip(parts, slots, strict=True))
             self._rebuilt[id(value)] = value if same else _rebuild(value, parts)
         return self._rebuilt[id(value)]
+
+    def _forbid(self, real: Any, path: str) -> Any:
+        lifts = real is np and self._lifting
+        if real is np and not lifts and RISKY_IN_NUMPY.isdisjoint(self.reach.users_names):
+            return real
+        if id(real) not in self._rebuilt:
+            self._rebuilt[id(real)] = Forbidden(real, path, LIFTED if lifts else None)
+        return self._rebuilt[id(real)]
 
     def _additions(self, holder: Holder) -> list[Slot]:
         owner, added = holder.owner, self._new_names(holder)
@@ -189,13 +207,16 @@ class Scene:
 
 
 @contextmanager
-def standing_in(reach: Reach, stand_ins: Mapping[Any, Any]) -> Iterator[Scene]:
-    """Replace arrays, by their ids, and the values of single `Slot`s. On leaving, restore all reachable state."""
+def standing_in(reach: Reach, stand_ins: Mapping[Any, Any], *, lifting: bool = False) -> Iterator[Scene]:
+    """Replace arrays, by their ids, and the values of single `Slot`s. On leaving, restore all reachable state.
+
+    With `lifting`, the user's code finds the `LIFTED` functions in NumPy.
+    """
     with lock:
         scene = Scene(reach)
         scenes.append(scene)
         try:
-            scene.place(stand_ins)
+            scene.place(stand_ins, lifting)
             yield scene
         finally:
             try:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from bibun.autodiff.graph import leaves
 from bibun.compiler.reach import Reach
 from bibun.compiler.stand_ins import Scene
 
@@ -17,6 +18,9 @@ def undone_on_error(reach: Reach) -> Iterator[None]:
     sizes = {variable.size for variable in reach.variables}  # Optimizer state has its parameter's size.
     arrays = [each for each in reach.arrays.values() if isinstance(each, np.ndarray) and each.flags.writeable]
     copies = [(each, each.copy()) for each in arrays if each.nbytes <= _DATA_SET_BYTES or each.size in sizes]
+    # Through an earlier graph, backward can reach Variables that the code itself cannot.
+    behind = leaves(variable.creator for variable in reach.variables if variable.creator is not None)
+    grads = [(owner, owner.grad) for node in behind if node.owner and (owner := node.owner()) is not None]
     scene = Scene(reach)
     try:
         yield
@@ -24,4 +28,6 @@ def undone_on_error(reach: Reach) -> Iterator[None]:
         scene.restore()
         for array, copy in copies:
             array[...] = copy
+        for variable, grad in grads:
+            variable.grad = grad
         raise

@@ -19,31 +19,40 @@ from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__))
+GENERATED = "<bibun.compile>"
+"""The file name of the code that the compiler writes."""
+_LIBRARIES = (GENERATED, *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__)))
 
 
 class CompileError(TypeError, RuntimeError):
     """The code cannot be traced or compiled. The message gives the user's line and the remedy."""
 
-    final = False
-    """Running the code once eagerly, so that it can make its state, would not help."""
+    def __init__(self, message: str, site: Site | None = None, final: bool = False) -> None:
+        super().__init__(message if site is None else f"{site}: {message}")
+        self.site = site
+        self.final = final
+        """Running the code once eagerly, so that it can make its state, would not help."""
 
 
 refusals: ContextVar[list[CompileError] | None] = ContextVar("refusals", default=None)
 """Where set, collects refusals, so that one cannot be lost in the traced code's own `except`."""
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether the frame runs code outside bibun and NumPy."""
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
 def user_site() -> Site | None:
     """The innermost running line outside bibun and NumPy."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and not is_users(frame):
         frame = frame.f_back
     return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
 
 
 def refuse(problem: str, remedy: str, *, final: bool = False) -> NoReturn:
-    error = CompileError(f"{user_site()}: {problem} {remedy}")
-    error.final = final
+    error = CompileError(f"{problem} {remedy}", user_site(), final)
     if (collected := refusals.get()) is not None:
         collected.append(error)
     raise error
@@ -77,7 +86,7 @@ class Trace:
         """The node that holds `value`, converted to `dtype` if one is given."""
         if not isinstance(value, Wrapper):
             return self._constant(np.asarray(value, dtype))
-        index = value.index if isinstance(value, Traced) and value.trace is self else self._capture(value)
+        index = value.index if isinstance(value, Traced) and value.recorder is self else self._capture(value)
         if dtype is not None and (value.dtype != dtype or value.weak):
             index = self.add(cast, [index], {"dtype": dtype})
         return index
@@ -115,14 +124,14 @@ class Trace:
         return Tape(tuple(self.nodes), (*self.inputs, *(index for _, index in self._captures.values())), indices)
 
     def _capture(self, value: Wrapper) -> int:
-        if value.level > self.level or (isinstance(value, Traced) and not value.trace.open):
+        if value.level > self.level or (isinstance(value, Traced) and not value.recorder.open):
             refuse("a value has escaped from the transform or trace that made it.", "Return it from there instead.")
         key = id(value)
         if key not in self._captures:
             self._captures[key] = (value, self.add(argument, (), {}, type_of(value)))
             self.captured.append(snapshot(value))
             if isinstance(value, Traced):
-                self.sources[self._captures[key][1]] = functools.partial(value.trace.contents, value.index)
+                self.sources[self._captures[key][1]] = functools.partial(value.recorder.contents, value.index)
         return self._captures[key][1]
 
     def _constant(self, array: np.ndarray) -> int:
@@ -137,27 +146,31 @@ class Trace:
 class Traced(Array):
     """An array of which only the type is known: the result of node `index` on a tape being recorded."""
 
-    __slots__ = ("index", "level", "scalar", "trace", "weak")
+    __slots__ = ("index", "level", "recorder", "scalar", "weak")
 
     def __init__(self, trace: Trace, index: int, *, scalar: bool) -> None:
-        self.trace, self.index, self.level, self.scalar = trace, index, trace.level, scalar
+        self.recorder, self.index, self.level, self.scalar = trace, index, trace.level, scalar
         self.weak = trace.nodes[index].type.weak
         self._origin = self._views = None
 
     @property
     def shape(self) -> Shape:
-        return self.trace.nodes[self.index].type.shape
+        return self.recorder.nodes[self.index].type.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self.trace.nodes[self.index].type.dtype
+        return self.recorder.nodes[self.index].type.dtype
+
+    @property
+    def trace(self) -> Any:  # type: ignore[override]
+        return self.recorder
 
     @property
     def is_scalar(self) -> bool:
         return self.scalar
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
-        trace = self.trace
+        trace = self.recorder
         if not trace.open:
             refuse("a traced value is used after its trace has ended.", "Return it from the traced function instead.")
         types = [type_of(x) for x in operands]
@@ -184,7 +197,7 @@ class Traced(Array):
         return result
 
     def snapshot(self) -> "Traced":
-        copy = Traced(self.trace, self.index, scalar=self.scalar)
+        copy = Traced(self.recorder, self.index, scalar=self.scalar)
         copy.weak = self.weak
         return copy
 
@@ -202,7 +215,10 @@ class Traced(Array):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Makes `isinstance` in the user's code, and only there, answer as it would without the compiler."""
-        if self.level > 0 or sys._getframe(1).f_code.co_filename.startswith(_LIBRARIES):
+        asker = sys._getframe(1)
+        while asker.f_code.co_name in ("__instancecheck__", "isscalar") and asker.f_back is not None:
+            asker = asker.f_back
+        if self.level > 0 or not is_users(asker):
             return type(self)
         return np.ndarray if not self.scalar else type(self.dtype.type(0).item()) if self.weak else self.dtype.type
 
@@ -212,7 +228,7 @@ class Traced(Array):
     def release(self) -> np.ndarray:
         return self._contents(
             f"a traced {type_of(self)} has no value yet, so it cannot become a number or enter a plain array.",
-            "Leave out np.asarray, and use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, "
+            "Use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, "
             "np.zeros(n, like=x) for an array to write into, and np.asarray(table, like=index)[index] to index an "
             "array made here; or return the value and convert it outside.",
         )
@@ -246,7 +262,7 @@ class Traced(Array):
         return self.release().tolist()
 
     def _contents(self, problem: str, remedy: str) -> np.ndarray:
-        contents = self.trace.contents(self.index) if self.trace.open else None
+        contents = self.recorder.contents(self.index) if self.recorder.open else None
         if contents is None:
             refuse(problem, remedy)
         return contents
