@@ -1,6 +1,8 @@
 import copy
+import gc
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -50,21 +52,26 @@ def test_a_cache_gives_the_logits_of_the_whole_sequence(gpt):
     assert cache.length == 9
 
 
-def test_generation_matches_recomputing_and_compiles_once(gpt, monkeypatch):
-    from bibun.compiler.cpu.executable import Executable
-
-    built, build = [], Executable.__init__
-    monkeypatch.setattr(Executable, "__init__", lambda *args, **kwargs: built.append(0) or build(*args, **kwargs))
+def test_generation_matches_recomputing_and_compiles_once(gpt):
     expected = PROMPTS
     for _ in range(13):
         expected = np.column_stack([expected, gpt(expected).data[:, -1].argmax(1)])
     gpt.train()
     np.testing.assert_array_equal(gpt.generate(PROMPTS, 13), expected)
     np.testing.assert_array_equal(gpt.generate(expected[:, :5], 6), expected[:, :11])
-    assert len(built) == 1 and all(module.training for module in gpt.modules())
+    assert len(gpt._compiled_next_logits.executables) == 1 and all(module.training for module in gpt.modules())
     for twin in (copy.deepcopy(gpt), pickle.loads(pickle.dumps(gpt))):
         assert twin.lm_head.weight is twin.transformer.wte.weight
         np.testing.assert_array_equal(twin.generate(PROMPTS, 1), expected[:, :4])
+
+
+def test_a_model_that_has_generated_can_be_freed():
+    model = models.GPT2(**TINY)
+    model.generate(PROMPTS, 3)
+    weights = weakref.ref(model.lm_head.weight.data)
+    del model
+    gc.collect()
+    assert weights() is None
 
 
 def test_generation_stops_at_the_end_token(gpt):

@@ -53,18 +53,14 @@ def test_a_shared_parameter_is_updated_once():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_compiled_follows_eager_and_a_new_rate_never_retraces(method, monkeypatch):
-    from bibun.compiler.cpu.executable import Executable
-
-    built, build = [], Executable.__init__
-    monkeypatch.setattr(Executable, "__init__", lambda *args, **kwargs: built.append(0) or build(*args, **kwargs))
+def test_compiled_follows_eager_and_a_new_rate_never_retraces(method):
     eager, compiled = (problem(method, np.float32, weight_decay=0.1) for _ in range(2))
     fast = bb.compile(lambda: step(*compiled))
     for count in range(8):
         eager[1].lr = compiled[1].param_groups[0]["lr"] = 0.01 * count
         step(*eager)
         fast()
-    assert len(built) == 1
+    assert len(fast.executables) == 1
     assert type(compiled[1].lr) is float and compiled[1].lr == 0.07
     assert values(compiled[0]).dtype == np.float32
     np.testing.assert_allclose(values(compiled[0]), values(eager[0]), rtol=1e-5)
@@ -80,6 +76,18 @@ def test_settings_changed_after_compiling_are_used():
             step(*eager)
             fast()
         np.testing.assert_allclose(values(compiled[0]), values(eager[0]), rtol=1e-12)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_state_follows_a_model_that_is_converted(compiled):
+    converted, expected = problem(optim.Adam, np.float32), problem(optim.Adam)
+    for parameter in converted[0]:
+        parameter.data = parameter.data.astype(np.float64)
+    run = bb.compile(step) if compiled else step
+    for _ in range(4):
+        run(*converted)
+        step(*expected)
+    np.testing.assert_allclose(values(converted[0]), values(expected[0]), rtol=1e-14)
 
 
 def test_the_rate_can_be_an_argument_of_a_compiled_step():
@@ -164,6 +172,8 @@ P = bb.Parameter(np.ones(2))
         (lambda: optim.SGD([np.ones(2)]), "bb.Parameter"),
         (lambda: optim.SGD([P * 2]), "computed Variable"),
         (lambda: optim.SGD([{"params": [P]}, {"params": P}]), "more than one group"),
+        (lambda: optim.Adam([{"params": P, "momentum": 0.9}]), "no setting 'momentum'"),
+        (lambda: optim.Adam([{"params": P, "name": "head", "weightdecay": 0}]), "no setting 'weightdecay'"),
         (lambda: optim.SGD([P], lr=-1), "lr must be"),
         (lambda: optim.SGD([P], lr=float("nan")), "lr must be"),
         (lambda: optim.SGD([P], lr="1e-3"), "one real number"),

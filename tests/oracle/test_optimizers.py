@@ -137,6 +137,20 @@ def test_schedules(name, settings, method, where):
     assert_same(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call")
+@pytest.mark.parametrize(("name", "settings"), SCHEDULES[:6])
+def test_schedules_that_start_from_last_epoch(name, settings):
+    rates = []
+    for library, parameters in zip((optim, torch.optim), twins(np.random.default_rng(0), float), strict=True):
+        optimizer = library.SGD([{"params": parameters, "initial_lr": 1.0}], lr=0.5)
+        schedule = getattr(library.lr_scheduler, name)(optimizer, last_epoch=2, **settings)
+        rates.append(schedule.get_last_lr())
+        for _ in range(4):
+            schedule.step()
+            rates[-1] += schedule.get_last_lr()
+    assert rates[0] == pytest.approx(rates[1])
+
+
 @MODES
 @pytest.mark.parametrize(
     ("name", "arguments"),

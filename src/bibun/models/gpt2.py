@@ -155,6 +155,7 @@ class GPT2(nn.Module):
         expect_count("GPT2", "n_layer", config.n_layer)
         expect_multiple("GPT2", "n_embd", config.n_embd, "n_head", config.n_head)
         expect_choice("GPT2", "an activation_function", config.activation_function, _APPROXIMATIONS)
+        self._compiled_next_logits = compile(_next_logits)  # One for each model, so that its code goes when it does.
         self.transformer = Transformer(config)
         with nn.init.skipped():
             self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
@@ -218,7 +219,7 @@ class GPT2(nn.Module):
             self.eval()
             while len(columns) <= max_new_tokens and not finished.all():
                 # Prompts come in every length, so they run eagerly.
-                read = _next_logits if len(columns) == 1 else _compiled_next_logits
+                read = _next_logits if len(columns) == 1 else self._compiled_next_logits
                 tokens = choose(read(self, columns[-1], cache))
                 if end is not None:
                     tokens[finished] = end
@@ -250,6 +251,3 @@ class GPT2(nn.Module):
 def _next_logits(model: GPT2, tokens: Value, cache: Cache) -> Value:
     with no_grad():
         return stop_gradient(model.lm_head(model.transformer(tokens, cache)[:, -1]))
-
-
-_compiled_next_logits = compile(_next_logits)

@@ -86,6 +86,8 @@ class StepLR(LRScheduler):
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
         self.step_size, self.gamma = _count("step_size", step_size), _positive("gamma", gamma)
         super().__init__(optimizer, last_epoch)
+        if last_epoch != -1:
+            self._apply()
 
     def get_lr(self) -> Sequence[Value]:
         factor = np.where(self.last_epoch % self.step_size == 0, self.gamma, 1.0)

@@ -1,6 +1,7 @@
 """What all optimizers share: their groups, their state, and the walk over the parameters that have a gradient."""
 
 import copy
+import difflib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from bibun.ops.primitive import Value
 from bibun.optim.groups import ParameterGroup, State, checked, readable
 
 Parameters = Iterable[Variable] | Iterable[tuple[str, Variable]] | Iterable[dict[str, Any]]
+_SETTINGS_ELSEWHERE = ("learning_rate", "momentum", "betas", "nesterov", "amsgrad", "centered", "eps", "epsilon")
 
 
 class Optimizer:
@@ -31,6 +33,8 @@ class Optimizer:
         """Add `{"params": [...], "lr": ...}`. The settings that it leaves out are the constructor's."""
         if not isinstance(param_group, Mapping) or "params" not in param_group:
             raise TypeError(f'a parameter group is a dict with the key "params", but got {param_group!r}.')
+        if self._declares_state():
+            self._check_names(param_group)
         given = param_group["params"]
         parameters = [given] if isinstance(given, Variable) else _listed(given)
         # A parameter that two layers share is updated once.
@@ -113,7 +117,11 @@ class Optimizer:
                 gradient = -gradient
             if penalised:
                 gradient = gradient + value * own["penalty"]
-            self.update(value, gradient, self.state.get(parameter, {}), settings, own)
+            state = self.state.get(parameter, {})
+            for name, buffer in state.items():
+                if buffer.dtype != value.dtype:  # The model was converted after this optimizer was made.
+                    state[name] = buffer.astype(value.dtype)
+            self.update(value, gradient, state, settings, own)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and of each parameter's state, in PyTorch's layout."""
@@ -137,7 +145,7 @@ class Optimizer:
             group.steps[...] = 0
             for index, (parameter, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
                 entry, own = dict(state_dict["state"].get(key, {})), self.state[parameter]
-                if self.counts_steps(group.fixed):
+                if self._declares_state():
                     group.steps[index] = entry.pop("step", 0)
                 starts = self.buffers(group.fixed)
                 for name in own.keys() - entry.keys() - starts.keys():
@@ -163,17 +171,28 @@ class Optimizer:
                     checked(name, value)
                 except (TypeError, ValueError) as error:
                     problems.append(f"invalid: param_groups[{number}]: {error}")
-            if type(self).update is Optimizer.update:  # A subclass with a `step` of its own declares no state.
+            if not self._declares_state():
                 continue
             settings = {**group.fixed, **settings}
             for parameter, key in zip(group["params"], settings["params"], strict=True):
                 shapes = dict.fromkeys(self.buffers(settings), parameter.shape)
                 if self.counts_steps(settings):
                     shapes["step"] = ()
-                allowed = {**dict.fromkeys(self.buffers({**settings, "momentum": True}), parameter.shape), **shapes}
+                # Momentum that has been turned off leaves its state behind.
+                allowed = {"step": (), **dict.fromkeys(self.buffers({**settings, "momentum": True}), parameter.shape)}
                 problems += _entry_misfits(f"state[{key}]", saved["state"].get(key, {}), shapes, allowed)
         keys = {key for group in saved["param_groups"] for key in group["params"]}
         return problems + [f"extra: state[{key!r}]" for key in saved["state"] if key not in keys]
+
+    def _declares_state(self) -> bool:
+        """False for a subclass that only has a `step` of its own, and may keep anything in `state`."""
+        return type(self).update is not Optimizer.update
+
+    def _check_names(self, group: Mapping[str, Any]) -> None:
+        """A group may carry notes of the user's own, but not what looks like a setting and would be ignored."""
+        for name in group.keys() - self.defaults.keys():
+            if name in _SETTINGS_ELSEWHERE or difflib.get_close_matches(str(name), list(self.defaults), cutoff=0.85):
+                raise ValueError(f"{type(self).__name__} has no setting {name!r}; it has {', '.join(self.defaults)}.")
 
     def _parameters(self) -> list[Variable]:
         return [parameter for group in self.param_groups for parameter in group.fixed["params"]]
