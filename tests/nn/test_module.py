@@ -58,6 +58,17 @@ def test_a_shared_parameter_gets_both_gradients_and_is_listed_once(run):
     assert np.array_equal(run(step, np.ones((1, 1), np.float32)), [[[6]]])
 
 
+@pytest.mark.parametrize("wrapper", ["compile", "checkpoint"])
+def test_a_wrapped_layer_is_found_and_gets_its_gradient(wrapper):
+    layer = nn.Linear(2, 1)
+    model = nn.Sequential(getattr(bb, wrapper)(layer)).eval()
+    assert list(model.state_dict()) == ["0.weight", "0.bias"]
+    assert not layer.training
+    for _ in range(3):
+        model(np.ones(2, np.float32)).backward()
+    assert layer.weight.grad.data.tolist() == [[3, 3]]
+
+
 def test_layers_in_a_set_are_refused_rather_than_missed():
     model = Tangle()
     model.extra = {nn.Linear(1, 1)}

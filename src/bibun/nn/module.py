@@ -257,6 +257,8 @@ class Module:
 
 def _search(items: Iterable[tuple[Any, Any]], kind: type, path: str, within: tuple[int, ...]) -> Iterator[Any]:
     for key, value in items:
+        if callable(value):  # A layer in `bb.compile` or `bb.checkpoint` is still a layer.
+            value = inspect.unwrap(value, stop=lambda each: isinstance(each, Module))
         if isinstance(value, kind):
             yield _join(path, str(key)), value
         elif isinstance(value, _COLLECTIONS) and id(value) not in within:
