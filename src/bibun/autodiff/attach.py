@@ -6,7 +6,7 @@ traced or batched like any other. Then they pass through one of these primitives
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NoReturn
 
 from bibun.autodiff.batched import map_batch, repeated
 from bibun.autodiff.dual import push_forward
@@ -31,10 +31,14 @@ class PassThrough(Primitive):
         known = [snapshot(x) if isinstance(x, Wrapper) else x for x in operands[: self.count]]
         return tuple(known) if self.multiple else known[0]
 
+    def refuse_captured(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.name} uses a differentiated value that is not one of its inputs, so its rule gives no derivative "
+            "for that. Pass the value as an input, or detach() it."
+        )
+
 
 class Attach(PassThrough):
-    """Whatever derivatives the known results already have pass through, and add to the attached one."""
-
     multiple = True
     guardable = True
 
@@ -50,12 +54,10 @@ class Attach(PassThrough):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False,) * self.count + (True,) * (len(wanted) - self.count) + (isinstance(self, Declared),)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> list[Value]:
-        passed, others = tangents[: self.count], tangents[self.count :]
-        if all(tangent is None for tangent in others):
-            return list(passed)
-        pushed = self.push_attached(others, operands[self.count :], results)
-        return [b if a is None else a if b is None else a + b for a, b in zip(passed, pushed, strict=True)]
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
+        if any(tangent is not None for tangent in tangents[: self.count]):
+            self.refuse_captured()
+        return self.push_attached(tangents[self.count :], operands[self.count :], results)
 
     def pull(
         self,
@@ -65,10 +67,10 @@ class Attach(PassThrough):
         results: Sequence[Value],
         guarded: bool = False,
     ) -> list[Value]:
-        wanted, operands = wanted[self.count :], operands[self.count :]
-        if not any(wanted):
-            return [*gradients, *[None] * len(operands)]
-        return [*gradients, *self.pull_attached(gradients, wanted, operands, results, guarded)]
+        if any(wanted[: self.count]):
+            self.refuse_captured()
+        pulled = self.pull_attached(gradients, wanted[self.count :], operands[self.count :], results, guarded)
+        return [None] * self.count + list(pulled)
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
         size = next(compress(operands, batched)).shape[0]

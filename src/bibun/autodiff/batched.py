@@ -29,6 +29,9 @@ class Batched(nesting.Transformed):
         self.check_running()
         batched = tuple(isinstance(x, Batched) and x.level == self.level for x in operands)
         values = [x.value if flag else x for x, flag in zip(operands, batched, strict=True)]
+        if hasattr(primitive, "batch_where_needed"):  # A loop's results need not all depend on the batch.
+            results, flags = primitive.batch_where_needed(batched, *values, **params)
+            return tuple(Batched(y, self.level) if flag else y for y, flag in zip(results, flags, strict=True))
         if hasattr(primitive, "batch"):
             try:
                 result = primitive.batch(batched, *values, **params)

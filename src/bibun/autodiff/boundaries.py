@@ -9,6 +9,7 @@ from bibun.autodiff.variable import Variable
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.shaping import as_dtype, cast, spread_to
+from bibun.tape.tracing import Traced
 
 
 def is_numeric(x: Any) -> bool:
@@ -38,7 +39,12 @@ def fresh(x: Value) -> Value:
     """A copy for the caller to keep and to write into."""
     while isinstance(x, Variable) and x._in_transform and x.level not in nesting.running:
         x = x._data
-    return cast(x, dtype=x.dtype) if isinstance(x, Wrapper) else np.array(x, order="C")
+    if not isinstance(x, Wrapper):
+        return np.array(x, order="C")
+    copy = cast(x, dtype=x.dtype)
+    if isinstance(copy, Traced):
+        copy.scalar = False  # Eagerly this is an array even if it is 0-d.
+    return copy
 
 
 def fresh_derivative(derivative: Value, like: Value) -> Value:

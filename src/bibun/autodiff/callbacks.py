@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from bibun.autodiff.batched import Batched
-from bibun.ops.operands import real_array, without_derivatives
+from bibun.autodiff.nesting import read_only
+from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
+from bibun.ops.recording import recording
+from bibun.tape.tracing import CompileError, refusals
+
+Result = TypeVar("Result")
 
 
 class Callback(Primitive):
@@ -22,6 +27,7 @@ class Callback(Primitive):
         self.what = name
 
     def evaluate(self, *operands: Value) -> tuple[Value, ...]:
+        # A write into an operand would be lost, or land in a compiled step's own memory.
         results = [real_array(y).copy() for y in self.function(*map(read_only, operands))]
         if (found := tuple(map(type_of, results))) != self.types:
             raise ValueError(
@@ -58,34 +64,39 @@ class Callback(Primitive):
 
 def call_anywhere(name: str, function: Callable[..., Sequence[Value]], operands: Sequence[Value]) -> Sequence[Value]:
     """Call `function` on the operands as they are or, if it cannot take them, through a `Callback`."""
-    try:
-        return function(*operands)
-    except Exception:
-        # Code that expects ndarrays fails in any number of ways. A real fault will show again on real arrays.
-        if not any(isinstance(x, Wrapper) for x in operands):
-            raise
-    types = [type_of(real_array(y)) for y in try_out(name, function, operands)]
+    if (results := attempt(lambda: function(*operands), operands)) is not None:
+        return results
+    types = [type_of(array_operand(y)) for y in try_out(name, function, operands)]
     return Callback(name, function, types)(*operands)
+
+
+def attempt(call: Callable[[], Result], values: Sequence[Any]) -> Result | None:
+    """The result of `call`, or None if it fails and that may be because some of the values are not real arrays."""
+    if not any(isinstance(x, Wrapper) for x in values):
+        return call()
+    refused: list[CompileError] = []
+    token = refusals.set(refused)
+    try:
+        result = call()
+    except Exception:
+        return None  # Code that expects ndarrays fails in any number of ways. A real fault will show again on those.
+    finally:
+        refusals.reset(token)
+    return None if refused else result
 
 
 def try_out(name: str, function: Callable[..., Any], operands: Sequence[Value]) -> Any:
     """Call `function` on real arrays like the operands, to learn the types of its results."""
+    examples = [read_only(_example(without_derivatives(x))) for x in operands]
     try:
-        with np.errstate(all="ignore"):
-            return function(*(read_only(_example(without_derivatives(x))) for x in operands))
+        with np.errstate(all="ignore"), recording(None):
+            return function(*examples)
     except Exception as error:
         error.add_note(
             f"{name} cannot be traced or batched, so bibun called it on read-only example arrays of types "
             f"{_listed(map(type_of, operands))}, to learn the shapes of its results."
         )
         raise
-
-
-def read_only(x: Value) -> np.ndarray:
-    """A write into a callback's operand would be lost or land in a compiled step's own memory, so it must raise."""
-    view = np.asarray(x).view()
-    view.flags.writeable = False
-    return view
 
 
 def _example(x: Value) -> np.ndarray:

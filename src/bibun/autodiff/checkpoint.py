@@ -24,12 +24,12 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
 
         def on_floats(floats: list[Any]) -> Any:
             args, kwargs = tree.rebuild(floats)
-            return fun(*args, **kwargs)
+            return None, fun(*args, **kwargs)  # As an aux, the result may hold anything.
 
-        flat = FlatFunction(on_floats, flatten(tree.chosen)[1], False, "checkpoint")
+        flat = FlatFunction(on_floats, flatten(tree.chosen)[1], True, "checkpoint")
         results, recording = run_recording(flat, tree.chosen)
         operands, recording.operands = recording.operands, []  # The graph keeps them from here on.
         selects = any(step.primitive.selects for step in recording.steps)
-        return flat.output_of(Recomputed("checkpoint", len(results), recording.replay, selects)(*results, *operands))
+        return flat.aux_of(Recomputed("checkpoint", len(results), recording.replay, selects)(*results, *operands))
 
     return named_after(fun, "checkpoint", checkpointed)

@@ -20,7 +20,7 @@ class Sloped(PassThrough, Elementwise):
     """Gives slopes to a result that has been computed already, which is its first operand."""
 
     def __init__(self, slopes: Sequence[Slope], name: str) -> None:
-        Elementwise.__init__(self, lambda known, *operands: known, [1, *slopes], name)
+        Elementwise.__init__(self, lambda known, *operands: known, [self.refuse_captured, *slopes], name)
 
     def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [each.dtype for each in (*types, types[0])]

@@ -1,6 +1,5 @@
 """`Function`: an operation whose derivative a user writes."""
 
-import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import compress
@@ -13,7 +12,7 @@ from bibun.autodiff.attach import Declared, Recomputed, filled, users_name
 from bibun.autodiff.attributes import Attributes, take_arrays
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.boundaries import entering, leaving
-from bibun.autodiff.callbacks import Callback, read_only, try_out
+from bibun.autodiff.callbacks import Callback, attempt, try_out
 from bibun.autodiff.variable import Variable
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
@@ -77,11 +76,9 @@ class Call(NamedTuple):
             return [None] * len(operands)
         # What a called-back forward leaves behind exists only when it runs, so its backward is called back too.
         if self.rerun is None or (not _rebound(self.before, self.after) and any(map(_is_differentiated, values))):
-            try:
-                return self._backward(start, values) + [None] * len(kept)
-            except Exception:
-                if not any(isinstance(x, Wrapper) for x in values):
-                    raise
+            found = attempt(lambda: self._backward(start, values), values)
+            if found is not None:
+                return found + [None] * len(kept)
 
         def on_arrays(*arrays: Value) -> list[Value]:
             call, given = self, arrays[start : start + count]
@@ -99,7 +96,7 @@ class Call(NamedTuple):
         """Run the user's rule. Its Variables stand above the values, so that `.data` keeps their derivatives."""
         nested = any(isinstance(x, Wrapper) and x.level >= 0 for x in values)
         with nesting.transform_level() if nested else nullcontext(-1) as level:
-            function, count = copy.copy(self.after), self.input_count
+            function, count = _copy(self.after), self.input_count
             variables = [Variable.wrap(x, level + 1) for x in values[: 2 * output_count + count]]
             vars(function).update(self.attributes.filled(values[output_count:], _wrapper(level + 1)))
             function.inputs = tuple(variables[output_count : output_count + count])
@@ -157,21 +154,16 @@ class Outcome(NamedTuple):
 
 
 def _forward(function: Function, values: list[Value]) -> Outcome:
-    try:
-        outcome = _run(function, values)
-    except Exception:
-        # Code that expects ndarrays fails in any number of ways. A real fault will show again on real arrays.
-        if not any(isinstance(x, Wrapper) for x in (*values, *flatten(vars(function))[0])):
-            raise
-    else:
-        _keep_attributes(function, outcome.call, [*values, *outcome.kept])
-        return outcome
-    return _call_back(function, values)
+    outcome = attempt(lambda: _run(function, values), [*values, *flatten(vars(function))[0]])
+    if outcome is None:
+        return _call_back(function, values)
+    _keep_attributes(function, outcome.call, [*values, *outcome.kept])
+    return outcome
 
 
 def _run(function: Function, values: Sequence[Value]) -> Outcome:
     """Run `forward` on copies of the function and the values, so that no call can disturb another."""
-    before, after, given = copy.copy(function), copy.copy(function), list(map(snapshot, values))
+    before, after, given = _copy(function), _copy(function), list(map(snapshot, values))
     old = flatten(vars(before))[0]
     returned = after.forward(*given)
     outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
@@ -187,15 +179,15 @@ def _run(function: Function, values: Sequence[Value]) -> Outcome:
 
 def _call_back(function: Function, values: list[Value]) -> Outcome:
     """Put a `forward` that cannot take these values behind a primitive that calls it on real arrays."""
-    template, count, name = copy.copy(function), len(values), f"{type(function).__name__}.forward"
+    template, count, name = _copy(function), len(values), f"{type(function).__name__}.forward"
     old = set(map(id, flatten(vars(template))[0]))
     attributes, settings, _ = take_arrays(vars(template), 0, {}, old)
     latest: list[Any] = [None]
 
     def run(*arrays: Value) -> Outcome:
-        instance = copy.copy(template)
+        instance = _copy(template)
         arrays = tuple(map(snapshot, arrays))  # A compiled step reuses the memory of a callback's operands.
-        vars(instance).update(attributes.filled(list(map(read_only, arrays[count:])), _wrapper(0)))
+        vars(instance).update(attributes.filled(list(map(nesting.read_only, arrays[count:])), _wrapper(0)))
         latest[0] = arrays, (outcome := _run(instance, arrays[:count]))
         return outcome
 
@@ -209,6 +201,13 @@ def _call_back(function: Function, values: list[Value]) -> Outcome:
     results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
     for_backward = take_arrays(vars(template), count + len(outputs), {}, old)[0]
     return Outcome(list(results), settings, example._replace(attributes=for_backward, derived=[], rerun=rerun))
+
+
+def _copy(function: Function) -> Function:
+    # Not copy.copy, which writes a cache into the class; a trace takes that for a change of state.
+    clone = object.__new__(type(function))
+    vars(clone).update(vars(function))
+    return clone
 
 
 def _keep_attributes(function: Function, call: Call, arrays: Sequence[Value]) -> None:

@@ -22,7 +22,10 @@ class Node:
     and `params["index"]` says which it is.
     """
 
-    __slots__ = ("dtype", "name", "operands", "order", "owner", "params", "parents", "primitive", "result", "shape")
+    __slots__ = (
+        *("primitive", "params", "parents", "wanted", "operands", "result"),
+        *("shape", "dtype", "order", "owner", "name"),
+    )
     shape: Shape
     dtype: np.dtype
 
@@ -38,6 +41,7 @@ class Node:
         self.params = params
         self.parents = parents
         """A node for each operand that needs a gradient, and None for each constant."""
+        self.wanted = tuple(map(bool, parents))
         self.operands = operands
         """The values that the primitive's rule reads. The others are anything with their shape and dtype."""
         self.result = result
@@ -96,13 +100,14 @@ def backpropagate(
             return
 
         node = heappop(waiting)[1]
-        gradient, primitive, parents = gradients.pop(node), node.primitive, node.parents
+        gradient = gradients.pop(node)
+        primitive = node.primitive
         behind_selection = node in selected
-        if not parents or not (leaves_only or (primitive is not None and primitive.multiple)):
-            yield node, gradient
         if primitive is None:
+            if not (leaves_only and node.parents):
+                yield node, gradient
             parts = ()
-            if parents and (whole := parents[0]) is not None:
+            for whole in filter(None, node.parents):
                 if whole not in gradients:
                     count = whole.result.count if type(whole.result) is Extended else len(whole.result)
                     gradients[whole] = [None] * count
@@ -113,13 +118,16 @@ def backpropagate(
                     selected.add(whole)
             continue
 
+        if not leaves_only and not primitive.multiple:
+            yield node, gradient
         operands, result = (node.operands, node.result) if attach is None else attach(node)
-        wanted = tuple(map(bool, parents))
-        if behind_selection and (isinstance(primitive, Elementwise) or hasattr(primitive, "guardable")):
-            pulled: Sequence[Value] = primitive.pull(gradient, wanted, operands, result, guarded=True, **node.params)
+        if isinstance(primitive, Elementwise):
+            pulled: Sequence[Value] = primitive.pull(gradient, node.wanted, operands, result, behind_selection)
+        elif behind_selection and hasattr(primitive, "guardable"):
+            pulled = primitive.pull(gradient, node.wanted, operands, result, guarded=True, **node.params)
         else:
-            pulled = primitive.pull(gradient, wanted, operands, result, **node.params)
-        parts = zip(parents, pulled)  # noqa: B905 - any keyword takes this hot call off its fast path.
+            pulled = primitive.pull(gradient, node.wanted, operands, result, **node.params)
+        parts = zip(node.parents, pulled)  # noqa: B905 - any keyword takes this hot call off its fast path.
         behind_selection = behind_selection or primitive.selects
 
 

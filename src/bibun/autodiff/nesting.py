@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import numpy as np
+
 from bibun.ops import levels
 from bibun.ops.array import Array
 from bibun.ops.elementwise import stop_gradient
@@ -39,8 +41,8 @@ class Transformed(Array):
 
     @property
     def data(self) -> Value:
-        """A copy of the values, without any derivative."""
-        return stop_gradient(self)
+        """The values, without any derivative."""
+        return values_only(self)
 
     def detach(self) -> Value:
         """A copy that no derivative passes through."""
@@ -77,6 +79,18 @@ class Transformed(Array):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.value!r})"
+
+
+def values_only(x: Value) -> Value:
+    """A copy without derivatives. It is read-only, since a write into it would not reach `x`."""
+    values = stop_gradient(x)
+    return read_only(values) if isinstance(values, np.ndarray) else values
+
+
+def read_only(x: Value) -> np.ndarray:
+    view = np.asarray(x).view()
+    view.flags.writeable = False
+    return view
 
 
 def refuse_backward() -> NoReturn:

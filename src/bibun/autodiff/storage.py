@@ -64,7 +64,7 @@ class Storage(Array):
         if self._exposed:
             return self._data
         root: Any
-        root, *views = family(self)
+        root, *views = family(self) if self._views or self._origin else (self,)
         if not root._exposed:
             if isinstance(root._data, Wrapper):
                 root._data = root._data.snapshot()

@@ -19,6 +19,7 @@ from bibun.ops.levels import paused
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, snapshot, type_of
 from bibun.ops.shaping import as_dtype, spread_to
+from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import Traced
 
 __all__ = ["Parameter", "Unread", "Variable", "keep_references"]
@@ -77,19 +78,23 @@ class Variable(Storage):
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         level = self.level
-        values, parents = [], []
+        values = []
+        parents = []
+        plain = isinstance(primitive, Elementwise)  # The commonest case needs no second dispatch.
         for x in operands:
-            if isinstance(x, Variable) and x.level == level:
-                values.append(x._data)
+            if x is self or (isinstance(x, Variable) and x.level == level):
                 parents.append(x._node)
+                x = x._data
             else:
-                values.append(x)
                 parents.append(None)
+            values.append(x)
+            if type(x) is not np.ndarray and isinstance(x, Wrapper):
+                plain = False
         recording = any(parents) and level > paused()
         if primitive.multiple:
             return self._apply_multiple(primitive, operands, params, values, parents if recording else None)
 
-        result = primitive(*values, **params)
+        result = primitive.evaluate(*values, **params) if plain else primitive(*values, **params)
         kind = result.dtype.kind
         if primitive is stop_gradient or (kind == "b" and self._data.dtype.kind != "b"):
             return result
@@ -190,7 +195,7 @@ class Variable(Storage):
         ]
         if type(node.result) is Extended:  # What was saved is not joined to the graph, so it is computed again.
             run_saving = node.primitive.run_saving  # type: ignore[union-attr]
-            return operands, extended(*run_saving(tuple(map(bool, node.parents)), operands, **node.params))
+            return operands, extended(*run_saving(node.wanted, operands, **node.params))
         if isinstance(node.result, tuple):
             return operands, self._wrap_results(node, node.result)
         return operands, None if node.result is None else self.wrap(node.result, self.level, node)
@@ -201,7 +206,8 @@ class Variable(Storage):
     def data(self) -> Any:
         """The values, as an array that may be changed in place. No graph is affected by that."""
         if self.level and self._in_transform and isinstance(self._data, Wrapper) and self._data.level >= 0:
-            return stop_gradient(self)  # Otherwise an outer transform would differentiate what this one does not.
+            # Otherwise an outer transform would differentiate what this one does not.
+            return nesting.values_only(self)
         return self._data if self._exposed else self._expose()
 
     @data.setter
@@ -341,15 +347,18 @@ def _record(
     primitive: Primitive, operands: Sequence[Value], params: dict[str, Any], values: list, parents: list, result: Value
 ) -> Node:
     """A node that keeps only what the primitive's rule reads, out of reach of later writes."""
-    reads = primitive.reads(tuple(map(bool, parents)))
+    node = Node(primitive, params, parents, values)
+    reads = primitive.reads(node.wanted)
+    if reads[-1]:
+        node.result = result
     for index, value in enumerate(values):
-        if type(value) is float:
-            continue
         if not reads[index]:
             values[index] = parents[index] or (type_of(value) if getattr(value, "shape", ()) else snapshot(value))
+        elif type(value) is float:
+            continue
         elif (value is operands[index] or operands[index]._exposed) and (copying() or isinstance(value, Wrapper)):
             values[index] = snapshot(value)
-    return Node(primitive, params, parents, values, result if reads[-1] else None)
+    return node
 
 
 def _depends_on_users_variables(value: Value) -> bool:
@@ -357,7 +366,7 @@ def _depends_on_users_variables(value: Value) -> bool:
     if isinstance(value, Variable):
         return (value._node is not None and not value._in_transform) or _depends_on_users_variables(value._data)
     if isinstance(value, Traced):
-        return value.level > 0 and any(map(_depends_on_users_variables, value.trace.captured))
+        return value.level > 0 and any(map(_depends_on_users_variables, value.recorder.captured))
     return isinstance(value, nesting.Transformed) and any(map(_depends_on_users_variables, value.sources()))
 
 
