@@ -1,5 +1,6 @@
 """The one mechanism under passes that rebuild a tape node by node."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from bibun.ops.primitive import ArrayType, Primitive, type_of
 from bibun.ops.shaping import broadcast
-from bibun.tape.tape import Node, Site, Tape, argument, constant, is_effectful
+from bibun.tape.tape import Node, Site, Tape, argument, constant, is_effectful, pick
 
 Rule = Callable[["Rewriter", Node], int | None]
 """Given a node whose operands are on the new tape, returns a node there with the same value, or None to keep it."""
@@ -65,18 +66,36 @@ def rewrite(tape: Tape, rules: Sequence[Rule]) -> Tape:
 
 def prune(tape: Tape) -> Tape:
     """Drop the nodes that no output and no effect depends on."""
-    live = {*tape.inputs, *tape.outputs}
-    for index in reversed(range(len(tape.nodes))):
-        if index in live or is_effectful(tape.nodes[index]):
+    nodes, live = list(tape.nodes), {*tape.inputs, *tape.outputs}
+    picks: dict[int, list[int]] = defaultdict(list)
+    for index in reversed(range(len(nodes))):
+        node = nodes[index]
+        if index in live or is_effectful(node):
+            if node.primitive is pick:
+                picks[node.operands[0]].append(index)
+            elif hasattr(node.primitive, "trim"):
+                _trim(nodes, index, picks[index])
             live.add(index)
-            live.update(tape.nodes[index].operands)
+            live.update(nodes[index].operands)
     moved = {index: position for position, index in enumerate(sorted(live))}
-    nodes = [tape.nodes[index] for index in moved]
+    nodes = [nodes[index] for index in moved]
     return Tape(
         tuple(node._replace(operands=tuple([moved[index] for index in node.operands])) for node in nodes),
         tuple(moved[index] for index in tape.inputs),
         tuple(moved[index] for index in tape.outputs),
     )
+
+
+def _trim(nodes: list[Node], index: int, picks: list[int]) -> None:
+    """Have a loop or branch drop the results that are not picked, and the operands that only they need."""
+    node: Any = nodes[index]
+    picked = {nodes[each].params["index"] for each in picks}
+    operands, results, params = node.primitive.trim([at in picked for at in range(len(node.type))], **node.params)
+    nodes[index] = node._replace(
+        operands=tuple(node.operands[at] for at in operands), params=params, type=tuple(node.type[at] for at in results)
+    )
+    for each in picks:
+        nodes[each] = nodes[each]._replace(params={"index": results.index(nodes[each].params["index"])})
 
 
 def _identity(node: Node) -> Any:

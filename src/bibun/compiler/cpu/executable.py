@@ -1,12 +1,26 @@
-"""A tape as something to call."""
+"""A tape as native code to call."""
 
+import math
+import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from bibun.compiler.cpu import jit, runtime
+from bibun.compiler.cpu.linking import Linked
+from bibun.compiler.cpu.machine import Machine, host, thread_count
+from bibun.compiler.cpu.records import Argument, Header
+from bibun.compiler.cpu.scheduling import Processor
+from bibun.compiler.kernels.lowering import Block, Held
+from bibun.compiler.kernels.memory import Branch, Launch, Repeat, View, all_steps, argument_view
+from bibun.compiler.kernels.program import lower
 from bibun.ops.primitive import Shape
 from bibun.tape.tape import Tape
+
+_LONG_CYCLES = 50_000
+_alive: "weakref.WeakSet[Executable]" = weakref.WeakSet()
 
 
 class Executable:
@@ -24,37 +38,42 @@ class Executable:
     run: Callable[..., Any]
 
     def __init__(
-        self, tape: Tape, writes: Mapping[int, int] | None = None, strides: Mapping[int, Shape] | None = None
+        self,
+        tape: Tape,
+        writes: Mapping[int, int] | None = None,
+        strides: Mapping[int, Shape] | None = None,
+        *,
+        machine: Machine | None = None,
+        threads: int | None = None,
     ) -> None:
-        self.tape, self.writes = tape, dict(writes or {})
+        self.tape, self.writes, self.machine = tape, dict(writes or {}), machine or host()
         self.result_types = [kind for position, kind in enumerate(tape.output_types) if position not in self.writes]
-        types = [*tape.input_types, *self.result_types]
-        written = {*self.writes.values(), *range(len(tape.inputs), len(types))}
+        types = [*tape.input_types, *(kind._replace(weak=False) for kind in self.result_types)]
+        for node in tape.nodes:
+            if not node.primitive.multiple and not (
+                node.type.dtype.char in "?bBhHiIlLqQefd" and node.type.dtype.isnative
+            ):
+                raise TypeError(f"{node.site}: {node.type.dtype} arrays cannot be compiled; convert them with astype.")
+        views = [argument_view(position, kind, (strides or {}).get(position)) for position, kind in enumerate(types)]
+        results = iter(views[len(tape.inputs) :])
+        targets = [views[self.writes[n]] if n in self.writes else next(results) for n in range(len(tape.outputs))]
 
-        def run(*arrays: Any) -> Any:
-            for position, (x, kind) in enumerate(zip(arrays, types, strict=True)):
-                if kind.weak and position < len(tape.inputs):
-                    if type(x) is not float:
-                        return NotImplemented
-                    continue
-                if type(x) is not np.ndarray or x.shape != kind.shape or x.dtype != kind.dtype or not x.flags.aligned:
-                    return NotImplemented
-                planned = (strides or {}).get(position)
-                if not (
-                    x.flags.c_contiguous if planned is None else x.strides == tuple(s * x.itemsize for s in planned)
-                ):
-                    return NotImplemented
-                others = [y for other, y in enumerate(arrays) if other != position]
-                if position in written and (not x.flags.writeable or any(np.may_share_memory(x, y) for y in others)):
-                    return NotImplemented
-            with np.errstate(all="ignore"):
-                outputs = tape.replay(arrays[: len(tape.inputs)])
-            results = iter(arrays[len(tape.inputs) :])
-            for position, value in enumerate(outputs):
-                (arrays[self.writes[position]] if position in self.writes else next(results))[...] = value
-            return None
+        block = Block(Processor(self.machine, threads or thread_count()))
+        lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
+        steps = list(all_steps(block.steps))
+        kernels = [step.kernel for step in steps if isinstance(step, Launch)]
+        written = {target.buffer for target in targets}
+        records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
+        slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
+        self.linked = Linked(block.steps, jit.compile_kernels(kernels, self.machine), slots)
 
-        self.run = run
+        self.header = header = np.zeros(len(Header), np.int64)
+        header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True
+        header[Header.ARGUMENTS], header[Header.COUNT] = records.ctypes.data, len(views)
+        loops = any(isinstance(step, Repeat) or (isinstance(step, Branch) and step.loops) for step in steps)
+        header[Header.IS_LONG] = loops or sum(kernel.cycles for kernel in kernels) > _LONG_CYCLES
+        self.run = runtime.builtin(header, records, layouts, [view.dtype for view in views], self.linked.kept)
+        _alive.add(self)
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         """Run on inputs that have the planned layouts, and return new results."""
@@ -62,3 +81,33 @@ class Executable:
         if self.run(*inputs, *results) is NotImplemented:
             raise ValueError("the arrays do not have the types and layouts for which this tape was compiled.")
         return results
+
+
+def _describe(views: Sequence[View], weak: Sequence[bool], written: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
+    """The records against which native code checks a call's arguments, and the layouts that they point to."""
+    pairs = [
+        (n, stride * view.dtype.itemsize) for view in views for n, stride in zip(view.shape, view.strides, strict=True)
+    ]
+    layouts, records = np.array(pairs, np.int64), np.zeros((len(views), len(Argument)), np.int64)
+    layout = layouts.ctypes.data
+    for record, view, is_number, is_written in zip(records, views, weak, written, strict=True):
+        if is_number:
+            record[Argument.SLOT] = record[Argument.NUMBER :].ctypes.data
+            continue
+        record[Argument.DTYPE], record[Argument.AXES], record[Argument.LAYOUT] = id(view.dtype), len(view.shape), layout
+        record[Argument.FLAGS] = runtime.ALIGNED | runtime.WRITEABLE * is_written
+        if math.prod(view.shape):
+            spans = [(n - 1) * stride * view.dtype.itemsize for n, stride in zip(view.shape, view.strides, strict=True)]
+            record[Argument.LOW] = sum(span for span in spans if span < 0)
+            record[Argument.HIGH] = sum(span for span in spans if span > 0) + view.dtype.itemsize
+        layout += 16 * len(view.shape)
+    return records, layouts
+
+
+def _forget_other_threads() -> None:
+    jit.lock._at_fork_reinit()  # type: ignore[attr-defined]
+    for executable in _alive:
+        executable.header[Header.BUSY] = False
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

@@ -38,7 +38,9 @@ def describe(triple: str, name: str, features: str) -> Machine:
 def host() -> Machine:
     from llvmlite import binding
 
-    return describe(binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    return describe(
+        binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    )
 
 
 @functools.cache

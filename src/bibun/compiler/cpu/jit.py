@@ -1,0 +1,100 @@
+"""Turns IR text into machine code in this process, which is freed when the last reference to it goes."""
+
+import collections
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import binding
+
+from bibun.compiler.cpu import cache
+from bibun.compiler.cpu.ir import Module
+from bibun.compiler.cpu.kernel import Kernel
+from bibun.compiler.cpu.loops import emit_kernel
+from bibun.compiler.cpu.machine import Machine, host
+
+lock = threading.RLock()
+
+
+class Routine:
+    """A function's address, with the engine whose memory it is in."""
+
+    def __init__(self, engine: Any, name: str) -> None:
+        self.engine, self.address = engine, engine.get_function_address(name)
+
+
+_routines: weakref.WeakValueDictionary[tuple[Kernel, Machine], Routine] = weakref.WeakValueDictionary()
+_recent: collections.deque[Routine] = collections.deque(maxlen=256)
+
+
+def compile_kernels(kernels: Sequence[Kernel], machine: Machine) -> dict[Kernel, Routine]:
+    """Equal kernels share their code, within a program and between programs."""
+    with lock:
+        found = {kernel: _routines.get((kernel, machine)) for kernel in kernels}
+        missing = [kernel for kernel, routine in found.items() if routine is None]
+        if missing:
+            engine = load(kernel_module(missing, machine))
+            for number, kernel in enumerate(missing):
+                found[kernel] = _routines[kernel, machine] = routine = Routine(engine, f"kernel{number}")
+                _recent.append(routine)
+        return {kernel: routine for kernel, routine in found.items() if routine is not None}
+
+
+def kernel_module(kernels: Sequence[Kernel], machine: Machine) -> Module:
+    module = Module(machine)
+    for number, kernel in enumerate(kernels):
+        emit_kernel(module, f"kernel{number}", kernel)
+    return module
+
+
+def load(module: Module) -> Any:
+    """An engine that holds the module's code."""
+    machine, text = module.machine, module.text()
+    with lock:
+        # LLVM would leave a symbol that it cannot find to crash when it is called. Here it raises.
+        for name in module.declarations.keys() - module.definitions.keys():
+            if not name.startswith("llvm."):
+                binding.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+        key = f"{binding.llvm_version_info} {machine} {module.level}\n{text}"
+        code = cache.fetch(key, lambda: translate(module).emit_object(_parse(text)))
+        owned = _target(host().triple).create_target_machine(opt=0)
+        engine = binding.create_mcjit_compiler(_parse(""), owned, use_lmm=False)
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine
+
+
+def assembly(module: Module) -> str:
+    with lock:
+        return translate(module).emit_assembly(_parse(module.text()))
+
+
+def translate(module: Module) -> Any:
+    return _target_machine(module.machine, module.level)
+
+
+def _parse(text: str) -> Any:
+    # In a context of its own: the global one keeps every constant and type for ever.
+    parsed = binding.parse_assembly(text, binding.create_context())
+    parsed.verify()
+    return parsed
+
+
+@functools.cache
+def _target(triple: str) -> Any:
+    if triple == host().triple:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple)
+
+
+@functools.cache
+def _target_machine(machine: Machine, level: int) -> Any:
+    # The large code model, since code and constants may be mapped any distance apart.
+    return _target(machine.triple).create_target_machine(machine.name, machine.features, level, "static", "large")

@@ -1,0 +1,245 @@
+"""Emits a kernel's loops: around the results, around the reductions, and over a register tile's epilogue."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bibun.compiler.cpu.elements import Array, Elements, Spot
+from bibun.compiler.cpu.ir import INT, POINTER, WORD, Cell, Function, Module, Register
+from bibun.compiler.cpu.kernel import Access, Kernel
+from bibun.compiler.cpu.operations import RECIPES
+from bibun.compiler.kernels.nest import REDUCTIONS, Operation, needed
+
+_FLUSH_TO_ZERO = 0x8000
+_LONG_SUM = 256
+"""A float32 sum of more terms than this in one accumulator is kept in float64."""
+_UNROLLED = 48
+"""Short loops are written out, up to this many operations."""
+
+Extents = dict[int, int]
+
+
+def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
+    """Define `void name(operands, first, last)`. Where threads share it, it takes those trips of its first loop."""
+    code = Function(module, name, [(POINTER, 1), (WORD, 1), (WORD, 1)])
+    if kernel.flushes:
+        # Decaying state ends up subnormal, which some processors handle a hundred times more slowly.
+        mode, flushing = code.scratch(4), code.scratch(4)
+        code.call("llvm.x86.sse.stmxcsr", [mode])
+        flushing.store(mode.load(INT) | _FLUSH_TO_ZERO)
+        code.call("llvm.x86.sse.ldmxcsr", [flushing])
+    emitter = Emitter(code, kernel)
+    steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
+    for spot, extents in emitter.walk(steps, Spot(), shared=kernel.threads > 1):
+        if kernel.across is not None:
+            emitter.transpose(spot, extents)
+        elif kernel.inner:
+            emitter.reduce(spot, extents)
+        else:
+            emitter.conclude(emitter.in_lanes(spot, extents), {})
+    if kernel.flushes:
+        code.call("llvm.x86.sse.ldmxcsr", [mode])
+    code.finish()
+
+
+class Emitter:
+    def __init__(self, code: Function, kernel: Kernel) -> None:
+        self.code, self.kernel = code, kernel
+        self.elements = Elements(code, kernel, code.parameters[0])
+        operations = kernel.operations
+        self.reductions = [number for number, operation in enumerate(operations) if operation.name in REDUCTIONS]
+        self.inner_stores = [store for store in kernel.stores if store.inner]
+        self.outer_stores = [store for store in kernel.stores if not store.inner]
+        roots = [*self.reductions, *(store.operation for store in self.inner_stores)]
+        self.body = [number for number in needed(operations, roots, inner=True) if number not in self.reductions]
+        self.epilogue = needed(operations, [store.operation for store in self.outer_stores], inner=False)
+
+    def walk(
+        self,
+        steps: Sequence[tuple[int, int, int]],
+        spot: Spot,
+        cells: Sequence[Cell] = (),
+        *,
+        shared: bool = False,
+        unroll: int = 1,
+    ) -> Iterator[tuple[Spot, Extents]]:
+        """Open a loop for each (loop, length, step), and yield inside them: for whole steps, and for each rest."""
+        if not steps:
+            yield spot, {}
+            return
+        (loop, length, step), others = steps[0], steps[1:]
+        whole, rest = divmod(length, step)
+
+        def inside(spot: Spot, extent: int) -> Iterator[tuple[Spot, Extents]]:
+            for inner, extents in self.walk(others, spot, cells, unroll=unroll):
+                yield inner, {loop: extent, **extents}
+
+        if shared:
+            _, first, last = self.code.parameters
+            with self.code.when(first < whole), self.code.loop(first, (last < whole).select(last, whole)) as counter:
+                yield from inside(spot.counting(loop, counter, step), step)
+            if rest:
+                with self.code.when(last > whole):
+                    yield from inside(spot.shifted(loop, whole * step), rest)
+            return
+        if whole < 2 or whole * math.prod(-(-n // each) for _, n, each in others) <= unroll:
+            for count in range(whole):
+                yield from inside(spot.shifted(loop, count * step), step)
+        else:
+            with self.code.loop(0, whole, cells) as counter:
+                yield from inside(spot.counting(loop, counter, step), step)
+        if rest:
+            yield from inside(spot.shifted(loop, whole * step), rest)
+
+    def in_lanes(self, spot: Spot, extents: Extents) -> Spot:
+        vector = self.kernel.vector
+        return spot.along(vector, self.kernel.lanes, extents[vector]) if vector in extents else spot
+
+    def conclude(self, spot: Spot, totals: dict[int, Register]) -> None:
+        self.elements.write(self.outer_stores, spot, self.elements.compute(self.epilogue, spot, totals))
+
+    def reduce(self, corner: Spot, extents: Extents) -> None:
+        """Run the reduced loops for one tile of results, each with its accumulators in registers."""
+        kernel, lanes = self.kernel, self.kernel.lanes
+        tiled = [(loop, extents[loop], lanes if loop == kernel.vector else 1) for loop, _ in kernel.tile]
+        places = [
+            [
+                (loop, start, min(step, extent - start))
+                for (loop, extent, step), start in zip(tiled, starts, strict=True)
+            ]
+            for starts in itertools.product(*(range(0, extent, step) for _, extent, step in tiled))
+        ]
+
+        def moved(spot: Spot, place: list[tuple[int, int, int]]) -> Spot:
+            for loop, start, _ in place:
+                spot = spot.shifted(loop, start)
+            return self.in_lanes(spot, {loop: extent for loop, _, extent in place})
+
+        sums = [{n: Cell(self._neutral(kernel.operations[n])) for n in self.reductions} for _ in places]
+        steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
+        cells = [cell for each in sums for cell in each.values()]
+        for spot, inner in self.walk(steps, corner, cells, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
+            for place, accumulators in zip(places, sums, strict=True):
+                self._accumulate(moved(self.in_lanes(spot, inner), place), accumulators)
+        if not self.outer_stores:
+            return
+        totals = [{n: cell.value for n, cell in each.items()} for each in sums]
+        if kernel.vector in kernel.inner:
+            self._conclude_across_lanes(corner, tiled, totals)
+        elif len(places) * len(self.epilogue) <= _UNROLLED or len(places) == 1:
+            for place, each in zip(places, totals, strict=True):
+                self.conclude(moved(corner, place), self._narrowed(each))
+        else:
+            spills = {n: self._spill([self._narrowed(each)[n] for each in totals]) for n in self.reductions}
+            self._conclude_from(spills, corner, tiled, -(-tiled[-1][1] // lanes) * lanes, lanes)
+
+    def transpose(self, corner: Spot, extents: Extents) -> None:
+        """Copy a square block whose rows are the source's and whose columns are the target's."""
+        source, target = self.elements.arrays
+        down, across, size = self.kernel.vector, self.kernel.across, self.kernel.lanes
+        assert down is not None and across is not None
+        rows = [
+            self.elements.load(
+                source, corner.shifted(down, min(row, extents[down] - 1)).along(across, size, extents[across])
+            )
+            for row in range(size)
+        ]
+        # Interleaving the first half of the rows with the second, log₂ times over, transposes them.
+        half = size // 2
+        picks = [[lane // 2 + start + size * (lane % 2) for lane in range(size)] for start in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [rows[row].shuffle(rows[row + half], each) for row in range(half) for each in picks]
+        for column in range(extents[across]):
+            self.elements.store(target, corner.shifted(across, column).along(down, size, extents[down]), rows[column])
+
+    def _neutral(self, operation: Operation) -> Register:
+        dtype, combine = operation.dtype, REDUCTIONS[operation.name]
+        if combine == "add":
+            long = operation.name == "sum" and math.prod(map(self.kernel.trips, self.kernel.inner)) > _LONG_SUM
+            return self.code.literal(
+                0, np.dtype(np.float64) if long and dtype.kind == "f" else dtype, self.kernel.lanes
+            )
+        ends = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return self.code.literal(ends[combine == "minimum"], dtype, self.kernel.lanes)
+
+    def _accumulate(self, spot: Spot, accumulators: dict[int, Cell]) -> None:
+        values = self.elements.compute(self.body, spot, {})
+        for number, cell in accumulators.items():
+            name, operands, _, _ = self.kernel.operations[number]
+            if name == "dot":
+                total = values[operands[0]].multiply_add(values[operands[1]], cell.value)
+            else:
+                total = RECIPES[REDUCTIONS[name]].emit(cell.value, values[operands[0]].astype(cell.value.dtype))
+            if spot.vector in self.kernel.inner and spot.filled < spot.lanes:
+                total = self.elements.mask(spot).select(total, cell.value)
+            values[number] = cell.value = total
+        self.elements.write(self.inner_stores, spot, values)
+
+    def _narrowed(self, totals: dict[int, Register]) -> dict[int, Register]:
+        return {number: total.astype(self.kernel.operations[number].dtype) for number, total in totals.items()}
+
+    def _conclude_across_lanes(
+        self, corner: Spot, tiled: list[tuple[int, int, int]], totals: list[dict[int, Register]]
+    ) -> None:
+        folded = {n: _fold_lanes([each[n] for each in totals], self.kernel.operations[n].name) for n in self.reductions}
+        if len(totals) == 1:
+            self.conclude(corner, self._narrowed({number: parts[0] for number, parts in folded.items()}))
+            return
+        spills = {
+            n: self._spill([part.astype(self.kernel.operations[n].dtype) for part in parts])
+            for n, parts in folded.items()
+        }
+        loop, width, _ = tiled[-1]
+        ports = [store.port for store in self.outer_stores]
+        ports += [self.kernel.operations[n].detail for n in self.epilogue if self.kernel.operations[n].name == "load"]
+        plain = all(
+            self.kernel.accesses[port].moves[loop] in (0, 1) and self.kernel.accesses[port].via is None
+            for port in ports
+        )
+        plain &= all(self.kernel.accesses[store.port].via is None for store in self.outer_stores)
+        self._conclude_from(spills, corner, tiled, width, 1 << (width - 1).bit_length() if plain else 1)
+
+    def _spill(self, parts: list[Register]) -> tuple[Register, np.dtype]:
+        dtype = parts[0].dtype
+        memory = self.code.scratch(sum(part.lanes for part in parts) * dtype.itemsize)
+        for position, part in enumerate(parts):
+            flat = Array(memory, Access(dtype, (1,)))
+            self.elements.store(flat, Spot().shifted(0, position * part.lanes).along(0, part.lanes, part.lanes), part)
+        return memory, dtype
+
+    def _conclude_from(
+        self,
+        spills: dict[int, tuple[Register, np.dtype]],
+        corner: Spot,
+        tiled: list[tuple[int, int, int]],
+        width: int,
+        lanes: int,
+    ) -> None:
+        """Loop over a tile that lies on the stack in rows of `width`, so that a long epilogue is emitted once."""
+        last = tiled[-1][0]
+        moves = tuple(1 if loop == last else width for loop in range(len(self.kernel.lengths)))
+        steps = [(loop, extent, lanes if loop == last else 1) for loop, extent, _ in tiled]
+        for spot, extents in self.walk(steps, Spot()):
+            spot = spot.along(last, lanes, extents[last])
+            totals = {
+                number: self.elements.load(Array(memory, Access(dtype, moves), steady=False), spot)
+                for number, (memory, dtype) in spills.items()
+            }
+            self.conclude(
+                spot._replace(counters=corner.counters + spot.counters, shifts=corner.shifts + spot.shifts), totals
+            )
+
+
+def _fold_lanes(vectors: list[Register], reduction: str) -> list[Register]:
+    """Reduce each vector across its lanes. The results come packed in order, so the vectors share their shuffles."""
+    combine, run = RECIPES[REDUCTIONS[reduction]].emit, vectors[0].lanes
+    while run > 1:  # Each partial result takes `run` neighbouring lanes.
+        lanes, alone = vectors[0].lanes, len(vectors) == 1
+        low = [lane for lane in range(lanes if alone else 2 * lanes) if lane % run < run // 2]
+        high = [lane + run // 2 for lane in low]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [combine(a.shuffle(b, low), a.shuffle(b, high)) for a, b in pairs]
+        run //= 2
+    return vectors

@@ -1,0 +1,209 @@
+"""The native code that all programs share: it checks a call's arrays, then follows the program's instructions.
+
+Its entry is a real builtin function of Python's, which reads NumPy's array objects directly. Calling it costs a tenth
+of what `ctypes` would, with a pointer for each array.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bibun.compiler.cpu import jit
+from bibun.compiler.cpu.ir import BOOL, BYTE, INT, POINTER, WORD, Cell, Function, Module, Register
+from bibun.compiler.cpu.machine import Machine, host
+from bibun.compiler.cpu.pool import create_pool, define_pool, run_part
+from bibun.compiler.cpu.records import Action, Argument, Header, Instruction
+
+ALIGNED, WRITEABLE = 0x100, 0x400
+_FASTCALL = 0x80
+_POLL_CYCLES = 1 << 25
+
+# Offsets in Python's objects, in NumPy 2's PyArrayObject_fields and in its PyArray_Descr: all fixed by their ABIs.
+_HEAD = object.__basicsize__
+_TYPE = _HEAD - 8
+_DATA, _NDIM, _SHAPE, _STRIDES, _DESCRIPTOR, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 3, 5, 6))
+_KIND, _BYTE_ORDER, _ITEM_SIZE = _HEAD + 8, _HEAD + 10, _HEAD + 24
+_OBJECTS = {"array_type": np.ndarray, "float_type": float, "none": None, "refusal": NotImplemented}
+
+
+def builtin(header: np.ndarray, *kept: Any) -> Callable[..., Any]:
+    """The function that runs the program with this header. It keeps its arguments alive."""
+    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    with jit.lock:
+        definition, header[Header.POOL] = _start()
+    return create(("PyCFunction_NewEx", ctypes.pythonapi))(definition, (header, *_OBJECTS.values(), *kept), None)
+
+
+@functools.cache
+def _start() -> tuple[int, int]:
+    """The addresses of the entry's PyMethodDef and of the pool."""
+    engine = jit.load(runtime_module(host()))
+    name = ctypes.create_string_buffer(b"run")
+    definition = np.array([ctypes.addressof(name), engine.get_function_address("enter"), _FASTCALL, 0])
+    # Workers may be running this code until the process ends.
+    engine.detach()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, name, definition)))
+    return definition.ctypes.data, create_pool()
+
+
+def runtime_module(machine: Machine) -> Module:
+    module = Module(machine)
+    define_pool(module)
+    _define_interpreter(Function(module, "interpret", [(POINTER, 1)], "i1"))
+    _define_entry(Function(module, "enter", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
+    return module
+
+
+def _define_entry(code: Function) -> None:
+    own, objects, count = code.parameters
+    items = own.offset(tuple.__basicsize__)
+    header = items.load(POINTER).offset(_DATA).load(POINTER)
+    known = {name: items.offset(1 + position, WORD).load(POINTER) for position, name in enumerate(_OBJECTS)}
+    null, refused = code.literal(0, POINTER), code.label()
+
+    def require(condition: Register) -> None:
+        code.branch(condition, fine := code.label(), refused)
+        code.enter(fine)
+
+    def give(name: str) -> Register:
+        code.call("Py_IncRef", [known[name]])
+        return known[name]
+
+    # The flag is only read and written with the GIL held.
+    with code.when(Header.BUSY.word(header).differs(0)), code.repeat() as again:
+        thread = code.call("PyEval_SaveThread", [], POINTER)
+        code.call("usleep", [code.literal(20, INT)], INT)
+        code.call("PyEval_RestoreThread", [thread])
+        with code.when(code.call("PyErr_CheckSignals", [], INT).differs(0)):
+            code.leave(null)
+        again.value = Header.BUSY.word(header).differs(0)
+
+    require(count.equals(Header.COUNT.word(header)))
+    unchecked = Header.UNCHECKED.word(header).differs(0)
+    Header.UNCHECKED.of(header).store(code.literal(1))
+    with code.when(count > 0):
+        records = Header.ARGUMENTS.pointer(header)
+        with code.loop(0, count) as position:
+            _bind(
+                objects.offset(position, WORD).load(POINTER),
+                records.offset(position * len(Argument), WORD),
+                known,
+                require,
+            )
+        with code.loop(0, count) as position:
+            record = records.offset(position * len(Argument), WORD)
+            with code.when(unchecked | Argument.MOVED.word(record).differs(0)), code.loop(0, count) as other:
+                require(other.equals(position) | _are_apart(record, records.offset(other * len(Argument), WORD)))
+    Header.UNCHECKED.of(header).store(code.literal(0))
+
+    Header.BUSY.of(header).store(code.literal(1))
+    is_long, thread = Header.IS_LONG.word(header).differs(0), Cell(null)
+    with code.when(is_long, [thread]):
+        thread.value = code.call("PyEval_SaveThread", [], POINTER)
+    succeeded = code.call("interpret", [header], BOOL)
+    with code.when(is_long):
+        code.call("PyEval_RestoreThread", [thread.value])
+    Header.BUSY.of(header).store(code.literal(0))
+    with code.when(succeeded):
+        code.leave(give("none"))
+    code.finish(null)
+    code.enter(refused)
+    code.finish(give("refusal"))
+
+
+def _bind(value: Register, record: Register, known: dict[str, Register], require: Callable[[Register], None]) -> None:
+    """Check one argument against its record, and put its address in its slot."""
+    code, kind, dtype = value.code, value.offset(_TYPE).load(POINTER), Argument.DTYPE.pointer(record)
+    with code.when(dtype.equals(0)):
+        require(kind.equals(known["float_type"]))
+        Argument.NUMBER.of(record).store(value.offset(_HEAD).load(WORD))
+    with code.when(dtype.differs(0)):
+        require(kind.equals(known["array_type"]))
+        given = value.offset(_DESCRIPTOR).load(POINTER)
+        with code.when(given.differs(dtype)):  # An unpickled array has an equal dtype of its own.
+            for offset, field in ((_KIND, BYTE), (_ITEM_SIZE, WORD)):
+                require(given.offset(offset).load(field).equals(dtype.offset(offset).load(field)))
+            require(given.offset(_BYTE_ORDER).load(BYTE).differs(ord(">")))
+        flags, axes = Argument.FLAGS.word(record), Argument.AXES.word(record)
+        require((value.offset(_FLAGS).load(INT).astype(WORD) & flags).equals(flags))
+        require(value.offset(_NDIM).load(INT).astype(WORD).equals(axes))
+        with code.when(axes > 0), code.loop(0, axes) as axis:
+            planned = Argument.LAYOUT.pointer(record).offset(axis * 2, WORD)
+            length, stride = (
+                value.offset(field).load(POINTER).offset(axis, WORD).load(WORD) for field in (_SHAPE, _STRIDES)
+            )
+            any_stride = length.equals(1) | Argument.HIGH.word(record).equals(0)
+            require(length.equals(planned.load(WORD)) & (any_stride | stride.equals(planned.offset(8).load(WORD))))
+        data = value.offset(_DATA).load(WORD)
+        Argument.MOVED.of(record).store(data ^ Argument.SLOT.word(record))
+        Argument.SLOT.of(record).store(data)
+
+
+def _are_apart(one: Register, other: Register) -> Register:
+    def ends_before(a: Register, b: Register) -> Register:
+        size = Argument.HIGH.word(a)
+        return size.equals(0) | (Argument.SLOT.word(a) + size <= Argument.SLOT.word(b) + Argument.LOW.word(b))
+
+    both_read = ((Argument.FLAGS.word(one) | Argument.FLAGS.word(other)) & WRITEABLE).equals(0)
+    return both_read | ends_before(one, other) | ends_before(other, one)
+
+
+def _define_interpreter(code: Function) -> None:
+    (header,) = code.parameters
+    current, work = Cell(Header.FIRST.pointer(header)), Cell(code.literal(0))
+    profiling = Header.PROFILING.word(header).differs(0)
+
+    def in_python(
+        name: str, arguments: list[Register], dtype: np.dtype, failed: Callable[[Register], Register]
+    ) -> None:
+        state = code.call("PyGILState_Ensure", [], INT)
+        result = code.call(name, arguments, dtype)
+        if dtype == POINTER:
+            code.call("Py_DecRef", [result])
+        code.call("PyGILState_Release", [state])
+        with code.when(failed(result)):
+            code.leave(code.literal(False, BOOL))
+
+    def clock(instruction: Register, sign: int) -> None:
+        with code.when(profiling):
+            ticks = Instruction.TICKS.word(instruction)
+            Instruction.TICKS.of(instruction).store(ticks + _now(code) * sign)
+
+    with code.when(current.value.differs(0)), code.repeat([current, work]) as again:
+        instruction = current.value
+        action, subject = Instruction.ACTION.word(instruction), Instruction.SUBJECT.pointer(instruction)
+        current.value = Instruction.NEXT.pointer(instruction)
+        work.value = work.value + Instruction.CYCLES.word(instruction)
+        clock(instruction, -1)
+        with code.when(action.equals(Action.LAUNCH)):
+            alone = Instruction.THREADS.word(instruction).equals(1)
+            with code.when(alone):
+                run_part(instruction, code.literal(0), code.literal(0))
+            with code.when(~alone):
+                code.call("share", [Header.POOL.pointer(header), instruction])
+        with code.when(action.differs(Action.LAUNCH), [current, work]):
+            operands = Instruction.OPERANDS.of(instruction)
+            operand = operands.load(POINTER).load(POINTER).offset(operands.offset(8).load(WORD))
+            with code.when(action.equals(Action.MOVE)):
+                subject.store(operand)
+            with code.when(action.equals(Action.BRANCH), [current]):
+                current.value = operand.load(BYTE).differs(0).select(subject, current.value)
+            with code.when(action.equals(Action.COUNT), [current]):
+                operand.store(left := operand.load(WORD) - 1)
+                current.value = left.differs(0).select(subject, current.value)
+            with code.when(action.equals(Action.POLL) & (work.value > _POLL_CYCLES), [work]):
+                work.value = code.literal(0)
+                in_python("PyErr_CheckSignals", [], INT, lambda status: status.differs(0))
+            with code.when(action.equals(Action.CALL)):
+                in_python("PyObject_CallNoArgs", [subject], POINTER, lambda result: result.equals(0))
+        clock(instruction, 1)
+        again.value = current.value.differs(0)
+    code.finish(code.literal(True, BOOL))
+
+
+def _now(code: Function) -> Register:
+    """A count that grows steadily with time."""
+    return code.call("llvm.readcyclecounter" if code.machine.is_x86 else "llvm.readsteadycounter", [], WORD)

@@ -1,0 +1,230 @@
+"""Chooses how a nest runs on a processor: the loop along the lanes, the arrays' layouts, tiles, order and threads."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bibun.compiler.cpu import costs
+from bibun.compiler.cpu.kernel import Access, Kernel
+from bibun.compiler.cpu.machine import Machine
+from bibun.compiler.cpu.operations import RECIPES
+from bibun.compiler.kernels.fusion import is_running
+from bibun.compiler.kernels.indices import address, loops_of
+from bibun.compiler.kernels.memory import dense_strides
+from bibun.compiler.kernels.nest import Plan, Port, Sketch
+from bibun.ops import elementwise, special
+from bibun.ops.contraction import contract
+from bibun.ops.extrema import reduce_max, reduce_min
+from bibun.ops.gathering import gather, scatter
+from bibun.ops.primitive import Primitive, Shape
+from bibun.ops.shaping import cast, reduce_sum
+from bibun.ops.windows import place
+from bibun.tape.tape import Node, Tape
+
+_SHARED_FROM = 8000
+"""The cycles that a thread must have to do for it to pay."""
+_CACHED = 384 * 1024
+"""The bytes that stay in a core's own cache while other data streams past."""
+TRANSPOSE_BLOCK = 8
+
+# By identity: a user's own primitive may have any name.
+NATIVE_ELEMENTWISE = {
+    value: RECIPES[value.name].kinds
+    for module in (elementwise, special)
+    for value in vars(module).values()
+    if isinstance(value, Primitive) and value.name in RECIPES
+}
+_STRUCTURAL = (cast, reduce_sum, reduce_max, reduce_min, contract, place, gather, scatter)
+
+
+@dataclass(frozen=True)
+class Processor:
+    machine: Machine
+    threads: int
+
+    def is_native(self, node: Node, tape: Tape) -> bool:
+        primitive = node.primitive
+        if primitive not in NATIVE_ELEMENTWISE and primitive not in _STRUCTURAL and not is_running(node):
+            return False
+        dtypes = [tape.nodes[operand].type.dtype for operand in node.operands]
+        if not all(dtype.isnative and dtype.char not in "eg" for dtype in (*dtypes, node.type.dtype)):
+            return False
+        if primitive in _STRUCTURAL or is_running(node):
+            return primitive is not contract or dtypes[0].kind != "b"
+        return (
+            dtypes[-1].kind in NATIVE_ELEMENTWISE[primitive] and len(set(dtypes[primitive is elementwise.where :])) == 1
+        )
+
+    def plan(self, sketch: Sketch) -> Plan:
+        return _plan(sketch, self.machine, self.threads)
+
+
+@functools.lru_cache(maxsize=2048)
+def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
+    order = _natural_order(sketch)
+    # Two lanes must not write one element, nor can a running sum be spread over them.
+    barred = [
+        loop
+        for store in sketch.stores
+        if (via := sketch.ports[store.port].via) is not None
+        for loop in loops_of(sketch.ports[via].at)
+    ]
+    barred += sketch.reduced * any(operation.name == "cumsum" for operation in sketch.operations)
+    vectors: list[int | None] = [loop for loop in reversed(order) if loop not in barred]
+    options = [_vectorised(sketch, order, vector, machine) for vector in (*vectors, None)]
+    _, strides, kernel, ordered = min(options, key=lambda option: option[0])
+    flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
+    return Plan(strides, _shared(_arranged(kernel), ordered, threads)._replace(flushes=flushes))
+
+
+def _natural_order(sketch: Sketch) -> list[int]:
+    """The loops from the outermost, as an array that they all walk lies in memory."""
+    loops = list(range(len(sketch.lengths)))
+    for wanted in (loops, [loop for loop in loops if loop not in sketch.reduced]):
+        for port in sketch.ports:
+            moves = port.strides and address(port.at, port.strides, len(loops))[1]
+            if moves and all(moves[loop] for loop in wanted):
+                return sorted(loops, key=lambda loop: -abs(moves[loop]))
+    return loops
+
+
+def _vectorised(
+    sketch: Sketch, order: list[int], vector: int | None, machine: Machine
+) -> tuple[float, tuple[Shape, ...], Kernel, list[int]]:
+    """The cost of running one loop along the lanes; with the layouts, the kernel and its ordered loops."""
+    order = sorted(order, key=lambda loop: loop == vector)
+    written = {store.port for store in sketch.stores}
+    is_copy = len(sketch.operations) == 1 and len(sketch.ports) == 2 and not sketch.stores[0].accumulates
+    multiplies = any(operation.name == "dot" for operation in sketch.operations)
+    strides, copying = [], 0.0
+    for number, port in enumerate(sketch.ports):
+        own = port.strides
+        if own is None:
+            own = _new_layout(port, order, padded=multiplies)
+        elif not is_copy and (turned := _turned(port, vector)) is not None:
+            # Is a copy cheaper than gathering or scattering each time?
+            copy = (40 + math.prod(port.shape) * costs.TRANSPOSE) * (port.copy_weight or 0)
+            touches = math.prod(n for loop, n in enumerate(sketch.lengths) if multiplies or loop in loops_of(port.at))
+            if copy + 200 < touches * (costs.SCATTER if number in written else costs.GATHER):
+                own, copying = turned, copying + copy
+        strides.append(own)
+
+    moves = [address(port.at, own, len(order))[1] for port, own in zip(sketch.ports, strides, strict=True)]
+    lengths, loops, vector = _merged(sketch, order, moves, vector)
+    accesses = tuple(
+        Access(port.dtype, tuple(each[loop] for loop in loops), port.via, 0 if port.via is None else own[0])
+        for port, own, each in zip(sketch.ports, strides, moves, strict=True)
+    )
+    inner = tuple(at for at, loop in enumerate(loops) if loop in sketch.reduced)
+    outer = tuple(at for at in range(len(loops)) if at not in inner)
+    kernel = Kernel(lengths, outer, inner, sketch.operations, sketch.stores, accesses)
+    if vector is not None:
+        kernel = kernel._replace(
+            vector=loops.index(vector), lanes=_lanes(sketch, lengths[loops.index(vector)], machine)
+        )
+    kernel = (is_copy and _transposing(kernel)) or costs.with_best_tile(kernel, machine)
+    return (
+        kernel.cycles + copying,
+        tuple(strides),
+        kernel,
+        [at for at, loop in enumerate(loops) if loop in sketch.ordered],
+    )
+
+
+def _new_layout(port: Port, order: list[int], *, padded: bool) -> Shape:
+    axes = sorted(
+        range(len(port.shape)), key=lambda axis: max(map(order.index, loops_of((port.at[axis],))), default=-1)
+    )
+    long = [axis for axis in axes if port.shape[axis] > 1]
+    if port.preferred is not None and long[-1:] == [axis for axis in port.preferred if port.shape[axis] > 1][-1:]:
+        return dense_strides(port.shape, port.preferred)
+    return _strides(port, axes, padded=padded and port.preferred is None)
+
+
+def _strides(port: Port, axes: Sequence[int], *, padded: bool) -> Shape:
+    """Padded rows start on a cache line, and are not so far apart by a power of two that they share cache sets."""
+    shape = list(port.shape)
+    if padded and len(axes) > 1 and (size := shape[axes[-1]] * port.dtype.itemsize) > 192:
+        size = -(-size // 64) * 64
+        shape[axes[-1]] = (size + 64 * (size % 1024 == 0)) // port.dtype.itemsize
+    return dense_strides(tuple(shape), axes)
+
+
+def _turned(port: Port, vector: int | None) -> Shape | None:
+    """A layout that is contiguous along the lanes, if the port's is not and a copy may stand in for it."""
+    strides = port.strides
+    axis = next((axis for axis, at in enumerate(port.at) if (vector, 1) in at.steps), None)
+    if strides is None or axis is None or strides[axis] in (0, 1) or port.copy_weight is None or port.via is not None:
+        return None
+    return _strides(
+        port, sorted(range(len(strides)), key=lambda other: (other == axis, -abs(strides[other]))), padded=True
+    )
+
+
+def _merged(
+    sketch: Sketch, order: list[int], moves: list[Shape], vector: int | None
+) -> tuple[Shape, list[int], int | None]:
+    """Join loops that every array walks as one. Each joined loop goes by its innermost part's number."""
+    lengths = {loop: sketch.lengths[loop] for loop in order}
+    for low in reversed(order):
+        for high in reversed(order):
+            alike = all((low in kind) == (high in kind) for kind in (sketch.reduced, sketch.ordered))
+            present = low != high and low in lengths and high in lengths and high != vector
+            if present and alike and all(each[high] == each[low] * lengths[low] for each in moves):
+                lengths[low] *= lengths.pop(high)
+    return tuple(lengths.values()), list(lengths), vector
+
+
+def _lanes(sketch: Sketch, length: int, machine: Machine) -> int:
+    dtypes = [operation.dtype for operation in sketch.operations]
+    floats = [dtype for dtype in dtypes if dtype.kind == "f"]
+    most = machine.vector_bytes // min(8, max(4, *(dtype.itemsize for dtype in floats or dtypes)))
+    return min(most, 1 << (length - 1).bit_length())
+
+
+def _transposing(kernel: Kernel) -> Kernel | None:
+    """A copy between arrays that are contiguous along different loops moves square blocks through the registers."""
+    source, target = kernel.accesses
+    vector = kernel.vector
+    if vector is None or target.moves[vector] != 1 or source.moves[vector] in (0, 1) or 1 not in source.moves:
+        return None
+    across = source.moves.index(1)
+    outer = (*(loop for loop in kernel.outer if loop not in (across, vector)), across, vector)
+    kernel = kernel._replace(outer=outer, across=across, lanes=TRANSPOSE_BLOCK, tile=((across, TRANSPOSE_BLOCK),))
+    return kernel._replace(cycles=math.prod(map(kernel.trips, outer)) * TRANSPOSE_BLOCK**2 * costs.TRANSPOSE)
+
+
+def _arranged(kernel: Kernel) -> Kernel:
+    """Put the tiled loops innermost. The inner one's operand is read again and again, so it should be small."""
+    tiled = [loop for loop, step in kernel.tile if step > 1]
+    if len(tiled) < 2 or not kernel.inner:
+        return kernel
+    rows, columns = tiled
+
+    def reread(loop: int, other: int) -> int:
+        return sum(
+            access.dtype.itemsize
+            * math.prod(kernel.lengths[each] for each in (loop, *kernel.inner) if access.moves[each])
+            for access in kernel.accesses
+            if access.moves[loop] and not access.moves[other]
+        )
+
+    pair = (rows, columns) if reread(columns, rows) <= _CACHED else (columns, rows)
+    return kernel._replace(outer=(*(loop for loop in kernel.outer if loop not in tiled), *pair))
+
+
+def _shared(kernel: Kernel, ordered: list[int], threads: int) -> Kernel:
+    """Share the outermost loop that divides evenly enough among the threads."""
+    threads = min(threads, int(2 * kernel.cycles // _SHARED_FROM))
+    loops = [loop for loop in kernel.outer if loop not in ordered and kernel.trips(loop) > 1]
+    if threads < 2 or not loops:
+        return kernel
+
+    def evenness(loop: int) -> float:
+        most = min(kernel.lengths[loop], -(-kernel.trips(loop) // threads) * kernel.step(loop))
+        return min(0.85, kernel.lengths[loop] / (threads * most))
+
+    first = max(loops, key=evenness)
+    outer = (first, *(loop for loop in kernel.outer if loop != first))
+    return kernel._replace(outer=outer, threads=min(threads, kernel.trips(first)))

@@ -1,0 +1,106 @@
+"""Rules that rewrite a tape into the few forms from which kernels are made."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from bibun.autodiff.attach import PassThrough
+from bibun.ops import elementwise
+from bibun.ops.extrema import reduce_max
+from bibun.ops.gathering import INDEX, check_index
+from bibun.ops.shaping import cast
+from bibun.ops.windows import Region, concatenate, place
+from bibun.tape.rewriting import Rewriter, rewrite
+from bibun.tape.simplify import RULES
+from bibun.tape.tape import Marker, Node, Tape, constant, pick
+
+_MOST_SLICES = 16
+
+blank = Marker("blank")
+"""An array that will be overwritten whole before it is read."""
+
+alarm = Marker("alarm")
+"""Has a flag and an index as operands. If the flag is set, `check_index` is called back to raise its error."""
+alarm.effectful = alarm.multiple = True
+
+
+def expand(tape: Tape) -> Tape:
+    return rewrite(tape, (_drop_barriers, _join_in_place, _join_slices, _check_natively, *RULES))
+
+
+def _drop_barriers(new: Rewriter, node: Node) -> int | None:
+    """All differentiation has been done by now, so what only stops or redirects derivatives goes."""
+    if node.primitive is pick and isinstance((whole := new.nodes[node.operands[0]]).primitive, PassThrough):
+        return whole.operands[node.params["index"]]
+    passes = isinstance(node.primitive, PassThrough) and not node.primitive.multiple
+    return node.operands[0] if passes or node.primitive is elementwise.stop_gradient else None
+
+
+def _join_in_place(new: Rewriter, node: Node) -> int | None:
+    """Each part of a concatenation is computed straight into its place."""
+    if node.primitive is not concatenate or all(new.nodes[index].primitive is constant for index in node.operands):
+        return None
+    regions = concatenate.regions([new.nodes[index].type.shape for index in node.operands], node.params["axis"])
+    return _assembled(new, node, zip(node.operands, regions, strict=True))
+
+
+def _join_slices(new: Rewriter, node: Node) -> int | None:
+    """The gradients of slices that tile an array are added to zeros, but can simply be written."""
+    parts: list[tuple[int, Region]] = []
+    base = node
+    while base.primitive is place and base.params["add"] and len(parts) < _MOST_SLICES:
+        parts.append((base.operands[1], base.params["region"]))
+        below, base = base.operands[0], new.nodes[base.operands[0]]
+    if (
+        len(parts) < 2
+        or new.uniform(below) != 0
+        or sum(math.prod(region.shape) for _, region in parts) != node.type.size
+    ):
+        return None
+    boxes = [_bounds(region) for _, region in parts]
+    if any(region.overlapping() for _, region in parts) or any(
+        all(low <= other_high and other_low <= high for (low, high), (other_low, other_high) in zip(a, b, strict=True))
+        for a, b in itertools.combinations(boxes, 2)
+    ):
+        return None
+    return _assembled(new, node, parts[::-1])
+
+
+def _bounds(region: Region) -> list[tuple[int, int]]:
+    corners = [[start, start] for start in region.start]
+    for axis, step, length in region.walks:
+        corners[axis][step > 0] += step * (length - 1)
+    return [(low, high) for low, high in corners]
+
+
+def _assembled(new: Rewriter, node: Node, parts: Iterable[tuple[int, Region]]) -> int:
+    whole = new.insert(Node(blank, (), {"serial": len(new.nodes)}, node.type, node.site))
+    for part, region in parts:
+        whole = new.add(place, whole, part, region=region, add=False)
+    return whole
+
+
+def _check_natively(new: Rewriter, node: Node) -> int | None:
+    if node.primitive is not check_index:
+        return None
+    (index,), size, source = node.operands, node.params["size"], new.nodes[node.operands[0]]
+    if source.primitive is constant:
+        try:
+            return new.constant(check_index.evaluate(source.params["value"], **node.params))
+        except IndexError:
+            pass  # It is raised if this code is ever reached.
+    positions = new.add(cast, index, dtype=INDEX)
+    if node.type.size == 0:
+        return positions
+    if node.params["wrap"] and source.type.dtype.kind == "i":
+        negative = new.add(elementwise.less, positions, new.constant(0, INDEX))
+        wrapped = new.add(elementwise.add, positions, new.constant(size, INDEX))
+        positions = new.add(elementwise.where, negative, wrapped, positions)
+    # Read as unsigned, a negative position is a huge one.
+    unsigned = new.add(cast, positions, dtype=np.dtype(np.uint64))
+    largest = new.add(reduce_max, unsigned, axes=tuple(range(node.type.ndim)), keepdims=False)
+    outside = new.add(elementwise.greater_equal, largest, new.constant(size, np.dtype(np.uint64)))
+    new.insert(Node(alarm, (outside, index), node.params, (), node.site))
+    return positions

@@ -1,0 +1,239 @@
+"""Turns a tape into steps: it decides where each value lives, and has each group of nodes made into a kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from bibun.compiler.kernels import fusion
+from bibun.compiler.kernels.expand import alarm, blank, expand
+from bibun.compiler.kernels.indices import VIEWS, Index, address, identity, loops_of, through, visits_each_once
+from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Launch, Step, View, allocate, dense_strides
+from bibun.compiler.kernels.nest import Operation, Plan, Port, Sketch, Store
+from bibun.ops.gathering import check_index, scatter
+from bibun.ops.primitive import Shape
+from bibun.ops.shaping import reshape, transpose
+from bibun.ops.windows import place
+from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
+
+
+class Device(Protocol):
+    def is_native(self, node: Node, tape: Tape) -> bool:
+        """Whether the node can be part of a loop nest."""
+
+    def plan(self, sketch: Sketch) -> Plan: ...
+
+
+@dataclass(eq=False)
+class Block:
+    """Steps that run in order: the whole program, a loop's body or a branch."""
+
+    device: Device
+    steps: list[Step] = field(default_factory=list)
+    repeats: float = 1
+    """About how often it runs in one call."""
+
+    def nested(self, repeats: float = 1) -> "Block":
+        return Block(self.device, [], self.repeats * repeats)
+
+    def copy(self, source: View, target: View, site: Site | None = None) -> None:
+        if source == target or 0 in target.shape:
+            return
+        index = identity(target.shape)
+        ports = tuple(Port(view.shape, view.dtype, index, view.strides) for view in (source, target))
+        lengths = tuple(n for n in target.shape if n != 1)
+        sketch = Sketch(lengths, (), (Operation("load", (), source.dtype, 0),), (Store(0, 1),), ports)
+        self.steps.append(Launch(self.device.plan(sketch).kernel, [source, target], site))
+
+    def copied(self, source: View, strides: Shape | None = None, site: Site | None = None) -> View:
+        target = allocate(source.shape, source.dtype, strides)
+        self.copy(source, target, site)
+        return target
+
+
+@dataclass(eq=False)
+class Held:
+    """A value in memory, with the copies of it in other layouts."""
+
+    view: View
+    block: Block
+    """Where it was computed. Copies are made there too, and so stay out of the loops that only read it."""
+    copies: dict[Shape, View] = field(default_factory=dict)
+
+    def laid_out(self, strides: Shape, site: Site | None) -> View:
+        if strides != self.view.strides and strides not in self.copies:
+            self.copies[strides] = self.block.copied(self.view, strides, site)
+        return self.copies.get(strides, self.view)
+
+
+def constant_view(value: np.ndarray) -> View:
+    return View(
+        Buffer(contents=np.require(value, requirements=["C", "A"])),
+        value.dtype,
+        value.shape,
+        dense_strides(value.shape),
+    )
+
+
+class Lowering:
+    """The state of one tape's lowering into one block.
+
+    A target may be the very view of an input, which is then overwritten: in place where that is safe, and otherwise
+    by a copy at the end. If the block is `atomic`, no input is overwritten while an error can still be raised.
+    """
+
+    def __init__(
+        self, tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False
+    ) -> None:
+        self.tape = tape = expand(tape)
+        self.block, self.targets = block, targets
+        self.groups, self.uses = fusion.fuse(tape, block.device.is_native)
+        self.held: dict[int, Held] = dict(zip(tape.inputs, inputs, strict=True))
+        self.results: dict[int, list[Held]] = {}
+        buffers = {target.buffer for target in targets}
+        self.overwritten = {held.view.buffer: n for n, held in self.held.items() if held.view.buffer in buffers}
+        # Python can raise anywhere, and a loop can be interrupted.
+        risky = [group.position for group in self.groups if not group.native]
+        self.safe_from = max(risky, default=-1) if atomic else -1
+        self.wishes = self._wishes()
+        self.preferred = self._preferred_orders()
+
+    def finish(self) -> None:
+        """Copy the outputs that were not computed in their targets."""
+        sources = [self.memory(output).view for output in self.tape.outputs]
+        pending = [(source, target) for source, target in zip(sources, self.targets, strict=True) if source != target]
+        changing = {target.buffer for _, target in pending}
+        for source, target in [(self.block.copied(s) if s.buffer in changing else s, t) for s, t in pending]:
+            self.block.copy(source, target)
+
+    def memory(self, number: int) -> Held:
+        """Where a node's value lies. It has been computed, unless it is a constant or a view."""
+        chain = []
+        while number not in self.held and self.tape.nodes[number].primitive in VIEWS:
+            chain.append(number)
+            number = self.tape.nodes[number].operands[0]
+        if number not in self.held:
+            node = self.tape.nodes[number]
+            if node.primitive is pick:
+                self.held[number] = self.results[node.operands[0]][node.params["index"]]
+            elif node.primitive is blank:
+                self.held[number] = Held(allocate(node.type.shape, node.type.dtype), self.block)
+            else:
+                self.held[number] = Held(constant_view(node.params["value"]), self.block)
+        for link in reversed(chain):
+            self.held[link] = self._view_of(self.tape.nodes[link], self.held[number])
+            number = link
+        return self.held[number]
+
+    def resolve(self, number: int, index: Index) -> tuple[int, Index]:
+        """Look through views: the node behind them, and the index into that."""
+        while (node := self.tape.nodes[number]).primitive in VIEWS:
+            inner = through(node, self.tape.nodes[node.operands[0]].type.shape, index)
+            if inner is None:
+                break
+            number, index = node.operands[0], inner
+        return number, index
+
+    def destination(self, number: int, position: int, clashes: Callable[[View], bool]) -> View | None:
+        """The target into which a node can be computed directly. `clashes` asks the kernel that would do so."""
+        wish = self.wishes.get(number)
+        if wish is None or wish.buffer not in self.overwritten:
+            return wish
+        in_time = self.safe_from < position and self.last_use(self.overwritten[wish.buffer]) <= position
+        return wish if in_time and not clashes(wish) else None
+
+    def last_use(self, number: int) -> int:
+        return max((use.group.position for use in self.uses[number]), default=-1)
+
+    def is_spare(self, number: int, position: int) -> bool:
+        """Whether the group at `position` may overwrite a node's memory, as nothing else will read it."""
+        node = self.tape.nodes[number]
+        if node.primitive in (*VIEWS, constant, pick) or self.last_use(number) > position:
+            return False
+        if sum(use.group.position == position for use in self.uses[number]) > 1:
+            return False
+        buffer = self.held[number].view.buffer
+        if node.primitive is argument:
+            return (
+                self.safe_from < position
+                and self.overwritten.get(buffer) == number
+                and self._returns_to(position, buffer)
+            )
+        return (buffer.in_arena and buffer not in self.overwritten) or self._returns_to(position, buffer)
+
+    def call_back(self, position: int) -> None:
+        node = self.tape.nodes[position]
+        primitive, params, site, block = node.primitive, node.params, node.site, self.block
+        views = [self.memory(operand).view for operand in node.operands]
+        if primitive is alarm:
+            primitive, block = check_index, block.nested()
+            self.block.steps.append(Branch(views.pop(0), block.steps))
+        # Python sees only memory that stays where it is.
+        views = [
+            view if view.buffer.in_arena or view.buffer.contents is not None else block.copied(view) for view in views
+        ]
+        results = [allocate(kind.shape, kind.dtype) for kind in (node.type if node.primitive.multiple else [node.type])]
+
+        def evaluate(*arrays: np.ndarray) -> Sequence[np.ndarray]:
+            try:
+                values = primitive.evaluate(*arrays, **params)
+            except Exception as error:
+                error.add_note(f"This was raised by compiled code, for {site}.")
+                raise
+            return values if primitive.multiple else [values]
+
+        block.steps.append(Callback(evaluate, views + results, len(results), primitive.name, site))
+        self.results[position] = [Held(view, self.block) for view in results]
+        if not node.primitive.multiple:
+            self.held[position] = self.results[position][0]
+
+    def _returns_to(self, number: int, buffer: Buffer) -> bool:
+        return number in self.wishes and self.wishes[number].buffer is buffer
+
+    def _view_of(self, node: Node, held: Held) -> Held:
+        source, shape = held.view, node.type.shape
+        if node.primitive is reshape:
+            view = source.reshaped(shape) or held.laid_out(dense_strides(source.shape), node.site).reshaped(shape)
+            assert view is not None
+            return Held(view, held.block)
+        own = identity(shape)
+        index = through(node, source.shape, own)
+        assert index is not None
+        offset, moves = address(index, source.strides, len(shape))
+        strides = tuple(moves[at.steps[0][0]] if at.steps else 0 for at in own)
+        return Held(View(source.buffer, source.dtype, shape, strides, source.offset + offset), held.block)
+
+    def _wishes(self) -> dict[int, View]:
+        """Where nodes would best be computed: a target, followed back through rearrangements and partial writes."""
+        wishes: dict[int, View] = {}
+        for number, target in zip(self.tape.outputs, self.targets, strict=True):
+            wish: View | None = target
+            while wish is not None and number not in wishes:
+                wishes[number], node = wish, self.tape.nodes[number]
+                if node.primitive not in (reshape, transpose, place, scatter):
+                    break
+                number = node.operands[0]
+                shape = self.tape.nodes[number].type.shape
+                if node.primitive is reshape:
+                    wish = wish.reshaped(shape)
+                elif node.primitive is transpose:
+                    strides = tuple(wish.strides[node.params["axes"].index(axis)] for axis in range(len(shape)))
+                    wish = wish._replace(shape=shape, strides=strides)
+                elif len(self.uses[number]) > 1:
+                    break
+        return wishes
+
+    def _preferred_orders(self) -> dict[int, Shape]:
+        orders: dict[int, Shape] = {}
+        for number in reversed(range(len(self.tape.nodes))):
+            node = self.tape.nodes[number]
+            if node.primitive in (place, scatter) and number in orders:
+                orders[node.operands[0]] = orders[number]
+            elif node.primitive is reshape:
+                shape = self.tape.nodes[node.operands[0]].type.shape
+                if through(node, shape, identity(node.type.shape)) is None:
+                    source, index = self.resolve(node.operands[0], identity(shape))
+                    if visits_each_once(index, self.tape.nodes[source].type.shape, [n for n in shape if n != 1]):
+                        orders[source] = tuple(sorted(range(len(index)), key=lambda axis: loops_of((index[axis],))))
+        return orders

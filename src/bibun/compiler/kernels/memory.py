@@ -1,0 +1,131 @@
+"""Buffers, views of them, and the steps of a program that use them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.ops.primitive import ArrayType, Shape
+from bibun.tape.tape import Site
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory in the arena, unless one of the last three fields says otherwise."""
+
+    size: int = 0
+    argument: int | None = None
+    contents: np.ndarray | None = None
+    within: "Buffer | None" = None
+    """This is a loop's cursor, which moves through that buffer."""
+
+    @property
+    def in_arena(self) -> bool:
+        return self.argument is None and self.contents is None and self.within is None
+
+
+class View(NamedTuple):
+    """An array in a buffer. The offset and strides count elements."""
+
+    buffer: Buffer
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """The same elements in another shape, if the layout allows that without a copy."""
+        runs: list[list[int]] = []  # Lengths and strides of the stretches that are evenly spaced.
+        for n, stride in zip(self.shape, self.strides, strict=True):
+            if runs and runs[-1][1] == n * stride:
+                runs[-1] = [runs[-1][0] * n, stride]
+            elif n != 1:
+                runs.append([n, stride])
+        strides = []
+        for n in reversed(shape):
+            if n == 1:
+                strides.append(0)
+                continue
+            if runs[-1][0] % n:
+                return None
+            length, stride = runs.pop()
+            strides.append(stride)
+            runs += [[length // n, stride * n]] * (length != n)
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """Strides with no gaps, for axes in `order` from the outermost; by default C order."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = stride
+        stride *= shape[axis]
+    return tuple(strides)
+
+
+def allocate(shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> View:
+    strides = dense_strides(shape) if strides is None else strides
+    span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if math.prod(shape) else 0
+    return View(Buffer(span * dtype.itemsize), dtype, shape, strides)
+
+
+def argument_view(position: int, kind: ArrayType, strides: Shape | None = None) -> View:
+    return View(Buffer(argument=position), kind.dtype, kind.shape, strides or dense_strides(kind.shape))
+
+
+@dataclass
+class Launch:
+    """Runs a kernel. Only the buffers and offsets of its views matter."""
+
+    kernel: Any
+    views: list[View]
+    site: Site | None
+
+
+@dataclass
+class Callback:
+    """Calls Python with ndarrays for `views`; the function's results are stored in the last `results` of them."""
+
+    function: Callable[..., Sequence[Any]]
+    views: list[View]
+    results: int
+    name: str
+    site: Site | None
+
+
+@dataclass
+class Repeat:
+    """Runs `body` a number of times. Each cursor starts at a view, and moves by a number of elements each time."""
+
+    count: int
+    cursors: list[tuple[Buffer, View, int]]
+    body: "list[Step]" = field(default_factory=list)
+
+
+@dataclass
+class Branch:
+    """Runs `test`, then one of two blocks, as `flag` says. If it `loops`, it starts again after the first block."""
+
+    flag: View
+    when_true: "list[Step]"
+    when_false: "list[Step]" = field(default_factory=list)
+    test: "list[Step]" = field(default_factory=list)
+    loops: bool = False
+
+
+Step = Launch | Callback | Repeat | Branch
+
+
+def blocks_of(step: Step) -> list[list[Step]]:
+    if isinstance(step, Branch):
+        return [step.test, step.when_true, step.when_false]
+    return [step.body] if isinstance(step, Repeat) else []
+
+
+def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for block in blocks_of(step):
+            yield from all_steps(block)

@@ -1,0 +1,75 @@
+"""Lowers a whole tape, with its loops and branches, to steps."""
+
+from collections.abc import Sequence
+
+from bibun.compiler.kernels.lowering import Block, Held, Lowering
+from bibun.compiler.kernels.memory import Branch, Buffer, Repeat, View, allocate
+from bibun.compiler.kernels.sketching import Sketcher
+from bibun.ops.primitive import ArrayType
+from bibun.tape.tape import Node, Tape
+
+_TYPICAL_TRIPS = 16
+
+
+def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False) -> None:
+    """Add to `block` the steps that leave the tape's outputs in `targets`."""
+    lowering = Lowering(tape, inputs, targets, block, atomic=atomic)
+    for group in lowering.groups:
+        node = lowering.tape.nodes[group.position]
+        if group.native:
+            Sketcher(lowering, group).launch()
+        elif node.primitive.name in _CONTROL:
+            results = _CONTROL[node.primitive.name](node, [lowering.memory(each) for each in node.operands], block)
+            lowering.results[group.position] = [Held(view, block) for view in results]
+        else:
+            lowering.call_back(group.position)
+    lowering.finish()
+
+
+def _scan(node: Node, operands: list[Held], block: Block) -> list[View]:
+    carried, scanned, length = node.params["carried"], node.params["scanned"], node.params["length"]
+    carries = [block.copied(held.view, site=node.site) for held in operands[:carried]]
+    stacks = [_allocate(kind) for kind in node.type[carried:]]
+    if length:
+        body, repeat = block.nested(length), Repeat(length, [])
+
+        def cursor(view: View) -> View:
+            step, buffer = view.strides[0], Buffer(within=view.buffer)
+            if node.params["reverse"]:
+                view, step = view._replace(offset=view.offset + (length - 1) * step), -step
+            repeat.cursors.append((buffer, view, step))
+            return View(buffer, view.dtype, view.shape[1:], view.strides[1:])
+
+        slices = [cursor(held.view) for held in operands[carried : carried + scanned]]
+        inputs = [Held(view, body) for view in carries + slices] + operands[carried + scanned :]
+        lower(node.params["body"], inputs, carries + [cursor(view) for view in stacks], body)
+        repeat.body = body.steps
+        block.steps.append(repeat)
+    return carries + stacks
+
+
+def _while(node: Node, operands: list[Held], block: Block) -> list[View]:
+    carried = node.params["carried"]
+    carries = [block.copied(held.view, site=node.site) for held in operands[:carried]]
+    flag = _allocate(node.params["test"].output_types[0])
+    test, body = block.nested(_TYPICAL_TRIPS), block.nested(_TYPICAL_TRIPS)
+    for name, inner, targets in (("test", test, [flag]), ("body", body, carries)):
+        lower(node.params[name], [Held(view, inner) for view in carries] + operands[carried:], targets, inner)
+    block.steps.append(Branch(flag, body.steps, test=test.steps, loops=True))
+    return carries
+
+
+def _cond(node: Node, operands: list[Held], block: Block) -> list[View]:
+    results = [_allocate(kind) for kind in node.type]
+    when_true, when_false = block.nested(), block.nested()
+    lower(node.params["when_true"], operands[1:], results, when_true)
+    lower(node.params["when_false"], operands[1:], results, when_false)
+    block.steps.append(Branch(operands[0].view, when_true.steps, when_false.steps))
+    return results
+
+
+def _allocate(kind: ArrayType) -> View:
+    return allocate(kind.shape, kind.dtype)
+
+
+_CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

@@ -1,0 +1,193 @@
+"""Seeded random tapes over the primitives, and a comparison of native code with their replay through NumPy."""
+
+import numpy as np
+
+from bibun.compiler.cpu.executable import Executable
+from bibun.ops import elementwise
+from bibun.ops.contraction import contract
+from bibun.ops.extrema import reduce_max, reduce_min
+from bibun.ops.gathering import check_index, gather, scatter
+from bibun.ops.primitive import type_of
+from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, transpose
+from bibun.ops.windows import Region, Walk, concatenate, place, window
+from bibun.tape.tracing import tracing
+
+LENGTHS = [1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 50, 64, 65, 100, 130]
+CANARY = 0x5A
+
+
+class Program:
+    """Each method applies one kind of primitive to `x`, with other operands that are old values or new inputs."""
+
+    def __init__(self, rng, trace, dtype):
+        self.rng, self.trace, self.dtype = rng, trace, dtype
+        self.arrays, self.inputs, self.values = [], [], []
+
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def shape(self, most=3):
+        while np.prod(shape := tuple(self.pick(LENGTHS) for _ in range(self.rng.integers(most + 1)))) > 20_000:
+            pass
+        return shape
+
+    def new(self, array):
+        array = np.array(array, order=self.pick("CCCF"))
+        self.arrays.append(array)
+        self.inputs.append(self.trace.argument(type_of(array)))
+        return self.inputs[-1]
+
+    def any(self, shape):
+        old = [x for x in self.values if x.shape == shape]
+        if old and self.rng.random() < 0.6:
+            return self.pick(old)
+        array = self.rng.normal(size=shape).astype(self.dtype)
+        if self.rng.random() < 0.15:
+            return self.pick([array, np.zeros(shape, self.dtype)])
+        self.values.append(self.new(array))
+        return self.values[-1]
+
+    def unary(self, x):
+        return self.pick([np.tanh, np.sin, np.negative, np.abs, elementwise.sigmoid, elementwise.relu])(x)
+
+    def binary(self, x):
+        shape = tuple(self.pick([n, n, 1]) for n in x.shape)[self.pick([0, 0, 1]) :]
+        return self.pick([np.add, np.subtract, np.multiply, np.maximum])(x, self.any(shape))
+
+    def select(self, x):
+        condition = self.new(self.rng.normal(size=x.shape[self.pick([0, 1]) :])) > 0
+        return np.where(condition, x, self.any(x.shape))
+
+    def recast(self, x):
+        return cast(cast(x, dtype=np.dtype(np.float64)) * 0.5, dtype=np.dtype(self.dtype))
+
+    def reduce(self, x):
+        axes = tuple(axis for axis in range(x.ndim) if self.rng.random() < 0.5)
+        reduction = self.pick([reduce_sum, reduce_sum, reduce_max, reduce_min])
+        result = reduction(x, axes=axes, keepdims=self.pick([True, False]))
+        return result * (result.size / x.size) ** 0.5 if reduction is reduce_sum else result
+
+    def running(self, x):
+        return np.cumsum(x, axis=int(self.rng.integers(x.ndim))) * 0.2 if x.ndim else x
+
+    def product(self, x):
+        left = "abcdefgh"[: x.ndim]
+        roles = {letter: self.pick(["row", "row", "inner", "inner", "stack"]) for letter in left}
+        lengths = dict(zip(left, x.shape, strict=True)) | dict(zip("xy", self.shape(2), strict=False))
+        right = "".join(self.rng.permutation([letter for letter in lengths if roles.get(letter) != "row"]))
+        out = "".join(self.rng.permutation([letter for letter in lengths if roles.get(letter) != "inner"]))
+        if (
+            np.prod(list(lengths.values())) > 2e6
+            or max(np.prod([lengths[n] for n in each]) for each in (right, out)) > 5e4
+        ):
+            return x
+        result = contract(x, self.any(tuple(lengths[letter] for letter in right)), labels=(left, right, out))
+        return result * float(np.prod([lengths[letter] for letter in left if letter not in out])) ** -0.5
+
+    def rearrange(self, x):
+        return transpose(x, axes=tuple(map(int, self.rng.permutation(x.ndim))))
+
+    def regroup(self, x):
+        first = self.pick([n for n in range(1, 70) if x.size % n == 0])
+        return reshape(x, shape=self.pick([(x.size,), (first, x.size // first), (x.size // first, 1, first)]))
+
+    def spread(self, x):
+        return broadcast(x, shape=(self.pick([1, 3, 16]), *x.shape)) if x.size < 2000 and x.ndim < 4 else x
+
+    def region(self, shape, sliding):
+        start, walks = [], []
+        for axis, n in enumerate(shape):
+            steps = range(n)[self.pick([0, 0, n // 3]) : self.pick([n, n, n // 2 + 1]) : self.pick([1, 1, 1, 2])]
+            steps = steps[:: self.pick([1, 1, 1, -1])]
+            start.append(steps[0])
+            if sliding and len(steps) > 3 and len(walks) < 3 and self.rng.random() < 0.4:
+                walks += [Walk(axis, steps.step, len(steps) - 2), Walk(axis, steps.step, 3)]
+            elif self.rng.random() < 0.9:
+                walks.append(Walk(axis, steps.step, len(steps)))
+        return Region(tuple(start), tuple(walks))
+
+    def cut(self, x):
+        return window(x, region=self.region(x.shape, x.size < 5000))
+
+    def paste(self, x):
+        add = self.pick([True, False])
+        region = self.region(x.shape, add and x.size < 5000)
+        base = self.pick([x, x, np.zeros(x.shape, self.dtype)])
+        return place(
+            base, self.pick([self.any(region.shape), np.tanh(window(x, region=region))]), region=region, add=add
+        )
+
+    def join(self, x):
+        if not x.ndim or x.size > 10_000:
+            return x
+        return concatenate(x, self.any(x.shape), np.sin(x), axis=int(self.rng.integers(x.ndim)))
+
+    def lookup(self, x):
+        if not x.ndim or x.size > 3000 or x.ndim > 3:
+            return x
+        index = self.new(self.rng.integers(-len(x), len(x), self.pick([(), (5,), (19,), (3, 2)])))
+        index = check_index(index, size=len(x), wrap=True, message="{index}")
+        if self.rng.random() < 0.5:
+            return gather(x, index)
+        return scatter(x, index, self.any(index.shape + x.shape[1:]), add=self.pick([True, False]))
+
+    def call_back(self, x):
+        return np.sort(x) if x.ndim else x
+
+    def grow(self, steps):
+        kinds = [self.unary, self.binary, self.binary, self.binary, self.select, self.recast, self.reduce, self.reduce]
+        kinds += [self.product, self.product, self.rearrange, self.regroup, self.spread, self.cut, self.paste]
+        kinds += [self.join, self.lookup, self.running, self.call_back]
+        self.values.append(self.new(self.rng.normal(size=self.shape()).astype(self.dtype)))
+        for _ in range(steps):
+            result = self.pick(kinds)(self.pick([self.values[-1]] * 2 + [self.pick(self.values)]))
+            if not isinstance(result, np.ndarray | np.generic):
+                self.values.append(result)
+
+
+def fenced(array):
+    """A copy with the same layout, between two runs of bytes that nothing may write."""
+    memory = np.full(array.nbytes + 256, CANARY, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, 128, array.strides)
+    copy[...] = array
+    return copy, memory
+
+
+def compare(tape, arrays, writes=None, tolerance=0.0, **options):
+    """Run a tape natively, twice, and check its results, its writes, and that nothing else changed."""
+    writes = writes or {}
+    with np.errstate(all="ignore"):
+        expected = tape.replay(arrays)
+    strides = {n: tuple(stride // x.itemsize for stride in x.strides) for n, x in enumerate(arrays)}
+    executable = Executable(tape, writes, strides, **options)
+    for _ in range(2):
+        blanks = [np.full(kind.shape, 77).astype(kind.dtype) for kind in executable.result_types]
+        copies, memories = zip(*map(fenced, [*arrays, *blanks]), strict=True)
+        assert executable.run(*copies) is None
+        results = iter(copies[len(arrays) :])
+        for position, wanted in enumerate(expected):
+            got = copies[writes[position]] if position in writes else next(results)
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1) if tolerance else 0
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, strict=True)
+        for position, array in enumerate(arrays):
+            if position not in writes.values():
+                np.testing.assert_array_equal(copies[position], array)
+        assert all((memory[:128] == CANARY).all() and (memory[-128:] == CANARY).all() for memory in memories)
+
+
+def check_random_program(seed, **options):
+    rng = np.random.default_rng(seed)
+    dtype = [np.float32, np.float64][seed % 2]
+    with tracing() as trace:
+        program = Program(rng, trace, dtype)
+        program.grow(rng.integers(1, 14))
+        outputs = [program.values[-1], *(program.pick(program.values) for _ in range(rng.integers(3)))]
+        writes = {}
+        for position, output in enumerate(outputs):
+            free = [
+                n for n, x in enumerate(program.inputs) if type_of(x) == type_of(output) and n not in writes.values()
+            ]
+            if free and rng.random() < 0.7:
+                writes[position] = program.pick(free)
+        tape = trace.finish(outputs)
+    compare(tape, program.arrays, writes, 1e-4 if dtype == np.float32 else 1e-12, **options)
