@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import numbers
 import sys
 import types
 import warnings
@@ -493,7 +494,8 @@ def test_repeated_tracing_warns_once_with_the_name_and_the_remedy(kind):
 
 def test_isinstance_answers_as_it_does_eagerly(as_eager):
     def scenario(compile):
-        kinds = (np.ndarray, float, np.floating, bb.Variable)
+        kinds = (np.ndarray, float, np.floating, numbers.Real, bb.Variable)
+        yield compile(lambda x, s: (np.isscalar(x), np.isscalar(s), np.diag(x).trace()))(X, 0.5)
         yield compile(lambda x, s: [[isinstance(each, kind) for kind in kinds] for each in (x, s, x.sum())])(X, 0.5)
 
     as_eager(scenario)
@@ -542,5 +544,58 @@ def test_an_attribute_made_on_first_use_is_made_once(make, as_eager):
             return holder.scale
 
         yield [function(X) for _ in range(4)]
+
+    as_eager(scenario)
+
+
+def test_a_module_first_imported_by_the_function_is_tracked(tmp_path, monkeypatch):
+    (tmp_path / "compile_test_late.py").write_text("import numpy\nscale = numpy.ones(3)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @bb.compile
+    def function(x):
+        from compile_test_late import scale
+
+        return x * scale
+
+    function(X)
+    sys.modules["compile_test_late"].scale.fill(2)
+    np.testing.assert_array_equal(function(X), X * 2)
+
+
+def test_a_constructor_reached_through_an_instance_is_guarded(as_eager):
+    def scenario(compile):
+        class Box:
+            def __init__(self, value):
+                self.value = value * scale
+
+        scale = 2
+        box = Box(X)
+        function = compile(lambda: type(box)(box.value).value)
+        yield function()
+        scale = 3
+        yield function()
+
+    as_eager(scenario)
+
+
+def test_a_queue_of_recent_inputs(as_eager):
+    def scenario(compile):
+        recent = collections.deque([np.zeros(3), np.ones(3)], maxlen=2)
+        function = compile(lambda x: (recent.append(x * 2), recent[0] + recent[1])[1])
+        yield [function(X + i) for i in range(4)], list(recent)
+
+    assert len(as_eager(scenario)[0]._programs) == 1
+
+
+def test_the_arrays_of_a_library_object_are_guarded(as_eager):
+    interpolate = pytest.importorskip("scipy.interpolate")
+
+    def scenario(compile):
+        spline = interpolate.CubicSpline([0.0, 1.0, 2.0], [1.0, 3.0, 2.0])
+        function = compile(lambda x: x * spline(0.5))
+        yield function(X)
+        spline.c *= 2
+        yield function(X)
 
     as_eager(scenario)

@@ -211,3 +211,27 @@ def test_a_second_derivative_inside_the_step(as_eager):
             yield w.grad
 
     as_eager(scenario)
+
+
+def test_a_result_may_depend_on_a_variable_made_inside(as_eager):
+    def scenario(compile):
+        def both(x):
+            leaf = bb.Variable(x)
+            return leaf, leaf**2
+
+        leaf, square = compile(both)(V)
+        square.sum().backward()
+        hidden = compile(lambda x: both(x)[1])(V)
+        hidden.sum().backward()
+        yield leaf.grad, hidden
+
+    as_eager(scenario)
+
+
+def test_a_loop_of_steps_compiles_whole(as_eager):
+    def scenario(compile):
+        model, _, step = training(compile, nn.Dropout(0.2))
+        train = compile(lambda: bb.scan(lambda _, x: (None, step(x, LABELS).detach()), None, np.stack([X, -X, X]))[1])
+        yield train(), train(), model.state_dict()
+
+    assert [len(each._programs) for each in as_eager(scenario)] == [0, 1]

@@ -3,9 +3,9 @@
 import dis
 import enum
 import functools
+import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _FOREIGN = {
     *("torch", "jax", "cupy", "mpi4py", "llvmlite", "lmfit", "IPython", "ipykernel", "pytest", "_pytest"),
     *("hypothesis", "tqdm", "rich", "typer", "click"),
 }
-_STANDARD_FOLDER = sysconfig.get_path("stdlib")
+_STANDARD_FOLDER = os.path.dirname(functools.__file__)
 _REFLECTION = {"vars", "dir", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "eval", "exec"}
 _REFLECTION |= {"asdict", "astuple", "replace", "deepcopy"}
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
@@ -46,8 +46,9 @@ def author_of(module: Any) -> Author:
     if package == "bibun":
         return Author.ENGINE if rest.partition(".")[0] in _ENGINE else Author.LIBRARY
     if package in sys.stdlib_module_names:
-        file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_FOLDER
-        return Author.STANDARD if file.startswith((_STANDARD_FOLDER, sys.base_prefix)) else Author.USER
+        # A user's script may share its name with a standard module.
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        return Author.USER if file.endswith(".py") and not file.startswith(_STANDARD_FOLDER) else Author.STANDARD
     return Author.FOREIGN if package in _FOREIGN else Author.USER
 
 
@@ -81,6 +82,8 @@ def names_in(code: CodeType) -> Names:
             elif operation != "STORE_ATTR" or each.co_name != "__init__":  # A constructor fills a new object.
                 attributes.add(name)
     reflects |= not _REFLECTION.isdisjoint(variables | attributes)
+    if "type" in variables or "replace" in variables | attributes:
+        attributes.add("__class__")  # It can reach the constructor of any object.
     return Names(frozenset(variables), frozenset(attributes - {"__init__"}), frozenset(imports), reflects)
 
 

@@ -15,8 +15,8 @@ from bibun.tape.tracing import Traced
 from bibun.tape.trees import flatten
 
 _CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray")
-_CREATIONS = ("zeros", "ones", "empty", "full", "eye", "identity", "arange", "linspace")
-_CREATIONS += ("zeros_like", "ones_like", "empty_like", "full_like")
+_FILLED = ("zeros", "ones", "empty", "full")
+_CREATIONS = (*_FILLED, *(f"{name}_like" for name in _FILLED), "eye", "identity", "arange", "linspace")
 
 
 def _lifting(function: Callable[..., Any], dispatches_by_like: bool) -> Callable[..., Any]:

@@ -24,6 +24,7 @@ _SPENT = Barrier(
     "the function has already called backward(), or changed the parameters that the result came from. "
     "Call backward() inside the function or outside it, but not both."
 )
+_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _BUILT_IN_STORES = (object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
 
 
@@ -148,7 +149,7 @@ class Outputs:
     def _build_object(self, name: str, value: Any, where: str, keeps_views: bool) -> None:
         kind, constant = type(value), self.source.constant
         # Only instances of classes written in Python are sure to keep all their state where it can be seen.
-        stores = [base for base in kind.__mro__ if base in _BUILT_IN_STORES or base.__flags__ & 256]
+        stores = [base for base in kind.__mro__ if base in _BUILT_IN_STORES or base.__flags__ & _WRITTEN_IN_C]
         ours = kind in _BUILT_IN_STORES or author_of(kind.__module__) in (Author.USER, Author.LIBRARY)
         if not ours or isinstance(value, Wrapper) or stores[0] not in _BUILT_IN_STORES:
             self._refuse(f"{where} is a {kind.__name__}, which a compiled function cannot make.")

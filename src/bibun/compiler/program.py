@@ -1,6 +1,7 @@
 """One trace of a function, as a generated Python function that checks, runs and rebuilds."""
 
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -249,6 +250,8 @@ def _run(scene: Scene) -> Any:
         raise
     finally:
         refusals.reset(token)
+    for name in scene.reach.unimported.intersection(sys.modules):
+        scene.refuse(name, f"the function imports {name} for the first time. Import it outside.")
     for refusal in collected:
         # A traceback starts at the frame that caught the error. Where that is bibun's, it found another way.
         if refusal.__traceback__ is not None and is_users(refusal.__traceback__.tb_frame):

@@ -32,6 +32,7 @@ _SCALARS = (
     *(type(None), str, bytes, int, float, complex, np.number, np.bool_, np.datetime64, np.dtype, range, slice),
     *(enum.Enum, type(...), datetime.date, datetime.timedelta, numbers.Number, os.PathLike),
 )
+_COMMON_SCALARS = {type(None), bool, int, float, str}
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 _OPAQUE = (Tape, Trace, Forbidden, np.ufunc, types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType)
 _SEE_THROUGH = (property, staticmethod, classmethod, types.MappingProxyType, collections.abc.MappingView)
@@ -45,12 +46,7 @@ _LONG = 16
 
 def is_scalar(value: Any) -> bool:
     """Whether it is immutable, holds nothing, and is known by its value."""
-    return _is_scalar_type(type(value))
-
-
-@functools.lru_cache(maxsize=512)
-def _is_scalar_type(kind: Any) -> bool:
-    return issubclass(kind, _SCALARS)
+    return type(value) in _COMMON_SCALARS or issubclass(type(value), _SCALARS)
 
 
 def is_plain_array(value: Any) -> bool:
@@ -117,6 +113,8 @@ class Reach:
         self.names: set[str] = set()
         self.users_names: set[str] = set()
         self.imports: set[str] = set()
+        self.unimported: set[str] = set()
+        """Modules that the code may import, whose state is not there to be found yet."""
         self.reflecting: set[Author] = set()
         self._waiting: dict[tuple[str, bool], list[Callable[[], Any]]] = collections.defaultdict(list)
         self._on_reflection: list[tuple[Author, Callable[[], Any]]] = []
@@ -301,6 +299,8 @@ class Reach:
                 slot = Attribute(base, name, f"{holder.path}.{name}", fixed=is_code and author is Author.LIBRARY)
                 if name in _CONSTRUCTORS and constructed:
                     self._add(slot)
+                elif name in _CONSTRUCTORS and author is Author.USER:
+                    self._when_named("__class__", functools.partial(self._add, slot), by_user=True)
                 elif known or name in _NEVER_RUN or name.startswith("_abc_") or type(value) in _OPAQUE:
                     continue
                 elif not name.startswith("__"):
@@ -353,6 +353,8 @@ class Reach:
                 for each in {name, name.partition(".")[0], f"{namespace.get('__package__')}.{name}".rstrip(".")}:
                     if each in sys.modules:
                         self._anchor(sys.modules[each], each)
+                    elif author_of(each) is Author.USER:
+                        self.unimported.add(each)
 
     def _globals(self, namespace: dict[str, Any]) -> Holder:
         self.anchors[id(namespace)] = namespace

@@ -61,6 +61,8 @@ class Item(Slot):
         return f"{constant(base)}.__getitem__({owner}, {self.key})"
 
     def writing(self, owner: str, value: str, constant: Naming) -> str:
+        if type(self.owner) is list:
+            return super().writing(owner, value, constant)
         return f"{constant(builtin_base(self.owner))}.__setitem__({owner}, {self.key}, {value})"
 
 
@@ -85,6 +87,8 @@ class Entry(Slot):
         return f"{constant(dict.get)}({owner}, {constant(self.key)})"  # Indexing a defaultdict could add to it.
 
     def writing(self, owner: str, value: str, constant: Naming) -> str:
+        if type(self.owner) is dict:
+            return super().writing(owner, value, constant)
         return f"{constant(builtin_base(self.owner))}.__setitem__({owner}, {constant(self.key)}, {value})"
 
 

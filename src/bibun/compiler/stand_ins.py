@@ -19,7 +19,7 @@ from bibun.autodiff.variable import Parameter, Unread, Variable
 from bibun.compiler.code import site_of
 from bibun.compiler.forbidden import RISKY_IN_NUMPY, Forbidden
 from bibun.compiler.lifting import LIFTED
-from bibun.compiler.reach import Holder, Reach, is_scalar, items_of
+from bibun.compiler.reach import Holder, Reach, is_plain_array, is_scalar, items_of
 from bibun.compiler.slots import MISSING, Attribute, Entry, Slot, builtin_base
 from bibun.ops.primitive import Wrapper
 from bibun.tape.tracing import CompileError
@@ -53,8 +53,10 @@ def differs(a: Any, b: Any) -> bool:
 
 def contents(data: Any) -> Any:
     """Something that is equal for as long as `data` is unchanged."""
-    if type(data) is np.ndarray or type(data) is memoryview:
-        return data.shape, data.tobytes()
+    if type(data) is memoryview or is_plain_array(data):
+        data = np.asarray(data)
+    if type(data) is np.ndarray:
+        return data.shape, data.dtype, data.tobytes()
     return pickle.dumps(data)
 
 

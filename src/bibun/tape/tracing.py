@@ -162,10 +162,6 @@ class Traced(Array):
         return self.recorder.nodes[self.index].type.dtype
 
     @property
-    def trace(self) -> Any:  # type: ignore[override]
-        return self.recorder
-
-    @property
     def is_scalar(self) -> bool:
         return self.scalar
 
