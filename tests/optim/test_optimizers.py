@@ -46,6 +46,15 @@ def test_a_parameter_without_a_gradient_keeps_its_own_count():
     assert late.item() == pytest.approx(0.4)  # Adam's first step is the rate.
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_float16_survives_zero_and_tiny_gradients(method):
+    half, full = ([bb.Parameter(np.array([1, 0, 1e-4], np.float16).astype(dtype))] for dtype in (np.float16, float))
+    for parameters in (half, full):
+        step(parameters, method(parameters))
+    assert values(half).dtype == np.float16
+    np.testing.assert_allclose(values(half), values(full), rtol=1e-3, atol=1e-7)
+
+
 def test_a_shared_parameter_is_updated_once():
     p = bb.Parameter(1.0)
     step([p], optim.SGD([p, p], lr=0.25))

@@ -19,6 +19,11 @@ _LIMITS = {
 }
 
 
+def working_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of a parameter's state and arithmetic. In float16, epsilon and most squared gradients would be zero."""
+    return np.promote_types(dtype, np.float32)
+
+
 def readable(number: Value) -> Value:
     """A Python number for a 0-d array, and a copy for a stand-in, whose value is not known yet."""
     return number.snapshot() if isinstance(number, Wrapper) else number.item()
@@ -113,7 +118,7 @@ class ParameterGroup(MutableMapping[str, Any]):
             for parameter in self.fixed["params"]:
                 if name not in self._state[parameter]:
                     # Fresh zeros take no memory until they are written, so frozen parameters cost nothing.
-                    buffer = np.zeros(parameter.shape, parameter.dtype)
+                    buffer = np.zeros(parameter.shape, working_dtype(parameter.dtype))
                     if start:
                         buffer += start
                     self._state[parameter][name] = buffer

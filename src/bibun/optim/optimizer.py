@@ -10,7 +10,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.ops.primitive import Value
-from bibun.optim.groups import ParameterGroup, State, checked, readable
+from bibun.optim.groups import ParameterGroup, State, checked, readable, working_dtype
 
 Parameters = Iterable[Variable] | Iterable[tuple[str, Variable]] | Iterable[dict[str, Any]]
 _SETTINGS_ELSEWHERE = ("learning_rate", "momentum", "betas", "nesterov", "amsgrad", "centered", "eps", "epsilon")
@@ -110,17 +110,20 @@ class Optimizer:
             if not present[index]:
                 continue
             value, gradient = parameter.data, parameter.grad.data
-            if value.dtype not in by_dtype:
-                by_dtype[value.dtype] = {name: _cast(each, value.dtype) for name, each in coefficients.items()}
-            own = {name: each[index] if each.shape else each for name, each in by_dtype[value.dtype].items()}
+            dtype = working_dtype(value.dtype)
+            if dtype not in by_dtype:
+                by_dtype[dtype] = {name: _cast(each, dtype) for name, each in coefficients.items()}
+            own = {name: each[index] if each.shape else each for name, each in by_dtype[dtype].items()}
+            if gradient.dtype != dtype:
+                gradient = gradient.astype(dtype)
             if settings.get("maximize"):
                 gradient = -gradient
             if penalised:
                 gradient = gradient + value * own["penalty"]
             state = self.state.get(parameter, {})
             for name, buffer in state.items():
-                if buffer.dtype != value.dtype:  # The model was converted after this optimizer was made.
-                    state[name] = buffer.astype(value.dtype)
+                if buffer.dtype != dtype:  # The model was converted after this optimizer was made.
+                    state[name] = buffer.astype(dtype)
             self.update(value, gradient, state, settings, own)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The arithmetic of each optimizer, for one parameter. Each function changes `value` and its buffers in place.
 
-Coefficients come in the parameter's dtype, and whatever is the same for all elements is worked out by the caller.
+Coefficients come in the buffers' dtype, and whatever is the same for all elements is worked out by the caller.
 """
 
 import numpy as np
