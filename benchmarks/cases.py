@@ -75,6 +75,8 @@ class FirstCalls(Steps):
         with tempfile.TemporaryDirectory() as empty:
             os.environ["BIBUN_CACHE_DIR"] = empty
             framework, step, batches = self.prepare(contender)
+            if "llvmlite.binding" in sys.modules:
+                raise RuntimeError("LLVM was loaded before the first call, so its import would not be counted.")
             start = time.perf_counter()
             losses = [step(*batch) for batch in batches[:3]]
             return Measurement(time.perf_counter() - start, sizes(framework, losses))

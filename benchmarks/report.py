@@ -13,7 +13,7 @@ Rounds = dict[str, dict[str, list[Measurement | str]]]
 
 _UNITS = {"µs": 1e6, "ms": 1e3, "MB": 1e-6}
 # Rounding differs between frameworks, and Adam magnifies it where a gradient is nearly zero.
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def loop(workload, contender, steps):
 
 
 def layer(case, contender):
-    module = case.make(nn)
+    module, targets = case.make(nn), list(map(to_array, case.targets()))
     parameters = [parameter for _, parameter in sorted(module.named_parameters())]
     for parameter, start in zip(parameters, case.weights([each.shape for each in parameters]), strict=True):
         parameter.data = start
@@ -81,14 +81,14 @@ def layer(case, contender):
         leaves = [x, *parameters] if x.requires_grad else parameters
         for leaf in leaves:
             leaf.grad = None
-        y = case.call(module, x)
+        y = case.call(module, x, targets)
         y.grad = cotangent
         y.backward()
         # A gradient that nobody reads need not be computed, so all are returned.
         return [y.data, *(leaf.grad.data for leaf in leaves)]
 
     with bb.no_grad():
-        shape = case.call(module, bb.Variable(case.inputs())).shape
+        shape = case.call(module, bb.Variable(case.inputs()), targets).shape
     return bb.compile(run) if contender.compiled else run, shape
 
 

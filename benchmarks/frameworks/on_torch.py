@@ -63,7 +63,7 @@ def step(workload, contender):
 
 
 def layer(case, contender):
-    module = case.make(nn)
+    module, targets = case.make(nn), list(map(to_array, case.targets()))
     parameters = [parameter for _, parameter in sorted(module.named_parameters())]
     for parameter, start in zip(parameters, case.weights([each.shape for each in parameters]), strict=True):
         parameter.data.copy_(to_array(start))
@@ -71,7 +71,7 @@ def layer(case, contender):
 
     def run(x, cotangent):
         leaves = [x.requires_grad_(), *parameters] if x.is_floating_point() else parameters
-        y = case.call(module, x)
+        y = case.call(module, x, targets)
         return [y, *torch.autograd.grad(y, leaves, cotangent)]
 
-    return run, tuple(case.call(module, to_array(case.inputs())).shape)
+    return run, tuple(case.call(module, to_array(case.inputs()), targets).shape)
