@@ -1,1 +1,29 @@
 """Curve fitting and peak separation."""
+
+import importlib
+from typing import Any
+
+# Each name is imported on first use, so that a fit does not wait for the file readers or the peak search.
+_HOMES = {
+    "fit": "curves",
+    "fit_peaks": "peaks.separation",
+    "FitError": "results",
+    "FitResult": "results",
+    "Peak": "peaks.results",
+    "PeakResult": "peaks.results",
+    "read_spectra": "spectra",
+    "Spectra": "spectra",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bibun.fitting' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"bibun.fitting.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,224 @@
+"""Runs a model's fits: natively, across the cores for a batch, and again with more care where that is needed."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.compiler.cpu.machine import thread_count
+from bibun.fitting import solver
+from bibun.fitting.covariance import Uncertainty, invert
+from bibun.fitting.losses import robust_variance, spread
+from bibun.fitting.models import Model
+from bibun.fitting.starts import candidates
+from bibun.tape.tracing import CompileError
+
+FLAT, TOO_FEW = 5.0, 6.0
+REASONS = {
+    solver.CONVERGED: "converged",
+    solver.EXHAUSTED: "it was still moving at the limit of steps; start nearer, or raise max_iterations",
+    solver.BLOCKED: "it ran into values at which the model is not finite; give bounds, or another start",
+    solver.UNDEFINED: "the model or its derivative is not finite at the starting values; give others",
+    FLAT: "the model does not respond to its parameters there; start nearer to the data",
+    TOO_FEW: "there are fewer points than free parameters",
+}
+COST, STEPS, STATUS, LOST = range(-4, 0)
+_MOST_LOST = 1e7  # Past this, the normal equations give fewer than about eight digits.
+_CHUNK = 2**14  # Points in one native call of a batch.
+
+
+class Task(NamedTuple):
+    """One spectrum, or one a row. The fields after `model` are the arguments of `Model.solve`."""
+
+    model: Model
+    x: np.ndarray
+    bounds: np.ndarray
+    y: np.ndarray
+    weight: np.ndarray
+    settings: np.ndarray
+
+    def row(self, at: int) -> "Task":
+        weight = self.weight[at] if self.weight.ndim == 2 else self.weight
+        return self._replace(y=self.y[at], weight=weight, settings=self.settings[at])
+
+    def starting(self, point: np.ndarray) -> "Task":
+        settings = self.settings.copy()
+        settings[..., self.model.free] = point
+        return self._replace(settings=settings)
+
+
+class Solution(NamedTuple):
+    outcome: np.ndarray
+    """The free parameters, and then `COST`, `STEPS`, `STATUS` and `LOST`."""
+    inverse: np.ndarray
+    curve: np.ndarray
+    blind: np.ndarray | None = None
+
+
+def solve(task: Task) -> Solution:
+    if task.y.ndim == 2:
+        return _solve_batch(task)
+    try:
+        quick = Solution(*task.model.native("solve", task.x.shape)(*task[1:]))
+    except CompileError:  # Such as an `if` on a parameter. Forward mode still gives exact derivatives, uncompiled.
+        return _solve_carefully(task)
+    return quick if _is_sound(quick.outcome) else _rescue(task, quick)
+
+
+def steps(task: Task, damping: float = 1e-3, memory: float = 0.9) -> Iterator[solver.State]:
+    """The iteration from Python, on a QR factoring."""
+    model, x, bounds, y, _, settings = task
+    weight = np.where(np.isfinite(y), task.weight, np.nan)
+    ways = [model.linearize, model.native("linearize", x.shape)]
+
+    def evaluate(point: np.ndarray) -> tuple[Any, np.ndarray]:
+        try:
+            cost, rows = ways[-1](point, x, y, weight, settings, np.array(settings[-1]))
+        except CompileError:
+            if len(ways) == 1:
+                raise
+            ways.pop()
+            return evaluate(point)
+        return rows[-1] @ rows[-1] if cost is None else cost, solver.factored(rows)
+
+    problem = solver.Problem(evaluate, bounds[0], bounds[1], np.nansum(np.square(y * weight)), settings[-2])
+    return solver.iterate(problem._replace(memory=memory), settings[model.free], solver.FACTORED, damping=damping)
+
+
+def guess(task: Task) -> Task:
+    """Fill in the starting values that are NaN, with the best of many short fits."""
+    if task.y.ndim == 2:
+        return task._replace(settings=np.stack([guess(task.row(at)).settings for at in range(len(task.y))]))
+    model, (lower, upper) = task.model, task.bounds
+    given = task.settings[model.free]
+    missing, best, least, hits = np.isnan(given), None, np.inf, 0
+    short = task._replace(settings=np.append(task.settings[:-2], [60, task.settings[-1]]))
+    floor = 1e-24 * np.nansum(np.square(task.y * task.weight))
+    for tries, values in enumerate(candidates(task.x, task.y, int(missing.sum()))):
+        point = given.copy()
+        point[missing] = values
+        # A value outside its bounds is folded between them, so that the tries stay different.
+        with np.errstate(all="ignore"):
+            folded = np.where(np.isfinite(upper - lower), lower + (upper - lower) * ((tries * 0.618 + 0.5) % 1), point)
+        point = np.clip(np.where((point < lower) | (point > upper), folded, point), lower, upper)
+        try:
+            outcome = model.native("solve", task.x.shape)(*short.starting(point)[1:])[0]
+            found, cost = outcome[:COST], outcome[COST]
+        except CompileError:
+            found, cost, *_ = solver.last(steps(short.starting(point)))
+        best = point if best is None else best
+        same = abs(cost - least) <= 1e-6 * cost + floor and cost < np.inf
+        # Of equal fits, such as a width and its negative, the one with fewer negative values is what people expect.
+        if (cost < least and not same) or (same and np.sum(found < 0) < np.sum(best < 0)):
+            best = found
+        hits = hits + 1 if same else 0 if cost < least else hits
+        least = min(least, cost)
+        if hits >= 0.7 * tries >= 20:
+            break
+    return task.starting(np.asarray(best))
+
+
+def solve_robustly(task: Task, scale: float | None) -> tuple[Solution, np.ndarray, Task]:
+    """Also returns what stands for the reduced χ². Without a scale, it is found from the residuals, in rounds."""
+    model, loss = task.model, task.model.loss
+    assert loss is not None
+
+    def each_row(function: Any, curve: np.ndarray, *more: np.ndarray) -> np.ndarray:
+        rows = zip(np.atleast_2d((task.y - curve) * task.weight), *map(np.atleast_1d, more), strict=True)
+        values = [function(r[np.isfinite(r)], *rest) if np.isfinite(r).any() else np.nan for r, *rest in rows]
+        return np.reshape(values, task.y.shape[:-1])
+
+    floor = 1e-12 * each_row(lambda r: np.abs(r).max() or 1.0, np.zeros(1))
+    # The first round's scale is the data's own spread, so it sets aside only the wildest points.
+    wanted = each_row(lambda r: spread(r - np.median(r)) or np.ptp(r), np.zeros(1)) if scale is None else scale
+    begun = current = task._replace(settings=task.settings.copy())
+    for _ in range(12):
+        current.settings[..., -1] = used = np.maximum(wanted, floor)
+        solution = solve(current)
+        wanted = loss.tuning * each_row(spread, solution.curve) if scale is None else scale
+        if not np.any(np.abs(np.maximum(wanted, floor) - used) > 1e-3 * used):
+            break
+        current = current.starting(solution.outcome[..., :COST])
+    begun.settings[..., -1] = used
+    variance = each_row(lambda r, s: robust_variance(loss, r, s, len(r) - len(model.free)), solution.curve, used)
+    # Huber's formula takes the unweighted JᵀJ; the mean weight undoes the weights that the solver applied.
+    mean_weight = each_row(lambda r, s: np.mean(loss.weight(np.square(r / s))), solution.curve, used)
+    return solution._replace(inverse=solution.inverse * mean_weight[..., None, None]), variance, begun
+
+
+def _is_sound(outcome: np.ndarray) -> Any:
+    return (outcome[STATUS] == solver.CONVERGED) & (outcome[LOST] < _MOST_LOST)
+
+
+def _rescue(task: Task, quick: Solution) -> Solution:
+    """Go on from where the normal equations lost their digits. If that fails, begin again with shorter steps."""
+    status, limit = quick.outcome[STATUS], task.settings[-2]
+    if np.sum(np.isfinite(task.y * task.weight)) < len(task.model.free):
+        quick.outcome[STATUS] = TOO_FEW
+        return quick
+    if status == solver.UNDEFINED or (status == solver.EXHAUSTED and quick.outcome[LOST] < _MOST_LOST):
+        return quick
+    task = task._replace(settings=np.append(task.settings[:-2], [min(limit, 1000), task.settings[-1]]))
+    best = _solve_carefully(task.starting(quick.outcome[:COST]), damping=1e-9)
+    best.outcome[STEPS] += quick.outcome[STEPS]
+    if best.outcome[STATUS] != solver.CONVERGED or status != solver.CONVERGED or best.blind is not None:
+        other = _solve_carefully(task, damping=100.0, memory=1.0)
+        if other.outcome[STATUS] == solver.CONVERGED and other.outcome[COST] < best.outcome[COST] * (1 - 1e-9):
+            return other
+    return best
+
+
+def _solve_carefully(task: Task, **options: float) -> Solution:
+    state, model = solver.last(steps(task, **options)), task.model
+    with np.errstate(all="ignore"):
+        curve = np.array(model.curve(task.x, model.complete(list(state.point), task.settings), len(task.y)))
+    uncertainty: Uncertainty = invert(state.matrix[:-1, :-1])
+    # The model is flat if doubling any parameter would change nothing that the residuals could show.
+    reach = np.linalg.norm(state.matrix[:, :-1], axis=0) * np.where(state.point == 0, np.inf, np.abs(state.point))
+    flat = state.status == solver.CONVERGED and state.cost > 0 and not np.any(reach > 1e-9 * np.sqrt(state.cost))
+    outcome = np.append(state.point, [state.cost, state.steps, FLAT if flat else state.status, 1])
+    return Solution(outcome, uncertainty.finite, curve, uncertainty.blind)
+
+
+def _solve_batch(task: Task) -> Solution:
+    from concurrent.futures import ThreadPoolExecutor
+
+    model, x, bounds, y, weight, settings = task
+    total, count, size = len(y), len(model.free), int(np.clip(_CHUNK // y.shape[1], 1, 64))
+    results = [np.zeros((total, count + 4)), np.zeros((total, count, count)), np.zeros(y.shape)]
+    weights = weight if weight.ndim == 2 else np.tile(weight, (size, 1))
+    firsts = range(0, total, size)
+    pending = iter(firsts)
+
+    def run(worker: int, first: int) -> None:
+        part = slice(first, first + size)
+        rows = [y[part], weights[part] if weight.ndim == 2 else weights[: len(y[part])], settings[part]]
+        if spare := size - len(rows[0]):  # Rows of NaN end at once, and every batch then runs the same code.
+            rows = [np.concatenate([each, np.full((spare, each.shape[1]), np.nan)]) for each in rows]
+        for result, found in zip(results, model.native("solve_rows", x.shape, worker)(x, bounds, *rows), strict=True):
+            result[part] = found[: size - spare]
+
+    def work(worker: int) -> None:
+        for first in pending:
+            run(worker, first)
+
+    with contextlib.suppress(CompileError):  # Every row is then left as not yet run.
+        workers = range(max(1, min(thread_count(), len(firsts) // 4)))
+        for worker in workers:  # Tracing swaps what the model captures, so it is done before any thread runs.
+            run(worker, next(pending))
+        with ThreadPoolExecutor(len(workers)) as pool:
+            try:
+                list(pool.map(work, workers))
+            finally:
+                list(pending)  # On Ctrl-C, the threads stop after the rows that they have in hand.
+
+    blind = None
+    for at in np.flatnonzero(~_is_sound(results[0].T)):
+        quick = Solution(*(each[at] for each in results))
+        again = solve(task.row(at)) if quick.outcome[STATUS] == solver.RUNNING else _rescue(task.row(at), quick)
+        results[0][at], results[1][at], results[2][at] = again[:3]
+        if again.blind is not None:
+            blind = np.zeros_like(results[1]) if blind is None else blind
+            blind[at] = again.blind
+    return Solution(results[0], results[1], results[2], blind)

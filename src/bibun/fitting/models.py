@@ -1,0 +1,199 @@
+"""A user's model with its named parameters, and the compiled code that fits it."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff.dual import push_forward
+from bibun.compiler.compile import compile as compiled
+from bibun.compiler.control import scan
+from bibun.fitting import solver
+from bibun.fitting.losses import LOSSES
+from bibun.ops.primitive import Value
+
+Function = Callable[..., Any]
+
+
+def derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list[Value]]:
+    """A function's value, and its derivative in each argument in turn, so that no pass carries zeros along."""
+    slopes = []
+    for chosen, argument in enumerate(point):
+        tangents = [np.ones(np.shape(argument)) if at == chosen else None for at in range(len(point))]
+        (value,), (slope,) = push_forward(lambda *arguments: [function(arguments)], point, tangents)
+        slopes.append(np.zeros(np.shape(value)) if slope is None else slope)
+    return (value if slopes else function(point)), slopes
+
+
+class _Same:
+    """A function as a key. A lambda that is written in a loop is a new object each time, but the same function."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.key: Hashable = id(function)
+        if isinstance(function, types.MethodType):
+            self.key = (id(function.__self__), id(function.__func__))
+        elif isinstance(function, types.FunctionType) and not (function.__dict__ or function.__kwdefaults__):
+            held = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
+            self.key = (id(function.__code__), id(function.__globals__), *map(id, held))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.key == other.key)
+
+
+class Model:
+    """Its `values` are one number for each name, and its `point` is those of them that are free."""
+
+    def __init__(
+        self,
+        function: Function,
+        given: int | tuple[str, ...],
+        fixed: Sequence[str],
+        tied: Mapping[str, Function],
+        loss: str,
+    ) -> None:
+        self.function, self.tied, self.loss = function, dict(tied), LOSSES[loss]
+        self.names, self.defaults = _parameters(function, given)
+        self.fixed = list(fixed)
+        self.check_names("fixed", fixed)
+        self.check_names("tied", tied)
+        if both := set(fixed) & set(tied):
+            raise ValueError(f"{', '.join(sorted(both))} cannot be both fixed and tied.")
+        self.ties = _ordered_ties(self.tied, self.names)
+        self.free = [at for at, name in enumerate(self.names) if name not in fixed and name not in tied]
+        if not self.free:
+            raise ValueError("every parameter is fixed or tied, so there is nothing to fit; free one.")
+        self.unbounded = np.repeat([[-np.inf], [np.inf]], len(self.free), axis=1)
+        self._compiled: dict[Hashable, Function] = {}
+
+    def check_names(self, option: str, names: Any) -> None:
+        if unknown := [name for name in names if name not in self.names]:
+            raise ValueError(f"{option} names {unknown[0]!r}, but the model's parameters are {', '.join(self.names)}.")
+
+    def complete(self, point: Sequence[Value], values: Value) -> list[Value]:
+        """Every parameter, given the free ones and an array in which the fixed ones are right."""
+        free = dict(zip(self.free, point, strict=True))
+        named = {name: free[at] if at in free else values[at] for at, name in enumerate(self.names)}
+        for name, sources in self.ties:
+            named[name] = self.tied[name](*(named[source] for source in sources))
+        return list(named.values())
+
+    def curve(self, x: Value, values: Sequence[Value], count: int | None = None) -> Value:
+        curve = self.function(x, *values)
+        if curve is None or np.iscomplexobj(curve):
+            raise TypeError("the model must return real numbers; join real and imaginary parts into one long array.")
+        if count is not None and np.shape(curve) not in ((), (1,), (count,)):
+            raise ValueError(f"the model returns shape {np.shape(curve)}, but y has {count} points; they must match.")
+        return curve if count is None else np.broadcast_to(curve, (count,)) * np.float64(1)
+
+    def linearize(self, point: Value, x: Value, y: Value, weight: Value, values: Value, scale: Value) -> tuple:
+        """The cost, and the weighted derivatives with the residual as the last row. A NaN weight leaves a point out."""
+        curve, slopes = derivatives(lambda free: self.curve(x, self.complete(free, values), len(y)), list(point))
+        used = weight == weight
+        if self.loss is None:
+            rows = np.stack([np.where(used, row * weight, 0) for row in (*slopes, y - curve)])
+            return None, rows
+        squares = np.where(used, np.square((y - curve) * weight / scale), 0)
+        weight = weight * np.sqrt(self.loss.weight(squares))
+        rows = np.stack([np.where(used, row * weight, 0) for row in (*slopes, y - curve)])
+        return scale * scale * np.sum(self.loss.cost(squares)), rows
+
+    def solve(self, x: Value, bounds: Value, y: Value, weight: Value, settings: Value) -> tuple[Value, Value, Value]:
+        """One whole fit. `settings` are the starting values, the limit of steps and the loss's scale.
+
+        Returns the free parameters followed by the cost, the steps, the status and the worst loss of digits; then
+        the inverse of JᵀJ; then the fitted curve.
+        """
+        weight = np.where(np.isfinite(y), weight, np.nan)
+
+        def evaluate(point: Value) -> tuple[Value, Value]:
+            cost, rows = self.linearize(point, x, y, weight, settings, settings[-1])
+            gram = rows @ rows.T
+            return gram[-1, -1] if cost is None else cost, gram
+
+        size = np.sum(np.where(weight == weight, np.square(y * weight), 0))
+        start = settings[:-2] if len(self.free) == len(self.names) else settings[self.free]
+        state = solver.minimize(solver.Problem(evaluate, bounds[0], bounds[1], size, settings[-2]), start)
+        inverse, factor = solver.unit_inverse(state.matrix), 1 / np.sqrt(solver.diagonal(state.matrix))
+        outcome = np.stack([state.cost, state.steps, state.status, np.max(np.abs(inverse))])
+        curve = self.curve(x, self.complete(list(state.point), settings), len(y))
+        return np.concatenate([state.point, outcome]), inverse * factor[:, None] * factor, curve
+
+    def solve_rows(self, x: Value, bounds: Value, *rows: Value) -> Any:
+        return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]
+
+    def native(self, method: str, *key: Hashable) -> Function:
+        """A method, compiled. Each key has its own copy, since one copy runs one call at a time."""
+        if (method, key) not in self._compiled:
+            if len(self._compiled) >= 256:
+                self._compiled.clear()
+            self._compiled[method, key] = compiled(getattr(self, method))
+        return self._compiled[method, key]
+
+
+def model_for(
+    function: Function, given: int | tuple[str, ...], fixed: tuple[str, ...], tied: Mapping[str, Function], loss: str
+) -> Model:
+    """`given` is how many starting values there are, or their names. Recent models are kept, with their code."""
+    return _recent(_Same(function), given, fixed, tuple([(name, _Same(tie)) for name, tie in tied.items()]), loss)
+
+
+@functools.lru_cache(maxsize=64)
+def _recent(same: _Same, given: Any, fixed: tuple[str, ...], tied: tuple[tuple[str, _Same], ...], loss: str) -> Model:
+    if loss not in LOSSES:
+        raise ValueError(f"loss is {loss!r}; choose one of {', '.join(LOSSES)}.")
+    return Model(same.function, given, fixed, {name: tie.function for name, tie in tied}, loss)
+
+
+def _parameters(function: Function, given: int | tuple[str, ...]) -> tuple[list[str], dict[str, float]]:
+    """The names of the arguments after x, and the defaults that they have."""
+    if not callable(function):
+        raise TypeError(f"the model must be a function model(x, a, b, ...), but is {type(function).__name__}.")
+    arguments = list(inspect.signature(function).parameters.values())
+    named = [each for each in arguments if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)][1:]
+    rest = [each.name for each in arguments if each.kind is each.VAR_POSITIONAL]
+    # An argument such as mode="same" is an option, and so is all that follows it.
+    numeric = [each.default is each.empty or type(each.default) in (int, float, np.float64) for each in named]
+    named = named[: [*numeric, False].index(False)]
+    names = [each.name for each in named]
+    defaults = {each.name: float(each.default) for each in named if each.default is not each.empty}
+    if isinstance(given, tuple):
+        names += [name for name in given if name not in names] if rest else []
+    elif rest and given > len(names):
+        names += [f"{rest[0]}{at}" for at in range(given - len(names))]
+    elif given > len(names) or not defaults.keys() >= set(names[given:]):
+        raise ValueError(f"start has {given} values, but the model has {len(names)} parameters: {', '.join(names)}.")
+    else:
+        names = names[:given]
+    if not names:
+        raise ValueError("the model names no parameters; write model(x, a, b, ...), or give start for model(x, *args).")
+    return names, defaults
+
+
+def argument_names(function: Function, names: Sequence[str], role: str) -> list[str]:
+    """The parameters that a function takes, by the names of its arguments."""
+    if not callable(function):
+        raise TypeError(f"{role} must be a function of parameters, such as lambda {names[0]}: 2 * {names[0]}.")
+    arguments = inspect.signature(function).parameters.values()
+    wanted = [each.name for each in arguments if each.default is each.empty or each.name in names]
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"{role} takes {unknown[0]!r}, but the model's parameters are {', '.join(names)}.")
+    return wanted
+
+
+def _ordered_ties(tied: Mapping[str, Function], names: Sequence[str]) -> list[tuple[str, list[str]]]:
+    if not tied:
+        return []
+    import graphlib
+
+    sources = {name: argument_names(tie, names, f"the tie of {name}") for name, tie in tied.items()}
+    try:
+        return [(name, sources[name]) for name in graphlib.TopologicalSorter(sources).static_order() if name in tied]
+    except graphlib.CycleError as error:
+        raise ValueError(f"the ties go round in a circle: {' -> '.join(error.args[1])}. Free one of them.") from None

@@ -1,0 +1,1 @@
+"""Finds the peaks in a spectrum, and separates those that overlap."""

@@ -1,0 +1,99 @@
+"""A result as a table, for a terminal or a notebook."""
+
+import html
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Report(NamedTuple):
+    title: str
+    heads: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+def with_error(value: float, error: float) -> str:
+    """The value to the place of its error's second digit."""
+    if not (0 < error < math.inf and math.isfinite(value)):
+        return f"{value:.8g}" + ("" if error == 0 else f" ± {error}")
+    place, size = math.floor(math.log10(error)) - 1, math.floor(math.log10(max(abs(value), error)))
+    if -5 < size < 9 and -10 < place < 6:
+        return f"{round(value, -place):.{max(-place, 0)}f} ± {round(error, -place):.{max(-place, 0)}f}"
+    return f"{value:.{min(size - place, 11)}e} ± {error:.1e}"
+
+
+def of_fit(result: Any) -> Report:
+    bounded = result.origin.at_bounds(result.parameters) if result.origin else []
+    remarks = {"fixed": result.fixed, "tied": result.tied, "undetermined": result.undetermined, "at a bound": bounded}
+    rows = [
+        [name, with_error(value, result.stderr[name]), ", ".join(key for key in remarks if name in remarks[key])]
+        for name, value in result.values.items()
+    ]
+    correlation = result.correlation
+    free = [at for at, name in enumerate(result.names) if name not in result.tied]
+    pairs = [(correlation[a, b], a, b) for a in free for b in free if a < b and abs(correlation[a, b]) > 0.95]
+    strong = [
+        f"{result.names[a]} and {result.names[b]} ({r:+.3f})" for r, a, b in sorted(pairs, key=lambda p: -abs(p[0]))
+    ]
+    notes = _notes(result) + [f"Strongly correlated: {', '.join(strong[:5])}."] * bool(strong)
+    return Report(_outcome(result, f"Converged in {result.iterations} steps"), ["parameter", "value", ""], rows, notes)
+
+
+def of_peaks(result: Any) -> Report:
+    model, peaks = result.origin, result.peaks
+    extras = model.shape.fields[3:]
+    heads = ["center", "height", "fwhm", "area", *extras]
+    rows = [
+        [str(number), *(with_error({**vars(peak), **peak.extras}[name], peak.stderr[name]) for name in heads)]
+        for number, peak in enumerate(peaks, 1)
+    ]
+    title = f"{len(peaks) or 'No'} {model.shape.name} peak{'s' * (len(peaks) != 1)}, baseline {model.baseline.name}"
+    notes = _notes(result)
+    if bounded := [name for name in model.at_bounds(result.parameters) if name.rstrip("0123456789") not in extras]:
+        more = f" and {len(bounded) - 8} more" * (len(bounded) > 8)
+        notes.append(f"Held at a limit: {', '.join(bounded[:8])}{more}. Another baseline or shape may suit better.")
+    return Report(_outcome(result, title), ["peak", *heads], rows, notes)
+
+
+def of_batch(result: Any) -> Report:
+    good = result.converged
+    rows = [
+        [name, *(f"{each:.6g}" for each in (np.median(values[good]), values[good].min(), values[good].max()))]
+        for name, values in result.values.items()
+        if good.any()
+    ]
+    failed = np.flatnonzero(~good)
+    notes = [f"Row {at} failed: {result.message[at]}." for at in failed[:5]]
+    notes += [f"So did {len(failed) - 5} more; see result.converged."] * (len(failed) > 5)
+    return Report(f"{good.sum()} of {len(good)} fits converged", ["parameter", "median", "least", "most"], rows, notes)
+
+
+def _outcome(result: Any, success: str) -> str:
+    return success if result.converged else f"Not converged: {result.message}"
+
+
+def _notes(result: Any) -> list[str]:
+    counts = f"{result.points} points" + f" ({result.omitted} left out)" * bool(result.omitted)
+    notes = [
+        f"{counts}, {result.free} free parameters",
+        f"rss {result.rss:.6g}, reduced χ² {result.reduced_chi_squared:.6g}, AIC {result.aic:.6g}, BIC {result.bic:.6g}",
+    ]
+    return notes + [f"The data cannot determine {', '.join(result.undetermined)}."] * bool(result.undetermined)
+
+
+def as_text(report: Report) -> str:
+    table = [report.heads, *report.rows] if report.rows else []
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return "\n".join([report.title, *lines, *report.notes])
+
+
+def as_html(report: Report) -> str:
+    def row(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = row("th", report.heads) + "".join(row("td", cells) for cells in report.rows)
+    notes = "<br>".join(map(html.escape, report.notes))
+    return f"<table><caption>{html.escape(report.title)}</caption>{body}</table><p>{notes}</p>"
