@@ -289,3 +289,28 @@ def test_a_called_back_forward_keeps_its_own_random_mask():
     results = [step(x) for _ in range(4)]
     assert all(value == pytest.approx(slope @ x) for value, slope in results)
     assert len({slope.tobytes() for _, slope in results}) == 4
+
+
+def test_gradcheck_refuses_a_function_that_captures_its_input():
+    w = bb.Parameter(X.copy())
+    with pytest.raises(ValueError, match="from outside"):
+        bb.gradcheck(lambda _: w * w, w)
+
+
+def test_state_in_a_container_is_never_that_of_the_example_call():
+    class Cached(Bessel):
+        def __init__(self):
+            self.cache = {}
+
+        def forward(self, x):
+            y = scipy.special.j0(x)
+            self.cache["slope"] = -scipy.special.j1(x)
+            return y
+
+        def backward(self, gradient):
+            return gradient * self.cache["slope"]
+
+    f = Cached()
+    f(X)
+    assert_close(bb.vmap(bb.grad(f))(X), -scipy.special.j1(X))
+    assert_close(bb.vmap(bb.jacobian(f))(np.stack([X + 1, X]))[1], np.diag(-scipy.special.j1(X)))

@@ -353,3 +353,13 @@ def test_leaves_can_be_copied(clone):
     assert (type(q), q.name, q.grad.tolist(), p.tolist()) == (bb.Parameter, "p", [2, 2], [1, 1])
     with pytest.raises(TypeError, match="detach"):
         clone(p * 2)
+
+
+def test_a_leaf_that_is_frozen_and_thawed_between_two_uses():
+    w = bb.Parameter(1.0)
+    first = w * 2
+    w.requires_grad = False
+    frozen = w * 100
+    w.requires_grad = True
+    (first + frozen + w * 3).backward()
+    assert float(w.grad) == 5

@@ -133,3 +133,13 @@ def test_third_derivatives(definition):
     f, reference = DEFINITIONS[definition]
     expected = jacobian_of(jacobian_of(jacobian_of(reference, 1e-3), 1e-3), 1e-3)(X)
     assert_close(bb.jacobian(bb.hessian(f))(X), expected, 1e-4)
+
+
+@pytest.mark.parametrize("definition", DEFINITIONS)
+@pytest.mark.parametrize("transform", [*TRANSFORMS, "hessian"])
+def test_transforms_nest_with_compile(transform, definition):
+    f, reference = DEFINITIONS[definition]
+    transform, oracle = TRANSFORMS.get(transform, (bb.hessian, lambda f: jacobian_of(jacobian_of(f))))
+    compiled = bb.compile(transform(bb.compile(f)))
+    for x in (X + 0.2, X - 0.1, X):
+        assert_close(compiled(x), oracle(reference)(x))

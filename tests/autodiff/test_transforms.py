@@ -8,6 +8,7 @@ from autodiff.differences import assert_close, jacobian_of
 from scipy.optimize import rosen_der, rosen_hess
 
 import bibun as bb
+from bibun.ops.primitive import ArrayType, Primitive
 from bibun.tape.trees import flatten, paths, tree_map, unflatten
 
 Point = namedtuple("Point", "x y")
@@ -258,3 +259,18 @@ def _write_state(x, state=np.zeros(())):  # noqa: B008
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_primitive_without_a_batching_rule_is_mapped_one_by_one(size):
+    class Median(Primitive):
+        name = "median"
+
+        def evaluate(self, x):
+            return np.median(x)
+
+        def infer(self, x):
+            return ArrayType((), x.dtype)
+
+    x = np.random.default_rng(2).random((size, 5))
+    assert_close(bb.vmap(Median())(x), np.median(x, 1))

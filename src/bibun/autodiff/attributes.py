@@ -22,6 +22,10 @@ class Attributes(NamedTuple):
     leaves: list[Any]
     """A `Slot` for each array, and anything else as it is."""
 
+    def shifted(self, offset: int) -> "Attributes":
+        leaves = [x._replace(position=x.position + offset) if type(x) is Slot else x for x in self.leaves]
+        return Attributes(self.structure, leaves)
+
     def filled(self, arrays: Sequence[Value], as_variable: Callable[[Value], Variable]) -> dict[str, Any]:
         def restored(slot: Slot) -> Any:
             x = arrays[slot.position]

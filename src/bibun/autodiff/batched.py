@@ -43,6 +43,10 @@ class Batched(nesting.Transformed):
             result = _one_by_one(primitive, batched, values, params, operands)
         return tuple(Batched(y, self.level) for y in result) if primitive.multiple else Batched(result, self.level)
 
+    def layout(self) -> np.ndarray:
+        whole = super().layout()
+        return np.empty_like(whole[0]) if len(whole) else np.empty(self.shape, bool)
+
     def lift(self, value: Value) -> "Batched":
         return Batched(repeated(entering(value), self.value.shape[0]), self.level)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from bibun.autodiff.arguments import FlatFunction, Partition
 from bibun.autodiff.boundaries import fresh_derivative, is_numeric
+from bibun.autodiff.graph import leaves
 from bibun.autodiff.reverse import linearize
 from bibun.autodiff.variable import Variable
 from bibun.ops.operands import without_derivatives
@@ -42,6 +43,7 @@ def gradcheck(
     arrays = [np.array(without_derivatives(x), np.float64) for x in tree.chosen]
     flat = FlatFunction(lambda floats: fun(*tree.rebuild(floats)), flatten(arrays)[1], False, "gradcheck")
     draws = random.state_dict()
+    _refuse_bypass(flat(*map(Variable.wrap, map(np.copy, arrays))), tree.chosen, names)
 
     def same_draws(*values: Value) -> list[Value]:
         random.load_state_dict(draws)
@@ -56,6 +58,17 @@ def gradcheck(
             return False
         function = _weighted_gradient(function, current)
     return True
+
+
+def _refuse_bypass(results: Sequence[Value], inputs: Sequence[Value], names: Sequence[str]) -> None:
+    """A function that captures an input, rather than taking it, would pass with zeros on both sides."""
+    reached = leaves(y._node for y in results if isinstance(y, Variable) and y._node is not None)
+    for x, name in zip(inputs, names, strict=True):
+        if isinstance(x, Variable) and x._node in reached:
+            raise ValueError(
+                f"the function reads {name} from outside, but gradcheck varies only the copy that it passes in. "
+                "Compute the result from the function's arguments."
+            )
 
 
 def _disagreement(

@@ -27,9 +27,9 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
             return None, fun(*args, **kwargs)  # As an aux, the result may hold anything.
 
         flat = FlatFunction(on_floats, flatten(tree.chosen)[1], True, "checkpoint")
-        results, recording = run_recording(flat, tree.chosen)
-        operands, recording.operands = recording.operands, []  # The graph keeps them from here on.
-        selects = any(step.primitive.selects for step in recording.steps)
-        return flat.aux_of(Recomputed("checkpoint", len(results), recording.replay, selects)(*results, *operands))
+        results, tape, operands = run_recording(flat, tree.chosen)
+        selects = any(node.primitive.selects for node in tape.nodes)
+        primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values), selects)
+        return flat.aux_of(primitive(*results, *operands))
 
     return named_after(fun, "checkpoint", checkpointed)

@@ -12,7 +12,7 @@ from bibun.autodiff.callbacks import call_anywhere
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import float_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of
-from bibun.ops.shaping import as_dtype
+from bibun.ops.shaping import as_dtype, batch_all
 from bibun.ops.slopes import Elementwise, Slope, common_dtype
 
 
@@ -24,6 +24,10 @@ class Sloped(PassThrough, Elementwise):
 
     def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [each.dtype for each in (*types, types[0])]
+
+    def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
+        # The result is the first operand, which needs the batch axis even if `f` ignored what is batched.
+        return super().batch([True, *batched[1:]], batch_all(batched, operands)[0], *operands[1:])
 
 
 def elementwise(f: Callable[..., Any], slope: Any, name: str | None = None) -> Callable[..., Any]:

@@ -57,6 +57,8 @@ class Call(NamedTuple):
     input_count: int
     several: bool
     attributes: Attributes
+    stateful: bool
+    """Whether `forward` left anything on `self`."""
     derived: list[int]
     """Which of the kept arrays are floats that `forward` made."""
     rerun: Callable[..., "Outcome"] | None = None
@@ -75,7 +77,7 @@ class Call(NamedTuple):
         if not any(wanted):
             return [None] * len(operands)
         # What a called-back forward leaves behind exists only when it runs, so its backward is called back too.
-        if self.rerun is None or (not _rebound(self.before, self.after) and any(map(_is_differentiated, values))):
+        if self.rerun is None or (not self.stateful and any(map(_is_differentiated, values))):
             found = attempt(lambda: self._backward(start, values), values)
             if found is not None:
                 return found + [None] * len(kept)
@@ -99,8 +101,8 @@ class Call(NamedTuple):
             function, count = _copy(self.after), self.input_count
             variables = [Variable.wrap(x, level + 1) for x in values[: 2 * output_count + count]]
             vars(function).update(self.attributes.filled(values[output_count:], _wrapper(level + 1)))
-            function.inputs = tuple(variables[output_count : output_count + count])
-            function.outputs = tuple(variables[output_count + count :])
+            inputs, outputs = variables[output_count : output_count + count], variables[output_count + count :]
+            vars(function).update(inputs=tuple(inputs), outputs=tuple(outputs))
             returned = function.backward(*variables[:output_count])
             parts = list(returned) if isinstance(returned, tuple | list) else [returned]
             if len(parts) != count or (returned is None and count == 1):
@@ -173,15 +175,15 @@ def _run(function: Function, values: Sequence[Value]) -> Outcome:
     known = {id(y): len(values) + index for index, y in enumerate(outputs) if type(y) not in (bool, int, float)}
     known |= {id(x): index for index, x in enumerate(given) if id(x) in held and _is_unchanged(x, values[index])}
     attributes, kept, derived = take_arrays(vars(after), len(values) + len(outputs), known, set(map(id, old)))
-    call = Call(before, after, len(values), isinstance(returned, tuple | list), attributes, derived)
+    stateful = bool(held.difference(map(id, old)) or _rebound(before, after))
+    call = Call(before, after, len(values), isinstance(returned, tuple | list), attributes, stateful, derived)
     return Outcome(list(map(entering, outputs)), kept, call)
 
 
 def _call_back(function: Function, values: list[Value]) -> Outcome:
     """Put a `forward` that cannot take these values behind a primitive that calls it on real arrays."""
     template, count, name = _copy(function), len(values), f"{type(function).__name__}.forward"
-    old = set(map(id, flatten(vars(template))[0]))
-    attributes, settings, _ = take_arrays(vars(template), 0, {}, old)
+    attributes, settings, _ = take_arrays(vars(template), 0, {}, set(map(id, flatten(vars(template))[0])))
     latest: list[Any] = [None]
 
     def run(*arrays: Value) -> Outcome:
@@ -199,7 +201,7 @@ def _call_back(function: Function, values: list[Value]) -> Outcome:
     latest[0] = None
     _refuse_lasting_changes(function, example, "it cannot be traced")
     results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
-    for_backward = take_arrays(vars(template), count + len(outputs), {}, old)[0]
+    for_backward = attributes.shifted(count + len(outputs))
     return Outcome(list(results), settings, example._replace(attributes=for_backward, derived=[], rerun=rerun))
 
 

@@ -40,22 +40,22 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         flat, inputs = select(fun, argnums, args, kwargs, has_aux, transform)
         # The cheaper mode is known only once the function has run, and it must run only once.
-        results, recording = run_recording(flat, inputs)
-        outputs, others = results[: flat.output.size], recording.operands[len(inputs) :]
+        results, tape, operands = run_recording(flat, inputs)
+        outputs, inputs, others = results[: flat.output.size], operands[: len(inputs)], operands[len(inputs) :]
 
         def replay(*arguments: Value) -> list[Value]:
-            return recording.replay(*arguments, *others)
+            return tape.replay([*arguments, *others])
 
         first, second = (_by_columns, _by_rows) if 1 < _size(outputs) >= _size(inputs) else (_by_rows, _by_columns)
         try:
-            blocks = first(replay, recording.operands[: len(inputs)], outputs)
+            blocks = first(replay, inputs, outputs)
         except (TypeError, RuntimeError) as error:  # A while loop, say, has only one of the two modes.
             try:
-                blocks = second(replay, recording.operands[: len(inputs)], outputs)
+                blocks = second(replay, inputs, outputs)
             except (TypeError, RuntimeError):
                 raise error from None
         tree = _as_tree(blocks, flat)
-        return (tree, flat.aux_of(recording.replay(*recording.operands))) if has_aux else tree
+        return (tree, flat.aux_of(tape.replay(operands))) if has_aux else tree
 
     return named_after(fun, transform, differentiated)
 

@@ -51,6 +51,9 @@ class Transformed(Array):
     def item(self) -> Any:
         return self.value.item()
 
+    def layout(self) -> np.ndarray:
+        return layout_of(self.value)
+
     def sources(self) -> Sequence[Value]:
         """The values of lower levels through which gradients would pass."""
         return [self.value]
@@ -68,9 +71,6 @@ class Transformed(Array):
     def __bool__(self) -> bool:
         return bool(self.value)
 
-    def __int__(self) -> int:
-        return int(self.item())
-
     def __index__(self) -> int:
         return self.release().__index__()
 
@@ -79,6 +79,11 @@ class Transformed(Array):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.value!r})"
+
+
+def layout_of(value: Value) -> np.ndarray:
+    """A stand-in with the value's order in memory, which decides whether a reshape is a view."""
+    return value.layout() if isinstance(value, Array) else np.empty_like(value, bool)
 
 
 def values_only(x: Value) -> Value:

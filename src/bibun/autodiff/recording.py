@@ -4,116 +4,102 @@ Unlike a trace, the run has values: branches, random draws and writes to state h
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from bibun.autodiff import nesting
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.levels import paused
 from bibun.ops.primitive import Primitive, Value, Wrapper, snapshot
-
-
-class Step(NamedTuple):
-    primitive: Primitive
-    operands: list[int]
-    params: dict[str, Any]
-    results: range
+from bibun.tape.tape import Node, Tape, argument, pick
 
 
 class Recording:
-    """Steps between numbered values. Its `operands` are the function's arguments, then everything else that it used."""
+    """A tape being noted. Its `operands` are the function's arguments, then everything else that it used."""
 
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.operands: list[Value] = []
+    def __init__(self, level: int) -> None:
+        self.level = level
+        self.nodes: list[Node] = []
         self.inputs: list[int] = []
-        self.outputs: list[int] = []
-        self.count = 0
+        self.operands: list[Value] = []
 
-    def numbers(self, count: int) -> range:
-        self.count += count
-        return range(self.count - count, self.count)
+    def add(self, primitive: Primitive, operands: Sequence[int], params: dict[str, Any]) -> int:
+        self.nodes.append(Node(primitive, tuple(operands), params, None))  # Replaying needs no types.
+        return len(self.nodes) - 1
 
-    def add_operand(self, value: Value) -> int:
-        self.operands.append(snapshot(value))
-        self.inputs.extend(self.numbers(1))
+    def owns(self, x: Value) -> bool:
+        return isinstance(x, Recorded) and x.level == self.level
+
+    def index_of(self, x: Value) -> int:
+        if self.owns(x) and x.index is not None:
+            return x.index
+        self.operands.append(x.value if self.owns(x) else snapshot(x))
+        self.inputs.append(self.add(argument, (), {}))
         return self.inputs[-1]
 
-    def replay(self, *operands: Value) -> list[Value]:
-        values = dict(zip(self.inputs, operands, strict=True))
-        for primitive, numbers, params, results in self.steps:
-            result = primitive(*(values[number] for number in numbers), **params)
-            values.update(zip(results, result if primitive.multiple else [result], strict=True))
-        return [values[number] for number in self.outputs]
+    def value_of(self, x: Value) -> Value:
+        if self.owns(x):
+            return x.value
+        # A weak value is a Python number to the user. It has no derivative, and must stay weak.
+        return stop_gradient(x) if isinstance(x, Wrapper) and not x.weak else x
 
 
 class Recorded(nesting.Transformed):
-    """Value `number` of a recording, or a constant if that is None. Its `value` has no derivative at any level."""
+    """Node `index` of a recording, or a constant if that is None. Its `value` has no derivative at any level."""
 
-    __slots__ = ("number", "recording")
+    __slots__ = ("index", "recording")
 
-    def __init__(self, value: Value, number: int | None, recording: Recording, level: int) -> None:
-        self.value, self.number, self.recording, self.level = value, number, recording, level
+    def __init__(self, value: Value, index: int | None, recording: Recording) -> None:
+        self.value, self.index, self.recording, self.level = value, index, recording, recording.level
         self._origin = self._views = None
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         self.check_running()
-        result = primitive(*(x.value if self._is_ours(x) else _without_derivatives(x) for x in operands), **params)
+        recording, index = self.recording, None
+        result = primitive(*map(recording.value_of, operands), **params)
         if primitive is stop_gradient:
             return result
-        results = result if primitive.multiple else [result]
-        numbers: Sequence[int | None] = [None] * len(results)
-        varies = any(x.number is not None if self._is_ours(x) else isinstance(x, Wrapper) for x in operands)
-        if varies and self.level > paused() and any(y.dtype.kind == "f" for y in results):
-            used = [self.number_of(x) for x in operands]
-            numbers = self.recording.numbers(len(results))
-            self.recording.steps.append(Step(primitive, used, params, numbers))
-        wrapped = tuple(map(self._wrap, results, numbers))
-        return wrapped if primitive.multiple else wrapped[0]
+        varies = any(x.index is not None if recording.owns(x) else isinstance(x, Wrapper) for x in operands)
+        floats = any(y.dtype.kind == "f" for y in (result if primitive.multiple else [result]))
+        if varies and floats and self.level > paused():
+            index = recording.add(primitive, list(map(recording.index_of, operands)), params)
+        if not primitive.multiple:
+            return self._wrap(result, index)
+        picks = [None if index is None else recording.add(pick, [index], {"index": at}) for at in range(len(result))]
+        return tuple(map(self._wrap, result, picks))
 
-    def number_of(self, x: Value) -> int:
-        if not self._is_ours(x):
-            return self.recording.add_operand(x)
-        return self.recording.add_operand(x.value) if x.number is None else x.number
-
-    def _is_ours(self, x: Value) -> bool:
-        return isinstance(x, Recorded) and x.level == self.level
-
-    def _wrap(self, value: Value, number: int | None) -> Value:
+    def _wrap(self, value: Value, index: int | None) -> Value:
         kind = value.dtype.kind
-        return value if kind == "b" else Recorded(value, number if kind == "f" else None, self.recording, self.level)
+        return value if kind == "b" else Recorded(value, index if kind == "f" else None, self.recording)
 
     def sources(self) -> Sequence[Value]:
         return self.recording.operands
 
     def snapshot(self) -> "Recorded":
-        return Recorded(self.value, self.number, self.recording, self.level)
+        return Recorded(self.value, self.index, self.recording)
 
     def repoint(self, value: "Recorded") -> None:
-        if self.number is not None and self.level <= paused():
+        if self.index is not None and self.level <= paused():
             nesting.refuse_unrecorded_write()
-        self.value, self.number = value.value, value.number
+        self.value, self.index = value.value, value.index
 
     def release(self) -> Value:
-        if self.number is not None and self.level > paused() and self.level in nesting.running:
+        if self.index is not None and self.level > paused() and self.level in nesting.running:
             nesting.refuse_release()
         return snapshot(self.value)
 
 
 def run_recording(
     function: Callable[..., Sequence[Value]], arguments: Sequence[Value]
-) -> tuple[list[Value], Recording]:
-    """Run a function from float arrays to a sequence of arrays. Its results come without any derivative."""
-    recording = Recording()
+) -> tuple[list[Value], Tape, list[Value]]:
+    """Run a function from float arrays to a sequence of arrays.
+
+    Give its results, without any derivative; a tape that repeats them; and the tape's inputs, the arguments first.
+    """
     with nesting.transform_level() as level:
-        arguments = [entering(x) for x in arguments]
-        wrapped = [Recorded(_without_derivatives(x), recording.add_operand(x), recording, level) for x in arguments]
+        recording = Recording(level)
+        wrapped = [Recorded(recording.value_of(x), recording.index_of(x), recording) for x in map(entering, arguments)]
         results = [leaving(y, level) for y in function(*wrapped)]
-    any_value = Recorded(None, None, recording, level)
-    recording.outputs = [any_value.number_of(y) for y in results]
-    return [y.value if any_value._is_ours(y) else stop_gradient(y) for y in results], recording
-
-
-def _without_derivatives(x: Value) -> Value:
-    # A weak value is a Python number to the user. It has no derivative, and must stay weak.
-    return stop_gradient(x) if isinstance(x, Wrapper) and not x.weak else x
+    outputs = tuple(map(recording.index_of, results))
+    tape = Tape(tuple(recording.nodes), tuple(recording.inputs), outputs)
+    return [y.value if recording.owns(y) else stop_gradient(y) for y in results], tape, recording.operands

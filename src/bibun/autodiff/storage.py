@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.nesting import layout_of
 from bibun.ops.array import Array
 from bibun.ops.primitive import Shape, Value, Wrapper, snapshot
 from bibun.ops.views import Origin, family
@@ -52,7 +53,7 @@ class Storage(Array):
         return self._data.item()
 
     def layout(self) -> np.ndarray:
-        return np.empty_like(self._data, bool) if isinstance(self._data, np.ndarray) else super().layout()
+        return layout_of(self._data)
 
     def follow(self, origin: Origin) -> None:
         super().follow(origin)
@@ -99,9 +100,6 @@ class Storage(Array):
 
     def __bool__(self) -> bool:
         return bool(self._data)
-
-    def __int__(self) -> int:
-        return int(self.item())
 
     def __index__(self) -> int:
         return self._data.__index__()

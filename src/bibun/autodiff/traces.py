@@ -43,7 +43,7 @@ class Tape:
     def __init__(self, function: Callable[..., Any], examples: tuple[Any, ...]) -> None:
         self.__name__ = getattr(function, "__name__", "tape")
         self._function = function
-        self._arguments = Partition(examples, is_numeric)
+        self._arguments = Partition(examples, lambda x: is_numeric(x) and type(x) is not bool)
         self._types = [type_of(x) for x in self._arguments.chosen]
         self._paths = _argument_paths(function, self._arguments)
         self._names = [

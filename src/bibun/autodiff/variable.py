@@ -173,19 +173,20 @@ class Variable(Storage):
             seed = np.ones(self.shape, self.dtype)
         else:
             seed = preset.snapshot() if create_graph else snapshot(preset._data)
-        found = []
+        found: dict[Variable, Variable] = {}
         for node, gradient in backpropagate([(root, seed)], self._attach if create_graph else None, not retain_grad):
             if node.owner is None or (owner := node.owner()) is None or owner._node is None:
                 continue
-            earlier = None if node is root and preset is not None and owner is self else owner.grad
+            # A Variable that was frozen and thawed between two uses has two leaves.
+            earlier = found.get(owner, None if node is root and owner is self else owner.grad)
             if earlier is not None:
                 gradient = (earlier if create_graph else earlier._data) + gradient
             if isinstance(gradient, Wrapper) and gradient.level > level:
                 nesting.refuse_backward()
             ours = isinstance(gradient, Variable) and gradient.level == level
-            found.append((owner, gradient.snapshot() if ours else owner.wrap(gradient, level)))
+            found[owner] = gradient.snapshot() if ours else owner.wrap(gradient, level)
         # No grad changes until the walk has succeeded.
-        for owner, gradient in found:
+        for owner, gradient in found.items():
             owner._grad = gradient
 
     def _attach(self, node: Node) -> tuple[Sequence[Value], Value]:
