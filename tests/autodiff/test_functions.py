@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse.linalg
 import scipy.special
 from autodiff.differences import assert_close, jacobian_of
@@ -314,3 +315,22 @@ def test_state_in_a_container_is_never_that_of_the_example_call():
     f(X)
     assert_close(bb.vmap(bb.grad(f))(X), -scipy.special.j1(X))
     assert_close(bb.vmap(bb.jacobian(f))(np.stack([X + 1, X]))[1], np.diag(-scipy.special.j1(X)))
+
+
+@pytest.mark.parametrize("kind", ["function", "elementwise"])
+def test_a_rule_that_accepts_only_certain_values_compiles(kind):
+    def root(x):
+        return np.array([scipy.optimize.brentq(lambda y, x=each: y * y - x, 1, 10, xtol=1e-14) for each in x])
+
+    class Root(bb.Function):
+        def forward(self, x):
+            return root(x)
+
+        def backward(self, gradient):
+            return gradient / (2 * self.outputs[0])
+
+    f = Root() if kind == "function" else bb.elementwise(root, lambda x, y: 0.5 / y)
+    compiled = bb.compile(bb.grad(lambda x: f(x).sum()))
+    assert_close(thrice(compiled)(X + 3), 0.5 / np.sqrt(X + 3))
+    with pytest.raises(ValueError, match="different signs"):
+        compiled(X - 5)

@@ -10,8 +10,8 @@ from bibun.autodiff.batched import Batched
 from bibun.autodiff.nesting import read_only
 from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
-from bibun.ops.recording import recording
-from bibun.tape.tracing import CompileError, refusals
+from bibun.ops.recording import recording, running_trace
+from bibun.tape.tracing import CompileError, refusals, user_site
 
 Result = TypeVar("Result")
 
@@ -62,11 +62,14 @@ class Callback(Primitive):
     pull = push
 
 
-def call_anywhere(name: str, function: Callable[..., Sequence[Value]], operands: Sequence[Value]) -> Sequence[Value]:
+def call_anywhere(
+    name: str, function: Callable[..., Sequence[Value]], operands: Sequence[Value], examples: "Examples"
+) -> Sequence[Value]:
     """Call `function` on the operands as they are or, if it cannot take them, through a `Callback`."""
     if (results := attempt(lambda: function(*operands), operands)) is not None:
+        examples.offer(operands)
         return results
-    types = [type_of(array_operand(y)) for y in try_out(name, function, operands)]
+    types = [type_of(array_operand(y)) for y in examples.try_out(name, function, operands)]
     return Callback(name, function, types)(*operands)
 
 
@@ -85,18 +88,44 @@ def attempt(call: Callable[[], Result], values: Sequence[Any]) -> Result | None:
     return None if refused else result
 
 
-def try_out(name: str, function: Callable[..., Any], operands: Sequence[Value]) -> Any:
-    """Call `function` on real arrays like the operands, to learn the types of its results."""
-    examples = [read_only(_example(without_derivatives(x))) for x in operands]
-    try:
-        with np.errstate(all="ignore"), recording(None):
-            return function(*examples)
-    except Exception as error:
-        error.add_note(
-            f"{name} cannot be traced or batched, so bibun called it on read-only example arrays of types "
-            f"{_listed(map(type_of, operands))}, to learn the shapes of its results."
-        )
-        raise
+class Examples:
+    """Real arrays on which to try a function, to learn the types of its results."""
+
+    def __init__(self) -> None:
+        self._real: dict[tuple[ArrayType, ...], list[np.ndarray] | None] = {}
+        """The types for which made-up arrays failed, each with the arrays of a real call once there has been one."""
+
+    def offer(self, operands: Sequence[Value]) -> None:
+        """Note the operands of a call that worked, if they are needed."""
+        if self._real and not any(isinstance(x, Wrapper) for x in operands):
+            types = _types(operands)
+            if types in self._real and self._real[types] is None:
+                self._real[types] = [np.array(x) for x in operands]
+
+    def try_out(
+        self, name: str, function: Callable[..., Any], operands: Sequence[Value], settings: Sequence[Value] = ()
+    ) -> Any:
+        types = _types(operands)
+        real = self._real.get(types)
+        arrays = [read_only(_example(without_derivatives(x))) for x in (*(real or operands), *settings)]
+        try:
+            with np.errstate(all="ignore"), recording(None):
+                return function(*arrays)
+        except Exception as error:
+            if running_trace() is None:
+                raise
+            # On this error `compile` runs the function eagerly once, and then traces again.
+            self._real[types] = None
+            raise CompileError(
+                f"{name} cannot be traced, so it was tried on read-only example arrays of types {_listed(types)} to "
+                f"learn the shapes of its results, and it raised {error!r}. If it accepts only certain values, call it "
+                "on real ones now, and then trace again.",
+                user_site(),
+            ) from error
+
+
+def _types(operands: Sequence[Value]) -> tuple[ArrayType, ...]:
+    return tuple(type_of(x)._replace(weak=False) for x in operands)
 
 
 def _example(x: Value) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bibun.autodiff.attach import PassThrough, users_name
 from bibun.autodiff.boundaries import entering
-from bibun.autodiff.callbacks import call_anywhere
+from bibun.autodiff.callbacks import Examples, call_anywhere
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import float_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of
@@ -39,12 +39,13 @@ def elementwise(f: Callable[..., Any], slope: Any, name: str | None = None) -> C
     slopes = list(slope) if isinstance(slope, Sequence) else [slope]
     label = name or getattr(f, "__name__", "elementwise").replace("<lambda>", "elementwise")
     primitive = Sloped([_as_slope(each, len(slopes), label) for each in slopes], users_name(label))
+    examples = Examples()
 
     def function(*arguments: Any) -> Any:
         if len(arguments) != len(slopes):
             raise TypeError(f"{label} has slopes for {len(slopes)} operands, but was given {len(arguments)}.")
         operands = _floats(arguments)
-        known = entering(call_anywhere(label, lambda *xs: [f(*xs)], list(map(stop_gradient, operands)))[0])
+        known = entering(call_anywhere(label, lambda *xs: [f(*xs)], list(map(stop_gradient, operands)), examples)[0])
         if known.shape != (shape := np.broadcast_shapes(*(x.shape for x in operands))):
             raise ValueError(
                 f"{label} is not elementwise: it gave shape {known.shape} for operands of shape {shape}. "
@@ -76,7 +77,8 @@ def _as_slope(slope: Any, count: int, label: str) -> Slope:
             f"a slope of {label} takes {taken} arguments, but must take its {count} operands and optionally the "
             "result, as in `lambda x, y: ...`. For several operands, give a list with a slope for each."
         )
-    return lambda known, *rest: call_anywhere(f"the slope of {label}", lambda *xs: [slope(*xs)], rest[:taken])[0]
+    name, examples = f"the slope of {label}", Examples()
+    return lambda known, *rest: call_anywhere(name, lambda *xs: [slope(*xs)], rest[:taken], examples)[0]
 
 
 def _arguments_taken(slope: Callable[..., Any], count: int) -> int:

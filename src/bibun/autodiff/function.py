@@ -1,5 +1,6 @@
 """`Function`: an operation whose derivative a user writes."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import compress
@@ -12,7 +13,7 @@ from bibun.autodiff.attach import Declared, Recomputed, filled, users_name
 from bibun.autodiff.attributes import Attributes, take_arrays
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.boundaries import entering, leaving
-from bibun.autodiff.callbacks import Callback, attempt, try_out
+from bibun.autodiff.callbacks import Callback, Examples, attempt
 from bibun.autodiff.variable import Variable
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
@@ -20,6 +21,8 @@ from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
 from bibun.ops.random import refusing_draws
 from bibun.tape.tracing import Traced, record
 from bibun.tape.trees import flatten
+
+_examples: "weakref.WeakKeyDictionary[type, Examples]" = weakref.WeakKeyDictionary()
 
 
 class Function:
@@ -159,6 +162,8 @@ def _forward(function: Function, values: list[Value]) -> Outcome:
     outcome = attempt(lambda: _run(function, values), [*values, *flatten(vars(function))[0]])
     if outcome is None:
         return _call_back(function, values)
+    if type(function) in _examples:
+        _examples[type(function)].offer(values)
     _keep_attributes(function, outcome.call, [*values, *outcome.kept])
     return outcome
 
@@ -197,7 +202,7 @@ def _call_back(function: Function, values: list[Value]) -> Outcome:
         previous = latest[0]
         return previous[1] if previous and all(map(_is_unchanged, previous[0], arrays)) else run(*arrays)
 
-    outputs, _, example = try_out(name, run, [*values, *settings])
+    outputs, _, example = _examples.setdefault(type(function), Examples()).try_out(name, run, values, settings)
     latest[0] = None
     _refuse_lasting_changes(function, example, "it cannot be traced")
     results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
