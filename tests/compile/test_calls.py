@@ -304,3 +304,28 @@ def test_ravel_is_a_view_only_where_numpys_is(as_eager):
 def test_a_compiled_module_keeps_its_methods():
     layer = nn.Linear(3, 2)
     assert [id(each) for each in bb.compile(layer).parameters()] == [id(layer.weight), id(layer.bias)]
+
+
+ZERO_DIMENSIONAL = [
+    *("z.astype('f')", "z.copy()", "np.copy(z)", "np.zeros_like(z)", "np.ones_like(z)", "np.full_like(z, 2)"),
+    *("np.where(z > 0, z, 1)", "np.array(z, like=x)", "np.zeros((), like=x)", "z + 1", "-z"),
+    *("z.sum()", "z.mean()", "np.clip(z, 0, 1)", "np.maximum(z, 0)", "z[()]", "z[...]", "x[0]", "x[0, ...]", "x @ x"),
+    *("x[:1].reshape(())", "x[:1].squeeze()", "np.dot(x, x)", "np.take(x, 1)", "x.argmax()"),
+    *("np.einsum('i,i', x, x)", "np.linalg.norm(x)", "np.round(z)", "x[z.astype(int)]", "z.T", "z.reshape(())"),
+]
+
+
+@pytest.mark.parametrize("expression", ZERO_DIMENSIONAL)
+def test_a_0_d_result_is_an_array_or_a_scalar_as_in_numpy(expression, as_eager):
+    def scenario(compile):
+        make = eval(f"lambda x, z: {expression}")
+
+        @compile
+        def function(x, z):
+            made = alias = make(x, z)
+            made += 1
+            return made, alias
+
+        yield function(X.copy(), np.array(1.0)), function(X.copy(), np.float64(1.0))
+
+    as_eager(scenario)

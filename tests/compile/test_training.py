@@ -235,3 +235,9 @@ def test_a_loop_of_steps_compiles_whole(as_eager):
         yield train(), train(), model.state_dict()
 
     assert [len(each._programs) for each in as_eager(scenario)] == [0, 1]
+
+
+def test_a_0_d_result_of_eager_code_is_an_argument_like_any_other():
+    double = bb.compile(lambda loss: loss * 2)
+    assert [double((bb.Variable(V) * i).sum()).item() for i in range(3)] == [0, 12, 24]
+    assert len(double._programs) == 1

@@ -131,7 +131,7 @@ class Inputs:
 
     def listed(self, source: Source) -> list[Input]:
         """The inputs that the compiled code takes."""
-        found = []
+        found, in_variables = [], {id(variable._data) for variable in self.reach.variables}
         for key, each in self.stand_ins.items():
             if isinstance(key, Slot) and each.touched:
                 if type(each.original) is int:
@@ -143,7 +143,8 @@ class Inputs:
                 written = each.index != each.start
                 in_order = each.original.flags.c_contiguous or not each.laid_out
                 copyable = key in self._supplied and not written and in_order
-                layout = Layout(self._type(each), None if copyable else strides_of(each.original), written, copyable)
+                strides = None if copyable else strides_of(each.original)
+                layout = Layout(self._type(each), strides, written, copyable, key in in_variables)
                 found.append(Input(each, source.name(each.original), layout))
         for flat, group, joiner in self._flats:
             expression = f"{source.constant(joiner)}({', '.join(map(source.name, group))})"

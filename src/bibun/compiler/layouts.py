@@ -22,6 +22,8 @@ class Layout(NamedTuple):
     written: bool = False
     copyable: bool = False
     """If it comes in another layout, copying it is better than compiling again."""
+    in_variable: bool = False
+    """It is a Variable's data, which acts as an array even where it is stored as a NumPy scalar."""
 
 
 def native_type(array: Any) -> ArrayType:
@@ -89,7 +91,7 @@ class Joiner:
 def _can_be(value: Any, layout: Layout) -> bool:
     if layout.type.weak:
         return type(value) is float
-    if not is_plain_array(value) and (layout.written or not isinstance(value, np.generic)):
+    if not is_plain_array(value) and not (layout.in_variable and isinstance(value, np.generic)):
         return False
     return native_type(value) == layout.type and (value.flags.writeable or not layout.written)
 

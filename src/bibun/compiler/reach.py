@@ -400,6 +400,6 @@ def _is_engine(value: Any) -> bool:
 
 def _is_member(value: Any, depth: int = 0) -> bool:
     """Whether a module's search for its layers, parameters and buffers could find something in `value`."""
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, _CONTAINERS):
         return depth < _LONG and any(_is_member(item, depth + 1) for item in items_of(value))
     return callable(value) or isinstance(value, Parameter) or (depth == 0 and isinstance(value, np.ndarray))

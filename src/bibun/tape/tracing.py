@@ -17,6 +17,8 @@ from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, sna
 from bibun.ops.recording import recording
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
+from bibun.ops.views import Origin
+from bibun.ops.windows import window
 from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
 
 GENERATED = "<bibun.compile>"
@@ -191,6 +193,15 @@ class Traced(Array):
         if isinstance(result, Traced):
             result.weak = False  # NumPy's functions give NumPy's scalars, even for Python's.
         return result
+
+    def mark_as_array(self) -> None:
+        self.scalar = False
+
+    def follow(self, origin: Origin) -> None:
+        if not getattr(origin.parent, "scalar", False):
+            super().follow(origin)
+        else:  # A scalar has no memory to share, and stays a scalar unless it is indexed.
+            self.scalar = not self.shape and origin.primitive is not window
 
     def snapshot(self) -> "Traced":
         copy = Traced(self.recorder, self.index, scalar=self.scalar)
