@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from ops.runners import EVERY_WAY, WRAPPED, assert_same, compiled
+from ops.runners import EVERY_WAY, WRAPPED, assert_same, compiled, through_tape
 
 import bibun as bb
 
@@ -159,3 +159,23 @@ def test_gradients_pass_through_writes(program):
 def test_views_that_repeat_elements_cannot_be_written(spread):
     with pytest.raises(ValueError, match="copy it first"):
         spread(bb.Variable(np.ones(3)) * 1)[0] = 2
+
+
+@pytest.mark.parametrize("run", [through_tape, compiled])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *("x[0]", "x.sum()", "x.prod()", "np.median(x)", "np.take(x, 1)", "x @ x", "x[np.argmax(x)]", "x[0].copy()"),
+        *("x[0, ...]", "x[0, ...].copy()", "x[:1].reshape(())", "np.zeros((), like=x)", "np.zeros_like(x[0])"),
+        *("x[0].astype(int)", "x[0, ...].astype(int)", "np.copy(x[0])", "np.where(x[0] > 0, x[1], 0)"),
+    ],
+)
+def test_scalars_are_replaced_and_0d_arrays_are_changed(make, run):
+    code = compile(make, "<case>", "eval")
+
+    def program(x):
+        first = second = eval(code, {"np": np, "x": x})
+        second += 1
+        return first, second, x
+
+    assert_same(run(program, [np.arange(1.0, 4)]), program(np.arange(1.0, 4)))

@@ -85,7 +85,7 @@ def test_float32_keeps_its_digits(run):
 @EAGER_AND_COMPILED
 def test_python_floats_are_weak(run):
     def program(x, scale):
-        steps = (scale > 0) + (scale > 1)
+        steps = ((scale > 0) + (scale > 1) == 2) * 2
         value, gradient = bb.value_and_grad(lambda x: np.sum(x * (2 * scale - 1) ** 2 * steps))(x)
         return value, gradient, x * np.sqrt(scale), np.clip(x, -scale, scale), x * np.sum(scale)
 

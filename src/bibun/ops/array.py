@@ -10,6 +10,7 @@ from bibun.ops import elementwise
 from bibun.ops.functions import shapes
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import get_item, set_item
+from bibun.ops.functions.makers import astype
 from bibun.ops.functions.products import matmul
 from bibun.ops.functions.ufuncs import apply_ufunc, divmod_, write
 from bibun.ops.operands import operand, without_derivatives
@@ -143,7 +144,7 @@ class Array(Mutable):
     cumsum, cumprod, argsort, searchsorted = map(_method, (np.cumsum, np.cumprod, np.argsort, np.searchsorted))
     clip, round, nonzero, take, repeat = map(_method, (np.clip, np.round, np.nonzero, np.take, np.repeat))
     ravel, squeeze, swapaxes, diagonal = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.diagonal))
-    dot, trace, choose, astype, copy = map(_method, (np.dot, np.trace, np.choose, np.astype, np.copy))
+    dot, trace, choose, astype = map(_method, (np.dot, np.trace, np.choose, np.astype))
     T, mT, real, imag = (property(_method(each)) for each in (np.transpose, np.matrix_transpose, np.real, np.imag))
     conj = conjugate = _method(np.real)
 
@@ -152,6 +153,9 @@ class Array(Mutable):
 
     def transpose(self, *axes: Any) -> Any:
         return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def copy(self, order: str = "C") -> Any:
+        return astype(self, self.dtype)
 
     def flatten(self, order: str = "C") -> Any:
         return shapes.reshape(self, self.size, order).copy()

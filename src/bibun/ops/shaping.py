@@ -169,9 +169,13 @@ def sum_to(x: Value, shape: Shape) -> Value:
     """Undo broadcasting from `shape`."""
     if x.shape == shape:
         return x
-    extra = len(x.shape) - len(shape)
-    axes = tuple(axis for axis, n in enumerate(x.shape) if axis < extra or n != shape[axis - extra])
-    return as_shape(reduce_sum(x, axes=axes, keepdims=not extra), shape)
+    return as_shape(reduce_sum(x, axes=_spread_axes(x.shape, shape), keepdims=len(x.shape) == len(shape)), shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spread_axes(spread: Shape, shape: Shape) -> Shape:
+    extra = len(spread) - len(shape)
+    return tuple(axis for axis, n in enumerate(spread) if axis < extra or n != shape[axis - extra])
 
 
 def align_batch(x: Value, ndim: int) -> Value:

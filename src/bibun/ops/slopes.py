@@ -13,7 +13,7 @@ from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import align_batch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gate:
     """A rule `(gradient, *operands, result)` that lets a gradient through or stops it, even an infinite one."""
 
@@ -70,10 +70,11 @@ class Elementwise(Primitive):
         self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, guarded: bool = False
     ) -> list[Value]:
         """Behind a selection the pull is `guarded`: an unused element gets zero, whatever its slope."""
-        return [
-            _chain(slope, gradient, operands, result, guarded) if flag and slope is not None else None
-            for slope, flag in zip(self.slopes, wanted, strict=True)
-        ]
+        pulled = [None] * len(wanted)
+        for index, slope in enumerate(self.slopes):
+            if wanted[index] and slope is not None:
+                pulled[index] = gradient if slope == 1 else _chain(slope, gradient, operands, result, guarded)
+        return pulled
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
         ndim = max(type_of(x).ndim - flag for flag, x in zip(batched, operands, strict=True))
@@ -105,7 +106,8 @@ def loop_dtypes(ufunc: np.ufunc, types: Iterable[ArrayType], result: np.dtype | 
 
 @functools.cache
 def _resolve(ufunc: np.ufunc, operands: tuple[tuple[str, bool], ...], result: str | None) -> tuple[np.dtype, ...]:
-    python_types = {"f": float, "i": int}
+    # Among Python's numbers alone nothing yields, and NumPy would compare two of its integers as objects.
+    python_types = {} if all(weak for _, weak in operands) else {"f": float, "i": int}
     dtypes = [(python_types.get(np.dtype(char).kind) if weak else None) or np.dtype(char) for char, weak in operands]
     if result is None:
         return ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout))

@@ -65,6 +65,9 @@ class Mutable(Wrapper):
         """A copy of `value`, which has a lower level, as an array of this kind that can be written into."""
         return self.apply(cast, [value], {"dtype": value.dtype})
 
+    def mark_as_array(self) -> None:
+        """Be a 0-d array, which `+=` changes, although most operations give a scalar, which `+=` replaces."""
+
     def layout(self) -> np.ndarray:
         """A stand-in for the memory that NumPy would have here, to learn which reshapes copy."""
         return np.empty(self.shape, bool)
@@ -98,6 +101,13 @@ def view(primitive: Any, x: Value, **params: Any) -> Value:
 def copy(x: Value) -> Value:
     """The last step of a function that copies in NumPy, where its work ends in a view."""
     return cast(x, dtype=x.dtype)
+
+
+def as_array(result: Value) -> Value:
+    """The last step of a function for which NumPy gives a 0-d array rather than a scalar."""
+    if isinstance(result, Mutable) and not result.shape:
+        result.mark_as_array()
+    return result
 
 
 def family(member: Mutable) -> list[Mutable]:

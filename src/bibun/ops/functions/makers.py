@@ -11,7 +11,7 @@ from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.registry import implements, implements_maker
 from bibun.ops.shaping import as_dtype, as_shape, cast, spread_to
 from bibun.ops.slopes import common_dtype
-from bibun.ops.views import copy
+from bibun.ops.views import as_array, copy
 from bibun.ops.windows import Region, Walk, window
 
 
@@ -23,7 +23,7 @@ def _like(model: Value, value: Value) -> Value:
     for layer in (without_derivatives(nothing), model):
         if isinstance(layer, Wrapper) and (not isinstance(result, Wrapper) or result.level < layer.level):
             result = layer.lift(result)  # type: ignore[attr-defined]
-    return copy(value) if result is value else result
+    return as_array(copy(value) if result is value else result)
 
 
 @implements_maker(np.full)
@@ -73,12 +73,13 @@ def asarray(like: Value, a: Any, dtype: Any = None, order: Any = None) -> Value:
 
 @implements(np.copy)
 def copy_of(a: Value, order: str = "K") -> Value:
-    return copy(a)
+    return as_array(copy(a))
 
 
 @implements(np.astype)
 def astype(x: Value, dtype: Any, order: str = "K", *, copy: bool = True) -> Value:
-    return cast(x, dtype=real_dtype(dtype)) if copy else as_dtype(x, real_dtype(dtype))
+    result = cast(x, dtype=real_dtype(dtype)) if copy else as_dtype(x, real_dtype(dtype))
+    return result if x.is_scalar else as_array(result)
 
 
 @implements(np.copyto)

@@ -13,7 +13,7 @@ from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import common_dtype
-from bibun.ops.views import copy
+from bibun.ops.views import as_array, copy
 
 
 @implements(np.where)
@@ -22,7 +22,7 @@ def where(condition: Any, *choices: Any) -> Value:
         return np.nonzero(condition)
     if len(choices) != 2:
         raise ValueError("np.where takes a condition alone, or with both x and y.")
-    return elementwise.where(operand(condition), operand(choices[0]), operand(choices[1]))
+    return as_array(elementwise.where(operand(condition), operand(choices[0]), operand(choices[1])))
 
 
 @implements(np.clip)
