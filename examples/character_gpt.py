@@ -6,6 +6,7 @@ Without a file, it reads the Python language reference that comes with Python.
 """
 
 import argparse
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -25,7 +26,8 @@ def main():
     parser.add_argument("--length", type=int, default=480, help="of the sample, in characters")
     arguments = parser.parse_args()
 
-    text = arguments.file.read_text("utf-8-sig") if arguments.file else " ".join(" ".join(topics.values()).split())
+    reference = re.sub(r"[\s*=+|-]{2,}|\n", " ", " ".join(topics.values()))  # Without its rules and tables' borders.
+    text = arguments.file.read_text("utf-8-sig") if arguments.file else reference
     if len(text) <= CONTEXT:
         parser.error(f"the text has {len(text)} characters, but needs more than {CONTEXT}")
     alphabet, tokens = np.unique([ord(character) for character in text], return_inverse=True)

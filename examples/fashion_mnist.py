@@ -50,6 +50,7 @@ def plot(accuracies, predicted, test_set, path):
     curve = left.subplots()
     curve.plot(range(1, len(accuracies) + 1), 100 * np.array(accuracies), "o-")
     curve.set(xlabel="epoch", ylabel="test accuracy (%)")
+    curve.locator_params("x", integer=True)
     right.suptitle("Predictions, with mistakes in red")
     for axes, image, label, guess in zip(
         right.subplots(3, 6).flat, test_set.data, test_set.targets, predicted, strict=False

@@ -79,8 +79,8 @@ class ImageDataset(Dataset):
     def _download(self, folder: str, name: str, advice: str = "") -> Path:
         if not self._may_download:
             raise FileNotFoundError(
-                f"{self.root} holds no {name}, packed or unpacked; name the folder that does, or pass download=True."
-                + advice
+                f"{self.root} holds no {name}, packed or unpacked. Name the folder that does; or, to download it, "
+                f"name no folder or pass download=True.{advice}"
             )
         return downloads.download(f"{self._mirror.rstrip('/')}/{name}", self.checksums[name], self.root / folder / name)
 
