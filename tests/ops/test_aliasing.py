@@ -167,7 +167,15 @@ def test_views_that_repeat_elements_cannot_be_written(spread):
     [
         *("x[0]", "x.sum()", "x.prod()", "np.median(x)", "np.take(x, 1)", "x @ x", "x[np.argmax(x)]", "x[0].copy()"),
         *("x[0, ...]", "x[0, ...].copy()", "x[:1].reshape(())", "np.zeros((), like=x)", "np.zeros_like(x[0])"),
-        *("x[0].astype(int)", "x[0, ...].astype(int)", "np.copy(x[0])", "np.where(x[0] > 0, x[1], 0)"),
+        *(
+            "x[0].astype(int)",
+            "x[0, ...].astype(int)",
+            "np.copy(x[0])",
+            "np.tensordot(x, x, 1)",
+            "np.inner(x, x)",
+            "np.asarray(x[0], like=x)",
+            "np.where(x[0] > 0, x[1], 0)",
+        ),
     ],
 )
 def test_scalars_are_replaced_and_0d_arrays_are_changed(make, run):
@@ -179,3 +187,9 @@ def test_scalars_are_replaced_and_0d_arrays_are_changed(make, run):
         return first, second, x
 
     assert_same(run(program, [np.arange(1.0, 4)]), program(np.arange(1.0, 4)))
+
+
+def test_an_array_made_like_a_transposed_one_is_transposed_too():
+    made = np.zeros_like(bb.Variable(np.ones((2, 3))).T)
+    made.reshape(-1)[0] = 1  # In NumPy this writes into a copy.
+    assert not made.any()

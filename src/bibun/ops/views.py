@@ -146,8 +146,8 @@ def _whole(shape: Shape) -> Region:
     return Region((0,) * len(shape), tuple(Walk(axis, 1, n) for axis, n in enumerate(shape)))
 
 
-def _laid_out_like(root: Mutable, value: Any) -> Value:
-    """A write must not change the order in memory, since that decides which reshapes are views."""
+def laid_out_like(root: Mutable, value: Any) -> Value:
+    """`value` with `root`'s order in memory, which decides which reshapes are views. A write must not change it."""
     if len(root.shape) < 2 or not isinstance(value, Mutable):
         return value
     old, new = root.layout(), value.layout()
@@ -178,7 +178,7 @@ def assign(target: Mutable, value: Value) -> None:
             value = primitive.written(target, value)
         else:
             value = primitive.transpose(value, target, **params)  # A permutation's transpose is its inverse.
-    root.repoint(_laid_out_like(root, value))
+    root.repoint(laid_out_like(root, value))
     for each in views:
         assert each._origin is not None
         each.repoint(each._origin.apply(each._origin.parent))

@@ -11,7 +11,7 @@ from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.registry import implements, implements_maker
 from bibun.ops.shaping import as_dtype, as_shape, cast, spread_to
 from bibun.ops.slopes import common_dtype
-from bibun.ops.views import as_array, copy
+from bibun.ops.views import as_array, copy, laid_out_like
 from bibun.ops.windows import Region, Walk, window
 
 
@@ -36,17 +36,18 @@ def full(like: Value, shape: Any, fill_value: Any, dtype: Any = None, order: str
 
 @implements(np.full_like)
 def full_like(a: Value, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Value:
-    return full(a, a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+    result = full(a, a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+    return laid_out_like(a, result) if order == "K" and result.shape == a.shape else result
 
 
 @implements(np.zeros_like, np.empty_like)
 def zeros_like(a: Value, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Value:
-    return full_like(a, 0, dtype, shape=shape)
+    return full_like(a, 0, dtype, order, shape=shape)
 
 
 @implements(np.ones_like)
 def ones_like(a: Value, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Value:
-    return full_like(a, 1, dtype, shape=shape)
+    return full_like(a, 1, dtype, order, shape=shape)
 
 
 def _makes_constant(function: Any, maker: Any) -> None:
@@ -68,7 +69,7 @@ def array(like: Value, object: Any, dtype: Any = None, *, order: Any = None, ndm
 @implements_maker(np.asarray, np.asanyarray, np.ascontiguousarray)
 def asarray(like: Value, a: Any, dtype: Any = None, order: Any = None) -> Value:
     same = isinstance(a, Wrapper) and a.level >= like.level and (dtype is None or a.dtype == dtype)
-    return array_operand(a) if same else array(like, a, dtype)
+    return a if same and not getattr(a, "is_scalar", False) else array(like, a, dtype)
 
 
 @implements(np.copy)

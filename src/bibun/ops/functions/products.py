@@ -13,6 +13,7 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_shape, spread_to
+from bibun.ops.views import as_array
 
 
 @implements(np.matmul, np.linalg.matmul)
@@ -46,7 +47,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     for mine, other in zip(first, second, strict=True):
         right[other] = left[mine]
     out = [letter for letter in left + right if (letter in left) != (letter in right)]
-    return contract_all([a, b], ["".join(left), "".join(right)], "".join(out))
+    return as_array(contract_all([a, b], ["".join(left), "".join(right)], "".join(out)))
 
 
 @implements(np.dot)
@@ -60,7 +61,7 @@ def dot(a: Any, b: Any) -> Value:
 @implements(np.inner)
 def inner(a: Any, b: Any) -> Value:
     a, b = array_operand(a), array_operand(b)
-    return tensordot(a, b, (-1, -1)) if a.shape and b.shape else a * b
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim > 1 else dot(a, b)
 
 
 @implements(np.vdot)
