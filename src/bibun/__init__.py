@@ -21,6 +21,7 @@ _HOMES = {
     "ops.printing": ["debug_print"],
     "ops.random": ["seed", "random"],
     "compiler.compile": ["compile"],
+    "compiler.profiling": ["profile"],
     "data.checkpoints": ["save", "load"],
     "fitting": ["fit", "fit_peaks", "read_spectra", "FitError"],
     "viz": ["draw", "formula"],

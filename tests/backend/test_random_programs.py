@@ -6,7 +6,7 @@ from bibun.compiler.cpu.machine import describe, host
 LOWER_SETS = {"SSE2": ("x86-64", "+sse2"), "AVX2": ("haswell", "+avx2,+fma")}
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", [*range(120), 1211, 2734])
 def test_native_code_equals_replay(seed):
     check_random_program(seed, threads=1 + seed % 3)
 

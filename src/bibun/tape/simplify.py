@@ -69,6 +69,15 @@ def merge_views(new: Rewriter, node: Node) -> int | None:
     return None if value is None else new.full(value, node.type)
 
 
+def drop_whole_regions(new: Rewriter, node: Node) -> int | None:
+    if node.primitive not in (window, place):
+        return None
+    region, shape = node.params["region"], new.nodes[node.operands[0]].type.shape
+    if region.walks != tuple((axis, 1, n) for axis, n in enumerate(shape)):
+        return None
+    return new.add(elementwise.add, *node.operands) if node.params.get("add") else node.operands[-1]
+
+
 def broadcast_late(new: Rewriter, node: Node) -> int | None:
     """Compute on the small arrays, and broadcast the result if that is still needed."""
     if not (isinstance(node.primitive, Elementwise) or node.primitive is cast):
@@ -131,4 +140,4 @@ def accumulate_slices(new: Rewriter, node: Node) -> int | None:
     return None
 
 
-RULES = (merge_views, fold_constants, drop_empty, broadcast_late, use_identities, accumulate_slices)
+RULES = (merge_views, fold_constants, drop_empty, drop_whole_regions, broadcast_late, use_identities, accumulate_slices)

@@ -47,7 +47,8 @@ class Instruction(Field):
     THREADS = auto()
     CYCLES = auto()
     TICKS = auto()
-    """The time spent here while the program is being profiled."""
+    RUNS = auto()
+    """The time spent here and the number of visits, while the program is being profiled."""
     OPERANDS = auto()
     """From here on, pairs of a slot's address and an offset from the address in that slot."""
 

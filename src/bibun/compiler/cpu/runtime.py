@@ -6,6 +6,7 @@ of what `ctypes` would, with a pointer for each array.
 
 import ctypes
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -171,6 +172,7 @@ def _define_interpreter(code: Function) -> None:
         with code.when(profiling):
             ticks = Instruction.TICKS.word(instruction)
             Instruction.TICKS.of(instruction).store(ticks + _now(code) * sign)
+            Instruction.RUNS.of(instruction).store(Instruction.RUNS.word(instruction) + (sign > 0))
 
     with code.when(current.value.differs(0)), code.repeat([current, work]) as again:
         instruction = current.value
@@ -205,5 +207,21 @@ def _define_interpreter(code: Function) -> None:
 
 
 def _now(code: Function) -> Register:
-    """A count that grows steadily with time."""
-    return code.call("llvm.readcyclecounter" if code.machine.is_x86 else "llvm.readsteadycounter", [], WORD)
+    """Ticks: the time-stamp counter where it is open to programs, which is quicker to read; otherwise nanoseconds."""
+    if code.machine.is_x86:
+        return code.call("llvm.readcyclecounter", [], WORD)
+    moment = code.scratch(16)
+    code.call("clock_gettime", [code.literal(time.CLOCK_MONOTONIC, INT), moment], INT)
+    return moment.load(WORD) * 10**9 + moment.offset(8).load(WORD)
+
+
+@functools.cache
+def ticks_per_second() -> float:
+    module = Module(host())
+    code = Function(module, "now", [], "i64")
+    code.finish(_now(code))
+    engine = jit.load(module)
+    now = ctypes.PYFUNCTYPE(ctypes.c_int64)(engine.get_function_address("now"))
+    ticks, seconds = now(), time.perf_counter()
+    time.sleep(0.02)
+    return (now() - ticks) / (time.perf_counter() - seconds)

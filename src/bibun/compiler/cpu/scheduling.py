@@ -81,6 +81,8 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
 def _natural_order(sketch: Sketch) -> list[int]:
     """The loops from the outermost, as an array that they all walk lies in memory."""
     loops = list(range(len(sketch.lengths)))
+    if sketch.ordered and not sketch.stores[0].accumulates:  # The last write to an element must come last.
+        return loops
     for wanted in (loops, [loop for loop in loops if loop not in sketch.reduced]):
         for port in sketch.ports:
             moves = port.strides and address(port.at, port.strides, len(loops))[1]
@@ -169,7 +171,7 @@ def _merged(
     lengths = {loop: sketch.lengths[loop] for loop in order}
     for low in reversed(order):
         for high in reversed(order):
-            alike = all((low in kind) == (high in kind) for kind in (sketch.reduced, sketch.ordered))
+            alike = (low in sketch.reduced) == (high in sketch.reduced) and not {low, high} & {*sketch.ordered}
             present = low != high and low in lengths and high in lengths and high != vector
             if present and alike and all(each[high] == each[low] * lengths[low] for each in moves):
                 lengths[low] *= lengths.pop(high)

@@ -209,7 +209,8 @@ class Lowering:
         wishes: dict[int, View] = {}
         for number, target in zip(self.tape.outputs, self.targets, strict=True):
             wish: View | None = target
-            while wish is not None and number not in wishes:
+            overwritten = False
+            while wish is not None and number not in wishes and not (overwritten and len(self.uses[number]) > 1):
                 wishes[number], node = wish, self.tape.nodes[number]
                 if node.primitive not in (reshape, transpose, place, scatter):
                     break
@@ -220,8 +221,8 @@ class Lowering:
                 elif node.primitive is transpose:
                     strides = tuple(wish.strides[node.params["axes"].index(axis)] for axis in range(len(shape)))
                     wish = wish._replace(shape=shape, strides=strides)
-                elif len(self.uses[number]) > 1:
-                    break
+                else:
+                    overwritten = True
         return wishes
 
     def _preferred_orders(self) -> dict[int, Shape]:

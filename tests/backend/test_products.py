@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from backend.programs import compare
+
+import bibun as bb
+from bibun import nn, optim
+from bibun.compiler.cpu import jit, runtime
+from bibun.compiler.cpu.machine import describe
+from bibun.compiler.cpu.scheduling import Processor
+from bibun.compiler.kernels.lowering import Block, Held
+from bibun.compiler.kernels.memory import Launch, all_steps, argument_view
+from bibun.compiler.kernels.program import lower
+from bibun.ops.primitive import type_of
+from bibun.tape.tracing import record
+
+SIZES = [1, 2, 5, 15, 16, 17, 47, 63, 64, 65, 97, 130, 257, 1030]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_products_around_each_tile_edge(seed):
+    rng = np.random.default_rng(seed)
+    m, n, k = rng.choice(SIZES, 3)
+    k = 9001 if seed % 8 == 0 and m * n < 20_000 else k
+    dtype = [np.float32, np.float64, np.int32][seed % 3]
+    # Small whole numbers make every order of summation exact.
+    shapes = [(m, k), (k, n), (n,), (m, n)]
+    arrays = [np.array(rng.integers(-3, 4, shape), dtype, order=rng.choice(["C", "F"])) for shape in shapes]
+    tape, _ = record(lambda a, b, bias, old: [old - np.maximum(a @ b + bias, 0)], list(map(type_of, arrays)))
+    compare(tape, arrays, {0: 3} if seed % 2 else {}, threads=2)
+
+
+@pytest.fixture(scope="module")
+def training():
+    bb.seed(0)
+    model = nn.Sequential(nn.Linear(30, 70), nn.Tanh(), nn.Linear(70, 5))
+    optimizer = optim.Adam(model.parameters())
+
+    @bb.compile
+    def step(x, labels):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return bb.profile(step, np.ones((50, 30), np.float32), np.arange(50) % 5), step.executables[0]
+
+
+def test_the_update_is_fused_into_the_weight_gradient(training):
+    profile, executable = training
+    assert sum("dot" in row.description and "sqrt" in row.description for row in profile.rows) == 2
+    assert not any("Python" in row.description for row in profile.rows)
+    assert executable.linked.arena.size < 5 * 50 * 80 * 4
+
+
+def test_a_profile_counts_the_products_and_names_the_lines(training):
+    profile, _ = training
+    assert sum(row.operations for row in profile.rows) == 2 * 50 * (2 * 30 * 70 + 3 * 70 * 5)
+    row = max(profile.rows, key=lambda row: row.operations)
+    assert row.site.file == __file__ and "test_products.py:" in repr(profile)
+    assert "llvm.fmuladd" in row.ir and "kernel0:" in row.assembly
+
+
+def test_code_for_arm_is_generated(training):
+    tape, machine = training[1].tape, describe("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+    views = [argument_view(n, kind) for n, kind in enumerate(tape.input_types + tape.output_types)]
+    block = Block(Processor(machine, 2))
+    lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], views[len(tape.inputs) :], block)
+    kernels = [step.kernel for step in all_steps(block.steps) if isinstance(step, Launch)]
+    assert "fmla\tv" in jit.assembly(jit.kernel_module(kernels, machine))
+    assert "ldar" in jit.assembly(runtime.runtime_module(machine))

@@ -1,0 +1,191 @@
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from backend.programs import compare
+
+import bibun as bb
+from bibun.compiler.cpu import jit
+from bibun.compiler.cpu.executable import Executable
+from bibun.ops.primitive import type_of
+from bibun.tape.tracing import record
+
+
+def tape_of(function, *arrays):
+    return record(function, [type_of(x) for x in arrays])[0]
+
+
+def product(threads=2):
+    a, b = np.random.default_rng(0).normal(size=(2, 150, 150))
+    executable = Executable(tape_of(lambda a, b: [np.tanh(a @ b)], a, b), threads=threads)
+    assert max(step.kernel.threads for step, _ in executable.linked.positions) == threads
+    return executable, a, b
+
+
+def test_arrays_that_do_not_fit_are_refused_and_nothing_is_written():
+    x = np.ones((4, 6))
+    run = Executable(tape_of(lambda x, rate: [x * rate], x, 0.5)).run
+    out, read_only = np.zeros((4, 6)), np.zeros((4, 6))
+    read_only.flags.writeable = False
+    unaligned = np.zeros(x.nbytes + 1, np.uint8)[1:].view(float).reshape(4, 6)
+    wrong = [
+        x[:3],
+        x.astype(np.float32),
+        x.astype(np.int64),
+        x.astype(">f8"),
+        x.T.copy().T,
+        x[None],
+        unaligned,
+        x.tolist(),
+    ]
+    for arguments in [
+        *((each, 0.5, out) for each in wrong),
+        (x, 1, out),
+        (x, 0.5),
+        (x, 0.5, read_only),
+        (out, 0.5, out),
+    ]:
+        assert run(*arguments) is NotImplemented
+    assert not out.any()
+    assert run(pickle.loads(pickle.dumps(x)), 0.5, out) is None
+    assert (out == 0.5).all()
+
+
+def test_an_overlap_is_found_whichever_array_moved():
+    memory = np.arange(30.0)
+    run = Executable(tape_of(lambda x: [x + 1], memory[:10])).run
+    assert run(memory[:10], memory[20:]) is None
+    assert run(memory[11:21], memory[20:]) is NotImplemented
+    assert run(memory[11:21], memory[20:]) is NotImplemented
+    assert run(memory[:10], memory[9:19]) is NotImplemented
+    assert run(memory[:10], memory[10:20]) is None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: [b, a],
+        lambda a, b: [a.T, a + b],
+        lambda a, b: [a[::-1] + 1, b @ b],
+        lambda a, b: [a @ b, b - a.sum(0)],
+        lambda a, b: [a - a[0], a - b],
+        lambda a, b: [a + b, a + b],
+    ],
+)
+def test_writes_see_the_inputs_as_they_were(function):
+    arrays = list(np.random.default_rng(0).normal(size=(2, 70, 70)))
+    compare(tape_of(function, *arrays), arrays, {0: 0, 1: 1}, 1e-13, threads=2)
+
+
+def test_an_error_leaves_the_inputs_untouched_even_if_they_were_written_before_it():
+    state, table, index = np.ones(40), np.arange(5.0), np.array([1, 7])
+    run = Executable(tape_of(lambda s, t, i: [s * 2, t[i]], state, table, index), {0: 0}).run
+    with pytest.raises(IndexError, match="7"):
+        run(state, table, index, np.empty(2))
+    assert (state == 1).all()
+
+
+@pytest.mark.parametrize("shape", [(1_000_000,), (1_000_000, 2), (3, 300_000)])
+def test_a_long_float32_sum_does_not_drift(shape):
+    x = np.full(shape, 0.1, np.float32)
+    total = bb.compile(lambda x: x.sum(int(np.argmax(shape))))(x)
+    np.testing.assert_allclose(total, max(shape) / 10, rtol=1e-6)
+
+
+def test_the_same_input_gives_the_same_bits_from_any_thread():
+    (first, a, b), (second, _, _) = product(), product()
+    (expected,) = first([a, b])
+    np.testing.assert_allclose(expected, np.tanh(a @ b), atol=1e-12)
+    with ThreadPoolExecutor(4) as threads:
+        for (result,) in threads.map(lambda executable: executable([a, b]), [first, second] * 100):
+            np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_workers_of_its_own():
+    executable, a, b = product(threads=3)
+    (expected,) = executable([a, b])
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not all((executable([a, b])[0] == expected).all() for _ in range(20)))
+    )
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's /proc")
+def test_idle_workers_sleep():
+    code = """
+        import os, time, numpy as np, bibun as bb
+        f = bb.compile(lambda a: a @ a)
+        f(np.ones((200, 200)))
+        def running():
+            return sum(open(f"/proc/self/task/{t}/stat").read().split()[2] == "R" for t in os.listdir("/proc/self/task"))
+        for _ in range(200):
+            time.sleep(0.05)
+            if running() == 1:
+                break
+        print(running(), len(os.listdir("/proc/self/task")))
+    """
+    environment = {**os.environ, "BIBUN_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], env=environment).split() == [
+        b"1",
+        b"2",
+    ]
+
+
+def test_an_endless_loop_can_be_interrupted():
+    state = np.zeros(())
+
+    @bb.compile
+    def count(limit):
+        state[...] = bb.while_loop(lambda x: x < limit, lambda x: x + 1, np.zeros(()))
+
+    count(3.0)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            count(np.inf)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert state == 3
+    count(5.0)
+    assert state == 5
+
+
+def test_decaying_state_is_flushed_to_zero_but_nothing_else_is():
+    moment, tiny = np.full(20, 2e-38, np.float32), np.float32(2e-38)
+
+    @bb.compile
+    def decay(x):
+        moment[...] *= 0.25
+        return np.exp(x)
+
+    assert decay(np.array(-100, np.float32)) > 0
+    assert decay.executables[0].machine.is_x86 == (moment == 0).all()
+    assert tiny * np.float32(0.25) > 0
+
+
+def test_code_is_freed_with_its_last_user():
+    x = np.ones(1237)
+    executable = Executable(tape_of(lambda x: [x * 1.2345], x))
+    (routine,) = jit.compile_kernels([executable.linked.positions[0][0].kernel], executable.machine).values()
+    watcher, run = weakref.ref(routine), executable.run
+    del routine, executable
+    jit._recent.clear()
+    gc.collect()
+    assert run(x, out := np.empty(1237)) is None and (out == 1.2345).all()
+    del run
+    assert watcher() is None
