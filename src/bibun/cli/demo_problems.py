@@ -36,7 +36,9 @@ def sine() -> Problem:
     rng = np.random.default_rng(0)
     x = rng.random((100, 1))
     y = np.sin(2 * np.pi * x) + rng.random((100, 1))
-    starts = [rng.normal(size=(1, 10)), np.zeros(10), rng.normal(0, 0.3, (10, 1)), np.zeros(1)]
+    # From flat units with no bias, descent at this rate passes through an unstable stretch. That magnifies rounding
+    # until the eager and compiled losses differ in the fourth digit.
+    starts = [rng.normal(0, 3, (1, 10)), np.full(10, -1.0), rng.normal(0, 0.3, (10, 1)), np.zeros(1)]
     w1, b1, w2, b2 = parameters = [bb.Parameter(start) for start in starts]
     sigmoid = bb.nn.functional.sigmoid
 

@@ -31,4 +31,4 @@ def write(path: Path, content: bytes, force: bool) -> None:
         with path.open("wb" if force else "xb") as file:
             file.write(content)
     except OSError as error:
-        fail(f"cannot write {path}: {error.strerror}. Name another file with --output.")
+        fail(f"cannot write {path}: {error.strerror}. Name a file elsewhere.")
