@@ -127,6 +127,20 @@ def test_truncated_backpropagation(cell, length):
     assert losses[-1] < losses[0] / 5
 
 
+def test_unchaining_cuts_state_that_a_compiled_call_left():
+    def program(decorator):
+        cell = L.LSTM(2, in_size=1)
+        forward = decorator(lambda x: F.sum(cell(x)))
+        for _ in range(2):
+            loss = sum(forward(x) for x in np.random.randn(3, 1, 1))
+            cell.cleargrads()
+            loss.backward()
+            loss.unchain_backward()
+        return cell.x2u.W.grad.data
+
+    assert both_ways(program).all()
+
+
 def test_recurrent_layers_draw_in_the_books_order():
     lstm, rnn = L.LSTM(2), L.RNN(2, in_size=3)
     x = np.ones((1, 3))

@@ -60,6 +60,9 @@ def cut(node: Node) -> None:
     if node.parents and node.owner is not None:
         node.primitive, node.params, node.result = None, {}, None
         node.parents = node.wanted = node.operands = ()
+    elif node.primitive is not None and node.primitive.multiple and node.primitive.name == "compiled":
+        # Its other results, such as recurrent state, would be ancestors too if the call had run eagerly.
+        node.parents = [None] * len(node.parents)
 
 
 class Creator:
