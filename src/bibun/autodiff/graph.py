@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.contraction import contract
 from bibun.ops.primitive import Primitive, Shape, Value
 from bibun.ops.shaping import as_dtype, sum_to
 from bibun.ops.slopes import Elementwise
@@ -128,7 +129,8 @@ def backpropagate(
         else:
             pulled = primitive.pull(gradient, node.wanted, operands, result, **node.params)
         parts = zip(node.parents, pulled)  # noqa: B905 - any keyword takes this hot call off its fast path.
-        behind_selection = behind_selection or primitive.selects
+        # A contraction mixes used and unused elements, so the layers before it need no guard.
+        behind_selection = primitive.selects or (behind_selection and primitive is not contract)
 
 
 def leaves(roots: Iterable[Node]) -> list[Node]:
