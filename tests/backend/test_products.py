@@ -69,3 +69,23 @@ def test_code_for_arm_is_generated(training):
     kernels = [step.kernel for step in all_steps(block.steps) if isinstance(step, Launch)]
     assert "fmla\tv" in jit.assembly(jit.kernel_module(kernels, machine))
     assert "ldar" in jit.assembly(runtime.runtime_module(machine))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(1, 1), (7, 7), (2, 3, 5, 5), (300, 300)])
+def test_lapack_is_called_without_python(shape, dtype):
+    def solved(a, b):
+        factor = np.linalg.cholesky(a)
+        return factor, np.linalg.solve(a, b), bb.grad(lambda a: np.linalg.cholesky(a).sum())(a)
+
+    rng = np.random.default_rng(0)
+    root, b = rng.normal(size=shape), rng.normal(size=(*shape[:-1], 2)).astype(dtype)
+    a = (root @ root.mT / shape[-1] + np.eye(shape[-1])).astype(dtype)
+    compiled = bb.compile(solved)
+    for got, wanted in zip(compiled(a, b), solved(a, b), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=300 * np.finfo(dtype).eps, strict=True)
+    places = {row.description.split()[-1] for row in bb.profile(compiled, a, b).rows}
+    assert "LAPACK" in places and "Python" not in places
+    a.reshape(-1, *shape[-2:])[-1, min(255, shape[-1] - 1)] = 0
+    with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
+        compiled(a, b)

@@ -127,11 +127,11 @@ def test_a_forked_child_has_workers_of_its_own():
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's /proc")
 def test_idle_workers_sleep():
     code = """
-        import os, time, numpy as np, bibun as bb
+        import glob, os, time, numpy as np, bibun as bb
         f = bb.compile(lambda a: a @ a)
         f(np.ones((200, 200)))
         def running():
-            return sum(open(f"/proc/self/task/{t}/stat").read().split()[2] == "R" for t in os.listdir("/proc/self/task"))
+            return sum(open(path).read().split()[2] == "R" for path in glob.glob("/proc/self/task/*/stat"))
         for _ in range(200):
             time.sleep(0.05)
             if running() == 1:

@@ -15,7 +15,7 @@ from bibun.compiler.cpu.kernel import Kernel
 from bibun.compiler.cpu.machine import Machine
 from bibun.compiler.cpu.records import Header, Instruction
 from bibun.compiler.cpu.runtime import ticks_per_second
-from bibun.compiler.kernels.memory import Callback, Launch
+from bibun.compiler.kernels.memory import Callback, Foreign, Launch
 from bibun.tape.tape import Site
 
 _SECONDS = 0.2
@@ -93,10 +93,11 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     return Profile([_row(step, ticks, runs, executable) for (step, _), (ticks, runs) in medians if runs])
 
 
-def _row(step: Launch | Callback, ticks: float, runs: float, executable: Executable) -> Row:
+def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: Executable) -> Row:
     seconds = ticks / ticks_per_second()
-    if isinstance(step, Callback):
-        return Row(f"{step.name}, in Python", step.site, seconds, runs, 0, 0, None, executable.machine)
+    if not isinstance(step, Launch):
+        description = f"{step.name}, in {'Python' if isinstance(step, Callback) else 'LAPACK'}"
+        return Row(description, step.site, seconds, runs, 0, 0, None, executable.machine)
     kernel: Kernel = step.kernel
     products = sum(operation.name == "dot" for operation in kernel.operations)
     touched = sum(

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bibun.compiler.cpu.ir import BOOL, BYTE, POINTER, WORD, Function, Register
+from bibun.compiler.cpu.ir import BOOL, BYTE, WORD, Function, Register
 from bibun.compiler.cpu.kernel import Access, Kernel
 from bibun.compiler.cpu.operations import RECIPES
+from bibun.compiler.cpu.records import operand_address
 from bibun.compiler.kernels.nest import Store
 
 
@@ -50,12 +51,11 @@ class Array(NamedTuple):
 class Elements:
     def __init__(self, code: Function, kernel: Kernel, operands: Register) -> None:
         self.code, self.kernel = code, kernel
-        self.arrays = []
         written = {store.port for store in kernel.stores}
-        for port, access in enumerate(kernel.accesses):
-            # An operand is the address of a slot that holds a base address, and an offset from that.
-            slot, offset = operands.offset(2 * port, WORD).load(POINTER), operands.offset(2 * port + 1, WORD).load(WORD)
-            self.arrays.append(Array(slot.load(POINTER).offset(offset), access, port not in written))
+        self.arrays = [
+            Array(operand_address(operands, port), access, port not in written)
+            for port, access in enumerate(kernel.accesses)
+        ]
 
     def compute(self, numbers: Sequence[int], spot: Spot, values: dict[int, Register]) -> dict[int, Register]:
         """Add the listed operations' values to those given."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from bibun.compiler.cpu.jit import Routine
 from bibun.compiler.cpu.kernel import Kernel
-from bibun.compiler.cpu.records import Action, Instruction, aligned_zeros
+from bibun.compiler.cpu.records import FOREIGN_OPERANDS, Action, Instruction, aligned_zeros
 from bibun.compiler.kernels.arena import plan_arena
-from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View
+from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Foreign, Launch, Repeat, Step, View
 
 _CALLBACK_CYCLES = 20_000
 
@@ -23,7 +23,7 @@ class Linked:
         self.arena = aligned_zeros(size)
         self._arena_address = self.arena.ctypes.data
         self.kept: list[Any] = [self.arena, routines]
-        self.positions: list[tuple[Launch | Callback, int]] = []
+        self.positions: list[tuple[Launch | Callback | Foreign, int]] = []
         self._words = [0]  # The slot for operands whose offset is a whole address.
         self._relative: list[int] = []
         self._cursors: dict[Buffer, int] = {}
@@ -46,6 +46,9 @@ class Linked:
             elif isinstance(step, Callback):
                 self.kept.append(function := self._callback(step))
                 self.positions.append((step, self._instruction(Action.CALL, id(function), cycles=_CALLBACK_CYCLES)))
+            elif isinstance(step, Foreign):
+                views = step.views + step.views[-1:] * (FOREIGN_OPERANDS - len(step.views))
+                self.positions.append((step, self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES)))
             else:
                 kernel = step.kernel
                 at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))

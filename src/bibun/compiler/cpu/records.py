@@ -37,6 +37,12 @@ class Action(IntEnum):
     """After much work, let Python handle its signals."""
     CALL = auto()
     """Call the Python object at `SUBJECT`."""
+    FOREIGN = auto()
+    """Call the C function at `SUBJECT` with the operands' addresses, and make the last one's int 0 or 1."""
+
+
+FOREIGN_OPERANDS = 11
+"""A C function ignores arguments beyond its own, so all get this many, the last repeated."""
 
 
 class Instruction(Field):
@@ -94,6 +100,11 @@ class Worker(Field):
 
 WORKER_WORDS = 16
 """Two cache lines, as processors fetch them in pairs. The pool's first record only says whether it is taken."""
+
+
+def operand_address(operands: Register, number: int) -> Register:
+    slot, offset = operands.offset(2 * number, WORD).load(POINTER), operands.offset(2 * number + 1, WORD).load(WORD)
+    return slot.load(POINTER).offset(offset)
 
 
 def aligned_zeros(size: int, alignment: int = 128) -> np.ndarray:

@@ -16,7 +16,7 @@ from bibun.compiler.cpu import jit
 from bibun.compiler.cpu.ir import BOOL, BYTE, INT, POINTER, WORD, Cell, Function, Module, Register
 from bibun.compiler.cpu.machine import Machine, host
 from bibun.compiler.cpu.pool import create_pool, define_pool, run_part
-from bibun.compiler.cpu.records import Action, Argument, Header, Instruction
+from bibun.compiler.cpu.records import FOREIGN_OPERANDS, Action, Argument, Header, Instruction, operand_address
 
 ALIGNED, WRITEABLE = 0x100, 0x400
 _FASTCALL = 0x80
@@ -187,8 +187,7 @@ def _define_interpreter(code: Function) -> None:
             with code.when(~alone):
                 code.call("share", [Header.POOL.pointer(header), instruction])
         with code.when(action.differs(Action.LAUNCH), [current, work]):
-            operands = Instruction.OPERANDS.of(instruction)
-            operand = operands.load(POINTER).load(POINTER).offset(operands.offset(8).load(WORD))
+            operand = operand_address(Instruction.OPERANDS.of(instruction), 0)
             with code.when(action.equals(Action.MOVE)):
                 subject.store(operand)
             with code.when(action.equals(Action.BRANCH), [current]):
@@ -201,6 +200,10 @@ def _define_interpreter(code: Function) -> None:
                 in_python("PyErr_CheckSignals", [], INT, lambda status: status.differs(0))
             with code.when(action.equals(Action.CALL)):
                 in_python("PyObject_CallNoArgs", [subject], POINTER, lambda result: result.equals(0))
+            with code.when(action.equals(Action.FOREIGN)):
+                pointers = [operand_address(Instruction.OPERANDS.of(instruction), n) for n in range(FOREIGN_OPERANDS)]
+                code.call(subject, pointers)
+                pointers[-1].store(pointers[-1].load(INT).differs(0).astype(INT))
         clock(instruction, 1)
         again.value = current.value.differs(0)
     code.finish(code.literal(True, BOOL))

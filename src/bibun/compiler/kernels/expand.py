@@ -2,21 +2,25 @@
 
 import itertools
 import math
+import string
 from collections.abc import Iterable
 
 import numpy as np
 
 from bibun.autodiff.attach import PassThrough
 from bibun.ops import elementwise
+from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max
 from bibun.ops.gathering import INDEX, check_index
-from bibun.ops.shaping import cast
-from bibun.ops.windows import Region, concatenate, place
+from bibun.ops.shaping import cast, reduce_sum
+from bibun.ops.windows import Region, Walk, concatenate, place, window
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.simplify import RULES
 from bibun.tape.tape import Marker, Node, Tape, constant, pick
 
 _MOST_SLICES = 16
+_DEPTH = 1024
+"""How many terms of a product are summed in one run, at most about twice over."""
 
 blank = Marker("blank")
 """An array that will be overwritten whole before it is read."""
@@ -27,7 +31,7 @@ alarm.effectful = alarm.multiple = True
 
 
 def expand(tape: Tape) -> Tape:
-    return rewrite(tape, (_drop_barriers, _join_in_place, _join_slices, _check_natively, *RULES))
+    return rewrite(tape, (_drop_barriers, _join_in_place, _join_slices, _split_long_products, _check_natively, *RULES))
 
 
 def _drop_barriers(new: Rewriter, node: Node) -> int | None:
@@ -80,6 +84,37 @@ def _assembled(new: Rewriter, node: Node, parts: Iterable[tuple[int, Region]]) -
     for part, region in parts:
         whole = new.add(place, whole, part, region=region, add=False)
     return whole
+
+
+def _split_long_products(new: Rewriter, node: Node) -> int | None:
+    """Sum a long inner axis in runs, so that a run's operands stay in cache, and threads can share the runs."""
+    if node.primitive is not contract or not node.type.size:
+        return None
+    left, right, out = node.params["labels"]
+    shapes = [new.nodes[index].type.shape for index in node.operands]
+    inner = [(n, letter) for letter, n in zip(left, shapes[0], strict=True) if letter not in out]
+    length, letter = max(inner, default=(0, ""))
+    # The partial results take no more memory than the operands do.
+    runs = min(length // _DEPTH, sum(map(math.prod, shapes)) // node.type.size)
+    if runs < 2 or length // runs >= 2 * _DEPTH:
+        return None
+    if any(math.prod(shape) == node.type.size * math.prod(n for n, _ in inner) for shape in shapes):
+        return None  # An operand is read only once, so what computes it can be fused in instead.
+    spare = next(each for each in string.ascii_letters if each not in left + right)
+    size = length // runs
+
+    def part(start: int, count: int, size: int) -> int:
+        operands = []
+        for index, shape, labels in zip(node.operands, shapes, (left, right), strict=True):
+            region = Region.along(shape, axis := labels.index(letter), start, size)
+            operands.append(
+                new.add(window, index, region=region._replace(walks=(Walk(axis, size, count), *region.walks)))
+            )
+        partial = new.add(contract, *operands, labels=(spare + left, spare + right, spare + out))
+        return new.add(reduce_sum, partial, axes=(0,), keepdims=False)
+
+    total = part(0, runs, size)
+    return new.add(elementwise.add, total, part(runs * size, 1, length % runs)) if length % runs else total
 
 
 def _check_natively(new: Rewriter, node: Node) -> int | None:

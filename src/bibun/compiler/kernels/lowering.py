@@ -33,9 +33,11 @@ class Block:
     steps: list[Step] = field(default_factory=list)
     repeats: float = 1
     """About how often it runs in one call."""
+    library: "Callable[[Node, Sequence[Held], Block], View | None] | None" = None
+    """Adds the steps of a node that is no loop nest, if the device has a library for it, and gives its result."""
 
     def nested(self, repeats: float = 1) -> "Block":
-        return Block(self.device, [], self.repeats * repeats)
+        return Block(self.device, [], self.repeats * repeats, self.library)
 
     def copy(self, source: View, target: View, site: Site | None = None) -> None:
         if source == target or 0 in target.shape:

@@ -96,12 +96,28 @@ class Callback:
 
 
 @dataclass
+class Foreign:
+    """Calls a library's function with pointers to `views`. The last is its status, which becomes 0 or 1."""
+
+    address: int
+    views: list[View]
+    name: str
+    site: Site | None
+
+
+@dataclass
 class Repeat:
     """Runs `body` a number of times. Each cursor starts at a view, and moves by a number of elements each time."""
 
     count: int
     cursors: list[tuple[Buffer, View, int]]
     body: "list[Step]" = field(default_factory=list)
+
+    def cursor(self, first: View, step: int) -> View:
+        """A view that is `first` on the first round."""
+        buffer = Buffer(within=first.buffer)
+        self.cursors.append((buffer, first, step))
+        return first._replace(buffer=buffer, offset=0)
 
 
 @dataclass
@@ -115,7 +131,7 @@ class Branch:
     loops: bool = False
 
 
-Step = Launch | Callback | Repeat | Branch
+Step = Launch | Callback | Foreign | Repeat | Branch
 
 
 def blocks_of(step: Step) -> list[list[Step]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bibun.compiler.kernels.lowering import Block, Held, Lowering
-from bibun.compiler.kernels.memory import Branch, Buffer, Repeat, View, allocate
+from bibun.compiler.kernels.memory import Branch, Repeat, View, allocate
 from bibun.compiler.kernels.sketching import Sketcher
 from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Node, Tape
@@ -18,9 +18,13 @@ def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Bl
         node = lowering.tape.nodes[group.position]
         if group.native:
             Sketcher(lowering, group).launch()
-        elif node.primitive.name in _CONTROL:
-            results = _CONTROL[node.primitive.name](node, [lowering.memory(each) for each in node.operands], block)
+            continue
+        operands = [lowering.memory(each) for each in node.operands]
+        if node.primitive.multiple and node.primitive.name in _CONTROL:
+            results = _CONTROL[node.primitive.name](node, operands, block)
             lowering.results[group.position] = [Held(view, block) for view in results]
+        elif block.library and (result := block.library(node, operands, block)):
+            lowering.held[group.position] = Held(result, block)
         else:
             lowering.call_back(group.position)
     lowering.finish()
@@ -34,11 +38,10 @@ def _scan(node: Node, operands: list[Held], block: Block) -> list[View]:
         body, repeat = block.nested(length), Repeat(length, [])
 
         def cursor(view: View) -> View:
-            step, buffer = view.strides[0], Buffer(within=view.buffer)
+            first, step = view._replace(shape=view.shape[1:], strides=view.strides[1:]), view.strides[0]
             if node.params["reverse"]:
-                view, step = view._replace(offset=view.offset + (length - 1) * step), -step
-            repeat.cursors.append((buffer, view, step))
-            return View(buffer, view.dtype, view.shape[1:], view.strides[1:])
+                first, step = first._replace(offset=first.offset + (length - 1) * step), -step
+            return repeat.cursor(first, step)
 
         slices = [cursor(held.view) for held in operands[carried : carried + scanned]]
         inputs = [Held(view, body) for view in carries + slices] + operands[carried + scanned :]
