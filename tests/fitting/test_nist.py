@@ -1,6 +1,5 @@
 """NIST's 27 certified problems, from both starts, with default settings."""
 
-import os
 import re
 from pathlib import Path
 
@@ -52,9 +51,7 @@ MODELS = {
 }
 
 
-def load(name):
-    if not (folder := os.environ.get("BIBUN_TEST_DATA")):
-        pytest.skip("BIBUN_TEST_DATA does not name the folder of public test data")
+def load(folder, name):
     lines = Path(folder, "nist", f"{name}.dat").read_text().splitlines()
     table = np.array([line.split()[2:] for line in lines[40:60] if re.match(r"\s*b\d+ =", line)], dtype=float)
     y, *x = np.loadtxt(lines[60:]).T
@@ -63,8 +60,8 @@ def load(name):
 
 @pytest.mark.parametrize("start", [0, 1])
 @pytest.mark.parametrize("name", MODELS)
-def test_certified_values_and_errors(name, start):
-    x, y, (*starts, values, errors) = load(name)
+def test_certified_values_and_errors(name, start, public_data):
+    x, y, (*starts, values, errors) = load(public_data, name)
     result = bb.fit(MODELS[name], x, y, starts[start])
     np.testing.assert_allclose(list(result.values.values()), values, rtol=1e-6)
     if name != "Lanczos1":  # Its residuals are rounding errors.

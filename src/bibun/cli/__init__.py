@@ -3,7 +3,9 @@
 import typer
 
 from bibun.cli.demo import demo
+from bibun.cli.fit import fit
 from bibun.cli.info import info
+from bibun.cli.peaks import peaks
 
 app = typer.Typer(
     help="Differentiate NumPy code, and compile a training step or curve fit into one native call.",
@@ -13,6 +15,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo)
+app.command()(peaks)
+app.command()(fit)
 app.command()(info)
 
 

@@ -60,7 +60,7 @@ def solve(task: Task) -> Solution:
     if task.y.ndim == 2:
         return _solve_batch(task)
     try:
-        quick = Solution(*task.model.native("solve", task.x.shape)(*task[1:]))
+        quick = _solve_natively(task)
     except CompileError:  # Such as an `if` on a parameter. Forward mode still gives exact derivatives, uncompiled.
         return _solve_carefully(task)
     return quick if _is_sound(quick.outcome) else _rescue(task, quick)
@@ -103,7 +103,7 @@ def guess(task: Task) -> Task:
             folded = np.where(np.isfinite(upper - lower), lower + (upper - lower) * ((tries * 0.618 + 0.5) % 1), point)
         point = np.clip(np.where((point < lower) | (point > upper), folded, point), lower, upper)
         try:
-            outcome = model.native("solve", task.x.shape)(*short.starting(point)[1:])[0]
+            outcome = _solve_natively(short.starting(point)).outcome
             found, cost = outcome[:COST], outcome[COST]
         except CompileError:
             found, cost, *_ = solver.last(steps(short.starting(point)))
@@ -145,6 +145,27 @@ def solve_robustly(task: Task, scale: float | None) -> tuple[Solution, np.ndarra
     # Huber's formula takes the unweighted JᵀJ; the mean weight undoes the weights that the solver applied.
     mean_weight = each_row(lambda r, s: np.mean(loss.weight(np.square(r / s))), solution.curve, used)
     return solution._replace(inverse=solution.inverse * mean_weight[..., None, None]), variance, begun
+
+
+def _solve_natively(task: Task) -> Solution:
+    """A pointwise model is padded to a length for which it has code, so that a new length costs no compiling."""
+    model, x, bounds, y, weight, settings = task
+    length = len(y) if x.shape in model.shapes else model.padded_length(x.shape)
+    if length > len(y):
+        source = np.minimum(np.arange(length), len(y) - 1)
+        padded = x.take(source, axis=-1), bounds, np.append(y, np.full(length - len(y), np.nan)), weight[source]
+        # The tape does not show a use of len(x), nor what the model has captured since, so the result is checked.
+        with contextlib.suppress(ValueError, IndexError, CompileError), np.errstate(all="ignore"):
+            outcome, inverse, curve = model.native("solve", padded[0].shape)(*padded, settings)
+            model.shapes.add(padded[0].shape)
+            eager = model.curve(x, model.complete(list(outcome[:COST]), settings), len(y))
+            close = 1e-12 * np.max(np.abs(eager), where=np.isfinite(eager), initial=0)
+            if np.isclose(eager, curve[: len(y)], rtol=0, atol=close, equal_nan=True).all():
+                return Solution(outcome, inverse, eager)
+        model.pointwise = False
+    solution = Solution(*model.native("solve", x.shape)(x, bounds, y, weight, settings))
+    model.shapes.add(x.shape)
+    return solution
 
 
 def _is_sound(outcome: np.ndarray) -> Any:
@@ -214,7 +235,7 @@ def _solve_batch(task: Task) -> Solution:
                 list(pending)  # On Ctrl-C, the threads stop after the rows that they have in hand.
 
     blind = None
-    for at in np.flatnonzero(~_is_sound(results[0].T)):
+    for at in np.flatnonzero(~_is_sound(results[0].T)).tolist():
         quick = Solution(*(each[at] for each in results))
         again = solve(task.row(at)) if quick.outcome[STATUS] == solver.RUNNING else _rescue(task.row(at), quick)
         results[0][at], results[1][at], results[2][at] = again[:3]

@@ -68,10 +68,15 @@ def _draw_peaks(axes: Any, result: PeakResult, along: np.ndarray, order: np.ndar
             place, up = (peak.center, np.interp(peak.center, along, fitted)), peak.height >= 0
             axes.annotate(
                 *(f"{peak.center:.{digits}f}" if digits < 7 else f"{peak.center:.5g}", place, (0, 5 if up else -5)),
-                **{"textcoords": "offset points", "rotation": 90, "ha": "center", "fontsize": 7},
+                textcoords="offset points",
+                rotation=90,
+                ha="center",
+                fontsize=7,
                 va="bottom" if up else "top",
             )
-    axes.margins(y=0.1)
+    low, high = axes.get_ylim()
+    down = any(peak.height < 0 for peak in result.peaks)
+    axes.set_ylim(low - 0.08 * (high - low) * down, high + 0.08 * (high - low) * (not down))  # Room for the labels.
 
 
 def animate(result: FitResult, curves: Sequence[np.ndarray], path: Path | None) -> Any:
@@ -100,5 +105,5 @@ def animate(result: FitResult, curves: Sequence[np.ndarray], path: Path | None) 
     frames = np.unique(np.rint(np.geomspace(1, len(curves), _MOST_FRAMES)).astype(int) - 1)
     animation = Animation(figure, show, frames.tolist(), interval=300)
     if path is not None:
-        animation.save(path, writer=writers[suffix])
+        animation.save(os.fspath(path), writer=writers[suffix])
     return animation

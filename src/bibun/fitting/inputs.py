@@ -10,7 +10,7 @@ def as_floats(name: str, given: Any) -> np.ndarray:
     if type(given) is np.ndarray and given.dtype.kind in "fiu":
         return given.astype(np.float64, order="C")
     try:
-        array = np.ma.asarray(given)
+        array: Any = np.ma.asarray(given)
         if array.dtype.kind not in "cmM":
             return np.array(array.astype(np.float64).filled(np.nan), order="C")
         problem = f"it holds {array.dtype}"

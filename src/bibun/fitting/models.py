@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,9 @@ from bibun.compiler.compile import compile as compiled
 from bibun.compiler.control import scan
 from bibun.fitting import solver
 from bibun.fitting.losses import LOSSES
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import ArrayType, Shape, Value
+from bibun.ops.slopes import Elementwise
+from bibun.tape.tracing import record
 
 Function = Callable[..., Any]
 
@@ -71,6 +74,9 @@ class Model:
             raise ValueError("every parameter is fixed or tied, so there is nothing to fit; free one.")
         self.unbounded = np.repeat([[-np.inf], [np.inf]], len(self.free), axis=1)
         self._compiled: dict[Hashable, Function] = {}
+        self.shapes: set[Shape] = set()
+        """The shapes of x for which `solve` has been compiled."""
+        self.pointwise: bool | None = None
 
     def check_names(self, option: str, names: Any) -> None:
         if unknown := [name for name in names if name not in self.names]:
@@ -128,11 +134,35 @@ class Model:
     def solve_rows(self, x: Value, bounds: Value, *rows: Value) -> Any:
         return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]
 
+    def padded_length(self, shape: Shape) -> int:
+        """The first length is compiled as it is. Others share it or a power of two, if the model is pointwise."""
+        if not self.shapes:
+            return shape[-1]
+        if self.pointwise is None:
+            self.pointwise = self._is_pointwise(shape)
+        known = [each[-1] for each in tuple(self.shapes) if each[:-1] == shape[:-1] and each[-1] > shape[-1]]
+        length = min(known, default=math.inf)
+        if length > 4 * shape[-1] + 256:
+            length = max(256, 1 << (shape[-1] - 1).bit_length())
+        return int(length) if self.pointwise else shape[-1]
+
+    def _is_pointwise(self, shape: Shape) -> bool:
+        """Whether its tape has only elementwise work on x, and no other array."""
+        types = [ArrayType(each, np.dtype(float)) for each in [shape, *[()] * len(self.names)]]
+        try:
+            tape, _ = record(lambda x, *values: [self.function(x, *values)], types)
+        except (TypeError, ValueError, IndexError):
+            return False
+        others = [node for node in tape.nodes[1:] if not isinstance(node.primitive, Elementwise)]
+        whole = {at for at, node in enumerate(tape.nodes) if getattr(node.type, "size", 2) > 1}
+        return all(getattr(node.type, "size", 2) == 1 and whole.isdisjoint(node.operands) for node in others)
+
     def native(self, method: str, *key: Hashable) -> Function:
         """A method, compiled. Each key has its own copy, since one copy runs one call at a time."""
         if (method, key) not in self._compiled:
             if len(self._compiled) >= 256:
                 self._compiled.clear()
+                self.shapes.clear()
             self._compiled[method, key] = compiled(getattr(self, method))
         return self._compiled[method, key]
 

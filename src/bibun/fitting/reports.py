@@ -78,7 +78,8 @@ def _notes(result: Any) -> list[str]:
     counts = f"{result.points} points" + f" ({result.omitted} left out)" * bool(result.omitted)
     notes = [
         f"{counts}, {result.free} free parameters",
-        f"rss {result.rss:.6g}, reduced χ² {result.reduced_chi_squared:.6g}, AIC {result.aic:.6g}, BIC {result.bic:.6g}",
+        f"rss {result.rss:.6g}, reduced χ² {result.reduced_chi_squared:.6g}, "
+        f"AIC {result.aic:.6g}, BIC {result.bic:.6g}",
     ]
     return notes + [f"The data cannot determine {', '.join(result.undetermined)}."] * bool(result.undetermined)
 

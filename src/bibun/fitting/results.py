@@ -78,7 +78,7 @@ class FitResult:
         finite, blind = self.uncertainty
         if blind is None:
             return finite
-        unknown = blind.any(axis=-2)
+        unknown: Any = blind.any(axis=-2)
         pairs = unknown[..., :, None] | unknown[..., None, :]
         return np.where(pairs, np.where(np.eye(len(self.names)), np.inf, np.nan), finite)
 
@@ -176,7 +176,7 @@ class FitResult:
         return Band(value - reach * error, value + reach * error)
 
     def propagate(self, function: Callable[..., Any]) -> Estimate:
-        """The value and standard error of a function whose arguments are named after parameters: `lambda a, b: a / b`."""
+        """The value and standard error of a function of parameters, taken by name: `lambda a, b: a / b`."""
         wanted = argument_names(function, self.names, "the function")
         if self.is_batch:
             rows = (self[at].propagate(function) for at in range(len(self.y)))

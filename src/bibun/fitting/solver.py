@@ -4,6 +4,7 @@ A problem is a function from parameters to its cost and a square matrix that sta
 holds the model's derivative in each parameter and, last, the residual. An `Algebra` says what that matrix is.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from bibun.ops.primitive import Value
 
 RUNNING, CONVERGED, EXHAUSTED, BLOCKED, UNDEFINED = 0.0, 1.0, 2.0, 3.0, 4.0
 _EPSILON = float(np.finfo(float).eps)
-_PATIENCE = 24
 
 
 class Algebra(NamedTuple):
@@ -150,7 +150,15 @@ def advance(state: State, problem: Problem, algebra: Algebra) -> State:
 
     downhill = gram[-1, :-1]
     held = (scale == 0) | ((point <= problem.lower) & (downhill <= 0)) | ((point >= problem.upper) & (downhill >= 0))
-    step = algebra.solve(matrix, np.where(held, 0, 1 / scale), damping)
+
+    def solve_holding(carry: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
+        """A parameter on a bound is held too if the others would drag it outside, and the rest are solved again."""
+        step = algebra.solve(matrix, carry[0], damping)
+        dragged = ((point <= problem.lower) & (step < 0)) | ((point >= problem.upper) & (step > 0))
+        return np.where(dragged, 0, carry[0]), step, np.sum(np.where(dragged, carry[0], 0))
+
+    unsolved = np.where(held, 0, 1 / scale), np.zeros(len(point)), np.float64(1)
+    step = while_loop(lambda carry: carry[2] > 0, solve_holding, unsolved)[1]
     trial = np.minimum(np.maximum(point + step, problem.lower), problem.upper)
     cut = np.where(trial == point + step, 0, point + step - trial)
     hope = np.sum(step * (downhill + damping * scale * (scale * step)))
@@ -160,7 +168,8 @@ def advance(state: State, problem: Problem, algebra: Algebra) -> State:
 
     settled = (np.abs(hope) <= problem.tolerance * cost + grain) & (damping <= algebra.negligible_damping)
     status = np.where(state.steps + 1 >= problem.limit, EXHAUSTED, RUNNING)
-    status = np.where(idle >= _PATIENCE, np.where(walls > 0, BLOCKED, CONVERGED), status)
+    patience = np.where(problem.tolerance > 1e-8, 7, 24)  # The last digits may come slowly, unseen by the cost.
+    status = np.where(idle >= patience, np.where(walls > 0, BLOCKED, CONVERGED), status)
     status = np.where(first & ~finite, UNDEFINED, np.where(settled, CONVERGED, status))
     growth = np.where(kept, 2, 2 * state.growth)
     return State(point, cost, matrix, scale, trial, promise, damping, growth, idle, walls, state.steps + 1, status)
@@ -181,7 +190,5 @@ def iterate(problem: Problem, start: np.ndarray, algebra: Algebra, **options: An
         yield state
 
 
-def last(states: Iterator[State]) -> State:
-    for state in states:  # noqa: B007
-        pass
-    return state
+def last(states: Iterator[Any]) -> Any:
+    return deque(states, maxlen=1)[0]

@@ -16,6 +16,8 @@ from bibun.ops.primitive import Value
 _BLOCK = 128
 MOST_NATIVE = 16
 """Beyond so many peaks, each block of points attends only to those near it."""
+BROADEST = 0.25
+"""As a share of the range of x, for a band that may only be making up for the baseline."""
 _REACH = 30  # In widths. There a Lorentzian has fallen to 0.03%.
 
 
@@ -93,7 +95,7 @@ class Window:
         return Mixture(shape, peaks, levels, float(np.sum(np.square(rest - levels @ self.basis * self.weight))))
 
     def limits(self, mixture: Mixture, *, nearby: bool = False) -> np.ndarray:
-        """Lower and upper bounds for each peak. Those that must stay `nearby` cannot wander off to mend the baseline."""
+        """Lower and upper bounds for each peak. Those kept `nearby` cannot wander off to mend the baseline."""
         extras = mixture.shape.extras
         lower = [0, self.x[0], self.narrowest, *(extra.lower for extra in extras)]
         upper = [np.inf, self.x[-1], self.widest, *(extra.upper for extra in extras)]
@@ -101,11 +103,11 @@ class Window:
         if nearby:
             center, width = mixture.peaks[:, 1], mixture.peaks[:, 2]
             limits[:, :, 1] = np.clip([center - width / 2, center + width / 2], self.x[0], self.x[-1])
-            limits[:, :, 2] = width / 3, width * 2.5
+            limits[:, :, 2] = width / 3, np.maximum(np.minimum(width * 2.5, BROADEST), width * 1.3)
         return limits
 
     def fit(
-        self, start: Mixture, limits: np.ndarray | None = None, steps: int = 40, tolerance: float = 1e-5
+        self, start: Mixture, limits: np.ndarray | None = None, steps: int = 30, tolerance: float = 1e-4
     ) -> Mixture:
         shape, count = start.shape, len(start.peaks)
         if count == 0:
@@ -127,13 +129,13 @@ class Window:
             shape.solvers[key] = compiled(functools.partial(_solve, shape))
         controls = np.array([-(-len(self.x) // _BLOCK), self.size, steps, tolerance])
         outcome = shape.solvers[key](self.blocks, table, controls, levels)
-        found, cost, status, taken = outcome[:-3], *outcome[-3:].tolist()
+        found, (cost, status, taken) = outcome[:-3], outcome[-3:].tolist()
         peaks = found[:-levels].reshape(-1, room).T[:count]
         return Mixture(shape, peaks, found[-levels:][: len(start.levels)], cost, status, int(taken))
 
     def fit_tied(self, start: Mixture, limits: np.ndarray, ties: Any, steps: int, tolerance: float) -> Mixture:
         """From Python. `ties`, if given, has a row for each free parameter, with 1 for those that move with it."""
-        *_, (found, state) = self.path(start, limits, ties, steps, tolerance)
+        found, state = solver.last(self.path(start, limits, ties, steps, tolerance))
         return found._replace(cost=float(state.cost), status=float(state.status), steps=int(state.steps))
 
     def path(

@@ -1,5 +1,7 @@
 """What can be told of a spectrum before anything is fitted: its noise, its plain maxima, and where to cut it."""
 
+from itertools import pairwise
+
 import numpy as np
 
 _FLOOR = 1e-4  # Of the data's range. Without one, exact data would make every rounding error a peak.
@@ -10,13 +12,16 @@ def smoothed(y: np.ndarray, reach: int) -> np.ndarray:
     return np.convolve(np.pad(y, reach, mode="edge"), np.full(2 * reach + 1, 1 / (2 * reach + 1)), mode="valid")
 
 
-def noise_levels(y: np.ndarray, sigma: np.ndarray | None) -> np.ndarray:
-    """Each point's standard deviation, raised where neighbours share their noise. `sigma` gives only its pattern."""
+def noise_levels(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | float = 0.0) -> np.ndarray:
+    """Each point's standard deviation, raised where neighbours share their noise. `sigma` gives only its pattern.
+
+    Sharp peaks look like noise, unless they are in the `fitted` curve.
+    """
     floor, pattern = _FLOOR * np.ptp(y) + 1e-13, np.ones(len(y)) if sigma is None else sigma / np.median(sigma)
     if len(y) < 8:
         return pattern * max(0.02 * np.ptp(y), floor)
-    rough, level = _roughness(y, 1) / pattern[2:-2], smoothed(y, 2)
-    noise = _deviation(rough) * pattern
+    rough, level = _roughness(y - fitted, 1) / pattern[2:-2], smoothed(y, 2)
+    noise = max(_deviation(rough), 1e-150) * pattern
     if sigma is None and len(y) >= 100 and rough.any():
         order = np.argsort(level[2:-2])
         trend = np.corrcoef(np.arange(len(order)), np.minimum(rough, 4 * _deviation(rough))[order])[0, 1]
@@ -25,9 +30,22 @@ def noise_levels(y: np.ndarray, sigma: np.ndarray | None) -> np.ndarray:
             groups = np.split(order, [len(order) // 4, *cuts])
             above = level - level.min()
             heights = [np.median(above[2:-2][group]) for group in groups]
-            spreads = np.maximum.accumulate([_deviation(rough[group]) for group in groups])
+            spreads = np.maximum.accumulate([max(_deviation(rough[group]), 1e-150) for group in groups])
             noise = np.interp(above, heights, spreads) * np.maximum(above / (heights[-1] + floor), 1) ** 0.75
-    return np.maximum(noise * _sharing(y), floor * pattern)
+    # On smoothed data the differences at sharp peaks are mostly signal, so the raise does not apply to them in full.
+    shared = _sharing(y - fitted) * np.sqrt(noise * np.min(noise / pattern) * pattern)
+    return np.maximum(
+        np.maximum(noise, shared) * _noisy_stretches(rough * pattern[2:-2] / noise[2:-2]), floor * pattern
+    )
+
+
+def _noisy_stretches(sizes: np.ndarray) -> np.ndarray | float:
+    """How much noisier than expected each part is, such as the end of a detector's range, where that is plain."""
+    if (count := len(sizes) // 200) < 2:
+        return 1.0
+    ratios = np.array([1.48 * np.median(part) for part in np.array_split(sizes, count)])
+    places = (np.arange(len(sizes) + 4) + 0.5) * count / (len(sizes) + 4) - 0.5
+    return np.interp(places, np.arange(count), np.where(ratios > 1.6, ratios, 1))
 
 
 def _roughness(y: np.ndarray, lag: int) -> np.ndarray:
@@ -82,7 +100,7 @@ def maxima(y: np.ndarray, noise: np.ndarray) -> list[int]:
 def cuts(y: np.ndarray, noise: np.ndarray, tops: list[int]) -> list[int]:
     """Where to cut a long pattern so that each piece has few maxima: in its widest and lowest valleys."""
     level, middles, floors, widths = smoothed(y, 1), [], [], []
-    for left, right in zip(tops, tops[1:], strict=False):
+    for left, right in pairwise(tops):
         valley = level[left:right]
         depth = min(level[left], level[right]) - valley.min()
         bottom = left + np.flatnonzero(valley <= valley.min() + 0.15 * depth + noise[left:right])

@@ -10,12 +10,13 @@ import numpy as np
 
 from bibun.fitting.losses import spread
 from bibun.fitting.peaks import noise
-from bibun.fitting.peaks.mixtures import MOST_NATIVE, Mixture, Window
+from bibun.fitting.peaks.mixtures import BROADEST, MOST_NATIVE, Mixture, Window
 from bibun.fitting.peaks.shapes import FLEXIBLE, Shape
 
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
 _ANY_PEAK = 0.002
-_DOUBTFUL_PEAK = 0.025
+_DOUBTFUL_PEAK = 0.05
+_LEAST_NOISE = 1e-3  # Of a long pattern's range. Below it lie hundreds of ripples that nobody wants listed.
 _MOST_UNCUT = 8
 
 
@@ -26,14 +27,14 @@ class Search:
     """By how much a peak must lower χ²."""
 
     def run(self, shape: Shape) -> Mixture:
-        found = self.settle(self.window.on_baseline(shape, shape.peaks([])))
-        if not self.doubtful(found).any():
+        found = self.untangle(self.settle(self.window.on_baseline(shape, shape.peaks([]))))
+        if len(found.peaks) < 2 or (self.is_noise(found) and not self.doubtful(found).any()):
             return found
         # Several peaks may be standing in for one band of another shape. Count again with a shape that can adapt.
         bands = self.prune(self.window.fit(reshaped(found, FLEXIBLE)))
         if len(bands.peaks) == len(found.peaks):
             return found
-        if not self.is_noise(bands):
+        if len(found.peaks) > 0.6 * MOST_NATIVE and not self.is_noise(bands):  # Heaps may have crowded others out.
             bands = self.settle(bands)
         start = reshaped(bands, shape)
         return self.window.fit(start, self.window.limits(start, nearby=True))
@@ -48,25 +49,80 @@ class Search:
             mixture = pruned
         return mixture
 
+    def untangle(self, mixture: Mixture) -> Mixture:
+        """One wide peak with small ones on it is often a local minimum, where the truth is a row of like peaks."""
+        if not (doubts := self.doubtful(mixture).sum()) or not self.is_noise(mixture):
+            return mixture
+        order = np.argsort(mixture.peaks[:, 1])
+        peaks, best, merit = mixture.peaks[order], mixture, mixture.cost + doubts * self.penalty / 3
+        for start in self._rows(mixture._replace(peaks=peaks)):
+            other = self.window.fit(start, steps=100, tolerance=1e-6)
+            # Between fits that the data can hardly tell apart, the one with distinct peaks is the likelier.
+            if (score := other.cost + self.doubtful(other).sum() * self.penalty / 3) < merit - 1:
+                best, merit = other, score
+        return mixture if best is mixture else self.settle(best)
+
+    def _rows(self, mixture: Mixture) -> Iterator[Mixture]:
+        """Starts in which a group of overlapping peaks becomes a row of as many, or one more, of one width."""
+        shape, peaks, doubtful = mixture.shape, mixture.peaks, self.doubtful(mixture)
+        reach = np.maximum.accumulate(peaks[:, 1] + 0.7 * peaks[:, 2])[:-1]
+        ends = np.flatnonzero(reach < np.minimum.accumulate((peaks[:, 1] - 0.7 * peaks[:, 2])[::-1])[-2::-1]) + 1
+        for group in np.split(np.arange(len(peaks)), ends):
+            if not doubtful[group].any():
+                continue
+            low, high = (peaks[group, 1] - peaks[group, 2] / 2).min(), (peaks[group, 1] + peaks[group, 2] / 2).max()
+            for count in range(len(group), len(group) + 1 + (len(peaks) < MOST_NATIVE)):
+                width = (high - low) / count
+                even = low + width * (np.arange(count) + 0.5)
+                for centers in [even, peaks[group, 1]][: 1 + (count == len(group))]:
+                    heights = 0.8 * shape.total(centers, peaks[group])
+                    row = shape.peaks(np.column_stack([heights, centers, np.full(count, width)]))
+                    yield mixture._replace(peaks=np.vstack([np.delete(peaks, group, axis=0), row]))
+
     def grow(self, mixture: Mixture) -> Mixture:
         spare = (len(self.window.x) - len(mixture.levels) - 2) // len(mixture.shape.fields)
         while len(mixture.peaks) < min(MOST_NATIVE, spare):
-            larger = next((each for each in self.additions(mixture) if self.is_better(each, mixture, _ANY_PEAK)), None)
+            larger = next((each for each in self.additions(mixture) if self.is_welcome(each, mixture)), None)
             if larger is None:
                 break
             mixture = larger
         return mixture
 
+    def is_welcome(self, larger: Mixture, smaller: Mixture) -> bool:
+        """The second count, with the flexible shape, must not build the first one's heaps again."""
+        if larger.shape is not FLEXIBLE:
+            return self.is_better(larger, smaller)
+        doubts = [np.sum(self.doubtful(each) | self.background(each)) for each in (larger, smaller)]
+        return self.is_better(larger, smaller, larger.peaks[:, 0].max() if doubts[0] > doubts[1] else 0)
+
     def prune(self, mixture: Mixture) -> Mixture:
-        while True:
-            doubtful = self.doubtful(mixture) & (mixture.shape is FLEXIBLE)
-            for at in np.lexsort([strengths(mixture.peaks), ~doubtful]):
-                smaller = self.without(mixture, at)
-                if not self.is_better(mixture, smaller, _DOUBTFUL_PEAK if doubtful[at] else _ANY_PEAK, final=True):
-                    mixture = smaller
-                    break
-            else:
-                return mixture
+        # While peaks were missing the residuals overstated the noise. Now they count.
+        variance = min(self._variance(mixture), spread(self.window.residuals(mixture)) ** 2)
+        untried, changed = np.ones(len(mixture.peaks), dtype=bool), False
+        while len(untried) and (changed or untried.any()):
+            peaks, floors = mixture.peaks, self._floors(mixture)
+            if not untried.any():  # The removals may have made a peak doubtful after it had passed.
+                untried, changed = floors > 0, False
+                continue
+            at = np.lexsort([strengths(peaks), floors == 0, ~untried])[0]
+            smaller, untried[at] = self.without(mixture, at), False
+            if not self.is_better(mixture, smaller, floors[at], variance):
+                overlapped = np.abs(peaks[:, 1] - peaks[at, 1]) < np.minimum(peaks[:, 2], peaks[at, 2]) * 2
+                mixture, untried, changed = smaller, np.delete(untried | overlapped, at), True
+        return mixture
+
+    def _floors(self, mixture: Mixture) -> np.ndarray:
+        """For each doubtful peak, the height of the band or spectrum that it may be part of; 0 for the others."""
+        peaks, background, doubtful = mixture.peaks, self.background(mixture), self.doubtful(mixture)
+        plain = peaks[~background & ~doubtful, 0]
+        one_sided = np.abs(peaks[:, 1:2] - self.window.x[[0, -1]]).min(axis=1) < peaks[:, 2] / 4
+        floors = background * (np.median(plain) if len(plain) else 0) * np.where(one_sided, 2, 0.6)
+        if mixture.shape is FLEXIBLE:
+            floors = np.maximum(floors, doubtful * FLEXIBLE.total(peaks[:, 1], peaks))
+        return floors
+
+    def _variance(self, mixture: Mixture) -> float:
+        return mixture.cost / max(len(self.window.x) - len(mixture.point), 1)
 
     def with_count(self, mixture: Mixture, count: int) -> Mixture:
         if len(mixture.peaks) > min(count + 4, max(count, MOST_NATIVE)):
@@ -99,26 +155,35 @@ class Search:
             widths = np.maximum(share * apart, 2 * window.narrowest)
             yield window.on_baseline(shape, shape.peaks(np.column_stack([heights, centers, widths])))
 
-    def is_better(self, larger: Mixture, smaller: Mixture, misfit: float, *, final: bool = False) -> bool:
+    def is_better(self, larger: Mixture, smaller: Mixture, floor: float = 0, variance: float | None = None) -> bool:
         """Whether the extra peak explains more than noise and an imperfect line shape could."""
-        window, gain = self.window, smaller.cost - larger.cost
-        variance = larger.cost / max(len(window.x) - len(larger.point), 1)
-        if not gain > self.penalty * min(variance, 1):
+        window = self.window
+        needed = self.penalty * max(min(self._variance(larger), 1) if variance is None else variance, 0.5)
+        if not smaller.cost - larger.cost > needed:
             return False
-        # While peaks are still missing the residuals overstate the noise, so they count only at the end.
-        variance = (
-            max(min(variance, spread(window.residuals(larger)) ** 2), 0.5) if final else np.clip(variance, 0.5, 1)
-        )
         change = np.abs(window.curve(larger) - window.curve(smaller))
-        beyond = np.maximum(change - misfit * larger.shape.total(window.x, larger.peaks), 0) * window.weight
-        needed = self.penalty * variance
-        return bool(gain > needed and beyond @ beyond > needed / 3)
+        signal = np.maximum(larger.shape.total(window.x, larger.peaks), floor)
+        beyond = np.maximum(change - (_DOUBTFUL_PEAK if floor else _ANY_PEAK) * signal, 0) * window.weight
+        return bool(beyond @ beyond > needed / 3)
+
+    def is_sunken(self, mixture: Mixture) -> bool:
+        """Whether the baseline has dropped far below all the data, to make room for a vast peak that bends it."""
+        window = self.window
+        clearance = np.min(window.y - mixture.levels @ window.basis)
+        vast = mixture.peaks[self.background(mixture), 0].max(initial=0) / np.ptp(window.y) if len(mixture.peaks) else 0
+        return bool(len(mixture.levels) and vast and (vast > 0.5 or clearance > 0.2 * np.ptp(window.y)))
 
     def is_noise(self, mixture: Mixture) -> bool:
         """Whether the residuals are no larger than their own differences suggest."""
         residuals = self.window.residuals(mixture)
         white = np.mean(np.diff(residuals) ** 2) / 2 * (1 + 3 / np.sqrt(len(residuals)))
         return bool(np.mean(residuals**2) <= max(white, 0.5))
+
+    def background(self, mixture: Mixture) -> np.ndarray:
+        """Which peaks could be part of the baseline: those far wider than a tall one that run off the data."""
+        height, center, width = mixture.peaks[:, :3].T
+        room = np.minimum(center - self.window.x[0], self.window.x[-1] - center)
+        return (width > 5 * width[height >= 0.1 * height.max(initial=0)].min(initial=np.inf)) & (width > room)
 
     def doubtful(self, mixture: Mixture) -> np.ndarray:
         """Which peaks could be part of a neighbour: those inside it, and small ones on its flanks."""
@@ -127,7 +192,7 @@ class Search:
         unlike = wider / np.minimum(width, width.T)
         inside = (apart < 0.65 * wider) & (unlike < 5) & (height <= height.T)
         if inside.sum() > len(height) and self.is_noise(mixture):  # Then a pair of like widths is a true doublet.
-            inside &= (unlike > 1.4) | (apart < 0.3 * wider)
+            inside &= (unlike > 1.4) | (apart < 0.55 * wider)
         flanking = (height < 0.25 * height.T) & (apart < 1.5 * (width + width.T)) & (width > 0.4 * width.T)
         return np.any((inside | flanking) & ~np.eye(len(height), dtype=bool), axis=1)
 
@@ -163,10 +228,11 @@ class Search:
         return min(dropped, self.window.fit(mixture._replace(peaks=rest)), key=_cost)
 
     def _bumps(self, residuals: np.ndarray) -> list[tuple[float, float, float]]:
-        """The height, centre and width of the best bump in the residuals, and of the best elsewhere or of another size."""
+        """The height, centre and width of the best bump in the residuals, and of the best that is unlike it."""
         window, count = self.window, len(residuals)
         sums, masses = (np.append(0, np.cumsum(each)) for each in (residuals * window.weight, window.weight**2))
-        found, reach = [], 1
+        found: list[tuple[float, float, float, float]] = []
+        reach = 1
         while not found or 4 * reach < count:
             places = np.arange(0, count, max(1, reach // 3))
             edges = np.clip(places + np.array([[-3 * reach], [-reach], [reach + 1], [3 * reach + 1]]), 0, count)
@@ -203,23 +269,31 @@ def find(search: Search, shape: Shape) -> Mixture:
     tops = noise.maxima(window.y, 1 / window.weight)
     if len(tops) <= _MOST_UNCUT:
         found = search.run(shape)
+        if search.is_sunken(found):
+            bounded = Window(window.x, window.y, window.weight, window.basis, min(window.widest, BROADEST))
+            other = Search(bounded, search.penalty).run(shape)
+            # A true broad band fits better whole than as several.
+            whole = search.is_noise(found) and len(found.peaks) < len(other.peaks) and found.cost < other.cost
+            found = found if whole else other
         if len(found.peaks) < MOST_NATIVE or len(tops) < 5:
             return found
-    edges, pieces = noise.cuts(window.y, 1 / window.weight, tops), [shape.peaks([])]
+    weight = np.minimum(window.weight, 1 / (_LEAST_NOISE * np.ptp(window.y)))
+    edges, pieces = noise.cuts(window.y, 1 / weight, noise.maxima(window.y, 1 / weight)), [shape.peaks([])]
     for part in map(slice, edges, edges[1:]):
         x = window.x[part]
         if span := np.ptp(x):
             basis = np.polynomial.legendre.legvander(2 * (x - x[0]) / span - 1, 2 if len(x) > 40 else 1).T
-            piece = Window(x, window.y[part], window.weight[part], basis, min(span / 2, window.widest))
+            piece = Window(x, window.y[part], weight[part], basis, min(span / 2, window.widest))
             pieces.append(Search(piece, search.penalty).run(shape).peaks)
     narrow = np.vstack(pieces)
 
     # What the pieces took for their baselines may hold broad bands, which the spectrum's own baseline cannot follow.
-    rest = Window(window.x, window.y - shape.total(window.x, narrow), window.weight, window.basis, window.widest)
-    rest.narrowest = min(6 * np.median(narrow[:, 2]), rest.widest / 2) if len(narrow) else rest.narrowest
+    widest = min(window.widest, BROADEST)
+    rest = Window(window.x, window.y - shape.total(window.x, narrow), window.weight, window.basis, widest)
+    rest.narrowest = min(2 * np.median(narrow[:, 2]), rest.widest / 2) if len(narrow) else rest.narrowest
     start = window.on_baseline(shape, narrow)
     joined = window.fit(start, window.limits(start, nearby=True), steps=8, tolerance=1e-3)
     if search.is_noise(joined):
         return joined
-    broad = Search(rest, max(search.penalty, 0.02 * start.cost)).settle(rest.on_baseline(shape, shape.peaks([])))
+    broad = Search(rest, max(search.penalty, 0.004 * start.cost)).settle(rest.on_baseline(shape, shape.peaks([])))
     return window.on_baseline(shape, np.vstack([narrow, broad.peaks]))

@@ -125,16 +125,12 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
 
     middle, span, height = (low + high) / 2, high - low, np.ptp(y[used]) or abs(y[used[0]]) or 1.0
     u, v = (x[used] - middle) / span, y[used] / height
-    deviations = noise.noise_levels(v, None if weight is None else 1 / weight[used])
-    if noise.points_down(u, v, deviations) if request.dips is None else request.dips:
+    sigma = None if weight is None else 1 / weight[used]
+    if noise.points_down(u, v, noise.noise_levels(v, sigma)) if request.dips is None else request.dips:
         height, v = -height, -v
     baseline = baseline.first_guess(u, v)
-    search = Search(Window(u, v, 1 / deviations, baseline.basis(u), baseline.widest_peak), 3 * np.log(len(u)) + 4)
-    if request.centers is not None and len(request.centers):
-        found = search.from_centers(shape, (request.centers - middle) / span)
-    else:
-        found = find(search, shape)
-        found = found if request.peak_count is None else search.with_count(found, request.peak_count)
+    centers = None if request.centers is None else (request.centers - middle) / span
+    found = _search(u, v, sigma, baseline, request._replace(centers=centers))
     if len(found.peaks) > MAX_PEAKS:
         raise ValueError(f"there are {len(found.peaks)} peaks, over the limit of {MAX_PEAKS}; fit ranges of x in turn.")
 
@@ -166,6 +162,23 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
     )
 
 
+def _search(x: np.ndarray, y: np.ndarray, sigma: np.ndarray | None, baseline: Baseline, request: Request) -> Mixture:
+    def search_with(deviations: np.ndarray) -> tuple[Mixture, np.ndarray]:
+        window = Window(x, y, 1 / deviations, baseline.basis(x), baseline.widest_peak)
+        search = Search(window, penalty=3 * np.log(len(x)) + 6)
+        if request.centers is not None and len(request.centers):
+            found = search.from_centers(request.shape, request.centers)
+        else:
+            found = find(search, request.shape)
+            found = found if request.peak_count is None else search.with_count(found, request.peak_count)
+        return found, window.curve(found)
+
+    found, curve = search_with(deviations := noise.noise_levels(y, sigma))
+    revised = noise.noise_levels(y, sigma, curve)
+    # Peaks only a few points wide were taken for noise, which may have hidden their neighbours.
+    return search_with(revised)[0] if len(found.peaks) <= MOST_NATIVE and np.max(deviations / revised) > 1.5 else found
+
+
 def _finish(
     found: Mixture, x: np.ndarray, y: np.ndarray, weight: np.ndarray, baseline: Baseline, request: Request, span: float
 ) -> tuple[Mixture, Mixture, Window, Baseline, np.ndarray, np.ndarray | None]:
@@ -182,12 +195,16 @@ def _finish(
         else:
             first, limits = first._replace(peaks=first.peaks[order]), limits[:, order]
         large = len(start.peaks) > MOST_NATIVE
-        steps, tolerance = (300, 0.02 / len(x)) if large else (_STEPS, 1e-10 / len(x))
+        steps, tolerance = (300, 0.1 / len(x)) if large else (_STEPS, 1e-10 / len(x))
         if ties is None:
             best = window.fit(start, limits, steps, tolerance)
         else:
             best = window.fit_tied(start, limits, ties, steps, tolerance)
-        settled = np.all(np.diff(best.peaks[:, 1]) >= 0) and (request.peak_count is not None or best.peaks[:, 0].all())
+        if best.status == solver.EXHAUSTED:  # It may be creeping along a valley by amounts far below its errors.
+            best = window.fit_tied(best, limits, ties, 50, 0.1 / len(x))
+        settled: Any = np.all(np.diff(best.peaks[:, 1]) >= 0) and (
+            request.peak_count is not None or best.peaks[:, 0].all()
+        )
         if baseline.name == "shirley":
             following = baseline.under(x, best.shape.total(x, best.peaks))
             if np.abs(following.step - baseline.step).max() > (1e-3 if large else 1e-6) and attempt < 19:

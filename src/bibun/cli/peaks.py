@@ -1,0 +1,65 @@
+"""`bibun peaks`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from bibun.cli import spectrum_files as shared
+from bibun.cli.console import JsonOption, fail
+from bibun.cli.new_files import ForceOption
+
+
+def peaks(
+    files: shared.Files,
+    shape: Annotated[str, typer.Option(help="gaussian, lorentzian, voigt, pseudo_voigt or emg.")] = "pseudo_voigt",
+    baseline: Annotated[str, typer.Option(help="none, constant, linear, a degree, shirley or smooth.")] = "linear",
+    count: Annotated[int | None, typer.Option(min=0, help="The number of peaks, if you know it.")] = None,
+    centers: Annotated[str | None, typer.Option(help="Starting centres, such as 84.0,87.7.")] = None,
+    x_range: Annotated[str | None, typer.Option("--range", help="Fit only this range of x, as LOW:HIGH.")] = None,
+    shared_width: Annotated[bool, typer.Option("--shared-width", help="Give all the peaks one width.")] = False,
+    spacings: Annotated[str | None, typer.Option(help="Fixed distances between neighbours, such as 3.67.")] = None,
+    dips: Annotated[bool | None, typer.Option("--dips/--no-dips", help="Whether the peaks point down.")] = None,
+    x: shared.X = None,
+    y: shared.Y = None,
+    sigma: shared.Sigma = None,
+    decimal: shared.Decimal = None,
+    spectra_in: shared.SpectraIn = None,
+    table: shared.Table = None,
+    as_json: JsonOption = False,
+    csv: shared.Csv = None,
+    plot: shared.Plot = None,
+    force: ForceOption = False,
+) -> None:
+    """Find and separate the peaks in each spectrum, with their standard errors."""
+    from bibun.fitting import fit_peaks
+    from bibun.fitting.peaks.baselines import baseline_for
+    from bibun.fitting.peaks.shapes import shape_for
+
+    try:
+        shape_for(shape)
+        baseline_for(baseline)
+    except ValueError as error:
+        fail(str(error).replace(", or give a function", ""))
+    options = {
+        "count": count,
+        "centers": shared.numbers("--centers", centers),
+        "x_range": shared.interval("--range", x_range),
+        "shared_width": shared_width,
+        "spacings": shared.numbers("--spacings", spacings),
+        "dips": dips,
+    }
+    reading = {"x": x, "y": y, "sigma": sigma, "decimal": decimal, "spectra_in": spectra_in, "table": table}
+    job = shared.Job(
+        files, reading, lambda x, y, sigma: fit_peaks(x, y, shape, baseline, sigma=sigma, **options), _rows
+    )
+    job.run(as_json, csv, plot, force)
+
+
+def _rows(result: Any) -> list[dict[str, Any]]:
+    rows = []
+    for number, peak in enumerate(result.peaks, 1):
+        values, row = vars(peak) | peak.extras, {"peak": number}
+        for name, error in peak.stderr.items():
+            row |= {name: values[name], f"{name}_stderr": error}
+        rows.append(row)
+    return rows

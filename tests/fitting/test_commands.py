@@ -1,0 +1,88 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from bibun.cli import app
+from bibun.fitting.formulas import parse
+
+X = np.linspace(0, 50, 300)
+NOISE = np.random.default_rng(0).normal(0, 0.01, len(X))
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    peak = np.exp(-(((X - 20) / 2) ** 2)) + NOISE
+    for name, header, columns in [
+        ("peak.csv", "shift,=SUM(A1)", [peak]),
+        ("decay.csv", "time,signal", [40 * np.exp(-X / 7) + NOISE]),
+        ("mixed.csv", "Wavelength (nm),Absorbance,Temperature (K)", [peak, 300 + NOISE]),
+    ]:
+        np.savetxt(name, np.column_stack([X, *columns]), delimiter=",", header=header, comments="")
+    (tmp_path / "empty.txt").touch()
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
+
+
+def test_peaks_goes_on_past_bad_files(tmp_path):
+    result = run("peaks", "empty.txt", "absent.txt", "peak.csv", "--json", "--csv", "out.csv", "--plot", "out.png")
+    empty, absent, good = json.loads(result.stdout)
+    assert result.exit_code == 1 and "empty" in empty["error"] and "No such file" in absent["error"]
+    assert [peak["center"] for peak in good["peaks"]] == pytest.approx([20], abs=0.02)
+    assert "x: shift" in result.stderr and (tmp_path / "out-3.png").exists()
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert (row["spectrum"], float(row["center"])) == ("'=SUM(A1)", good["peaks"][0]["center"])
+
+
+def test_different_quantities_must_be_chosen():
+    refused, chosen = run("peaks", "mixed.csv"), run("peaks", "mixed.csv", "--y", "Absorbance", "--range", "5:")
+    assert refused.exit_code == 1 and "--y" in refused.stderr and "Temperature" in refused.stderr
+    assert chosen.exit_code == 0 and "1 pseudo_voigt peak" in chosen.stdout
+
+
+@pytest.mark.parametrize("more", [[], ["--start", "a=30,tau=5"], ["--fix", "a=40", "--bounds", "tau=0:"]])
+def test_fit(more):
+    (found,) = json.loads(run("fit", "decay.csv", "--model", "a*exp(-x/tau)", "--json", *more).stdout)
+    assert found["values"] == pytest.approx({"a": 40, "tau": 7}, rel=1e-3)
+
+
+@pytest.mark.parametrize("flags", [["--csv", "./peak.csv", "--force"], ["--csv", "decay.csv"], ["--plot", "peak.csv"]])
+def test_nothing_is_overwritten(flags, tmp_path):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert run("peaks", "peak.csv", *flags).exit_code == 1
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_formulas_follow_the_usual_precedence():
+    model = parse("y = -a^2^0.5*x - lambda/2/x + 2**-x + hypot(a, .5e1) * pi")
+    expected = -(3 ** (2**0.5)) * X[1:] - 4 / 2 / X[1:] + 2 ** -X[1:] + np.hypot(3, 5) * np.pi
+    assert model(X[1:], 3.0, 4.0) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("__import__('os')", "name is missing"),
+        ("open(x)", "not a function"),
+        ("np.exp(a*x)", "without np."),
+        ("a*x[0]", "out of place"),
+        ("2a*x", "operator is missing"),
+        ("a*exp(x", "is missing"),
+        ("a*exp(x, 2)", "takes 1"),
+        ("", "ends too soon"),
+        ("2*x", "0 parameters"),
+        ("a*exp(-t/tau)", "no x"),
+        ("a*x+9**9**9", "infinite"),
+        ("a*x+1e999", "limit"),
+        ("(" * 100 + "a*x" + ")" * 100, "nested"),
+        ("a*x" + "+1" * 2000, "limit of 2000"),
+    ],
+)
+def test_bad_formulas(formula, message):
+    result = run("fit", "decay.csv", "--model", formula)
+    assert result.exit_code == 1 and message in result.stderr
