@@ -9,18 +9,18 @@ def cache_folder() -> Path:
     return Path(pooch.os_cache("bibun"))
 
 
-def download(url: str, sha256: str, path: Path) -> Path:
-    """Nothing appears at `path` unless the whole file has arrived and has the right checksum."""
+def download(url: str, sha256: str | None, path: Path) -> Path:
+    """Nothing appears at `path` unless the whole file has arrived and has the right checksum, if there is one."""
     import pooch
 
-    bar = _Bar(path.name)
+    bar, known, log = _Bar(path.name), None if sha256 is None else f"sha256:{sha256}", pooch.get_logger()
+    disabled, log.disabled = log.disabled, True  # Its advice is for those who call it themselves.
     try:
-        pooch.retrieve(
-            url, f"sha256:{sha256}", path.name, path.parent, downloader=pooch.HTTPDownloader(progressbar=bar)
-        )
+        pooch.retrieve(url, known, path.name, path.parent, downloader=pooch.HTTPDownloader(progressbar=bar))
     except OSError as error:
         raise OSError(f"could not download {url}: {error}. Put the file in {path.parent}, or pass a mirror.") from error
     finally:
+        log.disabled = disabled
         bar.close()
     return path
 
