@@ -14,6 +14,8 @@ GATHER, SCATTER, TRANSPOSE = 1.5, 3.0, 0.35
 """For one element."""
 _VECTOR_LOAD, _SPLAT = 1.2, 0.5
 _LATENCY = 4
+_CACHED = 384 * 1024
+"""The bytes that stay in a core's own cache while other data streams past."""
 _CODE = 6
 """What one more accumulator's code is worth: of tiles that run about equally fast, the smaller wins."""
 
@@ -50,7 +52,23 @@ def with_best_tile(kernel: Kernel, machine: Machine) -> Kernel:
         best = min(best, (cycles, rows, r, columns, c), key=lambda option: option[0])
     cycles, rows, r, columns, c = best
     tile = [(rows, r), (columns, c * (kernel.lanes if columns == kernel.vector else 1))]
-    return kernel._replace(tile=tuple((loop, n) for loop, n in tile if loop is not None), cycles=cycles)
+    return _arranged(kernel._replace(tile=tuple((loop, n) for loop, n in tile if loop is not None), cycles=cycles))
+
+
+def _arranged(kernel: Kernel) -> Kernel:
+    """Put the tiled loops innermost. The inner one's operand is read again and again, so it should be small."""
+    tiled = [loop for loop, step in kernel.tile if step > 1]
+    if len(tiled) < 2:
+        return kernel
+    rows, columns = tiled
+    reread = sum(
+        access.dtype.itemsize
+        * math.prod(kernel.lengths[each] for each in (columns, *kernel.inner) if access.moves[each])
+        for access in kernel.accesses
+        if access.moves[columns] and not access.moves[rows]
+    )
+    pair = (rows, columns) if reread <= _CACHED else (columns, rows)
+    return kernel._replace(outer=(*(loop for loop in kernel.outer if loop not in tiled), *pair))
 
 
 def _work(kernel: Kernel, reductions: Sequence[int], *, inner: bool) -> tuple[float, list[tuple[int, bool]]]:

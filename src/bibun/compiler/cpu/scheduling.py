@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bibun.compiler.cpu import costs
+from bibun.compiler.cpu import costs, sharing
 from bibun.compiler.cpu.kernel import Access, Kernel
 from bibun.compiler.cpu.machine import Machine
 from bibun.compiler.cpu.operations import RECIPES
@@ -22,10 +22,6 @@ from bibun.ops.shaping import cast, reduce_sum
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape
 
-_SHARED_FROM = 8000
-"""The cycles that a thread must have to do for it to pay."""
-_CACHED = 384 * 1024
-"""The bytes that stay in a core's own cache while other data streams past."""
 TRANSPOSE_BLOCK = 8
 
 # By identity: a user's own primitive may have any name.
@@ -75,7 +71,10 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
     options = [_vectorised(sketch, order, vector, machine) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
     flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
-    return Plan(strides, _shared(_arranged(kernel), ordered, threads)._replace(flushes=flushes))
+    # An array that is copied into another layout first may be divided in any way.
+    parts = [port.part if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)]
+    kernel = sharing.shared(kernel, ordered, parts, machine, threads)._replace(flushes=flushes)
+    return Plan(strides, kernel, tuple(sharing.part_of(kernel, access) for access in kernel.accesses))
 
 
 def _natural_order(sketch: Sketch) -> list[int]:
@@ -195,38 +194,3 @@ def _transposing(kernel: Kernel) -> Kernel | None:
     outer = (*(loop for loop in kernel.outer if loop not in (across, vector)), across, vector)
     kernel = kernel._replace(outer=outer, across=across, lanes=TRANSPOSE_BLOCK, tile=((across, TRANSPOSE_BLOCK),))
     return kernel._replace(cycles=math.prod(map(kernel.trips, outer)) * TRANSPOSE_BLOCK**2 * costs.TRANSPOSE)
-
-
-def _arranged(kernel: Kernel) -> Kernel:
-    """Put the tiled loops innermost. The inner one's operand is read again and again, so it should be small."""
-    tiled = [loop for loop, step in kernel.tile if step > 1]
-    if len(tiled) < 2 or not kernel.inner:
-        return kernel
-    rows, columns = tiled
-
-    def reread(loop: int, other: int) -> int:
-        return sum(
-            access.dtype.itemsize
-            * math.prod(kernel.lengths[each] for each in (loop, *kernel.inner) if access.moves[each])
-            for access in kernel.accesses
-            if access.moves[loop] and not access.moves[other]
-        )
-
-    pair = (rows, columns) if reread(columns, rows) <= _CACHED else (columns, rows)
-    return kernel._replace(outer=(*(loop for loop in kernel.outer if loop not in tiled), *pair))
-
-
-def _shared(kernel: Kernel, ordered: list[int], threads: int) -> Kernel:
-    """Share the outermost loop that divides evenly enough among the threads."""
-    threads = min(threads, int(2 * kernel.cycles // _SHARED_FROM))
-    loops = [loop for loop in kernel.outer if loop not in ordered and kernel.trips(loop) > 1]
-    if threads < 2 or not loops:
-        return kernel
-
-    def evenness(loop: int) -> float:
-        most = min(kernel.lengths[loop], -(-kernel.trips(loop) // threads) * kernel.step(loop))
-        return min(0.85, kernel.lengths[loop] / (threads * most))
-
-    first = max(loops, key=evenness)
-    outer = (first, *(loop for loop in kernel.outer if loop != first))
-    return kernel._replace(outer=outer, threads=min(threads, kernel.trips(first)))

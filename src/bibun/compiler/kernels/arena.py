@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from bibun.compiler.kernels.memory import Branch, Buffer, Repeat, Step, blocks_of
 
 ALIGNMENT = 64
+_CACHED = 1 << 20
+"""A buffer up to this size hands its memory only to one that is divided alike, so that each line stays on its core."""
 
 
 def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
@@ -17,10 +19,14 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
         ending[last].append(buffer)
     offsets: dict[Buffer, int] = {}
     gaps: list[tuple[int, int]] = []
+    spare: dict[tuple[int, int | None], list[int]] = defaultdict(list)
     size = 0
     for time in sorted({*starting, *ending}):
         for buffer in starting[time]:
             need = _padded(buffer)
+            if like := spare[need, buffer.part]:
+                offsets[buffer] = like.pop()
+                continue
             gap = min((gap for gap in gaps if gap[1] - gap[0] >= need), key=lambda gap: gap[1] - gap[0], default=None)
             if gap is None:
                 offsets[buffer] = gaps.pop()[0] if gaps and gaps[-1][1] == size else size
@@ -29,7 +35,10 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
                 offsets[buffer], at = gap[0], gaps.index(gap)
                 gaps[at : at + 1] = [(gap[0] + need, gap[1])] * (gap[0] + need < gap[1])
         for buffer in ending[time]:
-            _release(gaps, offsets[buffer], offsets[buffer] + _padded(buffer))
+            if buffer.size <= _CACHED:
+                spare[_padded(buffer), buffer.part].append(offsets[buffer])
+            else:
+                _release(gaps, offsets[buffer], offsets[buffer] + _padded(buffer))
     return offsets, size
 
 

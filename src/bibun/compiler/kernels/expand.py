@@ -3,7 +3,7 @@
 import itertools
 import math
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -25,6 +25,12 @@ _DEPTH = 1024
 blank = Marker("blank")
 """An array that will be overwritten whole before it is read."""
 
+assemble = Marker("assemble")
+"""Its first operand, with the others written at `regions`, which are alike and do not overlap."""
+
+duplicate = Marker("duplicate")
+"""A copy that is not simplified away."""
+
 alarm = Marker("alarm")
 """Has a flag and an index as operands. If the flag is set, `check_index` is called back to raise its error."""
 alarm.effectful = alarm.multiple = True
@@ -32,6 +38,19 @@ alarm.effectful = alarm.multiple = True
 
 def expand(tape: Tape) -> Tape:
     return rewrite(tape, (_drop_barriers, _join_in_place, _join_slices, _split_long_products, _check_natively, *RULES))
+
+
+def with_copies(tape: Tape, in_place: Sequence[bool]) -> Tape:
+    """Make a node of each copy that the outputs need, so that it can be fused. Those `in_place` need none."""
+    nodes, outputs, taken = list(tape.nodes), [], set(tape.inputs)
+    for output, is_there in zip(tape.outputs, in_place, strict=True):
+        node = nodes[output]
+        outputs.append(output)
+        if output in taken and node.type.size and not is_there:
+            outputs[-1] = len(nodes)
+            nodes.append(Node(duplicate, (output,), {}, node.type._replace(weak=False), node.site))
+        taken.add(output)
+    return Tape(tuple(nodes), tape.inputs, tuple(outputs))
 
 
 def _drop_barriers(new: Rewriter, node: Node) -> int | None:
@@ -47,7 +66,7 @@ def _join_in_place(new: Rewriter, node: Node) -> int | None:
     if node.primitive is not concatenate or all(new.nodes[index].primitive is constant for index in node.operands):
         return None
     regions = concatenate.regions([new.nodes[index].type.shape for index in node.operands], node.params["axis"])
-    return _assembled(new, node, zip(node.operands, regions, strict=True))
+    return _assembled(new, node, [part for part in zip(node.operands, regions, strict=True) if all(part[1].shape)])
 
 
 def _join_slices(new: Rewriter, node: Node) -> int | None:
@@ -81,8 +100,10 @@ def _bounds(region: Region) -> list[tuple[int, int]]:
 
 def _assembled(new: Rewriter, node: Node, parts: Iterable[tuple[int, Region]]) -> int:
     whole = new.insert(Node(blank, (), {"serial": len(new.nodes)}, node.type, node.site))
-    for part, region in parts:
-        whole = new.add(place, whole, part, region=region, add=False)
+    for _, alike in itertools.groupby(parts, key=lambda part: part[1].walks):
+        while batch := list(itertools.islice(alike, _MOST_SLICES)):
+            operands, regions = zip(*batch, strict=True)
+            whole = new.insert(Node(assemble, (whole, *operands), {"regions": regions}, node.type, node.site))
     return whole
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bibun.compiler.kernels.expand import blank
+from bibun.compiler.kernels.expand import assemble, blank, duplicate
 from bibun.compiler.kernels.indices import (
     VIEWS,
     Coordinate,
@@ -27,6 +27,7 @@ from bibun.ops.shaping import Reduction
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape, argument, constant, pick
 
+PARTIAL_WRITES = (place, scatter, assemble)
 _MOST_MEMBERS = 160  # LLVM's time grows faster than the length of a block.
 
 
@@ -72,7 +73,7 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Grou
     for output in tape.outputs:
         uses[output].append(Use(end, None))
     groups: list[Group] = []
-    scalars = None
+    companies: dict[tuple[int, ...], Group] = {}
     for position in reversed(range(len(tape.nodes))):
         node, users = tape.nodes[position], uses[position]
         shapes = [getattr(tape.nodes[operand].type, "shape", ()) for operand in node.operands]
@@ -82,18 +83,21 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Grou
                 uses[node.operands[0]].append(use._replace(at=index))
         elif node.primitive in (argument, constant, pick, blank):
             continue
-        elif not is_native(node, tape):
+        elif node.primitive not in (assemble, duplicate) and not is_native(node, tape):
             groups.append(Group(position, native=False))
             for operand in node.operands:
                 uses[operand].append(Use(groups[-1], None))
         else:
-            home = _home(node, shapes, users, scalars)
+            # Scalars and copies are too light for kernels of their own, so they may join others of their shape.
+            is_light = (node.type.size == 1 or node.primitive is duplicate) and not _stands_last(node)
+            lengths = tuple(n for n in node.type.shape if n != 1)
+            home = _home(node, shapes, users, companies.get(lengths) if is_light else None)
             if home is None:
                 shape = _loop_shape(node, shapes)
                 groups.append(Group(position, [n for n in shape if n != 1]))
                 home = Use(groups[-1], identity(shape))
-                if not groups[-1].lengths and not _stands_last(node):
-                    scalars = groups[-1]
+                if is_light:
+                    companies[lengths] = groups[-1]
             group = home.group
             assert home.at is not None
             indices = _operand_indices(node, shapes, home.at, group)
@@ -114,7 +118,7 @@ def is_running(node: Node) -> bool:
 
 def _stands_last(node: Node) -> bool:
     """The node's loops do not simply walk its result, so it cannot be computed inside another's."""
-    return node.primitive in (place, scatter) or is_running(node)
+    return node.primitive in PARTIAL_WRITES or is_running(node)
 
 
 def _addressing(node: Node) -> tuple[int, ...]:
@@ -122,17 +126,17 @@ def _addressing(node: Node) -> tuple[int, ...]:
 
 
 def _loop_shape(node: Node, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
-    return shapes[-1] if node.primitive in (place, scatter) else node.type.shape
+    return shapes[-1] if node.primitive in PARTIAL_WRITES else node.type.shape
 
 
-def _home(node: Node, shapes: list[tuple[int, ...]], users: list[Use], scalars: Group | None) -> Use | None:
+def _home(node: Node, shapes: list[tuple[int, ...]], users: list[Use], company: Group | None) -> Use | None:
     """The group that the node can join, and its index there."""
     if _stands_last(node):
         return None
     first = min(users, key=lambda use: use.group.position)
     options = [first] if all(use == first for use in users if use.group is first.group) else []
-    if node.type.size == 1 and scalars is not None and scalars.position < first.group.position:
-        options.append(Use(scalars, identity(node.type.shape)))
+    if company is not None and company.position < first.group.position:
+        options.append(Use(company, identity(node.type.shape)))
     reduced = _reduced_lengths(node, shapes)
     for use in options:
         group, index, inner = use
@@ -186,8 +190,8 @@ def _operand_indices(node: Node, shapes: list[tuple[int, ...]], index: Index, gr
     if is_running(node):
         group.reduced, group.closed = loops_of((index[node.params["axis"]],)), True
         return [index]
-    if primitive is place:
-        return [None, index]
+    if primitive in (place, assemble):
+        return [None, *[index] * (len(shapes) - 1)]
     if primitive in (gather, scatter):
         positions, rest = index[: len(shapes[1])], index[len(shapes[1]) :]
         return [(Coordinate(), *rest), positions] if primitive is gather else [None, positions, index]

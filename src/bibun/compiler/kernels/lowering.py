@@ -7,14 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from bibun.compiler.kernels import fusion
-from bibun.compiler.kernels.expand import alarm, blank, expand
+from bibun.compiler.kernels.expand import alarm, blank, expand, with_copies
 from bibun.compiler.kernels.indices import VIEWS, Index, address, identity, loops_of, through, visits_each_once
 from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Launch, Step, View, allocate, dense_strides
 from bibun.compiler.kernels.nest import Operation, Plan, Port, Sketch, Store
-from bibun.ops.gathering import check_index, scatter
+from bibun.ops.gathering import check_index
 from bibun.ops.primitive import Shape
 from bibun.ops.shaping import reshape, transpose
-from bibun.ops.windows import place
 from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
 
 
@@ -43,10 +42,14 @@ class Block:
         if source == target or 0 in target.shape:
             return
         index = identity(target.shape)
-        ports = tuple(Port(view.shape, view.dtype, index, view.strides) for view in (source, target))
+        ports = tuple(
+            Port(view.shape, view.dtype, index, view.strides, part=view.buffer.part) for view in (source, target)
+        )
         lengths = tuple(n for n in target.shape if n != 1)
         sketch = Sketch(lengths, (), (Operation("load", (), source.dtype, 0),), (Store(0, 1),), ports)
-        self.steps.append(Launch(self.device.plan(sketch).kernel, [source, target], site))
+        plan = self.device.plan(sketch)
+        target.buffer.part = plan.parts[1] if plan.parts else None
+        self.steps.append(Launch(plan.kernel, [source, target], site))
 
     def copied(self, source: View, strides: Shape | None = None, site: Site | None = None) -> View:
         target = allocate(source.shape, source.dtype, strides)
@@ -88,7 +91,11 @@ class Lowering:
     def __init__(
         self, tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False
     ) -> None:
-        self.tape = tape = expand(tape)
+        tape = expand(tape)
+        given = {number: held.view for number, held in zip(tape.inputs, inputs, strict=True)}
+        self.tape = tape = with_copies(
+            tape, [given.get(n) == view for n, view in zip(tape.outputs, targets, strict=True)]
+        )
         self.block, self.targets = block, targets
         self.groups, self.uses = fusion.fuse(tape, block.device.is_native)
         self.held: dict[int, Held] = dict(zip(tape.inputs, inputs, strict=True))
@@ -214,7 +221,7 @@ class Lowering:
             overwritten = False
             while wish is not None and number not in wishes and not (overwritten and len(self.uses[number]) > 1):
                 wishes[number], node = wish, self.tape.nodes[number]
-                if node.primitive not in (reshape, transpose, place, scatter):
+                if node.primitive not in (reshape, transpose, *fusion.PARTIAL_WRITES):
                     break
                 number = node.operands[0]
                 shape = self.tape.nodes[number].type.shape
@@ -231,7 +238,7 @@ class Lowering:
         orders: dict[int, Shape] = {}
         for number in reversed(range(len(self.tape.nodes))):
             node = self.tape.nodes[number]
-            if node.primitive in (place, scatter) and number in orders:
+            if node.primitive in fusion.PARTIAL_WRITES and number in orders:
                 orders[node.operands[0]] = orders[number]
             elif node.primitive is reshape:
                 shape = self.tape.nodes[node.operands[0]].type.shape

@@ -13,13 +13,15 @@ from bibun.tape.tape import Site
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory in the arena, unless one of the last three fields says otherwise."""
+    """Memory in the arena, unless it is an argument, a constant or a cursor."""
 
     size: int = 0
     argument: int | None = None
     contents: np.ndarray | None = None
     within: "Buffer | None" = None
     """This is a loop's cursor, which moves through that buffer."""
+    part: int | None = None
+    """How many elements apart the threads that wrote it started: 0 if one wrote it all, None if that is not known."""
 
     @property
     def in_arena(self) -> bool:

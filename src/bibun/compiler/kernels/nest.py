@@ -44,6 +44,8 @@ class Port(NamedTuple):
     """How much of the cost of a copy in another layout falls on this nest. None if no copy will do."""
     preferred: Shape | None = None
     """The order of axes that would let a later reshape be a view."""
+    part: int | None = None
+    """That of the buffer that is read."""
 
 
 class Sketch(NamedTuple):
@@ -66,6 +68,8 @@ class Plan(NamedTuple):
     strides: tuple[Shape, ...]
     """For each port. Where they differ from the port's own, a copy stands in for it."""
     kernel: Any
+    parts: tuple[int, ...] = ()
+    """For each port, on a device whose threads have caches of their own: what its buffer's `part` becomes."""
 
 
 def needed(operations: Sequence[Operation], roots: Sequence[int], *, inner: bool) -> list[int]:

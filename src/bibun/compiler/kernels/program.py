@@ -32,7 +32,7 @@ def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Bl
 
 def _scan(node: Node, operands: list[Held], block: Block) -> list[View]:
     carried, scanned, length = node.params["carried"], node.params["scanned"], node.params["length"]
-    carries = [block.copied(held.view, site=node.site) for held in operands[:carried]]
+    carries = _carries(operands[:carried], node, block)
     stacks = [_allocate(kind) for kind in node.type[carried:]]
     if length:
         body, repeat = block.nested(length), Repeat(length, [])
@@ -53,7 +53,7 @@ def _scan(node: Node, operands: list[Held], block: Block) -> list[View]:
 
 def _while(node: Node, operands: list[Held], block: Block) -> list[View]:
     carried = node.params["carried"]
-    carries = [block.copied(held.view, site=node.site) for held in operands[:carried]]
+    carries = _carries(operands[:carried], node, block)
     flag = _allocate(node.params["test"].output_types[0])
     test, body = block.nested(_TYPICAL_TRIPS), block.nested(_TYPICAL_TRIPS)
     for name, inner, targets in (("test", test, [flag]), ("body", body, carries)):
@@ -69,6 +69,13 @@ def _cond(node: Node, operands: list[Held], block: Block) -> list[View]:
     lower(node.params["when_false"], operands[1:], results, when_false)
     block.steps.append(Branch(operands[0].view, when_true.steps, when_false.steps))
     return results
+
+
+def _carries(starts: list[Held], node: Node, block: Block) -> list[View]:
+    carries = [block.copied(held.view, site=node.site) for held in starts]
+    for view in carries:
+        view.buffer.part = None  # From the second round on, the body has written it.
+    return carries
 
 
 def _allocate(kind: ArrayType) -> View:

@@ -2,8 +2,8 @@
 
 import math
 
-from bibun.compiler.kernels.expand import blank
-from bibun.compiler.kernels.fusion import Group, Member, is_running
+from bibun.compiler.kernels.expand import assemble, blank, duplicate
+from bibun.compiler.kernels.fusion import PARTIAL_WRITES, Group, Member, is_running
 from bibun.compiler.kernels.indices import Coordinate, Index, address, loops_of, region_index
 from bibun.compiler.kernels.lowering import Held, Lowering
 from bibun.compiler.kernels.memory import Launch, View, allocate
@@ -13,6 +13,9 @@ from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, broadcast
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, constant
+
+_FIRST_PART = {duplicate: 0, place: 1, assemble: 1, scatter: 2}
+"""For the nodes that only move values: their first operand that is moved."""
 
 
 class Sketcher:
@@ -35,8 +38,8 @@ class Sketcher:
         for number in sorted(group.members):
             self.computed[number] = self._compute(self.nodes[number], group.members[number])
         for number in reversed(group.stored):
-            if self.nodes[number].primitive in (place, scatter):
-                self._store_part(number)
+            if self.nodes[number].primitive in PARTIAL_WRITES:
+                self._store_parts(number)
             else:
                 self._store(number)
         sketch = Sketch(
@@ -47,12 +50,18 @@ class Sketcher:
         plan = block.device.plan(sketch)
 
         views = {port: held.laid_out(plan.strides[port], site) for (held, _, _), port in self.reads.items()}
+        made = set()
         for port, (number, target) in self.writes.items():
+            if number in made:  # A further part of one array.
+                views[port] = lowering.held[number].view
+                continue
+            made.add(number)
             if target is None or target.strides != plan.strides[port]:
                 views[port] = allocate(self.ports[port].shape, self.ports[port].dtype, plan.strides[port])
             else:
                 views[port] = target
             lowering.held[number] = Held(views[port], block)
+            views[port].buffer.part = plan.parts[port] if plan.parts else None
             if self.start is not None and number == group.position:
                 block.copy(self.start, views[port], site)
         starts = []
@@ -74,8 +83,8 @@ class Sketcher:
             return self._emit(
                 Operation("load", (), dtype, self._read(node.operands[0], indices[0], self._via(node, indices)))
             )
-        if primitive in (place, scatter):
-            return self._value(node.operands[-1], indices[-1])
+        if primitive in _FIRST_PART:
+            return [self._value(part, member.at) for part in node.operands[_FIRST_PART[primitive] :]][-1]
         operands = tuple(self._value(operand, index) for operand, index in zip(node.operands, indices, strict=True))
         if primitive is contract:
             return self._emit(Operation("dot" if member.reduces else "multiply", operands, dtype))
@@ -103,7 +112,10 @@ class Sketcher:
         if (held, index, via) not in self.reads:
             self.reads[held, index, via] = len(self.ports)
             weight = held.block.repeats / self.lowering.block.repeats / (1 + 3 * len(held.copies))
-            self.ports.append(Port(held.view.shape, held.view.dtype, index, held.view.strides, via, weight))
+            view = held.view
+            # What a loop only reads is soon in every core's cache.
+            part = view.buffer.part if held.block is self.lowering.block else None
+            self.ports.append(Port(view.shape, view.dtype, index, view.strides, via, weight, part=part))
         return self.reads[held, index, via]
 
     def _write(self, number: int, index: Index, target: View | None, via: int | None, *, whole: bool) -> int:
@@ -133,20 +145,20 @@ class Sketcher:
         self.updates |= target is not None and any(held.view.buffer is target.buffer for held, _, _ in self.reads)
         self.stores.append(Store(self.computed[number], self._write(number, index, target, None, whole=True), inner))
 
-    def _store_part(self, number: int) -> None:
+    def _store_parts(self, number: int) -> None:
         node, member, lowering = self.nodes[number], self.group.members[number], self.lowering
-        base, accumulates, via, covers = node.operands[0], node.params["add"], None, False
-        if node.primitive is place:
-            region = node.params["region"]
-            index = region_index(member.at, region)
-            if region.overlapping():
-                self.ordered = [loop for at in index if len(at.steps) > 1 for loop in loops_of((at,))]
-            else:
-                covers = math.prod(region.shape) == node.type.size
-        else:
+        base, accumulates, via, covers = node.operands[0], node.params.get("add", False), None, False
+        if node.primitive is scatter:
             positions = member.operands[1] or ()
-            index, via = (Coordinate(), *member.at[len(positions) :]), self._via(node, member.operands)
+            indices, via = [(Coordinate(), *member.at[len(positions) :])], self._via(node, member.operands)
             self.ordered = loops_of(positions)
+        else:
+            regions = node.params["regions"] if node.primitive is assemble else [node.params["region"]]
+            indices = [region_index(member.at, region) for region in regions]
+            if regions[0].overlapping():
+                self.ordered = [loop for at in indices[0] if len(at.steps) > 1 for loop in loops_of((at,))]
+            else:
+                covers = math.prod(regions[0].shape) == node.type.size
 
         if base in lowering.held and lowering.is_spare(base, number):
             target: View | None = lowering.held[base].view
@@ -156,8 +168,9 @@ class Sketcher:
             self.start = None if needless else lowering.memory(base).view
             sources = [held.view.buffer for held, _, _ in self.reads] + [self.start and self.start.buffer]
             target = lowering.destination(number, number, lambda view: view.buffer in sources)
-        port = self._write(number, index, target, via, whole=False)
-        self.stores.append(Store(self.computed[number], port, accumulates=accumulates))
+        for part, index in zip(node.operands[-len(indices) :], indices, strict=True):
+            port = self._write(number, index, target, via, whole=False)
+            self.stores.append(Store(self._value(part, member.at), port, accumulates=accumulates))
 
     def _is_zero(self, number: int) -> bool:
         node = self.nodes[number]
