@@ -22,6 +22,8 @@ _FOREIGN = {
 _STANDARD_FOLDER = os.path.dirname(functools.__file__)
 _REFLECTION = {"vars", "dir", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "eval", "exec"}
 _REFLECTION |= {"asdict", "astuple", "replace", "deepcopy"}
+_ITERATING = ("GET_ITER", "LIST_EXTEND")
+_ITERATORS = {"keys", "values", "items", "iter", "list", "tuple", "map", "zip"}
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _CONSTANT_NAME = re.compile(r"LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_CONST )?(PRE)?CALL ")
 # These instructions keep flags in the low bits of their argument.
@@ -58,6 +60,9 @@ class Names(NamedTuple):
     imports: frozenset[str]
     reflects: bool
     """It may read attributes that it does not name."""
+    iterates: bool
+    compares_identity: bool
+    """It may ask whether two arrays are the same one."""
 
 
 @functools.lru_cache(maxsize=2048)
@@ -65,12 +70,15 @@ def names_in(code: CodeType) -> Names:
     """What the code, and the functions defined inside it, name."""
     variables: set[str] = set()
     attributes: set[str] = set()
-    imports, reflects = set(), False
+    imports: set[str] = set()
+    reflects = iterates = compares = False
     for each in _nested(code):
         instructions = list(_instructions(each))
         for position, (operation, name) in enumerate(instructions):
             if name is None:
                 reflects |= operation == "MATCH_CLASS"
+                iterates |= operation in _ITERATING
+                compares |= operation == "IS_OP" and instructions[position - 1][0] != "LOAD_CONST"
             elif operation == "IMPORT_NAME":
                 imports.add(name)
             elif operation.endswith(("_GLOBAL", "_NAME")):
@@ -84,7 +92,9 @@ def names_in(code: CodeType) -> Names:
     reflects |= not _REFLECTION.isdisjoint(variables | attributes)
     if "type" in variables or "replace" in variables | attributes:
         attributes.add("__class__")  # It can reach the constructor of any object.
-    return Names(frozenset(variables), frozenset(attributes - {"__init__"}), frozenset(imports), reflects)
+    iterates |= not _ITERATORS.isdisjoint(variables | attributes)
+    attributes.discard("__init__")
+    return Names(frozenset(variables), frozenset(attributes), frozenset(imports), reflects, iterates, compares)
 
 
 @functools.lru_cache(maxsize=512)

@@ -87,6 +87,13 @@ class Compiled:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Settings go to the original, whose code reads them."""
+        if name.startswith("__") or name in vars(self) or "_miss" not in vars(self):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
     def __reduce__(self) -> Any:
         """A decorated function is pickled by name, and any other as its original. Either is traced anew."""
         found: Any = sys.modules.get(self.__module__)
@@ -140,7 +147,11 @@ class Compiled:
         # eager call, that call stands; otherwise it is undone.
         with undone_on_error(self._reach(args, kwargs)):
             result = self.__wrapped__(*args, **kwargs)
-            self._trace(args, kwargs)
+            try:
+                self._trace(args, kwargs)
+            except CompileError as error:
+                if not getattr(error, "makes_state", False):  # Some layers make more of it at their second call.
+                    raise
             self._setups += 1
             if self._setups == _CHANGES_BEFORE_WARNING:
                 _warn(f"{self!r} has had to run eagerly {self._setups} times, to set up its state. {reason}")

@@ -14,6 +14,7 @@ from bibun.autodiff.variable import Variable
 from bibun.compiler.control_bodies import STEPS, Job, Unsettled, record_body
 from bibun.compiler.control_forms import fit, joined, numeric
 from bibun.ops.elementwise import stop_gradient
+from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
@@ -100,9 +101,9 @@ def scan(
         return carry.path(at) if at < size else output.path(at - size)
 
     def loop(carries: Sequence[Value], arrays: Sequence[Value], count: int) -> list[Value]:
-        recording = record_body(Job("scan", [f], [call], name, carries, arrays, always_runs=count > 0))
+        recording = record_body(Job("scan", [f], [call], name, carries, arrays, steps=count))
         operands = (recording.carries, recording.arrays, recording.constants)
-        return recording.finish(Loop(recording.tapes[0], *operands, count, bool(reverse)).run())
+        return recording.finish(Loop(recording.tapes[0], *operands, count, bool(reverse)).run(), ran=count > 0)
 
     try:
         results = loop(carries, arrays, count)
@@ -147,7 +148,17 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     def name(at: int) -> str:
         return carry.path(at) if at < len(carries) else "condition"
 
-    recording = record_body(Job("while_loop", [cond_fun, body_fun], [call], name, [*carries, going]))
+    try:
+        recording = record_body(Job("while_loop", [cond_fun, body_fun], [call], name, [*carries, going]))
+    except Unsettled as error:
+        if not error.is_grad:
+            raise
+        if not isinstance(going, Wrapper) and not going:
+            return carry.tree(carries)
+        # Whether a gradient is None is settled while tracing, so the step that changes that has to be taken.
+        require(going, f"{error} As it is, the compiled loop must take a step, but its condition is false at once.")
+        first = call([cond_fun, body_fun], [*carries, going])
+        recording = record_body(Job("while_loop", [cond_fun, body_fun], [call], name, first))
     (body,) = recording.tapes
     goes_on = retrace(lambda *values: [values[len(carries)]], body.input_types)
     operands = (*recording.carries, *recording.constants)

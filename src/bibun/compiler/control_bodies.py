@@ -18,7 +18,7 @@ from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.variable import Variable
 from bibun.compiler.control_forms import Form
 from bibun.compiler.reach import Reach
-from bibun.compiler.slots import Slot
+from bibun.compiler.slots import MISSING, Slot
 from bibun.compiler.stand_ins import Scene, is_data, is_grad, lock, standing_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
@@ -41,6 +41,8 @@ BRANCHES = ("in the true branch", "in the false one")
 class Unsettled(CompileError):
     """State changes its kind in a body, as lazy state does in a first step."""
 
+    is_grad = False
+
 
 @dataclass
 class Job:
@@ -51,7 +53,8 @@ class Job:
     result_name: Callable[[int], str]
     carries: Sequence[Value] = ()
     arrays: Sequence[Value] = ()
-    always_runs: bool = False
+    steps: int | None = None
+    """Of a loop, where known."""
 
 
 @dataclass
@@ -92,7 +95,7 @@ class Recording:
     written: list[Value] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
 
-    def finish(self, results: Sequence[Value], looped: bool = True) -> list[Value]:
+    def finish(self, results: Sequence[Value], looped: bool = True, ran: bool = True) -> list[Value]:
         """Store the state among a primitive's results, and return the rest as the user would have had them."""
         if not self.under:
             # A primitive wraps every result, even one that no derivative reaches, such as a counter.
@@ -106,7 +109,9 @@ class Recording:
         for array in self.written:
             array[...] = next(rest)
         for held in self.held:
-            held.slot.set(_filled(held.outline, rest))
+            value = _filled(held.outline, rest)
+            if ran:
+                held.slot.set(value)
         return [*values[: self.carried], *rest]
 
 
@@ -272,11 +277,7 @@ class _Tracer:
         """The gradient with which a body that sets it starts. Zeros stand for one that cannot matter."""
         unread = id(variable) not in scene.read_grads
         blank = None if later is None else Variable(zeros(variable), requires_grad=False)
-        if unread and self.job.always_runs:
-            return blank
-        earlier = variable.grad
-        # A loop that may not run cannot take its first step apart from the others, as a scan does.
-        return blank if earlier is None and self.looped and not self.job.always_runs else earlier
+        return blank if self.job.steps == 0 or (unread and self.job.steps) else variable.grad
 
     def _check_outlines(self, runs: list[list[Any]]) -> list[str]:
         """Refuse slots whose values differ in more than their arrays. Returns a name for each of those arrays."""
@@ -285,10 +286,12 @@ class _Tracer:
             held.outline = _outline(values[-1])
             other, places = (held.start, STEPS) if self.looped else (values[0], BRANCHES)
             if not _alike(_outline(other), held.outline):
-                raise Unsettled(
+                error = Unsettled(
                     f"{user_site()}: in {self.job.name}, {held.slot.path} is {_described(other)} {places[0]} but "
                     f"{_described(values[-1])} {places[1]}. Make it an array of one shape in both, such as zeros."
                 )
+                error.is_grad = is_grad(held.slot)
+                raise error
             names += [held.slot.path] * len(_values(values[-1]))
         return names
 
@@ -348,13 +351,10 @@ def _alike(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> bool:
 def _described(value: Any) -> str:
     if _is_carried(value):
         return "an array"
-    return (
-        "not set"
-        if type(value) is object
-        else repr(value)
-        if flatten(value)[0] in ([], [value])
-        else str(flatten(value)[1])
-    )
+    if value is MISSING:
+        return "not set"
+    found, structure = flatten(value)
+    return repr(value) if not found or found[0] is value else str(structure)
 
 
 def _data(x: Value) -> Value:

@@ -1,20 +1,21 @@
 """Stand-ins for what would happen only once, while tracing: random draws, printing, the clock, iterators."""
 
 import builtins
+import datetime
 import pickle
 import random
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.compiler.code import Author, author_of
 from bibun.ops.recording import running_trace
-from bibun.tape.tracing import refuse
+from bibun.tape.tracing import Traced, refuse
 
 
 class Reason(NamedTuple):
@@ -44,6 +45,9 @@ _FUNCTIONS = {
     "numpy.random": dict.fromkeys(["seed", "sample", "ranf"], _RANDOM),
     "logging": dict.fromkeys(["debug", "info", "warning", "error", "log"], _PRINTS),
     "os": {"urandom": _RANDOM, "getenv": _ASKS},
+    "pprint": dict.fromkeys(["pprint", "pp"], _PRINTS),
+    "secrets": dict.fromkeys(["randbelow", "token_bytes", "token_hex", "token_urlsafe"], _RANDOM),
+    "uuid": {"uuid4": _RANDOM},
     "random": {},
     "sys": {},
 }
@@ -53,9 +57,13 @@ _CLASSES = {
     "logging": {"Logger": _PRINTS},
     "io": {"IOBase": _PRINTS},
     "os": {"_Environ": _ASKS},
+    "queue": {"SimpleQueue": _ASKS},
 }
 _NEEDS_SEED = {"numpy.random": dict.fromkeys(["default_rng", "RandomState"], _RANDOM), "random": {"Random": _RANDOM}}
-BUILTINS = {name: getattr(builtins, name) for name in _FUNCTIONS["builtins"]}
+_FILE_METHODS = {"open", "read_text", "read_bytes", "write_text", "write_bytes"}
+_METHODS_THAT_ASK = {*_FILE_METHODS, "now", "utcnow", "today"}
+_INSPECTING = ("type", "hasattr")
+BUILTINS = {name: getattr(builtins, name) for name in (*_FUNCTIONS["builtins"], *_INSPECTING)}
 RISKY_IN_NUMPY = {"random", *_FUNCTIONS["numpy"]}
 """Code that names none of these can be left with NumPy itself."""
 
@@ -107,6 +115,31 @@ def watching_global_generators(
         complain(suspect, f"the function {_RANDOM.problem} {_RANDOM.remedy}")
 
 
+@contextmanager
+def watching_files_and_dates(names: Collection[str], complain: Callable[[str, str], Any]) -> Iterator[None]:
+    """Catch what methods of paths and dates do. Those are plain values, and get no stand-in."""
+    suspects = sorted(_METHODS_THAT_ASK.intersection(names))
+    if not suspects or sys.getprofile() is not None:
+        yield
+        return
+    called: list[str] = []
+
+    def note(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            if any(getattr(function, "__self__", None) is kind for kind in (datetime.date, datetime.datetime)):
+                called.extend({function.__name__}.intersection(suspects))
+            elif function is open and frame.f_globals["__name__"].startswith("pathlib"):
+                called.extend(name for name in suspects if name in _FILE_METHODS)
+
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+    for name in called:
+        complain(name, f"{name} {_ASKS.problem} {_ASKS.remedy}")
+
+
 class Forbidden:
     """Refuses to be used while a tape is being recorded. Elsewhere, as in another thread, it is the real thing."""
 
@@ -125,6 +158,9 @@ class Forbidden:
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, self._real)
 
+    def __subclasscheck__(self, kind: type) -> bool:
+        return issubclass(kind, self._real)
+
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._real
 
@@ -138,6 +174,12 @@ class Forbidden:
         return value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._real is type or self._real is hasattr:
+            if not args or not issubclass(type(args[0]), Traced):
+                return self._real(*args, **kwargs)
+            # Answer as for the array or number that it stands for.
+            kind = args[0].eager_type()
+            return kind if self._real is type else hasattr(args[0] if args[0].level > 0 else kind, args[1])
         seeded = any(seed is not None for seed in (*args, *kwargs.values()))
         return self._use(self._reason or (None if seeded else _RANDOM))(*args, **kwargs)
 

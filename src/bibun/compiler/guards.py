@@ -10,7 +10,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from bibun.autodiff.variable import Parameter, Variable
-from bibun.compiler.inputs import Inputs
+from bibun.compiler.caches import cached_arrays
+from bibun.compiler.inputs import Inputs, supplied_slots
 from bibun.compiler.layouts import native_type
 from bibun.compiler.reach import Holder, is_plain_array, is_scalar, items_of
 from bibun.compiler.slots import MISSING, Entry, Item, Slot, builtin_base
@@ -143,16 +144,19 @@ class Guards:
             copy = base(base.items(owner) if isinstance(owner, dict) else base.__iter__(owner))
             self._miss_if(f"{constant(base)}.__ne__({name}, {constant(copy)})")
             self.assumptions[holder.path] = Assumption("contents", holder.items)
-        elif (
-            isinstance(owner, dict)
-            and length > 1
-            and (base is collections.OrderedDict if pinned else not _object_keys(holder))
-        ):
-            self._miss_if(f"[*{constant(base)}.keys({name})] != {constant([*base.keys(owner)])}")
+        elif isinstance(owner, dict) and length > 1 and self._needs_order(holder, pinned):
+            keys = name if type(owner) is dict else f"{constant(base)}.keys({name})"
+            self._miss_if(f"[*{keys}] != {constant([*base.keys(owner)])}")
         elif type(owner).__len__ is base.__len__:
             self._miss_if(f"len({name}) != {length}" if length else name)
         else:
             self._miss_if(f"{constant(base)}.__len__({name}) != {length}")
+
+    def _needs_order(self, holder: Holder, pinned: bool) -> bool:
+        """Whether to compare a dict's keys in order. Loose keys that are objects are checked by position instead."""
+        if not pinned:
+            return not _object_keys(holder)
+        return isinstance(holder.owner, collections.OrderedDict) or self.reach.iterates
 
     def _check_variable(self, holder: Holder, name: str, pinned: bool) -> None:
         variable = holder.owner
@@ -206,6 +210,7 @@ class Guards:
     def _bind_array(self, slot: Slot, expression: str) -> None:
         array, name = slot.value, self.source.name(slot.value)
         self._bound.add(id(array))
+        self._loose.append(array)
         self.lines.append(f"{name} = {expression}")
         if self.inputs.is_touched(array):  # The native code checks it.
             self.assumptions[slot.path] = Assumption("shape or dtype", str(native_type(array)))
@@ -234,10 +239,15 @@ class Guards:
             known = contents(data)
             self._miss_if(f"{self.source.constant(contents)}({name}) != {self.source.constant(known)}")
             self.assumptions[path] = Assumption("contents", known)
+        for cache in filter(cached_arrays, self.reach.caches.values()):
+            self._miss_if(f"{self.source.constant(cache)}.cache_info().currsize < {cache.cache_info().currsize}")
 
     def _check_distinct(self) -> None:
-        """Objects that were apart must stay apart if one of their kind is changed."""
+        """Objects that were apart must stay apart if one of their kind is changed, or the code can tell with `is`."""
         kinds = {type(slot.owner) for slot in self._rebound}
+        if self.reach.compares_identity:
+            supplied = [slot.value for slot in supplied_slots(self.reach) if not is_scalar(slot.value)]
+            kinds.update(type(each) for each in supplied if id(each) not in self.pinned)
         loose = [self.source.name(each) for each in self._loose if type(each) in kinds]
         others = frozenset(key for key, each in self.pinned.items() if type(each) in kinds)
         if len(loose) > 1 or (loose and others):

@@ -111,13 +111,15 @@ def run_adapted(run: Callable[..., Any], layouts: Sequence[Layout], values: Sequ
             return NotImplemented
         if strides != layout.strides or not is_addressable(array):
             arrays[position] = np.array(array, layout.type.dtype, order="C")
-            copied += [position] * layout.written
-    if copied:
-        shared = {id(a) for group in overlapping([x for x in values if isinstance(x, np.ndarray)]) for a in group}
-        if any(id(values[position]) in shared for position in copied):
+            copied.append(position)
+    # A copy would hide from the native code that an array shares memory with one that is written.
+    written = [position for position, layout in enumerate(layouts) if layout.written]
+    for position in copied:
+        others = range(len(values)) if position in written else written
+        if any(other != position and np.may_share_memory(values[position], values[other]) for other in others):
             return NotImplemented
     if run(*arrays) is not None:
         return NotImplemented
-    for position in copied:
+    for position in set(copied).intersection(written):
         values[position][...] = arrays[position]
     return None

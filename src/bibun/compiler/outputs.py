@@ -18,7 +18,7 @@ from bibun.compiler.source import Source
 from bibun.compiler.stand_ins import VARIABLE_FIELDS, Scene, is_data, is_grad
 from bibun.ops.primitive import ArrayType, Wrapper, type_of
 from bibun.ops.views import RunTimeView, family
-from bibun.tape.tracing import CompileError, Traced
+from bibun.tape.tracing import TRACED_TEXT, CompileError, Traced
 
 _SPENT = Barrier(
     "the function has already called backward(), or changed the parameters that the result came from. "
@@ -35,6 +35,18 @@ class Outputs:
         self, source: Source, scene: Scene, inputs: Inputs, result: Any, rebound: Sequence[tuple[Slot, Any]]
     ) -> None:
         self.source, self.reach, self.inputs, self.trace = source, scene.reach, inputs, inputs.trace
+        self._shared: set[int] = set()
+        """The ids of new arrays whose memory two results or stored values share."""
+        self._write(result, rebound)
+        arrays = [each for each in self._built.values() if isinstance(each, Traced)]
+        counts = collections.Counter(id(self._owner(each)) for each in arrays)
+        self._shared = {key for key, count in counts.items() if count > 1 and key not in inputs.originals}
+        if self._shared:
+            self._write(result, rebound)
+        self.forward_length = len(self.trace.nodes)
+        self._join_graph(rebound)
+
+    def _write(self, result: Any, rebound: Sequence[tuple[Slot, Any]]) -> None:
         self.lines: list[str] = []
         self.fresh: list[tuple[str, int]] = []
         """Each new array's name, and its node on the tape."""
@@ -47,8 +59,6 @@ class Outputs:
         # Gradients go last, since one that is also returned or stored is more than a buffer.
         for slot, value in sorted(rebound, key=lambda effect: is_grad(effect[0])):
             self._rebind(slot, value)
-        self.forward_length = len(self.trace.nodes)
-        self._join_graph(rebound)
 
     def arrays(self) -> list[tuple[str, int]]:
         """The name and node of each array that the tape returns."""
@@ -79,7 +89,7 @@ class Outputs:
     def _is_plain_gradient(self, value: Any) -> bool:
         if not isinstance(value, Variable) or value._node is not None or value._name is not None:
             return False
-        if isinstance(value._data, Traced) and value._exposed and self._is_view_of_state(value._data):
+        if isinstance(value._data, Traced) and value._exposed and self._stays_a_view(value._data, keeps_views=True):
             return False
         return not any(self._is_known(each) or id(each) in self._built for each in (value, value._data))
 
@@ -94,6 +104,12 @@ class Outputs:
         if id(value) in self.inputs.originals:
             self.inputs.exported.add(id(original := self.inputs.originals[id(value)]))
             return source.name(original)
+        if type(value) is str and TRACED_TEXT in value:
+            raise CompileError(
+                f"{where} is text made from a traced value, which has no value yet. Return the value and format it "
+                "outside, or use bb.debug_print.",
+                site_of((), self.reach.codes),
+            )
         if is_scalar(value) or isinstance(value, type | np.ufunc):
             return source.constant(value)
         if self._is_known(value):
@@ -110,7 +126,7 @@ class Outputs:
         return name
 
     def _build_array(self, name: str, value: Any, where: str, keeps_views: bool) -> None:
-        if keeps_views and isinstance(value, Traced) and self._is_view_of_state(value):
+        if isinstance(value, Traced) and self._stays_a_view(value, keeps_views):
             origin: Any = value._origin
             step = self.source.constant(origin._replace(parent=None).apply)
             self.lines.append(f"{name} = {step}({self._build(origin.parent, where, keeps_views)})")
@@ -119,13 +135,20 @@ class Outputs:
         if isinstance(value, Traced) and value.scalar:
             self.lines.append(f"{name} = {name}.item()" if value.weak else f"{name} = {name}[()]")
 
-    def _is_view_of_state(self, value: Any) -> bool:
+    def _stays_a_view(self, value: Traced, keeps_views: bool) -> bool:
+        owner = self._owner(value)
+        return owner is not value and (
+            id(owner) in self._shared or (keeps_views and id(owner) in self.inputs.originals)
+        )
+
+    def _owner(self, value: Any) -> Traced:
+        """The array whose memory `value` is a fixed view of, or else `value` itself."""
         family(value)  # Reshapes that NumPy would have copied stop being views.
         while id(value) not in self.inputs.originals:
             if value._origin is None or value.is_scalar or isinstance(value._origin.primitive, RunTimeView):
-                return False
+                break
             value = value._origin.parent
-        return True
+        return value
 
     def _build_variable(self, name: str, variable: Variable, where: str, keeps_views: bool) -> None:
         constant, data = self.source.constant, variable._data

@@ -14,8 +14,9 @@ import numpy as np
 from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
 from bibun.compiler import stand_ins
+from bibun.compiler.caches import watching_caches
 from bibun.compiler.cpu.executable import Executable
-from bibun.compiler.forbidden import watching_global_generators
+from bibun.compiler.forbidden import watching_files_and_dates, watching_global_generators
 from bibun.compiler.guards import Guards
 from bibun.compiler.inputs import Inputs, supplied_slots
 from bibun.compiler.layouts import Layout, run_adapted, span
@@ -238,7 +239,11 @@ def _run(scene: Scene) -> Any:
     collected: list[CompileError] = []
     token = refusals.set(collected)
     try:
-        with watching_global_generators(scene.reach.imports, scene.reach.names, scene.refuse):
+        with (
+            watching_global_generators(scene.reach.imports, scene.reach.names, scene.refuse),
+            watching_files_and_dates(scene.reach.users_names, scene.refuse),
+            watching_caches(scene.reach.caches, scene.reach.anchors, scene.refuse),
+        ):
             result = function(*args, **kwargs)
     except Exception as error:
         # NumPy turns some refusals into vaguer errors of its own.

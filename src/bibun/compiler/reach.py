@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Parameter, Unread, Variable
+from bibun.compiler.caches import cached_arrays, is_users_cache
 from bibun.compiler.code import Author, author_of, names_in, names_in_methods
 from bibun.compiler.forbidden import BUILTINS, Forbidden, is_forbidden
 from bibun.compiler.slots import MISSING, Attribute, Cell, Entry, Item, Member, Setting, Slot, builtin_base
@@ -107,6 +108,8 @@ class Reach:
         self.frozen: dict[int, tuple[str, Any]] = {}
         """Data for which nothing can stand in, with its path."""
         self.variables: list[Variable] = []
+        self.caches: dict[str, Any] = {}
+        """The user's `functools.cache` functions, by their paths."""
         self.forbidden: dict[Slot, Any] = {}
         self.codes: dict[types.CodeType, None] = {}
         """The user's own code, in the order found."""
@@ -116,6 +119,9 @@ class Reach:
         self.unimported: set[str] = set()
         """Modules that the code may import, whose state is not there to be found yet."""
         self.reflecting: set[Author] = set()
+        self.iterates = False
+        """The user's code may go through a dict in order."""
+        self.compares_identity = False
         self._waiting: dict[tuple[str, bool], list[Callable[[], Any]]] = collections.defaultdict(list)
         self._on_reflection: list[tuple[Author, Callable[[], Any]]] = []
         self._tasks: collections.deque[Callable[[], Any]] = collections.deque()
@@ -212,6 +218,9 @@ class Reach:
             self._add(Setting(value, None, path))
         elif (inside := _wrapped_by(value)) is not None:
             holder.unique = True
+            if is_users_cache(value):
+                self.caches[path] = value
+                inside += cached_arrays(value)
             for each in inside:
                 self._anchor(each, path)
         elif kind in (operator.attrgetter, operator.methodcaller):
@@ -236,6 +245,7 @@ class Reach:
         unread = variable._grad
         grad = unread.read.value if isinstance(unread, Unread) else variable.grad  # type: ignore[attr-defined]
         self._add(Member(variable, "_grad", f"{path}.grad"), grad)
+        self._when_named("name", functools.partial(self._add, Member(variable, "_name", f"{path}.name")), by_user=True)
 
     def _visit_container(self, holder: Holder, frozen: bool) -> None:
         container, path = holder.owner, holder.path
@@ -346,6 +356,8 @@ class Reach:
         if author is Author.USER:
             self.codes[code] = None
             self.imports |= names.imports
+            self.iterates |= names.iterates
+            self.compares_identity |= names.compares_identity
             holder.names = set(vars(function))
             for name in vars(function):
                 self._when_named(name, functools.partial(self._add, Attribute(function, name, f"{holder.path}.{name}")))

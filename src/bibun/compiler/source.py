@@ -25,6 +25,3 @@ class Source:
         if id(value) not in self._names:
             self._names[id(value)] = (f"v{len(self._names)}", value)  # Holding it keeps its id from being reused.
         return self._names[id(value)][0]
-
-    def has_name(self, value: Any) -> bool:
-        return id(value) in self._names

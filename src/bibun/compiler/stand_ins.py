@@ -85,13 +85,11 @@ class Scene:
         self._rebuilt: dict[int, Any] = {}
         self._lifting = False
         self._fields = [[getattr(variable, name) for name in VARIABLE_FIELDS] for variable in reach.variables]
-        self.frozen = {key: contents(data) for key, (_, data) in reach.frozen.items()}
+        self._frozen = {key: contents(data) for key, (_, data) in reach.frozen.items()}
 
     def place(self, stand_ins: Mapping[Any, Any], lifting: bool) -> None:
         self._lifting = lifting
-        for slot in self.reach.slots():
-            if isinstance(slot.owner, _IMMUTABLE) and not isinstance(slot, Attribute):
-                continue
+        for slot in filter(_is_settable, self.reach.slots()):
             if is_grad(slot):
                 new = Unread(_Reader(slot.owner, self.read_grads))
             elif (new := self._substitute(slot, stand_ins)) is slot.value:
@@ -108,13 +106,11 @@ class Scene:
         """
         found = []
         for key, (path, data) in self.reach.frozen.items():
-            if contents(data) != self.frozen[key]:
+            if contents(data) != self._frozen[key]:
                 self.refuse_change(path)
         for holder in self.reach.holders.values():
-            for slot in [*holder.slots, *self._additions(holder)]:
+            for slot in filter(_is_settable, [*holder.slots, *self._additions(holder)]):
                 old, new = self._placed.get(slot, slot.value), slot.get()
-                if isinstance(slot.owner, _IMMUTABLE) and not isinstance(slot, Attribute):
-                    continue
                 if is_grad(slot) and id(slot.owner) in self.read_grads:
                     old = slot.value
                 if new is old or (is_constant(old) and not differs(new, old)):
@@ -227,12 +223,16 @@ def standing_in(reach: Reach, stand_ins: Mapping[Any, Any], *, lifting: bool = F
                 scenes.pop()
 
 
+def _is_settable(slot: Slot) -> bool:
+    return isinstance(slot, Attribute) or not isinstance(slot.owner, _IMMUTABLE)
+
+
 def is_grad(slot: Slot) -> bool:
-    return slot.key == "_grad" and isinstance(slot.owner, Variable) if type(slot.key) is str else False
+    return isinstance(slot.owner, Variable) and slot.key == "_grad"
 
 
 def is_data(slot: Slot) -> bool:
-    return slot.key == "_data" and isinstance(slot.owner, Variable) if type(slot.key) is str else False
+    return isinstance(slot.owner, Variable) and slot.key == "_data"
 
 
 def _is_rearranged(holder: Holder) -> bool:

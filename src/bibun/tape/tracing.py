@@ -23,7 +23,14 @@ from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
 
 GENERATED = "<bibun.compile>"
 """The file name of the code that the compiler writes."""
+TRACED_TEXT = "Traced("
+"""How the text of a traced array begins."""
 _LIBRARIES = (GENERATED, *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__)))
+_ENDED = ("a traced value is used after its trace has ended.", "Return it from the traced function instead.")
+_FLOAT_REMEDY = (
+    "It comes from a Python float, and a float argument is a run-time input. Use np.where or bb.cond for if, "
+    "np.maximum for max and np.sqrt for math.sqrt; or let the function capture the float, which makes it a constant."
+)
 
 
 class CompileError(TypeError, RuntimeError):
@@ -170,7 +177,7 @@ class Traced(Array):
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         trace = self.recorder
         if not trace.open:
-            refuse("a traced value is used after its trace has ended.", "Return it from the traced function instead.")
+            refuse(*_ENDED)
         types = [type_of(x) for x in operands]
         dtypes = primitive.promote(*types)
         if primitive in _COMPARISONS and any(map(_out_of_range, operands, dtypes)):
@@ -225,7 +232,11 @@ class Traced(Array):
         asker = sys._getframe(1)
         while asker.f_code.co_name in ("__instancecheck__", "isscalar") and asker.f_back is not None:
             asker = asker.f_back
-        if self.level > 0 or not is_users(asker):
+        return self.eager_type() if is_users(asker) else type(self)
+
+    def eager_type(self) -> type:
+        """The type of what would be here without the compiler. A transform's own arrays have no other."""
+        if self.level > 0:
             return type(self)
         return np.ndarray if not self.scalar else type(self.dtype.type(0).item()) if self.weak else self.dtype.type
 
@@ -235,7 +246,7 @@ class Traced(Array):
     def release(self) -> np.ndarray:
         return self._contents(
             f"a traced {type_of(self)} has no value yet, so it cannot become a number or enter a plain array.",
-            "Use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, "
+            "Use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, .astype for np.float32(x), "
             "np.zeros(n, like=x) for an array to write into, and np.asarray(table, like=index)[index] to index an "
             "array made here; or return the value and convert it outside.",
         )
@@ -269,13 +280,15 @@ class Traced(Array):
         return self.release().tolist()
 
     def _contents(self, problem: str, remedy: str) -> np.ndarray:
-        contents = self.recorder.contents(self.index) if self.recorder.open else None
+        if not self.recorder.open:
+            refuse(*_ENDED)
+        contents = self.recorder.contents(self.index)
         if contents is None:
-            refuse(problem, remedy)
+            refuse(problem, _FLOAT_REMEDY if self.weak and self.level <= 0 else remedy)
         return contents
 
     def __repr__(self) -> str:
-        return f"Traced({type_of(self)})"
+        return f"{TRACED_TEXT}{type_of(self)})"
 
 
 _COMPARISONS = (

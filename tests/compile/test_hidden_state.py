@@ -1,0 +1,172 @@
+"""State, aliases and questions that a trace could miss without any sign."""
+
+import datetime
+import functools
+import pprint
+import random
+import types
+
+import numpy as np
+import pytest
+
+import bibun as bb
+from bibun import nn
+from bibun.compiler import undoing
+
+X = np.array([1.0, -2.0, 3.0, 0.5])
+
+
+@pytest.mark.parametrize("alias", [lambda w: w, lambda w: w[::-1], lambda w: w[:]])
+def test_an_argument_that_comes_to_share_written_memory(as_eager, alias):
+    def scenario(compile):
+        w = X.copy()
+
+        @compile
+        def function(a):
+            w[...] += 1
+            return a * 2
+
+        yield function(X), function(alias(w)), function(X[::-1]), w
+
+    as_eager(scenario)
+
+
+def test_new_arrays_that_are_views_of_each_other(as_eager):
+    def scenario(compile):
+        state = types.SimpleNamespace(flat=np.zeros(4), head=np.zeros(2))
+
+        @compile
+        def function(x):
+            state.flat = state.flat + x
+            state.head = state.flat[:2]
+            y = x * 2
+            return y[1:], y.reshape(2, 2).T
+
+        for _ in range(3):
+            tail, square = function(X)
+            tail += 1
+            state.head *= 3
+            yield square, state.flat
+
+    as_eager(scenario)
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_arrays_in_a_cache(as_eager, cache):
+    def scenario(compile):
+        w = X.copy()
+        table = cache(lambda n: (np.arange(n) * 1.0, w / 2))
+        function = compile(lambda x: x * table(len(x))[0] + table(len(x))[1])
+        yield function(X), function(X), table(4)
+        table(4)[0][:] = 7
+        yield function(X)
+        w += 1
+        table.cache_clear()
+        yield function(X), function(X)
+
+    as_eager(scenario)
+
+
+def test_a_write_into_a_cached_array_is_refused():
+    total = functools.cache(lambda: np.zeros(4))
+    total()
+    with pytest.raises(bb.CompileError, match="changes total"):
+        bb.compile(lambda x: x * np.add(total(), 1, out=total()))(X)
+
+
+def test_a_captured_dict_is_reordered(as_eager):
+    def scenario(compile):
+        scales = {"a": 1.0, "b": 2.0}
+        function = compile(lambda x: np.stack([x * scale for scale in scales.values()]))
+        yield function(X)
+        scales["a"] = scales.pop("a")
+        yield function(X)
+
+    as_eager(scenario)
+
+
+def test_a_variable_is_renamed(as_eager):
+    def scenario(compile):
+        w, scales = bb.Parameter(X, name="a"), {"a": 1.0, "b": 2.0}
+        function = compile(lambda: w.data * scales[w.name])
+        yield function()
+        w.name = "b"
+        yield function()
+
+    as_eager(scenario)
+
+
+def test_a_setting_on_a_compiled_module_reaches_the_module(as_eager):
+    def scenario(compile):
+        layer = compile(nn.LeakyReLU(0.5))
+        yield layer(X)
+        layer.negative_slope = 0.25
+        yield layer(X)
+
+    as_eager(scenario)
+
+
+def test_type_and_hasattr_answer_as_they_do_eagerly(as_eager):
+    def kinds(x):
+        return type(x), isinstance(type(x), type), hasattr(x, "__len__"), hasattr(x, "shape"), hasattr(x, "detach")
+
+    def scenario(compile):
+        function = compile(lambda x, rate, v: [kinds(each) for each in (x, x.sum(), rate, v, "text")])
+        yield function(X, 0.5, bb.Variable(X))
+
+    as_eager(scenario)
+
+
+@pytest.mark.parametrize("wrap", [np.array, bb.Variable])
+def test_whether_two_arguments_are_one(as_eager, wrap):
+    def scenario(compile):
+        a, b = wrap(X), wrap(X)
+        function = compile(lambda x, y: (x is y, x is b))
+        yield function(a, wrap(X)), function(a, a), function(b, a), function(a, wrap(X))
+
+    as_eager(scenario)
+
+
+def test_text_made_from_a_traced_value_is_refused():
+    with pytest.raises(bb.CompileError, match="format it outside"):
+        bb.compile(lambda x: f"loss {x.sum()}")(X)
+
+
+def test_a_branch_on_a_float_argument_names_the_cause():
+    with pytest.raises(bb.CompileError, match="float argument"):
+        bb.compile(lambda x, rate: x * max(rate, 0.1))(X, 0.5)
+
+
+def test_files_dates_and_printing_are_refused(tmp_path):
+    path = tmp_path / "scale.txt"
+    path.write_text("2")
+    for name, function in {
+        "read_text": lambda x: x * float(path.read_text()),
+        "now": lambda x: x * datetime.datetime.now().second,
+        "pprint": lambda x: pprint.pprint(x.shape),
+    }.items():
+        with pytest.raises(bb.CompileError, match=f"{name} would .* only once"):
+            bb.compile(function)(X)
+    assert bb.compile(lambda x: x.sum() if len(x) else path.read_text())(X) == 2.5
+
+
+@pytest.mark.parametrize("limit", [0, 2**28])
+def test_a_refused_call_leaves_large_arrays_as_they_were(monkeypatch, limit):
+    monkeypatch.setattr(undoing, "_COPIED_IN_MEMORY_BYTES", limit)
+    large, history = np.zeros(2**21 + 1), []
+
+    def function(x):
+        large[0] += 1
+        history.append(x)
+
+    with pytest.raises(bb.CompileError):
+        bb.compile(function)(X)
+    assert (large[0], history) == (0, [])
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_refused_call_leaves_generators_as_they_were(make):
+    generator = make(0)
+    with pytest.raises(bb.CompileError, match="frozen"):
+        bb.compile(lambda x: x + generator.random())(X)
+    assert generator.random() == make(0).random()
