@@ -1,0 +1,1 @@
+"""Runs tapes on an NVIDIA GPU, from the same loop nests as on the CPU."""

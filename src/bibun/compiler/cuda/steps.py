@@ -1,0 +1,158 @@
+"""Launches a program's steps: as one CUDA graph where the card needs nothing of the host, and otherwise one by one."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from bibun.compiler.cuda import driver
+from bibun.compiler.cuda.scheduling import Card, Grid
+from bibun.compiler.cuda.threads import SLOT_BITS
+from bibun.compiler.kernels.arena import plan_arena
+from bibun.compiler.kernels.lowering import Block, Held
+from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View, all_steps, argument_view
+from bibun.compiler.kernels.nest import Operation, Port, Sketch, Store
+from bibun.compiler.kernels.program import lower
+from bibun.ops.gathering import check_index
+from bibun.ops.primitive import ArrayType
+from bibun.tape.tape import Tape
+
+TABLE, ARENA = 1, 2
+"""Slots of the table of addresses. Slot 0 halts the kernels when it is set, and the arguments' follow these."""
+_MOST_NODES = 20_000
+_FLAG = Port((), np.dtype(bool), (), ())
+_SOUND_ALARM = Sketch((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0, 1), Store(0, 2)), (_FLAG,) * 3)
+
+
+class Steps:
+    """Kernels find their arrays through `table`, so that a graph serves whatever memory a call brings."""
+
+    def __init__(self, tape: Tape, writes: Mapping[int, int], types: Sequence[ArrayType], table_size: int) -> None:
+        views = [argument_view(position, kind) for position, kind in enumerate(types)]
+        if ARENA + len(views) >= 2**SLOT_BITS:
+            raise ValueError(f"a function on the GPU takes under {2**SLOT_BITS - ARENA} arrays, not {len(views)}.")
+        results = iter(views[len(tape.inputs) :])
+        targets = [views[writes[n]] if n in writes else next(results) for n in range(len(tape.outputs))]
+        block = Block(Card())
+        lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
+        self.steps = block.steps
+        self._offsets, self.arena_size = plan_arena(self.steps)
+        self._cursors: dict[Buffer, tuple[int, int]] = {}
+        every = list(all_steps(self.steps))
+        self.checks = any(map(_is_check, every))
+        self._alarm = block.device.plan(_SOUND_ALARM).kernel
+
+        self.driver = card = driver.current()
+        card.enter()
+        card.load([step.kernel for step in every if isinstance(step, Launch)] + [self._alarm] * self.checks)
+        self.table = card.allocate(table_size)
+        self._constants = {}
+        for buffer in {view.buffer for step in every for view in _views(step)}:
+            if buffer.contents is not None:
+                self._constants[buffer] = memory = card.allocate(buffer.contents.nbytes)
+                card.upload(memory.ptr, buffer.contents)
+
+    def capture(self) -> Callable[[], None] | None:
+        """The function that replays all steps, or None if they cannot be one graph."""
+        if not 0 < _count(self.steps) <= _MOST_NODES:
+            return None
+        checks = [n for n, step in enumerate(self.steps) if any(map(_is_check, all_steps([step])))]
+        checked = max(checks, default=-1) + 1
+
+        def launches() -> None:
+            self._walk(self.steps[:checked], None)
+            if checks:
+                self.driver.mark()
+            self._walk(self.steps[checked:], None)
+
+        return self.driver.capture(launches)
+
+    def run(self, slots: Sequence[int]) -> None:
+        self._walk(self.steps, slots)
+
+    def _walk(self, steps: Sequence[Step], slots: Sequence[int] | None) -> None:
+        """`slots` is what the table holds, or None while a graph is captured."""
+        for step in steps:
+            if isinstance(step, Launch):
+                self._launch(step.kernel, list(map(self._locate, step.views)))
+            elif isinstance(step, Repeat):
+                for trip in range(step.count):
+                    for buffer, view, stride in step.cursors:
+                        self._cursors[buffer] = self._locate(view._replace(offset=view.offset + trip * stride))
+                    self._walk(step.body, slots)
+            elif slots is None:
+                assert isinstance(step, Branch)
+                flags = [(TABLE, 0), (TABLE, ctypes.addressof(self.driver.alarm) - self.table.ptr)]
+                self._launch(self._alarm, [self._locate(step.flag), *flags])
+            elif isinstance(step, Branch):
+                self._branch(step, slots)
+            else:
+                self._call_back(step, slots)
+
+    def _launch(self, kernel: Grid, places: list[tuple[int, int]]) -> None:
+        words = [offset << SLOT_BITS | slot for slot, offset in places]
+        self.driver.launch(kernel, [self.table.ptr, *words])
+
+    def _branch(self, step: Branch, slots: Sequence[int]) -> None:
+        while True:
+            self._walk(step.test, slots)
+            taken = bool(self._read(step.flag, slots))
+            self._walk(step.when_true if taken else step.when_false, slots)
+            if not (taken and step.loops):
+                return
+
+    @np.errstate(all="ignore")
+    def _call_back(self, step: Callback, slots: Sequence[int]) -> None:
+        count = len(step.views) - step.results
+        values = step.function(*[self._read(view, slots) for view in step.views[:count]])
+        for view, value in zip(step.views[count:], values, strict=False):
+            if np.shape(value) != view.shape:
+                raise ValueError(f"{step.name} gave shape {np.shape(value)}, but {view.shape} when it was traced.")
+            slot, offset = self._locate(view)
+            self.driver.upload(slots[slot] + offset, np.asarray(value, view.dtype, order="C"))
+
+    def _read(self, view: View, slots: Sequence[int]) -> np.ndarray:
+        if 0 in view.shape:
+            return np.empty(view.shape, view.dtype)
+        size, (slot, offset) = view.dtype.itemsize, self._locate(view)
+        spans = [(n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True)]
+        before = -sum(span for span in spans if span < 0) * size
+        memory = np.empty(sum(map(abs, spans)) + 1, view.dtype)
+        self.driver.download(memory, slots[slot] + offset - before)
+        return np.ndarray(view.shape, view.dtype, memory, before, [stride * size for stride in view.strides]).copy()
+
+    def _locate(self, view: View) -> tuple[int, int]:
+        """A slot of the table, and the bytes from the address in it."""
+        buffer = view.buffer
+        if buffer.argument is not None:
+            slot, start = ARENA + 1 + buffer.argument, 0
+        elif buffer.contents is not None:
+            slot, start = TABLE, self._constants[buffer].ptr - self.table.ptr
+        else:
+            slot, start = (ARENA, self._offsets[buffer]) if buffer.in_arena else self._cursors[buffer]
+        return slot, start + view.offset * view.dtype.itemsize
+
+
+def _views(step: Step) -> list[View]:
+    if isinstance(step, Repeat):
+        return [view for _, view, _ in step.cursors]
+    return [step.flag] if isinstance(step, Branch) else step.views
+
+
+def _is_check(step: Step) -> bool:
+    """Whether it is a branch that only raises an error."""
+    if not isinstance(step, Branch) or step.loops or step.when_false or not step.when_true:
+        return False
+    return isinstance(last := step.when_true[-1], Callback) and last.name == check_index.name
+
+
+def _count(steps: Sequence[Step]) -> float:
+    """How many kernels run; infinite if the host has to take part."""
+    return sum(
+        step.count * _count(step.body)
+        if isinstance(step, Repeat)
+        else 1
+        if isinstance(step, Launch) or _is_check(step)
+        else np.inf
+        for step in steps
+    )

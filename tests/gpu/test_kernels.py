@@ -1,0 +1,86 @@
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from backend import programs
+
+from bibun.compiler.cpu.scheduling import NATIVE_ELEMENTWISE
+from bibun.compiler.cuda import ptx
+from bibun.compiler.cuda.arrays import upload
+from bibun.compiler.cuda.executable import CudaExecutable
+from bibun.compiler.kernels.memory import Launch, all_steps
+from bibun.ops import elementwise
+from bibun.ops.primitive import type_of
+from bibun.tape.tracing import record
+
+
+def compare(tape, arrays, writes=None, tolerance=0.0):
+    """Run a tape twice, and check its results, its writes, and that no other input changed."""
+    writes = writes or {}
+    with np.errstate(all="ignore"):
+        expected = tape.replay(arrays)
+    executable = CudaExecutable(tape, writes)
+    for _ in range(2):
+        inputs = list(map(upload, arrays))
+        results = [upload(np.full(kind.shape, 77).astype(kind.dtype)) for kind in executable.result_types]
+        assert executable.run(*inputs, *results) is None
+        for position, wanted in enumerate(expected):
+            got = inputs[writes[position]] if position in writes else results.pop(0)
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1) if tolerance else 0
+            np.testing.assert_allclose(np.asarray(got), wanted, rtol=0, atol=tolerance * scale, strict=True)
+        for position in set(range(len(arrays))) - set(writes.values()):
+            np.testing.assert_array_equal(np.asarray(inputs[position]), arrays[position])
+    return executable
+
+
+def tape_of(function, *arrays):
+    return record(lambda *traced: [function(*traced)], list(map(type_of, arrays)))[0]
+
+
+@pytest.mark.parametrize("seed", range(600 if os.environ.get("BIBUN_TEST_GPU") else 60))
+def test_random_programs_equal_their_replay(seed, monkeypatch):
+    monkeypatch.setattr(programs, "compare", compare)
+    programs.check_random_program(seed)
+
+
+@pytest.mark.parametrize("sizes", [(67, 515, 131), (101, 1001, 339), (3, 70001, 21)])
+@pytest.mark.parametrize("labels", ["ik,kj->ij", "ik,jk->ij", "ki,kj->ij"])
+def test_tiled_products_keep_single_precision(sizes, labels):
+    rng, lengths = np.random.default_rng(0), dict(zip("ikj", sizes, strict=True))
+    arrays = [rng.standard_normal([lengths[n] for n in each], np.float32) for each in labels[:5].split(",")]
+    (got,) = CudaExecutable(tape_of(lambda a, b: np.einsum(labels, a, b), *arrays), {})(list(map(upload, arrays)))
+    wanted = np.einsum(labels, *(x.astype(float) for x in arrays), optimize=True)
+    assert np.linalg.norm(np.asarray(got) - wanted) < 2e-6 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_elementwise_functions_equal_numpys(dtype):
+    x, y = np.meshgrid(
+        *[np.array([-np.inf, -1e6, -2.5, -1, -0.3, 0, 1e-9, 0.7, 1, 3, 50, 1e9, np.inf, np.nan], dtype)] * 2
+    )
+    primitives = [each for each, kinds in NATIVE_ELEMENTWISE.items() if "f" in kinds and each is not elementwise.where]
+
+    def apply_all(x, y):
+        return [each(*(x, y)[: getattr(getattr(np, each.name, None), "nin", 1)]) for each in primitives]
+
+    tape = record(apply_all, [type_of(x)] * 2)[0]
+    with np.errstate(all="ignore"):
+        expected = tape.replay([x, y])
+    for primitive, got, wanted in zip(
+        primitives, CudaExecutable(tape, {})([upload(x), upload(y)]), expected, strict=True
+    ):
+        info = np.finfo(dtype)
+        np.testing.assert_allclose(np.asarray(got), wanted, 16 * info.eps, info.tiny, err_msg=primitive.name)
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="NVIDIA's assembler is not installed")
+def test_kernels_assemble(tmp_path):
+    x, index = np.ones((300, 200), np.float32), np.arange(7)
+
+    steps = CudaExecutable(tape_of(lambda x, i: np.sin(x @ x.T).sum() + np.tan(x[i]).max(axis=0), x, index), {}).steps
+    text = ptx.translate([step.kernel for step in all_steps(steps.steps) if isinstance(step, Launch)])
+    assert b"fma.rn.f32" in text
+    (tmp_path / "kernels.ptx").write_bytes(text)
+    subprocess.run(["ptxas", "-arch=sm_90", "kernels.ptx"], cwd=tmp_path, check=True)
