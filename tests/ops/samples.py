@@ -182,6 +182,9 @@ np.apply_along_axis(np.diag, 1, T), np.apply_along_axis(np.dot, 0, A, u), change
 np.sum(A, 0, None, None, True), np.std(A, 0, None, None, 1), A.max(0, None, True), np.median(A, overwrite_input=False)
 np.zeros_like(A, subok=False), np.array(A, copy=True, like=A), A.astype(float, order="C"), la.pinv(B, hermitian=False)
 np.polyval(u, A), np.polyval([2, 0, 1], s), np.polyval(v, knots), np.polyval(A, v)
+np.ediff1d(A), np.ediff1d(v, u, 0), np.geomspace(p, vp, 4), np.geomspace(-2, -p, 3, False), special.beta(cp, P)
+A.flat[::4], A.T.flat[i], A.flat[3], list(c.flat), changed(Q, lambda x: x.T.flat.__setitem__(at[1:4], u))
+np.piecewise(u, [mask], [np.sin, 2]), np.piecewise(A, [grid, ~grid], [lambda x: x - x.mean(), np.exp])
 """
 
 # Their shapes depend on the data, so they run only where the data is known.

@@ -59,6 +59,82 @@ def test_gradient(case, run):
     np.testing.assert_allclose(run(bb.grad(function), [np.array(point, float)]), expected, rtol=1e-12, atol=1e-14)
 
 
+def along_each_axis(function, x):
+    units = np.eye(x.size).reshape(-1, *x.shape)
+    return np.stack([bb.jvp(function, (x,), (unit,))[1] for unit in units]).reshape(x.shape)
+
+
+@pytest.mark.parametrize("case", GRADIENTS)
+def test_gradient_in_forward_mode_and_under_vmap(case):
+    function, point, expected = GRADIENTS[case]
+    point = np.array(point, float)
+    batch = np.stack([point, point])
+    np.testing.assert_allclose(along_each_axis(function, point), expected, rtol=1e-12, atol=1e-14)
+    for gradients in bb.vmap(bb.grad(function))(batch), bb.grad(lambda x: bb.vmap(function)(x).sum())(batch):
+        np.testing.assert_allclose(gradients[1], expected, rtol=1e-12, atol=1e-14)
+
+
+def distances(x):
+    return la.norm((x[:, None] - x)[..., None], axis=-1)
+
+
+HESSIANS = {
+    "unselected root": (lambda x: np.where(x > 0, np.sqrt(x), x**2).sum(), [-1, 0], [2, 2]),
+    "unselected logarithm": (lambda x: np.where(x > 0, x * np.log(x), 0).sum(), [0, 2], [0, 0.5]),
+    "floored hypot": (lambda x: np.maximum(np.hypot(x[0], x[1]), 1e-10), [0, 0], [0, 0]),
+    "floored norm": (lambda x: np.maximum(la.norm(x), 1e-10), [0, 0], [0, 0]),
+    "norm along an axis": (la.norm, [2, 0], [0, 0.5]),
+    "distances to oneself": (lambda x: np.sum(distances(x) ** 2), [1, 3], [[4, -4], [-4, 4]]),
+    "clamped root": (lambda x: np.sqrt(np.maximum(x, 0)).sum(), [-1, 1], [0, -0.25]),
+    "sin squared": (lambda x: np.sum(np.sin(x) ** 2), [0, 0], [2, 2]),
+    "powers in an array": (lambda x: np.sum(x[:, None] ** np.arange(3)), [0, 0], [2, 2]),
+    "tied max": (lambda x: np.max(x**2), [1, 1], [1, 1]),
+}
+SECOND_ORDERS = {
+    "hessian": bb.hessian,
+    "reverse over reverse": lambda f: lambda x: np.stack([bb.grad(lambda x, i=i: bb.grad(f)(x)[i])(x) for i in (0, 1)]),
+    "reverse over forward": lambda f: (
+        lambda x: np.stack([bb.grad(lambda x, unit=unit: bb.jvp(f, (x,), (unit,))[1])(x) for unit in np.eye(2)])
+    ),
+    "forward over forward": lambda f: (
+        lambda x: np.stack([along_each_axis(lambda x, i=i: along_each_axis(f, x)[i], x) for i in (0, 1)])
+    ),
+    "under vmap": lambda f: lambda x: bb.vmap(bb.hessian(f))(np.stack([x, x]))[1],
+    "compiled": lambda f: lambda x: compiled(bb.hessian(f), [x]),
+}
+
+
+@pytest.mark.parametrize("order", SECOND_ORDERS)
+@pytest.mark.parametrize("case", HESSIANS)
+def test_hessian(case, order):
+    function, point, expected = HESSIANS[case]
+    found = SECOND_ORDERS[order](function)(np.array(point, float))
+    np.testing.assert_allclose(found, np.diag(expected) if np.ndim(expected) == 1 else expected, atol=1e-14)
+
+
+@pytest.mark.parametrize("order", SECOND_ORDERS)
+@pytest.mark.parametrize("length", [la.norm, np.std, lambda x: np.hypot(x[0], x[1]), lambda x: la.norm(x, 3)])
+def test_the_curvature_at_a_tip_is_not_taken_for_zero(length, order):
+    assert np.isnan(np.diag(SECOND_ORDERS[order](lambda x: length(x) ** 2)(np.zeros(2)))).all()
+
+
+@EAGER_AND_COMPILED
+def test_forward_mode_passes_constant_elements_through_steep_functions(run):
+    def curves(x):
+        return np.concatenate([np.arccos(np.clip(x, -1, 1)), (np.arange(2.0) / x[0]) ** x[1]])
+
+    expected = [[0, 0], [0, -(0.75**-0.5)], [0, 0], [-0.5 * 2**-1.5, 2**-0.5 * math.log(0.5)]]
+    np.testing.assert_allclose(run(bb.jacobian(curves), [np.array([2, 0.5])]), expected)
+    assert np.isnan(bb.jvp(lambda x: np.cbrt((2 * x) ** 3), (0.0,), (1.0,))[1])
+
+
+def test_a_contraction_ends_the_guard_on_unused_elements():
+    def loss(x):
+        return np.where(x > 0, np.tanh(x) @ np.ones((2, 2)), 0).sum()
+
+    assert "isfinite" not in str(bb.trace(bb.grad(loss), np.ones(2)))
+
+
 @EAGER_AND_COMPILED
 def test_a_limit_is_not_taken_for_zero(run):
     slope = run(bb.grad(lambda x: np.cos(np.sqrt(x))), [np.array(0.0)])

@@ -12,7 +12,7 @@ from bibun.ops.registry import FUNCTIONS, UFUNCS
 PAGE = Path(__file__).parents[2] / "docs" / "numpy.md"
 TABLE = re.compile(r"(?<=\| Family \| Functions \|\n\|---\|---\|\n)(\|.*\n)*")
 FAMILIES = {
-    "Ufuncs": ["slopes", "elementwise", "ufuncs"],
+    "Ufuncs": ["slopes", "cones", "elementwise", "ufuncs"],
     "Other elementwise": ["selection"],
     "`scipy.special`": ["special"],
     "Reductions and scans": ["reductions", "statistics"],

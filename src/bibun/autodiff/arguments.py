@@ -1,8 +1,10 @@
 """A user's function of trees, seen as a function from a list of arrays to a list of arrays."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from types import MethodType
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from bibun.autodiff.boundaries import fresh, is_numeric
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper
 from bibun.tape.trees import Structure, flatten, paths, unflatten
+
+Options = ParamSpec("Options")
 
 
 class Partition:
@@ -109,12 +113,34 @@ def described(x: Any) -> str:
     return f"of dtype {x.dtype}" if hasattr(x, "dtype") else f"of type {type(x).__name__}"
 
 
-def named_after(function: Callable[..., Any], transform: str, result: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a transform's `result` a name, and the signature of the `function` that it was made from."""
-    if not callable(function):
-        raise TypeError(
-            f"{transform} takes a function, but got a value {described(function)}; write {transform}(f)(x)."
-        )
-    result.__name__ = result.__qualname__ = f"{transform}({getattr(function, '__name__', type(function).__name__)})"
-    result.__wrapped__ = function  # type: ignore[attr-defined]
-    return result
+class Derived(functools.partial):
+    """The function that a transform returns. It is pickled and copied as the call that made it."""
+
+    _recipe: tuple[Callable[..., Any], tuple]
+    __name__: str
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return self._recipe
+
+    def __repr__(self) -> str:
+        return f"<function {self.__name__}>"
+
+
+def function_transform(make: Callable[Options, Callable[..., Any]]) -> Callable[Options, Callable[..., Any]]:
+    """Declare a function of functions. What it makes gets a name, and the signature of the original."""
+    name = make.__name__
+
+    @functools.wraps(make)
+    def public(fun: Any, *args: Any, **kwargs: Any) -> Any:
+        if not callable(fun):
+            raise TypeError(f"{name} takes a function, but got a value {described(fun)}; write {name}(f)(x).")
+        derived = Derived(make(fun, *args, **kwargs))
+        label = f"{name}({getattr(fun, '__name__', type(fun).__name__)})"
+        recipe = functools.partial(public, **kwargs), (fun, *args)
+        vars(derived).update(__name__=label, __qualname__=label, __wrapped__=fun, _recipe=recipe)
+        return derived
+
+    return public  # type: ignore[return-value]

@@ -1,6 +1,7 @@
 """The attributes of a `Function`, with their arrays taken out so that the graph can hold them as operands."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,30 @@ def take_arrays(
                 new_floats.append(len(arrays))
             arrays.append(np.float64(x) if type(x) is float else x)
     return Attributes(structure, leaves), arrays, new_floats
+
+
+@contextmanager
+def noting_reads(instance: Any) -> Iterator[set[str]]:
+    """Collect the attributes of `instance` that are read, or looked for, before they are assigned."""
+    read: set[str] = set()
+    assigned: set[str] = set()
+    kind: Any = type(instance)
+
+    def get(self: Any, name: str) -> Any:
+        if name not in assigned:
+            read.add(name)
+        return kind.__getattribute__(self, name)
+
+    def put(self: Any, name: str, value: Any) -> None:
+        assigned.add(name)
+        kind.__setattr__(self, name, value)
+
+    members = {"__slots__": (), "__module__": kind.__module__, "__getattribute__": get, "__setattr__": put}
+    instance.__class__ = type(kind)(kind.__name__, (kind,), members)
+    try:
+        yield read
+    finally:
+        instance.__class__ = kind
 
 
 def is_array(x: Any) -> bool:

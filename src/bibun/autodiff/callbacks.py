@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from bibun.autodiff.batched import Batched
+from bibun.autodiff.generators import mark_generators
 from bibun.autodiff.nesting import read_only
 from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
@@ -78,14 +79,18 @@ def attempt(call: Callable[[], Result], values: Sequence[Any]) -> Result | None:
     if not any(isinstance(x, Wrapper) for x in values):
         return call()
     refused: list[CompileError] = []
+    rewind = mark_generators(call)
     token = refusals.set(refused)
     try:
         result = call()
     except Exception:
-        return None  # Code that expects ndarrays fails in any number of ways. A real fault will show again on those.
+        result = None  # Code that expects ndarrays fails in any number of ways. A real fault will show again on those.
     finally:
         refusals.reset(token)
-    return None if refused else result
+    if refused or result is None:
+        rewind()
+        return None
+    return result
 
 
 class Examples:
@@ -108,6 +113,7 @@ class Examples:
         types = _types(operands)
         real = self._real.get(types)
         arrays = [read_only(_example(without_derivatives(x))) for x in (*(real or operands), *settings)]
+        rewind = mark_generators(function)
         try:
             with np.errstate(all="ignore"), recording(None):
                 return function(*arrays)
@@ -122,6 +128,8 @@ class Examples:
                 "on real ones now, and then trace again.",
                 user_site(),
             ) from error
+        finally:
+            rewind()
 
 
 def _types(operands: Sequence[Value]) -> tuple[ArrayType, ...]:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bibun.autodiff.arguments import FlatFunction, Partition, named_after
+from bibun.autodiff.arguments import FlatFunction, Partition, function_transform
 from bibun.autodiff.attach import Recomputed
 from bibun.autodiff.attributes import is_array
 from bibun.autodiff.recording import run_recording
 from bibun.tape.trees import flatten
 
 
+@function_transform
 def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] = ()) -> Callable[..., Any]:
     """The same function, whose intermediate floats are computed again in the backward pass instead of being kept.
 
@@ -32,4 +33,4 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
         primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values), selects)
         return flat.aux_of(primitive(*results, *operands))
 
-    return named_after(fun, "checkpoint", checkpointed)
+    return checkpointed

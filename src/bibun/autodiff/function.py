@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from bibun.autodiff import nesting
 from bibun.autodiff.attach import Declared, Recomputed, filled, users_name
-from bibun.autodiff.attributes import Attributes, take_arrays
+from bibun.autodiff.attributes import Attributes, noting_reads, take_arrays
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.autodiff.callbacks import Callback, Examples, attempt
@@ -64,6 +65,8 @@ class Call(NamedTuple):
     """Whether `forward` left anything on `self`."""
     derived: list[int]
     """Which of the kept arrays are floats that `forward` made."""
+    remembered: set[str]
+    """The attributes that `forward` read before it assigned them, if it was watched."""
     rerun: Callable[..., "Outcome"] | None = None
     """Where `forward` is called back, this repeats it on real inputs and kept arrays."""
 
@@ -159,7 +162,8 @@ class Outcome(NamedTuple):
 
 
 def _forward(function: Function, values: list[Value]) -> Outcome:
-    outcome = attempt(lambda: _run(function, values), [*values, *flatten(vars(function))[0]])
+    watched = any(isinstance(x, Wrapper) and x.level > 0 for x in values)
+    outcome = attempt(lambda: _run(function, values, watched), [*values, *flatten(vars(function))[0]])
     if outcome is None:
         return _call_back(function, values)
     if type(function) in _examples:
@@ -168,11 +172,12 @@ def _forward(function: Function, values: list[Value]) -> Outcome:
     return outcome
 
 
-def _run(function: Function, values: Sequence[Value]) -> Outcome:
+def _run(function: Function, values: Sequence[Value], watched: bool = False) -> Outcome:
     """Run `forward` on copies of the function and the values, so that no call can disturb another."""
     before, after, given = _copy(function), _copy(function), list(map(snapshot, values))
     old = flatten(vars(before))[0]
-    returned = after.forward(*given)
+    with noting_reads(after) if watched else nullcontext(set[str]()) as remembered:
+        returned = after.forward(*given)
     outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not outputs or any(y is None for y in outputs):
         raise TypeError(f"{type(function).__name__}.forward must return an array or a tuple of them, not {returned}.")
@@ -181,7 +186,8 @@ def _run(function: Function, values: Sequence[Value]) -> Outcome:
     known |= {id(x): index for index, x in enumerate(given) if id(x) in held and _is_unchanged(x, values[index])}
     attributes, kept, derived = take_arrays(vars(after), len(values) + len(outputs), known, set(map(id, old)))
     stateful = bool(held.difference(map(id, old)) or _rebound(before, after))
-    call = Call(before, after, len(values), isinstance(returned, tuple | list), attributes, stateful, derived)
+    several = isinstance(returned, tuple | list)
+    call = Call(before, after, len(values), several, attributes, stateful, derived, remembered)
     return Outcome(list(map(entering, outputs)), kept, call)
 
 
@@ -191,18 +197,19 @@ def _call_back(function: Function, values: list[Value]) -> Outcome:
     attributes, settings, _ = take_arrays(vars(template), 0, {}, set(map(id, flatten(vars(template))[0])))
     latest: list[Any] = [None]
 
-    def run(*arrays: Value) -> Outcome:
+    def run(*arrays: Value, watched: bool = False) -> Outcome:
         instance = _copy(template)
         arrays = tuple(map(snapshot, arrays))  # A compiled step reuses the memory of a callback's operands.
         vars(instance).update(attributes.filled(list(map(nesting.read_only, arrays[count:])), _wrapper(0)))
-        latest[0] = arrays, (outcome := _run(instance, arrays[:count]))
+        latest[0] = arrays, (outcome := _run(instance, arrays[:count], watched))
         return outcome
 
     def rerun(*arrays: Value) -> Outcome:
         previous = latest[0]
         return previous[1] if previous and all(map(_is_unchanged, previous[0], arrays)) else run(*arrays)
 
-    outputs, _, example = _examples.setdefault(type(function), Examples()).try_out(name, run, values, settings)
+    examples = _examples.setdefault(type(function), Examples())
+    outputs, _, example = examples.try_out(name, partial(run, watched=True), values, settings)
     latest[0] = None
     _refuse_lasting_changes(function, example, "it cannot be traced")
     results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
@@ -232,10 +239,11 @@ def _keep_attributes(function: Function, call: Call, arrays: Sequence[Value]) ->
 
 def _refuse_lasting_changes(function: Function, call: Call, reason: str) -> None:
     for name in _rebound(call.before, call.after):
-        if _declared(function).get(name):
+        if _declared(function).get(name) or name in call.remembered:
             raise TypeError(
                 f"{call.name}.forward changes self.{name}, which cannot last until its next call here, as {reason}. "
-                f"Pass lasting state as an input and an output; if self.{name} is only for backward, start it as None."
+                f"Pass lasting state as an input and an output, and make a cache in __init__. If self.{name} is only "
+                "for backward, start it as None and let forward assign it without reading it first."
             )
 
 

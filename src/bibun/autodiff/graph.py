@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.contraction import contract
-from bibun.ops.primitive import Primitive, Shape, Value
+from bibun.ops.primitive import Primitive, Shape, Value, Wrapper
 from bibun.ops.shaping import as_dtype, sum_to
 from bibun.ops.slopes import Elementwise
+from bibun.ops.windows import place, window
 
 _clock = itertools.count(-1, -1)
+
+Private = dict["Node | None", weakref.ref[np.ndarray]]
+"""The gradients that a walk has copied for one node alone, and so may change."""
 
 
 class Node:
@@ -81,6 +85,7 @@ def backpropagate(
     gradients: dict[Node, Value] = {}
     waiting: list[tuple[int, Node]] = []
     selected: set[Node] = set()  # Their gradients came through a selection, where zero may mean "unused".
+    private: Private = {}
     parts: Iterable[tuple[Node | None, Value]] = seeds
     while True:
         for parent, part in parts:
@@ -124,6 +129,11 @@ def backpropagate(
         operands, result = (node.operands, node.result) if attach is None else attach(node)
         if isinstance(primitive, Elementwise):
             pulled: Sequence[Value] = primitive.pull(gradient, node.wanted, operands, result, behind_selection)
+        elif primitive is window and _add_in_place(node, gradient, gradients, private):
+            selected.update(filter(None, node.parents))
+            pulled = ()
+        elif primitive is place and leaves_only and type(gradient) is np.ndarray and node.parents[0]:
+            pulled = _split_in_place(node, gradient, private)
         elif behind_selection and hasattr(primitive, "guardable"):
             pulled = primitive.pull(gradient, node.wanted, operands, result, guarded=True, **node.params)
         else:
@@ -131,6 +141,34 @@ def backpropagate(
         parts = zip(node.parents, pulled)  # noqa: B905 - any keyword takes this hot call off its fast path.
         # A contraction mixes used and unused elements, so the layers before it need no guard.
         behind_selection = primitive.selects or (behind_selection and primitive is not contract)
+
+
+def _add_in_place(node: Node, gradient: Value, gradients: dict[Any, Value], private: Private) -> bool:
+    """Add a slice's gradient to that of its array, if both are plain, at a cost that depends on the slice alone."""
+    whole, region = node.parents[0], node.params["region"]
+    if type(gradients.get(whole)) is not np.ndarray or isinstance(gradient, Wrapper) or region.overlapping():
+        return False
+    gradients[whole] = _writable(whole, gradients[whole], private)
+    region.view(gradients[whole])[...] += gradient
+    return True
+
+
+def _split_in_place(node: Node, gradient: np.ndarray, private: Private) -> list[Value]:
+    """The gradients of an array and of a part that was written into it, at a cost that depends on the part alone."""
+    rest = _writable(node, gradient, private)
+    private[node.parents[0]] = private[node]
+    written = node.params["region"].view(rest)
+    part = written.copy() if node.wanted[1] else None
+    if not node.params["add"]:
+        written[...] = 0
+    return [rest, part]
+
+
+def _writable(node: Node | None, gradient: np.ndarray, private: Private) -> np.ndarray:
+    if node not in private or private[node]() is not gradient:
+        gradient = gradient.copy()
+        private[node] = weakref.ref(gradient)
+    return gradient
 
 
 def leaves(roots: Iterable[Node]) -> list[Node]:

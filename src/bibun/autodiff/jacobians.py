@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.arguments import FlatFunction, named_after, select
+from bibun.autodiff.arguments import FlatFunction, function_transform, select
 from bibun.autodiff.batched import map_batch
 from bibun.autodiff.boundaries import fresh
 from bibun.autodiff.dual import push_forward
@@ -21,6 +21,7 @@ Blocks = list[list[Value]]
 """For each output, its derivative in each input, with the output's axes first."""
 
 
+@function_transform
 def jacobian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the Jacobian of `fun`, with the output's axes first.
 
@@ -30,10 +31,11 @@ def jacobian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux:
     return _jacobian(fun, argnums, has_aux, "jacobian")
 
 
+@function_transform
 def hessian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the second derivatives of `fun`: the Jacobian of its Jacobian."""
     first = _jacobian(fun, argnums, has_aux, "hessian")
-    return named_after(fun, "hessian", _jacobian(first, argnums, has_aux, "hessian"))
+    return _jacobian(first, argnums, has_aux, "hessian")
 
 
 def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: str) -> Callable[..., Any]:
@@ -57,7 +59,7 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
         tree = _as_tree(blocks, flat)
         return (tree, flat.aux_of(tape.replay(operands))) if has_aux else tree
 
-    return named_after(fun, transform, differentiated)
+    return differentiated
 
 
 def _by_rows(function: Callable[..., list[Value]], inputs: list[Value], outputs: list[Value]) -> Blocks:

@@ -108,8 +108,9 @@ def refuse_backward() -> NoReturn:
 def refuse_release() -> NoReturn:
     raise TypeError(
         "this would turn a differentiated value into a plain array or number, and lose its gradient. Use np.stack for "
-        "np.array([...]), @ for .dot, np.sin for math.sin, and np.zeros(n, like=v) for an array to write "
-        "into. For the value alone, use .item(), .detach() or .data."
+        "np.array([...]) or any list, @ for .dot, np.sin for math.sin, and np.zeros(n, like=v) for an array to write "
+        "into. SciPy's functions, apart from its ufuncs, convert too: use np.linalg, or np.logaddexp.reduce for "
+        "logsumexp. For the value alone, use .item(), .detach() or .data."
     )
 
 

@@ -73,7 +73,7 @@ class Storage(Array):
                     root._data.scalar = root._data.weak = False
             elif type(root._data) is not np.ndarray:
                 root._data = np.array(root._data)
-            elif root._data.base is not None or sys.getrefcount(root._data) > 2 or not root._data.flags.writeable:
+            elif not root._holds_alone():
                 root._data = np.array(root._data, order="K" if all(root._data.strides) else "C")
             root._exposed = True
         each: Any
@@ -82,6 +82,10 @@ class Storage(Array):
                 each._data, each._exposed = each._origin.apply(each._origin.parent._data), True
                 each.follow(each._origin)
         return self._data
+
+    def _holds_alone(self) -> bool:
+        """Whether nothing else refers to the memory of its ndarray."""
+        return self._data.base is None and sys.getrefcount(self._data) <= 2 and self._data.flags.writeable
 
     def _take(self, value: "Storage", in_place: bool) -> None:
         """Take over the data of `value`. `in_place` makes it an ordinary write, which other holders see."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from bibun.autodiff.arguments import FlatFunction, described, float_leaves, named_after, select
+from bibun.autodiff.arguments import FlatFunction, described, float_leaves, function_transform, select
 from bibun.autodiff.batched import map_where_needed, repeated
 from bibun.autodiff.boundaries import entering, fresh_derivative, is_numeric
 from bibun.autodiff.dual import push_forward
@@ -26,6 +26,7 @@ _NO_DRAWS = (
 )
 
 
+@function_transform
 def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the gradient of `fun`, which returns a scalar, in the arguments at `argnums`.
 
@@ -36,9 +37,10 @@ def grad(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: boo
         flat, results, gradients = _differentiate(fun, argnums, args, kwargs, has_aux, "grad")
         return (gradients, flat.aux_of(results)) if has_aux else gradients
 
-    return named_after(fun, "grad", gradient)
+    return gradient
 
 
+@function_transform
 def value_and_grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -49,7 +51,7 @@ def value_and_grad(
         value = flat.output_of(results)
         return ((value, flat.aux_of(results)) if has_aux else value), gradients
 
-    return named_after(fun, "value_and_grad", both)
+    return both
 
 
 def jvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> tuple:
@@ -77,6 +79,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple:
     return (flat.output_of(results), pull_back, *([flat.aux_of(results)] if has_aux else []))
 
 
+@function_transform
 def vmap(
     fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
 ) -> Callable[..., Any]:
@@ -102,7 +105,7 @@ def vmap(
                 raise ValueError(f"out_axes is None for {name}, but it depends on a mapped argument; give it an axis.")
         return flat.output_of(results)
 
-    return named_after(fun, "vmap", mapped)
+    return mapped
 
 
 def _differentiate(

@@ -14,12 +14,14 @@ from bibun.autodiff import nesting
 from bibun.autodiff.graph import Extended, Node, backpropagate, extended
 from bibun.autodiff.storage import Storage, copying, keep_references
 from bibun.ops import levels
+from bibun.ops.devices import DeviceArray, checked_device, device_of, refuse_mixture, to_device
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.levels import paused
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, snapshot, type_of
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.slopes import Elementwise
+from bibun.ops.windows import Region, place
 from bibun.tape.tracing import Traced
 
 __all__ = ["Parameter", "Unread", "Variable", "keep_references"]
@@ -40,7 +42,7 @@ class Variable(Storage):
     __slots__ = ("_computed", "_grad", "_name", "_node", "_spent")
     _computed: bool
     """An operation made it, so that NumPy would have a scalar here if it is 0-d."""
-    _grad: "Variable | np.ndarray | Unread | None"
+    _grad: "Variable | np.ndarray | DeviceArray | Unread | None"
     """An ndarray here is a compiled step's buffer, which `grad` copies when it is read."""
     _node: Node | None
     _spent: bool
@@ -90,6 +92,8 @@ class Variable(Storage):
             values.append(x)
             if type(x) is not np.ndarray and isinstance(x, Wrapper):
                 plain = False
+                if isinstance(x, DeviceArray):
+                    _check_devices(operands)
         recording = any(parents) and level > paused()
         if primitive.multiple:
             return self._apply_multiple(primitive, operands, params, values, parents if recording else None)
@@ -173,6 +177,8 @@ class Variable(Storage):
             seed = np.ones(self.shape, self.dtype)
         else:
             seed = preset.snapshot() if create_graph else snapshot(preset._data)
+        if isinstance(self._data, DeviceArray) and not isinstance(seed, Wrapper):
+            seed = to_device(seed, "cuda")
         found: dict[Variable, Variable] = {}
         for node, gradient in backpropagate([(root, seed)], self._attach if create_graph else None, not retain_grad):
             if node.owner is None or (owner := node.owner()) is None or owner._node is None:
@@ -238,7 +244,7 @@ class Variable(Storage):
         """The gradient, as a Variable, or None. It accumulates until it is set to None."""
         if type(self._grad) is Unread:
             self._grad = self._grad.read()
-        if isinstance(self._grad, np.ndarray):
+        if self._grad is not None and isinstance(self._grad, (np.ndarray, DeviceArray)):
             self._grad = self.wrap(self._grad.copy())
         return self._grad
 
@@ -290,6 +296,21 @@ class Variable(Storage):
     # Writes and conversions.
 
     @property
+    def device(self) -> str:
+        """Where the data lies: "cpu" or "cuda"."""
+        return device_of(self._data)
+
+    def to(self, device: str) -> "Variable":
+        """Itself if it is on `device`, "cpu" or "cuda"; otherwise a copy there. No gradient passes between the two."""
+        if (isinstance(self._data, Wrapper) and not isinstance(self._data, DeviceArray)) or self.level:
+            self.refuse("data cannot change its device under compile or a transform.", "Move it before the call.")
+        if self.device == checked_device(device):
+            return self
+        if self.creator is not None:
+            return self.result_type(to_device(self.release(), device), self._name, requires_grad=False)
+        return _restore(type(self), to_device(self._data, device), self._name, self.requires_grad, None)
+
+    @property
     def is_scalar(self) -> bool:
         return self._data.shape == () and (self._computed or self._in_transform)
 
@@ -318,6 +339,22 @@ class Variable(Storage):
                     self._own(new)
         self._take(value, in_place=self.level == 0 and new is None)
 
+    def overwrite(self, region: Region, part: Value) -> bool:
+        """Without this, a loop that fills an array would copy all of it at each step."""
+        ours = isinstance(part, Variable) and part.level == self.level
+        values, parent = (part._data, part._node) if ours else (part, None)
+        if self._exposed or self._origin or self._views or self.level <= paused() or isinstance(self, Parameter):
+            return False
+        if type(self._data) is not np.ndarray or isinstance(values, Wrapper) or not self._holds_alone():
+            return False
+        region.view(self._data)[...] = values
+        result, parents = self.wrap(self._data, self.level), [self._node, parent]
+        if any(parents):
+            params = {"region": region, "add": False}
+            result._own(_record(place, [self, part], params, [self._data, values], parents, None))
+        self.repoint(result)
+        return True
+
     def release(self) -> Value:
         ended = self._in_transform and self.level not in nesting.running
         if self._node is not None and not self._spent and self.level > paused() and not ended:
@@ -329,6 +366,8 @@ class Variable(Storage):
         return prefix + self._show(prefix) + ("" if self._name is None else f", name={self._name!r}") + ")"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._in_transform:
+            return super().__reduce__()
         if self.creator is not None:
             raise TypeError("a Variable that is part of a graph cannot be copied or pickled; use .detach() or .copy().")
         grad = None if self.grad is None else self.grad.data
@@ -359,7 +398,16 @@ def _record(
             continue
         elif (value is operands[index] or operands[index]._exposed) and (copying() or isinstance(value, Wrapper)):
             values[index] = snapshot(value)
+        elif type(value) is np.ndarray and type(value.base) is np.ndarray and value.base.size > 4 * value.size:
+            values[index] = value.copy("K") if copying() else value  # A small view would keep its whole array alive.
     return node
+
+
+def _check_devices(operands: Sequence[Value]) -> None:
+    """Plain arrays and single numbers are constants, which go where they are needed. Other Variables do not."""
+    for x in operands:
+        if isinstance(x, Variable) and type(x._data) is np.ndarray and x.shape:
+            refuse_mixture(f"the {type(x).__name__} {x.name or type_of(x)}")
 
 
 def _depends_on_users_variables(value: Value) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from bibun.ops import elementwise
 from bibun.ops.functions import shapes
 from bibun.ops.functions.calls import call_function
-from bibun.ops.functions.indexing import get_item, set_item
+from bibun.ops.functions.indexing import Flat, get_item, set_item
 from bibun.ops.functions.makers import astype
 from bibun.ops.functions.products import matmul
 from bibun.ops.functions.ufuncs import apply_ufunc, divmod_, write
@@ -74,6 +74,11 @@ class Array(Mutable):
         return self.shape == ()
 
     @property
+    def _in_transform(self) -> bool:
+        """Whether this is a transform's own array, which stands for an ndarray in users' code."""
+        return self.level > 0
+
+    @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
@@ -100,6 +105,10 @@ class Array(Mutable):
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self.item()) if ndigits is None else self.round(ndigits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`copy.copy` and `copy.deepcopy` keep derivatives, as `.copy()` does. Pickling fails."""
+        return (lambda: self.copy()), ()
 
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
@@ -146,6 +155,7 @@ class Array(Mutable):
     ravel, squeeze, swapaxes, diagonal = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.diagonal))
     dot, trace, choose, astype = map(_method, (np.dot, np.trace, np.choose, np.astype))
     T, mT, real, imag = (property(_method(each)) for each in (np.transpose, np.matrix_transpose, np.real, np.imag))
+    flat = property(Flat)
     conj = conjugate = _method(np.real)
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
@@ -174,5 +184,7 @@ class Array(Mutable):
         return np.asarray(without_derivatives(self)).item()
 
     def tolist(self) -> Any:
-        """The values as nested lists of Python numbers, like `item` with no derivatives."""
+        """Nested lists of Python numbers; but inside a transform, of scalars that keep their derivatives."""
+        if self._in_transform and self.dtype.kind == "f":
+            return [row.tolist() for row in self] if self.shape else self.copy()
         return np.asarray(without_derivatives(self)).tolist()

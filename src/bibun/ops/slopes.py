@@ -58,9 +58,9 @@ class Elementwise(Primitive):
             self._reads[wanted] = tuple(map(any, zip(*used, strict=True)))
         return self._reads[wanted]
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, guarded: bool = False) -> Value:
         terms = [
-            _chain(slope, tangent, operands, result, guarded=False)
+            _chain(slope, tangent, operands, result, guarded)
             for slope, tangent in zip(self.slopes, tangents, strict=True)
             if tangent is not None and slope is not None
         ]

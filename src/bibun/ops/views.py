@@ -65,6 +65,10 @@ class Mutable(Wrapper):
         """A copy of `value`, which has a lower level, as an array of this kind that can be written into."""
         return self.apply(cast, [value], {"dtype": value.dtype})
 
+    def overwrite(self, region: Region, part: Value) -> bool:
+        """Write `part` into this array's own memory if nothing else can see that, and say whether it did."""
+        return False
+
     def mark_as_array(self) -> None:
         """Be a 0-d array, which `+=` changes, although most operations give a scalar, which `+=` replaces."""
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -243,9 +244,33 @@ def _written_under_mask(x: Value, items: tuple[Any, ...], value: Value) -> Value
 
 
 def set_item(x: Value, key: Any, value: Any) -> None:
+    items, basic = _items(key)
+    if not basic:
+        return assign(x, written(x, items, value))
+    region, shape = _region(x, items)
     origin = getattr(value, "_origin", None)
-    if origin is not None and origin.parent is x and origin.primitive is window:
-        items, basic = _items(key)
-        if basic and _region(x, items) == (origin.params["region"], value.shape):
-            return  # The last step of `x[key] += y`, which has already written through the view.
-    assign(x, written(x, key, value))
+    if origin is not None and origin.parent is x and origin.params == {"region": region} and value.shape == shape:
+        return  # The last step of `x[key] += y`, which has already written through the view.
+    part = as_shape(_fit(value, x.dtype, shape), region.shape)
+    if not x.overwrite(region, part):
+        assign(x, place(x, part, region=region, add=False))
+
+
+class Flat:
+    """`x.flat`, which indexes the elements row by row."""
+
+    def __init__(self, x: Value) -> None:
+        self.x = x
+
+    def __len__(self) -> int:
+        return self.x.size
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Value:
+        return copy(get_item(reshape(self.x, shape=(len(self),)), key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        changed = written(reshape(self.x, shape=(len(self),)), key, value)
+        assign(self.x, as_shape(changed, self.x.shape))

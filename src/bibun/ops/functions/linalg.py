@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops import factorings
+from bibun.ops.cones import cone_root
 from bibun.ops.functions.reductions import axes_of, max_, merged_first, reduced_shape
-from bibun.ops.functions.statistics import cone_root
 from bibun.ops.operands import float_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
@@ -53,7 +53,7 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
     if (ord is not None or axis is not None) and len(axes) not in (1, 2):
         raise ValueError(f"np.linalg.norm works over one axis or two, but got {len(axes)} of shape {x.shape}.")
     if ord is None or (ord in ("fro", "f") if len(axes) == 2 else ord == 2):
-        return cone_root(np.sum(np.square(x), axes, keepdims=keepdims))
+        return cone_root(np.sum(np.square(x), axes, keepdims=keepdims), x, axes_of(x, axes))
     result = _vector_norm(x, ord, axes[0]) if len(axes) == 1 else _matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord)
     return as_shape(result, reduced_shape(x.shape, axes, keepdims))
 
@@ -67,7 +67,7 @@ def _vector_norm(x: Value, order: Any, axis: int) -> Value:
     if order in (np.inf, -np.inf):
         return np.min(sizes, axis) if order < 0 else max_(sizes, axis, initial=None if x.shape[axis] else 0)
     order = float(order)
-    return np.sum(sizes, axis) if order == 1 else cone_root(np.sum(sizes**order, axis), order)
+    return np.sum(sizes, axis) if order == 1 else cone_root(np.sum(sizes**order, axis), x, (axis,), order)
 
 
 def _matrix_norm(x: Value, order: Any) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from bibun.ops.elementwise import where
 from bibun.ops.operands import array_operand, operand, real_dtype, without_derivatives
 from bibun.ops.primitive import Value, Wrapper, type_of
-from bibun.ops.registry import implements, implements_maker
+from bibun.ops.registry import implements, implements_maker, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, cast, spread_to
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_array, copy, laid_out_like
@@ -60,7 +60,9 @@ _makes_constant(np.empty, np.zeros)
 
 
 @implements_maker(np.array)
-def array(like: Value, object: Any, dtype: Any = None, *, order: Any = None, ndmin: int = 0) -> Value:
+def array(like: Value, object: Any, dtype: Any = None, *, copy: Any = True, order: Any = None, ndmin: int = 0) -> Value:
+    if not copy:
+        raise unsupported("numpy.array without a copy (use np.asarray)")
     value = array_operand(object)
     value = as_shape(value, (1,) * (ndmin - value.ndim) + value.shape)
     return _like(like, value if dtype is None else as_dtype(value, real_dtype(dtype)))
@@ -121,6 +123,13 @@ def logspace(
         raise ValueError(f"np.logspace takes one base here, but got shape {np.shape(base)}.")
     points = np.power(base, linspace(start, stop, num, endpoint, axis=axis))
     return points if dtype is None else as_dtype(points, real_dtype(dtype))
+
+
+@implements(np.geomspace)
+def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Value:
+    start, stop = (as_dtype(array_operand(x), np.dtype(float)) for x in (start, stop))
+    fractions = np.linspace(0, 1, num, endpoint).reshape(-1, *(1,) * max(start.ndim, stop.ndim))
+    return np.where(fractions == 1, stop, start * (stop / start) ** fractions)
 
 
 @implements(np.vander)

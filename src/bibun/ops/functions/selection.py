@@ -55,6 +55,23 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     return result
 
 
+@implements(np.piecewise)
+def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kwargs: Any) -> Value:
+    x = array_operand(x)
+    masks = list(as_dtype(array_operand(condlist), np.dtype(bool)).reshape(-1, *x.shape))
+    if len(funclist) == len(masks) + 1:
+        masks.append(~np.any(np.stack(masks), 0))
+    if len(funclist) != len(masks):
+        raise ValueError(f"np.piecewise got {len(funclist)} functions for {len(masks)} conditions.")
+    result = np.zeros_like(x)
+    for mask, piece in zip(masks, funclist, strict=True):
+        if not callable(piece):
+            result[mask] = piece
+        elif (chosen := x[mask]).size:
+            result[mask] = piece(chosen, *args, **kwargs)
+    return result
+
+
 @implements(np.choose)
 def choose(a: Any, choices: Sequence[Any]) -> Value:
     index = without_derivatives(a)

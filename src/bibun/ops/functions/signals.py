@@ -35,6 +35,13 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return a
 
 
+@implements(np.ediff1d)
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Value:
+    steps = np.diff(array_operand(ary).ravel())
+    parts = [as_dtype(array_operand(x), steps.dtype) for x in (to_begin, steps, to_end) if x is not None]
+    return np.concatenate(parts, None)
+
+
 @implements(np.gradient)
 def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
     f = float_operand(f)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bibun.ops.cones import cone_root
 from bibun.ops.elementwise import where
 from bibun.ops.functions.reductions import axes_of, sum_
 from bibun.ops.operands import array_operand, float_operand, real_dtype
@@ -13,13 +14,6 @@ from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_order, as_shape, reduce_sum, spread_to
 from bibun.ops.views import copy
-
-
-def cone_root(x: Value, degree: float = 2) -> Value:
-    """The root that ends a norm or a standard deviation. Like `abs`, the whole has the slope 0 at its tip."""
-    tip = x == 0
-    safe = where(tip, 1, x)
-    return where(tip, 0, np.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
 
 def _count(a: Value, axis: Any, keepdims: bool, mask: Any) -> Value:
@@ -41,8 +35,7 @@ def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
     return result if dtype is None else as_dtype(result, a.dtype)
 
 
-@implements(np.var)
-def var(
+def _spread(
     a: Value,
     axis: Any = None,
     dtype: Any = None,
@@ -51,7 +44,8 @@ def var(
     keepdims: bool = False,
     where: Any = True,
     correction: float | None = None,
-) -> Value:
+) -> tuple[Value, Value]:
+    """The variance, and the deviations from the mean."""
     if correction is not None and ddof:
         raise ValueError(f"give ddof or correction, not both: got {ddof} and {correction}.")
     a = float_operand(a if dtype is None else as_dtype(array_operand(a), real_dtype(dtype)))
@@ -61,12 +55,19 @@ def var(
         deviations = np.where(where, deviations, 0)
     freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
     total = sum_(np.square(deviations), axis, keepdims=keepdims)
-    return as_dtype(total / (max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)), a.dtype)
+    freedom = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)
+    return as_dtype(total / freedom, a.dtype), deviations
+
+
+@implements(np.var)
+def var(a: Value, *args: Any, **kwargs: Any) -> Value:
+    return _spread(a, *args, **kwargs)[0]
 
 
 @implements(np.std)
-def std(a: Value, *args: Any, **kwargs: Any) -> Value:
-    return cone_root(var(a, *args, **kwargs))
+def std(a: Value, axis: Any = None, *args: Any, **kwargs: Any) -> Value:
+    variance, deviations = _spread(a, axis, *args, **kwargs)
+    return cone_root(variance, deviations, axes_of(deviations, axis))
 
 
 def _skips_nan(function: Any, plain: Any) -> None:

@@ -1,0 +1,63 @@
+"""Lengths, which come to a point at zero.
+
+At that tip the slope is taken to be 0. The curvature cannot be, since then the Hessian of a squared length would be 0
+as well; so it is NaN, unless the tip is not selected or the operand does not move.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bibun.ops.elementwise import Where, where
+from bibun.ops.primitive import Shape, Value, Wrapper
+from bibun.ops.registry import implements
+from bibun.ops.shaping import as_shape, kept, reduce_sum
+from bibun.ops.slopes import Elementwise, Gate
+
+# Both are `where(tip, x, derivative)`, for an x that is zero at the tip, with no derivative in x there.
+_pulled_at_tip = Where(np.where, [None, Gate(lambda g, c, a, b, y: where(c & (g != 0), np.nan, 0)), where.slopes[2]])
+_pushed_at_tip = Where(np.where, [None, lambda c, a, b, y: where(c, np.nan, 0), where.slopes[2]])
+
+
+class Cone(Elementwise):
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (True,) * (len(wanted) + 1)
+
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, guarded: bool = False) -> Value:
+        pushed = super().push(tangents, operands, result)
+        if _may_hold(tip := result == 0):
+            for x, tangent in zip(operands, tangents, strict=True):
+                if tangent is not None:
+                    pushed = pushed + _pushed_at_tip(tip & (tangent != 0), x, 0)
+        return pushed
+
+    def pull(
+        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, guarded: bool = False
+    ) -> list[Value]:
+        pulled = super().pull(gradient, wanted, operands, result, guarded)
+        if not _may_hold(tip := result == 0):
+            return pulled
+        used = tip & (gradient != 0) if guarded else tip
+        return [None if g is None else _pulled_at_tip(used, x, g) for x, g in zip(operands, pulled, strict=True)]
+
+
+hypot = implements(np.hypot)(Cone(np.hypot, [lambda a, b, y: a / (y + (y == 0)), lambda a, b, y: b / (y + (y == 0))]))
+_size = Cone(np.absolute, [lambda x, y: np.sign(x)])
+
+
+def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Value:
+    """The root that ends a norm or a standard deviation, where `total` sums powers of `parts` along `axes`."""
+    if not _may_hold(tip := total == 0):
+        return _root(total, degree)
+    # These sizes are all zero. They are there for their curvature.
+    sizes = _size(where(as_shape(tip, kept(parts.shape, axes)) & (parts == 0), parts, 0))
+    zero = as_shape(reduce_sum(sizes, axes=axes, keepdims=True), total.shape)
+    return where(tip, 0, _root(where(tip, 1, total), degree)) + zero
+
+
+def _root(x: Value, degree: float) -> Value:
+    return np.sqrt(x) if degree == 2 else x ** (1 / degree)
+
+
+def _may_hold(condition: Value) -> bool:
+    return isinstance(condition, Wrapper) or bool(condition.any())
