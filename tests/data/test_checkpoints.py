@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pickle
@@ -199,3 +200,28 @@ def test_a_killed_run_resumes_bit_for_bit(mode, tmp_path):
     expected = bb.load(tmp_path / "unbroken")
     assert expected["schedule"]["last_epoch"] == 15
     assert_identical(bb.load(tmp_path / "broken"), expected)
+
+
+def npy(shape, payload=b""):
+    stream = io.BytesIO()
+    np.lib.format.write_array_header_1_0(stream, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    return stream.getvalue() + payload
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(
+    ("members", "method", "cause"),
+    [
+        ([b"not an array"], zipfile.ZIP_STORED, "corrupt"),
+        ([npy((1,), b"ab")], zipfile.ZIP_DEFLATED, "longer than its header"),
+        ([npy((2**60,))], zipfile.ZIP_DEFLATED, "larger than the memory"),
+        ([npy((1,), b"a"), npy((1,), b"b")], zipfile.ZIP_STORED, "one name"),
+        ([npy((1,), b"a")], zipfile.ZIP_BZIP2, "NumPy does not write"),
+    ],
+)
+def test_archives_that_numpy_did_not_write(members, method, cause, path):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for member in members:
+            archive.writestr("a.npy", member)
+    with pytest.raises(ValueError, match=cause):
+        bb.load(path)

@@ -106,3 +106,8 @@ def test_a_loop_that_was_left_starts_afresh():
 def test_bad_input(make, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         make()
+
+
+def test_a_dict_of_columns_is_refused():
+    with pytest.raises(TypeError, match="ArrayDataset"):
+        DataLoader({"x": np.ones(3), "y": np.ones(3)})

@@ -1,5 +1,6 @@
 """Reads named arrays from safetensors and npz files, whatever their suffix, and refuses pickles."""
 
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -60,21 +61,49 @@ def _read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    name = None
     try:
-        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
-            others = [member for member in file.zip.namelist() if not member.endswith(".npy")]
+        with zipfile.ZipFile(path) as archive:
+            entries = archive.infolist()
+            others = [entry.filename for entry in entries if not entry.filename.endswith(".npy")]
             if not others:
-                if damaged := file.zip.testzip():
-                    raise ValueError(f"{damaged} fails its checksum")
-                # zipfile does not notice when a damaged length makes one entry of the directory swallow the next.
-                if any(b"PK\x01\x02" in entry.comment + entry.extra for entry in file.zip.infolist()):
-                    raise ValueError("its directory hides an entry")
-                return {(name := key): np.asarray(file[name]) for key in file.files}
+                _check_directory(entries)
+                return {entry.filename.removesuffix(".npy"): _read_entry(archive, entry) for entry in entries}
+    except MemoryError as error:
+        raise ValueError(f"{path} is corrupt, or its arrays are larger than the memory: {error}") from error
+    except _PickledEntry as error:
+        raise ValueError(f"{error} in {path} is an object array, and bibun never unpickles.") from error
     except Exception as error:  # Damage surfaces as errors of zipfile, zlib, tokenize and NumPy alike.
-        if name is not None and "allow_pickle" in str(error):
-            raise ValueError(f"{name!r} in {path} is an object array, and bibun never unpickles.") from error
         raise ValueError(f"{path} is a truncated or corrupt npz file: {error}") from error
     if any(member.endswith(".pkl") for member in others):
         raise ValueError(f"{path} is a PyTorch pickle. {_PICKLES}")
     raise ValueError(f"{path} is a zip archive but not an npz file: it holds {others[0]!r}.")
+
+
+class _PickledEntry(Exception):
+    pass
+
+
+def _check_directory(entries: list[zipfile.ZipInfo]) -> None:
+    # zipfile does not notice when a damaged length makes one entry of the directory swallow the next.
+    if any(b"PK\x01\x02" in entry.comment + entry.extra for entry in entries):
+        raise ValueError("its directory hides an entry")
+    if len({entry.filename for entry in entries}) < len(entries):
+        raise ValueError("two of its arrays have one name")
+    # zipfile unpacks the other methods with no bound on memory.
+    if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
+        raise ValueError("it is compressed by a method that NumPy does not write")
+    # Asking for all the memory at once touches none of it, and fails before anything has been unpacked.
+    np.empty(sum(entry.file_size for entry in entries), np.uint8)
+
+
+def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(entry) as stream:
+        try:
+            array = np.lib.format.read_array(stream, allow_pickle=False)
+        except ValueError as error:
+            if str(error).startswith("Object arrays"):
+                raise _PickledEntry(repr(entry.filename.removesuffix(".npy"))) from error
+            raise
+        if stream.read(1):  # Reaching the end is also what makes zipfile compare the checksum.
+            raise ValueError(f"{entry.filename} is longer than its header says")
+    return array

@@ -12,6 +12,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.data.array_files import STORABLE, read_arrays
+from bibun.ops.devices import DeviceArray
 
 VERSION = 1
 _FIELDS = ("bibun.version", "bibun.structure", "bibun.crc32")
@@ -74,6 +75,8 @@ def _describe(value: Any, keys: tuple[Any, ...], arrays: dict[str, np.ndarray]) 
     """The value as JSON, with its arrays moved into `arrays`."""
     if isinstance(value, Variable):
         value = value.data
+    if isinstance(value, DeviceArray):
+        value = np.asarray(value)
     if isinstance(value, np.ndarray | np.number | np.bool_):
         return {"array" if isinstance(value, np.ndarray) else "scalar": _set_aside(value, keys, arrays)}
     if value is None or isinstance(value, bool | int | float | str):

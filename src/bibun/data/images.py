@@ -13,6 +13,8 @@ import numpy as np
 from bibun.data import downloads
 from bibun.data.datasets import Dataset, default_collate, rows
 
+_MOST_BYTES = 4 << 30
+
 
 class ImageDataset(Dataset):
     """A sample is a float32 image in [0, 1], of shape (channels, height, width), and an int64 label.
@@ -174,21 +176,29 @@ class CIFAR100(CIFAR10):
 
 def read_idx(path: Path, axes: int) -> np.ndarray:
     """The unsigned bytes of an IDX file, which may be gzipped."""
-    content = path.read_bytes()
     try:
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    except (OSError, EOFError, zlib.error) as error:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            head = file.read(4 + 4 * axes)
+            if head[:4] != bytes([0, 0, 8, axes]) or len(head) < 4 + 4 * axes:
+                raise ValueError(f"{path} is not an IDX file of bytes with {axes} axes: it starts with {head[:8]!r}.")
+            shape = np.frombuffer(head, ">u4", axes, 4).tolist()
+            size = _within_limit(path, math.prod(shape))
+            content = file.read(size + 1)  # No more than this is unpacked, however much there is.
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is truncated or corrupt ({error}); delete it and fetch it again.") from error
-    start = 4 + 4 * axes
-    if content[:4] != bytes([0, 0, 8, axes]) or len(content) < start:
-        raise ValueError(f"{path} is not an IDX file of bytes with {axes} axes: it starts with {content[:8]!r}.")
-    shape = np.frombuffer(content, ">u4", axes, 4).tolist()
-    if len(content) - start != math.prod(shape):
+    if len(content) != size:
         raise ValueError(
-            f"{path} is truncated or corrupt: it has {len(content) - start} bytes for shape {tuple(shape)}; "
-            "delete it and fetch it again."
+            f"{path} is truncated or corrupt: it has {len(content) if len(content) < size else 'too many'} bytes "
+            f"for shape {tuple(shape)}; delete it and fetch it again."
         )
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape).copy()
+    return np.frombuffer(content, np.uint8).reshape(shape).copy()
+
+
+def _within_limit(path: Path, size: int) -> int:
+    if size > _MOST_BYTES:
+        raise ValueError(f"{path} is corrupt, or too large: it unpacks to {size} bytes, and the limit is 4 GiB.")
+    return size
 
 
 def _members(archive: Path, names: Sequence[str]) -> dict[str, bytes]:
@@ -197,13 +207,13 @@ def _members(archive: Path, names: Sequence[str]) -> dict[str, bytes]:
 
     try:
         with tarfile.open(archive) as tar:
-            found = {
-                name: file.read()
-                for member in tar
-                if (name := PurePosixPath(member.name).name) in names and (file := tar.extractfile(member))
-            }
-            while tar.fileobj.read(1 << 20):  # gzip checks its checksum only on reaching the end.
-                pass
+            found, total = {}, 0
+            for member in tar:
+                total = _within_limit(archive, total + member.size)
+                if (name := PurePosixPath(member.name).name) in names and (file := tar.extractfile(member)):
+                    found[name] = file.read()
+            while rest := tar.fileobj.read(1 << 20):  # gzip checks its checksum only on reaching the end.
+                total = _within_limit(archive, total + len(rest))
             return found
     except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{archive} is truncated or corrupt ({error}); delete it and fetch it again.") from error

@@ -26,6 +26,8 @@ class DataLoader:
             raise TypeError(f"a data set needs __len__ and __getitem__, which a {type(dataset).__name__} lacks.")
         if type(dataset) is tuple and dataset and all(isinstance(item, np.ndarray) for item in dataset):
             raise TypeError("a tuple of arrays is ambiguous; pass ArrayDataset(x, y) for columns, a list for samples.")
+        if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
+            raise TypeError("a dict of columns is not a data set; pass ArrayDataset(*columns.values()).")
         if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive integer, but got {batch_size!r}.")
         if num_workers != 0:
