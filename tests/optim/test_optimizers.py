@@ -257,3 +257,28 @@ def test_clipping():
     np.testing.assert_allclose(values([a.grad, b.grad]), [1.5, -2, 6], rtol=1e-6)
     clip_grad_value_([a, b], 1.75)
     np.testing.assert_allclose(values([a.grad, b.grad]), [1.5, -1.75, 1.75], rtol=1e-6)
+
+
+def test_states_of_the_wrong_kind_are_refused():
+    _, optimizer = problem(optim.Adam)
+    with pytest.raises(ValueError, match="list of dicts"):
+        optimizer.load_state_dict({"state": 3, "param_groups": [3]})
+    schedule = lr_scheduler.StepLR(optimizer, 2)
+    with pytest.raises(ValueError, match="invalid: gamma"):
+        schedule.load_state_dict(schedule.state_dict() | {"gamma": "half", "last_epoch": 5})
+    assert schedule.last_epoch == 0
+
+
+def test_a_setting_in_capitals_is_not_taken_for_a_note():
+    with pytest.raises(ValueError, match="no setting 'LR'"):
+        optim.SGD([{"params": [bb.Parameter(np.ones(1))], "LR": 1}])
+
+
+def test_a_plateau_is_remembered_across_a_save(tmp_path):
+    _, optimizer = problem(optim.SGD, lr=1)
+    first, second = (lr_scheduler.ReduceLROnPlateau(optimizer, patience=1) for _ in range(2))
+    first.step(1.0), first.step(2.0)
+    bb.save(first, tmp_path / "schedule")
+    second.load_state_dict(bb.load(tmp_path / "schedule"))
+    second.step(2.0)
+    assert optimizer.lr == 0.1

@@ -110,6 +110,9 @@ SCHEDULES = [
     ("CosineAnnealingLR", {"T_max": 4, "eta_min": 1e-3}),
     ("CosineAnnealingLR", {"T_max": 1}),
     ("LambdaLR", {"lr_lambda": lambda step: 1 / (1 + step)}),
+    ("MultiStepLR", {"milestones": [0, 3, 5, 5], "gamma": 0.5}),
+    ("LinearLR", {}),
+    ("LinearLR", {"start_factor": 1.0, "end_factor": 0.0, "total_iters": 9}),
     ("OneCycleLR", {"max_lr": 0.1, "total_steps": 14}),
     ("OneCycleLR", {"max_lr": [0.1, 0.05], "epochs": 3, "steps_per_epoch": 5, "anneal_strategy": "linear"}),
     ("OneCycleLR", {"max_lr": 0.1, "total_steps": 15, "three_phase": True, "base_momentum": [0.7, 0.0]}),
@@ -138,7 +141,7 @@ def test_schedules(name, settings, method, where):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
-@pytest.mark.parametrize(("name", "settings"), SCHEDULES[:6])
+@pytest.mark.parametrize(("name", "settings"), SCHEDULES[:9])
 def test_schedules_that_start_from_last_epoch(name, settings):
     rates = []
     for library, parameters in zip((optim, torch.optim), twins(np.random.default_rng(0), float), strict=True):
@@ -166,3 +169,16 @@ def test_clipping(name, arguments, wrap):
         norm, expected = own(1.5, 1), their(1.5, 1)
         assert norm is expected is None or float(norm) == pytest.approx(float(expected), rel=1e-5)
     assert_same(ours, theirs, np.float32)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("settings", [{}, {"cooldown": 2, "min_lr": 0.01}, {"threshold_mode": "abs", "eps": 0.01}])
+def test_plateaus(mode, settings):
+    rng, rates = np.random.default_rng(0), []
+    metrics = rng.normal(size=60).cumsum().tolist()
+    for library, parameters in zip((optim, torch.optim), twins(rng, float), strict=True):
+        optimizer = library.SGD(parameters, lr=0.5)
+        schedule = library.lr_scheduler.ReduceLROnPlateau(optimizer, mode, 0.5, 2, 0.2, **settings)
+        rates.append([schedule.step(metric) or optimizer.param_groups[0]["lr"] for metric in metrics])
+    assert rates[0] == rates[1]
+    assert rates[0][-1] < 0.5

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
+from bibun.ops.devices import DeviceArray, to_device
 from bibun.ops.primitive import Value, Wrapper
 
 State = dict[Variable, dict[str, Any]]
@@ -26,7 +27,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
 
 def readable(number: Value) -> Value:
     """A Python number for a 0-d array, and a copy for a stand-in, whose value is not known yet."""
-    return number.snapshot() if isinstance(number, Wrapper) else number.item()
+    return number.snapshot() if isinstance(number, Wrapper) and not isinstance(number, DeviceArray) else number.item()
 
 
 def checked(name: str, value: Any) -> Any:
@@ -63,7 +64,8 @@ class ParameterGroup(MutableMapping[str, Any]):
         self.fixed: dict[str, Any] = {}
         """The settings that a compiled step treats as constants. For a scheduled one, whether it is in use."""
         self.numbers: dict[str, Value] = {}
-        self.steps = np.zeros(len(settings["params"]))
+        on_card = any(parameter.device == "cuda" for parameter in settings["params"])
+        self.steps = to_device(np.zeros(len(settings["params"])), "cuda" if on_card else "cpu")
         """How many updates each parameter has had."""
         self._state, self._buffers = state, buffers
         for name, value in settings.items():
@@ -121,4 +123,4 @@ class ParameterGroup(MutableMapping[str, Any]):
                     buffer = np.zeros(parameter.shape, working_dtype(parameter.dtype))
                     if start:
                         buffer += start
-                    self._state[parameter][name] = buffer
+                    self._state[parameter][name] = to_device(buffer, parameter.device)

@@ -1,18 +1,29 @@
-"""Learning-rate schedules. Their arithmetic has no Python branch, so `step` works inside a compiled step too."""
+"""Learning-rate schedules. Those that only count have no Python branch, so their `step` can be compiled too."""
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.variable import Variable
 from bibun.ops.gathering import check_index
 from bibun.ops.primitive import Value, Wrapper
 from bibun.optim.groups import checked, readable
 from bibun.optim.optimizer import Optimizer
 
-__all__ = ["CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "OneCycleLR", "StepLR"]
+__all__ = [
+    "CosineAnnealingLR",
+    "ExponentialLR",
+    "LRScheduler",
+    "LambdaLR",
+    "LinearLR",
+    "MultiStepLR",
+    "OneCycleLR",
+    "ReduceLROnPlateau",
+    "StepLR",
+]
 
 
 class LRScheduler:
@@ -66,6 +77,8 @@ class LRScheduler:
                 problems.append(f"extra: {name}")
             elif np.shape(value) != np.shape(own[name]):
                 problems.append(f"misshapen: {name} is {np.shape(value)}, expected {np.shape(own[name])}")
+            elif _is_numeric(value) != _is_numeric(own[name]):
+                problems.append(f"invalid: {name} is {value!r}, expected something like {own[name]!r}")
         if problems:
             raise ValueError(f"the state does not fit this {type(self).__name__}:\n  " + "\n  ".join(problems))
         self._epoch[...] = state_dict["last_epoch"]
@@ -91,6 +104,55 @@ class StepLR(LRScheduler):
 
     def get_lr(self) -> Sequence[Value]:
         factor = np.where(self.last_epoch % self.step_size == 0, self.gamma, 1.0)
+        return [rate * factor for rate in self.get_last_lr()]
+
+
+class MultiStepLR(LRScheduler):
+    """Multiply the rate by `gamma` at each of the `milestones`."""
+
+    _chained = True
+
+    def __init__(
+        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self.milestones = [_count("each milestone", each, least=0) for each in milestones]
+        self.gamma = _positive("gamma", gamma)
+        super().__init__(optimizer, last_epoch)
+        self._apply()
+
+    def get_lr(self) -> Sequence[Value]:
+        factor = math.prod(np.where(self.last_epoch == each, self.gamma, 1.0) for each in self.milestones)
+        return [rate * factor for rate in self.get_last_lr()]
+
+
+class LinearLR(LRScheduler):
+    """Multiply the rate by a factor that goes from `start_factor` to `end_factor` in `total_iters` steps."""
+
+    _chained = True
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        if not (0 < start_factor <= 1 and 0 <= end_factor <= 1):
+            raise ValueError(
+                f"start_factor must be in (0, 1] and end_factor in [0, 1], but got {start_factor} and {end_factor}."
+            )
+        self.start_factor, self.end_factor = start_factor, end_factor
+        self.total_iters = _count("total_iters", total_iters)
+        super().__init__(optimizer, last_epoch)
+        if last_epoch == -1:
+            self._apply()
+
+    def get_lr(self) -> Sequence[Value]:
+        epoch, start, total = self.last_epoch, self.start_factor, self.total_iters
+        moving, rise = (epoch > 0) & (epoch <= total), self.end_factor - start
+        before = total * start + np.where(moving, epoch - 1, 0) * rise
+        factor = np.where(moving, 1 + rise / before, np.where(epoch == 0, start, 1.0))
         return [rate * factor for rate in self.get_last_lr()]
 
 
@@ -223,6 +285,60 @@ class OneCycleLR(LRScheduler):
         return value
 
 
+class ReduceLROnPlateau(LRScheduler):
+    """Multiply the rate by `factor` once a metric has not improved for more than `patience` steps."""
+
+    _chained = True
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        if mode not in ("min", "max") or threshold_mode not in ("rel", "abs"):
+            raise ValueError(
+                f"mode is 'min' or 'max' and threshold_mode 'rel' or 'abs', but got {mode!r} and {threshold_mode!r}."
+            )
+        if not 0 <= factor < 1:
+            raise ValueError(f"factor must be at least 0 and below 1, but got {factor}.")
+        self.mode, self.factor, self.eps = mode, factor, eps
+        self.threshold, self.threshold_mode = threshold, threshold_mode
+        self.patience, self.cooldown = _count("patience", patience, least=0), _count("cooldown", cooldown, least=0)
+        self.min_lrs = [checked("lr", rate) for rate in _for_each_group("min_lr", min_lr, optimizer)]
+        self.best, self.num_bad_epochs, self.cooldown_counter = math.inf if mode == "min" else -math.inf, 0, 0
+        super().__init__(optimizer)
+
+    def step(self, metrics: Any) -> None:  # type: ignore[override]
+        """Take the latest value of the metric, such as a validation loss. Call it outside compiled code."""
+        value, sign = float(metrics.data if isinstance(metrics, Variable) else metrics), -1 if self.mode == "min" else 1
+        margin = sign * self.threshold
+        if sign * value > sign * (self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin):
+            self.best, self.num_bad_epochs = value, 0
+        else:
+            self.num_bad_epochs += 1
+        if self.cooldown_counter:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        super().step()
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+
+    def get_lr(self) -> Sequence[Value]:
+        rates, factor = self.get_last_lr(), self.factor if self.num_bad_epochs > self.patience else 1
+        lowered = [max(rate * factor, floor) for rate, floor in zip(rates, self.min_lrs, strict=True)]
+        return [new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)]
+
+
+def _is_numeric(value: Any) -> bool:
+    return np.asarray(value).dtype.kind in "bfiu"
+
+
 def _check_optimizer(optimizer: Any) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"a schedule's first argument is the optimizer, but got a {type(optimizer).__name__}.")
@@ -238,9 +354,9 @@ def _for_each_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
     return list(value)
 
 
-def _count(name: str, value: Any) -> int:
-    if not (value >= 1 and value % 1 == 0):
-        raise ValueError(f"{name} must be a whole number of at least 1, but got {value}.")
+def _count(name: str, value: Any, least: int = 1) -> int:
+    if not (value >= least and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number of at least {least}, but got {value}.")
     return int(value)
 
 

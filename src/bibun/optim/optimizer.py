@@ -163,6 +163,10 @@ class Optimizer:
         if not isinstance(saved, Mapping) or set(saved) != {"state", "param_groups"}:
             found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__
             return [f"expected the keys 'state' and 'param_groups', but got {found}"]
+        entries = saved["state"].values() if isinstance(saved["state"], Mapping) else [None]
+        groups = saved["param_groups"] if isinstance(saved["param_groups"], list | tuple) else [None]
+        if not all(isinstance(each, Mapping) for each in (*entries, *groups)):
+            return ["expected 'state' to be a dict of dicts, and 'param_groups' a list of dicts"]
         sizes = [len(group["params"]) for group in self.param_groups]
         if sizes != (held := [len(group.get("params", ())) for group in saved["param_groups"]]):
             return [f"its groups hold {held} parameters, but the optimizer's hold {sizes}"]
@@ -194,7 +198,8 @@ class Optimizer:
     def _check_names(self, group: Mapping[str, Any]) -> None:
         """A group may carry notes of the user's own, but not what looks like a setting and would be ignored."""
         for name in group.keys() - self.defaults.keys():
-            if name in _SETTINGS_ELSEWHERE or difflib.get_close_matches(str(name), list(self.defaults), cutoff=0.85):
+            spelling = str(name).lower()
+            if spelling in _SETTINGS_ELSEWHERE or difflib.get_close_matches(spelling, list(self.defaults), cutoff=0.85):
                 raise ValueError(f"{type(self).__name__} has no setting {name!r}; it has {', '.join(self.defaults)}.")
 
     def _parameters(self) -> list[Variable]:
@@ -236,6 +241,8 @@ def _listed(params: Any) -> list[Any]:
 def _leaf(item: Any) -> Variable:
     if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
         item = item[1]
+    if hasattr(item, "parameters"):
+        raise TypeError(f"an optimizer updates Parameters, but got a {type(item).__name__}; pass model.parameters().")
     if not isinstance(item, Variable):
         raise TypeError(f"an optimizer updates Parameters, but got a {type(item).__name__}; wrap it in bb.Parameter.")
     if item.creator is not None:
