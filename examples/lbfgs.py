@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 
 import bibun as bb
 from bibun import models, nn
+from bibun.nn.utils import parameters_to_vector, vector_to_parameters
 
 
 def main():
@@ -23,31 +24,25 @@ def main():
     model = models.MLP([1, 16, 16, 1], nn.Tanh).to(np.float64)  # A line search needs float64's precision.
     parameters = list(model.parameters())
 
-    def set_parameters(vector):
-        start = 0
-        for parameter in parameters:
-            parameter.data[...] = vector[start : start + parameter.size].reshape(parameter.shape)
-            start += parameter.size
-
     @bb.compile
     def loss_and_gradient(vector):
-        set_parameters(vector)
+        vector_to_parameters(vector, parameters)
         model.zero_grad()
         loss = nn.functional.mse_loss(model(x), y)
         loss.backward()
-        return loss.data, np.concatenate([parameter.grad.data.reshape(-1) for parameter in parameters])
+        return loss.data, parameters_to_vector(parameter.grad for parameter in parameters).data
 
     with Progress() as progress:
         task = progress.add_task("L-BFGS", total=arguments.iterations)
         result = minimize(
             loss_and_gradient,
-            np.concatenate([parameter.data.reshape(-1) for parameter in parameters]),
+            parameters_to_vector(parameters).data,
             jac=True,
             method="L-BFGS-B",
             callback=lambda _: progress.advance(task),
             options={"maxiter": arguments.iterations},
         )
-    set_parameters(result.x)  # The last point tried need not be the best.
+    vector_to_parameters(result.x, parameters)  # The last point tried need not be the best.
     print(f"root mean square error {np.sqrt(result.fun):.4f} after {result.nit} iterations; the noise is 0.02")
 
     figure = Figure(figsize=(7, 4), layout="constrained")

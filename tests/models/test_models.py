@@ -131,3 +131,12 @@ def test_a_config_that_is_not_supported(config, message, tmp_path):
 def test_bad_input(call, message, gpt):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         call(gpt)
+
+
+@pytest.mark.parametrize(
+    "config", ['{"model_type": "gpt2", "n_layer": 9999999}', '{"model_type": "resnet", "depths": [1, 1, 1, 9999999]}']
+)
+def test_an_absurd_depth_is_refused_before_anything_is_built(config, tmp_path):
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(ValueError, match="limit is 1000"):
+        models.from_pretrained(tmp_path)

@@ -213,3 +213,60 @@ def test_a_setting_may_be_an_argument_of_a_compiled_function(function):
         expected = function(x, number)
         bb.seed(0)
         np.testing.assert_allclose(compiled(x, number), expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_the_first_of_tied_elements_gets_the_gradient_of_a_pool(run):
+    x = [[[1, 2, 0, 0], [2, 2, 0, 0]]]
+    peaks, gradient = value_and_gradient(run, lambda x: F.max_pool2d(x, 2), x)
+    assert (peaks.tolist(), gradient.tolist()) == ([[[2, 0]]], [[[0, 1, 1, 0], [0, 0, 0, 0]]])
+
+
+def test_transforms_agree_on_tied_pools(run):
+    def pool(x):
+        return F.max_pool1d(x, 3, 2)
+
+    def derivatives(x):
+        tangents = np.arange(10.0).reshape(x.shape)
+        each = bb.vmap(bb.grad(lambda x: pool(x).sum()))(x)
+        return bb.jvp(pool, (x,), (tangents,))[1], each, bb.grad(lambda x: bb.vmap(pool)(x).sum())(x)
+
+    forward, each, whole = run(derivatives, np.array([[[1.0, 3, 3, 3, 0]], [[5, 5, 5, 5, 5]]]))
+    assert forward.tolist() == [[[1, 2]], [[5, 7]]]
+    assert each.tolist() == whole.tolist() == [[[0, 1, 1, 0, 0]], [[1, 0, 1, 0, 0]]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.mse_loss(x * (x > 290), np.zeros(x.shape, x.dtype)),
+        lambda x: F.l1_loss(input=x, target=np.zeros(x.shape, x.dtype)),
+        lambda x: F.huber_loss(x, np.zeros(x.shape, x.dtype)),
+        lambda x: F.cross_entropy(x.reshape(-1, 2), np.zeros(x.size // 2, int)),
+        lambda x: F.nll_loss(x.reshape(-1, 2), np.zeros(x.size // 2, int)),
+        lambda x: F.binary_cross_entropy_with_logits(x, np.zeros(x.shape, x.dtype)),
+        lambda x: F.layer_norm(x, x.shape[-1]),
+        lambda x: F.rms_norm(x, x.shape[-1]),
+        lambda x: F.group_norm(x, 1),
+        lambda x: F.batch_norm(x, None, None, training=True),
+        lambda x: F.adaptive_avg_pool2d(abs(x), 1),
+        lambda x: F.log_softmax(x.reshape(-1) * 0, 0),
+        lambda x: F.scaled_dot_product_attention(x[0, 0, :4], x[0, 0, :4], x[0, 0, :4]),
+    ],
+)
+def test_float16_does_not_overflow_on_the_way(run, rng, function):
+    x = rng.uniform(-300, 300, (1, 1, 400, 400)).astype(np.float16)
+    found = run(function, x)
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found, function(x.astype(float)), rtol=1e-3, atol=1e-3)
+
+
+def test_float16_gradients_are_clipped():
+    parameter = nn.Parameter(np.zeros(2, np.float16))
+    parameter.grad = np.array([30000, 40000])
+    assert nn.utils.clip_grad_norm_(parameter, 1e-3) == 50000
+    np.testing.assert_allclose(parameter.grad.data, [6e-4, 8e-4], rtol=1e-3)
+
+
+def test_normalizing_zeros(run):
+    value, gradient = value_and_gradient(run, lambda x: F.normalize(x, eps=0.5), [[0, 0]])
+    assert (value.tolist(), gradient.tolist()) == ([[0, 0]], [[2, 2]])

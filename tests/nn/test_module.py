@@ -295,3 +295,67 @@ def test_skipped_initialisation_draws_nothing():
         assert not nn.Linear(2, 2).weight.data.any()
     assert same_state(bb.random.state_dict(), before)
     assert nn.Linear(2, 2).weight.data.all()
+
+
+@pytest.mark.parametrize("make", [lambda weight: weight.data * 2, lambda weight: weight.T])
+def test_a_parameter_is_not_lost_by_assignment(make):
+    layer = nn.Linear(2, 2)
+    with pytest.raises(TypeError, match=r"Linear\.weight is a Parameter"):
+        layer.weight = make(layer.weight)
+    assert list(layer.state_dict()) == ["weight", "bias"]
+
+
+def test_a_transform_may_stand_in_for_a_parameter():
+    layer = nn.Linear(2, 1)
+
+    def output(weight):
+        layer.weight = weight
+        return layer(np.array([3.0, 4.0])).sum()
+
+    layer.bias.requires_grad = False
+    assert bb.grad(output)(np.ones((1, 2))).tolist() == [[3, 4]]
+
+
+def test_tied_parameters_cannot_load_different_values():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    untied = model.state_dict()
+    model[1].weight = model[0].weight
+    with pytest.raises(nn.StateError, match=r"0\.weight and 1\.weight are tied"):
+        model.load_state_dict(untied)
+    model.load_state_dict(model.state_dict())
+    np.testing.assert_array_equal(model[1].weight.data, untied["0.weight"])
+
+
+def test_members_with_one_key_are_not_saved_as_one():
+    model = nn.Module()
+    model.heads = {1: nn.Linear(2, 2), "1": nn.Linear(2, 2)}
+    with pytest.raises(ValueError, match=r"key 'heads\.1\.weight'"):
+        model.state_dict()
+
+
+def test_a_class_is_not_taken_for_a_layer():
+    with pytest.raises(TypeError, match=r"write ReLU\(\.\.\.\)"):
+        nn.Sequential(nn.Linear(2, 2), nn.ReLU)
+
+
+def test_containers_of_parameters():
+    model = nn.Module()
+    model.scales = nn.ParameterList([np.ones(1), nn.Parameter(np.ones(2))])
+    model.shifts = nn.ParameterDict({"a": np.zeros(3)})
+    model.scales.insert(0, np.ones(4))
+    shapes = {key: value.shape for key, value in copy.deepcopy(model).state_dict().items()}
+    assert shapes == {"scales.0": (4,), "scales.1": (1,), "scales.2": (2,), "shifts.a": (3,)}
+    assert model.get_parameter("scales.2") is model.scales[1:][-1]
+    assert repr(model.shifts) == "ParameterDict(a: (3,))"
+    with pytest.raises(IndexError, match="ParameterList of 3"):
+        model.scales[3]
+
+
+def test_parameters_as_a_vector(run):
+    layer = nn.Linear(2, 2)
+    run(lambda vector: nn.utils.vector_to_parameters(vector, layer.parameters()), np.arange(6.0))
+    assert (layer.weight.data.tolist(), layer.bias.data.tolist()) == ([[0, 1], [2, 3]], [4, 5])
+    np.square(nn.utils.parameters_to_vector(layer.parameters())).sum().backward()
+    assert layer.bias.grad.data.tolist() == [8, 10]
+    with pytest.raises(ValueError, match=r"shape \(6,\), but got shape \(7,\)"):
+        nn.utils.vector_to_parameters(np.zeros(7), layer.parameters())

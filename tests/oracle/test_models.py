@@ -11,6 +11,8 @@ from huggingface_hub import hf_hub_download
 import bibun as bb
 from bibun import models, nn
 
+VGG_STAGES = [(0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28)]
+
 
 def images(batch, side):
     return np.random.default_rng(0).normal(size=(batch, 3, side, side)).astype(np.float32)
@@ -67,25 +69,41 @@ def test_resnets_of_transformers_train_alike(kind, first, tmp_path):
     np.testing.assert_allclose(ours.bn1.running_var, stem.normalization.running_var, atol=1e-10)
 
 
+def torch_vgg(weights, x):
+    """Under timm's keys, where the first two linear layers are convolutions."""
+
+    def layer(name):
+        return weights[f"{name}.weight"], weights[f"{name}.bias"]
+
+    for stage in VGG_STAGES:
+        for position in stage:
+            x = F.conv2d(x, *layer(f"features.{position}"), padding=1).relu()
+        x = F.max_pool2d(x, 2)
+    x = F.conv2d(F.adaptive_avg_pool2d(x, 7), *layer("pre_logits.fc1")).relu()
+    return F.linear(F.conv2d(x, *layer("pre_logits.fc2")).relu().flatten(1), *layer("head.fc"))
+
+
+def test_published_vgg():
+    name, x = "timm/vgg16.tv_in1k", images(1, 224)
+    expected = torch_vgg(safetensors.torch.load_file(published(name)), torch.tensor(x)).numpy()
+    model = models.from_pretrained(name)
+    with bb.no_grad():
+        np.testing.assert_allclose(model(x).data, expected, atol=1e-3, rtol=0)
+
+
 def test_vgg_under_the_keys_of_timm():
     with nn.init.skipped():
         model = models.vgg16(num_classes=5).eval()
     torch.manual_seed(0)
-    state, x = {}, images(1, 32)
-
-    def weights(name, *shape):
+    shapes, inputs, x = {"pre_logits.fc1": (4096, 512, 7, 7), "pre_logits.fc2": (4096, 4096, 1, 1)}, 3, images(1, 32)
+    for channels, positions in zip((64, 128, 256, 512, 512), VGG_STAGES, strict=True):
+        for position in positions:
+            shapes[f"features.{position}"], inputs = (channels, inputs, 3, 3), channels
+    state = {}
+    for name, shape in {**shapes, "head.fc": (5, 4096)}.items():
         state[f"{name}.weight"] = torch.nn.init.kaiming_uniform_(torch.empty(shape))
         state[f"{name}.bias"] = torch.randn(shape[0]) / 10
-        return state[f"{name}.weight"], state[f"{name}.bias"]
-
-    y = torch.tensor(x)
-    for channels, positions in {64: [0, 2], 128: [5, 7], 256: [10, 12, 14], 512: [17, 19, 21, 24, 26, 28]}.items():
-        for position in positions:
-            y = F.conv2d(y, *weights(f"features.{position}", channels, y.shape[1], 3, 3), padding=1).relu()
-            y = F.max_pool2d(y, 2) if position in (2, 7, 14, 21, 28) else y
-    y = F.conv2d(F.adaptive_avg_pool2d(y, 7), *weights("pre_logits.fc1", 4096, 512, 7, 7)).relu()
-    y = F.conv2d(y, *weights("pre_logits.fc2", 4096, 4096, 1, 1)).relu()
-    expected = F.linear(y.flatten(1), *weights("head.fc", 5, 4096))
+    expected = torch_vgg(state, torch.tensor(x))
     model.load_state_dict({key: value.numpy() for key, value in state.items()})
     with bb.no_grad():
         np.testing.assert_allclose(model(x).data, expected, atol=1e-3, rtol=0)

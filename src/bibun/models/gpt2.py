@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun import nn
-from bibun.autodiff.variable import Parameter, Variable
+from bibun.autodiff.variable import Parameter
 from bibun.compiler.compile import compile
 from bibun.models.sampling import Sampler
-from bibun.models.weights import Source, read_config, require_settings, with_weights
+from bibun.models.weights import Source, expect_depth, read_config, require_settings, with_weights
 from bibun.nn.checks import expect_choice, expect_count, expect_multiple, expect_shape, integers
 from bibun.nn.functional import scaled_dot_product_attention
 from bibun.ops.elementwise import stop_gradient
@@ -170,6 +170,7 @@ class GPT2(nn.Module):
         found = read_config(source, revision)
         require_settings(found, model_type="gpt2", scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
         settings = {field.name: found[field.name] for field in dataclasses.fields(GPT2Config) if field.name in found}
+        expect_depth(settings.get("n_layer", 0))
         return with_weights(lambda: cls(**settings), source, revision)
 
     def forward(self, input_ids: Any, cache: Cache | None = None) -> Value:
@@ -241,10 +242,7 @@ class GPT2(nn.Module):
             tied = ("transformer.wte.weight", "lm_head.weight")
             tables = [state_dict[key] for key in tied if key in state_dict]
             if tables and self.lm_head.weight is self.transformer.wte.weight:
-                first, last = (each.data if isinstance(each, Variable) else each for each in (tables[0], tables[-1]))
-                if first is not last and not np.array_equal(first, last, equal_nan=True):
-                    raise nn.StateError(f"{' and '.join(tied)} differ; make the model with tie_word_embeddings=False.")
-                state_dict |= dict.fromkeys(tied, first)
+                state_dict = dict.fromkeys(tied, tables[0]) | state_dict
         return super().load_state_dict(state_dict, strict)
 
 

@@ -6,7 +6,7 @@ from bibun import nn
 from bibun.models.gpt2 import GPT2
 from bibun.models.resnet import DEPTHS, ResNet
 from bibun.models.vgg import VGG16
-from bibun.models.weights import Source, read_config, require_settings, with_weights
+from bibun.models.weights import Source, expect_depth, read_config, require_settings, with_weights
 
 
 def from_pretrained(source: Source, revision: str | None = None) -> nn.Module:
@@ -19,6 +19,7 @@ def from_pretrained(source: Source, revision: str | None = None) -> nn.Module:
         require_settings(config, hidden_act="relu", downsample_in_first_stage=False, downsample_in_bottleneck=False)
         classes = len(config["id2label"]) if "id2label" in config else config.get("num_labels", 2)
         depths, bottleneck = config.get("depths", (3, 4, 6, 3)), config.get("layer_type") != "basic"
+        expect_depth(sum(depths))
         return with_weights(lambda: ResNet(depths, bottleneck, classes), source, revision)
     if kind not in (*DEPTHS, "vgg16"):
         raise ValueError(f"{source} holds a {kind!r} model, but bibun builds only {', '.join(DEPTHS)}, vgg16 and gpt2.")

@@ -14,6 +14,7 @@ Source: TypeAlias = str | os.PathLike[str]
 """A folder with model.safetensors, a weights file, or a name on the hub such as "timm/resnet18.a1_in1k"."""
 
 Model = TypeVar("Model", bound=nn.Module)
+_MOST_BLOCKS = 1000
 
 
 def with_weights(build: Callable[[], Model], source: Source | None, revision: str | None = None) -> Model:
@@ -43,6 +44,12 @@ def require_settings(config: dict[str, Any], **supported: Any) -> None:
     """Refuse settings that would change the result without changing any weight's shape."""
     if wrong := [f"{name}={config[name]!r}" for name, value in supported.items() if config.get(name, value) != value]:
         raise ValueError(f"config.json sets {', '.join(wrong)}, but bibun supports only {supported}.")
+
+
+def expect_depth(blocks: int) -> None:
+    """A model is built before its weights are checked, so a damaged number could otherwise fill the memory."""
+    if blocks > _MOST_BLOCKS:
+        raise ValueError(f"config.json asks for {blocks} blocks, but the limit is {_MOST_BLOCKS}; check the file.")
 
 
 def _locate(source: Source, name: str, revision: str | None) -> Path:

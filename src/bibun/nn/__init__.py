@@ -16,7 +16,7 @@ from bibun.nn.activations import (
     Tanh,
 )
 from bibun.nn.attention import MultiheadAttention
-from bibun.nn.containers import ModuleDict, ModuleList, Sequential
+from bibun.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from bibun.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
 from bibun.nn.dense import Embedding, Flatten, Identity, Linear, Unflatten
 from bibun.nn.dropping import Dropout, Dropout2d
@@ -35,6 +35,7 @@ from bibun.nn.module import Module, StateError
 from bibun.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm
 from bibun.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from bibun.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from bibun.nn.resizing import Upsample
 from bibun.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
@@ -83,6 +84,8 @@ __all__ = [
     "MultiheadAttention",
     "NLLLoss",
     "Parameter",
+    "ParameterDict",
+    "ParameterList",
     "RMSNorm",
     "RNNCell",
     "ReLU",
@@ -97,6 +100,7 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
+    "Upsample",
     "functional",
     "init",
     "utils",

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from bibun.nn.checks import expect_choice, setting
 from bibun.nn.module import Module
+from bibun.nn.precision import at_least_float32
 from bibun.ops import elementwise
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.extrema import reduce_max
@@ -71,6 +72,7 @@ def logsigmoid(input: Any) -> Value:
     return -np.logaddexp(-float_operand(input), 0)
 
 
+@at_least_float32
 def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
     """Probabilities along an axis, given as PyTorch's `dim` or NumPy's `axis`."""
     x = float_operand(input)
@@ -80,6 +82,7 @@ def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> V
     return powers * (1 / reduce_sum(powers, axes=(along,), keepdims=True))
 
 
+@at_least_float32
 def log_softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
     x = float_operand(input)
     along = _axis("LogSoftmax", x, dim, axis)

@@ -14,6 +14,7 @@ from bibun.nn.checks import expect_broadcast, expect_count, expect_fraction, exp
 from bibun.nn.dense import Linear, linear, new_parameter
 from bibun.nn.dropping import dropout
 from bibun.nn.module import Module
+from bibun.nn.precision import at_least_float32
 from bibun.nn.sliding import with_margins
 from bibun.ops.contraction import contract
 from bibun.ops.elementwise import stop_gradient, where
@@ -26,6 +27,7 @@ from bibun.ops.windows import Region, Walk, window
 _LAYER = "MultiheadAttention"
 
 
+@at_least_float32
 def scaled_dot_product_attention(
     query: Any,
     key: Any,

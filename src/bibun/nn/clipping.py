@@ -21,17 +21,19 @@ def clip_grad_norm_(
     gradients = _gradients(parameters)
     if not gradients:
         return np.float32(0)
+    # The square of a float16 overflows from 256 on.
+    wide = [each.astype(np.float32) if each.dtype == np.float16 else each for each in gradients]
     if order == math.inf:
-        norm = functools.reduce(np.maximum, [np.max(np.abs(gradient)) for gradient in gradients])
+        norm = functools.reduce(np.maximum, [np.max(np.abs(gradient)) for gradient in wide])
     elif order == 2:
-        norm = np.sqrt(sum(np.sum(np.square(gradient)) for gradient in gradients))
+        norm = np.sqrt(sum(np.sum(np.square(gradient)) for gradient in wide))
     else:
-        norm = sum(np.sum(np.abs(gradient) ** order) for gradient in gradients) ** (1 / order)
+        norm = sum(np.sum(np.abs(gradient) ** order) for gradient in wide) ** (1 / order)
     if error_if_nonfinite and not np.isfinite(norm):
         raise RuntimeError(f"the gradients' norm is {norm}, so they cannot be clipped; lower the learning rate.")
     scale = np.minimum(max_norm / (norm + 1e-6), 1)
-    for gradient in gradients:
-        gradient *= scale.astype(gradient.dtype)
+    for gradient, widened in zip(gradients, wide, strict=True):
+        gradient *= scale.astype(widened.dtype)
     return norm
 
 

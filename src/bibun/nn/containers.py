@@ -1,8 +1,10 @@
 """Modules that hold others. The members are ordinary attributes, named by position or key as in PyTorch."""
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from bibun.autodiff.variable import Parameter
 from bibun.nn.module import Module
 
 
@@ -15,6 +17,29 @@ class _Container(Module):
 
     def _items(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if callable(value)}
+
+    def _put(self, name: str, member: Any) -> None:
+        self.add_module(name, member)
+
+    def _at(self, index: int) -> str:
+        names = list(self._items())
+        if not -len(names) <= operator.index(index) < len(names):
+            raise IndexError(f"index {index} is out of range for a {type(self).__name__} of {len(names)}.")
+        return names[index]
+
+
+class _OfParameters(_Container):
+    def _shown(self) -> Iterable[tuple[str, Any]]:
+        return ()
+
+    def _items(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+
+    def _put(self, name: str, member: Any) -> None:
+        self.register_parameter(name, member if isinstance(member, Parameter) else Parameter(member))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}: {parameter.shape}" for name, parameter in self._items().items())
 
 
 class ModuleList(_Container):
@@ -33,7 +58,7 @@ class ModuleList(_Container):
         for position, module in enumerate(list(modules), start):
             if module is None:
                 raise TypeError(f"{type(self).__name__} cannot hold None; use nn.Identity() for an empty place.")
-            self.add_module(str(position), module)
+            self._put(str(position), module)
         return self
 
     def insert(self, index: int, module: Any) -> Self:
@@ -50,10 +75,10 @@ class ModuleList(_Container):
         return iter(self._items().values())
 
     def __getitem__(self, index: int | slice) -> Any:
-        return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+        return self._plain(list(self)[index]) if isinstance(index, slice) else vars(self)[self._at(index)]
 
     def __setitem__(self, index: int, module: Any) -> None:
-        self.add_module(list(self._items())[index], module)
+        self._put(self._at(index), module)
 
     def __delitem__(self, index: int | slice) -> None:
         modules = list(self)
@@ -63,8 +88,12 @@ class ModuleList(_Container):
     def __iadd__(self, modules: Iterable[Any]) -> Self:
         return self.extend(modules)
 
+    def _plain(self, members: list[Any]) -> "ModuleList":
+        """A list of this kind. A user's subclass may have any constructor."""
+        return (ParameterList if isinstance(self, ParameterList) else ModuleList)(members)
+
     def _renumber(self, modules: list[Any]) -> Self:
-        checked = ModuleList(modules)
+        checked = self._plain(modules)
         for name in self._items():
             delattr(self, name)
         return self.extend(checked)
@@ -82,7 +111,9 @@ class Sequential(ModuleList):
             self.add_module(name, module)
 
     def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(dict(list(self._items().items())[index])) if isinstance(index, slice) else list(self)[index]
+        if isinstance(index, slice):
+            return Sequential(dict(list(self._items().items())[index]))
+        return super().__getitem__(index)
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -99,7 +130,7 @@ class ModuleDict(_Container):
 
     def update(self, modules: Any) -> None:
         for name, module in dict(modules).items():
-            self.add_module(name, module)
+            self._put(name, module)
 
     def pop(self, key: str) -> Any:
         module = self[key]
@@ -122,7 +153,21 @@ class ModuleDict(_Container):
         return self._items()[key]
 
     def __setitem__(self, key: str, module: Any) -> None:
-        self.add_module(key, module)
+        self._put(key, module)
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)
+
+
+class ParameterList(_OfParameters, ModuleList):
+    """A list of parameters. An array that is put in it becomes one. A plain list of Parameters works too."""
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        super().__init__(values)
+
+
+class ParameterDict(_OfParameters, ModuleDict):
+    """A dict of parameters. An array that is put in it becomes one."""
+
+    def __init__(self, parameters: Any = None) -> None:
+        super().__init__(parameters)

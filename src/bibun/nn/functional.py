@@ -28,8 +28,9 @@ from bibun.nn.losses import (
     nll_loss,
     smooth_l1_loss,
 )
-from bibun.nn.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from bibun.nn.normalization import batch_norm, group_norm, layer_norm, normalize, rms_norm
 from bibun.nn.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from bibun.nn.resizing import interpolate
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -52,6 +53,7 @@ __all__ = [
     "gelu",
     "group_norm",
     "huber_loss",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -64,6 +66,7 @@ __all__ = [
     "mse_loss",
     "multi_head_attention_forward",
     "nll_loss",
+    "normalize",
     "one_hot",
     "pad",
     "relu",

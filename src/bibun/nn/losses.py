@@ -7,6 +7,7 @@ import numpy as np
 from bibun.nn.activations import below_peak, log_softmax
 from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, integers, is_off, setting
 from bibun.nn.module import Module
+from bibun.nn.precision import at_least_float32
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import check_index, gather, require
 from bibun.ops.operands import array_operand, float_operand
@@ -17,16 +18,19 @@ _REDUCTIONS = ("mean", "sum", "none")
 _LOG_FLOOR = -100
 
 
+@at_least_float32
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
     x, y = _pair("mse_loss", input, target)
     return _reduce("mse_loss", np.square(x - y), reduction)
 
 
+@at_least_float32
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
     x, y = _pair("l1_loss", input, target)
     return _reduce("l1_loss", abs(x - y), reduction)
 
 
+@at_least_float32
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Value:
     """Half the squared error up to `delta`, and linear beyond it."""
     require(delta > 0, "huber_loss expects a positive delta.")
@@ -34,6 +38,7 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
     return _reduce("huber_loss", _rounded_size(x - y, delta) * setting(delta, x), reduction)
 
 
+@at_least_float32
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Value:
     """The Huber loss divided by its threshold, `beta`."""
     require(beta >= 0, "smooth_l1_loss expects a beta of 0 or more.")
@@ -41,6 +46,7 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
     return _reduce("smooth_l1_loss", _rounded_size(x - y, beta), reduction)
 
 
+@at_least_float32
 def cross_entropy(
     input: Any,
     target: Any,
@@ -76,6 +82,7 @@ def cross_entropy(
     return _reduce_labelled(name, losses, counted, weights, reduction)
 
 
+@at_least_float32
 def nll_loss(
     input: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Value:
@@ -88,6 +95,7 @@ def nll_loss(
     return _reduce_labelled(name, losses if weights is None else losses * weights, counted, weights, reduction)
 
 
+@at_least_float32
 def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Value:
     """The loss of probabilities. As in PyTorch, each logarithm stops at -100."""
     name = "binary_cross_entropy"
@@ -101,6 +109,7 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reducti
     return _reduce(name, _weighted(name, "weight", (y - 1) * log_no - y * log_yes, weight), reduction)
 
 
+@at_least_float32
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Value:
@@ -112,6 +121,7 @@ def binary_cross_entropy_with_logits(
     return _reduce(name, _weighted(name, "weight", (1 - y) * x + surprise, weight), reduction)
 
 
+@at_least_float32
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Value:
     """The divergence of `target` from the log probabilities `input`. The usual definition is `"batchmean"`."""
     expect_choice("kl_div", "a reduction", reduction, (*_REDUCTIONS, "batchmean"))

@@ -10,6 +10,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.nn.checks import float_dtype
+from bibun.ops.devices import checked_device, device_of, to_device
 from bibun.ops.operands import array_operand, real_array
 from bibun.ops.primitive import Wrapper
 
@@ -46,6 +47,16 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A transform's own array may take the place, which is how `bb.grad` reaches a layer's weights.
+        plain = isinstance(value, np.ndarray | np.generic) or (type(value) is Variable and value.level == 0)
+        if plain and isinstance(vars(self).get(name), Parameter):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its place would be "
+                f"neither trained nor saved. Assign to {name}.data, assign an nn.Parameter, or `del` it first."
+            )
+        super().__setattr__(name, value)
+
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Set an attribute to an array that is state but is not trained. If `persistent`, it is in `state_dict`."""
         self._assign(name, None if tensor is None else array_operand(tensor))
@@ -60,6 +71,8 @@ class Module:
         self._assign(name, param)
 
     def add_module(self, name: str, module: Any) -> None:
+        if isinstance(module, type) and issubclass(module, Module):
+            raise TypeError(f"{name!r} is the class {module.__name__}, not a layer; write {module.__name__}(...).")
         if module is not None and not callable(module):
             raise TypeError(f"{name!r} must be a Module or a function, but it is a {type(module).__name__}.")
         self._assign(name, module)
@@ -103,10 +116,13 @@ class Module:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, target: str) -> "Module":
-        found = dict(self.named_modules(remove_duplicate=False))
-        if target not in found:
-            raise AttributeError(f"{type(self).__name__} has no submodule {target!r}; named_modules() lists them.")
-        return found[target]
+        return self._look_up("modules", target)
+
+    def get_parameter(self, target: str) -> Parameter:
+        return self._look_up("parameters", target)
+
+    def get_buffer(self, target: str) -> Any:
+        return self._look_up("buffers", target)
 
     def apply(self, fn: Callable[["Module"], Any]) -> Self:
         """Call `fn` on every module, children first."""
@@ -136,11 +152,12 @@ class Module:
         return self
 
     def to(self, dtype: Any) -> Self:
-        """Convert the float parameters, their gradients and the float buffers to `dtype`."""
+        """Convert the float parameters, their gradients and the float buffers to `dtype`.
+
+        Given "cuda" or "cpu" instead, move all parameters, gradients and buffers there.
+        """
         if isinstance(dtype, str) and dtype.startswith(("cpu", "cuda", "mps")):
-            if dtype != "cpu":
-                raise ValueError(f"the device {dtype!r} is not supported; modules run on the CPU.")
-            return self
+            return self._move(checked_device(dtype))
         dtype = float_dtype(dtype)
         converted: dict[int, tuple[Any, Any]] = {}  # A buffer that layers share stays shared.
         for module in self.modules():
@@ -153,6 +170,15 @@ class Module:
                 else:
                     setattr(module, name, converted.setdefault(id(value), (value, value.astype(dtype)))[1])
         return self
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def half(self) -> Self:
+        return self.to(np.float16)
 
     def float(self) -> Self:
         return self.to(np.float32)
@@ -189,6 +215,11 @@ class Module:
                 staged[key] = _fitted(state_dict[key], targets[key])
             except (TypeError, ValueError) as error:
                 problems.append(f"{key}: {error}")
+        firsts: dict[int, str] = {}
+        for key, array in staged.items():
+            first = firsts.setdefault(id(targets[key]), key)
+            if staged[first] is not array and not np.array_equal(staged[first], array, equal_nan=True):
+                problems.append(f"{first} and {key} are tied here, but differ in the state; untie them first")
         if problems:
             listed = "".join(f"\n  {problem}" for problem in problems)
             raise StateError(f"the state does not fit this {type(self).__name__}, so nothing was loaded:{listed}")
@@ -225,6 +256,32 @@ class Module:
             raise ValueError(f"{name!r} is already an attribute of {type(self).__name__}; choose another name.")
         setattr(self, name, value)
 
+    def _look_up(self, kind: str, target: str) -> Any:
+        found = dict(getattr(self, f"named_{kind}")(remove_duplicate=False))
+        if target not in found:
+            raise AttributeError(f"{type(self).__name__} has no {target!r} among its {kind}; see named_{kind}().")
+        return found[target]
+
+    def _move(self, device: str) -> Self:
+        """All is copied before anything changes, so that a card with too little memory leaves the module whole."""
+        members = [
+            (each, *member) for each in self.modules() for member in (*each._members(Parameter), *each._buffers())
+        ]
+        members = [member for member in members if device_of(_contents(member[2])) != device]
+        values = {id(value): value for _, _, value in members}
+        moved = {key: to_device(_contents(value), device) for key, value in values.items()}
+        grads = {
+            key: to_device(value.grad.data, device)
+            for key, value in values.items()
+            if isinstance(value, Variable) and value.grad is not None
+        }
+        for module, name, value in members:
+            if isinstance(value, Variable):
+                value.data, value.grad = moved[id(value)], grads.get(id(value))
+            else:
+                setattr(module, name, moved[id(value)])
+        return self
+
     def _shown(self) -> Iterable[tuple[str, Any]]:
         return self._members(Module)
 
@@ -252,7 +309,11 @@ class Module:
             buffers = [item for item in module._buffers() if item[0] in module._saved_buffers]
             return [*module._members(Parameter), *buffers]
 
-        return dict(self._collect(own, "", recurse=True, distinct=False))
+        state: dict[str, Any] = {}
+        for key, value in self._collect(own, "", recurse=True, distinct=False):
+            if state.setdefault(key, value) is not value:
+                raise ValueError(f"two members of {type(self).__name__} have the key {key!r}; rename one.")
+        return state
 
 
 def _search(items: Iterable[tuple[Any, Any]], kind: type, path: str, within: tuple[int, ...]) -> Iterator[Any]:

@@ -9,12 +9,14 @@ from bibun.nn import init
 from bibun.nn.checks import Pattern, Size, as_tuple, expect_count, expect_multiple, expect_shape, float_dtype, setting
 from bibun.nn.dense import new_parameter
 from bibun.nn.module import Module
+from bibun.nn.precision import at_least_float32
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.shaping import as_shape, reduce_sum
 
 
+@at_least_float32
 def batch_norm(
     input: Any,
     running_mean: Any,
@@ -49,19 +51,22 @@ def batch_norm(
     return _affine(centred, (1 if weight is None else weight) / np.sqrt(variance + setting(eps, x)), bias)
 
 
+@at_least_float32
 def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
     """Standardise over the last axes, which have `normalized_shape`."""
     x, axes, weight, bias = _last_axes("LayerNorm", input, normalized_shape, weight, bias)
     return _affine(_standardise(x, axes, eps), weight, bias)
 
 
+@at_least_float32
 def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float | None = None) -> Value:
-    """Divide by the root mean square over the last axes. `eps` defaults to that of the input's dtype."""
+    """Divide by the root mean square over the last axes. `eps` defaults to that of the dtype computed in."""
     x, axes, weight, _ = _last_axes("RMSNorm", input, normalized_shape, weight, None)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
     return _affine(x * (1 / np.sqrt(_mean(np.square(x), axes) + setting(eps, x))), weight, None)
 
 
+@at_least_float32
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
     """Standardise each example over each group of channels."""
     layer = "GroupNorm"
@@ -70,6 +75,13 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     groups = as_shape(x, (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     y = as_shape(_standardise(groups, tuple(range(2, groups.ndim)), eps), x.shape)
     return _affine(y, _per_channel(layer, "a weight", weight, x), _per_channel(layer, "a bias", bias, x))
+
+
+@at_least_float32
+def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Value:
+    """Divide by the `p`-norm along `dim`, or by `eps` where that is larger."""
+    x = float_operand(input)
+    return x / np.maximum(np.linalg.norm(x, p, dim, keepdims=True), setting(eps, x))
 
 
 def _mean(x: Value, axes: Shape) -> Value:

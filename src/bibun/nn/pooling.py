@@ -2,25 +2,28 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.nn.checks import Size, as_tuple, expect_count, per_axis
+from bibun.nn.first_maximum import first_maximum
 from bibun.nn.module import Module
+from bibun.nn.precision import at_least_float32
 from bibun.nn.sliding import Margins, Sliding, expect_grid, with_margins
 from bibun.ops import levels
 from bibun.ops.elementwise import where
-from bibun.ops.extrema import reduce_max
 from bibun.ops.gathering import gather
 from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Shape, Value
-from bibun.ops.shaping import Reduction, reduce_sum, reshape
+from bibun.ops.shaping import reduce_sum, reshape
 from bibun.ops.windows import Region, window
 
 OutputSize = int | Sequence[int | None] | None
 """The lengths to pool to. None keeps an axis as it is."""
+
+_total = functools.partial(reduce_sum, keepdims=False)
 
 
 def max_pool1d(
@@ -31,7 +34,7 @@ def max_pool1d(
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Value:
-    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(input, 1, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def max_pool2d(
@@ -42,8 +45,8 @@ def max_pool2d(
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Value:
-    """Padding never wins. Elements that tie for a maximum share its gradient."""
-    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode)
+    """Padding never wins. Of elements that tie for a maximum, the first gets its gradient."""
+    return _max_pool(input, 2, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def avg_pool1d(
@@ -54,7 +57,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Value:
-    return _average_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
+    return _average_pool(input, 1, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
 def avg_pool2d(
@@ -66,16 +69,16 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    return _average_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    return _average_pool(input, 2, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
 def adaptive_avg_pool1d(input: Any, output_size: OutputSize) -> Value:
-    return _adaptive_pool(1, input, output_size)
+    return _adaptive_pool(input, 1, output_size)
 
 
 def adaptive_avg_pool2d(input: Any, output_size: OutputSize) -> Value:
     """Means over windows that are as even as the output's size allows."""
-    return _adaptive_pool(2, input, output_size)
+    return _adaptive_pool(input, 2, output_size)
 
 
 def _layout(
@@ -96,32 +99,33 @@ def _layout(
     return sliding, margins
 
 
-def _pool(reduction: Reduction, x: Value, sliding: Sliding) -> Value:
+def _pool(reduction: Callable[..., Value], x: Value, sliding: Sliding) -> Value:
     leading, kernel, positions = sliding.walks(x.shape)
     windows, count = window(x, region=Region((0,) * x.ndim, (*kernel, *leading, *positions))), len(kernel)
     if not levels.innermost():
         # NumPy would run its inner loop along the kernel's short rows. This copy makes that loop the whole output.
         windows, count = reshape(windows, shape=(math.prod(sliding.kernel), *windows.shape[count:])), 1
-    return reduction(windows, axes=tuple(range(count)), keepdims=False)
+    return reduction(windows, axes=tuple(range(count)))
 
 
 def _max_pool(
-    axes: int, input: Any, kernel: Size, stride: Size | None, padding: Size, dilation: Size, ceil: bool
+    input: Any, axes: int, kernel: Size, stride: Size | None, padding: Size, dilation: Size, ceil: bool
 ) -> Value:
     layer = f"MaxPool{axes}d"
     x = expect_grid(layer, input, axes)
     sliding, margins = _layout(layer, axes, x.shape, kernel, stride, padding, dilation, ceil)
     lowest = -np.inf if x.dtype.kind == "f" else 0 if x.dtype.kind == "b" else np.iinfo(x.dtype).min
-    return _pool(reduce_max, with_margins(x, margins, lowest), sliding)
+    return _pool(first_maximum, with_margins(x, margins, lowest), sliding)
 
 
+@at_least_float32
 def _average_pool(
-    axes: int, input: Any, kernel: Size, stride: Size | None, padding: Size, ceil: bool, count_pad: bool, divisor: Any
+    input: Any, axes: int, kernel: Size, stride: Size | None, padding: Size, ceil: bool, count_pad: bool, divisor: Any
 ) -> Value:
     layer = f"AvgPool{axes}d"
     x = float_operand(expect_grid(layer, input, axes))
     sliding, margins = _layout(layer, axes, x.shape, kernel, stride, padding, 1, ceil)
-    sums = _pool(reduce_sum, with_margins(x, margins), sliding)
+    sums = _pool(_total, with_margins(x, margins), sliding)
     if divisor is not None:
         return sums / expect_count(layer, "divisor_override", divisor)
     if all(after == before * count_pad for before, after in margins):
@@ -133,7 +137,8 @@ def _average_pool(
     return sums / functools.reduce(np.multiply.outer, counts).astype(x.dtype)
 
 
-def _adaptive_pool(axes: int, input: Any, output_size: OutputSize) -> Value:
+@at_least_float32
+def _adaptive_pool(input: Any, axes: int, output_size: OutputSize) -> Value:
     layer = f"AdaptiveAvgPool{axes}d"
     x = float_operand(expect_grid(layer, input, axes))
     Sliding(*[(1,) * axes] * 3).expect_room(layer, x.shape, [(0, 0)] * axes)
@@ -149,7 +154,7 @@ def _adaptive_pool(axes: int, input: Any, output_size: OutputSize) -> Value:
         return reduce_sum(x, axes=tuple(range(x.ndim - axes, x.ndim)), keepdims=True) / math.prod(lengths)
     if not any(n % size for n, size in zip(lengths, sizes, strict=True)):
         kernel = tuple(n // size for n, size in zip(lengths, sizes, strict=True))
-        return _pool(reduce_sum, x, Sliding(kernel, kernel, (1,) * axes)) / math.prod(kernel)
+        return _pool(_total, x, Sliding(kernel, kernel, (1,) * axes)) / math.prod(kernel)
     for axis, size in enumerate(sizes, -axes):
         x = np.moveaxis(_uneven_means(np.moveaxis(x, axis, 0), size), 0, axis)
     return x
@@ -188,7 +193,7 @@ class _MaxPool(_Pool):
         self.dilation = dilation
 
     def forward(self, input: Any) -> Value:
-        return _max_pool(self.axes, input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return _max_pool(input, self.axes, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class _AveragePool(_Pool):
@@ -206,7 +211,7 @@ class _AveragePool(_Pool):
 
     def forward(self, input: Any) -> Value:
         geometry = (self.kernel_size, self.stride, self.padding, self.ceil_mode)
-        return _average_pool(self.axes, input, *geometry, self.count_include_pad, self.divisor_override)
+        return _average_pool(input, self.axes, *geometry, self.count_include_pad, self.divisor_override)
 
 
 class _AdaptivePool(Module):
@@ -217,7 +222,7 @@ class _AdaptivePool(Module):
         self.output_size = output_size
 
     def forward(self, input: Any) -> Value:
-        return _adaptive_pool(self.axes, input, self.output_size)
+        return _adaptive_pool(input, self.axes, self.output_size)
 
 
 class MaxPool1d(_MaxPool):

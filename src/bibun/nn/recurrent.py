@@ -182,6 +182,9 @@ class _Layer(_Recurrence):
         state = tuple(np.stack(parts) for parts in zip(*ends, strict=True))
         return x.transpose(1, 0, 2) if swap else x, state if self.mode == "lstm" else state[0]
 
+    def flatten_parameters(self) -> None:
+        """Nothing needs doing: in PyTorch this only rearranges memory for cuDNN."""
+
     def _suffixes(self, depth: int) -> list[str]:
         return [f"_l{depth}", f"_l{depth}_reverse"][: 1 + self.bidirectional]
 

@@ -1,0 +1,30 @@
+"""Resizing, unit vectors, and pools whose elements tie, against PyTorch."""
+
+import numpy as np
+import pytest
+from oracle.layer_comparison import RUNS, Case, compare, flag, function, layer, pick, sizes
+
+pytestmark = pytest.mark.parametrize(("dtype", "compiled", "seed"), RUNS)
+
+
+def test_upsample(dtype, compiled, seed):
+    rng = np.random.default_rng(seed)
+    axes = pick(rng, 1, 2, 3)
+    target = pick(rng, {"size": sizes(rng, 1, 11, axes)}, {"scale_factor": pick(rng, 2, 0.6, 1.5, 1.1)})
+    mode = pick(rng, {}, {"mode": ["linear", "bilinear", "trilinear"][axes - 1], "align_corners": flag(rng)})
+    if not mode and target.get("scale_factor") == 1.1:
+        target["scale_factor"] = 3  # At 1.1, PyTorch's nearest neighbours fail its own gradcheck.
+    x = rng.normal(size=(2, 2, *sizes(rng, 2, 7, axes)))
+    compare(Case(layer("Upsample", **target, **mode), [x]), dtype, compiled, rng)
+
+
+def test_normalize(dtype, compiled, seed):
+    rng = np.random.default_rng(seed)
+    make = function("normalize", p=pick(rng, 1, 2, 3.0), dim=pick(rng, 0, 1, -1))
+    compare(Case(make, [rng.normal(size=(3, 4, 2))]), dtype, compiled, rng)
+
+
+def test_max_pools_with_ties(dtype, compiled, seed):
+    rng = np.random.default_rng(seed)
+    make = layer("MaxPool2d", sizes(rng, 2, 3, 2), sizes(rng, 1, 3, 2), sizes(rng, 0, 1, 2), ceil_mode=flag(rng))
+    compare(Case(make, [rng.integers(3, size=(2, 2, 7, 6)).astype(float)]), dtype, compiled, rng)
