@@ -170,3 +170,8 @@ def test_a_refused_call_leaves_generators_as_they_were(make):
     with pytest.raises(bb.CompileError, match="frozen"):
         bb.compile(lambda x: x + generator.random())(X)
     assert generator.random() == make(0).random()
+
+
+def test_an_attribute_that_needs_memory_is_refused():
+    with pytest.raises(bb.CompileError, match=r"test_hidden_state.py, line \d+: .* no \.flags"):
+        bb.compile(lambda x: x.flags.c_contiguous)(X)

@@ -21,7 +21,7 @@ from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype, as_shape
 from bibun.ops.slopes import common_dtype
 from bibun.tape.tracing import refuse
-from bibun.tape.trees import Structure, flatten, flatten_like, paths, unflatten
+from bibun.tape.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
 
 class _Shape:
@@ -173,7 +173,9 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     """
     chosen = _truth(pred, "cond's predicate")
     if not isinstance(chosen, Wrapper):
-        return (true_fun if chosen else false_fun)(*operands)
+        # A recorded branch cannot hand on an array itself, so this one gives copies too.
+        result = (true_fun if chosen else false_fun)(*operands)
+        return tree_map(lambda x: snapshot(x) if isinstance(x, np.ndarray | Wrapper) else x, result)
     output = _Shape("cond", "result")
 
     def branch(position: int) -> Callable[[list[Any], list[Value]], list[Value]]:

@@ -162,8 +162,8 @@ class _Tracer:
         for call in job.calls:
             dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
             runs.append(self._run(trace, call, dressed, entries))
-        if len(self.held) > known:
-            return None
+            if len(self.held) > known:
+                return None
 
         # The outputs are the carries, the arrays written, the held slots' values, then the other results.
         written = [key for key, x in entries.items() if any(run.arrays[key].index != x.index for run in runs)]

@@ -29,7 +29,7 @@ from bibun.ops import levels
 from bibun.ops.primitive import ArrayType
 from bibun.tape.rewriting import prune
 from bibun.tape.tape import Site, Tape, subtapes
-from bibun.tape.tracing import GENERATED, CompileError, is_users, refusals, tracing, user_site
+from bibun.tape.tracing import GENERATED, CompileError, Traced, is_users, refusals, tracing, user_site
 
 MISS: Any = object()
 """What `Program.attempt` returns when the program does not fit the call."""
@@ -252,6 +252,15 @@ def _run(scene: Scene) -> Any:
         ]
         if collected and sites and not isinstance(error, CompileError) and collected[-1].site == sites[-1]:
             raise collected[-1] from None
+        if (
+            isinstance(error, AttributeError)
+            and isinstance(error.obj, Traced)
+            and hasattr(np.ndarray, error.name or "")
+        ):
+            raise CompileError(
+                f"a traced array has no memory yet, and no .{error.name}. Do this outside the compiled function.",
+                sites[-1] if sites else user_site(),
+            ) from error
         raise
     finally:
         refusals.reset(token)

@@ -34,3 +34,34 @@ def test_a_scan_of_no_steps_leaves_the_gradient_alone(compile):
     w = bb.Parameter(1.0)
     compile(lambda: bb.scan(lambda carry, _: (carry, (w**2).backward()), None, length=0))()
     assert w.grad is None
+
+
+def test_an_update_on_every_other_call():
+    w, count = bb.Parameter(np.zeros(2)), np.array(0)
+
+    def update():
+        w.data = w.data - w.grad.data
+        w.grad = np.zeros(2)
+
+    @bb.compile
+    def step(x):
+        (w * x).sum().backward()
+        count[...] += 1
+        bb.cond(count % 2 == 0, update, lambda: None)
+
+    for value in (1.0, 2.0, 4.0):
+        step(np.full(2, value))
+    assert (w.data.tolist(), w.grad.data.tolist()) == ([-3, -3], [4, 4])
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, bb.compile])
+def test_the_result_of_cond_is_a_copy(compile):
+    a, b = np.zeros(2), np.ones(2)
+
+    @compile
+    def function(sign):
+        chosen = bb.cond(sign > 0, lambda: a, lambda: b)
+        chosen += 5
+        return chosen
+
+    assert (function(1.0).tolist(), a.tolist()) == ([5, 5], [0, 0])
