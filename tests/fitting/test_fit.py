@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import bibun as bb
 from bibun.compiler.cpu.executable import Executable
@@ -70,6 +70,10 @@ def test_without_a_start(model, truth):
     assert bb.fit(model, X, model(X, *truth) + NOISE).rss <= NOISE @ NOISE
 
 
+def test_without_a_start_or_compiling():
+    assert_as_scipy(bb.fit(branching, X, Y), decay, [1, 1, 0])
+
+
 def test_bounds_fixed_and_tied():
     def held(x, a, c):
         return decay(x, a, 1.5, c)
@@ -96,6 +100,13 @@ def test_robust_losses(loss):
     assert result.stderr["tau"] == pytest.approx(clean.stderr["tau"], rel=0.4)
 
 
+def accumulating(x, a, tau, c):
+    total = np.zeros_like(x)
+    total += a * np.exp(-x / tau)
+    total += c
+    return total
+
+
 def branching(x, a, tau, c):
     return decay(x[x > -1], a, tau if tau > 0 else 1.0, c)
 
@@ -108,6 +119,8 @@ def branching(x, a, tau, c):
         lambda x, *p: decay(x, *p),
         lambda x, *p: np.polyval(p, x),
         lambda x, a, tau, c: decay(np.asarray(x), a, tau, c),
+        lambda x, a, tau, c: decay(x, a, tau, c * special.j0(x)),
+        accumulating,
         branching,
     ],
 )
@@ -156,6 +169,10 @@ def test_other_dtypes_and_missing_points():
     assert (result.points, result.omitted) == (57, 3)
 
 
+def test_a_blank_spectrum():
+    assert bb.fit(decay, X, 0 * X, [1, 1, 0]).fitted == pytest.approx(0 * X, abs=1e-15)
+
+
 def test_a_step_into_nan_is_rejected():
     assert bb.fit(lambda x, a: np.log(a) * x, X, -5 * X, [10]).values["a"] == pytest.approx(np.exp(-5))
 
@@ -180,6 +197,8 @@ def test_no_convergence_raises_with_the_last_state():
     assert not caught.value.result.converged and caught.value.result.iterations == 2
     with pytest.raises(bb.FitError, match="not finite at the start"):
         bb.fit(lambda x, a: np.sqrt(a) * x, X, Y, [-1])
+    with pytest.raises(bb.FitError, match="without end"):
+        bb.fit(decay, X, X, [1, 1, 0])
     for center in (25, 1000):
         with pytest.raises(bb.FitError):
             bb.fit(lambda x, a, center: a * np.exp(-((x - center) ** 2)), X, Y, [1, center])

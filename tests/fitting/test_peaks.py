@@ -67,6 +67,15 @@ def test_units_do_not_matter(x_unit, shift, y_unit):
         assert other.stderr["area"] / abs(x_unit * y_unit) == pytest.approx(one.stderr["area"], rel=1e-5)
 
 
+def test_errors_cover_the_truth():
+    truth = line("gaussian", 40, 6) + line("gaussian", 46, 6, 0.6)
+    peaks = [bb.fit_peaks(X, truth + noise(seed), "gaussian").peaks[1] for seed in range(150)]
+    expected = {"center": 46, "height": 0.6, "fwhm": 6, "area": 3.6 * np.sqrt(np.pi / np.log(16))}
+    for name, value in expected.items():
+        covered = [abs(getattr(peak, name) - value) < peak.stderr[name] for peak in peaks]
+        assert np.mean(covered) == pytest.approx(0.683, abs=0.1)
+
+
 def test_noise_and_flat_lines_have_no_peaks():
     assert not any(bb.fit_peaks(X, 3 + noise(seed)).peaks for seed in range(20))
     assert not any(bb.fit_peaks(X, y).peaks for y in (0 * X, 0 * X + 5, 2 * X))

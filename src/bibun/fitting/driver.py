@@ -12,15 +12,15 @@ from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.losses import robust_variance, spread
 from bibun.fitting.models import Model
 from bibun.fitting.starts import candidates
-from bibun.tape.tracing import CompileError
 
-FLAT, TOO_FEW = 5.0, 6.0
+FLAT, TOO_FEW, RUNAWAY = 5.0, 6.0, 7.0
 REASONS = {
     solver.CONVERGED: "converged",
     solver.EXHAUSTED: "it was still moving at the limit of steps; start nearer, or raise max_iterations",
     solver.BLOCKED: "it ran into values at which the model is not finite; give bounds, or another start",
     solver.UNDEFINED: "the model or its derivative is not finite at the starting values; give others",
     FLAT: "the model does not respond to its parameters there; start nearer to the data",
+    RUNAWAY: "some parameters grow without end and cancel each other; use a simpler model, or give bounds",
     TOO_FEW: "there are fewer points than free parameters",
 }
 COST, STEPS, STATUS, LOST = range(-4, 0)
@@ -59,23 +59,30 @@ class Solution(NamedTuple):
 def solve(task: Task) -> Solution:
     if task.y.ndim == 2:
         return _solve_batch(task)
-    try:
-        quick = _solve_natively(task)
-    except CompileError:  # Such as an `if` on a parameter. Forward mode still gives exact derivatives, uncompiled.
-        return _solve_carefully(task)
-    return quick if _is_sound(quick.outcome) else _rescue(task, quick)
+    quick = _attempt(task)
+    return quick if _is_sound(quick.outcome) or not task.model.compiles else _rescue(task, quick)
+
+
+def _attempt(task: Task) -> Solution:
+    if task.model.compiles:
+        with contextlib.suppress(TypeError):
+            return _solve_natively(task)
+    # It cannot be traced, as with an `if` on a parameter. Forward mode works uncompiled, or raises the real error.
+    solution = _solve_carefully(task)
+    task.model.compiles = False
+    return solution
 
 
 def steps(task: Task, damping: float = 1e-3, memory: float = 0.9) -> Iterator[solver.State]:
     """The iteration from Python, on a QR factoring."""
     model, x, bounds, y, _, settings = task
     weight = np.where(np.isfinite(y), task.weight, np.nan)
-    ways = [model.linearize, model.native("linearize", x.shape)]
+    ways = [model.linearize, model.native("linearize", x.shape)][: 1 + model.compiles]
 
     def evaluate(point: np.ndarray) -> tuple[Any, np.ndarray]:
         try:
             cost, rows = ways[-1](point, x, y, weight, settings, np.array(settings[-1]))
-        except CompileError:
+        except TypeError:
             if len(ways) == 1:
                 raise
             ways.pop()
@@ -102,11 +109,8 @@ def guess(task: Task) -> Task:
         with np.errstate(all="ignore"):
             folded = np.where(np.isfinite(upper - lower), lower + (upper - lower) * ((tries * 0.618 + 0.5) % 1), point)
         point = np.clip(np.where((point < lower) | (point > upper), folded, point), lower, upper)
-        try:
-            outcome = _solve_natively(short.starting(point)).outcome
-            found, cost = outcome[:COST], outcome[COST]
-        except CompileError:
-            found, cost, *_ = solver.last(steps(short.starting(point)))
+        outcome = _attempt(short.starting(point)).outcome
+        found, cost = outcome[:COST], outcome[COST]
         best = point if best is None else best
         same = abs(cost - least) <= 1e-6 * cost + floor and cost < np.inf
         # Of equal fits, such as a width and its negative, the one with fewer negative values is what people expect.
@@ -114,7 +118,7 @@ def guess(task: Task) -> Task:
             best = found
         hits = hits + 1 if same else 0 if cost < least else hits
         least = min(least, cost)
-        if hits >= 0.7 * tries >= 20:
+        if hits >= 0.7 * tries >= 20 or (tries >= 30 and not model.compiles):
             break
     return task.starting(np.asarray(best))
 
@@ -155,7 +159,7 @@ def _solve_natively(task: Task) -> Solution:
         source = np.minimum(np.arange(length), len(y) - 1)
         padded = x.take(source, axis=-1), bounds, np.append(y, np.full(length - len(y), np.nan)), weight[source]
         # The tape does not show a use of len(x), nor what the model has captured since, so the result is checked.
-        with contextlib.suppress(ValueError, IndexError, CompileError), np.errstate(all="ignore"):
+        with contextlib.suppress(ValueError, IndexError, TypeError), np.errstate(all="ignore"):
             outcome, inverse, curve = model.native("solve", padded[0].shape)(*padded, settings)
             model.shapes.add(padded[0].shape)
             eager = model.curve(x, model.complete(list(outcome[:COST]), settings), len(y))
@@ -196,9 +200,17 @@ def _solve_carefully(task: Task, **options: float) -> Solution:
         curve = np.array(model.curve(task.x, model.complete(list(state.point), task.settings), len(task.y)))
     uncertainty: Uncertainty = invert(state.matrix[:-1, :-1])
     # The model is flat if doubling any parameter would change nothing that the residuals could show.
-    reach = np.linalg.norm(state.matrix[:, :-1], axis=0) * np.where(state.point == 0, np.inf, np.abs(state.point))
-    flat = state.status == solver.CONVERGED and state.cost > 0 and not np.any(reach > 1e-9 * np.sqrt(state.cost))
-    outcome = np.append(state.point, [state.cost, state.steps, FLAT if flat else state.status, 1])
+    lengths = np.linalg.norm(state.matrix[:, :-1], axis=0)
+    reach = lengths * np.abs(state.point)
+    responds, status = (reach > 1e-9 * np.sqrt(state.cost)) | ((state.point == 0) & (lengths > 0)), state.status
+    if np.sum(np.isfinite(task.y * task.weight)) < len(model.free):
+        status = TOO_FEW
+    elif status == solver.CONVERGED and state.cost > 0 and not responds.any():
+        status = FLAT
+    elif status == solver.CONVERGED and uncertainty.blind is not None:
+        size = np.sqrt(np.nansum(np.square(task.y * task.weight)))
+        status = RUNAWAY if reach[uncertainty.blind.any(axis=0)].max(initial=0) > 1e5 * size > 0 else status
+    outcome = np.append(state.point, [state.cost, state.steps, status, 1])
     return Solution(outcome, uncertainty.finite, curve, uncertainty.blind)
 
 
@@ -224,7 +236,7 @@ def _solve_batch(task: Task) -> Solution:
         for first in pending:
             run(worker, first)
 
-    with contextlib.suppress(CompileError):  # Every row is then left as not yet run.
+    with contextlib.suppress(TypeError):  # Every row is then left as not yet run.
         workers = range(max(1, min(thread_count(), len(firsts) // 4)))
         for worker in workers:  # Tracing swaps what the model captures, so it is done before any thread runs.
             run(worker, next(pending))

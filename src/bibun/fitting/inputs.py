@@ -22,6 +22,8 @@ def as_floats(name: str, given: Any) -> np.ndarray:
 def checked_data(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """x, y and 1 / sigma without the points that have no x, and how many those were."""
     x, y = as_floats("x", x), as_floats("y", y)
+    if y.ndim == 2 and y.shape[1] == 1 and x.shape in (y.shape, y.shape[:1]):  # Columns of a table.
+        x, y, sigma = x.ravel(), y.ravel(), sigma if np.ndim(sigma) < 2 else np.ravel(sigma)
     if x.ndim == 0 or y.ndim not in (1, 2) or y.size == 0:
         raise ValueError(f"x has shape {x.shape} and y {y.shape}; give y as one spectrum, or one spectrum a row.")
     if x.shape[-1] != y.shape[-1]:
@@ -33,6 +35,8 @@ def checked_data(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np
     if known.all():
         return x, y, weight, 0
     known = known.reshape(-1, x.shape[-1]).all(axis=0)
+    if not known.any():
+        raise ValueError("x has no finite values, so there is nothing to fit.")
     x, y, weight = (np.ascontiguousarray(each[..., known]) for each in (x, y, weight))
     return x, y, weight, int(np.sum(~known))
 

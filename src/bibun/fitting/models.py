@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.dual import push_forward
+from bibun.autodiff.dual import Dual, push_forward
 from bibun.compiler.compile import compile as compiled
 from bibun.compiler.control import scan
 from bibun.fitting import solver
@@ -29,6 +29,16 @@ def derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Va
         (value,), (slope,) = push_forward(lambda *arguments: [function(arguments)], point, tangents)
         slopes.append(np.zeros(np.shape(value)) if slope is None else slope)
     return (value if slopes else function(point)), slopes
+
+
+def call(function: Function, x: Value, values: Sequence[Value]) -> Value:
+    """A model that adds its terms into `np.zeros_like(x)` needs an x that can carry derivatives; others need not."""
+    try:
+        return function(x, *values)
+    except TypeError:
+        if not (levels := [value.level for value in values if isinstance(value, Dual)]):
+            raise
+    return function(Dual(x, None, max(levels)), *values)
 
 
 class _Same:
@@ -77,6 +87,7 @@ class Model:
         self.shapes: set[Shape] = set()
         """The shapes of x for which `solve` has been compiled."""
         self.pointwise: bool | None = None
+        self.compiles = True
 
     def check_names(self, option: str, names: Any) -> None:
         if unknown := [name for name in names if name not in self.names]:
@@ -91,7 +102,7 @@ class Model:
         return list(named.values())
 
     def curve(self, x: Value, values: Sequence[Value], count: int | None = None) -> Value:
-        curve = self.function(x, *values)
+        curve = call(self.function, x, values)
         if curve is None or np.iscomplexobj(curve):
             raise TypeError("the model must return real numbers; join real and imaginary parts into one long array.")
         if count is not None and np.shape(curve) not in ((), (1,), (count,)):
@@ -126,10 +137,12 @@ class Model:
         size = np.sum(np.where(weight == weight, np.square(y * weight), 0))
         start = settings[:-2] if len(self.free) == len(self.names) else settings[self.free]
         state = solver.minimize(solver.Problem(evaluate, bounds[0], bounds[1], size, settings[-2]), start)
-        inverse, factor = solver.unit_inverse(state.matrix), 1 / np.sqrt(solver.diagonal(state.matrix))
+        with np.errstate(all="ignore"):
+            inverse, factor = solver.unit_inverse(state.matrix), 1 / np.sqrt(solver.diagonal(state.matrix))
+            covariance = inverse * factor[:, None] * factor
+            curve = self.curve(x, self.complete(list(state.point), settings), len(y))
         outcome = np.stack([state.cost, state.steps, state.status, np.max(np.abs(inverse))])
-        curve = self.curve(x, self.complete(list(state.point), settings), len(y))
-        return np.concatenate([state.point, outcome]), inverse * factor[:, None] * factor, curve
+        return np.concatenate([state.point, outcome]), covariance, curve
 
     def solve_rows(self, x: Value, bounds: Value, *rows: Value) -> Any:
         return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]

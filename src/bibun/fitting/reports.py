@@ -54,6 +54,8 @@ def of_peaks(result: Any) -> Report:
     if bounded := [name for name in model.at_bounds(result.parameters) if name.rstrip("0123456789") not in extras]:
         more = f" and {len(bounded) - 8} more" * (len(bounded) > 8)
         notes.append(f"Held at a limit: {', '.join(bounded[:8])}{more}. Another baseline or shape may suit better.")
+    if peaks and max(peak.fwhm for peak in peaks) > max(10 * np.median([peak.fwhm for peak in peaks]), model.span / 10):
+        notes.append('The broadest peaks may be background; a "smooth" baseline or a narrower range would show it.')
     return Report(_outcome(result, title), ["peak", *heads], rows, notes)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bibun.fitting.covariance import Uncertainty
+from bibun.fitting.models import call
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.results import PeakModel, PeakResult
 from bibun.fitting.peaks.shapes import shape_for
@@ -70,7 +71,7 @@ class _Given:
         self.function = function
 
     def curve(self, x: np.ndarray, values: Any) -> Any:
-        return self.function(x, *values)
+        return call(self.function, x, values)
 
     def row(self, at: int) -> "_Given":
         return self

@@ -136,7 +136,7 @@ def advance(state: State, problem: Problem, algebra: Algebra) -> State:
     ratio = np.where((np.abs(state.promise) <= blur) & (fall >= -blur), 1, fall / np.abs(state.promise))
     # A step after which the model barely depends on a parameter has run onto a plateau that it could not leave.
     lost = np.sum(np.where(lengths < 1e-8 * np.square(state.scale), 1.0, 0.0) * (lengths > 0))
-    kept = finite & (first | ((ratio > 1e-4) & ((lost == 0) | (state.damping > 1e3))))
+    kept = finite & (first | ((ratio > 1e-4) & ((lost * problem.size == 0) | (state.damping > 1e3))))
 
     point, cost = np.where(kept, state.trial, state.point), np.where(kept, cost, state.cost)
     matrix = np.where(kept, matrix, state.matrix)

@@ -104,6 +104,8 @@ class Window:
             center, width = mixture.peaks[:, 1], mixture.peaks[:, 2]
             limits[:, :, 1] = np.clip([center - width / 2, center + width / 2], self.x[0], self.x[-1])
             limits[:, :, 2] = width / 3, np.maximum(np.minimum(width * 2.5, BROADEST), width * 1.3)
+            if len(width) > MOST_NATIVE:  # Broad bands could otherwise grow together while the baseline sinks.
+                limits[1, :, 0] = np.where(width > BROADEST / 4, 1.2 * mixture.peaks[:, 0], np.inf)
         return limits
 
     def fit(

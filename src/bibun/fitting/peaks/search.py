@@ -25,6 +25,8 @@ class Search:
     window: Window
     penalty: float
     """By how much a peak must lower χ²."""
+    ground: float = -np.inf
+    """No peak is added that pushes the baseline below this."""
 
     def run(self, shape: Shape) -> Mixture:
         found = self.untangle(self.settle(self.window.on_baseline(shape, shape.peaks([]))))
@@ -90,6 +92,8 @@ class Search:
 
     def is_welcome(self, larger: Mixture, smaller: Mixture) -> bool:
         """The second count, with the flexible shape, must not build the first one's heaps again."""
+        if self.ground > -np.inf and np.min(larger.levels @ self.window.basis) < self.ground:
+            return False
         if larger.shape is not FLEXIBLE:
             return self.is_better(larger, smaller)
         doubts = [np.sum(self.doubtful(each) | self.background(each)) for each in (larger, smaller)]
@@ -168,10 +172,10 @@ class Search:
 
     def is_sunken(self, mixture: Mixture) -> bool:
         """Whether the baseline has dropped far below all the data, to make room for a vast peak that bends it."""
-        window = self.window
-        clearance = np.min(window.y - mixture.levels @ window.basis)
-        vast = mixture.peaks[self.background(mixture), 0].max(initial=0) / np.ptp(window.y) if len(mixture.peaks) else 0
-        return bool(len(mixture.levels) and vast and (vast > 0.5 or clearance > 0.2 * np.ptp(window.y)))
+        vast = mixture.peaks[self.background(mixture), 0].max(initial=0)
+        y = self.window.y
+        clearance = np.min(y - mixture.levels @ self.window.basis)
+        return bool(len(mixture.levels) and vast and (vast > np.ptp(y) / 2 or clearance > 0.2 * np.ptp(y)))
 
     def is_noise(self, mixture: Mixture) -> bool:
         """Whether the residuals are no larger than their own differences suggest."""
@@ -287,13 +291,22 @@ def find(search: Search, shape: Shape) -> Mixture:
             pieces.append(Search(piece, search.penalty).run(shape).peaks)
     narrow = np.vstack(pieces)
 
-    # What the pieces took for their baselines may hold broad bands, which the spectrum's own baseline cannot follow.
-    widest = min(window.widest, BROADEST)
-    rest = Window(window.x, window.y - shape.total(window.x, narrow), window.weight, window.basis, widest)
-    rest.narrowest = min(2 * np.median(narrow[:, 2]), rest.widest / 2) if len(narrow) else rest.narrowest
     start = window.on_baseline(shape, narrow)
     joined = window.fit(start, window.limits(start, nearby=True), steps=8, tolerance=1e-3)
-    if search.is_noise(joined):
-        return joined
-    broad = Search(rest, max(search.penalty, 0.004 * start.cost)).settle(rest.on_baseline(shape, shape.peaks([])))
-    return window.on_baseline(shape, np.vstack([narrow, broad.peaks]))
+    return joined if search.is_noise(joined) else _with_broad_bands(search, start)
+
+
+def _with_broad_bands(search: Search, narrow: Mixture) -> Mixture:
+    """What the pieces took for their baselines may hold bands, which the spectrum's own baseline cannot follow."""
+    window, shape = search.window, narrow.shape
+    y = window.y - shape.total(window.x, narrow.peaks)
+    # These are judged against all that is left unexplained, and not against the noise.
+    misfit = np.std(window.residuals(narrow) / window.weight)
+    weight = 1 / np.hypot(1 / window.weight, misfit)
+    rest = Window(window.x, y, weight, window.basis, window.widest * BROADEST)
+    ground = min(window.y.min(), np.min(narrow.levels @ window.basis)) - 0.03 * np.ptp(window.y)
+    if len(narrow.peaks):
+        rest.narrowest = min(2 * np.median(narrow.peaks[:, 2]), rest.widest / 2)
+    broad = Search(rest, max(search.penalty, 0.01 * len(y)), ground if len(window.basis) else -np.inf)
+    peaks = broad.settle(rest.on_baseline(shape, shape.peaks([]))).peaks
+    return window.on_baseline(shape, np.vstack([narrow.peaks, peaks]))
