@@ -270,3 +270,10 @@ def test_float16_gradients_are_clipped():
 def test_normalizing_zeros(run):
     value, gradient = value_and_gradient(run, lambda x: F.normalize(x, eps=0.5), [[0, 0]])
     assert (value.tolist(), gradient.tolist()) == ([[0, 0]], [[2, 2]])
+
+
+def test_float16_attention_scores_do_not_overflow(run):
+    layer, x = nn.MultiheadAttention(4, 1).half(), np.full((2, 4), 300, np.float16)
+    layer.in_proj_weight.data[...] = np.tile(np.eye(4), (3, 1))
+    weights = run(lambda x: layer(x, x, x)[1].data, x)
+    assert (weights.dtype, weights.tolist()) == (np.float16, [[0.5, 0.5], [0.5, 0.5]])

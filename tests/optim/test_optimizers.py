@@ -282,3 +282,25 @@ def test_a_plateau_is_remembered_across_a_save(tmp_path):
     second.load_state_dict(bb.load(tmp_path / "schedule"))
     second.step(2.0)
     assert optimizer.lr == 0.1
+
+
+def test_a_warm_up_resumes_though_it_is_made_after_the_optimizer_is_loaded():
+    (_, first), (_, second) = problem(optim.SGD, lr=1), problem(optim.SGD)
+    schedule = lr_scheduler.LinearLR(first, 0.5, total_iters=2)
+    schedule.step()
+    second.load_state_dict(first.state_dict())
+    lr_scheduler.LinearLR(second, 0.5, total_iters=2).load_state_dict(schedule.state_dict())
+    assert second.lr == 0.75
+
+
+def test_adamw_stays_decoupled():
+    _, optimizer = problem(optim.AdamW)
+    optimizer.load_state_dict(problem(optim.Adam, weight_decay=0.1)[1].state_dict())
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+def test_a_resized_parameter_is_named_as_the_cause():
+    parameters, optimizer = problem(optim.Adam)
+    parameters[0].data = np.ones(5)
+    with pytest.raises(ValueError, match=r"from shape \(3,\) to \(5,\)"):
+        step(parameters, optimizer)

@@ -119,13 +119,17 @@ def multi_head_attention_forward(
 
     n = "n" * len(batch)
     of_query, of_key = (f"{n}{step}hd" if time else f"{step}{n}hd" for step in "qk")
-    scores = contract(q, k, labels=(of_query, of_key, n + "hqk")) * (1 / math.sqrt(q.shape[-1]))
-    weights = dropout(_weights(scores, masks, may_empty), dropout_p, training)
+    weights = dropout(_head_weights(q, k, (of_query, of_key, n + "hqk"), masks, may_empty), dropout_p, training)
     mixed = contract(weights, v, labels=(n + "hqk", of_key, of_query))
     output = linear(as_shape(mixed, inputs[0].shape), out_proj_weight, out_proj_bias)
     if not need_weights:
         return output, None
     return output, weights.mean(axis=-3) if average_attn_weights else weights
+
+
+@at_least_float32
+def _head_weights(q: Value, k: Value, labels: tuple[str, ...], masks: Sequence[Value], may_empty: bool) -> Value:
+    return _weights(contract(q, k, labels=labels) * (1 / math.sqrt(q.shape[-1])), masks, may_empty)
 
 
 def _weights(scores: Value, masks: Sequence[Value], may_empty: bool) -> Value:

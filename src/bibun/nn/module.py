@@ -293,7 +293,7 @@ class Module:
         for name, value in list(vars(self).items()):
             if name in names and value is not None:
                 # `self.count = self.count + 1` leaves a scalar, which cannot be loaded into.
-                if not isinstance(value, Wrapper) and np.isscalar(value):
+                if not isinstance(value, np.ndarray | Wrapper) and (np.isscalar(value) or isinstance(value, list)):
                     setattr(self, name, np.array(value))
                 yield name, getattr(self, name)
 

@@ -155,6 +155,15 @@ class LinearLR(LRScheduler):
         factor = np.where(moving, 1 + rise / before, np.where(epoch == 0, start, 1.0))
         return [rate * factor for rate in self.get_last_lr()]
 
+    def state_dict(self) -> dict[str, Any]:
+        """This holds the rates too, as the constructor scales those of an optimizer that was loaded before it."""
+        return super().state_dict() | {"rates": self.get_last_lr()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group, rate in zip(self.optimizer.param_groups, vars(self).pop("rates"), strict=True):
+            group["lr"] = rate
+
 
 class ExponentialLR(LRScheduler):
     """Multiply the rate by `gamma` at every step."""

@@ -126,6 +126,12 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """It stays an AdamW even if the state is an Adam's."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
+
 
 class RMSprop(Optimizer):
     """Steps divided by the gradient's running root mean square."""

@@ -122,6 +122,10 @@ class Optimizer:
                 gradient = gradient + value * own["penalty"]
             state = self.state.get(parameter, {})
             for name, buffer in state.items():
+                if buffer.shape != value.shape:
+                    raise ValueError(
+                        f"a parameter has gone from shape {buffer.shape} to {value.shape}; make a new optimizer."
+                    )
                 if buffer.dtype != dtype:  # The model was converted after this optimizer was made.
                     state[name] = buffer.astype(dtype)
             self.update(value, gradient, state, settings, own)
