@@ -111,3 +111,11 @@ def test_bad_input(make, message):
 def test_a_dict_of_columns_is_refused():
     with pytest.raises(TypeError, match="ArrayDataset"):
         DataLoader({"x": np.ones(3), "y": np.ones(3)})
+
+
+def test_a_loop_over_a_loader_compiles():
+    loader = DataLoader(ArrayDataset(values := np.arange(6.0)), batch_size=4)
+    total = bb.compile(lambda: sum(batch.max() for (batch,) in loader))
+    assert [total() for _ in range(3)] == [8] * 3
+    values *= 2
+    assert total() == 16

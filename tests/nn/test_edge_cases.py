@@ -277,3 +277,11 @@ def test_float16_attention_scores_do_not_overflow(run):
     layer.in_proj_weight.data[...] = np.tile(np.eye(4), (3, 1))
     weights = run(lambda x: layer(x, x, x)[1].data, x)
     assert (weights.dtype, weights.tolist()) == (np.float16, [[0.5, 0.5], [0.5, 0.5]])
+
+
+def test_a_probability_that_passes_through_zero_leaves_the_same_masks():
+    found = []
+    for drop in (F.dropout, bb.compile(F.dropout)):
+        bb.seed(0)
+        found.append([drop(np.ones(32), p) for p in (0.5, 0.4, 0.3, 0.0, 0.2, 0.0, 0.5)])
+    np.testing.assert_array_equal(*found)

@@ -99,7 +99,7 @@ def shuffled(count: int, seed: int) -> np.ndarray:
 
 def rows(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     # `take` is the quicker, but it would first copy all of an array that is not contiguous.
-    return array.take(indices, axis=0) if array.flags.c_contiguous else array[indices]
+    return array.take(indices, axis=0) if isinstance(array, np.ndarray) and array.flags.c_contiguous else array[indices]
 
 
 def batch_reader(dataset: Any, collate: Callable[[list[Any]], Any] | None = None) -> Callable[[np.ndarray], Any]:

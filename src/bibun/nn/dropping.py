@@ -8,7 +8,7 @@ from bibun.nn.activations import deliver
 from bibun.nn.checks import expect_fraction, expect_shape, is_off
 from bibun.nn.module import Module
 from bibun.ops.operands import float_operand
-from bibun.ops.primitive import Shape, Value
+from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.random import random
 from bibun.ops.shaping import as_dtype
 
@@ -29,8 +29,18 @@ def _drop(layer: str, input: Any, shape: Shape, p: Any, training: bool, inplace:
     if not training or is_off(p):
         return input
     x = float_operand(input)
-    kept = as_dtype(random.random(shape, np.float32) >= p, x.dtype)
+    kept = as_dtype(_uniform(shape, p) >= p, x.dtype)
     return deliver(x * (kept * as_dtype(1 / (1 - p + (p == 1)), x.dtype)), input, inplace)
+
+
+def _uniform(shape: Shape, p: Any) -> Value:
+    if not isinstance(p, Wrapper):
+        return random.random(shape, np.float32)
+    # A `p` that is known to be 0 draws nothing, so one that turns out to be 0 must not move the stream either.
+    before = random.counter.copy()
+    numbers = random.random(shape, np.float32)
+    random.counter[...] = np.where(np.all(p == 0), before, random.counter)
+    return numbers
 
 
 class Dropout(Module):

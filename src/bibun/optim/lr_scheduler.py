@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.ops.gathering import check_index
-from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.gathering import require
+from bibun.ops.primitive import Value
 from bibun.optim.groups import checked, readable
 from bibun.optim.optimizer import Optimizer
 
@@ -255,10 +255,7 @@ class OneCycleLR(LRScheduler):
 
     def step(self) -> None:
         message = f"OneCycleLR has had all of its {self.total_steps} steps; give it a larger total_steps."
-        if isinstance(self._epoch, Wrapper):
-            check_index(self._epoch, size=self.total_steps, wrap=False, message=message)
-        elif self._epoch >= self.total_steps:
-            raise ValueError(message)
+        require(self._epoch < self.total_steps, message)
         super().step()
 
     def get_lr(self) -> Sequence[Value]:
