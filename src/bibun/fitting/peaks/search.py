@@ -197,7 +197,9 @@ class Search:
         inside = (apart < 0.65 * wider) & (unlike < 5) & (height <= height.T)
         if inside.sum() > len(height) and self.is_noise(mixture):  # Then a pair of like widths is a true doublet.
             inside &= (unlike > 1.4) | (apart < 0.55 * wider)
-        flanking = (height < 0.25 * height.T) & (apart < 1.5 * (width + width.T)) & (width > 0.4 * width.T)
+        # The data say little of the shape of a band that fills them, so even narrower ripples may belong to it.
+        slimmest = np.where(0.5 * np.ptp(self.window.x) < width.T, 0.1, 0.4) * width.T
+        flanking = (height < 0.25 * height.T) & (apart < 1.5 * (width + width.T)) & (width > slimmest)
         return np.any((inside | flanking) & ~np.eye(len(height), dtype=bool), axis=1)
 
     def additions(self, mixture: Mixture) -> Iterator[Mixture]:
