@@ -11,7 +11,7 @@ from bibun.compiler.cuda.ptx import grid_module
 
 MARGIN = 64
 
-# A block's threads run from the last to the first. Each reads only what later ones have shared, so no barrier is needed.
+# A block's threads run from the last to the first. Each reads only what later ones have shared, so barriers can go.
 LAUNCHER = """
 define void @launch{number}(ptr %words, i32 %blocks, i32 %threads) {{
 start:
@@ -46,7 +46,7 @@ class Memory:
 
 class Emulator:
     def __init__(self):
-        self.alarm, self.functions, self.recorded, self.engines = ctypes.c_uint8(), {}, None, []
+        self.alarm, self.functions, self.engines = ctypes.c_uint8(), {}, []
 
     allocate = Memory
 
@@ -82,19 +82,18 @@ class Emulator:
             self.functions[grid] = signature(engine.get_function_address(f"launch{number}"))
 
     def launch(self, grid, words):
-        assert 0 < grid.threads <= 1024
-        if self.recorded is not None:
-            self.recorded.append((grid, words))
-        elif grid.blocks:
-            self.functions[grid]((ctypes.c_int64 * len(words))(*words), grid.blocks, grid.threads)
+        assert 0 < grid.threads <= 1024 and grid.blocks > 0
+        self.functions[grid]((ctypes.c_int64 * len(words))(*words), grid.blocks, grid.threads)
 
-    def capture(self, launches):
-        self.recorded = recorded = []
-        launches()
-        self.recorded = None
-        return lambda: [self.launch(*each) for each in recorded]
+    def graph(self, launches, waits, marked):
+        """Each kernel runs as early as its waits allow, and later ones first, so that a missing wait shows."""
+        depths = []
+        for earlier in waits:
+            depths.append(1 + max((depths[each] for each in earlier), default=0))
+        order = sorted(range(len(launches)), key=lambda number: (depths[number], -number))
+        return lambda: [self.launch(*launches[number]) for number in order]
 
     def enter(self):
-        """Like the three below, it has nothing to do where all work is done at once."""
+        """Like `wait_for_mark`, it has nothing to do where all work is done at once."""
 
-    mark = wait_for_mark = wait = enter
+    wait_for_mark = enter

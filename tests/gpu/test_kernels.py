@@ -75,6 +75,12 @@ def test_elementwise_functions_equal_numpys(dtype):
         np.testing.assert_allclose(np.asarray(got), wanted, 16 * info.eps, info.tiny, err_msg=primitive.name)
 
 
+def test_empty_arrays():
+    x = np.ones((0, 3), np.float32)
+    for function in (np.sin, lambda x: x.sum(axis=0), lambda x: x.sum(axis=1), lambda x: x.T @ x):
+        compare(tape_of(function, x), [x])
+
+
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="NVIDIA's assembler is not installed")
 def test_kernels_assemble(tmp_path):
     x, index = np.ones((300, 200), np.float32), np.arange(7)

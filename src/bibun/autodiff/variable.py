@@ -50,6 +50,8 @@ class Variable(Storage):
     result_type: ClassVar[type["Variable"]]
 
     def __init__(self, data: Any, name: str | None = None, *, requires_grad: bool | None = None) -> None:
+        if isinstance(name, bool):
+            raise TypeError(f"the second argument is a name, but got {name}; write requires_grad={name}.")
         self._origin = self._views = self._grad = self._node = None
         self._computed = self._spent = self._exposed = False
         self._name, self.level = name, 0
@@ -189,6 +191,8 @@ class Variable(Storage):
                 gradient = (earlier if create_graph else earlier._data) + gradient
             if isinstance(gradient, Wrapper) and gradient.level > level:
                 nesting.refuse_backward()
+            if isinstance(owner._data, Traced) and not isinstance(gradient, Wrapper):
+                gradient = owner._data.recorder.lift(gradient)  # A traced step may write into a constant gradient too.
             ours = isinstance(gradient, Variable) and gradient.level == level
             found[owner] = gradient.snapshot() if ours else owner.wrap(gradient, level)
         # No grad changes until the walk has succeeded.
@@ -288,6 +292,15 @@ class Variable(Storage):
         elif self._node is None:
             self._computed = False
             self._own(Node(None, {}, ()))
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Variable":
+        """PyTorch's way to set `requires_grad`."""
+        self.requires_grad = requires_grad
+        return self
+
+    def numel(self) -> int:
+        """PyTorch's name for `size`."""
+        return self.size
 
     def detach(self) -> "Variable":
         """A copy that no gradient passes through."""

@@ -12,6 +12,7 @@ import numpy as np
 from bibun.autodiff.graph import Node, backpropagate
 from bibun.autodiff.variable import Variable
 from bibun.compiler.cpu.executable import Executable
+from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import broadcast, reshape, transpose
 from bibun.tape.rewriting import prune
@@ -78,7 +79,7 @@ class Backward(Primitive):
             result._own(Node(None, {"index": index}, [node]))
 
     def pull(self, gradient: list[Value], wanted: Any, operands: Sequence[Value], result: Any, saved: tuple) -> list:
-        if any(isinstance(each, Wrapper) for each in (*gradient, *operands)):
+        if any(isinstance(each, Wrapper) and not isinstance(each, DeviceArray) for each in (*gradient, *operands)):
             raise RuntimeError(
                 "backward(create_graph=True) cannot pass through the result of a compiled function. Take the "
                 "derivative inside the compiled function, or use bb.grad, which differentiates its body."
@@ -87,7 +88,11 @@ class Backward(Primitive):
         if given not in self._compiled:
             self._compiled[given] = self._compile(given)
         executable, reached = self._compiled[given]
-        pulled = iter(executable([*saved, *(np.require(g, None, ["C", "A"]) for g in gradient if g is not None)]))
+        seeds = [each for each in gradient if each is not None]
+        if any(isinstance(each, DeviceArray) for each in (*saved, *seeds)):
+            pulled = iter(executable.tape.replay([*saved, *seeds]))
+        else:
+            pulled = iter(executable([*saved, *(np.require(each, None, ["C", "A"]) for each in seeds)]))
         return [next(pulled) if flag else None for flag in reached]
 
     def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:

@@ -17,6 +17,7 @@ from bibun.compiler.reach import Holder, is_plain_array, is_scalar, items_of
 from bibun.compiler.slots import MISSING, Entry, Item, Slot, builtin_base
 from bibun.compiler.source import Source
 from bibun.compiler.stand_ins import Scene, contents, differs, is_constant, is_data, is_grad
+from bibun.ops.devices import DeviceArray
 
 
 class Assumption(NamedTuple):
@@ -191,7 +192,7 @@ class Guards:
                 self._miss_if(f"{expression} is not {known} and {constant(differs)}({expression}, {known})")
         elif id(value) in self._bound:
             self._miss_if(f"{expression} is not {self.source.name(value)}")
-        elif is_plain_array(value) and not slot.frozen:
+        elif (is_plain_array(value) or isinstance(value, DeviceArray)) and not slot.frozen:
             self._bind_array(slot, expression)
         elif self._can_be_loose(slot) and (not pinned or slot in self._rebound or slot.path in self._replaced):
             self._undecided.append((slot, expression))

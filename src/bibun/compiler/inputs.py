@@ -13,6 +13,7 @@ from bibun.compiler.reach import Reach
 from bibun.compiler.slots import Slot
 from bibun.compiler.source import Source
 from bibun.compiler.stand_ins import is_data
+from bibun.ops.devices import DeviceArray, refuse_mixture
 from bibun.ops.primitive import ArrayType, Shape, type_of
 from bibun.ops.views import view
 from bibun.ops.windows import window
@@ -20,6 +21,8 @@ from bibun.tape.tracing import CompileError, Trace, Traced, is_users, refuse
 
 READABLE_BYTES = 2**20
 """Python may read a captured array up to this size, which is then compared on every call."""
+_FETCHED_BYTES = 4096
+"""A function on the GPU may write arrays of the CPU's up to this size, such as counters."""
 
 
 class StandIn(Traced):
@@ -29,7 +32,7 @@ class StandIn(Traced):
 
     def __init__(self, trace: Trace, real: Any) -> None:
         kind = type_of(real) if type(real) in (float, int) else native_type(real)
-        super().__init__(trace, trace.argument(kind).index, scalar=not isinstance(real, np.ndarray))
+        super().__init__(trace, trace.argument(kind).index, scalar=_is_number(real))
         self.original, self.start, self.touched = real, self.index, False
         self.laid_out = False
         """What the code did depended on the strides."""
@@ -50,7 +53,7 @@ class StandIn(Traced):
 
     def layout(self) -> np.ndarray:
         self.laid_out = True
-        return np.asarray(self.original)
+        return self.original.layout() if isinstance(self.original, DeviceArray) else np.asarray(self.original)
 
     def __hash__(self) -> int:
         if self.scalar:
@@ -90,7 +93,9 @@ class Inputs:
         self._supplied = {id(slot.value) for slot in supplied_slots(reach)}
         trained = {id(variable._data) for variable in reach.variables if variable.requires_grad}
         for key, array in reach.arrays.items():
-            if key not in self.stand_ins and isinstance(array, np.ndarray):
+            if isinstance(array, DeviceArray):
+                self.stand_ins[key] = StandIn(trace, array)
+            elif key not in self.stand_ins and isinstance(array, np.ndarray):
                 self.stand_ins[key] = stand_in = StandIn(trace, array)
                 if key not in self._supplied and key not in trained and array.nbytes <= READABLE_BYTES:
                     trace.sources[stand_in.index] = functools.partial(self.read.setdefault, key, array)
@@ -117,13 +122,13 @@ class Inputs:
     def conflicts(self) -> list[list[np.ndarray]]:
         """Groups of arrays that were traced as if apart, though one is written and they overlap."""
         written = self.written()
-        arrays = [each.original for each in self._plain() if each.touched and not each.scalar]
+        arrays = [each.original for each in self._plain() if each.touched and isinstance(each.original, np.ndarray)]
         return [group for group in overlapping(arrays) if any(id(array) in written for array in group)]
 
     def unseen_write(self) -> np.ndarray | None:
         """An array that is written, though its memory was taken for constant."""
         constant = [*self.read.values(), *(a for _, a in self.reach.frozen.values() if isinstance(a, np.ndarray))]
-        written = [self.reach.arrays[key] for key in self.written()]
+        written = [self.reach.arrays[key] for key in self.written() if isinstance(self.reach.arrays[key], np.ndarray)]
         return next((a for other in constant for a in written if np.may_share_memory(a, other)), None)
 
     def path(self, array: np.ndarray) -> str:
@@ -145,6 +150,7 @@ class Inputs:
                 copyable = key in self._supplied and not written and in_order
                 strides = None if copyable else strides_of(each.original)
                 layout = Layout(self._type(each), strides, written, copyable, key in in_variables)
+                layout = layout._replace(on_card=isinstance(each.original, DeviceArray))
                 found.append(Input(each, source.name(each.original), layout))
         for flat, group, joiner in self._flats:
             expression = f"{source.constant(joiner)}({', '.join(map(source.name, group))})"
@@ -153,6 +159,11 @@ class Inputs:
             if layout.written and not stand_in.original.flags.writeable:
                 names = [self.path(a) for a in self.reach.arrays.values() if np.may_share_memory(a, stand_in.original)]
                 raise ValueError(f"the function writes into {' or '.join(names)}, which is read-only; copy it first.")
+        if any(each.layout.on_card for each in found):
+            for stand_in, _, layout in found:
+                is_state = layout.written and stand_in.original.nbytes > _FETCHED_BYTES
+                if not layout.on_card and layout.type.shape and (layout.in_variable or is_state):
+                    refuse_mixture(self.path(stand_in.original) if id(stand_in) in self.originals else "shared memory")
         return found
 
     def _type(self, stand_in: StandIn) -> ArrayType:
@@ -168,6 +179,10 @@ class Inputs:
         self._flats.append((flat, group, Joiner(found[1], [array.flags.writeable for array in group])))
         for array, region in zip(group, found[1], strict=True):
             self.stand_ins[id(array)] = view(window, flat, region=region)
+
+
+def _is_number(value: Any) -> bool:
+    return value.is_scalar if isinstance(value, DeviceArray) else not isinstance(value, np.ndarray)
 
 
 def supplied_slots(reach: Reach) -> list[Slot]:

@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     """If it comes in another layout, copying it is better than compiling again."""
     in_variable: bool = False
     """It is a Variable's data, which acts as an array even where it is stored as a NumPy scalar."""
+    on_card: bool = False
 
 
 def native_type(array: Any) -> ArrayType:

@@ -57,11 +57,17 @@ class Plan:
 
     def __init__(self, tape: Tape, layouts: Sequence[Layout]) -> None:
         self.tape, self.layouts = tape, layouts
-        self.key = (_fingerprint(tape), [layout[:3] for layout in layouts])
+        self.key = (_fingerprint(tape), [(*layout[:3], layout.on_card) for layout in layouts])
+        self.on_card = any(layout.on_card for layout in layouts)
 
     @functools.cached_property
-    def executable(self) -> Executable:
+    def executable(self) -> Any:
         written = [position for position, layout in enumerate(self.layouts) if layout.written]
+        if self.on_card:
+            from bibun.compiler.cuda.executable import CudaExecutable
+
+            on_host = [position for position, layout in enumerate(self.layouts) if not layout.on_card]
+            return CudaExecutable(self.tape, dict(enumerate(written)), on_host)
         strides = {position: each.strides for position, each in enumerate(self.layouts) if each.strides is not None}
         return Executable(self.tape, dict(enumerate(written)), strides)
 
@@ -108,9 +114,9 @@ class Program:
                 running().__globals__["run"] = plan.executable.run  # type: ignore[union-attr]
                 return plan.executable.run(*adapted)
 
-            return run_adapted(run, layouts, arrays)
+            return run(*arrays) if plan.on_card else run_adapted(run, layouts, arrays)
 
-        namespace |= _HELPERS | {"retry": retry, "miss": miss}
+        namespace |= _HELPERS | _array_helpers(plan) | {"retry": retry, "miss": miss}
 
     def _trace(
         self, reach: Reach, policy: Policy, joined: list[list[np.ndarray]]
@@ -175,7 +181,8 @@ class Program:
         for name, index, variable in outputs.gradients:
             kind = nodes[index].type
             if id(variable) in guards.pinned:
-                source.namespace[name] = _buffers.setdefault((id(variable), kind), np.empty(*kind[:2]))
+                buffer = _array_helpers(self.plan)["empty"](*kind[:2])
+                source.namespace[name] = _buffers.setdefault((id(variable), kind, type(buffer)), buffer)
             else:
                 body.append(f"if type({name} := {source.name(variable)}._grad) is not ndarray: {name} = {empty(kind)}")
         arrays = [each.expression for each in listed] + [name for name, _ in outputs.arrays()]
@@ -196,15 +203,22 @@ class Program:
         )
 
 
+def _array_helpers(plan: Plan) -> dict[str, Any]:
+    """What the generated function makes its results with."""
+    if not plan.on_card:
+        return {"empty": np.empty, "ndarray": np.ndarray}
+    from bibun.compiler.cuda import arrays
+
+    return {"empty": arrays.empty, "ndarray": arrays.CudaArray}
+
+
 def _wait() -> None:
     with stand_ins.lock:
         pass
 
 
 _HELPERS = {
-    "empty": np.empty,
     "asarray": np.asarray,
-    "ndarray": np.ndarray,
     "new": object.__new__,
     "innermost": levels.innermost,
     "paused": levels.paused,

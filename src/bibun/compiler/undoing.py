@@ -12,6 +12,7 @@ import numpy as np
 from bibun.autodiff.graph import leaves
 from bibun.compiler.reach import Reach
 from bibun.compiler.stand_ins import Scene
+from bibun.ops.devices import DeviceArray
 
 _COPIED_IN_MEMORY_BYTES = 2**28
 
@@ -20,7 +21,9 @@ _COPIED_IN_MEMORY_BYTES = 2**28
 def undone_on_error(reach: Reach) -> Iterator[None]:
     """If the block raises, put reachable state back."""
     arrays = [*reach.arrays.values(), *(data for _, data in reach.frozen.values())]
+    copies: list[tuple[Any, Any]]
     copies = [(each, _backup(each)) for each in arrays if isinstance(each, np.ndarray) and each.flags.writeable]
+    copies += [(each, each.snapshot()) for each in arrays if isinstance(each, DeviceArray)]
     rewinds = [rewind for each in reach.forbidden.values() if (rewind := _rewinder(each, reach)) is not None]
     # Through an earlier graph, backward can reach Variables that the code itself cannot.
     behind = leaves(variable.creator for variable in reach.variables if variable.creator is not None)

@@ -1,8 +1,7 @@
 """Where an array lies: "cpu" for an ndarray, and "cuda" for an array on the GPU."""
 
-from collections.abc import Iterable
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -42,10 +41,8 @@ def to_device(data: Value, device: str) -> Value:
     return import_module("bibun.compiler.cuda.arrays").upload(data)
 
 
-def refuse_mixture(on_host: Iterable[str]) -> None:
-    """Raise if anything is listed, as it is on the CPU but used with arrays on the GPU."""
-    for name in on_host:
-        raise ValueError(
-            f'{name} is on "cpu", but is used with arrays on "cuda". Move one of them with .to("cuda") or .to("cpu"), '
-            "and move a model before making its optimizer."
-        )
+def refuse_mixture(name: str) -> NoReturn:
+    raise ValueError(
+        f'{name} is on "cpu", but is used with arrays on "cuda". Move one of them with .to("cuda") or .to("cpu"), '
+        "and move a model before making its optimizer."
+    )

@@ -21,6 +21,7 @@ class CudaArray(DeviceArray):
     __slots__ = ("dtype", "memory", "scalar", "shape")
     shape: Shape
     dtype: np.dtype
+    base = None
     flags = SimpleNamespace(c_contiguous=True, writeable=True)
 
     def __init__(self, memory: Any, shape: Shape, dtype: np.dtype, scalar: bool = False) -> None:

@@ -5,6 +5,7 @@ Launches skip CuPy's argument handling, since a small step lasts only microsecon
 
 import ctypes
 import functools
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
@@ -16,7 +17,7 @@ from bibun.compiler.cuda import ptx
 from bibun.compiler.cuda.scheduling import Grid
 
 _OUT_OF_MEMORY = 2
-_NON_BLOCKING, _RELAXED, _EXTERNAL, _NO_TIMING = 1, 2, 1, 2
+_NO_TIMING = 2
 
 
 class Driver:
@@ -30,9 +31,7 @@ class Driver:
         cupy.cuda.runtime.free(0)  # This starts CUDA.
         self._cuda = ctypes.CDLL("libcuda.so.1")
         self._context = self._new("cuCtxGetCurrent")
-        self._capturing = self._new("cuStreamCreate", _NON_BLOCKING)
         self._checked = self._new("cuEventCreate", _NO_TIMING)
-        self._stream: c_void_p | None = None
         self._functions: dict[Grid, c_void_p] = {}
         self.alarm = ctypes.c_uint8.from_address(self._new("cuMemAllocHost_v2", c_size_t(8)).value or 0)
         """A byte of the host's that kernels can write."""
@@ -72,37 +71,31 @@ class Driver:
                 self._functions[grid] = self._new("cuModuleGetFunction", module, f"kernel{number}".encode())
 
     def launch(self, grid: Grid, words: list[int]) -> None:
-        values = (ctypes.c_int64 * len(words))(*words)
-        start = ctypes.addressof(values)
-        pointers = (c_void_p * len(words))(*range(start, start + 8 * len(words), 8))
         shape = (grid.blocks, 1, 1, grid.threads, 1, 1)
-        self._call("cuLaunchKernel", self._functions[grid], *shape, 0, self._stream, pointers, None)
+        self._call("cuLaunchKernel", self._functions[grid], *shape, 0, None, _parameters(words), None)
 
-    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        """Record launches as one CUDA graph, and give the function that replays it."""
-        graph = c_void_p()
-        self._call("cuStreamBeginCapture_v2", self._capturing, _RELAXED)
-        self._stream = self._capturing
-        try:
-            launches()
-        finally:
-            self._stream = None
-            self._call("cuStreamEndCapture", self._capturing, byref(graph))
+    def graph(
+        self, launches: Sequence[tuple[Grid, list[int]]], waits: Sequence[list[int]], marked: int | None
+    ) -> Callable[[], None]:
+        """The function that replays the launches as one CUDA graph. `wait_for_mark` waits for the `marked` one."""
+        graph = self._new("cuGraphCreate", 0)
+        nodes: list[c_void_p] = []
+        for (grid, words), earlier in zip(launches, waits, strict=True):
+            parameters = _parameters(words)
+            shape = (grid.blocks, 1, 1, grid.threads, 1, 1, 0)
+            node = struct.pack("P7IPP", self._functions[grid].value, *shape, ctypes.addressof(parameters), 0)
+            needs = (c_void_p * len(earlier))(*(nodes[each] for each in earlier))
+            nodes.append(self._new("cuGraphAddKernelNode", graph, needs, c_size_t(len(earlier)), node))
+        if marked is not None:
+            self._new("cuGraphAddEventRecordNode", graph, byref(nodes[marked]), c_size_t(1), self._checked)
         ready = self._new("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
         self._call("cuGraphDestroy", graph)
         replay = functools.partial(self._call, "cuGraphLaunch", ready, None)
         weakref.finalize(replay, self._cuda.cuGraphExecDestroy, ready).atexit = False
         return replay
 
-    def mark(self) -> None:
-        """While capturing, mark the point that `wait_for_mark` waits for."""
-        self._call("cuEventRecordWithFlags", self._checked, self._stream, _EXTERNAL)
-
     def wait_for_mark(self) -> None:
         self._call("cuEventSynchronize", self._checked)
-
-    def wait(self) -> None:
-        self._call("cuStreamSynchronize", None)
 
     def _new(self, name: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()
@@ -115,6 +108,15 @@ class Driver:
             self._cuda.cuGetErrorString(status, byref(text))
             kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
             raise kind(f"the GPU's driver failed in {name}: {(text.value or b'').decode()} (error {status}).")
+
+
+def _parameters(words: list[int]) -> Any:
+    """The driver takes the address of each word. The words follow their addresses, and so live as long."""
+    count = len(words)
+    both = (ctypes.c_int64 * (2 * count))()
+    first = ctypes.addressof(both) + 8 * count
+    both[:] = [*range(first, first + 8 * count, 8), *words]
+    return both
 
 
 @functools.cache

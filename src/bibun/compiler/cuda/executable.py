@@ -47,7 +47,7 @@ class CudaExecutable:
         with _lock:
             self.steps = steps = Steps(tape, writes, self._types, size)
             self._driver, self._sent = steps.driver, b""
-            self._replay: Callable[[], None] | None = steps.capture() if replayed else None
+            self._replay: Callable[[], None] | None = steps.graph() if replayed else None
 
     @property
     def is_graph(self) -> bool:

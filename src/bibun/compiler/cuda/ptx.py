@@ -65,7 +65,7 @@ def _target_machine() -> binding.TargetMachine:
 
 def math_library() -> Path:
     """NVIDIA's libdevice, which has the functions that the C library supplies on a CPU."""
-    wheels = [path for folder in site.getsitepackages() for path in Path(folder).glob("nvidia/*")]
+    wheels = [str(path) for folder in site.getsitepackages() for path in Path(folder).glob("nvidia/*")]
     roots = [*filter(None, map(os.environ.get, ("CUDA_PATH", "CUDA_HOME"))), *wheels, "/usr/local/cuda"]
     for root in roots:
         if (path := Path(root, "nvvm/libdevice/libdevice.10.bc")).exists():

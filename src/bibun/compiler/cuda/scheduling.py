@@ -76,8 +76,8 @@ def _plan(sketch: Sketch) -> Plan:
         Access(port.dtype, address(port.at, own, len(sketch.lengths))[1], port.via, 0 if port.via is None else own[0])
         for port, own in zip(sketch.ports, strides, strict=True)
     )
-    last = sketch.stores[0]
-    atomic = bool(sketch.ordered) and last.accumulates and accesses[last.port].dtype.itemsize >= 4
+    added = [accesses[store.port].dtype for store in sketch.stores if store.accumulates]
+    atomic = bool(sketch.ordered) and any(dtype.itemsize >= 4 for dtype in added)
     serial = () if atomic else tuple(sorted(sketch.ordered))
     order = _by_contiguity(sketch, accesses)
     parallel = tuple(loop for loop in order if loop not in sketch.reduced and loop not in serial)
@@ -122,7 +122,7 @@ def _by_contiguity(sketch: Sketch, accesses: tuple[Access, ...]) -> list[int]:
             for port, access in enumerate(accesses)
         )
 
-    return sorted(reversed(range(len(sketch.lengths))), key=lines)
+    return sorted(range(len(sketch.lengths)), key=lambda loop: (lines(loop), -loop))
 
 
 def _tile(sketch: Sketch, accesses: tuple[Access, ...], parallel: Shape) -> tuple[tuple[int, int], ...]:

@@ -1,14 +1,17 @@
 """Launches a program's steps: as one CUDA graph where the card needs nothing of the host, and otherwise one by one."""
 
+import bisect
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from bibun.compiler.cuda import driver
-from bibun.compiler.cuda.scheduling import Card, Grid
+from bibun.compiler.cuda.ordering import Ordering
+from bibun.compiler.cuda.scheduling import Card
 from bibun.compiler.cuda.threads import SLOT_BITS
-from bibun.compiler.kernels.arena import plan_arena
+from bibun.compiler.kernels.arena import ALIGNMENT, plan_arena
 from bibun.compiler.kernels.lowering import Block, Held
 from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View, all_steps, argument_view
 from bibun.compiler.kernels.nest import Operation, Port, Sketch, Store
@@ -20,6 +23,8 @@ from bibun.tape.tape import Tape
 TABLE, ARENA = 1, 2
 """Slots of the table of addresses. Slot 0 halts the kernels when it is set, and the arguments' follow these."""
 _MOST_NODES = 20_000
+_UNSHARED_BYTES = 2**25
+"""Up to this size each buffer has memory of its own, since kernels that share memory must wait for one another."""
 _FLAG = Port((), np.dtype(bool), (), ())
 _SOUND_ALARM = Sketch((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0, 1), Store(0, 2)), (_FLAG,) * 3)
 
@@ -37,6 +42,11 @@ class Steps:
         lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
         self.steps = block.steps
         self._offsets, self.arena_size = plan_arena(self.steps)
+        sizes = [-(-buffer.size // ALIGNMENT) * ALIGNMENT for buffer in self._offsets]
+        if sum(sizes) <= _UNSHARED_BYTES:
+            *starts, self.arena_size = itertools.accumulate(sizes, initial=0)
+            self._offsets = dict(zip(self._offsets, starts, strict=True))
+        self._starts = sorted(set(self._offsets.values()))
         self._cursors: dict[Buffer, tuple[int, int]] = {}
         every = list(all_steps(self.steps))
         self.checks = any(map(_is_check, every))
@@ -52,52 +62,71 @@ class Steps:
                 self._constants[buffer] = memory = card.allocate(buffer.contents.nbytes)
                 card.upload(memory.ptr, buffer.contents)
 
-    def capture(self) -> Callable[[], None] | None:
+    def graph(self) -> Callable[[], None] | None:
         """The function that replays all steps, or None if they cannot be one graph."""
         if not 0 < _count(self.steps) <= _MOST_NODES:
             return None
-        checks = [n for n, step in enumerate(self.steps) if any(map(_is_check, all_steps([step])))]
-        checked = max(checks, default=-1) + 1
-
-        def launches() -> None:
-            self._walk(self.steps[:checked], None)
-            if checks:
-                self.driver.mark()
-            self._walk(self.steps[checked:], None)
-
-        return self.driver.capture(launches)
-
-    def run(self, slots: Sequence[int]) -> None:
-        self._walk(self.steps, slots)
-
-    def _walk(self, steps: Sequence[Step], slots: Sequence[int] | None) -> None:
-        """`slots` is what the table holds, or None while a graph is captured."""
-        for step in steps:
+        self.driver.allocate(self.arena_size)  # Sizes beyond the card's memory are beyond a launch's limits too.
+        ordering, launches, marked = Ordering(), [], None
+        for step in self._unrolled(self.steps):
             if isinstance(step, Launch):
-                self._launch(step.kernel, list(map(self._locate, step.views)))
-            elif isinstance(step, Repeat):
-                for trip in range(step.count):
-                    for buffer, view, stride in step.cursors:
-                        self._cursors[buffer] = self._locate(view._replace(offset=view.offset + trip * stride))
-                    self._walk(step.body, slots)
-            elif slots is None:
+                grid, written = step.kernel, {store.port for store in step.kernel.stores}
+                reads = [piece for view in step.views for piece in self._pieces(view.buffer)]
+                writes = [piece for port in written for piece in self._pieces(step.views[port].buffer)]
+                # Only a write to an argument, or a look-up by position, does harm after a check has failed.
+                if any(isinstance(each, Buffer) and each.argument is not None for each in writes) or any(
+                    access.via is not None for access in grid.accesses
+                ):
+                    reads.append(self)
+                ordering.add(reads, writes)
+                launches.append((grid, self._words(map(self._locate, step.views))))
+            else:
                 assert isinstance(step, Branch)
+                marked = len(launches)
+                ordering.add(self._pieces(step.flag.buffer), [self])
                 flags = [(TABLE, 0), (TABLE, ctypes.addressof(self.driver.alarm) - self.table.ptr)]
-                self._launch(self._alarm, [self._locate(step.flag), *flags])
+                launches.append((self._alarm, self._words([self._locate(step.flag), *flags])))
+        return self.driver.graph(launches, ordering.waits, marked)
+
+    def run(self, slots: Sequence[int], steps: Sequence[Step] | None = None) -> None:
+        """Launch the steps one by one. `slots` is what the table holds."""
+        for step in self._unrolled(self.steps if steps is None else steps):
+            if isinstance(step, Launch):
+                self.driver.launch(step.kernel, self._words(map(self._locate, step.views)))
             elif isinstance(step, Branch):
                 self._branch(step, slots)
             else:
+                assert isinstance(step, Callback)
                 self._call_back(step, slots)
 
-    def _launch(self, kernel: Grid, places: list[tuple[int, int]]) -> None:
-        words = [offset << SLOT_BITS | slot for slot, offset in places]
-        self.driver.launch(kernel, [self.table.ptr, *words])
+    def _unrolled(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """The steps with their counted loops written out. The cursors move as it goes."""
+        for step in steps:
+            if not isinstance(step, Repeat):
+                yield step
+                continue
+            for trip in range(step.count):
+                for buffer, view, stride in step.cursors:
+                    self._cursors[buffer] = self._locate(view._replace(offset=view.offset + trip * stride))
+                yield from self._unrolled(step.body)
+
+    def _pieces(self, buffer: Buffer) -> list[object]:
+        """What stands for a buffer's memory: itself, or the stretches of the arena that it covers."""
+        while buffer.within is not None:
+            buffer = buffer.within
+        if not buffer.in_arena:
+            return [buffer]
+        start = self._offsets[buffer]
+        return [*range(*(bisect.bisect_left(self._starts, edge) for edge in (start, start + buffer.size)))]
+
+    def _words(self, places: Iterable[tuple[int, int]]) -> list[int]:
+        return [self.table.ptr, *(offset << SLOT_BITS | slot for slot, offset in places)]
 
     def _branch(self, step: Branch, slots: Sequence[int]) -> None:
         while True:
-            self._walk(step.test, slots)
+            self.run(slots, step.test)
             taken = bool(self._read(step.flag, slots))
-            self._walk(step.when_true if taken else step.when_false, slots)
+            self.run(slots, step.when_true if taken else step.when_false)
             if not (taken and step.loops):
                 return
 

@@ -76,11 +76,11 @@ class Thread:
                 results = [self.elements.compute(epilogue, *each) for each in zip(spots, totals, strict=True)]
                 for spot, (_, inside), values in zip(spots, places, results, strict=True):
                     with code.when(inside):
-                        if grid.atomic:
-                            for store in self.outer_stores:
+                        for store in self.outer_stores:
+                            if grid.atomic and store.accumulates:
                                 self.elements.add_atomically(store.port, spot, values[store.operation])
-                        else:
-                            self.elements.write(self.outer_stores, spot, values)
+                            else:
+                                self.elements.write([store], spot, values)
 
     def _counters(self, number: Register, loops: Sequence[int]) -> dict[int, Register]:
         counters = {}

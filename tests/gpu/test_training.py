@@ -1,0 +1,203 @@
+"""The same programs on both devices."""
+
+import copy
+import os
+
+import numpy as np
+import pytest
+
+import bibun as bb
+from bibun import nn, optim
+from bibun.nn import functional
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+class First(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x)[0]
+
+
+def images():
+    layers = [nn.Conv2d(2, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.3)]
+    return [*layers, nn.Flatten(), nn.Linear(27, 4)], normal(5, 2, 6, 6)
+
+
+def tokens():
+    block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu", batch_first=True)
+    return [nn.Embedding(7, 8), block, nn.Flatten(), nn.Linear(24, 4)], RNG.integers(7, size=(5, 3))
+
+
+MODELS = {
+    "dense": lambda: ([nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 4)], normal(5, 6)),
+    "images": images,
+    "tokens": tokens,
+    "lstm": lambda: ([First(nn.LSTM(2, 5, batch_first=True)), nn.Flatten(), nn.Linear(20, 4)], normal(5, 4, 2)),
+}
+LABELS = np.array([0, 3, 1, 2, 3])
+
+
+def training(model, optimizer):
+    def step(x, labels):
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def dense(device, kind=optim.Adam):
+    bb.seed(0)
+    model = nn.Sequential(*MODELS["dense"]()[0]).to(device)
+    return model, kind(model.parameters(), lr=0.05)
+
+
+def assert_same(got, wanted, tolerance=2e-5):
+    assert got.keys() == wanted.keys()
+    for key in wanted:
+        np.testing.assert_allclose(np.asarray(got[key]), np.asarray(wanted[key]), tolerance, tolerance, err_msg=key)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_training_matches_the_cpu(name, compiled):
+    bb.seed(1)
+    layers, x = MODELS[name]()
+    outcomes = []
+    for device in ("cpu", "cuda"):
+        model = copy.deepcopy(nn.Sequential(*layers)).to(device)
+        step = training(model, optim.SGD(model.parameters(), lr=0.05, momentum=0.9))
+        step = bb.compile(step) if compiled and device == "cuda" else step
+        bb.seed(2)
+        losses = [step(bb.Variable(x, requires_grad=False).to(device), LABELS) for _ in range(4)]
+        assert {each.device for p in model.parameters() for each in (p, p.grad, *losses)} == {device}
+        grads = {f"{key}.grad": p.grad.data for key, p in model.named_parameters()}
+        outcomes.append({"losses": list(map(float, losses)), **model.state_dict(), **grads})
+    assert_same(*outcomes)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.RMSprop])
+def test_optimizers_follow_a_changing_rate(kind, compiled):
+    x, states = normal(5, 6), []
+    for device in ("cpu", "cuda"):
+        model, optimizer = dense(device, kind)
+        step = bb.compile(training(model, optimizer)) if compiled else training(model, optimizer)
+        for rate in (0.01, 0.03, 0.002, 0.01):
+            optimizer.lr = rate
+            step(x, LABELS)
+        states.append(model.state_dict())
+    assert_same(*states)
+
+
+def test_a_step_is_one_graph():
+    step = bb.compile(training(*dense("cuda")))
+    for _ in range(3):
+        step(normal(5, 6), LABELS)
+    assert [each.is_graph for each in step.executables] == [True]
+
+
+def test_a_failed_check_raises_and_changes_nothing():
+    (model, optimizer), x = dense("cuda"), normal(5, 6)
+    step, twin = bb.compile(training(model, optimizer)), training(*dense("cpu"))
+    step(x, LABELS), twin(x, LABELS)
+    before = model.state_dict()
+    with pytest.raises(IndexError, match="4000000"):
+        step(x, np.array([0, 1, 4_000_000, 2, 3]))
+    assert_same(model.state_dict(), before, 0)
+    for _ in range(2):
+        assert float(step(x, LABELS)) == pytest.approx(float(twin(x, LABELS)), rel=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, bb.compile])
+def test_mixing_devices_names_both(wrap):
+    model, _ = dense("cuda")
+    with pytest.raises(ValueError, match=r'on "cpu".*on "cuda"'):
+        wrap(lambda x: model(x))(bb.Variable(normal(5, 6)))
+
+
+def test_a_compiled_function_follows_its_model_between_devices():
+    (model, _), x = dense("cpu"), normal(5, 6)
+    predict, results = bb.compile(lambda x: model(x)), []
+    for device in ("cpu", "cuda", "cpu"):
+        model.to(device).zero_grad()
+        y = predict(x)
+        (y * y).sum().backward()
+        assert y.device == device
+        results.append({"y": y.data, **{key: p.grad.data for key, p in model.named_parameters()}})
+    assert_same(results[1], results[0])
+    assert_same(results[2], results[0], 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_optimizer_made_before_the_move_still_trains(compiled):
+    (model, optimizer), twin, x = dense("cpu"), training(*dense("cpu")), normal(5, 6)
+    step = training(model.to("cuda"), optimizer)
+    step = bb.compile(step) if compiled else step
+    for _ in range(3):
+        assert float(step(x, LABELS)) == pytest.approx(float(twin(x, LABELS)), rel=1e-5)
+
+
+@pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
+def test_a_checkpoint_resumes_on_either_device(devices, tmp_path):
+    (first, second), x = map(dense, devices), normal(5, 6)
+    steps = [bb.compile(training(*each)) for each in (first, second)]
+    for _ in range(3):
+        steps[0](x, LABELS)
+    steps[1](x, LABELS)
+    bb.save({"model": first[0], "optimizer": first[1]}, tmp_path / "run.safetensors")
+    for part, state in zip(second, map(bb.load(tmp_path / "run.safetensors").get, ("model", "optimizer")), strict=True):
+        part.load_state_dict(state)
+    for step in steps * 2:
+        step(x, LABELS)
+    assert_same(second[0].state_dict(), first[0].state_dict())
+
+
+def test_a_compiled_write_reaches_views_but_not_saved_values():
+    w = bb.Parameter(np.arange(4.0)).to("cuda")
+
+    @bb.compile
+    def double():
+        w.data *= 2
+
+    loss = (w * w).sum()
+    double()
+    tail = w.data[2:]
+    double()
+    loss.backward()
+    assert (w.data.tolist(), tail.tolist(), w.grad.tolist()) == ([0, 4, 8, 12], [8, 12], [0, 2, 4, 6])
+    with pytest.raises(ValueError, match="read-only"):
+        np.asarray(w.data)[0] = 1
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, bb.compile])
+def test_transforms_loops_and_branches(wrap):
+    def function(x):
+        total, _ = bb.scan(lambda carry, row: (np.tanh(carry + row), None), x[0], x)
+        halved = bb.while_loop(lambda v: v.max() > 0.1, lambda v: v / 2, abs(x[0]))
+        slopes = bb.vmap(bb.grad(lambda row: np.sin(row).prod()))(x)
+        return bb.cond(x.sum() > 0, np.sort, np.cos, total) + halved + slopes.sum(axis=0)
+
+    for x in normal(4, 3) * np.float32([[[1]], [[-1]]]):
+        got = wrap(function)(bb.Variable(x).to("cuda").data)
+        np.testing.assert_allclose(np.asarray(got), function(x), 1e-5, 1e-6)
+
+
+@pytest.mark.skipif(not os.environ.get("BIBUN_TEST_GPU"), reason="it needs a card")
+def test_running_out_of_memory_leaves_the_model_intact():
+    model = nn.Sequential(nn.Linear(1, 500_000), nn.Tanh(), nn.Linear(500_000, 4)).to("cuda")
+    step, before = bb.compile(training(model, optim.Adam(model.parameters()))), model.state_dict()
+    with pytest.raises(MemoryError, match="GPU has no room"):
+        step(normal(1_000_000, 1), np.zeros(1_000_000, int))
+    assert_same(model.state_dict(), before, 0)
+    assert np.isfinite(float(step(normal(5, 1), LABELS)))
