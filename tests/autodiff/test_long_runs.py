@@ -140,3 +140,26 @@ def test_copies_and_lists_keep_their_derivatives(clone):
     assert bb.grad(lambda x: bb.vmap(product)(x[None])[0])(x).tolist() == [12, 4]
     compiled = bb.compile(bb.grad(product))
     assert [compiled(x).tolist() for _ in range(3)] == [[12, 4]] * 3
+
+
+def test_a_copy_of_a_checkpointed_layer_has_its_own_weights():
+    holder = bb.nn.Module()
+    holder.layer = bb.checkpoint(bb.nn.Linear(2, 2))
+    original, clone = (next(iter(each.parameters())) for each in (holder, copy.deepcopy(holder)))
+    assert clone is not original
+    assert clone.numel() == 4
+    assert not clone.requires_grad_(False).requires_grad
+
+
+def test_a_constant_gradient_can_be_scaled_in_a_compiled_step():
+    weight = bb.Parameter(np.ones(2))
+
+    @bb.compile
+    def step(factor):
+        weight.grad = None
+        weight.sum().backward()
+        weight.grad.data *= factor
+
+    for factor in 2.0, 3.0, 4.0:
+        step(factor)
+        assert weight.grad.tolist() == [factor, factor]

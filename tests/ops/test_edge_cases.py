@@ -236,3 +236,9 @@ def test_a_matrix_that_cannot_be_factored_raises_from_compiled_code():
     np.testing.assert_array_equal(compiled(factor, [np.eye(2)]), np.eye(2))
     with pytest.raises(la.LinAlgError):
         factor(-np.eye(2))
+
+
+def test_lengths_compile_without_calling_back():
+    function, x = bb.compile(bb.hessian(lambda x: la.norm(x) + np.hypot(x[0], x[1]) + np.std(x))), np.arange(3.0)
+    function(x)
+    assert "in Python" not in str(bb.profile(function, x))

@@ -82,3 +82,26 @@ def test_python_values():
 
 def test_scipy_is_not_imported_with_bibun():
     subprocess.run([sys.executable, "-c", "import sys, bibun; assert 'scipy' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda x: x.unsqueeze(0), "expand_dims"),
+        (lambda x: x.mean(dim=0), "axis="),
+        (lambda x: x.sum(0, keepdim=True), "keepdims="),
+        (lambda x: x.flatten(1), "reshape"),
+        (lambda x: bb.Parameter(x.data, False), "requires_grad=False"),
+    ],
+)
+def test_pytorchs_spellings_get_numpys(mistake, remedy):
+    with pytest.raises((TypeError, AttributeError), match=remedy):
+        mistake(bb.Variable(np.ones((2, 2))))
+
+
+def test_a_requirement_raises_the_same_error_compiled():
+    choose = bb.compile(lambda p: bb.random.choice(2, p=p))
+    for _ in range(2):
+        choose(np.array([0.5, 0.5]))
+    with pytest.raises(ValueError):
+        choose(np.array([0.5, 0.9]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -55,6 +55,13 @@ def _unary(function: Callable[[Value], Value]) -> Callable[[Any], Any]:
 
 def _power(base: Value, exponent: Value) -> Value:
     return elementwise.square(base) if type(exponent) is int and exponent == 2 else elementwise.power(base, exponent)
+
+
+def _misspelt(name: str, spelling: str) -> property:
+    def refuse(self: Any) -> NoReturn:
+        raise AttributeError(f"bibun's arrays follow NumPy and have no .{name}; write {spelling}.")
+
+    return property(refuse)
 
 
 class Array(Mutable):
@@ -168,6 +175,8 @@ class Array(Mutable):
         return astype(self, self.dtype)
 
     def flatten(self, order: str = "C") -> Any:
+        if isinstance(order, int):
+            raise TypeError(f"NumPy's flatten takes no axis; write x.reshape(*x.shape[:{order}], -1).")
         return shapes.reshape(self, self.size, order).copy()
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
@@ -188,3 +197,22 @@ class Array(Mutable):
         if self._in_transform and self.dtype.kind == "f":
             return [row.tolist() for row in self] if self.shape else self.copy()
         return np.asarray(without_derivatives(self)).tolist()
+
+
+# Properties rather than __getattr__, which would slow down every other attribute.
+for _name, _spelling in {
+    "view": "x.reshape(...)",
+    "unsqueeze": "np.expand_dims(x, axis)",
+    "permute": "x.transpose(...)",
+    "clone": "x.copy()",
+    "contiguous": "x itself",
+    "numpy": "x.data",
+    "float": "x.astype(np.float32)",
+    "exp": "np.exp(x)",
+    "softmax": "nn.functional.softmax(x, axis)",
+    "zero_": "x.data[...] = 0",
+    "copy_": "x.data[...] = values",
+    "masked_fill": "np.where(mask, value, x)",
+    "chunk": "np.array_split(x, count, axis)",
+}.items():
+    setattr(Array, _name, _misspelt(_name, _spelling))

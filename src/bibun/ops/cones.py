@@ -5,21 +5,38 @@ as well; so it is NaN, unless the tip is not selected or the operand does not mo
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from bibun.ops.elementwise import Where, where
-from bibun.ops.primitive import Shape, Value, Wrapper
+from bibun.ops.elementwise import absolute, hypot, where
+from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_shape, kept, reduce_sum
-from bibun.ops.slopes import Elementwise, Gate
+from bibun.ops.slopes import Elementwise, Gate, Slope
+
+
+class Variant(Elementwise):
+    """Computes what `plain` does, with other derivatives. Compiled code needs only the plain one."""
+
+    def __init__(self, plain: Elementwise, slopes: Sequence[Slope] = ()) -> None:
+        super().__init__(plain.evaluate, slopes or plain.slopes, plain.name)
+        self.plain = plain
+
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return self.plain.dtypes(*types)
+
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        differentiable = any(isinstance(x, Wrapper) and x.level >= 0 for x in operands)
+        return super().__call__(*operands) if differentiable else self.plain(*operands)
+
 
 # Both are `where(tip, x, derivative)`, for an x that is zero at the tip, with no derivative in x there.
-_pulled_at_tip = Where(np.where, [None, Gate(lambda g, c, a, b, y: where(c & (g != 0), np.nan, 0)), where.slopes[2]])
-_pushed_at_tip = Where(np.where, [None, lambda c, a, b, y: where(c, np.nan, 0), where.slopes[2]])
+_pulled_at_tip = Variant(where, [None, Gate(lambda g, c, a, b, y: where(c & (g != 0), np.nan, 0)), where.slopes[2]])
+_pushed_at_tip = Variant(where, [None, lambda c, a, b, y: where(c, np.nan, 0), where.slopes[2]])
 
 
-class Cone(Elementwise):
+class Cone(Variant):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (True,) * (len(wanted) + 1)
 
@@ -41,8 +58,8 @@ class Cone(Elementwise):
         return [None if g is None else _pulled_at_tip(used, x, g) for x, g in zip(operands, pulled, strict=True)]
 
 
-hypot = implements(np.hypot)(Cone(np.hypot, [lambda a, b, y: a / (y + (y == 0)), lambda a, b, y: b / (y + (y == 0))]))
-_size = Cone(np.absolute, [lambda x, y: np.sign(x)])
+implements(np.hypot)(Cone(hypot))
+_size = Cone(absolute)
 
 
 def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Value:

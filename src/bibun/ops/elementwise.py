@@ -69,6 +69,8 @@ arctanh = declare(np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
 arctan2 = declare(
     np.arctan2, lambda a, b, y: b / (r := np.hypot(a, b)) / r, lambda a, b, y: -(a / (r := np.hypot(a, b))) / r
 )
+# Like abs, hypot has the slope 0 at the tip of its cone. NumPy's name for it is taken in cones.py.
+hypot = Elementwise(np.hypot, [lambda a, b, y: a / (y + (y == 0)), lambda a, b, y: b / (y + (y == 0))])
 exp2 = declare(np.exp2, lambda x, y: y * math.log(2))
 log2 = declare(np.log2, lambda x, y: (1 / math.log(2)) / x)
 log10 = declare(np.log10, lambda x, y: (1 / math.log(10)) / x)

@@ -23,11 +23,11 @@ class CheckIndex(Primitive):
     name = "check_index"
     effectful = True
 
-    def evaluate(self, index: Value, size: int, wrap: bool, message: str) -> Value:
+    def evaluate(self, index: Value, size: int, wrap: bool, message: str, error: type = IndexError) -> Value:
         index = np.asarray(index)
         low, high = (index.min(), index.max()) if index.size else (0, -1)
         if low < -size * wrap or high >= size:
-            raise IndexError(message.format(index=high if high >= size else low, size=size))
+            raise error(message.format(index=high if high >= size else low, size=size))
         positions = index.astype(INDEX)
         return positions % size if low < 0 else positions
 
@@ -115,9 +115,10 @@ check_index, gather, scatter = CheckIndex(), Gather(), Scatter()
 
 
 def require(condition: Value, message: str) -> None:
-    """Raise a `ValueError` unless all are true. A tape has one run-time check, so there it is an `IndexError`."""
+    """Raise a `ValueError` unless all are true. On a tape this is a run-time check."""
     if isinstance(condition, Wrapper):
-        check_index(where(condition, 0, 1), size=1, wrap=False, message=message.replace("{", "{{").replace("}", "}}"))
+        template = message.replace("{", "{{").replace("}", "}}")
+        check_index(where(condition, 0, 1), size=1, wrap=False, message=template, error=ValueError)
     elif not np.all(condition):
         raise ValueError(message)
 

@@ -10,6 +10,7 @@ from bibun.ops.primitive import Value
 from bibun.ops.registry import FUNCTIONS, MAKERS, unsupported
 
 _NOT_BOUND = r"got an unexpected keyword argument ('\w+')|takes .* positional arguments? but"
+_NUMPYS_KEYWORDS = {"'dim'": "axis", "'keepdim'": "keepdims"}
 
 
 def call_function(function: Any, like: Value, args: Sequence[Any], kwargs: dict[str, Any], retry: bool = True) -> Any:
@@ -29,6 +30,8 @@ def call_function(function: Any, like: Value, args: Sequence[Any], kwargs: dict[
         found = re.search(_NOT_BOUND, str(error))
         if found is None or _is_from_users_code(error):
             raise
+    if spelling := _NUMPYS_KEYWORDS.get(found[1]):
+        raise TypeError(f"{_name(function)} has no keyword {found[1]}; NumPy calls it {spelling}=.")
     if retry:
         return call_function(function, like, *_essential(function, args, kwargs), retry=False)
     raise unsupported(f"{_name(function)} with " + (f"the keyword {found[1]}" if found[1] else "these arguments"))
