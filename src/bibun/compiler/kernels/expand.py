@@ -9,6 +9,7 @@ import numpy as np
 
 from bibun.autodiff.attach import PassThrough
 from bibun.ops import elementwise
+from bibun.ops.cones import Variant
 from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max
 from bibun.ops.gathering import INDEX, check_index
@@ -55,6 +56,8 @@ def with_copies(tape: Tape, in_place: Sequence[bool]) -> Tape:
 
 def _drop_barriers(new: Rewriter, node: Node) -> int | None:
     """All differentiation has been done by now, so what only stops or redirects derivatives goes."""
+    if isinstance(node.primitive, Variant):
+        return new.add(node.primitive.plain, *node.operands)
     if node.primitive is pick and isinstance((whole := new.nodes[node.operands[0]]).primitive, PassThrough):
         return whole.operands[node.params["index"]]
     passes = isinstance(node.primitive, PassThrough) and not node.primitive.multiple
@@ -145,7 +148,7 @@ def _check_natively(new: Rewriter, node: Node) -> int | None:
     if source.primitive is constant:
         try:
             return new.constant(check_index.evaluate(source.params["value"], **node.params))
-        except IndexError:
+        except (IndexError, ValueError):
             pass  # It is raised if this code is ever reached.
     positions = new.add(cast, index, dtype=INDEX)
     if node.type.size == 0:
