@@ -27,7 +27,7 @@ _HOMES = {
     "viz": ["draw", "formula"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "dezero"]
+_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "distributed", "dezero"]
 
 __all__ = ["CompileError", "Parameter", "Variable", "keep_references", "no_grad", *_HOME_OF, *_SUBMODULES]
 

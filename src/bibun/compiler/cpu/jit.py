@@ -8,13 +8,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from llvmlite import binding
-
 from bibun.compiler.cpu import cache
 from bibun.compiler.cpu.ir import Module
 from bibun.compiler.cpu.kernel import Kernel
 from bibun.compiler.cpu.loops import emit_kernel
-from bibun.compiler.cpu.machine import Machine, host
+from bibun.compiler.cpu.machine import Machine, host, llvm
 
 lock = threading.RLock()
 
@@ -57,12 +55,12 @@ def load(module: Module) -> Any:
         # LLVM would leave a symbol that it cannot find to crash when it is called. Here it raises.
         for name in module.declarations.keys() - module.definitions.keys():
             if not name.startswith("llvm."):
-                binding.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-        key = f"{binding.llvm_version_info} {machine} {module.level}\n{text}"
+                llvm().add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+        key = f"{llvm().llvm_version_info} {machine} {module.level}\n{text}"
         code = cache.fetch(key, lambda: translate(module).emit_object(_parse(text)))
         owned = _target(host().triple).create_target_machine(opt=0)
-        engine = binding.create_mcjit_compiler(_parse(""), owned, use_lmm=False)
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine = llvm().create_mcjit_compiler(_parse(""), owned, use_lmm=False)
+        engine.add_object_file(llvm().ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine
 
@@ -78,7 +76,7 @@ def translate(module: Module) -> Any:
 
 def _parse(text: str) -> Any:
     # In a context of its own: the global one keeps every constant and type for ever.
-    parsed = binding.parse_assembly(text, binding.create_context())
+    parsed = llvm().parse_assembly(text, llvm().create_context())
     parsed.verify()
     return parsed
 
@@ -86,12 +84,12 @@ def _parse(text: str) -> Any:
 @functools.cache
 def _target(triple: str) -> Any:
     if triple == host().triple:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
+        llvm().initialize_native_target()
+        llvm().initialize_native_asmprinter()
     else:
-        binding.initialize_all_targets()
-        binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(triple)
+        llvm().initialize_all_targets()
+        llvm().initialize_all_asmprinters()
+    return llvm().Target.from_triple(triple)
 
 
 @functools.cache

@@ -1,10 +1,12 @@
 """What the generated code needs to know of the processor that will run it."""
 
 import functools
+import importlib
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ def describe(triple: str, name: str, features: str) -> Machine:
     return Machine(triple, name, features, "SSE2", 16, 16, fused_multiply_add=False)
 
 
+def llvm() -> Any:
+    """llvmlite's binding, which takes long to load, and so is loaded only when code is generated."""
+    return importlib.import_module("llvmlite.binding")
+
+
 @functools.cache
 def host() -> Machine:
-    from llvmlite import binding
-
+    binding = llvm()
     return describe(
         binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     )
