@@ -256,3 +256,53 @@ def test_drawings_name_things_and_keep_text_as_text(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="Graphviz"):
         plot_dot_graph(y)
     assert not (tmp_path / "graph.png").exists()
+
+
+def test_parameters_are_found_in_lists_and_numpy_still_compares_their_elements():
+    first, twin, other = Parameter(np.ones(2)), Parameter(np.ones(2)), Parameter(np.ones((3, 3)))
+    assert first not in [twin, other] and [other, twin, first].index(first) == 2 and first != twin
+    assert np.array_equal(first, twin) and np.allclose(first, b=twin) and (first == 1).tolist() == [True, True]
+    np.maximum(first, twin).backward(create_graph=True)
+    assert first.grad.data.tolist() == twin.grad.data.tolist() == [0.5, 0.5]
+
+
+def test_variables_take_attributes_and_copies_keep_them():
+    weight = Parameter(np.ones(2))
+    weight.rate, (weight * 2).note = 0.5, "doubled"
+    assert copy.deepcopy(weight).rate == 0.5
+
+
+@pytest.mark.parametrize("before", [lambda x: x**3, lambda x: Cube()(x)])
+@pytest.mark.parametrize("after", [lambda y: y**3, lambda y: Cube()(y)])
+def test_a_result_of_no_grad_is_a_leaf_of_later_graphs(before, after):
+    x = scalar(2.0)
+    with dezero.no_grad():
+        y = before(x)
+    with pytest.raises(RuntimeError, match="no_grad"):
+        y.backward()
+    after(y).backward()
+    assert y.creator is None and x.grad is None and float(y.grad) == 3 * 8**2
+
+
+@pytest.mark.parametrize("decorator", [lambda f: f, bb.compile])
+def test_backward_may_leave_out_the_gradients_of_trailing_inputs(decorator):
+    class Distance(Function):
+        def forward(self, x, target):
+            return ((x - target) ** 2).sum()
+
+        def backward(self, gy):
+            x, target = self.inputs
+            return 2 * gy * (x - target)
+
+    x, target = Variable(np.array([3.0, 5.0])), Variable(np.ones(2))
+    decorator(lambda a, b: Distance()(a, b))(x, target).backward()
+    assert x.grad.data.tolist() == [4, 8] and (target.grad is None or not target.grad.data.any())
+    assert Distance()(x, target).creator.backward(np.array(1.0)).data.tolist() == [4, 8]
+
+
+def test_sum_to_keeps_an_axis_whatever_length_other_than_one_is_asked():
+    x = np.random.rand(2, 3, 4)
+    np.testing.assert_allclose(F.sum_to(x, (1, 7)).data, x.sum((0, 1))[None])
+    assert gradient_check(lambda v: F.sum_to(v, (7,)), x)
+    with pytest.raises(ValueError, match="more axes"):
+        F.sum_to(x, (1, 2, 3, 4))

@@ -1,6 +1,8 @@
 import functools
 import gzip
+import hashlib
 import http.server
+import tarfile
 import threading
 from pathlib import Path
 
@@ -96,3 +98,46 @@ def test_transforms():
     assert x.dtype == np.float32 and np.array_equal(x, (pixels[::-1, 2:4, 2:6] - np.c_[1:4][..., None]) / 2)
     grey = T.Compose([T.Resize(3), T.ToArray(), T.ToInt(), T.Flatten()])(Image.new("L", (9, 9), 5))
     assert grey.dtype == int and grey.tolist() == [5] * 9
+
+
+def serve_archive(folder, monkeypatch, source, files):
+    (name,) = source.checksums
+    with tarfile.open(folder / name, "w:gz") as archive:
+        for member, content in files.items():
+            Path(member).write_bytes(content)
+            archive.add(member, f"inside/{member}")
+    monkeypatch.setitem(source.checksums, name, hashlib.sha256((folder / name).read_bytes()).hexdigest())
+
+
+def test_cifar10_is_downloaded_scaled_and_shown(served, cache, monkeypatch):
+    from matplotlib import pyplot
+
+    records = np.random.randint(10, size=(5, 3073), dtype=np.uint8)
+    files = {f"data_batch_{number}.bin": record.tobytes() for number, record in enumerate(records, 1)}
+    serve_archive(served[0], monkeypatch, datasets.images.CIFAR10, files)
+    pictures, pixels = datasets.CIFAR10(), records[:, 1:].reshape(5, 3, 32, 32)
+    x, t = pictures[3]
+    assert x.dtype == np.float32 and np.array_equal(x, (pixels[3] - 0.5) / 0.5) and t == records[3, 0]
+    assert len(pictures) == 5 and datasets.CIFAR10.labels()[9] == "truck"
+
+    pyplot.switch_backend("Agg")
+    monkeypatch.setattr(pyplot, "show", lambda: None)
+    for data in (pixels, pixels[:, :1]):
+        pictures.data = data
+        np.random.seed(1)
+        pictures.show(2, 3)
+        shown = np.atleast_3d(pyplot.gci().get_array())
+        pyplot.close()
+        np.random.seed(1)
+        last = data[np.random.randint(5, size=6)[-1]]
+        assert shown.shape[:2] == (64, 96) and np.array_equal(shown[32:, 64:], last.transpose(1, 2, 0))
+
+
+def test_cifar100_reads_labels_and_their_names_from_the_archive(served, cache, monkeypatch):
+    records = np.random.randint(20, size=(3, 3074), dtype=np.uint8)
+    names = {kind: [f"{kind}_{n}" for n in range(count)] for kind, count in (("fine", 100), ("coarse", 20))}
+    files = {f"{kind}_label_names.txt": "\n".join(each).encode() for kind, each in names.items()}
+    serve_archive(served[0], monkeypatch, datasets.images.CIFAR100, files | {"test.bin": records.tobytes()})
+    assert datasets.CIFAR100.labels() == dict(enumerate(names["fine"]))
+    assert datasets.CIFAR100.labels("coarse") == dict(enumerate(names["coarse"]))
+    assert np.array_equal(datasets.CIFAR100(train=False, label_type="coarse").label, records[:, 0])

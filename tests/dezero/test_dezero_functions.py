@@ -133,10 +133,13 @@ def test_edges_of_the_losses():
         F.softmax_cross_entropy(np.eye(3), LABELS)
 
 
-def test_ties_share_a_gradient():
+def test_ties_get_one_gradient_between_them():
     x = Variable(np.ones((1, 1, 2, 2)))
     F.pooling(x, 2).backward()
-    assert x.grad.data.sum() == 1
+    assert x.grad.data.ravel().tolist() == [1, 0, 0, 0]
+    x.cleargrad()
+    F.max(x).backward()
+    assert x.grad.data.ravel().tolist() == [0.25] * 4
 
 
 def test_dropout_draws_the_books_mask():

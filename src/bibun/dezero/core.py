@@ -44,7 +44,9 @@ _Base: Any = engine.Variable  # For the parts of its properties.
 class Variable(engine.Variable):
     """A `bb.Variable` that may hold None, differentiates integers too, and is never changed by `+=`."""
 
-    __slots__ = ()
+    __slots__ = ("__dict__",)  # The book's variables take any attribute.
+
+    _unrecorded = False
 
     def __init__(self, data: Any, name: str | None = None, *, requires_grad: bool | None = None) -> None:
         if data is not None and not isinstance(data, np.ndarray | np.generic | Wrapper):
@@ -95,10 +97,21 @@ class Variable(engine.Variable):
             node.dtype = _REAL
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
+        for x in operands:
+            if type(x) is Variable and x._node is None and x._unrecorded:
+                x._join_graph()
         result = _Base.apply(self, primitive, operands, params)
-        if type(result) is Variable and result._node is None and result._data.dtype.kind in "iu":
-            self._record_on_reals(result, primitive, operands, params)
+        if type(result) is Variable and result._node is None:
+            if result._data.dtype.kind in "iu":
+                self._record_on_reals(result, primitive, operands, params)
+            elif levels.paused() >= 0:
+                result._unrecorded = True
         return result
+
+    def _join_graph(self) -> None:
+        """In the book, what was computed under `no_grad` is an ordinary input of later graphs."""
+        if levels.paused() < 0 and not levels.innermost() and not self.level and self.dtype.kind == "f":
+            self._unrecorded, self.requires_grad = False, True
 
     def _record_on_reals(self, result: Any, primitive: Primitive, operands: Sequence[Value], params: dict) -> None:
         tracked = [x for x in operands if isinstance(x, engine.Variable) and x._node is not None]
@@ -221,9 +234,24 @@ Variable.result_type = Variable
 
 
 class Parameter(Variable, engine.Parameter):
-    """A variable that layers list and optimizers update."""
+    """A variable that layers list and optimizers update. No two are equal, so `p in params` works as in the book."""
 
     __slots__ = ()
+    __hash__ = Variable.__hash__
+
+    # Any other comparison stays NumPy's, because the engine's derivative rules compare variables.
+    def __eq__(self, other: object) -> Any:
+        return False if isinstance(other, Parameter) and other is not self else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return True if isinstance(other, Parameter) and other is not self else super().__ne__(other)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.array_equal, np.array_equiv, np.isclose, np.allclose):  # These are about the elements.
+            args = [each.snapshot() if isinstance(each, Parameter) else each for each in args]
+            kwargs = {key: each.snapshot() if isinstance(each, Parameter) else each for key, each in kwargs.items()}
+            return function(*args, **kwargs)
+        return super().__array_function__(function, types, args, kwargs)
 
 
 class Function(engine_function.Function):
@@ -243,8 +271,13 @@ class Function(engine_function.Function):
 
     def __call__(self, *inputs: Any) -> Any:
         variables = [as_variable(x) for x in inputs]
+        for x in variables:
+            if isinstance(x, Variable) and x._unrecorded:
+                x._join_graph()
         returned = super().__call__(*variables)
         outputs = [as_result(y) for y in (returned if isinstance(returned, tuple) else [returned])]
+        for output in outputs if levels.paused() >= 0 else ():
+            output._unrecorded = output._node is None
         node = outputs[0]._node
         if node is not None and node.parents and not levels.innermost():
             operation_of(node).primitive.function = self  # type: ignore[union-attr]
@@ -278,7 +311,13 @@ class Function(engine_function.Function):
 def _on_variables(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def converted(self: Function, *gradients: Any) -> Any:
-        return backward(self, *map(as_result, gradients))
+        returned = backward(self, *map(as_result, gradients))
+        count = len(vars(self).get("inputs", ()))  # The engine sets them; a call by hand gets what was returned.
+        if count < 2 or returned is None or type(self).backward is not converted:
+            return returned
+        # The book leaves out the gradients of trailing inputs, such as labels.
+        given = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+        return given + (None,) * (count - len(given))
 
     return converted
 
@@ -318,4 +357,4 @@ def setup_variable() -> None:
 
 
 def refuse_gpu() -> None:
-    raise RuntimeError("bibun runs on the CPU only; test dezero.cuda.gpu_enable first, and use bb.compile for speed.")
+    raise RuntimeError("bibun.dezero runs on the CPU only; test cuda.gpu_enable first, and use bb.compile for speed.")

@@ -37,7 +37,7 @@ def deconv2d(x: Any, W: Any, b: Any = None, stride: Any = 1, pad: Any = 0, outsi
 
 @on_variables
 def pooling(x: Any, kernel_size: Any, stride: Any = 1, pad: Any = 0) -> Value:
-    """The maximum of each window. Padding never wins, and elements that tie share the gradient."""
+    """The maximum of each window. Padding never wins, and the first of a tie gets the gradient."""
     x = expect_shape("pooling", "input", x, _IMAGES)
     sliding, margins = _geometry("pooling", x.shape, kernel_size, stride, pad)
     if any(margin >= n for (margin, _), n in zip(margins, sliding.kernel, strict=True)):

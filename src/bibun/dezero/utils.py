@@ -70,11 +70,12 @@ def array_allclose(a: Any, b: Any, rtol: float = 1e-4, atol: float = 1e-5) -> bo
 
 
 def sum_to(x: Any, shape: Any) -> Any:
-    """Add up what broadcasting from `shape` would have repeated."""
+    """Add up the leading axes that `shape` lacks, and those where it has 1. As in the book, the others are kept."""
     x, shape = array_operand(x), tuple(shape)
-    if len(shape) > x.ndim or any(n not in (1, m) for n, m in zip(shape[::-1], x.shape[::-1], strict=False)):
-        raise ValueError(f"cannot sum an array of shape {x.shape} to {shape}, which does not broadcast to it.")
-    return shaping.sum_to(x, shape)
+    if len(shape) > x.ndim:
+        raise ValueError(f"cannot sum an array of shape {x.shape} to {shape}, which has more axes.")
+    last = x.shape[x.ndim - len(shape) :]
+    return shaping.sum_to(x, tuple(1 if n == 1 else m for n, m in zip(shape, last, strict=True)))
 
 
 def logsumexp(x: Any, axis: int = 1) -> Any:
