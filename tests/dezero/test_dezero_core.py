@@ -135,12 +135,13 @@ def test_the_eighth_derivative_of_tanh_is_right_and_can_be_drawn():
     assert plot_dot_graph(y, verbose=False, to_file="tanh.dot").content.count(b"label=gx8") == 1
 
 
-def test_a_constant_derivative_can_be_differentiated():
+@pytest.mark.parametrize("f", [lambda slope: slope, lambda slope: slope**3])
+def test_a_constant_derivative_can_be_differentiated(f):
     x = scalar(1.0)
     (2 * x).backward(create_graph=True)
     slope = x.grad
     x.cleargrad()
-    slope.backward()
+    f(slope).backward()
     assert x.grad is None
 
 

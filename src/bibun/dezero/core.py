@@ -47,6 +47,7 @@ class Variable(engine.Variable):
     __slots__ = ("__dict__",)  # The book's variables take any attribute.
 
     _unrecorded = False
+    """It has no graph, but becomes a leaf when a recorded operation uses it."""
 
     def __init__(self, data: Any, name: str | None = None, *, requires_grad: bool | None = None) -> None:
         if data is not None and not isinstance(data, np.ndarray | np.generic | Wrapper):
@@ -140,10 +141,14 @@ class Variable(engine.Variable):
         assert self._node is not None
         if not retain_grad and self._node.parents:
             self._grad = None
-        if self.dtype.kind != "f" and not levels.innermost():
+        whole = self.dtype.kind != "f"
+        if (whole or create_graph) and not levels.innermost():
             for node in history(self._node):
                 if node.owner is not None and isinstance(owner := node.owner(), Variable):
-                    owner._show_whole_gradient()
+                    if whole:
+                        owner._show_whole_gradient()
+                    if create_graph and isinstance(owner.grad, Variable):
+                        owner.grad._unrecorded = owner.grad._node is None  # A constant slope may be used further.
 
     def _show_whole_gradient(self) -> None:
         """Where all the arithmetic was in integers, the book prints integer gradients."""
