@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 
 from bibun.data.datasets import batch_reader, draw_seed, shuffled
+from bibun.ops import ranks
 
 
 class DataLoader:
-    """Batches of NumPy arrays. With `shuffle`, each epoch draws its order from `generator`, by default `bb.random`."""
+    """Batches of NumPy arrays. With `shuffle`, each epoch draws its order from `generator`, by default `bb.random`.
+
+    In a job that uses `bibun.distributed`, each rank gets an equal part of every batch, unless `split` is false.
+    """
 
     def __init__(
         self,
@@ -21,6 +25,7 @@ class DataLoader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         drop_last: bool = False,
         generator: Any = None,
+        split: bool = True,
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise TypeError(f"a data set needs __len__ and __getitem__, which a {type(dataset).__name__} lacks.")
@@ -36,6 +41,7 @@ class DataLoader:
             raise TypeError(f"generator must be like np.random.default_rng(0), but got {generator!r}.")
         self.dataset, self.batch_size, self.shuffle = dataset, int(batch_size), bool(shuffle)
         self.collate_fn, self.drop_last, self.generator = collate_fn, bool(drop_last), generator
+        self.split = bool(split)
         self._latest: _Epoch | None = None
         self._resuming = False
 
@@ -52,13 +58,20 @@ class DataLoader:
                 )
             self._latest = _Epoch(draw_seed(self.generator) if self.shuffle else 0)
         self._resuming = False
-        return self._batches(self._latest)
+        job, epoch = ranks.job if self.split else ranks.Job(), self._latest
+        purpose = f"starting a DataLoader with {self._settings()} at batch {epoch.position}"
+        epoch.seed = job.from_first(epoch.seed, f"{purpose} (one that only some ranks use needs split=False)")
+        return self._batches(epoch, job)
 
-    def _batches(self, epoch: "_Epoch") -> Iterator[Any]:
+    def _batches(self, epoch: "_Epoch", job: ranks.Job) -> Iterator[Any]:
         count, size, read = len(self.dataset), self.batch_size, batch_reader(self.dataset, self.collate_fn)
         order = shuffled(count, epoch.seed) if self.shuffle else np.arange(count)
         for start in range(epoch.position * size, len(self) * size, size):
-            batch = read(order[start : start + size])
+            indices = order[start : start + size]
+            if job.size > 1:
+                # Where the ranks do not divide a batch, its first samples are repeated, so that no rank goes without.
+                indices = np.resize(indices, (job.size, -(-len(indices) // job.size)))[job.rank]
+            batch = read(indices)
             epoch.position += 1
             yield batch
         if self._latest is epoch:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from bibun.autodiff.variable import Variable
+from bibun.ops import ranks
 from bibun.ops.primitive import Value
 
 
@@ -51,6 +52,7 @@ def _gradients(parameters: Variable | Iterable[Variable]) -> list[Value]:
     if wrong := [type(each).__name__ for each in listed if not isinstance(each, Variable)]:
         raise TypeError(f"clipping needs parameters, such as model.parameters(), but got a {wrong[0]}.")
     unique = {id(each): each for each in listed}.values()
+    ranks.job.average_gradients(list(unique))  # It is the whole batch's gradient that is clipped, not one rank's.
     return [parameter.grad.data for parameter in unique if parameter.grad is not None and parameter.size]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from bibun.nn.activations import deliver
 from bibun.nn.checks import expect_fraction, expect_shape, is_off
 from bibun.nn.module import Module
+from bibun.ops import ranks
 from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.random import random
@@ -35,10 +36,10 @@ def _drop(layer: str, input: Any, shape: Shape, p: Any, training: bool, inplace:
 
 def _uniform(shape: Shape, p: Any) -> Value:
     if not isinstance(p, Wrapper):
-        return random.random(shape, np.float32)
+        return random.random_in_stream(shape, ranks.job.rank)
     # A `p` that is known to be 0 draws nothing, so one that turns out to be 0 must not move the stream either.
     before = random.counter.copy()
-    numbers = random.random(shape, np.float32)
+    numbers = random.random_in_stream(shape, ranks.job.rank)
     random.counter[...] = np.where(np.all(p == 0), before, random.counter)
     return numbers
 

@@ -206,7 +206,11 @@ class Generator:
         fine = 0.5 if dtype == np.float32 else (_top(self._bits(shape), 31, dtype) + 0.5) * 2.0**-31
         return np.minimum((coarse + fine) * 2.0**-31, 1 - float(np.finfo(dtype).epsneg))
 
-    def _bits(self, shape: Shape) -> Value:
+    def random_in_stream(self, shape: Shape, stream: int) -> Value:
+        """`random` in float32, from one of many independent streams that share this state. Stream 0 is the usual."""
+        return _top(self._bits(shape, stream), 24, np.dtype(np.float32)) * 2.0**-24
+
+    def _bits(self, shape: Shape, stream: int = 0) -> Value:
         """32 bits for each element: a hash of its position, keyed by a hash of the state."""
         if (message := _refusal.get()) is not None:
             raise RuntimeError(message)
@@ -214,6 +218,8 @@ class Generator:
             raise ValueError(f"one draw has at most 2**32 elements, but shape {shape} has more; draw it in parts.")
         self.counter += 1
         mixed: Value = self.key + self.counter * 0x9E3779B97F4A7C15  # SplitMix64.
+        if stream:
+            mixed = mixed ^ (stream * 0xD1342543DE82EF95 % 2**64)
         mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
         mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
         mixed = mixed ^ (mixed >> 31)

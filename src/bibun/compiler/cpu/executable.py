@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bibun.compiler.cpu import jit, runtime
-from bibun.compiler.cpu.lapack import call_lapack
+from bibun.compiler.cpu.libraries import call_library
 from bibun.compiler.cpu.linking import Linked
 from bibun.compiler.cpu.machine import Machine, host, thread_count
 from bibun.compiler.cpu.records import Argument, Header
@@ -59,7 +59,7 @@ class Executable:
         results = iter(views[len(tape.inputs) :])
         targets = [views[self.writes[n]] if n in self.writes else next(results) for n in range(len(tape.outputs))]
 
-        block = Block(Processor(self.machine, threads or thread_count()), library=call_lapack)
+        block = Block(Processor(self.machine, threads or thread_count()), library=call_library)
         lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
         steps = list(all_steps(block.steps))
         kernels = [step.kernel for step in steps if isinstance(step, Launch)]

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bibun.ops.ranks import local_ranks
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -51,13 +53,22 @@ def host() -> Machine:
 
 @functools.cache
 def thread_count() -> int:
-    """`BIBUN_NUM_THREADS`, or else as many cores as the affinity mask and the container's quota allow, up to 16."""
+    """`BIBUN_NUM_THREADS`, or else as many cores as the affinity mask and the container's quota allow, up to 16.
+
+    The ranks of an MPI job that are on one machine divide its cores.
+    """
     if chosen := os.environ.get("BIBUN_NUM_THREADS"):
         if not chosen.strip().isdecimal() or not 1 <= int(chosen) <= 1024:
             raise ValueError(f"BIBUN_NUM_THREADS is {chosen!r}, but must be a whole number from 1 to 1024.")
         return int(chosen)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min(cores, _quota(), 16)))
+    ranks = local_ranks()
+    # A launcher may have bound each rank to its share already, so it is the launcher's cores that are divided.
+    available = min(_cores(os.getppid() if ranks > 1 else 0), _quota())
+    return max(1, math.floor(min(_cores(0), available / ranks, 16)))
+
+
+def _cores(process: int) -> int:
+    return len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _quota() -> float:
