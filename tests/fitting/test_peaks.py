@@ -7,6 +7,7 @@ from scipy import optimize, special, stats
 
 import bibun as bb
 from bibun.fitting import FitResult
+from bibun.fitting.peaks.shapes import SHAPES
 
 X = np.linspace(0, 100, 800)
 
@@ -226,3 +227,17 @@ def test_polystyrene(name, columns, public_data):
     centers = column(bb.fit_peaks(spectra.x, spectra.y), "center")
     bands = [620.9, 795.8, 1001.4, 1031.8, 1155.3, 1450.5, 1583.1, 1602.3, 2852.4, 2904.5, 3054.3]
     assert [centers[np.abs(centers - band).argmin()] for band in bands] == pytest.approx(bands, abs=5)
+
+
+def test_a_band_that_trails_on_one_side_has_no_companion(public_data):
+    spectra = bb.read_spectra(public_data / "spectra" / "raman_horiba_polystyrene.txt")
+    centers = column(bb.fit_peaks(spectra.x, spectra.y), "center")
+    assert centers[(centers > 960) & (centers < 1050)] == pytest.approx([1001.4, 1031.8], abs=5)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_far_tails_are_summed_in_full(name):
+    rng, x, shape = np.random.default_rng(0), np.linspace(0, 1000, 10_241), SHAPES[name]
+    peaks = shape.peaks(rng.uniform([0.3, 0, 0.2], [1, 1000, 1], (60, 3)))
+    peaks[:3, 2] = 10, 60, 300
+    assert shape.total(x, peaks) == pytest.approx(shape.curves(x, peaks).sum(axis=0), rel=0, abs=1e-11)

@@ -6,29 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from bibun.cli import spectrum_files as shared
-from bibun.cli.console import JsonOption, fail
-from bibun.cli.new_files import ForceOption
+from bibun.cli.console import fail
 
 
+@shared.command
 def fit(
-    files: shared.Files,
     model: Annotated[str, typer.Option(help='A formula in x, such as "a*exp(-x/tau)".', show_default=False)],
     start: Annotated[list[str] | None, typer.Option(help="Starting values, such as a=1,tau=20.")] = None,
     fix: Annotated[list[str] | None, typer.Option(help="Values to hold, such as c=0.")] = None,
     bounds: Annotated[list[str] | None, typer.Option(help="Bounds, such as a=0:10,tau=0:")] = None,
     loss: Annotated[str, typer.Option(help="linear, or for outliers huber, soft_l1, cauchy or arctan.")] = "linear",
     absolute_sigma: Annotated[bool, typer.Option("--absolute-sigma", help="Do not rescale the errors.")] = False,
-    x: shared.X = None,
-    y: shared.Y = None,
-    sigma: shared.Sigma = None,
-    decimal: shared.Decimal = None,
-    spectra_in: shared.SpectraIn = None,
-    table: shared.Table = None,
-    as_json: JsonOption = False,
-    csv: shared.Csv = None,
-    plot: shared.Plot = None,
-    force: ForceOption = False,
-) -> None:
+) -> shared.Method:
     """Fit a formula to each spectrum. Every name in it but x and pi is a parameter."""
     from bibun import fitting
     from bibun.fitting.formulas import parse
@@ -45,9 +34,7 @@ def fit(
         "loss": loss,
         "absolute_sigma": absolute_sigma,
     }
-    reading = {"x": x, "y": y, "sigma": sigma, "decimal": decimal, "spectra_in": spectra_in, "table": table}
-    job = shared.Job(files, reading, lambda x, y, sigma: fitting.fit(function, x, y, sigma=sigma, **options), _rows)
-    job.run(as_json, csv, plot, force)
+    return shared.Method(lambda x, y, sigma: fitting.fit(function, x, y, sigma=sigma, **options), _rows)
 
 
 def _pairs(flag: str, texts: list[str] | None, names: list[str]) -> list[tuple[str, str]]:

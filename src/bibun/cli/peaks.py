@@ -5,12 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from bibun.cli import spectrum_files as shared
-from bibun.cli.console import JsonOption, fail
-from bibun.cli.new_files import ForceOption
+from bibun.cli.console import fail
 
 
+@shared.command
 def peaks(
-    files: shared.Files,
     shape: Annotated[str, typer.Option(help="gaussian, lorentzian, voigt, pseudo_voigt or emg.")] = "pseudo_voigt",
     baseline: Annotated[str, typer.Option(help="none, constant, linear, a degree, shirley or smooth.")] = "linear",
     count: Annotated[int | None, typer.Option(min=0, help="The number of peaks, if you know it.")] = None,
@@ -19,17 +18,7 @@ def peaks(
     shared_width: Annotated[bool, typer.Option("--shared-width", help="Give all the peaks one width.")] = False,
     spacings: Annotated[str | None, typer.Option(help="Fixed distances between neighbours, such as 3.67.")] = None,
     dips: Annotated[bool | None, typer.Option("--dips/--no-dips", help="Whether the peaks point down.")] = None,
-    x: shared.X = None,
-    y: shared.Y = None,
-    sigma: shared.Sigma = None,
-    decimal: shared.Decimal = None,
-    spectra_in: shared.SpectraIn = None,
-    table: shared.Table = None,
-    as_json: JsonOption = False,
-    csv: shared.Csv = None,
-    plot: shared.Plot = None,
-    force: ForceOption = False,
-) -> None:
+) -> shared.Method:
     """Find and separate the peaks in each spectrum, with their standard errors."""
     from bibun.fitting import fit_peaks
     from bibun.fitting.peaks.baselines import baseline_for
@@ -48,11 +37,7 @@ def peaks(
         "spacings": shared.numbers("--spacings", spacings),
         "dips": dips,
     }
-    reading = {"x": x, "y": y, "sigma": sigma, "decimal": decimal, "spectra_in": spectra_in, "table": table}
-    job = shared.Job(
-        files, reading, lambda x, y, sigma: fit_peaks(x, y, shape, baseline, sigma=sigma, **options), _rows
-    )
-    job.run(as_json, csv, plot, force)
+    return shared.Method(lambda x, y, sigma: fit_peaks(x, y, shape, baseline, sigma=sigma, **options), _rows)
 
 
 def _rows(result: Any) -> list[dict[str, Any]]:

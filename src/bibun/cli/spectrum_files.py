@@ -1,6 +1,7 @@
 """What `bibun peaks` and `bibun fit` share: they read files, fit each spectrum, and write what was found."""
 
 import csv
+import inspect
 import io
 import math
 import sys
@@ -11,8 +12,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from bibun.cli.console import fail, print_json, progress_bars
-from bibun.cli.new_files import choose_path, write
+from bibun.cli.console import JsonOption, fail, print_json, progress_bars
+from bibun.cli.new_files import ForceOption, choose_path, write
 
 Files = Annotated[list[Path], typer.Argument(help="Text tables, JCAMP-DX or npy files.", show_default=False)]
 X = Annotated[str | None, typer.Option("--x", help="The column of x, by name or position from 0.")]
@@ -37,15 +38,47 @@ class Fitted(NamedTuple):
     error: str | None = None
 
 
+class Method(NamedTuple):
+    fit: Callable[[Any, Any, Any], Any]
+    """The result for one spectrum's x, y and sigma."""
+    rows: Callable[[Any], list[dict[str, Any]]]
+    """A result's rows in the CSV file."""
+
+
+def command(choose: Callable[..., Method]) -> Callable[..., None]:
+    """Make a command that has the options of `choose`, and then those for reading files and writing results."""
+    own = inspect.signature(choose).parameters
+
+    def run(
+        files: Files,
+        x: X = None,
+        y: Y = None,
+        sigma: Sigma = None,
+        decimal: Decimal = None,
+        spectra_in: SpectraIn = None,
+        table: Table = None,
+        as_json: JsonOption = False,
+        csv: Csv = None,
+        plot: Plot = None,
+        force: ForceOption = False,
+        **options: Any,
+    ) -> None:
+        reading = {"x": x, "y": y, "sigma": sigma, "decimal": decimal, "spectra_in": spectra_in, "table": table}
+        Job(files, reading, choose(**options)).run(as_json, csv, plot, force)
+
+    files, *common, _ = inspect.signature(run).parameters.values()
+    run.__signature__ = inspect.Signature([files, *own.values(), *common])  # type: ignore[attr-defined]
+    run.__name__, run.__doc__ = choose.__name__, choose.__doc__
+    run.__annotations__ |= choose.__annotations__ | {"return": None}
+    return run
+
+
 @dataclass
 class Job:
     files: list[Path]
     reading: dict[str, Any]
     """The options of `read_spectra`."""
-    fit: Callable[[Any, Any, Any], Any]
-    """The result for one spectrum's x, y and sigma."""
-    rows: Callable[[Any], list[dict[str, Any]]]
-    """A result's rows in the CSV file."""
+    method: Method
 
     def run(self, as_json: bool, table: Path | None, picture: Path | None, force: bool) -> None:
         from bibun.fitting import saving
@@ -57,6 +90,8 @@ class Job:
             fail(f"--plot needs a name that ends in {', '.join(_PICTURES)}, but got {picture}.")
         table = None if table is None or piped else self._output(table, force)
         picture = picture and self._output(picture, force)
+        if table is not None and picture is not None and table.resolve() == picture.resolve():
+            fail(f"--csv and --plot both name {table}; give each its own file.")
         fits = list(self._fits())
         good = [each for each in fits if each.error is None]
         if as_json:
@@ -116,14 +151,14 @@ class Job:
         for at, (label, y, sigma) in enumerate(zip(spectra.labels, ys, sigmas, strict=True)):
             fitted = Fitted(file, spectra.describe(), spectra.x_label, label)
             try:
-                fitted = fitted._replace(result=self.fit(spectra.x, y, sigma))
+                fitted = fitted._replace(result=self.method.fit(spectra.x, y, sigma))
             except (FitError, ValueError) as error:
                 fitted = fitted._replace(error=f"{file}: {label}: {error}")
             yield (at + 1) / len(ys), fitted
 
     def _csv(self, fits: list[Fitted]) -> str:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        rows = [(each, row) for each in fits for row in self.rows(each.result)]
+        rows = [(each, row) for each in fits for row in self.method.rows(each.result)]
         writer.writerow(["file", "spectrum", *(rows[0][1] if rows else ())])
         for each, row in rows:
             numbers = ["" if math.isnan(value) else value for value in row.values()]

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.dual import Dual, push_forward
+from bibun.autodiff.dual import push_forward
 from bibun.compiler.compile import compile as compiled
 from bibun.compiler.control import scan
 from bibun.fitting import solver
+from bibun.fitting.calling import call
 from bibun.fitting.losses import LOSSES
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
@@ -29,16 +30,6 @@ def derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Va
         (value,), (slope,) = push_forward(lambda *arguments: [function(arguments)], point, tangents)
         slopes.append(np.zeros(np.shape(value)) if slope is None else slope)
     return (value if slopes else function(point)), slopes
-
-
-def call(function: Function, x: Value, values: Sequence[Value]) -> Value:
-    """A model that adds its terms into `np.zeros_like(x)` needs an x that can carry derivatives; others need not."""
-    try:
-        return function(x, *values)
-    except TypeError:
-        if not (levels := [value.level for value in values if isinstance(value, Dual)]):
-            raise
-    return function(Dual(x, None, max(levels)), *values)
 
 
 class _Same:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from bibun.fitting.calling import call
 from bibun.fitting.covariance import Uncertainty
-from bibun.fitting.models import call
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.results import PeakModel, PeakResult
 from bibun.fitting.peaks.shapes import shape_for

@@ -15,6 +15,7 @@ from bibun.ops.special import erfc, voigt_profile
 
 _SIGMAS = math.sqrt(8 * math.log(2))  # In a Gaussian's full width at half maximum.
 _GAUSSIAN_AREA = math.sqrt(2 * math.pi) / _SIGMAS
+_STRETCH, _NODES = 512, 16
 
 
 class Extra(NamedTuple):
@@ -51,7 +52,20 @@ class Shape:
     def total(self, x: np.ndarray, peaks: np.ndarray) -> np.ndarray:
         if len(peaks) * len(x) < 50_000:
             return self.curves(x, peaks).sum(axis=0)
-        return sum((self.curve(x, peak) for peak in peaks), np.zeros(len(x)))
+        if self.name == "custom" or len(peaks) <= _NODES:  # A user's own shape may have tails that ring.
+            return sum((self.curve(x, peak) for peak in peaks), np.zeros(len(x)))
+        return np.concatenate([self._total_nearby(x[at : at + _STRETCH], peaks) for at in range(0, len(x), _STRETCH)])
+
+    def _total_nearby(self, x: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+        """Far peaks' tails are smooth here, so a few samples of them give their sum to about 1e-12 of a height."""
+        middle, half = (x.max() + x.min()) / 2, np.ptp(x) / 2
+        far = (np.abs(peaks[:, 1] - middle) > half + np.maximum(2 * half, 10 * peaks[:, 2])) & (half > 0)
+        series = np.polynomial.chebyshev.chebinterpolate(
+            lambda t: self.curves(middle + half * t, peaks[far]).sum(axis=0), _NODES - 1
+        )
+        return self.curves(x, peaks[~far]).sum(axis=0) + np.polynomial.chebyshev.chebval(
+            (x - middle) / (half or 1), series
+        )
 
     def peaks(self, rows: Any) -> np.ndarray:
         """Peaks of this shape, from their heights, centres and widths."""
@@ -128,12 +142,13 @@ def _modified_gaussian(t: Value, tail: Value) -> Value:
     return math.sqrt(math.pi / 2) * (rate + 0.4) * decay * erfc((rate - z) * math.sqrt(0.5))
 
 
-def _skewed(t: Value, fraction: Value, skew: Value) -> Value:
-    return _pseudo_voigt(t / (1 + np.where(t > 0, skew, -skew)), fraction)
+def _skewed(t: Value, left: Value, right: Value, skew: Value) -> Value:
+    """Each side has its own width and its own Lorentzian fraction, since real bands often trail on one side only."""
+    return _pseudo_voigt(t / (1 + np.where(t > 0, skew, -skew)), np.where(t > 0, right, left))
 
 
 _FRACTION = Extra("fraction", 0.5, 0, 1)
-FLEXIBLE = Shape("flexible", _skewed, (_FRACTION, Extra("skew", 0, -0.7, 0.7)))
+FLEXIBLE = Shape("flexible", _skewed, (_FRACTION, _FRACTION, Extra("skew", 0, -0.7, 0.7)))
 """Follows almost any single band, and so tells one band of an unexpected shape from several."""
 _SHAPES = [
     Shape("gaussian", _gaussian, area=lambda: _GAUSSIAN_AREA),

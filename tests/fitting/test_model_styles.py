@@ -1,0 +1,61 @@
+"""Models as people write them for curve_fit."""
+
+import numpy as np
+import pytest
+from numpy import zeros
+from scipy import optimize
+
+import bibun as bb
+
+X = np.linspace(0, 10, 24)
+GAIN = 1.0
+
+
+def decay(x, a, tau, c):
+    return a * np.exp(-x / tau) + c
+
+
+Y = decay(X, 3, 2, 0.5) + np.random.default_rng(0).normal(0, 0.05, len(X))
+
+
+def added_up(x, a, tau, c):
+    total = np.zeros(len(x))
+    total += GAIN * a * np.exp(-x / tau)
+    total += c
+    return total
+
+
+def through_a_helper(x, a, tau, c):
+    return added_up(np.asarray(x), *np.array([a, tau, c]))
+
+
+def filled_by_masks(x, a, tau, c):
+    total, early = zeros(x.shape), x < 3
+    total[early], total[~early] = decay(x[early], a, tau, c), decay(x[~early], a, tau, c)
+    return total
+
+
+def shifting_x(x, a, tau, c):
+    x -= 1
+    return decay(x + 1, a, tau, c)
+
+
+def as_a_list(x, a, tau, c):
+    return [decay(each, a, tau, c) for each in x]
+
+
+@pytest.mark.parametrize("model", [added_up, through_a_helper, filled_by_masks, shifting_x, as_a_list])
+def test_a_style_gives_the_plain_fit(model):
+    values, covariance = optimize.curve_fit(decay, X, Y, [1, 1, 0], xtol=1e-14, ftol=1e-14)
+    result = bb.fit(model, X, Y, [1, 1, 0])
+    assert result.parameters == pytest.approx(values, rel=1e-6)
+    assert result.covariance == pytest.approx(covariance, rel=1e-4)
+    assert np.array_equal(result.x, X)
+    assert np.mean(result.band(), axis=0) == pytest.approx(decay(X, *values), rel=1e-6)
+    assert result.origin.task.model.compiles or model is filled_by_masks
+
+
+def test_a_model_that_fills_an_array_sees_a_changed_global(monkeypatch):
+    before = bb.fit(added_up, X, Y, [1, 1, 0]).values["a"]
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert bb.fit(added_up, X, Y, [1, 1, 0]).values["a"] == pytest.approx(before / 2)
