@@ -77,6 +77,8 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     for _ in range(3):  # The first calls may set up state, and be traced differently.
         function(*args, **kwargs)
     executable = compiled.executables[0]
+    if not isinstance(executable, Executable):
+        raise ValueError("profile times kernels on the CPU only; on a GPU, use NVIDIA's Nsight Compute.")
     table, steps = executable.linked.table, executable.linked.positions
     counters = np.array([[at + Instruction.TICKS, at + Instruction.RUNS] for _, at in steps], int).reshape(-1, 2)
     samples: list[np.ndarray] = []

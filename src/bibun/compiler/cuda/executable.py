@@ -1,10 +1,11 @@
 """A tape as GPU kernels to call."""
 
 import math
+import operator
 import struct
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from bibun.tape.tape import Tape
 _PACKED_BYTES = 4096
 """An array of the host's up to this size travels with the table of addresses."""
 _lock = threading.RLock()
+_signature, _address = operator.attrgetter("__class__", "shape", "dtype"), operator.attrgetter("memory.ptr")
 
 
 class CudaExecutable:
@@ -34,7 +36,8 @@ class CudaExecutable:
         self.result_types = [kind for position, kind in enumerate(tape.output_types) if position not in writes]
         self._types = [*tape.input_types, *self.result_types]
         self._on_host = sorted(on_host)
-        self._on_card = [(n, *kind[:2]) for n, kind in enumerate(self._types) if n not in on_host]
+        self._on_card = [n for n in range(len(self._types)) if n not in on_host]
+        self._expected = [(CudaArray, *self._types[n][:2]) for n in self._on_card]
         self._changed = sorted(self._written.difference(on_host))
         self._fetched = sorted(self._written.intersection(on_host))
         self._table = struct.Struct(f"{ARENA + 1 + len(self._types)}q")
@@ -45,13 +48,9 @@ class CudaExecutable:
                 self._packed[position] = size
                 size += math.ceil(length / 8) * 8
         with _lock:
-            self.steps = steps = Steps(tape, writes, self._types, size)
-            self._driver, self._sent = steps.driver, b""
-            self._replay: Callable[[], None] | None = steps.graph() if replayed else None
-
-    @property
-    def is_graph(self) -> bool:
-        return self._replay is not None
+            self.steps = Steps(tape, writes, self._types, [*self._on_card, *self._on_host], size)
+        self._driver, self._sent = self.steps.driver, b""
+        self.is_graph = replayed and self.steps.fit_a_graph
 
     def __call__(self, inputs: Sequence[Any]) -> list[CudaArray]:
         results = [empty(kind.shape, kind.dtype) for kind in self.result_types]
@@ -60,12 +59,14 @@ class CudaExecutable:
         return results
 
     def run(self, *arrays: Any) -> Any:
-        for position, shape, dtype in self._on_card:
-            array = arrays[position]
-            if type(array) is not CudaArray or array.shape != shape or array.dtype != dtype:
+        try:
+            if [*map(_signature, map(arrays.__getitem__, self._on_card))] != self._expected:
                 return NotImplemented
-        if not all(self._fits(arrays[position], position) for position in self._on_host):
+        except AttributeError:
             return NotImplemented
+        for position in self._on_host:
+            if not self._fits(arrays[position], position):
+                return NotImplemented
         with _lock:
             self._driver.enter()
             repeats = len(set(map(id, arrays))) < len(arrays)
@@ -105,29 +106,26 @@ class CudaExecutable:
         driver, steps = self._driver, self.steps
         # All memory is taken before the first kernel runs, so that running out of it changes nothing.
         kept = [driver.allocate(steps.arena_size)]
-        slots = [0] * (ARENA + 1 + len(arrays))
-        slots[TABLE], slots[ARENA] = steps.table.ptr, kept[0].ptr
-        for position, _, _ in self._on_card:
-            slots[ARENA + 1 + position] = arrays[position].memory.ptr
+        slots = [0, steps.table.ptr, kept[0].ptr, *map(_address, map(arrays.__getitem__, self._on_card))]
         packed = b""
         for position in self._on_host:
             data = np.asarray(arrays[position], self._types[position].dtype, order="C")
             if position in self._packed:
-                slots[ARENA + 1 + position] = steps.table.ptr + self._packed[position]
+                slots.append(slots[TABLE] + self._packed[position])
                 packed += data.tobytes() + bytes(-data.nbytes % 8)
             else:
                 kept.append(driver.allocate(data.nbytes))
-                slots[ARENA + 1 + position] = kept[-1].ptr
-                driver.upload(kept[-1].ptr, data)
+                slots.append(kept[-1].ptr)
+                driver.upload(slots[-1], data)
         table = self._table.pack(*slots) + packed
         if table != self._sent or self._fetched or steps.checks:
             driver.upload(steps.table.ptr, table)
             self._sent = table
 
-        if self._replay is None:
+        if not self.is_graph:
             steps.run(slots)
         else:
-            self._replay()
+            steps.replay()
             if steps.checks:
                 driver.wait_for_mark()
                 if driver.alarm.value:
@@ -136,5 +134,5 @@ class CudaExecutable:
                     steps.run(slots)
         for position in self._fetched:
             fetched = np.empty(*self._types[position][:2])
-            driver.download(fetched, slots[ARENA + 1 + position])
+            driver.download(fetched, slots[steps.slots[position]])
             arrays[position][...] = fetched

@@ -15,8 +15,10 @@ from bibun.tape.tape import Node, Tape
 
 _BUSY = 2**16
 """About this many threads keep a large card busy."""
+_TERMS = 4
+"""A team grows until each member has at most this many terms."""
 _SHARED_BYTES = 48 * 1024
-_TILES = ((2**25, 4), (2**22, 2))
+_TILES = ((2**25, 4), (2**20, 2))
 """From this many multiplications on, a thread takes this many rows and columns of a product."""
 
 
@@ -94,7 +96,7 @@ def _plan(sketch: Sketch) -> Plan:
     if not serial and not any(each.name == "cumsum" for each in sketch.operations):
         most = min(fitting, 256 if tile else 512)
         most = most if adjacent or grid.tiles < 512 else min(most, 32)
-        while team < most and depth > 4 * team and (grid.tiles * team < _BUSY or (adjacent and team < 8)):
+        while team < most and depth > _TERMS * team and (grid.tiles * team < _BUSY or (adjacent and team < 8)):
             team *= 2
     spread: list[int] = []
     while team > 1 and reduced and math.prod(sketch.lengths[loop] for loop in spread) < 4 * team:

@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -32,7 +33,11 @@ _SOUND_ALARM = Sketch((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0
 class Steps:
     """Kernels find their arrays through `table`, so that a graph serves whatever memory a call brings."""
 
-    def __init__(self, tape: Tape, writes: Mapping[int, int], types: Sequence[ArrayType], table_size: int) -> None:
+    def __init__(
+        self, tape: Tape, writes: Mapping[int, int], types: Sequence[ArrayType], order: Sequence[int], table_size: int
+    ) -> None:
+        """The table lists the arguments in `order`."""
+        self.slots = {position: slot for slot, position in enumerate(order, ARENA + 1)}
         views = [argument_view(position, kind) for position, kind in enumerate(types)]
         if ARENA + len(views) >= 2**SLOT_BITS:
             raise ValueError(f"a function on the GPU takes under {2**SLOT_BITS - ARENA} arrays, not {len(views)}.")
@@ -50,6 +55,7 @@ class Steps:
         self._cursors: dict[Buffer, tuple[int, int]] = {}
         every = list(all_steps(self.steps))
         self.checks = any(map(_is_check, every))
+        self.fit_a_graph = 0 < _count(self.steps) <= _MOST_NODES
         self._alarm = block.device.plan(_SOUND_ALARM).kernel
 
         self.driver = card = driver.current()
@@ -62,11 +68,9 @@ class Steps:
                 self._constants[buffer] = memory = card.allocate(buffer.contents.nbytes)
                 card.upload(memory.ptr, buffer.contents)
 
-    def graph(self) -> Callable[[], None] | None:
-        """The function that replays all steps, or None if they cannot be one graph."""
-        if not 0 < _count(self.steps) <= _MOST_NODES:
-            return None
-        self.driver.allocate(self.arena_size)  # Sizes beyond the card's memory are beyond a launch's limits too.
+    @functools.cached_property
+    def replay(self) -> Callable[[], None]:
+        """The function that runs all steps as one graph, which they must fit."""
         ordering, launches, marked = Ordering(), [], None
         for step in self._unrolled(self.steps):
             if isinstance(step, Launch):
@@ -154,7 +158,7 @@ class Steps:
         """A slot of the table, and the bytes from the address in it."""
         buffer = view.buffer
         if buffer.argument is not None:
-            slot, start = ARENA + 1 + buffer.argument, 0
+            slot, start = self.slots[buffer.argument], 0
         elif buffer.contents is not None:
             slot, start = TABLE, self._constants[buffer].ptr - self.table.ptr
         else:
