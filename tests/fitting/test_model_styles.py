@@ -1,5 +1,8 @@
 """Models as people write them for curve_fit."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from numpy import zeros
@@ -59,3 +62,16 @@ def test_a_model_that_fills_an_array_sees_a_changed_global(monkeypatch):
     before = bb.fit(added_up, X, Y, [1, 1, 0]).values["a"]
     monkeypatch.setitem(globals(), "GAIN", 2.0)
     assert bb.fit(added_up, X, Y, [1, 1, 0]).values["a"] == pytest.approx(before / 2)
+
+
+def test_a_point_where_the_model_has_no_derivative_is_named():
+    with pytest.raises(bb.FitError, match=r"only 1 of 24 points, first at x = 0\.0"):
+        bb.fit(lambda x, top, k, n: top / (1 + (k / x) ** n), X, X / (2 + X), [1, 1, 1])
+
+
+def test_a_saved_or_copied_result_remembers_its_bounds():
+    result = bb.fit(decay, X, Y, [1, 2, 0], bounds={"c": (None, 0.3)}, fixed=["tau"])
+    loaded = bb.fitting.FitResult.from_json(result.to_json())
+    for other in (loaded, pickle.loads(pickle.dumps(result)), copy.deepcopy(result)):
+        assert (other.at_bounds, str(other)) == (["c"], str(result))
+    assert copy.deepcopy(result).predict(X) == pytest.approx(result.fitted)

@@ -72,8 +72,24 @@ def fit(
         if np.count_nonzero(np.isfinite(y if sigma is None else y * weight)) < len(spec.free):
             _refuse_too_few(int(result.points), spec)
         if not result.converged:
-            raise FitError(f"the fit did not converge: {result.message}.", result)
+            hint = _undefined_points(task) if solution.outcome[STATUS] == solver.UNDEFINED else ""
+            raise FitError(f"the fit did not converge: {result.message}.{hint}", result)
     return result
+
+
+def _undefined_points(task: Task) -> str:
+    """A few points may be at fault and not the start, such as a dose of 0 in `(k / x) ** n`."""
+    spec, x, _, y, weight, settings = task
+    with np.errstate(all="ignore"):
+        weight = np.where(np.isfinite(y), weight, np.nan)
+        _, rows = spec.linearize(settings[spec.free], x, y, weight, settings, settings[-1])
+    bad = np.flatnonzero(~np.isfinite(rows).all(axis=0))
+    if not 0 < len(bad) < len(y) / 2:
+        return ""
+    return (
+        f" That is so at only {len(bad)} of {len(y)} points, first at x = {x[..., bad[0]]}. If no start can help "
+        "there, leave them out, or move them slightly (1e-12 for 0)."
+    )
 
 
 def _refuse_too_few(points: int, spec: Model) -> None:
@@ -150,11 +166,6 @@ class _Origin:
         points = {state.point.tobytes(): state.point for state in driver.steps(task)}
         return [task.model.complete(list(point), task.settings) for point in points.values()]
 
-    def at_bounds(self, values: np.ndarray) -> list[str]:
-        model = self.task.model
-        reached = (values[model.free] == self.task.bounds).any(axis=0)
-        return [model.names[at] for at, flag in zip(model.free, reached, strict=True) if flag]
-
 
 def _result(task: Task, solution: Solution, dropped: int, variance: Any, weighted: bool) -> FitResult:
     spec, outcome = task.model, solution.outcome
@@ -177,4 +188,5 @@ def _result(task: Task, solution: Solution, dropped: int, variance: Any, weighte
     return FitResult(
         *(spec.names, values, uncertainty, task.x, task.y, task.weight if weighted else None, curve, len(spec.free)),
         *(converged, message, steps, variance, dropped, spec.fixed, list(spec.tied), _Origin(task)),
+        bounds=task.bounds,
     )

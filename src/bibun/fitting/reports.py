@@ -25,7 +25,7 @@ def with_error(value: float, error: float) -> str:
 
 
 def of_fit(result: Any) -> Report:
-    bounded = result.origin.at_bounds(result.parameters) if result.origin else []
+    bounded = result.at_bounds
     remarks = {"fixed": result.fixed, "tied": result.tied, "undetermined": result.undetermined, "at a bound": bounded}
     rows = [
         [name, with_error(value, result.stderr[name]), ", ".join(key for key in remarks if name in remarks[key])]
@@ -51,7 +51,7 @@ def of_peaks(result: Any) -> Report:
     ]
     title = f"{len(peaks) or 'No'} {model.shape.name} peak{'s' * (len(peaks) != 1)}, baseline {model.baseline.name}"
     notes = _notes(result)
-    if bounded := [name for name in model.at_bounds(result.parameters) if name.rstrip("0123456789") not in extras]:
+    if bounded := [name for name in result.at_bounds if name.rstrip("0123456789") not in extras]:
         more = f" and {len(bounded) - 8} more" * (len(bounded) > 8)
         notes.append(f"Held at a limit: {', '.join(bounded[:8])}{more}. Another baseline or shape may suit better.")
     if peaks and max(peak.fwhm for peak in peaks) > max(10 * np.median([peak.fwhm for peak in peaks]), model.span / 10):

@@ -1,9 +1,10 @@
 """The result of a fit. Its statistics are computed when they are first asked for."""
 
+import copy
 import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -59,6 +60,8 @@ class FitResult:
     tied: list[str]
     origin: Any
     """The model and how it was fitted, or None for a result that was loaded without its model."""
+    bounds: np.ndarray | None = None
+    """The lower and the upper bounds of the free parameters."""
 
     @property
     def is_batch(self) -> bool:
@@ -101,6 +104,14 @@ class FitResult:
     def undetermined(self) -> list[str]:
         """The parameters that the data cannot determine; for a batch, in any row."""
         return [name for name, error in self.stderr.items() if np.isinf(error).any()]
+
+    @property
+    def at_bounds(self) -> list[str]:
+        """The parameters that ended on a bound; for a batch, in any row."""
+        if self.bounds is None:
+            return []
+        free = [name for name in self.names if name not in self.fixed + self.tied]
+        return [name for name, pair in zip(free, self.bounds.T, strict=True) if np.isin(self.values[name], pair).any()]
 
     @property
     def residuals(self) -> np.ndarray:
@@ -225,6 +236,14 @@ class FitResult:
             variance=self.variance[at] if np.ndim(self.variance) else self.variance,
             origin=self.origin and self.origin.row(at),
         )
+
+    def __copy__(self) -> "FitResult":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FitResult":
+        """Unlike a pickle, a copy keeps the model."""
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "origin"}
+        return replace(self, **copy.deepcopy(own, memo))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "origin": None}  # Compiled code and lambdas cannot be pickled.

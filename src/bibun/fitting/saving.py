@@ -17,7 +17,7 @@ from bibun.fitting.results import FitResult
 FORMAT, VERSION = "bibun.fit", 1
 _SUMMARY = ("converged", "message", "iterations", "values", "stderr", "points", "omitted", "rss")
 _SUMMARY += ("reduced_chi_squared", "aic", "bic", "undetermined")  # type: ignore[assignment]
-_ARRAYS = ("parameters", "x", "y", "weight", "fitted")
+_ARRAYS = ("parameters", "x", "y", "weight", "fitted", "bounds")
 _OTHERS = ("names", "free", "variance", "without_x", "fixed", "tied")
 
 
@@ -75,9 +75,6 @@ class _Given:
 
     def row(self, at: int) -> "_Given":
         return self
-
-    def at_bounds(self, values: np.ndarray) -> list[str]:
-        return []
 
     def path(self) -> Any:
         raise ValueError("a result that was loaded does not have the steps of its fit; fit again to animate it.")

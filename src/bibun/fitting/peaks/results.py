@@ -71,10 +71,6 @@ class PeakModel:
             raise ValueError("a result that was loaded does not have the steps of its fit; fit again to animate it.")
         return self.steps()
 
-    def at_bounds(self, values: np.ndarray) -> list[str]:
-        names = self.names
-        return [names[at] for at in self.limited]
-
 
 class PeakResult(FitResult):
     """A `FitResult` whose parameters are named `center1`, `height1`, ..., `baseline0`, ..."""
@@ -102,6 +98,10 @@ class PeakResult(FitResult):
             named = dict(zip([*MEASURES, *extras], errors, strict=True))
             found.append(Peak(center, height, fwhm, area, dict(zip(extras, row[3:].tolist(), strict=True)), named))
         return sorted(found, key=lambda peak: peak.center)
+
+    @property
+    def at_bounds(self) -> list[str]:
+        return [self.names[at] for at in self._known_origin().limited]
 
     @property
     def baseline(self) -> np.ndarray:
