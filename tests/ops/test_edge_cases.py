@@ -84,6 +84,7 @@ HESSIANS = {
     "floored hypot": (lambda x: np.maximum(np.hypot(x[0], x[1]), 1e-10), [0, 0], [0, 0]),
     "floored norm": (lambda x: np.maximum(la.norm(x), 1e-10), [0, 0], [0, 0]),
     "norm along an axis": (la.norm, [2, 0], [0, 0.5]),
+    "cubic norm along an axis": (lambda x: la.norm(x, 3) ** 3, [2, 0], [12, 0]),
     "distances to oneself": (lambda x: np.sum(distances(x) ** 2), [1, 3], [[4, -4], [-4, 4]]),
     "clamped root": (lambda x: np.sqrt(np.maximum(x, 0)).sum(), [-1, 1], [0, -0.25]),
     "sin squared": (lambda x: np.sum(np.sin(x) ** 2), [0, 0], [2, 2]),

@@ -40,7 +40,6 @@ class PassThrough(Primitive):
 
 class Attach(PassThrough):
     multiple = True
-    guardable = True
 
     def __init__(self, name: str, count: int) -> None:
         self.name, self.count = name, count
@@ -59,18 +58,13 @@ class Attach(PassThrough):
             self.refuse_captured()
         return self.push_attached(tangents[self.count :], operands[self.count :], results)
 
-    def pull(
-        self,
-        gradients: Sequence[Value],
-        wanted: Sequence[bool],
-        operands: Sequence[Value],
-        results: Sequence[Value],
-        guarded: bool = False,
-    ) -> list[Value]:
+    def pull_used(
+        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    ) -> tuple[list[Value], list[Any]]:
         if any(wanted[: self.count]):
             self.refuse_captured()
-        pulled = self.pull_attached(gradients, wanted[self.count :], operands[self.count :], results, guarded)
-        return [None] * self.count + list(pulled)
+        pulled, passed = self.pull_attached(gradients, usages, wanted[self.count :], operands[self.count :], results)
+        return [None] * self.count + list(pulled), [None] * self.count + passed
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
         size = next(compress(operands, batched)).shape[0]
@@ -78,24 +72,27 @@ class Attach(PassThrough):
         return self.mapped(batched[self.count :], size)(*known, *operands[self.count :])
 
     push_attached: Callable[..., Sequence[Value]]
-    pull_attached: Callable[..., Sequence[Value]]
+    pull_attached: Callable[..., tuple[Sequence[Value], list[Any]]]
     mapped: Callable[[Sequence[bool], int], "Attach"]
 
 
 class Recomputed(Attach):
     """The derivative is that of `body`, which computes the results again from the other operands."""
 
-    def __init__(self, name: str, count: int, body: Callable[..., Sequence[Value]], selects: bool = False) -> None:
+    def __init__(self, name: str, count: int, body: Callable[..., Sequence[Value]]) -> None:
         super().__init__(name, count)
-        self.body, self.selects = body, selects
+        self.body = body
 
     def push_attached(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
         return push_forward(self.body, operands, tangents)[1]
 
     def pull_attached(
-        self, gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], results: Any, guarded: bool
-    ) -> list[Value]:
-        return linearize(self.body, operands, wanted)[1](gradients, guarded)
+        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    ) -> tuple[Sequence[Value], list[Any]]:
+        pulled, passed = linearize(self.body, operands, wanted)[1](gradients, usages)
+        for usage in filter(None, passed):
+            usage()  # Until it is computed, a mask keeps the body's values alive.
+        return pulled, passed
 
     def mapped(self, batched: Sequence[bool], size: int) -> Attach:
         def body(*operands: Value) -> list[Value]:
@@ -103,7 +100,7 @@ class Recomputed(Attach):
                 return map_batch(self.body, batched, operands)
             return [repeated(y, size) for y in self.body(*operands)]
 
-        return Recomputed(self.name, self.count, body, self.selects)
+        return Recomputed(self.name, self.count, body)
 
 
 class Declared(Attach):
@@ -114,10 +111,10 @@ class Declared(Attach):
         self.rule = rule
 
     def pull_attached(
-        self, gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], results: Any, guarded: bool
-    ) -> Sequence[Value]:
+        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    ) -> tuple[Sequence[Value], list[Any]]:
         given = [zeros(y) if gradient is None else gradient for gradient, y in zip(gradients, results, strict=True)]
-        return self.rule(given, wanted, operands, results)
+        return self.rule(given, wanted, operands, results), [None] * len(wanted)
 
     def push_attached(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
         """The rule is linear in the gradients, and forward mode is its transpose."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from bibun.autodiff import nesting
 from bibun.autodiff.boundaries import entering, leaving
-from bibun.ops.primitive import Primitive, Shape, Value, type_of, zeros
+from bibun.ops.primitive import Primitive, Shape, Value, shape_property, type_of, zeros
 from bibun.ops.shaping import broadcast, reshape
 from bibun.ops.windows import concatenate
 
@@ -21,7 +21,7 @@ class Batched(nesting.Transformed):
         self.value, self.level = value, level
         self._origin = self._views = None
 
-    @property
+    @shape_property
     def shape(self) -> Shape:
         return self.value.shape[1:]
 

@@ -9,6 +9,7 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.loops_reverse import with_gradients
 from bibun.autodiff.loops_scan import map_by_loop
+from bibun.autodiff.usage import marked, read_marks
 from bibun.ops.elementwise import where
 from bibun.ops.primitive import ArrayType, Value
 from bibun.ops.shaping import align_batch
@@ -45,21 +46,20 @@ class Cond(tapes.Structured):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (*[True] * len(wanted), False)
 
-    def pull(
-        self,
-        gradients: Any,
-        wanted: Sequence[bool],
-        operands: Any,
-        result: Any,
-        guarded: bool = False,
-        **branches: Tape,
-    ) -> list[Value]:
+    def pull_used(
+        self, gradients: Any, usages: Any, wanted: Sequence[bool], operands: Any, result: Any, **branches: Tape
+    ) -> tuple[list[Value], list[Any]]:
         """The chosen branch runs again with its backward pass, which spares the other from padding what this saves."""
         given = [gradient is not None for gradient in gradients]
+        if guarded := any(usages):
+            gradients = list(map(marked, gradients, usages))
         for name, tape in branches.items():
-            joint = with_gradients(tapes.silenced(tape), wanted[1:], given, [guarded])
+            joint = with_gradients(
+                tapes.silenced(tape), wanted[1:], given, [guarded], lambda _, *pulled: list(map(marked, *pulled))
+            )
             branches[name] = tapes.section(joint, joint.inputs, joint.outputs[len(given) :])
-        return tapes.scattered(wanted, self(*operands, *compress(gradients, given), **branches))
+        pulled = tapes.scattered(wanted, self(*operands, *compress(gradients, given), **branches))
+        return pulled, list(map(read_marks, pulled))
 
     def batch_where_needed(self, batched: Sequence[bool], *operands: Value, **branches: Tape) -> tuple:
         if batched[0] and not all(map(tapes.harmless, branches.values())):

@@ -29,8 +29,7 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
 
         flat = FlatFunction(on_floats, flatten(tree.chosen)[1], True, "checkpoint")
         results, tape, operands = run_recording(flat, tree.chosen)
-        selects = any(node.primitive.selects for node in tape.nodes)
-        primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values), selects)
+        primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values))
         return flat.aux_of(primitive(*results, *operands))
 
     return checkpointed

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.contraction import contract
+from bibun.autodiff.usage import either, of_operands, summed_to
 from bibun.ops.primitive import Primitive, Shape, Value, Wrapper
 from bibun.ops.shaping import as_dtype, sum_to
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import place, window
 
 _clock = itertools.count(-1, -1)
+_ALL_USED = itertools.repeat(None)
 
 Private = dict["Node | None", weakref.ref[np.ndarray]]
 """The gradients that a walk has copied for one node alone, and so may change."""
@@ -72,43 +73,42 @@ def extended(results: Sequence[Value], saved: Sequence[Value]) -> Extended:
 
 
 def backpropagate(
-    seeds: Iterable[tuple[Node, Value]],
+    seeds: Sequence[tuple[Node, Value]],
     attach: Callable[[Node], tuple[Sequence[Value], Value]] | None = None,
     leaves_only: bool = False,
-    behind_selection: bool = False,
+    usages: dict[Node, Any] | None = None,
 ) -> Iterator[tuple[Node, Value]]:
     """Yield each node that the seeds depend on, with its whole gradient.
 
     The rules run on the saved values. To record them in turn, `attach` gives a node's operands and result as
-    `Variable`s that are joined to the graph. `behind_selection` says that zeros in the seeds may mean "unused".
+    `Variable`s that are joined to the graph. `usages` says which elements of the seeds are used, if not all are;
+    the walk leaves those of the leaves in it.
     """
     gradients: dict[Node, Value] = {}
     waiting: list[tuple[int, Node]] = []
-    selected: set[Node] = set()  # Their gradients came through a selection, where zero may mean "unused".
+    usages = {} if usages is None else usages
     private: Private = {}
-    parts: Iterable[tuple[Node | None, Value]] = seeds
+    parts: Iterable[tuple[Node | None, Value, Any]] = [(root, seed, usages.get(root)) for root, seed in seeds]
     while True:
-        for parent, part in parts:
+        for parent, part, usage in parts:
             if parent is None or part is None:
                 continue
             if part.shape != parent.shape:
-                part = sum_to(part, parent.shape)
+                part, usage = sum_to(part, parent.shape), summed_to(usage, parent.shape)
             if part.dtype is not parent.dtype:
                 part = as_dtype(part, parent.dtype)
             if parent in gradients:
-                gradients[parent] = gradients[parent] + part
+                gradients[parent], usages[parent] = gradients[parent] + part, either(usages[parent], usage)
             else:
-                gradients[parent] = part
+                gradients[parent], usages[parent] = part, usage
                 heappush(waiting, (parent.order, parent))
-            if behind_selection:
-                selected.add(parent)
         if not waiting:
             return
 
         node = heappop(waiting)[1]
         gradient = gradients.pop(node)
         primitive = node.primitive
-        behind_selection = node in selected
+        usage = usages.pop(node) if primitive or node.parents else None
         if primitive is None:
             if not (leaves_only and node.parents):
                 yield node, gradient
@@ -116,31 +116,33 @@ def backpropagate(
             for whole in filter(None, node.parents):
                 if whole not in gradients:
                     count = whole.result.count if type(whole.result) is Extended else len(whole.result)
-                    gradients[whole] = [None] * count
+                    gradients[whole], usages[whole] = [None] * count, [None] * count
                     heappush(waiting, (whole.order, whole))
-                earlier = gradients[whole][node.params["index"]]
-                gradients[whole][node.params["index"]] = gradient if earlier is None else earlier + gradient
-                if behind_selection:
-                    selected.add(whole)
+                index = node.params["index"]
+                if gradients[whole][index] is not None:
+                    gradient, usage = gradients[whole][index] + gradient, either(usages[whole][index], usage)
+                gradients[whole][index], usages[whole][index] = gradient, usage
             continue
 
         if not leaves_only and not primitive.multiple:
             yield node, gradient
         operands, result = (node.operands, node.result) if attach is None else attach(node)
+        if primitive.multiple and hasattr(primitive, "pull_used"):
+            pulled, passed = primitive.pull_used(gradient, usage, node.wanted, operands, result, **node.params)
+            parts = zip(node.parents, pulled, passed, strict=True)
+            continue
+        passed = of_operands(node, gradient, usage) if usage or primitive.selects else _ALL_USED
         if isinstance(primitive, Elementwise):
-            pulled: Sequence[Value] = primitive.pull(gradient, node.wanted, operands, result, behind_selection)
+            pulled = primitive.pull(gradient, node.wanted, operands, result, usage)
         elif primitive is window and _add_in_place(node, gradient, gradients, private):
-            selected.update(filter(None, node.parents))
+            for whole, usage in zip(filter(None, node.parents), passed, strict=True):
+                usages[whole] = either(usages[whole], usage)
             pulled = ()
         elif primitive is place and leaves_only and type(gradient) is np.ndarray and node.parents[0]:
             pulled = _split_in_place(node, gradient, private)
-        elif behind_selection and hasattr(primitive, "guardable"):
-            pulled = primitive.pull(gradient, node.wanted, operands, result, guarded=True, **node.params)
         else:
             pulled = primitive.pull(gradient, node.wanted, operands, result, **node.params)
-        parts = zip(node.parents, pulled)  # noqa: B905 - any keyword takes this hot call off its fast path.
-        # A contraction mixes used and unused elements, so the layers before it need no guard.
-        behind_selection = primitive.selects or (behind_selection and primitive is not contract)
+        parts = zip(node.parents, pulled, passed)  # noqa: B905 - any keyword takes this hot call off its fast path.
 
 
 def _add_in_place(node: Node, gradient: Value, gradients: dict[Any, Value], private: Private) -> bool:

@@ -2,17 +2,18 @@
 
 import string
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.reverse import linearize
+from bibun.autodiff.usage import Usage, is_used, marked, read_marks
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.gathering import scatter
 from bibun.ops.primitive import Value, type_of, zeros
-from bibun.ops.shaping import as_shape, reduce_sum, reshape, shifted
+from bibun.ops.shaping import as_dtype, as_shape, reduce_sum, reshape, shifted
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Tape, constant
 
@@ -40,13 +41,26 @@ class Reversal:
         # A body that selects may leave out some of what its earlier step gave.
         selects = any(isinstance(node.primitive, Elementwise) and node.primitive.selects for node in body.nodes)
         guards = [True] if selects else [False, True]
-        self.joint = joint = with_gradients(body, self.active_inputs, self.active_outputs, guards)
+        self.partial: list[list[bool]] = []
+        """For each pass, the inputs of which it may leave some elements out."""
+
+        def finish(guarded: bool, pulled: list[Value], usages: list[Usage | None]) -> list[Value]:
+            self.partial.append([bool(usage) or (guarded and at < carried) for at, usage in enumerate(usages)])
+            if not guarded:
+                return pulled
+            # Only the carries are marked. The others' uses are counted by a second loop, which is seldom needed.
+            carries = map(marked, pulled[:carried], usages)
+            return [*carries, *pulled[carried:], *map(_count, pulled, usages)]
+
+        self.joint = joint = with_gradients(body, self.active_inputs, self.active_outputs, guards, finish)
+        self.always_guarded = selects or any(self.partial[0][:carried])
         self.inputs, self.outputs = joint.inputs[: len(body.inputs)], joint.outputs[: len(body.outputs)]
         seeds, pulled = iter(joint.inputs[len(body.inputs) :]), iter(joint.outputs[len(body.outputs) :])
         self.passes = [
             (tapes.scattered(self.active_outputs, seeds), tapes.scattered(self.active_inputs, pulled)) for _ in guards
         ]
         """The nodes of the outputs' gradients and of the inputs', or None. The last pass is the guarded one."""
+        self.counts = tapes.scattered(self.active_inputs, pulled)
         self.backward = tapes.dependents(joint, [at >= len(body.inputs) for at in range(len(joint.inputs))])
         self.varying = tapes.dependents(joint, [at < carried + scanned for at in range(len(joint.inputs))])
         self.saved = self._choose_saved()
@@ -80,14 +94,17 @@ class BackwardLoop:
     """The loop that pulls back the `given` results' gradients.
 
     It carries the `seeded` carries' gradients, then running totals for the constants'. It scans the seeded stacks'
-    gradients, the forward loop's arrays, then all that the forward loop stacked.
+    gradients, the forward loop's arrays, then all that the forward loop stacked. If `counting`, its stacks and totals
+    are instead how often each element of the arrays and constants is used.
     """
 
-    def __init__(self, plan: Reversal, given: Sequence[bool], guarded: bool) -> None:
+    def __init__(self, plan: Reversal, given: Sequence[bool], guarded: bool, counting: bool = False) -> None:
         self.plan, self.nodes = plan, plan.joint.nodes
         seeds, self.pulled = plan.passes[-1 if guarded else 0]
         self.seeded, self.live = self._spread(seeds, given)
         carried, first_constant = plan.carried, plan.carried + plan.scanned
+        if counting:
+            self.pulled = [*self.pulled[:carried], *plan.counts[carried:]]
         self.carries = list(compress(seeds[:carried], self.seeded))
         self.slices = [*compress(seeds[carried:], self.seeded[carried:]), *plan.inputs[carried:first_constant]]
         self.slices += [*plan.outputs[carried:], *plan.saved]
@@ -196,20 +213,31 @@ def reversal(body: Tape, carried: int, scanned: int, wanted: tuple[bool, ...]) -
     return known[key]
 
 
-def with_gradients(tape: Tape, inputs: Sequence[bool], outputs: Sequence[bool], guards: Sequence[bool]) -> Tape:
+def with_gradients(
+    tape: Tape, inputs: Sequence[bool], outputs: Sequence[bool], guards: Sequence[bool], finish: Callable[..., list]
+) -> Tape:
     """A tape that also takes gradients for the flagged outputs, and gives those of the flagged inputs.
 
-    It does so once for each of `guards`, which says whether those gradients came through a selection.
+    It does so once for each of `guards`, which says whether the gradients that it takes are `marked`.
+    `finish(guarded, gradients, usages)` makes what it gives: one or more runs of a value for each input.
     """
 
     def run(*arguments: Value) -> list[Value]:
         results, pull = linearize(tapes.replayer(tape), arguments[: len(inputs)], inputs)
         seeds = iter(arguments[len(inputs) :])
         for guarded in guards:
-            results += tapes.dense(inputs, pull(tapes.scattered(outputs, seeds), guarded=guarded), tape.input_types)
+            given = tapes.scattered(outputs, seeds)
+            found = finish(guarded, *pull(given, [read_marks(seed) if guarded else None for seed in given]))
+            for start in range(0, len(found), len(inputs)):
+                results += tapes.dense(inputs, found[start : start + len(inputs)], tape.input_types)
         return results
 
     return tapes.retrace(run, [*tape.input_types, *[*compress(tape.output_types, outputs)] * len(guards)])
+
+
+def _count(gradient: Value, usage: Usage | None) -> Value:
+    """Ones where it is used. They are computed from the gradient, so that they belong to the backward loop."""
+    return None if gradient is None else as_dtype(is_used(marked(gradient, usage)), gradient.dtype)
 
 
 def _over_all_steps(node: Node, stacks: Sequence[Value]) -> Value:

@@ -10,6 +10,7 @@ from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.batched import repeated
 from bibun.autodiff.loops_eager import swap_leading
 from bibun.autodiff.loops_reverse import BackwardLoop, Reversal, reversal
+from bibun.autodiff.usage import Usage, marked, read_marks
 from bibun.ops.contraction import contract
 from bibun.ops.primitive import ArrayType, Value, snapshot, type_of
 from bibun.ops.shaping import broadcast, cast
@@ -79,17 +80,31 @@ class Scan(tapes.Structured):
         results = tuple(loop._replace(body=_reversal(loop, wanted).forward).run())
         return results[: len(loop.body.outputs)], results[len(loop.body.outputs) :]
 
-    def pull(
-        self, gradients: Any, wanted: Sequence[bool], operands: Any, result: Any, guarded: bool = False, **params: Any
-    ) -> list[Value]:
+    def pull_used(
+        self, gradients: Any, usages: Any, wanted: Sequence[bool], operands: Any, result: Any, **params: Any
+    ) -> tuple[list[Value], list[Any]]:
         """Another loop, in the other direction, which reads what `run_saving` stacked."""
         loop = Loop.of(operands, **params)
-        back = BackwardLoop(_reversal(loop, wanted), [gradient is not None for gradient in gradients], guarded)
-        seeds = tapes.dense(back.seeded, gradients, map(type_of, result[: len(gradients)]))
-        carries = [*seeds[: len(back.carries)], *back.totals]
-        arrays = [*seeds[len(back.carries) :], *loop.arrays, *result[len(loop.carries) :]]
-        results = Loop(back.body(), carries, arrays, loop.constants, loop.length, not loop.reverse).run()
-        return back.gradients(results, arrays)
+        plan = _reversal(loop, wanted)
+        given = [gradient is not None for gradient in gradients]
+
+        def run(guarded: bool, counting: bool = False) -> list[Value]:
+            back = BackwardLoop(plan, given, guarded, counting)
+            seeds = list(map(marked, gradients, usages)) if guarded else gradients
+            seeds = tapes.dense(back.seeded, seeds, map(type_of, result[: len(gradients)]))
+            carries = [*seeds[: len(back.carries)], *back.totals]
+            arrays = [*seeds[len(back.carries) :], *loop.arrays, *result[len(loop.carries) :]]
+            results = Loop(back.body(), carries, arrays, loop.constants, loop.length, not loop.reverse).run()
+            return back.gradients(results, arrays)
+
+        def usage(at: int) -> Usage | None:
+            if at < plan.carried:
+                return read_marks(pulled[at])
+            return Usage(lambda found: found[at] != 0, counts)
+
+        guarded = plan.always_guarded or any(usages)
+        pulled, counts = run(guarded), Usage(lambda: run(guarded=True, counting=True))
+        return pulled, [usage(at) if flag else None for at, flag in enumerate(plan.partial[-1 if guarded else 0])]
 
 
 scan = Scan()

@@ -18,7 +18,7 @@ from bibun.tape.tracing import record
 class Structured(Recorded):
     """A primitive that owns tapes. Its derivatives and its batching are the same primitive over transformed tapes."""
 
-    multiple = selects = guardable = True
+    multiple = True
 
     batch_where_needed: Callable[..., tuple[Sequence[Value], Sequence[bool]]]
     """As `batch`, but results that all examples share, such as counters, get no batch axis. Flags mark the rest."""

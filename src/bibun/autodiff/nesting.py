@@ -9,7 +9,7 @@ import numpy as np
 from bibun.ops import levels
 from bibun.ops.array import Array
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.primitive import Shape, Value, type_of
+from bibun.ops.primitive import Shape, Value, shape_property, type_of
 
 running: set[int] = set()
 """The levels of the transforms that have started and not yet ended, in any thread."""
@@ -31,7 +31,7 @@ class Transformed(Array):
     __slots__ = ("level", "value")
     value: Value
 
-    @property
+    @shape_property
     def shape(self) -> Shape:
         return self.value.shape
 

@@ -1,16 +1,18 @@
 """Reverse mode as a transform: `Variable`s at a level of their own."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from bibun.autodiff import nesting
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.autodiff.graph import Node, backpropagate
+from bibun.autodiff.usage import Usage, either
 from bibun.autodiff.variable import Variable
 from bibun.ops.primitive import Value, snapshot, type_of
 
-Pull = Callable[..., list[Value]]
+Pull = Callable[..., Any]
 
 
 def linearize(
@@ -18,8 +20,8 @@ def linearize(
 ) -> tuple[list[Value], Pull]:
     """The results of a function from arrays to a sequence of arrays, and a map from their gradients to the primals'.
 
-    None stands for zero, on both sides of that map. Only float primals that are `wanted` get a gradient. The map's
-    `guarded` flag says that the gradients came through a selection.
+    None stands for zero, on both sides of that map. Only float primals that are `wanted` get a gradient. Given
+    the gradients' `usages` too, the map also returns those of the primals.
     """
     with nesting.transform_level() as level:
         arguments, leaves = list(primals), []
@@ -33,14 +35,19 @@ def linearize(
     roots = [y._node if flag else None for y, flag in zip(results, ours, strict=True)]
     count = len(arguments)
 
-    def pull(gradients: Sequence[Value], guarded: bool = False) -> list[Value]:
-        seeds = [(root, seed) for root, seed in zip(roots, gradients, strict=True) if root and seed is not None]
+    def pull(gradients: Sequence[Value], usages: Sequence[Usage | None] | None = None) -> Any:
+        seeds, known = [], dict[Node, Any]()
+        for root, seed, usage in zip(roots, gradients, usages or [None] * len(roots), strict=True):
+            if root and seed is not None:
+                seeds.append((root, seed))
+                known[root] = either(known.get(root, usage), usage)
         with np.errstate(all="ignore"):
-            found = dict(backpropagate(seeds, leaves_only=True, behind_selection=guarded))
+            found = dict(backpropagate(seeds, leaves_only=True, usages=known))
         pulled: list[Value] = [None] * count
+        passed: list[Usage | None] = [None] * count
         for position, leaf in leaves:
-            pulled[position] = found.get(leaf)
-        return pulled
+            pulled[position], passed[position] = found.get(leaf), known.get(leaf)
+        return pulled if usages is None else (pulled, passed)
 
     values = [
         (snapshot(y._data) if y._exposed else y._data) if flag else y for y, flag in zip(results, ours, strict=True)

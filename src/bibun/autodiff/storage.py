@@ -14,7 +14,7 @@ import numpy as np
 
 from bibun.autodiff.nesting import layout_of
 from bibun.ops.array import Array
-from bibun.ops.primitive import Shape, Value, Wrapper, snapshot
+from bibun.ops.primitive import Shape, Value, Wrapper, shape_property, snapshot
 from bibun.ops.views import Origin, family
 from bibun.tape.tracing import Traced
 
@@ -40,7 +40,7 @@ class Storage(Array):
     _data: Value
     _exposed: bool
 
-    @property
+    @shape_property
     def shape(self) -> Shape:
         return self._data.shape
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.graph import Node, backpropagate
+from bibun.autodiff.usage import either, marked, read_marks
 from bibun.autodiff.variable import Variable
 from bibun.compiler.cpu.executable import Executable
 from bibun.ops.devices import DeviceArray
@@ -52,8 +53,14 @@ class Backward(Primitive):
         self.types, start = tuple(map(type_of, results)), len(trace.nodes)
         seeds = [trace.argument(kind) for kind in self.types]
         with np.errstate(all="ignore"):
-            walk = backpropagate([(each._node, seed) for each, seed in zip(results, seeds, strict=True)])  # type: ignore[misc]
-            found = [(leaves[node], trace.index_of(gradient)) for node, gradient in walk if node in leaves]
+            roots: list[Any] = [each._node for each in results]
+            usages: dict[Node, Any] = {}
+            for root, seed in zip(roots, seeds, strict=True):
+                usages[root] = either(usages.get(root, usage := read_marks(seed)), usage)
+            walk = backpropagate(list(zip(roots, seeds, strict=True)), usages=usages)
+            reached = [(node, gradient, usages.get(node)) for node, gradient in walk if node in leaves]
+            found = [(leaves[node], trace.index_of(marked(x, usage) if usage else x)) for node, x, usage in reached]
+        self._marks = [usage is not None for _, _, usage in reached]
         self.leaves = [leaf for leaf, _ in found]
         self._leaf_types = [type_of(leaf) for leaf in self.leaves]
         self._seeds, self._gradients = [seed.index for seed in seeds], [index for _, index in found]
@@ -78,7 +85,9 @@ class Backward(Primitive):
         for index, result in enumerate(results):
             result._own(Node(None, {"index": index}, [node]))
 
-    def pull(self, gradient: list[Value], wanted: Any, operands: Sequence[Value], result: Any, saved: tuple) -> list:
+    def pull_used(
+        self, gradient: list[Value], usages: Any, wanted: Any, operands: Any, result: Any, saved: tuple
+    ) -> tuple[list[Value], list[Any]]:
         if any(isinstance(each, Wrapper) and not isinstance(each, DeviceArray) for each in (*gradient, *operands)):
             raise RuntimeError(
                 "backward(create_graph=True) cannot pass through the result of a compiled function. Take the "
@@ -88,12 +97,13 @@ class Backward(Primitive):
         if given not in self._compiled:
             self._compiled[given] = self._compile(given)
         executable, reached = self._compiled[given]
-        seeds = [each for each in gradient if each is not None]
+        seeds = [marked(each, usage) for each, usage in zip(gradient, usages, strict=True) if each is not None]
         if any(isinstance(each, DeviceArray) for each in (*saved, *seeds)):
             pulled = iter(executable.tape.replay([*saved, *seeds]))
         else:
             pulled = iter(executable([*saved, *(np.require(each, None, ["C", "A"]) for each in seeds)]))
-        return [next(pulled) if flag else None for flag in reached]
+        found = [next(pulled) if flag else None for flag in reached]
+        return found, [read_marks(x) if flag else None for x, flag in zip(found, self._marks, strict=True)]
 
     def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:
         """Leave out what follows only from unused results: it is zero, even where a slope is infinite."""

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.elementwise import absolute, hypot, where
+from bibun.ops.elementwise import absolute, fabs, hypot, where
 from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_shape, kept, reduce_sum
-from bibun.ops.slopes import Elementwise, Gate, Slope
+from bibun.ops.slopes import Elementwise, Gate, Slope, Used
 
 
 class Variant(Elementwise):
@@ -49,17 +49,18 @@ class Cone(Variant):
         return pushed
 
     def pull(
-        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, guarded: bool = False
+        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
     ) -> list[Value]:
-        pulled = super().pull(gradient, wanted, operands, result, guarded)
+        pulled = super().pull(gradient, wanted, operands, result, used)
         if not _may_hold(tip := result == 0):
             return pulled
-        used = tip & (gradient != 0) if guarded else tip
-        return [None if g is None else _pulled_at_tip(used, x, g) for x, g in zip(operands, pulled, strict=True)]
+        tip = tip & used() if used else tip
+        return [None if g is None else _pulled_at_tip(tip, x, g) for x, g in zip(operands, pulled, strict=True)]
 
 
 implements(np.hypot)(Cone(hypot))
-_size = Cone(absolute)
+size = implements(np.absolute)(Cone(absolute))
+implements(np.fabs)(Cone(fabs))
 
 
 def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Value:
@@ -67,7 +68,7 @@ def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Val
     if not _may_hold(tip := total == 0):
         return _root(total, degree)
     # These sizes are all zero. They are there for their curvature.
-    sizes = _size(where(as_shape(tip, kept(parts.shape, axes)) & (parts == 0), parts, 0))
+    sizes = size(where(as_shape(tip, kept(parts.shape, axes)) & (parts == 0), parts, 0))
     zero = as_shape(reduce_sum(sizes, axes=axes, keepdims=True), total.shape)
     return where(tip, 0, _root(where(tip, 1, total), degree)) + zero
 

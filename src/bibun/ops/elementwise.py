@@ -44,7 +44,6 @@ multiply = declare(np.multiply, lambda a, b, y: b, lambda a, b, y: a)
 divide = declare(np.divide, lambda a, b, y: _inverse(b), lambda a, b, y: -y / b)
 square = declare(np.square, lambda x, y: 2 * x)
 sqrt = declare(np.sqrt, lambda x, y: 0.5 / y)
-absolute = declare(np.absolute, lambda x, y: np.sign(x))
 maximum = declare(np.maximum, *_share(lambda a, b: a > b))
 minimum = declare(np.minimum, *_share(lambda a, b: a < b))
 remainder = declare(np.remainder, 1, lambda a, b, y: -(a // b))
@@ -69,7 +68,9 @@ arctanh = declare(np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
 arctan2 = declare(
     np.arctan2, lambda a, b, y: b / (r := np.hypot(a, b)) / r, lambda a, b, y: -(a / (r := np.hypot(a, b))) / r
 )
-# Like abs, hypot has the slope 0 at the tip of its cone. NumPy's name for it is taken in cones.py.
+# These have the slope 0 at the tip of their cone. NumPy's names for them are taken in cones.py.
+absolute = Elementwise(np.absolute, [lambda x, y: np.sign(x)])
+fabs = Elementwise(np.fabs, [lambda x, y: np.sign(x)])
 hypot = Elementwise(np.hypot, [lambda a, b, y: a / (y + (y == 0)), lambda a, b, y: b / (y + (y == 0))])
 exp2 = declare(np.exp2, lambda x, y: y * math.log(2))
 log2 = declare(np.log2, lambda x, y: (1 / math.log(2)) / x)
@@ -80,7 +81,6 @@ logaddexp2 = declare(
 )
 cbrt = declare(np.cbrt, lambda x, y: 1 / (3 * y * y))
 reciprocal = declare(np.reciprocal, lambda x, y: -y * y)
-fabs = declare(np.fabs, lambda x, y: np.sign(x))
 fmax = declare(np.fmax, *_share(lambda a, b: (a > b) | (b != b)))
 fmin = declare(np.fmin, *_share(lambda a, b: (a < b) | (b != b)))
 fmod = declare(np.fmod, 1, lambda a, b, y: np.rint((y - a) / b))
@@ -151,10 +151,17 @@ power = Power(
 )
 implements(np.power)(power)
 where: Where = Where(
-    np.where, [None, Gate(lambda g, c, a, b, y: where(c, g, 0)), Gate(lambda g, c, a, b, y: where(c, 0, g))]
+    np.where,
+    [
+        None,
+        Gate(lambda g, c, a, b, y: where(c, g, 0), lambda c, a, b, y: as_dtype(c, np.dtype(bool))),
+        Gate(lambda g, c, a, b, y: where(c, 0, g), lambda c, a, b, y: np.logical_not(c)),
+    ],
 )
 # The identity, with no derivative at any level. It takes a value out of its Variable.
 stop_gradient = KeepsDtype(np.array, [None], "stop_gradient")
 sigmoid: Elementwise = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
 binary_exponent = BinaryExponent(lambda x: np.frexp(x)[1], [None], "binary_exponent")
-relu = KeepsDtype(lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g))], "relu")
+relu = KeepsDtype(
+    lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g), lambda x, y: ~(y <= 0))], "relu"
+)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,15 @@ class ArrayType(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+def shape_property(read: Callable[[Any], Shape]) -> Any:
+    """An array type's `shape`. NumPy's can be assigned to, so trying that gets an explanation."""
+
+    def refuse(self: Any, shape: Any) -> NoReturn:
+        raise AttributeError(f"cannot assign to the shape of a bibun array; write x = x.reshape({shape!r}).")
+
+    return property(read, refuse)
+
+
 class Wrapper:
     """A value that gives primitives a meaning of its own: recording them, differentiating them or batching them."""
 
@@ -37,7 +46,7 @@ class Wrapper:
     level: int
     weak = False
 
-    @property
+    @shape_property
     def shape(self) -> Shape:
         raise NotImplementedError
 
@@ -84,7 +93,7 @@ class Primitive:
     views = False
     """Its result may share memory with its first operand."""
     selects = False
-    """It leaves some elements out, so that a zero in their gradient means "unused"."""
+    """It leaves some elements out, and its `pull` only moves, shares or stops gradients."""
     effectful = False
     """It may raise or print, so it keeps its place in the program and is never removed."""
 
@@ -101,6 +110,7 @@ class Primitive:
     """`pull(gradient, wanted, operands, result, **params)` gives a gradient, or None, for each operand.
 
     The engine sums and casts each to its operand's type. Of what `reads` leaves out, only shape and dtype are there.
+    One with a body has `pull_used(gradients, usages, wanted, ...)` instead, which also gives its operands' usages.
     """
 
     batch: Callable[..., Any]

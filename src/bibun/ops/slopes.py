@@ -18,10 +18,15 @@ class Gate:
     """A rule `(gradient, *operands, result)` that lets a gradient through or stops it, even an infinite one."""
 
     rule: Callable[..., Value]
+    passes: Callable[..., Value] | None = None
+    """Where it lets the gradient through, from the operands and the result. Without it, the rule is tried on ones."""
 
 
 Slope: TypeAlias = Callable[..., Value] | Gate | float | None
 """A function of the operands and the result, a gate, a constant, or None where the derivative is zero."""
+
+Used: TypeAlias = Callable[[], Value] | None
+"""Gives the mask of the elements that no selection left out. None stands for all of them."""
 
 
 class Elementwise(Primitive):
@@ -60,20 +65,20 @@ class Elementwise(Primitive):
 
     def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, guarded: bool = False) -> Value:
         terms = [
-            _chain(slope, tangent, operands, result, guarded)
+            _chain(slope, tangent, operands, result, None, guarded)
             for slope, tangent in zip(self.slopes, tangents, strict=True)
             if tangent is not None and slope is not None
         ]
         return sum(terms[1:], terms[0]) if terms else None
 
     def pull(
-        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, guarded: bool = False
+        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
     ) -> list[Value]:
-        """Behind a selection the pull is `guarded`: an unused element gets zero, whatever its slope."""
+        """An element that is not `used` gets zero, whatever its slope."""
         pulled = [None] * len(wanted)
         for index, slope in enumerate(self.slopes):
             if wanted[index] and slope is not None:
-                pulled[index] = gradient if slope == 1 else _chain(slope, gradient, operands, result, guarded)
+                pulled[index] = gradient if slope == 1 else _chain(slope, gradient, operands, result, used)
         return pulled
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
@@ -86,13 +91,17 @@ def common_dtype(*types: ArrayType) -> np.dtype:
     return np.result_type(*(each.dtype.type(0).item() if each.weak else each.dtype for each in types))
 
 
-def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, guarded: bool) -> Value:
+def _chain(
+    slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, used: Used, guarded: bool = False
+) -> Value:
     if isinstance(slope, Gate):
         return slope.rule(gradient, *operands, result)
     if not callable(slope):
         return gradient if slope == 1 else gradient * slope
     factor = slope(*operands, result)
-    if guarded and (isinstance(factor, Wrapper) or not np.isfinite(factor).all()):
+    if (used or guarded) and (isinstance(factor, Wrapper) or not np.isfinite(factor).all()):
+        if used:
+            return np.where(used(), gradient * factor, 0)
         factor = np.where((gradient == 0) & ~np.isfinite(factor), 0, factor)
     return gradient * factor
 

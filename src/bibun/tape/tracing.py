@@ -13,7 +13,7 @@ import numpy as np
 
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
-from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, snapshot, type_of
+from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
 from bibun.ops.recording import recording
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
@@ -162,7 +162,7 @@ class Traced(Array):
         self.weak = trace.nodes[index].type.weak
         self._origin = self._views = None
 
-    @property
+    @shape_property
     def shape(self) -> Shape:
         return self.recorder.nodes[self.index].type.shape
 

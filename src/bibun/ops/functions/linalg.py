@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops import factorings
 from bibun.ops.cones import cone_root
+from bibun.ops.elementwise import absolute
 from bibun.ops.functions.reductions import axes_of, max_, merged_first, reduced_shape
 from bibun.ops.operands import float_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
@@ -63,7 +64,7 @@ def _vector_norm(x: Value, order: Any, axis: int) -> Value:
         raise ValueError(f"{order!r} is no norm of a vector.")
     if order == 0:
         return np.sum(x != 0, axis, x.dtype)
-    sizes = np.abs(x)
+    sizes = absolute(x) if 2 < order < np.inf else np.abs(x)  # Such a power has no curvature at 0 to lose.
     if order in (np.inf, -np.inf):
         return np.min(sizes, axis) if order < 0 else max_(sizes, axis, initial=None if x.shape[axis] else 0)
     order = float(order)
