@@ -29,11 +29,15 @@ def plot(result: FitResult, path: Path | None, title: str = "", xlabel: str = "x
     along, order = _axis(result)
     style: dict[str, Any] = {"marker": ".", "linestyle": "", "markersize": 6 if len(along) < 200 else 2.5}
     top.plot(along, result.y[order], color=_DATA, label="data", **style)
+    line = along, result.fitted[order]
     if isinstance(result, PeakResult):
-        _draw_peaks(top, result, along, order)
+        # Bands only a few points wide would be drawn as polygons.
+        fine = np.union1d(along, np.linspace(along[0], along[-1], 4000))
+        line = fine, result.predict(fine)
+        _draw_peaks(top, result, fine)
     elif result.origin and result.converged and result.x.ndim == 1 and result.degrees_of_freedom > 0:
         top.fill_between(along, *(edge[order] for edge in result.band()), color=_FIT, alpha=0.2, lw=0, label="95% band")
-    top.plot(along, result.fitted[order], color=_FIT, lw=1.2, label="fit" if result.converged else "not converged")
+    top.plot(*line, color=_FIT, lw=1.2, label="fit" if result.converged else "not converged")
     top.legend(frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
     bottom.axhline(0, color=_FIT, lw=0.8)
     bottom.plot(along, result.residuals[order], color=_DATA, **style)
@@ -53,8 +57,8 @@ def _axis(result: FitResult) -> tuple[np.ndarray, np.ndarray]:
     return along[order], order
 
 
-def _draw_peaks(axes: Any, result: PeakResult, along: np.ndarray, order: np.ndarray) -> None:
-    baseline, fitted = result.baseline[order], result.fitted[order]
+def _draw_peaks(axes: Any, result: PeakResult, along: np.ndarray) -> None:
+    baseline, fitted = result.origin.background(along, result.parameters), result.predict(along)
     for at, component in enumerate(result.origin.components(along, result.parameters)):
         shown = np.abs(component) >= 0.003 * np.abs(component).max()
         x, floor, color = along[shown], baseline[shown], _COMPONENTS[at % len(_COMPONENTS)]
