@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: demo test lint oracle bench clean
+.PHONY: demo test lint oracle bench gpu-check clean
 
 demo: .venv/ready
 	$(BIN)/bibun demo
@@ -21,6 +21,11 @@ oracle: .venv-peers/ready
 
 bench: .venv-peers/ready
 	$(PEERS)/python -m benchmarks $(ARGS)
+
+# It uses the Python at hand, which needs bibun's cuda and dev extras, and CUDA builds of PyTorch and JAX.
+gpu-check:
+	BIBUN_TEST_GPU=1 PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -n 8 tests/gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
 
 clean:
 	rm -rf .venv .venv-peers

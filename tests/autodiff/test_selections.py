@@ -85,9 +85,9 @@ def test_second_derivatives(way):
 
 @pytest.mark.parametrize("way", [lambda f: f, bb.compile])
 @pytest.mark.parametrize("size", [abs, np.abs, np.fabs])
-def test_the_curvature_of_a_squared_size_is_not_lost(size, way):
-    curvature = way(bb.hessian(lambda x: np.sum(size(x) ** 2)))(np.array([0.0, -3.0]))
-    np.testing.assert_array_equal(np.diag(curvature), [np.nan, 2])
+def test_a_penalty_on_sizes_adds_no_curvature_at_zero(size, way):
+    curvature = way(bb.hessian(lambda x: np.sum(x**2 + size(x))))(np.array([0.0, -3.0]))
+    np.testing.assert_array_equal(curvature, 2 * np.eye(2))
 
 
 @pytest.mark.parametrize("transform", [bb.grad, bb.vmap, bb.jacobian, lambda f: lambda x: f(bb.Variable(x))])

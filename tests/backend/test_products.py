@@ -85,7 +85,7 @@ def test_lapack_is_called_without_python(shape, dtype):
     for got, wanted in zip(compiled(a, b), solved(a, b), strict=True):
         np.testing.assert_allclose(got, wanted, atol=300 * np.finfo(dtype).eps, strict=True)
     places = {row.description.split()[-1] for row in bb.profile(compiled, a, b).rows}
-    assert "LAPACK" in places and "Python" not in places
+    assert "library" in places and "Python" not in places
     a.reshape(-1, *shape[-2:])[-1, min(255, shape[-1] - 1)] = 0
     with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
         compiled(a, b)

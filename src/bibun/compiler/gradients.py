@@ -51,9 +51,9 @@ class Backward(Primitive):
 
     def __init__(self, trace: Trace, results: Sequence[Variable], leaves: dict[Node, Variable]) -> None:
         self.types, start = tuple(map(type_of, results)), len(trace.nodes)
-        seeds = [trace.argument(kind) for kind in self.types]
+        roots: list[Any] = [each._node for each in results]
+        seeds = [trace.argument(ArrayType(root.shape, root.dtype)) for root in roots]
         with np.errstate(all="ignore"):
-            roots: list[Any] = [each._node for each in results]
             usages: dict[Node, Any] = {}
             for root, seed in zip(roots, seeds, strict=True):
                 usages[root] = either(usages.get(root, usage := read_marks(seed)), usage)

@@ -98,7 +98,7 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
 def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: Executable) -> Row:
     seconds = ticks / ticks_per_second()
     if not isinstance(step, Launch):
-        description = f"{step.name}, in {'Python' if isinstance(step, Callback) else 'LAPACK'}"
+        description = f"{step.name}, in {'Python' if isinstance(step, Callback) else 'a library'}"
         return Row(description, step.site, seconds, runs, 0, 0, None, executable.machine)
     kernel: Kernel = step.kernel
     products = sum(operation.name == "dot" for operation in kernel.operations)

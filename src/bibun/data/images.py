@@ -139,7 +139,7 @@ class CIFAR10(ImageDataset):
     _training: Sequence[str] = tuple(f"data_batch_{number}.bin" for number in range(1, 6))
     _test: Sequence[str] = ("test_batch.bin",)
     _names = "batches.meta.txt"
-    _label_bytes = 1
+    _label_bytes, _label_column = 1, 0
 
     def _read(self) -> tuple[np.ndarray, np.ndarray]:
         needed = self._training if self.train else self._test
@@ -160,7 +160,7 @@ class CIFAR10(ImageDataset):
             self.classes = tuple(names)
         records = [np.frombuffer(files[name], np.uint8).reshape(-1, width) for name in needed]
         images = np.concatenate([part[:, self._label_bytes :] for part in records]).reshape(-1, 3, 32, 32)
-        return images, np.concatenate([part[:, self._label_bytes - 1] for part in records])
+        return images, np.concatenate([part[:, self._label_column] for part in records])
 
 
 class CIFAR100(CIFAR10):
@@ -171,7 +171,8 @@ class CIFAR100(CIFAR10):
     }
     classes = tuple(map(str, range(100)))  # The names come with the files.
     _folder = "cifar-100-binary"
-    _training, _test, _names, _label_bytes = ("train.bin",), ("test.bin",), "fine_label_names.txt", 2
+    _training, _test, _names = ("train.bin",), ("test.bin",), "fine_label_names.txt"
+    _label_bytes, _label_column = 2, 1
 
 
 def read_idx(path: Path, axes: int) -> np.ndarray:

@@ -116,15 +116,7 @@ class CIFAR10(_Pictures):
 class _CoarseCIFAR100(images.CIFAR100):
     classes = tuple(map(str, range(20)))
     _names = "coarse_label_names.txt"
-
-    def _read(self) -> tuple[np.ndarray, np.ndarray]:
-        pixels, _ = super()._read()
-        (name,), (archive,) = self._training if self.train else self._test, self.checksums
-        if (path := self._find(self._folder, name)) is not None:
-            records = path.read_bytes()
-        else:
-            records = images._members(self._find("", archive, archive.removesuffix(".gz")), [name])[name]  # type: ignore[arg-type]
-        return pixels, np.frombuffer(records, np.uint8).reshape(len(pixels), -1)[:, 0]
+    _label_column = 0
 
 
 class CIFAR100(_Pictures):

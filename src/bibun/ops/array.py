@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.ops import cones, elementwise
+from bibun.ops import elementwise
 from bibun.ops.functions import shapes
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import Flat, get_item, set_item
@@ -152,7 +152,7 @@ class Array(Mutable):
     __lt__, __le__ = _comparison(elementwise.less), _comparison(elementwise.less_equal)
     __gt__, __ge__ = _comparison(elementwise.greater), _comparison(elementwise.greater_equal)
     __neg__, __pos__ = _unary(lambda x: elementwise.negative(_counted(x))), _unary(elementwise.positive)
-    __abs__, __invert__ = _unary(cones.size), _unary(elementwise.invert)
+    __abs__, __invert__ = _unary(elementwise.absolute), _unary(elementwise.invert)
     __divmod__, __rdivmod__ = _operators(divmod_)[:2]
 
     sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))

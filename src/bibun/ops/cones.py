@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.elementwise import absolute, fabs, hypot, where
+from bibun.ops.elementwise import absolute, hypot, where
 from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_shape, kept, reduce_sum
@@ -59,8 +59,7 @@ class Cone(Variant):
 
 
 implements(np.hypot)(Cone(hypot))
-size = implements(np.absolute)(Cone(absolute))
-implements(np.fabs)(Cone(fabs))
+_size = Cone(absolute)
 
 
 def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Value:
@@ -68,7 +67,7 @@ def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Val
     if not _may_hold(tip := total == 0):
         return _root(total, degree)
     # These sizes are all zero. They are there for their curvature.
-    sizes = size(where(as_shape(tip, kept(parts.shape, axes)) & (parts == 0), parts, 0))
+    sizes = _size(where(as_shape(tip, kept(parts.shape, axes)) & (parts == 0), parts, 0))
     zero = as_shape(reduce_sum(sizes, axes=axes, keepdims=True), total.shape)
     return where(tip, 0, _root(where(tip, 1, total), degree)) + zero
 

@@ -68,9 +68,9 @@ arctanh = declare(np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
 arctan2 = declare(
     np.arctan2, lambda a, b, y: b / (r := np.hypot(a, b)) / r, lambda a, b, y: -(a / (r := np.hypot(a, b))) / r
 )
-# These have the slope 0 at the tip of their cone. NumPy's names for them are taken in cones.py.
-absolute = Elementwise(np.absolute, [lambda x, y: np.sign(x)])
-fabs = Elementwise(np.fabs, [lambda x, y: np.sign(x)])
+absolute = declare(np.absolute, lambda x, y: np.sign(x))
+fabs = declare(np.fabs, lambda x, y: np.sign(x))
+# Like abs, hypot has the slope 0 at the tip of its cone. NumPy's name for it is taken in cones.py.
 hypot = Elementwise(np.hypot, [lambda a, b, y: a / (y + (y == 0)), lambda a, b, y: b / (y + (y == 0))])
 exp2 = declare(np.exp2, lambda x, y: y * math.log(2))
 log2 = declare(np.log2, lambda x, y: (1 / math.log(2)) / x)
