@@ -7,7 +7,7 @@ from bibun import nn, optim
 from bibun.compiler.cpu import jit, runtime
 from bibun.compiler.cpu.machine import describe
 from bibun.compiler.cpu.scheduling import Processor
-from bibun.compiler.kernels.lowering import Block, Held
+from bibun.compiler.kernels.blocks import Block, Held
 from bibun.compiler.kernels.memory import Launch, all_steps, argument_view
 from bibun.compiler.kernels.program import lower
 from bibun.ops.primitive import type_of

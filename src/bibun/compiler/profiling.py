@@ -80,7 +80,8 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     if not isinstance(executable, Executable):
         raise ValueError("profile times kernels on the CPU only; on a GPU, use NVIDIA's Nsight Compute.")
     table, steps = executable.linked.table, executable.linked.positions
-    counters = np.array([[at + Instruction.TICKS, at + Instruction.RUNS] for _, at in steps], int).reshape(-1, 2)
+    watched = [at for _, at in steps] + executable.linked.forks
+    counters = np.array([[at + Instruction.TICKS, at + Instruction.RUNS] for at in watched], int).reshape(-1, 2)
     samples: list[np.ndarray] = []
     end = time.perf_counter() + _SECONDS
     executable.header[Header.PROFILING] = True
@@ -91,8 +92,17 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
             samples.append(table[counters])
     finally:
         executable.header[Header.PROFILING] = False
-    medians = zip(steps, np.median(samples, axis=0), strict=True)
-    return Profile([_row(step, ticks, runs, executable) for (step, _), (ticks, runs) in medians if runs])
+    medians = np.median(samples, axis=0)
+    rows = [
+        _row(step, ticks, runs, executable) for (step, _), (ticks, runs) in zip(steps, medians, strict=False) if runs
+    ]
+    ticks, forks = medians[len(steps) :].sum(0)
+    if forks:
+        waiting = ticks / ticks_per_second() - sum(row.seconds for row in rows if row.kernel and row.kernel.threads > 1)
+        rows.append(
+            Row("starting threads and waiting for them", None, max(waiting, 0), forks, 0, 0, None, executable.machine)
+        )
+    return Profile(rows)
 
 
 def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: Executable) -> Row:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.compiler.kernels.lowering import Block, Held, constant_view
+from bibun.compiler.kernels.blocks import Block, Held, constant_view
 from bibun.compiler.kernels.memory import Branch, Callback, Foreign, View, allocate, dense_strides
 from bibun.distributed import transport
 from bibun.ops.primitive import ArrayType, Linear, Value, type_of

@@ -97,7 +97,7 @@ def _access(kernel: Kernel, port: int, written: bool) -> float:
 
 
 def _tile_loops(kernel: Kernel) -> Iterator[tuple[int | None, int | None]]:
-    others = [loop for loop in reversed(kernel.outer) if loop != kernel.vector]
+    others = [loop for loop in reversed(kernel.outer[kernel.threads > 1 :]) if loop != kernel.vector]
     if kernel.vector in kernel.outer:
         return ((rows, kernel.vector) for rows in others) if others else iter([(None, kernel.vector)])
     if len(others) < 2:

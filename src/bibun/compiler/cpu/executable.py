@@ -14,7 +14,7 @@ from bibun.compiler.cpu.linking import Linked
 from bibun.compiler.cpu.machine import Machine, host, thread_count
 from bibun.compiler.cpu.records import Argument, Header
 from bibun.compiler.cpu.scheduling import Processor
-from bibun.compiler.kernels.lowering import Block, Held
+from bibun.compiler.kernels.blocks import Block, Held
 from bibun.compiler.kernels.memory import Branch, Launch, Repeat, View, all_steps, argument_view
 from bibun.compiler.kernels.program import lower
 from bibun.ops.primitive import Shape
@@ -59,7 +59,8 @@ class Executable:
         results = iter(views[len(tape.inputs) :])
         targets = [views[self.writes[n]] if n in self.writes else next(results) for n in range(len(tape.outputs))]
 
-        block = Block(Processor(self.machine, threads or thread_count()), library=call_library)
+        threads = threads or thread_count()
+        block = Block(Processor(self.machine, threads), library=call_library, threads=threads)
         lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
         steps = list(all_steps(block.steps))
         kernels = [step.kernel for step in steps if isinstance(step, Launch)]

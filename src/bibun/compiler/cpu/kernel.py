@@ -41,5 +41,10 @@ class Kernel(NamedTuple):
     def step(self, loop: int) -> int:
         return dict(self.tile).get(loop, self.lanes if loop == self.vector else 1)
 
+    def share(self, thread: int) -> tuple[int, int]:
+        """The trips of the first loop that a thread starts at and stops before."""
+        trips = self.trips(self.outer[0]) if self.threads > 1 else 0
+        return -(-trips * thread // self.threads), -(-trips * (thread + 1) // self.threads)
+
     def trips(self, loop: int) -> int:
         return -(-self.lengths[loop] // self.step(loop))

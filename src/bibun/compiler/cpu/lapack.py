@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.compiler.kernels.lowering import Block, Held, constant_view
+from bibun.compiler.kernels.blocks import Block, Held, constant_view
 from bibun.compiler.kernels.memory import Branch, Callback, Foreign, Repeat, View, allocate, dense_strides
 from bibun.compiler.kernels.program import lower
 from bibun.ops import factorings

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bibun.compiler.cpu.lapack import call_lapack
-from bibun.compiler.kernels.lowering import Block, Held
+from bibun.compiler.kernels.blocks import Block, Held
 from bibun.compiler.kernels.memory import View
 from bibun.tape.tape import Node
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from bibun.compiler.cpu.jit import Routine
 from bibun.compiler.cpu.kernel import Kernel
-from bibun.compiler.cpu.records import FOREIGN_OPERANDS, Action, Instruction, aligned_zeros
+from bibun.compiler.cpu.records import FOREIGN_OPERANDS, WORKER_WORDS, Action, Instruction, aligned_zeros
+from bibun.compiler.cpu.regions import Region, in_regions, reorder
 from bibun.compiler.kernels.arena import plan_arena
 from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Foreign, Launch, Repeat, Step, View
 
@@ -17,13 +18,15 @@ _CALLBACK_CYCLES = 20_000
 class Linked:
     """The instructions and the memory of one program. Addresses within the table are settled last."""
 
-    def __init__(self, steps: Sequence[Step], routines: dict[Kernel, Routine], argument_slots: Sequence[int]) -> None:
+    def __init__(self, steps: list[Step], routines: dict[Kernel, Routine], argument_slots: Sequence[int]) -> None:
         self._routines, self._argument_slots = routines, argument_slots
+        reorder(steps)
         self._offsets, size = plan_arena(steps)
         self.arena = aligned_zeros(size)
         self._arena_address = self.arena.ctypes.data
         self.kept: list[Any] = [self.arena, routines]
         self.positions: list[tuple[Launch | Callback | Foreign, int]] = []
+        self.forks: list[int] = []
         self._words = [0]  # The slot for operands whose offset is a whole address.
         self._relative: list[int] = []
         self._cursors: dict[Buffer, int] = {}
@@ -37,10 +40,13 @@ class Linked:
         self.first = int(self.table[first])
         self.kept.append(self.table)
 
-    def _write(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Repeat):
-                self._repeat(step)
+    def _write(self, steps: Sequence[Step], thread: int | None = None) -> None:
+        """Inside a region, write the part that one `thread` does."""
+        for step in in_regions(steps, self._offsets) if thread is None else steps:
+            if isinstance(step, Region):
+                self._fork(step)
+            elif isinstance(step, Repeat):
+                self._repeat(step, thread)
             elif isinstance(step, Branch):
                 self._branch(step)
             elif isinstance(step, Callback):
@@ -49,21 +55,32 @@ class Linked:
             elif isinstance(step, Foreign):
                 views = step.views + step.views[-1:] * (FOREIGN_OPERANDS - len(step.views))
                 self.positions.append((step, self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES)))
-            else:
-                kernel = step.kernel
+            elif (thread or 0) < (kernel := step.kernel).threads:
                 at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
-                self._words[at + Instruction.THREADS] = kernel.threads
-                self._words[at + Instruction.TRIPS] = kernel.trips(kernel.outer[0]) if kernel.outer else 1
-                self.positions.append((step, at))
+                self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.share(thread or 0)
+                self.positions += [(step, at)] * (not thread)
 
-    def _repeat(self, step: Repeat) -> None:
+    def _fork(self, region: Region) -> None:
+        at = self._instruction(Action.FORK, cycles=region.cycles)
+        self.forks.append(at)
+        lists = [self._slot() for _ in range(region.threads)]
+        self._point(at + Instruction.SUBJECT, lists[0])
+        self._words[at + Instruction.LAST] = region.threads
+        for thread, start in enumerate(lists):
+            self._words += [0] * WORKER_WORDS  # Each thread writes its own cursors, on cache lines of its own.
+            self._dangling = [start]
+            self._write(region.steps, thread)
+        self._words += [0] * WORKER_WORDS
+        self._dangling = [at + Instruction.NEXT]
+
+    def _repeat(self, step: Repeat, thread: int | None) -> None:
         left = self._slot()
         self._move(left, (0, step.count))
         for buffer, view, _ in step.cursors:
             self._cursors[buffer] = self._slot()
             self._move(self._cursors[buffer], view)
-        top = self._instruction(Action.POLL)
-        self._write(step.body)
+        top = self._instruction(Action.POLL) if thread is None else len(self._words)
+        self._write(step.body, thread)
         for buffer, view, stride in step.cursors:
             self._move(self._cursors[buffer], (self._cursors[buffer], stride * view.dtype.itemsize))
         count = self._instruction(Action.COUNT)

@@ -1,4 +1,4 @@
-"""Native worker threads, which take parts of a kernel's first loop.
+"""Native worker threads, each of which takes its part of a region.
 
 A worker spins for a moment after each part, so that handing over the next takes a fraction of a microsecond, and then
 sleeps. A part that its worker has not claimed in time is done by the caller, so busy cores cause no waiting. The parts
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from bibun.compiler.cpu.ir import BOOL, INT, POINTER, WORD, Cell, Function, Module, Register
-from bibun.compiler.cpu.records import WORKER_WORDS, Instruction, Worker, aligned_zeros
+from bibun.compiler.cpu.records import WORKER_WORDS, Worker, aligned_zeros
 
 _IDLE, _POSTED, _CLAIMED = range(3)
 _SPINS = 1 << 14
@@ -29,39 +29,32 @@ def create_pool() -> int:
     return records.ctypes.data
 
 
-def run_part(instruction: Register, first: Register, last: Register) -> None:
-    operands = Instruction.OPERANDS.of(instruction)
-    instruction.code.call(Instruction.SUBJECT.pointer(instruction), [operands, first, last])
-
-
 def define_pool(module: Module) -> None:
-    """Define `void share(pool, instruction)` and the workers' loop."""
+    """Define `void share(pool, lists, count, profiling)` and the workers' loop."""
     _define_worker(Function(module, "work", [(POINTER, 1)]))
-    code = Function(module, "share", [(POINTER, 1)] * 2)
-    pool, instruction = code.parameters
-    trips, threads = Instruction.TRIPS.word(instruction), Instruction.THREADS.word(instruction)
-    with code.when(~_exchange_if(pool, 0, 1)):  # Another Python thread has the workers.
-        run_part(instruction, code.literal(0), trips)
-        code.leave()
-
-    def boundary(part: Register) -> Register:
-        return (trips * part + threads - 1) / threads
-
-    with code.loop(1, threads) as part:
+    code = Function(module, "share", [(POINTER, 1), (POINTER, 1), (WORD, 1), (WORD, 1)])
+    pool, lists, count, profiling = code.parameters
+    has_workers = _exchange_if(pool, 0, 1)  # Another Python thread may have them.
+    with code.when(has_workers), code.loop(1, count) as part:
         worker = pool.offset(part * WORKER_WORDS, WORD)
-        Worker.INSTRUCTION.of(worker).store(instruction)
-        Worker.FIRST.of(worker).store(boundary(part))
-        Worker.LAST.of(worker).store(boundary(part + 1))
+        Worker.INSTRUCTION.of(worker).store(lists.offset(part, WORD).load(POINTER))
+        Worker.PROFILING.of(worker).store(profiling)
         _publish(Worker.STATE.of(worker), _POSTED)
         _wake(worker)
-    run_part(instruction, code.literal(0), boundary(code.literal(1)))
-    with code.loop(1, threads) as part:
-        worker = pool.offset(part * WORKER_WORDS, WORD)
-        with _spinning(code) as (again, _):
-            _take_part(worker)
-            again.value = _observe(Worker.STATE.of(worker)).differs(_IDLE)
-    _publish(pool, 0)
+    with code.loop(0, has_workers.select(code.literal(1), count)) as part:
+        _follow(lists.offset(part, WORD).load(POINTER), profiling)
+    with code.when(has_workers):
+        with code.loop(1, count) as part:
+            worker = pool.offset(part * WORKER_WORDS, WORD)
+            with _spinning(code) as (again, _):
+                _take_part(worker)
+                again.value = _observe(Worker.STATE.of(worker)).differs(_IDLE)
+        code.emit(f"store atomic i64 0, {pool} release, align 8")
     code.finish()
+
+
+def _follow(first: Register, profiling: Register) -> None:
+    first.code.call("interpret", [first, first.code.literal(0, POINTER), profiling], BOOL)
 
 
 def _wake(worker: Register) -> None:
@@ -100,7 +93,7 @@ def _define_worker(code: Function) -> None:
 def _take_part(worker: Register) -> None:
     code, state = worker.code, Worker.STATE.of(worker)
     with code.when(_observe(state).equals(_POSTED)), code.when(_exchange_if(state, _POSTED, _CLAIMED)):
-        run_part(Worker.INSTRUCTION.pointer(worker), Worker.FIRST.word(worker), Worker.LAST.word(worker))
+        _follow(Worker.INSTRUCTION.pointer(worker), Worker.PROFILING.word(worker))
         code.emit(f"store atomic i64 {_IDLE}, {state} release, align 8")
 
 

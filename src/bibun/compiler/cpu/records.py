@@ -27,6 +27,8 @@ class Field(IntEnum):
 class Action(IntEnum):
     LAUNCH = auto()
     """Run the kernel at `SUBJECT` on the operands."""
+    FORK = auto()
+    """Have threads follow the `LAST` lists of instructions whose addresses stand at `SUBJECT`, and wait for them."""
     MOVE = auto()
     """Put the first operand's address in the slot at `SUBJECT`."""
     BRANCH = auto()
@@ -49,8 +51,9 @@ class Instruction(Field):
     ACTION = auto()
     NEXT = auto()
     SUBJECT = auto()
-    TRIPS = auto()
-    THREADS = auto()
+    FIRST = auto()
+    LAST = auto()
+    """The trips that a thread takes of a shared kernel."""
     CYCLES = auto()
     TICKS = auto()
     RUNS = auto()
@@ -91,8 +94,7 @@ class Argument(Field):
 class Worker(Field):
     STATE = auto()
     INSTRUCTION = auto()
-    FIRST = auto()
-    LAST = auto()
+    PROFILING = auto()
     ASLEEP = auto()
     LOCK = auto()
     STARTED = auto()

@@ -15,7 +15,7 @@ import numpy as np
 from bibun.compiler.cpu import jit
 from bibun.compiler.cpu.ir import BOOL, BYTE, INT, POINTER, WORD, Cell, Function, Module, Register
 from bibun.compiler.cpu.machine import Machine, host
-from bibun.compiler.cpu.pool import create_pool, define_pool, run_part
+from bibun.compiler.cpu.pool import create_pool, define_pool
 from bibun.compiler.cpu.records import FOREIGN_OPERANDS, Action, Argument, Header, Instruction, operand_address
 
 ALIGNED, WRITEABLE = 0x100, 0x400
@@ -53,7 +53,7 @@ def _start() -> tuple[int, int]:
 def runtime_module(machine: Machine) -> Module:
     module = Module(machine)
     define_pool(module)
-    _define_interpreter(Function(module, "interpret", [(POINTER, 1)], "i1"))
+    _define_interpreter(Function(module, "interpret", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "i1"))
     _define_entry(Function(module, "enter", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
     return module
 
@@ -104,7 +104,9 @@ def _define_entry(code: Function) -> None:
     is_long, thread = Header.IS_LONG.word(header).differs(0), Cell(null)
     with code.when(is_long, [thread]):
         thread.value = code.call("PyEval_SaveThread", [], POINTER)
-    succeeded = code.call("interpret", [header], BOOL)
+    succeeded = code.call(
+        "interpret", [Header.FIRST.pointer(header), Header.POOL.pointer(header), Header.PROFILING.word(header)], BOOL
+    )
     with code.when(is_long):
         code.call("PyEval_RestoreThread", [thread.value])
     Header.BUSY.of(header).store(code.literal(0))
@@ -153,9 +155,8 @@ def _are_apart(one: Register, other: Register) -> Register:
 
 
 def _define_interpreter(code: Function) -> None:
-    (header,) = code.parameters
-    current, work = Cell(Header.FIRST.pointer(header)), Cell(code.literal(0))
-    profiling = Header.PROFILING.word(header).differs(0)
+    first, pool, profile_flag = code.parameters
+    current, work, profiling = Cell(first), Cell(code.literal(0)), profile_flag.differs(0)
 
     def in_python(
         name: str, arguments: list[Register], dtype: np.dtype, failed: Callable[[Register], Register]
@@ -181,13 +182,12 @@ def _define_interpreter(code: Function) -> None:
         work.value = work.value + Instruction.CYCLES.word(instruction)
         clock(instruction, -1)
         with code.when(action.equals(Action.LAUNCH)):
-            alone = Instruction.THREADS.word(instruction).equals(1)
-            with code.when(alone):
-                run_part(instruction, code.literal(0), code.literal(0))
-            with code.when(~alone):
-                code.call("share", [Header.POOL.pointer(header), instruction])
+            bounds = [Instruction.FIRST.word(instruction), Instruction.LAST.word(instruction)]
+            code.call(subject, [Instruction.OPERANDS.of(instruction), *bounds])
         with code.when(action.differs(Action.LAUNCH), [current, work]):
             operand = operand_address(Instruction.OPERANDS.of(instruction), 0)
+            with code.when(action.equals(Action.FORK)):
+                code.call("share", [pool, subject, Instruction.LAST.word(instruction), profile_flag])
             with code.when(action.equals(Action.MOVE)):
                 subject.store(operand)
             with code.when(action.equals(Action.BRANCH), [current]):

@@ -58,7 +58,8 @@ class Processor:
 
 @functools.lru_cache(maxsize=2048)
 def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
-    order = _natural_order(sketch)
+    sketch = sharing.as_its_inputs(sketch, threads) if threads > 1 else sketch
+    order = sorted(_natural_order(sketch), key=lambda loop: loop != sketch.shared)
     # Two lanes must not write one element, nor can a running sum be spread over them.
     barred = [
         loop
@@ -67,13 +68,17 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
         for loop in loops_of(sketch.ports[via].at)
     ]
     barred += sketch.reduced * any(operation.name == "cumsum" for operation in sketch.operations)
-    vectors: list[int | None] = [loop for loop in reversed(order) if loop not in barred]
+    vectors: list[int | None] = [
+        loop for loop in reversed(order) if loop not in (*barred, sketch.shared) and sketch.lengths[loop] > 1
+    ]
     options = [_vectorised(sketch, order, vector, machine) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
     flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
-    # An array that is copied into another layout first may be divided in any way.
-    parts = [port.part if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)]
-    kernel = sharing.shared(kernel, ordered, parts, machine, threads)._replace(flushes=flushes)
+    if sketch.shared is None:
+        # An array that is copied into another layout first may be divided in any way.
+        parts = [port.part if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)]
+        kernel = sharing.shared(kernel, ordered, parts, threads)
+    kernel = kernel._replace(flushes=flushes)
     return Plan(strides, kernel, tuple(sharing.part_of(kernel, access) for access in kernel.accesses))
 
 
@@ -120,11 +125,15 @@ def _vectorised(
     inner = tuple(at for at, loop in enumerate(loops) if loop in sketch.reduced)
     outer = tuple(at for at in range(len(loops)) if at not in inner)
     kernel = Kernel(lengths, outer, inner, sketch.operations, sketch.stores, accesses)
+    if sketch.shared is not None:
+        kernel = kernel._replace(threads=sketch.lengths[sketch.shared])
     if vector is not None:
         kernel = kernel._replace(
             vector=loops.index(vector), lanes=_lanes(sketch, lengths[loops.index(vector)], machine)
         )
     kernel = (is_copy and _transposing(kernel)) or costs.with_best_tile(kernel, machine)
+    kernel = kernel._replace(cycles=kernel.cycles / kernel.threads)
+    copying = copying / kernel.threads + sharing.contention(kernel)
     return (
         kernel.cycles + copying,
         tuple(strides),
@@ -167,10 +176,13 @@ def _merged(
     sketch: Sketch, order: list[int], moves: list[Shape], vector: int | None
 ) -> tuple[Shape, list[int], int | None]:
     """Join loops that every array walks as one. Each joined loop goes by its innermost part's number."""
-    lengths = {loop: sketch.lengths[loop] for loop in order}
+    lengths = {loop: sketch.lengths[loop] for loop in order if sketch.lengths[loop] > 1 or loop in sketch.reduced[-1:]}
     for low in reversed(order):
         for high in reversed(order):
-            alike = (low in sketch.reduced) == (high in sketch.reduced) and not {low, high} & {*sketch.ordered}
+            alike = (low in sketch.reduced) == (high in sketch.reduced) and not {low, high} & {
+                *sketch.ordered,
+                sketch.shared,
+            }
             present = low != high and low in lengths and high in lengths and high != vector
             if present and alike and all(each[high] == each[low] * lengths[low] for each in moves):
                 lengths[low] *= lengths.pop(high)
@@ -191,6 +203,8 @@ def _transposing(kernel: Kernel) -> Kernel | None:
     if vector is None or target.moves[vector] != 1 or source.moves[vector] in (0, 1) or 1 not in source.moves:
         return None
     across = source.moves.index(1)
+    if kernel.threads > 1 and across == kernel.outer[0]:
+        return None
     outer = (*(loop for loop in kernel.outer if loop not in (across, vector)), across, vector)
     kernel = kernel._replace(outer=outer, across=across, lanes=TRANSPOSE_BLOCK, tile=((across, TRANSPOSE_BLOCK),))
     return kernel._replace(cycles=math.prod(map(kernel.trips, outer)) * TRANSPOSE_BLOCK**2 * costs.TRANSPOSE)

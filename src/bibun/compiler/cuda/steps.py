@@ -13,7 +13,7 @@ from bibun.compiler.cuda.ordering import Ordering
 from bibun.compiler.cuda.scheduling import Card
 from bibun.compiler.cuda.threads import SLOT_BITS
 from bibun.compiler.kernels.arena import ALIGNMENT, plan_arena
-from bibun.compiler.kernels.lowering import Block, Held
+from bibun.compiler.kernels.blocks import Block, Held
 from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View, all_steps, argument_view
 from bibun.compiler.kernels.nest import Operation, Port, Sketch, Store
 from bibun.compiler.kernels.program import lower

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from bibun.compiler.kernels.memory import Branch, Buffer, Repeat, Step, blocks_of
 
 ALIGNMENT = 64
-_CACHED = 1 << 20
+CACHED = 1 << 20
 """A buffer up to this size hands its memory only to one that is divided alike, so that each line stays on its core."""
 
 
@@ -28,14 +28,16 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
                 offsets[buffer] = like.pop()
                 continue
             gap = min((gap for gap in gaps if gap[1] - gap[0] >= need), key=lambda gap: gap[1] - gap[0], default=None)
-            if gap is None:
+            if buffer.size <= CACHED:
+                offsets[buffer], size = size, size + need
+            elif gap is None:
                 offsets[buffer] = gaps.pop()[0] if gaps and gaps[-1][1] == size else size
                 size = offsets[buffer] + need
             else:
                 offsets[buffer], at = gap[0], gaps.index(gap)
                 gaps[at : at + 1] = [(gap[0] + need, gap[1])] * (gap[0] + need < gap[1])
         for buffer in ending[time]:
-            if buffer.size <= _CACHED:
+            if buffer.size <= CACHED:
                 spare[_padded(buffer), buffer.part].append(offsets[buffer])
             else:
                 _release(gaps, offsets[buffer], offsets[buffer] + _padded(buffer))

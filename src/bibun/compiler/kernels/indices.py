@@ -44,6 +44,13 @@ def visits_each_once(index: Index, shape: Shape, lengths: Sequence[int]) -> bool
     )
 
 
+def outermost_loop(at: Coordinate, length: int, lengths: Sequence[int]) -> int | None:
+    """The loop whose first half of steps stays in the first half of an axis, and so on, if there is one."""
+    if at.start == 0 and all(step > 0 for _, step in at.steps):
+        return next((loop for loop, step in at.steps if step * lengths[loop] == length), None)
+    return None
+
+
 def broadcast_index(index: Index, shape: Shape) -> Index:
     """The index into an operand of `shape` that is broadcast to what `index` walks."""
     return tuple(

@@ -1,84 +1,18 @@
 """Turns a tape into steps: it decides where each value lives, and has each group of nodes made into a kernel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
 from bibun.compiler.kernels import fusion
+from bibun.compiler.kernels.blocks import Block, Held, constant_view
 from bibun.compiler.kernels.expand import alarm, blank, expand, with_copies
-from bibun.compiler.kernels.indices import VIEWS, Index, address, identity, loops_of, through, visits_each_once
-from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Launch, Step, View, allocate, dense_strides
-from bibun.compiler.kernels.nest import Operation, Plan, Port, Sketch, Store
+from bibun.compiler.kernels.indices import VIEWS, Index, identity, loops_of, through, visits_each_once
+from bibun.compiler.kernels.memory import Branch, Buffer, Callback, View, allocate
 from bibun.ops.gathering import check_index
 from bibun.ops.primitive import Shape
 from bibun.ops.shaping import reshape, transpose
-from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
-
-
-class Device(Protocol):
-    def is_native(self, node: Node, tape: Tape) -> bool:
-        """Whether the node can be part of a loop nest."""
-
-    def plan(self, sketch: Sketch) -> Plan: ...
-
-
-@dataclass(eq=False)
-class Block:
-    """Steps that run in order: the whole program, a loop's body or a branch."""
-
-    device: Device
-    steps: list[Step] = field(default_factory=list)
-    repeats: float = 1
-    """About how often it runs in one call."""
-    library: "Callable[[Node, Sequence[Held], Block], View | None] | None" = None
-    """Adds the steps of a node that is no loop nest, if the device has a library for it, and gives its result."""
-
-    def nested(self, repeats: float = 1) -> "Block":
-        return Block(self.device, [], self.repeats * repeats, self.library)
-
-    def copy(self, source: View, target: View, site: Site | None = None) -> None:
-        if source == target or 0 in target.shape:
-            return
-        index = identity(target.shape)
-        ports = tuple(
-            Port(view.shape, view.dtype, index, view.strides, part=view.buffer.part) for view in (source, target)
-        )
-        lengths = tuple(n for n in target.shape if n != 1)
-        sketch = Sketch(lengths, (), (Operation("load", (), source.dtype, 0),), (Store(0, 1),), ports)
-        plan = self.device.plan(sketch)
-        target.buffer.part = plan.parts[1] if plan.parts else None
-        self.steps.append(Launch(plan.kernel, [source, target], site))
-
-    def copied(self, source: View, strides: Shape | None = None, site: Site | None = None) -> View:
-        target = allocate(source.shape, source.dtype, strides)
-        self.copy(source, target, site)
-        return target
-
-
-@dataclass(eq=False)
-class Held:
-    """A value in memory, with the copies of it in other layouts."""
-
-    view: View
-    block: Block
-    """Where it was computed. Copies are made there too, and so stay out of the loops that only read it."""
-    copies: dict[Shape, View] = field(default_factory=dict)
-
-    def laid_out(self, strides: Shape, site: Site | None) -> View:
-        if strides != self.view.strides and strides not in self.copies:
-            self.copies[strides] = self.block.copied(self.view, strides, site)
-        return self.copies.get(strides, self.view)
-
-
-def constant_view(value: np.ndarray) -> View:
-    return View(
-        Buffer(contents=np.require(value, requirements=["C", "A"])),
-        value.dtype,
-        value.shape,
-        dense_strides(value.shape),
-    )
+from bibun.tape.tape import Tape, argument, constant, pick
 
 
 class Lowering:
@@ -131,7 +65,7 @@ class Lowering:
             else:
                 self.held[number] = Held(constant_view(node.params["value"]), self.block)
         for link in reversed(chain):
-            self.held[link] = self._view_of(self.tape.nodes[link], self.held[number])
+            self.held[link] = self.held[number].viewed(self.tape.nodes[link])
             number = link
         return self.held[number]
 
@@ -162,7 +96,7 @@ class Lowering:
             return False
         if sum(use.group.position == position for use in self.uses[number]) > 1:
             return False
-        buffer = self.held[number].view.buffer
+        buffer = self.held[number].buffer
         if node.primitive is argument:
             return (
                 self.safe_from < position
@@ -199,19 +133,6 @@ class Lowering:
 
     def _returns_to(self, number: int, buffer: Buffer) -> bool:
         return number in self.wishes and self.wishes[number].buffer is buffer
-
-    def _view_of(self, node: Node, held: Held) -> Held:
-        source, shape = held.view, node.type.shape
-        if node.primitive is reshape:
-            view = source.reshaped(shape) or held.laid_out(dense_strides(source.shape), node.site).reshaped(shape)
-            assert view is not None
-            return Held(view, held.block)
-        own = identity(shape)
-        index = through(node, source.shape, own)
-        assert index is not None
-        offset, moves = address(index, source.strides, len(shape))
-        strides = tuple(moves[at.steps[0][0]] if at.steps else 0 for at in own)
-        return Held(View(source.buffer, source.dtype, shape, strides, source.offset + offset), held.block)
 
     def _wishes(self) -> dict[int, View]:
         """Where nodes would best be computed: a target, followed back through rearrangements and partial writes."""

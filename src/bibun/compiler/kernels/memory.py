@@ -37,6 +37,11 @@ class View(NamedTuple):
     strides: Shape
     offset: int = 0
 
+    def in_pieces(self, axis: int, count: int) -> "View":
+        """The same elements, with a new first axis over `count` equal parts of `axis`."""
+        shape = tuple(n // count if other == axis else n for other, n in enumerate(self.shape))
+        return self._replace(shape=(count, *shape), strides=(self.strides[axis] * shape[axis], *self.strides))
+
     def reshaped(self, shape: Shape) -> "View | None":
         """The same elements in another shape, if the layout allows that without a copy."""
         runs: list[list[int]] = []  # Lengths and strides of the stretches that are evenly spaced.

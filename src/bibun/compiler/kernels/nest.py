@@ -60,6 +60,8 @@ class Sketch(NamedTuple):
     """Loops whose steps may write the same element, so that they cannot be shared among threads."""
     updates: bool = False
     """It overwrites state that it has read."""
+    shared: int | None = None
+    """A loop that has one step for each thread."""
 
 
 class Plan(NamedTuple):

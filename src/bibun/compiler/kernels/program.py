@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from bibun.compiler.kernels.lowering import Block, Held, Lowering
+from bibun.compiler.kernels.blocks import Block, Held
+from bibun.compiler.kernels.division import choose_division
+from bibun.compiler.kernels.lowering import Lowering
 from bibun.compiler.kernels.memory import Branch, Repeat, View, allocate
 from bibun.compiler.kernels.sketching import Sketcher
 from bibun.ops.primitive import ArrayType
@@ -14,10 +16,11 @@ _TYPICAL_TRIPS = 16
 def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False) -> None:
     """Add to `block` the steps that leave the tape's outputs in `targets`."""
     lowering = Lowering(tape, inputs, targets, block, atomic=atomic)
+    division = choose_division(lowering, block.threads)
     for group in lowering.groups:
         node = lowering.tape.nodes[group.position]
         if group.native:
-            Sketcher(lowering, group).launch()
+            Sketcher(lowering, group, division).launch()
             continue
         operands = [lowering.memory(each) for each in node.operands]
         if node.primitive.multiple and node.primitive.name in _CONTROL:

@@ -2,10 +2,12 @@
 
 import math
 
+from bibun.compiler.kernels.blocks import Held, InPieces
+from bibun.compiler.kernels.division import Division, divided, in_two_stages, trimmed
 from bibun.compiler.kernels.expand import assemble, blank, duplicate
 from bibun.compiler.kernels.fusion import PARTIAL_WRITES, Group, Member, is_running
-from bibun.compiler.kernels.indices import Coordinate, Index, address, loops_of, region_index
-from bibun.compiler.kernels.lowering import Held, Lowering
+from bibun.compiler.kernels.indices import Coordinate, Index, address, along, loops_of, outermost_loop, region_index
+from bibun.compiler.kernels.lowering import Lowering
 from bibun.compiler.kernels.memory import Launch, View, allocate
 from bibun.compiler.kernels.nest import Operation, Port, Sketch, Store
 from bibun.ops.contraction import contract
@@ -19,7 +21,7 @@ _FIRST_PART = {duplicate: 0, place: 1, assemble: 1, scatter: 2}
 
 
 class Sketcher:
-    def __init__(self, lowering: Lowering, group: Group) -> None:
+    def __init__(self, lowering: Lowering, group: Group, division: Division) -> None:
         self.lowering, self.group, self.nodes = lowering, group, lowering.tape.nodes
         self.operations: dict[Operation, int] = {}
         self.computed: dict[int, int] = {}
@@ -30,11 +32,18 @@ class Sketcher:
         self.stores: list[Store] = []
         self.ordered: list[int] = []
         self.updates = False
-        self.start: View | None = None
+        self.start: Held | None = None
         """What a partial write's array must be filled with first."""
+        root = self.nodes[group.position]
+        self.may_divide = root.primitive is not scatter and not is_running(root)
+        self.loop, self.count = division.loops.get(group) if self.may_divide else None, division.threads
+        """The loop that is divided, and into how many parts."""
+        self.is_chosen = self.loop is not None
+        self.axes: dict[int, int] = {}
+        """For each result that is written in pieces, the axis that is divided."""
 
     def launch(self) -> None:
-        group, lowering = self.group, self.lowering
+        group = self.group
         for number in sorted(group.members):
             self.computed[number] = self._compute(self.nodes[number], group.members[number])
         for number in reversed(group.stored):
@@ -46,33 +55,69 @@ class Sketcher:
             *(tuple(group.lengths), tuple(group.reduced), tuple(self.operations), tuple(self.stores)),
             *(tuple(self.ports), tuple(self.ordered), self.updates),
         )
-        block, site = lowering.block, self.nodes[group.position].site
-        plan = block.device.plan(sketch)
+        loop = self.loop
+        partials: dict[int, View] = {}
+        if loop is None:
+            self._run(sketch, partials)
+        elif loop in sketch.reduced and self.is_chosen and not sketch.ordered:
+            for stage in in_two_stages(sketch, loop, self.count):
+                self._run(stage, partials)
+        else:
+            self._run(divided(sketch, loop, self.count, shared=loop not in sketch.reduced + sketch.ordered), partials)
 
-        views = {port: held.laid_out(plan.strides[port], site) for (held, _, _), port in self.reads.items()}
-        made = set()
-        for port, (number, target) in self.writes.items():
-            if number in made:  # A further part of one array.
-                views[port] = lowering.held[number].view
-                continue
-            made.add(number)
-            if target is None or target.strides != plan.strides[port]:
-                views[port] = allocate(self.ports[port].shape, self.ports[port].dtype, plan.strides[port])
-            else:
-                views[port] = target
-            lowering.held[number] = Held(views[port], block)
-            views[port].buffer.part = plan.parts[port] if plan.parts else None
-            if self.start is not None and number == group.position:
-                block.copy(self.start, views[port], site)
+    def _run(self, sketch: Sketch, partials: dict[int, View]) -> None:
+        """Plan a nest, give its new arrays memory, and add its launch with the copies that it needs."""
+        lowering, block, site = self.lowering, self.lowering.block, self.nodes[self.group.position].site
+        ports = list(sketch.ports)
+        for port, view in partials.items():
+            ports[port] = ports[port]._replace(strides=view.strides, part=view.buffer.part)
+        sketch, numbers = trimmed(sketch._replace(ports=tuple(ports)))
+        plan = block.device.plan(sketch)
+        sources = {port: held for (held, _, _), port in self.reads.items()}
+        made: dict[int, tuple[View, View | None]] = {}
         starts = []
-        for port, description in enumerate(self.ports):
-            offset, _ = address(description.at, views[port].strides, len(group.lengths))
-            starts.append(views[port]._replace(offset=views[port].offset + offset))
+        for position, (port, description, strides) in enumerate(zip(numbers, sketch.ports, plan.strides, strict=True)):
+            if port in sources:
+                view = sources[port].laid_out(strides, site)
+            elif port in partials:
+                view = partials[port]
+            elif port in self.writes and self.writes[port][0] in made:  # A further part of one array.
+                view = made[self.writes[port][0]][0]
+            else:
+                number, target = self.writes.get(port, (None, None))
+                view = (
+                    target
+                    if target and target.strides == strides
+                    else allocate(description.shape, description.dtype, strides)
+                )
+                part = plan.parts[position] if plan.parts else None
+                if self.start is not None and number == self.group.position:
+                    view.buffer.part = part
+                    block.copy(self._matching(self.start, number), view, site)
+                view.buffer.part = part
+                if number is None:
+                    partials[port] = view
+                else:
+                    made[number] = (view, target)
+            offset, _ = address(description.at, view.strides, len(sketch.lengths))
+            starts.append(view._replace(offset=view.offset + offset))
         block.steps.append(Launch(plan.kernel, starts, site))
-        for port, (number, target) in self.writes.items():
-            if target is not None and target is not views[port]:
-                block.copy(views[port], target, site)
-                lowering.held[number] = Held(target, block, {views[port].strides: views[port]})
+        for number, (view, target) in made.items():
+            if number in self.axes:
+                lowering.held[number] = InPieces(Held(view, block), self.axes[number])
+            elif target is None or target is view:
+                lowering.held[number] = Held(view, block)
+            else:
+                block.copy(view, target, site)
+                lowering.held[number] = Held(target, block, {view.strides: view})
+
+    def _matching(self, held: Held, number: int) -> View:
+        """A value, in pieces if the result `number` is."""
+        if number not in self.axes:
+            return held.view
+        if isinstance(held, InPieces) and held.axis == self.axes[number]:
+            return held.pieces.view
+        return held.view.in_pieces(self.axes[number], self.count)
 
     def _emit(self, operation: Operation) -> int:
         return self.operations.setdefault(operation, len(self.operations))
@@ -109,6 +154,12 @@ class Sketcher:
     def _read(self, number: int, index: Index | None, via: int | None = None) -> int:
         assert index is not None
         held = self.lowering.memory(number)
+        if isinstance(held, InPieces) and via is None and self.may_divide:
+            loop = outermost_loop(index[held.axis], held.shape[held.axis], self.group.lengths)
+            fits = self.loop is None or (self.loop, self.count) == (loop, held.count)
+            if loop is not None and fits and self.group.lengths[loop] % held.count == 0:
+                self.loop, self.count = loop, held.count
+                held, index = held.pieces, (along(len(self.group.lengths)), *index)
         if (held, index, via) not in self.reads:
             self.reads[held, index, via] = len(self.ports)
             weight = held.block.repeats / self.lowering.block.repeats / (1 + 3 * len(held.copies))
@@ -119,11 +170,29 @@ class Sketcher:
         return self.reads[held, index, via]
 
     def _write(self, number: int, index: Index, target: View | None, via: int | None, *, whole: bool) -> int:
-        kind = self.nodes[number].type
-        strides, preferred = None if target is None else target.strides, self.lowering.preferred.get(number)
+        shape, dtype, _ = self.nodes[number].type
+        preferred = self.lowering.preferred.get(number)
+        if (axis := self._divided_axis(number, index)) is not None and (
+            target is None or len(target.shape) > len(shape)
+        ):
+            self.axes[number], index = axis, (along(len(self.group.lengths)), *index)
+            shape = (self.count, *(n // self.count if other == axis else n for other, n in enumerate(shape)))
+            preferred = preferred and (0, *(other + 1 for other in preferred))
         self.writes[len(self.ports)] = (number, target)
-        self.ports.append(Port(kind.shape, kind.dtype, index, strides, via, 1 if whole else None, preferred))
+        self.ports.append(Port(shape, dtype, index, target and target.strides, via, 1 if whole else None, preferred))
         return len(self.ports) - 1
+
+    def _divided_axis(self, number: int, index: Index) -> int | None:
+        """The axis along which a result may be kept in pieces. Only kernels can read those."""
+        if self.loop is None or (self.loop in self.group.reduced and not self.is_chosen) or self.loop in self.ordered:
+            return None
+        if not all(use.group.native for use in self.lowering.uses[number]):
+            return None
+        loops = [
+            outermost_loop(at, n, self.group.lengths)
+            for at, n in zip(index, self.nodes[number].type.shape, strict=True)
+        ]
+        return loops.index(self.loop) if self.loop in loops else None
 
     def _store(self, number: int) -> None:
         index, loops = self.group.members[number].at, len(self.group.lengths)
@@ -161,11 +230,13 @@ class Sketcher:
                 covers = math.prod(regions[0].shape) == node.type.size
 
         if base in lowering.held and lowering.is_spare(base, number):
-            target: View | None = lowering.held[base].view
+            held, axes = lowering.held[base], {self._divided_axis(number, index) for index in indices}
+            stays = isinstance(held, InPieces) and axes == {held.axis} and held.count == self.count
+            target: View | None = held.pieces.view if isinstance(held, InPieces) and stays else held.view
         else:
             needless = self.nodes[base].primitive is blank or (covers and (not accumulates or self._is_zero(base)))
             accumulates &= not needless
-            self.start = None if needless else lowering.memory(base).view
+            self.start = None if needless else lowering.memory(base)
             sources = [held.view.buffer for held, _, _ in self.reads] + [self.start and self.start.buffer]
             target = lowering.destination(number, number, lambda view: view.buffer in sources)
         for part, index in zip(node.operands[-len(indices) :], indices, strict=True):

@@ -1,0 +1,136 @@
+"""Blocks of steps under construction, and the values that lie in memory as they grow."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from bibun.compiler.kernels.indices import address, identity, through
+from bibun.compiler.kernels.memory import Buffer, Launch, Step, View, allocate, dense_strides
+from bibun.compiler.kernels.nest import Operation, Plan, Port, Sketch, Store
+from bibun.ops.primitive import Shape
+from bibun.ops.shaping import reshape, transpose
+from bibun.tape.tape import Node, Site, Tape
+
+
+class Device(Protocol):
+    def is_native(self, node: Node, tape: Tape) -> bool:
+        """Whether the node can be part of a loop nest."""
+
+    def plan(self, sketch: Sketch) -> Plan: ...
+
+
+@dataclass(eq=False)
+class Block:
+    """Steps that run in order: the whole program, a loop's body or a branch."""
+
+    device: Device
+    steps: list[Step] = field(default_factory=list)
+    repeats: float = 1
+    """About how often it runs in one call."""
+    library: "Callable[[Node, Sequence[Held], Block], View | None] | None" = None
+    """Adds the steps of a node that is no loop nest, if the device has a library for it, and gives its result."""
+    threads: int = 1
+    """Among how many its nests may be divided."""
+
+    def nested(self, repeats: float = 1) -> "Block":
+        return Block(self.device, [], self.repeats * repeats, self.library, self.threads)
+
+    def copy(self, source: View, target: View, site: Site | None = None) -> None:
+        if source == target or 0 in target.shape:
+            return
+        index = identity(target.shape)
+        ports = tuple(
+            Port(view.shape, view.dtype, index, view.strides, part=view.buffer.part) for view in (source, target)
+        )
+        lengths = tuple(n for n in target.shape if n != 1)
+        sketch = Sketch(lengths, (), (Operation("load", (), source.dtype, 0),), (Store(0, 1),), ports)
+        plan = self.device.plan(sketch)
+        target.buffer.part = plan.parts[1] if plan.parts else None
+        self.steps.append(Launch(plan.kernel, [source, target], site))
+
+    def copied(self, source: View, strides: Shape | None = None, site: Site | None = None) -> View:
+        target = allocate(source.shape, source.dtype, strides)
+        self.copy(source, target, site)
+        return target
+
+
+class Held:
+    """A value in memory, with the copies of it in other layouts."""
+
+    def __init__(self, view: View, block: Block, copies: dict[Shape, View] | None = None) -> None:
+        self.view, self.buffer, self.copies = view, view.buffer, copies or {}
+        self.block = block
+        """Where it was computed. Copies are made there too, and so stay out of the loops that only read it."""
+
+    def laid_out(self, strides: Shape, site: Site | None) -> View:
+        if strides != self.view.strides and strides not in self.copies:
+            self.copies[strides] = self.block.copied(self.view, strides, site)
+        return self.copies.get(strides, self.view)
+
+    def reshaped(self, shape: Shape, site: Site | None) -> "Held":
+        view = self.view.reshaped(shape) or self.laid_out(dense_strides(self.view.shape), site).reshaped(shape)
+        assert view is not None
+        return Held(view, self.block)
+
+    def viewed(self, node: Node) -> "Held":
+        """The result of a node that is a view of this value."""
+        source, shape = self.view, node.type.shape
+        if node.primitive is reshape:
+            return self.reshaped(shape, node.site)
+        own = identity(shape)
+        index = through(node, source.shape, own)
+        assert index is not None
+        offset, moves = address(index, source.strides, len(shape))
+        strides = tuple(moves[at.steps[0][0]] if at.steps else 0 for at in own)
+        return Held(View(source.buffer, source.dtype, shape, strides, source.offset + offset), self.block)
+
+
+class InPieces(Held):
+    """A value of which each thread's part along `axis` lies by itself, as one entry of `pieces`.
+
+    Were the parts interleaved, each core's prefetcher would keep taking lines away from the others.
+    """
+
+    def __init__(self, pieces: Held, axis: int) -> None:
+        self.pieces, self.axis, self.block, self.buffer, self.copies = pieces, axis, pieces.block, pieces.buffer, {}
+        self.count, *shape = pieces.view.shape
+        shape[axis] *= self.count
+        self.shape = tuple(shape)
+
+    @functools.cached_property
+    def view(self) -> View:  # type: ignore[override]
+        """The value in one piece, which is a copy unless the pieces happen to follow one another."""
+        pieces = self.pieces.view
+        whole = pieces._replace(shape=self.shape, strides=pieces.strides[1:])
+        if whole.in_pieces(self.axis, self.count) != pieces:
+            order = sorted(range(len(self.shape)), key=lambda axis: (axis != self.axis, -whole.strides[axis]))
+            whole = allocate(self.shape, pieces.dtype, dense_strides(self.shape, order))
+            self.block.copy(pieces, whole.in_pieces(self.axis, self.count))
+        return whole
+
+    def viewed(self, node: Node) -> Held:
+        shape, pieces = list(node.type.shape), self.pieces.view
+        if node.primitive is transpose:
+            axes = (0, *(axis + 1 for axis in node.params["axes"]))
+            turned = pieces._replace(
+                shape=tuple(pieces.shape[n] for n in axes), strides=tuple(pieces.strides[n] for n in axes)
+            )
+            return InPieces(Held(turned, self.block), node.params["axes"].index(self.axis))
+        for axis, n in enumerate(shape if node.primitive is reshape else ()):
+            if n % self.count == 0 and math.prod(shape[:axis]) == math.prod(self.shape[: self.axis]):
+                shape[axis] //= self.count
+                return InPieces(self.pieces.reshaped((self.count, *shape), node.site), axis)
+        return super().viewed(node)
+
+
+def constant_view(value: np.ndarray) -> View:
+    return View(
+        Buffer(contents=np.require(value, requirements=["C", "A"])),
+        value.dtype,
+        value.shape,
+        dense_strides(value.shape),
+    )

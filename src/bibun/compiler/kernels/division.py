@@ -1,0 +1,233 @@
+"""Finds the axis along which threads can best divide a whole tape, and divides nests along it.
+
+Reading what another core has written costs more than most kernels' arithmetic, and waiting for it more than a small
+kernel. If each thread keeps its own rows of the batch (or its own hidden units) from kernel to kernel, they do neither.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from bibun.compiler.kernels.fusion import PARTIAL_WRITES, Group
+from bibun.compiler.kernels.indices import Coordinate, Index, along, identity, loops_of, region_index
+from bibun.compiler.kernels.lowering import Lowering
+from bibun.compiler.kernels.memory import dense_strides
+from bibun.compiler.kernels.nest import REDUCTIONS, Operation, Port, Sketch, Store, needed
+from bibun.ops.contraction import contract
+from bibun.ops.shaping import reshape
+from bibun.tape.tape import constant
+
+# Measured between cores that share no cache, as those of a large or a virtual machine often do not.
+FORK = 4000
+"""The cycles that it takes to hand parts to the workers and hear back."""
+REMOTE = 0.35
+"""The cycles that a byte takes from another core's cache."""
+STRIPE = 2048
+"""Threads that write interleaved runs of fewer bytes than this keep taking each other's cache lines."""
+
+
+class Division(NamedTuple):
+    threads: int
+    loops: dict[Group, int]
+
+
+class _Axes:
+    """Which arrays' axes and which groups' loops are one and the same axis."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self._parents: dict[Hashable, Hashable] = {}
+        self.nodes = lowering.tape.nodes
+        self.reads: dict[Group, dict[int, list[int]]] = defaultdict(dict)
+        """For each group, the nodes that it loads, with the loops that walk their axes."""
+        for group in lowering.groups:
+            for number, member in group.members.items():
+                node, index = self.nodes[number], member.at
+                if node.primitive in PARTIAL_WRITES:
+                    regions = node.params.get("regions") or [node.params.get("region")]
+                    index = region_index(index, regions[0]) if regions[0] else (Coordinate(),) * node.type.ndim
+                    for axis in range(node.type.ndim):
+                        self._join((number, axis), (node.operands[0], axis))
+                if number in group.stored:
+                    self._walk(group, group.lengths, number, index)
+                for operand, at in zip(node.operands, member.operands, strict=True):
+                    if at is not None and (source := lowering.resolve(operand, at))[0] not in group.members:
+                        self.reads[group][source[0]] = self._walk(group, group.lengths, *source)
+        for number, node in enumerate(self.nodes):
+            if node.primitive is reshape:
+                self._follow_reshape(lowering, number)
+
+    def find(self, key: Hashable) -> Hashable:
+        while (parent := self._parents.get(key, key)) != key:
+            self._parents[key] = key = self._parents.get(parent, parent)
+        return key
+
+    def _join(self, one: Hashable, other: Hashable) -> None:
+        self._parents[self.find(one)] = self.find(other)
+
+    def _walk(self, owner: Hashable, lengths: list[int], number: int, index: Index) -> list[int]:
+        loops = []
+        for axis, (at, n) in enumerate(zip(index, self.nodes[number].type.shape, strict=True)):
+            reach, loop = max(((step * lengths[loop], loop) for loop, step in at.steps), default=(0, 0))
+            if 3 * reach > 2 * n:
+                loops.append(loop)
+                if self.nodes[number].primitive is not constant:
+                    self._join((number, axis), (owner, loop))
+        return loops
+
+    def _follow_reshape(self, lowering: Lowering, number: int) -> None:
+        """An axis that starts where another does is its outermost part."""
+        node = self.nodes[number]
+        shape = self.nodes[node.operands[0]].type.shape
+        lengths = [n for n in shape if n != 1]
+        self._walk(("reshape", number), lengths, *lowering.resolve(node.operands[0], identity(shape)))
+        starts = {math.prod(lengths[:loop]): loop for loop in range(len(lengths))}
+        for axis, n in enumerate(node.type.shape):
+            if n != 1 and (loop := starts.get(math.prod(node.type.shape[:axis]))) is not None:
+                self._join((number, axis), (("reshape", number), loop))
+
+
+def choose_division(lowering: Lowering, threads: int) -> Division:
+    works = {group: _work(lowering, group) for group in lowering.groups if group.native}
+    threads = min(threads, int(math.sqrt(sum(works.values()) / FORK)) + 1)
+    if threads < 2:
+        return Division(1, {})
+    axes = _Axes(lowering)
+    gains: dict[Hashable, float] = defaultdict(float)
+    loops: dict[Hashable, dict[Group, int]] = defaultdict(dict)
+    for group, work in works.items():
+        for axis, loop, gain in _options(lowering, axes, group, work):
+            gains[axis] += gain
+            if loop is not None:
+                loops[axis][group] = loop
+    best = max(gains, key=gains.__getitem__, default=None)
+    if best is None or gains[best] < FORK or not loops[best]:
+        return Division(1, {})
+    length = math.gcd(*(group.lengths[loop] for group, loop in loops[best].items()))
+    count = next((count for count in range(threads, threads // 2, -1) if length % count == 0), 1)
+    return Division(count, loops[best] if count > 1 else {})
+
+
+def _options(
+    lowering: Lowering, axes: _Axes, group: Group, work: float
+) -> Iterator[tuple[Hashable, int | None, float]]:
+    """For each axis of a group: the loop to divide, if that is worth it, and the cycles that are gained."""
+    nodes = lowering.tape.nodes
+    given = set(lowering.tape.inputs) - set(lowering.overwritten.values())
+    # What is only read comes to lie in every core's cache, unless it is too large for that.
+    traffic = {
+        number: nodes[number].type.size * nodes[number].type.dtype.itemsize * REMOTE / 2
+        for number in axes.reads[group]
+        if (number not in given and nodes[number].primitive is not constant) or nodes[number].type.size > 1 << 17
+    }
+    results = math.prod(n for loop, n in enumerate(group.lengths) if loop not in group.reduced) * 4 * REMOTE
+    is_used_later = any(
+        use.group.native for number in group.stored for use in lowering.uses[number] if use.group is not group
+    )
+    seen = set()
+    for loop in range(len(group.lengths)):
+        if (axis := axes.find((group, loop))) in seen:
+            continue
+        seen.add(axis)
+        own = sum(cost for number, cost in traffic.items() if loop in axes.reads[group][number])
+        crossing = sum(traffic.values()) - own
+        crossing += sum(_striped(lowering, axes, number, axis) for number in group.stored)
+        saved = min(work / 2, FORK + own)
+        if loop not in group.reduced:
+            yield axis, loop if own or work > FORK else None, saved - crossing
+        elif own and results < own + FORK / 4:
+            yield axis, loop, saved - crossing - results - FORK * is_used_later
+        else:
+            yield axis, None, -own - FORK * is_used_later if own else 0
+
+
+def _striped(lowering: Lowering, axes: _Axes, number: int, axis: Hashable) -> float:
+    """What it costs to divide a result along `axis`, if that result cannot be kept in pieces."""
+    if all(use.group.native for use in lowering.uses[number]) and number not in lowering.wishes:
+        return 0
+    shape, dtype, _ = lowering.tape.nodes[number].type
+    strides = lowering.wishes[number].strides if number in lowering.wishes else dense_strides(shape)
+    runs = [n * abs(strides[at]) for at, n in enumerate(shape) if axes.find((number, at)) == axis]
+    is_striped = runs and runs[0] < math.prod(shape) and runs[0] * dtype.itemsize < 2 * STRIPE
+    return math.prod(shape) * dtype.itemsize * REMOTE if is_striped else 0
+
+
+def _work(lowering: Lowering, group: Group) -> float:
+    """Roughly, in cycles."""
+    products = sum(lowering.tape.nodes[number].primitive is contract for number in group.members)
+    light = math.prod(n for loop, n in enumerate(group.lengths) if not (group.closed and loop in group.reduced))
+    return products * math.prod(group.lengths) / 30 + light * (2 + len(group.members)) / 16
+
+
+def divided(sketch: Sketch, loop: int, count: int, *, shared: bool = True) -> Sketch:
+    """The same nest, with a new last loop over equal parts of `loop`. Ports that are in pieces walk it already."""
+    part, new = sketch.lengths[loop] // count, len(sketch.lengths)
+
+    def moved(at: Coordinate) -> Coordinate:
+        return at._replace(steps=(*((new, step * part) for each, step in at.steps if each == loop), *at.steps))
+
+    return sketch._replace(
+        lengths=(*sketch.lengths[:loop], part, *sketch.lengths[loop + 1 :], count),
+        ports=tuple(
+            port if new in loops_of(port.at) else port._replace(at=tuple(map(moved, port.at))) for port in sketch.ports
+        ),
+        reduced=sketch.reduced + (new,) * (loop in sketch.reduced and not shared),
+        ordered=sketch.ordered + (new,) * (loop in sketch.ordered),
+        shared=new if shared else None,
+    )
+
+
+def in_two_stages(sketch: Sketch, loop: int, threads: int) -> tuple[Sketch, Sketch]:
+    """Each thread reduces its part of a reduced `loop`; a second nest combines their results, and does the rest.
+
+    Both have the sketch's ports, though neither uses all, and then one more for each reduction's partial results.
+    """
+    first = divided(sketch, loop, threads)
+    outer = [each for each in range(len(sketch.lengths)) if each not in sketch.reduced]
+    shape, at = (threads, *(sketch.lengths[each] for each in outer)), tuple(map(along, (first.shared or 0, *outer)))
+    operations, ports, stores = list(sketch.operations), [], []
+    for number, (name, _, dtype, _) in enumerate(sketch.operations):
+        if name in REDUCTIONS:
+            port = len(sketch.ports) + len(ports)
+            ports.append(Port(shape, dtype, at, None))
+            stores.append(Store(number, port))
+    # The loads of the partial results go in front, which moves every other operation along.
+    loads = [Operation("load", (), operations[store.operation].dtype, store.port) for store in stores]
+    combined = [each._replace(operands=tuple(n + len(loads) for n in each.operands)) for each in operations]
+    for position, store in enumerate(stores):
+        name, _, dtype, _ = operations[store.operation]
+        combined[store.operation] = Operation("sum" if name == "dot" else name, (position,), dtype)
+    second = sketch._replace(
+        lengths=(*(1 if each in sketch.reduced else n for each, n in enumerate(sketch.lengths)), threads),
+        reduced=(*sketch.reduced, len(sketch.lengths)),
+        operations=(*loads, *combined),
+        stores=tuple(each._replace(operation=each.operation + len(loads)) for each in sketch.stores if not each.inner),
+        ports=(*sketch.ports, *ports),
+    )
+    inner = [each for each in sketch.stores if each.inner]
+    return first._replace(stores=(*inner, *stores), ports=(*first.ports, *ports), ordered=()), second
+
+
+def trimmed(sketch: Sketch) -> tuple[Sketch, list[int]]:
+    """The sketch without what its stores do not need; and the numbers that its remaining ports had."""
+    kept = needed(sketch.operations, [store.operation for store in sketch.stores], inner=True)
+    used = {sketch.operations[n].detail for n in kept if sketch.operations[n].name == "load"}
+    used |= {store.port for store in sketch.stores}
+    ports = sorted(used | {via for port in used if (via := sketch.ports[port].via) is not None})
+    place = dict(zip(kept, itertools.count()))
+
+    def renumbered(operation: Operation) -> Operation:
+        detail = ports.index(operation.detail) if operation.name == "load" else operation.detail
+        return operation._replace(operands=tuple(place[n] for n in operation.operands), detail=detail)
+
+    return sketch._replace(
+        operations=tuple(renumbered(sketch.operations[n]) for n in kept),
+        stores=tuple(
+            each._replace(operation=place[each.operation], port=ports.index(each.port)) for each in sketch.stores
+        ),
+        ports=tuple(
+            each if each.via is None else each._replace(via=ports.index(each.via))
+            for each in (sketch.ports[port] for port in ports)
+        ),
+    ), ports
