@@ -36,6 +36,8 @@ class Kernel(NamedTuple):
     threads: int = 1
     flushes: bool = False
     """Subnormal results become zero."""
+    prefetched: Shape = ()
+    """Ports that only the epilogue touches, and that are too large to be in cache."""
     cycles: float = 0
 
     def step(self, loop: int) -> int:

@@ -121,6 +121,8 @@ class Emitter:
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
         cells = [cell for each in sums for cell in each.values()]
         for spot, inner in self.walk(steps, corner, cells, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
+            if kernel.prefetched and len(spot.counters) > len(corner.counters):
+                self._prefetch(corner, tiled, spot.counters[-1][1])
             for place, accumulators in zip(places, sums, strict=True):
                 self._accumulate(moved(self.in_lanes(spot, inner), place), accumulators)
         if not self.outer_stores:
@@ -153,6 +155,17 @@ class Emitter:
             rows = [rows[row].shuffle(rows[row + half], each) for row in range(half) for each in picks]
         for column in range(extents[across]):
             self.elements.store(target, corner.shifted(across, column).along(down, size, extents[down]), rows[column])
+
+    def _prefetch(self, corner: Spot, tiled: list[tuple[int, int, int]], counter: Register) -> None:
+        """Ask for one more line of each of the tile's far arrays, so that the requests are spread over the product."""
+        (rows, height, _), (columns, width, lanes) = tiled
+        shift = (width // lanes).bit_length()
+        row, column = counter >> shift, counter & ((1 << shift) - 1)
+        with self.code.when(row < height):
+            spot = corner.counting(rows, row, 1).counting(columns, column, lanes)
+            for port in self.kernel.prefetched:
+                hints = [self.code.literal(hint, INT) for hint in (0, 2, 1)]  # To be read; into the second cache; data.
+                self.code.call("llvm.prefetch.p0", [self.elements.arrays[port].address(spot), *hints])
 
     def _neutral(self, operation: Operation) -> Register:
         dtype, combine = operation.dtype, REDUCTIONS[operation.name]

@@ -9,6 +9,8 @@ from bibun.compiler.cpu import costs, sharing
 from bibun.compiler.cpu.kernel import Access, Kernel
 from bibun.compiler.cpu.machine import Machine
 from bibun.compiler.cpu.operations import RECIPES
+from bibun.compiler.kernels.arena import GAP
+from bibun.compiler.kernels.division import FORK, REMOTE
 from bibun.compiler.kernels.fusion import is_running
 from bibun.compiler.kernels.indices import address, loops_of
 from bibun.compiler.kernels.memory import dense_strides
@@ -23,6 +25,7 @@ from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape
 
 TRANSPOSE_BLOCK = 8
+_OWN_CACHE = 768 * 1024
 
 # By identity: a user's own primitive may have any name.
 NATIVE_ELEMENTWISE = {
@@ -71,15 +74,40 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
     vectors: list[int | None] = [
         loop for loop in reversed(order) if loop not in (*barred, sketch.shared) and sketch.lengths[loop] > 1
     ]
-    options = [_vectorised(sketch, order, vector, machine) for vector in (*vectors, None)]
+    options = [_vectorised(sketch, order, vector, machine, threads) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
     flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
     if sketch.shared is None:
         # An array that is copied into another layout first may be divided in any way.
         parts = [port.part if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)]
-        kernel = sharing.shared(kernel, ordered, parts, threads)
-    kernel = kernel._replace(flushes=flushes)
+        # The second stages of a divided tape come together at its end, and share one fork.
+        is_second = any(port.in_pieces for port in sketch.ports)
+        kernel = sharing.shared(kernel, ordered, parts, threads, FORK / 4 if is_second else FORK)
+    kernel = kernel._replace(flushes=flushes, prefetched=_far_ports(kernel))
     return Plan(strides, kernel, tuple(sharing.part_of(kernel, access) for access in kernel.accesses))
+
+
+def _far_ports(kernel: Kernel) -> Shape:
+    """The arrays whose lines a product should fetch while it multiplies, so that its epilogue does not wait."""
+    vector = kernel.vector
+    if (
+        len(kernel.tile) != 2
+        or len(kernel.inner) != 1
+        or vector not in kernel.outer
+        or kernel.trips(kernel.inner[0]) < 32
+    ):
+        return ()
+    ports = [
+        port
+        for port, (_, moves, via, _) in enumerate(kernel.accesses)
+        if via is None and moves[vector] == 1 and moves[kernel.tile[0][0]] and not moves[kernel.inner[0]]
+    ]
+    size = math.prod(kernel.lengths[loop] for loop in kernel.outer) / kernel.threads
+    if size * sum(kernel.accesses[port].dtype.itemsize for port in ports) < _OWN_CACHE:
+        return ()
+    # State that is updated in place has a port to read and one to write.
+    written = tuple(store.port for store in kernel.stores if store.port in ports)
+    return written if len(written) > 1 else tuple(ports)
 
 
 def _natural_order(sketch: Sketch) -> list[int]:
@@ -92,11 +120,15 @@ def _natural_order(sketch: Sketch) -> list[int]:
             moves = port.strides and address(port.at, port.strides, len(loops))[1]
             if moves and all(moves[loop] for loop in wanted):
                 return sorted(loops, key=lambda loop: -abs(moves[loop]))
-    return loops
+    known = [address(port.at, port.strides, len(loops))[1] for port in sketch.ports if port.strides]
+    return sorted(
+        loops,
+        key=lambda loop: (1, -max(abs(each[loop]) for each in known)) if loop in sketch.reduced and known else (0, 0),
+    )
 
 
 def _vectorised(
-    sketch: Sketch, order: list[int], vector: int | None, machine: Machine
+    sketch: Sketch, order: list[int], vector: int | None, machine: Machine, threads: int
 ) -> tuple[float, tuple[Shape, ...], Kernel, list[int]]:
     """The cost of running one loop along the lanes; with the layouts, the kernel and its ordered loops."""
     order = sorted(order, key=lambda loop: loop == vector)
@@ -110,7 +142,11 @@ def _vectorised(
             own = _new_layout(port, order, padded=multiplies)
         elif not is_copy and (turned := _turned(port, vector)) is not None:
             # Is a copy cheaper than gathering or scattering each time?
-            copy = (40 + math.prod(port.shape) * costs.TRANSPOSE) * (port.copy_weight or 0)
+            size = math.prod(port.shape)
+            crosses = threads > 1 and size > 4096 and not (port.in_pieces and sketch.shared is not None)
+            copy = (40 + size * (costs.TRANSPOSE + crosses * port.dtype.itemsize * REMOTE / 2)) * (
+                port.copy_weight or 0
+            )
             touches = math.prod(n for loop, n in enumerate(sketch.lengths) if multiplies or loop in loops_of(port.at))
             if copy + 200 < touches * (costs.SCATTER if number in written else costs.GATHER):
                 own, copying = turned, copying + copy
@@ -148,24 +184,34 @@ def _new_layout(port: Port, order: list[int], *, padded: bool) -> Shape:
     )
     long = [axis for axis in axes if port.shape[axis] > 1]
     if port.preferred is not None and long[-1:] == [axis for axis in port.preferred if port.shape[axis] > 1][-1:]:
-        return dense_strides(port.shape, port.preferred)
+        axes = list(port.preferred)
     return _strides(port, axes, padded=padded and port.preferred is None)
 
 
 def _strides(port: Port, axes: Sequence[int], *, padded: bool) -> Shape:
     """Padded rows start on a cache line, and are not so far apart by a power of two that they share cache sets."""
     shape = list(port.shape)
-    if padded and len(axes) > 1 and (size := shape[axes[-1]] * port.dtype.itemsize) > 192:
+    if padded and len(axes) > 1 + port.in_pieces and (size := shape[axes[-1]] * port.dtype.itemsize) > 192:
         size = -(-size // 64) * 64
         shape[axes[-1]] = (size + 64 * (size % 1024 == 0)) // port.dtype.itemsize
-    return dense_strides(tuple(shape), axes)
+    if not port.in_pieces:
+        return dense_strides(tuple(shape), axes)
+    strides = dense_strides(tuple(shape), sorted(axes, key=lambda axis: axis > 0))
+    return (-(-(strides[0] * port.dtype.itemsize + GAP) // 64) * 64 // port.dtype.itemsize, *strides[1:])
 
 
 def _turned(port: Port, vector: int | None) -> Shape | None:
     """A layout that is contiguous along the lanes, if the port's is not and a copy may stand in for it."""
     strides = port.strides
     axis = next((axis for axis, at in enumerate(port.at) if (vector, 1) in at.steps), None)
-    if strides is None or axis is None or strides[axis] in (0, 1) or port.copy_weight is None or port.via is not None:
+    if (
+        strides is None
+        or axis is None
+        or (port.in_pieces and axis == 0)
+        or strides[axis] in (0, 1)
+        or port.copy_weight is None
+        or port.via is not None
+    ):
         return None
     return _strides(
         port, sorted(range(len(strides)), key=lambda other: (other == axis, -abs(strides[other]))), padded=True

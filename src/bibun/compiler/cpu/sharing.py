@@ -13,7 +13,7 @@ _PRIVATE_CACHE = 1 << 20
 
 def as_its_inputs(sketch: Sketch, threads: int) -> Sketch:
     """The sketch, divided exactly as its largest array was when it was written, if it can be."""
-    port = max(sketch.ports, key=lambda port: math.prod(port.shape) if port.part is not None else 0)
+    port = max(sketch.ports, key=lambda port: math.prod(port.shape) if port.strides else 0)
     if sketch.shared is None and port.part and port.strides and port.via is None:
         moves = address(port.at, port.strides, len(sketch.lengths))[1]
         for loop, n in enumerate(sketch.lengths):
@@ -26,11 +26,11 @@ def as_its_inputs(sketch: Sketch, threads: int) -> Sketch:
     return sketch
 
 
-def shared(kernel: Kernel, ordered: Sequence[int], parts: Sequence[int | None], threads: int) -> Kernel:
+def shared(kernel: Kernel, ordered: Sequence[int], parts: Sequence[int | None], threads: int, fork: float) -> Kernel:
     """The cheapest way to run a tiled kernel. `parts` are those of its arrays' buffers."""
     threads = min(threads, max(2, int(math.sqrt(kernel.cycles / FORK))))
     options = [kernel]
-    for loop in kernel.outer if threads > 1 and kernel.cycles > FORK else ():
+    for loop in kernel.outer if threads > 1 and kernel.cycles + _exchange(kernel, parts) > fork else ():
         if loop not in ordered and (trips := kernel.trips(loop)) > 1:
             longest = min(kernel.lengths[loop], -(-trips // threads) * kernel.step(loop))
             outer = (loop, *(other for other in kernel.outer if other != loop))
@@ -38,10 +38,22 @@ def shared(kernel: Kernel, ordered: Sequence[int], parts: Sequence[int | None], 
             options.append(kernel._replace(outer=outer, threads=min(threads, trips), cycles=cycles))
     # An inner loop must be clearly better to win, since its parts are less contiguous.
     totals = [
-        (option.cycles + FORK * (option.threads > 1) + _exchange(option, parts)) * (1 + 0.02 * rank)
+        (option.cycles + fork * (option.threads > 1) + _exchange(option, parts)) * (1 + 0.02 * rank)
         for rank, option in enumerate(options)
     ]
-    return options[totals.index(min(totals))]
+    best = options[totals.index(min(totals))]
+    loop, threads = best.outer[0] if best.threads > 1 else 0, best.threads
+    if (
+        threads == 1
+        or loop == kernel.outer[0]
+        or kernel.lengths[loop] % threads
+        or loop in (kernel.vector, kernel.across)
+    ):
+        return best
+    # Equal parts need not be the outermost loop: put a loop over the threads around the order that the tiles want.
+    lengths = tuple(n // threads if other == loop else n for other, n in enumerate(kernel.lengths))
+    accesses = tuple(each._replace(moves=(*each.moves, each.moves[loop] * lengths[loop])) for each in kernel.accesses)
+    return best._replace(lengths=(*lengths, threads), outer=(len(lengths), *kernel.outer), accesses=accesses)
 
 
 def part_of(kernel: Kernel, access: Access) -> int:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from bibun.compiler.kernels.memory import Branch, Buffer, Repeat, Step, blocks_of
 
 ALIGNMENT = 64
+GAP = 2048 + ALIGNMENT
+"""Between what two threads write, so that neither prefetches the other's lines."""
 CACHED = 1 << 20
 """A buffer up to this size hands its memory only to one that is divided alike, so that each line stays on its core."""
 
@@ -46,7 +48,7 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
 
 def _padded(buffer: Buffer) -> int:
     # One line more than it needs: buffers of a power-of-two size would otherwise compete for the same cache sets.
-    return -(-buffer.size // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+    return -(-buffer.size // ALIGNMENT) * ALIGNMENT + (GAP if buffer.part else ALIGNMENT)
 
 
 def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:

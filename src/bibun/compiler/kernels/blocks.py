@@ -39,7 +39,8 @@ class Block:
     def nested(self, repeats: float = 1) -> "Block":
         return Block(self.device, [], self.repeats * repeats, self.library, self.threads)
 
-    def copy(self, source: View, target: View, site: Site | None = None) -> None:
+    def copy(self, source: View, target: View, site: Site | None = None, *, in_pieces: bool = False) -> None:
+        """Threads copy an entry of the first axis each, if the views are `in_pieces`."""
         if source == target or 0 in target.shape:
             return
         index = identity(target.shape)
@@ -47,34 +48,57 @@ class Block:
             Port(view.shape, view.dtype, index, view.strides, part=view.buffer.part) for view in (source, target)
         )
         lengths = tuple(n for n in target.shape if n != 1)
-        sketch = Sketch(lengths, (), (Operation("load", (), source.dtype, 0),), (Store(0, 1),), ports)
+        sketch = Sketch(
+            lengths,
+            (),
+            (Operation("load", (), source.dtype, 0),),
+            (Store(0, 1),),
+            ports,
+            shared=0 if in_pieces else None,
+        )
         plan = self.device.plan(sketch)
         target.buffer.part = plan.parts[1] if plan.parts else None
         self.steps.append(Launch(plan.kernel, [source, target], site))
 
-    def copied(self, source: View, strides: Shape | None = None, site: Site | None = None) -> View:
+    def copied(
+        self, source: View, strides: Shape | None = None, site: Site | None = None, *, in_pieces: bool = False
+    ) -> View:
         target = allocate(source.shape, source.dtype, strides)
-        self.copy(source, target, site)
+        self.copy(source, target, site, in_pieces=in_pieces)
         return target
 
 
 class Held:
     """A value in memory, with the copies of it in other layouts."""
 
-    def __init__(self, view: View, block: Block, copies: dict[Shape, View] | None = None) -> None:
-        self.view, self.buffer, self.copies = view, view.buffer, copies or {}
+    def __init__(
+        self, view: View, block: Block, copies: dict[Shape, View] | None = None, *, in_pieces: bool = False
+    ) -> None:
+        self.view, self.buffer, self.shape, self.copies = view, view.buffer, view.shape, copies or {}
+        self.in_pieces = in_pieces
+        """The first axis has an entry for each thread."""
+        self._per_thread: dict[tuple[int | None, int], Held] = {}
         self.block = block
         """Where it was computed. Copies are made there too, and so stay out of the loops that only read it."""
 
     def laid_out(self, strides: Shape, site: Site | None) -> View:
         if strides != self.view.strides and strides not in self.copies:
-            self.copies[strides] = self.block.copied(self.view, strides, site)
+            self.copies[strides] = self.block.copied(self.view, strides, site, in_pieces=self.in_pieces)
         return self.copies.get(strides, self.view)
 
     def reshaped(self, shape: Shape, site: Site | None) -> "Held":
         view = self.view.reshaped(shape) or self.laid_out(dense_strides(self.view.shape), site).reshaped(shape)
         assert view is not None
-        return Held(view, self.block)
+        return Held(view, self.block, in_pieces=self.in_pieces)
+
+    def per_thread(self, axis: int | None, count: int) -> "Held":
+        """With an entry for each thread: its part along `axis`, or else the whole. Copies of that are private."""
+        if (axis, count) not in self._per_thread:
+            view = self.view
+            repeated = view._replace(shape=(count, *view.shape), strides=(0, *view.strides))
+            pieces = repeated if axis is None else view.in_pieces(axis, count)
+            self._per_thread[axis, count] = Held(pieces, self.block, in_pieces=True)
+        return self._per_thread[axis, count]
 
     def viewed(self, node: Node) -> "Held":
         """The result of a node that is a view of this value."""
@@ -99,17 +123,16 @@ class InPieces(Held):
         self.pieces, self.axis, self.block, self.buffer, self.copies = pieces, axis, pieces.block, pieces.buffer, {}
         self.count, *shape = pieces.view.shape
         shape[axis] *= self.count
-        self.shape = tuple(shape)
+        self.shape, self.in_pieces = tuple(shape), False
+        self._per_thread = {(axis, self.count): pieces}
 
     @functools.cached_property
     def view(self) -> View:  # type: ignore[override]
-        """The value in one piece, which is a copy unless the pieces happen to follow one another."""
+        """A copy of the value in one piece."""
         pieces = self.pieces.view
-        whole = pieces._replace(shape=self.shape, strides=pieces.strides[1:])
-        if whole.in_pieces(self.axis, self.count) != pieces:
-            order = sorted(range(len(self.shape)), key=lambda axis: (axis != self.axis, -whole.strides[axis]))
-            whole = allocate(self.shape, pieces.dtype, dense_strides(self.shape, order))
-            self.block.copy(pieces, whole.in_pieces(self.axis, self.count))
+        order = sorted(range(len(self.shape)), key=lambda axis: (axis != self.axis, -pieces.strides[axis + 1]))
+        whole = allocate(self.shape, pieces.dtype, dense_strides(self.shape, order))
+        self.block.copy(pieces, whole.in_pieces(self.axis, self.count), in_pieces=True)
         return whole
 
     def viewed(self, node: Node) -> Held:
@@ -119,7 +142,7 @@ class InPieces(Held):
             turned = pieces._replace(
                 shape=tuple(pieces.shape[n] for n in axes), strides=tuple(pieces.strides[n] for n in axes)
             )
-            return InPieces(Held(turned, self.block), node.params["axes"].index(self.axis))
+            return InPieces(Held(turned, self.block, in_pieces=True), node.params["axes"].index(self.axis))
         for axis, n in enumerate(shape if node.primitive is reshape else ()):
             if n % self.count == 0 and math.prod(shape[:axis]) == math.prod(self.shape[: self.axis]):
                 shape[axis] //= self.count

@@ -135,7 +135,7 @@ def _options(
         crossing += sum(_striped(lowering, axes, number, axis) for number in group.stored)
         saved = min(work / 2, FORK + own)
         if loop not in group.reduced:
-            yield axis, loop if own or work > FORK else None, saved - crossing
+            yield axis, loop, saved - crossing
         elif own and results < own + FORK / 4:
             yield axis, loop, saved - crossing - results - FORK * is_used_later
         else:
@@ -190,7 +190,7 @@ def in_two_stages(sketch: Sketch, loop: int, threads: int) -> tuple[Sketch, Sket
     for number, (name, _, dtype, _) in enumerate(sketch.operations):
         if name in REDUCTIONS:
             port = len(sketch.ports) + len(ports)
-            ports.append(Port(shape, dtype, at, None))
+            ports.append(Port(shape, dtype, at, None, in_pieces=True))
             stores.append(Store(number, port))
     # The loads of the partial results go in front, which moves every other operation along.
     loads = [Operation("load", (), operations[store.operation].dtype, store.port) for store in stores]

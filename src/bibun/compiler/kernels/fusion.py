@@ -22,12 +22,15 @@ from bibun.compiler.kernels.indices import (
     visits_each_once,
 )
 from bibun.ops.contraction import contract
+from bibun.ops.elementwise import add, multiply, negative, square, subtract
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape, argument, constant, pick
 
 PARTIAL_WRITES = (place, scatter, assemble)
+_CHEAP = (add, subtract, multiply, negative, square)
+_WORTH_RECOMPUTING = 1024
 _MOST_MEMBERS = 160  # LLVM's time grows faster than the length of a block.
 
 
@@ -88,6 +91,9 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Grou
             for operand in node.operands:
                 uses[operand].append(Use(groups[-1], None))
         else:
+            for use in _recomputing(tape, position, uses):
+                _enrol(tape, position, use, uses)
+                users[:] = [other for other in users if other.group is not use.group]
             # Scalars and copies are too light for kernels of their own, so they may join others of their shape.
             is_light = (node.type.size == 1 or node.primitive is duplicate) and not _stands_last(node)
             lengths = tuple(n for n in node.type.shape if n != 1)
@@ -98,18 +104,47 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Grou
                 home = Use(groups[-1], identity(shape))
                 if is_light:
                     companies[lengths] = groups[-1]
-            group = home.group
-            assert home.at is not None
-            indices = _operand_indices(node, shapes, home.at, group)
-            reduces = bool(group.reduced if is_running(node) else _reduced_lengths(node, shapes))
-            group.members[position] = Member(home.at, indices, reduces)
-            if any(use.group is not group for use in users):
-                group.stored.append(position)
-            for operand, index in zip(node.operands, indices, strict=True):
-                uses[operand].append(Use(group, index, home.inner or reduces))
-            for slot in _addressing(node):  # These are walked by the loops, but cannot be computed in them.
-                uses[node.operands[slot]].append(Use(group, None))
+            _enrol(tape, position, home, uses)
+            if any(use.group is not home.group for use in users):
+                home.group.stored.append(position)
     return groups[::-1], uses
+
+
+def _enrol(tape: Tape, position: int, home: Use, uses: list[list[Use]]) -> None:
+    """Make a node a member of a group, which then uses its operands."""
+    node, group = tape.nodes[position], home.group
+    shapes = [tape.nodes[operand].type.shape for operand in node.operands]
+    assert home.at is not None
+    indices = _operand_indices(node, shapes, home.at, group)
+    reduces = bool(group.reduced if is_running(node) else _reduced_lengths(node, shapes))
+    group.members[position] = Member(home.at, indices, reduces)
+    for operand, index in zip(node.operands, indices, strict=True):
+        uses[operand].append(Use(group, index, home.inner or reduces))
+    for slot in _addressing(node):  # These are walked by the loops, but cannot be computed in them.
+        uses[node.operands[slot]].append(Use(group, None))
+
+
+def _recomputing(tape: Tape, position: int, uses: list[list[Use]]) -> list[Use]:
+    """Later groups that load what a cheap node is made from anyway. Computing it again there saves keeping it."""
+    node, users = tape.nodes[position], uses[position]
+    if node.primitive not in _CHEAP or node.type.size < _WORTH_RECOMPUTING:
+        return []
+
+    def is_at_hand(number: int, use: Use, depth: int) -> bool:
+        other = tape.nodes[number]
+        if other.type.size * 8 <= node.type.size or (number != position and use in uses[number]):
+            return True
+        return (
+            depth > 0 and other.primitive in _CHEAP and all(is_at_hand(each, use, depth - 1) for each in other.operands)
+        )
+
+    first = min(use.group.position for use in users)
+    later = {use.group: use for use in users if use.group.position > first}
+    return [
+        use
+        for group, use in later.items()
+        if _home(node, [], [each for each in users if each.group is group], None) and is_at_hand(position, use, 3)
+    ]
 
 
 def is_running(node: Node) -> bool:

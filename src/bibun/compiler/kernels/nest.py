@@ -46,6 +46,8 @@ class Port(NamedTuple):
     """The order of axes that would let a later reshape be a view."""
     part: int | None = None
     """That of the buffer that is read."""
+    in_pieces: bool = False
+    """Its first axis has one entry for each thread."""
 
 
 class Sketch(NamedTuple):

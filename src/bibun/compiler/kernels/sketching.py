@@ -56,7 +56,7 @@ class Sketcher:
             *(tuple(self.ports), tuple(self.ordered), self.updates),
         )
         loop = self.loop
-        partials: dict[int, View] = {}
+        partials: dict[int, Held] = {}
         if loop is None:
             self._run(sketch, partials)
         elif loop in sketch.reduced and self.is_chosen and not sketch.ordered:
@@ -65,22 +65,20 @@ class Sketcher:
         else:
             self._run(divided(sketch, loop, self.count, shared=loop not in sketch.reduced + sketch.ordered), partials)
 
-    def _run(self, sketch: Sketch, partials: dict[int, View]) -> None:
+    def _run(self, sketch: Sketch, partials: dict[int, Held]) -> None:
         """Plan a nest, give its new arrays memory, and add its launch with the copies that it needs."""
         lowering, block, site = self.lowering, self.lowering.block, self.nodes[self.group.position].site
         ports = list(sketch.ports)
-        for port, view in partials.items():
-            ports[port] = ports[port]._replace(strides=view.strides, part=view.buffer.part)
+        for port, held in partials.items():
+            ports[port] = ports[port]._replace(strides=held.view.strides, part=held.buffer.part, copy_weight=1)
         sketch, numbers = trimmed(sketch._replace(ports=tuple(ports)))
         plan = block.device.plan(sketch)
-        sources = {port: held for (held, _, _), port in self.reads.items()}
+        sources = {port: held for (held, _, _), port in self.reads.items()} | partials
         made: dict[int, tuple[View, View | None]] = {}
         starts = []
         for position, (port, description, strides) in enumerate(zip(numbers, sketch.ports, plan.strides, strict=True)):
             if port in sources:
                 view = sources[port].laid_out(strides, site)
-            elif port in partials:
-                view = partials[port]
             elif port in self.writes and self.writes[port][0] in made:  # A further part of one array.
                 view = made[self.writes[port][0]][0]
             else:
@@ -93,10 +91,10 @@ class Sketcher:
                 part = plan.parts[position] if plan.parts else None
                 if self.start is not None and number == self.group.position:
                     view.buffer.part = part
-                    block.copy(self._matching(self.start, number), view, site)
+                    block.copy(self._matching(self.start, number), view, site, in_pieces=number in self.axes)
                 view.buffer.part = part
                 if number is None:
-                    partials[port] = view
+                    partials[port] = Held(view, block, in_pieces=True)
                 else:
                     made[number] = (view, target)
             offset, _ = address(description.at, view.strides, len(sketch.lengths))
@@ -104,7 +102,7 @@ class Sketcher:
         block.steps.append(Launch(plan.kernel, starts, site))
         for number, (view, target) in made.items():
             if number in self.axes:
-                lowering.held[number] = InPieces(Held(view, block), self.axes[number])
+                lowering.held[number] = InPieces(Held(view, block, in_pieces=True), self.axes[number])
             elif target is None or target is view:
                 lowering.held[number] = Held(view, block)
             else:
@@ -113,11 +111,7 @@ class Sketcher:
 
     def _matching(self, held: Held, number: int) -> View:
         """A value, in pieces if the result `number` is."""
-        if number not in self.axes:
-            return held.view
-        if isinstance(held, InPieces) and held.axis == self.axes[number]:
-            return held.pieces.view
-        return held.view.in_pieces(self.axes[number], self.count)
+        return (held.per_thread(self.axes[number], self.count) if number in self.axes else held).view
 
     def _emit(self, operation: Operation) -> int:
         return self.operations.setdefault(operation, len(self.operations))
@@ -154,19 +148,27 @@ class Sketcher:
     def _read(self, number: int, index: Index | None, via: int | None = None) -> int:
         assert index is not None
         held = self.lowering.memory(number)
-        if isinstance(held, InPieces) and via is None and self.may_divide:
-            loop = outermost_loop(index[held.axis], held.shape[held.axis], self.group.lengths)
-            fits = self.loop is None or (self.loop, self.count) == (loop, held.count)
-            if loop is not None and fits and self.group.lengths[loop] % held.count == 0:
+        lengths = self.group.lengths
+        if isinstance(held, InPieces) and via is None and self.may_divide and self.loop is None:
+            loop = outermost_loop(index[held.axis], held.shape[held.axis], lengths)
+            if loop is not None and lengths[loop] % held.count == 0:
                 self.loop, self.count = loop, held.count
-                held, index = held.pieces, (along(len(self.group.lengths)), *index)
+        if self.loop is not None and via is None:
+            loops = [outermost_loop(at, n, lengths) for at, n in zip(index, held.shape, strict=True)]
+            axis = loops.index(self.loop) if self.loop in loops else None
+            if loops_of(index).count(self.loop) == (axis is not None) and (
+                self.is_chosen or isinstance(held, InPieces)
+            ):
+                held, index = held.per_thread(axis, self.count), (along(len(lengths)), *index)
         if (held, index, via) not in self.reads:
             self.reads[held, index, via] = len(self.ports)
             weight = held.block.repeats / self.lowering.block.repeats / (1 + 3 * len(held.copies))
             view = held.view
             # What a loop only reads is soon in every core's cache.
             part = view.buffer.part if held.block is self.lowering.block else None
-            self.ports.append(Port(view.shape, view.dtype, index, view.strides, via, weight, part=part))
+            self.ports.append(
+                Port(view.shape, view.dtype, index, view.strides, via, weight, None, part, held.in_pieces)
+            )
         return self.reads[held, index, via]
 
     def _write(self, number: int, index: Index, target: View | None, via: int | None, *, whole: bool) -> int:
@@ -179,7 +181,19 @@ class Sketcher:
             shape = (self.count, *(n // self.count if other == axis else n for other, n in enumerate(shape)))
             preferred = preferred and (0, *(other + 1 for other in preferred))
         self.writes[len(self.ports)] = (number, target)
-        self.ports.append(Port(shape, dtype, index, target and target.strides, via, 1 if whole else None, preferred))
+        self.ports.append(
+            Port(
+                shape,
+                dtype,
+                index,
+                target and target.strides,
+                via,
+                1 if whole else None,
+                preferred,
+                None,
+                number in self.axes,
+            )
+        )
         return len(self.ports) - 1
 
     def _divided_axis(self, number: int, index: Index) -> int | None:
@@ -199,8 +213,8 @@ class Sketcher:
         inner = any(loop in self.group.reduced for loop in loops_of(index))
 
         def place_of(view: View, index: Index) -> tuple[int, tuple[int, ...]]:
-            offset, moves = address(index, view.strides, loops)
-            return view.offset + offset, moves
+            offset, moves = address(index, view.strides, loops + 1)
+            return view.offset + offset, moves[:loops]  # The loop over pieces only continues another.
 
         def clashes(target: View) -> bool:
             """Each element may be overwritten only by the very step that reads it."""
