@@ -181,7 +181,7 @@ def test_decaying_state_is_flushed_to_zero_but_nothing_else_is():
 def test_code_is_freed_with_its_last_user():
     x = np.ones(1237)
     executable = Executable(tape_of(lambda x: [x * 1.2345], x))
-    (routine,) = jit.compile_kernels([executable.linked.positions[0][0].kernel], executable.machine).values()
+    (routine,) = jit.compile_kernels({executable.linked.positions[0][0].kernel: 1}, executable.machine).values()
     watcher, run = weakref.ref(routine), executable.run
     del routine, executable
     jit._recent.clear()

@@ -37,7 +37,7 @@ def with_best_tile(kernel: Kernel, machine: Machine) -> Kernel:
     across_lanes = kernel.vector in kernel.inner
     accesses = [(kernel.accesses[port].moves, _access(kernel, port, written)) for port, written in body_ports]
     is_product = len(reductions) == 1 and body <= 0.5 and kernel.operations[reductions[0]].name == "dot"
-    most = machine.registers if is_product else 8 // len(reductions) if body < 2 else 1
+    most = machine.registers if is_product else 4 // len(reductions) if body < 2 and depth >= 8 else 1
     best: tuple[float, int | None, int, int | None, int] = (math.inf, None, 1, None, 1)
     for rows, columns in _tile_loops(kernel):
         depends = tuple(
@@ -129,7 +129,8 @@ def _search(
         return depth * step + 10 + r * c * (2 if across_lanes else 0.5) + 8 * across_lanes
 
     def whole(r: int, c: int) -> float:
-        return sum(
+        # Each ragged edge is more code to compile.
+        return (1 + 0.015 * (height % r > 0) + 0.015 * (width % c > 0)) * sum(
             row_count * column_count * one(rows, columns) + _CODE * (rows * columns + 10)
             for rows, row_count in ((r, height // r), (height % r, 1))
             for columns, column_count in ((c, width // c), (width % c, 1))

@@ -3,24 +3,27 @@
 import math
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.compiler.cpu import jit, runtime
+from bibun.compiler.cpu.kernel import Kernel
 from bibun.compiler.cpu.libraries import call_library
 from bibun.compiler.cpu.linking import Linked
 from bibun.compiler.cpu.machine import Machine, host, thread_count
 from bibun.compiler.cpu.records import Argument, Header
 from bibun.compiler.cpu.scheduling import Processor
 from bibun.compiler.kernels.blocks import Block, Held
-from bibun.compiler.kernels.memory import Branch, Launch, Repeat, View, all_steps, argument_view
+from bibun.compiler.kernels.memory import Branch, Launch, Repeat, Step, View, all_steps, argument_view, blocks_of
 from bibun.compiler.kernels.program import lower
 from bibun.ops.primitive import Shape
 from bibun.tape.tape import Tape
 
 _LONG_CYCLES = 50_000
+_MANY = 10
 _alive: "weakref.WeakSet[Executable]" = weakref.WeakSet()
 
 
@@ -63,17 +66,18 @@ class Executable:
         block = Block(Processor(self.machine, threads), library=call_library, threads=threads)
         lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
         steps = list(all_steps(block.steps))
-        kernels = [step.kernel for step in steps if isinstance(step, Launch)]
+        cycles: dict[Kernel, float] = defaultdict(float)
+        _add_cycles(block.steps, 1, cycles)
         written = {target.buffer for target in targets}
         records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
         slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
-        self.linked = Linked(block.steps, jit.compile_kernels(kernels, self.machine), slots)
+        self.linked = Linked(block.steps, jit.compile_kernels(cycles, self.machine), slots)
 
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True
         header[Header.ARGUMENTS], header[Header.COUNT] = records.ctypes.data, len(views)
         loops = any(isinstance(step, Repeat) or (isinstance(step, Branch) and step.loops) for step in steps)
-        header[Header.IS_LONG] = loops or sum(kernel.cycles for kernel in kernels) > _LONG_CYCLES
+        header[Header.IS_LONG] = loops or sum(cycles.values()) > _LONG_CYCLES
         self.run = runtime.builtin(header, records, layouts, [view.dtype for view in views], self.linked.kept)
         _alive.add(self)
 
@@ -83,6 +87,15 @@ class Executable:
         if self.run(*inputs, *results) is NotImplemented:
             raise ValueError("the arrays do not have the types and layouts for which this tape was compiled.")
         return results
+
+
+def _add_cycles(steps: Sequence[Step], repeats: float, cycles: dict[Kernel, float]) -> None:
+    for step in steps:
+        if isinstance(step, Launch):
+            cycles[step.kernel] += repeats * step.kernel.cycles
+        trips = step.count if isinstance(step, Repeat) else _MANY if isinstance(step, Branch) and step.loops else 1
+        for block in blocks_of(step):
+            _add_cycles(block, repeats * trips, cycles)
 
 
 def _describe(views: Sequence[View], weak: Sequence[bool], written: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:

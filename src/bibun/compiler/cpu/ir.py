@@ -294,7 +294,9 @@ class Function:
         with self.repeat([counter, *cells]) as again:
             current = counter.value
             yield current
-            counter.value = self.compute(WORD, 1, f"add nuw nsw {current}, 1")
+            # Clearing a bit that is never set hides the count from LLVM's strength reduction, which would take a third
+            # of the compile time and gain nothing.
+            counter.value = (current + 1) & ~(1 << 62)
             again.value = counter.value < stop
 
     def _fresh(self, dtype: np.dtype, lanes: int) -> Register:

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from bibun.compiler.cpu.loops import emit_kernel
 from bibun.compiler.cpu.machine import Machine, host, llvm
 
 lock = threading.RLock()
+_SLIGHT = 0.01
+"""Of a program's time."""
 
 
 class Routine:
@@ -24,25 +27,32 @@ class Routine:
         self.engine, self.address = engine, engine.get_function_address(name)
 
 
-_routines: weakref.WeakValueDictionary[tuple[Kernel, Machine], Routine] = weakref.WeakValueDictionary()
+_routines: weakref.WeakValueDictionary[tuple[Kernel, Machine, int], Routine] = weakref.WeakValueDictionary()
 _recent: collections.deque[Routine] = collections.deque(maxlen=256)
 
 
-def compile_kernels(kernels: Sequence[Kernel], machine: Machine) -> dict[Kernel, Routine]:
-    """Equal kernels share their code, within a program and between programs."""
+def compile_kernels(cycles: dict[Kernel, float], machine: Machine) -> dict[Kernel, Routine]:
+    """Compile kernels, given how long each runs in a call. Equal ones share their code, also between programs."""
+    # LLVM's fastest setting takes a third of the time, and is good enough for kernels that hardly count.
+    ranked = sorted(cycles, key=cycles.__getitem__)
+    budget = _SLIGHT * sum(cycles.values())
+    slight = sum(total < budget for total in itertools.accumulate(cycles[kernel] for kernel in ranked))
     with lock:
-        found = {kernel: _routines.get((kernel, machine)) for kernel in kernels}
-        missing = [kernel for kernel, routine in found.items() if routine is None]
-        if missing:
-            engine = load(kernel_module(missing, machine))
-            for number, kernel in enumerate(missing):
-                found[kernel] = _routines[kernel, machine] = routine = Routine(engine, f"kernel{number}")
-                _recent.append(routine)
-        return {kernel: routine for kernel, routine in found.items() if routine is not None}
+        return _compile(ranked[:slight], machine, level=0) | _compile(ranked[slight:], machine, level=1)
 
 
-def kernel_module(kernels: Sequence[Kernel], machine: Machine) -> Module:
-    module = Module(machine)
+def _compile(kernels: Sequence[Kernel], machine: Machine, level: int) -> dict[Kernel, Routine]:
+    found = {kernel: routine for kernel in kernels if (routine := _routines.get((kernel, machine, level)))}
+    if missing := [kernel for kernel in kernels if kernel not in found]:
+        engine = load(kernel_module(missing, machine, level))
+        for number, kernel in enumerate(missing):
+            found[kernel] = _routines[kernel, machine, level] = Routine(engine, f"kernel{number}")
+            _recent.append(found[kernel])
+    return found
+
+
+def kernel_module(kernels: Sequence[Kernel], machine: Machine, level: int = 1) -> Module:
+    module = Module(machine, level)
     for number, kernel in enumerate(kernels):
         emit_kernel(module, f"kernel{number}", kernel)
     return module

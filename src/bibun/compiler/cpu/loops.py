@@ -151,8 +151,12 @@ class Emitter:
         # Interleaving the first half of the rows with the second, log₂ times over, transposes them.
         half = size // 2
         picks = [[lane // 2 + start + size * (lane % 2) for lane in range(size)] for start in (0, half)]
-        for _ in range(half.bit_length()):
-            rows = [rows[row].shuffle(rows[row + half], each) for row in range(half) for each in picks]
+        cells = [Cell(row) for row in rows]
+        with self.code.loop(0, half.bit_length(), cells):  # Written out, these shuffles take LLVM very long.
+            mixed = [cells[row].value.shuffle(cells[row + half].value, each) for row in range(half) for each in picks]
+            for cell, row in zip(cells, mixed, strict=True):
+                cell.value = row
+        rows = [cell.value for cell in cells]
         for column in range(extents[across]):
             self.elements.store(target, corner.shifted(across, column).along(down, size, extents[down]), rows[column])
 
