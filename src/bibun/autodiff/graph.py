@@ -127,7 +127,7 @@ def backpropagate(
         if not leaves_only and not primitive.multiple:
             yield node, gradient
         operands, result = (node.operands, node.result) if attach is None else attach(node)
-        if primitive.multiple and hasattr(primitive, "pull_used"):
+        if hasattr(primitive, "pull_used"):
             pulled, passed = primitive.pull_used(gradient, usage, node.wanted, operands, result, **node.params)
             parts = zip(node.parents, pulled, passed, strict=True)
             continue

@@ -34,6 +34,7 @@ _SCALARS = (
     *(enum.Enum, type(...), datetime.date, datetime.timedelta, numbers.Number, os.PathLike),
 )
 _COMMON_SCALARS = {type(None), bool, int, float, str}
+_LIBRARY_DECORATORS = ("fused.<locals>.decorate.<locals>.call", "at_least_float32.<locals>.widened")
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 _OPAQUE = (Tape, Trace, Forbidden, np.ufunc, types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType)
 _SEE_THROUGH = (property, staticmethod, classmethod, types.MappingProxyType, collections.abc.MappingView)
@@ -335,6 +336,11 @@ class Reach:
         function = holder.owner
         code, namespace = function.__code__, function.__globals__
         author = author_of(namespace.get("__name__"))
+        if author is not Author.USER and code.co_qualname in _LIBRARY_DECORATORS:
+            # These decorators hold only caches, which never change a result.
+            holder.unique = True
+            self._anchor(function.__wrapped__, function.__name__)
+            return
         for index, name in enumerate(code.co_freevars):
             if name != "__class__":
                 self._add(Cell(function, index, name, fixed=True))

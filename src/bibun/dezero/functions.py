@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.compiler.fused import LARGE, fused
 from bibun.dezero.core import Function as Function
 from bibun.dezero.core import Variable
 from bibun.dezero.cuda import as_numpy
@@ -26,8 +27,6 @@ from bibun.ops.functions.products import dot
 from bibun.ops.operands import array_operand, float_operand, without_derivatives
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import as_dtype
-
-_NO_LABEL = -(2**62)  # The book ignores no label.
 
 sin, cos, tanh, exp, log = map(on_variables, (np.sin, np.cos, np.tanh, np.exp, np.log))
 add, sub, mul, div = map(on_variables, (operator.add, operator.sub, operator.mul, operator.truediv))
@@ -113,6 +112,7 @@ def matmul(x: Any, W: Any) -> Value:
 
 
 @on_variables
+@fused(8 * LARGE)
 def linear(x: Any, W: Any, b: Any = None) -> Value:
     return dot(x, W) if b is None else dot(x, W) + b
 
@@ -183,6 +183,7 @@ def batch_norm(x: Any, gamma: Any, beta: Any, mean: Any, var: Any, decay: float 
 
 
 @on_variables
+@fused()
 def mean_squared_error(x0: Any, x1: Any) -> Value:
     difference = x0 - x1
     return _per_example((difference**2).sum(), difference)
@@ -190,7 +191,7 @@ def mean_squared_error(x0: Any, x1: Any) -> Value:
 
 @on_variables
 def softmax_cross_entropy(x: Any, t: Any) -> Value:
-    return losses.cross_entropy(x, without_derivatives(t).reshape(-1), ignore_index=_NO_LABEL)
+    return losses.cross_entropy(x, without_derivatives(t).reshape(-1), ignore_index=None)
 
 
 @on_variables

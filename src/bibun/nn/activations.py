@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from bibun.compiler.fused import LARGE, fused
 from bibun.nn.checks import expect_choice, setting
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32
@@ -21,7 +22,8 @@ _GELU_FORMS = ("none", "tanh")
 
 
 def relu(input: Any, inplace: bool = False) -> Value:
-    return deliver(elementwise.relu(array_operand(input)), input, inplace)
+    x = array_operand(input)
+    return deliver(_relu(x) if x.size >= LARGE else elementwise.relu(x), input, inplace)
 
 
 def sigmoid(input: Any) -> Value:
@@ -33,16 +35,14 @@ def tanh(input: Any) -> Value:
 
 
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Value:
-    x = float_operand(input)
-    return deliver(where(x > 0, x, x * setting(negative_slope, x)), input, inplace)
+    return deliver(_leaky_relu(float_operand(input), negative_slope), input, inplace)
 
 
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Value:
-    x = float_operand(input)
-    positive = x > 0
-    return deliver(where(positive, x, setting(alpha, x) * np.expm1(where(positive, 0, x))), input, inplace)
+    return deliver(_elu(float_operand(input), alpha), input, inplace)
 
 
+@fused()
 def gelu(input: Any, approximate: str = "none") -> Value:
     """`x` times the normal distribution function of `x`, or with `approximate="tanh"` the form that GPT-2 uses."""
     x = float_operand(input)
@@ -56,10 +56,10 @@ def gelu(input: Any, approximate: str = "none") -> Value:
 
 
 def silu(input: Any, inplace: bool = False) -> Value:
-    x = float_operand(input)
-    return deliver(x * elementwise.sigmoid(x), input, inplace)
+    return deliver(_silu(float_operand(input)), input, inplace)
 
 
+@fused()
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above the threshold."""
     x = float_operand(input)
@@ -68,10 +68,12 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     return where(scaled > threshold, x, np.logaddexp(scaled, 0) / beta)
 
 
+@fused()
 def logsigmoid(input: Any) -> Value:
     return -np.logaddexp(-float_operand(input), 0)
 
 
+@fused()
 @at_least_float32
 def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
     """Probabilities along an axis, given as PyTorch's `dim` or NumPy's `axis`."""
@@ -82,6 +84,7 @@ def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> V
     return powers * (1 / reduce_sum(powers, axes=(along,), keepdims=True))
 
 
+@fused()
 @at_least_float32
 def log_softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
     x = float_operand(input)
@@ -98,6 +101,27 @@ def below_peak(x: Value, axis: int) -> Value:
 def deliver(result: Value, input: Any, inplace: bool) -> Value:
     """The result, written over the input if the caller asked for that."""
     return write(input, result) if inplace else result
+
+
+@fused()
+def _relu(x: Value) -> Value:
+    return elementwise.relu(x)
+
+
+@fused()
+def _leaky_relu(x: Value, slope: float) -> Value:
+    return where(x > 0, x, x * setting(slope, x))
+
+
+@fused()
+def _elu(x: Value, alpha: float) -> Value:
+    positive = x > 0
+    return where(positive, x, setting(alpha, x) * np.expm1(where(positive, 0, x)))
+
+
+@fused()
+def _silu(x: Value) -> Value:
+    return x * elementwise.sigmoid(x)
 
 
 def _axis(layer: str, x: Value, dim: int | None, axis: int | None) -> int:

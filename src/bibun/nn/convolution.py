@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.compiler.fused import LARGE, fused
 from bibun.nn import init
 from bibun.nn.checks import Size, expect_choice, expect_count, expect_multiple, expect_shape, is_off, per_axis
 from bibun.nn.dense import new_parameter
@@ -130,6 +131,7 @@ def _add_bias(layer: str, y: Value, bias: Any, axes: int) -> Value:
     return y + as_shape(expect_shape(layer, "a bias", bias, (channels,)), (channels, *(1,) * axes))
 
 
+@fused(LARGE / 2)
 def _convolve(
     axes: int,
     input: Any,
@@ -158,6 +160,7 @@ def _convolve(
     return _add_bias(layer, as_shape(y, (*batch, weight.shape[0], *y.shape[-axes:])), bias, axes)
 
 
+@fused(LARGE / 2)
 def _spread(
     axes: int,
     input: Any,

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from bibun.autodiff.variable import Parameter
+from bibun.compiler.fused import LARGE, fused
 from bibun.nn import init
 from bibun.nn.checks import expect_count, expect_shape, float_dtype, integers
 from bibun.nn.module import Module
@@ -24,6 +25,7 @@ def new_parameter(shape: Shape, dtype: Any, present: bool = True) -> Any:
     return Parameter(np.zeros(shape, float_dtype(dtype))) if present else None
 
 
+@fused(8 * LARGE)
 def linear(input: Any, weight: Any, bias: Any = None) -> Value:
     """`input @ weight.T + bias`, for a weight of shape (out, in)."""
     weight = expect_shape("Linear", "a weight", weight, ("out_features", "in_features"))

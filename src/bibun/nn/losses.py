@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.compiler.fused import fused
 from bibun.nn.activations import below_peak, log_softmax
 from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, integers, is_off, setting
 from bibun.nn.module import Module
@@ -18,18 +19,21 @@ _REDUCTIONS = ("mean", "sum", "none")
 _LOG_FLOOR = -100
 
 
+@fused()
 @at_least_float32
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
     x, y = _pair("mse_loss", input, target)
     return _reduce("mse_loss", np.square(x - y), reduction)
 
 
+@fused()
 @at_least_float32
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
     x, y = _pair("l1_loss", input, target)
     return _reduce("l1_loss", abs(x - y), reduction)
 
 
+@fused()
 @at_least_float32
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Value:
     """Half the squared error up to `delta`, and linear beyond it."""
@@ -38,6 +42,7 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
     return _reduce("huber_loss", _rounded_size(x - y, delta) * setting(delta, x), reduction)
 
 
+@fused()
 @at_least_float32
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Value:
     """The Huber loss divided by its threshold, `beta`."""
@@ -46,13 +51,14 @@ def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: fl
     return _reduce("smooth_l1_loss", _rounded_size(x - y, beta), reduction)
 
 
+@fused()
 @at_least_float32
 def cross_entropy(
     input: Any,
     target: Any,
     weight: Any = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Value:
@@ -63,7 +69,7 @@ def cross_entropy(
     smoothing = expect_fraction(name, "label_smoothing", label_smoothing)
     smoothing = setting(smoothing, x)
     if target.shape == x.shape and target.dtype.kind == "f":
-        if ignore_index >= 0:
+        if ignore_index is not None and ignore_index >= 0:
             raise ValueError(f"{name} cannot use ignore_index with class probabilities; give integer labels.")
         if not is_off(smoothing):
             target = target * (1 - smoothing) + smoothing / x.shape[axis]
@@ -82,6 +88,7 @@ def cross_entropy(
     return _reduce_labelled(name, losses, counted, weights, reduction)
 
 
+@fused()
 @at_least_float32
 def nll_loss(
     input: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
@@ -95,6 +102,7 @@ def nll_loss(
     return _reduce_labelled(name, losses if weights is None else losses * weights, counted, weights, reduction)
 
 
+@fused()
 @at_least_float32
 def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Value:
     """The loss of probabilities. As in PyTorch, each logarithm stops at -100."""
@@ -109,6 +117,7 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reducti
     return _reduce(name, _weighted(name, "weight", (y - 1) * log_no - y * log_yes, weight), reduction)
 
 
+@fused()
 @at_least_float32
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
@@ -121,6 +130,7 @@ def binary_cross_entropy_with_logits(
     return _reduce(name, _weighted(name, "weight", (1 - y) * x + surprise, weight), reduction)
 
 
+@fused()
 @at_least_float32
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Value:
     """The divergence of `target` from the log probabilities `input`. The usual definition is `"batchmean"`."""
@@ -172,12 +182,12 @@ def _class_weights(name: str, weight: Any, x: Value, axis: int) -> Value:
     return None if weight is None else as_dtype(expect_shape(name, "a weight", weight, (x.shape[axis],)), x.dtype)
 
 
-def _labels(name: str, target: Any, x: Value, axis: int, ignore_index: int) -> tuple[Value, Value]:
+def _labels(name: str, target: Any, x: Value, axis: int, ignore_index: int | None) -> tuple[Value, Value]:
     """The checked labels, with 0 for those that are ignored, and which ones count: None if all must."""
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     labels = integers(name, "labels", expect_shape(f"{name} on input of shape {x.shape}", "labels", target, shape))
     counted = None
-    if ignore_index >= 0 or labels.dtype.kind == "i":
+    if ignore_index is not None and (ignore_index >= 0 or labels.dtype.kind == "i"):
         counted = labels != ignore_index
         labels = labels * counted
     message = name + " got the label {index}, but there are {size} classes, numbered from 0."

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.compiler.fused import fused
 from bibun.nn import init
 from bibun.nn.checks import Pattern, Size, as_tuple, expect_count, expect_multiple, expect_shape, float_dtype, setting
 from bibun.nn.dense import new_parameter
@@ -51,6 +52,7 @@ def batch_norm(
     return _affine(centred, (1 if weight is None else weight) / np.sqrt(variance + setting(eps, x)), bias)
 
 
+@fused()
 @at_least_float32
 def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
     """Standardise over the last axes, which have `normalized_shape`."""
@@ -58,6 +60,7 @@ def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any
     return _affine(_standardise(x, axes, eps), weight, bias)
 
 
+@fused()
 @at_least_float32
 def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float | None = None) -> Value:
     """Divide by the root mean square over the last axes. `eps` defaults to that of the dtype computed in."""
@@ -66,6 +69,7 @@ def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float 
     return _affine(x * (1 / np.sqrt(_mean(np.square(x), axes) + setting(eps, x))), weight, None)
 
 
+@fused()
 @at_least_float32
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
     """Standardise each example over each group of channels."""

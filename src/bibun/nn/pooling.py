@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.compiler.fused import fused
 from bibun.nn.checks import Size, as_tuple, expect_count, per_axis
 from bibun.nn.first_maximum import first_maximum
 from bibun.nn.module import Module
@@ -108,6 +109,7 @@ def _pool(reduction: Callable[..., Value], x: Value, sliding: Sliding) -> Value:
     return reduction(windows, axes=tuple(range(count)))
 
 
+@fused()
 def _max_pool(
     input: Any, axes: int, kernel: Size, stride: Size | None, padding: Size, dilation: Size, ceil: bool
 ) -> Value:
@@ -118,6 +120,7 @@ def _max_pool(
     return _pool(first_maximum, with_margins(x, margins, lowest), sliding)
 
 
+@fused()
 @at_least_float32
 def _average_pool(
     input: Any, axes: int, kernel: Size, stride: Size | None, padding: Size, ceil: bool, count_pad: bool, divisor: Any
@@ -137,6 +140,7 @@ def _average_pool(
     return sums / functools.reduce(np.multiply.outer, counts).astype(x.dtype)
 
 
+@fused()
 @at_least_float32
 def _adaptive_pool(input: Any, axes: int, output_size: OutputSize) -> Value:
     layer = f"AdaptiveAvgPool{axes}d"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.compiler.control import scan
+from bibun.compiler.fused import LARGE, fused
 from bibun.nn import init
 from bibun.nn.checks import expect_choice, expect_count, expect_fraction, expect_shape
 from bibun.nn.dense import linear, new_parameter
@@ -71,6 +72,25 @@ _KINDS = {
 }
 
 
+def _project(mode: str, x: Value, weights: _Weights) -> Value:
+    # A GRU's reset gate scales the state's bias. In the others, the two biases simply add.
+    merged = mode != "gru" and weights.bias_hh is not None
+    return linear(x, weights.weight_ih, weights.bias_ih + weights.bias_hh if merged else weights.bias_ih)
+
+
+@fused(LARGE / 4)
+def _unrolled(mode: str, reverse: bool, x: Value, *arrays: Value) -> tuple[Value, ...]:
+    """Given the weights and the first state: the last state, then the output at each step."""
+    weights, start = _Weights(*arrays[: len(_Weights._fields)]), arrays[len(_Weights._fields) :]
+
+    def advance(state: State, projected: Value) -> tuple[State, Value]:
+        state = _KINDS[mode].step(projected, state, weights)
+        return state, state[0]
+
+    end, output = scan(advance, start, _project(mode, x, weights), reverse=reverse)
+    return *end, output
+
+
 class _Recurrence(Module):
     """What layers and cells share."""
 
@@ -100,11 +120,6 @@ class _Recurrence(Module):
     def _weights(self, suffix: str) -> _Weights:
         return _Weights(*[getattr(self, name + suffix) for name in _Weights._fields])
 
-    def _project(self, x: Value, weights: _Weights) -> Value:
-        # A GRU's reset gate scales the state's bias. In the others, the two biases simply add.
-        merged = self.mode != "gru" and weights.bias_hh is not None
-        return linear(x, weights.weight_ih, weights.bias_ih + weights.bias_hh if merged else weights.bias_ih)
-
     def _start(self, hx: Any, leading: Shape, x: Value, weights: _Weights) -> State:
         """The first state, in the dtype that all later ones will have."""
         layer = f"{type(self).__name__} on input of shape {x.shape}"
@@ -131,7 +146,9 @@ class _Cell(_Recurrence):
     def forward(self, input: Any, hx: Any = None) -> Any:
         x = expect_shape(type(self).__name__, "input", input, ("batch", self.input_size), (self.input_size,))
         weights = self._weights("")
-        state = _KINDS[self.mode].step(self._project(x, weights), self._start(hx, x.shape[:-1], x, weights), weights)
+        state = _KINDS[self.mode].step(
+            _project(self.mode, x, weights), self._start(hx, x.shape[:-1], x, weights), weights
+        )
         return state if self.mode == "lstm" else state[0]
 
 
@@ -189,13 +206,8 @@ class _Layer(_Recurrence):
         return [f"_l{depth}", f"_l{depth}_reverse"][: 1 + self.bidirectional]
 
     def _run(self, x: Value, start: State, suffix: str) -> tuple[State, Value]:
-        weights, step = self._weights(suffix), _KINDS[self.mode].step
-
-        def advance(state: State, projected: Value) -> tuple[State, Value]:
-            state = step(projected, state, weights)
-            return state, state[0]
-
-        return scan(advance, start, self._project(x, weights), reverse=suffix.endswith("reverse"))
+        *end, output = _unrolled(self.mode, suffix.endswith("reverse"), x, *self._weights(suffix), *start)
+        return tuple(end), output
 
 
 class RNN(_Layer):

@@ -4,6 +4,7 @@ import functools
 import math
 import string
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class Contract(Primitive):
     name = "contract"
 
     def evaluate(self, a: Value, b: Value, labels: tuple[str, str, str]) -> Value:
-        return _as_matmul(labels, a.shape, b.shape)(a, b)
+        return as_matmul(labels, a.shape, b.shape)(a, b)
 
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [common_dtype(*types)] * 2
@@ -70,20 +71,24 @@ def _lengths(labels: tuple[str, str, str], left: Shape, right: Shape) -> dict[st
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_matmul(labels: tuple[str, str, str], left_shape: Shape, right_shape: Shape) -> Callable[[Value, Value], Value]:
+def as_matmul(labels: tuple[str, str, str], left_shape: Shape, right_shape: Shape) -> Callable[[Value, Value], Value]:
     """Plan the contraction as one `np.matmul` of stacked matrices."""
     left, right, out = labels
     lengths = _lengths(labels, left_shape, right_shape)
     if len(left) == len(right) == len(out) == 2 and out[0] in right and out[1] in left and set(left) != set(out):
-        swapped = _as_matmul((right, left, out), right_shape, left_shape)
+        swapped = as_matmul((right, left, out), right_shape, left_shape)
         return lambda a, b: swapped(b, a)
     stack = [letter for letter in out if letter in left and letter in right]
     rows = [letter for letter in out if letter not in right]
     columns = [letter for letter in out if letter not in left]
     inner = [letter for letter in left if letter not in out]
     if not stack and len(rows) == len(columns) == len(inner) == 1:
-        left_axes, right_axes = tuple(map(left.index, rows + inner)), tuple(map(right.index, inner + columns))
-        return lambda a, b: a.transpose(left_axes) @ b.transpose(right_axes)
+        # On small matrices `dot` takes half the time of `@`; but it scales by a single element, and so loses 0 · inf.
+        is_small = all(1 < math.prod(shape) < 4096 for shape in (left_shape, right_shape))
+        product: Any = np.ndarray.dot if is_small else np.matmul
+        if left[0] in inner:
+            return (lambda a, b: product(a.T, b.T)) if right[0] in columns else lambda a, b: product(a.T, b)
+        return (lambda a, b: product(a, b.T)) if right[0] in columns else product
 
     first, second = _as_matrices(left, stack, rows, inner, lengths), _as_matrices(right, stack, inner, columns, lengths)
     order = stack + rows + columns

@@ -136,7 +136,7 @@ class BinaryExponent(Elementwise):
 def _sigmoid(x: Any) -> Any:
     x = np.asarray(x)
     x = x if x.dtype.kind == "f" else x.astype(float)
-    small = np.exp(-np.abs(x))
+    small = np.exp(np.copysign(x, -1))
     return np.maximum(small, x >= 0) / (1 + small)
 
 

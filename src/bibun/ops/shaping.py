@@ -142,6 +142,7 @@ def shifted(axes: Sequence[int]) -> Shape:
     return tuple(axis + 1 for axis in axes)
 
 
+@functools.lru_cache(maxsize=1024)
 def kept(shape: Shape, axes: Shape) -> Shape:
     """The shape of a reduction that keeps its dimensions."""
     return tuple(1 if axis in axes else n for axis, n in enumerate(shape))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
+from bibun.compiler.fused import LARGE, in_place
 from bibun.ops.primitive import Value
 from bibun.optim.groups import ParameterGroup, State, checked, readable, working_dtype
 
@@ -105,15 +106,17 @@ class Optimizer:
         coefficients = self.coefficients(group, steps)
         if penalised := settings.get("weight_decay") and not settings.get("decoupled_weight_decay"):
             coefficients["penalty"] = group.numbers["weight_decay"]
+        counted = [name for name, each in coefficients.items() if getattr(each, "shape", ())]
         by_dtype: dict[np.dtype, dict[str, Value]] = {}
         for index, parameter in enumerate(parameters):
             if not present[index]:
                 continue
             value, gradient = parameter.data, parameter.grad.data
             dtype = working_dtype(value.dtype)
-            if dtype not in by_dtype:
-                by_dtype[dtype] = {name: _cast(each, dtype) for name, each in coefficients.items()}
-            own = {name: each[index] if each.shape else each for name, each in by_dtype[dtype].items()}
+            if (own := by_dtype.get(dtype)) is None:
+                own = by_dtype[dtype] = {name: _cast(each, dtype) for name, each in coefficients.items()}
+            if counted:
+                own = own | {name: own[name][index] for name in counted}
             if gradient.dtype != dtype:
                 gradient = gradient.astype(dtype)
             if settings.get("maximize"):
@@ -128,7 +131,22 @@ class Optimizer:
                     )
                 if buffer.dtype != dtype:  # The model was converted after this optimizer was made.
                     state[name] = buffer.astype(dtype)
-            self.update(value, gradient, state, settings, own)
+            if value.size >= LARGE and type(self).update.__module__ == "bibun.optim.methods":
+                self._update_natively(value, gradient, state, settings, own)
+            else:
+                self.update(value, gradient, state, settings, own)
+
+    def _update_natively(
+        self, value: Value, gradient: Value, state: dict[str, Value], settings: Mapping[str, Any], c: dict[str, Value]
+    ) -> None:
+        """One pass over a large parameter and its state, where NumPy would make a dozen. It rounds as NumPy does."""
+
+        def update(value: Value, gradient: Value, *rest: Value) -> None:
+            named = list(zip([*state, *c], rest, strict=True))
+            self.update(value, gradient, dict(named[: len(state)]), settings, dict(named[len(state) :]))
+
+        switches = tuple((name, bool(each)) for name, each in settings.items() if type(each) in (bool, int, float))
+        in_place(update, (type(self).update, *state, *c, *switches), value, gradient, *state.values(), *c.values())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and of each parameter's state, in PyTorch's layout."""

@@ -186,7 +186,8 @@ def in_two_stages(sketch: Sketch, loop: int, threads: int) -> tuple[Sketch, Sket
     first = divided(sketch, loop, threads)
     outer = [each for each in range(len(sketch.lengths)) if each not in sketch.reduced]
     shape, at = (threads, *(sketch.lengths[each] for each in outer)), tuple(map(along, (first.shared or 0, *outer)))
-    operations, ports, stores = list(sketch.operations), [], []
+    operations, stores = list(sketch.operations), []
+    ports: list[Port] = []
     for number, (name, _, dtype, _) in enumerate(sketch.operations):
         if name in REDUCTIONS:
             port = len(sketch.ports) + len(ports)
