@@ -117,6 +117,16 @@ class Program:
             base, self.pick([self.any(region.shape), np.tanh(window(x, region=region))]), region=region, add=add
         )
 
+    def stencil(self, x):
+        if not x.ndim:
+            return x
+        axis, result = int(self.rng.integers(x.ndim)), np.zeros(x.shape, self.dtype)
+        for _ in range(self.pick([2, 3, 4])):
+            start, stop = sorted(map(int, self.rng.choice(x.shape[axis] + 1, 2, replace=False)))
+            region = Region.along(x.shape, axis, start, stop - start)
+            result = place(result, window(x * x - 1, region=region) * self.any(()), region=region, add=True)
+        return result
+
     def join(self, x):
         if not x.ndim or x.size > 10_000:
             return x
@@ -137,7 +147,7 @@ class Program:
     def grow(self, steps):
         kinds = [self.unary, self.binary, self.binary, self.binary, self.select, self.recast, self.reduce, self.reduce]
         kinds += [self.product, self.product, self.rearrange, self.regroup, self.spread, self.cut, self.paste]
-        kinds += [self.join, self.lookup, self.running, self.call_back]
+        kinds += [self.stencil, self.join, self.lookup, self.running, self.call_back]
         self.values.append(self.new(self.rng.normal(size=self.shape()).astype(self.dtype)))
         for _ in range(steps):
             result = self.pick(kinds)(self.pick([self.values[-1]] * 2 + [self.pick(self.values)]))

@@ -87,6 +87,26 @@ def test_writes_see_the_inputs_as_they_were(function):
     compare(tape_of(function, *arrays), arrays, {0: 0, 1: 1}, 1e-13, threads=2)
 
 
+def test_the_last_of_repeated_writes_stays_whatever_the_layout():
+    def write(x, index, values):
+        x = x.copy()
+        x[index] = values
+        return [x]
+
+    arrays = [np.zeros(3), np.array([[0, 1], [1, 0], [2, 2]], order="F"), np.arange(6.0).reshape(2, 3).T]
+    compare(tape_of(write, *arrays), arrays)
+
+
+def test_a_result_that_is_also_written_over_comes_out_whole():
+    def both(x):
+        y = np.sin(x)
+        changed = y.reshape(1, 4).copy()
+        changed[0, 1:3] = 7
+        return [changed, y]
+
+    compare(tape_of(both, np.arange(4.0)), [np.arange(4.0)], tolerance=1e-15)
+
+
 def test_an_error_leaves_the_inputs_untouched_even_if_they_were_written_before_it():
     state, table, index = np.ones(40), np.arange(5.0), np.array([1, 7])
     run = Executable(tape_of(lambda s, t, i: [s * 2, t[i]], state, table, index), {0: 0}).run

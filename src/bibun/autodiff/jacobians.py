@@ -13,8 +13,10 @@ from bibun.autodiff.boundaries import fresh
 from bibun.autodiff.dual import push_forward
 from bibun.autodiff.recording import run_recording
 from bibun.autodiff.reverse import linearize
+from bibun.ops.operands import without_derivatives
 from bibun.ops.primitive import Value, zeros
 from bibun.ops.shaping import as_dtype, as_shape, transpose
+from bibun.tape.tracing import Traced
 from bibun.tape.trees import unflatten
 
 Blocks = list[list[Value]]
@@ -94,7 +96,9 @@ def _on_basis(linear: Callable[[list[Value]], list[Value]], sources: list[Value]
     if total == 1:
         stacks = [as_shape(y, (1, *y.shape)) for y in on_one(0)]
     else:
-        stacks = map_batch(on_one, [True], [np.arange(total)])
+        positions, plain = np.arange(total), without_derivatives(sources[0])
+        # On a tape the unit vectors stay a comparison, where NumPy would work out and store a square matrix.
+        stacks = map_batch(on_one, [True], [plain.recorder.lift(positions) if isinstance(plain, Traced) else positions])
     return [[stack if (start, stop) == (0, total) else stack[start:stop] for stack in stacks] for start, stop in spans]
 
 

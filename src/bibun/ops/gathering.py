@@ -77,7 +77,7 @@ class Scatter(Primitive):
             places = index if width == 1 else np.add.outer(index * width, np.arange(width))
             np.add.at(result.reshape(-1), np.ravel(places), np.ravel(rows))
         else:
-            result[index] = rows
+            result[np.asarray(index, order="C")] = rows  # NumPy would write in the order of the memory.
         return result
 
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:

@@ -129,7 +129,12 @@ def _small_power(new: Rewriter, base: int, exponent: float) -> int | None:
 
 
 def accumulate_slices(new: Rewriter, node: Node) -> int | None:
-    """The gradient of a slice is mostly zeros: add its part alone."""
+    """The gradient of a slice is mostly zeros: add its part alone, and add parts for one region to each other first."""
+    if node.primitive is place and node.params["add"]:
+        below = new.nodes[node.operands[0]]
+        if below.primitive is place and below.params == node.params and new.uniform(below.operands[0]) == 0:
+            both = new.add(elementwise.add, below.operands[1], node.operands[1])
+            return new.add(place, below.operands[0], both, **node.params)
     if node.primitive is not elementwise.add:
         return None
     for other, index in (node.operands, node.operands[::-1]):

@@ -26,6 +26,8 @@ from bibun.tape.tape import Node, Tape
 
 TRANSPOSE_BLOCK = 8
 _OWN_CACHE = 768 * 1024
+_STREAMED = 20
+"""The bytes that a core moves in a cycle, once they no longer fit its own cache."""
 
 # By identity: a user's own primitive may have any name.
 NATIVE_ELEMENTWISE = {
@@ -77,12 +79,17 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
     options = [_vectorised(sketch, order, vector, machine, threads) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
     flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
+    size = (
+        sum(math.prod(port.shape) * port.dtype.itemsize for port in sketch.ports if loops_of(port.at)) / kernel.threads
+    )
+    if size > _OWN_CACHE:
+        kernel = kernel._replace(cycles=max(kernel.cycles, min(size, 8 * math.prod(kernel.lengths)) / _STREAMED))
     if sketch.shared is None:
         # An array that is copied into another layout first may be divided in any way.
         parts = [port.part if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)]
         # The second stages of a divided tape come together at its end, and share one fork.
         is_second = any(port.in_pieces for port in sketch.ports)
-        kernel = sharing.shared(kernel, ordered, parts, threads, FORK / 4 if is_second else FORK)
+        kernel = sharing.shared(kernel, ordered, parts, threads, FORK / 4 if is_second else 1.5 * FORK)
     kernel = kernel._replace(flushes=flushes, prefetched=_far_ports(kernel))
     return Plan(strides, kernel, tuple(sharing.part_of(kernel, access) for access in kernel.accesses))
 
@@ -131,7 +138,12 @@ def _vectorised(
     sketch: Sketch, order: list[int], vector: int | None, machine: Machine, threads: int
 ) -> tuple[float, tuple[Shape, ...], Kernel, list[int]]:
     """The cost of running one loop along the lanes; with the layouts, the kernel and its ordered loops."""
-    order = sorted(order, key=lambda loop: loop == vector)
+    # Adding to lanes that partly overlap those just written stalls, so such a loop goes outside the others.
+    neighbours = [loops_of((at,)) for at in sketch.ports[sketch.stores[0].port].at if vector in loops_of((at,))]
+    stalling = neighbours[0] if neighbours and vector in sketch.ordered else []
+    order = sorted(
+        order, key=lambda loop: 3 if loop == vector else 1 if loop in stalling else 2 * (loop not in order[:2])
+    )
     written = {store.port for store in sketch.stores}
     is_copy = len(sketch.operations) == 1 and len(sketch.ports) == 2 and not sketch.stores[0].accumulates
     multiplies = any(operation.name == "dot" for operation in sketch.operations)

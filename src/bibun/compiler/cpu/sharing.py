@@ -81,9 +81,9 @@ def _exchange(kernel: Kernel, parts: Sequence[int | None]) -> float:
         now = part_of(kernel, access)
         walks = [(abs(move), n) for n, move in zip(kernel.lengths, access.moves, strict=True) if move]
         elements = min(math.prod(n for _, n in walks), 1 + sum(move * (n - 1) for move, n in walks))
-        size = min(elements * access.dtype.itemsize, _PRIVATE_CACHE)
+        size = min(elements * access.dtype.itemsize, 8 * _PRIVATE_CACHE)
         if port in written:
-            total += size / 4 if now else 0
+            total += size / 4 if now and size < _PRIVATE_CACHE else 0
         elif earlier is not None and not (now == earlier == 0 and kernel.threads == 1):
             is_alike = now and abs(now - earlier) <= earlier / 4
             total += 0 if is_alike else size / (kernel.threads if now else 1) / (2 if earlier else 1)

@@ -1,33 +1,26 @@
 """Rules that rewrite a tape into the few forms from which kernels are made."""
 
-import itertools
 import math
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from bibun.autodiff.attach import PassThrough
+from bibun.compiler.kernels.slices import join_gradients, join_in_place, slice_first, with_last_places
 from bibun.ops import elementwise
 from bibun.ops.cones import Variant
 from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max
 from bibun.ops.gathering import INDEX, check_index
 from bibun.ops.shaping import cast, reduce_sum
-from bibun.ops.windows import Region, Walk, concatenate, place, window
+from bibun.ops.windows import Region, Walk, window
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.simplify import RULES
 from bibun.tape.tape import Marker, Node, Tape, constant, pick
 
-_MOST_SLICES = 16
 _DEPTH = 1024
 """How many terms of a product are summed in one run, at most about twice over."""
-
-blank = Marker("blank")
-"""An array that will be overwritten whole before it is read."""
-
-assemble = Marker("assemble")
-"""Its first operand, with the others written at `regions`, which are alike and do not overlap."""
 
 duplicate = Marker("duplicate")
 """A copy that is not simplified away."""
@@ -38,7 +31,9 @@ alarm.effectful = alarm.multiple = True
 
 
 def expand(tape: Tape) -> Tape:
-    return rewrite(tape, (_drop_barriers, _join_in_place, _join_slices, _split_long_products, _check_natively, *RULES))
+    rules = (slice_first, join_in_place, join_gradients, _split_long_products, _check_natively, *RULES)
+    # Simplifying first makes the runs of additions that `with_last_places` looks for.
+    return rewrite(with_last_places(rewrite(tape, (_drop_barriers, *RULES))), rules)
 
 
 def with_copies(tape: Tape, in_place: Sequence[bool]) -> Tape:
@@ -62,52 +57,6 @@ def _drop_barriers(new: Rewriter, node: Node) -> int | None:
         return whole.operands[node.params["index"]]
     passes = isinstance(node.primitive, PassThrough) and not node.primitive.multiple
     return node.operands[0] if passes or node.primitive is elementwise.stop_gradient else None
-
-
-def _join_in_place(new: Rewriter, node: Node) -> int | None:
-    """Each part of a concatenation is computed straight into its place."""
-    if node.primitive is not concatenate or all(new.nodes[index].primitive is constant for index in node.operands):
-        return None
-    regions = concatenate.regions([new.nodes[index].type.shape for index in node.operands], node.params["axis"])
-    return _assembled(new, node, [part for part in zip(node.operands, regions, strict=True) if all(part[1].shape)])
-
-
-def _join_slices(new: Rewriter, node: Node) -> int | None:
-    """The gradients of slices that tile an array are added to zeros, but can simply be written."""
-    parts: list[tuple[int, Region]] = []
-    base = node
-    while base.primitive is place and base.params["add"] and len(parts) < _MOST_SLICES:
-        parts.append((base.operands[1], base.params["region"]))
-        below, base = base.operands[0], new.nodes[base.operands[0]]
-    if (
-        len(parts) < 2
-        or new.uniform(below) != 0
-        or sum(math.prod(region.shape) for _, region in parts) != node.type.size
-    ):
-        return None
-    boxes = [_bounds(region) for _, region in parts]
-    if any(region.overlapping() for _, region in parts) or any(
-        all(low <= other_high and other_low <= high for (low, high), (other_low, other_high) in zip(a, b, strict=True))
-        for a, b in itertools.combinations(boxes, 2)
-    ):
-        return None
-    return _assembled(new, node, parts[::-1])
-
-
-def _bounds(region: Region) -> list[tuple[int, int]]:
-    corners = [[start, start] for start in region.start]
-    for axis, step, length in region.walks:
-        corners[axis][step > 0] += step * (length - 1)
-    return [(low, high) for low, high in corners]
-
-
-def _assembled(new: Rewriter, node: Node, parts: Iterable[tuple[int, Region]]) -> int:
-    whole = new.insert(Node(blank, (), {"serial": len(new.nodes)}, node.type, node.site))
-    for _, alike in itertools.groupby(parts, key=lambda part: part[1].walks):
-        while batch := list(itertools.islice(alike, _MOST_SLICES)):
-            operands, regions = zip(*batch, strict=True)
-            whole = new.insert(Node(assemble, (whole, *operands), {"regions": regions}, node.type, node.site))
-    return whole
 
 
 def _split_long_products(new: Rewriter, node: Node) -> int | None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bibun.compiler.kernels.expand import assemble, blank, duplicate
+from bibun.compiler.kernels.expand import duplicate
 from bibun.compiler.kernels.indices import (
     VIEWS,
     Coordinate,
@@ -21,6 +21,7 @@ from bibun.compiler.kernels.indices import (
     through,
     visits_each_once,
 )
+from bibun.compiler.kernels.slices import assemble, blank
 from bibun.ops.contraction import contract
 from bibun.ops.elementwise import add, multiply, negative, square, subtract
 from bibun.ops.gathering import gather, scatter

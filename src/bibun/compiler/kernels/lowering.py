@@ -6,9 +6,10 @@ import numpy as np
 
 from bibun.compiler.kernels import fusion
 from bibun.compiler.kernels.blocks import Block, Held, constant_view
-from bibun.compiler.kernels.expand import alarm, blank, expand, with_copies
+from bibun.compiler.kernels.expand import alarm, expand, with_copies
 from bibun.compiler.kernels.indices import VIEWS, Index, identity, loops_of, through, visits_each_once
 from bibun.compiler.kernels.memory import Branch, Buffer, Callback, View, allocate
+from bibun.compiler.kernels.slices import blank
 from bibun.ops.gathering import check_index
 from bibun.ops.primitive import Shape
 from bibun.ops.shaping import reshape, transpose

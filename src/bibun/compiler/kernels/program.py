@@ -1,5 +1,6 @@
 """Lowers a whole tape, with its loops and branches, to steps."""
 
+import math
 from collections.abc import Sequence
 
 from bibun.compiler.kernels.blocks import Block, Held
@@ -11,12 +12,17 @@ from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Node, Tape
 
 _TYPICAL_TRIPS = 16
+_SHARED_STATE = 1 << 15
+"""Threads share the update of an array of more elements than this."""
 
 
 def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False) -> None:
     """Add to `block` the steps that leave the tape's outputs in `targets`."""
     lowering = Lowering(tape, inputs, targets, block, atomic=atomic)
     division = choose_division(lowering, block.threads)
+    for buffer, number in lowering.overwritten.items() if atomic and block.threads > 1 else ():
+        if (size := math.prod(lowering.held[number].shape)) > _SHARED_STATE:  # As the call before will have left it.
+            buffer.part = size // block.threads
     for group in lowering.groups:
         node = lowering.tape.nodes[group.position]
         if group.native:

@@ -4,12 +4,13 @@ import math
 
 from bibun.compiler.kernels.blocks import Held, InPieces
 from bibun.compiler.kernels.division import Division, divided, in_two_stages, trimmed
-from bibun.compiler.kernels.expand import assemble, blank, duplicate
+from bibun.compiler.kernels.expand import duplicate
 from bibun.compiler.kernels.fusion import PARTIAL_WRITES, Group, Member, is_running
 from bibun.compiler.kernels.indices import Coordinate, Index, address, along, loops_of, outermost_loop, region_index
 from bibun.compiler.kernels.lowering import Lowering
 from bibun.compiler.kernels.memory import Launch, View, allocate
 from bibun.compiler.kernels.nest import Operation, Port, Sketch, Store
+from bibun.compiler.kernels.slices import assemble, blank
 from bibun.ops.contraction import contract
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, broadcast
