@@ -19,7 +19,9 @@ lint: .venv/ready
 oracle: .venv-peers/ready
 	$(PEERS)/pytest -q -n 2 -o addopts=--import-mode=importlib tests/oracle
 
+# An installed package has its bytecode ready, as the peers do.
 bench: .venv-peers/ready
+	$(PEERS)/python -m compileall -q src
 	$(PEERS)/python -m benchmarks $(ARGS)
 
 # It uses the Python at hand, which needs bibun's cuda and dev extras, and CUDA builds of PyTorch and JAX.
