@@ -78,12 +78,8 @@ def fit(
 
 
 def _undefined_points(task: Task) -> str:
-    """A few points may be at fault and not the start, such as a dose of 0 in `(k / x) ** n`."""
-    spec, x, _, y, weight, settings = task
-    with np.errstate(all="ignore"):
-        weight = np.where(np.isfinite(y), weight, np.nan)
-        _, rows = spec.linearize(settings[spec.free], x, y, weight, settings, settings[-1])
-    bad = np.flatnonzero(~np.isfinite(rows).all(axis=0))
+    """A few points may be at fault and not the start, such as x = 0 in `np.sin(k * x) / x`."""
+    x, y, bad = task.x, task.y, task.undefined_points()
     if not 0 < len(bad) < len(y) / 2:
         return ""
     return (
@@ -162,7 +158,7 @@ class _Origin:
         return _Origin(self.task.row(at))
 
     def path(self) -> list[Any]:
-        task = self.task
+        task = self.task.mended()
         points = {state.point.tobytes(): state.point for state in driver.steps(task)}
         return [task.model.complete(list(point), task.settings) for point in points.values()]
 

@@ -47,6 +47,16 @@ class Task(NamedTuple):
         settings[..., self.model.free] = point
         return self._replace(settings=settings)
 
+    def mended(self) -> "Task":
+        return self._replace(model=self.model.mended)
+
+    def undefined_points(self) -> np.ndarray:
+        """The positions of the points in use at which the model is not finite, for the starting values."""
+        model, settings = self.model, self.settings
+        with np.errstate(all="ignore"):
+            curve = model.curve(self.x, model.complete(list(settings[model.free]), settings), len(self.y))
+            return np.flatnonzero(np.isfinite(self.y * self.weight) & ~np.isfinite(curve))
+
 
 class Solution(NamedTuple):
     outcome: np.ndarray
@@ -60,7 +70,14 @@ def solve(task: Task) -> Solution:
     if task.y.ndim == 2:
         return _solve_batch(task)
     quick = _attempt(task)
-    return quick if _is_sound(quick.outcome) or not task.model.compiles else _rescue(task, quick)
+    return quick if _is_sound(quick.outcome) else _rescue(task, quick)
+
+
+def _needs_mending(task: Task, status: float) -> bool:
+    """Whether it may have been a slope that was not finite, and not the model's value."""
+    if task.model.mends:
+        return False
+    return status == solver.BLOCKED or (status == solver.UNDEFINED and not len(task.undefined_points()))
 
 
 def _attempt(task: Task) -> Solution:
@@ -110,6 +127,9 @@ def guess(task: Task) -> Task:
             folded = np.where(np.isfinite(upper - lower), lower + (upper - lower) * ((tries * 0.618 + 0.5) % 1), point)
         point = np.clip(np.where((point < lower) | (point > upper), folded, point), lower, upper)
         outcome = _attempt(short.starting(point)).outcome
+        if outcome[STATUS] == solver.UNDEFINED and _needs_mending(short.starting(point), solver.UNDEFINED):
+            short = short.mended()
+            outcome = _attempt(short.starting(point)).outcome
         found, cost = outcome[:COST], outcome[COST]
         best = point if best is None else best
         same = abs(cost - least) <= 1e-6 * cost + floor and cost < np.inf
@@ -118,7 +138,7 @@ def guess(task: Task) -> Task:
             best = found
         hits = hits + 1 if same else 0 if cost < least else hits
         least = min(least, cost)
-        if hits >= 0.7 * tries >= 20 or (tries >= 30 and not model.compiles):
+        if hits >= 0.7 * tries >= 20 or (tries >= 30 and not short.model.compiles):
             break
     return task.starting(np.asarray(best))
 
@@ -181,6 +201,10 @@ def _rescue(task: Task, quick: Solution) -> Solution:
     status, limit = quick.outcome[STATUS], task.settings[-2]
     if np.sum(np.isfinite(task.y * task.weight)) < len(task.model.free):
         quick.outcome[STATUS] = TOO_FEW
+        return quick
+    if _needs_mending(task, status):
+        return solve(task.mended())
+    if not task.model.compiles:  # That attempt was already the careful one.
         return quick
     if status == solver.UNDEFINED or (status == solver.EXHAUSTED and quick.outcome[LOST] < _MOST_LOST):
         return quick
@@ -246,6 +270,9 @@ def _solve_batch(task: Task) -> Solution:
             finally:
                 list(pending)  # On Ctrl-C, the threads stop after the rows that they have in hand.
 
+    undefined = np.flatnonzero(results[0][:, STATUS] == solver.UNDEFINED)
+    if 2 * len(undefined) > total and _needs_mending(task.row(undefined[0]), solver.UNDEFINED):
+        return _solve_batch(task.mended())
     blind = None
     for at in np.flatnonzero(~_is_sound(results[0].T)).tolist():
         quick = Solution(*(each[at] for each in results))

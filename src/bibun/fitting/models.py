@@ -1,5 +1,6 @@
 """A user's model with its named parameters, and the compiled code that fits it."""
 
+import copy
 import functools
 import inspect
 import math
@@ -30,6 +31,23 @@ def derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Va
         (value,), (slope,) = push_forward(lambda *arguments: [function(arguments)], point, tangents)
         slopes.append(np.zeros(np.shape(value)) if slope is None else slope)
     return (value if slopes else function(point)), slopes
+
+
+def mended_derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list]:
+    """The same, with a difference quotient for each element that the chain rule leaves as 0 times infinity.
+
+    In `1 / (1 + k / x)` at x = 0 the value does not move at all, so the quotient is the exact slope, 0.
+    """
+    with np.errstate(all="ignore"):
+        value, slopes = derivatives(function, point)
+        for at, argument in enumerate(point):
+            step = np.where(argument == 0, 1e-8, 1e-6 * np.abs(argument))
+            ahead, behind = (
+                (function([*point[:at], argument + move, *point[at + 1 :]]) - value) / move for move in (step, -step)
+            )
+            quotient = np.where(np.isfinite(ahead), np.where(np.isfinite(behind), (ahead + behind) / 2, ahead), behind)
+            slopes[at] = np.where(np.isfinite(slopes[at]), slopes[at], quotient)
+    return value, slopes
 
 
 class _Same:
@@ -79,6 +97,16 @@ class Model:
         """The shapes of x for which `solve` has been compiled."""
         self.pointwise: bool | None = None
         self.compiles = True
+        self.mends = False
+
+    @functools.cached_property
+    def mended(self) -> "Model":
+        """A twin that uses `mended_derivatives`. It has code of its own, so that other fits do not pay for that."""
+        if self.mends:
+            return self
+        twin = copy.copy(self)
+        twin.mends, twin._compiled, twin.shapes = True, {}, set()
+        return twin
 
     def check_names(self, option: str, names: Any) -> None:
         if unknown := [name for name in names if name not in self.names]:
@@ -102,7 +130,8 @@ class Model:
 
     def linearize(self, point: Value, x: Value, y: Value, weight: Value, values: Value, scale: Value) -> tuple:
         """The cost, and the weighted derivatives with the residual as the last row. A NaN weight leaves a point out."""
-        curve, slopes = derivatives(lambda free: self.curve(x, self.complete(free, values), len(y)), list(point))
+        differentiate = mended_derivatives if self.mends else derivatives
+        curve, slopes = differentiate(lambda free: self.curve(x, self.complete(free, values), len(y)), list(point))
         used = weight == weight
         if self.loss is None:
             rows = np.stack([np.where(used, row * weight, 0) for row in (*slopes, y - curve)])

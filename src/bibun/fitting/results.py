@@ -12,7 +12,7 @@ import numpy as np
 
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.inputs import as_floats
-from bibun.fitting.models import argument_names, derivatives
+from bibun.fitting.models import argument_names, derivatives, mended_derivatives
 
 Path = str | os.PathLike[str]
 
@@ -179,7 +179,10 @@ class FitResult:
         if self.is_batch:
             return Band(*map(np.stack, zip(*(self[at].band(x, level) for at in range(len(self.y))), strict=True)))
         x = self.x if x is None else as_floats("x", x)
-        value, error = self._propagate(lambda values: self._curve(x, values))
+        with np.errstate(all="ignore"):
+            value, error = self._propagate(lambda values: self._curve(x, values))
+            if not np.isfinite(error).all():
+                value, error = self._propagate(lambda values: self._curve(x, values), mended_derivatives)
         absolute = isinstance(self.variance, float) and self.variance == 1
         reach = (
             special.ndtri(0.5 + level / 2) if absolute else special.stdtrit(self.degrees_of_freedom, 0.5 + level / 2)
@@ -276,8 +279,8 @@ class FitResult:
         with np.errstate(all="ignore"):
             return self.points * np.log(np.divide(self.chi_squared, self.points))
 
-    def _propagate(self, function: Callable[..., Any]) -> Estimate:
-        value, slopes = derivatives(function, list(self.parameters))
+    def _propagate(self, function: Callable[..., Any], differentiate: Callable[..., Any] = derivatives) -> Estimate:
+        value, slopes = differentiate(function, list(self.parameters))
         stacked = np.stack([np.broadcast_to(slope, np.shape(value)) for slope in slopes], axis=-1)
         variance = self.uncertainty.variance(stacked.reshape(-1, len(slopes))).reshape(np.shape(value))
         return Estimate(np.asarray(value)[()], np.sqrt(variance)[()])

@@ -1,4 +1,7 @@
-"""A result's JSON form."""
+"""A result's JSON form, which docs/fitting.md describes.
+
+Every later release must open it. To change what a key means, raise `VERSION` and convert older results as they load.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,6 +22,7 @@ _SUMMARY = ("converged", "message", "iterations", "values", "stderr", "points", 
 _SUMMARY += ("reduced_chi_squared", "aic", "bic", "undetermined")  # type: ignore[assignment]
 _ARRAYS = ("parameters", "x", "y", "weight", "fitted", "bounds")
 _OTHERS = ("names", "free", "variance", "without_x", "fixed", "tied")
+_PEAK_MODEL = ("count", "middle", "span", "limited")
 
 
 def summary(result: FitResult) -> dict[str, Any]:
@@ -32,15 +36,16 @@ def summary(result: FitResult) -> dict[str, Any]:
 def to_dict(result: FitResult) -> dict[str, Any]:
     state = {name: getattr(result, name) for name in _ARRAYS + _OTHERS} | result.unscaled._asdict()
     if isinstance(model := result.origin, PeakModel):
-        state["model"] = [model.shape.name, list(model.baseline), model.count, model.middle, model.span, model.limited]
+        state["model"] = {name: getattr(model, name) for name in _PEAK_MODEL}
+        state["model"] |= {"shape": model.shape.name, "baseline": model.baseline._asdict()}
     return {"format": FORMAT, "version": VERSION, **summary(result), "state": _plain(state)}
 
 
 def from_dict(saved: Any, function: Callable[..., Any] | None) -> FitResult:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise ValueError("this JSON is not the result of a fit; give what result.to_json() returned.")
-    if saved.get("version") != VERSION:
-        raise ValueError(f"the result has version {saved.get('version')}, but this bibun reads {VERSION}; upgrade it.")
+    if (version := saved.get("version")) not in range(1, VERSION + 1):
+        raise ValueError(f"the result has version {version}, but this bibun reads up to {VERSION}; upgrade bibun.")
     try:
         state = saved["state"]
         fields = {name: _array(state[name]) for name in _ARRAYS} | {name: state[name] for name in _OTHERS}
@@ -54,14 +59,15 @@ def from_dict(saved: Any, function: Callable[..., Any] | None) -> FitResult:
             fields["variance"] = _array(fields["variance"])
         if "model" not in state:
             return FitResult(**fields, origin=function and _Given(function))
-        shape, (name, degree, step), peaks, middle, span, limited = state["model"]
+        shape, under = state["model"]["shape"], state["model"]["baseline"]
+        baseline = Baseline(under["name"], under["degree"], _array(under["step"]))
+        layout = {name: state["model"][name] for name in _PEAK_MODEL}
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"the saved result is incomplete ({error!r}); save it again with to_json().") from None
     if shape == "custom" and function is None:
         raise ValueError("these peaks have a shape of your own; use FitResult.from_json(text, shape).")
     line = shape_for(function if shape == "custom" else shape)  # type: ignore[arg-type]
-    model = PeakModel(line, Baseline(name, degree, _array(step)), peaks, middle, span, None, limited)
-    return PeakResult(**fields, origin=model)
+    return PeakResult(**fields, origin=PeakModel(line, baseline, **layout))
 
 
 class _Given:
