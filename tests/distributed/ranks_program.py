@@ -1,7 +1,9 @@
 """The programs that the tests start on one rank or several: `python ranks_program.py NAME ARGUMENTS`."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -125,6 +127,16 @@ def closures():
     optimizer.add_param_group({"params": [late := bb.Parameter(np.full(1, 5.0 + RANK))]})
     optimizer.step(closure)
     np.testing.assert_allclose([*weight.data, *late.data], [0.7, 0.7, 5])
+
+
+def children():
+    code = "from bibun import distributed; distributed.barrier(); assert distributed.size() == 1"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+    forked = multiprocessing.get_context("fork").Process(target=exec, args=(code, {}))
+    forked.start()
+    forked.join()
+    assert forked.exitcode == 0
+    assert distributed.all_reduce(1) == SIZE
 
 
 def fail(how):

@@ -1,6 +1,7 @@
 """Data parallelism: every rank holds the whole model, and the ranks average their gradients."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -39,6 +40,8 @@ def join() -> None:
             f"mpiexec started {launched} ranks, but MPI sees {communicator.size}; "
             "use the mpiexec of the MPI library that mpi4py loads."
         )
+    os.environ[ranks.RANK_PROCESS] = str(os.getpid())
+    os.register_at_fork(after_in_child=lambda: setattr(ranks, "job", ranks.Job()))
     transport.end_together()
     ranks.job = _Job(communicator.rank, communicator.size)
     # Without this, an unseeded program would split its data and draw its frozen weights differently on each rank.

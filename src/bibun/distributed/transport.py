@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.ranks import is_child_of_rank
+
 _ENDING = "ending its program"
 
 
@@ -67,6 +69,8 @@ def end_together() -> None:
     report = sys.excepthook
 
     def abort(*exception: Any) -> None:
+        if is_child_of_rank():
+            return report(*exception)
         try:
             sys.stderr.write(f"Rank {communicator().rank} of {communicator().size} failed, which ends the job:\n")
             report(*exception)
@@ -77,7 +81,7 @@ def end_together() -> None:
             mpi().COMM_WORLD.Abort(1)
 
     def leave() -> None:
-        while not mpi().Is_finalized() and not _all_are(_ENDING):
+        while not is_child_of_rank() and not mpi().Is_finalized() and not _all_are(_ENDING):
             disagreement(_ENDING)
 
     sys.excepthook = abort

@@ -4,10 +4,19 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+RANK_PROCESS = "BIBUN_RANK_PROCESS"
+"""Holds the id of the process that joined the job. Its children inherit the launcher's variables, but are no ranks."""
+
 
 def launched_ranks() -> int:
     """How many ranks the launcher started: MPICH's, Intel's, Open MPI's or Slurm's."""
+    if is_child_of_rank():
+        return 1
     return _count("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", *["SLURM_STEP_NUM_TASKS"] * ("PMIX_RANK" in os.environ))
+
+
+def is_child_of_rank() -> bool:
+    return os.environ.get(RANK_PROCESS) not in (None, str(os.getpid()))
 
 
 def local_ranks() -> int:
