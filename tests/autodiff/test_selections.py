@@ -106,3 +106,19 @@ def test_a_long_chain_of_masks():
         y = y[::-1]
     y[1].backward()
     assert x.grad.data.tolist() == [0, 0.25]
+
+
+@pytest.mark.parametrize("way", [lambda f: f, bb.compile])
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: np.cbrt(np.array([1.0, 0.0]) * x**3), [np.nan, 0]),
+        (lambda x: np.cbrt(np.maximum(x, np.array([-1.0, 0.5])) ** 3 - np.array([0, 0.125])), [np.nan, 0]),
+        (lambda x: np.sqrt(np.where(np.array([True, False]), x**2, 0)[::-1]), [0, np.nan]),
+        (lambda x: np.sqrt(np.maximum(x - 1, 0) @ np.maximum(x - 1, 0)), 0),
+        (lambda x: (1 - np.exp(-((np.zeros(2) / (x + 1)) ** (x + 0.5)))) ** 0.5 * (x + 1), [0, 0]),
+    ],
+)
+def test_forward_mode_tells_a_constant_from_a_zero_tangent(function, expected, way):
+    slope = way(lambda x: bb.jvp(function, (x,), (np.ones(2),))[1])
+    np.testing.assert_array_equal(slope(np.zeros(2)), expected)

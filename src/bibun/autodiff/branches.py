@@ -1,6 +1,7 @@
 """The two-way branch as a primitive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.loops_reverse import with_gradients
 from bibun.autodiff.loops_scan import map_by_loop
+from bibun.autodiff.presence import both, either
 from bibun.autodiff.usage import marked, read_marks
 from bibun.ops.elementwise import where
 from bibun.ops.primitive import ArrayType, Value
 from bibun.ops.shaping import align_batch
-from bibun.tape.tape import Tape
+from bibun.tape.tape import Tape, pick
 
 
 class Cond(tapes.Structured):
@@ -34,6 +36,15 @@ class Cond(tapes.Structured):
         if not all(used) or len(inputs) < len(branches["when_true"].inputs):
             branches = {name: tapes.narrowed(tape, inputs, results) for name, tape in branches.items()}
         return [0, *(at + 1 for at in inputs)], results, branches
+
+    def reaches(self, result: int, operand: Callable[[int], Value], when_true: Tape, when_false: Tape) -> list[Value]:
+        """For each operand, whether a gradient of that result gets to it. `operand` gives one, or None if it cannot."""
+        first, second = (_reaches(tape, result, lambda at: operand(at + 1)) for tape in (when_true, when_false))
+        if (chosen := operand(0)) is None:
+            return [False, *map(either, first, second)]
+        other = np.logical_not(chosen)
+        flags = [a if a is b else either(both(chosen, a), both(other, b)) for a, b in zip(first, second, strict=True)]
+        return [False, *flags]
 
     def push_together(self, tangents: Sequence[Value], operands: Sequence[Value], **branches: Tape) -> tuple:
         chosen, *rest = operands
@@ -75,6 +86,30 @@ class Cond(tapes.Structured):
 
 
 cond = Cond()
+
+
+def _reaches(tape: Tape, result: int, given: Callable[[int], Value]) -> list[Value]:
+    """For each input of a branch, whether a gradient of that result gets to it, through any branches within."""
+
+    def value(operands: Sequence[int], position: int) -> Value:
+        needed = tapes.ancestors(tape, [operands[position]])
+        inputs = {index: given(at) for at, index in enumerate(tape.inputs) if index in needed}
+        part = tapes.section(tape, list(inputs), [operands[position]])
+        can_run = tapes.harmless(part) and all(x is not None for x in inputs.values())
+        return part.replay(list(inputs.values()))[0] if can_run else None
+
+    found: dict[int, Value] = {tape.outputs[result]: True}
+    for index, node in reversed(list(enumerate(tape.nodes))):
+        if index not in found or not (node.primitive.multiple or node.type.dtype.kind == "f"):
+            continue
+        operands = node.operands
+        passes = [slope is not None for slope in getattr(node.primitive, "slopes", operands)]
+        if node.primitive is pick and (whole := tape.nodes[operands[0]]).primitive is cond:
+            operands = whole.operands
+            passes = cond.reaches(node.params["index"], partial(value, operands), **whole.params)
+        for operand, flag in zip(operands, passes, strict=True):
+            found[operand] = either(found.get(operand, False), both(found[index], flag))
+    return [found.get(index, False) for index in tape.inputs]
 
 
 def reached(branches: dict[str, Tape], inputs: Sequence[bool], *, differentiable: bool = False) -> list[bool]:

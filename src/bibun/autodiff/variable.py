@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from bibun.autodiff import nesting
+from bibun.autodiff import nesting, presence
 from bibun.autodiff.graph import Extended, Node, backpropagate, extended
 from bibun.autodiff.storage import Storage, copying, keep_references
 from bibun.ops import levels
@@ -182,6 +182,7 @@ class Variable(Storage):
         if isinstance(self._data, DeviceArray) and not isinstance(seed, Wrapper):
             seed = to_device(seed, "cuda")
         found: dict[Variable, Variable] = {}
+        conditions = presence.conditions(root) if isinstance(self._data, Traced) and not level else {}
         for node, gradient in backpropagate([(root, seed)], self._attach if create_graph else None, not retain_grad):
             if node.owner is None or (owner := node.owner()) is None or owner._node is None:
                 continue
@@ -195,6 +196,8 @@ class Variable(Storage):
                 gradient = owner._data.recorder.lift(gradient)  # A traced step may write into a constant gradient too.
             ours = isinstance(gradient, Variable) and gradient.level == level
             found[owner] = gradient.snapshot() if ours else owner.wrap(gradient, level)
+            if conditions:
+                presence.note(found[owner], presence.either(presence.of(earlier), conditions[node]))
         # No grad changes until the walk has succeeded.
         for owner, gradient in found.items():
             owner._grad = gradient

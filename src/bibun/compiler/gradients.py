@@ -5,10 +5,12 @@ also returns the values that the backward half reads, so the gradient is at the 
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from bibun.autodiff import presence
 from bibun.autodiff.graph import Node, backpropagate
 from bibun.autodiff.usage import either, marked, read_marks
 from bibun.autodiff.variable import Variable
@@ -60,13 +62,21 @@ class Backward(Primitive):
             walk = backpropagate(list(zip(roots, seeds, strict=True)), usages=usages)
             reached = [(node, gradient, usages.get(node)) for node, gradient in walk if node in leaves]
             found = [(leaves[node], trace.index_of(marked(x, usage) if usage else x)) for node, x, usage in reached]
+        conditions = [each for root in roots if (each := presence.conditions(root))]
+        flags = [
+            reduce(presence.either, [each.get(node, False) for each in conditions], not conditions)
+            for node, _, _ in reached
+        ]
+        self._conditions = {at: trace.index_of(flag) for at, flag in enumerate(flags) if flag is not True}
+        """For the leaves that a branch may leave out, by position, the nodes that say whether it reached them."""
         self._marks = [usage is not None for _, _, usage in reached]
         self.leaves = [leaf for leaf, _ in found]
         self._leaf_types = [type_of(leaf) for leaf in self.leaves]
         self._seeds, self._gradients = [seed.index for seed in seeds], [index for _, index in found]
 
         steps = list(trace.nodes)
-        live = {*self._gradients, *(index for index in range(start, len(steps)) if is_effectful(steps[index]))}
+        live = {*self._gradients, *self._conditions.values()}
+        live.update(index for index in range(start, len(steps)) if is_effectful(steps[index]))
         self.saved: list[int] = []
         """The nodes of the forward pass that the backward pass reads."""
         for index, step in reversed(list(enumerate(steps))):
@@ -103,6 +113,8 @@ class Backward(Primitive):
         else:
             pulled = iter(executable([*saved, *(np.require(each, None, ["C", "A"]) for each in seeds)]))
         found = [next(pulled) if flag else None for flag in reached]
+        for at, is_present in zip(self._conditions, pulled, strict=True):
+            found[at] = found[at] if is_present else None
         return found, [read_marks(x) if flag else None for x, flag in zip(found, self._marks, strict=True)]
 
     def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:
@@ -118,5 +130,5 @@ class Backward(Primitive):
                 if not step.primitive.multiple and step.type.dtype.kind == "f":
                     steps[index] = Step(constant, (), {"value": np.zeros(*step.type[:2])}, step.type)
         reached = [index not in unused for index in self._gradients]
-        outputs = tuple(index for index in self._gradients if index not in unused)
+        outputs = (*(index for index in self._gradients if index not in unused), *self._conditions.values())
         return Executable(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached

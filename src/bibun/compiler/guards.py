@@ -91,6 +91,8 @@ class Guards:
             self._check_container(holder, name, pinned)
         if holder.names is not None:
             self._check_names(holder, name)
+        for builtin in sorted(holder.builtins):
+            self._miss_if(f"{builtin!r} in {name}")
         if isinstance(owner, types.FunctionType) and not pinned:
             self._miss_if(f"{name}.__globals__ is not {constant(owner.__globals__)}")
         if isinstance(owner, Variable):

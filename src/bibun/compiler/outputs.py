@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.autodiff import presence
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.compiler.code import Author, author_of, site_of
@@ -81,6 +82,8 @@ class Outputs:
         else:
             new = self._build(value, slot.path, keeps_views=True)
             self.lines.append(slot.writing(owner, new, self._refer))
+        if is_grad(slot) and value is not None and (present := presence.of(value)) is not True:
+            self.lines.append(f"if not {self._build(present, slot.path, keeps_views=False)}: {owner}._grad = None")
 
     def _refer(self, key: Any) -> str:
         """A dict's key may be a Parameter, and in a later call another one."""

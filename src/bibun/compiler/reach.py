@@ -88,6 +88,8 @@ class Holder:
     """The container has no slots, and is compared as a whole."""
     names: set[str] | None = None
     """For a namespace, all the names that it defines."""
+    builtins: set[str] = field(default_factory=set)
+    """For globals, the built-ins that the code names, and that a new global could hide."""
     unique: bool = False
     """No other object can take its place, however alike they look."""
 
@@ -381,14 +383,17 @@ class Reach:
         return holder
 
     def _add_global(self, namespace: dict[str, Any], name: str, path: str) -> None:
-        value = namespace.get(name, MISSING)
+        value, is_builtin = namespace.get(name, MISSING), name in vars(sys.modules["builtins"])
         if author_of(namespace.get("__name__")) is not Author.USER:
             if value is not MISSING and not isinstance(value, (np.ndarray, *_CONTAINERS)) and not _is_engine(value):
                 self._anchor(value, path)
-        elif value is not MISSING or name in BUILTINS or name not in vars(sys.modules["builtins"]):
-            self._globals(namespace)
+            return
+        holder = self._globals(namespace)
+        if value is MISSING and is_builtin:
+            holder.builtins.add(name)
+        if value is not MISSING or name in BUILTINS or not is_builtin:
             self._add(slot := Entry(namespace, name, path, fixed=value is MISSING and name in BUILTINS))
-            if slot.fixed and slot in self.holders[id(namespace)].slots:
+            if slot.fixed and slot in holder.slots:
                 self.forbidden[slot] = BUILTINS[name]
 
 

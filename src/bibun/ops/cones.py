@@ -40,8 +40,10 @@ class Cone(Variant):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (True,) * (len(wanted) + 1)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, guarded: bool = False) -> Value:
-        pushed = super().push(tangents, operands, result)
+    def push(
+        self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, used: Sequence[Used] = ()
+    ) -> Value:
+        pushed = super().push(tangents, operands, result, used)
         if _may_hold(tip := result == 0):
             for x, tangent in zip(operands, tangents, strict=True):
                 if tangent is not None:

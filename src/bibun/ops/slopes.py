@@ -63,10 +63,13 @@ class Elementwise(Primitive):
             self._reads[wanted] = tuple(map(any, zip(*used, strict=True)))
         return self._reads[wanted]
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, guarded: bool = False) -> Value:
+    def push(
+        self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, used: Sequence[Used] = ()
+    ) -> Value:
+        """An element of an operand that is not `used` adds nothing, whatever its slope."""
         terms = [
-            _chain(slope, tangent, operands, result, None, guarded)
-            for slope, tangent in zip(self.slopes, tangents, strict=True)
+            _chain(slope, tangent, operands, result, used[at] if used else None)
+            for at, (slope, tangent) in enumerate(zip(self.slopes, tangents, strict=True))
             if tangent is not None and slope is not None
         ]
         return sum(terms[1:], terms[0]) if terms else None
@@ -91,18 +94,14 @@ def common_dtype(*types: ArrayType) -> np.dtype:
     return np.result_type(*(each.dtype.type(0).item() if each.weak else each.dtype for each in types))
 
 
-def _chain(
-    slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, used: Used, guarded: bool = False
-) -> Value:
+def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, used: Used) -> Value:
     if isinstance(slope, Gate):
         return slope.rule(gradient, *operands, result)
     if not callable(slope):
         return gradient if slope == 1 else gradient * slope
     factor = slope(*operands, result)
-    if (used or guarded) and (isinstance(factor, Wrapper) or not np.isfinite(factor).all()):
-        if used:
-            return np.where(used(), gradient * factor, 0)
-        factor = np.where((gradient == 0) & ~np.isfinite(factor), 0, factor)
+    if used and (isinstance(factor, Wrapper) or not np.isfinite(factor).all()):
+        return np.where(used(), gradient * factor, 0)
     return gradient * factor
 
 

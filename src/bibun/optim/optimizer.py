@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff import presence
 from bibun.autodiff.variable import Variable
 from bibun.compiler.fused import LARGE, in_place
 from bibun.ops.primitive import Value
@@ -93,15 +94,15 @@ class Optimizer:
     def _step_group(self, group: ParameterGroup) -> None:
         settings = group.fixed
         parameters = settings["params"]
-        present = [parameter.grad is not None for parameter in parameters]
-        if not any(present):
+        present = [presence.of(parameter.grad) for parameter in parameters]
+        if all(flag is False for flag in present):
             return
         steps = group.steps
         if self.counts_steps(settings):
-            if all(present):
+            if all(flag is True for flag in present):
                 steps += 1
             else:
-                steps += np.array(present, float)
+                steps += np.stack(present).astype(float)
                 steps = np.maximum(steps, 1)  # The skipped entries are not used, but must not divide by zero.
         coefficients = self.coefficients(group, steps)
         if penalised := settings.get("weight_decay") and not settings.get("decoupled_weight_decay"):
@@ -109,7 +110,7 @@ class Optimizer:
         counted = [name for name, each in coefficients.items() if getattr(each, "shape", ())]
         by_dtype: dict[np.dtype, dict[str, Value]] = {}
         for index, parameter in enumerate(parameters):
-            if not present[index]:
+            if present[index] is False:
                 continue
             value, gradient = parameter.data, parameter.grad.data
             dtype = working_dtype(value.dtype)
@@ -131,7 +132,12 @@ class Optimizer:
                     )
                 if buffer.dtype != dtype:  # The model was converted after this optimizer was made.
                     state[name] = buffer.astype(dtype)
-            if value.size >= LARGE and type(self).update.__module__ == "bibun.optim.methods":
+            if present[index] is not True:
+                kept = [(array, array.copy()) for array in (value, *state.values())]
+                self.update(value, gradient, state, settings, own)
+                for array, earlier in kept:
+                    array[...] = np.where(present[index], array, earlier)
+            elif value.size >= LARGE and type(self).update.__module__ == "bibun.optim.methods":
                 self._update_natively(value, gradient, state, settings, own)
             else:
                 self.update(value, gradient, state, settings, own)

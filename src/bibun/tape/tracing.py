@@ -13,8 +13,9 @@ import numpy as np
 
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
+from bibun.ops.gathering import check_index
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
-from bibun.ops.recording import recording
+from bibun.ops.recording import recording, running_trace
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Origin
@@ -79,6 +80,8 @@ class Trace:
         """Wrappers of lower levels that were used as operands. They are the tape's last inputs."""
         self.sources: dict[int, Callable[[], np.ndarray | None]] = {}
         """For those arguments whose contents Python may read, a function that gives them and sees to their guard."""
+        self.conditions: dict[int, tuple[Any, Value]] = {}
+        """By its id, each gradient that a branch may leave out, and the truth of its being there."""
         self._captures: dict[int, tuple[Value, int]] = {}
 
     def argument(self, kind: ArrayType) -> "Traced":
@@ -152,6 +155,25 @@ class Trace:
         return index if core.shape == array.shape else self.add(broadcast, [index], {"shape": array.shape})
 
 
+def _dividing(name: str, reflected: bool = False) -> Any:
+    """An operator that raises at run time where Python would: between its own numbers, on dividing by zero."""
+    operator = getattr(Array, name)
+
+    def checked(self: "Traced", other: Any) -> Value:
+        result, trace = operator(self, other), running_trace()
+        if trace is not None and isinstance(result, Traced) and result.weak and is_users(sys._getframe(1)):
+            left, right = (other, self) if reflected else (self, other)
+            tests = [left == 0, right < 0] if "pow" in name else [right == 0]
+            if all(test is not False for test in tests):
+                # The check goes on the innermost trace, so that a branch that is not taken skips it.
+                fails = trace.lift(functools.reduce(np.logical_and, tests))
+                message = f"{user_site()}: division by zero".replace("{", "{{").replace("}", "}}")
+                check_index(np.where(fails, 1, 0), size=1, wrap=False, message=message, error=ZeroDivisionError)
+        return result
+
+    return checked
+
+
 class Traced(Array):
     """An array of which only the type is known: the result of node `index` on a tape being recorded."""
 
@@ -200,6 +222,13 @@ class Traced(Array):
         if isinstance(result, Traced):
             result.weak = False  # NumPy's functions give NumPy's scalars, even for Python's.
         return result
+
+    __truediv__, __itruediv__ = _dividing("__truediv__"), _dividing("__itruediv__")
+    __floordiv__, __ifloordiv__ = _dividing("__floordiv__"), _dividing("__ifloordiv__")
+    __mod__, __imod__ = _dividing("__mod__"), _dividing("__imod__")
+    __pow__, __ipow__ = _dividing("__pow__"), _dividing("__ipow__")
+    __rtruediv__, __rfloordiv__ = _dividing("__rtruediv__", True), _dividing("__rfloordiv__", True)
+    __rmod__, __rpow__ = _dividing("__rmod__", True), _dividing("__rpow__", True)
 
     def mark_as_array(self) -> None:
         self.scalar = False
@@ -316,6 +345,7 @@ def tracing(*, under_variables: bool = False) -> Iterator[Trace]:
                 yield trace
         finally:
             trace.open = False
+            trace.conditions.clear()
 
 
 def record(function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]) -> tuple[Tape, list[Value]]:

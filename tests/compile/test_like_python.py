@@ -1,0 +1,89 @@
+"""Places where a trace could differ from the eager run without a word."""
+
+import numpy as np
+import pytest
+
+import bibun as bb
+from bibun import nn, optim
+
+
+@pytest.mark.parametrize("looped", [False, True])
+@pytest.mark.parametrize("make", [optim.Adam, optim.AdamW, lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1)])
+def test_a_branch_that_is_not_taken_is_not_updated(as_eager, make, looped):
+    def scenario(compile):
+        shared, left, right = layers = nn.ModuleList([nn.Linear(2, 2) for _ in range(3)])
+        optimizer = make(layers.parameters())
+
+        def step(carry, x):
+            optimizer.zero_grad()
+            y = bb.cond(x[0] > 0, left, lambda h: right(h) * right.bias.sum(), shared(x))
+            (y**2).sum().backward()
+            nn.utils.clip_grad_norm_(layers.parameters(), 0.5)
+            optimizer.step()
+            return carry, None
+
+        run = compile(lambda x: bb.scan(step, None, x[None]) if looped else step(None, x))
+        for sign in (1, 1, -1, 1, -1, -1):
+            run(np.float32([sign, 2]))
+            yield list(layers.state_dict().values())
+
+    as_eager(scenario)
+
+
+@pytest.mark.parametrize("inside", ["forward", "backward", "update"])
+def test_nested_branches_leave_gradients_unset(as_eager, inside):
+    def scenario(compile):
+        layers = nn.ModuleList([nn.Linear(2, 2) for _ in range(4)])
+        optimizer = optim.Adam(layers.parameters())
+
+        def rest(h, x):
+            return bb.cond(x[1] * 2 > 0, layers[2], layers[3], h)
+
+        def forward(x):
+            return (bb.cond(x[0] > 0, lambda h, x: layers[1](h), rest, layers[0](x), x) ** 2).sum()
+
+        def backward(x):
+            optimizer.zero_grad()
+            forward(x).backward()
+
+        def update(x):
+            backward(x)
+            optimizer.step()
+
+        forward = compile(forward) if inside == "forward" else forward
+        backward = compile(backward) if inside == "backward" else backward
+        update = compile(update) if inside == "update" else update
+        for x in ([1, 1], [-1, 1], [-1, -1], [1, -1], [-1, 1]):
+            update(np.float32(x))
+            yield [each.grad is None for each in layers.parameters()], list(layers.state_dict().values())
+
+    as_eager(scenario)
+
+
+@pytest.mark.parametrize("divide", [lambda a: 1 / a, lambda a: 2 // a, lambda a: a % (a * a), lambda a: a**-1])
+def test_python_numbers_do_not_divide_by_zero(divide):
+    total = np.zeros(2)
+
+    @bb.compile
+    def add(a):
+        total[...] += divide(a)
+
+    add(2.0)
+    with pytest.raises(ZeroDivisionError, match="test_like_python"):
+        add(0.0)
+    assert total.tolist() == [divide(2.0)] * 2
+
+
+def test_arrays_and_guarded_numbers_may_meet_zero():
+    assert bb.compile(lambda x, a: x / a + np.divide(1, a))(np.ones(1), 0.0) == np.inf
+    guarded = bb.compile(lambda a: bb.cond(a != 0, lambda: 1 / a, lambda: a))
+    assert [guarded(2.0), guarded(0.0)] == [0.5, 0]
+
+
+@pytest.mark.parametrize("module", ["__main__", "script"])
+def test_a_new_global_hides_a_builtin(module):
+    namespace = {"__name__": module}
+    compiled = bb.compile(eval("lambda x: abs(x)", namespace))
+    assert compiled(np.array(-2.0)) == 2
+    namespace["abs"] = np.square
+    assert compiled(np.array(-2.0)) == 4
