@@ -1,5 +1,7 @@
 """The models against PyTorch, with published weights where the hub can be reached."""
 
+import os
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -12,6 +14,7 @@ import bibun as bb
 from bibun import models, nn
 
 VGG_STAGES = [(0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28)]
+large = pytest.mark.skipif(not os.environ.get("BIBUN_TEST_LARGE"), reason="a large download; set BIBUN_TEST_LARGE=1")
 
 
 def images(batch, side):
@@ -43,7 +46,9 @@ def torch_resnet(weights, x):
     return F.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
 
 
-@pytest.mark.parametrize(("name", "side"), [("timm/resnet18.a1_in1k", 224), ("timm/resnet50.a1_in1k", 96)])
+@pytest.mark.parametrize(
+    ("name", "side"), [("timm/resnet18.a1_in1k", 224), pytest.param("timm/resnet50.a1_in1k", 96, marks=large)]
+)
 def test_published_resnets(name, side):
     x = images(1, side)
     expected = torch_resnet(safetensors.torch.load_file(published(name)), torch.tensor(x)).numpy()
@@ -83,6 +88,7 @@ def torch_vgg(weights, x):
     return F.linear(F.conv2d(x, *layer("pre_logits.fc2")).relu().flatten(1), *layer("head.fc"))
 
 
+@large
 def test_published_vgg():
     name, x = "timm/vgg16.tv_in1k", images(1, 224)
     expected = torch_vgg(safetensors.torch.load_file(published(name)), torch.tensor(x)).numpy()
