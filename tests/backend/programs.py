@@ -1,8 +1,16 @@
 """Seeded random tapes over the primitives, and a comparison of native code with their replay through NumPy."""
 
+import contextlib
+import ctypes
+import mmap
+
 import numpy as np
 
+from bibun.autodiff.branches import cond
+from bibun.autodiff.loops_scan import scan
+from bibun.autodiff.loops_while import while_loop
 from bibun.compiler.cpu.executable import Executable
+from bibun.compiler.cpu.records import Header, Instruction
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max, reduce_min
@@ -13,21 +21,23 @@ from bibun.ops.windows import Region, Walk, concatenate, place, window
 from bibun.tape.tracing import tracing
 
 LENGTHS = [1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 50, 64, 65, 100, 130]
+EVEN_LENGTHS = [1, 3, 4, 8, 12, 16, 24, 48, 64]
 CANARY = 0x5A
 
 
 class Program:
     """Each method applies one kind of primitive to `x`, with other operands that are old values or new inputs."""
 
-    def __init__(self, rng, trace, dtype):
-        self.rng, self.trace, self.dtype = rng, trace, dtype
+    def __init__(self, rng, trace, dtype, control=False):
+        self.rng, self.trace, self.dtype, self.control = rng, trace, dtype, control
+        self.lengths, self.depth = EVEN_LENGTHS if control and rng.random() < 0.7 else LENGTHS, 0
         self.arrays, self.inputs, self.values = [], [], []
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
 
     def shape(self, most=3):
-        while np.prod(shape := tuple(self.pick(LENGTHS) for _ in range(self.rng.integers(most + 1)))) > 20_000:
+        while np.prod(shape := tuple(self.pick(self.lengths) for _ in range(self.rng.integers(most + 1)))) > 20_000:
             pass
         return shape
 
@@ -144,52 +154,137 @@ class Program:
     def call_back(self, x):
         return np.sort(x) if x.ndim else x
 
+    def integers(self, x):
+        whole = self.new(self.rng.integers(-9, 9, x.shape).astype(self.pick([np.int8, np.int32, np.int64])))
+        whole = np.cumsum(whole * whole // 3, axis=0) % 5 if x.ndim else whole % 5
+        return x + (whole - np.max(whole) + np.sum(whole > 2) % 3).astype(self.dtype)
+
+    def subtape(self, kinds, operands, finish):
+        """A random tape of values of these types and of `operands`, to which it adds the inputs that it needs."""
+        with tracing() as trace:
+            inner = Program(self.rng, trace, self.dtype, control=True)
+            inner.lengths, inner.depth = self.lengths, self.depth + 1
+            given = [trace.argument(kind) for kind in (*kinds, *map(type_of, operands))]
+            inner.values = [x for x in given[::-1] if x.dtype == self.dtype]
+            inner.extend(self.rng.integers(4))
+            tape = trace.finish(finish(inner, *given[: len(kinds)]))
+        operands += map(self.new, inner.arrays)
+        return tape
+
+    def successor(self, x):
+        like = self.pick([each for each in self.values if each.shape == x.shape][-2:])
+        return self.pick([like, np.tanh(like + np.mean(self.values[-1])), np.tanh(like) * 0.5 + self.any(x.shape)])
+
+    def scan(self, x):
+        if not x.ndim or x.size > 5000:
+            return x
+
+        def finish(inner, first, second, row):
+            new, last = inner.successor(first), inner.values[-1]
+            carries = inner.pick([(new, first), (second, new), (new, second)])
+            return [*carries, last if last.size < 5000 and last.ndim < 4 else row]
+
+        given, operands = [x[0], self.any(x.shape[1:]), x[:5]], self.values[-2:]
+        body = self.subtape([type_of(x[0])] * 3, operands, finish)
+        options = {"carried": 2, "scanned": 1, "length": len(given[2]), "reverse": self.pick([True, False])}
+        self.values += scan(*given, *operands, body=body, **options)
+        return self.pick(self.values[-3:])
+
+    def repeat(self, x):
+        given, operands = [x, self.new(self.rng.integers(4))], self.values[-2:]
+        body = self.subtape([*map(type_of, given)], operands, lambda inner, x, left: [inner.successor(x), left - 1])
+        with tracing() as trace:
+            test = trace.finish([[trace.argument(kind) for kind in body.input_types][1] > 0])
+        return while_loop(*given, *operands, test=test, body=body, carried=2)[0]
+
+    def branch(self, x):
+        operands = self.values[-2:]
+        one, other = (self.subtape([type_of(x)], operands, lambda inner, x: [inner.successor(x)]) for _ in range(2))
+        with tracing() as trace:
+            one = trace.finish(one.replay([trace.argument(kind) for kind in other.input_types][: len(one.inputs)]))
+        return cond(self.new(self.rng.normal()) > 0, x, *operands, when_true=one, when_false=other)[0]
+
     def grow(self, steps):
+        self.values.append(self.new(self.rng.normal(size=self.shape()).astype(self.dtype)))
+        self.extend(steps)
+
+    def extend(self, steps):
         kinds = [self.unary, self.binary, self.binary, self.binary, self.select, self.recast, self.reduce, self.reduce]
         kinds += [self.product, self.product, self.rearrange, self.regroup, self.spread, self.cut, self.paste]
         kinds += [self.stencil, self.join, self.lookup, self.running, self.call_back]
-        self.values.append(self.new(self.rng.normal(size=self.shape()).astype(self.dtype)))
+        if self.control and self.depth < 2:
+            kinds += [self.integers, self.scan, self.scan, self.scan, self.repeat, self.branch]
         for _ in range(steps):
             result = self.pick(kinds)(self.pick([self.values[-1]] * 2 + [self.pick(self.values)]))
             if not isinstance(result, np.ndarray | np.generic):
                 self.values.append(result)
 
 
-def fenced(array):
-    """A copy with the same layout, between two runs of bytes that nothing may write."""
-    memory = np.full(array.nbytes + 256, CANARY, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, 128, array.strides)
+def fenced(array, at_end):
+    """A copy with the same layout that starts or ends at a page that nothing may touch; and the bytes beside it."""
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, (array.nbytes // page + 3) * page), np.uint8)
+    memory[:] = CANARY
+    for guard in (memory[:page], memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0) == 0
+    start = len(memory) - page - array.nbytes if at_end else page
+    copy = np.ndarray(array.shape, array.dtype, memory, start, array.strides)
     copy[...] = array
-    return copy, memory
+    return copy, memory[page:start] if at_end else memory[page + array.nbytes : -page]
+
+
+@contextlib.contextmanager
+def parts_in_turn(executable, backwards):
+    """Have the caller do each region's parts one after another. Threads that meet in memory then always show it."""
+    table, pool = executable.linked.table, ctypes.c_int64.from_address(int(executable.header[Header.POOL]))
+
+    def turn():
+        for fork in executable.linked.forks if backwards else ():
+            first = (table[fork + Instruction.SUBJECT] - table.ctypes.data) // 8
+            lists = table[first : first + table[fork + Instruction.LAST]]
+            lists[:] = lists[::-1]
+
+    executable.linked.arena[:] = 0xFF  # NaN, for whatever is read before it is written.
+    turn()
+    pool.value = 1
+    try:
+        yield
+    finally:
+        pool.value = 0
+        turn()
 
 
 def compare(tape, arrays, writes=None, tolerance=0.0, **options):
-    """Run a tape natively, twice, and check its results, its writes, and that nothing else changed."""
+    """Run a tape natively, in each order of its threads, and check its results, its writes, and that nothing else changed."""
     writes = writes or {}
     with np.errstate(all="ignore"):
         expected = tape.replay(arrays)
     strides = {n: tuple(stride // x.itemsize for stride in x.strides) for n, x in enumerate(arrays)}
     executable = Executable(tape, writes, strides, **options)
-    for _ in range(2):
+    first = {}
+    orders = [contextlib.nullcontext(), parts_in_turn(executable, False), parts_in_turn(executable, True)]
+    for count, order in enumerate(orders):
         blanks = [np.full(kind.shape, 77).astype(kind.dtype) for kind in executable.result_types]
-        copies, memories = zip(*map(fenced, [*arrays, *blanks]), strict=True)
-        assert executable.run(*copies) is None
+        copies, memories = zip(*(fenced(x, count % 2) for x in [*arrays, *blanks]), strict=True)
+        with order:
+            assert executable.run(*copies) is None
         results = iter(copies[len(arrays) :])
         for position, wanted in enumerate(expected):
             got = copies[writes[position]] if position in writes else next(results)
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1) if tolerance else 0
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, strict=True)
+            assert first.setdefault(position, got.tobytes()) == got.tobytes()
         for position, array in enumerate(arrays):
             if position not in writes.values():
                 np.testing.assert_array_equal(copies[position], array)
-        assert all((memory[:128] == CANARY).all() and (memory[-128:] == CANARY).all() for memory in memories)
+        assert all((memory == CANARY).all() for memory in memories)
 
 
-def check_random_program(seed, **options):
+def check_random_program(seed, control=False, **options):
     rng = np.random.default_rng(seed)
     dtype = [np.float32, np.float64][seed % 2]
     with tracing() as trace:
-        program = Program(rng, trace, dtype)
+        program = Program(rng, trace, dtype, control)
         program.grow(rng.integers(1, 14))
         outputs = [program.values[-1], *(program.pick(program.values) for _ in range(rng.integers(3)))]
         writes = {}

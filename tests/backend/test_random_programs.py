@@ -1,9 +1,9 @@
 import pytest
 from backend.programs import check_random_program
 
-from bibun.compiler.cpu import scheduling, sharing
+from bibun.compiler.cpu import regions
 from bibun.compiler.cpu.machine import describe, host
-from bibun.compiler.kernels import division, slices
+from bibun.compiler.kernels import arena
 
 LOWER_SETS = {"SSE2": ("x86-64", "+sse2"), "AVX2": ("haswell", "+avx2,+fma")}
 
@@ -25,9 +25,12 @@ def test_narrower_vectors_equal_replay(instruction_set, seed):
 
 
 @pytest.mark.parametrize("seed", range(2000, 2120))
-def test_small_programs_divided_and_rewritten_as_large_ones_are(seed, monkeypatch):
-    for module in (division, scheduling, sharing):
-        monkeypatch.setattr(module, "FORK", 3)
-        monkeypatch.setattr(module, "REMOTE", 0.01)
-    monkeypatch.setattr(slices, "_LARGE", 1)
+def test_small_programs_divided_and_rewritten_as_large_ones_are(seed, small_is_large):
     check_random_program(seed, threads=2 + seed % 3)
+
+
+@pytest.mark.parametrize("seed", range(3000, 3090))
+def test_loops_and_branches_among_many_threads_that_reuse_memory(seed, monkeypatch, small_is_large):
+    for module in (arena, regions):
+        monkeypatch.setattr(module, "CACHED", [arena.CACHED, 0, 1024][seed % 3])
+    check_random_program(seed, control=True, threads=[2, 3, 4, 8, 16][seed % 5])

@@ -209,3 +209,17 @@ def test_code_is_freed_with_its_last_user():
     assert run(x, out := np.empty(1237)) is None and (out == 1.2345).all()
     del run
     assert watcher() is None
+
+
+def test_a_call_from_inside_the_same_call_is_refused_rather_than_waiting_for_ever():
+    count = bb.compile(lambda limit: bb.while_loop(lambda x: x < limit, lambda x: x + 1, np.zeros(())))
+    short, endless = np.array(3.0), np.array(np.inf)
+    count(short)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: count(short))
+    try:
+        with pytest.raises(RuntimeError, match="signal handler"):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            count(endless)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert count(short) == 3

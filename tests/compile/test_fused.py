@@ -98,3 +98,14 @@ def test_a_large_update_rounds_as_a_small_one(method):
         large.grad, small.grad, optimizer.lr = gradient + step, gradient[:100] + step, 0.01 / (1 + step)
         optimizer.step()
     np.testing.assert_array_equal(large.data[:100], small.data)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_a_loss_of_plain_arrays_is_a_scalar_at_any_size(rows):
+    x = inputs(rows)[0]
+    assert {type(F.mse_loss(x, x + 1)) for _ in range(4)} == {np.float64}
+
+
+def test_settings_that_differ_in_the_sign_of_zero_are_told_apart():
+    signed = fused()(lambda x, sign: np.copysign(x, sign))
+    assert [signed(np.ones(1), sign)[0] for sign in [0.0] * 4 + [-0.0] * 4] == [1] * 4 + [-1] * 4

@@ -44,7 +44,8 @@ def fused(native_from: float = LARGE) -> Callable[[Function], Function]:
                     operands.append(value)
                     signature.append((data.shape, data.dtype))
                 elif value is data and (type(value) in _SETTINGS or _is_shape(value)):
-                    signature.append((type(value), value))
+                    # As numbers, -0.0 would equal 0.0, and NaN would not equal itself.
+                    signature.append((type(value), value.hex() if type(value) is float else value))
                 else:
                     return function(*args, **kwargs)
             primitive = known.get(key := tuple(signature))

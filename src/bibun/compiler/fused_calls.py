@@ -132,7 +132,12 @@ def _executable(tape: Tape, writes: dict[int, int] | None = None) -> Any:
 
 def _natively(tape: Tape) -> Runner:
     executable = _executable(tape)
-    return lambda *arrays: executable([np.require(x, None, ["C", "A", "E"]) for x in arrays])
+
+    def run(*arrays: Value) -> list[Value]:
+        results = executable([np.require(x, None, ["C", "A", "E"]) for x in arrays])
+        return [x if x.ndim else x[()] for x in results]  # NumPy gives scalars, and so does a small call.
+
+    return run
 
 
 def _through_numpy(tape: Tape) -> Runner:

@@ -103,7 +103,8 @@ def use_identities(new: Rewriter, node: Node) -> int | None:
             same = other if value else known
     value = new.uniform(operands[1])
     if isinstance(value, float) and primitive is elementwise.divide:
-        if abs(math.frexp(value)[0]) == 0.5 and 2**-100 < abs(value) < 2**100:  # Its inverse is exact.
+        fraction, exponent = math.frexp(value)
+        if abs(fraction) == 0.5 and abs(exponent) < -np.finfo(node.type.dtype).minexp:  # Its inverse is exact.
             same = new.add(elementwise.multiply, operands[0], new.constant(1 / value, node.type.dtype))
     elif value is not None and primitive is elementwise.power:
         same = _small_power(new, operands[0], value)

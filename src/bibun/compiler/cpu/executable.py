@@ -122,7 +122,7 @@ def _describe(views: Sequence[View], weak: Sequence[bool], written: Sequence[boo
 def _forget_other_threads() -> None:
     jit.lock._at_fork_reinit()  # type: ignore[attr-defined]
     for executable in _alive:
-        executable.header[Header.BUSY] = False
+        executable.header[Header.BUSY] = 0
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

@@ -68,6 +68,7 @@ class Header(Field):
     COUNT = auto()
     POOL = auto()
     BUSY = auto()
+    """The identity of the thread that is running the program, or zero."""
     IS_LONG = auto()
     """Other Python threads may run meanwhile."""
     PROFILING = auto()

@@ -27,7 +27,15 @@ _HEAD = object.__basicsize__
 _TYPE = _HEAD - 8
 _DATA, _NDIM, _SHAPE, _STRIDES, _DESCRIPTOR, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 3, 5, 6))
 _KIND, _BYTE_ORDER, _ITEM_SIZE = _HEAD + 8, _HEAD + 10, _HEAD + 24
-_OBJECTS = {"array_type": np.ndarray, "float_type": float, "none": None, "refusal": NotImplemented}
+_OBJECTS = {
+    "array_type": np.ndarray,
+    "float_type": float,
+    "none": None,
+    "refusal": NotImplemented,
+    "error_type": RuntimeError,
+    "reentered": "a compiled function was called by its own callback or by a signal handler while it was running, "
+    "but it has memory for only one call at a time. Compile a second copy for that call.",
+}
 
 
 def builtin(header: np.ndarray, *kept: Any) -> Callable[..., Any]:
@@ -73,7 +81,11 @@ def _define_entry(code: Function) -> None:
         code.call("Py_IncRef", [known[name]])
         return known[name]
 
-    # The flag is only read and written with the GIL held.
+    # The mark is only read and written with the GIL held.
+    caller = code.call("PyThread_get_thread_ident", [], WORD)
+    with code.when(Header.BUSY.word(header).equals(caller)):  # It would wait for itself for ever.
+        code.call("PyErr_SetObject", [known["error_type"], known["reentered"]])
+        code.leave(null)
     with code.when(Header.BUSY.word(header).differs(0)), code.repeat() as again:
         thread = code.call("PyEval_SaveThread", [], POINTER)
         code.call("usleep", [code.literal(20, INT)], INT)
@@ -100,7 +112,7 @@ def _define_entry(code: Function) -> None:
                 require(other.equals(position) | _are_apart(record, records.offset(other * len(Argument), WORD)))
     Header.UNCHECKED.of(header).store(code.literal(0))
 
-    Header.BUSY.of(header).store(code.literal(1))
+    Header.BUSY.of(header).store(caller)
     is_long, thread = Header.IS_LONG.word(header).differs(0), Cell(null)
     with code.when(is_long, [thread]):
         thread.value = code.call("PyEval_SaveThread", [], POINTER)
