@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from bibun.dezero.graph import Creator, cut, generation_of, history, operation_o
 from bibun.dezero.modes import Config, no_grad, test_mode, using_config
 from bibun.ops import levels
 from bibun.ops.array import Array
+from bibun.ops.devices import to_device
 from bibun.ops.primitive import Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
 
@@ -211,10 +212,10 @@ class Variable(engine.Variable):
     __itruediv__, __ipow__, __imatmul__ = Array.__truediv__, Array.__pow__, Array.__matmul__
 
     def to_cpu(self) -> None:
-        """The data is always there."""
+        move([self], "cpu")
 
     def to_gpu(self) -> None:
-        refuse_gpu()
+        move([self], "cuda")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.release() if self.level else self.data, dtype, copy=copy)
@@ -243,6 +244,8 @@ class Parameter(Variable, engine.Parameter):
 
     __slots__ = ()
     __hash__ = Variable.__hash__
+    destination = "cpu"
+    """Where its first data will go."""
 
     # Any other comparison stays NumPy's, because the engine's derivative rules compare variables.
     def __eq__(self, other: object) -> Any:
@@ -361,5 +364,16 @@ def setup_variable() -> None:
     """The book adds the operators to `Variable` here. They are there already."""
 
 
-def refuse_gpu() -> None:
-    raise RuntimeError("bibun.dezero runs on the CPU only; test cuda.gpu_enable first, and use bb.compile for speed.")
+def data_of(x: Any) -> Any:
+    return x.data if isinstance(x, engine.Variable) else x
+
+
+def move(variables: Iterable[Any], device: str) -> None:
+    """Move data and gradients in place. All is copied first, so that a full card changes nothing."""
+    moved = [
+        (x, to_device(x.data, device), None if x.grad is None else to_device(x.grad.data, device))
+        for x in variables
+        if x.data is not None and x.device != device
+    ]
+    for x, data, grad in moved:
+        x.data, x.grad = data, grad

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bibun.dezero.core import refuse_gpu
+from bibun.dezero.cuda import as_cupy
 from bibun.nn.checks import expect_count
 
 
@@ -13,8 +13,6 @@ class DataLoader:
     """An iterator that starts again after each epoch. It shuffles with NumPy's global generator."""
 
     def __init__(self, dataset: Any, batch_size: int, shuffle: bool = True, gpu: bool = False) -> None:
-        if gpu:
-            refuse_gpu()
         self.dataset, self.shuffle, self.gpu = dataset, shuffle, gpu
         self.batch_size = expect_count(type(self).__name__, "batch_size", batch_size)
         self.data_size = len(dataset)
@@ -28,22 +26,23 @@ class DataLoader:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> tuple[np.ndarray, np.ndarray]:
+    def __next__(self) -> tuple[Any, Any]:
         if self.iteration >= self.max_iter:
             self.reset()
             raise StopIteration
         samples = [self.dataset[index] for index in self._indices().tolist()]
         self.iteration += 1
-        return np.array([sample[0] for sample in samples]), np.array([sample[1] for sample in samples])
+        x, t = np.array([sample[0] for sample in samples]), np.array([sample[1] for sample in samples])
+        return (as_cupy(x), as_cupy(t)) if self.gpu else (x, t)
 
-    def next(self) -> tuple[np.ndarray, np.ndarray]:
+    def next(self) -> tuple[Any, Any]:
         return self.__next__()
 
     def to_cpu(self) -> None:
-        """The batches are always there."""
+        self.gpu = False
 
     def to_gpu(self) -> None:
-        refuse_gpu()
+        self.gpu = True
 
     def _indices(self) -> np.ndarray:
         start = self.iteration * self.batch_size

@@ -8,8 +8,7 @@ import numpy as np
 
 from bibun.compiler.fused import LARGE, fused
 from bibun.dezero.core import Function as Function
-from bibun.dezero.core import Variable
-from bibun.dezero.cuda import as_numpy
+from bibun.dezero.core import Variable, data_of
 from bibun.dezero.functions_conv import average_pooling as average_pooling
 from bibun.dezero.functions_conv import col2im as col2im
 from bibun.dezero.functions_conv import conv2d as conv2d
@@ -168,7 +167,7 @@ def dropout(x: Any, dropout_ratio: float = 0.5) -> Value:
 @on_variables
 def batch_norm(x: Any, gamma: Any, beta: Any, mean: Any, var: Any, decay: float = 0.9, eps: float = 2e-5) -> Value:
     """Standardise each channel. While training, `mean` and the unbiased `var` are updated in place."""
-    x, mean, var = float_operand(x), as_numpy(mean), as_numpy(var)
+    x, mean, var = float_operand(x), data_of(mean), data_of(var)
     if not Config.train or x.ndim < 2 or x.size != x.shape[1]:
         return normalization.batch_norm(x, mean, var, gamma, beta, Config.train, 1 - decay, eps)
     # The book allows a batch of one value, which is its own mean and has no variance.

@@ -10,11 +10,12 @@ import numpy as np
 from bibun.autodiff import variable as engine
 from bibun.dezero import functions as F
 from bibun.dezero import weights
-from bibun.dezero.core import Parameter, refuse_gpu
+from bibun.dezero.core import Parameter, data_of, move
 from bibun.dezero.modes import before_making_state
 from bibun.dezero.utils import pair
 from bibun.nn.checks import expect_shape
 from bibun.nn.module import Module
+from bibun.ops.devices import device_of, to_device
 
 
 class Layer:
@@ -38,10 +39,10 @@ class Layer:
             parameter.grad = None
 
     def to_cpu(self) -> None:
-        """The parameters are always there."""
+        self._move("cpu")
 
     def to_gpu(self) -> None:
-        refuse_gpu()
+        self._move("cuda")
 
     def save_weights(self, path: str | os.PathLike[str]) -> None:
         weights.save(path, {key: parameter for key, parameter, _ in self._paths("", ())})
@@ -50,6 +51,12 @@ class Layer:
         """If the file lacks a parameter or has one in another shape, nothing is changed."""
         found = list(self._paths("", ()))
         weights.load(path, {key: each for key, each, _ in found}, {key: pattern for key, _, pattern in found})
+
+    def _move(self, device: str) -> None:
+        move(self.params(), device)
+        for parameter in self.params():
+            if parameter.data is None:
+                parameter.destination = device
 
     def _collect(self, found: dict[int, Any], visited: list["Layer"]) -> None:
         for value in vars(self).values():
@@ -90,10 +97,11 @@ class _Weighted(Layer):
     def _pattern(self, name: str) -> weights.Pattern | None:
         return self._shape(None) if name == "W" else None
 
-    def _draw(self, inputs: int) -> None:
+    def _draw(self, inputs: int, x: Any = None) -> None:
         before_making_state(f"the weight of {type(self).__name__}")
         shape = self._shape(inputs)
-        self.W.data = np.random.randn(*shape).astype(self.dtype) * math.sqrt(1 / (inputs * math.prod(shape[2:])))
+        drawn = np.random.randn(*shape).astype(self.dtype) * math.sqrt(1 / (inputs * math.prod(shape[2:])))
+        _fill(self.W, drawn, x)
 
 
 class Linear(_Weighted):
@@ -110,7 +118,7 @@ class Linear(_Weighted):
 
     def forward(self, x: Any) -> Any:
         if self.W.data is None:
-            self._draw(in_size := expect_shape("Linear", "input", x, (..., "features")).shape[-1])
+            self._draw(in_size := expect_shape("Linear", "input", x, (..., "features")).shape[-1], x)
             self.in_size = in_size
         return F.linear(x, self.W, self.b)
 
@@ -135,7 +143,7 @@ class _Convolution(_Weighted):
     def _weight_for(self, x: Any) -> Parameter:
         if self.W.data is None:
             x = expect_shape(type(self).__name__, "input", x, ("batch", "channels", "height", "width"))
-            self._draw(x.shape[1])
+            self._draw(x.shape[1], x)
             self.in_channels = x.shape[1]
         return self.W
 
@@ -194,6 +202,11 @@ class LSTM(Layer):
         return self.h
 
 
+def _fill(parameter: Parameter, array: np.ndarray, x: Any) -> None:
+    """Give a parameter its first data, on the card if its layer was sent there or the input is there."""
+    parameter.data = to_device(array, "cuda" if device_of(data_of(x)) == "cuda" else parameter.destination)
+
+
 def _drive(from_input: Layer, x: Any, from_state: Layer, h: Any) -> Any:
     return from_input(x) if h is None else from_input(x) + from_state(h)
 
@@ -222,5 +235,6 @@ class BatchNorm(Layer):
         for parameter, start in ((self.avg_mean, 0), (self.avg_var, 1), (self.gamma, 1), (self.beta, 0)):
             if parameter.data is None:
                 before_making_state("the state of BatchNorm")
-                parameter.data = np.full(x.shape[1], start, x.dtype if x.dtype.kind == "f" else np.float64)
+                dtype = x.dtype if x.dtype.kind == "f" else np.float64
+                _fill(parameter, np.full(x.shape[1], start, dtype), x)
         return F.batch_norm(x, self.gamma, self.beta, self.avg_mean.data, self.avg_var.data)

@@ -6,8 +6,9 @@ from typing import Any, Self
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.dezero.modes import before_making_state
+from bibun.dezero.modes import before_making_state, is_tracing
 from bibun.nn.clipping import clip_grad_norm_
+from bibun.ops.devices import to_device
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import as_dtype
 from bibun.optim import updates
@@ -157,4 +158,6 @@ def _buffer(state: State, param: Variable) -> np.ndarray:
     if param not in state:
         before_making_state("the optimizer's state")
         state[param] = np.zeros_like(param.data)
+    if not is_tracing():
+        state[param] = to_device(state[param], param.device)
     return state[param]

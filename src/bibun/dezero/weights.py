@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from bibun.data.array_files import read_arrays
+from bibun.dezero.cuda import as_numpy
+from bibun.ops.devices import to_device
 
 Pattern = tuple[int | None, ...]
 """A shape in which None stands for a length that is not known yet."""
@@ -19,7 +21,7 @@ _UNSET = (0,)
 def save(path: str | os.PathLike[str], parameters: Mapping[str, Any]) -> None:
     """An earlier file is replaced only once the new one is whole."""
     arrays: dict[str, Any] = {
-        key: np.zeros(_UNSET) if each.data is None else each.data for key, each in parameters.items()
+        key: np.zeros(_UNSET) if each.data is None else as_numpy(each) for key, each in parameters.items()
     }
     target = _with_suffix(path).resolve()
     if not target.parent.is_dir():
@@ -47,7 +49,8 @@ def load(path: str | os.PathLike[str], parameters: Mapping[str, Any], patterns: 
         elif pattern is not None and not _fits(array.shape, pattern):
             problems.append(f"{key} has shape {array.shape}, expected {str(pattern).replace('None', 'any')}")
         else:
-            loaded.append((parameter, array))
+            device = parameter.destination if parameter.data is None else parameter.device
+            loaded.append((parameter, to_device(array, device)))
     if problems:
         raise ValueError(f"the weights in {path} do not fit this model:\n  " + "\n  ".join(problems))
     for parameter, array in loaded:
