@@ -255,7 +255,7 @@ def parts_in_turn(executable, backwards):
 
 
 def compare(tape, arrays, writes=None, tolerance=0.0, **options):
-    """Run a tape natively, in each order of its threads, and check its results, its writes, and that nothing else changed."""
+    """Run a tape with its threads in each order, and check its results, its writes, and that nothing else changed."""
     writes = writes or {}
     with np.errstate(all="ignore"):
         expected = tape.replay(arrays)

@@ -223,3 +223,10 @@ def test_a_call_from_inside_the_same_call_is_refused_rather_than_waiting_for_eve
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert count(short) == 3
+
+
+@pytest.mark.parametrize("length", [10**5, 10**6])
+def test_intermediate_arrays_beyond_any_memory_are_refused(length):
+    corner = bb.compile(lambda x: np.broadcast_to(x, (length,) * 3).cumsum(0).cumsum(1)[-1, -1, 0])
+    with pytest.raises(MemoryError, match="GiB for its intermediate arrays"):
+        corner(np.ones(1))

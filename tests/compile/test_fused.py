@@ -1,5 +1,8 @@
 """Library functions that run as one node must mean what they mean operation by operation."""
 
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -109,3 +112,17 @@ def test_a_loss_of_plain_arrays_is_a_scalar_at_any_size(rows):
 def test_settings_that_differ_in_the_sign_of_zero_are_told_apart():
     signed = fused()(lambda x, sign: np.copysign(x, sign))
     assert [signed(np.ones(1), sign)[0] for sign in [0.0] * 4 + [-0.0] * 4] == [1] * 4 + [-1] * 4
+
+
+def test_large_calls_of_many_shapes_keep_little_memory_and_threads_take_turns_with_it():
+    running = fused()(lambda x: x.cumsum(0).cumsum(1).sum(0))
+    arrays = [np.random.default_rng(rows).normal(size=(rows, 1000)) for rows in range(1000, 1012)]
+    running(arrays[0])
+    tracemalloc.start()
+    expected = list(map(running, arrays))
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 2 * arrays[0].nbytes
+    np.testing.assert_allclose(expected, [x.cumsum(0).cumsum(1).sum(0) for x in arrays], atol=1e-6)
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(running, arrays * 3)), expected * 3)

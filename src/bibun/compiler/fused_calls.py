@@ -126,8 +126,10 @@ class Call(Primitive):
 
 def _executable(tape: Tape, writes: dict[int, int] | None = None) -> Any:
     from bibun.compiler.cpu.executable import Executable
+    from bibun.compiler.cpu.workspace import shared_workspace
 
-    return Executable(tape, writes)
+    # These are kept for good, one for each layer and shape, so memory of their own would pile up.
+    return Executable(tape, writes, workspace=shared_workspace)
 
 
 def _natively(tape: Tape) -> Runner:

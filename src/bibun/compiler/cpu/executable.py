@@ -16,6 +16,7 @@ from bibun.compiler.cpu.linking import Linked
 from bibun.compiler.cpu.machine import Machine, host, thread_count
 from bibun.compiler.cpu.records import Argument, Header
 from bibun.compiler.cpu.scheduling import Processor
+from bibun.compiler.cpu.workspace import Workspace
 from bibun.compiler.kernels.blocks import Block, Held
 from bibun.compiler.kernels.memory import Branch, Launch, Repeat, Step, View, all_steps, argument_view, blocks_of
 from bibun.compiler.kernels.program import lower
@@ -24,7 +25,7 @@ from bibun.tape.tape import Tape
 
 _LONG_CYCLES = 50_000
 _MANY = 10
-_alive: "weakref.WeakSet[Executable]" = weakref.WeakSet()
+_alive: "weakref.WeakSet[Workspace]" = weakref.WeakSet()
 
 
 class Executable:
@@ -49,6 +50,7 @@ class Executable:
         *,
         machine: Machine | None = None,
         threads: int | None = None,
+        workspace: Callable[[int], Workspace] = Workspace,
     ) -> None:
         self.tape, self.writes, self.machine = tape, dict(writes or {}), machine or host()
         self.result_types = [kind for position, kind in enumerate(tape.output_types) if position not in self.writes]
@@ -71,15 +73,16 @@ class Executable:
         written = {target.buffer for target in targets}
         records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
         slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
-        self.linked = Linked(block.steps, jit.compile_kernels(cycles, self.machine), slots)
+        self.linked = Linked(block.steps, jit.compile_kernels(cycles, self.machine), slots, workspace)
 
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True
         header[Header.ARGUMENTS], header[Header.COUNT] = records.ctypes.data, len(views)
+        header[Header.USER] = self.linked.workspace.user.ctypes.data
         loops = any(isinstance(step, Repeat) or (isinstance(step, Branch) and step.loops) for step in steps)
         header[Header.IS_LONG] = loops or sum(cycles.values()) > _LONG_CYCLES
         self.run = runtime.builtin(header, records, layouts, [view.dtype for view in views], self.linked.kept)
-        _alive.add(self)
+        _alive.add(self.linked.workspace)
 
     def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         """Run on inputs that have the planned layouts, and return new results."""
@@ -121,8 +124,8 @@ def _describe(views: Sequence[View], weak: Sequence[bool], written: Sequence[boo
 
 def _forget_other_threads() -> None:
     jit.lock._at_fork_reinit()  # type: ignore[attr-defined]
-    for executable in _alive:
-        executable.header[Header.BUSY] = 0
+    for workspace in _alive:
+        workspace.user[0] = 0
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

@@ -7,8 +7,9 @@ import numpy as np
 
 from bibun.compiler.cpu.jit import Routine
 from bibun.compiler.cpu.kernel import Kernel
-from bibun.compiler.cpu.records import FOREIGN_OPERANDS, WORKER_WORDS, Action, Instruction, aligned_zeros
+from bibun.compiler.cpu.records import FOREIGN_OPERANDS, WORKER_WORDS, Action, Instruction
 from bibun.compiler.cpu.regions import Region, in_regions, reorder
+from bibun.compiler.cpu.workspace import Workspace
 from bibun.compiler.kernels.arena import plan_arena
 from bibun.compiler.kernels.memory import Branch, Buffer, Callback, Foreign, Launch, Repeat, Step, View
 
@@ -18,13 +19,20 @@ _CALLBACK_CYCLES = 20_000
 class Linked:
     """The instructions and the memory of one program. Addresses within the table are settled last."""
 
-    def __init__(self, steps: list[Step], routines: dict[Kernel, Routine], argument_slots: Sequence[int]) -> None:
+    def __init__(
+        self,
+        steps: list[Step],
+        routines: dict[Kernel, Routine],
+        argument_slots: Sequence[int],
+        workspace: Callable[[int], Workspace],
+    ) -> None:
         self._routines, self._argument_slots = routines, argument_slots
         reorder(steps)
         self._offsets, size = plan_arena(steps)
-        self.arena = aligned_zeros(size)
+        self.workspace = workspace(size)
+        self.arena = self.workspace.memory
         self._arena_address = self.arena.ctypes.data
-        self.kept: list[Any] = [self.arena, routines]
+        self.kept: list[Any] = [self.workspace, routines]
         self.positions: list[tuple[Launch | Callback | Foreign, int]] = []
         self.forks: list[int] = []
         self._words = [0]  # The slot for operands whose offset is a whole address.

@@ -67,8 +67,8 @@ class Header(Field):
     ARGUMENTS = auto()
     COUNT = auto()
     POOL = auto()
-    BUSY = auto()
-    """The identity of the thread that is running the program, or zero."""
+    USER = auto()
+    """Points to the workspace's `user`."""
     IS_LONG = auto()
     """Other Python threads may run meanwhile."""
     PROFILING = auto()

@@ -82,17 +82,17 @@ def _define_entry(code: Function) -> None:
         return known[name]
 
     # The mark is only read and written with the GIL held.
-    caller = code.call("PyThread_get_thread_ident", [], WORD)
-    with code.when(Header.BUSY.word(header).equals(caller)):  # It would wait for itself for ever.
+    user, caller = Header.USER.pointer(header), code.call("PyThread_get_thread_ident", [], WORD)
+    with code.when(user.load(WORD).equals(caller)):  # It would wait for itself for ever.
         code.call("PyErr_SetObject", [known["error_type"], known["reentered"]])
         code.leave(null)
-    with code.when(Header.BUSY.word(header).differs(0)), code.repeat() as again:
+    with code.when(user.load(WORD).differs(0)), code.repeat() as again:
         thread = code.call("PyEval_SaveThread", [], POINTER)
         code.call("usleep", [code.literal(20, INT)], INT)
         code.call("PyEval_RestoreThread", [thread])
         with code.when(code.call("PyErr_CheckSignals", [], INT).differs(0)):
             code.leave(null)
-        again.value = Header.BUSY.word(header).differs(0)
+        again.value = user.load(WORD).differs(0)
 
     require(count.equals(Header.COUNT.word(header)))
     unchecked = Header.UNCHECKED.word(header).differs(0)
@@ -112,7 +112,7 @@ def _define_entry(code: Function) -> None:
                 require(other.equals(position) | _are_apart(record, records.offset(other * len(Argument), WORD)))
     Header.UNCHECKED.of(header).store(code.literal(0))
 
-    Header.BUSY.of(header).store(caller)
+    user.store(caller)
     is_long, thread = Header.IS_LONG.word(header).differs(0), Cell(null)
     with code.when(is_long, [thread]):
         thread.value = code.call("PyEval_SaveThread", [], POINTER)
@@ -121,7 +121,7 @@ def _define_entry(code: Function) -> None:
     )
     with code.when(is_long):
         code.call("PyEval_RestoreThread", [thread.value])
-    Header.BUSY.of(header).store(code.literal(0))
+    user.store(code.literal(0))
     with code.when(succeeded):
         code.leave(give("none"))
     code.finish(null)
