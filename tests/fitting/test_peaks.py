@@ -225,14 +225,21 @@ def test_the_gold_doublet(baseline, public_data):
 def test_polystyrene(name, columns, public_data):
     spectra = bb.read_spectra(public_data / "spectra" / name, **columns)
     centers = column(bb.fit_peaks(spectra.x, spectra.y), "center")
+    assert centers[(centers > 960) & (centers < 1050)] == pytest.approx([1001.4, 1031.8], abs=5)
     bands = [620.9, 795.8, 1001.4, 1031.8, 1155.3, 1450.5, 1583.1, 1602.3, 2852.4, 2904.5, 3054.3]
     assert [centers[np.abs(centers - band).argmin()] for band in bands] == pytest.approx(bands, abs=5)
 
 
-def test_a_band_that_trails_on_one_side_has_no_companion(public_data):
+def test_a_crowded_range_resolves_what_the_whole_spectrum_does(public_data):
     spectra = bb.read_spectra(public_data / "spectra" / "raman_horiba_polystyrene.txt")
-    centers = column(bb.fit_peaks(spectra.x, spectra.y), "center")
-    assert centers[(centers > 960) & (centers < 1050)] == pytest.approx([1001.4, 1031.8], abs=5)
+    centers = column(bb.fit_peaks(spectra.x, spectra.y, x_range=(900, 1700)), "center")
+    assert centers[(centers > 1170) & (centers < 1210)] == pytest.approx([1185, 1200], abs=5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_range_that_is_noisier_than_the_rest_has_no_false_peaks(seed):
+    y = line("gaussian", 50, 3) + noise(seed) * np.where(np.abs(X - 50) < 8, 3, 1)
+    assert len(bb.fit_peaks(X, y, "gaussian", x_range=(42, 58)).peaks) == 1
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -39,6 +39,15 @@ def noise_levels(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | f
     )
 
 
+def ceiling(x: np.ndarray, y: np.ndarray, whole_x: np.ndarray, whole_y: np.ndarray) -> np.ndarray:
+    """The most noise that a range of a spectrum can have. One full of bands has no quiet stretch to show its own."""
+    known = np.flatnonzero(np.isfinite(whole_y))
+    known = known[np.argsort(whole_x[known], kind="stable")]
+    levels = np.interp(x, whole_x[known], noise_levels(whole_y[known], None))
+    # The range may really be rougher than the rest.
+    return np.maximum(levels, _deviation(_roughness(y, 1))) if len(y) >= 8 else levels + np.inf
+
+
 def _noisy_stretches(sizes: np.ndarray) -> np.ndarray | float:
     """How much noisier than expected each part is, such as the end of a detector's range, where that is plain."""
     if (count := len(sizes) // 200) < 2:

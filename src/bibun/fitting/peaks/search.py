@@ -16,6 +16,7 @@ from bibun.fitting.peaks.shapes import FLEXIBLE, Shape
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
 _ANY_PEAK = 0.002
 _DOUBTFUL_PEAK = 0.05
+_FOOT = 1.5  # Times that share.
 _LEAST_NOISE = 1e-3  # Of a long pattern's range. Below it lie hundreds of ripples that nobody wants listed.
 _MOST_UNCUT = 8
 
@@ -122,7 +123,12 @@ class Search:
         one_sided = np.abs(peaks[:, 1:2] - self.window.x[[0, -1]]).min(axis=1) < peaks[:, 2] / 4
         floors = background * (np.median(plain) if len(plain) else 0) * np.where(one_sided, 2, 0.6)
         if mixture.shape is FLEXIBLE:
-            floors = np.maximum(floors, doubtful * FLEXIBLE.total(peaks[:, 1], peaks))
+            # A low, wider peak under a band's top is most often that band's foot, and needs more evidence still.
+            height, center, width = peaks[:, :3].T[:, :, None]
+            foot = (np.abs(center - center.T) < 0.65 * width) & (3 * height < height.T)
+            foot &= (width > width.T) & (width < 3 * width.T)
+            tops = FLEXIBLE.total(peaks[:, 1], peaks)
+            floors = np.maximum(floors, doubtful * np.maximum(tops, _FOOT * np.max(foot * tops, axis=1)))
         return floors
 
     def _variance(self, mixture: Mixture) -> float:
@@ -281,7 +287,9 @@ def find(search: Search, shape: Shape) -> Mixture:
             # A true broad band fits better whole than as several.
             whole = search.is_noise(found) and len(found.peaks) < len(other.peaks) and found.cost < other.cost
             found = found if whole else other
-        if len(found.peaks) < MOST_NATIVE or len(tops) < 5:
+        # A search that ends nearly full, and with a poor fit, had no room for some of the bands.
+        crowded = len(found.peaks) > 0.6 * MOST_NATIVE and not search.is_noise(found)
+        if not (crowded or len(found.peaks) >= MOST_NATIVE) or len(tops) < 5:
             return found
     weight = np.minimum(window.weight, 1 / (_LEAST_NOISE * np.ptp(window.y)))
     edges, pieces = noise.cuts(window.y, 1 / weight, noise.maxima(window.y, 1 / weight)), [shape.peaks([])]

@@ -30,6 +30,8 @@ class Request(NamedTuple):
     spacings: np.ndarray | None
     dips: bool | None
     absolute_sigma: bool
+    whole: tuple[np.ndarray, np.ndarray] | None = None
+    """The spectrum's x and y, if only a range of it is fitted."""
 
 
 def fit_peaks(
@@ -63,6 +65,7 @@ def fit_peaks(
     x, y, weight, dropped = checked_data(x, y, sigma)
     if x.ndim != 1:
         raise ValueError(f"x has shape {x.shape}, but peaks lie along one axis; give a 1-D x.")
+    whole_x, whole_y = x, y
     if x_range is not None:
         ends = np.array(x_range, dtype=float)
         if ends.shape != (2,):
@@ -76,17 +79,18 @@ def fit_peaks(
     count = _count(count, starts, gaps)
     request = Request(shape_for(shape), baseline_for(baseline), count, starts, shared_width, gaps, dips, absolute_sigma)
 
-    def separate(row: np.ndarray, weights: np.ndarray) -> PeakResult:
-        return _separate(x, row, None if sigma is None else weights, dropped, request)
+    def separate(row: np.ndarray, weights: np.ndarray, whole: np.ndarray) -> PeakResult:
+        asked = request._replace(whole=(whole_x, whole)) if len(whole) > len(row) else request
+        return _separate(x, row, None if sigma is None else weights, dropped, asked)
 
     if y.ndim == 1:
-        if not (result := separate(y, weight)).converged:
+        if not (result := separate(y, weight, whole_y)).converged:
             raise FitError(f"the fit did not converge: {result.message}.", result)
         return result
     results = []
-    for row, weights in zip(y, np.broadcast_to(weight, y.shape), strict=True):
+    for row, weights, whole in zip(y, np.broadcast_to(weight, y.shape), whole_y, strict=True):
         try:
-            results.append(separate(row, weights))
+            results.append(separate(row, weights, whole))
         except ValueError as error:
             results.append(PeakResult.failure(x, row, str(error)))
     return results
@@ -130,7 +134,10 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
         height, v = -height, -v
     baseline = baseline.first_guess(u, v)
     centers = None if request.centers is None else (request.centers - middle) / span
-    found = _search(u, v, sigma, baseline, request._replace(centers=centers))
+    ceiling: Any = np.inf
+    if request.whole is not None and sigma is None:
+        ceiling = noise.ceiling(x[used], v, request.whole[0], request.whole[1] / height)
+    found = _search(u, v, sigma, ceiling, baseline, request._replace(centers=centers))
     if len(found.peaks) > MAX_PEAKS:
         raise ValueError(f"there are {len(found.peaks)} peaks, over the limit of {MAX_PEAKS}; fit ranges of x in turn.")
 
@@ -162,7 +169,9 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
     )
 
 
-def _search(x: np.ndarray, y: np.ndarray, sigma: np.ndarray | None, baseline: Baseline, request: Request) -> Mixture:
+def _search(
+    x: np.ndarray, y: np.ndarray, sigma: np.ndarray | None, ceiling: Any, baseline: Baseline, request: Request
+) -> Mixture:
     def search_with(deviations: np.ndarray) -> tuple[Mixture, np.ndarray]:
         window = Window(x, y, 1 / deviations, baseline.basis(x), baseline.widest_peak)
         search = Search(window, penalty=3 * np.log(len(x)) + 6)
@@ -173,8 +182,8 @@ def _search(x: np.ndarray, y: np.ndarray, sigma: np.ndarray | None, baseline: Ba
             found = found if request.peak_count is None else search.with_count(found, request.peak_count)
         return found, window.curve(found)
 
-    found, curve = search_with(deviations := noise.noise_levels(y, sigma))
-    revised = noise.noise_levels(y, sigma, curve)
+    found, curve = search_with(deviations := np.minimum(noise.noise_levels(y, sigma), ceiling))
+    revised = np.minimum(noise.noise_levels(y, sigma, curve), ceiling)
     # Peaks only a few points wide were taken for noise, which may have hidden their neighbours.
     return search_with(revised)[0] if len(found.peaks) <= MOST_NATIVE and np.max(deviations / revised) > 1.5 else found
 
