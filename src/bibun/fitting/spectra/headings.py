@@ -50,6 +50,8 @@ def _fitting_cells(
     for cells in _splittings(line, separator):
         while len(cells) > width and not cells[-1]:
             cells.pop()
+        if not is_upper and len(cells) > start + 1 and all(re.fullmatch(r"\[.*\]", cell) for cell in cells):
+            cells += [""] * (width - len(cells))  # A row of units may end before the columns that have none.
         if len(cells) == width - 1 and start == 1:  # R writes no heading over the names of rows.
             cells.insert(0, "")
         named = [cell for cell in cells[start:width] if cell]
