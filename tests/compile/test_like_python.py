@@ -76,6 +76,7 @@ def test_python_numbers_do_not_divide_by_zero(divide):
 
 def test_arrays_and_guarded_numbers_may_meet_zero():
     assert bb.compile(lambda x, a: x / a + np.divide(1, a))(np.ones(1), 0.0) == np.inf
+    assert "check_index" not in str(bb.trace(lambda a, b: a / b, 1.0, 2.0))
     guarded = bb.compile(lambda a: bb.cond(a != 0, lambda: 1 / a, lambda: a))
     assert [guarded(2.0), guarded(0.0)] == [0.5, 0]
 

@@ -156,12 +156,13 @@ class Trace:
 
 
 def _dividing(name: str, reflected: bool = False) -> Any:
-    """An operator that raises at run time where Python would: between its own numbers, on dividing by zero."""
+    """An operator that raises in a compiled call where Python would: on dividing its own numbers by zero."""
     operator = getattr(Array, name)
 
     def checked(self: "Traced", other: Any) -> Value:
         result, trace = operator(self, other), running_trace()
-        if trace is not None and isinstance(result, Traced) and result.weak and is_users(sys._getframe(1)):
+        is_python = isinstance(result, Traced) and result.weak and result.level <= 0
+        if trace is not None and is_python and is_users(sys._getframe(1)):
             left, right = (other, self) if reflected else (self, other)
             tests = [left == 0, right < 0] if "pow" in name else [right == 0]
             if all(test is not False for test in tests):
