@@ -9,7 +9,7 @@ import numpy as np
 from bibun.compiler.cpu.elements import Array, Elements, Spot
 from bibun.compiler.cpu.ir import INT, POINTER, WORD, Cell, Function, Module, Register
 from bibun.compiler.cpu.kernel import Access, Kernel
-from bibun.compiler.cpu.operations import RECIPES
+from bibun.compiler.cpu.operations import RECIPES, is_long
 from bibun.compiler.kernels.nest import REDUCTIONS, Operation, needed
 
 _FLUSH_TO_ZERO = 0x8000
@@ -55,6 +55,8 @@ class Emitter:
         roots = [*self.reductions, *(store.operation for store in self.inner_stores)]
         self.body = [number for number in needed(operations, roots, inner=True) if number not in self.reductions]
         self.epilogue = needed(operations, [store.operation for store in self.outer_stores], inner=False)
+        self.chains = any(is_long(operations[number].name) for number in self.epilogue)
+        """The epilogue is best run on several vectors at once, whose instructions fill each other's waits."""
 
     def walk(
         self,
@@ -130,12 +132,14 @@ class Emitter:
         totals = [{n: cell.value for n, cell in each.items()} for each in sums]
         if kernel.vector in kernel.inner:
             self._conclude_across_lanes(corner, tiled, totals)
-        elif len(places) * len(self.epilogue) <= _UNROLLED or len(places) == 1:
+        elif (len(places) * len(self.epilogue) <= _UNROLLED and not self.chains) or len(places) == 1:
             for place, each in zip(places, totals, strict=True):
                 self.conclude(moved(corner, place), self._narrowed(each))
         else:
             spills = {n: self._spill([self._narrowed(each)[n] for each in totals]) for n in self.reductions}
-            self._conclude_from(spills, corner, tiled, -(-tiled[-1][1] // lanes) * lanes, lanes)
+            vectors = -(-tiled[-1][1] // lanes)
+            together = vectors if self.chains and vectors <= 4 else 1 + (self.chains and vectors % 2 == 0)
+            self._conclude_from(spills, corner, tiled, vectors * lanes, together * lanes)
 
     def transpose(self, corner: Spot, extents: Extents) -> None:
         """Copy a square block whose rows are the source's and whose columns are the target's."""

@@ -17,6 +17,11 @@ class Recipe(NamedTuple):
     """About how long one vector takes."""
 
 
+def is_long(name: str) -> bool:
+    """Whether an operation is a long chain of vector instructions, each of which waits for the one before."""
+    return name in RECIPES and 8 <= RECIPES[name].cycles < 100
+
+
 def _maximum(a: Register, b: Register) -> Register:
     larger = (a > b).select(a, b)
     return a.differs(a).select(a, larger) if a.dtype.kind == "f" else larger

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from bibun.compiler.cpu import costs, sharing
 from bibun.compiler.cpu.kernel import Access, Kernel
 from bibun.compiler.cpu.machine import Machine
-from bibun.compiler.cpu.operations import RECIPES
+from bibun.compiler.cpu.operations import RECIPES, is_long
 from bibun.compiler.kernels.arena import GAP
 from bibun.compiler.kernels.division import FORK, REMOTE
 from bibun.compiler.kernels.fusion import is_running
@@ -26,6 +26,7 @@ from bibun.tape.tape import Node, Tape
 
 TRANSPOSE_BLOCK = 8
 _OWN_CACHE = 768 * 1024
+_WORTH_MORE_CODE = 2000
 _STREAMED = 20
 """The bytes that a core moves in a cycle, once they no longer fit its own cache."""
 
@@ -78,6 +79,7 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
     ]
     options = [_vectorised(sketch, order, vector, machine, threads) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
+    kernel = _interleaved(kernel)
     flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
     size = (
         sum(math.prod(port.shape) * port.dtype.itemsize for port in sketch.ports if loops_of(port.at)) / kernel.threads
@@ -92,6 +94,28 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
         kernel = sharing.shared(kernel, ordered, parts, threads, FORK / 4 if is_second else 1.5 * FORK)
     kernel = kernel._replace(flushes=flushes, prefetched=_far_ports(kernel))
     return Plan(strides, kernel, tuple(sharing.part_of(kernel, access) for access in kernel.accesses))
+
+
+def _interleaved(kernel: Kernel) -> Kernel:
+    """Take several vectors a step, where one alone would leave the processor waiting on `exp` or the like."""
+    names = [operation.name for operation in kernel.operations]
+    chains, vector = sum(map(is_long, names)), kernel.vector
+    if (
+        vector is None
+        or not 0 < chains < 4
+        or any(step > kernel.lanes or (step > 1 and loop != vector) for loop, step in kernel.tile)
+    ):
+        return kernel
+    if kernel.cycles < _WORTH_MORE_CODE or any(
+        access.moves[vector] not in (0, 1) or access.via is not None for access in kernel.accesses
+    ):
+        return kernel
+    lanes = kernel.lanes * min(
+        4 if chains == 1 else 2, 1 << (max(kernel.lengths[vector] // kernel.lanes, 1).bit_length() - 1)
+    )
+    return kernel._replace(
+        lanes=lanes, tile=tuple((loop, lanes if loop == vector else step) for loop, step in kernel.tile)
+    )
 
 
 def _far_ports(kernel: Kernel) -> Shape:
