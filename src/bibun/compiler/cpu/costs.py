@@ -68,7 +68,9 @@ def _arranged(kernel: Kernel) -> Kernel:
         if access.moves[columns] and not access.moves[rows]
     )
     # Results that stream through the cache leave less of it.
-    streams = math.prod(kernel.lengths[loop] for loop in kernel.outer) * len(kernel.stores) * 4 > 4 * _CACHED
+    streams = (
+        math.prod(kernel.lengths[loop] for loop in kernel.outer) * len(kernel.stores) * 4 > 4 * _CACHED * kernel.threads
+    )
     is_deep = math.prod(kernel.lengths[loop] for loop in kernel.inner) >= 32
     pair = (rows, columns) if reread <= (_CACHED / 3 if streams and is_deep else _CACHED) else (columns, rows)
     return kernel._replace(outer=(*(loop for loop in kernel.outer if loop not in tiled), *pair))

@@ -9,7 +9,7 @@ from bibun.compiler.cpu import costs, sharing
 from bibun.compiler.cpu.kernel import Access, Kernel
 from bibun.compiler.cpu.machine import Machine
 from bibun.compiler.cpu.operations import RECIPES, is_long
-from bibun.compiler.kernels.arena import GAP
+from bibun.compiler.kernels.arena import gap_after
 from bibun.compiler.kernels.division import FORK, REMOTE
 from bibun.compiler.kernels.fusion import is_running
 from bibun.compiler.kernels.indices import address, loops_of
@@ -233,7 +233,8 @@ def _strides(port: Port, axes: Sequence[int], *, padded: bool) -> Shape:
     if not port.in_pieces:
         return dense_strides(tuple(shape), axes)
     strides = dense_strides(tuple(shape), sorted(axes, key=lambda axis: axis > 0))
-    return (-(-(strides[0] * port.dtype.itemsize + GAP) // 64) * 64 // port.dtype.itemsize, *strides[1:])
+    piece = strides[0] * port.dtype.itemsize
+    return (-(-(piece + gap_after(piece)) // 64) * 64 // port.dtype.itemsize, *strides[1:])
 
 
 def _turned(port: Port, vector: int | None) -> Shape | None:

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from bibun.compiler.kernels.memory import Branch, Buffer, Repeat, Step, blocks_of
 
 ALIGNMENT = 64
-GAP = 2048 + ALIGNMENT
-"""Between what two threads write, so that neither prefetches the other's lines."""
 CACHED = 1 << 20
 """A buffer up to this size hands its memory only to one that is divided alike, so that each line stays on its core."""
 
@@ -46,9 +44,14 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
     return offsets, size
 
 
+def gap_after(size: int) -> int:
+    """The bytes to leave unused after what one thread writes. Prefetchers run dozens of rows past its end."""
+    return min(max(-(-size // 1024) * 2048, 4096), 32768) + ALIGNMENT
+
+
 def _padded(buffer: Buffer) -> int:
     # One line more than it needs: buffers of a power-of-two size would otherwise compete for the same cache sets.
-    return -(-buffer.size // ALIGNMENT) * ALIGNMENT + (GAP if buffer.part else ALIGNMENT)
+    return -(-buffer.size // ALIGNMENT) * ALIGNMENT + (gap_after(buffer.size) if buffer.part else ALIGNMENT)
 
 
 def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
