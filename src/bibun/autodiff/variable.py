@@ -176,7 +176,7 @@ class Variable(Storage):
     def _accumulate(self, root: Node, retain_grad: bool, create_graph: bool) -> None:
         level, preset = self.level, self.grad
         if preset is None:
-            seed = np.ones(self.shape, self.dtype)
+            seed = np.ones(self.shape, self.dtype) if root.shape else np.array(1, self.dtype)
         else:
             seed = preset.snapshot() if create_graph else snapshot(preset._data)
         if isinstance(self._data, DeviceArray) and not isinstance(seed, Wrapper):

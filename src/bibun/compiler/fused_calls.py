@@ -9,7 +9,7 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.loops_reverse import with_gradients
 from bibun.autodiff.usage import Usage, is_used, marked
-from bibun.ops.contraction import as_matmul, contract
+from bibun.ops.contraction import contract
 from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
 from bibun.tape.simplify import simplify
 from bibun.tape.tape import Tape, argument, constant, subtapes
@@ -150,13 +150,8 @@ def _through_numpy(tape: Tape) -> Runner:
         if primitive is constant:
             names[f"v{index}"] = params["value"]
         elif primitive is not argument:
-            if primitive is contract:  # Its plan depends on the shapes, which are known by now.
-                names[f"f{index}"] = as_matmul(params["labels"], *(tape.nodes[each].type.shape for each in operands))
-                lines.append(f"  v{index} = f{index}(v{operands[0]}, v{operands[1]})")
-                continue
-            names |= {f"f{index}": primitive.evaluate} | {f"{key}{index}_": value for key, value in params.items()}
-            given = [*(f"v{operand}" for operand in operands), *(f"{key}={key}{index}_" for key in params)]
-            lines.append(f"  v{index} = f{index}({', '.join(given)})")
+            names[f"f{index}"] = primitive.specialised(*(tape.nodes[each].type for each in operands), **params)
+            lines.append(f"  v{index} = f{index}({', '.join(f'v{operand}' for operand in operands)})")
     results = [f"v{index}" if _is_new(tape, index, or_view=True) else f"array(v{index})" for index in tape.outputs]
     exec("\n".join([*lines, f"  return [{', '.join(results)}]"]), names)
     return names["run"]

@@ -73,7 +73,7 @@ class Variable(engine.Variable):
             self._grad = grad
 
     def _set_grad(self, grad: Any) -> None:
-        if isinstance(grad, np.ndarray | np.generic) and self.dtype.kind != "f":
+        if isinstance(grad, (np.ndarray, np.generic)) and self.dtype.kind != "f":
             grad = Variable(np.broadcast_to(grad, self.shape).copy(), requires_grad=False)
         _Base.grad.fset(self, grad)
 

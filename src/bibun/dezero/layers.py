@@ -17,6 +17,8 @@ from bibun.nn.checks import expect_shape
 from bibun.nn.module import Module
 from bibun.ops.devices import device_of, to_device
 
+_SETTINGS = {int, float, bool, str, type, list, tuple, type(None)}
+
 
 class Layer:
     """Holds parameters and other layers as attributes. A subclass overrides `forward` or `__call__`."""
@@ -60,6 +62,8 @@ class Layer:
 
     def _collect(self, found: dict[int, Any], visited: list["Layer"]) -> None:
         for value in vars(self).values():
+            if type(value) in _SETTINGS:
+                continue
             if isinstance(value, engine.Parameter):
                 found[id(value)] = value
             elif isinstance(value, Layer) and value not in visited:

@@ -32,7 +32,7 @@ def checked_data(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np
         raise ValueError(f"x has {x.shape[-1]} points (shape {x.shape}) but y has {y.shape[-1]} ({y.shape}); {remedy}.")
     weight = np.ones(y.shape[-1]) if sigma is None else _weights(as_floats("sigma", sigma), y)
     known = np.isfinite(x)
-    if known.all():
+    if np.count_nonzero(known) == known.size:
         return x, y, weight, 0
     known = known.reshape(-1, x.shape[-1]).all(axis=0)
     if not known.any():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -270,6 +271,8 @@ class FitResult:
         return dict(zip(self.names, array.T.copy() if self.is_batch else array.tolist(), strict=True))
 
     def _sum_of_squares(self, residuals: np.ndarray) -> Any:
+        if not self.is_batch and math.isfinite(total := residuals.dot(residuals)):  # No point was left out.
+            return float(total)
         residuals = np.where(self.used, residuals, 0)
         if self.is_batch:
             return np.where(self.converged, np.einsum("ij,ij->i", residuals, residuals), np.nan)

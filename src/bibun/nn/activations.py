@@ -27,7 +27,8 @@ def relu(input: Any, inplace: bool = False) -> Value:
 
 
 def sigmoid(input: Any) -> Value:
-    return elementwise.sigmoid(float_operand(input))
+    x = float_operand(input)
+    return _sigmoid(x) if x.size >= LARGE else elementwise.sigmoid(x)
 
 
 def tanh(input: Any) -> Value:
@@ -106,6 +107,11 @@ def deliver(result: Value, input: Any, inplace: bool) -> Value:
 @fused()
 def _relu(x: Value) -> Value:
     return elementwise.relu(x)
+
+
+@fused()
+def _sigmoid(x: Value) -> Value:
+    return elementwise.sigmoid(x)
 
 
 @fused()

@@ -43,13 +43,27 @@ def batch_norm(
                 f"{layer} needs more than one value a channel when training, but got input of shape {x.shape}; "
                 "call eval() to predict, or drop a last batch of one."
             )
-        mean, centred, variance = _moments(x, axes)
+        y, mean, variance = _by_batch_statistics(x, axes, weight, bias, eps)
         if running_mean is not None:
             _track(running_mean, mean, momentum)
             _track(running_var, stop_gradient(variance) * (count / (count - 1)), momentum)
-    else:
-        centred = x - mean
-    return _affine(centred, (1 if weight is None else weight) / np.sqrt(variance + setting(eps, x)), bias)
+        return y
+    return _by_running_statistics(x, mean, variance, weight, bias, eps)
+
+
+@fused()
+def _by_batch_statistics(x: Value, axes: Shape, weight: Value, bias: Value, eps: float) -> tuple[Value, Value, Value]:
+    mean, centred, variance = _moments(x, axes)
+    return _scaled(centred, variance, weight, bias, eps), mean, variance
+
+
+@fused()
+def _by_running_statistics(x: Value, mean: Value, variance: Value, weight: Value, bias: Value, eps: float) -> Value:
+    return _scaled(x - mean, variance, weight, bias, eps)
+
+
+def _scaled(centred: Value, variance: Value, weight: Value, bias: Value, eps: float) -> Value:
+    return _affine(centred, (1 if weight is None else weight) / np.sqrt(variance + setting(eps, centred)), bias)
 
 
 @fused()

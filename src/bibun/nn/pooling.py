@@ -13,12 +13,11 @@ from bibun.nn.first_maximum import first_maximum
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32
 from bibun.nn.sliding import Margins, Sliding, expect_grid, with_margins
-from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import gather
 from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Shape, Value
-from bibun.ops.shaping import reduce_sum, reshape
+from bibun.ops.shaping import reduce_sum
 from bibun.ops.windows import Region, window
 
 OutputSize = int | Sequence[int | None] | None
@@ -103,9 +102,6 @@ def _layout(
 def _pool(reduction: Callable[..., Value], x: Value, sliding: Sliding) -> Value:
     leading, kernel, positions = sliding.walks(x.shape)
     windows, count = window(x, region=Region((0,) * x.ndim, (*kernel, *leading, *positions))), len(kernel)
-    if not levels.innermost():
-        # NumPy would run its inner loop along the kernel's short rows. This copy makes that loop the whole output.
-        windows, count = reshape(windows, shape=(math.prod(sliding.kernel), *windows.shape[count:])), 1
     return reduction(windows, axes=tuple(range(count)))
 
 

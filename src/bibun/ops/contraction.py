@@ -21,7 +21,10 @@ class Contract(Primitive):
     name = "contract"
 
     def evaluate(self, a: Value, b: Value, labels: tuple[str, str, str]) -> Value:
-        return as_matmul(labels, a.shape, b.shape)(a, b)
+        return _as_matmul(labels, a.shape, b.shape)(a, b)
+
+    def specialised(self, *types: ArrayType, **params: Any) -> Callable[..., Any]:
+        return _as_matmul(params["labels"], *(each.shape for each in types))
 
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [common_dtype(*types)] * 2
@@ -71,12 +74,12 @@ def _lengths(labels: tuple[str, str, str], left: Shape, right: Shape) -> dict[st
 
 
 @functools.lru_cache(maxsize=1024)
-def as_matmul(labels: tuple[str, str, str], left_shape: Shape, right_shape: Shape) -> Callable[[Value, Value], Value]:
+def _as_matmul(labels: tuple[str, str, str], left_shape: Shape, right_shape: Shape) -> Callable[[Value, Value], Value]:
     """Plan the contraction as one `np.matmul` of stacked matrices."""
     left, right, out = labels
     lengths = _lengths(labels, left_shape, right_shape)
     if len(left) == len(right) == len(out) == 2 and out[0] in right and out[1] in left and set(left) != set(out):
-        swapped = as_matmul((right, left, out), right_shape, left_shape)
+        swapped = _as_matmul((right, left, out), right_shape, left_shape)
         return lambda a, b: swapped(b, a)
     stack = [letter for letter in out if letter in left and letter in right]
     rows = [letter for letter in out if letter not in right]

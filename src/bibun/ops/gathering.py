@@ -25,10 +25,12 @@ class CheckIndex(Primitive):
 
     def evaluate(self, index: Value, size: int, wrap: bool, message: str, error: type = IndexError) -> Value:
         index = np.asarray(index)
+        positions = index.astype(INDEX)
+        if np.maximum.reduce(positions.view(np.uint64), None, initial=0) < size:  # A negative one would be huge.
+            return positions
         low, high = (index.min(), index.max()) if index.size else (0, -1)
         if low < -size * wrap or high >= size:
             raise error(message.format(index=high if high >= size else low, size=size))
-        positions = index.astype(INDEX)
         return positions % size if low < 0 else positions
 
     def infer(self, index: ArrayType, **params: Any) -> ArrayType:

@@ -1,5 +1,6 @@
 """What a primitive declares, and how a call of one finds its interpreter."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -122,6 +123,10 @@ class Primitive:
             if isinstance(operand, Wrapper) and (top is None or operand.level > top.level):
                 top = operand
         return self.evaluate(*operands, **params) if top is None else top.apply(self, operands, params)
+
+    def specialised(self, *types: ArrayType, **params: Any) -> Callable[..., Any]:
+        """`evaluate` for operands of these types, with whatever depends only on those worked out."""
+        return functools.partial(self.evaluate, **params) if params else self.evaluate
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         """Whose contents `pull` needs: a flag for each operand, then one for the result."""

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ class Reshape(Linear):
 
     def evaluate(self, x: Value, shape: Shape) -> Value:
         return np.asarray(x).reshape(shape)
+
+    def specialised(self, *types: ArrayType, **params: Any) -> Callable[..., Any]:
+        return operator.methodcaller("reshape", params["shape"])
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
         if x.size != math.prod(shape):
@@ -108,7 +112,14 @@ class Reduction(Primitive):
     """The ufunc."""
 
     def evaluate(self, x: Value, axes: Shape, keepdims: bool) -> Value:
-        return self.combine.reduce(x, axes, x.dtype, keepdims=keepdims)
+        return self.combine.reduce(_with_long_rows(x, axes), axes, x.dtype, keepdims=keepdims)
+
+    def specialised(self, *types: ArrayType, **params: Any) -> Callable[..., Any]:
+        if types[0].size > _LONG_SUM or types[0].ndim > 2:
+            return super().specialised(*types, **params)
+        return functools.partial(
+            self.combine.reduce, axis=params["axes"], dtype=types[0].dtype, keepdims=params["keepdims"]
+        )
 
     def infer(self, x: ArrayType, axes: Shape, keepdims: bool) -> ArrayType:
         if self.combine.identity is None and any(x.shape[axis] == 0 for axis in axes):
@@ -127,14 +138,21 @@ class Sum(Linear, Reduction):
     def evaluate(self, x: Value, axes: Shape, keepdims: bool) -> Value:
         # NumPy adds pairwise only along a contiguous axis. Along any other, a long float32 sum drifts.
         if x.size > _LONG_SUM and x.dtype == np.float32 and math.prod(x.shape[axis] for axis in axes) > _LONG_SUM:
-            return self.combine.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
-        return self.combine.reduce(x, axes, x.dtype, keepdims=keepdims)
+            return self.combine.reduce(_with_long_rows(x, axes), axes, np.float64, keepdims=keepdims).astype(np.float32)
+        return self.combine.reduce(_with_long_rows(x, axes), axes, x.dtype, keepdims=keepdims)
 
     def transpose(self, gradient: Value, x: ArrayType, axes: Shape, keepdims: bool) -> Value:
         return broadcast(as_shape(gradient, kept(x.shape, axes)), shape=x.shape)
 
 
 reshape, transpose, broadcast, cast, reduce_sum = Reshape(), Transpose(), Broadcast(), Cast(), Sum()
+
+
+def _with_long_rows(x: Value, axes: Shape) -> Value:
+    """Over a pooling window NumPy would run its inner loop along the kernel's short rows. A copy prevents that."""
+    if x.ndim < 3 or x.flags.c_contiguous or axes != tuple(range(len(axes))) or not all(x.strides):
+        return x
+    return x.copy() if math.prod(x.shape[: len(axes)]) <= 64 else x
 
 
 def shifted(axes: Sequence[int]) -> Shape:
