@@ -9,8 +9,10 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.loops_reverse import with_gradients
 from bibun.autodiff.usage import Usage, is_used, marked
+from bibun.compiler.kernels.expand import drop_barriers
 from bibun.ops.contraction import contract
 from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
+from bibun.tape.rewriting import rewrite
 from bibun.tape.simplify import simplify
 from bibun.tape.tape import Tape, argument, constant, subtapes
 from bibun.tape.tracing import tracing
@@ -59,7 +61,7 @@ class Call(Primitive):
             functools.partial(_used, at) if is_float and _reaches_unmixed(tape, at) else None
             for at, is_float in enumerate(self._floats)
         ]
-        self._joint = self._with_gradients(tuple(self._floats), exact=False)
+        self._joint = rewrite(self._with_gradients(tuple(self._floats), exact=False), [drop_barriers])
         results, gradients = self._joint.outputs[: len(tape.outputs)], self._joint.outputs[len(tape.outputs) :]
         # Kernels compute again what they need: that costs less than keeping it.
         forward = set() if native else tapes.ancestors(self._joint, results)

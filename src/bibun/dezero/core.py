@@ -73,6 +73,9 @@ class Variable(engine.Variable):
             self._grad = grad
 
     def _set_grad(self, grad: Any) -> None:
+        if grad is None:
+            self._grad = None
+            return
         if isinstance(grad, (np.ndarray, np.generic)) and self.dtype.kind != "f":
             grad = Variable(np.broadcast_to(grad, self.shape).copy(), requires_grad=False)
         _Base.grad.fset(self, grad)

@@ -34,7 +34,7 @@ class Layer:
         """Each parameter once, even if it is shared."""
         found: dict[int, Any] = {}
         self._collect(found, [self])
-        yield from found.values()
+        return iter(found.values())
 
     def cleargrads(self) -> None:
         for parameter in self.params():

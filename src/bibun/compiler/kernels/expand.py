@@ -33,7 +33,7 @@ alarm.effectful = alarm.multiple = True
 def expand(tape: Tape) -> Tape:
     rules = (slice_first, join_in_place, join_gradients, _split_long_products, _check_natively, *RULES)
     # Simplifying first makes the runs of additions that `with_last_places` looks for.
-    return rewrite(with_last_places(rewrite(tape, (_drop_barriers, *RULES))), rules)
+    return rewrite(with_last_places(rewrite(tape, (drop_barriers, *RULES))), rules)
 
 
 def with_copies(tape: Tape, in_place: Sequence[bool]) -> Tape:
@@ -49,7 +49,7 @@ def with_copies(tape: Tape, in_place: Sequence[bool]) -> Tape:
     return Tape(tuple(nodes), tape.inputs, tuple(outputs))
 
 
-def _drop_barriers(new: Rewriter, node: Node) -> int | None:
+def drop_barriers(new: Rewriter, node: Node) -> int | None:
     """All differentiation has been done by now, so what only stops or redirects derivatives goes."""
     if isinstance(node.primitive, Variant):
         return new.add(node.primitive.plain, *node.operands)
