@@ -1,7 +1,8 @@
 """Makes a library function one node of an eager graph, by tracing it once for each signature.
 
 A small call then runs straight-line NumPy code, with the same arithmetic and none of the bookkeeping. A large one runs
-generated kernels. Which of the two depends on the shapes alone, so that a run can be repeated bit for bit.
+generated kernels. Up to a limit on signatures, which of the two depends on the shapes alone, so that a run can be
+repeated bit for bit.
 """
 
 import functools
@@ -21,7 +22,7 @@ _WARM = 3
 _MOST_SIGNATURES = 64
 """A function whose shapes keep changing is not traced beyond this many times."""
 _SETTINGS = (type(None), bool, int, float, str)
-_PLAIN = (np.ndarray, np.float32, np.float64)
+PLAIN = {np.ndarray, np.float32, np.float64}
 _updates: dict[Hashable, Callable[..., Any]] = {}
 
 
@@ -40,7 +41,7 @@ def fused(native_from: float = LARGE) -> Callable[[Function], Function]:
             operands = []
             for value in (*args, *kwargs.values()) if kwargs else args:
                 data = value._data if isinstance(value, Variable) and not value.level else value
-                if type(data) in _PLAIN:
+                if type(data) in PLAIN:
                     operands.append(value)
                     signature.append((data.shape, data.dtype))
                 elif value is data and (type(value) in _SETTINGS or _is_shape(value)):
@@ -65,7 +66,7 @@ def fused(native_from: float = LARGE) -> Callable[[Function], Function]:
 
 def in_place(function: Callable[..., None], key: Hashable, *arrays: Any) -> None:
     """Call a function that writes into some of its arrays, as kernels if it can be. `key` says what it computes."""
-    if not innermost() and all(type(x) in _PLAIN and x.dtype.char in "fd" for x in arrays):
+    if not innermost() and all(type(x) in PLAIN and x.dtype.char in "fd" for x in arrays):
         key = (key, *((x.shape, x.dtype) for x in arrays))
         if key not in _updates and len(_updates) < 4 * _MOST_SIGNATURES:
             from bibun.compiler.fused_calls import trace_update

@@ -9,6 +9,7 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.loops_reverse import with_gradients
 from bibun.autodiff.usage import Usage, is_used, marked
+from bibun.compiler.fused import PLAIN
 from bibun.compiler.kernels.expand import drop_barriers
 from bibun.ops.contraction import contract
 from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
@@ -18,7 +19,6 @@ from bibun.tape.tape import Tape, argument, constant, subtapes
 from bibun.tape.tracing import tracing
 
 Runner = Callable[..., Sequence[Any]]
-_PLAIN = {np.ndarray, np.float32, np.float64}
 
 
 def trace_call(name: str, function: Callable[..., Any], operands: Sequence[Value], native: bool) -> "Call | bool":
@@ -92,7 +92,7 @@ class Call(Primitive):
         else:
             seeds, usages = [gradient], [usage]
         is_selected = usage is not None and any(usages)
-        if _PLAIN.issuperset(map(type, (*seeds, *operands))):
+        if PLAIN.issuperset(map(type, (*seeds, *operands))):
             pulled = (self._backward.get(wanted) or self._make_backward(wanted))(*operands, *seeds, *saved)
             # The quick pass does not know which results are unused, which matters only if a slope is not finite.
             if not (is_selected and self._has_slopes) or all(x is None or np.isfinite(x).all() for x in pulled):

@@ -101,8 +101,8 @@ def _layout(
 
 def _pool(reduction: Callable[..., Value], x: Value, sliding: Sliding) -> Value:
     leading, kernel, positions = sliding.walks(x.shape)
-    windows, count = window(x, region=Region((0,) * x.ndim, (*kernel, *leading, *positions))), len(kernel)
-    return reduction(windows, axes=tuple(range(count)))
+    windows = window(x, region=Region((0,) * x.ndim, (*kernel, *leading, *positions)))
+    return reduction(windows, axes=tuple(range(len(kernel))))
 
 
 @fused()

@@ -1,4 +1,7 @@
-"""Rules that make a tape shorter. None changes a value by more than rounding, nor what becomes of NaN or infinity."""
+"""Rules that make a tape shorter. None changes a value by more than rounding, nor what becomes of NaN or infinity.
+
+The exception is a constant exponent of 0.5, which becomes a square root as NumPy's scalar one does: NaN at -inf.
+"""
 
 import math
 

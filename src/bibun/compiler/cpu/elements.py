@@ -1,5 +1,6 @@
 """Code for one step of a nest: loading, computing and storing one vector of elements."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,10 @@ from bibun.compiler.cpu.ir import BOOL, BYTE, WORD, Function, Register
 from bibun.compiler.cpu.kernel import Access, Kernel
 from bibun.compiler.cpu.operations import RECIPES
 from bibun.compiler.cpu.records import operand_address
-from bibun.compiler.kernels.nest import Store
+from bibun.compiler.kernels.nest import REDUCTIONS, Store
+
+_LONG_SUM = 256
+"""A float32 sum of more terms than this in one accumulator is kept in float64."""
 
 
 class Spot(NamedTuple):
@@ -74,6 +78,15 @@ class Elements:
             else:
                 values[number] = RECIPES[name].emit(*(values[operand] for operand in operands))
         return values
+
+    def neutral(self, number: int, terms: int, lanes: int = 1) -> Register:
+        """What a reduction's accumulator starts from, given how many terms it will take."""
+        name, _, dtype, _ = self.kernel.operations[number]
+        if REDUCTIONS[name] == "add":
+            is_long = name == "sum" and dtype.kind == "f" and terms > _LONG_SUM
+            return self.code.literal(0, np.dtype(np.float64) if is_long else dtype, lanes)
+        ends = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return self.code.literal(ends[REDUCTIONS[name] == "minimum"], dtype, lanes)
 
     def write(self, stores: Sequence[Store], spot: Spot, values: dict[int, Register]) -> None:
         for number, port, _, accumulates in stores:

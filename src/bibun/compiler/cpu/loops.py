@@ -10,11 +10,9 @@ from bibun.compiler.cpu.elements import Array, Elements, Spot
 from bibun.compiler.cpu.ir import INT, POINTER, WORD, Cell, Function, Module, Register
 from bibun.compiler.cpu.kernel import Access, Kernel
 from bibun.compiler.cpu.operations import RECIPES, is_long
-from bibun.compiler.kernels.nest import REDUCTIONS, Operation, needed
+from bibun.compiler.kernels.nest import REDUCTIONS, needed
 
 _FLUSH_TO_ZERO = 0x8000
-_LONG_SUM = 256
-"""A float32 sum of more terms than this in one accumulator is kept in float64."""
 _UNROLLED = 48
 """Short loops are written out, up to this many operations."""
 
@@ -119,7 +117,8 @@ class Emitter:
                 spot = spot.shifted(loop, start)
             return self.in_lanes(spot, {loop: extent for loop, _, extent in place})
 
-        sums = [{n: Cell(self._neutral(kernel.operations[n])) for n in self.reductions} for _ in places]
+        terms = math.prod(map(kernel.trips, kernel.inner))
+        sums = [{n: Cell(self.elements.neutral(n, terms, lanes)) for n in self.reductions} for _ in places]
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
         cells = [cell for each in sums for cell in each.values()]
         for spot, inner in self.walk(steps, corner, cells, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
@@ -174,16 +173,6 @@ class Emitter:
             for port in self.kernel.prefetched:
                 hints = [self.code.literal(hint, INT) for hint in (0, 2, 1)]  # To be read; into the second cache; data.
                 self.code.call("llvm.prefetch.p0", [self.elements.arrays[port].address(spot), *hints])
-
-    def _neutral(self, operation: Operation) -> Register:
-        dtype, combine = operation.dtype, REDUCTIONS[operation.name]
-        if combine == "add":
-            long = operation.name == "sum" and math.prod(map(self.kernel.trips, self.kernel.inner)) > _LONG_SUM
-            return self.code.literal(
-                0, np.dtype(np.float64) if long and dtype.kind == "f" else dtype, self.kernel.lanes
-            )
-        ends = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return self.code.literal(ends[combine == "minimum"], dtype, self.kernel.lanes)
 
     def _accumulate(self, spot: Spot, accumulators: dict[int, Cell]) -> None:
         values = self.elements.compute(self.body, spot, {})

@@ -1,7 +1,7 @@
 """The native code that all programs share: it checks a call's arrays, then follows the program's instructions.
 
-Its entry is a real builtin function of Python's, which reads NumPy's array objects directly. Calling it costs a tenth
-of what `ctypes` would, with a pointer for each array.
+Its entry is a real builtin function of Python's, which reads NumPy's array objects directly. That spares each call
+`ctypes` and the fetching of a pointer for each array.
 """
 
 import ctypes

@@ -12,12 +12,10 @@ from bibun.compiler.cpu.elements import Array, Elements, Spot
 from bibun.compiler.cpu.ir import BOOL, BYTE, POINTER, WORD, Cell, Function, Module, Register
 from bibun.compiler.cpu.operations import RECIPES
 from bibun.compiler.cuda.scheduling import Grid
-from bibun.compiler.kernels.nest import REDUCTIONS, Operation, needed
+from bibun.compiler.kernels.nest import REDUCTIONS, needed
 
 SLOT_BITS = 16
 """An operand is one word: its low bits pick the table's slot that holds a base address, the rest is an offset."""
-_LONG_SUM = 256
-"""A float32 sum of more terms than this in one thread is kept in float64."""
 _RADIX = 8
 _COUNT = np.dtype(np.uint32)
 
@@ -117,7 +115,7 @@ class Thread:
         length = math.prod(grid.lengths[loop] for loop in grid.spread)
         rounds, rest = divmod(length, grid.team)
         terms = (rounds + 1) * math.prod(grid.lengths[loop] for loop in grid.inner)
-        sums = [{n: Cell(self._neutral(grid.operations[n], terms)) for n in self.reductions} for _ in spots]
+        sums = [{n: Cell(self.elements.neutral(n, terms)) for n in self.reductions} for _ in spots]
         cells = [cell for each in sums for cell in each.values()]
         counted = _COUNT if length < 2**31 else WORD
 
@@ -137,14 +135,6 @@ class Thread:
         if grid.team > 1 and cells:
             self._combine([(grid.operations[n].name, cell) for each in sums for n, cell in each.items()])
         return [{n: cell.value.astype(grid.operations[n].dtype) for n, cell in each.items()} for each in sums]
-
-    def _neutral(self, operation: Operation, terms: int) -> Register:
-        dtype, combine = operation.dtype, REDUCTIONS[operation.name]
-        if combine == "add":
-            long = operation.name == "sum" and dtype.kind == "f" and terms > _LONG_SUM
-            return self.code.literal(0, np.dtype(np.float64) if long else dtype)
-        ends = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return self.code.literal(ends[combine == "minimum"], dtype)
 
     def _accumulate(self, spot: Spot, accumulators: dict[int, Cell]) -> None:
         operations = self.grid.operations
