@@ -1,0 +1,166 @@
+"""Compares a program compiled with itself eager, and its derivatives with differences."""
+
+import re
+import traceback
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import bibun as bb
+from bibun.tape.trees import flatten
+from hunts.programs.rounding import Arrays, allowances, unexplained
+from hunts.programs.running import Box, backward, bare, surroundings, total
+from hunts.programs.writing import Program, write
+
+_MEANT = (TypeError, ValueError, IndexError, ArithmeticError, bb.CompileError)
+"""Any other error is an accident."""
+_STEP = 2.0**-17
+
+
+class Verdict(NamedTuple):
+    outcomes: list[str]
+    fault: str = ""
+
+
+class FaultError(Exception):
+    pass
+
+
+def examine(seed: int) -> Verdict:
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        program = None
+        try:
+            program = write(seed)
+            return Verdict([compare_compiled(program), *([compare_derivatives(program)] if program.smooth else [])])
+        except Exception as error:
+            told = str(error) if isinstance(error, FaultError) else traceback.format_exc(-6)
+            return Verdict(["FAULT"], f"{told}\n{program.source if program else ''}")
+
+
+def _gist(error: Exception) -> str:
+    """The start of a message, without what varies."""
+    words = re.sub(r"\S*\d\S*|\(.*?\)|'.*?'", "", re.sub(r"^\S+:\d+: ", "", str(error))).split()
+    return f"{type(error).__name__}: {' '.join(words[:9])}"
+
+
+def _state(scope: dict[str, Any]) -> dict[str, Any]:
+    found = {name: x for name, x in scope.items() if re.fullmatch(r"[xwm]\d+", name)} | scope["table"]
+    found |= vars(scope["box"]) if isinstance(scope["box"], Box) else {}
+    return found | {f"{name}.grad": x.grad for name, x in found.items() if isinstance(x, bb.Variable)}
+
+
+def _calls(program: Program, scope: dict[str, Any], *, compiled: bool) -> tuple[Arrays, Exception | None]:
+    """All that can be seen after each call, up to the first error. What is None is left out."""
+    exec(program.source, scope)
+    step, seen = bb.compile(scope["step"]) if compiled else scope["step"], {}
+    for call, change in enumerate(["pass", *scope["CHANGES"]]):
+        exec(change, scope)
+        before = {name: np.array(bare(x)) for name, x in _state(scope).items() if x is not None}
+        results = None
+        try:
+            results = step(*scope["arguments"]())
+            if program.backward_outside:
+                backward(total(*results))
+        except Exception as error:
+            if not isinstance(error, _MEANT):
+                raise
+            if compiled and results is None and isinstance(error, bb.CompileError):
+                after = _state(scope)
+                if any(unexplained(np.array(bare(after[name])), x).any() for name, x in before.items()):
+                    raise FaultError(f"The refusal changed state: {error}") from error
+            return seen | {f"call {call} raised": np.array(True)}, error
+        now = _state(scope) | {f"result {at}": x for at, x in enumerate(flatten(results)[0])}
+        seen |= {f"call {call}, {name}": np.array(bare(x)) for name, x in now.items() if x is not None}
+    return seen, None
+
+
+def compare_compiled(program: Program) -> str:
+    def eagerly(source: str, scope: dict[str, Any]) -> Arrays:
+        return _calls(program._replace(source=source), scope, compiled=False)[0]
+
+    expected, eager_error = _calls(program, surroundings(), compiled=False)
+    got, error = _calls(program, surroundings(), compiled=True)
+    outcome = "compiled: equal to the last bits" if error is None else f"both raise {_gist(error)}"
+    if isinstance(error, bb.CompileError):
+        outcome = f"refused, {_gist(error)}"
+        del got[next(reversed(got))]
+        calls = {name.partition(",")[0] for name in got}
+        expected = {name: x for name, x in expected.items() if name.partition(",")[0] in calls}
+    elif type(error) is not type(eager_error):
+        raise FaultError(f"Eagerly: {eager_error!r}\nCompiled: {''.join(traceback.format_exception(error, limit=-4))}")
+    if got.keys() != expected.keys():
+        raise FaultError(f"Only eager has {expected.keys() - got.keys()}; only compiled {got.keys() - expected.keys()}")
+    for name, x in expected.items():
+        if (got[name].shape, got[name].dtype) != (x.shape, x.dtype):
+            raise FaultError(f"{name} is {got[name].dtype}{got[name].shape}, but eagerly {x.dtype}{x.shape}")
+    if not (wrong := {name: x for name, x in expected.items() if unexplained(got[name], x).any()}):
+        return outcome
+    return f"compiled: {_explain(got, wrong, allowances(program.source, eagerly, wrong))}"
+
+
+def _explain(got: Arrays, expected: Arrays, trials: Any) -> str:
+    for kind, allowed in trials:
+        if not (left := [name for name, x in expected.items() if unexplained(got[name], x, allowed[name]).any()]):
+            if kind == "zeros":
+                return "skipped, as it turns on the sign of a zero"
+            # Rounding can move a result far, at a jump or after cancellation. Then the comparison has shown little.
+            is_far = any(unexplained(got[name], x, 1e-3 * (1 + abs(x))).any() for name, x in expected.items())
+            return "skipped, as rounding alone changes the result" if is_far else "within its measured rounding"
+    name = left[0]
+    wrong = unexplained(got[name], expected[name], allowed[name])
+    where, ours, theirs = np.argwhere(wrong)[:4].tolist(), got[name][wrong][:4], expected[name][wrong][:4]
+    raise FaultError(f"{name} at {where} is {ours.tolist()}, but should be {theirs.tolist()}")
+
+
+def _loss(program: Program, shift: float, mode: str = "plain") -> tuple[float, float]:
+    """The model's total, with its arguments and parameters moved along one line, and the slope that `mode` finds."""
+    scope = surroundings(plain=mode == "plain")
+    exec(program.source, scope)
+    arguments, parameters = scope["arguments"](), scope["parameters"]()
+    floats = [x for x in arguments if x.dtype.kind == "f"]
+    rng = np.random.default_rng(0)
+    directions = [rng.uniform(-1, 1, x.shape) for x in (*floats, *parameters)]
+    for x, direction in zip((*floats, *parameters), directions, strict=True):
+        bare(x)[...] += shift * direction
+
+    def loss(*given: Any) -> Any:
+        rest = iter(given)
+        return total(*scope["model"](*(np.copy(next(rest)) if x.dtype.kind == "f" else x for x in arguments)))
+
+    if mode == "plain":
+        return float(loss(*floats)), 0.0
+    if mode == "reverse":
+        leaves = [*map(bb.Variable, floats), *parameters]
+        value, slope = loss(*leaves[: len(floats)]), 0.0
+    else:
+        (value, slope), leaves = bb.jvp(loss, floats, directions[: len(floats)]), parameters
+    backward(value)
+    pairs = zip(leaves, directions[len(directions) - len(leaves) :], strict=True)
+    slope = bare(slope) + sum(np.vdot(x.grad.data, direction) for x, direction in pairs if x.grad is not None)
+    return float(bare(value)), float(slope)
+
+
+def compare_derivatives(program: Program) -> str:
+    try:
+        far_left, left, middle, right, far_right = (_loss(program, _STEP * k)[0] for k in (-3, -1, 0, 1, 3))
+        found = {mode: _loss(program, 0.0, mode) for mode in ("reverse", "forward")}
+    except _MEANT as error:
+        return f"derivatives: skipped, {_gist(error)}"
+    slope = (right - left) / (2 * _STEP)
+    # Truncation shows between two step sizes, and a kink or noise between the two sides.
+    error = abs(slope - (far_right - far_left) / (6 * _STEP)) + abs(right - 2 * middle + left) / _STEP
+    error += 64 * np.finfo(float).eps * (1 + abs(middle)) / _STEP
+    if not error < 1e-3 * (1e-2 + abs(slope)):
+        return "derivatives: skipped, as differences do not settle (a jump, a kink or no finite value)"
+    for mode, (value, derivative) in found.items():
+        if not np.isfinite(derivative):
+            return "derivatives: skipped, as a slope on the way is not finite"
+        if not abs(value - middle) <= 4 * error * _STEP:
+            raise FaultError(f"In {mode} mode the total is {value!r}, but on plain arrays {middle!r}")
+        if abs(derivative - slope) > 4 * error:
+            raise FaultError(
+                f"In {mode} mode the slope is {derivative!r}, but differences give {slope!r} ± {error:.1g}"
+            )
+    return "derivatives: equal to differences" if slope else "derivatives: zero, as differences are"

@@ -1,0 +1,70 @@
+"""Which differences are rounding: those that the eager program shows against itself when it is rounded otherwise.
+
+A result may differ in its last bits. Beyond that, the program is run again with the last bits of its inputs, and then
+of its intermediate values, disturbed. An element may differ by a small multiple of how far it moves, and no further.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hunts.programs.running import data, surroundings
+
+LAST_BITS = 4
+"""In units in the last place."""
+_MARGIN = 8
+"""A few disturbed runs do not find the worst case."""
+_NEW_VALUE = re.compile(r"^( +t\d+ = )(.*)$", re.MULTILINE)
+_TRIALS = ["inputs"] * 6 + ["values"] * 30 + ["zeros"] * 12
+
+Arrays = dict[str, np.ndarray]
+Run = Callable[[str, dict[str, Any]], Arrays]
+
+
+def unexplained(got: np.ndarray, expected: np.ndarray, allowed: Any = 0.0) -> np.ndarray:
+    """The elements that differ by more than their last bits and what is `allowed`."""
+    if expected.dtype.kind == "f":
+        limits = np.finfo(expected.dtype)
+        # Kernels that update state flush subnormal numbers to zero.
+        allowed = allowed + LAST_BITS * limits.eps * np.nan_to_num(abs(expected), posinf=0) + float(limits.tiny)
+    return _distance(got, expected) > allowed
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    gap = np.nan_to_num(abs(a.astype(float) - b.astype(float)), nan=np.inf, posinf=np.inf)
+    return np.where((a == b) | ((a != a) & (b != b)), 0, np.maximum(gap, np.finfo(float).tiny))
+
+
+def _disturbed(source: str, trial: int, kind: str) -> tuple[str, dict[str, Any]]:
+    rng = np.random.default_rng(trial)
+
+    def shaken(*arguments: Any) -> np.ndarray:
+        x = data(*arguments)
+        if x.dtype.kind == "f":  # The change depends on the value alone, so ties stay ties.
+            x *= 1 + LAST_BITS * np.finfo(x.dtype).eps * np.sin(np.nan_to_num(abs(x), posinf=0) * (1e4 + trial) + trial)
+        return x
+
+    def rounded(x: Any) -> Any:
+        if x.dtype.kind != "f":
+            return x
+        if kind == "zeros":
+            return x + 0.0 if rng.random() < 0.5 else -(0.0 - x)
+        shape = x.shape if trial % 2 else ()
+        return x * np.asarray(1 + LAST_BITS * np.finfo(x.dtype).eps * rng.uniform(-1, 1, shape), x.dtype)
+
+    if kind != "inputs":
+        source = _NEW_VALUE.sub(r"\1rounded(\2)", source)
+    return source, surroundings() | {"data": shaken, "rounded": rounded}
+
+
+def allowances(source: str, run: Run, expected: Arrays) -> Iterator[tuple[str, Arrays]]:
+    """After each disturbed run, what it disturbed and how far each element may differ, given all the runs so far."""
+    allowed = {name: np.zeros(x.shape) for name, x in expected.items()}
+    for trial, kind in enumerate(_TRIALS):
+        moved = run(*_disturbed(source, trial, kind))
+        for name, x in expected.items():
+            is_alike = name in moved and moved[name].shape == x.shape
+            allowed[name] = np.maximum(allowed[name], _MARGIN * _distance(moved[name], x) if is_alike else np.inf)
+        yield kind, allowed
