@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: demo test lint oracle bench gpu-check clean
+HUNTS := $(filter-out __init__,$(basename $(notdir $(wildcard hunts/*.py)))) \
+	$(patsubst hunts/%/__main__.py,%,$(wildcard hunts/*/__main__.py))
+
+.PHONY: demo test lint docs pictures hunt oracle bench gpu-check clean
 
 demo: .venv/ready
 	$(BIN)/bibun demo
@@ -15,6 +18,19 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# -W makes an error of a broken link, and of a page that index.md leaves out.
+docs: .venv/ready
+	$(BIN)/sphinx-build -q -E -W docs build/site
+
+pictures: .venv/ready
+	$(BIN)/python docs/pictures/make.py
+
+hunt: $(addprefix hunt-,$(HUNTS))
+
+hunt-programs: ARGS = --count 50000
+hunt-%: .venv/ready
+	$(BIN)/python -m hunts.$* $(ARGS)
 
 oracle: .venv-peers/ready
 	$(PEERS)/pytest -q -n 2 -o addopts=--import-mode=importlib tests/oracle
@@ -30,11 +46,11 @@ gpu-check:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
 
 clean:
-	rm -rf .venv .venv-peers
+	rm -rf .venv .venv-peers build
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q -e ".[dev,docs]"
 	touch $@
 
 # The peers have an environment of their own, so that the tests show that bibun needs none of them.
