@@ -1,4 +1,4 @@
-"""The expressions that programs are made of. The tests require a sample of each registered function, so all are here."""
+"""The expressions that programs are made of. Each registered function must have a sample, so all are here."""
 
 import ast
 import re

@@ -15,6 +15,7 @@ LAYOUTS = {
     "strided": lambda x: np.stack([x, x], -1)[..., 0],
     "reversed": lambda x: np.flip(np.flip(x).copy()) if x.ndim else x,
 }
+_KEPT = ["grad", "jvp", "vjp", "jacobian", "hessian", "scan", "while_loop", "cond"]
 
 
 class Box:
@@ -45,10 +46,10 @@ def _looped(function: Any, in_axes: int = 0) -> Any:
 
 
 def surroundings(*, plain: bool = False) -> dict[str, Any]:
-    """With `plain`, parameters are ndarrays, `vmap` is a loop and `checkpoint` does nothing: an oracle for the three."""
+    """With `plain`, parameters are ndarrays, `vmap` is a loop and `checkpoint` does nothing: their oracle."""
     library: Any = bb
     if plain:
-        kept = {name: getattr(bb, name) for name in "grad jvp vjp jacobian hessian scan while_loop cond".split()}
+        kept = {name: getattr(bb, name) for name in _KEPT}
         kept["optim"] = mock.Mock()  # The oracle calls the model alone.
         library = types.SimpleNamespace(**kept, Parameter=lambda x: x, vmap=_looped, checkpoint=lambda f: f)
     ours = {each.__name__: each for each in (Box, data, bare, total, backward, leaves)}

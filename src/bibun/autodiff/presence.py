@@ -3,20 +3,52 @@
 A trace must give such a `Variable` zeros. The condition is kept beside them, so that an optimizer can pass it by.
 """
 
+import functools
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bibun.autodiff.graph import Node
+from bibun.ops.gathering import require
 from bibun.ops.primitive import Value
 from bibun.ops.recording import running_trace
+from bibun.tape import tape
+
+_IN_DOUBT = (
+    "a gradient is all zeros, and the compiled function cannot tell whether it should be None: it comes through a "
+    "derivative of a bb.cond that uses a value in one branch only. Let the other branch use it too, as in 0 * x."
+)
+_ABSENT = (
+    "the compiled function reads a .grad that is None on this call, as the branch of bb.cond that uses the Variable "
+    "was not taken. Let a bibun optimizer update it, or let both branches use it, as in y + 0 * w.sum()."
+)
+
+
+@dataclass
+class _Survey:
+    """What is known of a trace in which a gradient may be missing."""
+
+    done: int = 0
+    """How many of its nodes need no look."""
+    padded: bool = False
+    """It has a derivative with zeros for what is missing, so a graph may hold more than it would eagerly."""
+
+
+_surveys: weakref.WeakKeyDictionary[Any, _Survey] = weakref.WeakKeyDictionary()
 
 
 def conditions(root: Node) -> dict[Node, Value]:
-    """For each node behind `root`, the traced truth of `root` depending on it, or True. Empty if there is no branch."""
+    """For each node behind `root`, whether `root` depends on it: a bool, or a traced one. Empty if all are true."""
     trace = running_trace()
-    if trace is None or not any(hasattr(step.primitive, "reaches") for step in trace.nodes):
+    if trace is None or not any(map(tape.subtapes, trace.nodes)):
         return {}
+    from bibun.autodiff.dependence import has_paths, reaches  # It is made of loops, whose rules use Variables.
+
+    survey = _surveys.setdefault(trace, _Survey())
+    survey.padded |= any(map(_pads, trace.nodes[survey.done :]))
+    paths = functools.cache(lambda whole: reaches(whole.primitive, whole.operands, whole.wanted, whole.params))
     nodes, found = [root], dict[Node, Value]({root: True})
     for node in nodes:
         for parent in filter(None, node.parents):
@@ -26,9 +58,8 @@ def conditions(root: Node) -> dict[Node, Value]:
     for node in sorted(nodes, key=lambda node: node.order):
         parents, passes = node.parents, [True] * len(node.parents)
         whole: Any = node.parents[0] if node.primitive is None and node.parents else None
-        if whole and hasattr(whole.primitive, "reaches"):
-            parents = whole.parents
-            passes = whole.primitive.reaches(node.params["index"], whole.operands.__getitem__, **whole.params)
+        if whole and has_paths(whole.primitive, whole.params):
+            parents, passes = whole.parents, paths(whole)[node.params["index"]]
         for each, flag in zip(parents, passes, strict=True):
             if each is not None:
                 found[each] = either(found[each], both(found[node], flag))
@@ -49,12 +80,40 @@ def both(first: Value, second: Value) -> Value:
 
 def of(gradient: Any) -> Value:
     """Whether a Variable's `grad` would be there eagerly: a bool, or a traced one."""
-    if gradient is None:
-        return False
-    trace = running_trace()
-    return True if trace is None else trace.conditions.get(id(gradient), (gradient, True))[1]
+    if gradient is None or running_trace() is None:
+        return gradient is not None
+    # A body's trace may read a gradient that an enclosing one made.
+    return next((each.conditions[id(gradient)][1] for each in list(_surveys) if id(gradient) in each.conditions), True)
+
+
+def keep(gradient: Any, condition: Value) -> None:
+    """Keep the condition beside a gradient."""
+    if (trace := running_trace()) is not None:
+        _surveys.setdefault(trace, _Survey())
+        trace.conditions[id(gradient)] = (gradient, condition)
 
 
 def note(gradient: Any, condition: Value) -> None:
-    if (trace := running_trace()) is not None:
-        trace.conditions[id(gradient)] = (gradient, condition)
+    """As `keep`, for what a backward pass has just found."""
+    keep(gradient, condition)
+    vouch(gradient._data, condition)
+    trace = running_trace()
+    if not gradient.requires_grad:  # Then no later graph goes through this pass.
+        _surveys[trace].done = len(trace.nodes)
+
+
+def vouch(gradient: Value, condition: Value) -> None:
+    """Have the call raise if the condition may be true only because of padding. Padding gives nothing but zeros."""
+    if _surveys.get(running_trace(), _Survey()).padded and gradient.size and condition is not False:
+        require(either(np.logical_not(condition), np.any(running_trace().lift(gradient) != 0)), _IN_DOUBT)
+
+
+def insist(gradient: Any) -> None:
+    """Have the call raise if the gradient would be None. The user's code has been handed the zeros."""
+    if gradient is not None and (condition := of(gradient)) is not True:
+        require(condition, _ABSENT)
+
+
+def _pads(node: tape.Node) -> bool:
+    inner = (each for body in tape.subtapes(node) for each in body.nodes)
+    return getattr(node.primitive, "pads", False) or any(map(_pads, inner))

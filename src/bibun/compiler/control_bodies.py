@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.autodiff import loops_tapes as tapes
+from bibun.autodiff import presence
 from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.variable import Variable
@@ -65,6 +66,19 @@ class Held:
     start: Any
     outline: Any = None
     """`_outline` of its value afterwards."""
+
+
+class _Presence(Slot):
+    """Whether a Variable's gradient would be there eagerly, which is carried along with it."""
+
+    __slots__ = ()
+
+    def peek(self, owner: Variable) -> Value:
+        return _as_flag(presence.of(owner._grad))
+
+    def set(self, value: Value) -> None:
+        if self.owner._grad is not None:
+            presence.keep(self.owner._grad, value)
 
 
 class _Run(NamedTuple):
@@ -271,7 +285,13 @@ class _Tracer:
                 self.updates = True
             if (key := (id(slot.owner), slot.key)) not in self.held:
                 start = self._earlier_grad(slot.owner, value, scene) if is_grad(slot) else slot.value
-                self.held[key] = (Held(slot, start), list(map(Form.of, _values(start))))
+                self._carry(slot, start)
+            start = self.held[key][0].start
+            if is_grad(slot) and any(x is not None and presence.of(x) is not True for x in (start, value)):
+                self._carry(_Presence(slot.owner, "presence", slot.path), _as_flag(presence.of(start)))
+
+    def _carry(self, slot: Slot, start: Any) -> None:
+        self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, _values(start)))))
 
     def _earlier_grad(self, variable: Variable, later: Any, scene: Scene) -> Any:
         """The gradient with which a body that sets it starts. Zeros stand for one that cannot matter."""
@@ -324,6 +344,10 @@ class _Tracer:
 
 
 _GAP: Any = object()
+
+
+def _as_flag(condition: Value) -> Value:
+    return np.bool_(condition) if type(condition) is bool else condition
 
 
 def _is_carried(leaf: Any) -> bool:

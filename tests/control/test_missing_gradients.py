@@ -1,0 +1,101 @@
+"""A parameter that no step or branch used has no gradient, compiled as eagerly, so momentum and decay pass it by."""
+
+import numpy as np
+import pytest
+
+import bibun as bb
+
+
+def branch(w, x, c):
+    return bb.cond(x > 0, lambda c: np.sin(c * w[0]), lambda c: c + x * w[1], c)
+
+
+def looped(w, xs):
+    return bb.scan(lambda c, x: (branch(w, x, c), None), 0.5, xs)[0]
+
+
+def stacked(w, xs):
+    return bb.scan(lambda c, x: (c + 1, branch(w, x, c)), 0.5, xs, reverse=True)[1].sum()
+
+
+def forgotten(w, xs):
+    """A later step drops what an earlier one made of w[0]."""
+    return bb.scan(lambda c, x: (bb.cond(x > 0, lambda: c * w[0], lambda: x * w[1]), None), w[2], xs)[0]
+
+
+def chosen_by_the_carry(w, xs):
+    return bb.scan(lambda c, x: (branch(w, x * c, c), None), w[2], xs)[0]
+
+
+def rotated(w, xs):
+    return bb.scan(lambda c, x: ((c[1] * x, c[2], c[0]), None), tuple(w), np.resize(xs, 8))[0][0]
+
+
+def nested(w, xs):
+    return bb.cond(xs[0] > 0, lambda: looped(w, xs[1:]), lambda: w[2] * (w[0] > 0))
+
+
+LOSSES = [looped, stacked, forgotten, chosen_by_the_carry, rotated, nested]
+LOSSES += [lambda w, xs: bb.checkpoint(lambda xs: looped(w, xs))(xs)]
+INPUTS = np.array([[1.0, -2, 3], [1, 2, 3], [-1, -2, -3], [2, 1, -1], [-1, 1, 1], [1, 2, 3]])
+
+
+def backward(loss):
+    return lambda w, xs, optimizer: loss(w, xs).backward() or optimizer.step()
+
+
+def accumulated(w, xs, optimizer):
+    bb.scan(lambda _, x: (branch(w, x, 0.5).backward(), None), None, xs)
+    optimizer.step()
+
+
+def stepped_in_a_loop(w, xs, optimizer):
+    def once(_, x):
+        optimizer.zero_grad()
+        branch(w, x, 0.5).backward()
+        return optimizer.step(), None
+
+    bb.scan(once, None, xs)
+
+
+def stepped_in_a_branch(w, xs, optimizer):
+    looped(w, xs).backward()
+    bb.cond(xs[0] < 5, optimizer.step, lambda: None)
+
+
+def history(train, wrap):
+    w = [bb.Parameter(x) for x in (0.3, 0.7, 1.1)]
+    optimizer = bb.optim.AdamW(w, 0.1, weight_decay=0.3)
+    step = wrap(lambda xs: optimizer.zero_grad() or train(w, xs, optimizer))
+    for xs in INPUTS:
+        step(xs)
+        yield [[x.item(), np.nan if x.grad is None else x.grad.item()] for x in w]
+
+
+@pytest.mark.parametrize("train", [*map(backward, LOSSES), accumulated, stepped_in_a_loop, stepped_in_a_branch])
+def test_training_skips_what_eager_code_skips(train):
+    expected = np.array([*history(train, lambda f: f)])
+    assert np.isnan(expected).any()
+    np.testing.assert_allclose([*history(train, bb.compile)], expected, rtol=1e-9)
+
+
+def test_a_derivative_of_a_branch_leaves_out_the_other_branchs_parameter():
+    def loss(w, xs):
+        return bb.grad(lambda c: branch(w, xs[0], c) ** 2)(xs[1])
+
+    expected = [*history(backward(loss), lambda f: f)]
+    np.testing.assert_allclose([*history(backward(loss), bb.compile)], expected, rtol=1e-9)
+
+
+def test_zeros_that_may_stand_for_none_raise():
+    w = bb.Parameter(2.0)
+
+    @bb.compile
+    def step(x):
+        w.grad = None
+        (w * bb.jvp(lambda x: bb.cond(x > 0, np.sin, np.zeros_like, x), (x,), (x,))[1]).backward()
+
+    step(np.array(1.0))
+    assert w.grad.item() == pytest.approx(np.cos(1))
+    with pytest.raises(ValueError, match="whether it should be None"):
+        step(np.array(-1.0))
