@@ -42,12 +42,13 @@ class Node:
         parents: "Sequence[Node | None]",
         operands: Sequence[Value] = (),
         result: Value = None,
+        wanted: tuple[bool, ...] = (),
     ) -> None:
         self.primitive = primitive
         self.params = params
         self.parents = parents
         """A node for each operand that needs a gradient, and None for each constant."""
-        self.wanted = tuple(map(bool, parents))
+        self.wanted = wanted or tuple(map(bool, parents))
         self.operands = operands
         """The values that the primitive's rule reads. The others are anything with their shape and dtype."""
         self.result = result
@@ -88,6 +89,7 @@ def backpropagate(
     waiting: list[tuple[int, Node]] = []
     usages = {} if usages is None else usages
     private: Private = {}
+    pulled: Sequence[Value]
     parts: Iterable[tuple[Node | None, Value, Any]] = [(root, seed, usages.get(root)) for root, seed in seeds]
     while True:
         for parent, part, usage in parts:
@@ -101,16 +103,18 @@ def backpropagate(
                 gradients[parent], usages[parent] = gradients[parent] + part, either(usages[parent], usage)
             else:
                 gradients[parent], usages[parent] = part, usage
-                heappush(waiting, (parent.order, parent))
+                if parent.parents:
+                    heappush(waiting, (parent.order, parent))
         if not waiting:
+            yield from gradients.items()  # Only the leaves are left.
             return
 
         node = heappop(waiting)[1]
         gradient = gradients.pop(node)
         primitive = node.primitive
-        usage = usages.pop(node) if primitive or node.parents else None
+        usage = usages.pop(node)
         if primitive is None:
-            if not (leaves_only and node.parents):
+            if not leaves_only:
                 yield node, gradient
             parts = ()
             for whole in filter(None, node.parents):
@@ -127,21 +131,21 @@ def backpropagate(
         if not leaves_only and not primitive.multiple:
             yield node, gradient
         operands, result = (node.operands, node.result) if attach is None else attach(node)
-        if hasattr(primitive, "pull_used"):
-            pulled, passed = primitive.pull_used(gradient, usage, node.wanted, operands, result, **node.params)
-            parts = zip(node.parents, pulled, passed, strict=True)
-            continue
-        passed = of_operands(node, gradient, usage) if usage or primitive.selects else _ALL_USED
         if isinstance(primitive, Elementwise):
             pulled = primitive.pull(gradient, node.wanted, operands, result, usage)
-        elif primitive is window and _add_in_place(node, gradient, gradients, private):
-            for whole, usage in zip(filter(None, node.parents), passed, strict=True):
-                usages[whole] = either(usages[whole], usage)
-            pulled = ()
-        elif primitive is place and leaves_only and type(gradient) is np.ndarray and node.parents[0]:
-            pulled = _split_in_place(node, gradient, private)
+            passed = of_operands(node, gradient, usage) if usage or primitive.selects else _ALL_USED
+        elif hasattr(primitive, "pull_used"):
+            pulled, passed = primitive.pull_used(gradient, usage, node.wanted, operands, result, **node.params)
         else:
-            pulled = primitive.pull(gradient, node.wanted, operands, result, **node.params)
+            passed = of_operands(node, gradient, usage) if usage or primitive.selects else _ALL_USED
+            if primitive is window and _add_in_place(node, gradient, gradients, private):
+                for whole, usage in zip(filter(None, node.parents), passed, strict=True):
+                    usages[whole] = either(usages[whole], usage)
+                pulled = ()
+            elif primitive is place and leaves_only and type(gradient) is np.ndarray and node.parents[0]:
+                pulled = _split_in_place(node, gradient, private)
+            else:
+                pulled = primitive.pull(gradient, node.wanted, operands, result, **node.params)
         parts = zip(node.parents, pulled, passed)  # noqa: B905 - any keyword takes this hot call off its fast path.
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.graph import Node
 from bibun.autodiff.nesting import layout_of
 from bibun.ops.array import Array
 from bibun.ops.primitive import Shape, Value, Wrapper, shape_property, snapshot
@@ -35,10 +36,21 @@ def keep_references() -> Iterator[None]:
         _copying.reset(token)
 
 
+def saved(value: Value, exposed: bool) -> Value:
+    """What a graph keeps of a value that a rule will read: the same, out of reach of later writes."""
+    if type(value) is not np.ndarray:
+        return value.snapshot() if exposed and isinstance(value, Wrapper) else value
+    # A small view would keep its whole array alive.
+    if (exposed or (type(base := value.base) is np.ndarray and base.size > 4 * value.size)) and copying():
+        return value.copy("K")
+    return value
+
+
 class Storage(Array):
-    __slots__ = ("_data", "_exposed", "level")
+    __slots__ = ("_data", "_exposed", "_node", "level")
     _data: Value
     _exposed: bool
+    _node: Node | None
 
     @shape_property
     def shape(self) -> Shape:
@@ -47,6 +59,10 @@ class Storage(Array):
     @property
     def dtype(self) -> np.dtype:
         return self._data.dtype
+
+    @property
+    def size(self) -> int:
+        return self._data.size
 
     def item(self) -> Any:
         """The only element, as a Python number."""

@@ -4,27 +4,28 @@ Users' Variables are at level 0, or at an odd level if they were made inside a t
 the reverse-mode transforms' own.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
+from weakref import ref
 
 import numpy as np
 
-from bibun.autodiff import nesting, presence
+from bibun.autodiff import nesting, presence, shortcuts
 from bibun.autodiff.graph import Extended, Node, backpropagate, extended
-from bibun.autodiff.storage import Storage, copying, keep_references
+from bibun.autodiff.storage import Storage, keep_references, saved
 from bibun.ops import levels
 from bibun.ops.devices import DeviceArray, checked_device, device_of, refuse_mixture, to_device
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.levels import paused
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, snapshot, type_of
+from bibun.ops.primitive import PLAIN, ArrayType, Primitive, Value, Wrapper, placeholder, snapshot, type_of
 from bibun.ops.shaping import as_dtype, spread_to
-from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import Region, place
 from bibun.tape.tracing import Traced
 
 __all__ = ["Parameter", "Unread", "Variable", "keep_references"]
+
+_new = object.__new__
 
 
 class Unread(NamedTuple):
@@ -39,12 +40,11 @@ class Variable(Storage):
     Float data is differentiable unless `requires_grad=False`. An ndarray is wrapped, not copied.
     """
 
-    __slots__ = ("_computed", "_grad", "_name", "_node", "_spent")
+    __slots__ = ("_computed", "_grad", "_name", "_spent")
     _computed: bool
     """An operation made it, so that NumPy would have a scalar here if it is 0-d."""
     _grad: "Variable | np.ndarray | DeviceArray | Unread | None"
     """An ndarray here is a compiled step's buffer, which `grad` copies when it is read."""
-    _node: Node | None
     _spent: bool
     """`backward` has been called on it, so that `float` loses nothing."""
     result_type: ClassVar[type["Variable"]]
@@ -69,7 +69,7 @@ class Variable(Storage):
     @classmethod
     def wrap(cls, data: Value, level: int = 0, node: Node | None = None, exposed: bool = False) -> "Variable":
         """Make a Variable with no checks, around data that nobody will change unless it is marked `exposed`."""
-        self = object.__new__(cls.result_type)
+        self = _new(cls.result_type)
         self._data = data
         self.level = level
         self._node = node
@@ -78,25 +78,40 @@ class Variable(Storage):
         self._computed = self._spent = False
         return self
 
+    def result(self, data: Value, node: Node) -> "Variable":
+        """`wrap` and `_own` in one, for what an operation on this Variable has computed."""
+        made = _new(self.result_type)
+        made._data = data
+        made.level = self.level
+        made._node = node
+        made._computed = True
+        made._origin = made._views = made._grad = made._name = None
+        made._exposed = made._spent = False
+        node.shape = data.shape
+        node.dtype = data.dtype
+        node.owner = ref(made)
+        return made
+
     # Recording the graph.
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         level = self.level
         values = []
         parents = []
-        plain = isinstance(primitive, Elementwise)  # The commonest case needs no second dispatch.
+        wanted: tuple[bool, ...] = ()
+        plain = primitive.direct
         for x in operands:
-            if x is self or (isinstance(x, Variable) and x.level == level):
-                parents.append(x._node)
-                x = x._data
-            else:
-                parents.append(None)
+            parent = None
+            if isinstance(x, Variable) and x.level == level:
+                x, parent = x._data, x._node
             values.append(x)
-            if type(x) is not np.ndarray and isinstance(x, Wrapper):
+            parents.append(parent)
+            wanted += (parent is not None,)
+            if type(x) not in PLAIN and isinstance(x, Wrapper):
                 plain = False
                 if isinstance(x, DeviceArray):
                     _check_devices(operands)
-        recording = any(parents) and level > paused()
+        recording = True in wanted and level > paused()
         if primitive.multiple:
             return self._apply_multiple(primitive, operands, params, values, parents if recording else None)
 
@@ -104,14 +119,27 @@ class Variable(Storage):
         kind = result.dtype.kind
         if primitive is stop_gradient or (kind == "b" and self._data.dtype.kind != "b"):
             return result
-        variable = self.wrap(result, level)
-        if primitive.views:
-            variable._exposed = values[0] is operands[0] or operands[0]._exposed
-        else:
-            variable._computed = True
+        exposed = primitive.views and (values[0] is operands[0] or operands[0]._exposed)
         if recording and kind == "f":
-            variable._own(_record(primitive, operands, params, values, parents, result))
+            variable = self.result(result, _record(primitive, operands, params, values, parents, result, wanted))
+        else:
+            variable = self.wrap(result, level)
+        variable._exposed, variable._computed = exposed, not primitive.views
         return variable
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Value:
+        if not kwargs and method == "__call__" and (shortcut := shortcuts.SHORTCUTS.get(ufunc)):
+            return shortcut(*inputs)
+        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+
+    __add__, __radd__ = shortcuts.operators(np.add)
+    __sub__, __rsub__ = shortcuts.operators(np.subtract)
+    __mul__, __rmul__ = shortcuts.operators(np.multiply)
+    __truediv__, __rtruediv__ = shortcuts.operators(np.divide)
+    __neg__, _squared = shortcuts.SHORTCUTS[np.negative], shortcuts.SHORTCUTS[np.square]
+
+    def __pow__(self, other: Any) -> Value:
+        return self._squared() if type(other) is int and other == 2 else super().__pow__(other)
 
     def _apply_multiple(
         self, primitive: Any, operands: Sequence[Value], params: dict[str, Any], values: list, parents: list | None
@@ -146,7 +174,7 @@ class Variable(Storage):
         data = self._data
         node.shape = data.shape
         node.dtype = data.dtype
-        node.owner = weakref.ref(self)
+        node.owner = ref(self)
         node.name = self._name
         self._node = node
 
@@ -158,6 +186,8 @@ class Variable(Storage):
         `retain_grad` keeps the gradients of intermediate results too. `create_graph` records the backward pass itself,
         so that the gradients can be differentiated in turn.
         """
+        if type(retain_grad) is not bool and not isinstance(retain_grad, int | np.bool_):
+            raise TypeError("backward takes no gradient; set y.grad = gradient, and then call y.backward().")
         if self.level != 0 and (self._in_transform or _depends_on_users_variables(self._data)):
             nesting.refuse_backward()
         if self._node is None:
@@ -165,14 +195,14 @@ class Variable(Storage):
                 "backward() was called on a constant: it was computed under no_grad, or from nothing that requires a "
                 "gradient. Make the inputs float Variables."
             )
-        with np.errstate(all="ignore"):
-            if create_graph:
-                with levels.pause(min(paused(), self.level - 1)):
-                    self._accumulate(self._node, retain_grad, create_graph)
-            else:
+        if create_graph:
+            with levels.pause(min(paused(), self.level - 1)):
                 self._accumulate(self._node, retain_grad, create_graph)
+        else:
+            self._accumulate(self._node, retain_grad, create_graph)
         self._spent = True
 
+    @np.errstate(all="ignore")
     def _accumulate(self, root: Node, retain_grad: bool, create_graph: bool) -> None:
         level, preset = self.level, self.grad
         if preset is None:
@@ -185,6 +215,9 @@ class Variable(Storage):
         conditions = presence.conditions(root) if isinstance(self._data, Traced) and not level else {}
         for node, gradient in backpropagate([(root, seed)], self._attach if create_graph else None, not retain_grad):
             if node.owner is None or (owner := node.owner()) is None or owner._node is None:
+                continue
+            if owner._grad is None and type(gradient) in PLAIN and type(owner._data) in PLAIN and owner not in found:
+                found[owner] = owner.wrap(gradient, level)  # The usual case, for which none of the rest matters.
                 continue
             # A Variable that was frozen and thawed between two uses has two leaves.
             earlier = found.get(owner, None if node is root and owner is self else owner.grad)
@@ -249,9 +282,11 @@ class Variable(Storage):
     @property
     def grad(self) -> Any:
         """The gradient, as a Variable, or None. It accumulates until it is set to None."""
+        if self._grad is None or type(self._grad) is Variable:
+            return self._grad
         if type(self._grad) is Unread:
             self._grad = self._grad.read()
-        if self._grad is not None and isinstance(self._grad, (np.ndarray, DeviceArray)):
+        if isinstance(self._grad, (np.ndarray, DeviceArray)):
             self._grad = self.wrap(self._grad.copy())
         return self._grad
 
@@ -400,22 +435,24 @@ class Parameter(Variable):
 
 
 def _record(
-    primitive: Primitive, operands: Sequence[Value], params: dict[str, Any], values: list, parents: list, result: Value
+    primitive: Primitive,
+    operands: Sequence[Value],
+    params: dict[str, Any],
+    values: list,
+    parents: list,
+    result: Value,
+    wanted: tuple[bool, ...] = (),
 ) -> Node:
     """A node that keeps only what the primitive's rule reads, out of reach of later writes."""
-    node = Node(primitive, params, parents, values)
+    node = Node(primitive, params, parents, values, None, wanted)
     reads = primitive.reads(node.wanted)
     if reads[-1]:
         node.result = result
     for index, value in enumerate(values):
-        if not reads[index]:
-            values[index] = parents[index] or (type_of(value) if getattr(value, "shape", ()) else snapshot(value))
-        elif type(value) is float:
-            continue
-        elif (value is operands[index] or operands[index]._exposed) and (copying() or isinstance(value, Wrapper)):
-            values[index] = snapshot(value)
-        elif type(value) is np.ndarray and type(value.base) is np.ndarray and value.base.size > 4 * value.size:
-            values[index] = value.copy("K") if copying() else value  # A small view would keep its whole array alive.
+        if reads[index]:
+            values[index] = saved(value, value is operands[index] or operands[index]._exposed)
+        else:
+            values[index] = parents[index] or placeholder(value)
     return node
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.ops.levels import innermost
+from bibun.ops.primitive import PLAIN
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,7 +23,6 @@ _WARM = 3
 _MOST_SIGNATURES = 64
 """A function whose shapes keep changing is not traced beyond this many times."""
 _SETTINGS = (type(None), bool, int, float, str)
-PLAIN = {np.ndarray, np.float32, np.float64}
 _updates: dict[Hashable, Callable[..., Any]] = {}
 
 

@@ -9,10 +9,9 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.loops_reverse import with_gradients
 from bibun.autodiff.usage import Usage, is_used, marked
-from bibun.compiler.fused import PLAIN
 from bibun.compiler.kernels.expand import drop_barriers
 from bibun.ops.contraction import contract
-from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
+from bibun.ops.primitive import PLAIN, ArrayType, Primitive, Value, zeros
 from bibun.tape.rewriting import rewrite
 from bibun.tape.simplify import simplify
 from bibun.tape.tape import Tape, argument, constant, subtapes

@@ -112,6 +112,8 @@ class Guards:
         """A new attribute may hide the class's, or change what `hasattr` says."""
         owner = holder.owner
         namespace, expression = (owner, name) if type(owner) is dict else (vars(owner), f"{name}.__dict__")
+        if isinstance(owner, type):
+            expression = self.source.constant(namespace)  # Each `__dict__` would make another view of it.
         # Functions seldom have attributes, and a script's own globals come and go.
         seldom = isinstance(owner, types.FunctionType) or namespace.get("__name__") == "__main__"
         if not seldom or any(slot.owner is owner and slot.value is MISSING for slot in self._rebound):

@@ -1,6 +1,8 @@
 """The base of bibun's array types: it turns NumPy's operators, methods and functions into primitives."""
 
+import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -17,6 +19,17 @@ from bibun.ops.operands import operand, without_derivatives
 from bibun.ops.primitive import Value
 from bibun.ops.registry import UFUNCS, unsupported
 from bibun.ops.views import Mutable
+
+_HOMES_OF_UFUNCS = ("numpy", "numpy._core.umath", "scipy.special")
+
+
+@functools.cache
+def _implementation(ufunc: np.ufunc) -> Callable[..., Any]:
+    """The registry goes by name, which another library's ufunc may share."""
+    name = ufunc.__name__
+    if name not in UFUNCS or all(getattr(sys.modules.get(home), name, None) is not ufunc for home in _HOMES_OF_UFUNCS):
+        raise unsupported(f"the ufunc {name}")
+    return UFUNCS[name]
 
 
 def _operators(function: Callable[[Value, Value], Value]) -> tuple[Callable[[Any, Any], Any], ...]:
@@ -121,9 +134,7 @@ class Array(Mutable):
         return bool(np.any(self == value))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Value:
-        implementation = UFUNCS.get(ufunc.__name__)
-        if implementation is None:
-            raise unsupported(f"the ufunc {ufunc.__name__}")
+        implementation = _implementation(ufunc)
         if out is None and not kwargs and method == "__call__":
             return implementation(*map(operand, inputs))
         return apply_ufunc(ufunc, implementation, method, inputs, out, kwargs)
@@ -208,11 +219,26 @@ for _name, _spelling in {
     "contiguous": "x itself",
     "numpy": "x.data",
     "float": "x.astype(np.float32)",
-    "exp": "np.exp(x)",
     "softmax": "nn.functional.softmax(x, axis)",
     "zero_": "x.data[...] = 0",
     "copy_": "x.data[...] = values",
     "masked_fill": "np.where(mask, value, x)",
     "chunk": "np.array_split(x, count, axis)",
+    "split": "np.split(x, positions, axis)",
+    "cpu": 'x.to("cpu"), or x.data for the values',
+    "dim": "x.ndim",
+    "t": "x.T",
+    "expand": "np.broadcast_to(x, shape)",
+    "long": "x.astype(int)",
+    "double": "x.astype(float)",
+    "pow": "x ** p",
+    "clamp": "x.clip(low, high)",
+    "norm": "np.linalg.norm(x)",
+    "eq": "x == y",
+    "gather": "np.take_along_axis(x, index, axis)",
+    "topk": "np.argsort(-x, axis)",
+    "grad_fn": "x.creator",
+    **{name: f"np.{name}(x)" for name in ("exp", "abs", "sqrt", "log", "tanh")},
+    **{name: f"nn.functional.{name}(x)" for name in ("sigmoid", "relu")},
 }.items():
     setattr(Array, _name, _misspelt(_name, _spelling))

@@ -52,6 +52,11 @@ def real_array(x: Any) -> np.ndarray:
     if type(x) is not np.ndarray:
         if hasattr(x, "filled") and hasattr(x, "mask"):
             raise TypeError("masked arrays are not supported, and the mask would be lost; pass array.filled(value).")
+        if isinstance(x, np.ndarray) and not computes_as_ndarray(type(x)):
+            raise TypeError(
+                f"a {type(x).__name__} has arithmetic of its own, which would be lost; pass np.asarray of it, and "
+                "write @ for a matrix product."
+            )
         array = np.asarray(x)
     else:
         array = x
@@ -59,6 +64,12 @@ def real_array(x: Any) -> np.ndarray:
         kind = "complex numbers are not supported yet" if array.dtype.kind == "c" else "expected real numbers"
         raise TypeError(f"{kind}, but got {type(x).__name__} with dtype {array.dtype}.")
     return array
+
+
+def computes_as_ndarray(kind: type) -> bool:
+    """False for a subclass such as `np.matrix`, or an array with units."""
+    special = ("__array_ufunc__", "__array_function__", "__mul__", "__add__")
+    return all(getattr(kind, name) is getattr(np.ndarray, name) for name in special)
 
 
 def real_dtype(dtype: Any) -> np.dtype:

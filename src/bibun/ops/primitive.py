@@ -11,6 +11,9 @@ Shape: TypeAlias = tuple[int, ...]
 Value: TypeAlias = Any
 """An ndarray, a NumPy or Python scalar, or a `Wrapper`."""
 
+PLAIN = frozenset([np.ndarray, np.float32, np.float64])
+"""The usual types of values that NumPy alone computes with."""
+
 
 class ArrayType(NamedTuple):
     """All that is known of an array without its contents. A weak type is a Python scalar's: it yields in promotion."""
@@ -65,6 +68,8 @@ class Wrapper:
 
 
 def type_of(value: Value) -> ArrayType:
+    if type(value) is np.ndarray:
+        return tuple.__new__(ArrayType, (value.shape, value.dtype, False))  # In a third of the constructor's time.
     if type(value) in (bool, int, float):
         return ArrayType((), np.dtype(type(value)), weak=True)
     return ArrayType(value.shape, value.dtype, getattr(value, "weak", False))
@@ -74,6 +79,11 @@ def snapshot(value: Value) -> Value:
     if isinstance(value, np.ndarray):
         return value.copy("K")
     return value.snapshot() if isinstance(value, Wrapper) else value
+
+
+def placeholder(value: Value) -> Value:
+    """What a graph keeps of a constant that no rule reads: a single number, which drawings show, or else its type."""
+    return type_of(value) if getattr(value, "shape", ()) else snapshot(value)
 
 
 def zeros(like: Value) -> np.ndarray:
@@ -116,6 +126,12 @@ class Primitive:
 
     batch: Callable[..., Any]
     """`batch(batched, *operands, **params)`: the flagged operands, and the result, have one more axis in front."""
+
+    direct = True
+    """A call on plain operands is just `evaluate`, so an interpreter that holds such can skip the dispatch."""
+
+    def __init_subclass__(cls) -> None:
+        cls.direct = cls.__call__ is Primitive.__call__
 
     def __call__(self, *operands: Value, **params: Any) -> Value:
         top = None

@@ -78,10 +78,10 @@ class Elementwise(Primitive):
         self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
     ) -> list[Value]:
         """An element that is not `used` gets zero, whatever its slope."""
-        pulled = [None] * len(wanted)
-        for index, slope in enumerate(self.slopes):
-            if wanted[index] and slope is not None:
-                pulled[index] = gradient if slope == 1 else _chain(slope, gradient, operands, result, used)
+        pulled: list[Value] = []
+        for slope in self.slopes:
+            is_needed = wanted[len(pulled)] and slope is not None
+            pulled.append(_chain(slope, gradient, operands, result, used) if is_needed else None)
         return pulled
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
@@ -95,10 +95,10 @@ def common_dtype(*types: ArrayType) -> np.dtype:
 
 
 def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, used: Used) -> Value:
-    if isinstance(slope, Gate):
-        return slope.rule(gradient, *operands, result)
     if not callable(slope):
-        return gradient if slope == 1 else gradient * slope
+        if isinstance(slope, Gate):
+            return slope.rule(gradient, *operands, result)
+        return gradient if slope == 1 else -gradient if slope == -1 else gradient * slope
     factor = slope(*operands, result)
     if used and (isinstance(factor, Wrapper) or not np.isfinite(factor).all()):
         return np.where(used(), gradient * factor, 0)
