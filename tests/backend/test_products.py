@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from backend.programs import compare
 
 import bibun as bb
 from bibun import nn, optim
@@ -12,6 +11,7 @@ from bibun.compiler.kernels.memory import Launch, all_steps, argument_view
 from bibun.compiler.kernels.program import lower
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
+from hunts.kernels.comparison import compare
 
 SIZES = [1, 2, 5, 15, 16, 17, 47, 63, 64, 65, 97, 130, 257, 1030]
 

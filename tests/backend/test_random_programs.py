@@ -2,10 +2,8 @@ import pytest
 from backend.programs import check_random_program
 
 from bibun.compiler.cpu import regions
-from bibun.compiler.cpu.machine import describe, host
 from bibun.compiler.kernels import arena
-
-LOWER_SETS = {"SSE2": ("x86-64", "+sse2"), "AVX2": ("haswell", "+avx2,+fma")}
+from hunts.kernels.comparison import machines
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -14,13 +12,10 @@ def test_native_code_equals_replay(seed):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1025))
-@pytest.mark.parametrize("instruction_set", LOWER_SETS)
+@pytest.mark.parametrize("instruction_set", ["SSE2", "AVX2"])
 def test_narrower_vectors_equal_replay(instruction_set, seed):
-    name, features = LOWER_SETS[instruction_set]
-    if not set(features.split(",")) <= set(host().features.split(",")):
+    if (machine := machines().get(instruction_set)) is None:
         pytest.skip(f"this processor has no {instruction_set}")
-    machine = describe(host().triple, name, features)
-    assert machine.instruction_set == instruction_set
     check_random_program(seed, machine=machine)
 
 

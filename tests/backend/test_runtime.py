@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backend.programs import compare
 
 import bibun as bb
 from bibun.compiler.cpu import jit
 from bibun.compiler.cpu.executable import Executable
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
+from hunts.kernels.comparison import compare
 
 
 def tape_of(function, *arrays):

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from backend.programs import compare
 
 import bibun as bb
 from bibun.compiler.cpu.executable import Executable
 from bibun.nn import functional as F
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
+from hunts.kernels.comparison import compare
 
 
 def dense(n, a, b):

@@ -1,0 +1,74 @@
+"""Memory between pages that nothing may touch. A stray access crashes at one end of a buffer, so try both ends."""
+
+import ctypes
+import mmap
+from unittest import mock
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from bibun.compiler.cpu import linking
+from bibun.compiler.cpu.executable import Executable
+from bibun.compiler.cpu.workspace import Workspace
+from bibun.compiler.kernels.arena import plan_arena
+from bibun.compiler.kernels.memory import Repeat, all_steps
+
+PAGE = mmap.PAGESIZE
+CANARY = 0x5A
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Fences:
+    """Gives each buffer pages of its own. It starts at a guard page, or ends at one; canaries fill the rest."""
+
+    def __init__(self, at_end):
+        self.at_end, self.margins = at_end, []
+
+    def intact(self):
+        return all((margin == CANARY).all() for margin in self.margins)
+
+    def allocate(self, sizes):
+        """One piece of memory, and where in it a buffer of each size starts."""
+        rooms = [-(-size // PAGE) * PAGE for size in sizes]
+        guards = np.cumsum([0, *(PAGE + room for room in rooms)]).tolist()
+        memory = np.frombuffer(mmap.mmap(-1, guards[-1] + PAGE, mmap.MAP_PRIVATE), np.uint8)
+        for guard in guards:
+            assert _protect(memory.ctypes.data + guard, PAGE, 0) == 0
+        starts = []
+        for guard, room, size in zip(guards, rooms, sizes, strict=False):
+            first = guard + PAGE
+            starts.append(start := first + (room - size) * self.at_end)
+            memory[first : first + room] = CANARY
+            memory[start : start + size] = 0xFF  # NaN, for whatever is read before it is written.
+            self.margins += [memory[first:start], memory[start + size : first + room]]
+        return memory, starts
+
+    def copy(self, array):
+        """A copy with the same strides."""
+        low, high = byte_bounds(array) if array.size else [array.ctypes.data] * 2
+        memory, (start,) = self.allocate([high - low])
+        copy = np.ndarray(array.shape, array.dtype, memory, start + array.ctypes.data - low, array.strides)
+        copy[...] = array
+        return copy
+
+    def executable(self, *arguments, **options):
+        """An `Executable` whose constants and temporaries all lie between these fences, and so share no memory."""
+        workspace = Workspace(0)
+
+        def plan_apart(steps):
+            for buffer in {view.buffer for step in all_steps(steps) for view in _views(step)}:
+                if buffer.contents is not None:
+                    buffer.contents = self.copy(buffer.contents)
+            temporaries = list(plan_arena(steps)[0])
+            workspace.memory, starts = self.allocate([buffer.size for buffer in temporaries])
+            return dict(zip(temporaries, starts, strict=True)), len(workspace.memory)
+
+        with mock.patch.object(linking, "plan_arena", side_effect=plan_apart) as planner:
+            executable = Executable(*arguments, **options, workspace=lambda size: workspace)
+        planner.assert_called_once()
+        return executable
+
+
+def _views(step):
+    return [view for _, view, _ in step.cursors] if isinstance(step, Repeat) else getattr(step, "views", [])
