@@ -190,6 +190,8 @@ P = bb.Parameter(np.ones(2))
         (lambda: optim.Adam([P], betas=(0.9, 1.0)), r"\[0, 1\)"),
         (lambda: optim.Adam([P], capturable=True), "capturable"),
         (lambda: lr_scheduler.StepLR(optim.SGD([P]), 0), "step_size"),
+        (lambda: lr_scheduler.SequentialLR(o := optim.SGD([P]), [lr_scheduler.StepLR(o, 1)], [2]), "one milestone"),
+        (lambda: lr_scheduler.SequentialLR(optim.SGD([P]), [lr_scheduler.StepLR(optim.SGD([P]), 1)], []), "another"),
         (lambda: lr_scheduler.OneCycleLR(optim.SGD([P]), 0.1), "total_steps"),
         (lambda: lr_scheduler.OneCycleLR(optim.Adagrad([P]), 0.1, 10), "cycle_momentum=False"),
         (lambda: clip_grad_norm_(iter([]), 1.0), "no parameters"),
@@ -209,6 +211,13 @@ SCHEDULES = [
     (
         lambda o: lr_scheduler.OneCycleLR(o, 1, 5, pct_start=0.6, div_factor=2, final_div_factor=5),
         [0.5, 0.75, 1, 0.55, 0.1],
+    ),
+    (lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 1, 2), [1, 1, 0.5, 1, 0.5 + 0.5**1.5]),
+    (
+        lambda o: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o, 0.25, total_iters=3), lr_scheduler.CosineAnnealingLR(o, 3)], [3]
+        ),
+        [0.25, 0.5, 0.75, 1, 0.75, 0.25, 0],
     ),
 ]
 

@@ -113,6 +113,8 @@ SCHEDULES = [
     ("MultiStepLR", {"milestones": [0, 3, 5, 5], "gamma": 0.5}),
     ("LinearLR", {}),
     ("LinearLR", {"start_factor": 1.0, "end_factor": 0.0, "total_iters": 9}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 4, "eta_min": 1e-3}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 1, "T_mult": 3}),
     ("OneCycleLR", {"max_lr": 0.1, "total_steps": 14}),
     ("OneCycleLR", {"max_lr": [0.1, 0.05], "epochs": 3, "steps_per_epoch": 5, "anneal_strategy": "linear"}),
     ("OneCycleLR", {"max_lr": 0.1, "total_steps": 15, "three_phase": True, "base_momentum": [0.7, 0.0]}),
@@ -138,6 +140,20 @@ def test_schedules(name, settings, method, where):
         assert schedule.get_last_lr() == pytest.approx(oracle.get_last_lr(), rel=1e-9, abs=1e-15)
     assert schedule.last_epoch == 14
     assert_same(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")
+@MODES
+@pytest.mark.parametrize("first", range(11))
+def test_schedules_in_sequence(first, wrap):
+    parts, rates = [SCHEDULES[(first + 3 * turn) % 11] for turn in range(3)], []
+    for library, parameters in zip((optim, torch.optim), twins(np.random.default_rng(0), float), strict=True):
+        optimizer = library.SGD(grouped(parameters), lr=0.5)
+        schedules = [getattr(library.lr_scheduler, name)(optimizer, **settings) for name, settings in parts]
+        schedule = library.lr_scheduler.SequentialLR(optimizer, schedules, [4, 11])
+        step = wrap(schedule.step) if library is optim else schedule.step
+        rates.append([schedule.get_last_lr(), *(step() or schedule.get_last_lr() for _ in range(18))])
+    np.testing.assert_allclose(*rates, atol=1e-15)
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Value
-from bibun.optim.groups import checked, readable
+from bibun.optim.groups import checked
 from bibun.optim.optimizer import Optimizer
+from bibun.optim.schedule import LRScheduler, check_optimizer
 
 __all__ = [
     "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
@@ -22,73 +24,9 @@ __all__ = [
     "MultiStepLR",
     "OneCycleLR",
     "ReduceLROnPlateau",
+    "SequentialLR",
     "StepLR",
 ]
-
-
-class LRScheduler:
-    """The base of all schedules. A subclass overrides `get_lr`, which gives each group's rate at `last_epoch`."""
-
-    _chained = False
-    """Each rate follows from the one before, so that two schedules on one optimizer multiply, as in PyTorch."""
-
-    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        _check_optimizer(optimizer)
-        for group in optimizer.param_groups:
-            if last_epoch != -1 and "initial_lr" not in group:
-                raise ValueError("last_epoch resumes a schedule, so load the optimizer's saved state first.")
-            group.setdefault("initial_lr", group["lr"])
-        self.optimizer = optimizer
-        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
-        self._epoch = np.array(last_epoch + 1, np.int64)
-        if not self._chained:
-            self._apply()
-
-    @property
-    def last_epoch(self) -> Any:
-        """How many times `step` has been called."""
-        return readable(self._epoch)
-
-    def step(self) -> None:
-        """Move on by one. Call it after the optimizer's step."""
-        if len(self.optimizer.param_groups) != len(self.base_lrs):
-            raise ValueError("the optimizer has gained a parameter group since this schedule was made; make a new one.")
-        self._epoch += 1
-        self._apply()
-
-    def get_lr(self) -> Sequence[Value]:
-        raise NotImplementedError
-
-    def get_last_lr(self) -> list[Any]:
-        """Each group's present rate."""
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position and the settings. The present rates are part of the optimizer's state."""
-        left_out = ("optimizer", "_epoch", "lr_lambdas")
-        return {"last_epoch": self.last_epoch} | {key: item for key, item in vars(self).items() if key not in left_out}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on a saved state. If any of it does not fit, list all that does not, and change nothing."""
-        own = self.state_dict()
-        problems = [f"missing: {name}" for name in own if name not in state_dict]
-        for name, value in state_dict.items():
-            if name not in own:
-                problems.append(f"extra: {name}")
-            elif np.shape(value) != np.shape(own[name]):
-                problems.append(f"misshapen: {name} is {np.shape(value)}, expected {np.shape(own[name])}")
-            elif _is_numeric(value) != _is_numeric(own[name]):
-                problems.append(f"invalid: {name} is {value!r}, expected something like {own[name]!r}")
-        if problems:
-            raise ValueError(f"the state does not fit this {type(self).__name__}:\n  " + "\n  ".join(problems))
-        self._epoch[...] = state_dict["last_epoch"]
-        vars(self).update({name: value for name, value in state_dict.items() if name != "last_epoch"})
-        if isinstance(self, LambdaLR | OneCycleLR):  # Their constructors have set the rates back to the start.
-            self._apply()
-
-    def _apply(self) -> None:
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
-            group["lr"] = rate
 
 
 class StepLR(LRScheduler):
@@ -103,7 +41,8 @@ class StepLR(LRScheduler):
             self._apply()
 
     def get_lr(self) -> Sequence[Value]:
-        factor = np.where(self.last_epoch % self.step_size == 0, self.gamma, 1.0)
+        epoch = self.last_epoch
+        factor = np.where((epoch > 0) & (epoch % self.step_size == 0), self.gamma, 1.0)
         return [rate * factor for rate in self.get_last_lr()]
 
 
@@ -128,7 +67,7 @@ class MultiStepLR(LRScheduler):
 class LinearLR(LRScheduler):
     """Multiply the rate by a factor that goes from `start_factor` to `end_factor` in `total_iters` steps."""
 
-    _chained = True
+    _chained = _saves_rates = True
 
     def __init__(
         self,
@@ -155,15 +94,6 @@ class LinearLR(LRScheduler):
         factor = np.where(moving, 1 + rise / before, np.where(epoch == 0, start, 1.0))
         return [rate * factor for rate in self.get_last_lr()]
 
-    def state_dict(self) -> dict[str, Any]:
-        """This holds the rates too, as the constructor scales those of an optimizer that was loaded before it."""
-        return super().state_dict() | {"rates": self.get_last_lr()}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        for group, rate in zip(self.optimizer.param_groups, vars(self).pop("rates"), strict=True):
-            group["lr"] = rate
-
 
 class ExponentialLR(LRScheduler):
     """Multiply the rate by `gamma` at every step."""
@@ -175,7 +105,7 @@ class ExponentialLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> Sequence[Value]:
-        return [rate * self.gamma for rate in self.get_last_lr()]
+        return [rate * np.where(self.last_epoch > 0, self.gamma, 1.0) for rate in self.get_last_lr()]
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -189,9 +119,11 @@ class CosineAnnealingLR(LRScheduler):
 
     def get_lr(self) -> Sequence[Value]:
         epoch, floor = self.last_epoch, self.eta_min
-        now, before = (np.square(np.cos(each * (math.pi / 2 / self.T_max))) for each in (epoch, epoch - 1))
+        # As a sine of the distance to the trough, the height there is exactly zero.
+        distances = (self.T_max - epoch, self.T_max - np.maximum(epoch - 1, 0))
+        now, before = (np.square(np.sin(each * (math.pi / 2 / self.T_max))) for each in distances)
         # At the trough the height is zero, so the next one cannot be a multiple of it.
-        rising = (epoch - 1 - self.T_max) % (2 * self.T_max) == 0
+        rising = distances[1] % (2 * self.T_max) == 0
         ratio = now / np.where(rising, 1.0, before)
         return [
             np.where(rising, rate + (base - floor) * now, floor + (rate - floor) * ratio)
@@ -199,8 +131,32 @@ class CosineAnnealingLR(LRScheduler):
         ]
 
 
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Lower the rate along half a cosine of `T_0` steps and start again, each time with `T_mult` times as many."""
+
+    _closed_form = True
+
+    def __init__(
+        self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
+        self.T_0, self.T_mult, self.eta_min = _count("T_0", T_0), _count("T_mult", T_mult), checked("lr", eta_min)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> Sequence[Value]:
+        epoch = self.last_epoch
+        if self.T_mult == 1:
+            start = epoch - epoch % self.T_0
+        else:  # Comparing with every restart in reach is exact, where a logarithm could round across one.
+            lengths = self.T_0 * float(self.T_mult) ** np.arange(math.ceil(math.log(2**53, self.T_mult)))
+            start = np.sum(np.where(epoch >= np.cumsum(lengths), lengths, 0))
+        height = (1 + np.cos(math.pi * (epoch - start) / (self.T_0 + (self.T_mult - 1) * start))) / 2
+        return [self.eta_min + (base - self.eta_min) * height for base in self.base_lrs]
+
+
 class LambdaLR(LRScheduler):
     """The first rate times `lr_lambda(step)`. There may be one function for each group."""
+
+    _closed_form = True
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Callable | Sequence[Callable], last_epoch: int = -1) -> None:
         self.lr_lambdas = _for_each_group("lr_lambda", lr_lambda, optimizer)
@@ -212,6 +168,8 @@ class LambdaLR(LRScheduler):
 
 class OneCycleLR(LRScheduler):
     """Raise the rate to `max_lr` and then lower it to almost nothing, while momentum does the opposite."""
+
+    _closed_form = True
 
     def __init__(
         self,
@@ -341,17 +299,41 @@ class ReduceLROnPlateau(LRScheduler):
         return [new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)]
 
 
-def _is_numeric(value: Any) -> bool:
-    return np.asarray(value).dtype.kind in "bfiu"
+class SequentialLR(LRScheduler):
+    """Follow `schedulers` in turn, as for a warm-up and a decay. At each milestone the next begins from its start."""
+
+    _saves_rates = True
+
+    def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Iterable[int]) -> None:
+        self._schedulers, self.milestones = list(schedulers), [_count("each milestone", n, 0) for n in milestones]
+        if len(self.milestones) != len(self._schedulers) - 1 or self.milestones != sorted(self.milestones):
+            raise ValueError(
+                f"{len(self._schedulers)} schedules need one milestone fewer, in order, but got {self.milestones}."
+            )
+        for each in self._schedulers:
+            if isinstance(each, OneCycleLR | ReduceLROnPlateau | SequentialLR):
+                raise ValueError(f"{type(each).__name__} cannot be part of a SequentialLR; step it by itself.")
+            if each.optimizer is not optimizer:
+                raise ValueError(f"the {type(each).__name__} in this SequentialLR belongs to another optimizer.")
+        super().__init__(optimizer)
+
+    def get_lr(self) -> Sequence[Value]:
+        epoch, starts = self.last_epoch, [0, *self.milestones]
+        # A chained schedule goes on from the present rates, so those are set back where one begins.
+        self._set(_chosen(np.any(epoch == np.array(starts)), self.base_lrs, self.get_last_lr()))
+        rates: Sequence[Value] = self.base_lrs
+        for schedule, start, stop in zip(self._schedulers, starts, [*self.milestones, 2**62], strict=True):
+            schedule._epoch[...] = np.maximum(np.minimum(epoch, stop - 1) - start, 0)
+            rates = _chosen(epoch >= start, schedule.get_lr(), rates)
+        return rates
 
 
-def _check_optimizer(optimizer: Any) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"a schedule's first argument is the optimizer, but got a {type(optimizer).__name__}.")
+def _chosen(condition: Value, these: Sequence[Value], those: Sequence[Value]) -> list[Value]:
+    return [np.where(condition, this, that) for this, that in zip(these, those, strict=True)]
 
 
 def _for_each_group(name: str, value: Any, optimizer: Optimizer) -> list[Any]:
-    _check_optimizer(optimizer)
+    check_optimizer(optimizer)
     count = len(optimizer.param_groups)
     if not isinstance(value, list | tuple):
         return [value] * count
