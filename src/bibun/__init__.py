@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+import numpy as np
+
 from bibun.autodiff.variable import Parameter, Variable, keep_references
 from bibun.ops.levels import no_grad
 from bibun.tape.tracing import CompileError
@@ -28,6 +30,24 @@ _HOMES = {
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 _SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "distributed", "dezero"]
+# What someone who comes from PyTorch or JAX looks for here.
+_INSTEAD = {
+    "manual_seed": "bb.seed",
+    "tensor": "np.array for data, or bb.Variable for a value that needs a gradient",
+    "Tensor": "bb.Variable",
+    "from_numpy": "the NumPy array itself",
+    "randn": "bb.random.standard_normal",
+    "rand": "bb.random.random",
+    "cat": "np.concatenate",
+    "clamp": "np.clip",
+    "inference_mode": "bb.no_grad",
+    "jit": "bb.compile",
+    "autograd": "bb.grad or bb.Function",
+    "utils": "bibun.data for Dataset and DataLoader",
+    "device": 'the string "cpu" or "cuda"',
+    "cuda": 'model.to("cuda"), which raises if there is no card',
+    **{name: f"nn.functional.{name}" for name in ("relu", "sigmoid", "softmax", "log_softmax")},
+}
 
 __all__ = ["CompileError", "Parameter", "Variable", "keep_references", "no_grad", *_HOME_OF, *_SUBMODULES]
 
@@ -36,7 +56,8 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"bibun.{name}")
     if name not in _HOME_OF:
-        raise AttributeError(f"module 'bibun' has no attribute {name!r}")
+        instead = _INSTEAD.get(name, f"np.{name}" if name in np.__all__ else None)
+        raise AttributeError(f"module 'bibun' has no attribute {name!r}" + (f"; use {instead}." if instead else ""))
     globals()[name] = value = getattr(importlib.import_module(f"bibun.{_HOME_OF[name]}"), name)
     return value
 

@@ -359,3 +359,17 @@ def test_parameters_as_a_vector(run):
     assert layer.bias.grad.data.tolist() == [8, 10]
     with pytest.raises(ValueError, match=r"shape \(6,\), but got shape \(7,\)"):
         nn.utils.vector_to_parameters(np.zeros(7), layer.parameters())
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "dtype"),
+    [
+        ((), {"device": "cpu"}, np.float64),
+        ((None,), {}, np.float64),
+        (("float16",), {}, np.float16),
+        ((), {"dtype": np.float16}, np.float16),
+        (("cpu", np.float16), {}, np.float16),
+    ],
+)
+def test_to_takes_a_device_a_dtype_or_both(args, kwargs, dtype):
+    assert nn.Linear(2, 2, dtype=np.float64).to(*args, **kwargs).weight.dtype == dtype

@@ -107,8 +107,10 @@ def _own_key(key: str) -> str:
 
 
 def resnet18(*, weights: Source | None = None, num_classes: int = 1000) -> ResNet:
+    """A ResNet-18, with random weights or those of a file, a folder or a hub name."""
     return with_weights(lambda: ResNet(*DEPTHS["resnet18"], num_classes), weights)
 
 
 def resnet50(*, weights: Source | None = None, num_classes: int = 1000) -> ResNet:
+    """A ResNet-50, with random weights or those of a file, a folder or a hub name."""
     return with_weights(lambda: ResNet(*DEPTHS["resnet50"], num_classes), weights)

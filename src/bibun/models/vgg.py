@@ -14,6 +14,8 @@ _TIMM_NAMES = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3
 
 
 class VGG16(nn.Module):
+    """Thirteen convolutions and three linear layers, under torchvision's keys."""
+
     def __init__(self, num_classes: int = 1000, dropout: float = 0.5) -> None:
         super().__init__()
         layers: list[nn.Module] = []
@@ -56,4 +58,5 @@ def _own_entry(key: str, value: Any) -> tuple[str, Any]:
 
 
 def vgg16(*, weights: Source | None = None, num_classes: int = 1000, dropout: float = 0.5) -> VGG16:
+    """A VGG-16, with random weights or those of a file, a folder or a hub name."""
     return with_weights(lambda: VGG16(num_classes, dropout), weights)

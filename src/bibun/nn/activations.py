@@ -22,24 +22,29 @@ _GELU_FORMS = ("none", "tanh")
 
 
 def relu(input: Any, inplace: bool = False) -> Value:
+    """`max(x, 0)`, with a slope of 0 at 0."""
     x = array_operand(input)
     return deliver(_relu(x) if x.size >= LARGE else elementwise.relu(x), input, inplace)
 
 
 def sigmoid(input: Any) -> Value:
+    """`1 / (1 + exp(-x))`."""
     x = float_operand(input)
     return _sigmoid(x) if x.size >= LARGE else elementwise.sigmoid(x)
 
 
 def tanh(input: Any) -> Value:
+    """The hyperbolic tangent."""
     return elementwise.tanh(float_operand(input))
 
 
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Value:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
     return deliver(_leaky_relu(float_operand(input), negative_slope), input, inplace)
 
 
 def elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Value:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return deliver(_elu(float_operand(input), alpha), input, inplace)
 
 
@@ -57,6 +62,7 @@ def gelu(input: Any, approximate: str = "none") -> Value:
 
 
 def silu(input: Any, inplace: bool = False) -> Value:
+    """`x * sigmoid(x)`."""
     return deliver(_silu(float_operand(input)), input, inplace)
 
 
@@ -71,6 +77,7 @@ def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
 
 @fused()
 def logsigmoid(input: Any) -> Value:
+    """`log(sigmoid(x))`, which stays finite for very negative `x`."""
     return -np.logaddexp(-float_operand(input), 0)
 
 
@@ -88,6 +95,7 @@ def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> V
 @fused()
 @at_least_float32
 def log_softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
+    """The logarithm of `softmax`, which stays finite where a probability rounds to 0."""
     x = float_operand(input)
     along = _axis("LogSoftmax", x, dim, axis)
     shifted = below_peak(x, along)
@@ -140,6 +148,8 @@ def _axis(layer: str, x: Value, dim: int | None, axis: int | None) -> int:
 
 
 class ReLU(Module):
+    """Applies `functional.relu`."""
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
         self.inplace = inplace
@@ -149,16 +159,22 @@ class ReLU(Module):
 
 
 class Sigmoid(Module):
+    """Applies `functional.sigmoid`."""
+
     def forward(self, input: Any) -> Value:
         return sigmoid(input)
 
 
 class Tanh(Module):
+    """Applies `functional.tanh`."""
+
     def forward(self, input: Any) -> Value:
         return tanh(input)
 
 
 class LeakyReLU(Module):
+    """Applies `functional.leaky_relu`."""
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__()
         self.negative_slope, self.inplace = negative_slope, inplace
@@ -168,6 +184,8 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
+    """Applies `functional.elu`."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
         self.alpha, self.inplace = alpha, inplace
@@ -177,6 +195,8 @@ class ELU(Module):
 
 
 class GELU(Module):
+    """Applies `functional.gelu`."""
+
     def __init__(self, approximate: str = "none") -> None:
         super().__init__()
         self.approximate = expect_choice("GELU", "approximate", approximate, _GELU_FORMS)
@@ -186,6 +206,8 @@ class GELU(Module):
 
 
 class SiLU(Module):
+    """Applies `functional.silu`."""
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
         self.inplace = inplace
@@ -195,6 +217,8 @@ class SiLU(Module):
 
 
 class Softplus(Module):
+    """Applies `functional.softplus`."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
         self.beta, self.threshold = beta, threshold
@@ -204,6 +228,8 @@ class Softplus(Module):
 
 
 class LogSigmoid(Module):
+    """Applies `functional.logsigmoid`."""
+
     def forward(self, input: Any) -> Value:
         return logsigmoid(input)
 
@@ -215,10 +241,14 @@ class _AlongAxis(Module):
 
 
 class Softmax(_AlongAxis):
+    """Applies `functional.softmax`."""
+
     def forward(self, input: Any) -> Value:
         return softmax(input, self.dim, axis=self.axis)
 
 
 class LogSoftmax(_AlongAxis):
+    """Applies `functional.log_softmax`."""
+
     def forward(self, input: Any) -> Value:
         return log_softmax(input, self.dim, axis=self.axis)

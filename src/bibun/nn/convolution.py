@@ -24,6 +24,7 @@ _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 def conv1d(
     input: Any, weight: Any, bias: Any = None, stride: Size = 1, padding: Any = 0, dilation: Size = 1, groups: int = 1
 ) -> Value:
+    """As `conv2d`, with a weight of shape (out, in / groups, length)."""
     return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -37,6 +38,7 @@ def conv2d(
 def conv3d(
     input: Any, weight: Any, bias: Any = None, stride: Size = 1, padding: Any = 0, dilation: Size = 1, groups: int = 1
 ) -> Value:
+    """As `conv2d`, with a weight of shape (out, in / groups, depth, height, width)."""
     return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -50,6 +52,7 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Size = 1,
 ) -> Value:
+    """The weight has shape (in, out / groups, length)."""
     return _spread(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 

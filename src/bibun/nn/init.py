@@ -35,29 +35,35 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def constant_(tensor: Any, val: Any) -> Any:
+    """Fill with `val`."""
     (tensor.data if isinstance(tensor, Variable) else tensor)[...] = val
     return tensor
 
 
 def zeros_(tensor: Any) -> Any:
+    """Fill with 0."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Any) -> Any:
+    """Fill with 1."""
     return constant_(tensor, 1)
 
 
 def eye_(tensor: Any) -> Any:
+    """Fill a matrix with 1 on its diagonal and 0 elsewhere."""
     if tensor.ndim != 2:
         raise ValueError(f"eye_ fills a matrix, but got shape {tensor.shape}.")
     return constant_(tensor, np.eye(*tensor.shape))
 
 
 def uniform_(tensor: Any, a: float = 0.0, b: float = 1.0) -> Any:
+    """A uniform distribution from `a` to `b`."""
     return _fill(tensor, random.uniform, a, b)
 
 
 def normal_(tensor: Any, mean: float = 0.0, std: float = 1.0) -> Any:
+    """A normal distribution."""
     return _fill(tensor, random.normal, mean, std)
 
 
@@ -74,18 +80,22 @@ def trunc_normal_(tensor: Any, mean: float = 0.0, std: float = 1.0, a: float = -
 
 
 def xavier_uniform_(tensor: Any, gain: float = 1.0) -> Any:
+    """Uniform, with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
     return _centred_uniform(tensor, _xavier_deviation(tensor, gain))
 
 
 def xavier_normal_(tensor: Any, gain: float = 1.0) -> Any:
+    """Normal, with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
     return normal_(tensor, 0.0, _xavier_deviation(tensor, gain))
 
 
 def kaiming_uniform_(tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Any:
+    """Uniform, with a standard deviation of `calculate_gain(nonlinearity, a) / sqrt(fan)`."""
     return _centred_uniform(tensor, _kaiming_deviation(tensor, a, mode, nonlinearity))
 
 
 def kaiming_normal_(tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Any:
+    """Normal, with a standard deviation of `calculate_gain(nonlinearity, a) / sqrt(fan)`."""
     return normal_(tensor, 0.0, _kaiming_deviation(tensor, a, mode, nonlinearity))
 
 

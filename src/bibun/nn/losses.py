@@ -1,6 +1,6 @@
 """Losses. A prediction and its target must have one shape: broadcasting them is nearly always a mistake."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _LOG_FLOOR = -100
 @fused()
 @at_least_float32
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
+    """The squared error."""
     x, y = _pair("mse_loss", input, target)
     return _reduce("mse_loss", np.square(x - y), reduction)
 
@@ -29,6 +30,7 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
 @fused()
 @at_least_float32
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
+    """The absolute error."""
     x, y = _pair("l1_loss", input, target)
     return _reduce("l1_loss", abs(x - y), reduction)
 
@@ -122,6 +124,7 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reducti
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Value:
+    """The loss of `sigmoid(input)`, without its rounding. `pos_weight` scales the part due to positive targets."""
     name = "binary_cross_entropy_with_logits"
     x, y = _pair(name, input, target)
     surprise = np.logaddexp(-x, 0)
@@ -222,6 +225,11 @@ def _reduce_labelled(name: str, losses: Value, counted: Value, weights: Value, r
 class _Loss(Module):
     reductions: tuple[str, ...] = _REDUCTIONS
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if len(args) == 2 and cls.__module__ == __name__ and all(np.ndim(each) for each in args):
+            raise TypeError(f"{cls.__name__} is a layer: make it and then call it, as {cls.__name__}()(input, target).")
+        return super().__new__(cls)
+
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__()
         self.reduction = expect_choice(type(self).__name__, "a reduction", reduction, self.reductions)
@@ -236,16 +244,22 @@ class _WeightedLoss(_Loss):
 
 
 class MSELoss(_Loss):
+    """Applies `functional.mse_loss`."""
+
     def forward(self, input: Any, target: Any) -> Value:
         return mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
+    """Applies `functional.l1_loss`."""
+
     def forward(self, input: Any, target: Any) -> Value:
         return l1_loss(input, target, reduction=self.reduction)
 
 
 class HuberLoss(_Loss):
+    """Applies `functional.huber_loss`."""
+
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.delta = delta
@@ -255,6 +269,8 @@ class HuberLoss(_Loss):
 
 
 class SmoothL1Loss(_Loss):
+    """Applies `functional.smooth_l1_loss`."""
+
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.beta = beta
@@ -264,6 +280,8 @@ class SmoothL1Loss(_Loss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
+    """Applies `functional.cross_entropy`."""
+
     def __init__(
         self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
     ) -> None:
@@ -283,6 +301,8 @@ class CrossEntropyLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
+    """Applies `functional.nll_loss`."""
+
     def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
         super().__init__(weight, reduction=reduction)
         self.ignore_index = ignore_index
@@ -292,11 +312,15 @@ class NLLLoss(_WeightedLoss):
 
 
 class BCELoss(_WeightedLoss):
+    """Applies `functional.binary_cross_entropy`."""
+
     def forward(self, input: Any, target: Any) -> Value:
         return binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """Applies `functional.binary_cross_entropy_with_logits`."""
+
     pos_weight: Any
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None) -> None:
@@ -310,6 +334,8 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class KLDivLoss(_Loss):
+    """Applies `functional.kl_div`."""
+
     reductions = (*_REDUCTIONS, "batchmean")
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:

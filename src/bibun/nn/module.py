@@ -66,11 +66,13 @@ class Module:
         self._saved_buffers, self._unsaved_buffers = tuple(saved), tuple(unsaved)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Set an attribute to a `Parameter` or `None`, checking its name and type."""
         if param is not None and not isinstance(param, Parameter):
             raise TypeError(f"{name!r} must be a Parameter or None, but it is a {type(param).__name__}.")
         self._assign(name, param)
 
     def add_module(self, name: str, module: Any) -> None:
+        """Set an attribute to a layer, checking its name and type."""
         if isinstance(module, type) and issubclass(module, Module):
             raise TypeError(f"{name!r} is the class {module.__name__}, not a layer; write {module.__name__}(...).")
         if module is not None and not callable(module):
@@ -78,6 +80,7 @@ class Module:
         self._assign(name, module)
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        """The modules directly below this one, with their names."""
         return _distinct(self._members(Module))
 
     def named_modules(self, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, "Module"]]:
@@ -95,17 +98,21 @@ class Module:
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters, with their keys."""
         return self._collect(lambda module: module._members(Parameter), prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
+        """The buffers, with their keys."""
         return self._collect(Module._buffers, prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator["Module"]:
+        """The modules directly below this one."""
         return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator["Module"]:
+        """This module and all below it."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
@@ -113,15 +120,19 @@ class Module:
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Any]:
+        """The arrays given to `register_buffer`."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, target: str) -> "Module":
+        """The module with a dotted name, such as `blocks.0`."""
         return self._look_up("modules", target)
 
     def get_parameter(self, target: str) -> Parameter:
+        """The parameter with this key."""
         return self._look_up("parameters", target)
 
     def get_buffer(self, target: str) -> Any:
+        """The buffer with this key."""
         return self._look_up("buffers", target)
 
     def apply(self, fn: Callable[["Module"], Any]) -> Self:
@@ -132,6 +143,7 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
+        """Switch dropout and batch normalization to training, here and below."""
         if not isinstance(mode, bool):
             raise ValueError(f"train() takes True or False, but got {type(mode).__name__}.")
         self.training = mode
@@ -140,25 +152,32 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """Switch dropout and batch normalization to prediction, here and below."""
         return self.train(False)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear every parameter's gradient."""
         for parameter in self.parameters():
             parameter.grad = None if set_to_none or parameter.grad is None else 0
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
 
-    def to(self, dtype: Any) -> Self:
-        """Convert the float parameters, their gradients and the float buffers to `dtype`.
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move the parameters, gradients and buffers to "cuda" or "cpu", and convert the float ones to `dtype`.
 
-        Given "cuda" or "cpu" instead, move all parameters, gradients and buffers there.
+        Either may be given alone, without its keyword.
         """
-        if isinstance(dtype, str) and dtype.startswith(("cpu", "cuda", "mps")):
-            return self._move(checked_device(dtype))
-        dtype = float_dtype(dtype)
+        if dtype is None and not str(device).startswith(("cpu", "cuda", "mps")):
+            device, dtype = None, device
+        dtype = None if dtype is None else float_dtype(dtype)
+        if device is not None:
+            self._move(checked_device(device))
+        if dtype is None:
+            return self
         converted: dict[int, tuple[Any, Any]] = {}  # A buffer that layers share stays shared.
         for module in self.modules():
             for name, value in (*module._members(Parameter), *module._buffers()):
@@ -262,7 +281,7 @@ class Module:
             raise AttributeError(f"{type(self).__name__} has no {target!r} among its {kind}; see named_{kind}().")
         return found[target]
 
-    def _move(self, device: str) -> Self:
+    def _move(self, device: str) -> None:
         """All is copied before anything changes, so that a card with too little memory leaves the module whole."""
         members = [
             (each, *member) for each in self.modules() for member in (*each._members(Parameter), *each._buffers())
@@ -280,7 +299,6 @@ class Module:
                 value.data, value.grad = moved[id(value)], grads.get(id(value))
             else:
                 setattr(module, name, moved[id(value)])
-        return self
 
     def _shown(self) -> Iterable[tuple[str, Any]]:
         return self._members(Module)

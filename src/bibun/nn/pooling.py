@@ -34,6 +34,7 @@ def max_pool1d(
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Value:
+    """The largest value in each window along the last axis."""
     return _max_pool(input, 1, kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -57,6 +58,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Value:
+    """The mean of each window along the last axis."""
     return _average_pool(input, 1, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
@@ -69,10 +71,12 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
+    """The mean of each window over the last two axes."""
     return _average_pool(input, 2, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
 def adaptive_avg_pool1d(input: Any, output_size: OutputSize) -> Value:
+    """Means of `output_size` runs along the last axis, as even as its length allows."""
     return _adaptive_pool(input, 1, output_size)
 
 
@@ -226,24 +230,36 @@ class _AdaptivePool(Module):
 
 
 class MaxPool1d(_MaxPool):
+    """Applies `functional.max_pool1d`."""
+
     axes = 1
 
 
 class MaxPool2d(_MaxPool):
+    """Applies `functional.max_pool2d`."""
+
     axes = 2
 
 
 class AvgPool1d(_AveragePool):
+    """Applies `functional.avg_pool1d`."""
+
     axes = 1
 
 
 class AvgPool2d(_AveragePool):
+    """Applies `functional.avg_pool2d`."""
+
     axes = 2
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):
+    """Applies `functional.adaptive_avg_pool1d`."""
+
     axes = 1
 
 
 class AdaptiveAvgPool2d(_AdaptivePool):
+    """Applies `functional.adaptive_avg_pool2d`."""
+
     axes = 2
