@@ -46,6 +46,7 @@ def _is_from_users_code(error: TypeError) -> bool:
 
 def _essential(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
     """The same call with its optional arguments named, and without those that change nothing."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "subok" and (name != "device" or value != "cpu")}
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # Before NumPy 2.4, its functions in C have no signature.
@@ -56,9 +57,7 @@ def _essential(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tu
         named = {each.name: value for each, value in zip(positional[count:], args[count:], strict=False)}
         args, kwargs = args[:count], named | kwargs
     defaults = {name: each.default for name, each in parameters.items()}
-    return args, {
-        name: value for name, value in kwargs.items() if name != "subok" and value is not defaults.get(name, ...)
-    }
+    return args, {name: value for name, value in kwargs.items() if value is not defaults.get(name, ...)}
 
 
 def _name(function: Any) -> str:

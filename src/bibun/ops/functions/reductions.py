@@ -170,6 +170,19 @@ def cumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
     return accumulate(np.multiply, a, axis, dtype)
 
 
+def _cumulative(function: Any, ufunc: np.ufunc) -> None:
+    @implements(function)
+    def cumulative(x: Value, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Value:
+        if axis is None and x.ndim > 1:
+            raise ValueError(f"np.{function.__name__} needs an axis for an array of shape {x.shape}.")
+        totals = accumulate(ufunc, x, axis, dtype)
+        return np.insert(totals, 0, ufunc.identity, axis) if include_initial else totals
+
+
+_cumulative(np.cumulative_sum, np.add)
+_cumulative(np.cumulative_prod, np.multiply)
+
+
 def _skips_nan(function: Any, plain: Any, neutral: int) -> None:
     implements(function)(lambda a, *args, **kwargs: plain(np.where(a != a, a.dtype.type(neutral), a), *args, **kwargs))
 
@@ -177,6 +190,7 @@ def _skips_nan(function: Any, plain: Any, neutral: int) -> None:
 _skips_nan(np.nansum, sum_, 0)
 _skips_nan(np.nanprod, prod, 1)
 _skips_nan(np.nancumsum, cumsum, 0)
+_skips_nan(np.nancumprod, cumprod, 1)
 
 
 @implements(np.nanmax)

@@ -76,6 +76,9 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", **kwargs: Any) -> 
     option = kwargs.pop(_KEYWORDS[mode], None)
     if kwargs:
         raise ValueError(f"np.pad's mode {mode!r} does not take {', '.join(kwargs)}.")
+    if isinstance(pad_width, dict):
+        by_axis = dict(zip(normalize_axis_tuple(list(pad_width), array.ndim), pad_width.values(), strict=True))
+        pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(array.ndim)]
     widths = np.broadcast_to(contents(pad_width, "np.pad", _GIVE_INTEGERS), (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"np.pad's widths must be integers that are not negative, but got {pad_width}.")

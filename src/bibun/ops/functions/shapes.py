@@ -1,7 +1,5 @@
 """Views that reshape an array, move its axes or walk over it."""
 
-import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -141,5 +139,5 @@ def ndim_of(a: Value) -> int:
 
 
 @implements(np.size)
-def size_of(a: Value, axis: int | None = None) -> int:
-    return math.prod(a.shape) if axis is None else a.shape[operator.index(axis)]
+def size_of(a: Value, axis: Any = None) -> int:
+    return np.size(zeros(a), axis)

@@ -74,6 +74,16 @@ def _gradient_along(f: Value, axis: int, spacing: Any, edge_order: int) -> Value
     return np.moveaxis(as_dtype(np.concatenate([first, inner, last], -1), f.dtype), -1, axis)
 
 
+@implements(np.unwrap)
+def unwrap(p: Value, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Value:
+    p = as_dtype(p, np.result_type(p, period))
+    along = normalize_axis_index(axis, p.ndim)
+    steps = diff(p, axis=along, prepend=slice_along(p, along, 0, 1))
+    # A jump loses the nearest whole number of periods; where two are as near, the smaller.
+    turns = as_dtype(np.sign(steps) * np.ceil(abs(steps) / period - 0.5), p.dtype)
+    return p - period * np.cumsum(turns if discont is None else where(abs(steps) < discont, 0, turns), along, p.dtype)
+
+
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
     y = array_operand(y)
@@ -152,6 +162,16 @@ def polyder(p: Value, m: int = 1) -> Value:
         raise ValueError(f"np.polyder needs an order that is not negative, but got {m}.")
     for _ in range(m):
         p = p[:-1] * np.arange(len(p) - 1, 0, -1)
+    return p
+
+
+@implements(np.polyint)
+def polyint(p: Value, m: int = 1, k: Any = None) -> Value:
+    constants = np.atleast_1d(array_operand(0.0 if k is None else k))
+    if m < 0 or 1 != len(constants) < m:
+        raise ValueError(f"np.polyint needs m >= 0 and one constant or m of them, but got {m} and {len(constants)}.")
+    for order in range(m):
+        p = np.append(p / np.arange(len(p), 0, -1), constants[order % len(constants)])
     return p
 
 

@@ -142,12 +142,16 @@ def triu(m: Value, k: int = 0) -> Value:
 @implements(np.resize)
 def resize(a: Value, new_shape: Any) -> Value:
     shape = np.broadcast_shapes(new_shape)
+    if not a.size:
+        return np.zeros_like(a, shape=shape)
     return take(a, np.arange(math.prod(shape)).reshape(shape), mode="wrap")
 
 
 @implements(np.putmask)
 def putmask(a: Value, mask: Any, values: Any) -> None:
-    a[...] = where(as_shape(array_operand(mask), a.shape), resize(as_dtype(operand(values), a.dtype), a.shape), a)
+    values = as_dtype(operand(values), a.dtype)
+    if values.size:
+        a[...] = where(as_shape(array_operand(mask), a.shape), resize(values, a.shape), a)
 
 
 @implements(np.bincount)
