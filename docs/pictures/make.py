@@ -1,10 +1,15 @@
-"""Makes the images of docs/pictures.md, beside this file, by running that page's own examples."""
+"""Makes the manual's images, beside this file, by running the examples of the pages that show them."""
 
 import contextlib
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 folder = Path(__file__).resolve().parent
-page = folder.with_suffix(".md").read_text(encoding="utf-8")
-with contextlib.chdir(folder):
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+for name in ("pictures.md", "tutorial.md"):
+    page = (folder.parent / name).read_text(encoding="utf-8")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+        for image in re.findall(r"\]\(pictures/(.*?)\)", page):
+            shutil.copy(image, folder)
