@@ -110,6 +110,9 @@ class Elements:
         pointer, contiguous = self._locate(array, spot)
         if spot.lanes == 1 or (contiguous and spot.filled == spot.lanes):
             pointer.store(value)
+        elif contiguous and spot.filled == 1:
+            # LLVM 22 turns a masked store of one lane into a scalar one, and forgets a truncation folded into it.
+            pointer.store(value.shuffle(value, [0]))
         else:
             name = f"store.{value.suffix}.p0" if contiguous else f"scatter.{value.suffix}.v{spot.lanes}p0"
             self.code.call(f"llvm.masked.{name}", [value, pointer, self.mask(spot)])
