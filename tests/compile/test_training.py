@@ -241,3 +241,12 @@ def test_a_0_d_result_of_eager_code_is_an_argument_like_any_other():
     double = bb.compile(lambda loss: loss * 2)
     assert [double((bb.Variable(V) * i).sum()).item() for i in range(3)] == [0, 12, 24]
     assert len(double._programs) == 1
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_a_leaf_that_only_an_unused_result_reaches_keeps_no_gradient(taken):
+    a, b = bb.Parameter(2.0), bb.Parameter(3.0)
+    first, _ = bb.compile(lambda flag: (bb.cond(flag, lambda: a * b, lambda: a * 1), b * 5))(np.array(taken))
+    first.backward()
+    assert float(a.grad) == (3 if taken else 1)
+    assert float(b.grad) == 2 if taken else b.grad is None

@@ -4,6 +4,7 @@ Users' Variables are at level 0, or at an odd level if they were made inside a t
 the reverse-mode transforms' own.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 from weakref import ref
@@ -21,7 +22,7 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import PLAIN, ArrayType, Primitive, Value, Wrapper, placeholder, snapshot, type_of
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.windows import Region, place
-from bibun.tape.tracing import Traced
+from bibun.tape.tracing import Traced, is_users
 
 __all__ = ["Parameter", "Unread", "Variable", "keep_references"]
 
@@ -216,6 +217,8 @@ class Variable(Storage):
         for node, gradient in backpropagate([(root, seed)], self._attach if create_graph else None, not retain_grad):
             if node.owner is None or (owner := node.owner()) is None or owner._node is None:
                 continue
+            if conditions and conditions[node] is False:  # No loop or branch on the way can reach it.
+                continue
             if owner._grad is None and type(gradient) in PLAIN and type(owner._data) in PLAIN and owner not in found:
                 found[owner] = owner.wrap(gradient, level)  # The usual case, for which none of the rest matters.
                 continue
@@ -282,12 +285,14 @@ class Variable(Storage):
     @property
     def grad(self) -> Any:
         """The gradient, as a Variable, or None. It accumulates until it is set to None."""
-        if self._grad is None or type(self._grad) is Variable:
+        if self._grad is None or (type(self._grad) is Variable and type(self._grad._data) in PLAIN):
             return self._grad
         if type(self._grad) is Unread:
             self._grad = self._grad.read()
         if isinstance(self._grad, (np.ndarray, DeviceArray)):
             self._grad = self.wrap(self._grad.copy())
+        elif self._grad is not None and type(self._grad._data) is Traced and is_users(sys._getframe(1)):
+            presence.insist(self._grad)
         return self._grad
 
     @grad.setter

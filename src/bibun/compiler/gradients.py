@@ -6,6 +6,7 @@ also returns the values that the backward half reads, so the gradient is at the 
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -62,20 +63,21 @@ class Backward(Primitive):
             walk = backpropagate(list(zip(roots, seeds, strict=True)), usages=usages)
             reached = [(node, gradient, usages.get(node)) for node, gradient in walk if node in leaves]
             found = [(leaves[node], trace.index_of(marked(x, usage) if usage else x)) for node, x, usage in reached]
-        conditions = [each for root in roots if (each := presence.conditions(root))]
-        flags = [
-            reduce(presence.either, [each.get(node, False) for each in conditions], not conditions)
-            for node, _, _ in reached
-        ]
-        self._conditions = {at: trace.index_of(flag) for at, flag in enumerate(flags) if flag is not True}
-        """For the leaves that a branch may leave out, by position, the nodes that say whether it reached them."""
+        conditions = list(map(presence.conditions, roots))
+        self._conditions: dict[int, list[int]] = {}
+        """For the leaves that a branch may leave out, by position: the nodes that say which results reached them."""
+        for at, (node, gradient, _) in enumerate(reached if any(conditions) else ()):
+            flags = [each.get(node, False) for each in conditions]
+            presence.vouch(gradient, reduce(presence.either, flags))
+            if any(flag is not True for flag in flags):
+                self._conditions[at] = [trace.index_of(np.bool_(x) if type(x) is bool else x) for x in flags]
         self._marks = [usage is not None for _, _, usage in reached]
         self.leaves = [leaf for leaf, _ in found]
         self._leaf_types = [type_of(leaf) for leaf in self.leaves]
         self._seeds, self._gradients = [seed.index for seed in seeds], [index for _, index in found]
 
         steps = list(trace.nodes)
-        live = {*self._gradients, *self._conditions.values()}
+        live = {*self._gradients, *chain(*self._conditions.values())}
         live.update(index for index in range(start, len(steps)) if is_effectful(steps[index]))
         self.saved: list[int] = []
         """The nodes of the forward pass that the backward pass reads."""
@@ -113,8 +115,9 @@ class Backward(Primitive):
         else:
             pulled = iter(executable([*saved, *(np.require(each, None, ["C", "A"]) for each in seeds)]))
         found = [next(pulled) if flag else None for flag in reached]
-        for at, is_present in zip(self._conditions, pulled, strict=True):
-            found[at] = found[at] if is_present else None
+        for at in self._conditions:
+            is_reached = [next(pulled) for _ in seeds]
+            found[at] = found[at] if any(is_reached) else None
         return found, [read_marks(x) if flag else None for x, flag in zip(found, self._marks, strict=True)]
 
     def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:
@@ -130,5 +133,6 @@ class Backward(Primitive):
                 if not step.primitive.multiple and step.type.dtype.kind == "f":
                     steps[index] = Step(constant, (), {"value": np.zeros(*step.type[:2])}, step.type)
         reached = [index not in unused for index in self._gradients]
-        outputs = (*(index for index in self._gradients if index not in unused), *self._conditions.values())
+        flags = [index for each in self._conditions.values() for index in compress(each, given)]
+        outputs = (*(index for index in self._gradients if index not in unused), *flags)
         return Executable(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached
