@@ -56,6 +56,7 @@ class Backward(Primitive):
         self.types, start = tuple(map(type_of, results)), len(trace.nodes)
         roots: list[Any] = [each._node for each in results]
         seeds = [trace.argument(ArrayType(root.shape, root.dtype)) for root in roots]
+        conditions = list(map(presence.conditions, roots))
         with np.errstate(all="ignore"):
             usages: dict[Node, Any] = {}
             for root, seed in zip(roots, seeds, strict=True):
@@ -63,7 +64,6 @@ class Backward(Primitive):
             walk = backpropagate(list(zip(roots, seeds, strict=True)), usages=usages)
             reached = [(node, gradient, usages.get(node)) for node, gradient in walk if node in leaves]
             found = [(leaves[node], trace.index_of(marked(x, usage) if usage else x)) for node, x, usage in reached]
-        conditions = list(map(presence.conditions, roots))
         self._conditions: dict[int, list[int]] = {}
         """For the leaves that a branch may leave out, by position: the nodes that say which results reached them."""
         for at, (node, gradient, _) in enumerate(reached if any(conditions) else ()):
