@@ -78,3 +78,40 @@ def test_putmask_with_no_values_changes_nothing():
     x = bb.Variable(A) * 1
     np.putmask(x, A > 1, [])
     assert np.array_equal(x.data, A)
+
+
+ORDERED = """np.zeros((2, 3), order="F", like=x)
+np.full((2, 3), 1.0, order="F", like=x)
+np.zeros_like(x, order="F")
+np.zeros_like(x.T, order="C")
+np.ones_like(x.T, order="A")
+np.copy(x, order="F")
+np.copy(x, order="F").T
+np.copy(x.T, order="C")
+x.astype(float, order="F", copy=False)
+x.T.astype(float, order="C")
+np.array(x, order="F", like=x)
+np.asarray(x * 1, order="F", like=x)
+np.ascontiguousarray((x * 1).T, like=x)
+np.asfortranarray(x * 1, like=x).T""".splitlines()
+RUNNERS = {
+    "variable": lambda function, x: function(bb.Variable(x)).data,
+    "jvp": lambda function, x: bb.jvp(function, (x,), (x,))[0],
+    "vmap": lambda function, x: bb.vmap(function)(np.stack([x, x]))[0],
+    "compile": lambda function, x: bb.compile(function)(x),
+}
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("line", ORDERED)
+def test_order_decides_whether_a_reshape_is_a_view(line, runner):
+    make = eval(f"lambda x: {line}")
+
+    def function(x):
+        made = make(x)
+        made.reshape(-1)[1] = 50
+        made.T.ravel()[2] = 70
+        return made * 1
+
+    x = np.arange(6.0).reshape(2, 3)
+    assert np.array_equal(RUNNERS[runner](function, x.copy()), function(x.copy()))

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import where
+from bibun.ops.functions.shapes import transpose
 from bibun.ops.operands import array_operand, operand, real_dtype, without_derivatives
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.registry import implements, implements_maker, unsupported
-from bibun.ops.shaping import as_dtype, as_shape, cast, spread_to
+from bibun.ops.shaping import as_dtype, as_order, as_shape, cast, spread_to
 from bibun.ops.slopes import common_dtype
-from bibun.ops.views import as_array, copy, laid_out_like
+from bibun.ops.views import as_array, copy, is_contiguous, laid_out_like
 from bibun.ops.windows import Region, Walk, window
 
 
@@ -26,18 +27,34 @@ def _like(model: Value, value: Value) -> Value:
     return as_array(copy(value) if result is value else result)
 
 
+def _has_order(x: Value, order: str | None) -> bool:
+    """Whether `x` lies in memory as `order` asks. That decides which of its reshapes are views."""
+    return order not in ("C", "F") or len(x.shape) < 2 or is_contiguous(transpose(x) if order == "F" else x)
+
+
+def _in_order(new: Value, order: str | None, source: Value = None) -> Value:
+    """A new array, laid out as `order` asks."""
+    if order == "A":
+        order = "F" if source is not None and _has_order(source, "F") else "C"
+    if _has_order(new, order):
+        return new
+    if order == "F":  # A view of a row-major array, since a traced array has no order of its own.
+        return transpose(_in_order(as_order(new, list(reversed(range(new.ndim)))), "C"))
+    return as_shape(as_shape(new, (new.size,)), new.shape)
+
+
 @implements_maker(np.full)
 def full(like: Value, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", device: Any = None) -> Value:
     if device not in (None, "cpu"):
         raise ValueError(f"NumPy's only device is 'cpu', not {device!r}.")
     value = array_operand(fill_value) if dtype is None else as_dtype(operand(fill_value), real_dtype(dtype))
-    return _like(like, spread_to(value, np.broadcast_shapes(shape)))
+    return _in_order(_like(like, spread_to(value, np.broadcast_shapes(shape))), order)
 
 
 @implements(np.full_like)
 def full_like(a: Value, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Value:
     result = full(a, a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
-    return laid_out_like(a, result) if order == "K" and result.shape == a.shape else result
+    return laid_out_like(a, result) if order == "K" and result.shape == a.shape else _in_order(result, order, a)
 
 
 @implements(np.zeros_like, np.empty_like)
@@ -51,7 +68,10 @@ def ones_like(a: Value, dtype: Any = None, order: str = "K", *, shape: Any = Non
 
 
 def _makes_constant(function: Any, maker: Any) -> None:
-    implements_maker(function)(lambda like, *args, **kwargs: _like(like, maker(*args, **kwargs)))
+    @implements_maker(function)
+    def make(like: Value, *args: Any, **kwargs: Any) -> Value:
+        made = maker(*args, **kwargs)
+        return _in_order(_like(like, made), None if made.flags.c_contiguous else "F")
 
 
 for _function in (np.zeros, np.ones, np.eye, np.identity, np.arange, np.tri):
@@ -65,23 +85,34 @@ def array(like: Value, object: Any, dtype: Any = None, *, copy: Any = True, orde
         raise unsupported("numpy.array without a copy (use np.asarray)")
     value = array_operand(object)
     value = as_shape(value, (1,) * (ndmin - value.ndim) + value.shape)
-    return _like(like, value if dtype is None else as_dtype(value, real_dtype(dtype)))
+    return _in_order(_like(like, value if dtype is None else as_dtype(value, real_dtype(dtype))), order, value)
 
 
-@implements_maker(np.asarray, np.asanyarray, np.ascontiguousarray)
+@implements_maker(np.asarray, np.asanyarray)
 def asarray(like: Value, a: Any, dtype: Any = None, order: Any = None) -> Value:
     same = isinstance(a, Wrapper) and a.level >= like.level and (dtype is None or a.dtype == dtype)
-    return a if same and not getattr(a, "is_scalar", False) else array(like, a, dtype)
+    same = same and not getattr(a, "is_scalar", False) and _has_order(a, order)
+    return a if same else array(like, a, dtype, order=order)
+
+
+def _asks_for_order(function: Any, order: str) -> None:
+    implements_maker(function)(lambda like, a, dtype=None: np.atleast_1d(asarray(like, a, dtype, order)))
+
+
+_asks_for_order(np.ascontiguousarray, "C")
+_asks_for_order(np.asfortranarray, "F")
 
 
 @implements(np.copy)
 def copy_of(a: Value, order: str = "K") -> Value:
-    return as_array(copy(a))
+    return _in_order(as_array(copy(a)), order, a)
 
 
 @implements(np.astype)
 def astype(x: Value, dtype: Any, order: str = "K", *, copy: bool = True) -> Value:
-    result = cast(x, dtype=real_dtype(dtype)) if copy else as_dtype(x, real_dtype(dtype))
+    result = as_dtype(x, real_dtype(dtype)) if not copy and _has_order(x, order) else cast(x, dtype=real_dtype(dtype))
+    if order != "K" and result is not x:
+        result = _in_order(result, order, x)
     return result if x.is_scalar else as_array(result)
 
 
