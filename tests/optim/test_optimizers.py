@@ -313,3 +313,21 @@ def test_a_resized_parameter_is_named_as_the_cause():
     parameters[0].data = np.ones(5)
     with pytest.raises(ValueError, match=r"from shape \(3,\) to \(5,\)"):
         step(parameters, optimizer)
+
+
+@pytest.mark.parametrize("clearer", ["model", "optimizer"])
+def test_zeroing_leaves_a_parameter_of_an_untaken_branch_without_a_gradient(clearer):
+    def run(wrap):
+        model = bb.nn.ParameterList([bb.Parameter(np.ones(2)), bb.Parameter(np.ones(2))])
+        optimizer = optim.SGD(model.parameters(), lr=0.5, weight_decay=1.0)
+
+        @wrap
+        def step(x):
+            bb.cond(x > 0, lambda: model[0].sum() * x, lambda: model[1].sum() * x).backward()
+            (model if clearer == "model" else optimizer).zero_grad(set_to_none=False)
+            optimizer.step()
+
+        step(np.array(1.0))
+        return [each.data.tolist() for each in model], model[1].grad
+
+    assert run(bb.compile) == run(lambda step: step) == ([[0.5, 0.5], [1, 1]], None)

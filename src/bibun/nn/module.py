@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from bibun.autodiff.clearing import clear_gradients
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.nn.checks import float_dtype
 from bibun.ops.devices import checked_device, device_of, to_device
@@ -157,8 +158,7 @@ class Module:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every parameter's gradient."""
-        for parameter in self.parameters():
-            parameter.grad = None if set_to_none or parameter.grad is None else 0
+        clear_gradients(self.parameters(), set_to_none)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze every parameter."""

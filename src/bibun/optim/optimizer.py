@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff import presence
+from bibun.autodiff.clearing import clear_gradients
 from bibun.autodiff.variable import Variable
 from bibun.compiler.fused import LARGE, in_place
 from bibun.ops.primitive import Value
@@ -60,11 +61,8 @@ class Optimizer:
             group["lr"] = rate
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._parameters():
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad = 0
+        """Set each gradient to None, or else to zeros."""
+        clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. A `closure` is called first, and its result is returned."""
