@@ -3,6 +3,7 @@
 import re
 import traceback
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 import bibun as bb
 from bibun.tape.trees import flatten
 from hunts.programs.rounding import Arrays, allowances, unexplained
-from hunts.programs.running import Box, backward, bare, surroundings, total
+from hunts.programs.running import backward, bare, surroundings, total
 from hunts.programs.writing import Program, write
 
 _MEANT = (TypeError, ValueError, IndexError, ArithmeticError, bb.CompileError)
@@ -39,7 +40,7 @@ def examine(seed: int) -> Verdict:
             return Verdict(["FAULT"], f"{told}\n{program.source if program else ''}")
 
 
-def _gist(error: Exception) -> str:
+def _gist(error: Exception | None) -> str:
     """The start of a message, without what varies."""
     words = re.sub(r"\S*\d\S*|\(.*?\)|'.*?'", "", re.sub(r"^\S+:\d+: ", "", str(error))).split()
     return f"{type(error).__name__}: {' '.join(words[:9])}"
@@ -47,7 +48,7 @@ def _gist(error: Exception) -> str:
 
 def _state(scope: dict[str, Any]) -> dict[str, Any]:
     found = {name: x for name, x in scope.items() if re.fullmatch(r"[xwm]\d+", name)} | scope["table"]
-    found |= vars(scope["box"]) if isinstance(scope["box"], Box) else {}
+    found |= vars(scope["box"])
     return found | {f"{name}.grad": x.grad for name, x in found.items() if isinstance(x, bb.Variable)}
 
 
@@ -83,11 +84,9 @@ def compare_compiled(program: Program) -> str:
     expected, eager_error = _calls(program, surroundings(), compiled=False)
     got, error = _calls(program, surroundings(), compiled=True)
     outcome = "compiled: equal to the last bits" if error is None else f"both raise {_gist(error)}"
-    if isinstance(error, bb.CompileError):
-        outcome = f"refused, {_gist(error)}"
-        del got[next(reversed(got))]
-        calls = {name.partition(",")[0] for name in got}
-        expected = {name: x for name, x in expected.items() if name.partition(",")[0] in calls}
+    if refusal := _refusal(error, eager_error):
+        outcome, calls = refusal, _finished(got) & _finished(expected)
+        got, expected = ({key: x for key, x in each.items() if _finished([key]) & calls} for each in (got, expected))
     elif type(error) is not type(eager_error):
         raise FaultError(f"Eagerly: {eager_error!r}\nCompiled: {''.join(traceback.format_exception(error, limit=-4))}")
     if got.keys() != expected.keys():
@@ -98,6 +97,19 @@ def compare_compiled(program: Program) -> str:
     if not (wrong := {name: x for name, x in expected.items() if unexplained(got[name], x).any()}):
         return outcome
     return f"compiled: {_explain(got, wrong, allowances(program.source, eagerly, wrong))}"
+
+
+def _refusal(error: Exception | None, eager_error: Exception | None) -> str:
+    """The errors that the docs allow one side alone. The calls before them are still compared."""
+    if isinstance(error, bb.CompileError) or "whether it should be None" in str(error):
+        return f"refused, {_gist(error)}"
+    if error is None and "lose its gradient" in f"{eager_error} {getattr(eager_error, '__cause__', '')}":
+        return "refused eagerly, as a form that NumPy does not dispatch"
+    return ""
+
+
+def _finished(seen: Iterable[str]) -> set[str]:
+    return {name.partition(",")[0] for name in seen if not name.endswith("raised")}
 
 
 def _explain(got: Arrays, expected: Arrays, trials: Any) -> str:

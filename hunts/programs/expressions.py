@@ -13,6 +13,9 @@ from tests.ops.samples import INTEGERS, SAMPLES, SHAPES
 OPERAND = re.compile(rf'"[^"]*"|(?<![.\w])({"|".join([*SHAPES, *INTEGERS])})(?![\w=])')
 """Its group is the name of one of the samples' arrays. Strings match too, so that their letters are passed over."""
 
+PARTIAL = "voigt_profile"
+"""For a negative width bibun gives NaN, and SciPy a number with no meaning."""
+
 
 def _split(line: str) -> list[str]:
     tree = ast.parse(line, mode="eval").body
@@ -21,7 +24,7 @@ def _split(line: str) -> list[str]:
 
 def _calls(name: str) -> list[str]:
     home = np if hasattr(np, name) else scipy.special
-    if not isinstance(ufunc := getattr(home, name, None), np.ufunc):
+    if not isinstance(ufunc := getattr(home, name, None), np.ufunc) or name == PARTIAL:
         return []
     operands = [["A", "P", "c"], ["s", "v", "p"]]
     return [f"{'np' if home is np else 'special'}.{name}({', '.join(each[: ufunc.nin])})" for each in operands]

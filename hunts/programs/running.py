@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 
 import bibun as bb
+from bibun.ops.primitive import Wrapper
 from tests.ops.samples import NAMES, leaves
 
 LAYOUTS = {
@@ -27,7 +28,7 @@ def data(values: Any, shape: tuple[int, ...], dtype: str, layout: str = "plain")
 
 
 def bare(x: Any) -> Any:
-    return x.data if isinstance(x, bb.Variable) else x
+    return x.data if isinstance(x, Wrapper) else x
 
 
 def total(*results: Any) -> Any:

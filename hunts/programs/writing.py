@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hunts.programs.expressions import COMMON, KEYS, OPERAND, REGISTERED, VIEWS
+from hunts.programs.expressions import COMMON, KEYS, OPERAND, PARTIAL, REGISTERED, VIEWS
 from hunts.programs.running import LAYOUTS, surroundings
 from tests.ops.samples import INTEGERS, SHAPES
 
 Shape = tuple[int, ...]
 _TIES = [0.0, -0.0, 1.0, 1.0, -1.0, 0.5, 2.0]
 _EXTREMES = [*_TIES, math.inf, -math.inf, math.nan]
+_MOST_FUNCTIONS = 3
+"""Small programs are quick to run, and to read when they fail."""
 _HOMES = ["{}", "{}", "box.{}", "table['{}']"]
 _OPTIMIZERS = ["SGD({}, 0.1, momentum=0.9, weight_decay=0.1)", "SGD({}, 0.1)", "AdamW({}, 0.1)", "RMSprop({}, 0.01)"]
 
@@ -59,6 +61,7 @@ class Writer:
         self.numbers, self.scope = itertools.count(), surroundings(plain=True)
         self.setup = ["box, table = Box(), {}", "rate, flag = 0.75, True"]
         exec("\n".join(self.setup), self.scope)
+        self.functions = 0
         self.inputs: list[str] = []
         self.origins: dict[str, set[str]] = {}
 
@@ -169,7 +172,7 @@ class Writer:
         kinds = [self.registered] * 8 + [self.common] * 4 + [self.view, self.write, self.write, self.python]
         kinds += [] if self.smooth or block.transformed else [self.write_state]
         nested = [self.derivative] * 3 + [self.vmap, self.checkpoint, self.scan, self.cond, self.while_loop]
-        kinds += nested * (block.depth < 3)
+        kinds += nested * (self.functions < _MOST_FUNCTIONS)
         for _ in range(count * 4):
             draft = replace(block, visible=[*block.visible], own=[*block.own], lines=[])
             with contextlib.suppress(UnfitError):
@@ -210,6 +213,8 @@ class Writer:
         samples = list(dict.fromkeys(filter(None, OPERAND.findall(template))))
         chained = self.random.choice([x for x in samples if x in SHAPES] or [None])
         operands = {sample: self.operand(block, sample, sample == chained) for sample in samples}
+        if PARTIAL in template:
+            operands = {sample: f"abs({text})" for sample, text in operands.items()}
         self.assign(block, OPERAND.sub(lambda match: operands.get(match[1], match[0]), template))
 
     def registered(self, block: Block) -> None:
@@ -233,7 +238,11 @@ class Writer:
         if not block.own:
             raise UnfitError
         target = block.own[-1]
-        place = f"{target}[{self.random.choice(KEYS)}]" if self.value(target).ndim else target
+        place = (
+            f"{target}[{self.random.choice(KEYS)}]"
+            if self.value(target).ndim and self.random.random() < 0.8
+            else target
+        )
         self.run(Block([]), place)
         source = self.fitted(self.random.choice(sorted(self.origins[target])), self.value(place).shape)
         forms = ["{0} += {1}", "{0} *= {1}", "{0} -= np.sin({1})", *["{0} = {1}"] * (place != target) * 2]
@@ -255,6 +264,7 @@ class Writer:
 
     def inner(self, block: Block, *examples: str, transformed: bool = False) -> tuple[Block, list[str]]:
         """The body of a function that takes such values, and its arguments' names."""
+        self.functions += 1
         names = [self.name("a") for _ in examples]
         for name, example in zip(names, examples, strict=True):
             self.run(Block([]), f"{name} = ({example}).copy()")
@@ -279,7 +289,7 @@ class Writer:
             raise UnfitError
         f, y = self.transformed(block, x, "total({})" if kind in ("grad", "hessian") else "{}")
         if kind == "jvp":
-            self.assign(block, f"bb.jvp({f}, ({x},), (np.cos({x}),))[1]")
+            self.assign(block, f"bb.jvp({f}, ({x},), ({self.assign(block, f'np.cos({x})')},))[1]")
         elif kind == "vjp":
             self.assign(block, f"bb.vjp({f}, {x})[1]({self.fitted(self.recent(block), y.shape, y.dtype)})[0]")
         else:

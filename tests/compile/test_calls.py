@@ -16,7 +16,7 @@ import pytest
 import bibun as bb
 from bibun import nn, optim
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning")
 X = np.array([1.0, 2.0, 3.0])
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -226,7 +226,6 @@ def test_threads_lose_no_update():
     assert count == 400
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")
 def test_a_forked_child_can_call_and_trace():
     function = bb.compile(lambda x: x.sum())

@@ -1,6 +1,8 @@
 """State, aliases and questions that a trace could miss without any sign."""
 
 import datetime
+import dis
+import enum
 import functools
 import pprint
 import random
@@ -11,7 +13,8 @@ import pytest
 
 import bibun as bb
 from bibun import nn
-from bibun.compiler import undoing
+from bibun.compiler import code, undoing
+from bibun.tape.tracing import Traced
 
 X = np.array([1.0, -2.0, 3.0, 0.5])
 
@@ -175,3 +178,74 @@ def test_a_refused_call_leaves_generators_as_they_were(make):
 def test_an_attribute_that_needs_memory_is_refused():
     with pytest.raises(bb.CompileError, match=r"test_hidden_state.py, line \d+: .* no \.flags"):
         bb.compile(lambda x: x.flags.c_contiguous)(X)
+
+
+def test_a_new_class_is_seen(as_eager):
+    class Double:
+        def apply(self, x):
+            return 2 * x
+
+    class Triple(Double):
+        def apply(self, x):
+            return 3 * x
+
+    def scenario(compile):
+        thing = Double()
+        function = compile(lambda x: thing.apply(x))
+        yield function(X)
+        thing.__class__ = Triple
+        yield function(X)
+
+    as_eager(scenario)
+
+
+def test_the_insides_of_enum_members_and_numbers_are_seen(as_eager):
+    def scenario(compile):
+        class Mode(enum.Enum):
+            FAST = [2.0]  # noqa: RUF012
+
+        class Length(float):
+            unit = 1.0
+
+        length, Mode.FAST.shift = Length(3), np.ones(4)
+        function = compile(lambda x: x * Mode.FAST.value[0] * length.unit + Mode.FAST.shift)
+        yield function(X)
+        Mode.FAST.value[0] = 5.0
+        yield function(X)
+        Mode.FAST.shift[...] = 7
+        yield function(X)
+        length.unit = 10.0
+        yield function(X)
+
+    as_eager(scenario)
+
+
+def test_an_attribute_with_a_computed_name_and_a_default(as_eager):
+    def read(owner, name):
+        return getattr(owner, name, 0.5)
+
+    def scenario(compile):
+        settings, key = types.SimpleNamespace(scale=2), "SCALE".lower()
+        function = compile(lambda x: x * read(settings, key))
+        for settings.scale in (2, 3):
+            yield function(X)
+
+    as_eager(scenario)
+
+
+@pytest.mark.parametrize(
+    "function", [nn.Module.to, pprint.PrettyPrinter._format, test_a_new_class_is_seen, pytest.importorskip]
+)
+def test_bytecode_is_read_as_dis_reads_it(function):
+    expected = [each.argval for each in dis.get_instructions(function) if each.opcode in dis.hasname]
+    assert [name for _, name in code._instructions(function.__code__) if name is not None] == expected
+
+
+@pytest.mark.parametrize(("length", "message"), [(2**45, "at most .* elements"), (2**61, "at most .* steps")])
+def test_a_scan_that_is_too_long_is_not_run_eagerly(length, message):
+    def body(carry, _):
+        assert isinstance(carry, Traced)
+        return carry + 1, carry
+
+    with pytest.raises((bb.CompileError, ValueError), match=message):
+        bb.compile(lambda x: bb.scan(body, x, length=length))(X)

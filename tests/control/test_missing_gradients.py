@@ -99,3 +99,14 @@ def test_zeros_that_may_stand_for_none_raise():
     assert w.grad.item() == pytest.approx(np.cos(1))
     with pytest.raises(ValueError, match="whether it should be None"):
         step(np.array(-1.0))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda w, x: (w * x * np.ones(0)).sum(), lambda w, x: np.where(True, x, w), lambda w, x: (w * x) ** 0]
+)
+def test_a_gradient_of_zeros_in_a_body_is_not_none(use):
+    def loss(w, xs):
+        return bb.scan(lambda c, x: (c * w[1] + use(w[0], x), None), 0.5, xs)[0]
+
+    expected = [*history(backward(loss), lambda f: f)]
+    np.testing.assert_allclose([*history(backward(loss), bb.compile)], expected, rtol=1e-9)

@@ -1,16 +1,19 @@
 """What loops and branches do with their inner tapes: follow dependencies, cut parts out, and transform them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from bibun.autodiff.batched import map_where_needed, repeated
 from bibun.autodiff.dual import push_forward
+from bibun.ops.elementwise import power, where
 from bibun.ops.primitive import ArrayType, Value, zeros
 from bibun.ops.recording import Recorded
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.slopes import Elementwise
-from bibun.tape.simplify import simplify
+from bibun.tape.rewriting import Rewriter, Rule, rewrite
+from bibun.tape.simplify import RULES, drop_empty, use_identities
 from bibun.tape.tape import Node, Tape, argument, is_effectful, subtapes
 from bibun.tape.tracing import record
 
@@ -33,7 +36,21 @@ def retrace(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType]
     """Record a function that uses nothing but its arguments and constants."""
     tape, captured = record(function, list(types))
     assert not captured
-    return simplify(tape)
+    return tidied(tape)
+
+
+def tidied(tape: Tape) -> Tape:
+    """Simplify a body that may yet be differentiated. A gradient of zeros, as through an empty array, is not None."""
+
+    def unless_cutting(rule: Rule, new: Rewriter, node: Node) -> int | None:
+        may_cut = rule is drop_empty or (rule is use_identities and _may_drop_operand(new, node))
+        return None if may_cut else rule(new, node)
+
+    return rewrite(tape, [partial(unless_cutting, rule) for rule in RULES])
+
+
+def _may_drop_operand(new: Rewriter, node: Node) -> bool:
+    return node.primitive is where or (node.primitive is power and new.uniform(node.operands[1]) == 0)
 
 
 def replayer(tape: Tape) -> Callable[..., list[Value]]:

@@ -10,9 +10,19 @@ from bibun.ops import levels
 from bibun.ops.array import Array
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Shape, Value, shape_property, type_of
+from bibun.ops.views import Origin
 
 running: set[int] = set()
 """The levels of the transforms that have started and not yet ended, in any thread."""
+
+_LOSES_GRADIENT = """\
+this would turn a differentiated value v into a plain array or number, and lose its gradient.
+  y[i] = v, y += v         make y with np.zeros(n, like=v) or np.array(y, like=v)
+  np.array([v, w])         np.stack([v, w]), as for any list; or add like=v, as for np.full(n, v)
+  np.asarray(v)            v
+  a.dot(v), math.sin(v)    a @ v, np.sin(v)
+  SciPy, but for ufuncs    np.linalg; np.logaddexp.reduce for logsumexp; steps in NumPy for solve_ivp and odeint
+  float(v), for the value  v.item(), v.detach() or v.data"""
 
 
 @contextmanager
@@ -21,6 +31,11 @@ def transform_level() -> Iterator[int]:
         running.add(level)
         try:
             yield level
+        except ValueError as error:
+            # NumPy reports any failure of `y[i] = v` as "setting an array element with a sequence".
+            if isinstance(error.__cause__, TypeError) and error.__cause__.args == (_LOSES_GRADIENT,):
+                raise error.__cause__.with_traceback(error.__traceback__) from None
+            raise
         finally:
             running.discard(level)
 
@@ -28,7 +43,7 @@ def transform_level() -> Iterator[int]:
 class Transformed(Array):
     """An array inside a transform. It holds a `value` of a lower level, which nobody changes."""
 
-    __slots__ = ("level", "value")
+    __slots__ = ("_is_array", "level", "value")
     value: Value
 
     @shape_property
@@ -50,6 +65,17 @@ class Transformed(Array):
 
     def item(self) -> Any:
         return self.value.item()
+
+    @property
+    def is_scalar(self) -> bool:
+        return not self.shape and self._origin is None and not hasattr(self, "_is_array")
+
+    def mark_as_array(self) -> None:
+        self._is_array = True
+
+    def follow(self, origin: Origin) -> None:
+        if not getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
+            super().follow(origin)
 
     def layout(self) -> np.ndarray:
         return layout_of(self.value)
@@ -106,12 +132,7 @@ def refuse_backward() -> NoReturn:
 
 
 def refuse_release() -> NoReturn:
-    raise TypeError(
-        "this would turn a differentiated value into a plain array or number, and lose its gradient. Use np.stack for "
-        "np.array([...]) or any list, @ for .dot, np.sin for math.sin, and np.zeros(n, like=v) for an array to write "
-        "into. SciPy's functions, apart from its ufuncs, convert too: use np.linalg, or np.logaddexp.reduce for "
-        "logsumexp. For the value alone, use .item(), .detach() or .data."
-    )
+    raise TypeError(_LOSES_GRADIENT)
 
 
 def refuse_unrecorded_write() -> NoReturn:

@@ -25,9 +25,13 @@ _REFLECTION |= {"asdict", "astuple", "replace", "deepcopy"}
 _ITERATING = ("GET_ITER", "LIST_EXTEND")
 _ITERATORS = {"keys", "values", "items", "iter", "list", "tuple", "map", "zip"}
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
-_CONSTANT_NAME = re.compile(r"LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_CONST )?(PRE)?CALL ")
+# From Python 3.13 one instruction can load two locals, of which the second would be a computed name.
+_CONSTANT_NAME = re.compile(r"LOAD_(?!\w+_LOAD_)\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_CONST )?(PRE)?CALL ")
 # These instructions keep flags in the low bits of their argument.
 _FLAG_BITS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_SUPER_ATTR": 2}
+_FLAG_BITS["IMPORT_NAME"] = 2 if sys.version_info >= (3, 15) else 0
+# Later Pythons have more ways to load a constant.
+_OPERATIONS = ["LOAD_CONST" if name in ("LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT") else name for name in dis.opname]
 _NAMING = frozenset(dis.hasname)
 
 
@@ -129,6 +133,6 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, str | None]]:
         if opcode == dis.EXTENDED_ARG:
             high = (high | low) << 8
         elif opcode:
-            operation = dis.opname[opcode]
+            operation = _OPERATIONS[opcode]
             yield operation, code.co_names[(high | low) >> _FLAG_BITS.get(operation, 0)] if opcode in _NAMING else None
             high = 0

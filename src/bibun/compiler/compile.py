@@ -130,7 +130,7 @@ class Compiled:
         try:
             program = self._trace(args, kwargs)
         except Exception as error:
-            if isinstance(error, CompileError) and error.final:
+            if isinstance(error, MemoryError) or (isinstance(error, CompileError) and error.final):
                 raise
             reason = str(error)
         else:

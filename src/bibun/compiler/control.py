@@ -23,6 +23,9 @@ from bibun.ops.slopes import common_dtype
 from bibun.tape.tracing import refuse
 from bibun.tape.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
+_MOST_STEPS = 2**48
+"""Days at a nanosecond each, and far from where a count of steps or of their cycles overflows."""
+
 
 class _Shape:
     """The structure that some values must keep, which is that of the first of them."""
@@ -210,6 +213,8 @@ def _length(arrays: Sequence[Value], length: int | None) -> int:
         raise ValueError(
             f"scan needs one number of steps, but xs has lengths {[x.shape[0] for x in arrays]} and length is {length}."
         )
+    if max(lengths) > _MOST_STEPS:
+        raise ValueError(f"scan takes at most {_MOST_STEPS:,} steps, but length is {length}; use while_loop.")
     return lengths.pop()
 
 

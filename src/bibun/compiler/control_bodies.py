@@ -27,7 +27,6 @@ from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, ze
 from bibun.ops.random import random
 from bibun.ops.shaping import as_dtype
 from bibun.ops.views import Mutable, family
-from bibun.tape.simplify import simplify
 from bibun.tape.tape import Tape
 from bibun.tape.tracing import CompileError, Trace, Traced, refuse, tracing, user_site
 from bibun.tape.trees import flatten, unflatten
@@ -219,7 +218,7 @@ class _Tracer:
         if self.looped:
             after[len(before) :] = [form._replace(type=form.strong, scalar=False) for form in after[len(before) :]]
         return Recording(
-            [simplify(tapes.section(whole, [*leading, *read], *each)) for each in zip(ends, effects, strict=True)],
+            [tapes.tidied(tapes.section(whole, [*leading, *read], *each)) for each in zip(ends, effects, strict=True)],
             [self._operand(x, form.type.dtype) for x, form in zip(starts, before, strict=True)],
             [self._operand(x, x.dtype) for x in job.arrays],
             [self._operand(outer[index], outer[index].dtype) for index in read],

@@ -25,6 +25,7 @@ from bibun.compiler.caches import cached_arrays, is_users_cache
 from bibun.compiler.code import Author, author_of, names_in, names_in_methods
 from bibun.compiler.forbidden import BUILTINS, Forbidden, is_forbidden
 from bibun.compiler.slots import MISSING, Attribute, Cell, Entry, Item, Member, Setting, Slot, builtin_base
+from bibun.ops.operands import computes_as_ndarray
 from bibun.ops.primitive import Wrapper
 from bibun.tape.tape import Tape
 from bibun.tape.tracing import Trace
@@ -56,8 +57,7 @@ def is_plain_array(value: Any) -> bool:
     kind = type(value)
     if not issubclass(kind, np.ndarray) or value.dtype.kind not in "fiub":
         return False
-    special = ("__array_ufunc__", "__array_function__", "__mul__", "__add__")
-    return kind is np.ndarray or all(getattr(kind, name) is getattr(np.ndarray, name) for name in special)
+    return kind is np.ndarray or computes_as_ndarray(kind)
 
 
 def items_of(container: Any) -> list[Any]:
@@ -154,14 +154,15 @@ class Reach:
         slot.value = value = slot.get() if value is MISSING else value
         self.holders[id(slot.owner)].slots.append(slot)
         if value is MISSING or is_scalar(value):
-            return
-        if not issubclass(type(value), (np.ndarray, Wrapper, types.CellType, *_CONTAINERS)) and is_forbidden(value):
+            self._anchor(value, slot.path)
+        elif not issubclass(type(value), (np.ndarray, Wrapper, types.CellType, *_CONTAINERS)) and is_forbidden(value):
             self.forbidden[slot] = value
         else:
             self._tasks.append(lambda: self._visit(value, slot.path, slot.frozen))
 
     def _anchor(self, value: Any, path: str) -> None:
-        if not is_scalar(value):
+        # A member of the user's enum, or a number of the user's class, is compared by value but has attributes too.
+        if value is not MISSING and (not is_scalar(value) or author_of(type(value).__module__) is Author.USER):
             self.anchors[id(value)] = value
             self._tasks.append(lambda: self._visit(value, path, isinstance(value, np.ndarray | tuple)))
 
@@ -270,6 +271,10 @@ class Reach:
         instance, kind = holder.owner, type(holder.owner)
         author = author_of(kind.__module__)
         self._visit_class(kind, constructed=False)
+        if author in (Author.USER, Author.LIBRARY):  # Not through `_add`: this gives no code the constructor.
+            holder.slots.append(Member(instance, "__class__", f"{holder.path}.__class__", kind))
+        if isinstance(instance, enum.Enum):
+            self._when_named("value", functools.partial(self._name, ["_value_"], by_user=True))
         slots: list[Slot] = [Member(instance, name, f"{holder.path}.{name}") for name in members_of(kind)]
         if isinstance(getattr(instance, "__dict__", None), dict):
             holder.names = set(vars(instance))

@@ -47,9 +47,15 @@ def _backup(array: np.ndarray) -> np.ndarray:
     if array.nbytes <= _COPIED_IN_MEMORY_BYTES or array.dtype.hasobject:
         return array.copy()
     with tempfile.TemporaryFile() as file:
-        copy = np.memmap(file, array.dtype, "w+", shape=array.shape)
-    copy[...] = array
-    return copy
+        try:  # Writing through a mapping would end the process if the disk were full.
+            array.tofile(file)
+            file.flush()
+        except OSError as error:
+            raise OSError(
+                f"compile could not copy an array of {array.nbytes:,} bytes to {tempfile.gettempdir()}, which it must "
+                "before trying the function eagerly. Make room there, or set TMPDIR to another folder."
+            ) from error
+        return np.memmap(file, array.dtype, "r", shape=array.shape)
 
 
 def _rewinder(source: Any, reach: Reach) -> Callable[[], Any] | None:

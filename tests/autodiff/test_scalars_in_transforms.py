@@ -1,0 +1,51 @@
+"""Inside a transform, as in NumPy, `+=` changes a 0-d view but replaces a scalar."""
+
+import numpy as np
+import pytest
+
+import bibun as bb
+
+X = np.array([1.0, 2.0, 3.0])
+
+
+def through_a_view(x):
+    y = x * 1
+    last = y[..., -1]
+    last += x.sum()
+    return y
+
+
+def through_a_reshaped_scalar(x):
+    total = x.sum()
+    row = total.reshape(1)
+    row += 1
+    return x * total
+
+
+def into_a_new_array(x):
+    total = same = np.zeros((), like=x)
+    total += x.sum()
+    return x * same
+
+
+RUNS = {
+    "jvp": lambda f: bb.jvp(f, (X,), (X,))[0],
+    "vmap": lambda f: bb.vmap(f)(X[None])[0],
+    "checkpoint": lambda f: bb.checkpoint(f)(X),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("f", [through_a_view, through_a_reshaped_scalar, into_a_new_array])
+def test_writes_follow_numpy(f, run):
+    np.testing.assert_array_equal(RUNS[run](f), f(X))
+
+
+def test_writing_an_element_of_a_plain_array_names_the_remedy():
+    def f(x):
+        y = np.zeros(3)
+        y[1] = x[0]
+        return y.sum()
+
+    with pytest.raises(TypeError, match=r"np\.zeros\(n, like=v\)"):
+        bb.grad(f)(X)
