@@ -19,12 +19,12 @@ from bibun.ops.devices import DeviceArray, checked_device, device_of, refuse_mix
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.levels import paused
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import PLAIN, ArrayType, Primitive, Value, Wrapper, placeholder, snapshot, type_of
+from bibun.ops.primitive import PLAIN, ArrayType, Primitive, Shape, Value, Wrapper, placeholder, snapshot, type_of
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.windows import Region, place
 from bibun.tape.tracing import Traced, is_users
 
-__all__ = ["Parameter", "Unread", "Variable", "keep_references"]
+__all__ = ["Deferred", "Parameter", "Unread", "Variable", "keep_references"]
 
 _new = object.__new__
 
@@ -33,6 +33,13 @@ class Unread(NamedTuple):
     """Stands in `Variable._grad` while a step is traced, to learn whether the step reads its earlier gradient."""
 
     read: Callable[[], Any]
+
+
+class Deferred(NamedTuple):
+    """Stands in `Variable._grad` for a gradient that a compiled step has left to be computed if it is read."""
+
+    compute: Callable[[], np.ndarray]
+    shape: Shape
 
 
 class Variable(Storage):
@@ -44,7 +51,7 @@ class Variable(Storage):
     __slots__ = ("_computed", "_grad", "_name", "_spent")
     _computed: bool
     """An operation made it, so that NumPy would have a scalar here if it is 0-d."""
-    _grad: "Variable | np.ndarray | DeviceArray | Unread | None"
+    _grad: "Variable | np.ndarray | DeviceArray | Unread | Deferred | None"
     """An ndarray here is a compiled step's buffer, which `grad` copies when it is read."""
     _spent: bool
     """`backward` has been called on it, so that `float` loses nothing."""
@@ -289,7 +296,9 @@ class Variable(Storage):
             return self._grad
         if type(self._grad) is Unread:
             self._grad = self._grad.read()
-        if isinstance(self._grad, (np.ndarray, DeviceArray)):
+        if isinstance(self._grad, Deferred):
+            self._grad = self.wrap(self._grad.compute())
+        elif isinstance(self._grad, (np.ndarray, DeviceArray)):
             self._grad = self.wrap(self._grad.copy())
         elif self._grad is not None and type(self._grad._data) is Traced and is_users(sys._getframe(1)):
             presence.insist(self._grad)

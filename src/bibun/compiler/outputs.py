@@ -53,6 +53,8 @@ class Outputs:
         """Each new array's name, and its node on the tape."""
         self.gradients: list[tuple[str, int, Variable]] = []
         """Likewise, for gradients that go to a buffer of their Variable's."""
+        self.kept: list[tuple[str, int]] = []
+        """Likewise, for buffers of the program's own."""
         self._built: dict[int, Any] = {}
         self._creators: list[Variable] = []
 
@@ -63,7 +65,7 @@ class Outputs:
 
     def arrays(self) -> list[tuple[str, int]]:
         """The name and node of each array that the tape returns."""
-        return [*self.fresh, *((name, index) for name, index, _ in self.gradients)]
+        return [*self.fresh, *self.kept, *((name, index) for name, index, _ in self.gradients)]
 
     def _rebind(self, slot: Slot, value: Any) -> None:
         owner = self.source.name(slot.owner)

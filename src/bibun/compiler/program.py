@@ -16,6 +16,7 @@ from bibun.autodiff.variable import Variable
 from bibun.compiler import stand_ins
 from bibun.compiler.caches import watching_caches
 from bibun.compiler.cpu.executable import Executable
+from bibun.compiler.deferring import Factors
 from bibun.compiler.forbidden import watching_files_and_dates, watching_global_generators
 from bibun.compiler.guards import Guards
 from bibun.compiler.inputs import Inputs, supplied_slots
@@ -165,14 +166,26 @@ class Program:
                 lines.append(f"{self._source.name(variable)}.requires_grad = {variable.requires_grad}")
         return lines
 
+    def _defer(self, tape: Tape, guards: Guards, outputs: Outputs) -> list[str]:
+        """Have the tape return the factors of some gradients instead. Gives the slots that will hold those."""
+        factors, slots = Factors(tape), []
+        for name, index, variable in list(outputs.gradients):
+            if id(variable) in guards.pinned and (deferred := factors.defer(index)):
+                self._source.namespace[name] = deferred
+                outputs.gradients = [each for each in outputs.gradients if each[0] != name]
+                slots.append(f"{self._source.name(variable)}._grad")
+        outputs.kept = [(self._source.constant(buffer), index) for index, buffer in factors.buffers.items()]
+        return slots
+
     def _write(self, guards: Guards, inputs: Inputs, outputs: Outputs, has_effects: bool) -> str:
         source, nodes = self._source, inputs.trace.nodes
         listed = inputs.listed(source)
+        starts = tuple(each.stand_in.start for each in listed)
+        whole = Tape(tuple(nodes[: outputs.forward_length]), starts, ())
+        deferred = [] if any(each.layout.on_card for each in listed) else self._defer(whole, guards, outputs)
         results = [each.stand_in.index for each in listed if each.layout.written]
         results += [index for _, index in outputs.arrays()]
-        starts = tuple(each.stand_in.start for each in listed)
-        tape = prune(Tape(tuple(nodes[: outputs.forward_length]), starts, tuple(results)))
-        self.plan = Plan(tape, [each.layout for each in listed])
+        self.plan = Plan(prune(Tape(whole.nodes, starts, tuple(results))), [each.layout for each in listed])
 
         def empty(kind: ArrayType) -> str:
             return f"empty({kind.shape}, {source.constant(kind.dtype)})"
@@ -187,7 +200,11 @@ class Program:
                 body.append(f"if type({name} := {source.name(variable)}._grad) is not ndarray: {name} = {empty(kind)}")
         arrays = [each.expression for each in listed] + [name for name, _ in outputs.arrays()]
         passed = ", ".join(arrays)
-        body.append(f"if run({passed}) is not None and retry({passed}) is not None: break")
+        running = f"if run({passed}) is not None and retry({passed}) is not None: break"
+        if deferred:  # A call that fails has overwritten some of the factors.
+            body += ["try:", f"  {running}", "except BaseException:", f"  {' = '.join(deferred)} = None", "  raise"]
+        else:
+            body.append(running)
         if has_effects:
             # Another thread's trace would take these writes for its own function's.
             body.append("if scenes: wait()")
