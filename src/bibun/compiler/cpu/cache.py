@@ -28,15 +28,19 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
         if _is_private(path.parent):
             stored = path.read_bytes()
             if stored[:_DIGEST] == _checksum(name, stored[_DIGEST:]):
-                os.utime(path)
+                with contextlib.suppress(OSError):  # A read-only cache still serves.
+                    os.utime(path)
                 return stored[_DIGEST:]
     code = make()
     with contextlib.suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(path.parent):
             draft = path.with_name(f"{name}.{os.getpid()}{_SUFFIX}")
-            draft.write_bytes(_checksum(name, code) + code)
-            draft.replace(path)
+            try:
+                draft.write_bytes(_checksum(name, code) + code)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
             if name.startswith("0"):  # Listing a full cache takes longer than compiling, so do it now and then.
                 trim(path.parent)
     return code

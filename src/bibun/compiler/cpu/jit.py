@@ -4,11 +4,15 @@ import collections
 import ctypes
 import functools
 import itertools
+import os
+import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from bibun.compiler import stand_ins
 from bibun.compiler.cpu import cache
 from bibun.compiler.cpu.ir import Module
 from bibun.compiler.cpu.kernel import Kernel
@@ -67,28 +71,32 @@ def load(module: Module) -> Any:
             if not name.startswith("llvm."):
                 llvm().add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
         key = f"{llvm().llvm_version_info} {machine} {module.level}\n{text}"
-        code = cache.fetch(key, lambda: translate(module).emit_object(_parse(text)))
+
+        def generate() -> bytes:
+            with _parsed(text) as parsed:
+                return _target_machine(machine, module.level).emit_object(parsed)
+
+        code = cache.fetch(key, generate)
         owned = _target(host().triple).create_target_machine(opt=0)
-        engine = llvm().create_mcjit_compiler(_parse(""), owned, use_lmm=False)
+        # The engine's empty module is in the global context. The cycle collector might free any other context before
+        # the engine, and both would then delete the module.
+        engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), owned)
         engine.add_object_file(llvm().ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine
 
 
 def assembly(module: Module) -> str:
-    with lock:
-        return translate(module).emit_assembly(_parse(module.text()))
+    with lock, _parsed(module.text()) as parsed:
+        return _target_machine(module.machine, module.level).emit_assembly(parsed)
 
 
-def translate(module: Module) -> Any:
-    return _target_machine(module.machine, module.level)
-
-
-def _parse(text: str) -> Any:
-    # In a context of its own: the global one keeps every constant and type for ever.
-    parsed = llvm().parse_assembly(text, llvm().create_context())
-    parsed.verify()
-    return parsed
+@contextmanager
+def _parsed(text: str) -> Iterator[Any]:
+    # In a context of its own, as the global one keeps every constant and type for ever. The module must go first.
+    with llvm().create_context() as context, llvm().parse_assembly(text, context) as parsed:
+        parsed.verify()
+        yield parsed
 
 
 @functools.cache
@@ -106,3 +114,21 @@ def _target(triple: str) -> Any:
 def _target_machine(machine: Machine, level: int) -> Any:
     # The large code model, since code and constants may be mapped any distance apart.
     return _target(machine.triple).create_target_machine(machine.name, machine.features, level, "static", "large")
+
+
+def _pause_for_fork() -> None:
+    """A child has only the thread that forked, so no other may be inside LLVM. The order is a first call's."""
+    with ExitStack() as held:
+        held.enter_context(stand_ins.lock)
+        held.enter_context(lock)
+        if "llvmlite.binding" in sys.modules:  # Freeing code takes llvmlite's own lock alone.
+            held.enter_context(llvm().ffi.lib._lock)
+        _held_for_fork.append(held.pop_all())
+
+
+def _resume_after_fork() -> None:
+    _held_for_fork.pop().close()
+
+
+_held_for_fork: list[ExitStack] = []
+os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork)

@@ -41,7 +41,7 @@ _ROUTINES: dict[Primitive, Callable[..., tuple[str, list[Any]]]] = {
 
 def call_lapack(node: Node, operands: Sequence[Held], block: Block) -> View | None:
     """Add the steps that compute `node`, if it is one of these. Like NumPy, they work in double precision."""
-    if node.primitive not in _ROUTINES or not node.type.size:
+    if node.primitive not in _ROUTINES or not node.type.size or not _takes_c_ints():
         return None
     shape, is_cholesky = node.type.shape, node.primitive is factorings.cholesky
     work = [_computed(lambda x: x.astype(_DOUBLE), held, block) for held in operands]
@@ -55,7 +55,7 @@ def call_lapack(node: Node, operands: Sequence[Held], block: Block) -> View | No
 
     status = allocate((), _INTEGER)
     repeat.body = [
-        Foreign(_address(name), [*map(_by_reference, arguments), status], name, node.site),
+        Foreign(_exported(name)[1], [*map(_by_reference, arguments), status], name, node.site),
         Branch(status, [Callback(fail, [], 0, name, node.site)]),
     ]
     block.steps.append(repeat)
@@ -82,9 +82,15 @@ def _by_reference(argument: View | int | str) -> View:
     )
 
 
+def _takes_c_ints() -> bool:
+    """From 1.18, SciPy can be built to take 64-bit integers instead. Its LAPACK is then reached through Python."""
+    return _exported("dgesv")[0].startswith(b"void (int *, int *,")
+
+
 @functools.cache
-def _address(name: str) -> int:
+def _exported(name: str) -> tuple[bytes, int]:
+    """A routine's C signature and address."""
     capsule = importlib.import_module("scipy.linalg.cython_lapack").__pyx_capi__[name]
     signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
+    return signature, unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)

@@ -26,5 +26,8 @@ def shared_workspace(size: int) -> Workspace:
     """One for all large programs of about this size, whose calls then take turns. Pages cost nothing until used."""
     if size <= CACHED:
         return Workspace(size)
-    size = 1 << (size - 1).bit_length()
-    return _shared.get(size) or _shared.setdefault(size, Workspace(size))
+    rounded = 1 << (size - 1).bit_length()
+    try:
+        return _shared.get(rounded) or _shared.setdefault(rounded, Workspace(rounded))
+    except MemoryError:  # Unused pages do count against a limit on the address space.
+        return Workspace(size)
