@@ -1,5 +1,6 @@
 """The programs that the tests start on one rank or several: `python ranks_program.py NAME ARGUMENTS`."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -76,6 +77,19 @@ def collectives():
             ):
                 np.testing.assert_array_equal(found, wanted)
                 assert np.asarray(found).dtype == np.asarray(wanted).dtype
+    # Each rank holds the odd value at another position.
+    for odd, dtype in (np.nan, np.float32), (2**64 - 1, np.uint64), (255, np.uint8), (-0.0, np.float64):
+        stack = np.ones((SIZE, SIZE), dtype)
+        np.fill_diagonal(stack, odd)
+        for function in (combine, bb.compile(combine)):
+            _, _, most, least, sent, _ = function(stack[RANK])
+            np.testing.assert_array_equal([most, least], [stack.max(axis=0), stack.min(axis=0)], strict=True)
+            assert sent.tobytes() == stack[-1].tobytes()
+    if SIZE > 1:  # A rank that survives its failure to send must not leave the others waiting.
+        with pytest.raises(RuntimeError, match="disagree"):
+            with contextlib.suppress(TypeError):
+                distributed.broadcast(each for each in "a generator cannot be pickled")
+            distributed.barrier()
     slope = bb.grad(lambda x: (distributed.all_reduce(x) * own).sum())(own)
     np.testing.assert_array_equal(slope, everyone.sum(axis=0))
     looped = bb.compile(lambda x: bb.scan(lambda x, _: (distributed.all_reduce(x), None), x, None, length=3)[0])
@@ -127,6 +141,26 @@ def closures():
     optimizer.add_param_group({"params": [late := bb.Parameter(np.full(1, 5.0 + RANK))]})
     optimizer.step(closure)
     np.testing.assert_allclose([*weight.data, *late.data], [0.7, 0.7, 5])
+
+
+def branches():
+    def trained(wrap):
+        weight, other = bb.Parameter(np.ones(2)), bb.Parameter(np.ones(2))
+        optimizer = distributed.data_parallel(optim.SGD([weight, other], lr=0.1, momentum=0.9, weight_decay=0.1))
+
+        @wrap
+        def step(taken):
+            optimizer.zero_grad()
+            bb.cond(taken, lambda: (weight * other).sum() * (1 + RANK), lambda: other.sum()).backward()
+            optimizer.step()
+
+        for taken in (True, True, False, False, True):
+            step(np.array(taken))
+        with pytest.raises((ValueError, RuntimeError), match="the ranks"):
+            step(np.array(RANK == 0))
+        return weight.data
+
+    np.testing.assert_allclose(trained(bb.compile), trained(lambda step: step), rtol=1e-12)
 
 
 def children():

@@ -49,7 +49,8 @@ def test_a_run_resumes_in_mid_epoch_with_another_number_of_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "program"), [(1, "collectives"), (2, "collectives"), (2, "shares"), (2, "closures"), (2, "children")]
+    ("ranks", "program"),
+    [(1, "collectives"), (2, "collectives"), (2, "shares"), (2, "closures"), (2, "branches"), (2, "children")],
 )
 def test_programs_that_check_themselves(tmp_path, ranks, program):
     start(tmp_path, ranks, program)

@@ -1,6 +1,7 @@
 """What ranks do together. With one rank, none of it touches MPI."""
 
 import os
+import pickle
 from typing import Any
 
 import numpy as np
@@ -42,18 +43,29 @@ def reduced(value: Any, op: str, purpose: str) -> Value:
         x = stop_gradient(x)
     # MPI has no arithmetic on booleans or float16, and NumPy widens small integers to sum them.
     dtype = x.dtype if op in ("max", "min") else np.zeros(1, x.dtype).sum().dtype
-    wide: Any = {"?": np.dtype(np.uint8), "e": np.dtype(np.float32)}.get(dtype.char, dtype)
+    wide: Any = {"?": np.dtype(np.int8), "e": np.dtype(np.float32)}.get(dtype.char, dtype)
     if size() == 1:
         total = x.astype(wide).copy()
+    elif op in ("max", "min"):
+        total = _extreme(x.astype(wide), op, purpose)
     else:
-        total = reduce_over_ranks(
-            x if x.dtype == wide else x.astype(wide), op=op.replace("mean", "sum"), purpose=purpose
-        )
+        total = reduce_over_ranks(x if x.dtype == wide else x.astype(wide), op="sum", purpose=purpose)
     if op == "mean":
         total = total / size()
     if wide != dtype:
         total = total.astype(dtype)
     return total[()] if isinstance(total, np.ndarray) else total
+
+
+def _extreme(x: Value, op: str, purpose: str) -> Value:
+    if x.dtype.kind == "u":  # Releases of both MPICH and Open MPI compare unsigned integers as if they were signed.
+        top_bit = x.dtype.type(1 << 8 * x.dtype.itemsize - 1)
+        return _extreme((x ^ top_bit).astype(f"i{x.dtype.itemsize}"), op, purpose).astype(x.dtype) ^ top_bit
+    extreme = reduce_over_ranks(x, op=op, purpose=purpose)
+    if x.dtype.kind != "f":
+        return extreme
+    # MPI keeps or drops a NaN according to the rank that has it.
+    return np.where(reduce_over_ranks(np.isnan(x).astype(np.int8), op="max", purpose=purpose), np.nan, extreme)
 
 
 def broadcast(value: Any, root: int = 0) -> Any:
@@ -66,13 +78,16 @@ def broadcast(value: Any, root: int = 0) -> Any:
     if recording.running_trace() is None:
         return sent_from(root, value, purpose)
     x: Value = value if isinstance(value, Wrapper) else np.asarray(value)
-    return reduced(np.where(rank() == root, x, np.zeros((), x.dtype)), "sum", purpose).astype(x.dtype)
+    # Adding -0.0 changes nothing, whereas adding 0.0 loses the sign of a zero.
+    return reduced(np.where(rank() == root, x, np.array(-0.0).astype(x.dtype)), "sum", purpose).astype(x.dtype)
 
 
 def sent_from(root: int, value: Any, purpose: str) -> Any:
+    # Before the meeting: a value that cannot be pickled must not leave the other ranks waiting in the broadcast.
+    pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if rank() == root else None
     _meet(purpose)
-    received = transport.communicator().bcast(value if rank() == root else None, root)
-    return value if rank() == root else received
+    received = transport.communicator().bcast(pickled, root)
+    return value if rank() == root else pickle.loads(received)
 
 
 def barrier() -> None:

@@ -8,15 +8,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bibun.autodiff import presence
 from bibun.autodiff.variable import Variable
 from bibun.distributed import transport
 from bibun.distributed.collectives import reduced, sent_from, size
 from bibun.ops import ranks
+from bibun.ops.gathering import require
 from bibun.ops.primitive import type_of
 from bibun.ops.random import random
 from bibun.optim.optimizer import Optimizer
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+_BRANCHES_DIFFER = (
+    "the ranks took different branches of bb.cond, so a parameter has a gradient on only some of them. "
+    "Let both branches use it, as in y + 0 * w.sum()."
+)
 
 
 class _Job(ranks.Job):
@@ -116,9 +122,16 @@ def _average(parameters: Sequence[Variable]) -> None:
             by_dtype.setdefault(parameter.dtype, []).append(parameter)
     if missing and not by_dtype:
         reduced(0, "sum", purpose)  # The other ranks may have some.
+    # Compiled, a gradient that a branch of bb.cond leaves out is zeros, with a flag that says so.
+    found = {id(each): presence.of(each.grad) for each in parameters if each.grad is not None}
+    if flags := {key: flag for key, flag in found.items() if flag is not True}:
+        counts = reduced(np.stack(list(flags.values())), "sum", purpose)
+        require((counts == 0) | (counts == size()), _BRANCHES_DIFFER)
     for alike in by_dtype.values():
         flat = reduced(np.concatenate([parameter.grad.data.reshape(-1) for parameter in alike]), "sum", purpose)
         start = 0
         for parameter in alike:
             # Dividing each part lets the division fuse into that parameter's update.
             parameter.grad = flat[start : (start := start + parameter.size)].reshape(parameter.shape) / size()
+            if id(parameter) in flags:
+                presence.keep(parameter.grad, flags[id(parameter)])
