@@ -158,3 +158,23 @@ def test_bad_input(abc, tmp_path):
     with pytest.raises(TypeError, match=r"bb\.trace"):
         bb.draw(lambda x: x)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_name_is_not_taken_for_a_mermaid_statement():
+    drawing = bb.draw(-bb.Variable(1.0, name="wind direction TB"))
+    assert labels(drawing)[0][0] == "wind direction TB"
+    assert not re.search(r"direction\s", drawing.mermaid)
+
+
+@needs_dot
+def test_an_image_too_large_to_lay_out_is_refused_but_its_source_is_not(tmp_path):
+    weight = state = bb.Variable(0.5)
+    for _ in range(400):
+        state = state * weight
+    with pytest.raises(ValueError, match="has 401 and 80,600"):
+        bb.draw(state, tmp_path / "graph.svg", max_nodes=1000)
+    assert bb.draw(state, tmp_path / "graph.dot", max_nodes=1000).dot.count("->") == 800
+    wide = np.stack([bb.Variable(1.0, name="a long name" * 4) for _ in range(1500)])
+    with pytest.raises(ValueError, match="pixels a frame"):
+        bb.draw(np.sin(np.sin(wide)), tmp_path / "graph.gif", max_nodes=5000)
+    assert [path.name for path in tmp_path.iterdir()] == ["graph.dot"]

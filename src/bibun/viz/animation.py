@@ -5,12 +5,13 @@ import math
 from xml.etree import ElementTree
 
 from bibun.viz.diagram import Diagram
-from bibun.viz.dot import Moment, render, to_dot
+from bibun.viz.dot import Moment, render
 
 _SVG = "http://www.w3.org/2000/svg"
 _FRAME_SECONDS, _PAUSE_SECONDS = 0.6, 2.4
 # Beyond this many frames each way, several boxes light at once.
 _MOST_FRAMES = 20
+_MOST_PIXELS = 50_000_000
 
 
 def _moments(diagram: Diagram) -> list[Moment]:
@@ -24,11 +25,18 @@ def _moments(diagram: Diagram) -> list[Moment]:
 def to_gif(diagram: Diagram) -> bytes:
     from PIL import Image
 
-    first, *rest = [Image.open(io.BytesIO(render(to_dot(diagram, each), "png"))) for each in _moments(diagram)]
-    durations = [1000 * _FRAME_SECONDS] * len(rest) + [1000 * _PAUSE_SECONDS]
+    outline = ElementTree.fromstring(render(diagram, "svg"))
+    width, height = (int(outline.attrib[side].removesuffix("pt")) * 4 // 3 for side in ("width", "height"))
+    if width * height > _MOST_PIXELS:
+        raise ValueError(
+            f"a GIF can have {_MOST_PIXELS:,} pixels a frame, but this would have {width:,} × {height:,}. Lower "
+            "max_nodes, or write an .svg file with animate=True."
+        )
+    pictures = [render(diagram, "png", each) for each in _moments(diagram)]
+    durations = [1000 * _FRAME_SECONDS] * (len(pictures) - 1) + [1000 * _PAUSE_SECONDS]
     file = io.BytesIO()
-    frames = (frame.convert("RGB") for frame in rest)
-    first.convert("RGB").save(file, "GIF", save_all=True, append_images=frames, duration=durations, loop=0)
+    frames = (Image.open(io.BytesIO(each)).convert("RGB") for each in pictures)
+    next(frames).save(file, "GIF", save_all=True, append_images=frames, duration=durations, loop=0)
     return file.getvalue()
 
 
@@ -36,7 +44,7 @@ def to_animated_svg(diagram: Diagram) -> bytes:
     """The unlit picture, and over it two lit copies of each box and arrow, which appear when their turn comes."""
     moments, count = _moments(diagram), len(diagram.boxes)
     picture, *layers = [
-        ElementTree.fromstring(render(to_dot(diagram, moment), "svg"))
+        ElementTree.fromstring(render(diagram, "svg", moment))
         for moment in (moments[0], Moment(count, count), moments[-1])
     ]
     seconds = (len(moments) - 1) * _FRAME_SECONDS + _PAUSE_SECONDS

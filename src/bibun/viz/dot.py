@@ -7,6 +7,8 @@ from bibun.viz.diagram import FILLS, Box, Diagram
 
 _INK, _GREY, _VALUE, _GRADIENT = "#1b1b1b", "#666666", "#0b57a4", "#b3261e"
 _UNLIT, _FORWARD, _BACKWARD = "#ffffff", "#cfe4fb", "#fbd5cf"
+# Graphviz gives an arrow a node of its own in each row that it crosses, and its time grows faster than their count.
+_MOST_BOXES, _MOST_CROSSED, _MOST_CROSSED_TIDILY = 5000, 50_000, 3000
 
 
 class Moment(NamedTuple):
@@ -26,9 +28,10 @@ def to_dot(diagram: Diagram, moment: Moment | None = None) -> str:
     boxes = diagram.boxes
     forward, backward = moment or Moment(len(boxes), 0)
     returned = [place >= backward and bool(box.gradient) for place, box in enumerate(boxes)]
+    hurried = ", nslimit=1" * (_rows_crossed(diagram) > _MOST_CROSSED_TIDILY)
     lines = [
         "digraph {",
-        "  graph [ranksep=0.3, nodesep=0.25, pad=0.1]",
+        f"  graph [ranksep=0.3, nodesep=0.25, pad=0.1{hurried}]",
         f'  node [shape=box, style="rounded,filled", color="{_GREY}", fontname="Helvetica", fontsize=11, height=0.3]',
         f'  edge [color="{_GREY}", fontcolor="{_GREY}", fontname="Helvetica", fontsize=8, arrowsize=0.7, dir=both, '
         "arrowtail=none]",
@@ -62,9 +65,23 @@ def _escape(text: str) -> str:
     return "&#93;" if text == "]" else html.escape(text).replace("\\", "\\\\")
 
 
-def render(source: str, form: str) -> bytes:
+def _rows_crossed(diagram: Diagram) -> int:
+    """By all the arrows together, if each box stands as near to the result as it can."""
+    heights = [0] * len(diagram.boxes)
+    for source, target, _ in reversed(diagram.arrows):
+        heights[source] = max(heights[source], heights[target] + 1)
+    return sum(heights[source] - heights[target] for source, target, _ in diagram.arrows)
+
+
+def render(diagram: Diagram, form: str, moment: Moment | None = None) -> bytes:
     import graphviz
 
+    if (crossed := _rows_crossed(diagram)) > _MOST_CROSSED or len(diagram.boxes) > _MOST_BOXES:
+        raise ValueError(
+            f"an image can have {_MOST_BOXES:,} boxes, with arrows that cross {_MOST_CROSSED:,} rows in all, but this "
+            f"has {len(diagram.boxes):,} and {crossed:,}. Lower max_nodes, or write a .dot or .mmd file."
+        )
+    source = to_dot(diagram, moment)
     try:
         return graphviz.pipe("dot", form, source.encode(), quiet=True)
     except graphviz.ExecutableNotFound:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bibun.data.replacing import replacing
 from bibun.viz.animation import to_animated_svg, to_gif
 from bibun.viz.diagram import Diagram, diagram_of
 from bibun.viz.dot import GraphvizMissing, render, to_dot
@@ -31,7 +32,7 @@ class Drawing:
 
     @property
     def svg(self) -> str:
-        return (to_animated_svg(self.diagram) if self.animated else render(self.dot, "svg")).decode()
+        return (to_animated_svg(self.diagram) if self.animated else render(self.diagram, "svg")).decode()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture, in the format that the suffix names."""
@@ -41,14 +42,15 @@ class Drawing:
         if suffix == ".gif":
             content = to_gif(self.diagram)
         elif suffix in (".png", ".pdf"):
-            content = render(self.dot, suffix[1:])
+            content = render(self.diagram, suffix[1:])
         elif suffix == ".svg":
             content = self.svg.encode()
         elif suffix == ".md":
             content = self._markdown().encode()
         else:
             content = (self.dot if suffix in (".dot", ".gv") else self.mermaid).encode()
-        Path(path).expanduser().write_bytes(content)
+        with replacing(path) as draft:
+            draft.write_bytes(content)
 
     def _markdown(self) -> str:
         return f"```mermaid\n{self.mermaid}```\n"

@@ -5,7 +5,8 @@ import re
 from bibun.viz.diagram import FILLS, Diagram
 
 # Mermaid reads a label as Markdown and HTML. This is all punctuation but what is harmless in the middle of a line.
-_SPECIAL = re.compile(r"[^\w ,.=\[\]…-]|_|^[^\w…]|\.(?= |$)")
+# It also takes any line that holds "direction TB" or the like for a statement.
+_SPECIAL = re.compile(r"[^\w ,.=\[\]…-]|_|^[^\w…]|\.(?= |$)|(?<=direction) ")
 
 
 def to_mermaid(diagram: Diagram) -> str:

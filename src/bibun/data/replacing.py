@@ -1,0 +1,45 @@
+"""Writes a file so that a full disk, an error or a kill leaves the earlier one whole."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_DRAFTS = ".bibun-saving-"
+_ABANDONED_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a draft to write, with the suffix of `path`. It takes the place of `path` if the block does not raise."""
+    target = Path(path).expanduser().resolve()  # Writing through a link keeps the link.
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}; make it first.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot save {path}: it is a folder or a device; name a file.")
+    _remove_abandoned_drafts(target.parent)
+    try:
+        # The draft is beside the target, as a rename is atomic only within one file system.
+        with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=target.parent) as folder:
+            draft = Path(folder, "draft" + Path(path).suffix)
+            draft.touch()
+            mode = (target if target.exists() else draft).stat().st_mode
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.chmod(mode)
+            draft.replace(target)
+    except OSError as error:
+        message = f"cannot save {path}: {error.strerror or error}. Any earlier file is unchanged."
+        raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A killed process leaves its draft, and a job that is often killed would fill the disk with them."""
+    for drafts in folder.glob(_DRAFTS + "*"):
+        with contextlib.suppress(OSError):
+            if time.time() - max(each.stat().st_mtime for each in (drafts, *drafts.iterdir())) > _ABANDONED_SECONDS:
+                shutil.rmtree(drafts)
