@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,7 +28,9 @@ GENERATED = "<bibun.compile>"
 TRACED_TEXT = "Traced("
 """How the text of a traced array begins."""
 _LIBRARIES = (GENERATED, *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__)))
-_ENDED = ("a traced value is used after its trace has ended.", "Return it from the traced function instead.")
+MOST_NODES = 1_000_000
+MOST_ELEMENTS = 2**40
+"""Compiled code need not store an array, so no lack of memory would stop one that takes days to go through."""
 _FLOAT_REMEDY = (
     "It comes from a Python float, and a float argument is a run-time input. Use np.where or bb.cond for if, "
     "np.maximum for max and np.sqrt for math.sqrt; or let the function capture the float, which makes it a constant."
@@ -74,6 +77,7 @@ class Trace:
     def __init__(self, level: int) -> None:
         self.level = level
         self.open = True
+        self._thread = threading.get_ident()
         self.nodes: list[Node] = []
         self.inputs: list[int] = []
         self.captured: list[Value] = []
@@ -91,8 +95,30 @@ class Trace:
     def add(self, primitive: Primitive, operands: Sequence[int], params: dict[str, Any], kind: Any = None) -> int:
         if kind is None:
             kind = primitive.infer(*(self.nodes[index].type for index in operands), **params)
+        if len(self.nodes) >= MOST_NODES:
+            refuse(
+                f"the function has over {MOST_NODES:,} operations, which is the most that can be traced.",
+                "A Python loop is recorded once for each pass: use bb.scan or bb.while_loop, or compile only its body.",
+                final=True,
+            )
+        if not primitive.multiple and kind.size > MOST_ELEMENTS:
+            refuse(
+                f"{primitive} gives a {kind}, but a traced array has at most {MOST_ELEMENTS:,} elements.",
+                "Look for shapes that broadcast by mistake, or work on one part at a time.",
+                final=True,
+            )
         self.nodes.append(Node(primitive, tuple(operands), params, kind, user_site()))
         return len(self.nodes) - 1
+
+    def check_usable(self) -> None:
+        if not self.open:
+            refuse("a traced value is used after its trace has ended.", "Return it from the traced function instead.")
+        if self.level < 0 and threading.get_ident() != self._thread:
+            # It has met a stand-in. Its operations would otherwise become part of the compiled function.
+            refuse(
+                "this thread uses an array while another thread is tracing a compiled function that can reach it.",
+                "Make that function's first call before starting threads, or compile this thread's work too.",
+            )
 
     def index_of(self, value: Value, dtype: np.dtype | None = None) -> int:
         """The node that holds `value`, converted to `dtype` if one is given."""
@@ -112,10 +138,11 @@ class Trace:
 
     def contents(self, index: int) -> np.ndarray | None:
         """The value of a node, if it follows from constants and `sources` alone."""
-        needed = {index}
-        for each in range(index, -1, -1):
-            if each in needed:
-                needed.update(self.nodes[each].operands)
+        needed, waiting = {index}, [index]
+        while waiting:
+            found = set(self.nodes[waiting.pop()].operands) - needed
+            needed |= found
+            waiting += found
         moved = {each: position for position, each in enumerate(sorted(needed))}
         inputs = [each for each in moved if self.nodes[each].primitive is argument]
         if not all(each in self.sources for each in inputs):
@@ -199,8 +226,7 @@ class Traced(Array):
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         trace = self.recorder
-        if not trace.open:
-            refuse(*_ENDED)
+        trace.check_usable()
         types = [type_of(x) for x in operands]
         dtypes = primitive.promote(*types)
         if primitive in _COMPARISONS and any(map(_out_of_range, operands, dtypes)):
@@ -310,8 +336,7 @@ class Traced(Array):
         return self.release().tolist()
 
     def _contents(self, problem: str, remedy: str) -> np.ndarray:
-        if not self.recorder.open:
-            refuse(*_ENDED)
+        self.recorder.check_usable()
         contents = self.recorder.contents(self.index)
         if contents is None:
             refuse(problem, _FLOAT_REMEDY if self.weak and self.level <= 0 else remedy)

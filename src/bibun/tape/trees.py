@@ -24,12 +24,13 @@ class Structure(NamedTuple):
 LEAF = Structure(None)
 _NONE = Structure(type(None), size=0)
 _DICTS = (dict, OrderedDict, defaultdict)
+_DEEPEST = 200
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves, in order, and what `unflatten` needs to rebuild the tree. None is a container that holds nothing."""
     leaves: list[Any] = []
-    return leaves, _describe(tree, leaves)
+    return leaves, _describe(tree, leaves, 0)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -83,14 +84,16 @@ def _is_container(x: Any) -> bool:
     return kind is tuple or kind is list or kind in _DICTS or (isinstance(x, tuple) and hasattr(kind, "_make"))
 
 
-def _describe(tree: Any, leaves: list[Any]) -> Structure:
+def _describe(tree: Any, leaves: list[Any], depth: int) -> Structure:
     if tree is None:
         return _NONE
     if not _is_container(tree):
         leaves.append(tree)
         return LEAF
+    if depth == _DEEPEST:
+        raise ValueError(f"a {type(tree).__name__} contains itself, or is nested over {_DEEPEST} deep; flatten it.")
     start, is_dict = len(leaves), isinstance(tree, dict)
-    children = tuple([_describe(item, leaves) for item in (tree.values() if is_dict else tree)])
+    children = tuple([_describe(item, leaves, depth + 1) for item in (tree.values() if is_dict else tree)])
     keys = tuple(tree) if is_dict else ()
     return Structure(type(tree), keys, children, len(leaves) - start, getattr(tree, "default_factory", None))
 
