@@ -86,12 +86,21 @@ def test_a_write_between_forward_and_backward_does_not_reach_the_graph(alias, ru
 def test_a_variable_that_is_assigned_whole_keeps_its_own_copy(run):
     def step(array):
         x = bb.Variable(array)
-        y = x * 0
+        y = np.exp(x)
         y[...] = x
         array[...] = 9
         return y.data
 
     np.testing.assert_array_equal(run(step, [X.copy()]), X)
+
+
+def test_a_preset_seed_that_changes_later_does_not_reach_the_gradient():
+    x, seed = bb.Variable(X), WEIGHTS.copy()
+    y = x + 1
+    y.grad = seed
+    y.backward()
+    seed *= 2
+    np.testing.assert_array_equal(x.grad, WEIGHTS)
 
 
 def test_a_compiled_write_into_an_argument_does_not_reach_the_graph_that_made_it():

@@ -7,6 +7,7 @@ import pytest
 
 import bibun as bb
 from bibun.compiler.cpu.executable import Executable
+from bibun.ops.gathering import scatter
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels import sweep
@@ -56,10 +57,19 @@ def test_threads_wait_between_the_rounds_of_a_loop_that_crosses_their_parts(smal
     assert compare(tape_of(crossing, *arrays), arrays, threads=2).linked.forks
 
 
-@pytest.mark.parametrize("count", [64, 4096])
-def test_threads_use_no_index_before_it_is_checked(count, small_is_large):
-    arrays = [np.ones((5, 32)), np.full(count, 1 << 40)]
-    executable = Executable(tape_of(lambda table, index: [table[index * 2].sum(0)], *arrays), threads=2)
+def test_threads_use_no_index_before_it_is_checked(small_is_large):
+    def late_check(x, table, index):
+        # The call back into Python holds the check up, while the lookup could run beside the product.
+        return [np.sort(x * x), (table[index] * 2).cumsum(0)]
+
+    arrays = [np.ones((8, 64)), np.ones((5, 256)), np.full(2, 1 << 40)]
+    executable = Executable(tape_of(late_check, *arrays), threads=2)
     assert executable.linked.forks
-    with pytest.raises(IndexError, match=str(1 << 41)):
+    with pytest.raises(IndexError, match=str(1 << 40)):
         executable(arrays)
+
+
+def test_lanes_that_add_to_one_element_lose_nothing():
+    arrays = [np.zeros(3), np.arange(64) % 3, np.linspace(0, 1, 64)]
+    tape = tape_of(lambda x, index, y: [scatter(x, index, np.tanh(np.exp(y)), add=True)], *arrays)
+    compare(tape, arrays, tolerance=1e-13)

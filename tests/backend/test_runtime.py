@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -16,6 +17,8 @@ import pytest
 import bibun as bb
 from bibun.compiler.cpu import jit
 from bibun.compiler.cpu.executable import Executable
+from bibun.compiler.cpu.records import WORKER_WORDS, Header, Worker
+from bibun.compiler.cpu.workspace import Workspace
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare
@@ -30,6 +33,14 @@ def product(threads=2):
     executable = Executable(tape_of(lambda a, b: [np.tanh(a @ b)], a, b), threads=threads)
     assert max(step.kernel.threads for step, _ in executable.linked.positions) == threads
     return executable, a, b
+
+
+def exit_code_in_a_fork(function):
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join(30)
+    child.kill()
+    return child.exitcode
 
 
 def test_arrays_that_do_not_fit_are_refused_and_nothing_is_written():
@@ -69,6 +80,13 @@ def test_an_overlap_is_found_whichever_array_moved():
     assert run(memory[11:21], memory[20:]) is NotImplemented
     assert run(memory[:10], memory[9:19]) is NotImplemented
     assert run(memory[:10], memory[10:20]) is None
+
+
+def test_an_overlap_with_a_reversed_array_is_found():
+    memory = np.arange(30.0)
+    run = Executable(tape_of(lambda x: [x + 1], memory[:10]), strides={0: (-1,)}).run
+    assert run(memory[19:9:-1], memory[1:11]) is NotImplemented
+    assert run(memory[19:9:-1], memory[:10]) is None
 
 
 @pytest.mark.parametrize(
@@ -135,13 +153,23 @@ def test_the_same_input_gives_the_same_bits_from_any_thread():
 def test_a_forked_child_has_workers_of_its_own():
     executable, a, b = product(threads=3)
     (expected,) = executable([a, b])
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(not all((executable([a, b])[0] == expected).all() for _ in range(20)))
+    assert (
+        exit_code_in_a_fork(lambda: np.testing.assert_equal([executable([a, b]) for _ in range(20)], [[expected]] * 20))
+        == 0
     )
-    child.start()
-    child.join(30)
-    child.kill()
-    assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_caller_does_the_part_of_a_worker_that_never_gets_a_core():
+    executable, a, b = product()
+    (expected,) = executable([a, b])
+
+    def without_a_worker():
+        # A forked child has no workers yet, and starts none that is marked as started.
+        ctypes.c_int64.from_address(int(executable.header[Header.POOL]) + 8 * (WORKER_WORDS + Worker.STARTED)).value = 1
+        np.testing.assert_array_equal(executable([a, b])[0], expected)
+
+    assert exit_code_in_a_fork(without_a_worker) == 0
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's /proc")
@@ -225,8 +253,7 @@ def test_a_call_from_inside_the_same_call_is_refused_rather_than_waiting_for_eve
     assert count(short) == 3
 
 
-@pytest.mark.parametrize("length", [10**5, 10**6])
-def test_intermediate_arrays_beyond_any_memory_are_refused(length):
-    corner = bb.compile(lambda x: np.broadcast_to(x, (length,) * 3).cumsum(0).cumsum(1)[-1, -1, 0])
+@pytest.mark.parametrize("size", [10**16, 10**19])
+def test_intermediate_arrays_beyond_any_memory_are_refused(size):
     with pytest.raises(MemoryError, match="GiB for its intermediate arrays"):
-        corner(np.ones(1))
+        Workspace(size)

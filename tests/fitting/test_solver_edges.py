@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
+from bibun.fitting import solver
 
 X = np.linspace(0, 10, 60)
 NOISE = np.random.default_rng(0).normal(0, 0.05, len(X))
@@ -27,8 +28,16 @@ def test_a_fit_that_is_stopped_by_nan_has_not_converged():
 
 
 def test_a_step_to_an_infinite_slope_is_rejected_though_the_cost_falls():
-    result = bb.fit(lambda x, a: np.sqrt(a) * x, X, 0.1 * X, [1], bounds=(0, np.inf))
-    assert result.values["a"] == pytest.approx(0.01)
+    def evaluate(point):
+        root = np.sqrt(point)
+        rows = np.stack([0.5 / root, 0.1 - root])
+        return rows[-1] @ rows[-1], rows @ rows.T
+
+    # `fit` would hide a failure here by starting again.
+    problem = solver.Problem(evaluate, np.zeros(1), np.full(1, np.inf), size=0.01, limit=200)
+    states = list(solver.iterate(problem, np.ones(1), solver.NORMAL))
+    assert states[0].trial == 0
+    assert (states[-1].status, states[-1].point[0]) == (solver.CONVERGED, pytest.approx(0.01))
 
 
 def test_only_what_the_data_cannot_determine_has_an_infinite_error():
