@@ -20,6 +20,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}; make it first.")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save {path}: it is a folder or a device; name a file.")
+    if target.exists() and not os.access(target, os.W_OK):  # A rename would not ask.
+        raise PermissionError(f"cannot save {path}: the file is read-only; choose another name, or make it writable.")
     _remove_abandoned_drafts(target.parent)
     try:
         # The draft is beside the target, as a rename is atomic only within one file system.

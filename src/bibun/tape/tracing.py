@@ -86,6 +86,8 @@ class Trace:
         """For those arguments whose contents Python may read, a function that gives them and sees to their guard."""
         self.conditions: dict[int, tuple[Any, Value]] = {}
         """By its id, each gradient that a branch may leave out, and the truth of its being there."""
+        self.eager_type: Callable[[int], type | None] = lambda index: None
+        """Above `Variable`s, the type that a node's value would have eagerly, where that is known."""
         self._captures: dict[int, tuple[Value, int]] = {}
 
     def argument(self, kind: ArrayType) -> "Traced":
@@ -291,9 +293,9 @@ class Traced(Array):
         return self.eager_type() if is_users(asker) else type(self)
 
     def eager_type(self) -> type:
-        """The type of what would be here without the compiler. A transform's own arrays have no other."""
+        """The type of what would be here without the compiler. A transform's own arrays may have no other."""
         if self.level > 0:
-            return type(self)
+            return self.recorder.eager_type(self.index) or type(self)
         return np.ndarray if not self.scalar else type(self.dtype.type(0).item()) if self.weak else self.dtype.type
 
     def refuse(self, problem: str, remedy: str) -> NoReturn:
