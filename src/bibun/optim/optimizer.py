@@ -12,7 +12,9 @@ from bibun.autodiff import presence
 from bibun.autodiff.clearing import clear_gradients
 from bibun.autodiff.variable import Variable
 from bibun.compiler.fused import LARGE, in_place
+from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import Value
+from bibun.ops.views import assign
 from bibun.optim.groups import ParameterGroup, State, checked, readable, working_dtype
 
 Parameters = Iterable[Variable] | Iterable[tuple[str, Variable]] | Iterable[dict[str, Any]]
@@ -67,8 +69,14 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. A `closure` is called first, and its result is returned."""
         loss = None if closure is None else closure()
-        for group in self.param_groups:
-            self._step_group(group)
+        kept = self._kept_on_card()
+        try:
+            for group in self.param_groups:
+                self._step_group(group)
+        except MemoryError:
+            for array, earlier in kept:
+                assign(array, earlier)
+            raise
         return loss
 
     @staticmethod
@@ -88,6 +96,16 @@ class Optimizer:
     ) -> None:
         """Change one parameter's `value` and `state` in place, using the coefficients `c`."""
         raise NotImplementedError
+
+    def _kept_on_card(self) -> list[tuple[Value, Value]]:
+        """On a GPU each eager write takes new memory, which can run out halfway. A snapshot there copies nothing."""
+        first = self.param_groups[0].fixed["params"]
+        if not first or first[0].device != "cuda":
+            return []
+        arrays = [group.steps for group in self.param_groups]
+        for parameter in (each for group in self.param_groups for each in group.fixed["params"]):
+            arrays += [parameter.data, *self.state.get(parameter, {}).values()]
+        return [(array, array.snapshot()) for array in arrays if isinstance(array, DeviceArray)]
 
     def _step_group(self, group: ParameterGroup) -> None:
         settings = group.fixed
