@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-HUNTS := $(filter-out __init__,$(basename $(notdir $(wildcard hunts/*.py)))) \
+# A hunt is a module or package of hunts/ that can be run.
+HUNTS := $(patsubst hunts/%.py,%,$(shell grep -l '^if __name__' hunts/*.py)) \
 	$(patsubst hunts/%/__main__.py,%,$(wildcard hunts/*/__main__.py))
 
-.PHONY: demo test lint docs pictures hunt oracle bench gpu-check clean
+.PHONY: demo test lint docs pictures hunt oracle bench gpu-check gpu-check-emulated clean
 
 demo: .venv/ready
 	$(BIN)/bibun demo
@@ -44,6 +45,10 @@ bench: .venv-peers/ready
 gpu-check:
 	BIBUN_TEST_GPU=1 PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -n 8 tests/gpu
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
+
+# All that can be checked without a card. It takes minutes, and needs ptxas.
+gpu-check-emulated: .venv/ready
+	BIBUN_TEST_GPU=emulated $(BIN)/pytest -q -n 2 tests/gpu
 
 clean:
 	rm -rf .venv .venv-peers build

@@ -1,5 +1,6 @@
 """Runs the ```python blocks of each page in order, in one namespace, in an empty folder."""
 
+import importlib
 import re
 import shutil
 import sys
@@ -56,3 +57,11 @@ def test_only_python_blocks_run_and_failures_name_the_line(tmp_path, monkeypatch
     with pytest.raises(ZeroDivisionError) as caught:
         run(page, monkeypatch)
     assert caught.traceback[-1].lineno + 1 == 4
+
+
+@pytest.mark.parametrize("name", re.findall(r"automodule:: (\S+)", (ROOT / "docs/reference.md").read_text("utf-8")))
+def test_public_names_have_docstrings(name):
+    """The reference leaves out, without a word, a name that has none."""
+    module = importlib.import_module(name)
+    own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == name and key[0] != "_"]
+    assert [key for key in getattr(module, "__all__", own) if not getattr(module, key).__doc__] == []
