@@ -125,12 +125,6 @@ def test_a_label_out_of_range_leaves_the_parameters_alone(prepare, label):
     assert np.array_equal(model.weight.data, before)
 
 
-@pytest.mark.parametrize("loss", [nn.MSELoss, nn.CrossEntropyLoss, nn.HuberLoss])
-def test_a_loss_class_called_as_a_function_gives_the_remedy(loss):
-    with pytest.raises(TypeError, match=re.escape(f"{loss.__name__}()(input, target)")):
-        loss(bb.Variable(X), LABELS)
-
-
 @pytest.mark.parametrize(("name", "remedy"), [("manual_seed", "bb.seed"), ("zeros", "np.zeros"), ("cat", "np.conc")])
 def test_pytorchs_top_level_names_give_the_remedy(name, remedy):
     with pytest.raises(AttributeError, match=f"use {remedy}"):

@@ -1,6 +1,6 @@
 """Losses. A prediction and its target must have one shape: broadcasting them is nearly always a mistake."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -224,11 +224,6 @@ def _reduce_labelled(name: str, losses: Value, counted: Value, weights: Value, r
 
 class _Loss(Module):
     reductions: tuple[str, ...] = _REDUCTIONS
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if len(args) == 2 and cls.__module__ == __name__ and all(np.ndim(each) for each in args):
-            raise TypeError(f"{cls.__name__} is a layer: make it and then call it, as {cls.__name__}()(input, target).")
-        return super().__new__(cls)
 
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__()
