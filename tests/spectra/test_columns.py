@@ -97,7 +97,8 @@ def test_spectra_with_an_x_each(read):
     assert_array_equal(spectra.y, VALUES[:, 1:3].T)
     values[:, 2] += 0.01
     text = "oak,,elm,\n" + table("nm,Abs,nm,Abs", values)
-    assert not read(text).same_quantity
+    with pytest.raises(ValueError, match=r"different x columns.*y="):
+        read(text)
     assert_array_equal(read(text, y="elm: Abs").x, values[:, 2])
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bibun.fitting.spectra.quantities import names_uncertainty, same_quantity
-from bibun.fitting.spectra.tables import Table, is_counter, is_ordered, listing
+from bibun.fitting.spectra.quantities import names_axis, names_row_count, names_uncertainty, same_quantity
+from bibun.fitting.spectra.tables import Table, is_counter, is_ordered, listing, runs_one_way
 
 Column = int | str
 
@@ -146,25 +146,48 @@ def _loose(name: str) -> str:
 
 def _default_x(table: Table, filled: list[int], ys: list[int], sigmas: list[int]) -> int:
     first = filled[1] if _is_index(table, filled[0]) and len(filled) > 2 else filled[0]
-    if first in ys + sigmas:
-        # With y first, a table of two columns leaves no doubt.
-        rest = set(filled).difference(ys, sigmas)
-        return rest.pop() if len(rest) == 1 else first
+    rest = sorted(set(filled).difference(ys, sigmas))
+    if first not in rest and len(rest) == 1:  # With y first, a table of two columns leaves no doubt.
+        return rest[0]
+    axes = [
+        position for position in rest if names_axis(table.names[position]) and is_ordered(table.values[:, position])
+    ]
+    if first not in rest or not (names_axis(table.names[first]) or runs_one_way(table.values[:, first])):
+        if len(axes) == 1:
+            return axes[0]
+        if table.unread_x:
+            raise ValueError(f"{table.unread_x}; write x as numbers, or choose a column with x= and y=.")
+        if first not in rest:
+            return first
     # Where each spectrum has an x column of its own, a chosen y takes the nearest one on its left.
-    name = table.names[first]
-    own_x = np.maximum.accumulate([i if name and other == name else first for i, other in enumerate(table.names)])
-    owners = sorted({int(own_x[position]) for position in ys}) or [first]
+    name, stem = table.names[first], _stem(table.names[first])
+    alike = {position for position in filled if _stem(table.names[position]) == stem}
+    copies = {position for position in alike.intersection(axes) if position - 1 not in alike}
+    own_x = [i if (name and other == name) or i in copies else first for i, other in enumerate(table.names)]
+    owners = np.unique(np.maximum.accumulate(own_x)[ys or filled]).tolist()
     if not all(_equal_columns(table, owners[0], other) for other in owners):
-        raise ValueError(f"the chosen spectra have different x columns ({owners}); read them one at a time.")
+        raise ValueError(
+            f"the spectra have different x columns ({listing(list(map(str, owners)))}); read them one at a time with"
+            f" y=. The columns are {_list_columns({position: table.names[position] for position in filled})}."
+        )
     return owners[0]
 
 
+def _stem(name: str) -> str:
+    """Without the number that tells x1 from x2, or that pandas adds to a repeated name."""
+    return name.rstrip("0123456789").rstrip("._ ")
+
+
 def _is_index(table: Table, position: int) -> bool:
-    """Whether a column is the unnamed row count that data-frame libraries write before the data."""
+    """Whether a column is the row count that data-frame libraries and people write before the data."""
     names, values = table.names, table.values
-    if position or names[0] or not all(names[1:]):
+    if position or len(names) < 3 or not names_row_count(names[0]) or not all(names[1:]):
         return False
-    return is_counter(values[:, 0]) and is_ordered(values[:, 1]) and len(names) > 2
+    # A data frame that was filtered keeps the numbers that its rows had.
+    is_filtered = (
+        names_axis(names[1]) and not names_axis(names[2]) and bool(np.all(values[:, 0] == values[:, 0].round()))
+    )
+    return (is_counter(values[:, 0]) or is_filtered) and is_ordered(values[:, 1])
 
 
 def _equal_columns(table: Table, one: int, other: int) -> bool:
@@ -173,7 +196,8 @@ def _equal_columns(table: Table, one: int, other: int) -> bool:
 
 def _is_spare(table: Table, position: int, x_position: int) -> bool:
     """Whether a column is a row count or another copy of x, and so no spectrum."""
-    is_copy = table.names[position] == table.names[x_position] and _equal_columns(table, position, x_position)
+    is_copy = _stem(table.names[position]) == _stem(table.names[x_position])
+    is_copy = is_copy and _equal_columns(table, position, x_position)
     return is_copy or _is_index(table, position)
 
 

@@ -1,5 +1,6 @@
 """Opens a file, and hands it to the reader of its format."""
 
+import errno
 import os
 import re
 from collections.abc import Sequence
@@ -10,11 +11,12 @@ import numpy as np
 
 from bibun.fitting.spectra.columns import Column, Spectra, choose_columns
 from bibun.fitting.spectra.jcamp_dx import is_jcamp, jcamp_tables
-from bibun.fitting.spectra.tables import Table, check_size, choose_table, orient
+from bibun.fitting.spectra.tables import MAX_CELLS, Table, check_size, choose_table, orient
 from bibun.fitting.spectra.text import text_tables
 
 MAX_BYTES = 512 * 2**20
 MAX_LINES = 5_000_000
+MAX_LINE_LENGTH = 20_000_000
 
 
 def read_spectra(
@@ -40,25 +42,36 @@ def read_spectra(
         raise ValueError(f'decimal is {decimal!r}; give "." or ",".')
     if spectra_in not in (None, "columns", "rows"):
         raise ValueError(f'spectra_in is {spectra_in!r}; give "columns" or "rows".')
-    path = Path(path)
+    path = Path(path).expanduser()
     try:
         found = choose_table(_tables(path, decimal, spectra_in), table)
         return choose_columns(found, x, y, sigma, third_is_sigma=path.suffix.lower() == ".xye")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    except MemoryError:
+        raise ValueError(f"{path}: the table does not fit in the memory that is free; split the file.") from None
 
 
 def _tables(path: Path, decimal: str | None, spectra_in: str | None) -> list[Table]:
+    content = _content(path)
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        del content
+        return [orient(_npy_table(path), spectra_in)]
+    lines = _lines(content)
+    del content
+    return jcamp_tables(lines) if is_jcamp(lines) else text_tables(lines, decimal, spectra_in)
+
+
+def _content(path: Path) -> bytes:
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "This is a folder; name each of its files in turn", str(path))
     content = b""
     if not (too_large := path.stat().st_size > MAX_BYTES):
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)  # A pipe has no size to look at first.
     if too_large or len(content) > MAX_BYTES:
         raise ValueError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB; split it.")
-    if content.startswith(np.lib.format.MAGIC_PREFIX):
-        return [orient(_npy_table(path), spectra_in)]
-    lines = _lines(content)
-    return jcamp_tables(lines) if is_jcamp(lines) else text_tables(lines, decimal, spectra_in)
+    return content
 
 
 def _lines(content: bytes) -> list[str]:
@@ -73,7 +86,15 @@ def _lines(content: bytes) -> list[str]:
         raise ValueError("the file is empty.")
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise ValueError(f"the file has more than the limit of {MAX_LINES:,} lines; split it.")
-    return re.split(r"\r?\r\n|\r|\n", text)
+    if re.match(r'\s*(?:\{\s*"|\[\s*[\[{])', text) and text[-9:].rstrip().endswith(("}", "]")):
+        raise ValueError("the file is JSON; load it with the json module, or export it as a table (such as CSV).")
+    lines = re.split(r"\r?\r\n|\r|\n", text)
+    if (longest := max(map(len, lines))) > MAX_LINE_LENGTH:
+        raise ValueError(f"a line has {longest:,} characters, more than the limit of {MAX_LINE_LENGTH:,}; split it.")
+    # Counted here as well as in the table, since finding the table takes minutes at this size.
+    if len(text) > MAX_CELLS:
+        check_size(max(sum(len(line.split()) for line in lines), *(text.count(mark) for mark in ",;|\t")))
+    return lines
 
 
 def _npy_table(path: Path) -> Table:

@@ -37,6 +37,7 @@ def jcamp_tables(lines: list[str]) -> list[Table]:
     blocks: list[tuple[str, Records, Lines]] = []
     records: Records = {}
     data: Lines | None = None
+    has_tuples = False
     for line_number, line in enumerate(lines, 1):
         line = line.partition("$$")[0].strip()
         if record := _RECORD.match(line):
@@ -44,19 +45,24 @@ def jcamp_tables(lines: list[str]) -> list[Table]:
             if name == "TITLE":
                 records = {}
             records[name] = record[2].strip()
+            has_tuples |= name == "NTUPLES"
             data = None
             if name in _DATA_RECORDS:
                 data = []
                 blocks.append((name, records, data))
         elif line and data is not None:
             data.append((line_number, line))
-    blocks = [block for block in blocks if block[0] != "PEAKTABLE"] or blocks
+    if data is not None:  # Nothing else shows that the last number is whole.
+        raise ValueError("the JCAMP-DX data do not end in ##END=, so the file may be cut short; if not, add that line.")
+    # A list of peaks must not pass for the spectrum that it was picked from.
+    blocks = [block for block in blocks if block[0] != "PEAKTABLE"] or ([] if has_tuples else blocks)
     if not blocks:
         raise ValueError("the JCAMP-DX file holds NTUPLES, which are not read; export one spectrum as XYDATA or text.")
     promised = sum(abs(_setting(records, "NPOINTS", 0)) for _, records, _ in blocks)
     if promised > MAX_POINTS:
         raise ValueError(f"the file has {promised:.0f} points, more than the limit of {MAX_POINTS:,} for JCAMP-DX.")
-    tables = [_table(*block) for block in blocks]
+    with np.errstate(all="ignore"):
+        tables = [_table(*block) for block in blocks]
     if len(tables) == 1:
         return tables
     alike = len({table.names[1] for table in tables}) == 1
@@ -71,8 +77,11 @@ def _table(kind: str, records: Records, data: Lines) -> Table:
     form = records[kind].replace(" ", "").upper()
     if form == "(X++(Y..Y))":
         count = int(_setting(records, "NPOINTS"))
-        y = np.array(_ordinates(data, count))
+        ordinates, starts = _ordinates(data, count)
+        y = np.array(ordinates)
         x = np.linspace(_setting(records, "FIRSTX"), _setting(records, "LASTX"), len(y))
+        if len(y) == count:
+            _check_abscissas(data, starts, x, _setting(records, "XFACTOR", 1))
     elif form in ("(XY..XY)", "(XY)"):
         values = [number(cell) for _, line in data for cell in re.findall(r"[^\s,;()]+", line)]
         if None in values or len(values) % 2:
@@ -96,16 +105,37 @@ def _setting(records: Records, name: str, default: float | None = None) -> float
     return value
 
 
-def _ordinates(data: Lines, count: int) -> list[float]:
+def _check_abscissas(data: Lines, starts: list[int], x: np.ndarray, factor: float) -> None:
+    """The format's X-sequence check: each line begins with the x of its first y, in units of XFACTOR."""
+    if len(x) < 2:
+        return
+    # Writers round x and its factor, and some give the x of the point before or after.
+    slack = 1.5 * abs(x[1] - x[0]) + 1e-4 * max(abs(x[0]), abs(x[-1]))
+    begins = math.nan
+    for (line_number, line), start in zip(data, starts, strict=True):
+        if start < len(x) and (written := _PLAIN_NUMBER.match(line)) and written[0] != "?":
+            rounding = abs(factor) * 10.0 ** -len(re.split("[Ee]", written[0])[0].partition(".")[2])
+            before, begins = begins, float(written[0]) * factor
+            if not abs(begins - x[start]) <= slack + rounding or (begins - before) / (x[1] - x[0]) < -1.5:
+                raise ValueError(
+                    f"line {line_number} begins at x = {begins:g}, but ##FIRSTX and ##LASTX put it"
+                    f" at {x[start]:g}; the file is damaged, or x is uneven and must be exported as (XY..XY)."
+                )
+
+
+def _ordinates(data: Lines, count: int) -> tuple[list[float], list[int]]:
+    """The y values, and the position among them of each line's first."""
     # In compressed data E and e are digits, so the whole block decides whether they can be exponents.
     compressed = any(re.search(r"[@%A-DF-Za-df-s]|[Ee](?![-+]\d)", line) for _, line in data)
     y: list[float] = []
+    starts: list[int] = []
     repeats_last = False
     for line_number, line in data:
         try:
             values, ends_in_difference = _decode(line, count - len(y)) if compressed else (_plain(line), False)
         except Exception:  # jcamp raises the base class.
             raise ValueError(f"line {line_number} ({line[:40]!r}) is not valid JCAMP-DX data.") from None
+        starts.append(len(y) - repeats_last)
         # After a line that ends in a difference, the next repeats its last value as a check.
         if repeats_last and values:
             is_closing_line = len(y) == count and values == [0]  # Some writers put 0 for the last check.
@@ -117,7 +147,7 @@ def _ordinates(data: Lines, count: int) -> list[float]:
             del values[0]
         y += values
         repeats_last = ends_in_difference and bool(y)
-    return y
+    return y, starts
 
 
 def _plain(line: str) -> list[float]:

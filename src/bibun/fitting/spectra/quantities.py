@@ -20,6 +20,20 @@ _UNCERTAINTY = re.compile(
     r"|st\.? ?dev|std(?![ _#]*\d)|standard deviation)(?![a-z])|^(?:d[yi]|[ye]e?_?(?<=e))$|^±|^\+/-"
 )
 _NOT_OF_Y = re.compile(r"(?<![a-z])(?:x|q|rel|relative|percent)(?![a-z])|%")
+_AXIS = re.compile(
+    r"wave ?(?:length|number)|raman ?shift|(?:2|two)[ _-]?(?:theta|θ)|energy|frequency|m/z"
+    r"|^(?:x|wl|shift|nm|cm-1|ev|time)(?![a-z])",
+    re.IGNORECASE,
+)
+_ROW_COUNT = re.compile(r"|#|no\.?|nr\.?|index|row|unnamed: 0", re.IGNORECASE)
+
+
+def names_axis(name: str) -> bool:
+    return bool(_AXIS.search(name))
+
+
+def names_row_count(name: str) -> bool:
+    return bool(_ROW_COUNT.fullmatch(name))
 
 
 def names_uncertainty(name: str, x_name: str) -> bool:

@@ -13,6 +13,9 @@ from bibun.fitting.spectra.tables import Table, check_size, is_ordered
 
 _DATE = re.compile(r"\d([./:-])\d\d?\1\d")
 _MISTYPED = re.compile(r"[-+]?\d[\dOolI.,]*")
+# A reading that is no plain number: <0.1, <LOD, (0.5), 0.5- or 0.5 mV.
+_READING = re.compile(r"[<>≤≥].*|\(?[-+]?\d[\d.,]*+(?:[)*-]| \D{1,8})|[~≈] ?[-+]?[\d.,]+")
+_NUMBERS_ONLY = re.compile(r"([-+]?\d++(?:[.,]\d++)?+)[\d\s.,;|eE+-]*")
 
 Texts = dict[tuple[int, int], str]
 
@@ -34,22 +37,29 @@ def block_table(block: Block, lines: list[str], separator: str, decimal: str | N
     # A column that is mostly text holds names or remarks, even if some of them look like numbers.
     number_counts = np.count_nonzero(~np.isnan(values), axis=0)
     text_counts = Counter(column for _, column in texts)
-    wordy = {column for column, count in text_counts.items() if count > number_counts[column]}
+    readings = Counter(column for (_, column), text in texts.items() if _READING.fullmatch(text))
+    wordy = {
+        column
+        for column, count in text_counts.items()
+        if count > number_counts[column] + readings[column] or not number_counts[column]
+    }
     if min(wordy, default=width) < block.layout.start:
         wordy.update(range(block.layout.start))
     values[:, sorted(wordy)] = np.nan
     faults = {
-        (row, column): f"line {block.rows[row] + 1} has {text[:40]!r} among numbers; correct it or empty the cell."
+        (row, column): _among_numbers(block.rows[row], text)
         for (row, column), text in texts.items()
         if column not in wordy
     }
-    row_names = []
+    row_names, unread_x = [], ""
     if block.layout.labelled:
         label_column = min(text_counts, default=0)
         row_names = [texts.get((row, label_column), "") for row in range(len(values))]
+        if all(name[:1].isdigit() for name in row_names):
+            unread_x = f"line {block.rows[0] + 1} begins with {row_names[0][:40]!r}, which is no plain number"
     heading = np.array(numbers(names, marks), dtype=float)
     is_numeric = 2 * np.count_nonzero(np.isfinite(heading)) > len(names) and is_ordered(heading)
-    return Table(values, names, block.place, row_names, heading if is_numeric else None, faults)
+    return Table(values, names, block.place, row_names, heading if is_numeric else None, faults, unread_x)
 
 
 def _values(block: Block, lines: list[str], separator: str, marks: str) -> tuple[np.ndarray, Texts]:
@@ -61,7 +71,8 @@ def _values(block: Block, lines: list[str], separator: str, marks: str) -> tuple
     for row, cells in enumerate(_aligned_rows(block, lines, separator)):
         parsed = numbers(cells, marks)
         while len(parsed) > width and (parsed[-1] is None or parsed[-1] != parsed[-1]):
-            parsed.pop()
+            if parsed.pop() is None and _READING.fullmatch(cells[len(parsed)]):  # A later row may add its column.
+                texts[row, len(parsed)] = cells[len(parsed)]
         if None in parsed:
             texts.update({(row, column): cells[column] for column, value in enumerate(parsed) if value is None})
         if len(parsed) > width:
@@ -72,7 +83,11 @@ def _values(block: Block, lines: list[str], separator: str, marks: str) -> tuple
             if width > values.shape[1]:  # With room to spare, so that rows of growing length take linear time.
                 values = np.pad(values, ((0, 0), (0, width)), constant_values=np.nan)
         values[row, : len(parsed)] = parsed
-    return values[:, :width], texts
+    return values[:, :width], {place: text for place, text in texts.items() if place[1] < width}
+
+
+def _among_numbers(index: int, text: str) -> str:
+    return f"line {index + 1} has {text[:40]!r} among numbers; correct it or empty the cell."
 
 
 def _uneven(index: int, count: int, usual: int) -> str:
@@ -107,14 +122,19 @@ def _check_skipped_lines(block: Block, lines: list[str], separator: str) -> None
     first, last = block.rows[0], block.rows[-1]
     for index in sorted(set(range(max(first - 1, 0), min(last + 2, len(lines)))).difference(block.rows)):
         x, *others = split_row(lines[index], separator)[block.layout.start : block.layout.width] or [""]
-        if COMMENT.match(lines[index]) or number(x) is not None or _DATE.search(x):
+        if COMMENT.match(lines[index]) or _DATE.search(x):
+            continue
+        edge = block.x[1::-1] if index < first else block.x[-2:]
+        if number(x) is not None:
+            slips = [cell for cell in others if number(cell) is None or cell.endswith(",")]
+            if slips and all(map(_MISTYPED.fullmatch, slips)) and (first < index < last or _carries_on(x, edge)):
+                raise ValueError(_among_numbers(index, slips[0]))
             continue
         has_values = bool(others) and None not in numbers(others) and all(others)
         if first < index < last:
             is_row: object = re.fullmatch(r"[-+.]?\d(?:\S*|.*\d)", x) or (has_values and re.search(r"\d[.,]\d", x))
         else:
-            edge = block.x[:2] if index < first else block.x[-2:]
-            is_row = has_values and (_MISTYPED.fullmatch(x) or _holds_number_near(x, edge))
+            is_row = (has_values and (_MISTYPED.fullmatch(x) or _holds_number_near(x, edge))) or _carries_on(x, edge)
         if is_row:
             raise ValueError(f"line {index + 1} has {x[:40]!r} where x should be; correct it or remove the line.")
 
@@ -122,7 +142,14 @@ def _check_skipped_lines(block: Block, lines: list[str], separator: str) -> None
 def _holds_number_near(text: str, points: list[float]) -> bool:
     found = re.search(r"-?\d[\d.,]{2,}", text)
     value = number(found[0]) if found else None
-    return value is not None and abs(value - points[0]) <= 2.5 * abs(points[-1] - points[0])
+    return value is not None and abs(value - points[-1]) <= 2.5 * abs(points[-1] - points[0])
+
+
+def _carries_on(text: str, points: list[float]) -> bool:
+    """Whether `text` is the point after `points`, with its cells run together or parted by another separator."""
+    found, step = _NUMBERS_ONLY.fullmatch(text), points[-1] - points[0]
+    starts = [number(found[1]), number(found[1].partition(",")[0])] if found and step else []
+    return any(start is not None and 0.4 < (start - points[-1]) / step < 2.5 for start in starts)
 
 
 def _aligned_rows(block: Block, lines: list[str], separator: str) -> Iterator[list[str]]:

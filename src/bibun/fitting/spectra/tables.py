@@ -19,6 +19,7 @@ class Table:
     heading: np.ndarray | None = None  # The names as numbers, where they are numbers.
     # Text among the numbers, by row and column. It is an error only in a column that is used.
     faults: dict[tuple[int, int], str] = field(default_factory=dict)
+    unread_x: str = ""  # Says where dates, times or numbers with units stand before the first column of numbers.
     one_quantity: bool = False  # Whether the arrangement alone shows that the spectra hold the same quantity.
 
     @cached_property
@@ -35,6 +36,12 @@ def check_size(cells: int) -> None:
 def is_ordered(values: np.ndarray) -> bool:
     values = values[np.isfinite(values)]
     return len(values) > 1 and bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
+
+
+def runs_one_way(values: np.ndarray) -> bool:
+    """An x that repeats a value or turns back now and then is still x."""
+    steps = np.sign(np.diff(values[np.isfinite(values)]))
+    return bool(abs(steps.sum()) >= 0.9 * np.abs(steps).sum() > 0)
 
 
 def is_counter(values: np.ndarray) -> bool:

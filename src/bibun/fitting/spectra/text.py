@@ -11,7 +11,7 @@ from bibun.fitting.spectra.tables import Table, is_ordered, orient
 
 # A table this long is a measurement in its own right, however long the file's main table is.
 _NEVER_INCIDENTAL = 100
-_FEWEST_IN_A_REGION = 25
+_FEWEST_IN_A_REGION = 8
 _AXIS_UNITS = re.compile(r"\W*([XY]) ?UNITS?\"? *+[=,;:\t][\s\"]*+([^,;\t\"]+)", re.IGNORECASE)
 
 
@@ -21,14 +21,21 @@ def text_tables(lines: list[str], decimal: str | None, spectra_in: str | None) -
     main = _main_block(blocks, lines, separator)
     main_names = main.names(lines, separator)
     tables = []
-    for block in blocks:
+    for index, block in enumerate(blocks):
         if block is not main:
             rows = len(block.rows)
             if rows < 2 or not block.digits:
                 continue
             is_large = rows >= _NEVER_INCIDENTAL or 2 * block.digits >= main.digits
             named_alike = any(main_names) and block.names(lines, separator) == main_names
-            if not (is_large or named_alike or _sampled_alike(block, main)):
+            follows = (
+                rows > 2
+                and index
+                and blocks[index - 1] is main
+                and block.layout == main.layout
+                and not block.after_text
+            )
+            if not (is_large or named_alike or follows or _sampled_alike(block, main)):
                 continue
         tables.append(orient(block_table(block, lines, separator, decimal), spectra_in))
     if not any(tables[0].names) and len(tables) == 1 and len(tables[0].names) == 2:
@@ -53,7 +60,10 @@ def _main_block(blocks: list[Block], lines: list[str], separator: str) -> Block:
             " a spectrum needs x and y, each a plain number."
         )
     if main is None:
-        raise ValueError("found no table of numbers; a spectrum needs at least two rows, each with an x and a y.")
+        raise ValueError(
+            "found no table of numbers; a spectrum needs at least two rows, each with an x and a y that are plain"
+            " numbers, not dates or numbers with units."
+        )
     return main
 
 
@@ -61,5 +71,5 @@ def _sampled_alike(block: Block, main: Block) -> bool:
     """Whether a block looks like another region of the main one's scan."""
     if block.layout != main.layout or min(len(block.x), len(main.x)) < _FEWEST_IN_A_REGION:
         return False
-    step, main_step = (abs(side.x[-1] - side.x[0]) / len(side.x) for side in (block, main))
+    step, main_step = (abs(side.x[-1] - side.x[0]) / (len(side.x) - 1) for side in (block, main))
     return is_ordered(np.array(block.x)) and 0.8 * main_step <= step <= 1.25 * main_step
