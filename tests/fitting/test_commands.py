@@ -39,6 +39,11 @@ def test_peaks_goes_on_past_bad_files(tmp_path):
     assert (row["spectrum"], float(row["center"])) == ("'=SUM(A1)", good["peaks"][0]["center"])
 
 
+def test_a_label_stays_text_where_semicolons_part_cells(tmp_path):
+    (tmp_path / "peak.csv").write_text((tmp_path / "peak.csv").read_text().replace("=SUM(A1)", "a;=1+1"))
+    assert ",a;'=1+1," in run("peaks", "peak.csv", "--csv", "-").stdout
+
+
 def test_different_quantities_must_be_chosen():
     refused, chosen = run("peaks", "mixed.csv"), run("peaks", "mixed.csv", "--y", "Absorbance", "--range", "5:")
     assert refused.exit_code == 1 and "--y" in refused.stderr and "Temperature" in refused.stderr
@@ -79,8 +84,10 @@ def test_formulas_follow_the_usual_precedence():
         ("a*exp(-t/tau)", "no x"),
         ("a*x+9**9**9", "infinite"),
         ("a*x+1e999", "limit"),
-        ("(" * 100 + "a*x" + ")" * 100, "nested"),
-        ("a*x" + "+1" * 2000, "limit of 2000"),
+        ("(" * 101 + "a*x" + ")" * 101, "nested"),
+        ("a*e^(-x/tau)", "as exp(...)"),
+        ("a*x² + b", "as in x^2"),
+        ("a*x" + "+1" * 6000, "limit of 10000"),
     ],
 )
 def test_bad_formulas(formula, message):

@@ -34,7 +34,7 @@ def fit(
         "loss": loss,
         "absolute_sigma": absolute_sigma,
     }
-    return shared.Method(lambda x, y, sigma: fitting.fit(function, x, y, sigma=sigma, **options), _rows)
+    return lambda x, y, sigma: fitting.fit(function, x, y, sigma=sigma, **options)
 
 
 def _pairs(flag: str, texts: list[str] | None, names: list[str]) -> list[tuple[str, str]]:
@@ -43,10 +43,3 @@ def _pairs(flag: str, texts: list[str] | None, names: list[str]) -> list[tuple[s
         if not sign or name.strip() not in names:
             fail(f"{flag} takes NAME=VALUE for {', '.join(names)}, but got {name + sign + value!r}.")
     return [(name.strip(), value) for name, _, value in parts]
-
-
-def _rows(result: Any) -> list[dict[str, Any]]:
-    row: dict[str, Any] = {}
-    for name, value in result.values.items():
-        row |= {name: value, f"{name}_stderr": result.stderr[name]}
-    return [row | {"rss" if "rss" not in row else "fit rss": result.rss}]

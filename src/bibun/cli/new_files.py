@@ -27,8 +27,15 @@ def choose_path(named: Path | None, default: Path, force: bool) -> Path:
 
 
 def write(path: Path, content: bytes, force: bool) -> None:
+    from bibun.data.replacing import replacing
+
     try:
-        with path.open("wb" if force else "xb") as file:
-            file.write(content)
+        if path.exists() and not force:  # It appeared while the command was running.
+            fail(f"{path} exists; choose another name, or add --force to replace it.")
+        if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout.
+            path.write_bytes(content)
+            return
+        with replacing(path) as draft:
+            draft.write_bytes(content)
     except OSError as error:
-        fail(f"cannot write {path}: {error.strerror}. Name a file elsewhere.")
+        fail(error.strerror or str(error))

@@ -1,6 +1,6 @@
 """`bibun peaks`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -37,14 +37,4 @@ def peaks(
         "spacings": shared.numbers("--spacings", spacings),
         "dips": dips,
     }
-    return shared.Method(lambda x, y, sigma: fit_peaks(x, y, shape, baseline, sigma=sigma, **options), _rows)
-
-
-def _rows(result: Any) -> list[dict[str, Any]]:
-    rows = []
-    for number, peak in enumerate(result.peaks, 1):
-        values, row = vars(peak) | peak.extras, {"peak": number}
-        for name, error in peak.stderr.items():
-            row |= {name: values[name], f"{name}_stderr": error}
-        rows.append(row)
-    return rows
+    return lambda x, y, sigma: fit_peaks(x, y, shape, baseline, sigma=sigma, **options)

@@ -4,6 +4,7 @@ import csv
 import inspect
 import io
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ Plot = Annotated[Path | None, typer.Option("--plot", help="Save a figure (.png, 
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _FLAGS = {"decimal=": "--decimal ", "spectra_in=": "--spectra-in ", "table=": "--table ", "sigma=": "--sigma "}
+_FLAGS |= {"x=": "--x ", "y=": "--y "}
 
 
 class Fitted(NamedTuple):
@@ -38,11 +40,8 @@ class Fitted(NamedTuple):
     error: str | None = None
 
 
-class Method(NamedTuple):
-    fit: Callable[[Any, Any, Any], Any]
-    """The result for one spectrum's x, y and sigma."""
-    rows: Callable[[Any], list[dict[str, Any]]]
-    """A result's rows in the CSV file."""
+Method = Callable[[Any, Any, Any], Any]
+"""Gives the result for one spectrum's x, y and sigma."""
 
 
 def command(choose: Callable[..., Method]) -> Callable[..., None]:
@@ -142,7 +141,7 @@ class Job:
         except (OSError, ValueError) as error:
             message = f"{file}: {error.strerror}." if isinstance(error, OSError) else str(error)
             for keyword, flag in _FLAGS.items():
-                message = message.replace(f" {keyword}", f" {flag}")
+                message = message.replace(f" {keyword}", f" {flag}").replace(f"{flag}.", f"{flag.strip()}.")
             yield 1, Fitted(file, error=message)
             return
         _say(f"{file}: {spectra.describe()}")
@@ -151,14 +150,14 @@ class Job:
         for at, (label, y, sigma) in enumerate(zip(spectra.labels, ys, sigmas, strict=True)):
             fitted = Fitted(file, spectra.describe(), spectra.x_label, label)
             try:
-                fitted = fitted._replace(result=self.method.fit(spectra.x, y, sigma))
+                fitted = fitted._replace(result=self.method(spectra.x, y, sigma))
             except (FitError, ValueError) as error:
                 fitted = fitted._replace(error=f"{file}: {label}: {error}")
             yield (at + 1) / len(ys), fitted
 
     def _csv(self, fits: list[Fitted]) -> str:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        rows = [(each, row) for each in fits for row in self.method.rows(each.result)]
+        rows = [(each, row) for each in fits for row in each.result.to_rows()]
         writer.writerow(["file", "spectrum", *(rows[0][1] if rows else ())])
         for each, row in rows:
             numbers = ["" if math.isnan(value) else value for value in row.values()]
@@ -186,9 +185,8 @@ def _printable(text: str) -> str:
 
 
 def _as_text(label: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    label = _printable(label)
-    return "'" * label.lstrip().startswith(("=", "+", "-", "@")) + label
+    """A spreadsheet would run a cell that begins like a formula, and in many countries a semicolon begins a cell."""
+    return re.sub(r"(?:^|(?<=;))(?=[\s\"]*[=+@-])", "'", _printable(label))
 
 
 def numbers(flag: str, text: str | None, separator: str = ",") -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from bibun.data.replacing import replacing
 from bibun.fitting.peaks.results import PeakResult
 from bibun.fitting.results import FitResult, Path
 
@@ -23,9 +24,11 @@ class _Figure(Figure):
         return buffer.getvalue()
 
 
-def plot(result: FitResult, path: Path | None, title: str = "", xlabel: str = "x", ylabel: str = "y") -> Figure:
-    figure = _Figure(figsize=(10, 6), layout="constrained")
-    top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+def plot(result: FitResult, path: Path | None, title: str, xlabel: str, ylabel: str, ax: Any) -> Figure:
+    if not (path is None or isinstance(path, str | os.PathLike) or hasattr(path, "write")):
+        raise TypeError(f"plot takes a file name, not a {type(path).__name__}; to draw on your own axes, give ax=.")
+    figure = _Figure(figsize=(10, 6), layout="constrained") if ax is None else ax.figure
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1]) if ax is None else (ax, ax)
     along, order = _axis(result)
     style: dict[str, Any] = {"marker": ".", "linestyle": "", "markersize": 6 if len(along) < 200 else 2.5}
     top.plot(along, result.y[order], color=_DATA, label="data", **style)
@@ -38,17 +41,28 @@ def plot(result: FitResult, path: Path | None, title: str = "", xlabel: str = "x
     elif result.origin and result.converged and result.x.ndim == 1 and result.degrees_of_freedom > 0:
         top.fill_between(along, *(edge[order] for edge in result.band()), color=_FIT, alpha=0.2, lw=0, label="95% band")
     top.plot(*line, color=_FIT, lw=1.2, label="fit" if result.converged else "not converged")
-    top.legend(frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
-    bottom.axhline(0, color=_FIT, lw=0.8)
-    bottom.plot(along, result.residuals[order], color=_DATA, **style)
-    bottom.set_ylabel("residual")
+    if ax is None:
+        top.legend(frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
+        bottom.axhline(0, color=_FIT, lw=0.8)
+        bottom.plot(along, result.residuals[order], color=_DATA, **style)
+        bottom.set_ylabel("residual")
     # Labels come from users' files, so a dollar sign in one must not begin a formula.
-    top.set_title(title, loc="left", parse_math=False, fontsize=10)
-    top.set_ylabel(ylabel, parse_math=False)
-    bottom.set_xlabel(xlabel if result.x.ndim == 1 else "point", parse_math=False)
+    plain: dict[str, Any] = {"parse_math": False, "usetex": False}
+    top.set_title(title, loc="left", fontsize=10, **plain)
+    top.set_ylabel(ylabel, **plain)
+    bottom.set_xlabel(xlabel if result.x.ndim == 1 else "point", **plain)
     if path is not None:
-        figure.savefig(path, dpi=130)
+        _save(figure, path)
     return figure
+
+
+def _save(figure: Figure, path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):  # An open file.
+        figure.savefig(path, dpi=130)
+        return
+    suffix = "" if os.path.splitext(path)[1] else f".{figure.canvas.get_default_filetype()}"  # As matplotlib adds.
+    with replacing(os.fspath(path) + suffix) as draft:
+        figure.savefig(draft, dpi=130)
 
 
 def _axis(result: FitResult) -> tuple[np.ndarray, np.ndarray]:
@@ -90,9 +104,8 @@ def animate(result: FitResult, curves: Sequence[np.ndarray], path: Path | None) 
         def _repr_html_(self) -> str:
             return self.to_jshtml()
 
-    writers = {".gif": "pillow", ".html": "html"}
     suffix = os.path.splitext(path or "")[1].lower()
-    if path is not None and suffix not in writers:
+    if path is not None and suffix not in (".gif", ".html"):
         raise ValueError(f"cannot save an animation as {os.fspath(path)!r}; end the name in .gif or .html.")
     curves = [*curves, result.fitted]
     figure = Figure(figsize=(7, 4))
@@ -109,5 +122,9 @@ def animate(result: FitResult, curves: Sequence[np.ndarray], path: Path | None) 
     frames = np.unique(np.rint(np.geomspace(1, len(curves), _MOST_FRAMES)).astype(int) - 1)
     animation = Animation(figure, show, frames.tolist(), interval=300)
     if path is not None:
-        animation.save(os.fspath(path), writer=writers[suffix])
+        with replacing(path) as draft:
+            if suffix == ".gif":
+                animation.save(draft, writer="pillow")
+            else:  # With its frames inside it, and not in a folder beside it.
+                draft.write_text(animation.to_jshtml(), encoding="utf-8")
     return animation

@@ -11,7 +11,7 @@ import numpy as np
 
 from bibun.ops import special
 
-MAX_LENGTH, MAX_DEPTH, MAX_PARAMETERS, MAX_NUMBER = 2000, 40, 40, 1e300
+MAX_LENGTH, MAX_DEPTH, MAX_PARAMETERS, MAX_NUMBER = 10_000, 100, 200, 1e300
 
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     name: (getattr(np, name), getattr(np, name).nin)
@@ -88,6 +88,8 @@ class _Parser:
                 self.refuse(f"{token[:20]} is larger than the limit of {MAX_NUMBER:g}")
             self.steps.append(np.float64(token))
             self.at += 1
+        elif re.search("[⁰¹²³⁴-⁹]", token):
+            self.refuse(f"write the power in {token[:20]!r} with ^, as in x^2")
         elif not (token.isidentifier() and token[0] != "_"):
             self.refuse(f"a number or a name is missing before {token[:20]!r}" if token else "it ends too soon")
         elif self.tokens[self.at + 1][0] == "(":
@@ -96,9 +98,15 @@ class _Parser:
             self.refuse(f"{token} is a function; write {token}(...)")
         elif self.tokens[self.at + 1][0] == ".":
             self.refuse(f"write functions without {token[:20]}. before them, as in exp(x)")
+        elif token == "e" and self.is_exponential():
+            self.refuse("write e^(...) as exp(...), or give the parameter e another name")
         else:
             self.steps.append(np.float64(math.pi) if token in ("pi", "π") else token)
             self.at += 1
+
+    def is_exponential(self) -> bool:
+        """Whether the next name is raised to a power that is not a plain number."""
+        return self.tokens[self.at + 1][0] in ("^", "**") and not self.tokens[self.at + 2][0][:1].isdigit()
 
     def call(self, name: str, depth: int) -> None:
         if name not in FUNCTIONS:

@@ -198,11 +198,13 @@ class FitResult:
             return Estimate(*map(np.array, zip(*rows, strict=True)))
         return self._propagate(lambda values: function(**{name: values[self.names.index(name)] for name in wanted}))
 
-    def plot(self, path: Path | None = None, **labels: str) -> Any:
-        """A matplotlib figure of the data, the fit and the residuals, with `title`, `xlabel` and `ylabel` if given."""
+    def plot(
+        self, path: Path | None = None, *, title: str = "", xlabel: str = "x", ylabel: str = "y", ax: Any = None
+    ) -> Any:
+        """A matplotlib figure of the data, the fit and the residuals. Given `ax`, the data and the fit go there."""
         from bibun.fitting import figures
 
-        return figures.plot(self._single("plot"), path, **labels)
+        return figures.plot(self._single("plot"), path, title, xlabel, ylabel, ax)
 
     def animate(self, path: Path | None = None) -> Any:
         """A matplotlib animation of the path to convergence, saved if `path` names a .gif or .html file."""
@@ -210,6 +212,22 @@ class FitResult:
 
         curves = [self._curve(self.x, values) for values in self._single("animate")._known_origin().path()]
         return figures.animate(self, curves, path)
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """Rows for `pandas.DataFrame` or `csv.DictWriter`: one a spectrum, with each value and its standard error."""
+        if self.is_batch:
+            return [row for at in range(len(self.y)) for row in self[at].to_rows()]
+        cells = [
+            (name + end, part[name])
+            for name in self.names
+            for end, part in (("", self.values), ("_stderr", self.stderr))
+        ]
+        row: dict[str, Any] = {}
+        for key, value in [*cells, ("rss", self.rss if self.converged else math.nan)]:
+            while key in row:  # A parameter may itself be named rss.
+                key = f"fit {key}"
+            row[key] = value
+        return [row]
 
     def to_json(self) -> str:
         from bibun.fitting import saving
@@ -221,7 +239,7 @@ class FitResult:
         """Load what `to_json` wrote. Code is not saved, so `predict` and `band` need the `model` again."""
         from bibun.fitting import saving
 
-        return saving.from_dict(json.loads(text), model)
+        return saving.from_json(text, model)
 
     def __getitem__(self, at: int) -> "FitResult":
         if not self.is_batch:

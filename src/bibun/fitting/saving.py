@@ -3,6 +3,7 @@
 Every later release must open it. To change what a key means, raise `VERSION` and convert older results as they load.
 """
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
@@ -41,7 +42,16 @@ def to_dict(result: FitResult) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, **summary(result), "state": _plain(state)}
 
 
-def from_dict(saved: Any, function: Callable[..., Any] | None) -> FitResult:
+def from_json(text: str | bytes, function: Callable[..., Any] | None) -> FitResult:
+    if not isinstance(text, str | bytes | bytearray):
+        raise TypeError(f"from_json takes text, not a {type(text).__name__}; for a file, give Path(name).read_text().")
+    try:
+        saved = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"the text that begins {text[:30]!r} is not whole JSON ({error}); give what to_json() returned, or for a"
+            " file Path(name).read_text()."
+        ) from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise ValueError("this JSON is not the result of a fit; give what result.to_json() returned.")
     if (version := saved.get("version")) not in range(1, VERSION + 1):
@@ -54,20 +64,86 @@ def from_dict(saved: Any, function: Callable[..., Any] | None) -> FitResult:
         finite = _array(state["finite"]).reshape(*fields["y"].shape[:-1], count, count)
         fields["unscaled"] = Uncertainty(finite, _array(state["blind"]))
         if fields["y"].ndim == 2:
-            fields |= {name: np.array(fields[name]) for name in ("converged", "iterations")}
+            fields |= {
+                "converged": np.array(saved["converged"], bool),
+                "iterations": np.array(saved["iterations"], int),
+            }
         if isinstance(fields["variance"], list):
-            fields["variance"] = _array(fields["variance"])
-        if "model" not in state:
-            return FitResult(**fields, origin=function and _Given(function))
-        shape, under = state["model"]["shape"], state["model"]["baseline"]
-        baseline = Baseline(under["name"], under["degree"], _array(under["step"]))
-        layout = {name: state["model"][name] for name in _PEAK_MODEL}
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"the saved result is incomplete ({error!r}); save it again with to_json().") from None
-    if shape == "custom" and function is None:
-        raise ValueError("these peaks have a shape of your own; use FitResult.from_json(text, shape).")
-    line = shape_for(function if shape == "custom" else shape)  # type: ignore[arg-type]
-    return PeakResult(**fields, origin=PeakModel(line, baseline, **layout))
+            fields["variance"] = _array(fields["variance"]).reshape(fields["y"].shape[:-1])
+        if "model" in state:
+            result: FitResult = PeakResult(**fields, origin=_peak_model(state["model"], function, count))
+        else:
+            result = FitResult(**fields, origin=function and _Given(function))
+        with np.errstate(all="ignore"):
+            _check_state(result, saved)
+    except _NeedsShape:
+        raise ValueError("these peaks have a shape of your own; use FitResult.from_json(text, shape).") from None
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise ValueError(
+            f"the saved result is incomplete or damaged ({error!r}); save it again with to_json()."
+        ) from None
+    _check_model(result)
+    return result
+
+
+class _NeedsShape(Exception):
+    pass
+
+
+def _peak_model(saved: dict[str, Any], function: Callable[..., Any] | None, parameters: int) -> PeakModel:
+    if saved["shape"] == "custom" and function is None:
+        raise _NeedsShape
+    under = saved["baseline"]
+    if not (0 <= saved["count"] <= parameters and -1 <= under["degree"] <= parameters):
+        raise ValueError("its model has more parts than parameters")
+    baseline = Baseline(under["name"], under["degree"], _array(under["step"]))
+    shape = shape_for(function if saved["shape"] == "custom" else saved["shape"])  # type: ignore[arg-type]
+    model = PeakModel(shape, baseline, **{name: saved[name] for name in _PEAK_MODEL})
+    if len(model.names) != parameters:
+        raise ValueError(f"its peaks have {parameters} parameters, where this shape gives {len(model.names)}")
+    return model
+
+
+def _check_state(result: FitResult, saved: dict[str, Any]) -> None:
+    """The parts must fit together, and give the numbers that were written beside them."""
+    rows, points = result.y.shape[:-1], result.y.shape[-1:]
+    blind, weight, table = result.unscaled.blind, result.weight, (*rows, len(result.names))
+    if (
+        (result.parameters.shape, result.fitted.shape, result.x.shape[-1:]) != (table, result.y.shape, points)
+        or (blind is not None and blind.shape[:-2] + blind.shape[-1:] != table)
+        or (weight is not None and weight.shape not in (points, result.y.shape))
+    ):
+        raise ValueError("its arrays have shapes that do not match")
+    if result.is_batch and {np.shape(each) for each in (result.converged, result.message, result.iterations)} != {rows}:
+        raise ValueError("it does not have one outcome a spectrum")
+    # Whatever else is amiss must show now, and not at some later use.
+    summary(result)
+    result.report()
+    if result.is_batch and len(result.y):
+        result[-1].report()
+    for key in ("values", "stderr", "rss", "points"):
+        found, written = _plain(getattr(result, key)), saved[key]
+        if isinstance(found, dict):
+            found, written = list(found.values()), [written[name] for name in found]
+        if not np.allclose(np.array(found, float), np.array(written, float), rtol=1e-6, atol=0, equal_nan=True):
+            raise ValueError(f"its state does not give the {key} saved with it")
+
+
+def _check_model(result: FitResult) -> None:
+    """Code is not saved, so only the fitted curve can show that another model was given."""
+    if result.is_batch and result.converged.any():
+        result = result[int(result.converged.argmax())]
+    if result.origin is None or result.is_batch or not result.converged:
+        return
+    problem = f"the model does not give the saved curve from {', '.join(result.names[:12])}"
+    try:
+        with np.errstate(all="ignore"):
+            error = np.abs(result.predict(result.x) - result.fitted)[result.used]
+    except (TypeError, ValueError) as cause:
+        raise ValueError(f"{problem} ({cause}); give the model that was fitted, or none.") from cause
+    size = max(np.abs(each[result.used]).max(initial=0) for each in (result.fitted, result.y))
+    if not np.all(error <= 1e-4 * size):
+        raise ValueError(f"{problem}; give the model that was fitted, or none.")
 
 
 class _Given:

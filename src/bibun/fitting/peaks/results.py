@@ -113,10 +113,21 @@ class PeakResult(FitResult):
         """Each peak at `x`, without the baseline, one a row."""
         return np.reshape(list(self._known_origin().components(self.x, self.parameters)), (-1, len(self.x)))
 
+    def to_rows(self) -> list[dict[str, Any]]:
+        """Rows for `pandas.DataFrame` or `csv.DictWriter`: one a peak, with each measure and its standard error."""
+        rows = []
+        for number, peak in enumerate(self.peaks, 1):
+            values = vars(peak) | peak.extras
+            row: dict[str, Any] = {"peak": number}
+            for name, error in peak.stderr.items():
+                row |= {name: values[name], f"{name}_stderr": error}
+            rows.append(row)
+        return rows
+
     def report(self) -> Any:
         from bibun.fitting import reports
 
         return reports.of_peaks(self)
 
     def __reduce__(self) -> Any:
-        return FitResult.from_json, (self.to_json(),)
+        return FitResult.from_json, (self.to_json(), self.origin.shape.function)

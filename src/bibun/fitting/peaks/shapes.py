@@ -35,6 +35,8 @@ class Shape:
     area: Callable[..., Value] | None = None
     """Given where the profile is 1 at 0 and 1/2 at ±1/2. Other profiles are measured numerically."""
     solvers: dict[Any, Any] = field(default_factory=dict)
+    function: Callable[..., Any] | None = None
+    """The user's own, if the profile is made from one."""
 
     @property
     def fields(self) -> list[str]:
@@ -182,4 +184,4 @@ def _own_shape(function: Callable[..., Any]) -> Shape:
     unit, moved = function(t, *lead, 0.0, 1.0, *starts), function(7 + 3 * t, *lead, 7.0, 3.0, *starts)
     if not (np.max(unit) > 0 and np.allclose(unit / np.max(unit), moved / np.max(moved))):
         raise ValueError(f"the shape must be a peak that moves with its centre and stretches with its width; {form}.")
-    return Shape("custom", lambda t, *more: function(t, *lead, 0.0, 1.0, *more), extras)
+    return Shape("custom", lambda t, *more: function(t, *lead, 0.0, 1.0, *more), extras, function=function)
