@@ -123,7 +123,7 @@ def test_a_truncated_archive_is_named(tmp_path):
         data.CIFAR10(tmp_path)
 
 
-@pytest.mark.parametrize(("count", "cause"), [(1, "too many bytes"), (2**32 - 1, "limit is 4 GiB")])
+@pytest.mark.parametrize(("count", "cause"), [(1, "too many bytes"), (2**32 - 1, "limit is 1 GiB")])
 def test_an_idx_file_is_unpacked_no_further_than_it_should_be(count, cause, tmp_path):
     head = bytes([0, 0, 8, 3]) + np.array([count, 28, 28], ">u4").tobytes()
     # The damaged end would be the cause if it were reached.
@@ -136,5 +136,5 @@ def test_an_archive_that_claims_a_huge_member_is_refused(tmp_path):
     member = tarfile.TarInfo("data_batch_1.bin")
     member.size = 1 << 40
     (tmp_path / "cifar-10-binary.tar.gz").write_bytes(gzip.compress(member.tobuf() + bytes(1024)))
-    with pytest.raises(ValueError, match="limit is 4 GiB"):
+    with pytest.raises(ValueError, match="limit is 1 GiB"):
         data.CIFAR10(tmp_path)

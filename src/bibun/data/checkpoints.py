@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.data.array_files import STORABLE, read_arrays
+from bibun.data.replacing import replacing
 from bibun.ops.devices import DeviceArray
 
 VERSION = 1
@@ -33,26 +33,13 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     except RecursionError:
         raise ValueError("the state contains itself, or is nested hundreds of levels deep.") from None
     metadata = dict(zip(_FIELDS, (str(VERSION), structure, _checksum(structure, arrays)), strict=True))
-    target = Path(path).expanduser().resolve()  # Writing through a link keeps the link.
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}; make it first.")
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot save {path}: it is a folder or a device; name a file.")
-    # The draft is beside the target, as a rename is atomic only within one file system.
-    with tempfile.TemporaryDirectory(prefix=".bibun-saving-", dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode
+    with replacing(path) as draft:
         try:
             safetensors.numpy.save_file(arrays, draft, metadata)
             with safetensors.safe_open(draft, "np"):  # Never replace a good file with one that cannot be read.
                 pass
         except safetensors.SafetensorError as error:
-            raise OSError(f"cannot save {path}: {error}. Any earlier file is unchanged.") from error
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
+            raise OSError(str(error)) from error
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -93,7 +80,8 @@ def _describe(value: Any, keys: tuple[Any, ...], arrays: dict[str, np.ndarray]) 
         return described if isinstance(value, list) else {"tuple": described}
     raise TypeError(
         f"cannot save {_place(keys)}, a {type(value).__name__}: a checkpoint holds arrays, numbers, strings and None, "
-        "in dicts, lists and tuples. Convert it to one of those."
+        "in dicts, lists and tuples. Convert it to one of those"
+        + (", as with its to_json()." if hasattr(value, "to_json") else ".")
     )
 
 

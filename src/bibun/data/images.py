@@ -13,7 +13,7 @@ import numpy as np
 from bibun.data import downloads
 from bibun.data.datasets import Dataset, default_collate, rows
 
-_MOST_BYTES = 4 << 30
+_MOST_BYTES, _MOST_MEMBERS = 1 << 30, 10_000
 
 
 class ImageDataset(Dataset):
@@ -146,6 +146,7 @@ class CIFAR10(ImageDataset):
         wanted = [*needed, self._names]
         paths = {name: path for name in wanted if (path := self._find(self._folder, name))}
         if all(name in paths for name in needed):
+            _within_limit(self.root, sum(path.stat().st_size for path in paths.values()))
             source, files = paths[needed[0]].parent, {name: path.read_bytes() for name, path in paths.items()}
         else:
             (archive,) = self.checksums
@@ -198,7 +199,7 @@ def read_idx(path: Path, axes: int) -> np.ndarray:
 
 def _within_limit(path: Path, size: int) -> int:
     if size > _MOST_BYTES:
-        raise ValueError(f"{path} is corrupt, or too large: it unpacks to {size} bytes, and the limit is 4 GiB.")
+        raise ValueError(f"{path} is corrupt, or too large: it unpacks to {size} bytes, and the limit is 1 GiB.")
     return size
 
 
@@ -209,14 +210,18 @@ def _members(archive: Path, names: Sequence[str]) -> dict[str, bytes]:
     try:
         with tarfile.open(archive) as tar:
             found, total = {}, 0
-            for member in tar:
+            for count, member in enumerate(tar, 1):
+                if count > _MOST_MEMBERS:
+                    raise ValueError(
+                        f"{archive} is not this data set: it holds over {_MOST_MEMBERS:,} files, the limit."
+                    )
                 total = _within_limit(archive, total + member.size)
                 if (name := PurePosixPath(member.name).name) in names and (file := tar.extractfile(member)):
                     found[name] = file.read()
             while rest := tar.fileobj.read(1 << 20):  # gzip checks its checksum only on reaching the end.
                 total = _within_limit(archive, total + len(rest))
             return found
-    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, MemoryError) as error:
         raise ValueError(f"{archive} is truncated or corrupt ({error}); delete it and fetch it again.") from error
 
 
