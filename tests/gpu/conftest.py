@@ -1,17 +1,45 @@
-"""With BIBUN_TEST_GPU=1 these tests run on the card. Otherwise its kernels run on the CPU."""
+"""With BIBUN_TEST_GPU=1 the whole of these tests runs on the card. Unset, a slice of them runs on the emulator.
+
+With BIBUN_TEST_GPU=emulated the whole runs on the emulator, and every kernel is assembled too.
+"""
 
 import os
 
 import pytest
-from gpu.emulator import Emulator
+from gpu.emulator import Blas, Cuda
+from gpu.host_kernels import assemble
 
-from bibun.compiler.cuda import driver
+from bibun.compiler.cuda import cublas, driver, ptx
 
-EMULATOR = Emulator()
+MODE = os.environ.get("BIBUN_TEST_GPU")
+ON_CARD = bool(MODE) and MODE != "emulated"
+CUDA = Cuda()
+BLAS = Blas(CUDA)
+EMULATED = driver.Driver(CUDA.cupy, CUDA.functions)
+
+
+def translate(grids):
+    if MODE:
+        assemble(grids)
+    return CUDA.translate(grids)
 
 
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
-    if not os.environ.get("BIBUN_TEST_GPU"):
-        monkeypatch.setattr(driver, "current", lambda: EMULATOR)
+    if not ON_CARD:
+        monkeypatch.setattr(driver, "current", lambda: EMULATED)
+        monkeypatch.setattr(cublas, "library", lambda: BLAS.functions)
+        monkeypatch.setattr(ptx, "translate", translate)
     return driver.current()
+
+
+@pytest.fixture
+def cuda():
+    if ON_CARD:
+        pytest.skip("it steers the emulator")
+    return CUDA
+
+
+@pytest.fixture
+def blas(cuda):
+    return BLAS

@@ -1,99 +1,313 @@
-"""Stands in for the GPU's driver: the same kernels are compiled for the CPU, and run one thread after another."""
+"""Stands in for CuPy's pool, NVIDIA's driver and cuBLAS, by their documented contracts.
+
+bibun calls it through C function pointers, as it does the real libraries, so a wrong argument shows.
+"""
 
 import ctypes
-import re
+import functools
+import itertools
+import traceback
+import weakref
+from ctypes import POINTER, c_char_p, c_int, c_longlong, c_size_t, c_uint, c_uint64, c_void_p
+from types import SimpleNamespace
 
 import numpy as np
+from gpu.host_kernels import compile_for_host
 
-from bibun.compiler.cpu import jit
-from bibun.compiler.cpu.machine import host
-from bibun.compiler.cuda.ptx import grid_module
+MARGIN = 256
+INVALID_VALUE, OUT_OF_MEMORY, UNKNOWN = 1, 2, 999
+HANDLE = POINTER(c_void_p)
 
-MARGIN = 64
 
-# A block's threads run from the last to the first. Each reads only what later ones have shared, so barriers can go.
-LAUNCHER = """
-define void @launch{number}(ptr %words, i32 %blocks, i32 %threads) {{
-start:
-  {loads}
-  %total = mul i32 %blocks, %threads
-  br label %next
-next:
-  %left = phi i32 [%total, %start], [%now, %next]
-  %now = sub i32 %left, 1
-  %block = udiv i32 %now, %threads
-  %thread = urem i32 %now, %threads
-  store i32 %block, ptr @ctaid
-  store i32 %thread, ptr @tid
-  %table = inttoptr i64 %w0 to ptr
-  call void @kernel{number}(ptr %table, {operands})
-  %more = icmp ne i32 %now, 0
-  br i1 %more, label %next, label %done
-done:
-  ret void
-}}
-"""
+def exported(*signature):
+    def mark(method):
+        method.signature = signature
+        return method
+
+    return mark
+
+
+class Library:
+    """`functions` is what `ctypes.CDLL` would give: pointers that know nothing of their arguments' types."""
+
+    def __init__(self):
+        self.failures, self.problem = {}, b""
+        self.functions, self._callbacks = SimpleNamespace(), []
+        untyped = ctypes.CDLL(None)._FuncPtr
+        for name, method in vars(type(self)).items():
+            if hasattr(method, "signature"):
+                self._callbacks.append(ctypes.CFUNCTYPE(c_int, *method.signature)(functools.partial(self._run, name)))
+                setattr(self.functions, name, untyped(ctypes.cast(self._callbacks[-1], c_void_p).value))
+
+    def _run(self, name, *arguments):
+        try:
+            return self.failures.get(name) or getattr(self, name)(*arguments) or 0
+        except Exception:
+            self.problem = traceback.format_exc().encode()
+            traceback.print_exc()
+            return UNKNOWN
+
+
+class OutOfMemoryError(MemoryError):
+    pass
 
 
 class Memory:
     def __init__(self, size):
-        self.bytes = np.full(size + 2 * MARGIN, 0xFF, np.uint8)
-        self.ptr = self.bytes.ctypes.data + MARGIN
+        self.size, self.bytes = size, np.full(size + 3 * MARGIN, 0xFF, np.uint8)
+        self.start = MARGIN + -self.bytes.ctypes.data % MARGIN
+        self.ptr = self.bytes.ctypes.data + self.start
 
     def __del__(self):
-        assert (self.bytes[:MARGIN] == 0xFF).all() and (self.bytes[-MARGIN:] == 0xFF).all(), "a write out of bounds"
+        margins = self.bytes[: self.start], self.bytes[self.start + self.size :]
+        assert all((each == 0xFF).all() for each in margins), "a write out of bounds"
 
 
-class Emulator:
+class Pool:
     def __init__(self):
-        self.alarm, self.functions, self.engines = ctypes.c_uint8(), {}, []
+        self.limit, self.blocks, self.used = 2**32, weakref.WeakSet(), 0
 
-    allocate = Memory
+    def malloc(self, size):
+        if self.used + size > self.limit:
+            raise OutOfMemoryError
+        self.blocks.add(memory := Memory(size))
+        self.used += size
+        weakref.finalize(memory, lambda: setattr(self, "used", self.used - size))
+        return memory
 
-    def upload(self, address, data):
-        data = bytes(data) if isinstance(data, bytes) else data.tobytes()
-        ctypes.memmove(address, data, len(data))
+    def used_bytes(self):
+        return self.used
 
-    def download(self, array, address):
-        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+    def holds(self, address, size):
+        return any(each.ptr <= address and address + size <= each.ptr + each.size for each in self.blocks)
 
-    def copy(self, target, source, size):
-        ctypes.memmove(target, source, size)
 
-    def load(self, grids):
-        if not (grids := [grid for grid in dict.fromkeys(grids) if grid not in self.functions]):
-            return
-        module = grid_module(grids, host())
-        text = re.sub(r"call i32 @llvm.nvvm.read.ptx.sreg.(\w+).x\(\)", r"load i32, ptr @\1", module.text())
-        text = re.sub(r".*llvm.nvvm.*\n", "", text).replace(' syncscope("device")', "")
-        text = re.sub(r"addrspacecast ptr addrspace\(3\) (\S+) to ptr", r"getelementptr i8, ptr \1, i64 0", text)
-        text = text.replace(" addrspace(3)", "") + "@tid = internal global i32 0\n@ctaid = internal global i32 0\n"
-        for number, grid in enumerate(grids):
-            words = range(len(grid.accesses) + 1)
-            loads = "\n".join(
-                f"%p{n} = getelementptr i64, ptr %words, i64 {n}\n%w{n} = load i64, ptr %p{n}" for n in words
+class KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v1."""
+
+    _fields_ = [("function", c_void_p), ("shape", c_uint * 7), ("parameters", HANDLE), ("extra", c_void_p)]
+
+
+class Cuda(Library):
+    """Work is done at once, except that a copy from `pinned` memory waits until the stream's next piece of work."""
+
+    def __init__(self):
+        super().__init__()
+        self.pool, self.objects, self._numbers = Pool(), {}, itertools.count(2**40)
+        self.pinned, self._pending, self._images = set(), [], {}
+        self.cupy = SimpleNamespace(
+            cuda=SimpleNamespace(
+                MemoryPool=lambda: self.pool, memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
             )
-            text += LAUNCHER.format(number=number, loads=loads, operands=", ".join(f"i64 %w{n}" for n in words[1:]))
-        module.text = lambda: text
-        module.declarations = {name: line for name, line in module.declarations.items() if "_shared" not in name}
-        self.engines.append(engine := jit.load(module))
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32)
-        for number, grid in enumerate(grids):
-            self.functions[grid] = signature(engine.get_function_address(f"launch{number}"))
+        )
 
-    def launch(self, grid, words):
-        assert 0 < grid.threads <= 1024 and grid.blocks > 0
-        self.functions[grid]((ctypes.c_int64 * len(words))(*words), grid.blocks, grid.threads)
+    def translate(self, grids):
+        """Takes the place of the translation to PTX."""
+        image = str(next(self._numbers)).encode()
+        self._images[image] = grids
+        return image
 
-    def graph(self, launches, waits, marked):
-        """Each kernel runs as early as its waits allow, and later ones first, so that a missing wait shows."""
-        depths = []
-        for earlier in waits:
-            depths.append(1 + max((depths[each] for each in earlier), default=0))
-        order = sorted(range(len(launches)), key=lambda number: (depths[number], -number))
-        return lambda: [self.launch(*launches[number]) for number in order]
+    def give(self, handle, value):
+        handle[0] = number = next(self._numbers)
+        self.objects[number] = value
 
-    def enter(self):
-        """Like `wait_for_mark`, it has nothing to do where all work is done at once."""
+    def enqueue(self, stream, work):
+        if stream is not None:
+            self.objects[stream].captured.append(work)
+            return
+        while self._pending:
+            self._pending.pop(0)()
+        work()
 
-    wait_for_mark = enter
+    def _kernel(self, function, shape, parameters, extra):
+        (run, count), (blocks, threads) = self.objects[function], (shape[0], shape[3])
+        assert list(shape) == [blocks, 1, 1, threads, 1, 1, 0] and 0 < threads <= 1024 and 0 < blocks < 2**31
+        assert extra is None and 8 * count <= 4096
+        words = (ctypes.c_int64 * count)(*(ctypes.c_int64.from_address(each).value for each in parameters[:count]))
+        return functools.partial(run, words, blocks, threads)
+
+    def _add(self, node, graph, needs, count, work):
+        nodes = self.objects[graph]
+        assert len(set(needs[:count])) == count
+        node[0] = number = next(self._numbers)
+        nodes[number] = 1 + max((nodes[each][0] for each in needs[:count]), default=0), work
+
+    @exported(c_int, POINTER(c_char_p))
+    def cuGetErrorString(self, status, text):
+        text[0] = self.problem
+
+    @exported(HANDLE)
+    def cuCtxGetCurrent(self, context):
+        self.give(context, "context")
+
+    @exported(c_void_p)
+    def cuCtxSetCurrent(self, context):
+        assert self.objects[context] == "context"
+
+    @exported(HANDLE, c_uint)
+    def cuEventCreate(self, event, flags):
+        self.give(event, "event")
+
+    @exported(c_void_p)
+    def cuEventSynchronize(self, event):
+        assert self.objects[event] == "event"
+
+    @exported(HANDLE, c_size_t)
+    def cuMemAllocHost_v2(self, address, size):
+        self._host = Memory(size)
+        address[0] = self._host.ptr
+
+    @exported(c_void_p, c_int, c_void_p)
+    def cuPointerGetAttribute(self, value, attribute, address):
+        return 0 if address in self.pinned else INVALID_VALUE
+
+    @exported(c_void_p, c_void_p, c_size_t, c_void_p)
+    def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):
+        work = functools.partial(ctypes.memmove, target, source, size)
+        self._pending.append(work) if source in self.pinned else self.enqueue(stream, work)
+
+    @exported(c_void_p, c_void_p, c_size_t, c_void_p)
+    def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
+        self.enqueue(stream, functools.partial(ctypes.memmove, target, source, size))
+
+    @exported(c_void_p, c_void_p, c_size_t)
+    def cuMemcpyDtoH_v2(self, target, source, size):
+        self.enqueue(None, functools.partial(ctypes.memmove, target, source, size))
+
+    @exported(HANDLE, c_char_p)
+    def cuModuleLoadData(self, module, image):
+        grids = self._images.pop(image)
+        kernels = zip(compile_for_host(grids), (1 + len(grid.accesses) for grid in grids), strict=True)
+        self.give(module, {f"kernel{number}": kernel for number, kernel in enumerate(kernels)})
+
+    @exported(HANDLE, c_void_p, c_char_p)
+    def cuModuleGetFunction(self, function, module, name):
+        self.give(function, self.objects[module][name.decode()])
+
+    @exported(c_void_p, *[c_uint] * 7, c_void_p, HANDLE, c_void_p)
+    def cuLaunchKernel(self, function, *others):
+        *shape, stream, parameters, extra = others
+        self.enqueue(stream, self._kernel(function, shape, parameters, extra))
+
+    @exported(HANDLE, c_uint)
+    def cuStreamCreate(self, stream, flags):
+        self.give(stream, SimpleNamespace(captured=None))
+
+    @exported(c_void_p)
+    def cuStreamSynchronize(self, stream):
+        self.enqueue(stream, lambda: None)
+
+    @exported(c_void_p, c_int)
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        assert stream is not None and self.objects[stream].captured is None
+        self.objects[stream].captured = []
+
+    @exported(c_void_p, HANDLE)
+    def cuStreamEndCapture(self, stream, graph):
+        self.give(graph, {n: (n, work) for n, work in enumerate(self.objects[stream].captured)})
+        self.objects[stream].captured = None
+
+    @exported(c_void_p)
+    def cuStreamDestroy_v2(self, stream):
+        assert self.objects.pop(stream).captured is None
+
+    @exported(HANDLE, c_uint)
+    def cuGraphCreate(self, graph, flags):
+        self.give(graph, {})
+
+    @exported(HANDLE, c_void_p, HANDLE, c_size_t, POINTER(KernelNode))
+    def cuGraphAddKernelNode(self, node, graph, needs, count, given):
+        given = given.contents
+        self._add(node, graph, needs, count, self._kernel(given.function, given.shape, given.parameters, given.extra))
+
+    @exported(HANDLE, c_void_p, HANDLE, c_size_t, c_void_p)
+    def cuGraphAddChildGraphNode(self, node, graph, needs, count, child):
+        self._add(node, graph, needs, count, _in_order(self.objects[child]))
+
+    @exported(HANDLE, c_void_p, HANDLE, c_size_t, c_void_p)
+    def cuGraphAddEventRecordNode(self, node, graph, needs, count, event):
+        assert self.objects[event] == "event"
+        self._add(node, graph, needs, count, lambda: None)
+
+    @exported(HANDLE, c_void_p, c_uint64)
+    def cuGraphInstantiateWithFlags(self, ready, graph, flags):
+        self.give(ready, _in_order(self.objects[graph]))
+
+    @exported(c_void_p, c_void_p)
+    def cuGraphLaunch(self, ready, stream):
+        self.enqueue(stream, self.objects[ready])
+
+    @exported(c_void_p)
+    def cuGraphDestroy(self, graph):
+        del self.objects[graph]
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+
+def _in_order(nodes):
+    """Each node runs as early as its waits allow, and later ones first, so that a missing wait shows."""
+    works = [nodes[number][1] for number in sorted(nodes, key=lambda number: (nodes[number][0], -number))]
+    return lambda: [work() for work in works]
+
+
+_MATRIX = (c_void_p, c_int, c_longlong)
+_GEMM = (c_void_p, *[c_int] * 5, c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int)
+
+
+class Blas(Library):
+    """Outside the pedantic mode, or if it is `sloppy`, it rounds float32 factors to TF32."""
+
+    def __init__(self, cuda):
+        super().__init__()
+        self.cuda, self.sloppy = cuda, False
+
+    @exported(HANDLE)
+    def cublasCreate_v2(self, handle):
+        self.cuda.give(handle, SimpleNamespace(mode=0, stream=None, workspace=None))
+
+    @exported(c_void_p, c_int)
+    def cublasSetMathMode(self, handle, mode):
+        self.cuda.objects[handle].mode = mode
+
+    @exported(c_void_p, c_void_p)
+    def cublasSetStream_v2(self, handle, stream):
+        vars(self.cuda.objects[handle]).update(stream=stream, workspace=None)
+
+    @exported(c_void_p, c_void_p, c_size_t)
+    def cublasSetWorkspace_v2(self, handle, address, size):
+        assert address % 256 == 0 and self.cuda.pool.holds(address, size)
+        self.cuda.objects[handle].workspace = address
+
+    @exported(*_GEMM)
+    def cublasSgemmStridedBatched(self, *arguments):
+        self._gemm(np.dtype(np.float32), *arguments)
+
+    @exported(*_GEMM)
+    def cublasDgemmStridedBatched(self, *arguments):
+        self._gemm(np.dtype(np.float64), *arguments)
+
+    def _gemm(self, dtype, handle, turn_a, turn_b, m, n, k, alpha, *others):
+        """C = alpha op(A) op(B) + beta C, where op(A) is m by k, op(B) is k by n, and all lie column by column."""
+        state = self.cuda.objects[handle]
+        a, b, beta, c, count = others[:3], others[3:6], others[6], others[7:10], others[10]
+        alpha, beta = (np.ctypeslib.as_ctypes_type(dtype).from_address(each).value for each in (alpha, beta))
+        assert state.workspace or state.stream is None, "it would allocate under capture"
+        assert {turn_a, turn_b} <= {0, 1}
+
+        def stack(address, leading, apart, rows, columns, turned=False):
+            if turned:
+                return stack(address, leading, apart, columns, rows).mT
+            size = dtype.itemsize * ((count - 1) * apart + (columns - 1) * leading + rows)
+            assert leading >= rows and self.cuda.pool.holds(address, size)
+            strides = [dtype.itemsize * each for each in (apart, 1, leading)]
+            return np.ndarray((count, rows, columns), dtype, (ctypes.c_char * size).from_address(address), 0, strides)
+
+        @np.errstate(all="ignore")
+        def work():
+            left, right, result = stack(*a, m, k, turn_a), stack(*b, k, n, turn_b), stack(*c, m, n)
+            assert not np.shares_memory(result, left) and not np.shares_memory(result, right)
+            if dtype == np.float32 and (self.sloppy or state.mode != 2):
+                left, right = (((x.view(np.int32) + 2**12) & -(2**13)).view(dtype) for x in (left, right))
+            result[...] = alpha * (left @ right) + (beta * result if beta else 0)
+
+        self.cuda.enqueue(state.stream, work)

@@ -1,14 +1,16 @@
 """The same programs on both devices."""
 
 import copy
-import os
+import itertools
 
 import numpy as np
 import pytest
+from gpu.emulator import OUT_OF_MEMORY
 
 import bibun as bb
 from bibun import nn, optim
 from bibun.nn import functional
+from bibun.ops.devices import to_device
 
 RNG = np.random.default_rng(0)
 
@@ -193,7 +195,6 @@ def test_transforms_loops_and_branches(wrap):
         np.testing.assert_allclose(np.asarray(got), function(x), 1e-5, 1e-6)
 
 
-@pytest.mark.skipif(not os.environ.get("BIBUN_TEST_GPU"), reason="it needs a card")
 def test_running_out_of_memory_leaves_the_model_intact():
     model = nn.Sequential(nn.Linear(1, 500_000), nn.Tanh(), nn.Linear(500_000, 4)).to("cuda")
     step, before = bb.compile(training(model, optim.Adam(model.parameters()))), model.state_dict()
@@ -201,3 +202,55 @@ def test_running_out_of_memory_leaves_the_model_intact():
         step(normal(1_000_000, 1), np.zeros(1_000_000, int))
     assert_same(model.state_dict(), before, 0)
     assert np.isfinite(float(step(normal(5, 1), LABELS)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_no_room_at_any_allocation_of_a_step_is_a_clear_error(compiled, cuda, monkeypatch):
+    (model, optimizer), twin, x = dense("cuda"), training(*dense("cpu")), normal(5, 6)
+    step = bb.compile(training(model, optimizer)) if compiled else training(model, optimizer)
+    allocate, left = cuda.pool.malloc, 0
+
+    def scarce(size):
+        nonlocal left
+        left -= 1
+        return allocate(size if left >= 0 else 2**40)
+
+    for _ in range(3):
+        before = model.state_dict()
+        for allowed in itertools.count(step=1 if compiled else 29):
+            with monkeypatch.context() as patch:
+                patch.setattr(cuda.pool, "malloc", scarce)
+                left = allowed
+                try:
+                    loss = step(x, LABELS)
+                    break
+                except MemoryError as error:
+                    assert "GPU has no room" in str(error)
+            assert_same(model.state_dict(), before, 0)
+        assert allowed and float(loss) == pytest.approx(float(twin(x, LABELS)), rel=1e-5)
+
+
+@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuGraphInstantiateWithFlags", "cuGraphLaunch"])
+def test_no_room_in_the_driver_leaves_the_model_intact(call, cuda, card, monkeypatch):
+    (model, optimizer), twin, x = dense("cuda"), training(*dense("cpu")), normal(5, 6)
+    step, before = bb.compile(training(model, optimizer)), model.state_dict()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="GPU has no room"):
+        patch.setattr(card, "_functions", {})
+        patch.setitem(cuda.failures, call, OUT_OF_MEMORY)
+        step(x, LABELS)
+    assert_same(model.state_dict(), before, 0)
+    for _ in range(2):
+        assert float(step(x, LABELS)) == pytest.approx(float(twin(x, LABELS)), rel=1e-5)
+
+
+def test_a_pinned_array_may_be_changed_once_it_is_sent(cuda, monkeypatch):
+    x = np.arange(4.0)
+    monkeypatch.setattr(cuda, "pinned", {x.ctypes.data})
+    sent = to_device(x, "cuda")
+    x[:] = 0
+    assert sent.tolist() == [0, 1, 2, 3]
+
+
+def test_profile_says_that_it_needs_the_cpu():
+    with pytest.raises(ValueError, match="on the CPU only; on a GPU, use"):
+        bb.profile(bb.compile(np.sin), to_device(normal(3), "cuda"))

@@ -8,28 +8,30 @@ import functools
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_size_t, c_uint, c_void_p
 from typing import Any
 
 import numpy as np
 
 from bibun.compiler.cuda import ptx
+from bibun.compiler.cuda.cublas import WORKSPACE_BYTES, Cublas
+from bibun.compiler.cuda.products import Product
 from bibun.compiler.cuda.scheduling import Grid
 
 _OUT_OF_MEMORY = 2
 _NO_TIMING = 2
+_NON_BLOCKING = 1
+_RELAXED_CAPTURE = 2
+_MEMORY_TYPE = 2
 
 
 class Driver:
-    def __init__(self) -> None:
-        try:
-            import cupy
-        except ImportError as error:
-            raise ImportError('the device "cuda" needs CuPy; install it with pip install "bibun[cuda]".') from error
-        self._pool = cupy.get_default_memory_pool()
+    def __init__(self, cupy: Any, cuda: Any) -> None:
+        # CuPy's default pool could hand a block that our kernels still use to the user's work on another stream.
+        self._pool = cupy.cuda.MemoryPool()
         self._exhausted = cupy.cuda.memory.OutOfMemoryError
-        cupy.cuda.runtime.free(0)  # This starts CUDA.
-        self._cuda = ctypes.CDLL("libcuda.so.1")
+        self._cuda = cuda
+        self._cublas: Any = None
         self._context = self._new("cuCtxGetCurrent")
         self._checked = self._new("cuEventCreate", _NO_TIMING)
         self._functions: dict[Grid, c_void_p] = {}
@@ -42,19 +44,24 @@ class Driver:
 
     def allocate(self, size: int) -> Any:
         """Memory that is freed with the result, whose `ptr` is its address."""
+        self.enter()  # The pool serves the thread's current card.
         try:
             return self._pool.malloc(size)
         except self._exhausted:
             raise MemoryError(
-                f"the GPU has no room for {size:,} more bytes, with {self._pool.used_bytes():,} in use by this "
-                "process. Use a smaller batch or model, or bb.checkpoint."
+                f"the GPU has no room for {size:,} more bytes, with {self._pool.used_bytes():,} in use by "
+                "bibun. Use a smaller batch or model, or bb.checkpoint."
             ) from None
 
     def upload(self, address: int, data: np.ndarray | bytes) -> None:
         """Copy C-ordered data, which may be changed as soon as this returns."""
         source, size = (data, len(data)) if isinstance(data, bytes) else (c_void_p(data.ctypes.data), data.nbytes)
-        if size:
-            self._call("cuMemcpyHtoDAsync_v2", c_void_p(address), source, c_size_t(size), None)
+        if not size:
+            return
+        self._call("cuMemcpyHtoDAsync_v2", c_void_p(address), source, c_size_t(size), None)
+        # The driver has read ordinary memory by now. Pinned memory, the only kind that it knows, is read later.
+        if not isinstance(data, bytes) and not self._cuda.cuPointerGetAttribute(byref(c_uint()), _MEMORY_TYPE, source):
+            self.wait()
 
     def download(self, array: np.ndarray, address: int) -> None:
         if array.size:
@@ -64,7 +71,10 @@ class Driver:
         if size:
             self._call("cuMemcpyDtoDAsync_v2", c_void_p(target), c_void_p(source), c_size_t(size), None)
 
-    def load(self, grids: Sequence[Grid]) -> None:
+    def load(self, kernels: Sequence[Grid | Product]) -> None:
+        grids = [kernel for kernel in kernels if isinstance(kernel, Grid)]
+        if len(grids) < len(kernels) and self._cublas is None:
+            self._cublas = Cublas(self.allocate(WORKSPACE_BYTES))
         if missing := [grid for grid in dict.fromkeys(grids) if grid not in self._functions]:
             module = self._new("cuModuleLoadData", ptx.translate(missing))
             for number, grid in enumerate(missing):
@@ -74,28 +84,57 @@ class Driver:
         shape = (grid.blocks, 1, 1, grid.threads, 1, 1)
         self._call("cuLaunchKernel", self._functions[grid], *shape, 0, None, _parameters(words), None)
 
+    def multiply(self, product: Product, addresses: list[int]) -> None:
+        self._cublas.multiply(product, addresses, None)
+
     def graph(
-        self, launches: Sequence[tuple[Grid, list[int]]], waits: Sequence[list[int]], marked: int | None
+        self, launches: Sequence[tuple[Grid | Product, list[int]]], waits: Sequence[list[int]], marked: int | None
     ) -> Callable[[], None]:
         """The function that replays the launches as one CUDA graph. `wait_for_mark` waits for the `marked` one."""
         graph = self._new("cuGraphCreate", 0)
         nodes: list[c_void_p] = []
-        for (grid, words), earlier in zip(launches, waits, strict=True):
-            parameters = _parameters(words)
-            shape = (grid.blocks, 1, 1, grid.threads, 1, 1, 0)
-            node = struct.pack("P7IPP", self._functions[grid].value, *shape, ctypes.addressof(parameters), 0)
-            needs = (c_void_p * len(earlier))(*(nodes[each] for each in earlier))
-            nodes.append(self._new("cuGraphAddKernelNode", graph, needs, c_size_t(len(earlier)), node))
-        if marked is not None:
-            self._new("cuGraphAddEventRecordNode", graph, byref(nodes[marked]), c_size_t(1), self._checked)
-        ready = self._new("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
-        self._call("cuGraphDestroy", graph)
+        try:
+            for (kernel, words), earlier in zip(launches, waits, strict=True):
+                place = graph, (c_void_p * len(earlier))(*(nodes[each] for each in earlier)), c_size_t(len(earlier))
+                if isinstance(kernel, Product):
+                    nodes.append(self._add_product(place, kernel, words))
+                else:
+                    nodes.append(self._add_grid(place, kernel, words))
+            if marked is not None:
+                self._new("cuGraphAddEventRecordNode", graph, byref(nodes[marked]), c_size_t(1), self._checked)
+            ready = self._new("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
+        finally:
+            self._cuda.cuGraphDestroy(graph)
         replay = functools.partial(self._call, "cuGraphLaunch", ready, None)
         weakref.finalize(replay, self._cuda.cuGraphExecDestroy, ready).atexit = False
         return replay
 
     def wait_for_mark(self) -> None:
         self._call("cuEventSynchronize", self._checked)
+
+    def wait(self) -> None:
+        self._call("cuStreamSynchronize", None)
+
+    def _add_grid(self, place: tuple[Any, ...], grid: Grid, words: list[int]) -> c_void_p:
+        # The function's name without a suffix takes the first version of CUDA_KERNEL_NODE_PARAMS.
+        parameters, shape = _parameters(words), (grid.blocks, 1, 1, grid.threads, 1, 1, 0)
+        node = struct.pack("P7IPP", self._functions[grid].value, *shape, ctypes.addressof(parameters), 0)
+        return self._new("cuGraphAddKernelNode", *place, node)
+
+    def _add_product(self, place: tuple[Any, ...], product: Product, addresses: list[int]) -> c_void_p:
+        """Capture what cuBLAS launches. The default stream cannot be captured, and a blocking one would stall it."""
+        stream, child = self._new("cuStreamCreate", _NON_BLOCKING), c_void_p()
+        try:
+            self._call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
+            try:
+                self._cublas.multiply(product, addresses, stream)
+            finally:
+                self._call("cuStreamEndCapture", stream, byref(child))
+            return self._new("cuGraphAddChildGraphNode", *place, child)
+        finally:
+            self._cuda.cuStreamDestroy_v2(stream)
+            if child:
+                self._cuda.cuGraphDestroy(child)
 
     def _new(self, name: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()
@@ -106,8 +145,9 @@ class Driver:
         if status := getattr(self._cuda, name)(*arguments):
             text = c_char_p()
             self._cuda.cuGetErrorString(status, byref(text))
-            kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-            raise kind(f"the GPU's driver failed in {name}: {(text.value or b'').decode()} (error {status}).")
+            if status == _OUT_OF_MEMORY:
+                raise MemoryError(f"the GPU has no room for what {name} needs. Use a smaller batch or model.")
+            raise RuntimeError(f"the GPU's driver failed in {name}: {(text.value or b'').decode()} (error {status}).")
 
 
 def _parameters(words: list[int]) -> Any:
@@ -121,4 +161,12 @@ def _parameters(words: list[int]) -> Any:
 
 @functools.cache
 def current() -> Driver:
-    return Driver()
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError('the device "cuda" needs CuPy; install it with pip install "bibun[cuda]".') from error
+    try:
+        cupy.cuda.runtime.free(0)  # This starts CUDA.
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise RuntimeError(f'the device "cuda" needs an NVIDIA card and a driver for CUDA 13, but: {error}') from error
+    return Driver(cupy, ctypes.CDLL("libcuda.so.1"))

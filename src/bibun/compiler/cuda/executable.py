@@ -5,16 +5,18 @@ import operator
 import struct
 import sys
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.compiler.cuda.arrays import CudaArray, empty
+from bibun.compiler.cuda.scheduling import Card
 from bibun.compiler.cuda.steps import ARENA, TABLE, Steps
+from bibun.compiler.cuda.trials import library_wins
 from bibun.compiler.reach import is_plain_array
 from bibun.ops.views import assign, family
-from bibun.tape.tape import Tape
+from bibun.tape.tape import Node, Tape
 
 _PACKED_BYTES = 4096
 """An array of the host's up to this size travels with the table of addresses."""
@@ -30,7 +32,13 @@ class CudaExecutable:
     """
 
     def __init__(
-        self, tape: Tape, writes: Mapping[int, int], on_host: Collection[int] = (), *, replayed: bool = True
+        self,
+        tape: Tape,
+        writes: Mapping[int, int],
+        on_host: Collection[int] = (),
+        *,
+        replayed: bool = True,
+        to_library: Callable[[Node, Tape], bool] = library_wins,
     ) -> None:
         self.tape, self._written = tape, set(writes.values())
         self.result_types = [kind for position, kind in enumerate(tape.output_types) if position not in writes]
@@ -48,7 +56,7 @@ class CudaExecutable:
                 self._packed[position] = size
                 size += math.ceil(length / 8) * 8
         with _lock:
-            self.steps = Steps(tape, writes, self._types, [*self._on_card, *self._on_host], size)
+            self.steps = Steps(tape, writes, self._types, [*self._on_card, *self._on_host], size, Card(to_library))
         self._driver, self._sent = self.steps.driver, b""
         self.is_graph = replayed and self.steps.fit_a_graph
 
@@ -105,7 +113,7 @@ class CudaExecutable:
     def _start(self, arrays: Sequence[Any]) -> None:
         driver, steps = self._driver, self.steps
         # All memory is taken before the first kernel runs, so that running out of it changes nothing.
-        kept = [driver.allocate(steps.arena_size)]
+        kept = [steps.arena() if self.is_graph else driver.allocate(steps.arena_size)]
         slots = [0, steps.table.ptr, kept[0].ptr, *map(_address, map(arrays.__getitem__, self._on_card))]
         packed = b""
         for position in self._on_host:
@@ -125,7 +133,7 @@ class CudaExecutable:
         if not self.is_graph:
             steps.run(slots)
         else:
-            steps.replay()
+            steps.replay(slots[ARENA])
             if steps.checks:
                 driver.wait_for_mark()
                 if driver.alarm.value:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from bibun.compiler.cpu.kernel import Access
@@ -62,10 +63,12 @@ class Grid(NamedTuple):
         return self.team * self.teams
 
 
-class Card:
+class Card(NamedTuple):
+    to_library: Callable[[Node, Tape], bool]
+
     def is_native(self, node: Node, tape: Tape) -> bool:
         """The code for single elements is the CPU's, so the same nodes have it."""
-        return Processor(host(), 1).is_native(node, tape)
+        return Processor(host(), 1).is_native(node, tape) and not self.to_library(node, tape)
 
     def plan(self, sketch: Sketch) -> Plan:
         return _plan(sketch)

@@ -2,14 +2,17 @@
 
 import bisect
 import ctypes
-import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bibun.compiler.cuda import driver
 from bibun.compiler.cuda.ordering import Ordering
+from bibun.compiler.cuda.products import Product, add_product
 from bibun.compiler.cuda.scheduling import Card
 from bibun.compiler.cuda.threads import SLOT_BITS
 from bibun.compiler.kernels.arena import ALIGNMENT, plan_arena
@@ -30,11 +33,28 @@ _FLAG = Port((), np.dtype(bool), (), ())
 _SOUND_ALARM = Sketch((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0, 1), Store(0, 2)), (_FLAG,) * 3)
 
 
+@dataclass
+class _FixedArena:
+    """The arena of all graphs that call the library, which is given addresses in it. They run one after another."""
+
+    size: int = 0
+    memory: Any = None
+
+
+_fixed_arenas: "weakref.WeakValueDictionary[driver.Driver, _FixedArena]" = weakref.WeakValueDictionary()
+
+
 class Steps:
     """Kernels find their arrays through `table`, so that a graph serves whatever memory a call brings."""
 
     def __init__(
-        self, tape: Tape, writes: Mapping[int, int], types: Sequence[ArrayType], order: Sequence[int], table_size: int
+        self,
+        tape: Tape,
+        writes: Mapping[int, int],
+        types: Sequence[ArrayType],
+        order: Sequence[int],
+        table_size: int,
+        device: Card,
     ) -> None:
         """The table lists the arguments in `order`."""
         self.slots = {position: slot for slot, position in enumerate(order, ARENA + 1)}
@@ -43,7 +63,7 @@ class Steps:
             raise ValueError(f"a function on the GPU takes under {2**SLOT_BITS - ARENA} arrays, not {len(views)}.")
         results = iter(views[len(tape.inputs) :])
         targets = [views[writes[n]] if n in writes else next(results) for n in range(len(tape.outputs))]
-        block = Block(Card())
+        block = Block(device, library=add_product)
         lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
         self.steps = block.steps
         self._offsets, self.arena_size = plan_arena(self.steps)
@@ -59,6 +79,9 @@ class Steps:
         self._alarm = block.device.plan(_SOUND_ALARM).kernel
 
         self.driver = card = driver.current()
+        self._multiplies = any(map(_is_product, every))
+        self._fixed: _FixedArena | None = None
+        self._graphs: dict[int, Callable[[], None]] = {}
         card.enter()
         card.load([step.kernel for step in every if isinstance(step, Launch)] + [self._alarm] * self.checks)
         self.table = card.allocate(table_size)
@@ -68,12 +91,31 @@ class Steps:
                 self._constants[buffer] = memory = card.allocate(buffer.contents.nbytes)
                 card.upload(memory.ptr, buffer.contents)
 
-    @functools.cached_property
-    def replay(self) -> Callable[[], None]:
-        """The function that runs all steps as one graph, which they must fit."""
+    def arena(self) -> Any:
+        """The memory for one replay."""
+        if not self._multiplies:
+            return self.driver.allocate(self.arena_size)
+        self._fixed = fixed = self._fixed or _fixed_arenas.setdefault(self.driver, _FixedArena())
+        if fixed.size < self.arena_size:
+            fixed.size, fixed.memory = 0, None  # The old one makes room first.
+            fixed.size, fixed.memory = self.arena_size, self.driver.allocate(self.arena_size)
+        return fixed.memory
+
+    def replay(self, arena: int) -> None:
+        """Run all steps as one graph, which they must fit."""
+        key = arena if self._multiplies else 0
+        if key not in self._graphs:
+            self._graphs = {key: self._graph(arena)}
+        self._graphs[key]()
+
+    def _graph(self, arena: int) -> Callable[[], None]:
         ordering, launches, marked = Ordering(), [], None
         for step in self._unrolled(self.steps):
-            if isinstance(step, Launch):
+            if isinstance(step, Launch) and _is_product(step):
+                left, right, result = (self._pieces(view.buffer) for view in step.views)
+                ordering.add(left + right, [*result, Product])  # The last stands for the library's workspace.
+                launches.append((step.kernel, self._addresses(step, arena)))
+            elif isinstance(step, Launch):
                 grid, written = step.kernel, {store.port for store in step.kernel.stores}
                 reads = [piece for view in step.views for piece in self._pieces(view.buffer)]
                 writes = [piece for port in written for piece in self._pieces(step.views[port].buffer)]
@@ -95,7 +137,9 @@ class Steps:
     def run(self, slots: Sequence[int], steps: Sequence[Step] | None = None) -> None:
         """Launch the steps one by one. `slots` is what the table holds."""
         for step in self._unrolled(self.steps if steps is None else steps):
-            if isinstance(step, Launch):
+            if isinstance(step, Launch) and _is_product(step):
+                self.driver.multiply(step.kernel, self._addresses(step, slots[ARENA]))
+            elif isinstance(step, Launch):
                 self.driver.launch(step.kernel, self._words(map(self._locate, step.views)))
             elif isinstance(step, Branch):
                 self._branch(step, slots)
@@ -125,6 +169,9 @@ class Steps:
 
     def _words(self, places: Iterable[tuple[int, int]]) -> list[int]:
         return [self.table.ptr, *(offset << SLOT_BITS | slot for slot, offset in places)]
+
+    def _addresses(self, step: Launch, arena: int) -> list[int]:
+        return [arena + self._locate(view)[1] for view in step.views]
 
     def _branch(self, step: Branch, slots: Sequence[int]) -> None:
         while True:
@@ -170,6 +217,10 @@ def _views(step: Step) -> list[View]:
     if isinstance(step, Repeat):
         return [view for _, view, _ in step.cursors]
     return [step.flag] if isinstance(step, Branch) else step.views
+
+
+def _is_product(step: Step) -> bool:
+    return isinstance(step, Launch) and isinstance(step.kernel, Product)
 
 
 def _is_check(step: Step) -> bool:
