@@ -1,22 +1,27 @@
-"""Times a compiled training step on a GPU, beside PyTorch with CUDA graphs and JAX: `python -m benchmarks.gpu [names]`.
+"""Times training steps and curve fits on a GPU, beside PyTorch and JAX: `python -m benchmarks.gpu [names]`.
 
-Each framework has a process of its own, its batches already on the card, and TF32 switched off.
+Each framework has a process of its own, its data already on the card, and TF32 switched off.
 """
 
+import argparse
 import json
 import math
+import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 
-from benchmarks import with_layers
+from benchmarks import fitting, with_layers
 from benchmarks.frameworks import Contender
 from benchmarks.timing import median_seconds
 from benchmarks.workloads import WORKLOADS
 
 QUEUED = 64
 CHECKED_STEPS = 5
+FITS = 1_000_000
+FITS_A_CALL = 2**15
 
 
 def on_bibun(workload):
@@ -121,26 +126,87 @@ def measure(framework, workload):
     return {"loss": loss, "queued": queued, "read": median_seconds(lambda *batch: step(*batch).item(), batches, 0.3)}
 
 
-def main(arguments):
-    if arguments and arguments[0] in FRAMEWORKS:
-        print(json.dumps({name: measure(arguments[0], WORKLOADS[name]) for name in arguments[1:]}))
-        return
-    names = arguments or list(WORKLOADS)
-    subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], check=True)
-    results = [
-        json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.gpu", framework, *names]))
-        for framework in FRAMEWORKS
-    ]
+def fits_on_bibun(spectra):
+    import bibun as bb
+
+    y = bb.Variable(spectra, requires_grad=False).to("cuda")
+
+    def fit():
+        result = bb.fit(fitting.model, fitting.X, y, fitting.START)
+        return result.parameters, np.column_stack(list(result.stderr.values()))
+
+    return fit
+
+
+def fits_on_jax(spectra):
+    import jax
+
+    one = fitting.with_optimistix()
+    y, many = jax.device_put(spectra), jax.jit(lambda y: jax.lax.map(one, y, batch_size=min(FITS_A_CALL, len(y))))
+    return lambda: jax.device_get(many(y))
+
+
+FITTERS = {"bibun": fits_on_bibun, "jax": fits_on_jax}
+
+
+def measure_fits(framework, count):
+    """Seconds until the host has the values and errors, after a call that compiles; and their means."""
+    fit = FITTERS[framework](fitting.spectra(count))
+    fit()
+    begun = time.perf_counter()
+    found = fit()
+    return {"seconds": time.perf_counter() - begun, "found": np.mean(found, axis=1).ravel().tolist()}
+
+
+def in_process(framework, names):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--only", framework, *names]
+    # Left to itself, JAX would fall back to the CPU.
+    return json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cuda"}).splitlines()[-1])
+
+
+def report_steps(names, results):
+    """Returns the names on which the frameworks disagree."""
     for key, title in (("queued", f"every {QUEUED} steps"), ("read", "after each step")):
         print(f"\nMicroseconds a step, with the loss read {title}\n| | bibun | PyTorch | JAX | ratio to the faster |")
         for name in names:
             times = [each[name][key] * 1e6 for each in results]
-            print(f"| {name} | {' | '.join(f'{time:.0f}' for time in times)} | {min(times[1:]) / times[0]:.2f} |")
-    for name in names:
-        losses = [each[name]["loss"] for each in results]
-        if not math.isclose(np.min(losses), np.max(losses), rel_tol=1e-3):
-            sys.exit(f"the frameworks disagree on the loss of {name}: {losses}")
+            print(f"| {name} | {' | '.join(f'{each:.0f}' for each in times)} | {min(times[1:]) / times[0]:.2f} |")
+    losses = {name: [each[name]["loss"] for each in results] for name in names}
+    return [
+        f"{name} {each}" for name, each in losses.items() if not math.isclose(np.min(each), np.max(each), rel_tol=1e-3)
+    ]
+
+
+def report_fits(ours, theirs):
+    print(f"\n{FITS:,} two-peak fits in float64, fits a second\n| bibun | JAX with Optimistix | ratio |")
+    rates = FITS / ours["seconds"], FITS / theirs["seconds"]
+    print(f"| {rates[0]:,.0f} | {rates[1]:,.0f} | {rates[0] / rates[1]:.2f} |")
+    return [] if np.allclose(ours["found"], theirs["found"], 1e-4, 0) else [f"fits {ours['found']} {theirs['found']}"]
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*WORKLOADS, "fits"], help=f"of {', '.join(WORKLOADS)} and fits")
+    parser.add_argument("--only", choices=FRAMEWORKS, help="measure one framework, in this process")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - {*WORKLOADS, "fits"}:
+        parser.error(f"there is no workload called {unknown.pop()}")
+    if framework := options.only:
+        results = {
+            name: measure_fits(framework, FITS) if name == "fits" else measure(framework, WORKLOADS[name])
+            for name in options.names
+        }
+        print(json.dumps(results))
+        return
+    subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], check=True)
+    disputed = []
+    if names := [name for name in options.names if name != "fits"]:
+        disputed += report_steps(names, [in_process(framework, names) for framework in FRAMEWORKS])
+    if "fits" in options.names:
+        disputed += report_fits(*(in_process(framework, ["fits"])["fits"] for framework in FITTERS))
+    if disputed:
+        sys.exit(f"the frameworks disagree on: {'; '.join(disputed)}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

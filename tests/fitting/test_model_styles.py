@@ -106,7 +106,7 @@ def test_a_line_that_cannot_be_differentiated_is_named_with_its_rewrite():
     def bell(x, center, width):
         return stats.norm.pdf(x, center, width)
 
-    with pytest.raises(TypeError, match=r"styles\.py, line \d+, `return stats\.norm\.pdf.*write np\.exp"):
+    with pytest.raises(TypeError, match=r"(?s)styles\.py, line \d+, `return stats\.norm\.pdf.*write np\.exp"):
         bb.fit(bell, X, Y, [1, 1])
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.dual import Dual
+from bibun.autodiff.batched import Batched
+from bibun.autodiff.dual import Dual, push_forward
 from bibun.compiler.lifting import LIFTED
 from bibun.ops import recording
 from bibun.ops.primitive import Value, Wrapper
@@ -39,6 +40,10 @@ def call(function: Callable[..., Any], x: Value, values: Sequence[Value]) -> Val
         if not any(isinstance(value, Wrapper) for value in values):
             raise
         level = max((value.level for value in values if isinstance(value, Dual)), default=None)
+        if level is None and any(isinstance(value, Batched) for value in values):
+            # Only arrays that carry derivatives can take one value for each of a batch's rows.
+            tangents = [np.ones(np.shape(value)) for value in values]
+            return push_forward(lambda *duals: [call(function, x, duals)], values, tangents)[0][0]
         try:
             curve = _carrying(function, level)(x.copy() if level is None else Dual(x.copy(), None, level), *values)
         except TypeError as error:
@@ -60,7 +65,7 @@ def _at_its_line(error: TypeError) -> TypeError:
     rewrite = next(known, None)
     return TypeError(
         f"the model fails at {own[-1].filename}, line {own[-1].lineno}, `{line}`, when given parameters that carry "
-        f"derivatives: {error}" + (f" Here, {rewrite}." if rewrite else "")
+        f"derivatives: {error}" + (f"\nHere, {rewrite}." if rewrite else "")
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from bibun.fitting import driver, solver
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.driver import COST, REASONS, STATUS, STEPS, Solution, Task
-from bibun.fitting.inputs import as_floats, checked_data
+from bibun.fitting.inputs import as_floats, checked_data, is_on_card
 from bibun.fitting.models import Function, Model, derivatives, model_for
 from bibun.fitting.results import FitError, FitResult
 
@@ -32,6 +32,7 @@ def fit(
 
     `start` is a list, or a dict by name; values that are left out are searched for. `x` may hold several predictors,
     one a row. A 2-D `y` is a batch, one spectrum a row, and a starting or fixed value may then be one for each row.
+    A batch on the GPU, as a Variable or a CuPy array, is fitted there; the result holds NumPy arrays.
     Points with NaN are left out. Errors are scaled by the reduced χ² unless `absolute_sigma`.
 
     `bounds` is `{"a": (0, None)}` or `(lower, upper)`. `fixed` is `{"a": 2.0}`, or names to hold at their starting
@@ -40,6 +41,7 @@ def fit(
 
     Raises `FitError` if the fit does not converge. In a batch, `result.converged` flags such rows instead.
     """
+    device = "cuda" if is_on_card(y) else "cpu"
     x, y, weight, dropped = checked_data(x, y, sigma)
     if not max_iterations >= 1:
         raise ValueError(f"max_iterations is {max_iterations}, but must be at least 1.")
@@ -64,9 +66,9 @@ def fit(
 
     variance = None
     if spec.loss is None:
-        solution = driver.solve(task)
+        solution = driver.solve(task, device)
     else:
-        solution, variance, task = driver.solve_robustly(task, loss_scale)
+        solution, variance, task = driver.solve_robustly(task, loss_scale, device)
     result = _result(task, solution, dropped, 1.0 if absolute_sigma else variance, sigma is not None)
     if y.ndim == 1:
         if np.count_nonzero(np.isfinite(y if sigma is None else y * weight)) < len(spec.free):

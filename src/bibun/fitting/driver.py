@@ -1,4 +1,4 @@
-"""Runs a model's fits: natively, across the cores for a batch, and again with more care where that is needed."""
+"""Runs a model's fits: natively, on all cores or a GPU for a batch, and again with more care where that is needed."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.losses import robust_variance, spread
 from bibun.fitting.models import Model
 from bibun.fitting.starts import candidates
+from bibun.ops.devices import to_device
 
 FLAT, TOO_FEW, RUNAWAY = 5.0, 6.0, 7.0
 REASONS = {
@@ -26,6 +27,8 @@ REASONS = {
 COST, STEPS, STATUS, LOST = range(-4, 0)
 _MOST_LOST = 1e7  # Past this, the normal equations give fewer than about eight digits.
 _CHUNK = 2**14  # Points in one native call of a batch.
+_CARD_CHUNK = 2**26  # Derivatives in one call on a GPU.
+_CARD_ROUNDS = (40, 400)  # There all rows wait for the slowest, so those are stopped early, and begun again apart.
 
 
 class Task(NamedTuple):
@@ -66,9 +69,10 @@ class Solution(NamedTuple):
     blind: np.ndarray | None = None
 
 
-def solve(task: Task) -> Solution:
+def solve(task: Task, device: str = "cpu") -> Solution:
+    """Only a batch goes to a GPU."""
     if task.y.ndim == 2:
-        return _solve_batch(task)
+        return _solve_batch(task, device)
     quick = _attempt(task)
     return quick if _is_sound(quick.outcome) else _rescue(task, quick)
 
@@ -143,7 +147,7 @@ def guess(task: Task) -> Task:
     return task.starting(np.asarray(best))
 
 
-def solve_robustly(task: Task, scale: float | None) -> tuple[Solution, np.ndarray, Task]:
+def solve_robustly(task: Task, scale: float | None, device: str) -> tuple[Solution, np.ndarray, Task]:
     """Also returns what stands for the reduced χ². Without a scale, it is found from the residuals, in rounds."""
     model, loss = task.model, task.model.loss
     assert loss is not None
@@ -159,7 +163,7 @@ def solve_robustly(task: Task, scale: float | None) -> tuple[Solution, np.ndarra
     begun = current = task._replace(settings=task.settings.copy())
     for _ in range(12):
         current.settings[..., -1] = used = np.maximum(wanted, floor)
-        solution = solve(current)
+        solution = solve(current, device)
         wanted = loss.tuning * each_row(spread, solution.curve) if scale is None else scale
         if not np.any(np.abs(np.maximum(wanted, floor) - used) > 1e-3 * used):
             break
@@ -238,14 +242,13 @@ def _solve_carefully(task: Task, **options: float) -> Solution:
     return Solution(outcome, uncertainty.finite, curve, uncertainty.blind)
 
 
-def _solve_batch(task: Task) -> Solution:
+def _run_on_cores(task: Task, results: list[np.ndarray]) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
     model, x, bounds, y, weight, settings = task
-    total, count, size = len(y), len(model.free), int(np.clip(_CHUNK // y.shape[1], 1, 64))
-    results = [np.zeros((total, count + 4)), np.zeros((total, count, count)), np.zeros(y.shape)]
+    size = int(np.clip(_CHUNK // y.shape[1], 1, 64))
     weights = weight if weight.ndim == 2 else np.tile(weight, (size, 1))
-    firsts = range(0, total, size)
+    firsts = range(0, len(y), size)
     pending = iter(firsts)
 
     def run(worker: int, first: int) -> None:
@@ -260,19 +263,48 @@ def _solve_batch(task: Task) -> Solution:
         for first in pending:
             run(worker, first)
 
-    with contextlib.suppress(TypeError):  # Every row is then left as not yet run.
-        workers = range(max(1, min(thread_count(), len(firsts) // 4)))
-        for worker in workers:  # Tracing swaps what the model captures, so it is done before any thread runs.
-            run(worker, next(pending))
-        with ThreadPoolExecutor(len(workers)) as pool:
-            try:
-                list(pool.map(work, workers))
-            finally:
-                list(pending)  # On Ctrl-C, the threads stop after the rows that they have in hand.
+    workers = range(max(1, min(thread_count(), len(firsts) // 4)))
+    for worker in workers:  # Tracing swaps what the model captures, so it is done before any thread runs.
+        run(worker, next(pending))
+    with ThreadPoolExecutor(len(workers)) as pool:
+        try:
+            list(pool.map(work, workers))
+        finally:
+            list(pending)  # On Ctrl-C, the threads stop after the rows that they have in hand.
+
+
+def _run_on_card(task: Task, results: list[np.ndarray]) -> None:
+    """The rows that outlast all rounds are left as not yet run."""
+    (model, x, bounds, y, weight, settings), outcomes = task, results[0]
+    width, pending = len(model.free) + 1, np.arange(len(y))
+    # Calls take a power of two of rows, so that few sizes are compiled.
+    most = 1 << (max(_CARD_CHUNK // (max(y.shape[1], width) * width), 1).bit_length() - 1)
+    for limit in _CARD_ROUNDS:
+        size = min(1 << (max(len(pending), 64) - 1).bit_length(), most)
+        for first in range(0, len(pending), size):
+            part = pending[first : first + size]
+            padded = np.resize(part, size)
+            limited = settings[padded]
+            limited[:, -2] = np.minimum(limited[:, -2], limit)
+            given = x, bounds, y[padded], weight[padded] if weight.ndim == 2 else weight, limited
+            found = model.native("solve_abreast", x.shape)(*(to_device(each, "cuda") for each in given))
+            for result, each in zip(results, found, strict=True):
+                result[part] = np.asarray(each)[: len(part)]
+        pending = pending[(outcomes[pending, STATUS] == solver.EXHAUSTED) & (settings[pending, -2] > limit)]
+        outcomes[pending, STATUS] = solver.RUNNING
+
+
+def _solve_batch(task: Task, device: str) -> Solution:
+    total, count = len(task.y), len(task.model.free)
+    results = [np.zeros((total, count + 4)), np.zeros((total, count, count)), np.zeros(task.y.shape)]
+    for run in [_run_on_cores] if device == "cpu" else [_run_on_card, _run_on_cores]:
+        with contextlib.suppress(TypeError):  # The model cannot be traced so. Every row is left as not yet run.
+            run(task, results)
+            break
 
     undefined = np.flatnonzero(results[0][:, STATUS] == solver.UNDEFINED)
     if 2 * len(undefined) > total and _needs_mending(task.row(undefined[0]), solver.UNDEFINED):
-        return _solve_batch(task.mended())
+        return _solve_batch(task.mended(), device)
     blind = None
     for at in np.flatnonzero(~_is_sound(results[0].T)).tolist():
         quick = Solution(*(each[at] for each in results))

@@ -1,14 +1,29 @@
 """Checks the data of a fit, and brings them to float64."""
 
+import sys
 from typing import Any
 
 import numpy as np
+
+from bibun.autodiff.variable import Variable
+from bibun.ops.devices import DeviceArray
+
+
+def is_on_card(given: Any) -> bool:
+    if type(given) is np.ndarray:
+        return False
+    if isinstance(given, Variable):
+        return given.device == "cuda"
+    return isinstance(given, (DeviceArray, getattr(sys.modules.get("cupy"), "ndarray", ())))
 
 
 def as_floats(name: str, given: Any) -> np.ndarray:
     """A float64 copy, with NaN where a masked array is masked."""
     if type(given) is np.ndarray and given.dtype.kind in "fiu":
         return given.astype(np.float64, order="C")
+    if is_on_card(given):
+        given = given.data if isinstance(given, Variable) else given
+        return as_floats(name, np.asarray(given) if isinstance(given, DeviceArray) else given.get())
     try:
         array: Any = np.ma.asarray(given)
         if array.dtype.kind not in "cmM":

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.dual import push_forward
+from bibun.autodiff.transforms import vmap
 from bibun.compiler.compile import compile as compiled
 from bibun.compiler.control import scan
 from bibun.fitting import solver
@@ -166,6 +167,10 @@ class Model:
 
     def solve_rows(self, x: Value, bounds: Value, *rows: Value) -> Any:
         return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]
+
+    def solve_abreast(self, x: Value, bounds: Value, y: Value, weight: Value, settings: Value) -> Any:
+        """The same with all rows in step, which suits a GPU. They may share their weights."""
+        return vmap(self.solve, (None, None, 0, 0 if weight.ndim == 2 else None, 0))(x, bounds, y, weight, settings)
 
     def padded_length(self, shape: Shape) -> int:
         """The first length is compiled as it is. Others share it or a power of two, if the model is pointwise."""
