@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from bibun.data.replacing import replacing
 from bibun.dezero.graph import label_of
 from bibun.tape.tape import argument, constant
 from bibun.viz.dot import render
@@ -41,7 +42,8 @@ def plot_dot_graph(output: Any, verbose: bool = True, to_file: str | os.PathLike
     if not form:
         raise ValueError(f"{os.fspath(to_file)!r} names no picture format; end it with .png, .svg, .pdf or .dot.")
     content = source.encode() if form in ("dot", "gv") else render(source, form)
-    path.write_bytes(content)
+    with replacing(path) as draft:
+        draft.write_bytes(content)
     return Picture(path, content)
 
 

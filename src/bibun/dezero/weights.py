@@ -1,7 +1,6 @@
 """The book's weight files: compressed npz, with a parameter's path as its key."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bibun.data.array_files import read_arrays
+from bibun.data.replacing import replacing
 from bibun.dezero.cuda import as_numpy
 from bibun.ops.devices import to_device
 
@@ -23,14 +23,8 @@ def save(path: str | os.PathLike[str], parameters: Mapping[str, Any]) -> None:
     arrays: dict[str, Any] = {
         key: np.zeros(_UNSET) if each.data is None else as_numpy(each) for key, each in parameters.items()
     }
-    target = _with_suffix(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}.")
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        np.savez_compressed(draft := Path(folder, "weights.npz"), **arrays)
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
+    with replacing(_with_suffix(path)) as draft:
+        np.savez_compressed(draft, **arrays)
 
 
 def load(path: str | os.PathLike[str], parameters: Mapping[str, Any], patterns: Mapping[str, Pattern | None]) -> None:
