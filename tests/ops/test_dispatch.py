@@ -115,3 +115,22 @@ def test_order_decides_whether_a_reshape_is_a_view(line, runner):
 
     x = np.arange(6.0).reshape(2, 3)
     assert np.array_equal(RUNNERS[runner](function, x.copy()), function(x.copy()))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_unwrapping_meets_infinities_as_numpy_does(runner):
+    x = np.array([[np.inf, 1, 9], [0, 9, np.inf], [1, -np.inf, 3]])
+    np.testing.assert_allclose(RUNNERS[runner](np.unwrap, x), np.unwrap(x))
+
+
+@pytest.mark.parametrize("order", [1, 2, np.inf])
+def test_an_empty_matrix_has_norm_zero(order):
+    assert [np.linalg.norm(bb.Variable(np.zeros(shape)), order).item() for shape in [(3, 0), (0, 3)]] == [0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:np.append converted")
+@pytest.mark.parametrize("line", ["np.concatenate([x, s], None)", "np.hstack([x, s])", "np.append(x, s)"])
+def test_a_python_float_joins_an_array_with_numpys_dtype(line):
+    join, x = eval(f"lambda x, s: {line}"), np.ones(2, np.float32)
+    assert bb.compile(join)(x, 0.5).dtype == join(bb.Variable(x), 0.5).dtype == join(x, 0.5).dtype

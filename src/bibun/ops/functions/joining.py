@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from bibun.ops import windows
 from bibun.ops.functions.indexing import get_item
-from bibun.ops.operands import array_operand, contents, real_dtype
+from bibun.ops.operands import array_operand, contents, operand, real_dtype
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_shape
@@ -17,7 +17,12 @@ from bibun.ops.shaping import as_dtype, as_shape
 
 @implements(np.concatenate)
 def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None) -> Value:
-    parts = [array_operand(part) for part in arrays]
+    parts = list(arrays)
+    if axis is None and dtype is None:  # Only here can a part be a Python number, which stays weak.
+        parts = [operand(part) for part in parts]
+        common = np.result_type(*parts)
+        parts = [as_dtype(part, common) for part in parts]
+    parts = [array_operand(part) for part in parts]
     if dtype is not None:
         if lossy := [part.dtype for part in parts if not np.can_cast(part.dtype, dtype, "same_kind")]:
             raise TypeError(f"cannot join {lossy[0]} arrays as {np.dtype(dtype)}; convert them with astype.")
@@ -64,7 +69,7 @@ def column_stack(tup: Iterable[Any]) -> Value:
 
 @implements(np.append)
 def append(arr: Any, values: Any, axis: int | None = None) -> Value:
-    return concatenate([arr, values], axis)
+    return concatenate([array_operand(arr), array_operand(values)], axis)
 
 
 @implements(np.block)

@@ -77,7 +77,7 @@ def _matrix_norm(x: Value, order: Any) -> Value:
     if order not in (1, -1, 2, -2, np.inf, -np.inf):
         raise ValueError(f"{order!r} is no norm of a matrix; use 'fro', 'nuc', ±1, ±2 or ±inf.")
     sizes = svdvals(x) if abs(order) == 2 else np.sum(np.abs(x), -2 if abs(order) == 1 else -1)
-    return np.max(sizes, -1) if order > 0 else np.min(sizes, -1)
+    return max_(sizes, -1, initial=None if sizes.shape[-1] else 0) if order > 0 else np.min(sizes, -1)
 
 
 @implements(np.linalg.vector_norm)

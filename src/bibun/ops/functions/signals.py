@@ -78,10 +78,13 @@ def _gradient_along(f: Value, axis: int, spacing: Any, edge_order: int) -> Value
 def unwrap(p: Value, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Value:
     p = as_dtype(p, np.result_type(p, period))
     along = normalize_axis_index(axis, p.ndim)
-    steps = diff(p, axis=along, prepend=slice_along(p, along, 0, 1))
+    steps = diff(p, axis=along)
     # A jump loses the nearest whole number of periods; where two are as near, the smaller.
     turns = as_dtype(np.sign(steps) * np.ceil(abs(steps) / period - 0.5), p.dtype)
-    return p - period * np.cumsum(turns if discont is None else where(abs(steps) < discont, 0, turns), along, p.dtype)
+    if p.dtype.kind == "f":
+        turns = where(np.isinf(steps), np.nan, turns)
+    totals = np.cumsum(turns if discont is None else where(abs(steps) < discont, 0, turns), along, p.dtype)
+    return np.concatenate([slice_along(p, along, 0, 1), slice_along(p, along, 1) - period * totals], along)
 
 
 @implements(np.trapezoid)
