@@ -11,11 +11,13 @@ import numpy as np
 import bibun as bb
 from bibun.tape.trees import flatten
 from hunts.programs.rounding import Arrays, allowances, unexplained
-from hunts.programs.running import backward, bare, surroundings, total
+from hunts.programs.running import Thorough, backward, bare, surroundings, total
 from hunts.programs.writing import Program, write
 
 _MEANT = (TypeError, ValueError, IndexError, ArithmeticError, bb.CompileError)
 """Any other error is an accident."""
+_UNDISPATCHED = re.compile("lose its gradient|cannot become a number")
+_REFUSED = re.compile("whether it should be None|reverse mode cannot pass through bb.while_loop")
 _STEP = 2.0**-17
 
 
@@ -84,7 +86,7 @@ def compare_compiled(program: Program) -> str:
     expected, eager_error = _calls(program, surroundings(), compiled=False)
     got, error = _calls(program, surroundings(), compiled=True)
     outcome = "compiled: equal to the last bits" if error is None else f"both raise {_gist(error)}"
-    if refusal := _refusal(error, eager_error):
+    if refusal := _refusal(program, error, eager_error, len(_finished(got)) < len(_finished(expected))):
         outcome, calls = refusal, _finished(got) & _finished(expected)
         got, expected = ({key: x for key, x in each.items() if _finished([key]) & calls} for each in (got, expected))
     elif type(error) is not type(eager_error):
@@ -99,12 +101,14 @@ def compare_compiled(program: Program) -> str:
     return f"compiled: {_explain(got, wrong, allowances(program.source, eagerly, wrong))}"
 
 
-def _refusal(error: Exception | None, eager_error: Exception | None) -> str:
+def _refusal(program: Program, error: Exception | None, eager_error: Exception | None, is_early: bool) -> str:
     """The errors that the docs allow one side alone. The calls before them are still compared."""
-    if isinstance(error, bb.CompileError) or "whether it should be None" in str(error):
+    if isinstance(error, bb.CompileError) or _REFUSED.search(str(error)):
         return f"refused, {_gist(error)}"
-    if error is None and "lose its gradient" in f"{eager_error} {getattr(eager_error, '__cause__', '')}":
+    if error is None and _UNDISPATCHED.search(f"{eager_error} {getattr(eager_error, '__cause__', '')}"):
         return "refused eagerly, as a form that NumPy does not dispatch"
+    if is_early and str(_calls(program, surroundings() | {"bb": Thorough()}, compiled=False)[1]) == str(error):
+        return "refused, for an error in code that the eager calls do not reach"
     return ""
 
 

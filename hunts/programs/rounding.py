@@ -4,7 +4,7 @@ A result may differ in its last bits. Beyond that, the program is run again with
 of its intermediate values, disturbed. An element may differ by a small multiple of how far it moves, and no further.
 """
 
-import re
+import ast
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +16,6 @@ LAST_BITS = 4
 """In units in the last place."""
 _MARGIN = 8
 """A few disturbed runs do not find the worst case."""
-_NEW_VALUE = re.compile(r"^( +t\d+ = )(.*)$", re.MULTILINE)
 _TRIALS = ["inputs"] * 6 + ["values"] * 30 + ["zeros"] * 12
 
 Arrays = dict[str, np.ndarray]
@@ -37,6 +36,21 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where((a == b) | ((a != a) & (b != b)), 0, np.maximum(gap, np.finfo(float).tiny))
 
 
+class _Rounding(ast.NodeTransformer):
+    """Passes through `rounded` each new value that is named, and each that is converted to a float dtype."""
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if getattr(node.targets[0], "id", "").rstrip("0123456789") == "t":
+            node.value = ast.Call(ast.Name("rounded"), [node.value], [])
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        converts = getattr(node.func, "attr", "") == "astype" and isinstance(node.args[0], ast.Constant)
+        return ast.Call(ast.Name("rounded"), [node], []) if converts else node
+
+
 def _disturbed(source: str, trial: int, kind: str) -> tuple[str, dict[str, Any]]:
     rng = np.random.default_rng(trial)
 
@@ -55,7 +69,7 @@ def _disturbed(source: str, trial: int, kind: str) -> tuple[str, dict[str, Any]]
         return x * np.asarray(1 + LAST_BITS * np.finfo(x.dtype).eps * rng.uniform(-1, 1, shape), x.dtype)
 
     if kind != "inputs":
-        source = _NEW_VALUE.sub(r"\1rounded(\2)", source)
+        source = ast.unparse(_Rounding().visit(ast.parse(source)))
     return source, surroundings() | {"data": shaken, "rounded": rounded}
 
 

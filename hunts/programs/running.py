@@ -46,6 +46,21 @@ def _looped(function: Any, in_axes: int = 0) -> Any:
     return lambda xs: np.stack([function(x.copy()) for x in np.moveaxis(xs, in_axes, 0)])
 
 
+class Thorough:
+    """bibun, but that the branch which is not taken and the body of a loop of no steps run too, as in a trace."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(bb, name)
+
+    def cond(self, chosen: Any, first: Any, second: Any, x: Any) -> Any:
+        first(x), second(x)
+        return bb.cond(chosen, first, second, x)
+
+    def while_loop(self, test: Any, body: Any, start: Any) -> Any:
+        body(start)
+        return bb.while_loop(test, body, start)
+
+
 def surroundings(*, plain: bool = False) -> dict[str, Any]:
     """With `plain`, parameters are ndarrays, `vmap` is a loop and `checkpoint` does nothing: their oracle."""
     library: Any = bb

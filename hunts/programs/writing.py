@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 import random
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -199,10 +200,10 @@ class Writer:
             raise UnfitError
         if self.smooth and found.dtype.kind == "f" and found.dtype != np.float64:
             raise UnfitError
-        used = [x for x in (*block.visible, *self.inputs) if x in text]
+        used = [x for x in (*block.visible, *self.inputs) if re.search(rf"{re.escape(x)}(?!\d)", text)]
         shared = [x for x in used if found is self.value(x) or np.may_share_memory(found, self.value(x))]
         name = self.name("v" if shared else "t")
-        self.scope[name], self.origins[name] = found, {name, *used}
+        self.scope[name], self.origins[name] = found, {name} if "bb." in text else {name, *used}
         block.lines.append(f"{name} = {text}")
         block.visible.append(name)
         if all(x in block.own or (x[0] == "x" and not block.depth) for x in shared) and found.size:
@@ -213,6 +214,11 @@ class Writer:
         samples = list(dict.fromkeys(filter(None, OPERAND.findall(template))))
         chained = self.random.choice([x for x in samples if x in SHAPES] or [None])
         operands = {sample: self.operand(block, sample, sample == chained) for sample in samples}
+        if self.smooth and "la." in template:  # Factors have no derivative where rows repeat.
+            for sample in filter(SHAPES.__contains__, samples):
+                operands[sample] = (
+                    f"({operands[sample]} + {self.literal(self.value(operands[sample]).shape, 'float64')})"
+                )
         if PARTIAL in template:
             operands = {sample: f"abs({text})" for sample, text in operands.items()}
         self.assign(block, OPERAND.sub(lambda match: operands.get(match[1], match[0]), template))

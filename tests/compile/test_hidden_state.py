@@ -241,7 +241,7 @@ def test_bytecode_is_read_as_dis_reads_it(function):
     assert [name for _, name in code._instructions(function.__code__) if name is not None] == expected
 
 
-@pytest.mark.parametrize(("length", "message"), [(2**45, "at most .* elements"), (2**61, "at most .* steps")])
+@pytest.mark.parametrize(("length", "message"), [(2**40, "at most .* elements"), (2**61, "at most .* steps")])
 def test_a_scan_that_is_too_long_is_not_run_eagerly(length, message):
     def body(carry, _):
         assert isinstance(carry, Traced)

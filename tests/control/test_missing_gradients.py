@@ -110,3 +110,31 @@ def test_a_gradient_of_zeros_in_a_body_is_not_none(use):
 
     expected = [*history(backward(loss), lambda f: f)]
     np.testing.assert_allclose([*history(backward(loss), bb.compile)], expected, rtol=1e-9)
+
+
+def test_an_inner_branch_may_store_values_beside_a_gradient():
+    w, last = bb.Parameter(2.0), np.zeros(())
+
+    def store(x):
+        last[...] = x.data
+        return x
+
+    bb.compile(lambda p: bb.cond(p > 0, lambda x: bb.cond(p > 1, store, np.sin, x), np.cos, w).backward())(np.array(2))
+    assert (last, w.grad.item()) == (2, 1)
+
+
+def detached(x):
+    return x.detach() if isinstance(x, bb.Variable) else x
+
+
+@pytest.mark.parametrize("start", [lambda w: w[1], lambda w: 0.5])
+def test_a_body_can_tell_a_variable(start):
+    def loss(w, xs):
+        def body(c, x):
+            inner = bb.cond(x > 0, lambda: detached(c) * w[0], lambda: detached(w[0] * x) * c)
+            return np.sin(c * detached(c + x) + inner * w[1] + detached(x)), None
+
+        return bb.scan(body, start(w), xs)[0]
+
+    expected = [*history(backward(loss), lambda f: f)]
+    np.testing.assert_allclose([*history(backward(loss), bb.compile)], expected, rtol=1e-9)

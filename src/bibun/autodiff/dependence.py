@@ -51,13 +51,24 @@ def is_uneven(branches: Mapping[str, Tape], flags: Sequence[bool]) -> bool:
     return first != second
 
 
+def may_reach(tape: Tape, flags: Sequence[bool], carried: int) -> list[bool]:
+    """The outputs that a derivative may reach from the flagged inputs, going round the first `carried` of each."""
+    marks = list(map(int, flags))
+    while True:
+        found = _bound_tape(tape, marks, operator.or_)
+        carries = list(map(operator.or_, marks[:carried], found))
+        if carries == marks[:carried]:
+            return list(map(bool, [*carries, *found[carried:]]))
+        marks[:carried] = carries
+
+
 def _walk(tape: Tape, marks: Sequence[Any], within: Callable[[Node, list[Any]], Sequence[Any]], blank: Any) -> list:
     """The outputs' marks, given the inputs'. `within` gives those of the results of a node that `has_paths`."""
     found = dict(zip(tape.inputs, marks, strict=True))
     for index, node in enumerate(tape.nodes):
         given = [found[operand] for operand in node.operands]
         if has_paths(node.primitive, node.params):
-            found[index] = within(node, given)
+            found[index] = within(node, given) if node.type else ()  # It may be there only to print or raise.
         elif not node.primitive.multiple and node.type.dtype.kind != "f":
             found[index] = blank
         elif node.primitive is pick and has_paths((whole := tape.nodes[node.operands[0]]).primitive, whole.params):

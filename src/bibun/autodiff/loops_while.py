@@ -16,7 +16,8 @@ from bibun.tape.tape import Tape
 
 NO_REVERSE = (
     "reverse mode cannot pass through bb.while_loop, whose number of steps is not known in advance. Use bb.scan with "
-    "a fixed length, or forward mode (bb.jvp); or detach what enters the loop."
+    "a fixed length, or forward mode (bb.jvp); or detach what enters the loop. "
+    "For values alone, call the function under bb.no_grad()."
 )
 
 

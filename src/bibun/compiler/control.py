@@ -23,8 +23,8 @@ from bibun.ops.slopes import common_dtype
 from bibun.tape.tracing import refuse
 from bibun.tape.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
-_MOST_STEPS = 2**48
-"""Days at a nanosecond each, and far from where a count of steps or of their cycles overflows."""
+_MOST_STEPS = 2**40
+"""Far from where a count of steps or of their cycles overflows."""
 
 
 class _Shape:
@@ -86,10 +86,12 @@ def scan(
 
     if running_trace() is None and count:
         rows = [unstack(x) for x in arrays]
-        carries, ys = list(map(snapshot, carries)), []
+        carries, ys = list(map(snapshot, carries)), list[list[Value]]()
         for index in reversed(range(count)) if reverse else range(count):
             tree, y = step(f, carries, [each[index] for each in rows])
             carries = carry.advance(carries, tree)
+            for each in () if ys else y:
+                np.empty((count, *np.shape(each)), type_of(each).dtype)  # If it cannot fit, say so now.
             ys.append(y)
         stacks = [_stack(column, reverse, output, at) for at, column in enumerate(zip(*ys, strict=True))]
         return carry.tree(carries), output.tree(stacks)

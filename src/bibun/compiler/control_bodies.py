@@ -15,9 +15,10 @@ import numpy as np
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff import presence
 from bibun.autodiff.boundaries import is_numeric, leaving
+from bibun.autodiff.dependence import may_reach
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.variable import Variable
-from bibun.compiler.control_forms import Form
+from bibun.compiler.control_forms import Form, answer_as_eager
 from bibun.compiler.reach import Reach
 from bibun.compiler.slots import MISSING, Slot
 from bibun.compiler.stand_ins import Scene, is_data, is_grad, lock, standing_in
@@ -113,9 +114,7 @@ class Recording:
         if not self.under:
             # A primitive wraps every result, even one that no derivative reaches, such as a counter.
             flags = [isinstance(x, Wrapper) and x.level >= 0 for x in (*self.carries, *self.arrays, *self.constants)]
-            found = [
-                tapes.spread(tape, flags, len(self.carries) * looped, differentiable=True)[1] for tape in self.tapes
-            ]
+            found = [may_reach(tape, flags, len(self.carries) * looped) for tape in self.tapes]
             results = [x if any(live) else stop_gradient(x) for x, *live in zip(results, *found, strict=True)]
         values = [form.dress(x, as_variable=self.under) for form, x in zip(self.forms, results, strict=True)]
         rest = iter(values[self.carried :])
@@ -169,6 +168,12 @@ class _Tracer:
         forms = [*self.carry_forms, *slices, *(form for _, each in self.held.values() for form in each)]
         arguments = [trace.argument(form.strong) for form in forms]
         entries = {key: trace.argument(form.strong) for key, form in self.array_forms.items()}
+        given = zip(
+            [*arguments[: count + len(slices)], *entries.values()],
+            [*job.carries, *job.arrays, *self.arrays.values()],
+            strict=True,
+        )
+        answer_as_eager(trace, {x.index: value for x, value in given}, [x.index for x in arguments[:count]])
         seen: set[int] = set()
         trace.sources.update({x.index: functools.partial(self._contents, key, seen) for key, x in entries.items()})
         known, runs = len(self.held), []

@@ -1,17 +1,19 @@
 """What must stay the same about a value from one step of a loop to the next, or between two branches."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric
 from bibun.autodiff.loops_eager import barrier
+from bibun.autodiff.loops_tapes import dependents
 from bibun.autodiff.variable import Variable
 from bibun.ops.primitive import ArrayType, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import common_dtype
-from bibun.tape.tracing import CompileError, Traced
+from bibun.tape.tracing import CompileError, Trace, Traced
 
 _NO_GRAPH = (
     "backward() cannot pass into or out of a compiled loop or branch that itself calls backward() or updates "
@@ -71,6 +73,28 @@ def fit(x: Value, kind: ArrayType) -> Value:
     if kind.weak and not isinstance(x, Wrapper):
         return kind.dtype.type(x).item()
     return x if type_of(x) == kind else Form(kind, True, False, False).dress(as_dtype(x, kind.dtype), as_variable=False)
+
+
+def answer_as_eager(trace: Trace, given: Mapping[int, Value], carries: Sequence[int]) -> None:
+    """Have `isinstance(x, Variable)` hold in a body that is traced above Variables, so that it takes the same course.
+
+    `given` has what each argument stands for, by its node. A carry may become a Variable in a later step.
+    """
+    weak, variables = weakref.proxy(trace), {index for index, x in given.items() if _is_variable(x)}
+    variables.update(index for index in carries if trace.nodes[index].type.dtype.kind == "f")
+
+    def eager_type(index: int) -> type | None:
+        tape = weak.finish([])
+        captured = zip(tape.inputs[len(weak.inputs) :], weak.captured, strict=True)
+        sources = variables | {at for at, x in captured if _is_variable(x)}
+        flags = [at in sources for at in tape.inputs]
+        return Variable if index in dependents(tape, flags, differentiable=True) else None
+
+    trace.eager_type = eager_type
+
+
+def _is_variable(x: Value) -> bool:
+    return issubclass(x.eager_type() if isinstance(x, Traced) else type(x), Variable)
 
 
 def numeric(leaves: Sequence[Any], name: str) -> list[Value]:

@@ -8,7 +8,7 @@ import os
 import pickle
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any, NoReturn
@@ -218,9 +218,18 @@ def standing_in(reach: Reach, stand_ins: Mapping[Any, Any], *, lifting: bool = F
             yield scene
         finally:
             try:
-                scene.restore()
+                uninterrupted(scene.restore)
             finally:
                 scenes.pop()
+
+
+def uninterrupted(undo: Callable[[], None]) -> None:
+    """Start `undo` again if Ctrl-C lands in it: state that is half put back would stay so for good."""
+    try:
+        undo()
+    except KeyboardInterrupt:
+        undo()
+        raise
 
 
 def _is_settable(slot: Slot) -> bool:

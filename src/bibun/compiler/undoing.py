@@ -11,7 +11,7 @@ import numpy as np
 
 from bibun.autodiff.graph import leaves
 from bibun.compiler.reach import Reach
-from bibun.compiler.stand_ins import Scene
+from bibun.compiler.stand_ins import Scene, uninterrupted
 from bibun.ops.devices import DeviceArray
 
 _COPIED_IN_MEMORY_BYTES = 2**28
@@ -29,9 +29,8 @@ def undone_on_error(reach: Reach) -> Iterator[None]:
     behind = leaves(variable.creator for variable in reach.variables if variable.creator is not None)
     grads = [(owner, owner.grad) for node in behind if node.owner and (owner := node.owner()) is not None]
     scene = Scene(reach)
-    try:
-        yield
-    except BaseException:
+
+    def undo() -> None:
         scene.restore()
         for array, copy in copies:
             array[...] = copy
@@ -39,6 +38,11 @@ def undone_on_error(reach: Reach) -> Iterator[None]:
             variable.grad = grad
         for rewind in rewinds:
             rewind()
+
+    try:
+        yield
+    except BaseException:
+        uninterrupted(undo)
         raise
 
 

@@ -1,0 +1,47 @@
+"""A slice of the hunt over random programs, and proof that it notices faults."""
+
+import os
+
+import pytest
+
+import bibun as bb
+from hunts.programs import __main__ as hunt
+from hunts.programs import checks
+from hunts.programs.writing import Program
+
+
+@pytest.mark.parametrize("start", range(0, 100, 25))
+def test_random_programs(start):
+    for seed in range(start, start + 25):
+        assert not (fault := checks.examine(seed).fault), f"seed {seed}: {fault}"
+
+
+def program(expression):
+    source = f"""
+box, table, x0 = Box(), {{}}, data([0.3, -0.7, 0.41], (3,), "float64")
+def model(x0):
+    t1 = {expression}
+    return [t1]
+step, arguments, parameters, CHANGES = model, lambda: [x0], list, []
+"""
+    return Program(source, smooth=True, backward_outside=False)
+
+
+def test_a_small_error_is_not_taken_for_rounding(monkeypatch):
+    monkeypatch.setattr(bb, "compile", lambda f: lambda x: [f(x)[0] + 1e-12])
+    with pytest.raises(checks.FaultError, match="result 0"):
+        checks.compare_compiled(program("np.sin(x0)"))
+    assert "measured rounding" in checks.compare_compiled(program("x0 + 1e5; t1 = t1 - 1e5"))
+
+
+def test_a_lost_derivative_is_noticed():
+    with pytest.raises(checks.FaultError, match="slope"):
+        checks.compare_derivatives(program("np.sin(x0) + 0.01 * bare(x0)"))
+
+
+@pytest.mark.skipif(hunt.multiprocessing.get_start_method() != "fork", reason="only a fork inherits the patch")
+def test_a_crash_costs_one_program(monkeypatch):
+    monkeypatch.setattr(hunt, "examine", lambda seed: os._exit(3) if seed == 1 else checks.Verdict(["fine"]))
+    found = dict(hunt.verdicts(range(4), 1))
+    assert [verdict.outcomes for verdict in found.values()] == [["fine"], ["FAULT"], ["fine"], ["fine"]]
+    assert "exit code 3" in found[1].fault and "def model" in found[1].fault
