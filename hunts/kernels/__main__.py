@@ -42,7 +42,7 @@ def hunt(count, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m hunts.kernels", description=sys.modules[__package__].__doc__)
-    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--count", type=int, default=9000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:

@@ -45,7 +45,10 @@ class Case(NamedTuple):
             arrays.append(LAYOUTS[self.layout](array))
         tape, _ = record(form.function, list(map(type_of, arrays)))
         tolerance = 0 if form.exact else 200 * np.finfo(self.dtype).eps
-        return _compare_guarded(self, tape, arrays, {}, tolerance)
+        # Half of the cases write each result over the input at its position, where it fits.
+        pairs = zip(tape.output_types, tape.input_types, strict=False)
+        writes = {n: n for n, (result, given) in enumerate(pairs) if result == given and self.seed % 2}
+        return _compare_guarded(self, tape, arrays, writes, tolerance)
 
 
 class RandomCase(NamedTuple):

@@ -14,7 +14,7 @@ from hunts.kernels import sweep
 from hunts.kernels.comparison import compare, machines
 from hunts.kernels.fences import Fences
 
-ONE_OF_EACH_FORM = {case.form: case for case in itertools.islice(sweep.cases(0), 1500)}
+ONE_OF_EACH_FORM = {case.form: case for case in itertools.islice(sweep.cases(0), 2000)}
 
 
 def tape_of(function, *arrays):
@@ -60,7 +60,7 @@ def test_threads_wait_between_the_rounds_of_a_loop_that_crosses_their_parts(smal
 def test_threads_use_no_index_before_it_is_checked(small_is_large):
     def late_check(x, table, index):
         # The call back into Python holds the check up, while the lookup could run beside the product.
-        return [np.sort(x * x), (table[index] * 2).cumsum(0)]
+        return [np.sort(x * x), np.sort(table[index])]
 
     arrays = [np.ones((8, 64)), np.ones((5, 256)), np.full(2, 1 << 40)]
     executable = Executable(tape_of(late_check, *arrays), threads=2)
