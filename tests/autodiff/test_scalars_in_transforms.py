@@ -30,6 +30,8 @@ def into_a_new_array(x):
 
 RUNS = {
     "jvp": lambda f: bb.jvp(f, (X,), (X,))[0],
+    "vjp": lambda f: bb.vjp(f, X)[0],
+    "Variable": lambda f: f(bb.Variable(X.copy())).data,
     "vmap": lambda f: bb.vmap(f)(X[None])[0],
     "checkpoint": lambda f: bb.checkpoint(f)(X),
 }

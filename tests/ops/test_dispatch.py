@@ -87,6 +87,8 @@ np.zeros_like(x.T, order="C")
 np.ones_like(x.T, order="A")
 np.copy(x, order="F")
 np.copy(x, order="F").T
+x.T.copy()
+x.copy("F").T
 np.copy(x.T, order="C")
 x.astype(float, order="F", copy=False)
 x.T.astype(float, order="C")

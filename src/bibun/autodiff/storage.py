@@ -72,6 +72,8 @@ class Storage(Array):
         return layout_of(self._data)
 
     def follow(self, origin: Origin) -> None:
+        if getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
+            return
         super().follow(origin)
         if self._exposed and isinstance(self._data, Array) and isinstance(origin.parent, Storage):
             self._data.follow(origin._replace(parent=origin.parent._data))

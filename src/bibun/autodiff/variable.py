@@ -49,8 +49,8 @@ class Variable(Storage):
     """
 
     __slots__ = ("_computed", "_grad", "_name", "_spent")
-    _computed: bool
-    """An operation made it, so that NumPy would have a scalar here if it is 0-d."""
+    _computed: bool | None
+    """An operation made it, so that NumPy would have a scalar here if it is 0-d. None if that one gives an array."""
     _grad: "Variable | np.ndarray | DeviceArray | Unread | Deferred | None"
     """An ndarray here is a compiled step's buffer, which `grad` copies when it is read."""
     _spent: bool
@@ -377,7 +377,11 @@ class Variable(Storage):
 
     @property
     def is_scalar(self) -> bool:
-        return self._data.shape == () and (self._computed or self._in_transform)
+        is_marked = self._origin is not None or self._computed is None
+        return self._data.shape == () and not is_marked and (self._computed or self._in_transform)
+
+    def mark_as_array(self) -> None:
+        self._computed = None
 
     @property
     def _in_transform(self) -> bool:

@@ -128,7 +128,7 @@ class Array(Mutable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """`copy.copy` and `copy.deepcopy` keep derivatives, as `.copy()` does. Pickling fails."""
-        return (lambda: self.copy()), ()
+        return (lambda: self.copy("K")), ()
 
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
@@ -183,12 +183,12 @@ class Array(Mutable):
         return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def copy(self, order: str = "C") -> Any:
-        return astype(self, self.dtype)
+        return astype(self, self.dtype, order)
 
     def flatten(self, order: str = "C") -> Any:
         if isinstance(order, int):
             raise TypeError(f"NumPy's flatten takes no axis; write x.reshape(*x.shape[:{order}], -1).")
-        return shapes.reshape(self, self.size, order).copy()
+        return shapes.reshape(self, self.size, order).copy("K")
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return np.compress(condition, self, axis)
