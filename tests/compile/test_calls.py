@@ -328,3 +328,35 @@ def test_a_0_d_result_is_an_array_or_a_scalar_as_in_numpy(expression, as_eager):
         yield function(X.copy(), np.array(1.0)), function(X.copy(), np.float64(1.0))
 
     as_eager(scenario)
+
+
+@pytest.mark.parametrize(("old", "new"), [(1, 1.0), (0.0, -0.0), (1, True)])
+def test_an_equal_number_of_another_kind_in_a_long_list_is_seen(old, new):
+    numbers = [old] * 20
+
+    def f(x):
+        return np.copysign(x, numbers[3]), x * np.array(numbers[3])
+
+    compiled, x = bb.compile(f), np.ones(2, np.int8)
+    compiled(x)
+    numbers[3] = new
+    for ours, theirs in zip(compiled(x), f(x), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_new_attribute_is_seen_although_another_was_deleted(on_class):
+    class Base:
+        scale = 2
+
+    class Settings(Base):
+        unused = 0
+
+    settings = Settings()
+    settings.note = "unused"
+    compiled = bb.compile(lambda x: x * settings.scale)
+    assert compiled(np.ones(1)) == 2
+    owner = Settings if on_class else settings
+    delattr(owner, "unused" if on_class else "note")
+    owner.scale = 3
+    assert compiled(np.ones(1)) == 3

@@ -5,8 +5,10 @@ like it will do. Arguments are loose, and so is what the function rebinds or the
 """
 
 import collections
+import operator
 import types
 from collections.abc import Collection
+from numbers import Number
 from typing import Any, NamedTuple
 
 from bibun.autodiff.variable import Parameter, Variable
@@ -14,7 +16,7 @@ from bibun.compiler.caches import cached_arrays
 from bibun.compiler.inputs import Inputs, supplied_slots
 from bibun.compiler.layouts import native_type
 from bibun.compiler.reach import Holder, is_plain_array, is_scalar, items_of
-from bibun.compiler.slots import MISSING, Entry, Item, Slot, builtin_base
+from bibun.compiler.slots import MISSING, Attribute, Entry, Item, Slot, builtin_base
 from bibun.compiler.source import Source
 from bibun.compiler.stand_ins import Scene, contents, differs, is_constant, is_data, is_grad
 from bibun.ops.devices import DeviceArray
@@ -118,7 +120,20 @@ class Guards:
         seldom = isinstance(owner, types.FunctionType) or namespace.get("__name__") == "__main__"
         if not seldom or any(slot.owner is owner and slot.value is MISSING for slot in self._rebound):
             self._miss_if(f"len({expression}) != {len(namespace)}")
+            self._check_none_deleted(holder, name, expression)
             self.assumptions[f"{holder.path}.__dict__"] = Assumption("length", len(namespace))
+
+    def _check_none_deleted(self, holder: Holder, name: str, namespace: str) -> None:
+        """A deleted attribute would make room in the count for a new one."""
+        owner, constant = holder.owner, self.source.constant
+        if isinstance(owner, type):
+            self._miss_if(f"next(reversed({namespace})) is not {constant(next(reversed(vars(owner))))}")
+        elif type(owner) is not dict:
+            for key in sorted(vars(owner).keys() - {slot.key for slot in holder.slots}, key=str):
+                is_backed = type(key) is not str or hasattr(type(owner), key) or hasattr(type(owner), "__getattr__")
+                self.lines.append(
+                    f"{namespace}[{constant(key)}]" if is_backed else Attribute(owner, key, "").reading(name, constant)
+                )
 
     def _check_keys(self, holder: Holder, name: str, pinned: bool) -> dict[Slot, str]:
         """Check the keys of a dict that are objects. If they are loose, say how to find their values."""
@@ -148,6 +163,9 @@ class Guards:
         if holder.whole:
             copy = base(base.items(owner) if isinstance(owner, dict) else base.__iter__(owner))
             self._miss_if(f"{constant(base)}.__ne__({name}, {constant(copy)})")
+            assert holder.items is not None
+            if any(isinstance(item, Number) for item in holder.items):  # Python takes 1, 1.0 and True for equal.
+                self._miss_if(f"{constant(_changed)}({name}, {constant(holder.items)})")
             self.assumptions[holder.path] = Assumption("contents", holder.items)
         elif isinstance(owner, dict) and length > 1 and self._needs_order(holder, pinned):
             keys = name if type(owner) is dict else f"{constant(base)}.keys({name})"
@@ -258,6 +276,11 @@ class Guards:
         if len(loose) > 1 or (loose and others):
             ids = ", ".join(f"id({name})" for name in loose)
             self._miss_if(f"len({{{ids}}} - {self.source.constant(others)}) != {len(loose)}")
+
+
+def _changed(container: Any, items: list[Any]) -> bool:
+    now = items_of(container)
+    return any(map(operator.is_not, now, items)) and any(map(differs, now, items))
 
 
 def _object_keys(holder: Holder) -> list[Any]:
