@@ -123,7 +123,6 @@ def _describe(views: Sequence[View], weak: Sequence[bool], written: Sequence[boo
 
 
 def _forget_other_threads() -> None:
-    jit.lock._at_fork_reinit()  # type: ignore[attr-defined]
     for workspace in _alive:
         workspace.user[0] = 0
 

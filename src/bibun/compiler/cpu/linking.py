@@ -62,7 +62,8 @@ class Linked:
                 self.positions.append((step, self._instruction(Action.CALL, id(function), cycles=_CALLBACK_CYCLES)))
             elif isinstance(step, Foreign):
                 views = step.views + step.views[-1:] * (FOREIGN_OPERANDS - len(step.views))
-                self.positions.append((step, self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES)))
+                at = self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES + step.cycles)
+                self.positions.append((step, at))
             elif (thread or 0) < (kernel := step.kernel).threads:
                 at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
                 self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.share(thread or 0)

@@ -110,6 +110,8 @@ class Foreign:
     views: list[View]
     name: str
     site: Site | None
+    cycles: int = 0
+    """Roughly how long it takes, by which a loop knows when to look for Ctrl-C."""
 
 
 @dataclass
