@@ -1,22 +1,29 @@
 """Which differences are rounding: those that the eager program shows against itself when it is rounded otherwise.
 
-A result may differ in its last bits. Beyond that, the program is run again with the last bits of its inputs, and then
-of its intermediate values, disturbed. An element may differ by a small multiple of how far it moves, and no further.
+A result may differ in its last bits. Beyond that, the program is run again with the last bits of its inputs, then
+of its values, then of its primitives, disturbed. An element may differ by a small multiple of how far it moves, and no further.
 """
 
 import ast
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
+from bibun.ops import elementwise
+from bibun.ops.contraction import contract
+from bibun.ops.shaping import cast, reduce_sum
 from hunts.programs.running import data, surroundings
 
 LAST_BITS = 4
 """In units in the last place."""
 _MARGIN = 8
 """A few disturbed runs do not find the worst case."""
-_TRIALS = ["inputs"] * 6 + ["values"] * 30 + ["zeros"] * 12
+_TRIALS = ["inputs"] * 6 + ["values"] * 20 + ["primitives"] * 20 + ["zeros"] * 12
+_INEXACT = [cast, reduce_sum, contract, elementwise.exp, elementwise.log, elementwise.tanh, elementwise.power]
+"""Primitives whose rounding can grow unseen, within one function or in a backward pass."""
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[str, dict[str, Any]], Arrays]
@@ -51,7 +58,7 @@ class _Rounding(ast.NodeTransformer):
         return ast.Call(ast.Name("rounded"), [node], []) if converts else node
 
 
-def _disturbed(source: str, trial: int, kind: str) -> tuple[str, dict[str, Any]]:
+def _disturbed(run: Run, source: str, trial: int, kind: str) -> Arrays:
     rng = np.random.default_rng(trial)
 
     def shaken(*arguments: Any) -> np.ndarray:
@@ -70,14 +77,21 @@ def _disturbed(source: str, trial: int, kind: str) -> tuple[str, dict[str, Any]]
 
     if kind != "inputs":
         source = ast.unparse(_Rounding().visit(ast.parse(source)))
-    return source, surroundings() | {"data": shaken, "rounded": rounded}
+    with contextlib.ExitStack() as stack:
+        for primitive in _INEXACT if kind == "primitives" else ():
+            stack.enter_context(mock.patch.object(primitive, "evaluate", _then(primitive.evaluate, rounded)))
+        return run(source, surroundings() | {"data": shaken, "rounded": rounded})
+
+
+def _then(first: Callable[..., Any], second: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda *operands, **params: second(first(*operands, **params))
 
 
 def allowances(source: str, run: Run, expected: Arrays) -> Iterator[tuple[str, Arrays]]:
     """After each disturbed run, what it disturbed and how far each element may differ, given all the runs so far."""
     allowed = {name: np.zeros(x.shape) for name, x in expected.items()}
     for trial, kind in enumerate(_TRIALS):
-        moved = run(*_disturbed(source, trial, kind))
+        moved = _disturbed(run, source, trial, kind)
         for name, x in expected.items():
             is_alike = name in moved and moved[name].shape == x.shape
             allowed[name] = np.maximum(allowed[name], _MARGIN * _distance(moved[name], x) if is_alike else np.inf)

@@ -138,3 +138,15 @@ def test_a_body_can_tell_a_variable(start):
 
     expected = [*history(backward(loss), lambda f: f)]
     np.testing.assert_allclose([*history(backward(loss), bb.compile)], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("other", [np.sin, lambda x: np.stack([x, -x])[(x < -1).astype(int)]])
+def test_a_branch_that_differs_across_a_batch_gives_zeros_as_it_does_eagerly(other):
+    def loss(w, xs):
+        def one(x):
+            return bb.cond(x > 0, lambda: branch(w, xs[1], x), lambda: other(x) * w[2])
+
+        return bb.vmap(one)(xs).sum()
+
+    expected = [*history(backward(loss), lambda f: f)]
+    np.testing.assert_allclose([*history(backward(loss), bb.compile)], expected, rtol=1e-9)

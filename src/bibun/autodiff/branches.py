@@ -14,7 +14,7 @@ from bibun.autodiff.usage import marked, read_marks
 from bibun.ops.elementwise import where
 from bibun.ops.primitive import ArrayType, Value
 from bibun.ops.shaping import align_batch
-from bibun.tape.tape import Tape
+from bibun.tape.tape import Node, Tape
 
 
 class Cond(tapes.Structured):
@@ -22,12 +22,14 @@ class Cond(tapes.Structured):
 
     name = "cond"
 
-    def __init__(self, pads: bool = False) -> None:
+    def __init__(self, *, pads: bool = False, is_python: bool = True) -> None:
+        self.is_python = is_python
+        """Eagerly it is Python's `if`. Within a branch that differs across a `vmap`, it is this primitive then too."""
         self.pads = pads
         """It is a derivative, and a branch gives zeros where Python's `if` would have left no derivative at all."""
 
     def _derivative(self, branches: dict[str, Tape], inputs: Sequence[bool]) -> "Cond":
-        return _padding_cond if is_uneven(branches, inputs) else self
+        return _padding_cond if self.is_python and is_uneven(branches, inputs) else self
 
     def evaluate(self, chosen: Value, *operands: Value, when_true: Tape, when_false: Tape) -> tuple[Value, ...]:
         return tuple((when_true if chosen else when_false).replay(operands))
@@ -71,8 +73,10 @@ class Cond(tapes.Structured):
         return pulled, list(map(read_marks, pulled))
 
     def batch_where_needed(self, batched: Sequence[bool], *operands: Value, **branches: Tape) -> tuple:
+        if batched[0]:
+            branches = {name: _within_a_batch(tape) for name, tape in branches.items()}
         if batched[0] and not all(map(tapes.harmless, branches.values())):
-            return map_by_loop(lambda *xs: self(*xs, **branches), batched, operands)
+            return map_by_loop(lambda *xs: _batched_cond(*xs, **branches), batched, operands)
         size = tapes.batch_size(batched, operands)
         outputs = [flag or batched[0] for flag in reached(branches, batched[1:])]
         branches = {name: tapes.with_batch(tape, batched[1:], outputs, size) for name, tape in branches.items()}
@@ -83,7 +87,16 @@ class Cond(tapes.Structured):
         return [where(align_batch(operands[0], len(a.shape) - 1), a, b) for a, b in pairs], outputs
 
 
-cond, _padding_cond = Cond(), Cond(pads=True)
+cond, _padding_cond, _batched_cond = Cond(), Cond(pads=True), Cond(is_python=False)
+
+
+def _within_a_batch(tape: Tape) -> Tape:
+    def marked_node(node: Node) -> Node:
+        inner = {name: _within_a_batch(value) for name, value in node.params.items() if isinstance(value, Tape)}
+        primitive = _batched_cond if isinstance(node.primitive, Cond) else node.primitive
+        return node._replace(primitive=primitive, params=node.params | inner)
+
+    return Tape(tuple(map(marked_node, tape.nodes)), tape.inputs, tape.outputs)
 
 
 def reached(branches: dict[str, Tape], inputs: Sequence[bool], *, differentiable: bool = False) -> list[bool]:

@@ -27,7 +27,9 @@ Join = Callable[[int, int], int]
 
 def has_paths(primitive: Primitive | None, params: Params) -> bool:
     """Whether it stands for Python code. A scan of no steps does not: it is recorded when run eagerly too."""
-    return isinstance(primitive, Recomputed) or "when_true" in params or (primitive is scan and params["length"] > 0)
+    if primitive is scan:
+        return params["length"] > 0
+    return isinstance(primitive, Recomputed) or getattr(primitive, "is_python", False)
 
 
 def reaches(primitive: Any, operands: Sequence[Value], wanted: Sequence[bool], params: Params) -> list[list[Value]]:
