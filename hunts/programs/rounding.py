@@ -1,7 +1,8 @@
 """Which differences are rounding: those that the eager program shows against itself when it is rounded otherwise.
 
-A result may differ in its last bits. Beyond that, the program is run again with the last bits of its inputs, then
-of its values, then of its primitives, disturbed. An element may differ by a small multiple of how far it moves, and no further.
+A result may differ in its last bits. Beyond that, the program is run again with the last bits of its inputs disturbed,
+then those of its values, then those of its primitives' results. An element may differ by a small multiple of how far it
+moves, and no further.
 """
 
 import ast
