@@ -54,13 +54,14 @@ class OutOfMemoryError(MemoryError):
 
 class Memory:
     def __init__(self, size):
-        self.size, self.bytes = size, np.full(size + 3 * MARGIN, 0xFF, np.uint8)
-        self.start = MARGIN + -self.bytes.ctypes.data % MARGIN
-        self.ptr = self.bytes.ctypes.data + self.start
+        block = np.full(size + 3 * MARGIN, 0xFF, np.uint8)
+        start = MARGIN + -block.ctypes.data % MARGIN
+        self.size, self.ptr = size, block.ctypes.data + start
+        weakref.finalize(self, _check_margins, block[:start], block[start + size :])  # They keep the block alive.
 
-    def __del__(self):
-        margins = self.bytes[: self.start], self.bytes[self.start + self.size :]
-        assert all((each == 0xFF).all() for each in margins), "a write out of bounds"
+
+def _check_margins(*margins):
+    assert all((each == 0xFF).all() for each in margins), "a write out of bounds"
 
 
 class Pool:
