@@ -1,5 +1,8 @@
 import csv
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -42,6 +45,12 @@ def test_peaks_goes_on_past_bad_files(tmp_path):
 def test_a_label_stays_text_where_semicolons_part_cells(tmp_path):
     (tmp_path / "peak.csv").write_text((tmp_path / "peak.csv").read_text().replace("=SUM(A1)", "a;=1+1"))
     assert ",a;'=1+1," in run("peaks", "peak.csv", "--csv", "-").stdout
+
+
+def test_results_print_in_a_narrow_alphabet():
+    command = [sys.executable, "-m", "bibun.cli", "fit", "decay.csv", "--model", "a*exp(-x/tau)"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True, check=True)
+    assert "±" in done.stdout.decode("cp1252")
 
 
 def test_different_quantities_must_be_chosen():

@@ -1,5 +1,8 @@
 """The `bibun` command. Each subcommand is a function in a module of its own, which is registered here."""
 
+import io
+import sys
+
 import typer
 
 from bibun.cli.demo import demo
@@ -21,4 +24,6 @@ app.command()(info)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, output sent to a file has an alphabet with no χ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="bibun")

@@ -66,10 +66,10 @@ def _content(path: Path) -> bytes:
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, "This is a folder; name each of its files in turn", str(path))
     content = b""
-    if not (too_large := path.stat().st_size > MAX_BYTES):
+    if (size := path.stat().st_size) <= MAX_BYTES:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)  # A pipe has no size to look at first.
-    if too_large or len(content) > MAX_BYTES:
+            content = file.read(-1 if size else MAX_BYTES + 1)  # A pipe has no size to look at first.
+    if max(size, len(content)) > MAX_BYTES:
         raise ValueError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB; split it.")
     return content
 
