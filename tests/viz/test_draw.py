@@ -167,14 +167,14 @@ def test_a_name_is_not_taken_for_a_mermaid_statement():
 
 
 @needs_dot
-def test_an_image_too_large_to_lay_out_is_refused_but_its_source_is_not(tmp_path):
+def test_an_image_too_large_to_lay_out_is_refused_but_its_source_is_not(tmp_path, monkeypatch):
     weight = state = bb.Variable(0.5)
     for _ in range(400):
         state = state * weight
     with pytest.raises(ValueError, match="has 401 and 80,600"):
         bb.draw(state, tmp_path / "graph.svg", max_nodes=1000)
     assert bb.draw(state, tmp_path / "graph.dot", max_nodes=1000).dot.count("->") == 800
-    wide = np.stack([bb.Variable(1.0, name="a long name" * 4) for _ in range(1500)])
+    monkeypatch.setattr("bibun.viz.animation._MOST_PIXELS", 1000)
     with pytest.raises(ValueError, match="pixels a frame"):
-        bb.draw(np.sin(np.sin(wide)), tmp_path / "graph.gif", max_nodes=5000)
+        bb.draw(-weight, tmp_path / "graph.gif")
     assert [path.name for path in tmp_path.iterdir()] == ["graph.dot"]

@@ -7,7 +7,7 @@ from typing import Any
 from bibun.data.replacing import replacing
 from bibun.dezero.graph import label_of
 from bibun.tape.tape import argument, constant
-from bibun.viz.dot import render
+from bibun.viz.dot import run_graphviz
 from bibun.viz.notation import printable
 from bibun.viz.program import Step, program_of
 
@@ -41,7 +41,7 @@ def plot_dot_graph(output: Any, verbose: bool = True, to_file: str | os.PathLike
     form = path.suffix[1:].lower()
     if not form:
         raise ValueError(f"{os.fspath(to_file)!r} names no picture format; end it with .png, .svg, .pdf or .dot.")
-    content = source.encode() if form in ("dot", "gv") else render(source, form)
+    content = source.encode() if form in ("dot", "gv") else run_graphviz(source, form)
     with replacing(path) as draft:
         draft.write_bytes(content)
     return Picture(path, content)
@@ -62,7 +62,7 @@ class Picture:
 
 
 def _caption(step: Step, verbose: bool) -> str:
-    parts = [] if step.name is None else [printable(str(step.name))]
+    parts = [] if step.name is None else [printable(step.name).replace("&", "&amp;")]  # Graphviz reads entities.
     if verbose and step.type is not None:
         parts.append(f"{step.type.shape} {step.type.dtype}")
     return ": ".join(parts)

@@ -74,14 +74,17 @@ def _rows_crossed(diagram: Diagram) -> int:
 
 
 def render(diagram: Diagram, form: str, moment: Moment | None = None) -> bytes:
-    import graphviz
-
     if (crossed := _rows_crossed(diagram)) > _MOST_CROSSED or len(diagram.boxes) > _MOST_BOXES:
         raise ValueError(
             f"an image can have {_MOST_BOXES:,} boxes, with arrows that cross {_MOST_CROSSED:,} rows in all, but this "
             f"has {len(diagram.boxes):,} and {crossed:,}. Lower max_nodes, or write a .dot or .mmd file."
         )
-    source = to_dot(diagram, moment)
+    return run_graphviz(to_dot(diagram, moment), form)
+
+
+def run_graphviz(source: str, form: str) -> bytes:
+    import graphviz
+
     try:
         return graphviz.pipe("dot", form, source.encode(), quiet=True)
     except graphviz.ExecutableNotFound:
