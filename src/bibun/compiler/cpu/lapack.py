@@ -53,9 +53,9 @@ def call_lapack(node: Node, operands: Sequence[Held], block: Block) -> View | No
         problem = "Matrix is not positive definite" if is_cholesky else "Singular matrix"
         raise np.linalg.LinAlgError(f"{problem} ({node.site})")
 
-    status = allocate((), _INTEGER)
+    status, cycles = allocate((), _INTEGER), shape[-2] ** 2 * sum(shape[-2:])
     repeat.body = [
-        Foreign(_exported(name)[1], [*map(_by_reference, arguments), status], name, node.site),
+        Foreign(_exported(name)[1], [*map(_by_reference, arguments), status], name, node.site, cycles),
         Branch(status, [Callback(fail, [], 0, name, node.site)]),
     ]
     block.steps.append(repeat)
