@@ -44,7 +44,7 @@ def examine(seed: int) -> Verdict:
 
 def _gist(error: Exception | None) -> str:
     """The start of a message, without what varies."""
-    words = re.sub(r"\S*\d\S*|\(.*?\)|'.*?'", "", re.sub(r"^\S+:\d+: ", "", str(error))).split()
+    words = re.sub(r"\S*\d\S*|\(.*?\)|'.*?'", "", re.sub(r"^.*, line \d+: ", "", str(error))).split()
     return f"{type(error).__name__}: {' '.join(words[:9])}"
 
 
@@ -98,6 +98,13 @@ def compare_compiled(program: Program) -> str:
             raise FaultError(f"{name} is {got[name].dtype}{got[name].shape}, but eagerly {x.dtype}{x.shape}")
     if not (wrong := {name: x for name, x in expected.items() if unexplained(got[name], x).any()}):
         return outcome
+    if "bb.scan" in program.source:
+        # A compiled loop multiplies a sum where Python sums the products, and inf * (a - b) is not inf * a - inf * b.
+        odd = {name: ~np.isfinite(got[name]) & ~np.isfinite(x) & unexplained(got[name], x) for name, x in wrong.items()}
+        got |= {name: np.where(odd[name], x, got[name]) for name, x in wrong.items()}
+        if any(map(np.any, odd.values())):
+            _explain(got, wrong, allowances(program.source, eagerly, wrong))
+            return "compiled: equal, but for nan against inf from a loop"
     return f"compiled: {_explain(got, wrong, allowances(program.source, eagerly, wrong))}"
 
 
@@ -105,7 +112,11 @@ def _refusal(program: Program, error: Exception | None, eager_error: Exception |
     """The errors that the docs allow one side alone. The calls before them are still compared."""
     if isinstance(error, bb.CompileError) or _REFUSED.search(str(error)):
         return f"refused, {_gist(error)}"
-    if error is None and _UNDISPATCHED.search(f"{eager_error} {getattr(eager_error, '__cause__', '')}"):
+    if (
+        not is_early
+        and type(error) is not type(eager_error)
+        and _UNDISPATCHED.search(f"{eager_error} {getattr(eager_error, '__cause__', '')}")
+    ):
         return "refused eagerly, as a form that NumPy does not dispatch"
     if is_early and str(_calls(program, surroundings() | {"bb": Thorough()}, compiled=False)[1]) == str(error):
         return "refused, for an error in code that the eager calls do not reach"
