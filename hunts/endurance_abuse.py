@@ -1,5 +1,6 @@
 """Checks with threads, other processes, Ctrl-C, a full disk and kills."""
 
+import faulthandler
 import gc
 import inspect
 import itertools
@@ -67,7 +68,8 @@ def forks(count: int, rng: np.random.Generator) -> str:
     """Fork while one thread is generating code and another is in a call that has workers."""
     a, stop = rng.normal(size=(200, 200)), threading.Event()
     product = bb.compile(lambda a: a @ a)
-    expected = product(a)
+    # This also imports np.testing. A child would wait for ever for an import that another thread had begun.
+    np.testing.assert_allclose(expected := product(a), a @ a, atol=1e-12)
 
     def generate() -> None:
         for rows in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(300)):
@@ -78,7 +80,8 @@ def forks(count: int, rng: np.random.Generator) -> str:
             np.testing.assert_array_equal(product(a), expected)
 
     def child() -> None:
-        signal.alarm(30)
+        faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
+        signal.alarm(15)
         np.testing.assert_array_equal(product(a), expected)
         assert bb.compile(lambda x: x.sum())(np.ones(7)) == 7
 
@@ -87,7 +90,7 @@ def forks(count: int, rng: np.random.Generator) -> str:
         try:
             for _ in (rounds := range(max(4, count // 25_000))):
                 time.sleep(rng.uniform(0, 0.03))
-                assert _status(child) == 0
+                np.testing.assert_equal(_status(child), 0)
         finally:
             stop.set()
     assert all(each.result() is None for each in busy)

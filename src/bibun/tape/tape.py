@@ -1,8 +1,7 @@
 """A program as a flat list of nodes, each of which refers to earlier ones by index."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bibun.ops.primitive import ArrayType, Primitive, Value, snapshot
@@ -47,6 +46,7 @@ class Tape:
     nodes: tuple[Node, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    _uses: dict[int, list[int]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def input_types(self) -> list[ArrayType]:
@@ -56,19 +56,21 @@ class Tape:
     def output_types(self) -> list[ArrayType]:
         return [self.nodes[index].type for index in self.outputs]
 
-    @cached_property
     def _last_uses(self) -> dict[int, list[int]]:
         """For a node, the nodes whose values nothing needs after it."""
-        last = {operand: index for index, node in enumerate(self.nodes) for operand in node.operands}
-        uses: dict[int, list[int]] = {}
-        for operand in last.keys() - self.outputs:
-            uses.setdefault(last[operand], []).append(operand)
-        return uses
+        # Python 3.11's cached_property takes a lock, which a fork could leave held.
+        if not self._uses:
+            last = {operand: index for index, node in enumerate(self.nodes) for operand in node.operands}
+            uses: dict[int, list[int]] = {}
+            for operand in last.keys() - self.outputs:
+                uses.setdefault(last[operand], []).append(operand)
+            object.__setattr__(self, "_uses", uses)
+        return self._uses
 
     def replay(self, arguments: Sequence[Value]) -> list[Value]:
         """Apply the nodes in turn. The arguments may be wrappers, which is how a tape is differentiated or inlined."""
         values: dict[int, Value] = dict(zip(self.inputs, arguments, strict=True))
-        last_uses = self._last_uses
+        last_uses = self._last_uses()
         for index, (primitive, operands, params, _, _) in enumerate(self.nodes):
             if primitive is constant:
                 values[index] = params["value"]
