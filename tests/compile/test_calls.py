@@ -360,3 +360,15 @@ def test_a_new_attribute_is_seen_although_another_was_deleted(on_class):
     delattr(owner, "unused" if on_class else "note")
     owner.scale = 3
     assert compiled(np.ones(1)) == 3
+
+
+def test_a_row_picked_at_run_time_sees_a_later_write():
+    w = bb.Parameter(np.arange(6.0).reshape(3, 2))
+
+    @bb.compile
+    def f(keys):
+        row = w[np.argmin(keys)]
+        w.data[...] += 1
+        return row * 1
+
+    assert f(np.array([3.0, 1, 2])).data.tolist() == [3, 4]

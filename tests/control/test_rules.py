@@ -246,3 +246,15 @@ def test_trimming_keeps_the_used_result(f, arguments):
         np.testing.assert_array_equal(found[kept.index(used)], expected)
         # The value needs no tangent. A branch within a body counts as needing all its operands.
         assert used or len(found) < len(node.type) or f is branch_in_loop
+
+
+def test_a_last_carry_that_nothing_uses_spreads_no_nan():
+    w = bb.Parameter(1.0)
+
+    def slope(xs):
+        w.grad = None
+        bb.scan(lambda c, x: (c * x * w, c), 1.0, xs)[1].sum().backward()
+        return w.grad
+
+    xs = np.array([1.0, 2.0, np.inf])
+    assert float(bb.compile(slope)(xs)) == float(slope(xs)) == 5

@@ -68,6 +68,12 @@ class Reversal:
         self.forward = tapes.section(joint, self.inputs, [*self.outputs, *self.saved], effects)
         """The body, stacking the saved values as well."""
 
+    def ends_idly(self, given: Sequence[bool]) -> bool:
+        """Whether the last step computes a carry that no `given` result needs. Its zero gradient may meet a NaN."""
+        needed = tapes.ancestors(self.joint, compress(self.outputs, given))
+        carries = compress(self.outputs[: self.carried], BackwardLoop(self, given, guarded=False).seeded)
+        return not needed.issuperset(carries)
+
     def _choose_saved(self) -> list[int]:
         nodes, known = self.joint.nodes, self.varying - self.backward
         free = {*self.inputs[self.carried :], *self.outputs[self.carried :]}

@@ -16,7 +16,7 @@ from bibun.autodiff.graph import Node
 from bibun.autodiff.nesting import layout_of
 from bibun.ops.array import Array
 from bibun.ops.primitive import Shape, Value, Wrapper, shape_property, snapshot
-from bibun.ops.views import Origin, family
+from bibun.ops.views import Origin, RunTimeView, family
 from bibun.tape.tracing import Traced
 
 _copying: ContextVar[bool] = ContextVar("copying", default=True)
@@ -75,6 +75,8 @@ class Storage(Array):
         if getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
             return
         super().follow(origin)
+        if isinstance(origin.primitive, RunTimeView) and getattr(origin.parent, "_exposed", False):
+            self._data, self._exposed = snapshot(self._data), True  # It was gathered, but eagerly it is a view.
         if self._exposed and isinstance(self._data, Array) and isinstance(origin.parent, Storage):
             self._data.follow(origin._replace(parent=origin.parent._data))
 

@@ -62,7 +62,10 @@ def of_operands(node: "Node", gradient: Any, usage: Any) -> Sequence[Usage | Non
             Usage(partial(_through_gate, node, slope), usage) if parent and isinstance(slope, Gate) else usage
             for parent, slope in zip(node.parents, primitive.slopes, strict=True)
         ]
-    if not (primitive.selects or isinstance(primitive, Linear) or primitive is concatenate):
+    if primitive is concatenate and usage is not None:  # Splitting the mask anew for each part would be quadratic.
+        parts = Usage(lambda mask: primitive.pull(mask, node.wanted, node.operands, None, **node.params), usage)
+        return [Usage(operator.itemgetter(at), parts) if flag else None for at, flag in enumerate(node.wanted)]
+    if not (primitive.selects or isinstance(primitive, Linear)):
         return [None] * len(node.parents)  # It mixes elements, as a contraction does, so all count as used.
     given = [each is not None for each in gradient] if primitive.multiple else None
     sources = usage if primitive.multiple else [usage]

@@ -1,6 +1,5 @@
 """Blocks of steps under construction, and the values that lie in memory as they grow."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -125,15 +124,17 @@ class InPieces(Held):
         shape[axis] *= self.count
         self.shape, self.in_pieces = tuple(shape), False
         self._per_thread = {(axis, self.count): pieces}
+        self._whole: View | None = None
 
-    @functools.cached_property
+    @property
     def view(self) -> View:  # type: ignore[override]
         """A copy of the value in one piece."""
-        pieces = self.pieces.view
-        order = sorted(range(len(self.shape)), key=lambda axis: (axis != self.axis, -pieces.strides[axis + 1]))
-        whole = allocate(self.shape, pieces.dtype, dense_strides(self.shape, order))
-        self.block.copy(pieces, whole.in_pieces(self.axis, self.count), in_pieces=True)
-        return whole
+        if self._whole is None:
+            pieces = self.pieces.view
+            order = sorted(range(len(self.shape)), key=lambda axis: (axis != self.axis, -pieces.strides[axis + 1]))
+            self._whole = allocate(self.shape, pieces.dtype, dense_strides(self.shape, order))
+            self.block.copy(pieces, self._whole.in_pieces(self.axis, self.count), in_pieces=True)
+        return self._whole
 
     def viewed(self, node: Node) -> Held:
         shape, pieces = list(node.type.shape), self.pieces.view
