@@ -17,7 +17,7 @@ from hunts.programs.checks import Verdict, examine
 from hunts.programs.writing import write
 
 _SEEDS_A_WORKER = 500
-_PATIENCE = 120
+_PATIENCE = 60
 """Seconds for one program."""
 
 

@@ -67,7 +67,7 @@ def _calls(program: Program, scope: dict[str, Any], *, compiled: bool) -> tuple[
             if program.backward_outside:
                 backward(total(*results))
         except Exception as error:
-            if not isinstance(error, _MEANT):
+            if not isinstance(error, _MEANT) and "cannot be changed in place" not in str(error):
                 raise
             if compiled and results is None and isinstance(error, bb.CompileError):
                 after = _state(scope)

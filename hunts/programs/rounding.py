@@ -45,7 +45,7 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class _Rounding(ast.NodeTransformer):
-    """Passes through `rounded` each new value that is named, and each that is converted to a float dtype."""
+    """Passes through `rounded` each new value that is named, and each that is resized or converted."""
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
@@ -55,8 +55,9 @@ class _Rounding(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        converts = getattr(node.func, "attr", "") == "astype" and isinstance(node.args[0], ast.Constant)
-        return ast.Call(ast.Name("rounded"), [node], []) if converts else node
+        name = getattr(node.func, "attr", "")
+        is_new = name == "resize" or (name == "astype" and isinstance(node.args[0], ast.Constant))
+        return ast.Call(ast.Name("rounded"), [node], []) if is_new else node
 
 
 def _disturbed(run: Run, source: str, trial: int, kind: str) -> Arrays:
