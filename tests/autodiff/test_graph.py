@@ -315,7 +315,7 @@ def test_a_training_loop_makes_no_cycles():
 def test_the_graph_keeps_only_what_rules_read():
     x = bb.Variable(np.ones(3))
     middle = x + 1
-    data = weakref.ref(middle._data)
+    data = weakref.ref(middle._value)
     y = middle + 2
     del middle
     assert data() is None and y.creator is not None

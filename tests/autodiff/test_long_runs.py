@@ -44,9 +44,9 @@ def test_filling_an_array_does_not_copy_it():
     finally:
         tracemalloc.stop()
     assert peak < 5 * rows.nbytes
-    address = rows._data.ctypes.data
+    address = rows._value.ctypes.data
     rows[1, 1] = start[0]
-    assert rows._data.ctypes.data == address
+    assert rows._value.ctypes.data == address
 
 
 @pytest.mark.parametrize("keep", [np.exp, np.square, lambda y: y[:1] * y[1:2], lambda y: y.reshape(-1) ** 2])

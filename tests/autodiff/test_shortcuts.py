@@ -57,6 +57,12 @@ def test_a_constant_that_is_not_plain_and_real_is_refused(other):
             operation()
 
 
+@pytest.mark.parametrize("operation", [np.ma.multiply, lambda masked, x: masked * x, lambda masked, x: x * masked])
+def test_masked_arrays_do_not_drop_a_gradient(operation):
+    with pytest.raises(TypeError, match=r"masked|lose its gradient"):
+        operation(np.ma.array([1.0, 2.0], mask=[0, 1]), bb.Variable(np.ones(2)))
+
+
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_a_matrix_is_refused_since_its_star_is_another_product():
     matrix, x = np.matrix([[1.0, 2], [3, 4]]), bb.Variable(np.eye(2))

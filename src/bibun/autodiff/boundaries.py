@@ -29,7 +29,7 @@ def leaving(x: Any, level: int) -> Value:
     """A result of the function that ran at `level`, out of any Variable that the function made itself."""
     x = array_operand(x)
     while isinstance(x, Variable) and x.level > level:
-        x = x._data
+        x = x._value
     if isinstance(x, nesting.Transformed):
         x.check_running()
     return snapshot(x) if isinstance(x, Wrapper) and x.level < level else x
@@ -38,7 +38,7 @@ def leaving(x: Any, level: int) -> Value:
 def fresh(x: Value) -> Value:
     """A copy for the caller to keep and to write into."""
     while isinstance(x, Variable) and x._in_transform and x.level not in nesting.running:
-        x = x._data
+        x = x._value
     if not isinstance(x, Wrapper):
         return np.array(x, order="C")
     copy = cast(x, dtype=x.dtype)

@@ -96,7 +96,7 @@ def keep(gradient: Any, condition: Value) -> None:
 def note(gradient: Any, condition: Value) -> None:
     """As `keep`, for what a backward pass has just found."""
     keep(gradient, condition)
-    vouch(gradient._data, condition)
+    vouch(gradient._value, condition)
     trace = running_trace()
     if not gradient.requires_grad:  # Then no later graph goes through this pass.
         _surveys[trace].done = len(trace.nodes)

@@ -50,6 +50,6 @@ def linearize(
         return pulled if usages is None else (pulled, passed)
 
     values = [
-        (snapshot(y._data) if y._exposed else y._data) if flag else y for y, flag in zip(results, ours, strict=True)
+        (snapshot(y._value) if y._exposed else y._value) if flag else y for y, flag in zip(results, ours, strict=True)
     ]
     return values, pull

@@ -27,7 +27,7 @@ def _with_one(primitive: Elementwise) -> Callable[[Any], Value]:
     reads_operand, reads_result = primitive.reads(wanted)
 
     def shortcut(a: Any) -> Value:
-        x, parent = a._data, a._node
+        x, parent = a._value, a._node
         if parent is None or type(x) not in PLAIN or a.level <= paused() or x.dtype.kind != "f":
             return primitive(a)
         y = evaluate(x)
@@ -46,12 +46,12 @@ def _with_two(primitive: Elementwise) -> Callable[[Any, Any], Value]:
         lead: Any = None
         if not isinstance(a, Storage):
             if isinstance(b, Storage) and b._node is not None:
-                lead, plan, x, first, y, second = b, right, a, None, b._data, b._node
+                lead, plan, x, first, y, second = b, right, a, None, b._value, b._node
         elif not isinstance(b, Storage):
             if a._node is not None:
-                lead, plan, x, first, y, second = a, left, a._data, a._node, b, None
+                lead, plan, x, first, y, second = a, left, a._value, a._node, b, None
         elif a._node is not None and b._node is not None and a.level == b.level:
-            lead, plan, x, first, y, second = a, both, a._data, a._node, b._data, b._node
+            lead, plan, x, first, y, second = a, both, a._value, a._node, b._value, b._node
         if lead is None or type(x) not in _CONSTANTS or type(y) not in _CONSTANTS or lead.level <= paused():
             return primitive(operand(a), operand(b))
         try:

@@ -47,92 +47,93 @@ def saved(value: Value, exposed: bool) -> Value:
 
 
 class Storage(Array):
-    __slots__ = ("_data", "_exposed", "_node", "level")
-    _data: Value
+    __slots__ = ("_exposed", "_node", "_value", "level")
+    _value: Value
+    """Not `_data`: `np.ma` takes that from any object, and would lose the gradient."""
     _exposed: bool
     _node: Node | None
 
     @shape_property
     def shape(self) -> Shape:
-        return self._data.shape
+        return self._value.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._data.dtype
+        return self._value.dtype
 
     @property
     def size(self) -> int:
-        return self._data.size
+        return self._value.size
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        return self._data.item()
+        return self._value.item()
 
     def layout(self) -> np.ndarray:
-        return layout_of(self._data)
+        return layout_of(self._value)
 
     def follow(self, origin: Origin) -> None:
         if getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
             return
         super().follow(origin)
         if isinstance(origin.primitive, RunTimeView) and getattr(origin.parent, "_exposed", False):
-            self._data, self._exposed = snapshot(self._data), True  # It was gathered, but eagerly it is a view.
-        if self._exposed and isinstance(self._data, Array) and isinstance(origin.parent, Storage):
-            self._data.follow(origin._replace(parent=origin.parent._data))
+            self._value, self._exposed = snapshot(self._value), True  # It was gathered, but eagerly it is a view.
+        if self._exposed and isinstance(self._value, Array) and isinstance(origin.parent, Storage):
+            self._value.follow(origin._replace(parent=origin.parent._value))
 
     def _expose(self) -> Value:
         """Hand the data to user code. Graphs and other Variables may hold it too, and they keep the original."""
         if self._exposed:
-            return self._data
+            return self._value
         root: Any
         root, *views = family(self) if self._views or self._origin else (self,)
         if not root._exposed:
-            if isinstance(root._data, Wrapper):
-                root._data = root._data.snapshot()
-                if isinstance(root._data, Traced):
-                    root._data.scalar = root._data.weak = False
-            elif type(root._data) is not np.ndarray:
-                root._data = np.array(root._data)
+            if isinstance(root._value, Wrapper):
+                root._value = root._value.snapshot()
+                if isinstance(root._value, Traced):
+                    root._value.scalar = root._value.weak = False
+            elif type(root._value) is not np.ndarray:
+                root._value = np.array(root._value)
             elif not root._holds_alone():
-                root._data = np.array(root._data, order="K" if all(root._data.strides) else "C")
+                root._value = np.array(root._value, order="K" if all(root._value.strides) else "C")
             root._exposed = True
         each: Any
         for each in views:
             if not each._exposed:
-                each._data, each._exposed = each._origin.apply(each._origin.parent._data), True
+                each._value, each._exposed = each._origin.apply(each._origin.parent._value), True
                 each.follow(each._origin)
-        return self._data
+        return self._value
 
     def _holds_alone(self) -> bool:
         """Whether nothing else refers to the memory of its ndarray."""
-        return self._data.base is None and sys.getrefcount(self._data) <= 2 and self._data.flags.writeable
+        return self._value.base is None and sys.getrefcount(self._value) <= 2 and self._value.flags.writeable
 
     def _take(self, value: "Storage", in_place: bool) -> None:
         """Take over the data of `value`. `in_place` makes it an ordinary write, which other holders see."""
         if in_place and self._exposed and self._origin is None:
-            self._data[...] = value._data
+            self._value[...] = value._value
         elif self._origin is None and value._exposed:
-            self._data, self._exposed = snapshot(value._data), False
+            self._value, self._exposed = snapshot(value._value), False
         else:
-            self._data, self._exposed = value._data, value._exposed
+            self._value, self._exposed = value._value, value._exposed
 
     def _show(self, prefix: str) -> str:
-        if isinstance(self._data, Wrapper):
-            return repr(self._data)
-        shown = np.array2string(np.asarray(self._data), separator=", ", prefix=prefix)
+        if isinstance(self._value, Wrapper):
+            return repr(self._value)
+        shown = np.array2string(np.asarray(self._value), separator=", ", prefix=prefix)
         return shown if self.dtype in (np.float64, np.int64, bool) else f"{shown}, dtype={self.dtype}"
 
     def __bool__(self) -> bool:
-        return bool(self._data)
+        return bool(self._value)
 
     def __index__(self) -> int:
-        return self._data.__index__()
+        return self._value.__index__()
 
     def __format__(self, spec: str) -> str:
         if not spec:
             return str(self)
-        if isinstance(self._data, Wrapper):
-            return format(self._data, spec)
-        if self._data.size == 1:
+        if isinstance(self._value, Wrapper):
+            return format(self._value, spec)
+        if self._value.size == 1:
             return format(self.item(), spec)
-        return np.array2string(self._data, separator=", ", formatter={"all": lambda x: format(x, spec)})
+        return np.array2string(self._value, separator=", ", formatter={"all": lambda x: format(x, spec)})

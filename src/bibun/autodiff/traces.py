@@ -84,7 +84,7 @@ class Tape:
         self._captured = [x if variable is None else variable for x, variable in zip(trace.captured, live, strict=True)]
         derived = [x._node for x in self._captured if isinstance(x, Variable) and x.creator is not None]
         owners = [node.owner() for node in leaves(filter(None, derived)) if node.owner is not None]
-        self._sources = [(owner, snapshot(owner._data)) for owner in owners if owner is not None]
+        self._sources = [(owner, snapshot(owner._value)) for owner in owners if owner is not None]
         captured = [getattr(x, "name", None) or f"captured{index}" for index, x in enumerate(self._captured)]
         self.names = dict(zip(self.tape.inputs, self._names + captured, strict=True))
         self.inputs = self._arguments.chosen + self._captured
@@ -124,7 +124,7 @@ def _live(captured: Value) -> Variable | None:
 
 
 def _holds(variable: Variable, data: Value) -> bool:
-    now = variable._data
+    now = variable._value
     return not isinstance(now, Wrapper) and type_of(now) == type_of(data) and now.tobytes() == data.tobytes()
 
 

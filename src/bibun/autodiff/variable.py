@@ -67,7 +67,7 @@ class Variable(Storage):
         innermost = levels.innermost()
         inside = innermost in nesting.running and not isinstance(self, Parameter)
         if inside and isinstance(data, Variable) and data.level < innermost and data.requires_grad:
-            self._data, self.level = data.snapshot(), innermost + 1
+            self._value, self.level = data.snapshot(), innermost + 1
         else:
             self.data = data
         self.requires_grad = self.dtype.kind == "f" if requires_grad is None else requires_grad
@@ -78,7 +78,7 @@ class Variable(Storage):
     def wrap(cls, data: Value, level: int = 0, node: Node | None = None, exposed: bool = False) -> "Variable":
         """Make a Variable with no checks, around data that nobody will change unless it is marked `exposed`."""
         self = _new(cls.result_type)
-        self._data = data
+        self._value = data
         self.level = level
         self._node = node
         self._exposed = exposed
@@ -89,7 +89,7 @@ class Variable(Storage):
     def result(self, data: Value, node: Node) -> "Variable":
         """`wrap` and `_own` in one, for what an operation on this Variable has computed."""
         made = _new(self.result_type)
-        made._data = data
+        made._value = data
         made.level = self.level
         made._node = node
         made._computed = True
@@ -111,7 +111,7 @@ class Variable(Storage):
         for x in operands:
             parent = None
             if isinstance(x, Variable) and x.level == level:
-                x, parent = x._data, x._node
+                x, parent = x._value, x._node
             values.append(x)
             parents.append(parent)
             wanted += (parent is not None,)
@@ -125,7 +125,7 @@ class Variable(Storage):
 
         result = primitive.evaluate(*values, **params) if plain else primitive(*values, **params)
         kind = result.dtype.kind
-        if primitive is stop_gradient or (kind == "b" and self._data.dtype.kind != "b"):
+        if primitive is stop_gradient or (kind == "b" and self._value.dtype.kind != "b"):
             return result
         exposed = primitive.views and (values[0] is operands[0] or operands[0]._exposed)
         if recording and kind == "f":
@@ -179,7 +179,7 @@ class Variable(Storage):
         return tuple(variables)
 
     def _own(self, node: Node) -> None:
-        data = self._data
+        data = self._value
         node.shape = data.shape
         node.dtype = data.dtype
         node.owner = ref(self)
@@ -196,7 +196,7 @@ class Variable(Storage):
         """
         if type(retain_grad) is not bool and not isinstance(retain_grad, int | np.bool_):
             raise TypeError("backward takes no gradient; set y.grad = gradient, and then call y.backward().")
-        if self.level != 0 and (self._in_transform or _depends_on_users_variables(self._data)):
+        if self.level != 0 and (self._in_transform or _depends_on_users_variables(self._value)):
             nesting.refuse_backward()
         if self._node is None:
             raise RuntimeError(
@@ -216,27 +216,27 @@ class Variable(Storage):
         if preset is None:
             seed = np.ones(self.shape, self.dtype) if root.shape else np.array(1, self.dtype)
         else:
-            seed = preset.snapshot() if create_graph else snapshot(preset._data)
-        if isinstance(self._data, DeviceArray) and not isinstance(seed, Wrapper):
+            seed = preset.snapshot() if create_graph else snapshot(preset._value)
+        if isinstance(self._value, DeviceArray) and not isinstance(seed, Wrapper):
             seed = to_device(seed, "cuda")
         found: dict[Variable, Variable] = {}
-        conditions = presence.conditions(root) if isinstance(self._data, Traced) and not level else {}
+        conditions = presence.conditions(root) if isinstance(self._value, Traced) and not level else {}
         for node, gradient in backpropagate([(root, seed)], self._attach if create_graph else None, not retain_grad):
             if node.owner is None or (owner := node.owner()) is None or owner._node is None:
                 continue
             if conditions and conditions[node] is False:  # No loop or branch on the way can reach it.
                 continue
-            if owner._grad is None and type(gradient) in PLAIN and type(owner._data) in PLAIN and owner not in found:
+            if owner._grad is None and type(gradient) in PLAIN and type(owner._value) in PLAIN and owner not in found:
                 found[owner] = owner.wrap(gradient, level)  # The usual case, for which none of the rest matters.
                 continue
             # A Variable that was frozen and thawed between two uses has two leaves.
             earlier = found.get(owner, None if node is root and owner is self else owner.grad)
             if earlier is not None:
-                gradient = (earlier if create_graph else earlier._data) + gradient
+                gradient = (earlier if create_graph else earlier._value) + gradient
             if isinstance(gradient, Wrapper) and gradient.level > level:
                 nesting.refuse_backward()
-            if isinstance(owner._data, Traced) and not isinstance(gradient, Wrapper):
-                gradient = owner._data.recorder.lift(gradient)  # A traced step may write into a constant gradient too.
+            if isinstance(owner._value, Traced) and not isinstance(gradient, Wrapper):
+                gradient = owner._value.recorder.lift(gradient)  # A traced step may write into a constant gradient too.
             ours = isinstance(gradient, Variable) and gradient.level == level
             found[owner] = gradient.snapshot() if ours else owner.wrap(gradient, level)
             if conditions:
@@ -262,14 +262,14 @@ class Variable(Storage):
     @property
     def data(self) -> Any:
         """The values, as an array that may be changed in place. No graph is affected by that."""
-        if self.level and self._in_transform and isinstance(self._data, Wrapper) and self._data.level >= 0:
+        if self.level and self._in_transform and isinstance(self._value, Wrapper) and self._value.level >= 0:
             # Otherwise an outer transform would differentiate what this one does not.
             return nesting.values_only(self)
-        return self._data if self._exposed else self._expose()
+        return self._value if self._exposed else self._expose()
 
     @data.setter
     def data(self, data: Any) -> None:
-        if self._exposed and data is self._data:  # The last step of `p.data -= step`.
+        if self._exposed and data is self._value:  # The last step of `p.data -= step`.
             return
         if self._in_transform:
             raise RuntimeError("the .data of a transform's own array cannot be set; bind a new array to the name.")
@@ -281,7 +281,7 @@ class Variable(Storage):
             data.scalar = False
         for relative in (self, *self.children()):
             relative.unfollow()
-        self._data, self._exposed = data, True
+        self._value, self._exposed = data, True
         below = data.level if isinstance(data, Wrapper) and data.level > 0 else -1
         self.level = max(below + 1, self.level if self.level - 1 in nesting.running else 0)
         node = self._node
@@ -292,7 +292,7 @@ class Variable(Storage):
     @property
     def grad(self) -> Any:
         """The gradient, as a Variable, or None. It accumulates until it is set to None."""
-        if self._grad is None or (type(self._grad) is Variable and type(self._grad._data) in PLAIN):
+        if self._grad is None or (type(self._grad) is Variable and type(self._grad._value) in PLAIN):
             return self._grad
         if type(self._grad) is Unread:
             self._grad = self._grad.read()
@@ -300,7 +300,7 @@ class Variable(Storage):
             self._grad = self.wrap(self._grad.compute())
         elif isinstance(self._grad, (np.ndarray, DeviceArray)):
             self._grad = self.wrap(self._grad.copy())
-        elif self._grad is not None and type(self._grad._data) is Traced and is_users(sys._getframe(1)):
+        elif self._grad is not None and type(self._grad._value) is Traced and is_users(sys._getframe(1)):
             presence.insist(self._grad)
         return self._grad
 
@@ -363,22 +363,22 @@ class Variable(Storage):
     @property
     def device(self) -> str:
         """Where the data lies: "cpu" or "cuda"."""
-        return device_of(self._data)
+        return device_of(self._value)
 
     def to(self, device: str) -> "Variable":
         """Itself if it is on `device`, "cpu" or "cuda"; otherwise a copy there. No gradient passes between the two."""
-        if (isinstance(self._data, Wrapper) and not isinstance(self._data, DeviceArray)) or self.level:
+        if (isinstance(self._value, Wrapper) and not isinstance(self._value, DeviceArray)) or self.level:
             self.refuse("data cannot change its device under compile or a transform.", "Move it before the call.")
         if self.device == checked_device(device):
             return self
         if self.creator is not None:
             return self.result_type(to_device(self.release(), device), self._name, requires_grad=False)
-        return _restore(type(self), to_device(self._data, device), self._name, self.requires_grad, None)
+        return _restore(type(self), to_device(self._value, device), self._name, self.requires_grad, None)
 
     @property
     def is_scalar(self) -> bool:
         is_marked = self._origin is not None or self._computed is None
-        return self._data.shape == () and not is_marked and (self._computed or self._in_transform)
+        return self._value.shape == () and not is_marked and (self._computed or self._in_transform)
 
     def mark_as_array(self) -> None:
         self._computed = None
@@ -389,7 +389,7 @@ class Variable(Storage):
         return self.level > 0 and self.level % 2 == 0
 
     def snapshot(self) -> "Variable":
-        return self.wrap(snapshot(self._data) if self._exposed else self._data, self.level, self._node)
+        return self.wrap(snapshot(self._value) if self._exposed else self._value, self.level, self._node)
 
     def repoint(self, value: "Variable") -> None:
         old, new = self._node, value._node
@@ -411,16 +411,16 @@ class Variable(Storage):
     def overwrite(self, region: Region, part: Value) -> bool:
         """Without this, a loop that fills an array would copy all of it at each step."""
         ours = isinstance(part, Variable) and part.level == self.level
-        values, parent = (part._data, part._node) if ours else (part, None)
+        values, parent = (part._value, part._node) if ours else (part, None)
         if self._exposed or self._origin or self._views or self.level <= paused() or isinstance(self, Parameter):
             return False
-        if type(self._data) is not np.ndarray or isinstance(values, Wrapper) or not self._holds_alone():
+        if type(self._value) is not np.ndarray or isinstance(values, Wrapper) or not self._holds_alone():
             return False
-        region.view(self._data)[...] = values
-        result, parents = self.wrap(self._data, self.level), [self._node, parent]
+        region.view(self._value)[...] = values
+        result, parents = self.wrap(self._value, self.level), [self._node, parent]
         if any(parents):
             params = {"region": region, "add": False}
-            result._own(_record(place, [self, part], params, [self._data, values], parents, None))
+            result._own(_record(place, [self, part], params, [self._value, values], parents, None))
         self.repoint(result)
         return True
 
@@ -477,14 +477,14 @@ def _record(
 def _check_devices(operands: Sequence[Value]) -> None:
     """Plain arrays and single numbers are constants, which go where they are needed. Other Variables do not."""
     for x in operands:
-        if isinstance(x, Variable) and type(x._data) is np.ndarray and x.shape:
+        if isinstance(x, Variable) and type(x._value) is np.ndarray and x.shape:
             refuse_mixture(f"the {type(x).__name__} {x.name or type_of(x)}")
 
 
 def _depends_on_users_variables(value: Value) -> bool:
     """Whether the value holds, under its transforms, a Variable whose `grad` a user expects `backward` to set."""
     if isinstance(value, Variable):
-        return (value._node is not None and not value._in_transform) or _depends_on_users_variables(value._data)
+        return (value._node is not None and not value._in_transform) or _depends_on_users_variables(value._value)
     if isinstance(value, Traced):
         return value.level > 0 and any(map(_depends_on_users_variables, value.recorder.captured))
     return isinstance(value, nesting.Transformed) and any(map(_depends_on_users_variables, value.sources()))

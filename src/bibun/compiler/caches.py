@@ -42,7 +42,7 @@ def watching_caches(
         for path, cache in caches.items():
             new = [each for each in cached_arrays(cache) if id(each) not in known]
             grown += [path] * bool(new)
-            if any(isinstance(each._data if isinstance(each, Variable) else each, Wrapper) for each in new):
+            if any(isinstance(each._value if isinstance(each, Variable) else each, Wrapper) for each in new):
                 cache.cache_clear()  # A traced value must not outlive its trace.
     for path in grown:
         complain(path, f"every call adds arrays to the cache of {path}. Call it outside, or do not cache it.")

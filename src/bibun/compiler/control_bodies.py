@@ -143,10 +143,10 @@ class _Tracer:
 
     def __init__(self, job: Job, reach: Reach, *, under: bool) -> None:
         self.job, self.reach, self.under, self.looped = job, reach, under, len(job.calls) == 1
-        theirs = set() if under else {id(variable._data) for variable in reach.variables}
+        theirs = set() if under else {id(variable._value) for variable in reach.variables}
         self.arrays = {key: x for key, x in reach.arrays.items() if key not in theirs}
         # Asking an enclosing trace for the shape of an earlier gradient would make that an input, even if it is unread.
-        grads = {id(slot.value._data) for slot in reach.slots() if is_grad(slot) and slot.value is not None}
+        grads = {id(slot.value._value) for slot in reach.slots() if is_grad(slot) and slot.value is not None}
         self.array_forms = {key: Form.of(_unwatched(x) if key in grads else x) for key, x in self.arrays.items()}
         self.carry_forms = list(map(Form.of, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
@@ -190,7 +190,7 @@ class _Tracer:
                 f"{job.name} writes into an array whose contents Python also reads, which it can do only once.",
                 "Use the array without if, int, float or np.asarray; np.where and bb.cond make choices.",
             )
-        self.updates |= any(id(variable._data) in written for variable in self.reach.variables)
+        self.updates |= any(id(variable._value) in written for variable in self.reach.variables)
         names = [f"{job.name}'s {job.result_name(at)}" for at in range(len(runs[0].results))]
         names[count:count] = ["an array"] * len(written) + self._check_outlines([run.slots for run in runs])
         outputs = [
@@ -239,7 +239,7 @@ class _Tracer:
         count, variables = len(self.job.carries) + len(self.job.arrays), self.reach.variables
         stand_ins = {key: self.array_forms[key].dress(x, as_variable=False) for key, x in entries.items()}
         nodes, present = [variable._node for variable in variables], Node(None, {}, ()).order
-        kept = [] if self.under else [snapshot(_unwatched(variable._data)) for variable in variables]
+        kept = [] if self.under else [snapshot(_unwatched(variable._value)) for variable in variables]
         with standing_in(self.reach, stand_ins) as scene:
             rest = iter(dressed[count:])
             for held, _ in self.held.values():
@@ -258,8 +258,8 @@ class _Tracer:
                         "Pass the Variable in and return it, or write to its .data.",
                     )
             for variable, earlier in zip(variables, kept, strict=False):
-                if not _is_same(variable._data, earlier):
-                    variable._data[...] = earlier
+                if not _is_same(variable._value, earlier):
+                    variable._value[...] = earlier
                     self._refuse_update()
             roots = [x._node for x in (*results, *_values(*slots)) if isinstance(x, Variable) and x._node]
             self.differentiable |= any(leaf.order > present for leaf in leaves(roots))
@@ -338,7 +338,7 @@ class _Tracer:
                     )
 
     def _operand(self, x: Value, dtype: np.dtype) -> Value:
-        return as_dtype(_data(x) if self.under else x, dtype)
+        return as_dtype(_value(x) if self.under else x, dtype)
 
     def _refuse_update(self) -> None:
         refuse(
@@ -385,8 +385,8 @@ def _described(value: Any) -> str:
     return repr(value) if not found or found[0] is value else str(structure)
 
 
-def _data(x: Value) -> Value:
-    return x._data if isinstance(x, Variable) else x
+def _value(x: Value) -> Value:
+    return x._value if isinstance(x, Variable) else x
 
 
 def _unwatched(x: Value) -> Value:

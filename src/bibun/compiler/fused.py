@@ -40,7 +40,7 @@ def fused(native_from: float = LARGE) -> Callable[[Function], Function]:
             signature: list[Any] = [*kwargs]
             operands = []
             for value in (*args, *kwargs.values()) if kwargs else args:
-                data = value._data if isinstance(value, Variable) and not value.level else value
+                data = value._value if isinstance(value, Variable) and not value.level else value
                 if type(data) in PLAIN:
                     operands.append(value)
                     signature.append((data.shape, data.dtype))

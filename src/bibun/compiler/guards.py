@@ -188,13 +188,13 @@ class Guards:
         self.assumptions[f"{holder.path}.requires_grad"] = Assumption("value", variable.requires_grad)
         changed = id(data.value) in self._written or data in self._rebound or grad in self._rebound
         if isinstance(variable, Parameter):
-            self._check_slot(data, f"{name}._data", pinned)
+            self._check_slot(data, f"{name}._value", pinned)
         else:
             if changed and variable._node is not None and not variable._node.parents:
                 self._miss_if(f"{name}._node.parents")
             # A graph may share data that has not been exposed, so it must not be written or handed on.
             exposes = id(data.value) in self._written or id(data.value) in self.inputs.exported
-            self._check_slot(data, f"{name}.data" if exposes else f"{name}._data", pinned)
+            self._check_slot(data, f"{name}.data" if exposes else f"{name}._value", pinned)
         if id(variable) in self.scene.read_grads:
             self._check_slot(grad, f"{name}.{'_grad' if grad.value is None else 'grad'}", pinned=False)
 

@@ -91,7 +91,7 @@ class Inputs:
         for group in joined:
             self._join(group)
         self._supplied = {id(slot.value) for slot in supplied_slots(reach)}
-        trained = {id(variable._data) for variable in reach.variables if variable.requires_grad}
+        trained = {id(variable._value) for variable in reach.variables if variable.requires_grad}
         for key, array in reach.arrays.items():
             if isinstance(array, DeviceArray):
                 self.stand_ins[key] = StandIn(trace, array)
@@ -136,7 +136,7 @@ class Inputs:
 
     def listed(self, source: Source) -> list[Input]:
         """The inputs that the compiled code takes."""
-        found, in_variables = [], {id(variable._data) for variable in self.reach.variables}
+        found, in_variables = [], {id(variable._value) for variable in self.reach.variables}
         for key, each in self.stand_ins.items():
             if isinstance(key, Slot) and each.touched:
                 if type(each.original) is int:

@@ -71,7 +71,7 @@ class Outputs:
         owner = self.source.name(slot.owner)
         if is_grad(slot) and self._is_plain_gradient(value):
             name = f"g{len(self.gradients)}"
-            self.gradients.append((name, self.trace.index_of(value._data), slot.owner))
+            self.gradients.append((name, self.trace.index_of(value._value), slot.owner))
             self.lines.append(f"{owner}._grad = {name}")
         elif is_data(slot):
             data = self._build(value, slot.path, keeps_views=True)
@@ -79,7 +79,7 @@ class Outputs:
             if type_of(value)[:2] == type_of(slot.value)[:2]:
                 # The setter has nothing else to do for a Variable with no views.
                 self.lines += [f"if {owner}._views or {owner}._origin: {setter}"]
-                setter = f"else: {owner}._data = {data}; {owner}._exposed = True"
+                setter = f"else: {owner}._value = {data}; {owner}._exposed = True"
             self.lines.append(setter)
         else:
             new = self._build(value, slot.path, keeps_views=True)
@@ -94,9 +94,9 @@ class Outputs:
     def _is_plain_gradient(self, value: Any) -> bool:
         if not isinstance(value, Variable) or value._node is not None or value._name is not None:
             return False
-        if isinstance(value._data, Traced) and value._exposed and self._stays_a_view(value._data, keeps_views=True):
+        if isinstance(value._value, Traced) and value._exposed and self._stays_a_view(value._value, keeps_views=True):
             return False
-        return not any(self._is_known(each) or id(each) in self._built for each in (value, value._data))
+        return not any(self._is_known(each) or id(each) in self._built for each in (value, value._value))
 
     def _is_known(self, value: Any) -> bool:
         """Whether it existed before the call."""
@@ -156,14 +156,14 @@ class Outputs:
         return value
 
     def _build_variable(self, name: str, variable: Variable, where: str, keeps_views: bool) -> None:
-        constant, data = self.source.constant, variable._data
+        constant, data = self.source.constant, variable._value
         fields = dict.fromkeys(VARIABLE_FIELDS, "None")
         fields |= {key: constant(value) for key in fields if is_scalar(value := getattr(variable, key))}
         if variable._exposed:
-            fields["_data"] = self._build(data, where, keeps_views)
+            fields["_value"] = self._build(data, where, keeps_views)
         else:
-            fields["_data"] = f"{name}_data"
-            self.fresh.append((fields["_data"], self.trace.index_of(data, data.dtype if type_of(data).weak else None)))
+            fields["_value"] = f"{name}_value"
+            self.fresh.append((fields["_value"], self.trace.index_of(data, data.dtype if type_of(data).weak else None)))
         if variable._grad is not None:
             fields["_grad"] = self._build(variable._grad, f"{where}.grad", keeps_views)
         self.lines.append(f"{name} = new({constant(type(variable))})")

@@ -245,7 +245,7 @@ class Reach:
 
     def _visit_variable(self, variable: Variable, path: str) -> None:
         self.variables.append(variable)
-        self._add(Member(variable, "_data", f"{path}.data"), variable.data)
+        self._add(Member(variable, "_value", f"{path}.data"), variable.data)
         unread = variable._grad
         grad = unread.read.value if isinstance(unread, Unread) else variable.grad  # type: ignore[attr-defined]
         self._add(Member(variable, "_grad", f"{path}.grad"), grad)

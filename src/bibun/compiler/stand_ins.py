@@ -241,7 +241,7 @@ def is_grad(slot: Slot) -> bool:
 
 
 def is_data(slot: Slot) -> bool:
-    return isinstance(slot.owner, Variable) and slot.key == "_data"
+    return isinstance(slot.owner, Variable) and slot.key == "_value"
 
 
 def _is_rearranged(holder: Holder) -> bool:

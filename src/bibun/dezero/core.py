@@ -58,12 +58,12 @@ class Variable(engine.Variable):
         super().__init__(data, name, requires_grad=requires_grad)
 
     def _set_data(self, data: Any) -> None:
-        if self._exposed and data is self._data:
+        if self._exposed and data is self._value:
             return
-        differentiable = self._node is not None or (self._exposed and self._data is None)
+        differentiable = self._node is not None or (self._exposed and self._value is None)
         if data is None:
             self.unfollow()
-            self._data, self._exposed, self._node, self._grad = None, True, None, None
+            self._value, self._exposed, self._node, self._grad = None, True, None, None
             return
         grad = self._grad
         _Base.data.fset(self, data)
@@ -92,7 +92,7 @@ class Variable(engine.Variable):
 
     @property
     def size(self) -> int:
-        return 0 if self._data is None else self._data.size
+        return 0 if self._value is None else self._value.size
 
     # Integers. Their nodes are float64, so that no gradient is rounded on its way.
 
@@ -107,7 +107,7 @@ class Variable(engine.Variable):
                 x._join_graph()
         result = _Base.apply(self, primitive, operands, params)
         if type(result) is Variable and result._node is None:
-            if result._data.dtype.kind in "iu":
+            if result._value.dtype.kind in "iu":
                 self._record_on_reals(result, primitive, operands, params)
             elif levels.paused() >= 0:
                 result._unrecorded = True
@@ -157,9 +157,9 @@ class Variable(engine.Variable):
     def _show_whole_gradient(self) -> None:
         """Where all the arithmetic was in integers, the book prints integer gradients."""
         grad = self.grad
-        if grad is not None and self.dtype.kind != "f" and np.all(abs(grad._data) < 2**53):
-            whole = np.asarray(grad._data).astype(np.promote_types(self.dtype, np.int32))
-            if np.array_equal(whole, grad._data):
+        if grad is not None and self.dtype.kind != "f" and np.all(abs(grad._value) < 2**53):
+            whole = np.asarray(grad._value).astype(np.promote_types(self.dtype, np.int32))
+            if np.array_equal(whole, grad._value):
                 self._grad = self.wrap(whole, grad.level, grad._node)
 
     def cleargrad(self) -> None:
@@ -230,7 +230,7 @@ class Variable(engine.Variable):
         return super().__array_ufunc__(ufunc, method, *inputs, out=out, **kwargs)
 
     def __repr__(self) -> str:
-        return "variable(" + str(self._data).replace("\n", "\n" + " " * len("variable(")) + ")"
+        return "variable(" + str(self._value).replace("\n", "\n" + " " * len("variable(")) + ")"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a leaf, so that a model can be copied along with its recurrent state."""
@@ -337,7 +337,7 @@ def _as_real(x: Value) -> Value:
     if type_of(x).dtype.kind not in "iu" or type(x) is int:
         return x
     if isinstance(x, engine.Variable):
-        return Variable.wrap(as_dtype(x._data, _REAL), x.level, x._node)
+        return Variable.wrap(as_dtype(x._value, _REAL), x.level, x._node)
     return as_dtype(x, _REAL)
 
 
@@ -356,7 +356,7 @@ def as_result(y: Value) -> Any:
         return y
     if not isinstance(y, engine.Variable):
         return Variable(as_array(y), requires_grad=False)
-    result, node = Variable.wrap(y._data, y.level, y._node, y._exposed), y._node
+    result, node = Variable.wrap(y._value, y.level, y._node, y._exposed), y._node
     result._computed = y._computed
     if node is not None and node.parents and node.owner is not None and node.owner() is y:
         result._own(node)

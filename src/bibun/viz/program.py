@@ -58,7 +58,7 @@ def _of_tape(subject: Tape, values: bool, gradients: bool) -> Program:
         steps[index].name = name
     if values or gradients:
         inputs = [
-            Variable(np.array(x._data if isinstance(x, Variable) else x, kind.dtype))
+            Variable(np.array(x._value if isinstance(x, Variable) else x, kind.dtype))
             for x, kind in zip(subject.inputs, tape.input_types, strict=True)
         ]
         shown = tuple(index for index, step in enumerate(steps) if step.type is not None)
@@ -67,7 +67,7 @@ def _of_tape(subject: Tape, values: bool, gradients: bool) -> Program:
         nodes = {index: x._node for index, x in results.items() if isinstance(x, Variable) and x._node}
         found = _gradients([nodes[index] for index in tape.outputs if index in nodes]) if gradients else {}
         for index, x in results.items():
-            steps[index].value = _known(x._data if isinstance(x, Variable) else x)
+            steps[index].value = _known(x._value if isinstance(x, Variable) else x)
             steps[index].gradient = found.get(nodes.get(index))
     return Program(steps, tape.outputs)
 
@@ -75,7 +75,7 @@ def _of_tape(subject: Tape, values: bool, gradients: bool) -> Program:
 def _of_variable(variable: Variable, values: bool, gradients: bool) -> Program:
     root = variable._node
     if root is None:
-        return Program([Step(constant, (), {}, type_of(variable), variable.name, _known(variable._data))], [0])
+        return Program([Step(constant, (), {}, type_of(variable), variable.name, _known(variable._value))], [0])
     steps: list[Step] = []
     places: dict[Node, int] = {}
     for node in _ancestors(root):
@@ -91,7 +91,7 @@ def _of_variable(variable: Variable, values: bool, gradients: bool) -> Program:
             step.type, step.name = ArrayType(node.shape, node.dtype), node.name
             step.value = _known(whole.result[node.params["index"]] if whole else node.result)
     if values:
-        steps[places[root]].value = _known(variable._data)
+        steps[places[root]].value = _known(variable._value)
         _recover_values(steps, places)
     if gradients:
         for node, gradient in _gradients([root]).items():
@@ -145,7 +145,7 @@ def _recover_values(steps: list[Step], places: dict[Node, int]) -> None:
     for node, place in places.items():
         owner = node.owner() if node.owner else None
         if values[place] is None and owner is not None and owner._node is node:
-            values[place] = _known(owner._data)
+            values[place] = _known(owner._value)
     checked = []
     for place, step in enumerate(steps):
         primitive, operands = step.primitive, [values[operand] for operand in step.operands]
