@@ -1,5 +1,7 @@
 """Each optimizer's options against its published rule, written out for one array."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -101,3 +103,35 @@ def test_clipping_leaves_a_short_gradient_as_it_is(order, norm):
     parameter.grad = np.array([3.0, -4.0])
     assert clip_grad_norm_(parameter, 10, order) == norm
     assert parameter.grad.tolist() == [3, -4]
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_native_eager_updates_give_numpys_bits(kind, dtype):
+    """A subclass's `update` stays in NumPy. One gradient stops, so that its averages decay to subnormals."""
+
+    class InNumPy(kind):
+        def update(self, *arguments):
+            super().update(*arguments)
+
+    def run(kind):
+        rng = np.random.default_rng(0)
+        parameters = [bb.Parameter(rng.standard_normal(shape).astype(dtype)) for shape in [(), (5, 3), (7,)]]
+        optimizer = kind(parameters, lr=0.01, weight_decay=0)
+        for step in range(260):
+            for parameter in parameters:
+                parameter.grad = np.asarray(rng.standard_normal(parameter.shape[::-1])).T
+            parameters[2].grad = np.finfo(dtype).tiny * (step < 60)
+            if step == 70:
+                parameters[0].grad = None
+            if step in (100, 180):
+                optimizer.param_groups[0].update(
+                    {"maximize": True} if step == 100 else {"weight_decay": 0.1, "lr": 0.02}
+                )
+            optimizer.step()
+        return [each.data for each in parameters], optimizer.state_dict()["state"], optimizer
+
+    *native, optimizer = run(kind)
+    assert len(optimizer._updates._compiled) == 3
+    np.testing.assert_equal(native, list(run(InNumPy)[:2]))
+    assert not copy.deepcopy(optimizer)._updates._compiled

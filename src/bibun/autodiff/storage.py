@@ -22,6 +22,10 @@ from bibun.tape.tracing import Traced
 _copying: ContextVar[bool] = ContextVar("copying", default=True)
 copying = _copying.get
 
+# Until glibc has freed one large block, it hands a graph's memory back to the system after each step, and the page
+# faults of the next then take longer than its arithmetic. This block is never touched.
+np.empty(16 << 20, np.uint8)
+
 
 @contextmanager
 def keep_references() -> Iterator[None]:

@@ -6,10 +6,8 @@ repeated bit for bit.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-
-import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.ops.levels import innermost
@@ -18,19 +16,20 @@ from bibun.ops.primitive import PLAIN
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LARGE = 1 << 16
-"""The elements, in all arrays together, from which compiling pays within some tens of calls."""
+"""The elements, in all arrays together, from which compiling a pass or two over them pays within hundreds of calls."""
 _WARM = 3
 _MOST_SIGNATURES = 64
 """A function whose shapes keep changing is not traced beyond this many times."""
 _SETTINGS = (type(None), bool, int, float, str)
-_updates: dict[Hashable, Callable[..., Any]] = {}
 
 
-def fused(native_from: float = LARGE) -> Callable[[Function], Function]:
+def fused(native_from: float = LARGE / 4) -> Callable[[Function], Function]:
     """For a function of arrays and plain settings that reads and changes nothing else, and returns new arrays."""
 
     def decorate(function: Any) -> Any:
         known: dict[tuple, Any] = {}
+        counts = [0, 0]
+        """Of the small signatures and of the large, so that many small ones leave room for a large one."""
         visits: dict[tuple, int] = {}
 
         @functools.wraps(function)
@@ -50,31 +49,19 @@ def fused(native_from: float = LARGE) -> Callable[[Function], Function]:
                 else:
                     return function(*args, **kwargs)
             primitive = known.get(key := tuple(signature))
-            if primitive is None and len(known) < _MOST_SIGNATURES:
+            if primitive is None:
                 if len(visits) > 16 * _MOST_SIGNATURES:
                     visits.clear()
                 visits[key] = visits.get(key, 0) + 1
                 is_large = sum(each.size for each in operands) >= native_from
-                if is_large or visits[key] >= _WARM:
+                if (is_large or visits[key] >= _WARM) and counts[is_large] < _MOST_SIGNATURES:
+                    counts[is_large] += 1
                     primitive = known[key] = _traced(function, args, kwargs, operands, is_large)
             return primitive(*operands, saved=[]) if primitive else function(*args, **kwargs)
 
         return call
 
     return decorate
-
-
-def in_place(function: Callable[..., None], key: Hashable, *arrays: Any) -> None:
-    """Call a function that writes into some of its arrays, as kernels if it can be. `key` says what it computes."""
-    if not innermost() and all(type(x) in PLAIN and x.dtype.char in "fd" for x in arrays):
-        key = (key, *((x.shape, x.dtype) for x in arrays))
-        if key not in _updates and len(_updates) < 4 * _MOST_SIGNATURES:
-            from bibun.compiler.fused_calls import trace_update
-
-            _updates[key] = trace_update(function, arrays)
-        if key in _updates and _updates[key](*map(np.asarray, arrays)) is None:
-            return
-    function(*arrays)
 
 
 def _is_shape(value: Any) -> bool:

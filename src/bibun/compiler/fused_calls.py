@@ -37,14 +37,14 @@ def trace_call(name: str, function: Callable[..., Any], operands: Sequence[Value
     return Call(name, tape, isinstance(result, tuple), native)
 
 
-def trace_update(function: Callable[..., None], arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
+def trace_update(function: Callable[..., None], arrays: Sequence[np.ndarray], flushes: bool) -> Callable[..., Any]:
     """An executable's `run`, which writes where the function does."""
     with tracing() as trace:
         traced = [trace.argument(ArrayType(x.shape, x.dtype)) for x in arrays]
         function(*traced)
         written = [position for position, x in enumerate(traced) if x.index != trace.inputs[position]]
         tape = trace.finish([traced[position] for position in written])
-    return _executable(tape, dict(enumerate(written))).run
+    return _executable(tape, dict(enumerate(written)), flushes).run
 
 
 class Call(Primitive):
@@ -56,6 +56,8 @@ class Call(Primitive):
         self.selects = any(primitive.selects for primitive in primitives)
         self._has_slopes = any(callable(slope) for each in primitives for slope in getattr(each, "slopes", ()))
         self._floats = [kind.dtype.kind == "f" for kind in tape.input_types]
+        self._reads = (*[True] * len(tape.inputs), False)
+        self._all_used = [None] * len(tape.inputs)
         self._usage_readers = [
             functools.partial(_used, at) if is_float and _reaches_unmixed(tape, at) else None
             for at, is_float in enumerate(self._floats)
@@ -76,15 +78,19 @@ class Call(Primitive):
 
     def evaluate(self, *arrays: Value, saved: list[Value]) -> Any:
         values = self._forward(*arrays)
-        saved[:] = values[len(self.tape.outputs) :]
-        return tuple(values[: len(self.tape.outputs)]) if self.multiple else values[0]
+        count = len(self.tape.outputs)
+        saved += values[count:]
+        return tuple(values[:count]) if self.multiple else values[0]
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
-        return (*[True] * len(wanted), False)
+        return self._reads
 
     def pull_used(
         self, gradient: Any, usage: Any, wanted: tuple[bool, ...], operands: Sequence[Value], result: Any, saved: list
     ) -> tuple[Sequence[Value], Sequence[Any]]:
+        if usage is None and not self.selects and type(gradient) in PLAIN and PLAIN.issuperset(map(type, operands)):
+            backward = self._backward.get(wanted) or self._make_backward(wanted)
+            return backward(*operands, gradient, *saved), self._all_used
         if self.multiple:
             seeds = [zeros(kind) if x is None else x for x, kind in zip(gradient, self.tape.output_types, strict=True)]
             usages = [Usage(lambda: np.False_) if x is None else each for x, each in zip(gradient, usage, strict=True)]
@@ -96,7 +102,7 @@ class Call(Primitive):
             # The quick pass does not know which results are unused, which matters only if a slope is not finite.
             if not (is_selected and self._has_slopes) or all(x is None or np.isfinite(x).all() for x in pulled):
                 if not (is_selected or self.selects):
-                    return pulled, [None] * len(wanted)
+                    return pulled, self._all_used
                 exact = Usage(lambda: self._exactly(wanted, operands, seeds, usages))
                 return pulled, [read and Usage(read, exact) for read in self._usage_readers]
         pulled = self._exactly(wanted, operands, seeds, usages)
@@ -117,33 +123,38 @@ class Call(Primitive):
 
     def _make_backward(self, wanted: tuple[bool, ...]) -> Runner:
         outputs = [index for index, flag in zip(self._gradients, wanted, strict=True) if flag]
-        run = self._runner(tapes.section(self._joint, [*self._joint.inputs, *self._saved], outputs))
-        self._backward[wanted] = run if all(wanted) else lambda *arrays: tapes.scattered(wanted, run(*arrays))
+        self._backward[wanted] = self._runner(
+            tapes.section(self._joint, [*self._joint.inputs, *self._saved], outputs), wanted
+        )
         return self._backward[wanted]
 
-    def _runner(self, tape: Tape) -> Runner:
-        return _natively(tape) if self._native else _through_numpy(tape)
+    def _runner(self, tape: Tape, places: Sequence[bool] | None = None) -> Runner:
+        """It gives the tape's results at the flagged `places`, and None at the others."""
+        return (_natively if self._native else _through_numpy)(tape, places or [True] * len(tape.outputs))
 
 
-def _executable(tape: Tape, writes: dict[int, int] | None = None) -> Any:
+def _executable(tape: Tape, writes: dict[int, int] | None = None, flushes: bool = True) -> Any:
     from bibun.compiler.cpu.executable import Executable
     from bibun.compiler.cpu.workspace import shared_workspace
 
     # These are kept for good, one for each layer and shape, so memory of their own would pile up.
-    return Executable(tape, writes, workspace=shared_workspace)
+    return Executable(tape, writes, workspace=shared_workspace, flushes=flushes)
 
 
-def _natively(tape: Tape) -> Runner:
+def _natively(tape: Tape, places: Sequence[bool]) -> Runner:
     executable = _executable(tape)
 
     def run(*arrays: Value) -> list[Value]:
-        results = executable([np.require(x, None, ["C", "A", "E"]) for x in arrays])
-        return [x if x.ndim else x[()] for x in results]  # NumPy gives scalars, and so does a small call.
+        results = [np.empty(kind.shape, kind.dtype) for kind in executable.result_types]
+        if executable.run(*arrays, *results) is NotImplemented:
+            results = executable([np.require(x, None, ["C", "A", "E"]) for x in arrays])
+        # NumPy gives scalars, and so does a small call.
+        return tapes.scattered(places, [x if x.ndim else x[()] for x in results])
 
     return run
 
 
-def _through_numpy(tape: Tape) -> Runner:
+def _through_numpy(tape: Tape, places: Sequence[bool]) -> Runner:
     """The tape as one Python function. Its results are never its arguments or constants, nor views of them."""
     names: dict[str, Any] = {"array": np.array}
     lines = [f"def run({', '.join(f'v{index}' for index in tape.inputs)}):"]
@@ -154,7 +165,7 @@ def _through_numpy(tape: Tape) -> Runner:
             names[f"f{index}"] = primitive.specialised(*(tape.nodes[each].type for each in operands), **params)
             lines.append(f"  v{index} = f{index}({', '.join(f'v{operand}' for operand in operands)})")
     results = [f"v{index}" if _is_new(tape, index, or_view=True) else f"array(v{index})" for index in tape.outputs]
-    exec("\n".join([*lines, f"  return [{', '.join(results)}]"]), names)
+    exec("\n".join([*lines, f"  return [{', '.join(map(str, tapes.scattered(places, results)))}]"]), names)
     return names["run"]
 
 

@@ -25,7 +25,7 @@ def new_parameter(shape: Shape, dtype: Any, present: bool = True) -> Any:
     return Parameter(np.zeros(shape, float_dtype(dtype))) if present else None
 
 
-@fused(8 * LARGE)
+@fused(LARGE / 2)
 def linear(input: Any, weight: Any, bias: Any = None) -> Value:
     """`input @ weight.T + bias`, for a weight of shape (out, in)."""
     weight = expect_shape("Linear", "a weight", weight, ("out_features", "in_features"))

@@ -1,5 +1,6 @@
 """NumPy's elementwise functions, each with its slope."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -136,8 +137,14 @@ class BinaryExponent(Elementwise):
 def _sigmoid(x: Any) -> Any:
     x = np.asarray(x)
     x = x if x.dtype.kind == "f" else x.astype(float)
-    small = np.exp(np.copysign(x, -1))
-    return np.maximum(small, x >= 0) / (1 + small)
+    zero, one = _zero_and_one(x.dtype)
+    return np.exp(np.minimum(x, zero)) / (one + np.exp(-abs(x)))
+
+
+@functools.cache
+def _zero_and_one(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """NumPy takes as long to convert a Python number as to go through hundreds of elements."""
+    return np.zeros((), dtype), np.ones((), dtype)
 
 
 # Adding a comparison moves 0 ** -1 and log(0) out of the way, at the points where their factor is zero.

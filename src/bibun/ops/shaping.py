@@ -139,7 +139,7 @@ class Sum(Linear, Reduction):
         # NumPy adds pairwise only along a contiguous axis. Along any other, a long float32 sum drifts.
         if x.size > _LONG_SUM and x.dtype == np.float32 and math.prod(x.shape[axis] for axis in axes) > _LONG_SUM:
             return self.combine.reduce(_with_long_rows(x, axes), axes, np.float64, keepdims=keepdims).astype(np.float32)
-        return self.combine.reduce(_with_long_rows(x, axes), axes, x.dtype, keepdims=keepdims)
+        return self.combine.reduce(_with_long_rows(x, axes), axes, x.dtype, None, keepdims)
 
     def transpose(self, gradient: Value, x: ArrayType, axes: Shape, keepdims: bool) -> Value:
         return broadcast(as_shape(gradient, kept(x.shape, axes)), shape=x.shape)
@@ -188,7 +188,11 @@ def sum_to(x: Value, shape: Shape) -> Value:
     """Undo broadcasting from `shape`."""
     if x.shape == shape:
         return x
-    return as_shape(reduce_sum(x, axes=_spread_axes(x.shape, shape), keepdims=len(x.shape) == len(shape)), shape)
+    axes, keepdims = _spread_axes(x.shape, shape), len(x.shape) == len(shape)
+    total = (
+        reduce_sum.evaluate(x, axes, keepdims) if type(x) is np.ndarray else reduce_sum(x, axes=axes, keepdims=keepdims)
+    )
+    return as_shape(total, shape)
 
 
 @functools.lru_cache(maxsize=1024)

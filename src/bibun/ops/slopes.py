@@ -33,6 +33,7 @@ class Elementwise(Primitive):
     def __init__(self, function: Callable[..., Any], slopes: Sequence[Slope], name: str | None = None) -> None:
         self.evaluate = function
         self.slopes = tuple(slopes)
+        self._sloping = [(index, slope) for index, slope in enumerate(slopes) if slope is not None]
         self.name = name or function.__name__
         self.selects = any(isinstance(slope, Gate) for slope in slopes)
         self._reads: dict[tuple[bool, ...], tuple[bool, ...]] = {}
@@ -78,10 +79,10 @@ class Elementwise(Primitive):
         self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
     ) -> list[Value]:
         """An element that is not `used` gets zero, whatever its slope."""
-        pulled: list[Value] = []
-        for slope in self.slopes:
-            is_needed = wanted[len(pulled)] and slope is not None
-            pulled.append(_chain(slope, gradient, operands, result, used) if is_needed else None)
+        pulled: list[Value] = [None] * len(wanted)
+        for index, slope in self._sloping:
+            if wanted[index]:
+                pulled[index] = gradient if slope == 1 else _chain(slope, gradient, operands, result, used)
         return pulled
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:

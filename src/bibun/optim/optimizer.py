@@ -3,7 +3,8 @@
 import copy
 import difflib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,19 @@ import numpy as np
 from bibun.autodiff import presence
 from bibun.autodiff.clearing import clear_gradients
 from bibun.autodiff.variable import Variable
-from bibun.compiler.fused import LARGE, in_place
+from bibun.compiler.fused_updates import Updates
+from bibun.ops import levels
 from bibun.ops.devices import DeviceArray
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.views import assign
 from bibun.optim.groups import ParameterGroup, State, checked, readable, working_dtype
 
 Parameters = Iterable[Variable] | Iterable[tuple[str, Variable]] | Iterable[dict[str, Any]]
 _SETTINGS_ELSEWHERE = ("learning_rate", "momentum", "betas", "nesterov", "amsgrad", "centered", "eps", "epsilon")
+_TOGETHER = 32
+"""The parameters in one native call, which checks each of its arrays against all the others."""
+_SWITCH = (int, np.bool_)
+_NO_STATE: dict[str, Value] = {}
 
 
 class Optimizer:
@@ -28,6 +34,7 @@ class Optimizer:
         self.defaults = {name: checked(name, value) for name, value in defaults.items()}
         self.state: State = defaultdict(dict)
         self.param_groups: list[ParameterGroup] = []
+        self._updates = Updates()
         groups = _listed(params)
         if not groups:
             raise ValueError("the optimizer got no parameters; pass model.parameters(), freshly called.")
@@ -100,7 +107,7 @@ class Optimizer:
     def _kept_on_card(self) -> list[tuple[Value, Value]]:
         """On a GPU each eager write takes new memory, which can run out halfway. A snapshot there copies nothing."""
         first = self.param_groups[0].fixed["params"]
-        if not first or first[0].device != "cuda":
+        if not first or not isinstance(first[0]._value, DeviceArray):
             return []
         arrays = [group.steps for group in self.param_groups]
         for parameter in (each for group in self.param_groups for each in group.fixed["params"]):
@@ -110,8 +117,10 @@ class Optimizer:
     def _step_group(self, group: ParameterGroup) -> None:
         settings = group.fixed
         parameters = settings["params"]
-        present = [presence.of(parameter.grad) for parameter in parameters]
-        if all(flag is False for flag in present):
+        gradients = [parameter.grad for parameter in parameters]
+        is_eager = not levels.innermost()
+        present = [each is not None for each in gradients] if is_eager else list(map(presence.of, gradients))
+        if not is_eager and all(flag is False for flag in present):
             return
         steps = group.steps
         if self.counts_steps(settings):
@@ -121,14 +130,28 @@ class Optimizer:
                 steps += np.stack(present).astype(float)
                 steps = np.maximum(steps, 1)  # The skipped entries are not used, but must not divide by zero.
         coefficients = self.coefficients(group, steps)
-        if penalised := settings.get("weight_decay") and not settings.get("decoupled_weight_decay"):
+        if settings.get("weight_decay") and not settings.get("decoupled_weight_decay"):
             coefficients["penalty"] = group.numbers["weight_decay"]
+        indices = [index for index, flag in enumerate(present) if flag is not False]
+        if is_eager and type(self).update.__module__ == "bibun.optim.methods":
+            for start in range(0, len(indices), _TOGETHER):
+                self._update_together(settings, coefficients, indices[start : start + _TOGETHER])
+        else:
+            arrays = [(parameters[at].data, gradients[at].data, self._state_of(parameters[at])) for at in indices]
+            self._update_each(settings, coefficients, indices, arrays, present)
+
+    def _update_each(
+        self,
+        settings: Mapping[str, Any],
+        coefficients: dict[str, Value],
+        indices: Sequence[int],
+        arrays: Sequence[tuple[Value, Value, dict[str, Value]]],
+        present: Sequence[Value] = (),
+    ) -> None:
+        """Update the parameters at `indices`, whose `arrays` are the value, the gradient and the state."""
         counted = [name for name, each in coefficients.items() if getattr(each, "shape", ())]
         by_dtype: dict[np.dtype, dict[str, Value]] = {}
-        for index, parameter in enumerate(parameters):
-            if present[index] is False:
-                continue
-            value, gradient = parameter.data, parameter.grad.data
+        for index, (value, gradient, state) in zip(indices, arrays, strict=True):
             dtype = working_dtype(value.dtype)
             if (own := by_dtype.get(dtype)) is None:
                 own = by_dtype[dtype] = {name: _cast(each, dtype) for name, each in coefficients.items()}
@@ -138,37 +161,41 @@ class Optimizer:
                 gradient = gradient.astype(dtype)
             if settings.get("maximize"):
                 gradient = -gradient
-            if penalised:
+            if "penalty" in own:
                 gradient = gradient + value * own["penalty"]
-            state = self.state.get(parameter, {})
-            for name, buffer in state.items():
-                if buffer.shape != value.shape:
-                    raise ValueError(
-                        f"a parameter has gone from shape {buffer.shape} to {value.shape}; make a new optimizer."
-                    )
-                if buffer.dtype != dtype:  # The model was converted after this optimizer was made.
-                    state[name] = buffer.astype(dtype)
-            if present[index] is not True:
-                kept = [(array, array.copy()) for array in (value, *state.values())]
-                self.update(value, gradient, state, settings, own)
-                for array, earlier in kept:
-                    array[...] = np.where(present[index], array, earlier)
-            elif value.size >= LARGE and type(self).update.__module__ == "bibun.optim.methods":
-                self._update_natively(value, gradient, state, settings, own)
-            else:
-                self.update(value, gradient, state, settings, own)
+            is_certain = not present or present[index] is True
+            kept = [] if is_certain else [(array, array.copy()) for array in (value, *state.values())]
+            self.update(value, gradient, state, settings, own)
+            for array, earlier in kept:
+                array[...] = np.where(present[index], array, earlier)
 
-    def _update_natively(
-        self, value: Value, gradient: Value, state: dict[str, Value], settings: Mapping[str, Any], c: dict[str, Value]
-    ) -> None:
-        """One pass over a large parameter and its state, where NumPy would make a dozen. It rounds as NumPy does."""
+    def _update_together(self, settings: Mapping[str, Any], coefficients: dict[str, Value], indices: list[int]) -> None:
+        """`_update_each` as one native call, where NumPy would make a dozen passes over each parameter."""
+        parameters = [settings["params"][index] for index in indices]
+        states = [self.state.get(parameter, _NO_STATE) for parameter in parameters]
+        switches = [isinstance(each, _SWITCH) and bool(each) for each in settings.values()]
+        key = (*indices, *settings, *switches, *coefficients, *chain(*states))
+        if self._updates.repeat(key, _flattened(coefficients, parameters, states)):
+            return
 
-        def update(value: Value, gradient: Value, *rest: Value) -> None:
-            named = list(zip([*state, *c], rest, strict=True))
-            self.update(value, gradient, dict(named[: len(state)]), settings, dict(named[len(state) :]))
+        def update(*arrays: Value) -> None:
+            rest = iter(arrays)
+            numbers = dict(zip(coefficients, rest, strict=False))
+            parts = [(next(rest), next(rest), dict(zip(state, rest, strict=False))) for state in states]
+            self._update_each(settings, numbers, indices, parts)
 
-        switches = tuple((name, bool(each)) for name, each in settings.items() if type(each) in (bool, int, float))
-        in_place(update, (type(self).update, *state, *c, *switches), value, gradient, *state.values(), *c.values())
+        self._updates.run(update, key, _flattened(coefficients, parameters, map(self._state_of, parameters)))
+
+    def _state_of(self, parameter: Variable) -> dict[str, Value]:
+        state, dtype = self.state.get(parameter, {}), working_dtype(parameter.dtype)
+        for name, buffer in state.items():
+            if buffer.shape != parameter.shape:
+                raise ValueError(
+                    f"a parameter has gone from shape {buffer.shape} to {parameter.shape}; make a new optimizer."
+                )
+            if buffer.dtype != dtype:  # The model was converted after this optimizer was made.
+                state[name] = buffer.astype(dtype)
+        return state
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and of each parameter's state, in PyTorch's layout."""
@@ -255,6 +282,17 @@ class Optimizer:
             for group in self.param_groups
         ]
         return f"{type(self).__name__}(" + "".join(f"\n  {line}" for line in lines) + "\n)"
+
+
+def _flattened(
+    coefficients: dict[str, Value], parameters: list[Any], states: Iterable[dict[str, Value]]
+) -> list[Value]:
+    arrays = [each if isinstance(each, Wrapper) else np.asarray(each) for each in coefficients.values()]
+    for parameter, state in zip(parameters, states):  # noqa: B905 - any keyword takes this hot call off its fast path.
+        gradient = parameter._grad._value
+        arrays += parameter.data, gradient if isinstance(gradient, Wrapper) else np.asarray(gradient, None, "C")
+        arrays += state.values()
+    return arrays
 
 
 def _cast(number: Value, dtype: np.dtype) -> Value:

@@ -51,6 +51,7 @@ class Executable:
         machine: Machine | None = None,
         threads: int | None = None,
         workspace: Callable[[int], Workspace] = Workspace,
+        flushes: bool = True,
     ) -> None:
         self.tape, self.writes, self.machine = tape, dict(writes or {}), machine or host()
         self.result_types = [kind for position, kind in enumerate(tape.output_types) if position not in self.writes]
@@ -65,7 +66,7 @@ class Executable:
         targets = [views[self.writes[n]] if n in self.writes else next(results) for n in range(len(tape.outputs))]
 
         threads = threads or thread_count()
-        block = Block(Processor(self.machine, threads), library=call_library, threads=threads)
+        block = Block(Processor(self.machine, threads, flushes), library=call_library, threads=threads)
         lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
         steps = list(all_steps(block.steps))
         cycles: dict[Kernel, float] = defaultdict(float)

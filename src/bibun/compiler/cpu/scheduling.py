@@ -44,6 +44,8 @@ _STRUCTURAL = (cast, reduce_sum, reduce_max, reduce_min, contract, place, gather
 class Processor:
     machine: Machine
     threads: int
+    flushes: bool = True
+    """Kernels that update state may turn subnormal results into zero."""
 
     def is_native(self, node: Node, tape: Tape) -> bool:
         primitive = node.primitive
@@ -59,7 +61,7 @@ class Processor:
         )
 
     def plan(self, sketch: Sketch) -> Plan:
-        return _plan(sketch, self.machine, self.threads)
+        return _plan(sketch if self.flushes else sketch._replace(updates=False), self.machine, self.threads)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -179,8 +181,9 @@ def _vectorised(
         elif not is_copy and (turned := _turned(port, vector)) is not None:
             # Is a copy cheaper than gathering or scattering each time?
             size = math.prod(port.shape)
+            streams = size * port.dtype.itemsize > 2 * _OWN_CACHE
             crosses = threads > 1 and size > 4096 and not (port.in_pieces and sketch.shared is not None)
-            copy = (40 + size * (costs.TRANSPOSE + crosses * port.dtype.itemsize * REMOTE / 2)) * (
+            copy = (40 + size * (costs.TRANSPOSE + (crosses or streams) * port.dtype.itemsize * REMOTE / 2)) * (
                 port.copy_weight or 0
             )
             touches = math.prod(n for loop, n in enumerate(sketch.lengths) if multiplies or loop in loops_of(port.at))

@@ -255,7 +255,8 @@ class Sketcher:
             sources = [held.view.buffer for held, _, _ in self.reads] + [self.start and self.start.buffer]
             target = lowering.destination(number, number, lambda view: view.buffer in sources)
         for part, index in zip(node.operands[-len(indices) :], indices, strict=True):
-            port = self._write(number, index, target, via, whole=False)
+            # An array that is filled first can as well be filled in another layout.
+            port = self._write(number, index, target, via, whole=self.start is not None and len(indices) == 1)
             self.stores.append(Store(self._value(part, member.at), port, accumulates=accumulates))
 
     def _is_zero(self, number: int) -> bool:

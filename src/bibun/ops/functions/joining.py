@@ -1,5 +1,6 @@
 """Joining arrays and splitting them."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -97,15 +98,16 @@ def _cuts(indices_or_sections: Any) -> np.ndarray:
     return contents(indices_or_sections, "splitting at computed positions", "Give them as Python integers.")
 
 
+@functools.lru_cache(maxsize=256, typed=True)
+def _even_bounds(length: int, count: int) -> list[int]:
+    return list(itertools.accumulate(map(len, np.array_split(np.empty((length, 0)), count)), initial=0))
+
+
 @implements(np.array_split)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     ary, cuts = array_operand(ary), _cuts(indices_or_sections)
     axis = normalize_axis_index(axis, ary.ndim)
-    if cuts.ndim:
-        bounds = [0, *cuts.tolist(), ary.shape[axis]]
-    else:
-        pieces = np.array_split(np.empty((ary.shape[axis], 0)), cuts.item())
-        bounds = list(itertools.accumulate(map(len, pieces), initial=0))
+    bounds = [0, *cuts.tolist(), ary.shape[axis]] if cuts.ndim else _even_bounds(ary.shape[axis], cuts.item())
     return [get_item(ary, (*[slice(None)] * axis, slice(*ends))) for ends in itertools.pairwise(bounds)]
 
 
