@@ -300,7 +300,7 @@ class Variable(Storage):
             self._grad = self.wrap(self._grad.compute())
         elif isinstance(self._grad, (np.ndarray, DeviceArray)):
             self._grad = self.wrap(self._grad.copy())
-        elif self._grad is not None and type(self._grad._value) is Traced and is_users(sys._getframe(1)):
+        elif isinstance(self._grad, Variable) and type(self._grad._value) is Traced and is_users(sys._getframe(1)):
             presence.insist(self._grad)
         return self._grad
 

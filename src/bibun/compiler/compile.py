@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from bibun.compiler import stand_ins
+from bibun.compiler.cpu import runtime
 from bibun.compiler.cpu.executable import Executable
 from bibun.compiler.guards import Assumption
 from bibun.compiler.inputs import supplied_slots
@@ -127,6 +128,7 @@ class Compiled:
         self.__call__ = program.call
 
     def _trace_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        runtime.prepare()
         try:
             program = self._trace(args, kwargs)
         except Exception as error:

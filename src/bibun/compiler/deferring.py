@@ -11,8 +11,10 @@ import numpy as np
 
 from bibun.autodiff import loops_tapes as tapes
 from bibun.autodiff.variable import Deferred
+from bibun.compiler.cpu.records import aligned_zeros
 from bibun.compiler.kernels.arena import CACHED
 from bibun.ops.contraction import contract
+from bibun.ops.primitive import ArrayType
 from bibun.ops.shaping import reshape, transpose
 from bibun.tape.tape import Tape
 
@@ -40,10 +42,15 @@ class Factors:
         factors = list(dict.fromkeys(product.operands))
         if product.primitive is not contract or _SMALLER * sum(nodes[each].type.size for each in factors) > kind.size:
             return None
-        buffers = [self.buffers.setdefault(each, np.empty(*nodes[each].type[:2])) for each in factors]
+        buffers = [self.buffers.setdefault(each, _aligned(nodes[each].type)) for each in factors]
         return Deferred(
             functools.partial(_multiply, tapes.section(self.tape, factors, [gradient]), buffers), kind.shape
         )
+
+
+def _aligned(kind: ArrayType) -> np.ndarray:
+    """The step's own products read it, and are slower where vectors straddle cache lines."""
+    return aligned_zeros(kind.size * kind.dtype.itemsize).view(kind.dtype).reshape(kind.shape)
 
 
 @np.errstate(all="ignore")

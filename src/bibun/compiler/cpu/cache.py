@@ -22,8 +22,11 @@ def folder() -> Path:
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, or else what `make` gives, which is then stored."""
-    name = hashlib.sha256(key.encode()).hexdigest()
-    path = folder() / (name + _SUFFIX)
+    return read(key) or write(key, make())
+
+
+def read(key: str) -> bytes | None:
+    name, path = _entry(key)
     with contextlib.suppress(OSError):
         if _is_private(path.parent):
             stored = path.read_bytes()
@@ -31,7 +34,11 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
                 with contextlib.suppress(OSError):  # A read-only cache still serves.
                     os.utime(path)
                 return stored[_DIGEST:]
-    code = make()
+    return None
+
+
+def write(key: str, code: bytes) -> bytes:
+    name, path = _entry(key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(path.parent):
@@ -55,6 +62,11 @@ def trim(directory: Path) -> None:
         total += status.st_size
         if total > LIMIT:
             path.unlink(missing_ok=True)
+
+
+def _entry(key: str) -> tuple[str, Path]:
+    name = hashlib.sha256(key.encode()).hexdigest()
+    return name, folder() / (name + _SUFFIX)
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -29,13 +29,13 @@ class Spot(NamedTuple):
     """The lanes that lie inside the arrays."""
 
     def counting(self, loop: int, counter: Register, step: int) -> "Spot":
-        return self._replace(counters=(*self.counters, (loop, counter, step)))
+        return Spot((*self.counters, (loop, counter, step)), *self[1:])
 
     def shifted(self, loop: int, distance: int) -> "Spot":
-        return self._replace(shifts=(*self.shifts, (loop, distance))) if distance else self
+        return Spot(self.counters, (*self.shifts, (loop, distance)), *self[2:]) if distance else self
 
     def along(self, vector: int | None, lanes: int, filled: int) -> "Spot":
-        return self._replace(vector=vector, lanes=lanes, filled=filled)
+        return Spot(self.counters, self.shifts, vector, lanes, filled)
 
 
 class Array(NamedTuple):

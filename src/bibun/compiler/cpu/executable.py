@@ -65,6 +65,7 @@ class Executable:
         results = iter(views[len(tape.inputs) :])
         targets = [views[self.writes[n]] if n in self.writes else next(results) for n in range(len(tape.outputs))]
 
+        runtime.prepare()
         threads = threads or thread_count()
         block = Block(Processor(self.machine, threads, flushes), library=call_library, threads=threads)
         lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)

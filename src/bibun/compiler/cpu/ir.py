@@ -3,6 +3,7 @@
 LLVM's optimiser is never run on it: the code comes out already vectorised, tiled and in SSA form.
 """
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -17,12 +18,18 @@ BOOL, BYTE, INT, WORD = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int32), 
 POINTER = np.dtype(object)
 
 
+@functools.cache
 def type_name(dtype: np.dtype, lanes: int = 1) -> str:
     if dtype.kind == "f":
         name = "float" if dtype.itemsize == 4 else "double"
     else:
         name = {"b": "i1", "O": "ptr"}.get(dtype.kind) or f"i{8 * dtype.itemsize}"
     return name if lanes == 1 else f"<{lanes} x {name}>"
+
+
+@functools.lru_cache(maxsize=1024)
+def _listed(values: tuple[int, ...], dtype: np.dtype) -> str:
+    return f"<{', '.join(f'{type_name(dtype)} {int(value)}' for value in values)}>"
 
 
 def _binary(on_floats: str, on_signed: str, on_unsigned: str = "", *, reflected: bool = False) -> Any:
@@ -213,7 +220,8 @@ class Function:
         return Register(self, dtype, lanes, text if lanes == 1 else f"splat ({type_name(dtype)} {text})")
 
     def vector(self, values: Sequence[Any], dtype: np.dtype) -> Register:
-        return Register(self, dtype, len(values), f"<{', '.join(str(self.literal(value, dtype)) for value in values)}>")
+        """A constant of integers or booleans."""
+        return Register(self, dtype, len(values), _listed(tuple(values), dtype))
 
     def call(
         self, name: "str | Register", arguments: Sequence[Any], dtype: Any = None, lanes: int = 1, *, pure: bool = False

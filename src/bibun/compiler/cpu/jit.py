@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from bibun.compiler import stand_ins
@@ -41,17 +41,18 @@ def compile_kernels(cycles: dict[Kernel, float], machine: Machine) -> dict[Kerne
     ranked = sorted(cycles, key=cycles.__getitem__)
     budget = _SLIGHT * sum(cycles.values())
     slight = sum(total < budget for total in itertools.accumulate(cycles[kernel] for kernel in ranked))
+    found: dict[Kernel, Routine] = {}
+    started: list[tuple[list[Kernel], Translation]] = []
     with lock:
-        return _compile(ranked[:slight], machine, level=0) | _compile(ranked[slight:], machine, level=1)
-
-
-def _compile(kernels: Sequence[Kernel], machine: Machine, level: int) -> dict[Kernel, Routine]:
-    found = {kernel: routine for kernel in kernels if (routine := _routines.get((kernel, machine, level)))}
-    if missing := [kernel for kernel in kernels if kernel not in found]:
-        engine = load(kernel_module(missing, machine, level))
-        for number, kernel in enumerate(missing):
-            found[kernel] = _routines[kernel, machine, level] = Routine(engine, f"kernel{number}")
-            _recent.append(found[kernel])
+        for level, kernels in enumerate([ranked[:slight], ranked[slight:]]):
+            found |= {kernel: routine for kernel in kernels if (routine := _routines.get((kernel, machine, level)))}
+            if missing := [kernel for kernel in kernels if kernel not in found]:
+                started.append((missing, Translation(kernel_module(missing, machine, level))))
+        for kernels, translation in started:
+            engine = translation.engine()
+            for number, kernel in enumerate(kernels):
+                found[kernel] = _routines[kernel, machine, translation.level] = Routine(engine, f"kernel{number}")
+                _recent.append(found[kernel])
     return found
 
 
@@ -62,28 +63,56 @@ def kernel_module(kernels: Sequence[Kernel], machine: Machine, level: int = 1) -
     return module
 
 
+class Translation:
+    """A module on its way to machine code. LLVM works in another thread, while this one goes on in Python."""
+
+    def __init__(self, module: Module) -> None:
+        self.level, self._text = module.level, module.text()
+        self._key = f"{llvm().llvm_version_info} {module.machine} {module.level}\n{self._text}"
+        self._stored = cache.read(self._key)
+        self._made: bytes | None = None
+        self._thread: threading.Thread | None = None
+        with lock:
+            self._target = _target_machine(module.machine, module.level)
+            # LLVM would leave a symbol that it cannot find to crash when it is called. Here it raises.
+            for name in module.declarations.keys() - module.definitions.keys():
+                if not name.startswith("llvm."):
+                    llvm().add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+            if self._stored is None:
+                # Parse here: after each call of LLVM's, the other thread would have to wait for the GIL.
+                thread = threading.Thread(target=self._generate, args=self._parse())
+                with suppress(RuntimeError):  # The process may be ending, or at its limit.
+                    thread.start()
+                    self._thread = thread
+
+    def engine(self) -> Any:
+        """An engine that holds the module's code."""
+        if self._thread is not None:
+            self._thread.join()
+        with lock:
+            # A forked child has lost the other thread.
+            code = self._stored or cache.write(self._key, self._made or self._generate(*self._parse()))
+            owned = _target(host().triple).create_target_machine(opt=0)
+            # The engine's empty module is in the global context. The cycle collector might free any other context
+            # before the engine, and both would then delete the module.
+            engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), owned)
+            engine.add_object_file(llvm().ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            return engine
+
+    def _parse(self) -> tuple[Any, ExitStack]:
+        cleanup = ExitStack()
+        return cleanup.enter_context(_parsed(self._text)), cleanup
+
+    def _generate(self, parsed: Any, cleanup: ExitStack) -> bytes:
+        with cleanup:
+            self._made = code = self._target.emit_object(parsed)
+        return code
+
+
 def load(module: Module) -> Any:
     """An engine that holds the module's code."""
-    machine, text = module.machine, module.text()
-    with lock:
-        # LLVM would leave a symbol that it cannot find to crash when it is called. Here it raises.
-        for name in module.declarations.keys() - module.definitions.keys():
-            if not name.startswith("llvm."):
-                llvm().add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-        key = f"{llvm().llvm_version_info} {machine} {module.level}\n{text}"
-
-        def generate() -> bytes:
-            with _parsed(text) as parsed:
-                return _target_machine(machine, module.level).emit_object(parsed)
-
-        code = cache.fetch(key, generate)
-        owned = _target(host().triple).create_target_machine(opt=0)
-        # The engine's empty module is in the global context. The cycle collector might free any other context before
-        # the engine, and both would then delete the module.
-        engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), owned)
-        engine.add_object_file(llvm().ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return engine
+    return Translation(module).engine()
 
 
 def assembly(module: Module) -> str:

@@ -47,9 +47,15 @@ def builtin(header: np.ndarray, *kept: Any) -> Callable[..., Any]:
 
 
 @functools.cache
+def prepare() -> jit.Translation:
+    """Have LLVM begin on this code, which the first program will need once it has been traced and lowered."""
+    return jit.Translation(runtime_module(host()))
+
+
+@functools.cache
 def _start() -> tuple[int, int]:
     """The addresses of the entry's PyMethodDef and of the pool."""
-    engine = jit.load(runtime_module(host()))
+    engine = prepare().engine()
     name = ctypes.create_string_buffer(b"run")
     definition = np.array([ctypes.addressof(name), engine.get_function_address("enter"), _FASTCALL, 0])
     # Workers may be running this code until the process ends.

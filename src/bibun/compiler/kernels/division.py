@@ -26,11 +26,14 @@ REMOTE = 0.35
 """The cycles that a byte takes from another core's cache."""
 STRIPE = 2048
 """Threads that write interleaved runs of fewer bytes than this keep taking each other's cache lines."""
+_APART = -1
 
 
 class Division(NamedTuple):
     threads: int
     loops: dict[Group, int]
+    apart: frozenset[Group] = frozenset()
+    """The groups that had better gather what lies in pieces than be divided as it is."""
 
 
 class _Axes:
@@ -96,17 +99,20 @@ def choose_division(lowering: Lowering, threads: int) -> Division:
     axes = _Axes(lowering)
     gains: dict[Hashable, float] = defaultdict(float)
     loops: dict[Hashable, dict[Group, int]] = defaultdict(dict)
+    apart: dict[Hashable, set[Group]] = defaultdict(set)
     for group, work in works.items():
         for axis, loop, gain in _options(lowering, axes, group, work):
             gains[axis] += gain
-            if loop is not None:
+            if loop == _APART:
+                apart[axis].add(group)
+            elif loop is not None:
                 loops[axis][group] = loop
     best = max(gains, key=gains.__getitem__, default=None)
     if best is None or gains[best] < FORK or not loops[best]:
         return Division(1, {})
     length = math.gcd(*(group.lengths[loop] for group, loop in loops[best].items()))
     count = next((count for count in range(threads, threads // 2, -1) if length % count == 0), 1)
-    return Division(count, loops[best] if count > 1 else {})
+    return Division(count, loops[best], frozenset(apart[best])) if count > 1 else Division(1, {})
 
 
 def _options(
@@ -114,7 +120,8 @@ def _options(
 ) -> Iterator[tuple[Hashable, int | None, float]]:
     """For each axis of a group: the loop to divide, if that is worth it, and the cycles that are gained."""
     nodes = lowering.tape.nodes
-    given = set(lowering.tape.inputs) - set(lowering.overwritten.values())
+    inputs = set(lowering.tape.inputs)
+    given = inputs - set(lowering.overwritten.values())
     # What is only read comes to lie in every core's cache, unless it is too large for that.
     traffic = {
         number: nodes[number].type.size * nodes[number].type.dtype.itemsize * REMOTE / 2
@@ -132,9 +139,11 @@ def _options(
         seen.add(axis)
         own = sum(cost for number, cost in traffic.items() if loop in axes.reads[group][number])
         crossing = sum(traffic.values()) - own
-        crossing += sum(_striped(lowering, axes, number, axis) for number in group.stored)
+        crossing += (stripes := sum(_striped(lowering, axes, number, axis) for number in group.stored))
         saved = min(work / 2, FORK + own)
-        if loop not in group.reduced:
+        if stripes > 8 * (gathering := FORK + sum(cost for number, cost in traffic.items() if number not in inputs)):
+            yield axis, _APART, -gathering
+        elif loop not in group.reduced:
             yield axis, loop, saved - crossing
         elif own and results < own + FORK / 4:
             yield axis, loop, saved - crossing - results - FORK * is_used_later

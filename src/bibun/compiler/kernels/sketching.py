@@ -36,7 +36,7 @@ class Sketcher:
         self.start: Held | None = None
         """What a partial write's array must be filled with first."""
         root = self.nodes[group.position]
-        self.may_divide = root.primitive is not scatter and not is_running(root)
+        self.may_divide = root.primitive is not scatter and not is_running(root) and group not in division.apart
         self.loop, self.count = division.loops.get(group) if self.may_divide else None, division.threads
         """The loop that is divided, and into how many parts."""
         self.is_chosen = self.loop is not None
