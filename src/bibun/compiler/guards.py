@@ -19,6 +19,7 @@ from bibun.compiler.reach import Holder, is_plain_array, is_scalar, items_of
 from bibun.compiler.slots import MISSING, Attribute, Entry, Item, Slot, builtin_base
 from bibun.compiler.source import Source
 from bibun.compiler.stand_ins import Scene, contents, differs, is_constant, is_data, is_grad
+from bibun.compiler.watches import Watches
 from bibun.ops.devices import DeviceArray
 
 
@@ -39,6 +40,9 @@ class Guards:
         """Use after the scene is restored. `replaced` holds the paths at which new objects keep appearing."""
         self.source, self.scene, self.reach, self.inputs = source, scene, scene.reach, inputs
         self.lines: list[str] = []
+        self.watches = Watches()
+        self.watched_lines: list[str] = []
+        """Those that hold for sure while the watches see no change."""
         self.assumptions: dict[str, Assumption] = {}
         self.pinned: dict[int, Any] = {}
         self._rebound, self._replaced, self._written = rebound, replaced, inputs.written()
@@ -90,9 +94,13 @@ class Guards:
         owner, constant = holder.owner, self.source.constant
         name, pinned = self.source.name(owner), id(owner) in self.pinned
         if holder.items is not None and not (pinned and isinstance(owner, tuple | frozenset)):
+            start = len(self.lines)
             self._check_container(holder, name, pinned)
+            self._set_aside(start, pinned and self.watches.watch_items(holder))
         if holder.names is not None:
+            start = len(self.lines)
             self._check_names(holder, name)
+            self._set_aside(start, pinned and self.watches.watch_names(holder))
         for builtin in sorted(holder.builtins):
             self._miss_if(f"{builtin!r} in {name}")
         if isinstance(owner, types.FunctionType) and not pinned:
@@ -108,7 +116,17 @@ class Guards:
                 if not is_scalar(slot.value):
                     self._settle(slot.value)
             elif not is_grad(slot) and not is_data(slot):
+                start = len(self.lines)
                 self._check_slot(slot, by_position.get(slot) or slot.reading(name, constant), pinned)
+                is_settled = slot not in self.inputs.numbers and (
+                    is_scalar(slot.value) or id(slot.value) in self.pinned
+                )
+                self._set_aside(start, pinned and is_settled and self.watches.watch(slot))
+
+    def _set_aside(self, start: int, is_watched: bool) -> None:
+        if is_watched:
+            self.watched_lines += self.lines[start:]
+            del self.lines[start:]
 
     def _check_names(self, holder: Holder, name: str) -> None:
         """A new attribute may hide the class's, or change what `hasattr` says."""

@@ -15,6 +15,7 @@ from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
 from bibun.compiler import stand_ins
 from bibun.compiler.caches import watching_caches
+from bibun.compiler.cpu import runtime
 from bibun.compiler.cpu.executable import Executable
 from bibun.compiler.deferring import Factors
 from bibun.compiler.forbidden import watching_files_and_dates, watching_global_generators
@@ -93,14 +94,14 @@ class Program:
             self._source = Source()
             scene, inputs, outputs, rebound = self._trace(reach, policy, joined)
         guards = Guards(self._source, scene, inputs, {slot for slot, _ in rebound}, policy.replaced)
-        self.assumptions = guards.assumptions
+        self.assumptions, self._watched = guards.assumptions, guards.watches.rows()
         self.text = self._write(guards, inputs, outputs, has_effects=bool(rebound))
         self.is_setup = any(_is_setup(*effect) for effect in rebound) and not any(map(subtapes, self.plan.tape.nodes))
         """It makes state that was not there, so the next call will need another trace."""
 
     def link(self, plans: Sequence[Plan], miss: Callable[..., Any]) -> None:
         """Make `call`, which hands a call that does not fit to `miss`, and `attempt`, which returns MISS."""
-        layouts = self.plan.layouts
+        layouts, watched = self.plan.layouts, self._watched
         self.plan = plan = next((each for each in plans if each.key == self.plan.key), self.plan)
         namespace = self._source.namespace
         del self._source
@@ -112,7 +113,9 @@ class Program:
 
         def retry(*arrays: Any) -> Any:
             def run(*adapted: Any) -> Any:
-                running().__globals__["run"] = plan.executable.run  # type: ignore[union-attr]
+                names = running().__globals__  # type: ignore[union-attr]
+                if names["run"] is not plan.executable.run:
+                    names |= {"run": plan.executable.run, "changed": runtime.watcher(watched)}
                 return plan.executable.run(*adapted)
 
             return run(*arrays) if plan.on_card else run_adapted(run, layouts, arrays)
@@ -209,10 +212,11 @@ class Program:
             # Another thread's trace would take these writes for its own function's.
             body.append("if scenes: wait()")
         mode = f"if innermost() or paused() {'<' if levels.paused() >= 0 else '>='} 0: break"
+        watched = ["if changed():", *(f"  {line}" for line in guards.watched_lines)] * bool(guards.watched_lines)
         return "\n".join(
             [
                 "def call(*args, **kwargs):\n  while True:\n    try:",
-                *(f"      {line}" for line in (mode, *guards.lines)),
+                *(f"      {line}" for line in (mode, *watched, *guards.lines)),
                 "    except Exception: break",
                 *(f"    {line}" for line in (*body, *outputs.lines, f"return {outputs.result}")),
                 "  return miss(args, kwargs)",
@@ -242,7 +246,9 @@ _HELPERS = {
     "scenes": stand_ins.scenes,
     "wait": _wait,
     "give_up": lambda args, kwargs: MISS,
-    "run": lambda *arrays: NotImplemented,  # Until `retry` has compiled the plan.
+    # Until `retry` has compiled the plan.
+    "run": lambda *arrays: NotImplemented,
+    "changed": lambda: True,
 }
 
 

@@ -17,6 +17,7 @@ from bibun.compiler.cpu.ir import BOOL, BYTE, INT, POINTER, WORD, Cell, Function
 from bibun.compiler.cpu.machine import Machine, host
 from bibun.compiler.cpu.pool import create_pool, define_pool
 from bibun.compiler.cpu.records import FOREIGN_OPERANDS, Action, Argument, Header, Instruction, operand_address
+from bibun.compiler.cpu.watching import TYPE_OFFSET, Row, check_rows, table_of
 
 ALIGNED, WRITEABLE = 0x100, 0x400
 _FASTCALL = 0x80
@@ -24,7 +25,6 @@ _POLL_CYCLES = 1 << 25
 
 # Offsets in Python's objects, in NumPy 2's PyArrayObject_fields and in its PyArray_Descr: all fixed by their ABIs.
 _HEAD = object.__basicsize__
-_TYPE = _HEAD - 8
 _DATA, _NDIM, _SHAPE, _STRIDES, _DESCRIPTOR, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 3, 5, 6))
 _KIND, _BYTE_ORDER, _ITEM_SIZE = _HEAD + 8, _HEAD + 10, _HEAD + 24
 _OBJECTS = {
@@ -40,10 +40,20 @@ _OBJECTS = {
 
 def builtin(header: np.ndarray, *kept: Any) -> Callable[..., Any]:
     """The function that runs the program with this header. It keeps its arguments alive."""
-    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     with jit.lock:
-        definition, header[Header.POOL] = _start()
-    return create(("PyCFunction_NewEx", ctypes.pythonapi))(definition, (header, *_OBJECTS.values(), *kept), None)
+        definitions, header[Header.POOL] = _start()
+    return _new_builtin(definitions["run"], (header, *_OBJECTS.values(), *kept))
+
+
+def watcher(rows: list[Row]) -> Callable[[], bool]:
+    """A function that says whether any of the rows has ceased to hold."""
+    with jit.lock:
+        return _new_builtin(_start()[0]["changed"], (table_of(rows), True, False, rows))
+
+
+def _new_builtin(definition: np.ndarray, own: tuple[Any, ...]) -> Callable[..., Any]:
+    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return create(("PyCFunction_NewEx", ctypes.pythonapi))(definition.ctypes.data, own, None)
 
 
 @functools.cache
@@ -53,23 +63,35 @@ def prepare() -> jit.Translation:
 
 
 @functools.cache
-def _start() -> tuple[int, int]:
-    """The addresses of the entry's PyMethodDef and of the pool."""
+def _start() -> tuple[dict[str, np.ndarray], int]:
+    """The PyMethodDef of each builtin function, and the address of the pool."""
     engine = prepare().engine()
-    name = ctypes.create_string_buffer(b"run")
-    definition = np.array([ctypes.addressof(name), engine.get_function_address("enter"), _FASTCALL, 0])
+    names = {name: ctypes.create_string_buffer(name.encode()) for name in ("run", "changed")}
+    definitions = {
+        name: np.array([ctypes.addressof(text), engine.get_function_address(name), _FASTCALL, 0])
+        for name, text in names.items()
+    }
     # Workers may be running this code until the process ends.
     engine.detach()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, name, definition)))
-    return definition.ctypes.data, create_pool()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, names, definitions)))
+    return definitions, create_pool()
 
 
 def runtime_module(machine: Machine) -> Module:
     module = Module(machine)
     define_pool(module)
     _define_interpreter(Function(module, "interpret", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "i1"))
-    _define_entry(Function(module, "enter", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
+    _define_entry(Function(module, "run", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
+    _define_watcher(Function(module, "changed", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
     return module
+
+
+def _define_watcher(code: Function) -> None:
+    items = code.parameters[0].offset(tuple.__basicsize__)
+    table, yes, no = (items.offset(position, WORD).load(POINTER) for position in range(3))
+    check_rows(code, table.offset(_DATA).load(POINTER), yes)
+    code.call("Py_IncRef", [no])
+    code.finish(no)
 
 
 def _define_entry(code: Function) -> None:
@@ -137,7 +159,7 @@ def _define_entry(code: Function) -> None:
 
 def _bind(value: Register, record: Register, known: dict[str, Register], require: Callable[[Register], None]) -> None:
     """Check one argument against its record, and put its address in its slot."""
-    code, kind, dtype = value.code, value.offset(_TYPE).load(POINTER), Argument.DTYPE.pointer(record)
+    code, kind, dtype = value.code, value.offset(TYPE_OFFSET).load(POINTER), Argument.DTYPE.pointer(record)
     with code.when(dtype.equals(0)):
         require(kind.equals(known["float_type"]))
         Argument.NUMBER.of(record).store(value.offset(_HEAD).load(WORD))

@@ -1,0 +1,64 @@
+"""Native code skips guards only while nothing that they read has changed."""
+
+import numpy as np
+import pytest
+
+import bibun as bb
+
+
+class Settings:
+    def __init__(self, scale):
+        self.scale, self.note = scale, "unused"
+
+
+class Doubled(Settings):
+    scale = property(lambda self: 2 * vars(self)["scale"])
+
+
+def program():
+    settings, weights, offset = Settings(1000), {"a": 2, "b": 3}, 5
+
+    def bend(x):
+        return x + 1
+
+    def f(x):
+        for weight in weights.values():
+            x = x * weight + offset
+        return bend(x) * settings.scale
+
+    def move(value):
+        nonlocal offset
+        offset = value
+
+    changes = {
+        "attribute": lambda: setattr(settings, "scale", 7),
+        "namespace": lambda: setattr(settings, "__dict__", {"scale": 7, "note": ""}),
+        "class": lambda: setattr(settings, "__class__", Doubled),
+        "item": lambda: weights.update(a=4),
+        "new item": lambda: weights.update(c=4),
+        "order": lambda: weights.update(a=weights.pop("a")),
+        "cell": lambda: move(6),
+        "code": lambda: setattr(bend, "__code__", (lambda x: x - 1).__code__),
+    }
+    return f, settings, changes
+
+
+@pytest.mark.parametrize("change", program()[2])
+def test_each_kind_of_change_is_seen(change):
+    f, _, changes = program()
+    compiled, x = bb.compile(f), np.ones(2)
+    before = [compiled(x) for _ in range(3)][-1]
+    changed = compiled._programs[0].call.__globals__["changed"]
+    assert not changed()
+    changes[change]()
+    assert changed()
+    assert compiled(x).tolist() == f(x).tolist() != before.tolist()
+
+
+def test_an_equal_value_or_an_unread_one_needs_no_new_trace():
+    f, settings, _ = program()
+    compiled, x = bb.compile(f), np.ones(2)
+    compiled(x)
+    settings.scale, settings.note = int("1000"), "changed"
+    assert compiled(x).tolist() == f(x).tolist()
+    assert len(compiled._programs) == 1
