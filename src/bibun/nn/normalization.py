@@ -91,8 +91,9 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     x = _with_channels(layer, input)
     expect_multiple(layer, f"the channels of input of shape {x.shape}", x.shape[1], "num_groups", num_groups)
     groups = as_shape(x, (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = as_shape(_standardise(groups, tuple(range(2, groups.ndim)), eps), x.shape)
-    return _affine(y, _per_channel(layer, "a weight", weight, x), _per_channel(layer, "a bias", bias, x))
+    settings = (_per_channel(layer, "a weight", weight, x), _per_channel(layer, "a bias", bias, x))
+    weight, bias = (each if each is None else as_shape(each, (*groups.shape[1:3], *each.shape[1:])) for each in settings)
+    return as_shape(_affine(_standardise(groups, tuple(range(2, groups.ndim)), eps), weight, bias), x.shape)
 
 
 @at_least_float32
@@ -110,8 +111,10 @@ def _moments(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
     """The mean, `x` less the mean, and the variance."""
     # Subtract the mean first: E[x²] - E[x]² cancels to nothing in float32.
     mean = _mean(x, axes)
-    centred = x - mean
-    return mean, centred, _mean(np.square(centred), axes)
+    # The variance about any fixed point, less that point's squared offset, has all the same derivatives. Here the
+    # offset is zero, and the backward pass need not sum the variance's gradient over the elements again.
+    fixed = stop_gradient(mean)
+    return mean, x - mean, _mean(np.square(x - fixed), axes) - np.square(mean - fixed)
 
 
 def _standardise(x: Value, axes: Shape, eps: float) -> Value:

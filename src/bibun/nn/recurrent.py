@@ -78,7 +78,7 @@ def _project(mode: str, x: Value, weights: _Weights) -> Value:
     return linear(x, weights.weight_ih, weights.bias_ih + weights.bias_hh if merged else weights.bias_ih)
 
 
-@fused(LARGE / 4)
+@fused(LARGE / 64)
 def _unrolled(mode: str, reverse: bool, x: Value, *arrays: Value) -> tuple[Value, ...]:
     """Given the weights and the first state: the last state, then the output at each step."""
     weights, start = _Weights(*arrays[: len(_Weights._fields)]), arrays[len(_Weights._fields) :]

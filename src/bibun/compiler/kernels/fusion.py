@@ -25,13 +25,14 @@ from bibun.compiler.kernels.slices import assemble, blank
 from bibun.ops.contraction import contract
 from bibun.ops.elementwise import add, multiply, negative, square, subtract
 from bibun.ops.gathering import gather, scatter
-from bibun.ops.shaping import Reduction
+from bibun.ops.shaping import Reduction, reduce_sum
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape, argument, constant, pick
 
 PARTIAL_WRITES = (place, scatter, assemble)
 _CHEAP = (add, subtract, multiply, negative, square)
 _WORTH_RECOMPUTING = 1024
+_WORTH_ONE_PASS = 1 << 15
 _MOST_MEMBERS = 160  # LLVM's time grows faster than the length of a block.
 
 
@@ -77,7 +78,7 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Grou
     for output in tape.outputs:
         uses[output].append(Use(end, None))
     groups: list[Group] = []
-    companies: dict[tuple[int, ...], Group] = {}
+    companies: dict[tuple, Group] = {}
     for position in reversed(range(len(tape.nodes))):
         node, users = tape.nodes[position], uses[position]
         shapes = [getattr(tape.nodes[operand].type, "shape", ()) for operand in node.operands]
@@ -97,14 +98,19 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Grou
                 users[:] = [other for other in users if other.group is not use.group]
             # Scalars and copies are too light for kernels of their own, so they may join others of their shape.
             is_light = (node.type.size == 1 or node.primitive is duplicate) and not _stands_last(node)
-            lengths = tuple(n for n in node.type.shape if n != 1)
-            home = _home(node, shapes, users, companies.get(lengths) if is_light else None)
+            key: tuple = tuple(n for n in node.type.shape if n != 1)
+            # So may sums that walk large arrays alike: those are often the same arrays, which are then read once.
+            if is_sum := node.primitive is reduce_sum and not is_light and math.prod(shapes[0]) >= _WORTH_ONE_PASS:
+                key = (shapes[0], node.params["axes"])
+            home = _home(node, shapes, users, companies.get(key) if is_light or is_sum else None)
             if home is None:
                 shape = _loop_shape(node, shapes)
                 groups.append(Group(position, [n for n in shape if n != 1]))
                 home = Use(groups[-1], identity(shape))
                 if is_light:
-                    companies[lengths] = groups[-1]
+                    companies[key] = groups[-1]
+            if is_sum:
+                companies[key] = home.group
             _enrol(tape, position, home, uses)
             if any(use.group is not home.group for use in users):
                 home.group.stored.append(position)
