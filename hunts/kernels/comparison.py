@@ -31,6 +31,8 @@ def small_as_large():
         for module in (division, scheduling, sharing):
             patches.enter_context(mock.patch.multiple(module, FORK=3, REMOTE=0.01))
         patches.enter_context(mock.patch.object(slices, "_LARGE", 1))
+        patches.enter_context(mock.patch.multiple(division, _STRIP=64, _PRODUCT_ROWS=1))
+        patches.enter_context(mock.patch.object(fusion, "_WORTH_ONE_PASS", 1))
         patches.enter_context(mock.patch.object(fusion, "_WORTH_RECOMPUTING", 2))
         yield
 

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,8 +94,13 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     finally:
         executable.header[Header.PROFILING] = False
     medians = np.median(samples, axis=0)
+    parts: dict[int, list[tuple[Any, float, float]]] = defaultdict(list)  # A thread may take several of one kernel.
+    for (step, _), (ticks, runs) in zip(steps, medians, strict=False):
+        parts[id(step)].append((step, ticks, runs))
     rows = [
-        _row(step, ticks, runs, executable) for (step, _), (ticks, runs) in zip(steps, medians, strict=False) if runs
+        _row(each[0][0], sum(ticks for _, ticks, _ in each), each[0][2], executable)
+        for each in parts.values()
+        if each[0][2]
     ]
     ticks, forks = medians[len(steps) :].sum(0)
     if forks:
@@ -137,4 +143,4 @@ def _describe(kernel: Kernel) -> str:
     ]
     names = dict.fromkeys(operation.name for operation in kernel.operations if operation.name not in _UNSHOWN)
     work = ", ".join(names) or ("copy" if kernel.across is None else "transpose")
-    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.threads} threads)" * (kernel.threads > 1)
+    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.threads} parts)" * (kernel.threads > 1)

@@ -92,7 +92,9 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     expect_multiple(layer, f"the channels of input of shape {x.shape}", x.shape[1], "num_groups", num_groups)
     groups = as_shape(x, (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     settings = (_per_channel(layer, "a weight", weight, x), _per_channel(layer, "a bias", bias, x))
-    weight, bias = (each if each is None else as_shape(each, (*groups.shape[1:3], *each.shape[1:])) for each in settings)
+    weight, bias = (
+        each if each is None else as_shape(each, (*groups.shape[1:3], *each.shape[1:])) for each in settings
+    )
     return as_shape(_affine(_standardise(groups, tuple(range(2, groups.ndim)), eps), weight, bias), x.shape)
 
 

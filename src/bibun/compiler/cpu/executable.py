@@ -75,7 +75,7 @@ class Executable:
         written = {target.buffer for target in targets}
         records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
         slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
-        self.linked = Linked(block.steps, jit.compile_kernels(cycles, self.machine), slots, workspace)
+        self.linked = Linked(block.steps, jit.compile_kernels(cycles, self.machine), slots, workspace, threads)
 
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True

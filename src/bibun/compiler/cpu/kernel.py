@@ -34,6 +34,7 @@ class Kernel(NamedTuple):
     across: int | None = None
     """In a copy that transposes: the loop along which the source is contiguous."""
     threads: int = 1
+    """Into how many parts it is divided. Where there are more than the machine has threads, each takes several."""
     flushes: bool = False
     """Subnormal results become zero."""
     prefetched: Shape = ()

@@ -25,8 +25,9 @@ class Linked:
         routines: dict[Kernel, Routine],
         argument_slots: Sequence[int],
         workspace: Callable[[int], Workspace],
+        threads: int,
     ) -> None:
-        self._routines, self._argument_slots = routines, argument_slots
+        self._routines, self._argument_slots, self._threads = routines, argument_slots, threads
         reorder(steps)
         self._offsets, size = plan_arena(steps)
         self.workspace = workspace(size)
@@ -67,18 +68,20 @@ class Linked:
             elif (thread or 0) < (kernel := step.kernel).threads:
                 at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
                 self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.share(thread or 0)
-                self.positions += [(step, at)] * (not thread)
+                self.positions += [(step, at)] * ((thread or 0) % self._threads == 0)
 
     def _fork(self, region: Region) -> None:
         at = self._instruction(Action.FORK, cycles=region.cycles)
         self.forks.append(at)
-        lists = [self._slot() for _ in range(region.threads)]
+        threads = min(region.threads, self._threads)
+        lists = [self._slot() for _ in range(threads)]
         self._point(at + Instruction.SUBJECT, lists[0])
-        self._words[at + Instruction.LAST] = region.threads
+        self._words[at + Instruction.LAST] = threads
         for thread, start in enumerate(lists):
             self._words += [0] * WORKER_WORDS  # Each thread writes its own cursors, on cache lines of its own.
             self._dangling = [start]
-            self._write(region.steps, thread)
+            for part in range(thread, region.threads, threads):
+                self._write(region.steps, part)
         self._words += [0] * WORKER_WORDS
         self._dangling = [at + Instruction.NEXT]
 

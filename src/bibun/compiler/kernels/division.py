@@ -7,7 +7,7 @@ kernel. If each thread keeps its own rows of the batch (or its own hidden units)
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from bibun.compiler.kernels.fusion import PARTIAL_WRITES, Group
@@ -26,14 +26,22 @@ REMOTE = 0.35
 """The cycles that a byte takes from another core's cache."""
 STRIPE = 2048
 """Threads that write interleaved runs of fewer bytes than this keep taking each other's cache lines."""
+_STRIP = 1 << 18
+"""The bytes of its largest array that a thread takes through all its kernels at a time."""
+_MOST_STRIPS = 16
+_PRODUCT_ROWS = 16
 _APART = -1
 
 
 class Division(NamedTuple):
-    threads: int
+    parts: int
+    """One for each thread, or several strips for each."""
     loops: dict[Group, int]
     apart: frozenset[Group] = frozenset()
     """The groups that had better gather what lies in pieces than be divided as it is."""
+
+
+_WHOLE = Division(1, {})
 
 
 class _Axes:
@@ -95,7 +103,7 @@ def choose_division(lowering: Lowering, threads: int) -> Division:
     works = {group: _work(lowering, group) for group in lowering.groups if group.native}
     threads = min(threads, int(math.sqrt(sum(works.values()) / FORK)) + 1)
     if threads < 2:
-        return Division(1, {})
+        return _WHOLE
     axes = _Axes(lowering)
     gains: dict[Hashable, float] = defaultdict(float)
     loops: dict[Hashable, dict[Group, int]] = defaultdict(dict)
@@ -107,12 +115,38 @@ def choose_division(lowering: Lowering, threads: int) -> Division:
                 apart[axis].add(group)
             elif loop is not None:
                 loops[axis][group] = loop
-    best = max(gains, key=gains.__getitem__, default=None)
-    if best is None or gains[best] < FORK or not loops[best]:
-        return Division(1, {})
-    length = math.gcd(*(group.lengths[loop] for group, loop in loops[best].items()))
+    options = [
+        (gain, _divided_along(lowering, loops[axis], frozenset(apart[axis]), threads))
+        for axis, gain in sorted(gains.items(), key=lambda item: -item[1])[:2]
+        if gain >= FORK
+    ]
+    # Of two axes that are about as good, take one that can be cut into strips.
+    return max(options, key=lambda each: each[0] * (1.1 if each[1].parts > threads else 1), default=(0, _WHOLE))[1]
+
+
+def _divided_along(lowering: Lowering, loops: dict[Group, int], apart: frozenset[Group], threads: int) -> Division:
+    length = math.gcd(*(group.lengths[loop] for group, loop in loops.items()))
     count = next((count for count in range(threads, threads // 2, -1) if length % count == 0), 1)
-    return Division(count, loops[best], frozenset(apart[best])) if count > 1 else Division(1, {})
+    if count == 1 or not loops:
+        return _WHOLE
+    strips = _strips(lowering, loops, count, length // count) if count == lowering.block.threads else 1
+    return Division(count * strips, loops, apart)
+
+
+def _strips(lowering: Lowering, loops: dict[Group, int], count: int, length: int) -> int:
+    """Into how many parts to cut each thread's `length`, so that one goes through all its kernels while in cache."""
+    nodes = lowering.tape.nodes
+
+    def size(numbers: Iterable[int]) -> int:
+        return sum(nodes[number].type.size * nodes[number].type.dtype.itemsize for number in numbers)
+
+    made = [size([number]) for group, loop in loops.items() if loop not in group.reduced for number in group.stored]
+    # Each part has partial sums of its own, and reads the weights anew.
+    repeated = sum(size(group.stored[:1]) for group, loop in loops.items() if loop in group.reduced)
+    rows = max(group.lengths[loop] for group, loop in loops.items()) // count
+    fewest = _PRODUCT_ROWS if any(group.closed for group in loops) else 1
+    wanted = min(max(made, default=0) // (count * _STRIP), sum(made) // (count * 8 * repeated + 1), rows // fewest)
+    return next(strips for strips in range(max(min(wanted, _MOST_STRIPS), 1), 0, -1) if length % strips == 0)
 
 
 def _options(

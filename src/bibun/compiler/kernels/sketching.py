@@ -37,7 +37,7 @@ class Sketcher:
         """What a partial write's array must be filled with first."""
         root = self.nodes[group.position]
         self.may_divide = root.primitive is not scatter and not is_running(root) and group not in division.apart
-        self.loop, self.count = division.loops.get(group) if self.may_divide else None, division.threads
+        self.loop, self.count = division.loops.get(group) if self.may_divide else None, division.parts
         """The loop that is divided, and into how many parts."""
         self.is_chosen = self.loop is not None
         self.axes: dict[int, int] = {}
