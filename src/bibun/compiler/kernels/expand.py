@@ -75,7 +75,7 @@ def _split_long_products(new: Rewriter, node: Node) -> int | None:
         return None  # An operand is read only once, so what computes it can be fused in instead.
     # Runs that come out even need no remainder, and an even number of them can be divided as the rest of the tape is.
     even = [count for count in range(runs * 2 // 3 + 1, runs * 4 // 3 + 1) if length % count == 0]
-    runs = max(even, key=lambda count: (count & -count, -abs(count - runs)), default=runs)
+    runs = max(even, key=lambda count: (count & -count, -abs(count - runs)), default=runs - runs % 2)
     spare = next(each for each in string.ascii_letters if each not in left + right)
     size = length // runs
 
