@@ -13,13 +13,13 @@ __version__ = "0.1.0"
 
 # Everything else is imported on first use, which keeps `import bibun` about as quick as `import numpy`.
 _HOMES = {
-    "autodiff.function": ["Function"],
-    "autodiff.custom": ["elementwise"],
-    "autodiff.checking": ["gradcheck"],
-    "autodiff.transforms": ["grad", "value_and_grad", "jvp", "vjp", "jacobian", "hessian", "vmap"],
-    "autodiff.checkpoint": ["checkpoint"],
-    "compiler.control": ["scan", "while_loop", "cond"],
-    "autodiff.traces": ["trace", "Tape"],
+    "autodiff.custom.function": ["Function"],
+    "autodiff.custom.elementwise": ["elementwise"],
+    "autodiff.transforms.checking": ["gradcheck"],
+    "autodiff.transforms.derivatives": ["grad", "value_and_grad", "jvp", "vjp", "jacobian", "hessian", "vmap"],
+    "autodiff.transforms.checkpoint": ["checkpoint"],
+    "compiler.control.flow": ["scan", "while_loop", "cond"],
+    "autodiff.transforms.traces": ["trace", "Tape"],
     "ops.printing": ["debug_print"],
     "ops.random": ["seed", "random"],
     "compiler.compile": ["compile"],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.autodiff.loops_tapes import section
+from bibun.autodiff.control.tapes import section
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from bibun.tape.trees import flatten, tree_map

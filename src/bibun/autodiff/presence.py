@@ -44,7 +44,7 @@ def conditions(root: Node) -> dict[Node, Value]:
     trace = running_trace()
     if trace is None or not any(map(tape.subtapes, trace.nodes)):
         return {}
-    from bibun.autodiff.dependence import has_paths, reaches  # It is made of loops, whose rules use Variables.
+    from bibun.autodiff.control.dependence import has_paths, reaches  # It is made of loops, whose rules use Variables.
 
     survey = _surveys.setdefault(trace, _Survey())
     survey.padded |= any(map(_pads, trace.nodes[survey.done :]))

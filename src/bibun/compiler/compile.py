@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler import stand_ins
+from bibun.compiler.calls.guards import Assumption
+from bibun.compiler.calls.inputs import supplied_slots
+from bibun.compiler.calls.program import MISS, Policy, Program
 from bibun.compiler.cpu import runtime
 from bibun.compiler.cpu.executable import Executable
-from bibun.compiler.guards import Assumption
-from bibun.compiler.inputs import supplied_slots
-from bibun.compiler.lifting import LIFTED
-from bibun.compiler.program import MISS, Policy, Program
-from bibun.compiler.reach import Reach
-from bibun.compiler.slots import Slot
-from bibun.compiler.undoing import undone_on_error
+from bibun.compiler.state import stand_ins
+from bibun.compiler.state.lifting import LIFTED
+from bibun.compiler.state.reach import Reach
+from bibun.compiler.state.slots import Slot
+from bibun.compiler.state.undoing import undone_on_error
 from bibun.ops import levels
 from bibun.ops.random import random
 from bibun.tape.tracing import CompileError, user_site

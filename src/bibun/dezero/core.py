@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff import function as engine_function
 from bibun.autodiff import variable as engine
-from bibun.autodiff.attach import Declared
+from bibun.autodiff.custom import function as engine_function
+from bibun.autodiff.custom.attach import Declared
 from bibun.autodiff.graph import Node
 from bibun.dezero.graph import Creator, cut, generation_of, history, operation_of
 from bibun.dezero.modes import Config, no_grad, test_mode, using_config

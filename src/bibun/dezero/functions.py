@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.fused import LARGE, fused
+from bibun.compiler.eager.fused import LARGE, fused
 from bibun.dezero.core import Function as Function
 from bibun.dezero.core import Variable, data_of
 from bibun.dezero.functions_conv import average_pooling as average_pooling

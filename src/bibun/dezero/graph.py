@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from bibun.autodiff.attach import PassThrough
+from bibun.autodiff.custom.attach import PassThrough
 from bibun.autodiff.graph import Node
 from bibun.ops.primitive import ArrayType, Primitive
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.batched import Batched
-from bibun.autodiff.dual import Dual, push_forward
-from bibun.compiler.lifting import LIFTED
+from bibun.autodiff.transforms.batched import Batched
+from bibun.autodiff.transforms.dual import Dual, push_forward
+from bibun.compiler.state.lifting import LIFTED
 from bibun.ops import recording
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.special import erf, erfc

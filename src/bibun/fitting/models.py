@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.dual import push_forward
-from bibun.autodiff.transforms import vmap
+from bibun.autodiff.transforms.derivatives import vmap
+from bibun.autodiff.transforms.dual import push_forward
 from bibun.compiler.compile import compile as compiled
-from bibun.compiler.control import scan
+from bibun.compiler.control.flow import scan
 from bibun.fitting import solver
 from bibun.fitting.calling import call
 from bibun.fitting.losses import LOSSES

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.compiler.control import scan, while_loop
+from bibun.compiler.control.flow import scan, while_loop
 from bibun.ops.primitive import Value
 
 RUNNING, CONVERGED, EXHAUSTED, BLOCKED, UNDEFINED = 0.0, 1.0, 2.0, 3.0, 4.0

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.compiler.control import scan
-from bibun.compiler.fused import LARGE, fused
+from bibun.compiler.control.flow import scan
+from bibun.compiler.eager.fused import LARGE, fused
 from bibun.nn import init
 from bibun.nn.checks import expect_choice, expect_count, expect_fraction, expect_shape
 from bibun.nn.dense import linear, new_parameter

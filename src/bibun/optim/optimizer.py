@@ -12,7 +12,7 @@ import numpy as np
 from bibun.autodiff import presence
 from bibun.autodiff.clearing import clear_gradients
 from bibun.autodiff.variable import Variable
-from bibun.compiler.fused_updates import Updates
+from bibun.compiler.eager.updates import Updates
 from bibun.ops import levels
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import Value, Wrapper

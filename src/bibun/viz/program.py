@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.autodiff.attach import PassThrough
+from bibun.autodiff.custom.attach import PassThrough
 from bibun.autodiff.graph import Node, backpropagate
-from bibun.autodiff.traces import Tape
+from bibun.autodiff.transforms.traces import Tape
 from bibun.autodiff.variable import Variable
 from bibun.ops import levels
 from bibun.ops.primitive import ArrayType, Primitive, Value, type_of

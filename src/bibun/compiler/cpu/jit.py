@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from bibun.compiler import stand_ins
 from bibun.compiler.cpu import cache
 from bibun.compiler.cpu.ir import Module
 from bibun.compiler.cpu.kernel import Kernel
 from bibun.compiler.cpu.loops import emit_kernel
 from bibun.compiler.cpu.machine import Machine, host, llvm
+from bibun.compiler.state import stand_ins
 
 lock = threading.RLock()
 _SLIGHT = 0.01

@@ -14,7 +14,7 @@ from bibun.compiler.cuda.arrays import CudaArray, empty
 from bibun.compiler.cuda.scheduling import Card
 from bibun.compiler.cuda.steps import ARENA, TABLE, Steps
 from bibun.compiler.cuda.trials import library_wins
-from bibun.compiler.reach import is_plain_array
+from bibun.compiler.state.reach import is_plain_array
 from bibun.ops.views import assign, family
 from bibun.tape.tape import Node, Tape
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.compiler.compile import compile as compiled
-from bibun.compiler.control import while_loop
+from bibun.compiler.control.flow import while_loop
 from bibun.fitting import solver
 from bibun.fitting.models import derivatives
 from bibun.fitting.peaks.shapes import Shape

@@ -1,0 +1,1 @@
+"""Operations whose derivatives users write."""

@@ -1,0 +1,164 @@
+"""Primitives that give a derivative of their own to results that have been computed already.
+
+The results are computed first, by ordinary code on values that have no derivatives, so that code runs once and is
+traced or batched like any other. Then they pass through one of these primitives, along with what they depend on.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NoReturn
+
+from bibun.autodiff.transforms.batched import map_batch, repeated
+from bibun.autodiff.transforms.dual import push_forward
+from bibun.autodiff.transforms.reverse import linearize
+from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, snapshot, zeros
+from bibun.ops.registry import UFUNCS
+from bibun.ops.shaping import as_dtype, reduce_sum, sum_to
+
+Rule = Callable[[Sequence[Value], Sequence[bool], Sequence[Value], Sequence[Value]], Sequence[Value]]
+"""`rule(gradients, wanted, operands, results)` gives a gradient, or None, for each operand."""
+
+
+class PassThrough(Primitive):
+    """Its results are its first `count` operands. The others matter only to its derivative."""
+
+    count = 1
+
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        if any(isinstance(x, Wrapper) and x.level >= 0 for x in operands):
+            return super().__call__(*operands, **params)
+        # Below the Variables nothing is left to differentiate, so a compiled step need not hold this node.
+        known = [snapshot(x) if isinstance(x, Wrapper) else x for x in operands[: self.count]]
+        return tuple(known) if self.multiple else known[0]
+
+    def refuse_captured(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.name} uses a differentiated value that is not one of its inputs, so its rule gives no derivative "
+            "for that. Pass the value as an input, or detach() it."
+        )
+
+
+class Attach(PassThrough):
+    multiple = True
+
+    def __init__(self, name: str, count: int) -> None:
+        self.name, self.count = name, count
+
+    def evaluate(self, *operands: Value) -> tuple[Value, ...]:
+        return operands[: self.count]
+
+    def infer(self, *types: ArrayType) -> tuple[ArrayType, ...]:
+        return tuple(ArrayType(each.shape, each.dtype) for each in types[: self.count])
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (False,) * self.count + (True,) * (len(wanted) - self.count) + (isinstance(self, Declared),)
+
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
+        if any(tangent is not None for tangent in tangents[: self.count]):
+            self.refuse_captured()
+        return self.push_attached(tangents[self.count :], operands[self.count :], results)
+
+    def pull_used(
+        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    ) -> tuple[list[Value], list[Any]]:
+        if any(wanted[: self.count]):
+            self.refuse_captured()
+        pulled, passed = self.pull_attached(gradients, usages, wanted[self.count :], operands[self.count :], results)
+        return [None] * self.count + list(pulled), [None] * self.count + passed
+
+    def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
+        size = next(compress(operands, batched)).shape[0]
+        known = [x if flag else repeated(x, size) for flag, x in zip(batched, operands[: self.count], strict=False)]
+        return self.mapped(batched[self.count :], size)(*known, *operands[self.count :])
+
+    push_attached: Callable[..., Sequence[Value]]
+    pull_attached: Callable[..., tuple[Sequence[Value], list[Any]]]
+    mapped: Callable[[Sequence[bool], int], "Attach"]
+
+
+class Recomputed(Attach):
+    """The derivative is that of `body`, which computes the results again from the other operands."""
+
+    def __init__(self, name: str, count: int, body: Callable[..., Sequence[Value]]) -> None:
+        super().__init__(name, count)
+        self.body = body
+
+    def push_attached(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
+        return push_forward(self.body, operands, tangents)[1]
+
+    def pull_attached(
+        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    ) -> tuple[Sequence[Value], list[Any]]:
+        pulled, passed = linearize(self.body, operands, wanted)[1](gradients, usages)
+        for usage in filter(None, passed):
+            usage()  # Until it is computed, a mask keeps the body's values alive.
+        return pulled, passed
+
+    def mapped(self, batched: Sequence[bool], size: int) -> Attach:
+        def body(*operands: Value) -> list[Value]:
+            if any(batched):
+                return map_batch(self.body, batched, operands)
+            return [repeated(y, size) for y in self.body(*operands)]
+
+        return Recomputed(self.name, self.count, body)
+
+
+class Declared(Attach):
+    """The derivative is a user's rule for reverse mode. It gets zeros for results that have no gradient."""
+
+    def __init__(self, name: str, count: int, rule: Rule) -> None:
+        super().__init__(name, count)
+        self.rule = rule
+
+    def pull_attached(
+        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    ) -> tuple[Sequence[Value], list[Any]]:
+        given = [zeros(y) if gradient is None else gradient for gradient, y in zip(gradients, results, strict=True)]
+        return self.rule(given, wanted, operands, results), [None] * len(wanted)
+
+    def push_attached(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
+        """The rule is linear in the gradients, and forward mode is its transpose."""
+        wanted = [tangent is not None for tangent in tangents]
+        _, transposed = linearize(
+            lambda *gradients: filled(self.rule(gradients, wanted, operands, results), wanted, operands),
+            list(map(zeros, results)),
+        )
+        return transposed(list(compress(tangents, wanted)))
+
+    def mapped(self, batched: Sequence[bool], size: int) -> Attach:
+        count = self.count
+
+        def rule(gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], results: Any) -> list:
+            def for_one(*values: Value) -> list[Value]:
+                one = values[2 * count :]
+                return filled(self.rule(values[:count], wanted, one, values[count : 2 * count]), wanted, one)
+
+            parts = map_batch(for_one, [True] * 2 * count + list(batched), [*gradients, *results, *operands])
+            flags = compress(batched, wanted)
+            summed = (
+                x if flag else reduce_sum(x, axes=(0,), keepdims=False) for x, flag in zip(parts, flags, strict=True)
+            )
+            return [next(summed) if flag else None for flag in wanted]
+
+        return Declared(self.name, count, rule)
+
+
+def filled(gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value]) -> list[Value]:
+    """The wanted gradients alone, each with its operand's shape and dtype."""
+    pairs = compress(zip(gradients, operands, strict=True), wanted)
+    return [zeros(x) if gradient is None else as_dtype(sum_to(gradient, x.shape), x.dtype) for gradient, x in pairs]
+
+
+def users_name(name: str) -> str:
+    """Back ends know the built-in operations by name, so a user's own must not share one."""
+    built_in = name in UFUNCS or name in (
+        "sigmoid",
+        "relu",
+        "where",
+        "stop_gradient",
+        "scan",
+        "while",
+        "cond",
+        "cumsum",
+    )
+    return f"user_{name}" if built_in else name

@@ -1,0 +1,35 @@
+"""Trading time for memory in reverse mode."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bibun.autodiff.custom.attach import Recomputed
+from bibun.autodiff.custom.attributes import is_array
+from bibun.autodiff.custom.recording import run_recording
+from bibun.autodiff.transforms.arguments import FlatFunction, Partition, function_transform
+from bibun.tape.trees import flatten
+
+
+@function_transform
+def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] = ()) -> Callable[..., Any]:
+    """The same function, whose intermediate floats are computed again in the backward pass instead of being kept.
+
+    Its Python code runs only once a call, on real values: random draws are reused, and writes to state are not
+    repeated. For that reason no argument needs to be static, and `static_argnums` has no effect.
+    """
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        tree = Partition(
+            (args, kwargs), lambda x: is_array(x) and x.dtype.kind == "f" and not getattr(x, "weak", False)
+        )
+
+        def on_floats(floats: list[Any]) -> Any:
+            args, kwargs = tree.rebuild(floats)
+            return None, fun(*args, **kwargs)  # As an aux, the result may hold anything.
+
+        flat = FlatFunction(on_floats, flatten(tree.chosen)[1], True, "checkpoint")
+        results, tape, operands = run_recording(flat, tree.chosen)
+        primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values))
+        return flat.aux_of(primitive(*results, *operands))
+
+    return checkpointed

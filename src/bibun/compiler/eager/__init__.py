@@ -1,0 +1,1 @@
+"""The compiler in the service of eager code: whole layers and updates as single calls."""
