@@ -135,7 +135,12 @@ def record_body(job: Job) -> Recording:
             recording = first.settle()
             if first.updates or not first.differentiable:
                 return recording
-        return _Tracer(job, reach, under=False).settle()
+        return record_above(job, reach)
+
+
+def record_above(job: Job, reach: Reach) -> Recording:
+    """Trace it above the Variables, which become its operands."""
+    return _Tracer(job, reach, under=False).settle()
 
 
 class _Tracer:

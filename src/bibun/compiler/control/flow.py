@@ -1,4 +1,4 @@
-"""Loops and branches: plain Python when run eagerly, and one primitive each when a tape is being recorded."""
+"""Loops and branches: as plain Python when run eagerly, and one primitive each when a tape is being recorded."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from bibun.autodiff.control.unrolled import barrier, unstack
 from bibun.autodiff.variable import Variable
 from bibun.compiler.control.bodies import STEPS, Job, Unsettled, record_body
 from bibun.compiler.control.forms import fit, joined, numeric
+from bibun.compiler.control.large_scans import run_natively
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
@@ -84,7 +85,19 @@ def scan(
             raise TypeError(f"scan's function must return (carry, y), but returned {flatten(pair)[1]}; y may be None.")
         return pair[0], list(map(snapshot, output.leaves(pair[1])))
 
+    size = len(carries)
+
+    def call(roots: list[Any], arguments: list[Value]) -> list[Value]:
+        tree, y = step(roots[0], arguments[:size], arguments[size:])
+        return [*carry.leaves(tree), *y]
+
+    def name(at: int) -> str:
+        return carry.path(at) if at < size else output.path(at - size)
+
     if running_trace() is None and count:
+        job = Job("scan", [f], [call], name, carries, arrays, steps=count)
+        if (results := run_natively(job, count, bool(reverse))) is not None:
+            return carry.tree(results[:size]), output.tree(results[size:])
         rows = [unstack(x) for x in arrays]
         carries, ys = list(map(snapshot, carries)), list[list[Value]]()
         for index in reversed(range(count)) if reverse else range(count):
@@ -95,15 +108,6 @@ def scan(
             ys.append(y)
         stacks = [_stack(column, reverse, output, at) for at, column in enumerate(zip(*ys, strict=True))]
         return carry.tree(carries), output.tree(stacks)
-
-    size = len(carries)
-
-    def call(roots: list[Any], arguments: list[Value]) -> list[Value]:
-        tree, y = step(roots[0], arguments[:size], arguments[size:])
-        return [*carry.leaves(tree), *y]
-
-    def name(at: int) -> str:
-        return carry.path(at) if at < size else output.path(at - size)
 
     def loop(carries: Sequence[Value], arrays: Sequence[Value], count: int) -> list[Value]:
         recording = record_body(Job("scan", [f], [call], name, carries, arrays, steps=count))
