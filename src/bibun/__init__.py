@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.variable import Parameter, Variable, keep_references
+from bibun.autodiff.storage import keep_references
+from bibun.autodiff.variable import Parameter, Variable
 from bibun.ops.levels import no_grad
 from bibun.tape.tracing import CompileError
 

@@ -5,7 +5,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.autodiff.variable import Deferred
+from bibun.autodiff.pending import Deferred
 
 
 def training():

@@ -5,22 +5,25 @@ exposed data, and exposing data copies it only if something else still holds it.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bibun.autodiff.graph import Node
-from bibun.autodiff.nesting import layout_of
+from bibun.autodiff import nesting
 from bibun.ops.array import Array
-from bibun.ops.primitive import Shape, Value, Wrapper, shape_property, snapshot
+from bibun.ops.devices import refuse_mixture
+from bibun.ops.levels import paused
+from bibun.ops.primitive import Shape, Value, Wrapper, shape_property, snapshot, type_of
 from bibun.ops.views import Origin, RunTimeView, family
 from bibun.tape.tracing import Traced
 
+if TYPE_CHECKING:
+    from bibun.autodiff.graph import Node
+
 _copying: ContextVar[bool] = ContextVar("copying", default=True)
-copying = _copying.get
 
 # Until glibc has freed one large block, it hands a graph's memory back to the system after each step, and the page
 # faults of the next then take longer than its arithmetic. This block is never touched.
@@ -45,17 +48,32 @@ def saved(value: Value, exposed: bool) -> Value:
     if type(value) is not np.ndarray:
         return value.snapshot() if exposed and isinstance(value, Wrapper) else value
     # A small view would keep its whole array alive.
-    if (exposed or (type(base := value.base) is np.ndarray and base.size > 4 * value.size)) and copying():
+    if (exposed or (type(base := value.base) is np.ndarray and base.size > 4 * value.size)) and _copying.get():
         return value.copy("K")
     return value
 
 
+def check_devices(operands: Sequence[Value]) -> None:
+    """Plain arrays and single numbers are constants, which go where they are needed. Other Variables do not."""
+    for x in operands:
+        if isinstance(x, Storage) and type(x._value) is np.ndarray and x.shape:
+            refuse_mixture(f"the {type(x).__name__} {x._name or type_of(x)}")
+
+
 class Storage(Array):
-    __slots__ = ("_exposed", "_node", "_value", "level")
+    """The part of a `Variable` that is an array like NumPy's."""
+
+    __slots__ = ("_computed", "_exposed", "_name", "_node", "_spent", "_value", "level")
     _value: Value
     """Not `_data`: `np.ma` takes that from any object, and would lose the gradient."""
+    _node: "Node | None"
+    """None for a constant."""
+    _name: str | None
     _exposed: bool
-    _node: Node | None
+    _computed: bool | None
+    """An operation made it, so that NumPy would have a scalar here if it is 0-d. None if that one gives an array."""
+    _spent: bool
+    """`backward` has been called on it, so that `float` loses nothing."""
 
     @shape_property
     def shape(self) -> Shape:
@@ -69,12 +87,25 @@ class Storage(Array):
     def size(self) -> int:
         return self._value.size
 
+    @property
+    def is_scalar(self) -> bool:
+        is_marked = self._origin is not None or self._computed is None
+        return self._value.shape == () and not is_marked and (self._computed or self._in_transform)
+
+    def mark_as_array(self) -> None:
+        self._computed = None
+
+    @property
+    def _in_transform(self) -> bool:
+        """Whether this is a transform's own Variable, rather than a user's."""
+        return self.level > 0 and self.level % 2 == 0
+
     def item(self) -> Any:
         """The only element, as a Python number."""
         return self._value.item()
 
     def layout(self) -> np.ndarray:
-        return layout_of(self._value)
+        return nesting.layout_of(self._value)
 
     def follow(self, origin: Origin) -> None:
         if getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
@@ -84,6 +115,12 @@ class Storage(Array):
             self._value, self._exposed = snapshot(self._value), True  # It was gathered, but eagerly it is a view.
         if self._exposed and isinstance(self._value, Array) and isinstance(origin.parent, Storage):
             self._value.follow(origin._replace(parent=origin.parent._value))
+
+    def release(self) -> Value:
+        ended = self._in_transform and self.level not in nesting.running
+        if self._node is not None and not self._spent and self.level > paused() and not ended:
+            nesting.refuse_release()
+        return self._expose()
 
     def _expose(self) -> Value:
         """Hand the data to user code. Graphs and other Variables may hold it too, and they keep the original."""
@@ -112,20 +149,14 @@ class Storage(Array):
         """Whether nothing else refers to the memory of its ndarray."""
         return self._value.base is None and sys.getrefcount(self._value) <= 2 and self._value.flags.writeable
 
-    def _take(self, value: "Storage", in_place: bool) -> None:
-        """Take over the data of `value`. `in_place` makes it an ordinary write, which other holders see."""
-        if in_place and self._exposed and self._origin is None:
-            self._value[...] = value._value
-        elif self._origin is None and value._exposed:
-            self._value, self._exposed = snapshot(value._value), False
-        else:
-            self._value, self._exposed = value._value, value._exposed
-
-    def _show(self, prefix: str) -> str:
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
         if isinstance(self._value, Wrapper):
-            return repr(self._value)
-        shown = np.array2string(np.asarray(self._value), separator=", ", prefix=prefix)
-        return shown if self.dtype in (np.float64, np.int64, bool) else f"{shown}, dtype={self.dtype}"
+            shown = repr(self._value)
+        else:
+            shown = np.array2string(np.asarray(self._value), separator=", ", prefix=prefix)
+            shown += "" if self.dtype in (np.float64, np.int64, bool) else f", dtype={self.dtype}"
+        return prefix + shown + ("" if self._name is None else f", name={self._name!r}") + ")"
 
     def __bool__(self) -> bool:
         return bool(self._value)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bibun.autodiff.clearing import clear_gradients
+from bibun.autodiff.accumulation import clear_gradients
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.nn.checks import float_dtype
 from bibun.ops.devices import checked_device, device_of, to_device

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.custom.attach import PassThrough
-from bibun.autodiff.graph import Node, backpropagate
+from bibun.autodiff.graph import Node
 from bibun.autodiff.transforms.traces import Tape
 from bibun.autodiff.variable import Variable
 from bibun.ops import levels

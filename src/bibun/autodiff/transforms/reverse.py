@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff import nesting
-from bibun.autodiff.graph import Node, backpropagate
+from bibun.autodiff.backward import backpropagate
+from bibun.autodiff.graph import Node
 from bibun.autodiff.transforms.boundaries import entering, leaving
 from bibun.autodiff.usage import Usage, either
 from bibun.autodiff.variable import Variable

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bibun.autodiff.control import tapes
-from bibun.autodiff.variable import Deferred
+from bibun.autodiff.pending import Deferred
 from bibun.compiler.cpu.records import aligned_zeros
 from bibun.compiler.kernels.arena import CACHED
 from bibun.ops.contraction import contract

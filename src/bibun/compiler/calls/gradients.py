@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff import presence
-from bibun.autodiff.graph import Node, backpropagate
+from bibun.autodiff.backward import backpropagate
+from bibun.autodiff.graph import Node
 from bibun.autodiff.usage import either, marked, read_marks
 from bibun.autodiff.variable import Variable
 from bibun.compiler.cpu.executable import Executable

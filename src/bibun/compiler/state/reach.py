@@ -20,7 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.variable import Parameter, Unread, Variable
+from bibun.autodiff.pending import Unread
+from bibun.autodiff.variable import Parameter, Variable
 from bibun.compiler.state.caches import cached_arrays, is_users_cache
 from bibun.compiler.state.code import Author, author_of, names_in, names_in_methods
 from bibun.compiler.state.forbidden import BUILTINS, Forbidden, is_forbidden

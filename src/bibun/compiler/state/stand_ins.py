@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.autodiff.variable import Parameter, Unread, Variable
+from bibun.autodiff.pending import Unread
+from bibun.autodiff.variable import Parameter, Variable
 from bibun.compiler.state.code import site_of
 from bibun.compiler.state.forbidden import RISKY_IN_NUMPY, Forbidden
 from bibun.compiler.state.lifting import LIFTED
