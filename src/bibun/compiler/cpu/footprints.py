@@ -49,8 +49,27 @@ def touches(step: Step) -> list[Touch]:
 @functools.lru_cache(maxsize=8192)
 def cross(one: Sequence[Footprint], other: Sequence[Footprint], distance: int) -> bool:
     """Whether different threads may touch one byte, where the other's footprints lie `distance` further on."""
-    pairs = itertools.product(enumerate(one), enumerate(other))
-    return any(s != t and _meet(a, b._replace(start=b.start + distance)) for (s, a), (t, b) in pairs)
+    other = [each._replace(start=each.start + distance) for each in other]
+    if not _meet(_hull(one), _hull(other)):
+        return False
+    if len(_spacings(one) | _spacings(other)) == 1 and _are_alike(one) and _are_alike(other):
+        # Evenly spaced parts meet or not by how many lie between them, which spares trying every pair.
+        return any(_meet(one[0], b) for b in other[1:]) or any(_meet(a, other[0]) for a in one[1:])
+    return any(s != t and _meet(a, b) for (s, a), (t, b) in itertools.product(enumerate(one), enumerate(other)))
+
+
+def _hull(footprints: Sequence[Footprint]) -> Footprint:
+    start = min(each.start for each in footprints)
+    last = max(each.start + sum(stride * (count - 1) for stride, count in each.walks) for each in footprints)
+    return Footprint(start, ((1, last - start + 1),))
+
+
+def _spacings(footprints: Sequence[Footprint]) -> set[int]:
+    return {b.start - a.start for a, b in itertools.pairwise(footprints)}
+
+
+def _are_alike(footprints: Sequence[Footprint]) -> bool:
+    return all(each.walks == footprints[0].walks for each in footprints)
 
 
 @functools.lru_cache(maxsize=2048)

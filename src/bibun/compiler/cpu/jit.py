@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from bibun.compiler.cpu import cache
@@ -19,7 +19,10 @@ from bibun.compiler.cpu.loops import emit_kernel
 from bibun.compiler.cpu.machine import Machine, host, llvm
 from bibun.compiler.state import stand_ins
 
+THREAD_NAME = "bibun-llvm"
 lock = threading.RLock()
+_STACK = 1 << 23
+"""The bytes that a main thread has. LLVM would overflow the small stacks that some programs and systems give others."""
 _SLIGHT = 0.01
 """Of a program's time."""
 
@@ -80,10 +83,7 @@ class Translation:
                     llvm().add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
             if self._stored is None:
                 # Parse here: after each call of LLVM's, the other thread would have to wait for the GIL.
-                thread = threading.Thread(target=self._generate, args=self._parse())
-                with suppress(RuntimeError):  # The process may be ending, or at its limit.
-                    thread.start()
-                    self._thread = thread
+                self._thread = _started(functools.partial(self._generate, *self._parse()))
 
     def engine(self) -> Any:
         """An engine that holds the module's code."""
@@ -108,6 +108,19 @@ class Translation:
         with cleanup:
             self._made = code = self._target.emit_object(parsed)
         return code
+
+
+def _started(work: Callable[[], Any]) -> threading.Thread | None:
+    # Never a daemon, even if its maker is: the process must not unload LLVM while this thread is inside it.
+    thread = threading.Thread(target=work, name=THREAD_NAME, daemon=False)
+    usual = threading.stack_size(_STACK)
+    try:
+        thread.start()
+    except RuntimeError:  # The process may be ending, or at its limit.
+        return None
+    finally:
+        threading.stack_size(usual)
+    return thread
 
 
 def load(module: Module) -> Any:

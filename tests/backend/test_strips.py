@@ -1,0 +1,70 @@
+"""Batches large enough to go through their kernels in strips, at the compiler's real thresholds."""
+
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import bibun as bb
+from bibun.compiler.cpu import footprints
+from bibun.compiler.cpu.footprints import Footprint, cross
+from bibun.ops.primitive import type_of
+from bibun.tape.tracing import record
+from hunts.kernels.comparison import compare
+
+
+def gradients(x, first, second):
+    def loss(weights):
+        return np.mean((np.tanh(x @ weights[0]) @ weights[1]) ** 2)
+
+    return bb.grad(loss)([first, second])
+
+
+def moments(x, first, second):
+    hidden = np.tanh(x @ first)
+    return [hidden.sum(0), (hidden * hidden).sum(0), (hidden > 0).sum(0), hidden @ second]
+
+
+def checked(function, threads, rows):
+    rng = np.random.default_rng(threads)
+    arrays = [rng.normal(size=shape) * 0.3 for shape in [(rows, 9), (9, 70), (70, 3)]]
+    return compare(record(function, list(map(type_of, arrays)))[0], arrays, tolerance=1e-12, threads=threads)
+
+
+def most_parts(executable):
+    return max(step.kernel.threads for step, _ in executable.linked.positions)
+
+
+@pytest.mark.parametrize("function", [gradients, moments])
+@pytest.mark.parametrize("threads", [2, 3, 8])
+def test_a_thread_takes_several_strips_in_any_order_with_the_same_bits(function, threads):
+    assert most_parts(checked(function, threads, 4096 * threads)) > threads
+
+
+def test_planning_does_not_compare_every_strip_with_every_other():
+    cross.cache_clear()
+    with mock.patch.object(footprints, "_meet", wraps=footprints._meet) as meet:
+        parts = most_parts(checked(gradients, 4, 32768))
+    assert parts >= 32 and meet.call_count < parts**2
+
+
+def test_parts_that_share_a_byte_are_always_said_to_cross():
+    rng = np.random.default_rng(0)
+
+    def parts(spacing):
+        walks = ((1, int(rng.integers(1, 5))), (int(rng.choice([8, 16])), int(rng.integers(1, 3))))
+        return tuple(Footprint(spacing * part, walks) for part in range(rng.integers(1, 5)))
+
+    def touched(footprint, distance):
+        offsets = itertools.product(*(range(0, stride * count, stride) for stride, count in footprint.walks))
+        return {footprint.start + distance + sum(each) for each in offsets}
+
+    verdicts = []
+    for _ in range(3000):
+        one, other = map(parts, rng.choice([0, 4, 4, 4, -4, 20], 2).tolist())
+        distance = int(rng.integers(-30, 30))
+        pairs = itertools.product(enumerate(one), enumerate(other))
+        meet = any(s != t and touched(a, 0) & touched(b, distance) for (s, a), (t, b) in pairs)
+        verdicts.append((meet, cross(one, other, distance)))
+    assert (True, False) not in verdicts and verdicts.count((False, False)) > 1000
