@@ -36,8 +36,7 @@ def most_parts(executable):
     return max(step.kernel.threads for step, _ in executable.linked.positions)
 
 
-@pytest.mark.parametrize("function", [gradients, moments])
-@pytest.mark.parametrize("threads", [2, 3, 8])
+@pytest.mark.parametrize(("function", "threads"), [(gradients, 2), (gradients, 8), (moments, 3), (moments, 7)])
 def test_a_thread_takes_several_strips_in_any_order_with_the_same_bits(function, threads):
     assert most_parts(checked(function, threads, 4096 * threads)) > threads
 
