@@ -1,5 +1,6 @@
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ from scipy import optimize, special, stats
 
 import bibun as bb
 from bibun.compiler.cpu.executable import Executable
-from bibun.fitting import FitResult, driver
+from bibun.compiler.cpu.workspace import Workspace
+from bibun.fitting import FitResult, driver, models
 
 X = np.linspace(0, 10, 60)
 NOISE = np.random.default_rng(0).normal(0, 0.05, len(X))
@@ -126,6 +128,35 @@ def branching(x, a, tau, c):
 )
 def test_other_kinds_of_model(model):
     assert_as_scipy(bb.fit(model, X, Y, [1, 1, 0]), model, [1, 1, 0])
+
+
+def test_large_fits_do_not_pile_up_in_memory(monkeypatch):
+    arenas, tables, allocate = [], [], Workspace.__init__
+
+    def noting(workspace, size):
+        allocate(workspace, size)
+        arenas.append(weakref.ref(workspace.memory))
+
+    def slope(model, length):
+        x = np.linspace(0, 1, length)
+        return bb.fit(model, x, model(x, 2), [1]).values["a"]
+
+    def capturing(table):
+        tables.append(weakref.ref(table))
+        return lambda x, a: a * table
+
+    def running(x, a):
+        return a * np.cumsum(x)
+
+    monkeypatch.setattr(Workspace, "__init__", noting)
+    monkeypatch.setattr(models, "_MOST_BYTES", 8 * 50_000)
+    for length in range(50_000, 50_004):
+        model = running if length > 50_001 else capturing(np.arange(float(length)))
+        assert slope(model, length) == pytest.approx(2)
+        assert sum(each() is not None and each().nbytes > 50_000 for each in arenas) == 1
+    assert tables[0]() is None
+    monkeypatch.setattr(Executable, "__init__", lambda *_, **__: pytest.fail("compiled again"))
+    assert slope(running, length) == pytest.approx(2)
 
 
 def test_compiles_once_and_sees_captured_changes(monkeypatch):

@@ -10,7 +10,7 @@ from bibun.compiler.cpu.machine import thread_count
 from bibun.fitting import solver
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.losses import robust_variance, spread
-from bibun.fitting.models import Model
+from bibun.fitting.models import Function, Model
 from bibun.fitting.starts import candidates
 from bibun.ops.devices import to_device
 
@@ -250,20 +250,21 @@ def _run_on_cores(task: Task, results: list[np.ndarray]) -> None:
     weights = weight if weight.ndim == 2 else np.tile(weight, (size, 1))
     firsts = range(0, len(y), size)
     pending = iter(firsts)
+    count = max(1, min(thread_count(), len(firsts) // 4))
+    workers = [model.native("solve_rows", x.shape, number) for number in range(count)]
 
-    def run(worker: int, first: int) -> None:
+    def run(worker: Function, first: int) -> None:
         part = slice(first, first + size)
         rows = [y[part], weights[part] if weight.ndim == 2 else weights[: len(y[part])], settings[part]]
         if spare := size - len(rows[0]):  # Rows of NaN end at once, and every batch then runs the same code.
             rows = [np.concatenate([each, np.full((spare, each.shape[1]), np.nan)]) for each in rows]
-        for result, found in zip(results, model.native("solve_rows", x.shape, worker)(x, bounds, *rows), strict=True):
+        for result, found in zip(results, worker(x, bounds, *rows), strict=True):
             result[part] = found[: size - spare]
 
-    def work(worker: int) -> None:
+    def work(worker: Function) -> None:
         for first in pending:
             run(worker, first)
 
-    workers = range(max(1, min(thread_count(), len(firsts) // 4)))
     for worker in workers:  # Tracing swaps what the model captures, so it is done before any thread runs.
         run(worker, next(pending))
     with ThreadPoolExecutor(len(workers)) as pool:

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import inspect
 import math
 import types
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from bibun.autodiff.transforms.derivatives import vmap
 from bibun.autodiff.transforms.dual import push_forward
 from bibun.compiler.compile import compile as compiled
 from bibun.compiler.control.flow import scan
+from bibun.compiler.cpu.executable import Executable
 from bibun.fitting import solver
 from bibun.fitting.calling import call
 from bibun.fitting.losses import LOSSES
@@ -22,6 +25,11 @@ from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
 
 Function = Callable[..., Any]
+
+_MOST_METHODS = 256
+_MOST_BYTES = 2**28
+"""The working memory that the code of earlier fits may keep, over all models."""
+_with_code: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 def derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list[Value]]:
@@ -93,7 +101,7 @@ class Model:
         if not self.free:
             raise ValueError("every parameter is fixed or tied, so there is nothing to fit; free one.")
         self.unbounded = np.repeat([[-np.inf], [np.inf]], len(self.free), axis=1)
-        self._compiled: dict[Hashable, Function] = {}
+        self._compiled: dict[Hashable, Any] = {}
         self.shapes: set[Shape] = set()
         """The shapes of x for which `solve` has been compiled."""
         self.pointwise: bool | None = None
@@ -197,12 +205,35 @@ class Model:
 
     def native(self, method: str, *key: Hashable) -> Function:
         """A method, compiled. Each key has its own copy, since one copy runs one call at a time."""
-        if (method, key) not in self._compiled:
-            if len(self._compiled) >= 256:
-                self._compiled.clear()
-                self.shapes.clear()
-            self._compiled[method, key] = compiled(getattr(self, method))
-        return self._compiled[method, key]
+        try:
+            return self._compiled[method, key]
+        except KeyError:
+            pass
+        _make_room()
+        if len(self._compiled) >= _MOST_METHODS:
+            self.forget_code()
+        _with_code.add(self)
+        return self._compiled.setdefault((method, key), compiled(getattr(self, method)))
+
+    def kept_bytes(self) -> int:
+        """The working memory of its code. A GPU's code takes that anew for each call."""
+        executables = [each for method in tuple(self._compiled.values()) for each in method.executables]
+        return sum(each.linked.arena.nbytes for each in executables if isinstance(each, Executable))
+
+    def forget_code(self) -> None:
+        self._compiled.clear()
+        self.shapes.clear()
+
+
+def _make_room() -> bool:
+    """Drop all models' code if it keeps too much memory, and say whether it did."""
+    models = list(_with_code)
+    if sum(model.kept_bytes() for model in models) <= _MOST_BYTES:
+        return False
+    for model in models:
+        model.forget_code()
+    gc.collect()  # The collector counts objects and not bytes, so by itself it would come late.
+    return True
 
 
 def model_for(
@@ -216,6 +247,8 @@ def model_for(
 def _recent(same: _Same, given: Any, fixed: tuple[str, ...], tied: tuple[tuple[str, _Same], ...], loss: str) -> Model:
     if loss not in LOSSES:
         raise ValueError(f"loss is {loss!r}; choose one of {', '.join(LOSSES)}.")
+    if _make_room():
+        _recent.cache_clear()  # The models of large fits may have captured arrays as large.
     return Model(same.function, given, fixed, {name: tie.function for name, tie in tied}, loss)
 
 
