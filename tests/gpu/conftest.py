@@ -1,6 +1,6 @@
 """With BIBUN_TEST_GPU=1 the whole of these tests runs on the card. Unset, a slice of them runs on the emulator.
 
-With BIBUN_TEST_GPU=emulated the whole runs on the emulator, and every kernel is assembled too.
+With BIBUN_TEST_GPU=emulated the whole runs on the emulator, and every kernel is also assembled and watched.
 """
 
 import os
@@ -13,7 +13,7 @@ from bibun.compiler.cuda import cublas, driver, ptx
 
 MODE = os.environ.get("BIBUN_TEST_GPU")
 ON_CARD = bool(MODE) and MODE != "emulated"
-CUDA = Cuda()
+CUDA = Cuda(watching=bool(MODE))
 BLAS = Blas(CUDA)
 EMULATED = driver.Driver(CUDA.cupy, CUDA.functions)
 

@@ -12,6 +12,7 @@ from ctypes import POINTER, c_char_p, c_int, c_longlong, c_size_t, c_uint, c_uin
 from types import SimpleNamespace
 
 import numpy as np
+from gpu.accesses import Log
 from gpu.host_kernels import compile_for_host
 
 MARGIN = 256
@@ -90,12 +91,16 @@ class KernelNode(ctypes.Structure):
 
 
 class Cuda(Library):
-    """Work is done at once, except that a copy from `pinned` memory waits until the stream's next piece of work."""
+    """Work is done at once, except that a copy from `pinned` memory waits until the stream's next piece of work.
 
-    def __init__(self):
+    The kernels that are loaded while it is `watching` have their accesses to memory checked.
+    """
+
+    def __init__(self, watching):
         super().__init__()
+        self.watching, self._log = watching, Log()
         self.pool, self.objects, self._numbers = Pool(), {}, itertools.count(2**40)
-        self.pinned, self._pending, self._images = set(), [], {}
+        self.pinned, self.pending, self._images = set(), [], {}
         self.cupy = SimpleNamespace(
             cuda=SimpleNamespace(
                 MemoryPool=lambda: self.pool, memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
@@ -116,8 +121,8 @@ class Cuda(Library):
         if stream is not None:
             self.objects[stream].captured.append(work)
             return
-        while self._pending:
-            self._pending.pop(0)()
+        while self.pending:
+            self.pending.pop(0)()
         work()
 
     def _kernel(self, function, shape, parameters, extra):
@@ -125,7 +130,12 @@ class Cuda(Library):
         assert list(shape) == [blocks, 1, 1, threads, 1, 1, 0] and 0 < threads <= 1024 and 0 < blocks < 2**31
         assert extra is None and 8 * count <= 4096
         words = (ctypes.c_int64 * count)(*(ctypes.c_int64.from_address(each).value for each in parameters[:count]))
-        return functools.partial(run, words, blocks, threads)
+
+        def work():
+            run(words, blocks, threads, self._log.address)
+            self._log.check([*self.pool.blocks, self._host] if self._log else [])
+
+        return work
 
     def _add(self, node, graph, needs, count, work):
         nodes = self.objects[graph]
@@ -165,7 +175,7 @@ class Cuda(Library):
     @exported(c_void_p, c_void_p, c_size_t, c_void_p)
     def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):
         work = functools.partial(ctypes.memmove, target, source, size)
-        self._pending.append(work) if source in self.pinned else self.enqueue(stream, work)
+        self.pending.append(work) if source in self.pinned else self.enqueue(stream, work)
 
     @exported(c_void_p, c_void_p, c_size_t, c_void_p)
     def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
@@ -178,7 +188,7 @@ class Cuda(Library):
     @exported(HANDLE, c_char_p)
     def cuModuleLoadData(self, module, image):
         grids = self._images.pop(image)
-        kernels = zip(compile_for_host(grids), (1 + len(grid.accesses) for grid in grids), strict=True)
+        kernels = zip(compile_for_host(grids, self.watching), (1 + len(grid.accesses) for grid in grids), strict=True)
         self.give(module, {f"kernel{number}": kernel for number, kernel in enumerate(kernels)})
 
     @exported(HANDLE, c_void_p, c_char_p)

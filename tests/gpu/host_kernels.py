@@ -6,6 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from gpu.accesses import logging_accesses
+
 from bibun.compiler.cpu import jit
 from bibun.compiler.cpu.machine import host
 from bibun.compiler.cuda.ptx import grid_module, translate
@@ -14,8 +16,9 @@ ENGINES = []
 
 # A block's threads run from the last to the first. Each reads only what later ones have shared, so barriers can go.
 LAUNCHER = """
-define void @launch{number}(ptr %words, i32 %blocks, i32 %threads) {{
+define void @launch{number}(ptr %words, i32 %blocks, i32 %threads, ptr %log) {{
 start:
+  store ptr %log, ptr @log
   {loads}
   %total = mul i32 %blocks, %threads
   br label %next
@@ -26,6 +29,7 @@ next:
   %thread = urem i32 %now, %threads
   store i32 %block, ptr @ctaid
   store i32 %thread, ptr @tid
+  store i64 0, ptr @barriers
   %table = inttoptr i64 %w0 to ptr
   call void @kernel{number}(ptr %table, {operands})
   %more = icmp ne i32 %now, 0
@@ -36,13 +40,15 @@ done:
 """
 
 
-def compile_for_host(grids):
-    """For each grid, a function of its words, its blocks and its threads."""
+def compile_for_host(grids, logged):
+    """For each grid, a function of its words, its blocks, its threads, and the address of a `Log` if `logged`."""
     module = grid_module(grids, host())
     text = re.sub(r"call i32 @llvm.nvvm.read.ptx.sreg.(\w+).x\(\)", r"load i32, ptr @\1", module.text())
+    text = logging_accesses(text) if logged else text
     text = re.sub(r".*llvm.nvvm.*\n", "", text).replace(' syncscope("device")', "")
     text = re.sub(r"addrspacecast ptr addrspace\(3\) (\S+) to ptr", r"getelementptr i8, ptr \1, i64 0", text)
     text = text.replace(" addrspace(3)", "") + "@tid = internal global i32 0\n@ctaid = internal global i32 0\n"
+    text += "@log = internal global ptr null\n@barriers = internal global i64 0\n"
     for number, grid in enumerate(grids):
         words = range(len(grid.accesses) + 1)
         loads = "\n".join(f"%p{n} = getelementptr i64, ptr %words, i64 {n}\n%w{n} = load i64, ptr %p{n}" for n in words)
@@ -50,7 +56,7 @@ def compile_for_host(grids):
     module.text = lambda: text
     module.declarations = {name: line for name, line in module.declarations.items() if "_shared" not in name}
     ENGINES.append(engine := jit.load(module))
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32)
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p)
     return [signature(engine.get_function_address(f"launch{number}")) for number in range(len(grids))]
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import numpy as np
@@ -6,7 +7,10 @@ import pytest
 from backend import programs
 from gpu.host_kernels import assemble
 
+import bibun as bb
+from bibun.compiler.cpu.ir import Module
 from bibun.compiler.cpu.scheduling import NATIVE_ELEMENTWISE
+from bibun.compiler.cuda import scheduling
 from bibun.compiler.cuda.arrays import upload
 from bibun.compiler.cuda.executable import CudaExecutable
 from bibun.compiler.kernels.memory import Launch, all_steps
@@ -74,6 +78,34 @@ def test_elementwise_functions_equal_numpys(dtype):
         np.testing.assert_allclose(np.asarray(got), wanted, 16 * info.eps, info.tiny, err_msg=primitive.name)
 
 
+@pytest.fixture
+def watched(cuda, card, monkeypatch):
+    monkeypatch.setattr(cuda, "watching", True)
+    monkeypatch.setattr(card, "_functions", {})
+
+
+def test_a_ragged_tile_updates_its_state_without_a_race(watched, monkeypatch):
+    monkeypatch.setattr(scheduling, "_TILES", ((1, 4),))
+    arrays = [np.random.default_rng(0).standard_normal(shape) for shape in ((13, 11), (40, 13), (40, 11))]
+    compare(tape_of(lambda weight, x, slope: weight - x.T @ slope, *arrays), arrays, {0: 0}, 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        (r"call void @llvm.nvvm.barrier0\(\)", "", "a race between threads"),
+        (r"%v\d+ = atomicrmw fadd (ptr \S+), (double \S+) .*", r"store \2, \1", "a race between"),
+        (r"(icmp ult i32 \S+), 3\n", r"\1, 4\n", "outside all arrays"),
+    ],
+)
+def test_the_emulator_sees_what_would_go_wrong_on_a_card(right, wrong, fault, watched, monkeypatch):
+    x, index, text = np.ones((3, 8)), np.array([0, 0, 1]), Module.text
+    monkeypatch.setattr(Module, "text", lambda module: re.sub(right, wrong, text(module)))
+    tape = tape_of(lambda x, i: x.sum(axis=1).max() * bb.grad(lambda x: np.sin(x[i]).sum())(x), x, index)
+    with pytest.raises(RuntimeError, match=fault):
+        CudaExecutable(tape, {})([upload(x), upload(index)])
+
+
 def test_empty_arrays():
     x = np.ones((0, 3), np.float32)
     for function in (np.sin, lambda x: x.sum(axis=0), lambda x: x.sum(axis=1), lambda x: x.T @ x):
@@ -87,3 +119,6 @@ def test_kernels_assemble():
     steps = CudaExecutable(tape_of(lambda x, i: np.sin(x @ x.T).sum() + np.tan(x[i]).max(axis=0), x, index), {}).steps
     text = assemble([step.kernel for step in all_steps(steps.steps) if isinstance(step, Launch)])
     assert b"fma.rn.f32" in text
+    # An instruction with no rounding named may be fused with its neighbour, and the others are less exact.
+    own = b"".join(re.findall(rb"\.entry.*?\n}\n", text, re.DOTALL))
+    assert b"add.rn.f32" in own and not re.search(rb"\.approx|\.ftz|\.full|\b(add|sub|mul)\.f(32|64)", own)

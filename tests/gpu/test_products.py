@@ -10,6 +10,7 @@ from gpu import test_training
 from gpu.test_kernels import compare, tape_of
 
 import bibun as bb
+from bibun.compiler.cpu.ir import Register
 from bibun.compiler.cuda import arrays, products, trials
 from bibun.compiler.cuda.arrays import upload
 from bibun.compiler.cuda.executable import CudaExecutable
@@ -111,6 +112,13 @@ def test_a_library_that_rounds_to_tf32_is_not_taken(monkeypatch, blas):
     library_takes(monkeypatch, 0.5)
     monkeypatch.setattr(blas, "sloppy", True)
     assert not library_calls(matrix_product())
+
+
+def test_a_generated_kernel_that_is_wrong_is_an_error(monkeypatch, card):
+    monkeypatch.setattr(card, "_functions", {})
+    monkeypatch.setattr(Register, "multiply_add", lambda left, right, total: left * right)
+    with pytest.raises(RuntimeError, match="disagrees with both cuBLAS and the CPU"):
+        matrix_product()
 
 
 def test_a_library_that_cannot_be_used_is_reported_and_left_out(monkeypatch, blas, card):

@@ -121,6 +121,44 @@ def test_a_failed_check_raises_and_changes_nothing():
         assert float(step(x, LABELS)) == pytest.approx(float(twin(x, LABELS)), rel=1e-5)
 
 
+def test_a_check_that_is_late_is_not_taken_to_have_passed(cuda, monkeypatch):
+    (model, optimizer), twin, x = dense("cuda"), training(*dense("cpu")), normal(5, 6)
+    step = bb.compile(training(model, optimizer))
+    monkeypatch.setattr(cuda, "cuGraphLaunch", lambda ready, _: cuda.pending.append(cuda.objects[ready]))
+    for _ in range(3):
+        assert float(step(x, LABELS)) == pytest.approx(float(twin(x, LABELS)), rel=1e-5)
+        with pytest.raises(IndexError):
+            step(x, LABELS + 1)
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_each_of_several_checks_raises(bad):
+    table, function = to_device(np.arange(4.0), "cuda"), bb.compile(lambda t, i, j: t[i] + t[j])
+    indices = [np.array([0, 1]), np.array([2, 3])]
+    assert function(table, *indices).tolist() == [2, 4]
+    indices[bad][0] = 4
+    with pytest.raises(IndexError):
+        function(table, *indices)
+
+
+def test_ctrl_c_as_addresses_are_sent_leaves_no_stale_ones(card, monkeypatch):
+    @bb.compile
+    def double(x):
+        x *= 2
+
+    def interrupted(*arguments, upload=card.upload):
+        upload(*arguments)
+        raise KeyboardInterrupt
+
+    first, second = (to_device(np.ones(2), "cuda") for _ in range(2))
+    double(first)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(card, "upload", interrupted)
+        double(second)
+    double(first)
+    assert (first.tolist(), second.tolist()) == ([4, 4], [1, 1])
+
+
 @pytest.mark.parametrize("wrap", [lambda function: function, bb.compile])
 def test_mixing_devices_names_both(wrap):
     model, _ = dense("cuda")

@@ -40,7 +40,7 @@ class Driver:
 
     def enter(self) -> None:
         """Let this thread use the card."""
-        self._cuda.cuCtxSetCurrent(self._context)
+        self._call("cuCtxSetCurrent", self._context)
 
     def allocate(self, size: int) -> Any:
         """Memory that is freed with the result, whose `ptr` is its address."""
@@ -155,7 +155,8 @@ def _parameters(words: list[int]) -> Any:
     count = len(words)
     both = (ctypes.c_int64 * (2 * count))()
     first = ctypes.addressof(both) + 8 * count
-    both[:] = [*range(first, first + 8 * count, 8), *words]
+    # Assigning to the array would silently cut a word that does not fit.
+    struct.pack_into(f"{2 * count}q", both, 0, *range(first, first + 8 * count, 8), *words)
     return both
 
 

@@ -14,7 +14,7 @@ from bibun.compiler.cuda.arrays import CudaArray, empty
 from bibun.compiler.cuda.scheduling import Card
 from bibun.compiler.cuda.steps import ARENA, TABLE, Steps
 from bibun.compiler.cuda.trials import library_wins
-from bibun.compiler.state.reach import is_plain_array
+from bibun.compiler.state.values import is_plain_array
 from bibun.ops.views import assign, family
 from bibun.tape.tape import Node, Tape
 
@@ -127,19 +127,16 @@ class CudaExecutable:
                 driver.upload(slots[-1], data)
         table = self._table.pack(*slots) + packed
         if table != self._sent or self._fetched or steps.checks:
+            self._sent = b""  # If Ctrl-C comes now, the card may have either table.
             driver.upload(steps.table.ptr, table)
             self._sent = table
 
         if not self.is_graph:
             steps.run(slots)
-        else:
-            steps.replay(slots[ARENA])
-            if steps.checks:
-                driver.wait_for_mark()
-                if driver.alarm.value:
-                    # The kernels after the check did nothing. Step by step, the same check raises its error.
-                    driver.upload(steps.table.ptr, table)
-                    steps.run(slots)
+        elif not steps.replay(slots[ARENA]):
+            # The kernels after the check did nothing. Step by step, the same check raises its error.
+            driver.upload(steps.table.ptr, table)
+            steps.run(slots)
         for position in self._fetched:
             fetched = np.empty(*self._types[position][:2])
             driver.download(fetched, slots[steps.slots[position]])

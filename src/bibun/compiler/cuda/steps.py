@@ -101,15 +101,25 @@ class Steps:
             fixed.size, fixed.memory = self.arena_size, self.driver.allocate(self.arena_size)
         return fixed.memory
 
-    def replay(self, arena: int) -> None:
-        """Run all steps as one graph, which they must fit."""
+    def replay(self, arena: int) -> bool:
+        """Start all steps as one graph, which they must fit. Returns whether its checks have passed."""
         key = arena if self._multiplies else 0
         if key not in self._graphs:
             self._graphs = {key: self._graph(arena)}
+        if not self.checks:
+            self._graphs[key]()
+            return True
+        # Only the last check clears the alarm, so one that has not run yet is never taken to have passed.
+        card = self.driver
+        card.alarm.value = 1
         self._graphs[key]()
+        card.wait_for_mark()
+        if card.alarm.value:
+            card.wait()
+        return not card.alarm.value
 
     def _graph(self, arena: int) -> Callable[[], None]:
-        ordering, launches, marked = Ordering(), [], None
+        ordering, launches, marked, halt = Ordering(), [], None, (TABLE, 0)
         for step in self._unrolled(self.steps):
             if isinstance(step, Launch) and _is_product(step):
                 left, right, result = (self._pieces(view.buffer) for view in step.views)
@@ -130,8 +140,11 @@ class Steps:
                 assert isinstance(step, Branch)
                 marked = len(launches)
                 ordering.add(self._pieces(step.flag.buffer), [self])
-                flags = [(TABLE, 0), (TABLE, ctypes.addressof(self.driver.alarm) - self.table.ptr)]
-                launches.append((self._alarm, self._words([self._locate(step.flag), *flags])))
+                flag = self._locate(step.flag)
+                launches.append((self._alarm, self._words([flag, halt, halt])))
+        if marked is not None:
+            alarm = (TABLE, ctypes.addressof(self.driver.alarm) - self.table.ptr)
+            launches[marked] = (self._alarm, self._words([flag, halt, alarm]))
         return self.driver.graph(launches, ordering.waits, marked)
 
     def run(self, slots: Sequence[int], steps: Sequence[Step] | None = None) -> None:

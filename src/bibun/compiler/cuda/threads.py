@@ -89,7 +89,7 @@ class Thread:
         return counters
 
     def _places(self, counters: dict[int, Register]) -> list[tuple[Spot, Register]]:
-        """Each result of the tile, and whether it exists. One that does not stands on the last that does."""
+        """Each result of the tile, and whether it exists. One that does not stands on the thread's first."""
         grid, places = self.grid, []
         for steps in itertools.product(*(range(size) for _, size in grid.tile)):
             own, inside = dict(counters), self.code.literal(True, BOOL)
@@ -97,7 +97,7 @@ class Thread:
                 own[loop] = own[loop] + step * grid.trips(loop)
                 if (step + 1) * grid.trips(loop) > grid.lengths[loop]:
                     fits = own[loop] < grid.lengths[loop]
-                    own[loop], inside = fits.select(own[loop], grid.lengths[loop] - 1), inside & fits
+                    own[loop], inside = fits.select(own[loop], counters[loop]), inside & fits
             places.append((Spot(tuple((loop, counter, 1) for loop, counter in own.items())), inside))
         return places
 

@@ -62,7 +62,8 @@ def _trial(operands: tuple[Operand, ...], labels: tuple[str, str, str], depth: i
 
     types, random = [each.source for each in operands], np.random.default_rng(0)
     tape, _ = record(lambda *arrays: [contract(*map(Operand.factor, operands, arrays), labels=labels)], types)
-    inputs = [upload(random.standard_normal(kind.shape, kind.dtype)) for kind in types]
+    arrays = [random.standard_normal(kind.shape, kind.dtype) for kind in types]
+    inputs = list(map(upload, arrays))
     generated = functools.partial(CudaExecutable(tape, {}, to_library=lambda *_: False), inputs)
     wanted = generated()[0].release()
     try:
@@ -73,8 +74,16 @@ def _trial(operands: tuple[Operand, ...], labels: tuple[str, str, str], depth: i
     except RuntimeError as error:
         warnings.warn(f"a large product runs without cuBLAS, which could not be used: {error}", stacklevel=1)
         return False
-    allowed = np.finfo(wanted.dtype).eps * min(4 + math.sqrt(depth), _MOST_ROUNDINGS) * np.linalg.norm(wanted)
-    return bool(difference <= allowed) and _seconds(library) < _seconds(generated)
+    eps, size = np.finfo(wanted.dtype).eps, np.linalg.norm(wanted)
+    if difference <= eps * min(4 + math.sqrt(depth), _MOST_ROUNDINGS) * size:
+        return _seconds(library) < _seconds(generated)
+    # Either could be the one at fault, so the CPU judges.
+    if not np.linalg.norm(tape.replay(arrays)[0] - wanted) <= math.sqrt(eps) * size:
+        raise RuntimeError(
+            f"the GPU's kernel for a product of {types[0]} and {types[1]} disagrees with both cuBLAS and the CPU. "
+            'That is a fault in bibun or the card; please report it, and meanwhile use "cpu".'
+        )
+    return False
 
 
 def _seconds(function: Callable[[], Any]) -> float:
