@@ -33,7 +33,7 @@ def checked(function, threads, rows):
 
 
 def most_parts(executable):
-    return max(step.kernel.threads for step, _ in executable.linked.positions)
+    return max(step.kernel.parts for step, _ in executable.linked.positions)
 
 
 @pytest.mark.parametrize(("function", "threads"), [(gradients, 2), (gradients, 8), (moments, 3), (moments, 7)])

@@ -372,3 +372,26 @@ def test_a_row_picked_at_run_time_sees_a_later_write():
         return row * 1
 
     assert f(np.array([3.0, 1, 2])).data.tolist() == [3, 4]
+
+
+def test_the_arguments_of_a_first_call_are_freed_without_the_cycle_collector():
+    compiled, x = bb.compile(lambda x: np.sin(x)), np.ones(5)
+    watcher = weakref.ref(x)
+    gc.disable()
+    try:
+        compiled(x)
+        del x
+        assert watcher() is None
+    finally:
+        gc.enable()
+
+
+def test_listing_executables_compiles_nothing():
+    state = {}
+
+    @bb.compile
+    def remember(x):
+        state.setdefault("first", x * 1)
+
+    remember(np.ones(3))
+    assert remember._programs and not remember.executables

@@ -15,7 +15,8 @@ import numpy as np
 
 from bibun.compiler.calls.guards import Assumption
 from bibun.compiler.calls.inputs import supplied_slots
-from bibun.compiler.calls.program import MISS, Policy, Program
+from bibun.compiler.calls.program import MISS, Program
+from bibun.compiler.calls.recording import Policy
 from bibun.compiler.cpu import runtime
 from bibun.compiler.cpu.executable import Executable
 from bibun.compiler.state import stand_ins
@@ -77,7 +78,8 @@ class Compiled:
     @property
     def executables(self) -> list[Executable]:
         """The native code of the traces, the last used first."""
-        return [plan.executable for plan in dict.fromkeys(program.plan for program in self._programs)]
+        plans = dict.fromkeys(program.plan for program in self._programs)
+        return [plan.executable for plan in plans if plan.is_compiled]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return types.MethodType(self, instance) if instance is not None and self._binds else self

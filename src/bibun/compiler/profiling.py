@@ -12,10 +12,10 @@ import numpy as np
 from bibun.compiler.compile import Compiled
 from bibun.compiler.cpu import jit
 from bibun.compiler.cpu.executable import Executable
+from bibun.compiler.cpu.interpreter import ticks_per_second
 from bibun.compiler.cpu.kernel import Kernel
 from bibun.compiler.cpu.machine import Machine
 from bibun.compiler.cpu.records import Header, Instruction
-from bibun.compiler.cpu.runtime import ticks_per_second
 from bibun.compiler.kernels.memory import Callback, Foreign, Launch
 from bibun.tape.tape import Site
 
@@ -94,17 +94,15 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     finally:
         executable.header[Header.PROFILING] = False
     medians = np.median(samples, axis=0)
-    parts: dict[int, list[tuple[Any, float, float]]] = defaultdict(list)  # A thread may take several of one kernel.
+    ticks_of: dict[int, float] = defaultdict(float)  # The calling thread may run several parts of one kernel.
+    ran = {}
     for (step, _), (ticks, runs) in zip(steps, medians, strict=False):
-        parts[id(step)].append((step, ticks, runs))
-    rows = [
-        _row(each[0][0], sum(ticks for _, ticks, _ in each), each[0][2], executable)
-        for each in parts.values()
-        if each[0][2]
-    ]
+        ticks_of[id(step)] += ticks
+        ran[id(step)] = (step, runs)
+    rows = [_row(step, ticks_of[key], runs, executable) for key, (step, runs) in ran.items() if runs]
     ticks, forks = medians[len(steps) :].sum(0)
     if forks:
-        waiting = ticks / ticks_per_second() - sum(row.seconds for row in rows if row.kernel and row.kernel.threads > 1)
+        waiting = ticks / ticks_per_second() - sum(row.seconds for row in rows if row.kernel and row.kernel.parts > 1)
         rows.append(
             Row("starting threads and waiting for them", None, max(waiting, 0), forks, 0, 0, None, executable.machine)
         )
@@ -143,4 +141,4 @@ def _describe(kernel: Kernel) -> str:
     ]
     names = dict.fromkeys(operation.name for operation in kernel.operations if operation.name not in _UNSHOWN)
     work = ", ".join(names) or ("copy" if kernel.across is None else "transpose")
-    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.threads} parts)" * (kernel.threads > 1)
+    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.parts} parts)" * (kernel.parts > 1)

@@ -42,10 +42,9 @@ class Factors:
         factors = list(dict.fromkeys(product.operands))
         if product.primitive is not contract or _SMALLER * sum(nodes[each].type.size for each in factors) > kind.size:
             return None
-        buffers = [self.buffers.setdefault(each, _aligned(nodes[each].type)) for each in factors]
-        return Deferred(
-            functools.partial(_multiply, tapes.section(self.tape, factors, [gradient]), buffers), kind.shape
-        )
+        self.buffers |= {each: _aligned(nodes[each].type) for each in factors if each not in self.buffers}
+        section = tapes.section(self.tape, factors, [gradient])
+        return Deferred(functools.partial(_multiply, section, [self.buffers[each] for each in factors]), kind.shape)
 
 
 def _aligned(kind: ArrayType) -> np.ndarray:

@@ -17,9 +17,10 @@ from bibun.compiler.calls.layouts import native_type
 from bibun.compiler.calls.source import Source
 from bibun.compiler.calls.watches import Watches
 from bibun.compiler.state.caches import cached_arrays
-from bibun.compiler.state.reach import Holder, is_plain_array, is_scalar, items_of
+from bibun.compiler.state.reach import Holder
 from bibun.compiler.state.slots import MISSING, Attribute, Entry, Item, Slot, builtin_base
 from bibun.compiler.state.stand_ins import Scene, contents, differs, is_constant, is_data, is_grad
+from bibun.compiler.state.values import is_plain_array, is_scalar, items_of
 from bibun.ops.devices import DeviceArray
 
 

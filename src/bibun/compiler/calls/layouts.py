@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from bibun.compiler.state.reach import is_plain_array
+from bibun.compiler.state.values import is_plain_array
 from bibun.ops.primitive import ArrayType, Shape
 from bibun.ops.windows import Region, Walk
 

@@ -14,9 +14,9 @@ from bibun.compiler.calls.gradients import Backward, Barrier
 from bibun.compiler.calls.inputs import Inputs
 from bibun.compiler.calls.source import Source
 from bibun.compiler.state.code import Author, author_of, site_of
-from bibun.compiler.state.reach import is_plain_array, is_scalar, members_of
 from bibun.compiler.state.slots import MISSING, Attribute, Member, Slot, builtin_base
 from bibun.compiler.state.stand_ins import VARIABLE_FIELDS, Scene, is_data, is_grad
+from bibun.compiler.state.values import is_plain_array, is_scalar, members_of
 from bibun.ops.primitive import ArrayType, Wrapper, type_of
 from bibun.ops.views import RunTimeView, family
 from bibun.tape.tracing import TRACED_TEXT, CompileError, Traced

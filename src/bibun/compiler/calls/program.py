@@ -1,37 +1,29 @@
 """One trace of a function, as a generated Python function that checks, runs and rebuilds."""
 
-import functools
-import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from traceback import walk_tb
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.graph import Node
-from bibun.autodiff.variable import Variable
 from bibun.compiler.calls.deferring import Factors
 from bibun.compiler.calls.guards import Guards
-from bibun.compiler.calls.inputs import Inputs, supplied_slots
-from bibun.compiler.calls.layouts import Layout, run_adapted, span
+from bibun.compiler.calls.inputs import Inputs
+from bibun.compiler.calls.layouts import run_adapted
 from bibun.compiler.calls.outputs import Outputs
-from bibun.compiler.calls.source import Source
+from bibun.compiler.calls.plans import Plan
+from bibun.compiler.calls.recording import Policy, record_call
 from bibun.compiler.cpu import runtime
-from bibun.compiler.cpu.executable import Executable
 from bibun.compiler.state import stand_ins
-from bibun.compiler.state.caches import watching_caches
-from bibun.compiler.state.forbidden import watching_files_and_dates, watching_global_generators
 from bibun.compiler.state.reach import Reach
 from bibun.compiler.state.slots import MISSING, Slot
-from bibun.compiler.state.stand_ins import Scene, is_grad, standing_in
+from bibun.compiler.state.stand_ins import is_grad
 from bibun.ops import levels
 from bibun.ops.primitive import ArrayType
 from bibun.tape.rewriting import prune
-from bibun.tape.tape import Site, Tape, subtapes
-from bibun.tape.tracing import GENERATED, CompileError, Traced, is_users, refusals, tracing, user_site
+from bibun.tape.tape import Tape, subtapes
+from bibun.tape.tracing import GENERATED
 
 MISS: Any = object()
 """What `Program.attempt` returns when the program does not fit the call."""
@@ -40,59 +32,11 @@ _buffers: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictio
 """Each Variable's gradient buffer, which all programs share."""
 
 
-@dataclass(frozen=True)
-class Policy:
-    """What earlier traces of a function have shown."""
-
-    numbers: Collection[Slot]
-    """Slots whose numbers are to be run-time inputs."""
-    replaced: Collection[str]
-    """Paths at which new objects keep appearing."""
-    constants: bool
-    """The function may store constants, since it has been seen to store the same ones each time."""
-    lifting: bool
-    """It needs traced arrays from the NumPy functions that do not dispatch."""
-
-
-class Plan:
-    """A tape with the layouts of its inputs. It is compiled when first run."""
-
-    def __init__(self, tape: Tape, layouts: Sequence[Layout]) -> None:
-        self.tape, self.layouts = tape, layouts
-        self.key = (_fingerprint(tape), [(*layout[:3], layout.on_card) for layout in layouts])
-        self.on_card = any(layout.on_card for layout in layouts)
-
-    @functools.cached_property
-    def executable(self) -> Any:
-        written = [position for position, layout in enumerate(self.layouts) if layout.written]
-        if self.on_card:
-            from bibun.compiler.cuda.executable import CudaExecutable
-
-            on_host = [position for position, layout in enumerate(self.layouts) if not layout.on_card]
-            return CudaExecutable(self.tape, dict(enumerate(written)), on_host)
-        strides = {position: each.strides for position, each in enumerate(self.layouts) if each.strides is not None}
-        return Executable(self.tape, dict(enumerate(written)), strides)
-
-
 class Program:
-    """Made by tracing what `reach` has as its third root, on the `args` and `kwargs` that are its first two."""
-
     plan: Plan
 
     def __init__(self, reach: Reach, policy: Policy) -> None:
-        self._source = Source()
-        _check_arguments(reach)
-        scene, inputs, outputs, rebound = self._trace(reach, policy, joined=[])
-        if joined := inputs.conflicts():
-            for group in joined:
-                if span(group) is None:
-                    scene.refuse(
-                        inputs.path(group[0]),
-                        f"{' and '.join(map(inputs.path, group))} share memory that is written, but not a dtype and "
-                        "alignment. Copy one of them.",
-                    )
-            self._source = Source()
-            scene, inputs, outputs, rebound = self._trace(reach, policy, joined)
+        self._source, scene, inputs, outputs, rebound = record_call(reach, policy)
         guards = Guards(self._source, scene, inputs, {slot for slot, _ in rebound}, policy.replaced)
         self.assumptions, self._watched = guards.assumptions, guards.watches.rows()
         self.text = self._write(guards, inputs, outputs, has_effects=bool(rebound))
@@ -121,53 +65,6 @@ class Program:
             return run(*arrays) if plan.on_card else run_adapted(run, layouts, arrays)
 
         namespace |= _HELPERS | _array_helpers(plan) | {"retry": retry, "miss": miss}
-
-    def _trace(
-        self, reach: Reach, policy: Policy, joined: list[list[np.ndarray]]
-    ) -> tuple[Scene, Inputs, Outputs, list[tuple[Slot, Any]]]:
-        with tracing(under_variables=True) as trace:
-            inputs = Inputs(trace, reach, policy.numbers, joined)
-            with standing_in(reach, inputs.stand_ins, lifting=policy.lifting) as scene:
-                computed = {id(each) for each in reach.variables if each.creator is not None}
-                nodes = [_start_graph(variable) for variable in reach.variables]
-                result = _run(scene)
-                rebound = scene.rebound(constants=policy.constants)
-                switches = self._gradient_switches(scene, nodes, computed, rebound)
-                outputs = Outputs(self._source, scene, inputs, result, rebound)
-                outputs.lines[:0] = switches
-            if (array := inputs.unseen_write()) is not None:
-                scene.refuse(
-                    inputs.path(array),
-                    f"Python reads the contents of {inputs.path(array)}, which the function also changes, so they "
-                    "would be stale. Keep them as arrays, with np.where or bb.cond for a branch.",
-                )
-            used = {operand for node in trace.nodes for operand in node.operands}
-            inputs.touch(used.union(index for _, index in outputs.arrays()))
-        return scene, inputs, outputs, rebound
-
-    def _gradient_switches(
-        self, scene: Scene, nodes: list[Node | None], computed: set[int], rebound: list[tuple[Slot, Any]]
-    ) -> list[str]:
-        """Lines that repeat changes to `requires_grad`. No other change to an earlier Variable's graph can be."""
-        lines = []
-        reached = {id(slot.owner) for slot, new in rebound if is_grad(slot) and new is not None}
-        for variable, node in zip(scene.reach.variables, nodes, strict=True):
-            path = scene.reach.holders[id(variable)].path
-            if id(variable) in reached and id(variable) in computed:
-                scene.refuse(
-                    "backward",
-                    f"backward() reaches {path}, which was computed outside this call, and cannot go on into that "
-                    "graph. Use .detach() on it, or compute it inside the function.",
-                )
-            if variable.creator is not None:
-                scene.refuse(
-                    path,
-                    f"{path} is changed in place by something that needs a gradient. Bind a new Variable "
-                    "(total = total + x), or write the value alone (total.data += x.data).",
-                )
-            if variable._node is not node:
-                lines.append(f"{self._source.name(variable)}.requires_grad = {variable.requires_grad}")
-        return lines
 
     def _defer(self, tape: Tape, guards: Guards, outputs: Outputs) -> list[str]:
         """Have the tape return the factors of some gradients instead. Gives the slots that will hold those."""
@@ -252,75 +149,5 @@ _HELPERS = {
 }
 
 
-def _check_arguments(reach: Reach) -> None:
-    for slot in supplied_slots(reach):
-        if isinstance(slot.value, np.ndarray) and id(slot.value) not in reach.arrays:
-            raise CompileError(
-                f"{slot.path} is a {type(slot.value).__name__} of dtype "
-                f"{slot.value.dtype}, but a compiled function takes plain arrays of real numbers. Convert it first, "
-                "with np.asarray, .filled(value), .real or .astype(float).",
-                user_site(),
-                final=True,
-            )
-
-
-def _start_graph(variable: Variable) -> Node | None:
-    """Make an earlier result a leaf, since the graph behind it is not part of the trace."""
-    if variable.creator is not None:
-        variable._own(Node(None, {}, ()))
-    return variable._node
-
-
-def _run(scene: Scene) -> Any:
-    args, kwargs, function = scene.roots[:3]
-    collected: list[CompileError] = []
-    token = refusals.set(collected)
-    try:
-        with (
-            watching_global_generators(scene.reach.imports, scene.reach.names, scene.refuse),
-            watching_files_and_dates(scene.reach.users_names, scene.refuse),
-            watching_caches(scene.reach.caches, scene.reach.anchors, scene.refuse),
-        ):
-            result = function(*args, **kwargs)
-    except Exception as error:
-        # NumPy turns some refusals into vaguer errors of its own.
-        sites = [
-            Site(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__) if is_users(frame)
-        ]
-        if collected and sites and not isinstance(error, CompileError) and collected[-1].site == sites[-1]:
-            raise collected[-1] from None
-        if (
-            isinstance(error, AttributeError)
-            and isinstance(error.obj, Traced)
-            and hasattr(np.ndarray, error.name or "")
-        ):
-            raise CompileError(
-                f"a traced array has no memory yet, and no .{error.name}. Do this outside the compiled function.",
-                sites[-1] if sites else user_site(),
-            ) from error
-        raise
-    finally:
-        refusals.reset(token)
-    for name in scene.reach.unimported.intersection(sys.modules):
-        scene.refuse(name, f"the function imports {name} for the first time. Import it outside.")
-    for refusal in collected:
-        # A traceback starts at the frame that caught the error. Where that is bibun's, it found another way.
-        if refusal.__traceback__ is not None and is_users(refusal.__traceback__.tb_frame):
-            raise refusal
-    return result
-
-
 def _is_setup(slot: Slot, new: Any) -> bool:
     return not is_grad(slot) and (slot.value is None or slot.value is MISSING) and new is not None
-
-
-def _fingerprint(value: Any) -> Any:
-    """Something that is equal for tapes that compute the same thing in the same way."""
-    if isinstance(value, Tape):
-        nodes = [
-            (*node[:2], node.type, [*node.params], [*map(_fingerprint, node.params.values())]) for node in value.nodes
-        ]
-        return nodes, value.inputs, value.outputs
-    if isinstance(value, tuple):
-        return [*map(_fingerprint, value)]
-    return (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else value

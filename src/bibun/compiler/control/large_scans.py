@@ -16,7 +16,6 @@ import numpy as np
 from bibun.autodiff.control import tapes
 from bibun.autodiff.control.scan import Loop
 from bibun.autodiff.variable import Variable
-from bibun.compiler.calls.program import _fingerprint as fingerprint
 from bibun.compiler.control.bodies import Job, Recording, record_above
 from bibun.compiler.eager.calls import trace_call
 from bibun.compiler.eager.fused import LARGE
@@ -25,6 +24,7 @@ from bibun.compiler.state.reach import Reach
 from bibun.ops.levels import innermost
 from bibun.ops.primitive import PLAIN, Value, type_of
 from bibun.ops.random import random
+from bibun.tape.fingerprint import fingerprint
 from bibun.tape.tape import Marker
 from bibun.tape.tracing import CompileError, refusals
 

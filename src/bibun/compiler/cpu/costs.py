@@ -69,7 +69,7 @@ def _arranged(kernel: Kernel) -> Kernel:
     )
     # Results that stream through the cache leave less of it.
     streams = (
-        math.prod(kernel.lengths[loop] for loop in kernel.outer) * len(kernel.stores) * 4 > 4 * _CACHED * kernel.threads
+        math.prod(kernel.lengths[loop] for loop in kernel.outer) * len(kernel.stores) * 4 > 4 * _CACHED * kernel.parts
     )
     is_deep = math.prod(kernel.lengths[loop] for loop in kernel.inner) >= 32
     pair = (rows, columns) if reread <= (_CACHED / 3 if streams and is_deep else _CACHED) else (columns, rows)
@@ -102,7 +102,7 @@ def _access(kernel: Kernel, port: int, written: bool) -> float:
 
 
 def _tile_loops(kernel: Kernel) -> Iterator[tuple[int | None, int | None]]:
-    others = [loop for loop in reversed(kernel.outer[kernel.threads > 1 :]) if loop != kernel.vector]
+    others = [loop for loop in reversed(kernel.outer[kernel.parts > 1 :]) if loop != kernel.vector]
     if kernel.vector in kernel.outer:
         return ((rows, kernel.vector) for rows in others) if others else iter([(None, kernel.vector)])
     if len(others) < 2:

@@ -14,6 +14,7 @@ from bibun.compiler.cpu.kernel import Kernel
 from bibun.compiler.cpu.libraries import call_library
 from bibun.compiler.cpu.linking import Linked
 from bibun.compiler.cpu.machine import Machine, host, thread_count
+from bibun.compiler.cpu.objects import ALIGNED, WRITEABLE
 from bibun.compiler.cpu.records import Argument, Header
 from bibun.compiler.cpu.scheduling import Processor
 from bibun.compiler.cpu.workspace import Workspace
@@ -115,7 +116,7 @@ def _describe(views: Sequence[View], weak: Sequence[bool], written: Sequence[boo
             record[Argument.SLOT] = record[Argument.NUMBER :].ctypes.data
             continue
         record[Argument.DTYPE], record[Argument.AXES], record[Argument.LAYOUT] = id(view.dtype), len(view.shape), layout
-        record[Argument.FLAGS] = runtime.ALIGNED | runtime.WRITEABLE * is_written
+        record[Argument.FLAGS] = ALIGNED | WRITEABLE * is_written
         if math.prod(view.shape):
             spans = [(n - 1) * stride * view.dtype.itemsize for n, stride in zip(view.shape, view.strides, strict=True)]
             record[Argument.LOW] = sum(span for span in spans if span < 0)

@@ -1,4 +1,4 @@
-"""Which bytes each thread of a step touches, and whether two threads may touch the same ones."""
+"""Which bytes each part of a step touches, and whether two parts may touch the same ones."""
 
 import functools
 import itertools
@@ -22,12 +22,12 @@ class Footprint(NamedTuple):
 class Touch(NamedTuple):
     buffer: Buffer
     offset: int
-    threads: tuple[Footprint, ...]
+    parts: tuple[Footprint, ...]
     writes: bool
 
 
 def touches(step: Step) -> list[Touch]:
-    """What a step touches. Of a step that is no kernel, assume that one thread writes every buffer that it names."""
+    """What a step touches. Of a step that is no kernel, assume that one part writes every buffer that it names."""
     if isinstance(step, Launch):
         patterns = _patterns(step.kernel)
         return [
@@ -48,7 +48,7 @@ def touches(step: Step) -> list[Touch]:
 
 @functools.lru_cache(maxsize=8192)
 def cross(one: Sequence[Footprint], other: Sequence[Footprint], distance: int) -> bool:
-    """Whether different threads may touch one byte, where the other's footprints lie `distance` further on."""
+    """Whether different parts may touch one byte, where the other's footprints lie `distance` further on."""
     other = [each._replace(start=each.start + distance) for each in other]
     if not _meet(_hull(one), _hull(other)):
         return False
@@ -79,18 +79,18 @@ def _patterns(kernel: Kernel) -> list[tuple[tuple[Footprint, ...], bool]]:
     for port, (dtype, moves, via, _) in enumerate(kernel.accesses):
         if via is None:
             strides = [move * dtype.itemsize for move in moves]
-            threads = tuple(_part(kernel, thread, strides, dtype.itemsize) for thread in range(kernel.threads))
+            parts = tuple(_footprint(kernel, part, strides, dtype.itemsize) for part in range(kernel.parts))
         else:
-            threads = (Footprint(-_EVERYTHING, ((1, 2 * _EVERYTHING),)),) * kernel.threads
-        patterns.append((threads, port in written))
+            parts = (Footprint(-_EVERYTHING, ((1, 2 * _EVERYTHING),)),) * kernel.parts
+        patterns.append((parts, port in written))
     return patterns
 
 
-def _part(kernel: Kernel, thread: int, strides: list[int], itemsize: int) -> Footprint:
+def _footprint(kernel: Kernel, part: int, strides: list[int], itemsize: int) -> Footprint:
     start, lengths = 0, list(kernel.lengths)
-    if kernel.threads > 1:
+    if kernel.parts > 1:
         loop = kernel.outer[0]
-        first, last = (min(trip * kernel.step(loop), lengths[loop]) for trip in kernel.share(thread))
+        first, last = (min(trip * kernel.step(loop), lengths[loop]) for trip in kernel.bounds(part))
         start, lengths[loop] = first * strides[loop], last - first
     return _extended(Footprint(start, ((1, itemsize),)), strides, tuple(lengths))
 
@@ -103,8 +103,8 @@ def _extended(footprint: Footprint, strides: Sequence[int], counts: Shape) -> Fo
 
 def _swept(touch: Touch, count: int, first: View, stride: int) -> Touch:
     size = first.dtype.itemsize
-    threads = tuple(_extended(each, [stride * size], (count,)) for each in touch.threads)
-    return Touch(first.buffer, touch.offset + first.offset * size, threads, touch.writes)
+    parts = tuple(_extended(each, [stride * size], (count,)) for each in touch.parts)
+    return Touch(first.buffer, touch.offset + first.offset * size, parts, touch.writes)
 
 
 def _meet(a: Footprint, b: Footprint) -> bool:

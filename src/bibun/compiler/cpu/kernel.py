@@ -33,8 +33,8 @@ class Kernel(NamedTuple):
     """Outer loops that take several elements a step, each with its own accumulator; with that number."""
     across: int | None = None
     """In a copy that transposes: the loop along which the source is contiguous."""
-    threads: int = 1
-    """Into how many parts it is divided. Where there are more than the machine has threads, each takes several."""
+    parts: int = 1
+    """Into how many its first loop is divided. Where there are more parts than threads, each thread takes several."""
     flushes: bool = False
     """Subnormal results become zero."""
     prefetched: Shape = ()
@@ -44,10 +44,10 @@ class Kernel(NamedTuple):
     def step(self, loop: int) -> int:
         return dict(self.tile).get(loop, self.lanes if loop == self.vector else 1)
 
-    def share(self, thread: int) -> tuple[int, int]:
-        """The trips of the first loop that a thread starts at and stops before."""
-        trips = self.trips(self.outer[0]) if self.threads > 1 else 0
-        return -(-trips * thread // self.threads), -(-trips * (thread + 1) // self.threads)
+    def bounds(self, part: int) -> tuple[int, int]:
+        """The trips of the first loop that a part starts at and stops before."""
+        trips = self.trips(self.outer[0]) if self.parts > 1 else 0
+        return -(-trips * part // self.parts), -(-trips * (part + 1) // self.parts)
 
     def trips(self, loop: int) -> int:
         return -(-self.lengths[loop] // self.step(loop))

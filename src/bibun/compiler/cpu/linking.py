@@ -35,6 +35,7 @@ class Linked:
         self._arena_address = self.arena.ctypes.data
         self.kept: list[Any] = [self.workspace, routines]
         self.positions: list[tuple[Launch | Callback | Foreign, int]] = []
+        """The steps that the calling thread runs, each with its instruction's place in the table."""
         self.forks: list[int] = []
         self._words = [0]  # The slot for operands whose offset is a whole address.
         self._relative: list[int] = []
@@ -49,13 +50,13 @@ class Linked:
         self.first = int(self.table[first])
         self.kept.append(self.table)
 
-    def _write(self, steps: Sequence[Step], thread: int | None = None) -> None:
-        """Inside a region, write the part that one `thread` does."""
-        for step in in_regions(steps, self._offsets) if thread is None else steps:
+    def _write(self, steps: Sequence[Step], part: int | None = None) -> None:
+        """Inside a region, write one `part` of each step."""
+        for step in in_regions(steps, self._offsets) if part is None else steps:
             if isinstance(step, Region):
                 self._fork(step)
             elif isinstance(step, Repeat):
-                self._repeat(step, thread)
+                self._repeat(step, part)
             elif isinstance(step, Branch):
                 self._branch(step)
             elif isinstance(step, Callback):
@@ -65,34 +66,40 @@ class Linked:
                 views = step.views + step.views[-1:] * (FOREIGN_OPERANDS - len(step.views))
                 at = self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES + step.cycles)
                 self.positions.append((step, at))
-            elif (thread or 0) < (kernel := step.kernel).threads:
-                at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
-                self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.share(thread or 0)
-                self.positions += [(step, at)] * ((thread or 0) % self._threads == 0)
+            else:
+                self._launch(step, part or 0)
+
+    def _launch(self, step: Launch, part: int) -> None:
+        kernel = step.kernel
+        if part < kernel.parts:
+            at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
+            self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.bounds(part)
+            if part % self._threads == 0:
+                self.positions.append((step, at))
 
     def _fork(self, region: Region) -> None:
         at = self._instruction(Action.FORK, cycles=region.cycles)
         self.forks.append(at)
-        threads = min(region.threads, self._threads)
+        threads = min(region.parts, self._threads)
         lists = [self._slot() for _ in range(threads)]
         self._point(at + Instruction.SUBJECT, lists[0])
         self._words[at + Instruction.LAST] = threads
         for thread, start in enumerate(lists):
             self._words += [0] * WORKER_WORDS  # Each thread writes its own cursors, on cache lines of its own.
             self._dangling = [start]
-            for part in range(thread, region.threads, threads):
+            for part in range(thread, region.parts, threads):
                 self._write(region.steps, part)
         self._words += [0] * WORKER_WORDS
         self._dangling = [at + Instruction.NEXT]
 
-    def _repeat(self, step: Repeat, thread: int | None) -> None:
+    def _repeat(self, step: Repeat, part: int | None) -> None:
         left = self._slot()
         self._move(left, (0, step.count))
         for buffer, view, _ in step.cursors:
             self._cursors[buffer] = self._slot()
             self._move(self._cursors[buffer], view)
-        top = self._instruction(Action.POLL) if thread is None else len(self._words)
-        self._write(step.body, thread)
+        top = self._instruction(Action.POLL) if part is None else len(self._words)
+        self._write(step.body, part)
         for buffer, view, stride in step.cursors:
             self._move(self._cursors[buffer], (self._cursors[buffer], stride * view.dtype.itemsize))
         count = self._instruction(Action.COUNT)

@@ -20,7 +20,7 @@ Extents = dict[int, int]
 
 
 def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
-    """Define `void name(operands, first, last)`. Where threads share it, it takes those trips of its first loop."""
+    """Define `void name(operands, first, last)`. Where it has several parts, it takes those trips of its first loop."""
     code = Function(module, name, [(POINTER, 1), (WORD, 1), (WORD, 1)])
     if kernel.flushes:
         # Decaying state ends up subnormal, which some processors handle a hundred times more slowly.
@@ -30,7 +30,7 @@ def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
         code.call("llvm.x86.sse.ldmxcsr", [flushing])
     emitter = Emitter(code, kernel)
     steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
-    for spot, extents in emitter.walk(steps, Spot(), shared=kernel.threads > 1):
+    for spot, extents in emitter.walk(steps, Spot(), shared=kernel.parts > 1):
         if kernel.across is not None:
             emitter.transpose(spot, extents)
         elif kernel.inner:
@@ -195,11 +195,11 @@ class Emitter:
     ) -> None:
         folded = {n: _fold_lanes([each[n] for each in totals], self.kernel.operations[n].name) for n in self.reductions}
         if len(totals) == 1:
-            self.conclude(corner, self._narrowed({number: parts[0] for number, parts in folded.items()}))
+            self.conclude(corner, self._narrowed({number: partials[0] for number, partials in folded.items()}))
             return
         spills = {
-            n: self._spill([part.astype(self.kernel.operations[n].dtype) for part in parts])
-            for n, parts in folded.items()
+            n: self._spill([partial.astype(self.kernel.operations[n].dtype) for partial in partials])
+            for n, partials in folded.items()
         }
         loop, width, _ = tiled[-1]
         ports = [store.port for store in self.outer_stores]
@@ -211,12 +211,13 @@ class Emitter:
         plain &= all(self.kernel.accesses[store.port].via is None for store in self.outer_stores)
         self._conclude_from(spills, corner, tiled, width, 1 << (width - 1).bit_length() if plain else 1)
 
-    def _spill(self, parts: list[Register]) -> tuple[Register, np.dtype]:
-        dtype = parts[0].dtype
-        memory = self.code.scratch(sum(part.lanes for part in parts) * dtype.itemsize)
-        for position, part in enumerate(parts):
+    def _spill(self, partials: list[Register]) -> tuple[Register, np.dtype]:
+        dtype = partials[0].dtype
+        memory = self.code.scratch(sum(partial.lanes for partial in partials) * dtype.itemsize)
+        for position, partial in enumerate(partials):
             flat = Array(memory, Access(dtype, (1,)))
-            self.elements.store(flat, Spot().shifted(0, position * part.lanes).along(0, part.lanes, part.lanes), part)
+            lanes = partial.lanes
+            self.elements.store(flat, Spot().shifted(0, position * lanes).along(0, lanes, lanes), partial)
         return memory, dtype
 
     def _conclude_from(

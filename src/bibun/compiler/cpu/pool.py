@@ -1,8 +1,8 @@
-"""Native worker threads, each of which takes its part of a region.
+"""Native worker threads, each of which takes its share of a region's parts.
 
-A worker spins for a moment after each part, so that handing over the next takes a fraction of a microsecond, and then
-sleeps. A part that its worker has not claimed in time is done by the caller, so busy cores cause no waiting. The parts
-are the same whoever does them, and so are the results.
+A worker spins for a moment after each share, so that handing over the next takes a fraction of a microsecond, and then
+sleeps. A share that its worker has not claimed in time is done by the caller, so busy cores cause no waiting. The
+shares are the same whoever does them, and so are the results.
 """
 
 import ctypes
@@ -35,19 +35,19 @@ def define_pool(module: Module) -> None:
     code = Function(module, "share", [(POINTER, 1), (POINTER, 1), (WORD, 1), (WORD, 1)])
     pool, lists, count, profiling = code.parameters
     has_workers = _exchange_if(pool, 0, 1)  # Another Python thread may have them.
-    with code.when(has_workers), code.loop(1, count) as part:
-        worker = pool.offset(part * WORKER_WORDS, WORD)
-        Worker.INSTRUCTION.of(worker).store(lists.offset(part, WORD).load(POINTER))
+    with code.when(has_workers), code.loop(1, count) as thread:
+        worker = pool.offset(thread * WORKER_WORDS, WORD)
+        Worker.INSTRUCTION.of(worker).store(lists.offset(thread, WORD).load(POINTER))
         Worker.PROFILING.of(worker).store(profiling)
         _publish(Worker.STATE.of(worker), _POSTED)
         _wake(worker)
-    with code.loop(0, has_workers.select(code.literal(1), count)) as part:
-        _follow(lists.offset(part, WORD).load(POINTER), profiling)
+    with code.loop(0, has_workers.select(code.literal(1), count)) as thread:
+        _follow(lists.offset(thread, WORD).load(POINTER), profiling)
     with code.when(has_workers):
-        with code.loop(1, count) as part:
-            worker = pool.offset(part * WORKER_WORDS, WORD)
+        with code.loop(1, count) as thread:
+            worker = pool.offset(thread * WORKER_WORDS, WORD)
             with _spinning(code) as (again, _):
-                _take_part(worker)
+                _take_share(worker)
                 again.value = _observe(Worker.STATE.of(worker)).differs(_IDLE)
         code.emit(f"store atomic i64 0, {pool} release, align 8")
     code.finish()
@@ -80,17 +80,17 @@ def _define_worker(code: Function) -> None:
             again.value = _observe(state).differs(_POSTED) & (spins < _SPINS)
         with code.when(spins >= _SPINS):
             _publish(asleep, 1)
-            # A part may have come meanwhile. If its sender saw the flag all the same, take that wake-up too.
+            # A share may have come meanwhile. If its sender saw the flag all the same, take that wake-up too.
             stays_up = Cell(code.literal(False, BOOL))
             with code.when(_observe(state).equals(_POSTED), [stays_up]):
                 stays_up.value = _exchange_if(asleep, 1, 0)
             with code.when(~stays_up.value):
                 code.call("PyThread_acquire_lock", [Worker.LOCK.pointer(worker), code.literal(1, INT)], INT)
-        _take_part(worker)
+        _take_share(worker)
     code.finish()
 
 
-def _take_part(worker: Register) -> None:
+def _take_share(worker: Register) -> None:
     code, state = worker.code, Worker.STATE.of(worker)
     with code.when(_observe(state).equals(_POSTED)), code.when(_exchange_if(state, _POSTED, _CLAIMED)):
         _follow(Worker.INSTRUCTION.pointer(worker), Worker.PROFILING.word(worker))

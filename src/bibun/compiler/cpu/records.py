@@ -53,7 +53,7 @@ class Instruction(Field):
     SUBJECT = auto()
     FIRST = auto()
     LAST = auto()
-    """The trips that a thread takes of a shared kernel."""
+    """The trips of one part of a kernel."""
     CYCLES = auto()
     TICKS = auto()
     RUNS = auto()

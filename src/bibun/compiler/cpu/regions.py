@@ -16,7 +16,7 @@ _LONGEST_LOOP = 1 << 29
 
 @dataclass
 class Region:
-    threads: int
+    parts: int
     steps: list[Step]
 
     @property
@@ -29,13 +29,13 @@ def reorder(steps: list[Step]) -> None:
     for step in steps:
         for block in blocks_of(step):
             reorder(block)
-    if not any(isinstance(step, Launch) and step.kernel.threads > 1 for step in all_steps(steps)):
+    if not any(isinstance(step, Launch) and step.kernel.parts > 1 for step in all_steps(steps)):
         return
     history: dict[Buffer, list[tuple[Touch, int]]] = defaultdict(list)
     phases: list[int] = []
     latest = checked = 0
     for step in steps:
-        own, is_shared = touches(step), _threads(step, None) > 1
+        own, is_shared = touches(step), _parts(step, None) > 1
         phase = latest - _LOOK_BACK
         # Errors come in their order, before any index is used and before any argument is overwritten.
         if not isinstance(step, Launch) or _needs_checks(step, own):
@@ -56,30 +56,30 @@ def reorder(steps: list[Step]) -> None:
 
 
 def in_regions(steps: Sequence[Step], offsets: dict[Buffer, int]) -> list[Step | Region]:
-    """Cut the runs of shared steps wherever threads would meet in memory, now that buffers have their places."""
+    """Cut the runs of shared steps wherever parts would meet in memory, now that buffers have their places."""
     result: list[Step | Region] = []
     seen: dict[Hashable, list[Touch]] = defaultdict(list)
     for step in steps:
-        if (threads := _threads(step, offsets)) == 1:
+        if (parts := _parts(step, offsets)) == 1:
             result.append(step)
             continue
         own, region = touches(step), result[-1] if result else None
         if isinstance(region, Region) and not _conflicts(own, seen, offsets):
-            region.threads = max(region.threads, threads)
+            region.parts = max(region.parts, parts)
             region.steps.append(step)
         else:
-            result.append(Region(threads, [step]))
+            result.append(Region(parts, [step]))
             seen.clear()
         _remember(own, seen, offsets)
     return result
 
 
-def _threads(step: Step, offsets: dict[Buffer, int] | None) -> int:
-    """A loop is shared as a whole if its threads never meet, on any of its rounds."""
+def _parts(step: Step, offsets: dict[Buffer, int] | None) -> int:
+    """A loop is shared as a whole if its parts never meet, on any of its rounds."""
     if isinstance(step, Launch):
-        return step.kernel.threads
+        return step.kernel.parts
     if not isinstance(step, Repeat) or not all(
-        isinstance(each, Launch) and each.kernel.threads > 1 for each in step.body
+        isinstance(each, Launch) and each.kernel.parts > 1 for each in step.body
     ):
         return 1
     kernels = [each.kernel for each in step.body if isinstance(each, Launch)]
@@ -87,7 +87,7 @@ def _threads(step: Step, offsets: dict[Buffer, int] | None) -> int:
     _remember(own := touches(step), seen, offsets)
     if _cycles(step) > _LONGEST_LOOP or _conflicts(own, seen, offsets):
         return 1
-    return max((kernel.threads for kernel in kernels), default=1)
+    return max((kernel.parts for kernel in kernels), default=1)
 
 
 def _cycles(step: Step) -> float:
@@ -123,4 +123,4 @@ def _conflicts(own: list[Touch], seen: dict[Hashable, list[Touch]], offsets: dic
 def _cross(one: Touch, other: Touch, offsets: dict[Buffer, int] | None) -> bool:
     bases = offsets or {}
     distance = other.offset + bases.get(other.buffer, 0) - one.offset - bases.get(one.buffer, 0)
-    return cross(one.threads, other.threads, distance)
+    return cross(one.parts, other.parts, distance)

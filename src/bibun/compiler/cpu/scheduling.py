@@ -83,19 +83,19 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
     kernel = _interleaved(kernel)
     flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
-    size = (
-        sum(math.prod(port.shape) * port.dtype.itemsize for port in sketch.ports if loops_of(port.at)) / kernel.threads
-    )
+    size = sum(math.prod(port.shape) * port.dtype.itemsize for port in sketch.ports if loops_of(port.at)) / kernel.parts
     if size > _OWN_CACHE:
         kernel = kernel._replace(cycles=max(kernel.cycles, min(size, 8 * math.prod(kernel.lengths)) / _STREAMED))
     if sketch.shared is None:
         # An array that is copied into another layout first may be divided in any way.
-        parts = [port.part if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)]
+        spacings = [
+            port.spacing if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)
+        ]
         # The second stages of a divided tape come together at its end, and share one fork.
         is_second = any(port.in_pieces for port in sketch.ports)
-        kernel = sharing.shared(kernel, ordered, parts, threads, FORK / 4 if is_second else 1.5 * FORK)
+        kernel = sharing.shared(kernel, ordered, spacings, threads, FORK / 4 if is_second else 1.5 * FORK)
     kernel = kernel._replace(flushes=flushes, prefetched=_far_ports(kernel))
-    return Plan(strides, kernel, tuple(sharing.part_of(kernel, access) for access in kernel.accesses))
+    return Plan(strides, kernel, tuple(sharing.spacing_of(kernel, access) for access in kernel.accesses))
 
 
 def _interleaved(kernel: Kernel) -> Kernel:
@@ -135,7 +135,7 @@ def _far_ports(kernel: Kernel) -> Shape:
         for port, (_, moves, via, _) in enumerate(kernel.accesses)
         if via is None and moves[vector] == 1 and moves[kernel.tile[0][0]] and not moves[kernel.inner[0]]
     ]
-    size = math.prod(kernel.lengths[loop] for loop in kernel.outer) / kernel.threads
+    size = math.prod(kernel.lengths[loop] for loop in kernel.outer) / kernel.parts
     if size * sum(kernel.accesses[port].dtype.itemsize for port in ports) < _OWN_CACHE:
         return ()
     # State that is updated in place has a port to read and one to write.
@@ -201,14 +201,14 @@ def _vectorised(
     outer = tuple(at for at in range(len(loops)) if at not in inner)
     kernel = Kernel(lengths, outer, inner, sketch.operations, sketch.stores, accesses)
     if sketch.shared is not None:
-        kernel = kernel._replace(threads=sketch.lengths[sketch.shared])
+        kernel = kernel._replace(parts=sketch.lengths[sketch.shared])
     if vector is not None:
         kernel = kernel._replace(
             vector=loops.index(vector), lanes=_lanes(sketch, lengths[loops.index(vector)], machine)
         )
     kernel = (is_copy and _transposing(kernel)) or costs.with_best_tile(kernel, machine)
-    kernel = kernel._replace(cycles=kernel.cycles / kernel.threads)
-    copying = copying / kernel.threads + sharing.contention(kernel)
+    kernel = kernel._replace(cycles=kernel.cycles / kernel.parts)
+    copying = copying / kernel.parts + sharing.contention(kernel)
     return (
         kernel.cycles + copying,
         tuple(strides),
@@ -261,7 +261,7 @@ def _turned(port: Port, vector: int | None) -> Shape | None:
 def _merged(
     sketch: Sketch, order: list[int], moves: list[Shape], vector: int | None
 ) -> tuple[Shape, list[int], int | None]:
-    """Join loops that every array walks as one. Each joined loop goes by its innermost part's number."""
+    """Join loops that every array walks as one. Each joined loop goes by its innermost member's number."""
     lengths = {loop: sketch.lengths[loop] for loop in order if sketch.lengths[loop] > 1 or loop in sketch.reduced[-1:]}
     for low in reversed(order):
         for high in reversed(order):
@@ -289,7 +289,7 @@ def _transposing(kernel: Kernel) -> Kernel | None:
     if vector is None or target.moves[vector] != 1 or source.moves[vector] in (0, 1) or 1 not in source.moves:
         return None
     across = source.moves.index(1)
-    if kernel.threads > 1 and across == kernel.outer[0]:
+    if kernel.parts > 1 and across == kernel.outer[0]:
         return None
     outer = (*(loop for loop in kernel.outer if loop not in (across, vector)), across, vector)
     kernel = kernel._replace(outer=outer, across=across, lanes=TRANSPOSE_BLOCK, tile=((across, TRANSPOSE_BLOCK),))

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from bibun.compiler.cpu.ir import INT, POINTER, WORD, Cell, Function, Register
+from bibun.compiler.cpu.objects import DATA, TYPE, tuple_item
 
 ANYTHING: Any = object()
 """In place of an entry's value, which is then not checked."""
-TYPE_OFFSET = object.__basicsize__ - 8
 _WORDS = 4
 
 
@@ -44,10 +44,11 @@ def table_of(rows: list[Row]) -> np.ndarray:
     return np.array([*words, (Check.END,) * _WORDS], np.int64)
 
 
-def check_rows(code: Function, table: Register, changed: Register) -> None:
-    """Return `changed` from the function at the first row that does not hold."""
+def define_watcher(code: Function) -> None:
+    """A builtin function whose own tuple starts with a table, True and False. It says whether any row fails."""
+    table, changed, unchanged = (tuple_item(code.parameters[0], position) for position in range(3))
     position, key, value = (code.scratch(8) for _ in range(3))
-    row, failed = Cell(table), code.label()
+    row, failed = Cell(table.offset(DATA).load(POINTER)), code.label()
 
     def require(condition: Register) -> None:
         code.branch(condition, fine := code.label(), failed)
@@ -69,7 +70,7 @@ def check_rows(code: Function, table: Register, changed: Register) -> None:
                 require(code.call("PyDict_Size", [subject], WORD).equals(row.value.offset(2, WORD).load(WORD)))
                 position.store(code.literal(0))
             with code.when(check.equals(Check.INSTANCE)):
-                require(subject.offset(TYPE_OFFSET).load(POINTER).equals(first))
+                require(subject.offset(TYPE).load(POINTER).equals(first))
                 require_owned("PyObject_GenericGetDict", [subject, code.literal(0, POINTER)], second)
             with code.when(check.equals(Check.CELL)):
                 require_owned("PyCell_Get", [subject], first)
@@ -77,8 +78,8 @@ def check_rows(code: Function, table: Register, changed: Register) -> None:
                 require(code.call("PyFunction_GetCode", [subject], POINTER).equals(first))
         row.value = row.value.offset(_WORDS, WORD)
         again.value = check.differs(Check.END)
-    code.jump(passed := code.label())
+    code.call("Py_IncRef", [unchanged])
+    code.finish(unchanged)
     code.enter(failed)
     code.call("Py_IncRef", [changed])
     code.finish(changed)
-    code.enter(passed)

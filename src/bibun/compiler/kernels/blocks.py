@@ -33,18 +33,18 @@ class Block:
     library: "Callable[[Node, Sequence[Held], Block], View | None] | None" = None
     """Adds the steps of a node that is no loop nest, if the device has a library for it, and gives its result."""
     threads: int = 1
-    """Among how many its nests may be divided."""
+    """Among how many threads its nests may be divided."""
 
     def nested(self, repeats: float = 1) -> "Block":
         return Block(self.device, [], self.repeats * repeats, self.library, self.threads)
 
     def copy(self, source: View, target: View, site: Site | None = None, *, in_pieces: bool = False) -> None:
-        """Threads copy an entry of the first axis each, if the views are `in_pieces`."""
+        """Each part copies one entry of the first axis, if the views are `in_pieces`."""
         if source == target or 0 in target.shape:
             return
         index = identity(target.shape)
         ports = tuple(
-            Port(view.shape, view.dtype, index, view.strides, part=view.buffer.part) for view in (source, target)
+            Port(view.shape, view.dtype, index, view.strides, spacing=view.buffer.spacing) for view in (source, target)
         )
         lengths = tuple(n for n in target.shape if n != 1)
         sketch = Sketch(
@@ -56,7 +56,7 @@ class Block:
             shared=0 if in_pieces else None,
         )
         plan = self.device.plan(sketch)
-        target.buffer.part = plan.parts[1] if plan.parts else None
+        target.buffer.spacing = plan.spacings[1] if plan.spacings else None
         self.steps.append(Launch(plan.kernel, [source, target], site))
 
     def copied(
@@ -75,8 +75,8 @@ class Held:
     ) -> None:
         self.view, self.buffer, self.shape, self.copies = view, view.buffer, view.shape, copies or {}
         self.in_pieces = in_pieces
-        """The first axis has an entry for each thread."""
-        self._per_thread: dict[tuple[int | None, int], Held] = {}
+        """The first axis has an entry for each part."""
+        self._per_part: dict[tuple[int | None, int], Held] = {}
         self.block = block
         """Where it was computed. Copies are made there too, and so stay out of the loops that only read it."""
 
@@ -90,14 +90,14 @@ class Held:
         assert view is not None
         return Held(view, self.block, in_pieces=self.in_pieces)
 
-    def per_thread(self, axis: int | None, count: int) -> "Held":
-        """With an entry for each thread: its part along `axis`, or else the whole. Copies of that are private."""
-        if (axis, count) not in self._per_thread:
+    def per_part(self, axis: int | None, parts: int) -> "Held":
+        """With an entry for each part: its share of `axis`, or else the whole. Copies of that are private."""
+        if (axis, parts) not in self._per_part:
             view = self.view
-            repeated = view._replace(shape=(count, *view.shape), strides=(0, *view.strides))
-            pieces = repeated if axis is None else view.in_pieces(axis, count)
-            self._per_thread[axis, count] = Held(pieces, self.block, in_pieces=True)
-        return self._per_thread[axis, count]
+            repeated = view._replace(shape=(parts, *view.shape), strides=(0, *view.strides))
+            pieces = repeated if axis is None else view.in_pieces(axis, parts)
+            self._per_part[axis, parts] = Held(pieces, self.block, in_pieces=True)
+        return self._per_part[axis, parts]
 
     def viewed(self, node: Node) -> "Held":
         """The result of a node that is a view of this value."""
@@ -113,17 +113,17 @@ class Held:
 
 
 class InPieces(Held):
-    """A value of which each thread's part along `axis` lies by itself, as one entry of `pieces`.
+    """A value of which each part along `axis` lies by itself, as one entry of `pieces`.
 
     Were the parts interleaved, each core's prefetcher would keep taking lines away from the others.
     """
 
     def __init__(self, pieces: Held, axis: int) -> None:
         self.pieces, self.axis, self.block, self.buffer, self.copies = pieces, axis, pieces.block, pieces.buffer, {}
-        self.count, *shape = pieces.view.shape
-        shape[axis] *= self.count
+        self.parts, *shape = pieces.view.shape
+        shape[axis] *= self.parts
         self.shape, self.in_pieces = tuple(shape), False
-        self._per_thread = {(axis, self.count): pieces}
+        self._per_part = {(axis, self.parts): pieces}
         self._whole: View | None = None
 
     @property
@@ -133,7 +133,7 @@ class InPieces(Held):
             pieces = self.pieces.view
             order = sorted(range(len(self.shape)), key=lambda axis: (axis != self.axis, -pieces.strides[axis + 1]))
             self._whole = allocate(self.shape, pieces.dtype, dense_strides(self.shape, order))
-            self.block.copy(pieces, self._whole.in_pieces(self.axis, self.count), in_pieces=True)
+            self.block.copy(pieces, self._whole.in_pieces(self.axis, self.parts), in_pieces=True)
         return self._whole
 
     def viewed(self, node: Node) -> Held:
@@ -145,9 +145,9 @@ class InPieces(Held):
             )
             return InPieces(Held(turned, self.block, in_pieces=True), node.params["axes"].index(self.axis))
         for axis, n in enumerate(shape if node.primitive is reshape else ()):
-            if n % self.count == 0 and math.prod(shape[:axis]) == math.prod(self.shape[: self.axis]):
-                shape[axis] //= self.count
-                return InPieces(self.pieces.reshaped((self.count, *shape), node.site), axis)
+            if n % self.parts == 0 and math.prod(shape[:axis]) == math.prod(self.shape[: self.axis]):
+                shape[axis] //= self.parts
+                return InPieces(self.pieces.reshaped((self.parts, *shape), node.site), axis)
         return super().viewed(node)
 
 

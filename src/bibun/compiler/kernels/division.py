@@ -1,20 +1,18 @@
-"""Finds the axis along which threads can best divide a whole tape, and divides nests along it.
+"""Finds the axis along which threads can best divide a whole tape.
 
 Reading what another core has written costs more than most kernels' arithmetic, and waiting for it more than a small
 kernel. If each thread keeps its own rows of the batch (or its own hidden units) from kernel to kernel, they do neither.
 """
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from bibun.compiler.kernels.fusion import PARTIAL_WRITES, Group
-from bibun.compiler.kernels.indices import Coordinate, Index, along, identity, loops_of, region_index
+from bibun.compiler.kernels.indices import Coordinate, Index, identity, region_index
 from bibun.compiler.kernels.lowering import Lowering
 from bibun.compiler.kernels.memory import dense_strides
-from bibun.compiler.kernels.nest import REDUCTIONS, Operation, Port, Sketch, Store, needed
 from bibun.ops.contraction import contract
 from bibun.ops.shaping import reshape
 from bibun.tape.tape import constant
@@ -31,6 +29,7 @@ _STRIP = 1 << 18
 _MOST_STRIPS = 16
 _PRODUCT_ROWS = 16
 _APART = -1
+"""In place of a loop, for a group that is `apart`."""
 
 
 class Division(NamedTuple):
@@ -124,17 +123,17 @@ def choose_division(lowering: Lowering, threads: int) -> Division:
     return max(options, key=lambda each: each[0] * (1.1 if each[1].parts > threads else 1), default=(0, _WHOLE))[1]
 
 
-def _divided_along(lowering: Lowering, loops: dict[Group, int], apart: frozenset[Group], threads: int) -> Division:
+def _divided_along(lowering: Lowering, loops: dict[Group, int], apart: frozenset[Group], most: int) -> Division:
     length = math.gcd(*(group.lengths[loop] for group, loop in loops.items()))
-    count = next((count for count in range(threads, threads // 2, -1) if length % count == 0), 1)
-    if count == 1 or not loops:
+    threads = next((n for n in range(most, most // 2, -1) if length % n == 0), 1)
+    if threads == 1 or not loops:
         return _WHOLE
-    strips = _strips(lowering, loops, count, length // count) if count == lowering.block.threads else 1
-    return Division(count * strips, loops, apart)
+    strips = _strips(lowering, loops, threads, length // threads) if threads == lowering.block.threads else 1
+    return Division(threads * strips, loops, apart)
 
 
-def _strips(lowering: Lowering, loops: dict[Group, int], count: int, length: int) -> int:
-    """Into how many parts to cut each thread's `length`, so that one goes through all its kernels while in cache."""
+def _strips(lowering: Lowering, loops: dict[Group, int], threads: int, length: int) -> int:
+    """Into how many strips to cut each thread's `length`, so that one goes through all its kernels while in cache."""
     nodes = lowering.tape.nodes
 
     def size(numbers: Iterable[int]) -> int:
@@ -143,9 +142,9 @@ def _strips(lowering: Lowering, loops: dict[Group, int], count: int, length: int
     made = [size([number]) for group, loop in loops.items() if loop not in group.reduced for number in group.stored]
     # Each part has partial sums of its own, and reads the weights anew.
     repeated = sum(size(group.stored[:1]) for group, loop in loops.items() if loop in group.reduced)
-    rows = max(group.lengths[loop] for group, loop in loops.items()) // count
+    rows = max(group.lengths[loop] for group, loop in loops.items()) // threads
     fewest = _PRODUCT_ROWS if any(group.closed for group in loops) else 1
-    wanted = min(max(made, default=0) // (count * _STRIP), sum(made) // (count * 8 * repeated + 1), rows // fewest)
+    wanted = min(max(made, default=0) // (threads * _STRIP), sum(made) // (threads * 8 * repeated + 1), rows // fewest)
     return next(strips for strips in range(max(min(wanted, _MOST_STRIPS), 1), 0, -1) if length % strips == 0)
 
 
@@ -201,77 +200,3 @@ def _work(lowering: Lowering, group: Group) -> float:
     products = sum(lowering.tape.nodes[number].primitive is contract for number in group.members)
     light = math.prod(n for loop, n in enumerate(group.lengths) if not (group.closed and loop in group.reduced))
     return products * math.prod(group.lengths) / 30 + light * (2 + len(group.members)) / 16
-
-
-def divided(sketch: Sketch, loop: int, count: int, *, shared: bool = True) -> Sketch:
-    """The same nest, with a new last loop over equal parts of `loop`. Ports that are in pieces walk it already."""
-    part, new = sketch.lengths[loop] // count, len(sketch.lengths)
-
-    def moved(at: Coordinate) -> Coordinate:
-        return at._replace(steps=(*((new, step * part) for each, step in at.steps if each == loop), *at.steps))
-
-    return sketch._replace(
-        lengths=(*sketch.lengths[:loop], part, *sketch.lengths[loop + 1 :], count),
-        ports=tuple(
-            port if new in loops_of(port.at) else port._replace(at=tuple(map(moved, port.at))) for port in sketch.ports
-        ),
-        reduced=sketch.reduced + (new,) * (loop in sketch.reduced and not shared),
-        ordered=sketch.ordered + (new,) * (loop in sketch.ordered),
-        shared=new if shared else None,
-    )
-
-
-def in_two_stages(sketch: Sketch, loop: int, threads: int) -> tuple[Sketch, Sketch]:
-    """Each thread reduces its part of a reduced `loop`; a second nest combines their results, and does the rest.
-
-    Both have the sketch's ports, though neither uses all, and then one more for each reduction's partial results.
-    """
-    first = divided(sketch, loop, threads)
-    outer = [each for each in range(len(sketch.lengths)) if each not in sketch.reduced]
-    shape, at = (threads, *(sketch.lengths[each] for each in outer)), tuple(map(along, (first.shared or 0, *outer)))
-    operations, stores = list(sketch.operations), []
-    ports: list[Port] = []
-    for number, (name, _, dtype, _) in enumerate(sketch.operations):
-        if name in REDUCTIONS:
-            port = len(sketch.ports) + len(ports)
-            ports.append(Port(shape, dtype, at, None, in_pieces=True))
-            stores.append(Store(number, port))
-    # The loads of the partial results go in front, which moves every other operation along.
-    loads = [Operation("load", (), operations[store.operation].dtype, store.port) for store in stores]
-    combined = [each._replace(operands=tuple(n + len(loads) for n in each.operands)) for each in operations]
-    for position, store in enumerate(stores):
-        name, _, dtype, _ = operations[store.operation]
-        combined[store.operation] = Operation("sum" if name == "dot" else name, (position,), dtype)
-    second = sketch._replace(
-        lengths=(*(1 if each in sketch.reduced else n for each, n in enumerate(sketch.lengths)), threads),
-        reduced=(*sketch.reduced, len(sketch.lengths)),
-        operations=(*loads, *combined),
-        stores=tuple(each._replace(operation=each.operation + len(loads)) for each in sketch.stores if not each.inner),
-        ports=(*sketch.ports, *ports),
-    )
-    inner = [each for each in sketch.stores if each.inner]
-    return first._replace(stores=(*inner, *stores), ports=(*first.ports, *ports), ordered=()), second
-
-
-def trimmed(sketch: Sketch) -> tuple[Sketch, list[int]]:
-    """The sketch without what its stores do not need; and the numbers that its remaining ports had."""
-    kept = needed(sketch.operations, [store.operation for store in sketch.stores], inner=True)
-    used = {sketch.operations[n].detail for n in kept if sketch.operations[n].name == "load"}
-    used |= {store.port for store in sketch.stores}
-    ports = sorted(used | {via for port in used if (via := sketch.ports[port].via) is not None})
-    place = dict(zip(kept, itertools.count()))
-
-    def renumbered(operation: Operation) -> Operation:
-        detail = ports.index(operation.detail) if operation.name == "load" else operation.detail
-        return operation._replace(operands=tuple(place[n] for n in operation.operands), detail=detail)
-
-    return sketch._replace(
-        operations=tuple(renumbered(sketch.operations[n]) for n in kept),
-        stores=tuple(
-            each._replace(operation=place[each.operation], port=ports.index(each.port)) for each in sketch.stores
-        ),
-        ports=tuple(
-            each if each.via is None else each._replace(via=ports.index(each.via))
-            for each in (sketch.ports[port] for port in ports)
-        ),
-    ), ports

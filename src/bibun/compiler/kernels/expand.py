@@ -79,7 +79,7 @@ def _split_long_products(new: Rewriter, node: Node) -> int | None:
     spare = next(each for each in string.ascii_letters if each not in left + right)
     size = length // runs
 
-    def part(start: int, count: int, size: int) -> int:
+    def summed(start: int, count: int, size: int) -> int:
         operands = []
         for index, shape, labels in zip(node.operands, shapes, (left, right), strict=True):
             region = Region.along(shape, axis := labels.index(letter), start, size)
@@ -89,8 +89,8 @@ def _split_long_products(new: Rewriter, node: Node) -> int | None:
         partial = new.add(contract, *operands, labels=(spare + left, spare + right, spare + out))
         return new.add(reduce_sum, partial, axes=(0,), keepdims=False)
 
-    total = part(0, runs, size)
-    return new.add(elementwise.add, total, part(runs * size, 1, length % runs)) if length % runs else total
+    total = summed(0, runs, size)
+    return new.add(elementwise.add, total, summed(runs * size, 1, length % runs)) if length % runs else total
 
 
 def _check_natively(new: Rewriter, node: Node) -> int | None:

@@ -20,8 +20,8 @@ class Buffer:
     contents: np.ndarray | None = None
     within: "Buffer | None" = None
     """This is a loop's cursor, which moves through that buffer."""
-    part: int | None = None
-    """How many elements apart the threads that wrote it started: 0 if one wrote it all, None if that is not known."""
+    spacing: int | None = None
+    """How many elements apart the parts of the kernel that wrote it start: 0 if it had one, None if not known."""
 
     @property
     def in_arena(self) -> bool:
@@ -37,10 +37,10 @@ class View(NamedTuple):
     strides: Shape
     offset: int = 0
 
-    def in_pieces(self, axis: int, count: int) -> "View":
-        """The same elements, with a new first axis over `count` equal parts of `axis`."""
-        shape = tuple(n // count if other == axis else n for other, n in enumerate(self.shape))
-        return self._replace(shape=(count, *shape), strides=(self.strides[axis] * shape[axis], *self.strides))
+    def in_pieces(self, axis: int, parts: int) -> "View":
+        """The same elements, with a new first axis over equal `parts` of `axis`."""
+        shape = tuple(n // parts if other == axis else n for other, n in enumerate(self.shape))
+        return self._replace(shape=(parts, *shape), strides=(self.strides[axis] * shape[axis], *self.strides))
 
     def reshaped(self, shape: Shape) -> "View | None":
         """The same elements in another shape, if the layout allows that without a copy."""

@@ -1,5 +1,6 @@
 """A loop nest: what one kernel computes, apart from where its arrays lie."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,10 +45,10 @@ class Port(NamedTuple):
     """How much of the cost of a copy in another layout falls on this nest. None if no copy will do."""
     preferred: Shape | None = None
     """The order of axes that would let a later reshape be a view."""
-    part: int | None = None
+    spacing: int | None = None
     """That of the buffer that is read."""
     in_pieces: bool = False
-    """Its first axis has one entry for each thread."""
+    """Its first axis has one entry for each part."""
 
 
 class Sketch(NamedTuple):
@@ -63,7 +64,7 @@ class Sketch(NamedTuple):
     updates: bool = False
     """It overwrites state that it has read."""
     shared: int | None = None
-    """A loop that has one step for each thread."""
+    """A loop that has one step for each part."""
 
 
 class Plan(NamedTuple):
@@ -72,8 +73,8 @@ class Plan(NamedTuple):
     strides: tuple[Shape, ...]
     """For each port. Where they differ from the port's own, a copy stands in for it."""
     kernel: Any
-    parts: tuple[int, ...] = ()
-    """For each port, on a device whose threads have caches of their own: what its buffer's `part` becomes."""
+    spacings: tuple[int, ...] = ()
+    """For each port, on a device whose threads have caches of their own: what its buffer's `spacing` becomes."""
 
 
 def needed(operations: Sequence[Operation], roots: Sequence[int], *, inner: bool) -> list[int]:
@@ -83,3 +84,27 @@ def needed(operations: Sequence[Operation], roots: Sequence[int], *, inner: bool
         if number in wanted and (inner or operations[number].name not in REDUCTIONS):
             wanted.update(operations[number].operands)
     return sorted(wanted)
+
+
+def trimmed(sketch: Sketch) -> tuple[Sketch, list[int]]:
+    """The sketch without what its stores do not need; and the numbers that its remaining ports had."""
+    kept = needed(sketch.operations, [store.operation for store in sketch.stores], inner=True)
+    used = {sketch.operations[n].detail for n in kept if sketch.operations[n].name == "load"}
+    used |= {store.port for store in sketch.stores}
+    ports = sorted(used | {via for port in used if (via := sketch.ports[port].via) is not None})
+    place = dict(zip(kept, itertools.count()))
+
+    def renumbered(operation: Operation) -> Operation:
+        detail = ports.index(operation.detail) if operation.name == "load" else operation.detail
+        return operation._replace(operands=tuple(place[n] for n in operation.operands), detail=detail)
+
+    return sketch._replace(
+        operations=tuple(renumbered(sketch.operations[n]) for n in kept),
+        stores=tuple(
+            each._replace(operation=place[each.operation], port=ports.index(each.port)) for each in sketch.stores
+        ),
+        ports=tuple(
+            each if each.via is None else each._replace(via=ports.index(each.via))
+            for each in (sketch.ports[port] for port in ports)
+        ),
+    ), ports

@@ -22,7 +22,7 @@ def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Bl
     division = choose_division(lowering, block.threads)
     for buffer, number in lowering.overwritten.items() if atomic and block.threads > 1 else ():
         if (size := math.prod(lowering.held[number].shape)) > _SHARED_STATE:  # As the call before will have left it.
-            buffer.part = size // block.threads
+            buffer.spacing = size // block.threads
     for group in lowering.groups:
         node = lowering.tape.nodes[group.position]
         if group.native:
@@ -83,7 +83,7 @@ def _cond(node: Node, operands: list[Held], block: Block) -> list[View]:
 def _carries(starts: list[Held], node: Node, block: Block) -> list[View]:
     carries = [block.copied(held.view, site=node.site) for held in starts]
     for view in carries:
-        view.buffer.part = None  # From the second round on, the body has written it.
+        view.buffer.spacing = None  # From the second round on, the body has written it.
     return carries
 
 

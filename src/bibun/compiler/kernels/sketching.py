@@ -3,13 +3,14 @@
 import math
 
 from bibun.compiler.kernels.blocks import Held, InPieces
-from bibun.compiler.kernels.division import Division, divided, in_two_stages, trimmed
+from bibun.compiler.kernels.division import Division
 from bibun.compiler.kernels.expand import duplicate
 from bibun.compiler.kernels.fusion import PARTIAL_WRITES, Group, Member, is_running
 from bibun.compiler.kernels.indices import Coordinate, Index, address, along, loops_of, outermost_loop, region_index
 from bibun.compiler.kernels.lowering import Lowering
 from bibun.compiler.kernels.memory import Launch, View, allocate
-from bibun.compiler.kernels.nest import Operation, Port, Sketch, Store
+from bibun.compiler.kernels.nest import Operation, Port, Sketch, Store, trimmed
+from bibun.compiler.kernels.parts import divided, in_two_stages
 from bibun.compiler.kernels.slices import assemble, blank
 from bibun.ops.contraction import contract
 from bibun.ops.gathering import gather, scatter
@@ -17,7 +18,7 @@ from bibun.ops.shaping import Reduction, broadcast
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, constant
 
-_FIRST_PART = {duplicate: 0, place: 1, assemble: 1, scatter: 2}
+_FIRST_MOVED = {duplicate: 0, place: 1, assemble: 1, scatter: 2}
 """For the nodes that only move values: their first operand that is moved."""
 
 
@@ -37,7 +38,7 @@ class Sketcher:
         """What a partial write's array must be filled with first."""
         root = self.nodes[group.position]
         self.may_divide = root.primitive is not scatter and not is_running(root) and group not in division.apart
-        self.loop, self.count = division.loops.get(group) if self.may_divide else None, division.parts
+        self.loop, self.parts = division.loops.get(group) if self.may_divide else None, division.parts
         """The loop that is divided, and into how many parts."""
         self.is_chosen = self.loop is not None
         self.axes: dict[int, int] = {}
@@ -49,7 +50,7 @@ class Sketcher:
             self.computed[number] = self._compute(self.nodes[number], group.members[number])
         for number in reversed(group.stored):
             if self.nodes[number].primitive in PARTIAL_WRITES:
-                self._store_parts(number)
+                self._store_patches(number)
             else:
                 self._store(number)
         sketch = Sketch(
@@ -61,17 +62,17 @@ class Sketcher:
         if loop is None:
             self._run(sketch, partials)
         elif loop in sketch.reduced and self.is_chosen and not sketch.ordered:
-            for stage in in_two_stages(sketch, loop, self.count):
+            for stage in in_two_stages(sketch, loop, self.parts):
                 self._run(stage, partials)
         else:
-            self._run(divided(sketch, loop, self.count, shared=loop not in sketch.reduced + sketch.ordered), partials)
+            self._run(divided(sketch, loop, self.parts, shared=loop not in sketch.reduced + sketch.ordered), partials)
 
     def _run(self, sketch: Sketch, partials: dict[int, Held]) -> None:
         """Plan a nest, give its new arrays memory, and add its launch with the copies that it needs."""
         lowering, block, site = self.lowering, self.lowering.block, self.nodes[self.group.position].site
         ports = list(sketch.ports)
         for port, held in partials.items():
-            ports[port] = ports[port]._replace(strides=held.view.strides, part=held.buffer.part, copy_weight=1)
+            ports[port] = ports[port]._replace(strides=held.view.strides, spacing=held.buffer.spacing, copy_weight=1)
         sketch, numbers = trimmed(sketch._replace(ports=tuple(ports)))
         plan = block.device.plan(sketch)
         sources = {port: held for (held, _, _), port in self.reads.items()} | partials
@@ -80,7 +81,7 @@ class Sketcher:
         for position, (port, description, strides) in enumerate(zip(numbers, sketch.ports, plan.strides, strict=True)):
             if port in sources:
                 view = sources[port].laid_out(strides, site)
-            elif port in self.writes and self.writes[port][0] in made:  # A further part of one array.
+            elif port in self.writes and self.writes[port][0] in made:  # A further patch of one array.
                 view = made[self.writes[port][0]][0]
             else:
                 number, target = self.writes.get(port, (None, None))
@@ -89,11 +90,11 @@ class Sketcher:
                     if target and target.strides == strides
                     else allocate(description.shape, description.dtype, strides)
                 )
-                part = plan.parts[position] if plan.parts else None
+                spacing = plan.spacings[position] if plan.spacings else None
                 if self.start is not None and number == self.group.position:
-                    view.buffer.part = part
+                    view.buffer.spacing = spacing
                     block.copy(self._matching(self.start, number), view, site, in_pieces=number in self.axes)
-                view.buffer.part = part
+                view.buffer.spacing = spacing
                 if number is None:
                     partials[port] = Held(view, block, in_pieces=True)
                 else:
@@ -112,7 +113,7 @@ class Sketcher:
 
     def _matching(self, held: Held, number: int) -> View:
         """A value, in pieces if the result `number` is."""
-        return (held.per_thread(self.axes[number], self.count) if number in self.axes else held).view
+        return (held.per_part(self.axes[number], self.parts) if number in self.axes else held).view
 
     def _emit(self, operation: Operation) -> int:
         return self.operations.setdefault(operation, len(self.operations))
@@ -123,8 +124,8 @@ class Sketcher:
             return self._emit(
                 Operation("load", (), dtype, self._read(node.operands[0], indices[0], self._via(node, indices)))
             )
-        if primitive in _FIRST_PART:
-            return [self._value(part, member.at) for part in node.operands[_FIRST_PART[primitive] :]][-1]
+        if primitive in _FIRST_MOVED:
+            return [self._value(moved, member.at) for moved in node.operands[_FIRST_MOVED[primitive] :]][-1]
         operands = tuple(self._value(operand, index) for operand, index in zip(node.operands, indices, strict=True))
         if primitive is contract:
             return self._emit(Operation("dot" if member.reduces else "multiply", operands, dtype))
@@ -152,23 +153,23 @@ class Sketcher:
         lengths = self.group.lengths
         if isinstance(held, InPieces) and via is None and self.may_divide and self.loop is None:
             loop = outermost_loop(index[held.axis], held.shape[held.axis], lengths)
-            if loop is not None and lengths[loop] % held.count == 0:
-                self.loop, self.count = loop, held.count
+            if loop is not None and lengths[loop] % held.parts == 0:
+                self.loop, self.parts = loop, held.parts
         if self.loop is not None and via is None:
             loops = [outermost_loop(at, n, lengths) for at, n in zip(index, held.shape, strict=True)]
             axis = loops.index(self.loop) if self.loop in loops else None
             if loops_of(index).count(self.loop) == (axis is not None) and (
                 self.is_chosen or isinstance(held, InPieces)
             ):
-                held, index = held.per_thread(axis, self.count), (along(len(lengths)), *index)
+                held, index = held.per_part(axis, self.parts), (along(len(lengths)), *index)
         if (held, index, via) not in self.reads:
             self.reads[held, index, via] = len(self.ports)
             weight = held.block.repeats / self.lowering.block.repeats / (1 + 3 * len(held.copies))
             view = held.view
             # What a loop only reads is soon in every core's cache.
-            part = view.buffer.part if held.block is self.lowering.block else None
+            spacing = view.buffer.spacing if held.block is self.lowering.block else None
             self.ports.append(
-                Port(view.shape, view.dtype, index, view.strides, via, weight, None, part, held.in_pieces)
+                Port(view.shape, view.dtype, index, view.strides, via, weight, None, spacing, held.in_pieces)
             )
         return self.reads[held, index, via]
 
@@ -179,7 +180,7 @@ class Sketcher:
             target is None or len(target.shape) > len(shape)
         ):
             self.axes[number], index = axis, (along(len(self.group.lengths)), *index)
-            shape = (self.count, *(n // self.count if other == axis else n for other, n in enumerate(shape)))
+            shape = (self.parts, *(n // self.parts if other == axis else n for other, n in enumerate(shape)))
             preferred = preferred and (0, *(other + 1 for other in preferred))
         self.writes[len(self.ports)] = (number, target)
         self.ports.append(
@@ -229,7 +230,7 @@ class Sketcher:
         self.updates |= target is not None and any(held.view.buffer is target.buffer for held, _, _ in self.reads)
         self.stores.append(Store(self.computed[number], self._write(number, index, target, None, whole=True), inner))
 
-    def _store_parts(self, number: int) -> None:
+    def _store_patches(self, number: int) -> None:
         node, member, lowering = self.nodes[number], self.group.members[number], self.lowering
         base, accumulates, via, covers = node.operands[0], node.params.get("add", False), None, False
         if node.primitive is scatter:
@@ -246,7 +247,7 @@ class Sketcher:
 
         if base in lowering.held and lowering.is_spare(base, number):
             held, axes = lowering.held[base], {self._divided_axis(number, index) for index in indices}
-            stays = isinstance(held, InPieces) and axes == {held.axis} and held.count == self.count
+            stays = isinstance(held, InPieces) and axes == {held.axis} and held.parts == self.parts
             target: View | None = held.pieces.view if isinstance(held, InPieces) and stays else held.view
         else:
             needless = self.nodes[base].primitive is blank or (covers and (not accumulates or self._is_zero(base)))
@@ -254,10 +255,10 @@ class Sketcher:
             self.start = None if needless else lowering.memory(base)
             sources = [held.view.buffer for held, _, _ in self.reads] + [self.start and self.start.buffer]
             target = lowering.destination(number, number, lambda view: view.buffer in sources)
-        for part, index in zip(node.operands[-len(indices) :], indices, strict=True):
+        for patch, index in zip(node.operands[-len(indices) :], indices, strict=True):
             # An array that is filled first can as well be filled in another layout.
             port = self._write(number, index, target, via, whole=self.start is not None and len(indices) == 1)
-            self.stores.append(Store(self._value(part, member.at), port, accumulates=accumulates))
+            self.stores.append(Store(self._value(patch, member.at), port, accumulates=accumulates))
 
     def _is_zero(self, number: int) -> bool:
         node = self.nodes[number]

@@ -1,4 +1,4 @@
-"""Rules that turn joins, and the gradients of slices, into parts that are computed straight into their places."""
+"""Rules that turn joins, and the gradients of slices, into patches that are computed straight into their places."""
 
 import functools
 import itertools
@@ -36,27 +36,27 @@ def join_in_place(new: Rewriter, node: Node) -> int | None:
     if node.primitive is not concatenate or all(new.nodes[index].primitive is constant for index in node.operands):
         return None
     regions = concatenate.regions([new.nodes[index].type.shape for index in node.operands], node.params["axis"])
-    return _assembled(new, node, [part for part in zip(node.operands, regions, strict=True) if all(part[1].shape)])
+    return _assembled(new, node, [patch for patch in zip(node.operands, regions, strict=True) if all(patch[1].shape)])
 
 
 def join_gradients(new: Rewriter, node: Node) -> int | None:
     """Slices of one axis have gradients that are added to zeros. Cut at their ends, each stretch is written once."""
     if node.primitive is not _last_place:
         return None
-    parts: list[tuple[int, Region]] = []
+    patches: list[tuple[int, Region]] = []
     base = node = node._replace(primitive=place)
-    while base.primitive is place and base.params["add"] and len(parts) < _MOST_SLICES:
-        parts.insert(0, (base.operands[1], base.params["region"]))
+    while base.primitive is place and base.params["add"] and len(patches) < _MOST_SLICES:
+        patches.insert(0, (base.operands[1], base.params["region"]))
         below, base = base.operands[0], new.nodes[base.operands[0]]
     shape = node.type.shape
-    for axis in range(len(shape)) if len(parts) > 1 and new.uniform(below) == 0 else ():
-        spans = [(region.start[axis], region.shape[axis]) for _, region in parts if len(region.walks) == len(shape)]
-        if [Region.along(shape, axis, *span) for span in spans] == [region for _, region in parts]:
+    for axis in range(len(shape)) if len(patches) > 1 and new.uniform(below) == 0 else ():
+        spans = [(region.start[axis], region.shape[axis]) for _, region in patches if len(region.walks) == len(shape)]
+        if [Region.along(shape, axis, *span) for span in spans] == [region for _, region in patches]:
             cuts = sorted({0, shape[axis], *(end for start, length in spans for end in (start, start + length))})
             overlap = any(start < cut < start + length for start, length in spans for cut in cuts)
-            if not overlap or (node.type.size >= _LARGE and len(parts) <= _WIDEST_STENCIL):
+            if not overlap or (node.type.size >= _LARGE and len(patches) <= _WIDEST_STENCIL):
                 return _assembled(
-                    new, node, [_stretch(new, node, parts, axis, *each) for each in itertools.pairwise(cuts)]
+                    new, node, [_stretch(new, node, patches, axis, *each) for each in itertools.pairwise(cuts)]
                 )
     return new.insert(node)
 
@@ -77,14 +77,14 @@ def slice_first(new: Rewriter, node: Node) -> int | None:
 
 
 def _stretch(
-    new: Rewriter, node: Node, parts: list[tuple[int, Region]], axis: int, low: int, high: int
+    new: Rewriter, node: Node, patches: list[tuple[int, Region]], axis: int, low: int, high: int
 ) -> tuple[int, Region]:
-    """The sum of the parts between two cuts, and where it goes."""
+    """The sum of the patches between two cuts, and where it goes."""
     terms = []
-    for part, region in parts:
+    for patch, region in patches:
         if 0 <= (start := low - region.start[axis]) < region.shape[axis]:
             whole = high - low == region.shape[axis]
-            terms.append(part if whole else _sliced(new, part, Region.along(region.shape, axis, start, high - low)))
+            terms.append(patch if whole else _sliced(new, patch, Region.along(region.shape, axis, start, high - low)))
     target = Region.along(node.type.shape, axis, low, high - low)
     if not terms:
         return new.full(0, node.type._replace(shape=target.shape)), target
@@ -96,18 +96,18 @@ def _sliced(new: Rewriter, index: int, region: Region) -> int:
     shape = new.nodes[index].type.shape
 
     @functools.cache
-    def part(index: int, depth: int) -> int:
+    def sliced(index: int, depth: int) -> int:
         node = new.nodes[index]
         if depth and node.primitive in _CHEAP and node.type.shape == shape:
-            return new.add(node.primitive, *(part(each, depth - 1) for each in node.operands), **node.params)
+            return new.add(node.primitive, *(sliced(each, depth - 1) for each in node.operands), **node.params)
         return new.add(window, new.add(broadcast, index, shape=shape), region=region)
 
-    return part(index, _DEEPEST)
+    return sliced(index, _DEEPEST)
 
 
-def _assembled(new: Rewriter, node: Node, parts: Iterable[tuple[int, Region]]) -> int:
+def _assembled(new: Rewriter, node: Node, patches: Iterable[tuple[int, Region]]) -> int:
     whole = new.insert(Node(blank, (), {"serial": len(new.nodes)}, node.type, node.site))
-    for _, alike in itertools.groupby(parts, key=lambda part: part[1].walks):
+    for _, alike in itertools.groupby(patches, key=lambda patch: patch[1].walks):
         while batch := list(itertools.islice(alike, _MOST_SLICES)):
             operands, regions = zip(*batch, strict=True)
             whole = new.insert(Node(assemble, (whole, *operands), {"regions": regions}, node.type, node.site))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.state.reach import is_plain_array
+from bibun.compiler.state.values import is_plain_array
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.tape.tracing import Traced

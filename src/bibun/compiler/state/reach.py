@@ -3,16 +3,11 @@
 import array
 import collections
 import dataclasses
-import datetime
 import enum
 import functools
-import gc
-import numbers
 import operator
-import os
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,55 +20,20 @@ from bibun.autodiff.variable import Parameter, Variable
 from bibun.compiler.state.caches import cached_arrays, is_users_cache
 from bibun.compiler.state.code import Author, author_of, names_in, names_in_methods
 from bibun.compiler.state.forbidden import BUILTINS, Forbidden, is_forbidden
-from bibun.compiler.state.slots import MISSING, Attribute, Cell, Entry, Item, Member, Setting, Slot, builtin_base
-from bibun.ops.operands import computes_as_ndarray
+from bibun.compiler.state.slots import MISSING, Attribute, Cell, Entry, Item, Member, Setting, Slot
+from bibun.compiler.state.values import CONTAINERS, is_plain_array, is_scalar, items_of, members_of, wrapped_by
 from bibun.ops.primitive import Wrapper
 from bibun.tape.tape import Tape
 from bibun.tape.tracing import Trace
 
-_SCALARS = (
-    *(type(None), str, bytes, int, float, complex, np.number, np.bool_, np.datetime64, np.dtype, range, slice),
-    *(enum.Enum, type(...), datetime.date, datetime.timedelta, numbers.Number, os.PathLike),
-)
-_COMMON_SCALARS = {type(None), bool, int, float, str}
 _LIBRARY_DECORATORS = ("fused.<locals>.decorate.<locals>.call", "at_least_float32.<locals>.widened")
-_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 _OPAQUE = (Tape, Trace, Forbidden, np.ufunc, types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType)
-_SEE_THROUGH = (property, staticmethod, classmethod, types.MappingProxyType, collections.abc.MappingView)
 _NAMESPACES = ("SimpleNamespace", "Namespace", "_local")
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _NEVER_RUN = {*_CONSTRUCTORS, "__repr__", "__str__", "__del__", "__getstate__", "__setstate__", "__reduce__"}
 _NEVER_RUN |= {"__init_subclass__", "__class_getitem__", "__dir__", "__deepcopy__", "__copy__", "__reduce_ex__"}
 _DATACLASS_METHODS = ("__eq__", "__hash__", "__setattr__", "__delattr__", "__replace__")
 _LONG = 16
-
-
-def is_scalar(value: Any) -> bool:
-    """Whether it is immutable, holds nothing, and is known by its value."""
-    return type(value) in _COMMON_SCALARS or issubclass(type(value), _SCALARS)
-
-
-def is_plain_array(value: Any) -> bool:
-    """Whether it is an ndarray of real numbers, or of a subclass that computes as ndarrays do."""
-    kind = type(value)
-    if not issubclass(kind, np.ndarray) or value.dtype.kind not in "fiub":
-        return False
-    return kind is np.ndarray or computes_as_ndarray(kind)
-
-
-def items_of(container: Any) -> list[Any]:
-    """The items of a built-in container; of a dict, the keys and then the values."""
-    base = builtin_base(container)
-    return (
-        [*base.keys(container), *base.values(container)] if isinstance(container, dict) else [*base.__iter__(container)]
-    )
-
-
-def members_of(kind: type) -> list[str]:
-    """The attributes that instances keep outside their `__dict__`, other than a Variable's own."""
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base) and base not in Variable.__mro__]
-    names = [name for base in bases for name, each in vars(base).items() if type(each) is types.MemberDescriptorType]
-    return names + ["default_factory"] * issubclass(kind, collections.defaultdict)
 
 
 @dataclass(eq=False)
@@ -139,6 +99,7 @@ class Reach:
         self._name(["forward", "backward", "data", "maps"], by_user=False)
         while self._tasks:
             self._tasks.popleft()()
+        del self._waiting, self._on_reflection  # These refer back to the walk, which would keep the arguments alive.
 
     def slots(self) -> list[Slot]:
         return [slot for holder in self.holders.values() for slot in holder.slots]
@@ -156,7 +117,7 @@ class Reach:
         self.holders[id(slot.owner)].slots.append(slot)
         if value is MISSING or is_scalar(value):
             self._anchor(value, slot.path)
-        elif not issubclass(type(value), (np.ndarray, Wrapper, types.CellType, *_CONTAINERS)) and is_forbidden(value):
+        elif not issubclass(type(value), (np.ndarray, Wrapper, types.CellType, *CONTAINERS)) and is_forbidden(value):
             self.forbidden[slot] = value
         else:
             self._tasks.append(lambda: self._visit(value, slot.path, slot.frozen))
@@ -221,7 +182,7 @@ class Reach:
         elif kind is ContextVar:
             holder.unique = True
             self._add(Setting(value, None, path))
-        elif (inside := _wrapped_by(value)) is not None:
+        elif (inside := wrapped_by(value)) is not None:
             holder.unique = True
             if is_users_cache(value):
                 self.caches[path] = value
@@ -239,9 +200,9 @@ class Reach:
         else:
             if issubclass(kind, Variable):
                 self._visit_variable(value, path)
-            elif issubclass(kind, _CONTAINERS):
+            elif issubclass(kind, CONTAINERS):
                 self._visit_container(holder, frozen)
-            if kind not in (*_CONTAINERS, Variable, Parameter):
+            if kind not in (*CONTAINERS, Variable, Parameter):
                 self._visit_instance(holder, frozen)
 
     def _visit_variable(self, variable: Variable, path: str) -> None:
@@ -391,7 +352,7 @@ class Reach:
     def _add_global(self, namespace: dict[str, Any], name: str, path: str) -> None:
         value, is_builtin = namespace.get(name, MISSING), name in vars(sys.modules["builtins"])
         if author_of(namespace.get("__name__")) is not Author.USER:
-            if value is not MISSING and not isinstance(value, (np.ndarray, *_CONTAINERS)) and not _is_engine(value):
+            if value is not MISSING and not isinstance(value, (np.ndarray, *CONTAINERS)) and not _is_engine(value):
                 self._anchor(value, path)
             return
         holder = self._globals(namespace)
@@ -403,32 +364,12 @@ class Reach:
                 self.forbidden[slot] = BUILTINS[name]
 
 
-def _wrapped_by(value: Any) -> list[Any] | None:
-    """What a thin wrapper written in C holds, or None if `value` is not one."""
-    kind = type(value)
-    if kind in weakref.ProxyTypes:
-        return [value.__repr__.__self__]
-    if kind is weakref.ref:
-        return [value()]
-    if issubclass(kind, _SEE_THROUGH):
-        return [each for each in gc.get_referents(value) if callable(each) or not callable(getattr(kind, "__get__", 0))]
-    if kind in (types.BuiltinMethodType, types.MethodWrapperType):
-        return [value.__self__]
-    if kind is functools.cached_property:
-        return [value.func]
-    if author_of(kind.__module__) in (Author.STANDARD, Author.ENGINE) and "__wrapped__" in getattr(
-        value, "__dict__", ()
-    ):
-        return [value.__wrapped__]
-    return None
-
-
 def _is_engine(value: Any) -> bool:
     return author_of(getattr(value, "__module__", None)) is Author.ENGINE and not isinstance(value, Variable)
 
 
 def _is_member(value: Any, depth: int = 0) -> bool:
     """Whether a module's search for its layers, parameters and buffers could find something in `value`."""
-    if isinstance(value, _CONTAINERS):
+    if isinstance(value, CONTAINERS):
         return depth < _LONG and any(_is_member(item, depth + 1) for item in items_of(value))
     return callable(value) or isinstance(value, Parameter) or (depth == 0 and isinstance(value, np.ndarray))

@@ -20,8 +20,9 @@ from bibun.autodiff.variable import Parameter, Variable
 from bibun.compiler.state.code import site_of
 from bibun.compiler.state.forbidden import RISKY_IN_NUMPY, Forbidden
 from bibun.compiler.state.lifting import LIFTED
-from bibun.compiler.state.reach import Holder, Reach, is_plain_array, is_scalar, items_of
+from bibun.compiler.state.reach import Holder, Reach
 from bibun.compiler.state.slots import MISSING, Attribute, Entry, Slot, builtin_base
+from bibun.compiler.state.values import is_plain_array, is_scalar, items_of
 from bibun.ops.primitive import Wrapper
 from bibun.tape.tracing import CompileError
 
