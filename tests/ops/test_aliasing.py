@@ -193,3 +193,57 @@ def test_an_array_made_like_a_transposed_one_is_transposed_too():
     made = np.zeros_like(bb.Variable(np.ones((2, 3))).T)
     made.reshape(-1)[0] = 1  # In NumPy this writes into a copy.
     assert not made.any()
+
+
+def _chosen(x):
+    return bb.cond(x[0, 1] > 0, lambda a: a * 2, lambda a: a * 3, x.T)
+
+
+def _rewritten(x):
+    y = x.T * 2
+    y += np.ones(y.shape)
+    y[0] = 7
+    return y
+
+
+MADE = [
+    *(lambda x: x * 2, lambda x: np.sin(x.T), lambda x: x.T.copy(), lambda x: np.copy(x.T), lambda x: (x.T * 2).T),
+    *(lambda x: np.zeros_like(x.T), lambda x: x.copy("F"), lambda x: np.concatenate([x.T, x.T]), _chosen, _rewritten),
+    *(lambda x: np.cumsum(x.T, 0), lambda x: x.T @ x, lambda x: x.T * np.ones((3, 2)), lambda x: (x * x.T.T)[:, :2]),
+    *(lambda x: x[0, 1] * np.arange(6.0).reshape(2, 3).T, lambda x: np.sum(x.T[:, :, None] * x.T[:, None], 1)),
+    lambda x: bb.scan(lambda carry, _: (carry * 2, None), x, length=2)[0],
+]
+
+
+@pytest.mark.parametrize("make", MADE)
+def test_a_compiled_write_through_a_reshape_follows_numpys_layout(make):
+    def written(x):
+        y, z = make(x), make(x)
+        y.reshape(-1)[1] = 50
+        z.ravel()[1] = 50
+        return y, z
+
+    native, x = bb.compile(written), np.arange(6.0).reshape(2, 3)
+    for each in (x, np.asfortranarray(x), x):
+        assert_same(native(each), written(each))
+
+
+def test_a_write_is_refused_where_the_layout_depends_on_a_branch():
+    def written(x, order):
+        y = bb.cond(x[0, 1] > 0, lambda: x * 2, lambda: x.T * 2).copy(order)
+        y.reshape(-1)[1] = 50
+        return y
+
+    x = np.arange(4.0).reshape(2, 2)
+    with pytest.raises(bb.CompileError, match="lay this array out differently"):
+        bb.compile(written)(x, "K")
+    assert_same([bb.compile(written)(x, "C")], [written(x, "C")])
+
+
+def test_a_loop_turns_a_0d_array_into_a_scalar_as_python_does():
+    def alias(start):
+        total = kept = bb.scan(lambda carry, _: (carry * 2, None), start, length=2)[0]
+        total += 1
+        return total, kept
+
+    assert_same(bb.compile(alias)(np.array(1.0)), [5.0, 4.0])

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from bibun.ops.primitive import Shape, Value, Wrapper, zeros
-from bibun.ops.shaping import as_dtype, as_order, broadcast, cast, spread_to
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.primitive import Shape, Value, Wrapper
+from bibun.ops.recording import running_trace
+from bibun.ops.shaping import Reshape, as_dtype, broadcast, cast, reshape, spread_to
+from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import Region, Walk, place, window
 
 
@@ -29,6 +32,20 @@ class RunTimeView:
         raise NotImplementedError
 
 
+class Ravel(Reshape):
+    """The step of `np.ravel`, which is a view only of row-major memory with no gaps."""
+
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        return reshape(*operands, **params)
+
+
+ravel = Ravel()
+
+
+class Guess(np.ndarray):
+    """A `layout` that is one of several, according to the branch that is taken at run time."""
+
+
 class Origin(NamedTuple):
     parent: "Mutable"
     primitive: Any
@@ -39,7 +56,16 @@ class Origin(NamedTuple):
         return self.primitive(value, **self.params)
 
     def example(self, memory: np.ndarray) -> np.ndarray:
+        if self.primitive is ravel:
+            return memory.ravel()
         return self.primitive.example(memory) if isinstance(self.primitive, RunTimeView) else self.apply(memory)
+
+    def may_copy(self) -> bool:
+        """Whether NumPy gives a view or a copy according to the layout."""
+        if self.primitive is not reshape:
+            return self.primitive is ravel
+        old, new = ([n for n in shape if n != 1] for shape in (self.parent.shape, self.params["shape"]))
+        return len(old) > 1 and old != new
 
 
 class Mutable(Wrapper):
@@ -114,14 +140,31 @@ def as_array(result: Value) -> Value:
     return result
 
 
-def family(member: Mutable) -> list[Mutable]:
+def family(member: Mutable, *, writing: bool = False) -> list[Mutable]:
     """The owner of `member`'s memory, then all its live views, each after its parent."""
     if member._origin is None and not member._views:
         return [member]
     root = member
     while root._origin is not None:
         root = root._origin.parent
-    found = [(root, root.layout())]
+    members = [root]
+    for parent in members:
+        members += parent.children()
+    if not any(each._origin and each._origin.may_copy() for each in members):
+        return members
+    memory = root.layout()
+    if writing and isinstance(memory, Guess):
+        member.refuse(
+            "the branches of a cond lay this array out differently, so NumPy's reshape of it may or may not be a view.",
+            "Before writing, take a .copy() of the cond's result, or of the reshaped array.",
+        )
+    members = _sharing_memory(root, memory)
+    return members if any(each is member for each in members) else family(member, writing=writing)
+
+
+def _sharing_memory(root: Mutable, whole: np.ndarray) -> list[Mutable]:
+    """Let go of the reshapes that NumPy would have copied, and return the rest of the family."""
+    found = [(root, whole)]
     for parent, memory in found:
         for child in parent.children():
             assert child._origin is not None
@@ -130,8 +173,7 @@ def family(member: Mutable) -> list[Mutable]:
                 found.append((child, part))
             else:
                 child.unfollow()
-    members = [each for each, _ in found]
-    return members if any(each is member for each in members) else family(member)
+    return [each for each, _ in found]
 
 
 def is_contiguous(x: Value) -> bool:
@@ -150,16 +192,25 @@ def _whole(shape: Shape) -> Region:
     return Region((0,) * len(shape), tuple(Walk(axis, 1, n) for axis, n in enumerate(shape)))
 
 
+def _copy_like(x: Any, model: Any) -> np.ndarray:
+    result = np.empty_like(model, x.dtype, shape=np.broadcast_shapes(x.shape, model.shape))
+    result[...] = x
+    return result
+
+
+copy_like = Elementwise(_copy_like, [1, None], "copy_like")
+"""A copy of its first operand, laid out like its second. A tape takes it as a plain copy, and notes the model."""
+
+
 def laid_out_like(root: Mutable, value: Any) -> Value:
     """`value` with `root`'s order in memory, which decides which reshapes are views. A write must not change it."""
     if len(root.shape) < 2 or not isinstance(value, Mutable):
         return value
-    old, new = root.layout(), value.layout()
-    if old.strides == new.strides or (old.flags.c_contiguous and new.flags.c_contiguous):
-        return value
-    order = np.argsort(np.negative(old.strides), stable=True)
-    turned = as_order(value, order.tolist())
-    return as_order(place(zeros(turned), turned, region=_whole(turned.shape), add=False), order.argsort().tolist())
+    if running_trace() is None:
+        old, new = root.layout(), value.layout()
+        if old.strides == new.strides or (old.flags.c_contiguous and new.flags.c_contiguous):
+            return value
+    return copy_like(value, stop_gradient(root))
 
 
 def assign(target: Mutable, value: Value) -> None:
@@ -169,7 +220,7 @@ def assign(target: Mutable, value: Value) -> None:
     value = spread_to(as_dtype(value, target.dtype), target.shape)
     if not (isinstance(value, Wrapper) and value.level == target.level):
         value = place(target, value, region=_whole(target.shape), add=False)
-    root, *views = family(target)
+    root, *views = family(target, writing=True)
     while target._origin is not None:
         target, primitive, params = target._origin
         if primitive is broadcast or (primitive is window and params["region"].overlapping()):

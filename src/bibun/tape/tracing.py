@@ -19,8 +19,9 @@ from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, sha
 from bibun.ops.recording import recording, running_trace
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
-from bibun.ops.views import Origin
+from bibun.ops.views import Origin, copy_like
 from bibun.ops.windows import window
+from bibun.tape.layouts import Layouts, corner
 from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
 
 GENERATED = "<bibun.compile>"
@@ -79,6 +80,7 @@ class Trace:
         self.open = True
         self._thread = threading.get_ident()
         self.nodes: list[Node] = []
+        self.layouts = Layouts(self.nodes)
         self.inputs: list[int] = []
         self.captured: list[Value] = []
         """Wrappers of lower levels that were used as operands. They are the tape's last inputs."""
@@ -171,6 +173,7 @@ class Trace:
         if key not in self._captures:
             self._captures[key] = (value, self.add(argument, (), {}, type_of(value)))
             self.captured.append(snapshot(value))
+            self.layouts.given[self._captures[key][1]] = self.captured[-1].layout
             if isinstance(value, Traced):
                 self.sources[self._captures[key][1]] = functools.partial(value.recorder.contents, value.index)
         return self._captures[key][1]
@@ -181,7 +184,11 @@ class Trace:
         if core.size > 1 and core.tobytes() == core.flat[0].tobytes() * core.size:
             core = np.array(core.flat[0])
         index = self.add(constant, (), {"value": core}, type_of(core))
-        return index if core.shape == array.shape else self.add(broadcast, [index], {"shape": array.shape})
+        if core.shape != array.shape:
+            index = self.add(broadcast, [index], {"shape": array.shape})
+        if array.ndim > 1 and all(array.strides):
+            self.layouts.given[index] = np.empty_like(corner(array), bool).view
+        return index
 
 
 def _dividing(name: str, reflected: bool = False) -> Any:
@@ -229,6 +236,8 @@ class Traced(Array):
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         trace = self.recorder
         trace.check_usable()
+        if primitive is copy_like:
+            return self._copy_like(*operands)
         types = [type_of(x) for x in operands]
         dtypes = primitive.promote(*types)
         if primitive in _COMPARISONS and any(map(_out_of_range, operands, dtypes)):
@@ -245,6 +254,17 @@ class Traced(Array):
         # Arithmetic among Python numbers gives a Python number.
         result.weak = isinstance(primitive, Elementwise) and all(each.weak for each in types)
         return result
+
+    def _copy_like(self, value: Value, model: Value) -> "Traced":
+        """The model is no operand on the tape, since its contents are not read."""
+        trace = self.recorder
+        copy = self.apply(broadcast, [value], {"shape": np.broadcast_shapes(value.shape, model.shape)})
+        if model.shape == copy.shape:
+            trace.layouts.models[copy.index] = trace.index_of(model)
+        return copy
+
+    def layout(self) -> np.ndarray:
+        return np.empty_like(self.recorder.layouts.of(self.index))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Value:
         result = super().__array_ufunc__(ufunc, method, *inputs, out=out, **kwargs)

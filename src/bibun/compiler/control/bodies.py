@@ -18,7 +18,7 @@ from bibun.autodiff.control.dependence import may_reach
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.transforms.boundaries import is_numeric, leaving
 from bibun.autodiff.variable import Variable
-from bibun.compiler.control.forms import Form, answer_as_eager
+from bibun.compiler.control.forms import BRANCHES, STEPS, Form, answer_as_eager
 from bibun.compiler.state.reach import Reach
 from bibun.compiler.state.slots import MISSING, Slot
 from bibun.compiler.state.stand_ins import Scene, is_data, is_grad, lock, standing_in
@@ -34,9 +34,6 @@ from bibun.tape.trees import flatten, unflatten
 
 Call = Callable[[list[Any], list[Value]], Sequence[Value]]
 """Runs the user's code, given the job's roots and its arguments, and returns the leaves of its results."""
-
-STEPS = ("before a step", "after it")
-BRANCHES = ("in the true branch", "in the false one")
 
 
 class Unsettled(CompileError):

@@ -11,8 +11,8 @@ from bibun.autodiff.control.scan import Loop
 from bibun.autodiff.control.tapes import retrace
 from bibun.autodiff.control.unrolled import barrier, unstack
 from bibun.autodiff.variable import Variable
-from bibun.compiler.control.bodies import STEPS, Job, Unsettled, record_body
-from bibun.compiler.control.forms import fit, joined, numeric
+from bibun.compiler.control.bodies import Job, Unsettled, record_body
+from bibun.compiler.control.forms import STEPS, fit, joined, numeric
 from bibun.compiler.control.large_scans import run_natively
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require

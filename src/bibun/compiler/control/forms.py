@@ -1,5 +1,6 @@
 """What must stay the same about a value from one step of a loop to the next, or between two branches."""
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from bibun.autodiff.control.tapes import dependents
 from bibun.autodiff.control.unrolled import barrier
+from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.transforms.boundaries import is_numeric
 from bibun.autodiff.variable import Variable
 from bibun.ops.primitive import ArrayType, Value, Wrapper, type_of
@@ -15,6 +17,8 @@ from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import common_dtype
 from bibun.tape.tracing import CompileError, Trace, Traced
 
+STEPS = ("before a step", "after it")
+BRANCHES = ("in the true branch", "in the false one")
 _NO_GRAPH = (
     "backward() cannot pass into or out of a compiled loop or branch that itself calls backward() or updates "
     "Variables. Detach the values that cross its boundary, and let it capture the Parameters that it trains."
@@ -27,6 +31,8 @@ class Form(NamedTuple):
     """`+=` replaces it rather than changes it."""
     variable: bool
     graph: bool
+    was_scalar: bool = False
+    """It is a scalar after some step of a loop. If it is an array after a later one, it stays that."""
 
     @classmethod
     def of(cls, x: Value) -> "Form":
@@ -40,7 +46,11 @@ class Form(NamedTuple):
 
     def join(self, other: "Form", name: str, places: tuple[str, str]) -> "Form":
         kind = joined(self.type, other.type, name, places)
-        return Form(kind, self.scalar and other.scalar, self.variable or other.variable, self.graph or other.graph)
+        # A 0-d array that starts a loop is a scalar from the first step that computes it anew.
+        turns_scalar = places == STEPS and not self.was_scalar
+        scalar = other.scalar and (self.scalar or turns_scalar)
+        variable, graph = self.variable or other.variable, self.graph or other.graph
+        return Form(kind, scalar, variable, graph, self.was_scalar or (scalar and not self.scalar))
 
     def dress(self, x: Value, *, as_variable: bool) -> Value:
         """A new object for an argument or result of a tape, which behaves as a value of this form does eagerly."""
@@ -91,6 +101,7 @@ def answer_as_eager(trace: Trace, given: Mapping[int, Value], carries: Sequence[
         return Variable if index in dependents(tape, flags, differentiable=True) else None
 
     trace.eager_type = eager_type
+    trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
 
 
 def _is_variable(x: Value) -> bool:

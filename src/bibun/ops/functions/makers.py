@@ -7,8 +7,10 @@ import numpy as np
 
 from bibun.ops.elementwise import where
 from bibun.ops.functions.shapes import transpose
+from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand, operand, real_dtype, without_derivatives
 from bibun.ops.primitive import Value, Wrapper, type_of
+from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, implements_maker, unsupported
 from bibun.ops.shaping import as_dtype, as_order, as_shape, cast, spread_to
 from bibun.ops.slopes import common_dtype
@@ -29,16 +31,17 @@ def _like(model: Value, value: Value) -> Value:
 
 def _has_order(x: Value, order: str | None) -> bool:
     """Whether `x` lies in memory as `order` asks. That decides which of its reshapes are views."""
-    return order not in ("C", "F") or len(x.shape) < 2 or is_contiguous(transpose(x) if order == "F" else x)
+    return order not in ("C", "F") or not x.shape or is_contiguous(transpose(x) if order == "F" else x)
 
 
 def _in_order(new: Value, order: str | None, source: Value = None) -> Value:
     """A new array, laid out as `order` asks."""
     if order == "A":
         order = "F" if source is not None and _has_order(source, "F") else "C"
-    if _has_order(new, order):
+    # On a tape the steps below cost nothing, and to find the layout would.
+    if order not in ("C", "F") or len(new.shape) < 2 or (running_trace() is None and _has_order(new, order)):
         return new
-    if order == "F":  # A view of a row-major array, since a traced array has no order of its own.
+    if order == "F":
         return transpose(_in_order(as_order(new, list(reversed(range(new.ndim)))), "C"))
     return as_shape(as_shape(new, (new.size,)), new.shape)
 
@@ -159,6 +162,7 @@ def logspace(
 @implements(np.geomspace)
 def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Value:
     start, stop = (as_dtype(array_operand(x), np.dtype(float)) for x in (start, stop))
+    require((start != 0) & (stop != 0), "a geometric sequence cannot include zero.")
     fractions = np.linspace(0, 1, num, endpoint).reshape(-1, *(1,) * max(start.ndim, stop.ndim))
     return np.where(fractions == 1, stop, start * (stop / start) ** fractions)
 

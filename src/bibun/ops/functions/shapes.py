@@ -6,10 +6,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bibun.ops import shaping
+from bibun.ops import shaping, views
 from bibun.ops.functions.indexing import get_item
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, zeros
+from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.views import copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, window
@@ -27,6 +28,8 @@ def reshape(a: Value, shape: Any, order: str = "C") -> Value:
 
 @implements(np.ravel)
 def ravel(a: Value, order: str = "C") -> Value:
+    if order in ("C", "F") and running_trace() is not None:  # The layout is not asked for until a write needs it.
+        return view(views.ravel, transpose(a) if order == "F" else a, shape=(a.size,))
     flat = reshape(a, a.size, order)
     return flat if is_contiguous(transpose(a) if order == "F" else a) else copy(flat)
 
