@@ -67,6 +67,8 @@ def _unary(function: Callable[[Value], Value]) -> Callable[[Any], Any]:
 
 
 def _power(base: Value, exponent: Value) -> Value:
+    if type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
+        return elementwise.sqrt(base)
     return elementwise.square(base) if type(exponent) is int and exponent == 2 else elementwise.power(base, exponent)
 
 

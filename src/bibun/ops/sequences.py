@@ -50,30 +50,34 @@ class Argsort(Primitive):
 class Correlate(Primitive):
     """The "valid" correlation along the last axis with a kernel that is no longer. The leading axes are the same.
 
-    It equals a contraction with a sliding window, but its derivatives never hold that window's elements.
+    It equals a contraction with a sliding window, but its derivatives never hold that window's elements. With
+    another `mode`, `a` is padded for it, and the padding takes no part: its zeros would turn an infinity into NaN.
     """
 
     name = "correlate"
 
-    def evaluate(self, a: Value, kernel: Value) -> Value:
+    def evaluate(self, a: Value, kernel: Value, mode: Any = "valid") -> Value:
         result = np.empty(*self.infer(a, kernel)[:2])
+        before, after = margins(kernel.shape[-1], mode)
         for index in np.ndindex(a.shape[:-1]):
-            result[index] = np.correlate(a[index], kernel[index])
+            result[index] = np.correlate(a[index][before : a.shape[-1] - after], kernel[index], mode)
         return result
 
-    def infer(self, a: ArrayType, kernel: ArrayType) -> ArrayType:
+    def infer(self, a: ArrayType, kernel: ArrayType, mode: str = "valid") -> ArrayType:
         return ArrayType((*a.shape[:-1], a.shape[-1] - kernel.shape[-1] + 1), np.result_type(a.dtype, kernel.dtype))
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (wanted[1], wanted[0], False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
         (da, dkernel), (a, kernel) = tangents, operands
         if da is None or dkernel is None:
-            return correlate(a, dkernel) if da is None else correlate(da, kernel)
-        return correlate(da, kernel) + correlate(a, dkernel)
+            return correlate(a, dkernel, **params) if da is None else correlate(da, kernel, **params)
+        return correlate(da, kernel, **params) + correlate(a, dkernel, **params)
 
-    def pull(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value) -> list[Value]:
+    def pull(
+        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, **params: Any
+    ) -> list[Value]:
         (a, kernel), to_a = operands, None
         if wanted[0]:
             short, long = sorted((gradient, kernel), key=lambda x: x.shape[-1])
@@ -81,8 +85,13 @@ class Correlate(Primitive):
             to_a = correlate(np.pad(long, widths), slice_along(short, short.ndim - 1, None, step=-1))
         return [to_a, correlate(a, gradient) if wanted[1] else None]
 
-    def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
-        return correlate(*batch_all(batched, operands))
+    def batch(self, batched: Sequence[bool], *operands: Value, **params: Any) -> Value:
+        return correlate(*batch_all(batched, operands), **params)
+
+
+def margins(length: int, mode: str) -> tuple[int, int]:
+    """How far a kernel of this length hangs over each end of the signal."""
+    return {"valid": (0, 0), "same": (length // 2, (length - 1) // 2), "full": (length - 1, length - 1)}[mode]
 
 
 cumsum, argsort, correlate = Cumsum(), Argsort(), Correlate()

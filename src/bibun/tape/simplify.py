@@ -1,7 +1,4 @@
-"""Rules that make a tape shorter. None changes a value by more than rounding, nor what becomes of NaN or infinity.
-
-The exception is a constant exponent of 0.5, which becomes a square root as NumPy's scalar one does: NaN at -inf.
-"""
+"""Rules that make a tape shorter. None changes a value by more than rounding, nor what becomes of NaN or infinity."""
 
 import math
 
@@ -81,9 +78,15 @@ def drop_whole_regions(new: Rewriter, node: Node) -> int | None:
     return new.add(elementwise.add, *node.operands) if node.params.get("add") else node.operands[-1]
 
 
+def _has_array_of_halves(new: Rewriter, node: Node) -> bool:
+    """NumPy takes a single exponent of 0.5 as a square root, but not an array of them. They differ at -inf and -0.0."""
+    last = node.operands[-1]
+    return node.primitive is elementwise.power and new.nodes[last].type.size > 1 and new.uniform(last) == 0.5
+
+
 def broadcast_late(new: Rewriter, node: Node) -> int | None:
     """Compute on the small arrays, and broadcast the result if that is still needed."""
-    if not (isinstance(node.primitive, Elementwise) or node.primitive is cast):
+    if not (isinstance(node.primitive, Elementwise) or node.primitive is cast) or _has_array_of_halves(new, node):
         return None
     operands = [new.nodes[i].operands[0] if new.nodes[i].primitive is broadcast else i for i in node.operands]
     if tuple(operands) == node.operands or any(new.nodes[index].type.weak for index in operands):
@@ -109,7 +112,7 @@ def use_identities(new: Rewriter, node: Node) -> int | None:
         fraction, exponent = math.frexp(value)
         if abs(fraction) == 0.5 and abs(exponent) < -np.finfo(node.type.dtype).minexp:  # Its inverse is exact.
             same = new.add(elementwise.multiply, operands[0], new.constant(1 / value, node.type.dtype))
-    elif value is not None and primitive is elementwise.power:
+    elif value is not None and primitive is elementwise.power and not _has_array_of_halves(new, node):
         same = _small_power(new, operands[0], value)
     return None if same is None else new.add(broadcast, same, shape=node.type.shape)
 

@@ -272,5 +272,8 @@ class Flat:
         return copy(get_item(reshape(self.x, shape=(len(self),)), key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        changed = written(reshape(self.x, shape=(len(self),)), key, value)
-        assign(self.x, as_shape(changed, self.x.shape))
+        flat, value = reshape(self.x, shape=(len(self),)), array_operand(value)
+        if value.size > 1 and (shape := get_item(flat, key).shape):
+            value = np.resize(value, shape)  # NumPy repeats or cuts the values to fit.
+        if value.size:
+            assign(self.x, as_shape(written(flat, key, value), self.x.shape))

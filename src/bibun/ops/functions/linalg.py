@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops import factorings
 from bibun.ops.cones import cone_root
-from bibun.ops.elementwise import absolute
+from bibun.ops.elementwise import absolute, where
 from bibun.ops.functions.reductions import axes_of, max_, merged_first, reduced_shape
 from bibun.ops.operands import float_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
@@ -180,8 +180,13 @@ def svdvals(x: Value) -> Value:
 def cond(x: Value, p: Any = None) -> Value:
     if p in (None, 2, -2):
         s = svdvals(x)
-        return s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
-    return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
+        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+    else:
+        x = _matrices(x, "cond", square=True)
+        singular = factorings.slogdet(without_derivatives(x))[0] == 0
+        inverse = inv(where(singular[..., None, None], np.eye(x.shape[-1], dtype=x.dtype), x))
+        ratio = where(singular, np.nan, matrix_norm(x, ord=p) * matrix_norm(inverse, ord=p))
+    return where(np.isnan(ratio) & ~np.any(np.isnan(x), (-2, -1)), np.inf, ratio)[()]
 
 
 @implements(np.linalg.pinv)

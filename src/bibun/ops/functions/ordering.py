@@ -84,7 +84,8 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
     below = as_dtype(np.floor(without_derivatives(place)), INDEX)
     low, high = take(rows, below, 0), take(rows, np.minimum(below + 1, len(rows) - 1), 0)
     share = as_shape(place - below, place.shape + (1,) * (rows.ndim - 1))
-    result = where(share == 0, low, low + (high - low) * share)
+    # Measuring from the nearer end, as NumPy does, is exact at both.
+    result = where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
     result = as_dtype(_nan_if_last(rows, result), np.result_type(a.dtype, operand(q)))
     return as_shape(result, place.shape + reduced_shape(a.shape, axes, keepdims))
 

@@ -10,7 +10,7 @@ from bibun.ops import sequences
 from bibun.ops.elementwise import where
 from bibun.ops.functions.taking import take
 from bibun.ops.operands import array_operand, float_operand, operand
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
 from bibun.ops.windows import slice_along
@@ -80,11 +80,13 @@ def unwrap(p: Value, discont: Any = None, axis: int = -1, *, period: Any = 2 * n
     along = normalize_axis_index(axis, p.ndim)
     steps = diff(p, axis=along)
     # A jump loses the nearest whole number of periods; where two are as near, the smaller.
-    turns = as_dtype(np.sign(steps) * np.ceil(abs(steps) / period - 0.5), p.dtype)
-    if p.dtype.kind == "f":
-        turns = where(np.isinf(steps), np.nan, turns)
-    totals = np.cumsum(turns if discont is None else where(abs(steps) < discont, 0, turns), along, p.dtype)
-    return np.concatenate([slice_along(p, along, 0, 1), slice_along(p, along, 1) - period * totals], along)
+    half = period / 2 if p.dtype.kind == "f" else period // 2
+    wrapped = (steps + half) % period - half
+    wrapped = where((2 * wrapped == -period) & (steps > 0), -wrapped, wrapped)
+    changes = where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
+    return np.concatenate(
+        [slice_along(p, along, 0, 1), slice_along(p, along, 1) + np.cumsum(changes, along, p.dtype)], along
+    )
 
 
 @implements(np.trapezoid)
@@ -137,9 +139,18 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
     if len(v) > len(a):
         return correlate(v, a, mode)[::-1]
     n = len(v)
-    if mode != "valid":
-        a = np.pad(a, (n - 1, n - 1) if mode == "full" else (n // 2, (n - 1) // 2))
-    return sliding_window_view(a, n) @ v if (len(a) - n + 1) * n <= _LARGEST_WINDOW else sequences.correlate(a, v)
+    before, after = margins = sequences.margins(n, mode)
+    padded = np.pad(a, margins) if before else a
+    if (len(padded) - n + 1) * n > _LARGEST_WINDOW:
+        return sequences.correlate(padded, v, mode=mode)
+    windows = sliding_window_view(padded, n)
+    if not before or (not isinstance(v, Wrapper) and np.isfinite(v).all()):
+        return windows @ v
+    # The padding must meet nothing of the kernel, or its zeros would turn an infinity there into NaN.
+    inside = sliding_window_view(np.pad(np.ones(len(a), bool), margins), n)
+    ends = (slice(before), slice(len(windows) - after, None))
+    first, last = (np.vecdot(windows[end], where(inside[end], v, np.zeros((), v.dtype))) for end in ends)
+    return np.concatenate([first, sliding_window_view(a, n) @ v, last])
 
 
 @implements(np.convolve)
@@ -153,8 +164,8 @@ def polyval(p: Any, x: Any) -> Value:
     p, x = array_operand(p), array_operand(x)
     if not len(p):
         return np.zeros_like(x)
-    result = np.zeros(x.shape, x.dtype) + p[0]
-    for coefficient in p[1:]:
+    result = np.zeros(x.shape, x.dtype)
+    for coefficient in p:
         result = result * x + coefficient
     return result
 

@@ -1,0 +1,52 @@
+"""Where infinities, zeros and singular matrices meet functions that are built from others, NumPy is the oracle."""
+
+import numpy as np
+import pytest
+from ops.runners import EVERY_WAY, assert_same
+
+import bibun as bb
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def _flat_written(x):
+    y = x * 1
+    y.flat[1:] = x[:2]
+    y.flat[[0, 1]] = x
+    return [y]
+
+
+def _convolved(a, v):
+    return [each(a, v, mode) for each in (np.convolve, np.correlate) for mode in ("full", "same", "valid")]
+
+
+CASES = [
+    (_convolved, [[1, 2, 3, 4, 5], [np.inf, 2, 1, 3]]),
+    (_convolved, [[1, -np.inf], [1, 2, 3]]),
+    (_convolved, [np.arange(1, 700), [np.inf, *range(1, 500)]]),
+    (lambda x: [np.percentile(x, [0, 10, 20, 50, 80, 90, 100])], [[-np.inf, 1, 2, 3, np.inf]]),
+    (lambda x: [np.polyval([2, 0, 1], x)], [[-np.inf, 3]]),
+    (lambda x: [np.linalg.cond(x, p) for p in (1, "fro", np.inf)], [[[[1, 2], [2, 4]], [[1, 2], [3, 4]]]]),
+    (lambda x: [np.linalg.cond(x)], [np.zeros((2, 2))]),
+    (_flat_written, [[1, 2, 3, 4, 5, 6]]),
+]
+
+
+@EVERY_WAY
+@pytest.mark.parametrize(("function", "operands"), CASES)
+def test_as_in_numpy(run, function, operands):
+    arrays = [np.array(each, float) for each in operands]
+    assert_same(run(function, arrays), function(*arrays))
+
+
+def test_an_array_of_halves_is_no_square_root():
+    def roots(x):
+        return [1 / np.power(x, np.full(3, 0.5)), 1 / x**0.5]
+
+    x = np.array([-np.inf, -0.0, 4])
+    assert_same(bb.compile(roots)(x), [np.array([0, np.inf, 0.5]), np.array([np.nan, -np.inf, 0.5])])
+
+
+def test_a_geometric_sequence_cannot_include_zero():
+    with pytest.raises(ValueError, match="cannot include zero"):
+        bb.compile(lambda x: np.geomspace(x[0], x[1], 3))(np.array([0.0, 1.0]))
