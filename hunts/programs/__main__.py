@@ -2,13 +2,15 @@
 
 import argparse
 import collections
+import faulthandler
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,29 +21,43 @@ from hunts.programs.writing import write
 _SEEDS_A_WORKER = 500
 _PATIENCE = 60
 """Seconds for one program."""
+_STACK = "stack.txt"
+_NUMPY_HANGS = re.compile(r'Timeout.*\n.*\n(  File ".*/numpy/.*\n)+  File "<string>"')
+"""A stack on which the program has called NumPy with nothing of bibun's between."""
 
 
 def _work(seeds: range, cache: str, pipe: Connection) -> None:
     os.environ["BIBUN_CACHE_DIR"] = cache  # Code that is used once should not push the user's out.
-    for seed in seeds:
-        pipe.send(examine(seed))
+    with open(Path(cache, _STACK), "w") as stack:
+        faulthandler.enable(stack)
+        for seed in seeds:
+            faulthandler.dump_traceback_later(_PATIENCE, file=stack, exit=True)
+            pipe.send(examine(seed))
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Worker:
     def __init__(self, seeds: range) -> None:
-        self.seeds, self.cache, self.heard = seeds, tempfile.TemporaryDirectory(), time.monotonic()
+        self.seeds, self.cache = seeds, tempfile.TemporaryDirectory()
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
         self.process = multiprocessing.Process(target=_work, args=(seeds, self.cache.name, theirs), daemon=True)
         self.process.start()
+        self.has_died = False
         theirs.close()
 
-    def next_verdict(self) -> Verdict | None:
-        """None if the process has died or hangs."""
-        self.seeds, self.heard = self.seeds[1:], time.monotonic()
+    def next_verdict(self) -> tuple[int, Verdict]:
+        seed, self.seeds = self.seeds[0], self.seeds[1:]
         try:
-            return self.pipe.recv() if self.pipe.poll() else None
+            return seed, self.pipe.recv()
         except EOFError:
-            return None
+            self.process.join()
+            self.has_died = True
+        stack = Path(self.cache.name, _STACK).read_text()
+        if _NUMPY_HANGS.match(stack):
+            return seed, Verdict(["skipped, as plain NumPy hangs"])
+        with np.errstate(all="ignore"):
+            source = "" if "writing.py" in stack else write(seed).source
+        return seed, Verdict(["FAULT"], f"It crashed or hung; exit code {self.process.exitcode}.\n{stack}{source}")
 
     def end(self) -> None:
         self.process.kill()
@@ -55,18 +71,13 @@ def verdicts(seeds: range, jobs: int) -> Iterator[tuple[int, Verdict]]:
     while waiting or workers:
         while waiting and len(workers) < jobs:
             workers.append(Worker(waiting.pop(0)))
-        ready: list[Any] = wait([each.pipe for each in workers], 1)
-        for worker in [each for each in workers if each.pipe in ready or time.monotonic() - each.heard > _PATIENCE]:
-            seed, verdict = worker.seeds[0], worker.next_verdict()
-            if verdict is None or not worker.seeds:
+        ready: list[Any] = wait([each.pipe for each in workers])
+        for worker in [each for each in workers if each.pipe in ready]:
+            yield worker.next_verdict()
+            if worker.has_died or not worker.seeds:
                 worker.end()
                 workers.remove(worker)
                 waiting[:0] = [worker.seeds] if worker.seeds else []
-            if verdict is None:
-                with np.errstate(all="ignore"):
-                    told = f"The process crashed or hung; exit code {worker.process.exitcode}.\n{write(seed).source}"
-                verdict = Verdict(["FAULT"], told)
-            yield seed, verdict
 
 
 def main() -> int:

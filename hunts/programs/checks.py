@@ -103,6 +103,9 @@ def compare_compiled(program: Program) -> str:
         odd = {name: ~np.isfinite(got[name]) & ~np.isfinite(x) & unexplained(got[name], x) for name, x in wrong.items()}
         got |= {name: np.where(odd[name], x, got[name]) for name, x in wrong.items()}
         if any(map(np.any, odd.values())):
+            # Where that reaches state, the later calls start from different values.
+            stored = _finished(name for name in odd if odd[name].any() and "result" not in name)
+            wrong = {name: x for name, x in wrong.items() if not stored or name.partition(",")[0] <= min(stored)}
             _explain(got, wrong, allowances(program.source, eagerly, wrong))
             return "compiled: equal, but for nan against inf from a loop"
     return f"compiled: {_explain(got, wrong, allowances(program.source, eagerly, wrong))}"
@@ -141,7 +144,7 @@ def _explain(got: Arrays, expected: Arrays, trials: Any) -> str:
     raise FaultError(f"{name} at {where} is {ours.tolist()}, but should be {theirs.tolist()}")
 
 
-def _loss(program: Program, shift: float, mode: str = "plain") -> tuple[float, float]:
+def _loss(program: Program, shift: float, mode: str = "plain", scale: float = 1.0) -> tuple[float, float]:
     """The model's total, with its arguments and parameters moved along one line, and the slope that `mode` finds."""
     scope = surroundings(plain=mode == "plain")
     exec(program.source, scope)
@@ -162,11 +165,11 @@ def _loss(program: Program, shift: float, mode: str = "plain") -> tuple[float, f
         leaves = [*map(bb.Variable, floats), *parameters]
         value, slope = loss(*leaves[: len(floats)]), 0.0
     else:
-        (value, slope), leaves = bb.jvp(loss, floats, directions[: len(floats)]), parameters
-    backward(value)
+        (value, slope), leaves = bb.jvp(loss, floats, [scale * each for each in directions[: len(floats)]]), parameters
+    backward(value * scale)
     pairs = zip(leaves, directions[len(directions) - len(leaves) :], strict=True)
     slope = bare(slope) + sum(np.vdot(x.grad.data, direction) for x, direction in pairs if x.grad is not None)
-    return float(bare(value)), float(slope)
+    return float(bare(value)), float(slope) / scale
 
 
 def compare_derivatives(program: Program) -> str:
@@ -181,13 +184,30 @@ def compare_derivatives(program: Program) -> str:
     error += 64 * np.finfo(float).eps * (1 + abs(middle)) / _STEP
     if not error < 1e-3 * (1e-2 + abs(slope)):
         return "derivatives: skipped, as differences do not settle (a jump, a kink or no finite value)"
+    outcome = "derivatives: equal to differences" if slope else "derivatives: zero, as differences are"
     for mode, (value, derivative) in found.items():
         if not np.isfinite(derivative):
             return "derivatives: skipped, as a slope on the way is not finite"
         if not abs(value - middle) <= 4 * error * _STEP:
             raise FaultError(f"In {mode} mode the total is {value!r}, but on plain arrays {middle!r}")
         if abs(derivative - slope) > 4 * error:
+            # A backward pass can cancel large terms. It is linear, so what a scale changes in its result is rounding.
+            moved = [_loss(program, 0.0, mode, scale)[1] for scale in np.linspace(1, 1.9, 8)]
+            if abs(derivative - slope) <= 4 * (error + np.ptp(moved)):
+                outcome = "derivatives: within their measured rounding"
+                continue
+            if _other_steps_agree(program, derivative, abs(derivative - slope) / 8):
+                outcome = "derivatives: equal to differences, though only at other step sizes"
+                continue
             raise FaultError(
                 f"In {mode} mode the slope is {derivative!r}, but differences give {slope!r} ± {error:.1g}"
             )
-    return "derivatives: equal to differences" if slope else "derivatives: zero, as differences are"
+    return outcome
+
+
+def _other_steps_agree(program: Program, derivative: float, limit: float) -> bool:
+    """One step size can miss a fast wave or hide noise. Two neighbouring ones must then both find the derivative."""
+    steps = 2.0 ** -np.arange(9, 46, 2)
+    slopes = [(_loss(program, step)[0] - _loss(program, -step)[0]) / (2 * step) for step in steps]
+    near = abs(np.array(slopes) - derivative) < limit
+    return bool(np.any(near[1:] & near[:-1]))

@@ -7,7 +7,8 @@ from unittest import mock
 import numpy as np
 
 import bibun as bb
-from bibun.ops.primitive import Wrapper
+from bibun.compiler.control.forms import BRANCHES, joined
+from bibun.ops.primitive import Wrapper, type_of
 from tests.ops.samples import NAMES, leaves
 
 LAYOUTS = {
@@ -53,7 +54,7 @@ class Thorough:
         return getattr(bb, name)
 
     def cond(self, chosen: Any, first: Any, second: Any, x: Any) -> Any:
-        first(x), second(x)
+        joined(type_of(first(x)), type_of(second(x)), "cond's result", BRANCHES)
         return bb.cond(chosen, first, second, x)
 
     def while_loop(self, test: Any, body: Any, start: Any) -> Any:

@@ -77,7 +77,8 @@ class Writer:
         model = _function(f"model({names})", block.lines, f"[{', '.join(results)}]")
         ending = [f"arguments, parameters = lambda: [{names}], lambda: {parameters}", *self.step(names, parameters)]
         source = "\n".join([*self.setup, *model, *ending, f"CHANGES = {changes!r}"])
-        return Program(source, self.smooth, self.training == "outside")
+        # A function of values as small as np.spacing's can be a staircase that is finer than any difference.
+        return Program(source, self.smooth and "np.spacing" not in source, self.training == "outside")
 
     def step(self, names: str, parameters: str) -> list[str]:
         lines, before = [f"results = model({names})"], []

@@ -1,7 +1,10 @@
 """A slice of the hunt over random programs, and proof that it notices faults."""
 
+import functools
 import os
+import time
 
+import numpy as np
 import pytest
 
 import bibun as bb
@@ -45,3 +48,13 @@ def test_a_crash_costs_one_program(monkeypatch):
     found = dict(hunt.verdicts(range(4), 1))
     assert [verdict.outcomes for verdict in found.values()] == [["fine"], ["FAULT"], ["fine"], ["fine"]]
     assert "exit code 3" in found[1].fault and "def model" in found[1].fault
+
+
+@pytest.mark.skipif(hunt.multiprocessing.get_start_method() != "fork", reason="only a fork inherits the patch")
+def test_a_hang_is_a_fault_unless_the_program_is_in_plain_numpy(monkeypatch):
+    sources = ["np.fromfunction(sleep_in_c, ())", "np.fromfunction(sleep_in_python, ())"]
+    scope = {"np": np, "sleep_in_c": functools.partial(time.sleep, 60), "sleep_in_python": lambda: time.sleep(60)}
+    monkeypatch.setattr(hunt, "_PATIENCE", 0.3)
+    monkeypatch.setattr(hunt, "examine", lambda seed: exec(sources[seed], scope))
+    found = dict(hunt.verdicts(range(2), 1))
+    assert [verdict.outcomes for verdict in found.values()] == [["skipped, as plain NumPy hangs"], ["FAULT"]]
