@@ -33,6 +33,17 @@ def test_numbered_names_are_not_all_axes(read):
     assert spectra.labels == ["x1", "x2"]
 
 
+def test_a_column_of_readings_is_no_obstacle_to_choosing_another(read):
+    assert_array_equal(read(table("wl,a,b", lambda i, x, a, b: f"{x},{a} mV,{b}"), y="b").y, B)
+
+
+def test_many_wrapped_names(read):
+    names = ",".join(f'"Sample\n{number}"' for number in range(12))
+    spectra = read(table(f"x,{names}", lambda i, x, a, b: f"{x}" + f",{a}" * 12))
+    assert spectra.labels == [f"Sample {number}" for number in range(12)]
+    assert_array_equal(spectra.x, X)
+
+
 JCAMP = "##FIRSTX=10\n##LASTX=21\n##NPOINTS=12\n##XYDATA=(X++(Y..Y))\n10 1 2 3 4\n14 5 6 7 8\n18 9 10 11 12\n##END=\n"
 
 
@@ -48,12 +59,20 @@ JCAMP = "##FIRSTX=10\n##LASTX=21\n##NPOINTS=12\n##XYDATA=(X++(Y..Y))\n10 1 2 3 4
         (table("x1,y1,x2,y2", lambda i, x, a, b: f"{x},{a},{x + 1},{b}"), "different x columns"),
         (table("x,a", lambda i, x, a, b: f"{x},{a}") + "\n401,3\n403,4\n405,2\n", "2 tables"),
         (table("x,a", lambda i, x, a, b: f"{x + 500 * (i > 29)},{a}").replace("\n975", "\nnext\n975"), "2 tables"),
+        (table("x,a", lambda i, x, a, b: f"{x},{a}") + "\n450,3\n", r"1 \(line 43; 1 point\)"),
+        (table("x,a", lambda i, x, a, b: f"{x},{a}") + "next\n900,3\n902.5,4\n", "2 tables"),
+        (table("x,a\n10,3\n30,4\n", lambda i, x, a, b: f"{x},{a}"), "2 tables"),
+        (table("wl,a,b", lambda i, x, a, b: f"{x},{a},{b} mV"), "mV', and column 2 has no plain number"),
+        (table("wl,a,b", lambda i, x, a, b: f"{x},{a}V,{b}"), "V', and column 1 has no plain number"),
+        (table("wl,a,b", lambda i, x, a, b: f"{x},{a} ± 0.1,{b}"), "column 1 has no plain number"),
+        (table("wl,a,b", lambda i, x, a, b: f"{x},<LOD,{b}"), "line 2 has '<LOD'"),
+        (table("t,a,b", lambda i, x, a, b: f"{x} s,{1 / x},{b}"), "line 2 has '400.0 s'"),
         (f'{{"x": {X.tolist()},\n"y": {A.tolist()}}}', "JSON"),
         (JCAMP.replace("LASTX=21", "LASTX=42"), "line 6 begins at x = 14"),
         (JCAMP.removesuffix("2\n##END=\n"), "cut short"),
         ("##NTUPLES=NMR\n##DATA TABLE=(X++(R..R))\n1 2 3\n##PEAK TABLE=(XY..XY)\n1,2\n3,4\n##END=\n", "NTUPLES"),
     ],
-    ids=range(13),
+    ids=range(21),
 )
 def test_doubt_is_an_error(read, text, message):
     with pytest.raises(ValueError, match=message):

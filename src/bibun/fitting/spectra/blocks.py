@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from bibun.fitting.spectra.cells import SEPARATORS, SPACES, numbers, split_row
-from bibun.fitting.spectra.headings import column_names
+from bibun.fitting.spectra.headings import column_names, lines_above
 
 COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]+!)|[%!*]|//)")
 _DIGIT = re.compile(r"\d")
@@ -18,7 +18,6 @@ _OTHER_SEPARATOR = re.compile(r", | ,|,\t|[;|]")
 # Eight points in no order are sorted by chance once in twenty thousand times.
 _ENOUGH_TO_SHOW_ORDER = 8
 _STRAY_ROWS = 12
-_HEADING_LINES = 8
 _LARGEST_STEP = 3.5
 
 
@@ -39,10 +38,11 @@ class Block:
 
     @property
     def place(self) -> str:
-        return f"lines {self.rows[0] + 1}-{self.rows[-1] + 1}"
+        first, last = self.rows[0] + 1, self.rows[-1] + 1
+        return f"line {first}" if first == last else f"lines {first}-{last}"
 
     def names(self, lines: list[str], separator: str, width: int | None = None) -> list[str]:
-        above = lines[max(self.rows[0] - _HEADING_LINES, 0) : self.rows[0]]
+        above = lines_above(lines, self.rows[0], self.cell_count)
         return column_names(above, separator, self.layout.start, width or self.layout.width, self.cell_count)
 
     def extend(self, other: "Block") -> None:
@@ -173,6 +173,8 @@ def _belongs(block: Block, run: Block, after_text: bool) -> bool:
         return True
     if len(steps) < _ENOUGH_TO_SHOW_ORDER - 1:
         return (same_layout and run.x != block.x[-len(run.x) :]) or (same_cells and not lines_between and jump >= 0)
+    if jump == 0 and len(block.rows) == 1:  # A row that stands apart and begins with the first x may give the range.
+        return not lines_between
     # A gap in x is a region left out, unless the few rows on one side of it are far from all the others.
     return jump >= 0 and (not few or jump <= 20)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -65,6 +66,11 @@ def choose_columns(
     x_position = xs[0]
     if x_position in ys + sigmas or set(ys) & set(sigmas):
         raise ValueError(f"x, y and sigma must be different columns; the columns are {_list_columns(columns)}.")
+
+    for position, unread in table.unread.items():
+        could_be_x = x is None and not names_axis(table.names[x_position])
+        if could_be_x if position < x_position else y is None:
+            raise ValueError(f"{unread}; write that column as numbers, or choose others with x= and y=.")
 
     taken = {x_position, *sigmas}
     others = [position for position in columns if position not in taken and not _is_spare(table, position, x_position)]
@@ -159,16 +165,23 @@ def _default_x(table: Table, filled: list[int], ys: list[int], sigmas: list[int]
             raise ValueError(f"{table.unread_x}; write x as numbers, or choose a column with x= and y=.")
         if first not in rest:
             return first
-    # Where each spectrum has an x column of its own, a chosen y takes the nearest one on its left.
-    name, stem = table.names[first], _stem(table.names[first])
-    alike = {position for position in filled if _stem(table.names[position]) == stem}
-    copies = {position for position in alike.intersection(axes) if position - 1 not in alike}
-    own_x = [i if (name and other == name) or i in copies else first for i, other in enumerate(table.names)]
+    return _own_x(table, first, set(axes), ys)
+
+
+def _own_x(table: Table, first: int, axes: set[int], ys: list[int]) -> int:
+    """Where each spectrum has an x column of its own, a chosen y takes the nearest one on its left."""
+    names, filled = table.names, table.filled
+    own_x = np.full(len(names), first)
+    for before, position in pairwise(filled):
+        # The column straight after an x is its y, even if both are named "a.u.".
+        is_alike = _stem(names[position]) == _stem(names[first]) != _stem(names[before])
+        if is_alike and (position in axes or names[position] == names[first] != ""):
+            own_x[position] = position
     owners = np.unique(np.maximum.accumulate(own_x)[ys or filled]).tolist()
     if not all(_equal_columns(table, owners[0], other) for other in owners):
         raise ValueError(
             f"the spectra have different x columns ({listing(list(map(str, owners)))}); read them one at a time with"
-            f" y=. The columns are {_list_columns({position: table.names[position] for position in filled})}."
+            f" y=. The columns are {_list_columns({position: names[position] for position in filled})}."
         )
     return owners[0]
 

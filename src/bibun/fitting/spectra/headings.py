@@ -12,6 +12,24 @@ _UNIT = re.compile(
     r"|[Cc]ounts|cts|cps|CPS|deg\w*|°C?|%|min|sec|h|ppm|Å|-"
 )
 _DATE_OR_TIME = re.compile(r"[\d\s:./T-]+(?:[AP]M)?")
+_OPENS_QUOTE = re.compile(r'(?:^|[,;|\t])"(?:[^"]|"")*+$')
+_CLOSES_QUOTE = re.compile(r'(?:[^"]|"")*+"(?:[,;|\t]|$)')
+_HEADING_LINES = 8
+
+
+def lines_above(lines: list[str], end: int, cell_count: int) -> list[str]:
+    """The lines that may head a table that begins at `end`. A row with line breaks in quoted cells is one line."""
+    above: list[str] = []
+    while end and len(above) < _HEADING_LINES:
+        start = end - 1
+        if lines[start].count('"') % 2 and _CLOSES_QUOTE.match(lines[start]):
+            earlier = reversed(range(max(start - 3 * cell_count, 0), start))
+            opening = next((index for index in earlier if lines[index].count('"') % 2), None)
+            if opening is not None and _OPENS_QUOTE.search(lines[opening]):
+                start = opening
+        above.append(" ".join(line.strip(" ") for line in lines[start:end] if line))
+        end = start
+    return above[::-1]
 
 
 def column_names(above: list[str], separator: str, start: int, width: int, cell_count: int) -> list[str]:

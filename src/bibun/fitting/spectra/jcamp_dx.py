@@ -75,7 +75,7 @@ def jcamp_tables(lines: list[str]) -> list[Table]:
 
 def _table(kind: str, records: Records, data: Lines) -> Table:
     form = records[kind].replace(" ", "").upper()
-    if form == "(X++(Y..Y))":
+    if form.rstrip(")") == "(X++(Y..Y":
         count = int(_setting(records, "NPOINTS"))
         ordinates, starts = _ordinates(data, count)
         y = np.array(ordinates)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,8 +14,16 @@ from bibun.fitting.spectra.tables import Table, check_size, is_ordered
 
 _DATE = re.compile(r"\d([./:-])\d\d?\1\d")
 _MISTYPED = re.compile(r"[-+]?\d[\dOolI.,]*")
-# A reading that is no plain number: <0.1, <LOD, (0.5), 0.5- or 0.5 mV.
-_READING = re.compile(r"[<>≤≥].*|\(?[-+]?\d[\d.,]*+(?:[)*-]| \D{1,8})|[~≈] ?[-+]?[\d.,]+")
+# A reading that is no plain number.
+_READING = re.compile(
+    r"""[<>≤≥]=?\ ?[-+]?[\w.][^<>]*+  # <0.1, <LOD
+    | [~≈$€£¥]\ ?[-+]?[\d.,]++  # ~0.5, $0.50
+    | \(?[-+]?\d[\d.,]*+(?:[eE][-+]?\d++)?+(?:[)*-]|\ \D{1,8}|\(\d++\)|\ ?(?:±|\+/?-).++)  # (0.5), 5 mV, 5(1), 5±1
+    | [-+]?\d++[.,]\d++(?:[eE][-+]?\d++)?+\D{1,8}  # 0.5mV, but not a name such as 5b
+    """,
+    re.VERBOSE,
+)
+_MILLER_INDICES = re.compile(r"\(\d{3,4}\)")
 _NUMBERS_ONLY = re.compile(r"([-+]?\d++(?:[.,]\d++)?+)[\d\s.,;|eE+-]*")
 
 Texts = dict[tuple[int, int], str]
@@ -26,6 +35,8 @@ def block_table(block: Block, lines: list[str], separator: str, decimal: str | N
     marks = decimal or _decimal_marks(block, lines, separator)
     values, texts = _values(block, lines, separator, marks)
     width = values.shape[1]
+    unread = _unread_columns(block, values, texts)
+    texts = {place: text for place, text in texts.items() if place[1] < width}
     names = block.names(lines, separator, width)
     if not any(names):
         names = block.names(lines, separator) + [""] * (width - block.layout.width)
@@ -59,11 +70,26 @@ def block_table(block: Block, lines: list[str], separator: str, decimal: str | N
             unread_x = f"line {block.rows[0] + 1} begins with {row_names[0][:40]!r}, which is no plain number"
     heading = np.array(numbers(names, marks), dtype=float)
     is_numeric = 2 * np.count_nonzero(np.isfinite(heading)) > len(names) and is_ordered(heading)
-    return Table(values, names, block.place, row_names, heading if is_numeric else None, faults, unread_x)
+    return Table(values, names, block.place, row_names, heading if is_numeric else None, faults, unread_x, unread)
+
+
+def _unread_columns(block: Block, values: np.ndarray, texts: Texts) -> dict[int, str]:
+    """The columns that hold measurements but no plain number. One that seldom changes is a setting, such as 10 mM."""
+    readings: dict[int, list[tuple[int, str]]] = {}
+    for (row, column), text in texts.items():
+        if _READING.fullmatch(text) and not _MILLER_INDICES.fullmatch(text):
+            readings.setdefault(column, []).append((row, text))
+    unread = {}
+    for column, cells in readings.items():
+        measured = sum(text != before or text[0] in "<>≤≥" for (_, before), (_, text) in pairwise(cells))
+        if 4 * measured > len(values) and np.isnan(values[:, column : column + 1]).all():
+            row, text = cells[0]
+            unread[column] = f"line {block.rows[row] + 1} has {text[:40]!r}, and column {column} has no plain number"
+    return unread
 
 
 def _values(block: Block, lines: list[str], separator: str, marks: str) -> tuple[np.ndarray, Texts]:
-    """The block's numbers, and the text of the cells that are not numbers."""
+    """The block's numbers, and the text of the cells that are not numbers. Past the last column, of readings only."""
     width = block.layout.width
     check_size(len(block.rows) * width)
     values = np.full((len(block.rows), width), np.nan)
@@ -71,7 +97,7 @@ def _values(block: Block, lines: list[str], separator: str, marks: str) -> tuple
     for row, cells in enumerate(_aligned_rows(block, lines, separator)):
         parsed = numbers(cells, marks)
         while len(parsed) > width and (parsed[-1] is None or parsed[-1] != parsed[-1]):
-            if parsed.pop() is None and _READING.fullmatch(cells[len(parsed)]):  # A later row may add its column.
+            if parsed.pop() is None and _READING.fullmatch(cells[len(parsed)]):
                 texts[row, len(parsed)] = cells[len(parsed)]
         if None in parsed:
             texts.update({(row, column): cells[column] for column, value in enumerate(parsed) if value is None})
@@ -83,7 +109,7 @@ def _values(block: Block, lines: list[str], separator: str, marks: str) -> tuple
             if width > values.shape[1]:  # With room to spare, so that rows of growing length take linear time.
                 values = np.pad(values, ((0, 0), (0, width)), constant_values=np.nan)
         values[row, : len(parsed)] = parsed
-    return values[:, :width], {place: text for place, text in texts.items() if place[1] < width}
+    return values[:, :width], texts
 
 
 def _among_numbers(index: int, text: str) -> str:

@@ -20,6 +20,8 @@ class Table:
     # Text among the numbers, by row and column. It is an error only in a column that is used.
     faults: dict[tuple[int, int], str] = field(default_factory=dict)
     unread_x: str = ""  # Says where dates, times or numbers with units stand before the first column of numbers.
+    # Says, by column, where readings such as 0.5 mV fill a column that has no plain number.
+    unread: dict[int, str] = field(default_factory=dict)
     one_quantity: bool = False  # Whether the arrangement alone shows that the spectra hold the same quantity.
 
     @cached_property
@@ -167,10 +169,11 @@ def choose_table(tables: list[Table], choice: int | None) -> Table:
 
 def _repeats(first: Table, other: Table) -> bool:
     filled = other.filled
-    if len(filled) != 2 or filled != first.filled or other.faults:
+    if len(filled) != 2 or filled != first.filled or other.faults or other.unread:
         return False
     return np.array_equal(first.values[:, filled[0]], other.values[:, filled[0]], equal_nan=True)
 
 
 def _choices(tables: list[Table]) -> str:
-    return listing([f"{index} ({table.place}; {len(table.values)} points)" for index, table in enumerate(tables)])
+    sizes = [f"{len(table.values)} point{'s' * (len(table.values) != 1)}" for table in tables]
+    return listing([f"{index} ({table.place}; {sizes[index]})" for index, table in enumerate(tables)])

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from bibun.fitting.spectra.blocks import Block, find_blocks
+from bibun.fitting.spectra.blocks import COMMENT, Block, find_blocks
+from bibun.fitting.spectra.cells import split_row
 from bibun.fitting.spectra.rows import block_table
-from bibun.fitting.spectra.tables import Table, is_ordered, orient
+from bibun.fitting.spectra.tables import Table, is_counter, is_ordered, orient
 
 # A table this long is a measurement in its own right, however long the file's main table is.
 _NEVER_INCIDENTAL = 100
@@ -16,28 +17,22 @@ _AXIS_UNITS = re.compile(r"\W*([XY]) ?UNITS?\"? *+[=,;:\t][\s\"]*+([^,;\t\"]+)",
 
 
 def text_tables(lines: list[str], decimal: str | None, spectra_in: str | None) -> list[Table]:
-    """The file's main table, and any others that are too large to be part of its header or footer."""
+    """The file's main table, and any others that cannot be taken for part of its header or footer."""
     separator, blocks = find_blocks(lines)
     main = _main_block(blocks, lines, separator)
     main_names = main.names(lines, separator)
-    tables = []
-    for index, block in enumerate(blocks):
-        if block is not main:
-            rows = len(block.rows)
-            if rows < 2 or not block.digits:
-                continue
-            is_large = rows >= _NEVER_INCIDENTAL or 2 * block.digits >= main.digits
-            named_alike = any(main_names) and block.names(lines, separator) == main_names
-            follows = (
-                rows > 2
-                and index
-                and blocks[index - 1] is main
-                and block.layout == main.layout
-                and not block.after_text
-            )
-            if not (is_large or named_alike or follows or _sampled_alike(block, main)):
-                continue
-        tables.append(orient(block_table(block, lines, separator, decimal), spectra_in))
+    detached = _detached(blocks, main, lines, separator)
+
+    def is_table(block: Block) -> bool:
+        if block is main or block is detached:
+            return True
+        if len(block.rows) < 2 or not block.digits:
+            return False
+        is_large = len(block.rows) >= _NEVER_INCIDENTAL or 2 * block.digits >= main.digits
+        named_alike = any(main_names) and block.names(lines, separator) == main_names
+        return is_large or named_alike or _sampled_alike(block, main)
+
+    tables = [orient(block_table(block, lines, separator, decimal), spectra_in) for block in filter(is_table, blocks)]
     if not any(tables[0].names) and len(tables) == 1 and len(tables[0].names) == 2:
         units = {found[1].upper(): found[2].strip() for found in map(_AXIS_UNITS.match, lines[: main.rows[0]]) if found}
         tables = [replace(tables[0], names=[units.get("X", ""), units.get("Y", "")])]
@@ -67,9 +62,37 @@ def _main_block(blocks: list[Block], lines: list[str], separator: str) -> Block:
     return main
 
 
+def _detached(blocks: list[Block], main: Block, lines: list[str], separator: str) -> Block | None:
+    """Rows in the main block's layout that no words part from it, though x does not carry on. They may be points."""
+    at = next(index for index, block in enumerate(blocks) if block is main)
+    for after in blocks[at + 1 : at + 2]:
+        # Some formats end on a row such as 0 0 or -1 -1.
+        is_end_mark = len(after.rows) == 1 and len(set(split_row(lines[after.rows[0]], separator)) - {""}) == 1
+        if after.layout == main.layout and after.digits and not (after.after_text or is_end_mark):
+            return after
+    before = blocks[at - 1]
+    is_beside = at > 0 and before.layout == main.layout and before.digits and not main.after_text
+    return before if is_beside and not _is_header(before, main, lines, separator) else None
+
+
+def _is_header(block: Block, main: Block, lines: list[str], separator: str) -> bool:
+    """Headers hold bare numbers too: a lone row of settings, a few counts, or a small table under a title."""
+    if any(block.names(lines, separator)):  # They may be the main block's own names.
+        return False
+    if any(map(COMMENT.match, lines[block.rows[-1] + 1 : main.rows[0]])):
+        return True
+    if len(block.rows) == 1:
+        return block.x[0] != main.x[0]
+    are_counts = all(map(float.is_integer, block.x)) and not all(map(float.is_integer, main.x))
+    return block.after_text or are_counts
+
+
 def _sampled_alike(block: Block, main: Block) -> bool:
     """Whether a block looks like another region of the main one's scan."""
-    if block.layout != main.layout or min(len(block.x), len(main.x)) < _FEWEST_IN_A_REGION:
+    x = np.array(block.x)
+    if block.layout != main.layout or len(main.x) < _FEWEST_IN_A_REGION or not is_ordered(x):
         return False
-    step, main_step = (abs(side.x[-1] - side.x[0]) / (len(side.x) - 1) for side in (block, main))
-    return is_ordered(np.array(block.x)) and 0.8 * main_step <= step <= 1.25 * main_step
+    steps, main_step = np.abs(np.diff(x)), abs(main.x[-1] - main.x[0]) / (len(main.x) - 1)
+    if len(x) < _FEWEST_IN_A_REGION:  # A few rows are evidence only if each step agrees, and they are not a list.
+        return bool(np.allclose(steps, main_step, rtol=0.01, atol=0)) and not is_counter(x)
+    return bool(0.8 * main_step <= steps.mean() <= 1.25 * main_step)
