@@ -7,6 +7,7 @@ from scipy import optimize, special, stats
 
 import bibun as bb
 from bibun.fitting import FitResult
+from bibun.fitting.peaks.saturation import saturated
 from bibun.fitting.peaks.shapes import SHAPES
 
 X = np.linspace(0, 100, 800)
@@ -248,3 +249,28 @@ def test_far_tails_are_summed_in_full(name):
     peaks = shape.peaks(rng.uniform([0.3, 0, 0.2], [1, 1000, 1], (60, 3)))
     peaks[:3, 2] = 10, 60, 300
     assert shape.total(x, peaks) == pytest.approx(shape.curves(x, peaks).sum(axis=0), rel=0, abs=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sign", "ceiling"), [("gaussian", 1, 0.8), ("lorentzian", 1, 0.5), ("gaussian", -1, 0.6)]
+)
+def test_a_saturated_top_is_left_out(shape, sign, ceiling):
+    y = sign * np.minimum(line(shape, 40, 8) + line(shape, 70, 5, 0.2) + noise(0, 0.005), ceiling)
+    result = bb.fit_peaks(X[::-1], y[::-1], shape)
+    assert column(result, "center") == pytest.approx([40, 70], abs=0.1)
+    assert column(result, "height") == pytest.approx([sign, 0.2 * sign], rel=0.06)
+    assert result.saturated[y[::-1] == sign * ceiling].all() and result.omitted == result.saturated.sum()
+    assert f"{result.omitted} saturated points" in repr(FitResult.from_json(result.to_json()))
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        line("gaussian", 40, 30).round(3),
+        np.repeat(line("gaussian", 40, 8)[::4], 4),
+        np.minimum(0.01 * np.sin(X) - line("gaussian", 40, 8), 0.009),
+    ],
+    ids=["rounded", "resampled", "baseline"],
+)
+def test_other_flat_tops_are_not_saturated(y):
+    assert not saturated(y).any()

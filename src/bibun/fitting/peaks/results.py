@@ -9,6 +9,7 @@ import numpy as np
 
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.peaks.baselines import Baseline
+from bibun.fitting.peaks.saturation import saturated
 from bibun.fitting.peaks.shapes import SHAPES, Shape
 from bibun.fitting.results import FitResult
 from bibun.ops.primitive import Value
@@ -104,6 +105,16 @@ class PeakResult(FitResult):
         return [self.names[at] for at in self._known_origin().limited]
 
     @property
+    def saturated(self) -> np.ndarray:
+        """Which points were left out because they lie on a flat top."""
+        known = np.flatnonzero(np.isfinite(self.y))
+        known = known[np.argsort(self.x[known], kind="stable")]
+        flat = np.zeros(len(self.y), dtype=bool)
+        if not self.used[known].all():
+            flat[known] = saturated(self.y[known] * (-1 if self.peaks and self.peaks[0].height < 0 else 1))
+        return flat & ~self.used
+
+    @property
     def baseline(self) -> np.ndarray:
         """The baseline at `x`."""
         return self._known_origin().background(self.x, self.parameters)
@@ -127,7 +138,13 @@ class PeakResult(FitResult):
     def report(self) -> Any:
         from bibun.fitting import reports
 
-        return reports.of_peaks(self)
+        report = reports.of_peaks(self)
+        if len(flat := self.y[self.saturated]):
+            report.notes.append(
+                f"{len(flat)} saturated points, near y = {np.median(flat):g}, were left out. A peak there is"
+                " known only from its flanks, so its height, width and area depend on the line shape."
+            )
+        return report
 
     def __reduce__(self) -> Any:
         return FitResult.from_json, (self.to_json(), self.origin.shape.function)

@@ -13,6 +13,7 @@ from bibun.fitting.peaks import noise
 from bibun.fitting.peaks.baselines import Baseline, baseline_for
 from bibun.fitting.peaks.mixtures import MOST_NATIVE, Mixture, Window
 from bibun.fitting.peaks.results import PeakModel, PeakResult
+from bibun.fitting.peaks.saturation import saturated
 from bibun.fitting.peaks.search import Search, find
 from bibun.fitting.peaks.shapes import Shape, shape_for
 from bibun.fitting.results import FitError
@@ -58,6 +59,8 @@ def fit_peaks(
     `count` or starting `centers` settle the number of peaks. `spacings` fixes the distances between neighbours, from
     low x to high, with None for those that are free. `dips` says whether the peaks point down; by default they do
     only where that is plain. `sigma` and `absolute_sigma` are as in `fit`.
+
+    The points of a flat top, where the detector was saturated, are left out and marked in `result.saturated`.
 
     Raises `FitError` if the fit does not converge. A 2-D `y` gives a list of results, in which such a row has
     `converged` false.
@@ -132,6 +135,10 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
     sigma = None if weight is None else 1 / weight[used]
     if noise.points_down(u, v, noise.noise_levels(v, sigma)) if request.dips is None else request.dips:
         height, v = -height, -v
+    if (flat := saturated(v)).any() and len(np.unique(u[~flat])) >= needed:
+        weight = np.ones(len(y)) if weight is None else weight.copy()
+        weight[used[flat]] = np.nan
+        used, u, v, sigma = used[~flat], u[~flat], v[~flat], None if sigma is None else sigma[~flat]
     baseline = baseline.first_guess(u, v)
     centers = None if request.centers is None else (request.centers - middle) / span
     ceiling: Any = np.inf
