@@ -259,6 +259,15 @@ def test_drawings_name_things_and_keep_text_as_text(tmp_path, monkeypatch):
     assert not (tmp_path / "graph.png").exists()
 
 
+def test_a_graph_too_large_for_an_image_is_refused(tmp_path):
+    y = x = scalar(1.0)
+    for _ in range(400):
+        y = y * x
+    with pytest.raises(ValueError, match=r"an image can have .* Write a \.dot file"):
+        plot_dot_graph(y, to_file=tmp_path / "long.png")
+    assert plot_dot_graph(y, to_file=tmp_path / "long.dot").content.count(b"label=Mul") == 400
+
+
 def test_parameters_are_found_in_lists_and_numpy_still_compares_their_elements():
     first, twin, other = Parameter(np.ones(2)), Parameter(np.ones(2)), Parameter(np.ones((3, 3)))
     assert first not in [twin, other] and [other, twin, first].index(first) == 2 and first != twin

@@ -7,17 +7,20 @@ from typing import Any
 from bibun.data.replacing import replacing
 from bibun.dezero.graph import label_of
 from bibun.tape.tape import argument, constant
-from bibun.viz.dot import run_graphviz
+from bibun.viz.dot import check_size, needs_haste, run_graphviz
 from bibun.viz.notation import printable
 from bibun.viz.program import Step, program_of
 
 
 def get_dot_graph(output: Any, verbose: bool = True) -> str:
     """The graph in the DOT language. With `verbose`, each variable shows its shape and dtype."""
+    return _source(program_of(output).steps, verbose)
+
+
+def _source(steps: list[Step], verbose: bool) -> str:
     import graphviz
 
-    graph = graphviz.Digraph("g")
-    steps = program_of(output).steps
+    graph = graphviz.Digraph("g", graph_attr={"nslimit": "1"} if needs_haste(_uses(steps)) else {})
     for index, step in enumerate(steps):
         if step.type is not None:
             graph.node(str(2 * index), graphviz.escape(_caption(step, verbose)), color="orange", style="filled")
@@ -35,13 +38,22 @@ def get_dot_graph(output: Any, verbose: bool = True) -> str:
     return graph.source
 
 
+def _uses(steps: list[Step]) -> list[tuple[int, int]]:
+    """The arrows that `bibun.draw` would have, so that both draw the same graphs."""
+    return [(operand, index) for index, step in enumerate(steps) for operand in step.operands]
+
+
 def plot_dot_graph(output: Any, verbose: bool = True, to_file: str | os.PathLike[str] = "graph.png") -> Any:
     """Draw the graph, in the format that the suffix names. A notebook shows what this returns."""
-    path, source = Path(to_file).expanduser(), get_dot_graph(output, verbose)
+    path, steps = Path(to_file).expanduser(), program_of(output).steps
     form = path.suffix[1:].lower()
     if not form:
         raise ValueError(f"{os.fspath(to_file)!r} names no picture format; end it with .png, .svg, .pdf or .dot.")
-    content = source.encode() if form in ("dot", "gv") else run_graphviz(source, form)
+    if form in ("dot", "gv"):
+        content = _source(steps, verbose).encode()
+    else:
+        check_size(len(steps), _uses(steps), "Write a .dot file, or draw the graph's last part with bibun.draw.")
+        content = run_graphviz(_source(steps, verbose), form)
     with replacing(path) as draft:
         draft.write_bytes(content)
     return Picture(path, content)

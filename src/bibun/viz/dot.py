@@ -1,7 +1,9 @@
 """Writes a diagram in the DOT language, and has Graphviz lay it out."""
 
 import html
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from bibun.viz.diagram import FILLS, Box, Diagram
 
@@ -9,6 +11,9 @@ _INK, _GREY, _VALUE, _GRADIENT = "#1b1b1b", "#666666", "#0b57a4", "#b3261e"
 _UNLIT, _FORWARD, _BACKWARD = "#ffffff", "#cfe4fb", "#fbd5cf"
 # Graphviz gives an arrow a node of its own in each row that it crosses, and its time grows faster than their count.
 _MOST_BOXES, _MOST_CROSSED, _MOST_CROSSED_TIDILY = 5000, 50_000, 3000
+
+Arrows = Sequence[tuple[Any, ...]]
+"""Each begins with the numbers of its source and its target. They are in the order of computation."""
 
 
 class Moment(NamedTuple):
@@ -28,7 +33,7 @@ def to_dot(diagram: Diagram, moment: Moment | None = None) -> str:
     boxes = diagram.boxes
     forward, backward = moment or Moment(len(boxes), 0)
     returned = [place >= backward and bool(box.gradient) for place, box in enumerate(boxes)]
-    hurried = ", nslimit=1" * (_rows_crossed(diagram) > _MOST_CROSSED_TIDILY)
+    hurried = ", nslimit=1" * needs_haste(diagram.arrows)
     lines = [
         "digraph {",
         f"  graph [ranksep=0.3, nodesep=0.25, pad=0.1{hurried}]",
@@ -65,20 +70,29 @@ def _escape(text: str) -> str:
     return "&#93;" if text == "]" else html.escape(text).replace("\\", "\\\\")
 
 
-def _rows_crossed(diagram: Diagram) -> int:
+def _rows_crossed(arrows: Arrows) -> int:
     """By all the arrows together, if each box stands as near to the result as it can."""
-    heights = [0] * len(diagram.boxes)
-    for source, target, _ in reversed(diagram.arrows):
+    heights: Counter[int] = Counter()
+    for source, target, *_ in reversed(arrows):
         heights[source] = max(heights[source], heights[target] + 1)
-    return sum(heights[source] - heights[target] for source, target, _ in diagram.arrows)
+    return sum(heights[source] - heights[target] for source, target, *_ in arrows)
+
+
+def needs_haste(arrows: Arrows) -> bool:
+    """Whether Graphviz should stop early in placing the boxes, which its setting nslimit=1 does."""
+    return _rows_crossed(arrows) > _MOST_CROSSED_TIDILY
+
+
+def check_size(boxes: int, arrows: Arrows, remedy: str) -> None:
+    if (crossed := _rows_crossed(arrows)) > _MOST_CROSSED or boxes > _MOST_BOXES:
+        raise ValueError(
+            f"an image can have {_MOST_BOXES:,} boxes, with arrows that cross {_MOST_CROSSED:,} rows in all, but this "
+            f"has {boxes:,} and {crossed:,}. {remedy}"
+        )
 
 
 def render(diagram: Diagram, form: str, moment: Moment | None = None) -> bytes:
-    if (crossed := _rows_crossed(diagram)) > _MOST_CROSSED or len(diagram.boxes) > _MOST_BOXES:
-        raise ValueError(
-            f"an image can have {_MOST_BOXES:,} boxes, with arrows that cross {_MOST_CROSSED:,} rows in all, but this "
-            f"has {len(diagram.boxes):,} and {crossed:,}. Lower max_nodes, or write a .dot or .mmd file."
-        )
+    check_size(len(diagram.boxes), diagram.arrows, "Lower max_nodes, or write a .dot or .mmd file.")
     return run_graphviz(to_dot(diagram, moment), form)
 
 
