@@ -98,7 +98,8 @@ def _update_together(
     parameters = [settings["params"][index] for index in indices]
     states = [optimizer.state.get(parameter, _NO_STATE) for parameter in parameters]
     switches = [isinstance(each, _SWITCH) and bool(each) for each in settings.values()]
-    key = (*indices, *settings, *switches, *coefficients, *chain(*states))
+    # The shape tells apart groups of like settings, such as weights and biases, which would evict each other.
+    key = (parameters[0]._value.shape, *indices, *settings, *switches, *coefficients, *chain(*states))
     if optimizer._updates.repeat(key, _flattened(coefficients, parameters, states)):
         return
 
