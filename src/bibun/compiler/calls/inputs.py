@@ -36,6 +36,7 @@ class StandIn(Traced):
         self.original, self.start, self.touched = real, self.index, False
         self.laid_out = False
         """What the code did depended on the strides."""
+        trace.layouts.given[self.index] = self.layout
 
     @property
     def shape(self) -> Shape:
@@ -146,8 +147,7 @@ class Inputs:
                 found.append(Input(each, expression, Layout(self._type(each))))
             elif isinstance(each, StandIn) and each.touched:
                 written = each.index != each.start
-                in_order = each.original.flags.c_contiguous or not each.laid_out
-                copyable = key in self._supplied and not written and in_order
+                copyable = key in self._supplied and not written and not each.laid_out
                 strides = None if copyable else strides_of(each.original)
                 layout = Layout(self._type(each), strides, written, copyable, key in in_variables)
                 layout = layout._replace(on_card=isinstance(each.original, DeviceArray))

@@ -81,6 +81,7 @@ def _record(reach: Reach, policy: Policy, joined: list[list[np.ndarray]]) -> Rec
             )
         used = {operand for node in trace.nodes for operand in node.operands}
         inputs.touch(used.union(index for _, index in outputs.arrays()))
+    trace.layouts.given.clear()  # With the stand-ins it makes a cycle, which would keep the arguments alive.
     return Recording(source, scene, inputs, outputs, rebound)
 
 
