@@ -51,3 +51,39 @@ def test_writing_an_element_of_a_plain_array_names_the_remedy():
 
     with pytest.raises(TypeError, match=r"np\.zeros\(n, like=v\)"):
         bb.grad(f)(X)
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.sum().squeeze(),
+        lambda x: x.sum().T,
+        lambda x: x.sum().reshape(()),
+        lambda x: x.sum()[...],
+        lambda x: bb.scan(lambda c, t: (c * t, None), x.sum(), X)[0],
+        lambda x: bb.grad(lambda t: t * t)(x.sum()),
+    ],
+)
+def test_a_scalar_is_replaced_and_an_array_is_changed(make, run):
+    def f(x):
+        first = second = make(x)
+        second += 1
+        return x * first
+
+    np.testing.assert_array_equal(RUNS[run](f), f(X))
+
+
+def test_ravel_copies_data_with_gaps():
+    x = bb.Variable(np.arange(6.0)[::2], requires_grad=False)
+    x.ravel()[0] = 9
+    assert x.tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_result_written_to_out_shares_no_memory_with_its_source(requires_grad):
+    source = bb.Variable(X.copy(), requires_grad=requires_grad)
+    target = source * 0
+    np.einsum("i->i", source, out=target)
+    source.data[:] = 7
+    assert target.tolist() == [1, 2, 3]

@@ -150,3 +150,35 @@ def test_a_branch_that_differs_across_a_batch_gives_zeros_as_it_does_eagerly(oth
 
     expected = [*history(backward(loss), lambda f: f)]
     np.testing.assert_allclose([*history(backward(loss), bb.compile)], expected, rtol=1e-9)
+
+
+class Scaled(bb.Function):
+    def forward(self, x, scale):
+        return x * scale
+
+    def backward(self, gradient):
+        return gradient * self.inputs[1], None
+
+
+def overwritten(w, u):
+    w = w * 1
+    w[...] = u
+    return w
+
+
+@pytest.mark.parametrize("use", [lambda w, u: np.round(w) * u, lambda w, u: Scaled()(u, w), overwritten])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_rule_that_gives_none_leaves_no_gradient_and_one_that_gives_zeros_does(use, inside):
+    def missing(wrap):
+        w, u = bb.Parameter(1.3), bb.Parameter(0.5)
+
+        def step(x):
+            if inside:
+                bb.cond(x > 0, lambda w: w * w, lambda w: use(w * x, u), w).backward()
+            else:
+                (bb.cond(x > 0, lambda: w * w, lambda: u * x) + use(w, u)).backward()
+
+        wrap(step)(np.array(-1.0))
+        return w.grad is None
+
+    assert missing(bb.compile) == missing(lambda step: step) == (use is not overwritten)

@@ -12,6 +12,7 @@ from bibun.autodiff.graph import Node
 from bibun.autodiff.storage import Storage
 from bibun.ops.devices import DeviceArray, to_device
 from bibun.ops.primitive import PLAIN, Value, Wrapper, snapshot
+from bibun.ops.views import as_array
 from bibun.tape.tracing import Traced
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def accumulate(start: "Variable", root: Node, retain_grad: bool, create_graph: b
         if isinstance(owner._value, Traced) and not isinstance(gradient, Wrapper):
             gradient = owner._value.recorder.lift(gradient)  # A traced step may write into a constant gradient too.
         ours = isinstance(gradient, Storage) and gradient.level == level
-        found[owner] = gradient.snapshot() if ours else owner.wrap(gradient, level)
+        found[owner] = as_array(gradient.snapshot()) if ours else owner.wrap(gradient, level)
         if conditions:
             presence.note(found[owner], presence.either(presence.of(earlier), conditions[node]))
     for owner, gradient in found.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from bibun.ops import levels
 from bibun.ops.array import Array
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Shape, Value, shape_property, type_of
+from bibun.ops.shaping import broadcast
 from bibun.ops.views import Origin
+from bibun.ops.windows import window
 
 running: set[int] = set()
 """The levels of the transforms that have started and not yet ended, in any thread."""
@@ -76,6 +78,14 @@ class Transformed(Array):
     def follow(self, origin: Origin) -> None:
         if not getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
             super().follow(origin)
+        elif not keeps_scalar(origin):
+            self.mark_as_array()
+
+    def like(self, original: Array) -> Self:
+        """Itself, as a scalar only if `original` is one."""
+        if not original.shape and not original.is_scalar:
+            self.mark_as_array()
+        return self
 
     def layout(self) -> np.ndarray:
         return layout_of(self.value)
@@ -105,6 +115,11 @@ class Transformed(Array):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.value!r})"
+
+
+def keeps_scalar(origin: Origin) -> bool:
+    """NumPy's scalars stay scalars when they are reshaped or transposed, but `s[...]` is an array."""
+    return origin.primitive not in (window, broadcast)
 
 
 def layout_of(value: Value) -> np.ndarray:

@@ -44,7 +44,8 @@ def conditions(root: Node) -> dict[Node, Value]:
     trace = running_trace()
     if trace is None or not any(map(tape.subtapes, trace.nodes)):
         return {}
-    from bibun.autodiff.control.dependence import has_paths, reaches  # It is made of loops, whose rules use Variables.
+    # It is made of loops, whose rules use Variables.
+    from bibun.autodiff.control.dependence import has_paths, open_operands, reaches
 
     survey = _surveys.setdefault(trace, _Survey())
     survey.padded |= any(map(_pads, trace.nodes[survey.done :]))
@@ -56,7 +57,8 @@ def conditions(root: Node) -> dict[Node, Value]:
                 found[parent] = False
                 nodes.append(parent)
     for node in sorted(nodes, key=lambda node: node.order):
-        parents, passes = node.parents, [True] * len(node.parents)
+        parents = node.parents
+        passes = open_operands(node.primitive, node.operands if node.primitive else parents)
         whole: Any = node.parents[0] if node.primitive is None and node.parents else None
         if whole and has_paths(whole.primitive, whole.params):
             parents, passes = whole.parents, paths(whole)[node.params["index"]]

@@ -105,10 +105,13 @@ class Storage(Array):
         return self._value.item()
 
     def layout(self) -> np.ndarray:
+        if self._exposed and type(self._value) is np.ndarray and not self._value.flags.forc:
+            return self._value  # A stand-in would lack its gaps.
         return nesting.layout_of(self._value)
 
     def follow(self, origin: Origin) -> None:
         if getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
+            self._computed = nesting.keeps_scalar(origin) or None
             return
         super().follow(origin)
         if isinstance(origin.primitive, RunTimeView) and getattr(origin.parent, "_exposed", False):

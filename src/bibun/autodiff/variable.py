@@ -152,7 +152,9 @@ class Variable(Storage):
         self._node = node
 
     def snapshot(self) -> "Variable":
-        return self.wrap(snapshot(self._value) if self._exposed else self._value, self.level, self._node)
+        copy = self.wrap(snapshot(self._value) if self._exposed else self._value, self.level, self._node)
+        copy._computed = self._computed if self._origin is None else None  # It is a scalar only if this is.
+        return copy
 
     def detach(self) -> "Variable":
         """A copy that no gradient passes through."""

@@ -7,6 +7,7 @@ as rows of truth values, by a second loop or branch that takes the same path as 
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import compress
 from typing import Any
@@ -15,10 +16,11 @@ import numpy as np
 
 from bibun.autodiff.control import tapes
 from bibun.autodiff.control.scan import Loop, scan
-from bibun.autodiff.custom.attach import Recomputed
-from bibun.ops.primitive import Primitive, Value, type_of
+from bibun.autodiff.custom.attach import Declared, Recomputed
+from bibun.ops.primitive import ArrayType, Primitive, Value, type_of
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Tape, pick
+from bibun.tape.tracing import record
 
 Params = Mapping[str, Any]
 Join = Callable[[int, int], int]
@@ -30,6 +32,25 @@ def has_paths(primitive: Primitive | None, params: Params) -> bool:
     if primitive is scan:
         return params["length"] > 0
     return isinstance(primitive, Recomputed) or getattr(primitive, "is_python", False)
+
+
+def open_operands(primitive: Primitive | None, operands: Sequence[Value]) -> list[bool]:
+    """The operands to which a rule gives a gradient, rather than None as `np.sign` does. Only their types matter."""
+    if isinstance(primitive, Elementwise):
+        return [slope is not None for slope in primitive.slopes]
+    if not isinstance(primitive, Declared):
+        return [True] * len(operands)
+    count, found = primitive.count, list[bool]()
+
+    def try_rule(*values: Value) -> list[Value]:
+        results, inputs = values[:count], values[count:]
+        pulled = primitive.rule(results, [x.dtype.kind == "f" for x in inputs], inputs, results)
+        found.extend(gradient is not None for gradient in pulled)
+        return []
+
+    with suppress(Exception):  # A user's rule that fails says so if it is ever needed.
+        record(try_rule, [ArrayType(x.shape, x.dtype) for x in operands])
+    return [True] * count + (found or [True] * (len(operands) - count))
 
 
 def reaches(primitive: Any, operands: Sequence[Value], wanted: Sequence[bool], params: Params) -> list[list[Value]]:
@@ -76,9 +97,8 @@ def _walk(tape: Tape, marks: Sequence[Any], within: Callable[[Node, list[Any]], 
         elif node.primitive is pick and has_paths((whole := tape.nodes[node.operands[0]]).primitive, whole.params):
             found[index] = given[0][node.params["index"]]
         elif index not in found:
-            if isinstance(node.primitive, Elementwise):
-                given = list(compress(given, (slope is not None for slope in node.primitive.slopes)))
-            given = [mark for mark in given if mark is not blank]
+            passes = open_operands(node.primitive, [tape.nodes[x].type for x in node.operands])
+            given = [mark for mark in compress(given, passes) if mark is not blank]
             found[index] = reduce(operator.or_, given) if given else blank
     return [found[index] for index in tape.outputs]
 

@@ -12,8 +12,9 @@ from bibun.ops.primitive import ArrayType, Value, zeros
 from bibun.ops.recording import Recorded
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.slopes import Elementwise
+from bibun.ops.windows import place
 from bibun.tape.rewriting import Rewriter, Rule, rewrite
-from bibun.tape.simplify import RULES, drop_empty, use_identities
+from bibun.tape.simplify import RULES, drop_empty, drop_whole_regions, use_identities
 from bibun.tape.tape import Node, Tape, argument, is_effectful, subtapes
 from bibun.tape.tracing import record
 
@@ -43,14 +44,15 @@ def tidied(tape: Tape) -> Tape:
     """Simplify a body that may yet be differentiated. A gradient of zeros, as through an empty array, is not None."""
 
     def unless_cutting(rule: Rule, new: Rewriter, node: Node) -> int | None:
-        may_cut = rule is drop_empty or (rule is use_identities and _may_drop_operand(new, node))
-        return None if may_cut else rule(new, node)
+        return None if _may_drop_operand(rule, new, node) else rule(new, node)
 
     return rewrite(tape, [partial(unless_cutting, rule) for rule in RULES])
 
 
-def _may_drop_operand(new: Rewriter, node: Node) -> bool:
-    return node.primitive is where or (node.primitive is power and new.uniform(node.operands[1]) == 0)
+def _may_drop_operand(rule: Rule, new: Rewriter, node: Node) -> bool:
+    if rule is use_identities:
+        return node.primitive is where or (node.primitive is power and new.uniform(node.operands[1]) == 0)
+    return rule is drop_empty or (rule is drop_whole_regions and node.primitive is place and not node.params["add"])
 
 
 def replayer(tape: Tape) -> Callable[..., list[Value]]:

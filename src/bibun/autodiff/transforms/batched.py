@@ -51,7 +51,7 @@ class Batched(nesting.Transformed):
         return Batched(repeated(entering(value), self.value.shape[0]), self.level)
 
     def snapshot(self) -> "Batched":
-        return Batched(self.value, self.level)
+        return Batched(self.value, self.level).like(self)
 
     def repoint(self, value: "Batched") -> None:
         self.value = value.value

@@ -9,7 +9,7 @@ from bibun.autodiff.variable import Variable
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.shaping import as_dtype, cast, spread_to
-from bibun.tape.tracing import Traced
+from bibun.ops.views import as_array
 
 
 def is_numeric(x: Any) -> bool:
@@ -41,10 +41,7 @@ def fresh(x: Value) -> Value:
         x = x._value
     if not isinstance(x, Wrapper):
         return np.array(x, order="C")
-    copy = cast(x, dtype=x.dtype)
-    if isinstance(copy, Traced):
-        copy.scalar = False  # Eagerly this is an array even if it is 0-d.
-    return copy
+    return as_array(cast(x, dtype=x.dtype))
 
 
 def fresh_derivative(derivative: Value, like: Value) -> Value:

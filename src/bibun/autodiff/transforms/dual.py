@@ -67,7 +67,7 @@ class Dual(nesting.Transformed):
         return [self.value, self.tangent]
 
     def snapshot(self) -> "Dual":
-        return Dual(self.value, self.tangent, self.level, self.varies)
+        return Dual(self.value, self.tangent, self.level, self.varies).like(self)
 
     def repoint(self, value: "Dual") -> None:
         if self.tangent is not None and self.level <= paused():
