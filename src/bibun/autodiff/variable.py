@@ -172,7 +172,7 @@ class Variable(Storage):
 
     @data.setter
     def data(self, data: Any) -> None:
-        if not (self._exposed and data is self._value):  # As it is in the last step of `p.data -= step`.
+        if not (self._exposed and data is self._value):  # `p.data -= step` ends by setting the same array.
             writes.replace_data(self, data)
 
     @property

@@ -27,8 +27,8 @@ Blocks = list[list[Value]]
 def jacobian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the Jacobian of `fun`, with the output's axes first.
 
-    It uses forward mode if there are fewer inputs than outputs, and reverse mode otherwise. For trees, the result is
-    the output's tree with the argument's tree at each leaf.
+    It uses reverse mode for one output or for fewer outputs than inputs, and forward mode otherwise. For trees, the
+    result is the output's tree with the argument's tree at each leaf.
     """
     return _jacobian(fun, argnums, has_aux, "jacobian")
 
@@ -50,7 +50,8 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
         def replay(*arguments: Value) -> list[Value]:
             return tape.replay([*arguments, *others])
 
-        first, second = (_by_columns, _by_rows) if 1 < _size(outputs) >= _size(inputs) else (_by_rows, _by_columns)
+        is_wide = _size(outputs) < max(_size(inputs), 2)
+        first, second = (_by_rows, _by_columns) if is_wide else (_by_columns, _by_rows)
         try:
             blocks = first(replay, inputs, outputs)
         except (TypeError, RuntimeError) as error:  # A while loop, say, has only one of the two modes.
