@@ -212,8 +212,8 @@ class Writer:
         return name
 
     def expression(self, block: Block, template: str) -> None:
-        if self.specials is _EXTREMES and re.search(r"la\.(svd|cond|pinv|lstsq|\w*norm|matrix_rank)|polyfit", template):
-            raise UnfitError  # NumPy's own SVD may never return from a matrix with an infinity.
+        if self.specials is _EXTREMES and re.search(r"la\.(svd|pinv|lstsq)\(|polyfit", template):
+            raise UnfitError  # NumPy's own singular vectors may never come from a matrix with an infinity.
         samples = list(dict.fromkeys(filter(None, OPERAND.findall(template))))
         chained = self.random.choice([x for x in samples if x in SHAPES] or [None])
         operands = {sample: self.operand(block, sample, sample == chained) for sample in samples}

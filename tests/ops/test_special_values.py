@@ -28,6 +28,7 @@ CASES = [
     (lambda x: [np.polyval([2, 0, 1], x)], [[-np.inf, 3]]),
     (lambda x: [np.linalg.cond(x, p) for p in (1, "fro", np.inf)], [[[[1, 2], [2, 4]], [[1, 2], [3, 4]]]]),
     (lambda x: [np.linalg.cond(x)], [np.zeros((2, 2))]),
+    (lambda x: [np.linalg.svdvals(x), np.linalg.cond(x)], [[np.eye(3), [[np.inf, 1, 2], [3, 4, 5], [6, 7, 9]]]]),
     (_flat_written, [[1, 2, 3, 4, 5, 6]]),
 ]
 

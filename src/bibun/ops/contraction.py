@@ -38,7 +38,7 @@ class Contract(Primitive):
 
     def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, labels: tuple) -> Value:
         (da, db), (a, b) = tangents, operands
-        terms = [self(left, right, labels=labels) for left, right in ((da, b), (a, db)) if _both(left, right)]
+        terms = [self(x, y, labels=labels) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
         return sum(terms[1:], terms[0])
 
     def pull(
@@ -56,10 +56,6 @@ class Contract(Primitive):
 
 
 contract = Contract()
-
-
-def _both(left: Value, right: Value) -> bool:
-    return left is not None and right is not None
 
 
 def _lengths(labels: tuple[str, str, str], left: Shape, right: Shape) -> dict[str, int]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import where
-from bibun.ops.primitive import Value
-from bibun.ops.shaping import Reduction, Shape, as_shape, cast, kept, reduce_sum
+from bibun.ops.primitive import Shape, Value
+from bibun.ops.shaping import Reduction, as_shape, cast, kept, reduce_sum
 
 
 class Extremum(Reduction):

@@ -5,7 +5,7 @@ symmetric matrices read only one triangle; their derivatives are those of the fu
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -233,7 +233,7 @@ class Svd(Lapack):
     multiple = True
 
     def evaluate(self, a: Value) -> tuple[Value, ...]:
-        return tuple(np.linalg.svd(a, full_matrices=False))
+        return _unless_infinite(a, lambda x: np.linalg.svd(x, full_matrices=False))
 
     def infer(self, a: ArrayType) -> tuple[ArrayType, ...]:
         *stack, m, n = a.shape
@@ -270,7 +270,7 @@ class Pinv(Lapack):
     name = "pinv"
 
     def evaluate(self, a: Value, cutoff: float) -> Value:
-        return np.linalg.pinv(a, cutoff)
+        return _unless_infinite(a, lambda x: [np.linalg.pinv(x, cutoff)])[0]
 
     def infer(self, a: ArrayType, cutoff: float) -> ArrayType:
         return ArrayType((*a.shape[:-2], a.shape[-1], a.shape[-2]), a.dtype)
@@ -302,7 +302,7 @@ class Completion(Lapack):
         k = min(a.shape[-2:])
         if of == "q":
             return np.linalg.qr(a, "complete").Q[..., k:].copy()
-        u, _, vh = np.linalg.svd(a)
+        u, _, vh = _unless_infinite(a, np.linalg.svd)
         return (u if of == "u" else vh.mT)[..., k:].copy()
 
     def infer(self, a: ArrayType, of: str) -> ArrayType:
@@ -324,6 +324,17 @@ slogdet, det, cofactors, pinv, completion = Slogdet(), Det(), Cofactors(), Pinv(
 
 def inverse(a: Value) -> Value:
     return solve(a, np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape))
+
+
+def _unless_infinite(a: np.ndarray, factor: Callable[[np.ndarray], Sequence[np.ndarray]]) -> tuple[np.ndarray, ...]:
+    """The factors, but NaN for a matrix that holds an infinity, from which LAPACK's SVD may never return."""
+    infinite = np.isinf(a)
+    if not infinite.any():
+        return tuple(factor(a))
+    parts = tuple(factor(np.where(infinite, 0, a)))
+    for part in parts:
+        part[infinite.any((-2, -1))] = np.nan
+    return parts
 
 
 def _nan_unless_zero(derivative: Value, like: Value) -> Value:

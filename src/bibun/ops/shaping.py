@@ -124,8 +124,7 @@ class Reduction(Primitive):
     def infer(self, x: ArrayType, axes: Shape, keepdims: bool) -> ArrayType:
         if self.combine.identity is None and any(x.shape[axis] == 0 for axis in axes):
             raise ValueError(f"an array of shape {x.shape} has no {self.name} along axes {axes}: they are empty.")
-        shape = kept(x.shape, axes) if keepdims else tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
-        return ArrayType(shape, x.dtype)
+        return ArrayType(reduced_shape(x.shape, axes, keepdims), x.dtype)
 
     def batch(self, batched: Any, x: Value, axes: Shape, keepdims: bool) -> Value:
         return self(x, axes=shifted(axes), keepdims=keepdims)
@@ -164,6 +163,10 @@ def shifted(axes: Sequence[int]) -> Shape:
 def kept(shape: Shape, axes: Shape) -> Shape:
     """The shape of a reduction that keeps its dimensions."""
     return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+
+
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    return kept(shape, axes) if keepdims else tuple(n for axis, n in enumerate(shape) if axis not in axes)
 
 
 def as_shape(x: Value, shape: Shape) -> Value:

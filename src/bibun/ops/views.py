@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.primitive import Shape, Value, Wrapper
+from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import Reshape, as_dtype, broadcast, cast, reshape, spread_to
 from bibun.ops.slopes import Elementwise
-from bibun.ops.windows import Region, Walk, place, window
+from bibun.ops.windows import Region, place, window
 
 
 class RunTimeView:
@@ -188,10 +188,6 @@ def is_contiguous(x: Value) -> bool:
     return memory.flags.c_contiguous
 
 
-def _whole(shape: Shape) -> Region:
-    return Region((0,) * len(shape), tuple(Walk(axis, 1, n) for axis, n in enumerate(shape)))
-
-
 def _copy_like(x: Any, model: Any) -> np.ndarray:
     result = np.empty_like(model, x.dtype, shape=np.broadcast_shapes(x.shape, model.shape))
     result[...] = x
@@ -219,7 +215,7 @@ def assign(target: Mutable, value: Value) -> None:
         value = value.release()
     value = spread_to(as_dtype(value, target.dtype), target.shape)
     if not (isinstance(value, Wrapper) and value.level == target.level):
-        value = place(target, value, region=_whole(target.shape), add=False)
+        value = place(target, value, region=Region.box(target.shape), add=False)
     root, *views = family(target, writing=True)
     while target._origin is not None:
         target, primitive, params = target._origin

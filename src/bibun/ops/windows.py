@@ -31,6 +31,11 @@ class Region(NamedTuple):
     walks: tuple[Walk, ...]
 
     @classmethod
+    def box(cls, shape: Shape, start: Shape | None = None) -> "Region":
+        """A block of this shape, which is the whole array unless it has a `start`."""
+        return cls(start or (0,) * len(shape), tuple(Walk(axis, 1, n) for axis, n in enumerate(shape)))
+
+    @classmethod
     def along(cls, shape: Shape, axis: int, start: int, length: int, step: int = 1) -> "Region":
         """A slice along one axis, and all of the others."""
         walks = [Walk(axis, step, length) if other == axis else Walk(other, 1, n) for other, n in enumerate(shape)]

@@ -8,7 +8,7 @@ from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, transpose
 from bibun.ops.slopes import Elementwise
-from bibun.ops.windows import concatenate, place, window
+from bibun.ops.windows import Region, concatenate, place, window
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.tape import Marker, Node, Tape, constant
 
@@ -73,7 +73,7 @@ def drop_whole_regions(new: Rewriter, node: Node) -> int | None:
     if node.primitive not in (window, place):
         return None
     region, shape = node.params["region"], new.nodes[node.operands[0]].type.shape
-    if region.walks != tuple((axis, 1, n) for axis, n in enumerate(shape)):
+    if region.walks != Region.box(shape).walks:
         return None
     return new.add(elementwise.add, *node.operands) if node.params.get("add") else node.operands[-1]
 

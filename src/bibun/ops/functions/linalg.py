@@ -10,11 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from bibun.ops import factorings
 from bibun.ops.cones import cone_root
 from bibun.ops.elementwise import absolute, where
-from bibun.ops.functions.reductions import axes_of, max_, merged_first, reduced_shape
+from bibun.ops.functions.reductions import axes_of, max_, merged_first
 from bibun.ops.operands import float_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
-from bibun.ops.shaping import as_dtype, as_shape, spread_to
+from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, spread_to
 
 
 class EighResult(NamedTuple):

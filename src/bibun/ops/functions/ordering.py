@@ -6,13 +6,13 @@ import numpy as np
 
 from bibun.ops import sequences
 from bibun.ops.elementwise import where
-from bibun.ops.functions.reductions import axes_of, merged_first, reduced_shape
+from bibun.ops.functions.reductions import axes_of, merged_first
 from bibun.ops.functions.taking import one_axis, take, take_along_axis
 from bibun.ops.gathering import INDEX, gather, require
 from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
-from bibun.ops.shaping import as_dtype, as_shape
+from bibun.ops.shaping import as_dtype, as_shape, reduced_shape
 from bibun.ops.views import copy
 
 

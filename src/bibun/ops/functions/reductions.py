@@ -14,7 +14,7 @@ from bibun.ops.functions.taking import one_axis
 from bibun.ops.operands import array_operand, operand, real_dtype
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.registry import implements
-from bibun.ops.shaping import as_dtype, as_order, as_shape, kept, reduce_sum, spread_to
+from bibun.ops.shaping import as_dtype, as_order, as_shape, reduce_sum, reduced_shape, spread_to
 from bibun.ops.views import copy
 from bibun.ops.windows import concatenate, slice_along
 
@@ -30,10 +30,6 @@ def axes_of(a: Value, axis: Any) -> Shape:
     if type(axis) is int and -ndim <= axis < ndim:
         return (axis % ndim,)
     return tuple(sorted(normalize_axis_tuple(axis, ndim)))
-
-
-def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
-    return kept(shape, axes) if keepdims else tuple(n for axis, n in enumerate(shape) if axis not in axes)
 
 
 def merged_first(a: Value, axes: Shape) -> Value:
@@ -207,4 +203,4 @@ def _nan_extremum(extremum: Any, loser: float, a: Value, axis: Any, keepdims: bo
     if a.dtype.kind != "f":
         return extremum(a, axis, keepdims=keepdims)
     best = extremum(np.where(a != a, loser, a), axis, keepdims=keepdims)
-    return np.where(np.all(a != a, axis, keepdims=keepdims), np.nan, best)
+    return np.where(np.all(a != a, axis, keepdims=keepdims), np.nan, best)[()]

@@ -8,11 +8,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops.functions.taking import one_axis, take
 from bibun.ops.operands import array_operand, contents
-from bibun.ops.primitive import Value, zeros
+from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
 from bibun.ops.views import copy
-from bibun.ops.windows import Region, Walk, concatenate, place, slice_along
+from bibun.ops.windows import Region, concatenate, place, slice_along
 
 _GIVE_INTEGERS = "Give the counts as Python integers."
 
@@ -46,7 +46,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     which, along = np.broadcast_arrays(np.arange(len(shifts)), axes)
     for step, each in zip((shifts[index] for index in which), along.tolist(), strict=True):
         length = a.shape[each]
-        if hasattr(step, "level"):
+        if isinstance(step, Wrapper):
             a = take(a, np.arange(length) - step, each, mode="wrap")
         else:
             cut = -int(step) % max(length, 1)
@@ -84,7 +84,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", **kwargs: Any) -> 
         raise ValueError(f"np.pad's widths must be integers that are not negative, but got {pad_width}.")
     if mode == "constant" and (values := array_operand(0 if option is None else option)).size == 1:
         shape = tuple((widths.sum(1) + array.shape).tolist())
-        inside = Region(tuple(widths[:, 0].tolist()), tuple(Walk(axis, 1, n) for axis, n in enumerate(array.shape)))
+        inside = Region.box(array.shape, tuple(widths[:, 0].tolist()))
         return place(spread_to(as_dtype(as_shape(values, ()), array.dtype), shape), array, region=inside, add=False)
 
     options: Any = None if option is None or isinstance(option, str) else array_operand(option)

@@ -52,7 +52,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
         if condition.dtype.kind != "b":
             raise TypeError(f"np.select's conditions must be boolean, but one is {condition.dtype}.")
         result = elementwise.where(condition, choice, result)
-    return result
+    return as_array(result)
 
 
 @implements(np.piecewise)
@@ -78,7 +78,7 @@ def choose(a: Any, choices: Sequence[Any]) -> Value:
     if index.dtype.kind == "f":
         raise TypeError(f"np.choose takes integers, but got {index.dtype}.")
     index = check_index(index, size=len(choices), wrap=False, message="there is no choice {index} among {size}.")
-    return select([index == each for each in range(len(choices))], list(choices), False)
+    return select([index == each for each in range(len(choices))], list(choices), False)[()]
 
 
 @implements(np.nan_to_num)

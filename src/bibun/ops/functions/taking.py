@@ -10,7 +10,7 @@ from bibun.ops.elementwise import where
 from bibun.ops.functions.indexing import get_item, set_item, written
 from bibun.ops.gathering import INDEX
 from bibun.ops.operands import array_operand, contents, operand, without_derivatives
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reshape, transpose
 from bibun.ops.views import copy, view
@@ -82,7 +82,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Value:
 
 
 def _constant_places(places: Any, name: str) -> Any:
-    return contents(places, name, "Give the positions as Python integers.") if hasattr(places, "level") else places
+    return contents(places, name, "Give the positions as Python integers.") if isinstance(places, Wrapper) else places
 
 
 @implements(np.diagonal)
