@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from bibun.compiler.cpu import scheduling, sharing
+from bibun.compiler.cpu import loops, scheduling, sharing
 from bibun.compiler.cpu.executable import Executable
 from bibun.compiler.cpu.machine import describe, host
 from bibun.compiler.cpu.records import Header, Instruction
@@ -30,6 +30,7 @@ def small_as_large():
     with contextlib.ExitStack() as patches:
         for module in (division, scheduling, sharing):
             patches.enter_context(mock.patch.multiple(module, FORK=3, REMOTE=0.01))
+        patches.enter_context(mock.patch.object(loops, "_DRIFTING", 1))
         patches.enter_context(mock.patch.object(slices, "_LARGE", 1))
         patches.enter_context(mock.patch.multiple(division, _STRIP=64, _PRODUCT_ROWS=1))
         patches.enter_context(mock.patch.object(fusion, "_WORTH_ONE_PASS", 1))

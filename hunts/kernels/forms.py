@@ -72,6 +72,9 @@ FORMS = {
     "reduced rows": Form("rn", lambda x: [x.sum(1), x.max(1)]),
     "reduced columns": Form("mn", lambda x: [x.sum(0), x.min(0)]),
     "reduced middle": Form("bmn", lambda x: [x.max(1, keepdims=True) * x, x.sum((0, 2))]),
+    "sums that share a pass": Form(
+        "mn mn", lambda x, y: [x.sum(0), (x * y).sum(0), (y > 0).sum(0), y.sum(1), x.sum(1)]
+    ),
     "position of the largest": Form("rn", lambda x: [x.argmax(1)]),
     "softmax": _layer("rn", lambda x: F.softmax(x, -1)),
     "vector product": Form("k k", lambda x, y: [x @ y]),

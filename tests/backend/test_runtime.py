@@ -140,6 +140,19 @@ def test_a_long_float32_sum_does_not_drift(shape):
     np.testing.assert_allclose(total, max(shape) / 10, rtol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(1_000_003,), (3, 300_001), (700, 2, 700)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_long_float64_sum_does_not_drift_and_keeps_its_infinities(shape, threads):
+    x, axes = np.full(shape, 0.1), (0, 2) if len(shape) == 3 else -1
+    executable = Executable(tape_of(lambda x: [x.sum(axes)], x), threads=threads)
+    (total,) = executable([x])
+    np.testing.assert_allclose(total, x.size / total.size * 0.1, rtol=1e-15)
+    for special in (np.inf, -np.inf, np.nan, 1.7e308):
+        x.flat[[5, 69]] = special
+        with np.errstate(over="ignore"):
+            np.testing.assert_allclose(executable([x])[0], x.sum(axes), rtol=1e-13)
+
+
 def test_the_same_input_gives_the_same_bits_from_any_thread():
     (first, a, b), (second, _, _) = product(), product()
     (expected,) = first([a, b])

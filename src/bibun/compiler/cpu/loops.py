@@ -15,6 +15,8 @@ from bibun.compiler.kernels.nest import REDUCTIONS, needed
 _FLUSH_TO_ZERO = 0x8000
 _UNROLLED = 48
 """Short loops are written out, up to this many operations."""
+_DRIFTING = 4096
+"""A float64 sum of more terms than this in each lane also adds up its rounding errors."""
 
 Extents = dict[int, int]
 
@@ -119,16 +121,20 @@ class Emitter:
 
         terms = math.prod(map(kernel.trips, kernel.inner))
         sums = [{n: Cell(self.elements.neutral(n, terms, lanes)) for n in self.reductions} for _ in places]
+        errors = [{n: Cell(each[n].value) for n in self._drifting(terms)} for each in sums]
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
-        cells = [cell for each in sums for cell in each.values()]
+        cells = [cell for each in sums + errors for cell in each.values()]
         for spot, inner in self.walk(steps, corner, cells, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
             if kernel.prefetched and len(spot.counters) > len(corner.counters):
                 self._prefetch(corner, tiled, spot.counters[-1][1])
-            for place, accumulators in zip(places, sums, strict=True):
-                self._accumulate(moved(self.in_lanes(spot, inner), place), accumulators)
+            for place, accumulators, lost in zip(places, sums, errors, strict=True):
+                self._accumulate(moved(self.in_lanes(spot, inner), place), accumulators, lost)
         if not self.outer_stores:
             return
         totals = [{n: cell.value for n, cell in each.items()} for each in sums]
+        for each, lost in zip(totals, errors, strict=True):
+            # The errors of an infinite sum are NaN.
+            each |= {n: each[n] + (abs(cell.value) < math.inf).select(cell.value, 0) for n, cell in lost.items()}
         if kernel.vector in kernel.inner:
             self._conclude_across_lanes(corner, tiled, totals)
         elif (len(places) * len(self.epilogue) <= _UNROLLED and not self.chains) or len(places) == 1:
@@ -174,7 +180,14 @@ class Emitter:
                 hints = [self.code.literal(hint, INT) for hint in (0, 2, 1)]  # To be read; into the second cache; data.
                 self.code.call("llvm.prefetch.p0", [self.elements.arrays[port].address(spot), *hints])
 
-    def _accumulate(self, spot: Spot, accumulators: dict[int, Cell]) -> None:
+    def _drifting(self, terms: int) -> list[int]:
+        """The long sums along the lanes that have no wider type to be kept in. NumPy would add those in pairs."""
+        operations, is_long_row = self.kernel.operations, terms > _DRIFTING and self.kernel.vector in self.kernel.inner
+        return [
+            n for n in self.reductions if is_long_row and operations[n].name == "sum" and operations[n].dtype == "d"
+        ]
+
+    def _accumulate(self, spot: Spot, accumulators: dict[int, Cell], errors: dict[int, Cell]) -> None:
         values = self.elements.compute(self.body, spot, {})
         for number, cell in accumulators.items():
             name, operands, _, _ = self.kernel.operations[number]
@@ -182,10 +195,16 @@ class Emitter:
                 total = values[operands[0]].multiply_add(values[operands[1]], cell.value)
             else:
                 total = RECIPES[REDUCTIONS[name]].emit(cell.value, values[operands[0]].astype(cell.value.dtype))
-            if spot.vector in self.kernel.inner and spot.filled < spot.lanes:
-                total = self.elements.mask(spot).select(total, cell.value)
+            if number in errors:
+                error = values[operands[0]].astype(total.dtype) - (total - cell.value)
+                errors[number].value = self._in_filled_lanes(spot, errors[number].value + error, errors[number].value)
+            total = self._in_filled_lanes(spot, total, cell.value)
             values[number] = cell.value = total
         self.elements.write(self.inner_stores, spot, values)
+
+    def _in_filled_lanes(self, spot: Spot, new: Register, old: Register) -> Register:
+        is_cut_short = spot.vector in self.kernel.inner and spot.filled < spot.lanes
+        return self.elements.mask(spot).select(new, old) if is_cut_short else new
 
     def _narrowed(self, totals: dict[int, Register]) -> dict[int, Register]:
         return {number: total.astype(self.kernel.operations[number].dtype) for number, total in totals.items()}
