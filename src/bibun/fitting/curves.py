@@ -7,9 +7,11 @@ import numpy as np
 
 from bibun.fitting import driver, solver
 from bibun.fitting.covariance import Uncertainty
+from bibun.fitting.derivatives import derivatives
 from bibun.fitting.driver import COST, REASONS, STATUS, STEPS, Solution, Task
 from bibun.fitting.inputs import as_floats, checked_data, is_on_card
-from bibun.fitting.models import Function, Model, derivatives, model_for
+from bibun.fitting.models import Model, model_for
+from bibun.fitting.parameters import Function
 from bibun.fitting.results import FitError, FitResult
 
 

@@ -10,7 +10,8 @@ from bibun.compiler.cpu.machine import thread_count
 from bibun.fitting import solver
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.losses import robust_variance, spread
-from bibun.fitting.models import Function, Model
+from bibun.fitting.models import Model
+from bibun.fitting.parameters import Function
 from bibun.fitting.starts import candidates
 from bibun.ops.devices import to_device
 

@@ -3,79 +3,31 @@
 import copy
 import functools
 import gc
-import inspect
 import math
 import types
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.autodiff.transforms.derivatives import vmap
-from bibun.autodiff.transforms.dual import push_forward
 from bibun.compiler.compile import compile as compiled
 from bibun.compiler.control.flow import scan
 from bibun.compiler.cpu.executable import Executable
 from bibun.fitting import solver
 from bibun.fitting.calling import call
+from bibun.fitting.derivatives import derivatives, mended_derivatives
 from bibun.fitting.losses import LOSSES
+from bibun.fitting.parameters import Function, ordered_ties, read_parameters
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
-
-Function = Callable[..., Any]
 
 _MOST_METHODS = 256
 _MOST_BYTES = 2**28
 """The working memory that the code of earlier fits may keep, over all models."""
 _with_code: "weakref.WeakSet[Model]" = weakref.WeakSet()
-
-
-def derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list[Value]]:
-    """A function's value, and its derivative in each argument in turn, so that no pass carries zeros along."""
-    slopes = []
-    for chosen, argument in enumerate(point):
-        tangents = [np.ones(np.shape(argument)) if at == chosen else None for at in range(len(point))]
-        (value,), (slope,) = push_forward(lambda *arguments: [function(arguments)], point, tangents)
-        slopes.append(np.zeros(np.shape(value)) if slope is None else slope)
-    return (value if slopes else function(point)), slopes
-
-
-def mended_derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list]:
-    """The same, with a difference quotient for each element that the chain rule leaves as 0 times infinity.
-
-    In `1 / (1 + k / x)` at x = 0 the value does not move at all, so the quotient is the exact slope, 0.
-    """
-    with np.errstate(all="ignore"):
-        value, slopes = derivatives(function, point)
-        for at, argument in enumerate(point):
-            step = np.where(argument == 0, 1e-8, 1e-6 * np.abs(argument))
-            ahead, behind = (
-                (function([*point[:at], argument + move, *point[at + 1 :]]) - value) / move for move in (step, -step)
-            )
-            quotient = np.where(np.isfinite(ahead), np.where(np.isfinite(behind), (ahead + behind) / 2, ahead), behind)
-            slopes[at] = np.where(np.isfinite(slopes[at]), slopes[at], quotient)
-    return value, slopes
-
-
-class _Same:
-    """A function as a key. A lambda that is written in a loop is a new object each time, but the same function."""
-
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.key: Hashable = id(function)
-        if isinstance(function, types.MethodType):
-            self.key = (id(function.__self__), id(function.__func__))
-        elif isinstance(function, types.FunctionType) and not (function.__dict__ or function.__kwdefaults__):
-            held = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
-            self.key = (id(function.__code__), id(function.__globals__), *map(id, held))
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(self.key == other.key)
 
 
 class Model:
@@ -90,13 +42,13 @@ class Model:
         loss: str,
     ) -> None:
         self.function, self.tied, self.loss = function, dict(tied), LOSSES[loss]
-        self.names, self.defaults = _parameters(function, given)
+        self.names, self.defaults = read_parameters(function, given)
         self.fixed = list(fixed)
         self.check_names("fixed", fixed)
         self.check_names("tied", tied)
         if both := set(fixed) & set(tied):
             raise ValueError(f"{', '.join(sorted(both))} cannot be both fixed and tied.")
-        self.ties = _ordered_ties(self.tied, self.names)
+        self.ties = ordered_ties(self.tied, self.names)
         self.free = [at for at, name in enumerate(self.names) if name not in fixed and name not in tied]
         if not self.free:
             raise ValueError("every parameter is fixed or tied, so there is nothing to fit; free one.")
@@ -236,6 +188,25 @@ def _make_room() -> bool:
     return True
 
 
+class _Same:
+    """A function as a key. A lambda that is written in a loop is a new object each time, but the same function."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.key: Hashable = id(function)
+        if isinstance(function, types.MethodType):
+            self.key = (id(function.__self__), id(function.__func__))
+        elif isinstance(function, types.FunctionType) and not (function.__dict__ or function.__kwdefaults__):
+            held = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
+            self.key = (id(function.__code__), id(function.__globals__), *map(id, held))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.key == other.key)
+
+
 def model_for(
     function: Function, given: int | tuple[str, ...], fixed: tuple[str, ...], tied: Mapping[str, Function], loss: str
 ) -> Model:
@@ -250,51 +221,3 @@ def _recent(same: _Same, given: Any, fixed: tuple[str, ...], tied: tuple[tuple[s
     if _make_room():
         _recent.cache_clear()  # The models of large fits may have captured arrays as large.
     return Model(same.function, given, fixed, {name: tie.function for name, tie in tied}, loss)
-
-
-def _parameters(function: Function, given: int | tuple[str, ...]) -> tuple[list[str], dict[str, float]]:
-    """The names of the arguments after x, and the defaults that they have."""
-    if not callable(function):
-        raise TypeError(f"the model must be a function model(x, a, b, ...), but is {type(function).__name__}.")
-    arguments = list(inspect.signature(function).parameters.values())
-    named = [each for each in arguments if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)][1:]
-    rest = [each.name for each in arguments if each.kind is each.VAR_POSITIONAL]
-    # An argument such as mode="same" is an option, and so is all that follows it.
-    numeric = [each.default is each.empty or type(each.default) in (int, float, np.float64) for each in named]
-    named = named[: [*numeric, False].index(False)]
-    names = [each.name for each in named]
-    defaults = {each.name: float(each.default) for each in named if each.default is not each.empty}
-    if isinstance(given, tuple):
-        names += [name for name in given if name not in names] if rest else []
-    elif rest and given > len(names):
-        names += [f"{rest[0]}{at}" for at in range(given - len(names))]
-    elif given > len(names) or not defaults.keys() >= set(names[given:]):
-        raise ValueError(f"start has {given} values, but the model has {len(names)} parameters: {', '.join(names)}.")
-    else:
-        names = names[:given]
-    if not names:
-        raise ValueError("the model names no parameters; write model(x, a, b, ...), or give start for model(x, *args).")
-    return names, defaults
-
-
-def argument_names(function: Function, names: Sequence[str], role: str) -> list[str]:
-    """The parameters that a function takes, by the names of its arguments."""
-    if not callable(function):
-        raise TypeError(f"{role} must be a function of parameters, such as lambda {names[0]}: 2 * {names[0]}.")
-    arguments = inspect.signature(function).parameters.values()
-    wanted = [each.name for each in arguments if each.default is each.empty or each.name in names]
-    if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(f"{role} takes {unknown[0]!r}, but the model's parameters are {', '.join(names)}.")
-    return wanted
-
-
-def _ordered_ties(tied: Mapping[str, Function], names: Sequence[str]) -> list[tuple[str, list[str]]]:
-    if not tied:
-        return []
-    import graphlib
-
-    sources = {name: argument_names(tie, names, f"the tie of {name}") for name, tie in tied.items()}
-    try:
-        return [(name, sources[name]) for name in graphlib.TopologicalSorter(sources).static_order() if name in tied]
-    except graphlib.CycleError as error:
-        raise ValueError(f"the ties go round in a circle: {' -> '.join(error.args[1])}. Free one of them.") from None

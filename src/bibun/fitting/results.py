@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.fitting.covariance import Uncertainty
+from bibun.fitting.derivatives import derivatives, mended_derivatives
 from bibun.fitting.inputs import as_floats
-from bibun.fitting.models import argument_names, derivatives, mended_derivatives
+from bibun.fitting.parameters import argument_names
 
 Path = str | os.PathLike[str]
 

@@ -19,8 +19,19 @@ from bibun.fitting.peaks.shapes import shape_for
 from bibun.fitting.results import FitResult
 
 FORMAT, VERSION = "bibun.fit", 1
-_SUMMARY = ("converged", "message", "iterations", "values", "stderr", "points", "omitted", "rss")
-_SUMMARY += ("reduced_chi_squared", "aic", "bic", "undetermined")  # type: ignore[assignment]
+_OUTCOME = ("converged", "message", "iterations")
+_SUMMARY = (
+    *_OUTCOME,
+    "values",
+    "stderr",
+    "points",
+    "omitted",
+    "rss",
+    "reduced_chi_squared",
+    "aic",
+    "bic",
+    "undetermined",
+)
 _ARRAYS = ("parameters", "x", "y", "weight", "fitted", "bounds")
 _OTHERS = ("names", "free", "variance", "without_x", "fixed", "tied")
 _PEAK_MODEL = ("count", "middle", "span", "limited")
@@ -59,7 +70,7 @@ def from_json(text: str | bytes, function: Callable[..., Any] | None) -> FitResu
     try:
         state = saved["state"]
         fields = {name: _array(state[name]) for name in _ARRAYS} | {name: state[name] for name in _OTHERS}
-        fields |= {name: saved[name] for name in ("converged", "message", "iterations")}
+        fields |= {name: saved[name] for name in _OUTCOME}
         count = len(state["names"])
         finite = _array(state["finite"]).reshape(*fields["y"].shape[:-1], count, count)
         fields["unscaled"] = Uncertainty(finite, _array(state["blind"]))

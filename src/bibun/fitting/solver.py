@@ -115,10 +115,20 @@ def factored(rows: np.ndarray) -> np.ndarray:
 
 
 def begin(start: Value, damping: float = 1e-3) -> State:
-    count, number = len(start), np.float64
+    count = len(start)
     return State(
-        *(start, number(np.inf), np.zeros((count + 1, count + 1)), np.zeros(count), start, number(0), number(damping)),
-        *(number(2), number(0), number(0), number(-1), number(RUNNING)),
+        point=start,
+        cost=np.float64(np.inf),
+        matrix=np.zeros((count + 1, count + 1)),
+        scale=np.zeros(count),
+        trial=start,
+        promise=np.float64(0),
+        damping=np.float64(damping),
+        growth=np.float64(2),
+        idle=np.float64(0),
+        walls=np.float64(0),
+        steps=np.float64(-1),
+        status=np.float64(RUNNING),
     )
 
 

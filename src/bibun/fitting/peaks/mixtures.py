@@ -9,7 +9,7 @@ import numpy as np
 from bibun.compiler.compile import compile as compiled
 from bibun.compiler.control.flow import while_loop
 from bibun.fitting import solver
-from bibun.fitting.models import derivatives
+from bibun.fitting.derivatives import derivatives
 from bibun.fitting.peaks.shapes import Shape
 from bibun.ops.primitive import Value
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.fitting.models import derivatives
+from bibun.fitting.derivatives import derivatives
 from bibun.ops.primitive import Value
 from bibun.ops.special import erfc, voigt_profile
 

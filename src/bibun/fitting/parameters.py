@@ -1,0 +1,57 @@
+"""Reads the names of parameters from the signatures of a user's functions."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Function = Callable[..., Any]
+
+
+def read_parameters(function: Function, given: int | tuple[str, ...]) -> tuple[list[str], dict[str, float]]:
+    """The names of the arguments after x, and the defaults that they have."""
+    if not callable(function):
+        raise TypeError(f"the model must be a function model(x, a, b, ...), but is {type(function).__name__}.")
+    arguments = list(inspect.signature(function).parameters.values())
+    named = [each for each in arguments if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)][1:]
+    rest = [each.name for each in arguments if each.kind is each.VAR_POSITIONAL]
+    # An argument such as mode="same" is an option, and so is all that follows it.
+    numeric = [each.default is each.empty or type(each.default) in (int, float, np.float64) for each in named]
+    named = named[: [*numeric, False].index(False)]
+    names = [each.name for each in named]
+    defaults = {each.name: float(each.default) for each in named if each.default is not each.empty}
+    if isinstance(given, tuple):
+        names += [name for name in given if name not in names] if rest else []
+    elif rest and given > len(names):
+        names += [f"{rest[0]}{at}" for at in range(given - len(names))]
+    elif given > len(names) or not defaults.keys() >= set(names[given:]):
+        raise ValueError(f"start has {given} values, but the model has {len(names)} parameters: {', '.join(names)}.")
+    else:
+        names = names[:given]
+    if not names:
+        raise ValueError("the model names no parameters; write model(x, a, b, ...), or give start for model(x, *args).")
+    return names, defaults
+
+
+def argument_names(function: Function, names: Sequence[str], role: str) -> list[str]:
+    """The parameters that a function takes, by the names of its arguments."""
+    if not callable(function):
+        raise TypeError(f"{role} must be a function of parameters, such as lambda {names[0]}: 2 * {names[0]}.")
+    arguments = inspect.signature(function).parameters.values()
+    wanted = [each.name for each in arguments if each.default is each.empty or each.name in names]
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"{role} takes {unknown[0]!r}, but the model's parameters are {', '.join(names)}.")
+    return wanted
+
+
+def ordered_ties(tied: Mapping[str, Function], names: Sequence[str]) -> list[tuple[str, list[str]]]:
+    if not tied:
+        return []
+    import graphlib
+
+    sources = {name: argument_names(tie, names, f"the tie of {name}") for name, tie in tied.items()}
+    try:
+        return [(name, sources[name]) for name in graphlib.TopologicalSorter(sources).static_order() if name in tied]
+    except graphlib.CycleError as error:
+        raise ValueError(f"the ties go round in a circle: {' -> '.join(error.args[1])}. Free one of them.") from None
