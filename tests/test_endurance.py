@@ -10,7 +10,7 @@ import bibun as bb
 from bibun import dezero
 from bibun.compiler.cpu import lapack, workspace
 from bibun.dezero.utils import get_dot_graph
-from hunts import endurance
+from hunts.endurance import running
 
 SLICES = {"compiled_steps": 4000, "eager_steps": 5000, "chain": 5000, "refusals": 2000, "interrupted_traces": 4000}
 SLICES |= dict.fromkeys(["cycles", "racing_threads", "forks", "full_disk", "killed_saves"], 1)
@@ -19,7 +19,7 @@ SLICES |= dict.fromkeys(["cycles", "racing_threads", "forks", "full_disk", "kill
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc and limits")
 @pytest.mark.parametrize("name", SLICES)
 def test_a_slice_of_the_hunt(name):
-    passed, output = endurance.run(name, SLICES[name], seconds=120)
+    passed, output = running.run(name, SLICES[name], seconds=120)
     assert passed, output
 
 

@@ -66,7 +66,7 @@ def ordinary_work(count: int, rng: np.random.Generator) -> str:
     x = np.linspace(0, 100, 1000)
     y = np.exp(-((x - 30) ** 2) / 8) + np.exp(-((x - 60) ** 2) / 18) + rng.normal(0, 0.01, 1000)
     np.savetxt("sample.txt", np.c_[x, y])
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL)
     commands = [["info"], ["demo"], ["peaks", "sample.txt", "--plot", "sample.png"]]
     for arguments in [*(["-m", "bibun.cli", *each] for each in commands), ["-c", "\n".join(examples)]]:
         done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)

@@ -22,7 +22,7 @@ import numpy as np
 import bibun as bb
 from bibun import nn
 from bibun.compiler.cpu import cache, jit
-from hunts.endurance_memory import Trainer, batch
+from hunts.endurance.memory import Trainer, batch
 
 
 def _rounds(count: int, each: int) -> range:
