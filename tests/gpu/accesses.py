@@ -8,7 +8,7 @@ import re
 import numpy as np
 
 READ, WRITE, ATOMIC = 1, 2, 4
-_CAPACITY = 2**18
+_CAPACITY = 2**16
 """Of a longer launch, only this many accesses are checked."""
 _SHARED_BYTES = 2**16
 _COLUMNS = ("address", "size", "kind", "block", "thread", "phase")

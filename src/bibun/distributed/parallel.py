@@ -33,7 +33,7 @@ class _Job(ranks.Job):
         return sent_from(0, value, purpose)
 
     def average_gradients(self, parameters: Sequence[Variable]) -> None:
-        _average([parameter for parameter in parameters if _is_shared(parameter)])
+        _average([parameter for parameter in parameters if id(parameter) in _shared])
 
 
 def join() -> None:
@@ -96,10 +96,6 @@ def _averaging(kind: type) -> type:
 
 _shared: set[int] = set()
 """The ids of the parameters that data-parallel optimizers hold."""
-
-
-def _is_shared(parameter: Variable) -> bool:
-    return id(parameter) in _shared
 
 
 def _start_alike(optimizer: Optimizer, parameters: Sequence[Variable]) -> None:

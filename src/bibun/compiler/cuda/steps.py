@@ -26,11 +26,13 @@ from bibun.tape.tape import Tape
 
 TABLE, ARENA = 1, 2
 """Slots of the table of addresses. Slot 0 halts the kernels when it is set, and the arguments' follow these."""
+_MOST_ARRAYS = 2**SLOT_BITS - ARENA - 1
 _MOST_NODES = 20_000
 _UNSHARED_BYTES = 2**25
 """Up to this size each buffer has memory of its own, since kernels that share memory must wait for one another."""
 _FLAG = Port((), np.dtype(bool), (), ())
 _SOUND_ALARM = Sketch((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0, 1), Store(0, 2)), (_FLAG,) * 3)
+"""Copies a check's flag to two places: the slot that halts the kernels and, for the last check, the host's alarm."""
 
 
 @dataclass
@@ -59,8 +61,8 @@ class Steps:
         """The table lists the arguments in `order`."""
         self.slots = {position: slot for slot, position in enumerate(order, ARENA + 1)}
         views = [argument_view(position, kind) for position, kind in enumerate(types)]
-        if ARENA + len(views) >= 2**SLOT_BITS:
-            raise ValueError(f"a function on the GPU takes under {2**SLOT_BITS - ARENA} arrays, not {len(views)}.")
+        if len(views) > _MOST_ARRAYS:
+            raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
         results = iter(views[len(tape.inputs) :])
         targets = [views[writes[n]] if n in writes else next(results) for n in range(len(tape.outputs))]
         block = Block(device, library=add_product)
@@ -133,13 +135,13 @@ class Steps:
                 if any(isinstance(each, Buffer) and each.argument is not None for each in writes) or any(
                     access.via is not None for access in grid.accesses
                 ):
-                    reads.append(self)
+                    reads.append(halt)
                 ordering.add(reads, writes)
                 launches.append((grid, self._words(map(self._locate, step.views))))
             else:
                 assert isinstance(step, Branch)
                 marked = len(launches)
-                ordering.add(self._pieces(step.flag.buffer), [self])
+                ordering.add(self._pieces(step.flag.buffer), [halt])
                 flag = self._locate(step.flag)
                 launches.append((self._alarm, self._words([flag, halt, halt])))
         if marked is not None:
