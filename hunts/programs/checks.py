@@ -91,6 +91,9 @@ def compare_compiled(program: Program) -> str:
         got, expected = ({key: x for key, x in each.items() if _finished([key]) & calls} for each in (got, expected))
     elif type(error) is not type(eager_error):
         raise FaultError(f"Eagerly: {eager_error!r}\nCompiled: {''.join(traceback.format_exception(error, limit=-4))}")
+    if blank := {name for name in got.keys() - expected.keys() if name.endswith(".grad") and not got[name].size}:
+        outcome = "compiled: equal, but that an empty parameter has an empty gradient for None"
+        got = {name: x for name, x in got.items() if name not in blank}
     if got.keys() != expected.keys():
         raise FaultError(f"Only eager has {expected.keys() - got.keys()}; only compiled {got.keys() - expected.keys()}")
     for name, x in expected.items():
@@ -115,6 +118,8 @@ def _refusal(program: Program, error: Exception | None, eager_error: Exception |
     """The errors that the docs allow one side alone. The calls before them are still compared."""
     if isinstance(error, bb.CompileError) or _REFUSED.search(str(error)):
         return f"refused, {_gist(error)}"
+    if "np.broadcast_arrays" in program.source and "cannot write into a broadcast" in str(error):
+        return "refused, as a write into np.broadcast_arrays, which NumPy deprecates"
     if (
         not is_early
         and type(error) is not type(eager_error)

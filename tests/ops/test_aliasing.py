@@ -211,6 +211,7 @@ MADE = [
     *(lambda x: np.zeros_like(x.T), lambda x: x.copy("F"), lambda x: np.concatenate([x.T, x.T]), _chosen, _rewritten),
     *(lambda x: np.cumsum(x.T, 0), lambda x: x.T @ x, lambda x: x.T * np.ones((3, 2)), lambda x: (x * x.T.T)[:, :2]),
     *(lambda x: x[0, 1] * np.arange(6.0).reshape(2, 3).T, lambda x: np.sum(x.T[:, :, None] * x.T[:, None], 1)),
+    *(lambda x: np.take(x, [2, 0], 1), lambda x: np.sort(x.T), lambda x: x.T @ np.stack([x, x])),
     lambda x: bb.scan(lambda carry, _: (carry * 2, None), x, length=2)[0],
 ]
 
@@ -226,6 +227,7 @@ def test_a_compiled_write_through_a_reshape_follows_numpys_layout(make):
     native, x = bb.compile(written), np.arange(6.0).reshape(2, 3)
     for each in (x, np.asfortranarray(x), x):
         assert_same(native(each), written(each))
+        assert_same([y.data if isinstance(y, bb.Variable) else y for y in written(bb.Variable(each))], written(each))
 
 
 def test_a_write_is_refused_where_the_layout_depends_on_a_branch():

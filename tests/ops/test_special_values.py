@@ -48,6 +48,10 @@ def test_an_array_of_halves_is_no_square_root():
     assert_same(bb.compile(roots)(x), [np.array([0, np.inf, 0.5]), np.array([np.nan, -np.inf, 0.5])])
 
 
+def test_a_value_that_only_an_empty_array_uses_gets_no_gradient():
+    assert bb.grad(lambda x: np.sum(np.zeros((0, 2)) + np.sqrt(x)))(np.array([0.0, 1.0])).tolist() == [0, 0]
+
+
 def test_a_geometric_sequence_cannot_include_zero():
     with pytest.raises(ValueError, match="cannot include zero"):
         bb.compile(lambda x: np.geomspace(x[0], x[1], 3))(np.array([0.0, 1.0]))

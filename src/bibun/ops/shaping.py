@@ -183,6 +183,11 @@ def as_order(x: Value, axes: Sequence[int]) -> Value:
     return x if list(axes) == sorted(axes) else transpose(x, axes=tuple(axes))
 
 
+def row_major(x: Value) -> Value:
+    """The same values, row by row in memory. It costs nothing if they lie so already, or in compiled code."""
+    return as_shape(as_shape(x, (x.size,)), x.shape)
+
+
 def spread_to(x: Value, shape: Shape) -> Value:
     return x if getattr(x, "shape", None) == shape else broadcast(x, shape=shape)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.contraction import contract
 from bibun.ops.primitive import Shape
 from bibun.ops.sequences import cumsum
 from bibun.ops.shaping import Reduction, cast
@@ -66,9 +65,7 @@ class Layouts:
         if isinstance(primitive, Elementwise):  # NumPy's ufuncs leave the choice to this iterator.
             corners = [*map(corner, sources), None]
             return _in_order_of(np.nditer(corners, ["zerosize_ok"]).operands[-1], shape)
-        if primitive is contract:
-            sources = [np.empty([min(n, 2) for n in self.nodes[each].type.shape], bool) for each in node.operands]
-        elif not sources:
+        if not sources:
             return np.empty(shape, bool)
         return _in_order_of(primitive.evaluate(*map(corner, sources), **node.params), shape)
 

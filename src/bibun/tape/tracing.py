@@ -286,7 +286,7 @@ class Traced(Array):
         if not getattr(origin.parent, "scalar", False):
             super().follow(origin)
         else:  # A scalar has no memory to share, and stays a scalar unless it is indexed.
-            self.scalar = not self.shape and origin.primitive is not window
+            self.scalar = not self.shape and origin.primitive not in (window, broadcast)
 
     def snapshot(self) -> "Traced":
         copy = Traced(self.recorder, self.index, scalar=self.scalar)

@@ -35,9 +35,10 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Value:
                 raise ValueError(f"np.einsum repeats {repeated!r} on axes that differ in shape {arrays[at].shape}.")
             arrays[at] = diagonal(arrays[at], 0, first, last)
             terms[at] = term = term[:first] + term[first + 1 : last] + term[last + 1 :] + repeated
-    if len(arrays) == 1 and len(terms[0]) == len(out):
+    if len(arrays) == 1 and len(terms[0]) == len(out) > 0:
         return np.transpose(arrays[0], [terms[0].index(letter) for letter in out])  # A view, as in NumPy.
-    return contract_all(arrays, terms, out)
+    result = contract_all(arrays, terms, out)
+    return result[()] if result is arrays[0] else result
 
 
 def _from_sublists(operands: Sequence[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from bibun.ops.functions.reductions import axes_of, max_, merged_first
 from bibun.ops.operands import float_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
-from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, spread_to
+from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, row_major, spread_to
 
 
 class EighResult(NamedTuple):
@@ -127,7 +127,7 @@ def slogdet(a: Value) -> SlogdetResult:
 @implements(np.linalg.cholesky)
 def cholesky(a: Value, *, upper: bool = False) -> Value:
     a = _matrices(a, "cholesky", square=True)
-    return factorings.cholesky(a.mT).mT if upper else factorings.cholesky(a)
+    return row_major(factorings.cholesky(a.mT).mT) if upper else factorings.cholesky(a)
 
 
 @implements(np.linalg.eigh)

@@ -12,7 +12,7 @@ from bibun.ops.operands import array_operand, operand, real_dtype, without_deriv
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, implements_maker, unsupported
-from bibun.ops.shaping import as_dtype, as_order, as_shape, cast, spread_to
+from bibun.ops.shaping import as_dtype, as_order, as_shape, cast, row_major, spread_to
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_array, copy, is_contiguous, laid_out_like
 from bibun.ops.windows import Region, Walk, window
@@ -43,7 +43,7 @@ def _in_order(new: Value, order: str | None, source: Value = None) -> Value:
         return new
     if order == "F":
         return transpose(_in_order(as_order(new, list(reversed(range(new.ndim)))), "C"))
-    return as_shape(as_shape(new, (new.size,)), new.shape)
+    return row_major(new)
 
 
 @implements_maker(np.full)

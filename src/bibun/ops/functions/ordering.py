@@ -13,7 +13,7 @@ from bibun.ops.operands import array_operand, float_operand, operand, without_de
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reduced_shape
-from bibun.ops.views import copy
+from bibun.ops.views import Mutable, copy, laid_out_like
 
 
 def _position_of(function: Any, extremum: Any) -> None:
@@ -43,7 +43,8 @@ def argsort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable:
 
 @implements(np.sort)
 def sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
-    return take_along_axis(a, argsort(a, axis), axis)
+    result = take_along_axis(a, argsort(a, axis), axis)
+    return laid_out_like(a, result) if isinstance(a, Mutable) and axis is not None else result
 
 
 @implements(np.searchsorted)

@@ -12,7 +12,7 @@ from bibun.ops.functions.einsum import contract_all
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
-from bibun.ops.shaping import as_shape, spread_to
+from bibun.ops.shaping import as_shape, row_major, spread_to
 from bibun.ops.views import as_array
 
 
@@ -32,7 +32,8 @@ def matmul(a: Value, b: Value) -> Value:
     if len(left) > 2 and len(right) > 2:
         a, b = spread_to(a, stack + left[-2:]), spread_to(b, stack + right[-2:])
     labels = (letters * (len(left) > 2) + row + "k", letters * (len(right) > 2) + "k" + column, letters + row + column)
-    return contract(a, b, labels=labels)
+    product = contract(a, b, labels=labels)
+    return row_major(product) if len(left) == 2 < len(right) else product
 
 
 @implements(np.tensordot, np.linalg.tensordot)

@@ -57,6 +57,8 @@ def reduce(
 ) -> Value:
     a = array_operand(array)
     axes, primitive = axes_of(a, axis), _PRIMITIVES.get(ufunc)
+    if 0 in a.shape:  # As a selection, so that what led here counts as unused, whatever its slope.
+        a = slice_along(a, 0, 0)
     if primitive is None or dtype is not None or a.dtype.kind != "f":
         a = _in_working_dtype(ufunc, a, dtype)
     if primitive is not None and initial is None and where is True:

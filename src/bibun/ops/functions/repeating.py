@@ -11,7 +11,7 @@ from bibun.ops.operands import array_operand, contents
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
-from bibun.ops.views import copy
+from bibun.ops.views import as_array, copy
 from bibun.ops.windows import Region, concatenate, place, slice_along
 
 _GIVE_INTEGERS = "Give the counts as Python integers."
@@ -40,7 +40,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Value:
 @implements(np.roll)
 def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     if axis is None:
-        return as_shape(roll(as_shape(a, (a.size,)), shift, 0), a.shape)
+        return as_array(as_shape(roll(as_shape(a, (a.size,)), shift, 0), a.shape))
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
     shifts = list(shift) if np.iterable(shift) else [shift]
     which, along = np.broadcast_arrays(np.arange(len(shifts)), axes)
@@ -85,7 +85,8 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", **kwargs: Any) -> 
     if mode == "constant" and (values := array_operand(0 if option is None else option)).size == 1:
         shape = tuple((widths.sum(1) + array.shape).tolist())
         inside = Region.box(array.shape, tuple(widths[:, 0].tolist()))
-        return place(spread_to(as_dtype(as_shape(values, ()), array.dtype), shape), array, region=inside, add=False)
+        border = spread_to(as_dtype(as_shape(values, ()), array.dtype), shape)
+        return as_array(place(border, array, region=inside, add=False))
 
     options: Any = None if option is None or isinstance(option, str) else array_operand(option)
     result = array
@@ -99,7 +100,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", **kwargs: Any) -> 
             backwards = slice_along(result, axis, None, step=-1)
             end = slice_along(_border(backwards, axis, after, mode, last), axis, None, step=-1)
             result = concatenate(_border(result, axis, before, mode, first), result, end, axis=axis)
-    return copy(array) if result is array else result
+    return as_array(copy(array)) if result is array else result
 
 
 def _border(x: Value, axis: int, width: int, mode: str, option: Any) -> Value:

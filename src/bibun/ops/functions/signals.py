@@ -10,7 +10,7 @@ from bibun.ops import sequences
 from bibun.ops.elementwise import where
 from bibun.ops.functions.taking import take
 from bibun.ops.operands import array_operand, float_operand, operand
-from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
 from bibun.ops.windows import slice_along
@@ -164,7 +164,7 @@ def polyval(p: Any, x: Any) -> Value:
     p, x = array_operand(p), array_operand(x)
     if not len(p):
         return np.zeros_like(x)
-    result = np.zeros(x.shape, x.dtype)
+    result = zeros(x)
     for coefficient in p:
         result = result * x + coefficient
     return result

@@ -12,7 +12,7 @@ from bibun.ops.gathering import INDEX
 from bibun.ops.operands import array_operand, contents, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
-from bibun.ops.shaping import as_dtype, as_shape, reshape, transpose
+from bibun.ops.shaping import as_dtype, as_shape, reshape, row_major, transpose
 from bibun.ops.views import copy, view
 from bibun.ops.windows import Region, window
 
@@ -36,6 +36,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     if mode != "raise":
         index = index % max(length, 1) if mode == "wrap" else np.clip(index, 0, length - 1)
     result = get_item(a, (*[slice(None)] * axis, index))
+    result = row_major(result) if axis else result
     return result if index.shape else copy(result)
 
 
@@ -68,7 +69,8 @@ def compress(condition: Any, a: Any, axis: int | None = None) -> Value:
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Value:
     arr, axis = one_axis(arr, axis)
-    return take(arr, np.delete(np.arange(arr.shape[axis]), _constant_places(obj, "np.delete")), axis)
+    left = np.delete(np.arange(arr.shape[axis]), _constant_places(obj, "np.delete"))
+    return get_item(arr, (*[slice(None)] * axis, left)) if np.ndim(obj) else take(arr, left, axis)
 
 
 @implements(np.insert)
