@@ -67,3 +67,30 @@ def test_a_call_that_fails_leaves_none_rather_than_a_mixture_of_two_batches():
     with pytest.raises(IndexError):
         compiled(x, labels + 500)
     assert model[0].weight.grad is None
+
+
+def test_a_call_that_fails_late_leaves_no_stored_gradient_of_two_batches_either():
+    first, second, table = bb.Parameter(np.ones(3)), bb.Parameter(np.ones(5)), np.arange(4.0)
+
+    @bb.compile
+    def step(x, index):
+        first.grad = None
+        (np.sin(first) * x * 2).sum().backward()
+        factor = table[index + first.grad.data.sum().astype(int)]
+        second.grad = None
+        (second * x * factor).sum().backward()
+
+    step(np.array(1.0), np.array(0))
+    with pytest.raises(IndexError):
+        step(np.array(2.0), np.array(0))
+    assert first.grad is None and second.grad is None
+
+
+def test_a_call_that_fails_keeps_a_gradient_that_it_was_adding_to():
+    weight = bb.Parameter(np.ones(3))
+    accumulate = bb.compile(lambda index: weight[index].sum().backward())
+    for _ in range(3):
+        accumulate(np.array([1]))
+    with pytest.raises(IndexError):
+        accumulate(np.array([7]))
+    assert weight.grad.data.tolist() == [0, 3, 0]

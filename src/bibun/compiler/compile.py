@@ -77,7 +77,7 @@ class Compiled:
 
     @property
     def executables(self) -> list[Executable]:
-        """The native code of the traces, the last used first."""
+        """The native code of the traces that have run, the last used first."""
         plans = dict.fromkeys(program.plan for program in self._programs)
         return [plan.executable for plan in plans if plan.is_compiled]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.variable import Variable
 from bibun.compiler.calls.deferring import Factors
 from bibun.compiler.calls.guards import Guards
 from bibun.compiler.calls.inputs import Inputs
@@ -33,6 +34,8 @@ _buffers: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictio
 
 
 class Program:
+    """Traces the call that `reach` starts from. `link` then makes the function."""
+
     plan: Plan
 
     def __init__(self, reach: Reach, policy: Policy) -> None:
@@ -66,23 +69,23 @@ class Program:
 
         namespace |= _HELPERS | _array_helpers(plan) | {"retry": retry, "miss": miss}
 
-    def _defer(self, tape: Tape, guards: Guards, outputs: Outputs) -> list[str]:
-        """Have the tape return the factors of some gradients instead. Gives the slots that will hold those."""
-        factors, slots = Factors(tape), []
+    def _defer(self, tape: Tape, guards: Guards, outputs: Outputs) -> None:
+        """Have the tape return the factors of some gradients instead."""
+        factors = Factors(tape)
         for name, index, variable in list(outputs.gradients):
             if id(variable) in guards.pinned and (deferred := factors.defer(index)):
                 self._source.namespace[name] = deferred
                 outputs.gradients = [each for each in outputs.gradients if each[0] != name]
-                slots.append(f"{self._source.name(variable)}._grad")
         outputs.kept = [(self._source.constant(buffer), index) for index, buffer in factors.buffers.items()]
-        return slots
 
     def _write(self, guards: Guards, inputs: Inputs, outputs: Outputs, has_effects: bool) -> str:
         source, nodes = self._source, inputs.trace.nodes
         listed = inputs.listed(source)
         starts = tuple(each.stand_in.start for each in listed)
         whole = Tape(tuple(nodes[: outputs.forward_length]), starts, ())
-        deferred = [] if any(each.layout.on_card for each in listed) else self._defer(whole, guards, outputs)
+        trained = ", ".join(source.name(variable) for _, _, variable in outputs.gradients)
+        if not any(each.layout.on_card for each in listed):
+            self._defer(whole, guards, outputs)
         results = [each.stand_in.index for each in listed if each.layout.written]
         results += [index for _, index in outputs.arrays()]
         self.plan = Plan(prune(Tape(whole.nodes, starts, tuple(results))), [each.layout for each in listed])
@@ -101,8 +104,8 @@ class Program:
         arrays = [each.expression for each in listed] + [name for name, _ in outputs.arrays()]
         passed = ", ".join(arrays)
         running = f"if run({passed}) is not None and retry({passed}) is not None: break"
-        if deferred:  # A call that fails has overwritten some of the factors.
-            body += ["try:", f"  {running}", "except BaseException:", f"  {' = '.join(deferred)} = None", "  raise"]
+        if trained:
+            body += ["try:", f"  {running}", "except BaseException:", f"  drop_buffers({trained})", "  raise"]
         else:
             body.append(running)
         if has_effects:
@@ -130,6 +133,13 @@ def _array_helpers(plan: Plan) -> dict[str, Any]:
     return {"empty": arrays.empty, "ndarray": arrays.CudaArray}
 
 
+def _drop_buffers(*variables: Variable) -> None:
+    """A call that fails has overwritten some gradients' buffers and factors, and left others as they were."""
+    for variable in variables:
+        if not isinstance(variable._grad, Variable):
+            variable._grad = None
+
+
 def _wait() -> None:
     with stand_ins.lock:
         pass
@@ -142,6 +152,7 @@ _HELPERS = {
     "paused": levels.paused,
     "scenes": stand_ins.scenes,
     "wait": _wait,
+    "drop_buffers": _drop_buffers,
     "give_up": lambda args, kwargs: MISS,
     # Until `retry` has compiled the plan.
     "run": lambda *arrays: NotImplemented,
