@@ -132,3 +132,12 @@ def test_an_unusual_array_argument_is_named(argument):
 def test_a_result_that_cannot_be_rebuilt_is_refused():
     with pytest.raises(bb.CompileError, match="the result is a function"):
         bb.compile(lambda x: lambda: x)(X)
+
+
+def test_reading_a_captured_array_past_the_limit_names_the_limit():
+    def scaled_by_first(table):
+        return bb.compile(lambda x: x * float(table[0]))(np.ones(2))
+
+    assert scaled_by_first(np.full(2**17, 3.0)).tolist() == [3, 3]
+    with pytest.raises(bb.CompileError, match=r"1,048,584 bytes.* 1 MiB"):
+        scaled_by_first(np.ones(2**17 + 1))

@@ -98,8 +98,8 @@ class Inputs:
                 self.stand_ins[key] = StandIn(trace, array)
             elif key not in self.stand_ins and isinstance(array, np.ndarray):
                 self.stand_ins[key] = stand_in = StandIn(trace, array)
-                if key not in self._supplied and key not in trained and array.nbytes <= READABLE_BYTES:
-                    trace.sources[stand_in.index] = functools.partial(self.read.setdefault, key, array)
+                if key not in self._supplied and key not in trained:
+                    trace.sources[stand_in.index] = functools.partial(_read, self.read, array)
         self.originals = {
             id(stand_in): key if isinstance(key, Slot) else reach.arrays[key]
             for key, stand_in in self.stand_ins.items()
@@ -179,6 +179,16 @@ class Inputs:
         self._flats.append((flat, group, Joiner(found[1], [array.flags.writeable for array in group])))
         for array, region in zip(group, found[1], strict=True):
             self.stand_ins[id(array)] = view(window, flat, region=region)
+
+
+def _read(read: dict[int, np.ndarray], array: np.ndarray) -> np.ndarray:
+    if array.nbytes > READABLE_BYTES:
+        refuse(
+            f"Python reads a value that comes from a captured array of {array.nbytes:,} bytes, but may read only those "
+            f"of up to {READABLE_BYTES // 2**20} MiB, which are then compared on each call.",
+            "Keep it an array, with np.where or bb.cond for a branch, or take what you need out before the call.",
+        )
+    return read.setdefault(id(array), array)
 
 
 def _is_number(value: Any) -> bool:
