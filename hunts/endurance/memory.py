@@ -14,6 +14,7 @@ import numpy as np
 
 import bibun as bb
 from bibun import nn, optim
+from bibun.compiler.compile import _KEPT_TRACES
 from bibun.compiler.cpu import jit
 
 
@@ -139,7 +140,8 @@ def changing_shapes(count: int, rng: np.random.Generator) -> str:
 
     with np.testing.suppress_warnings() as silenced:
         silenced.filter(RuntimeWarning, ".*keeps changing")
-        return flat(work, count // 1000, 4, count // 1000)
+        calls = max(count // 1000, 3 * _KEPT_TRACES)  # Memory grows until the function keeps all that it may.
+        return flat(work, calls, 4, calls)
 
 
 def chain(count: int, rng: np.random.Generator) -> str:

@@ -27,7 +27,8 @@ from bibun.tape.tracing import record
 _MOST_METHODS = 256
 _MOST_BYTES = 2**28
 """The working memory that the code of earlier fits may keep, over all models."""
-_with_code: "weakref.WeakSet[Model]" = weakref.WeakSet()
+_with_code: "weakref.WeakValueDictionary[int, Model]" = weakref.WeakValueDictionary()
+"""By id. Unlike a weak set, it can be listed while another thread adds to it."""
 
 
 class Model:
@@ -164,7 +165,7 @@ class Model:
         _make_room()
         if len(self._compiled) >= _MOST_METHODS:
             self.forget_code()
-        _with_code.add(self)
+        _with_code[id(self)] = self
         return self._compiled.setdefault((method, key), compiled(getattr(self, method)))
 
     def kept_bytes(self) -> int:
@@ -179,7 +180,7 @@ class Model:
 
 def _make_room() -> bool:
     """Drop all models' code if it keeps too much memory, and say whether it did."""
-    models = list(_with_code)
+    models = [model for reference in _with_code.valuerefs() if (model := reference())]
     if sum(model.kept_bytes() for model in models) <= _MOST_BYTES:
         return False
     for model in models:
