@@ -12,7 +12,7 @@ _CAPACITY = 2**16
 """Of a longer launch, only this many accesses are checked."""
 _SHARED_BYTES = 2**16
 _COLUMNS = ("address", "size", "kind", "block", "thread", "phase")
-_SIZES = {"i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8}
+_SIZES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8}
 _ACCESSES = {
     READ: r"%v\d+ = load (\w+), (ptr %\w+)",
     WRITE: r"store (\w+) \S+, (ptr %\w+)",
