@@ -67,3 +67,9 @@ def test_parts_that_share_a_byte_are_always_said_to_cross():
         meet = any(s != t and touched(a, 0) & touched(b, distance) for (s, a), (t, b) in pairs)
         verdicts.append((meet, cross(one, other, distance)))
     assert (True, False) not in verdicts and verdicts.count((False, False)) > 1000
+
+
+@pytest.mark.parametrize("threads", [3, 6, 12])
+def test_threads_that_do_not_divide_the_batch_are_kept_busy_by_more_parts(threads):
+    parts = most_parts(checked(gradients, threads, 65536))
+    assert parts / -(-parts // threads) > 0.88 * threads

@@ -123,17 +123,25 @@ def choose_division(lowering: Lowering, threads: int) -> Division:
     return max(options, key=lambda each: each[0] * (1.1 if each[1].parts > threads else 1), default=(0, _WHOLE))[1]
 
 
-def _divided_along(lowering: Lowering, loops: dict[Group, int], apart: frozenset[Group], most: int) -> Division:
-    length = math.gcd(*(group.lengths[loop] for group, loop in loops.items()))
-    threads = next((n for n in range(most, most // 2, -1) if length % n == 0), 1)
-    if threads == 1 or not loops:
+def _divided_along(lowering: Lowering, loops: dict[Group, int], apart: frozenset[Group], threads: int) -> Division:
+    """In equal parts that keep the threads busy: as many as the cache wants, or more where those come out unevenly."""
+    if not loops:
         return _WHOLE
-    strips = _strips(lowering, loops, threads, length // threads) if threads == lowering.block.threads else 1
-    return Division(threads * strips, loops, apart)
+    length = math.gcd(*(group.lengths[loop] for group, loop in loops.items()))
+    wanted, affordable = _strips(lowering, loops, threads) if threads == lowering.block.threads else (1, 1)
+
+    def busy(parts: int) -> float:
+        return parts / -(-parts // threads) / threads
+
+    even = [
+        n for n in range(2, threads * affordable + 1) if length % n == 0 and busy(n) > (0.88 if n > threads else 0.5)
+    ]
+    parts = max(even, key=lambda n: (busy(n), n if n <= threads * wanted else -n), default=1)
+    return Division(parts, loops, apart) if parts > 1 else _WHOLE
 
 
-def _strips(lowering: Lowering, loops: dict[Group, int], threads: int, length: int) -> int:
-    """Into how many strips to cut each thread's `length`, so that one goes through all its kernels while in cache."""
+def _strips(lowering: Lowering, loops: dict[Group, int], threads: int) -> tuple[int, int]:
+    """How many strips of each thread's share would stay in cache through all its kernels; and how many cost little."""
     nodes = lowering.tape.nodes
 
     def size(numbers: Iterable[int]) -> int:
@@ -144,8 +152,9 @@ def _strips(lowering: Lowering, loops: dict[Group, int], threads: int, length: i
     repeated = sum(size(group.stored[:1]) for group, loop in loops.items() if loop in group.reduced)
     rows = max(group.lengths[loop] for group, loop in loops.items()) // threads
     fewest = _PRODUCT_ROWS if any(group.closed for group in loops) else 1
-    wanted = min(max(made, default=0) // (threads * _STRIP), sum(made) // (threads * 8 * repeated + 1), rows // fewest)
-    return next(strips for strips in range(max(min(wanted, _MOST_STRIPS), 1), 0, -1) if length % strips == 0)
+    wanted = max(made, default=0) // (threads * _STRIP)
+    affordable = min(sum(made) // (threads * 8 * repeated + 1), rows // fewest, max(4 * wanted, 3), _MOST_STRIPS)
+    return max(wanted, 1), max(affordable, 1)
 
 
 def _options(
