@@ -10,7 +10,7 @@ from bibun.autodiff.variable import Parameter, Variable
 from bibun.ops.levels import no_grad
 from bibun.tape.tracing import CompileError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Everything else is imported on first use, which keeps `import bibun` about as quick as `import numpy`.
 _HOMES = {

@@ -126,3 +126,21 @@ def test_large_calls_of_many_shapes_keep_little_memory_and_threads_take_turns_wi
     np.testing.assert_allclose(expected, [x.cumsum(0).cumsum(1).sum(0) for x in arrays], atol=1e-6)
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(running, arrays * 3)), expected * 3)
+
+
+def test_large_layers_and_updates_stop_at_an_overflow_when_asked_to():
+    huge = bb.Parameter(np.full((300, 300), 3e38, np.float32))
+    optimizer = optim.SGD([huge], lr=2.0)
+    huge.grad = 0
+    optimizer.step()
+    huge.grad = 3e38
+    for operation in (optimizer.step, lambda: nn.functional.mse_loss(huge, -huge.data)):
+        with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+            operation()
+
+
+def test_a_large_big_endian_parameter_is_updated():
+    parameter = bb.Parameter(np.ones((300, 300), ">f4"))
+    parameter.grad = 1
+    optim.SGD([parameter], lr=0.25).step()
+    assert np.all(parameter.data == 0.75)

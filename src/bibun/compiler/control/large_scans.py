@@ -11,14 +11,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from bibun.autodiff.control import tapes
 from bibun.autodiff.control.scan import Loop
 from bibun.autodiff.variable import Variable
 from bibun.compiler.control.bodies import Job, Recording, record_above
 from bibun.compiler.eager.calls import trace_call
-from bibun.compiler.eager.fused import LARGE
+from bibun.compiler.eager.fused import LARGE, traps_errors
 from bibun.compiler.state.code import Author, author_of
 from bibun.compiler.state.reach import Reach
 from bibun.ops.levels import innermost
@@ -65,7 +63,7 @@ def _is_unobserved() -> bool:
     """No transform, debugger or handler of NumPy's errors would miss the steps, and no thread meet the stand-ins."""
     watched = sys.gettrace() or (hasattr(sys, "monitoring") and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID))
     is_alone = all(each is threading.current_thread() or each.name == "bibun-llvm" for each in threading.enumerate())
-    return not innermost() and not watched and is_alone and {*np.geterr().values()} <= {"ignore", "warn"}
+    return not innermost() and not watched and is_alone and not traps_errors()
 
 
 def _identity(function: Callable[..., Any]) -> Any:

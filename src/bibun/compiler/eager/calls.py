@@ -51,7 +51,7 @@ class Call(Primitive):
     """Its parameter `saved` is an empty list, which `evaluate` fills for the backward pass."""
 
     def __init__(self, name: str, tape: Tape, multiple: bool, native: bool) -> None:
-        self.name, self.tape, self.multiple, self._native = name, tape, multiple, native
+        self.name, self.tape, self.multiple, self.native = name, tape, multiple, native
         primitives = {node.primitive for each in (tape, *_inner(tape)) for node in each.nodes}
         self.selects = any(primitive.selects for primitive in primitives)
         self._has_slopes = any(callable(slope) for each in primitives for slope in getattr(each, "slopes", ()))
@@ -130,7 +130,7 @@ class Call(Primitive):
 
     def _runner(self, tape: Tape, places: Sequence[bool] | None = None) -> Runner:
         """It gives the tape's results at the flagged `places`, and None at the others."""
-        return (_natively if self._native else _through_numpy)(tape, places or [True] * len(tape.outputs))
+        return (_natively if self.native else _through_numpy)(tape, places or [True] * len(tape.outputs))
 
 
 def _executable(tape: Tape, writes: dict[int, int] | None = None, flushes: bool = True) -> Any:

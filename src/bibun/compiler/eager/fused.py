@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from bibun.autodiff.variable import Variable
 from bibun.ops.levels import innermost
 from bibun.ops.primitive import PLAIN
@@ -20,6 +22,7 @@ LARGE = 1 << 16
 _WARM = 3
 _MOST_SIGNATURES = 64
 """A function whose shapes keep changing is not traced beyond this many times."""
+_QUIET = frozenset(["ignore", "warn"])
 _SETTINGS = (type(None), bool, int, float, str)
 
 
@@ -57,11 +60,18 @@ def fused(native_from: float = LARGE / 4) -> Callable[[Function], Function]:
                 if (is_large or visits[key] >= _WARM) and counts[is_large] < _MOST_SIGNATURES:
                     counts[is_large] += 1
                     primitive = known[key] = _traced(function, args, kwargs, operands, is_large)
-            return primitive(*operands, saved=[]) if primitive else function(*args, **kwargs)
+            if not primitive or (primitive.native and traps_errors()):
+                return function(*args, **kwargs)
+            return primitive(*operands, saved=[])
 
         return call
 
     return decorate
+
+
+def traps_errors() -> bool:
+    """Whether the user has asked NumPy to stop at an overflow or a NaN, which generated code would not do."""
+    return not _QUIET.issuperset(np.geterr().values())
 
 
 def _is_shape(value: Any) -> bool:

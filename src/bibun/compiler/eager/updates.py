@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.eager.fused import LARGE
+from bibun.compiler.eager.fused import LARGE, traps_errors
 from bibun.ops.primitive import PLAIN
 
 _WARM = 50
@@ -24,11 +24,11 @@ class Updates:
 
     def repeat(self, key: Hashable, arrays: Sequence[Any]) -> bool:
         """Do what was last compiled under `key`, if the arrays fit it. Native code checks them."""
-        return key in self._latest and self._latest[key](*arrays) is None
+        return key in self._latest and not traps_errors() and self._latest[key](*arrays) is None
 
     def run(self, function: Callable[..., None], key: Hashable, arrays: Sequence[Any]) -> None:
         """Call a function that writes into some of its arrays. `key` says what it computes."""
-        if all(type(x) in PLAIN and x.dtype.char in "fd" for x in arrays):
+        if all(type(x) in PLAIN and x.dtype.char in "fd" and x.dtype.isnative for x in arrays):
             signature = (key, *((x.shape, x.dtype) for x in arrays))
             if signature not in self._compiled and len(self._compiled) < _MOST_SIGNATURES:
                 self._consider(function, signature, arrays)
