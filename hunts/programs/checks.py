@@ -101,16 +101,22 @@ def compare_compiled(program: Program) -> str:
             raise FaultError(f"{name} is {got[name].dtype}{got[name].shape}, but eagerly {x.dtype}{x.shape}")
     if not (wrong := {name: x for name, x in expected.items() if unexplained(got[name], x).any()}):
         return outcome
-    if "bb.scan" in program.source:
-        # A compiled loop multiplies a sum where Python sums the products, and inf * (a - b) is not inf * a - inf * b.
+    if re.search(r"bb\.scan|np\.einsum|la\.qr", program.source):
+        # Loops and einsum may multiply a sum, not sum the products, and inf * (a - b) is not inf * a - inf * b.
         odd = {name: ~np.isfinite(got[name]) & ~np.isfinite(x) & unexplained(got[name], x) for name, x in wrong.items()}
+        if "la.qr" in program.source:  # How far an infinity spreads in a factor depends on LAPACK's order too.
+            odd |= {
+                name: ~np.isfinite(got[name]) & unexplained(got[name], x)
+                for name, x in wrong.items()
+                if not np.isfinite(x).all()
+            }
         got |= {name: np.where(odd[name], x, got[name]) for name, x in wrong.items()}
         if any(map(np.any, odd.values())):
             # Where that reaches state, the later calls start from different values.
             stored = _finished(name for name in odd if odd[name].any() and "result" not in name)
             wrong = {name: x for name, x in wrong.items() if not stored or name.partition(",")[0] <= min(stored)}
             _explain(got, wrong, allowances(program.source, eagerly, wrong))
-            return "compiled: equal, but for nan against inf from a loop"
+            return "compiled: equal, but for an inf or nan that turns on the order within a loop, einsum or qr"
     return f"compiled: {_explain(got, wrong, allowances(program.source, eagerly, wrong))}"
 
 

@@ -52,6 +52,11 @@ def test_a_value_that_only_an_empty_array_uses_gets_no_gradient():
     assert bb.grad(lambda x: np.sum(np.zeros((0, 2)) + np.sqrt(x)))(np.array([0.0, 1.0])).tolist() == [0, 0]
 
 
+def test_a_missing_choice_is_a_value_error():
+    with pytest.raises(ValueError, match="no choice 2"):
+        np.choose([0, 2], [bb.Variable([1.0, 2.0]), 0.0])
+
+
 def test_a_geometric_sequence_cannot_include_zero():
     with pytest.raises(ValueError, match="cannot include zero"):
         bb.compile(lambda x: np.geomspace(x[0], x[1], 3))(np.array([0.0, 1.0]))

@@ -223,6 +223,8 @@ def matrix_power(a: Value, n: int) -> Value:
     squares = [inv(a) if n < 0 else a]
     while len(squares) < n.bit_length():
         squares.append(squares[-1] @ squares[-1])
+    if abs(n) == 3:  # The one case in which NumPy multiplies from the other side.
+        return squares[1] @ squares[0]
     return functools.reduce(operator.matmul, [square for bit, square in enumerate(squares) if abs(n) >> bit & 1])
 
 

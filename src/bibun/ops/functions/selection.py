@@ -77,7 +77,8 @@ def choose(a: Any, choices: Sequence[Any]) -> Value:
     index = without_derivatives(a)
     if index.dtype.kind == "f":
         raise TypeError(f"np.choose takes integers, but got {index.dtype}.")
-    index = check_index(index, size=len(choices), wrap=False, message="there is no choice {index} among {size}.")
+    message = "there is no choice {index} among {size}."
+    index = check_index(index, size=len(choices), wrap=False, message=message, error=ValueError)
     return select([index == each for each in range(len(choices))], list(choices), False)[()]
 
 
