@@ -132,7 +132,10 @@ def _refusal(program: Program, error: Exception | None, eager_error: Exception |
         and _UNDISPATCHED.search(f"{eager_error} {getattr(eager_error, '__cause__', '')}")
     ):
         return "refused eagerly, as a form that NumPy does not dispatch"
-    if is_early and str(_calls(program, surroundings() | {"bb": Thorough()}, compiled=False)[1]) == str(error):
+    unreached = _calls(program, surroundings() | {"bb": Thorough()}, compiled=False)[1] if is_early else None
+    # NumPy words a failed cast in its own way.
+    is_same_cast = "Cannot cast ufunc" in str(unreached) and "convert it with astype" in str(error)
+    if is_early and (str(unreached) == str(error) or is_same_cast):
         return "refused, for an error in code that the eager calls do not reach"
     return ""
 

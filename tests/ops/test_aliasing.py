@@ -242,6 +242,16 @@ def test_a_write_is_refused_where_the_layout_depends_on_a_branch():
     assert_same([bb.compile(written)(x, "C")], [written(x, "C")])
 
 
+def test_a_loops_scalar_slice_of_a_variable_shares_no_memory():
+    frozen = bb.Variable([1.0, 2.0], requires_grad=False)
+
+    def step(carry, x):
+        x[None][0] = 9
+        return carry, x * 1
+
+    assert bb.compile(lambda: bb.scan(step, None, frozen)[1])().tolist() == [1, 2]
+
+
 def test_a_loop_turns_a_0d_array_into_a_scalar_as_python_does():
     def alias(start):
         total = kept = bb.scan(lambda carry, _: (carry * 2, None), start, length=2)[0]

@@ -62,6 +62,7 @@ class Form(NamedTuple):
         if not (as_variable and self.variable):
             return x
         variable = Variable(x, requires_grad=self.graph)
+        variable._computed = self.scalar
         return barrier(variable, error=CompileError, message=_NO_GRAPH) if self.graph else variable
 
 
