@@ -89,3 +89,11 @@ def test_lapack_is_called_without_python(shape, dtype):
     a.reshape(-1, *shape[-2:])[-1, min(255, shape[-1] - 1)] = 0
     with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
         compiled(a, b)
+
+
+def test_the_gradient_of_a_stencil_is_one_pass():
+    """Its ends take a scalar kernel each."""
+    slope = bb.compile(bb.grad(lambda x: np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)))
+    slope(np.ones(50_000))
+    kernels = [step.kernel for step, _ in slope.executables[0].linked.positions]
+    assert len({kernel for kernel in kernels if kernel.outer}) == 1

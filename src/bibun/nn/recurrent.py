@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.autodiff.control.scan import SHORTEST_SUM
 from bibun.compiler.control.flow import scan
 from bibun.compiler.eager.fused import LARGE, fused
 from bibun.nn import init
@@ -83,11 +84,14 @@ def _unrolled(mode: str, reverse: bool, x: Value, *arrays: Value) -> tuple[Value
     """Given the weights and the first state: the last state, then the output at each step."""
     weights, start = _Weights(*arrays[: len(_Weights._fields)]), arrays[len(_Weights._fields) :]
 
-    def advance(state: State, projected: Value) -> tuple[State, Value]:
-        state = _KINDS[mode].step(projected, state, weights)
+    # One product for all steps is quicker than many, unless the input is so narrow that storing it costs more.
+    is_wide = x.shape[-1] >= SHORTEST_SUM
+
+    def advance(state: State, row: Value) -> tuple[State, Value]:
+        state = _KINDS[mode].step(row if is_wide else _project(mode, row, weights), state, weights)
         return state, state[0]
 
-    end, output = scan(advance, start, _project(mode, x, weights), reverse=reverse)
+    end, output = scan(advance, start, _project(mode, x, weights) if is_wide else x, reverse=reverse)
     return *end, output
 
 

@@ -47,6 +47,8 @@ square = declare(np.square, lambda x, y: 2 * x)
 sqrt = declare(np.sqrt, lambda x, y: 0.5 / y)
 maximum = declare(np.maximum, *_share(lambda a, b: a > b))
 minimum = declare(np.minimum, *_share(lambda a, b: a < b))
+ARITHMETIC = (add, subtract, multiply, negative, square)
+"""So cheap that compiled code would rather compute them again than store them."""
 remainder = declare(np.remainder, 1, lambda a, b, y: -(a // b))
 
 exp = declare(np.exp, lambda x, y: y)

@@ -16,7 +16,7 @@ from bibun.ops.primitive import ArrayType, Value, snapshot, type_of
 from bibun.ops.shaping import broadcast, cast
 from bibun.tape.tape import Tape, constant, is_effectful
 
-_SHORTEST_SUM = 8
+SHORTEST_SUM = 8
 """A product that sums fewer terms is cheaper to compute within a step than to store and read back."""
 _MOST_HOISTED_BYTES = 2**26
 
@@ -198,10 +198,7 @@ def _hoist_products(loop: Loop) -> Loop:
         elif node.primitive is contract and sliced & {*node.operands} and fixed & {*node.operands}:
             (left, _, out), shape = node.params["labels"], body.nodes[node.operands[0]].type.shape
             terms = np.prod([n for letter, n in zip(left, shape, strict=True) if letter not in out])
-            if (
-                terms >= _SHORTEST_SUM
-                and node.type.size * node.type.dtype.itemsize * loop.length <= _MOST_HOISTED_BYTES
-            ):
+            if terms >= SHORTEST_SUM and node.type.size * node.type.dtype.itemsize * loop.length <= _MOST_HOISTED_BYTES:
                 products.append(index)
     if not products:
         return loop

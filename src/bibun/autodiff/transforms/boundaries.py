@@ -8,7 +8,7 @@ from bibun.autodiff import nesting
 from bibun.autodiff.variable import Variable
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
-from bibun.ops.shaping import as_dtype, cast, spread_to
+from bibun.ops.shaping import as_dtype, cast, row_major, spread_to
 from bibun.ops.views import as_array
 
 
@@ -41,7 +41,7 @@ def fresh(x: Value) -> Value:
         x = x._value
     if not isinstance(x, Wrapper):
         return np.array(x, order="C")
-    return as_array(cast(x, dtype=x.dtype))
+    return as_array(cast(row_major(x), dtype=x.dtype))
 
 
 def fresh_derivative(derivative: Value, like: Value) -> Value:

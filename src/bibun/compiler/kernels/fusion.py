@@ -23,14 +23,13 @@ from bibun.compiler.kernels.indices import (
 )
 from bibun.compiler.kernels.slices import assemble, blank
 from bibun.ops.contraction import contract
-from bibun.ops.elementwise import add, multiply, negative, square, subtract
+from bibun.ops.elementwise import ARITHMETIC
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, reduce_sum
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape, argument, constant, pick
 
 PARTIAL_WRITES = (place, scatter, assemble)
-_CHEAP = (add, subtract, multiply, negative, square)
 _WORTH_RECOMPUTING = 1024
 _WORTH_ONE_PASS = 1 << 15
 _MOST_MEMBERS = 160  # LLVM's time grows faster than the length of a block.
@@ -134,7 +133,7 @@ def _enrol(tape: Tape, position: int, home: Use, uses: list[list[Use]]) -> None:
 def _recomputing(tape: Tape, position: int, uses: list[list[Use]]) -> list[Use]:
     """Later groups that load what a cheap node is made from anyway. Computing it again there saves keeping it."""
     node, users = tape.nodes[position], uses[position]
-    if node.primitive not in _CHEAP or node.type.size < _WORTH_RECOMPUTING:
+    if node.primitive not in ARITHMETIC or node.type.size < _WORTH_RECOMPUTING:
         return []
 
     def is_at_hand(number: int, use: Use, depth: int) -> bool:
@@ -142,7 +141,9 @@ def _recomputing(tape: Tape, position: int, uses: list[list[Use]]) -> list[Use]:
         if other.type.size * 8 <= node.type.size or (number != position and use in uses[number]):
             return True
         return (
-            depth > 0 and other.primitive in _CHEAP and all(is_at_hand(each, use, depth - 1) for each in other.operands)
+            depth > 0
+            and other.primitive in ARITHMETIC
+            and all(is_at_hand(each, use, depth - 1) for each in other.operands)
         )
 
     first = min(use.group.position for use in users)

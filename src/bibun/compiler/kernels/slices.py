@@ -17,7 +17,7 @@ assemble = Marker("assemble")
 """Its first operand, with the others written at `regions`, which are alike and do not overlap."""
 
 _last_place = Marker("last_place")
-_CHEAP = (cast, elementwise.equal, elementwise.add, elementwise.subtract, elementwise.multiply, elementwise.square)
+_CHEAP = (cast, elementwise.equal, *elementwise.ARITHMETIC)
 _MOST_SLICES = 16
 _WIDEST_STENCIL = 4
 _LARGE = 1 << 14
