@@ -15,7 +15,7 @@ from bibun.compiler.kernels.lowering import Lowering
 from bibun.compiler.kernels.memory import dense_strides
 from bibun.ops.contraction import contract
 from bibun.ops.shaping import reshape
-from bibun.tape.tape import constant
+from bibun.tape.tape import constant, pick
 
 # Measured between cores that share no cache, as those of a large or a virtual machine often do not.
 FORK = 4000
@@ -72,6 +72,12 @@ class _Axes:
         while (parent := self._parents.get(key, key)) != key:
             self._parents[key] = key = self._parents.get(parent, parent)
         return key
+
+    def may_lie_along(self, number: int, axis: Hashable) -> bool:
+        """Whether threads may have written a node in parts along `axis`. A loop's stacks are divided by its batch."""
+        node = self.nodes[number]
+        is_stack = node.primitive is pick and node.type.ndim > 2 and node.type.shape[1] >= _PRODUCT_ROWS
+        return not is_stack or self.find((number, 1)) == axis
 
     def _join(self, one: Hashable, other: Hashable) -> None:
         self._parents[self.find(one)] = self.find(other)
@@ -179,7 +185,11 @@ def _options(
         if (axis := axes.find((group, loop))) in seen:
             continue
         seen.add(axis)
-        own = sum(cost for number, cost in traffic.items() if loop in axes.reads[group][number])
+        own = sum(
+            cost
+            for number, cost in traffic.items()
+            if loop in axes.reads[group][number] and axes.may_lie_along(number, axis)
+        )
         crossing = sum(traffic.values()) - own
         crossing += (stripes := sum(_striped(lowering, axes, number, axis) for number in group.stored))
         saved = min(work / 2, FORK + own)
