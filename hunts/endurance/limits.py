@@ -5,7 +5,7 @@ import pstats
 import re
 import subprocess
 import sys
-import time
+import timeit
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
@@ -144,9 +144,8 @@ def memory_growth(count: int, rng: np.random.Generator) -> str:
 
 def time_growth(count: int, rng: np.random.Generator) -> str:
     def seconds(job: Callable[[int], Any], size: int) -> float:
-        start = time.perf_counter()
-        job(size)
-        return time.perf_counter() - start
+        # One pass of the cycle collector can outlast a whole small job.
+        return min(timeit.repeat(lambda: job(size), "gc.enable()", number=1, repeat=3))
 
     return _growth("time", seconds, count)
 
