@@ -132,3 +132,42 @@ def test_a_debugger_an_error_handler_or_another_thread_gets_the_python_loop(monk
         assert not run()
     monkeypatch.setattr(large_scans.threading, "enumerate", lambda: [threading.current_thread(), threading.Thread()])
     assert not run()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda h, x: (h / 2 + x * (2 if isinstance(h, np.ndarray) else 3), x),
+        lambda h, x: (h / 2 + x * (2 if np.isscalar(x.sum()) else 3), x),
+        lambda h, x: (h / 2 + len(str(x[0, 0])), x),
+        lambda h, x: (np.linalg.solve(x @ x.T + np.eye(64), h + x), x),
+        lambda h, x: (h / 2 + np.linalg.cholesky(x @ x.T + np.eye(64)), x),
+    ],
+    ids=["isinstance", "isscalar", "str", "solve", "cholesky"],
+)
+def test_bodies_that_ask_about_types_or_factor_matrices(body):
+    np.testing.assert_allclose(bb.scan(body, START, XS)[0], by_hand(body, START)[0], atol=1e-9)
+
+
+def test_a_python_number_in_the_carry_has_pythons_arithmetic():
+    assert bb.scan(lambda c, x: ((c[0] + x, c[1] * 2**40 % (2**61 - 1)), None), (START, 1), XS)[0][1] == 2 ** (800 % 61)
+    with pytest.raises(ZeroDivisionError):
+        bb.scan(lambda c, x: ((c[0] + x * (1 / c[1]), c[1] - 1), None), (START, 5), XS)
+
+
+def test_a_body_can_trap_and_catch_errors_at_a_late_step():
+    table = np.arange(10.0)
+
+    def catching(h, index):
+        try:
+            return h + table[index], None
+        except IndexError:
+            return h, None
+
+    def trapping(h, x):
+        with np.errstate(invalid="raise"):
+            return h + np.sqrt(x), None
+
+    assert (bb.scan(catching, START, np.arange(20))[0] == 45).all()
+    with pytest.raises(FloatingPointError):
+        bb.scan(trapping, START, XS)

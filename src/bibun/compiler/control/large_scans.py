@@ -17,7 +17,7 @@ from bibun.autodiff.variable import Variable
 from bibun.compiler.control.bodies import Job, Recording, record_above
 from bibun.compiler.eager.calls import trace_call
 from bibun.compiler.eager.fused import LARGE, traps_errors
-from bibun.compiler.state.code import Author, author_of
+from bibun.compiler.state.code import Author, author_of, names_in
 from bibun.compiler.state.reach import Reach
 from bibun.ops.levels import innermost
 from bibun.ops.primitive import PLAIN, Value, type_of
@@ -30,6 +30,9 @@ _FEWEST_STEPS = 16
 _MOST_TRIES = 16
 """A body is left to Python once it has given this many different tapes, or failed to give one."""
 _HARMLESS = {"builtins", "math", "operator", "_operator", "functools", "itertools", "collections", "types", "numpy"}
+_PROBING = {"isinstance", "type", "hasattr", "getattr", "isscalar", "__class__", "str", "repr", "format", "id"}
+_PROBING |= {"errstate", "seterr", "breakpoint"}
+"""Code that names one of these may learn that it is being traced, or want what generated code does not do."""
 _tried: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 
 
@@ -52,11 +55,14 @@ def run_natively(job: Job, steps: int, reverse: bool) -> list[Value] | None:
 
     wanted = [isinstance(x, Variable) and x.requires_grad for x in operands]
     key = (fingerprint(body), carried, scanned, steps, reverse, wanted)
-    call = next((call for earlier, call in tried if earlier == key), None)
+    call: Any = next((call for earlier, call in tried if earlier == key), None)
     if call is None:
         is_whole = all(_reaches_all(recording, at) for at, flag in enumerate(wanted) if flag)
         tried.append((key, call := is_whole and trace_call("scan", loop, operands, native=True)))
-    return recording.finish(call(*operands, saved=[])) if call else None
+    try:
+        return recording.finish(call(*operands, saved=[])) if call else None
+    except (IndexError, ValueError):  # A step failed its check. The body may catch that, or it raises at its own line.
+        return None
 
 
 def _is_unobserved() -> bool:
@@ -74,8 +80,14 @@ def _identity(function: Callable[..., Any]) -> Any:
 def _recorded(job: Job) -> Recording | None:
     """The body, if it only computes. Trying it has no effect: its changes to Python's state are refused and undone."""
     reach = Reach([*job.roots, random])
-    pauses = any("breakpoint" in holder.builtins for holder in reach.holders.values())
-    if pauses or reach.imports or reach.caches or reach.frozen or not all(_is_inert(x.value) for x in reach.slots()):
+    named = reach.users_names.union(*(names_in(code).globals for code in reach.codes))
+    if (
+        named & _PROBING
+        or reach.imports
+        or reach.caches
+        or reach.frozen
+        or not all(_is_inert(x.value) for x in reach.slots())
+    ):
         return None
     refused: list[CompileError] = []
     token = refusals.set(refused)
@@ -89,7 +101,9 @@ def _recorded(job: Job) -> Recording | None:
     ours = all(type(each).__module__.startswith("bibun.ops") and not each.multiple for each in primitives)
     operands = (*recording.carries, *recording.arrays, *recording.constants)
     plain = all(type(x._value if isinstance(x, Variable) and not x.level else x) in PLAIN for x in operands)
-    return recording if ours and plain and not (refused or recording.written or recording.held) else None
+    # Python's numbers do not wrap round, and raise on a division by zero.
+    counts = any(form.type.weak for form in recording.forms[: recording.carried])
+    return recording if ours and plain and not (counts or refused or recording.written or recording.held) else None
 
 
 def _is_inert(value: Any) -> bool:

@@ -69,9 +69,9 @@ class Call(Primitive):
         held = {index for index in forward if _is_new(self._joint, index)}
         self._saved = sorted(held & tapes.ancestors(self._joint, gradients, held))
         starts = self._joint.inputs[: len(tape.inputs)]
-        self._forward = self._runner(
-            tapes.section(self._joint, starts, [*results, *self._saved], tapes.effects(self._joint))
-        )
+        seeded = tapes.dependents(self._joint, [index not in starts for index in self._joint.inputs])
+        checks = [index for index in tapes.effects(self._joint) if index not in seeded]
+        self._forward = self._runner(tapes.section(self._joint, starts, [*results, *self._saved], checks))
         self._gradients = tapes.scattered(self._floats, gradients)
         self._backward: dict[tuple[bool, ...], Runner] = {}
         self._exact: dict[tuple[bool, ...], Tape] = {}
