@@ -274,3 +274,17 @@ def test_a_saturated_top_is_left_out(shape, sign, ceiling):
 )
 def test_other_flat_tops_are_not_saturated(y):
     assert not saturated(y).any()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"sigma": 0.003, "absolute_sigma": True}, {"spacings": 30}], ids=["plain", "absolute", "tied"]
+)
+def test_a_peak_whose_flanks_do_not_fix_its_height_is_undetermined(options):
+    y = line("lorentzian", 40, 4) + line("lorentzian", 70, 5, 0.05) + noise(0, 0.003)
+    result = FitResult.from_json(bb.fit_peaks(X, np.minimum(y, 0.1), **options).to_json())
+    cut, whole = result.peaks
+    assert "height1" in result.undetermined and "cannot determine" in repr(result)
+    assert np.isinf([cut.stderr[name] for name in ("height", "fwhm", "area")]).all()
+    assert abs(cut.center - 40) < 4 * cut.stderr["center"] < 0.2
+    assert abs(whole.height - 0.05) < 4 * whole.stderr["height"] < 0.01
+    assert not bb.fit_peaks(X, np.minimum(y, 0.5), **options).undetermined

@@ -21,6 +21,11 @@ class Uncertainty(NamedTuple):
         moves = np.abs(slopes @ directions) > 1e-6 * (np.abs(slopes) @ np.abs(directions))
         return np.where(moves.any(axis=-1), np.inf, variance)
 
+    def without(self, positions: list[int]) -> "Uncertainty":
+        """The same for one fit, but that these parameters are undetermined."""
+        rows = np.equal.outer(positions, np.arange(len(self.finite))).astype(float)
+        return self._replace(blind=rows if self.blind is None else np.vstack([self.blind, rows]))
+
     def mapped(self, slopes: np.ndarray) -> "Uncertainty":
         across = np.swapaxes(slopes, -1, -2)
         return Uncertainty(slopes @ self.finite @ across, None if self.blind is None else self.blind @ across)

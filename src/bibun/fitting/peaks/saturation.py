@@ -3,9 +3,11 @@
 import numpy as np
 
 from bibun.fitting.peaks import noise
+from bibun.fitting.peaks.mixtures import Mixture, Window
 
 _FEWEST_IN_A_TOP = 3  # Exact data may have two equal points, one on each side of a centre.
 _LEAST_FALL = 20  # In rounding steps. A parabola that rounding made flat falls by 16 at most.
+_MOST_NEIGHBOURS = 8
 
 
 def saturated(y: np.ndarray) -> np.ndarray:
@@ -18,6 +20,21 @@ def saturated(y: np.ndarray) -> np.ndarray:
     rim = (noise.smoothed(y, 2) > y.max() - 2.5 * deviation) | at_top
     stretches = np.cumsum(~rim)
     return rim & np.isin(stretches, stretches[at_top])
+
+
+def cost_of_doubling(window: Window, best: Mixture, limits: np.ndarray, ties: np.ndarray | None, peak: int) -> float:
+    """The rise in the cost when one peak is held twice as tall, and it and its neighbours are fitted again."""
+    near = np.argsort(np.abs(best.peaks[:, 1] - best.peaks[peak, 1]), kind="stable")[:_MOST_NEIGHBOURS]
+    far = best.shape.total(window.x, best.peaks) - best.shape.total(window.x, best.peaks[near])
+    rest = Window(window.x, window.y - far, window.weight, window.basis, window.widest)
+    if ties is not None:
+        places = np.arange(best.peaks.size).reshape(best.peaks.shape)[near]
+        ties = ties[:, np.append(places, np.arange(best.peaks.size, len(best.point)))]
+        ties = ties[ties.any(axis=1)]
+    start, limits, own = best._replace(peaks=best.peaks[near]), limits[:, near], near == peak
+    limits[:, own] = window.limits(start)[:, own]
+    start.peaks[own, 0] = limits[0, own, 0] = 2 * best.peaks[peak, 0]
+    return rest.fit_tied(start, limits, ties, 100, 1e-2 / len(window.x)).cost - best.cost
 
 
 def _is_ceiling(y: np.ndarray, at_top: np.ndarray) -> bool:

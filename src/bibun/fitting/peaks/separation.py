@@ -13,13 +13,14 @@ from bibun.fitting.peaks import noise
 from bibun.fitting.peaks.baselines import Baseline, baseline_for
 from bibun.fitting.peaks.mixtures import MOST_NATIVE, Mixture, Window
 from bibun.fitting.peaks.results import PeakModel, PeakResult
-from bibun.fitting.peaks.saturation import saturated
+from bibun.fitting.peaks.saturation import cost_of_doubling, saturated
 from bibun.fitting.peaks.search import Search, find
 from bibun.fitting.peaks.shapes import Shape, shape_for
 from bibun.fitting.results import FitError
 
 MAX_PEAKS = 1000
 _STEPS = 2000
+_LEAST_RISE = 9  # In chi squared: three standard errors.
 
 
 class Request(NamedTuple):
@@ -135,7 +136,9 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
     sigma = None if weight is None else 1 / weight[used]
     if noise.points_down(u, v, noise.noise_levels(v, sigma)) if request.dips is None else request.dips:
         height, v = -height, -v
+    hidden = np.zeros(0)
     if (flat := saturated(v)).any() and len(np.unique(u[~flat])) >= needed:
+        hidden = u[flat]
         weight = np.ones(len(y)) if weight is None else weight.copy()
         weight[used[flat]] = np.nan
         used, u, v, sigma = used[~flat], u[~flat], v[~flat], None if sigma is None else sigma[~flat]
@@ -164,6 +167,14 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
     def path() -> list[np.ndarray]:
         return [in_units(start), *(in_units(each) for each, _ in window.path(start, limits, ties, 60, 1e-8))]
 
+    uncertainty = uncertainty.mapped(mapping)
+    variance = (unit * height) ** -2 if request.absolute_sigma else best.cost / max(len(u) - mapping.shape[1], 1)
+    for at, (_, center, width, *_) in enumerate(best.peaks):
+        # Flanks alone leave a long, curved valley in the cost, which the curvature at its lowest point does not show.
+        is_cut = np.any(np.abs(hidden - center) < width / 2)
+        if is_cut and cost_of_doubling(window, best, limits, ties, at) < _LEAST_RISE * variance:
+            sizes = [position for position, name in enumerate(shape.fields) if name != "center"]
+            uncertainty = uncertainty.without([at * len(shape.fields) + position for position in sizes])
     model = PeakModel(shape, baseline, len(best.peaks), middle, span, path)
     model.limited = np.flatnonzero(np.isclose(best.peaks, limits, rtol=1e-9, atol=1e-12).any(axis=0)).tolist()
     values, converged = in_units(best), best.status == solver.CONVERGED
@@ -171,7 +182,7 @@ def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: 
         REASONS[best.status] if best.status != solver.EXHAUSTED else "the peaks were still moving; give their count"
     )
     return PeakResult(
-        *(model.names, values, uncertainty.mapped(mapping), x, y, weight, model.curve(x, values), mapping.shape[1]),
+        *(model.names, values, uncertainty, x, y, weight, model.curve(x, values), mapping.shape[1]),
         *(converged, message, best.steps, 1.0 if request.absolute_sigma else None, dropped, [], [], model),
     )
 
