@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import bibun as bb
 from bibun.cli import app
+from bibun.cli.info import info
 
 
 @pytest.fixture(autouse=True)
@@ -57,10 +58,20 @@ def test_a_bad_output_is_refused(tmp_path, output, cause):
 def test_info_as_json_follows_the_thread_limit():
     command = [sys.executable, "-m", "bibun.cli", "info", "--json"]
     facts = json.loads(subprocess.check_output(command, env=os.environ | {"BIBUN_NUM_THREADS": "1"}))
-    assert (facts["version"], facts["threads"], facts["devices"]) == (bb.__version__, 1, ["cpu"])
+    assert (facts["version"], facts["threads"], facts["devices"][0]) == (bb.__version__, 1, "cpu")
     assert all(feature[0].isalnum() for feature in facts["features"])
 
 
 def test_info_as_text():
     headings = [line.split()[0] for line in bibun("info").stdout.splitlines()]
     assert {"version", "features", "threads", "devices"} <= set(headings)
+
+
+def test_info_lists_a_card_only_if_its_driver_starts(monkeypatch, capsys):
+    def absent():
+        raise RuntimeError("no card")
+
+    for start, expected in ((absent, ["cpu"]), (object, ["cpu", "cuda"])):
+        monkeypatch.setattr("bibun.compiler.cuda.driver.current", start)
+        info(as_json=True)
+        assert json.loads(capsys.readouterr().out)["devices"] == expected

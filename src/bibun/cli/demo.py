@@ -17,7 +17,7 @@ from bibun.cli.console import JsonOption, fail, print_json, print_table, progres
 from bibun.cli.demo_problems import Problem
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-# The first call runs eagerly and the second compiles, so their time is reported apart.
+# The first calls include compilation, so their time is reported apart.
 _FIRST_CALLS = 3
 _STEPS_BETWEEN_REDRAWS = 250
 

@@ -31,7 +31,7 @@ def info(as_json: JsonOption = False) -> None:
         "vector_bytes": host.vector_bytes,
         "features": features,
         "threads": threads,
-        "devices": ["cpu"],
+        "devices": _devices(),
     }
     if as_json:
         print_json(facts)
@@ -40,3 +40,13 @@ def info(as_json: JsonOption = False) -> None:
         text, heading = " ".join(fact) if isinstance(fact, list) else str(fact), name.replace("_", " ").ljust(17)
         lines = textwrap.wrap(text or "none", 80 - len(heading), break_on_hyphens=False)
         typer.echo(heading + ("\n" + " " * len(heading)).join(lines))
+
+
+def _devices() -> list[str]:
+    from bibun.compiler.cuda import driver
+
+    try:
+        driver.current()
+    except (ImportError, RuntimeError):
+        return ["cpu"]
+    return ["cpu", "cuda"]

@@ -58,10 +58,8 @@ class TransformerEncoderLayer(Module):
         def feed_forward(x: Value) -> Value:
             return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
-        order, width = (
-            ("batch", "steps") if self.self_attn.batch_first else ("steps", "batch"),
-            self.self_attn.embed_dim,
-        )
+        order = ("batch", "steps") if self.self_attn.batch_first else ("steps", "batch")
+        width = self.self_attn.embed_dim
         x = expect_shape(type(self).__name__, "input", src, (*order, width), ("steps", width))
         for block, norm in ((attend, self.norm1), (feed_forward, self.norm2)):
             x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
