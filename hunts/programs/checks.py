@@ -4,6 +4,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from hunts.programs.writing import Program, write
 _MEANT = (TypeError, ValueError, IndexError, ArithmeticError, bb.CompileError)
 """Any other error is an accident."""
 _UNDISPATCHED = re.compile("lose its gradient|cannot become a number")
-_REFUSED = re.compile("whether it should be None|reverse mode cannot pass through bb.while_loop")
+_REFUSED = re.compile("whether it should be None|reverse mode cannot pass through bb.while_loop|has no residuals")
 _STEP = 2.0**-17
 
 
@@ -174,7 +175,7 @@ def _loss(program: Program, shift: float, mode: str = "plain", scale: float = 1.
         return total(*scope["model"](*(np.copy(next(rest)) if x.dtype.kind == "f" else x for x in arguments)))
 
     if mode == "plain":
-        return float(loss(*floats)), 0.0
+        return loss(*floats), 0.0
     if mode == "reverse":
         leaves = [*map(bb.Variable, floats), *parameters]
         value, slope = loss(*leaves[: len(floats)]), 0.0
@@ -221,7 +222,14 @@ def compare_derivatives(program: Program) -> str:
 
 def _other_steps_agree(program: Program, derivative: float, limit: float) -> bool:
     """One step size can miss a fast wave or hide noise. Two neighbouring ones must then both find the derivative."""
-    steps = 2.0 ** -np.arange(9, 46, 2)
-    slopes = [(_loss(program, step)[0] - _loss(program, -step)[0]) / (2 * step) for step in steps]
-    near = abs(np.array(slopes) - derivative) < limit
-    return bool(np.any(near[1:] & near[:-1]))
+
+    def agree(source: str, steps: np.ndarray) -> bool:
+        right, left = ([_loss(program._replace(source=source), sign * h)[0] for h in steps] for sign in (1, -1))
+        near = abs(np.subtract(right, left) / (2 * steps) - derivative) < limit
+        return bool(np.any(near[1:] & near[:-1]))
+
+    if agree(program.source, 2.0 ** -np.arange(9, 46, 2)):
+        return True
+    with suppress(TypeError):  # The fastest waves need steps that float64 cannot take, and some functions have no more.
+        return agree(program.source.replace("'float64'", "'longdouble'"), 2.0 ** -np.arange(41, 60, 2))
+    return False

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from ops.runners import EVERY_WAY, WRAPPED, assert_same, compiled, through_tape
+from ops.runners import EAGER_AND_COMPILED, EVERY_WAY, WRAPPED, assert_same, compiled, through_tape
 
 import bibun as bb
 
@@ -206,6 +206,10 @@ def _rewritten(x):
     return y
 
 
+def _cube(x):
+    return np.copy(x[:, :, None] * x[:, None], "F")
+
+
 MADE = [
     *(lambda x: x * 2, lambda x: np.sin(x.T), lambda x: x.T.copy(), lambda x: np.copy(x.T), lambda x: (x.T * 2).T),
     *(lambda x: np.zeros_like(x.T), lambda x: x.copy("F"), lambda x: np.concatenate([x.T, x.T]), _chosen, _rewritten),
@@ -213,6 +217,12 @@ MADE = [
     *(lambda x: x[0, 1] * np.arange(6.0).reshape(2, 3).T, lambda x: np.sum(x.T[:, :, None] * x.T[:, None], 1)),
     *(lambda x: np.take(x, [2, 0], 1), lambda x: np.sort(x.T), lambda x: x.T @ np.stack([x, x])),
     lambda x: bb.scan(lambda carry, _: (carry * 2, None), x, length=2)[0],
+    *(lambda x: np.pad(x, 1), lambda x: np.pad(x, 1, "edge"), lambda x: np.pad(x.T[::-1], 1, "mean")),
+    *(lambda x: np.insert(x, 1, 7.0, 1), lambda x: np.einsum("ij,jk", x, x.T @ x), lambda x: np.gradient(x, axis=0)),
+    *(lambda x: np.select([x > 2], [x]), lambda x: np.dot(x[0, 1], x), lambda x: np.cross(x.T, x.T**2, axis=0)),
+    *(lambda x: np.subtract.accumulate(x), lambda x: np.cumulative_sum(x, axis=1, include_initial=True)),
+    *(lambda x: np.roll(_cube(x), (1, 2), (0, 2)), lambda x: np.diagonal(_cube(x), 0, 1, 2) * 2),
+    *(lambda x: _cube(x)[[1]], lambda x: _cube(x)[:, [2, 0]], lambda x: np.vecdot(_cube(x), x[0])),
 ]
 
 
@@ -259,3 +269,14 @@ def test_a_loop_turns_a_0d_array_into_a_scalar_as_python_does():
         return total, kept
 
     assert_same(bb.compile(alias)(np.array(1.0)), [5.0, 4.0])
+
+
+@EAGER_AND_COMPILED
+def test_a_checkpoint_keeps_its_results_layout(run):
+    def written(x):
+        y = bb.checkpoint(lambda a: a.T * 2)(x)
+        y.reshape(-1)[1] = 50  # A copy, since y is column-major.
+        return [y]
+
+    x = np.arange(6.0).reshape(2, 3)
+    assert_same(run(written, [x]), [x.T * 2])

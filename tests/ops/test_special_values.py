@@ -60,3 +60,34 @@ def test_a_missing_choice_is_a_value_error():
 def test_a_geometric_sequence_cannot_include_zero():
     with pytest.raises(ValueError, match="cannot include zero"):
         bb.compile(lambda x: np.geomspace(x[0], x[1], 3))(np.array([0.0, 1.0]))
+
+
+_INFINITE = np.array([1.0, -np.inf, 2.0, np.inf, np.inf])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@EVERY_WAY
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.gradient(np.sin(x * 3), x[0], edge_order=2),
+        lambda x: np.gradient(x + _INFINITE, x),
+        lambda x: np.gradient(x + _INFINITE, x * x, edge_order=2),
+        lambda x: np.interp(x / 2 + 0.7, np.arange(5), _INFINITE),
+        lambda x: np.interp(x * 0.4 + 2.5, np.arange(5), _INFINITE),
+        lambda x: np.interp(x * np.nan, [0], [1]),
+        lambda x: np.dot(x[0], _INFINITE),
+        lambda x: np.dot(x[:1], _INFINITE[None]),
+        lambda x: np.linalg.multi_dot([x[:3], np.eye(3, 5) + 1, np.diag(_INFINITE)[:, :2], np.ones((2, 2))]),
+    ],
+)
+def test_infinities_spread_as_in_numpys_own_formulas(run, function):
+    x = np.arange(5.0)
+    assert_same(run(lambda x: [function(x)], [x]), [function(x)])
+
+
+def test_residuals_that_numpy_lacks_are_refused_only_if_used():
+    a, b = np.ones((3, 2)), np.arange(3.0)
+    np.testing.assert_allclose(bb.compile(lambda a: np.linalg.lstsq(a, b)[0])(a), [0.5, 0.5])
+    with pytest.raises(ValueError, match="has no residuals"):
+        bb.compile(lambda a: np.linalg.lstsq(a, b)[1])(a)

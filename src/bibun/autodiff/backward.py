@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff import multiple, slices
+from bibun.autodiff import multiple, presence, slices
 from bibun.autodiff.graph import Node
 from bibun.autodiff.usage import either, of_operands, summed_to
 from bibun.ops.primitive import Value
@@ -37,6 +37,7 @@ def backpropagate(
     usages = {} if usages is None else usages
     private: slices.Private = {}
     parts: Iterable[tuple[Node | None, Value, Any]] = [(root, seed, usages.get(root)) for root, seed in seeds]
+    for_parents: Callable[..., Iterable[Any]] = zip
     while True:
         # 1. A value's gradient is the sum of a part from each of its uses, in the value's own shape and dtype.
         for parent, part, usage in parts:
@@ -73,6 +74,8 @@ def backpropagate(
             pulled: Sequence[Value] = primitive.pull(gradient, node.wanted, operands, result, usage)
         elif hasattr(primitive, "pull_used"):  # It has a body, and finds its operands' usages as it goes.
             pulled, passed = primitive.pull_used(gradient, usage, node.wanted, operands, result, **node.params)
+            if node.params and for_parents is zip and presence.has_branches(node):
+                for_parents = presence.where_present([root for root, _ in seeds])
         elif primitive is window:
             pulled, passed = slices.pull_read(node, gradient, usage, gradients, usages, private)
         elif primitive is place and leaves_only and type(gradient) is np.ndarray:
@@ -81,4 +84,4 @@ def backpropagate(
             pulled = primitive.pull(gradient, node.wanted, operands, result, **node.params)
         if passed is None:
             passed = of_operands(node, gradient, usage) if usage or primitive.selects else _ALL_USED
-        parts = zip(node.parents, pulled, passed)  # noqa: B905 - any keyword takes this hot call off its fast path.
+        parts = for_parents(node.parents, pulled, passed)

@@ -17,7 +17,7 @@ from bibun.ops.windows import window
 running: set[int] = set()
 """The levels of the transforms that have started and not yet ended, in any thread."""
 
-_LOSES_GRADIENT = """\
+LOSES_GRADIENT = """\
 this would turn a differentiated value v into a plain array or number, and lose its gradient.
   y[i] = v, y += v         make y with np.zeros(n, like=v) or np.array(y, like=v)
   np.array([v, w])         np.stack([v, w]), as for any list; or add like=v, as for np.full(n, v)
@@ -35,7 +35,7 @@ def transform_level() -> Iterator[int]:
             yield level
         except ValueError as error:
             # NumPy reports any failure of `y[i] = v` as "setting an array element with a sequence".
-            if isinstance(error.__cause__, TypeError) and error.__cause__.args == (_LOSES_GRADIENT,):
+            if isinstance(error.__cause__, TypeError) and error.__cause__.args == (LOSES_GRADIENT,):
                 raise error.__cause__.with_traceback(error.__traceback__) from None
             raise
         finally:
@@ -147,7 +147,7 @@ def refuse_backward() -> NoReturn:
 
 
 def refuse_release() -> NoReturn:
-    raise TypeError(_LOSES_GRADIENT)
+    raise TypeError(LOSES_GRADIENT)
 
 
 def refuse_unrecorded_write() -> NoReturn:

@@ -5,15 +5,18 @@ A trace must give such a `Variable` zeros. The condition is kept beside them, so
 
 import functools
 import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bibun.autodiff.graph import Node
+from bibun.autodiff.usage import Usage
 from bibun.ops.gathering import require
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import Shape, Value
 from bibun.ops.recording import running_trace
+from bibun.ops.shaping import spread_to
 from bibun.tape import tape
 
 _IN_DOUBT = (
@@ -44,24 +47,68 @@ def conditions(root: Node) -> dict[Node, Value]:
     trace = running_trace()
     if trace is None or not any(map(tape.subtapes, trace.nodes)):
         return {}
+    survey = _surveys.setdefault(trace, _Survey())
+    survey.padded |= any(map(_pads, trace.nodes[survey.done :]))
+    return _conditions([root])
+
+
+def has_branches(node: Any) -> bool:
+    """Whether a node of a graph or a tape is a `cond`, or has one in its bodies."""
+    inner = (each for body in tape.subtapes(node) for each in body.nodes)
+    return getattr(node.primitive, "is_python", False) or any(map(has_branches, inner))
+
+
+def where_present(roots: Sequence[Node]) -> Callable[..., Iterable[tuple]]:
+    """Like `zip` for a node's parents, their gradients and their usages, but zero if no root depends on the node.
+
+    Eagerly its rule would not run at all. Here it runs on zeros, which an infinite operand turns into NaN.
+    """
+    doubts = {id(node.parents): flag for node, flag in _conditions(roots).items() if flag is not True}
+
+    def parts(parents: Sequence[Node | None], pulled: Iterable[Value], usages: Iterable[Any]) -> Iterator[tuple]:
+        condition = doubts.get(id(parents), True)
+        for parent, part, usage in zip(parents, pulled, usages, strict=False):
+            if condition is not True and parent is not None and part is not None:
+                usage = Usage(functools.partial(_used_if, condition, part.shape), usage)
+                part = np.where(condition, part, 0)
+            yield parent, part, usage
+
+    return parts
+
+
+def _used_if(condition: Value, shape: Shape, mask: Value) -> Value:
+    return spread_to(np.logical_and(condition, True if mask is None else mask), shape)
+
+
+def may_be_constant(root: Node, message: str) -> bool:
+    """Whether some branches leave `root` without any leaf. The call will raise `message` if it takes others."""
+    found = conditions(root)
+    depends = functools.reduce(either, (flag for node, flag in found.items() if not node.parents), not found)
+    if depends is not True:
+        require(np.logical_not(depends), message, TypeError)
+    return depends is not True
+
+
+def _conditions(roots: Sequence[Node]) -> dict[Node, Value]:
     # It is made of loops, whose rules use Variables.
     from bibun.autodiff.control.dependence import has_paths, open_operands, reaches
 
-    survey = _surveys.setdefault(trace, _Survey())
-    survey.padded |= any(map(_pads, trace.nodes[survey.done :]))
     paths = functools.cache(lambda whole: reaches(whole.primitive, whole.operands, whole.wanted, whole.params))
-    nodes, found = [root], dict[Node, Value]({root: True})
+    found = dict[Node, Value].fromkeys(roots, True)
+    nodes = list(found)
     for node in nodes:
         for parent in filter(None, node.parents):
             if parent not in found:
                 found[parent] = False
                 nodes.append(parent)
     for node in sorted(nodes, key=lambda node: node.order):
+        if has_paths(node.primitive, node.params):  # Each of its picks has passed on its own condition.
+            continue
         parents = node.parents
         passes = open_operands(node.primitive, node.operands if node.primitive else parents)
         whole: Any = node.parents[0] if node.primitive is None and node.parents else None
         if whole and has_paths(whole.primitive, whole.params):
-            parents, passes = whole.parents, paths(whole)[node.params["index"]]
+            parents, passes = [whole, *whole.parents], [True, *paths(whole)[node.params["index"]]]
         for each, flag in zip(parents, passes, strict=True):
             if each is not None:
                 found[each] = either(found[each], both(found[node], flag))

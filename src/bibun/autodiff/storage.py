@@ -122,7 +122,10 @@ class Storage(Array):
     def release(self) -> Value:
         ended = self._in_transform and self.level not in nesting.running
         if self._node is not None and not self._spent and self.level > paused() and not ended:
-            nesting.refuse_release()
+            from bibun.autodiff.presence import may_be_constant  # It reads the graph, which is built on this file.
+
+            if not may_be_constant(self._node, nesting.LOSES_GRADIENT):
+                nesting.refuse_release()
         return self._expose()
 
     def _expose(self) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.elementwise import where
+from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
 from bibun.ops.shaping import batch_all
 from bibun.ops.slopes import common_dtype
@@ -182,7 +182,7 @@ class Eigh(Lapack):
 
     def push(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value], lower: bool) -> list[Value]:
         values, vectors = result
-        turned = vectors.mT @ _mirror(tangents[0] if lower else tangents[0].mT) @ vectors
+        turned = _turned(vectors, _mirror(tangents[0] if lower else tangents[0].mT), vectors)
         return [_diagonal(turned), vectors @ _over_gaps(turned, values)]
 
     def pull(
@@ -245,7 +245,7 @@ class Svd(Lapack):
 
     def push(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
         (da,), (u, s, vh) = tangents, result
-        turned, row = u.mT @ da @ vh.mT, s[..., None, :]
+        turned, row = _turned(u, da, vh.mT), s[..., None, :]
         du = u @ _over_gaps(_plus_transpose(turned * row), s * s)
         dv = vh.mT @ _over_gaps(_plus_transpose(turned.mT * row), s * s)
         if u.shape[-2] > s.shape[-1]:
@@ -367,6 +367,14 @@ def _lower_half(a: Value) -> Value:
 def _divided(a: Value, b: Value) -> Value:
     """`a / b`, where 0 / 0 is 0: a vector that is not used may be one that has no derivative."""
     return a / where((a == 0) & (b == 0), 1, b)
+
+
+def _turned(left: Value, a: Value, right: Value) -> Value:
+    """`left.mT @ a @ right`, with 0 for what is only rounding, which the gap between repeated values would blow up."""
+    product = left.mT @ a @ right
+    plain, left, a, right = map(stop_gradient, (product, left, a, right))
+    noise = abs(left.mT) @ abs(a) @ abs(right) * float(sum(a.shape[-2:]) * np.finfo(a.dtype).eps)
+    return product - where(abs(plain) < noise, plain, 0)
 
 
 def _over_gaps(a: Value, values: Value) -> Value:

@@ -116,13 +116,13 @@ class Scatter(Primitive):
 check_index, gather, scatter = CheckIndex(), Gather(), Scatter()
 
 
-def require(condition: Value, message: str) -> None:
-    """Raise a `ValueError` unless all are true. On a tape this is a run-time check."""
+def require(condition: Value, message: str, error: type[Exception] = ValueError) -> None:
+    """Raise the error unless all are true. On a tape this is a run-time check."""
     if isinstance(condition, Wrapper):
         template = message.replace("{", "{{").replace("}", "}}")
-        check_index(where(condition, 0, 1), size=1, wrap=False, message=template, error=ValueError)
+        check_index(where(condition, 0, 1), size=1, wrap=False, message=template, error=error)
     elif not np.all(condition):
-        raise ValueError(message)
+        raise error(message)
 
 
 def _flatten_batch(x: Value, index: Value) -> tuple[Value, Value]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import sigmoid, where
+from bibun.ops.layouts import laid_out_by, on_corners
 from bibun.ops.operands import float_operand
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import UFUNCS, Implementation
@@ -114,7 +115,7 @@ def voigt_profile(x: Value, sigma: Value, gamma: Value) -> Value:
     This is the modified trapezoidal rule for the Faddeeva function (Matta and Reichel; Al Azah and Chandler-Wilde).
     The sum's terms are all positive, so the tails keep their relative accuracy.
     """
-    x, sigma, gamma = _in_floats(x, sigma, gamma)
+    x, sigma, gamma = operands = _in_floats(x, sigma, gamma)
     dtype, width = x.dtype, sigma * math.sqrt(2)
     pole_counts = (gamma < width * (math.pi / _STEP)) & (np.abs(x) < width * 28)
     scale = 1 / where(pole_counts, width, 1)
@@ -138,4 +139,4 @@ def voigt_profile(x: Value, sigma: Value, gamma: Value) -> Value:
     fraction = q * (np.cos(angle - twist) + q * np.cos(twist)) / (1 + q * (2 * np.cos(angle) + q))
     pole = np.exp((v - u) * (v + u)) * fraction * (scale * _TWO_OVER_ROOT_PI)
     profile = where(spike & (x == 0), np.inf, lorentzians + where(pole_counts, pole, 0))
-    return where((sigma < 0) | (gamma < 0), np.nan, profile)
+    return laid_out_by(where((sigma < 0) | (gamma < 0), np.nan, profile), on_corners(np.where), *operands)

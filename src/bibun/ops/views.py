@@ -178,6 +178,11 @@ def _sharing_memory(root: Mutable, whole: np.ndarray) -> list[Mutable]:
 
 def is_contiguous(x: Value) -> bool:
     """Whether NumPy would hold `x` row by row, with no gaps."""
+    return memory_of(x).flags.c_contiguous
+
+
+def memory_of(x: Value) -> np.ndarray:
+    """An array that lies in memory as NumPy would hold `x`. Its dtype and contents mean nothing."""
     steps = []
     while isinstance(x, Mutable) and x._origin is not None:
         steps.append(x._origin)
@@ -185,7 +190,7 @@ def is_contiguous(x: Value) -> bool:
     memory = x.layout() if isinstance(x, Mutable) else np.asarray(x)
     for step in reversed(steps):
         memory = step.example(memory)
-    return memory.flags.c_contiguous
+    return memory
 
 
 def _copy_like(x: Any, model: Any) -> np.ndarray:
@@ -215,7 +220,7 @@ def assign(target: Mutable, value: Value) -> None:
         value = value.release()
     value = spread_to(as_dtype(value, target.dtype), target.shape)
     if not (isinstance(value, Wrapper) and value.level == target.level):
-        value = place(target, value, region=Region.box(target.shape), add=False)
+        value = target.lift(value)
     root, *views = family(target, writing=True)
     while target._origin is not None:
         target, primitive, params = target._origin

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.layouts import corner
 from bibun.ops.primitive import Shape
 from bibun.ops.sequences import cumsum
 from bibun.ops.shaping import Reduction, cast
@@ -92,11 +93,6 @@ def _follows_operands(node: Node) -> bool:
 
 def _in_order_of(model: np.ndarray, shape: Shape) -> np.ndarray:
     return np.empty_like(model, bool, shape=shape)
-
-
-def corner(memory: np.ndarray) -> np.ndarray:
-    """Two elements along each axis show the order as well as all do."""
-    return memory[(slice(2),) * memory.ndim] if memory.ndim else memory
 
 
 def _one_example(memory: np.ndarray, shape: Shape) -> np.ndarray:

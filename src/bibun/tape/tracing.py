@@ -15,13 +15,14 @@ import numpy as np
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
 from bibun.ops.gathering import check_index
+from bibun.ops.layouts import corner
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
 from bibun.ops.recording import recording, running_trace
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Origin, copy_like
 from bibun.ops.windows import window
-from bibun.tape.layouts import Layouts, corner
+from bibun.tape.layouts import Layouts
 from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
 
 GENERATED = "<bibun.compile>"
@@ -258,9 +259,10 @@ class Traced(Array):
     def _copy_like(self, value: Value, model: Value) -> "Traced":
         """The model is no operand on the tape, since its contents are not read."""
         trace = self.recorder
+        source = trace.index_of(model)  # Layouts are derived in the tape's order, so it comes first.
         copy = self.apply(broadcast, [value], {"shape": np.broadcast_shapes(value.shape, model.shape)})
         if model.shape == copy.shape:
-            trace.layouts.models[copy.index] = trace.index_of(model)
+            trace.layouts.models[copy.index] = source
         return copy
 
     def layout(self) -> np.ndarray:

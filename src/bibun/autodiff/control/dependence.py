@@ -16,7 +16,9 @@ import numpy as np
 
 from bibun.autodiff.control import tapes
 from bibun.autodiff.control.scan import Loop, scan
+from bibun.autodiff.control.while_loops import while_loop
 from bibun.autodiff.custom.attach import Declared, Recomputed
+from bibun.autodiff.presence import both, either
 from bibun.ops.primitive import ArrayType, Primitive, Value, type_of
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Tape, pick
@@ -31,7 +33,7 @@ def has_paths(primitive: Primitive | None, params: Params) -> bool:
     """Whether it stands for Python code. A scan of no steps does not: it is recorded when run eagerly too."""
     if primitive is scan:
         return params["length"] > 0
-    return isinstance(primitive, Recomputed) or getattr(primitive, "is_python", False)
+    return primitive is while_loop or isinstance(primitive, Recomputed) or getattr(primitive, "is_python", False)
 
 
 def open_operands(primitive: Primitive | None, operands: Sequence[Value]) -> list[bool]:
@@ -67,6 +69,18 @@ def reaches(primitive: Any, operands: Sequence[Value], wanted: Sequence[bool], p
     ]
 
 
+def reached_from(primitive: Any, operands: Sequence[Value], given: Sequence[Value], params: Params) -> list[Value]:
+    """For each result, whether it depends on any operand whose flag is true. Flags are bools, or traced ones."""
+    types, possible = list(map(type_of, operands)), [flag is not False for flag in given]
+    if not has_paths(primitive, params):
+        return [reduce(either, given)] * len(primitive.infer(*types, **params))
+    always = _bound(primitive, types, [int(flag is True) for flag in given], params, operator.and_)
+    if always == _bound(primitive, types, list(map(int, possible)), params, operator.or_):
+        return list(map(bool, always))
+    rows = zip(always, reaches(primitive, operands, possible, params), strict=True)
+    return [bool(sure) or reduce(either, map(both, given, row)) for sure, row in rows]
+
+
 def is_uneven(branches: Mapping[str, Tape], flags: Sequence[bool]) -> bool:
     """Whether some result depends on a flagged input in one branch and not in the other."""
     marks = [flag << at for at, flag in enumerate(flags)]
@@ -76,12 +90,16 @@ def is_uneven(branches: Mapping[str, Tape], flags: Sequence[bool]) -> bool:
 
 def may_reach(tape: Tape, flags: Sequence[bool], carried: int) -> list[bool]:
     """The outputs that a derivative may reach from the flagged inputs, going round the first `carried` of each."""
-    marks = list(map(int, flags))
+    return list(map(bool, _after_any_steps(tape, list(map(int, flags)), carried)))
+
+
+def _after_any_steps(tape: Tape, starts: Sequence[int], carried: int) -> list[int]:
+    marks = list(starts)
     while True:
         found = _bound_tape(tape, marks, operator.or_)
         carries = list(map(operator.or_, marks[:carried], found))
         if carries == marks[:carried]:
-            return list(map(bool, [*carries, *found[carried:]]))
+            return [*carries, *found[carried:]]
         marks[:carried] = carries
 
 
@@ -91,7 +109,8 @@ def _walk(tape: Tape, marks: Sequence[Any], within: Callable[[Node, list[Any]], 
     for index, node in enumerate(tape.nodes):
         given = [found[operand] for operand in node.operands]
         if has_paths(node.primitive, node.params):
-            found[index] = within(node, given) if node.type else ()  # It may be there only to print or raise.
+            # It may have no operands, or be there only to print or raise.
+            found[index] = within(node, given) if given and node.type else [blank] * len(node.type)
         elif not node.primitive.multiple and node.type.dtype.kind != "f":
             found[index] = blank
         elif node.primitive is pick and has_paths((whole := tape.nodes[node.operands[0]]).primitive, whole.params):
@@ -113,6 +132,8 @@ def _bound_tape(tape: Tape, marks: Sequence[int], join: Join) -> list[int]:
 def _bound(primitive: Any, types: Sequence[Any], marks: list[int], params: Params, join: Join) -> list[int]:
     if isinstance(primitive, Recomputed):
         return _bound_tape(tapes.retrace(primitive.body, types[primitive.count :]), marks[primitive.count :], join)
+    if primitive is while_loop:  # No gradient passes back through it, so its number of steps need not be followed.
+        return _after_any_steps(params["body"], marks, params["carried"])
     if primitive is not scan:
         return list(map(join, *(_bound_tape(tape, marks[1:], join) for tape in params.values())))
     body, carried, length = params["body"], params["carried"], params["length"]
@@ -143,6 +164,10 @@ def _follow(primitive: Any, operands: Sequence[Value], marks: Value, params: Par
     if isinstance(primitive, Recomputed):
         skipped = primitive.count
         return _follow_tape(tapes.retrace(primitive.body, types[skipped:]), operands[skipped:], marks[skipped:])
+    if primitive is while_loop:
+        places = range(len(operands))
+        masks = _bound(primitive, types, [1 << at for at in places], params, operator.or_)
+        return np.stack([np.any(marks & np.array([[bool(mask >> at & 1)] for at in places]), 0) for mask in masks])
     if primitive is not scan:
 
         def marking(tape: Tape) -> Tape:

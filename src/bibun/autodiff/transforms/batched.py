@@ -6,10 +6,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.autodiff import nesting
+from bibun.autodiff.presence import has_branches
 from bibun.autodiff.transforms.boundaries import entering, leaving
 from bibun.ops.primitive import Primitive, Shape, Value, shape_property, type_of, zeros
+from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast, reshape
 from bibun.ops.windows import concatenate
+from bibun.tape.tracing import refuse
 
 
 class Batched(nesting.Transformed):
@@ -57,6 +60,12 @@ class Batched(nesting.Transformed):
         self.value = value.value
 
     def release(self) -> NoReturn:
+        if (trace := running_trace()) is not None and any(map(has_branches, trace.nodes)):
+            refuse(
+                f"under vmap a {type_of(self)} stands for many examples, so it cannot become a number or enter an "
+                "array from outside. A traced cond's result counts as such if either branch's does.",
+                "Write into np.array(y, like=x) instead, or use np.where.",
+            )
         raise TypeError(
             f"under vmap a {type_of(self)} stands for {self.value.shape[0]} examples, so it cannot become a number, "
             "enter a plain array or be written into outer state. Use np.stack for np.array([...]), @ for .dot, np.sin "

@@ -1,6 +1,6 @@
 """Values as they enter and leave a transform."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -35,13 +35,13 @@ def leaving(x: Any, level: int) -> Value:
     return snapshot(x) if isinstance(x, Wrapper) and x.level < level else x
 
 
-def fresh(x: Value) -> Value:
+def fresh(x: Value, order: Literal["C", "K"] = "C") -> Value:
     """A copy for the caller to keep and to write into."""
     while isinstance(x, Variable) and x._in_transform and x.level not in nesting.running:
         x = x._value
     if not isinstance(x, Wrapper):
-        return np.array(x, order="C")
-    return as_array(cast(row_major(x), dtype=x.dtype))
+        return np.array(x, order=order)
+    return as_array(cast(row_major(x) if order == "C" else x, dtype=x.dtype))
 
 
 def fresh_derivative(derivative: Value, like: Value) -> Value:

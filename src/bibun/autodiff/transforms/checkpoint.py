@@ -7,6 +7,8 @@ from bibun.autodiff.custom.attach import Recomputed
 from bibun.autodiff.custom.attributes import is_array
 from bibun.autodiff.custom.recording import run_recording
 from bibun.autodiff.transforms.arguments import FlatFunction, Partition, function_transform
+from bibun.autodiff.transforms.boundaries import fresh
+from bibun.ops.primitive import Wrapper
 from bibun.tape.trees import flatten
 
 
@@ -30,6 +32,10 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
         flat = FlatFunction(on_floats, flatten(tree.chosen)[1], True, "checkpoint")
         results, tape, operands = run_recording(flat, tree.chosen)
         primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values))
-        return flat.aux_of(primitive(*results, *operands))
+        # What is traced below the Variables is a plain array eagerly, and gets no graph then either.
+        captured = list(zip(tape.inputs, operands, strict=True))[len(tree.chosen) :]
+        plain = {at for at, x in captured if isinstance(x, Wrapper) and x.level < 0}
+        choices = zip(tape.outputs, results, primitive(*results, *operands), strict=True)
+        return flat.aux.rebuild(fresh(bare if at in plain else attached, "K") for at, bare, attached in choices)
 
     return checkpointed

@@ -2,24 +2,33 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.autodiff import nesting
-from bibun.autodiff.presence import either
+from bibun.autodiff.presence import both, either, has_branches
 from bibun.autodiff.transforms.boundaries import entering, fitted, leaving
 from bibun.ops.elementwise import arccos, arccosh, arcsin, cbrt, divide, multiply, power, sqrt, stop_gradient
+from bibun.ops.gathering import require
 from bibun.ops.levels import paused
 from bibun.ops.primitive import Linear, Primitive, Value, snapshot, type_of
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.slopes import Elementwise, Gate, Used
 from bibun.ops.windows import concatenate
+from bibun.tape.tape import Node
 
 _STEEP = frozenset([sqrt, cbrt, power, arcsin, arccos, arccosh])
 """Somewhere their slope is infinite although their value is finite."""
 _ABSORBING: dict[Primitive, tuple[int, ...]] = {multiply: (0, 1), divide: (0,), power: (0,)}
 """The operands in which a constant zero makes the result constant."""
+
+
+class _Perhaps(NamedTuple):
+    """The `varies` of a tangent that only some branches give. The others give zeros, where eagerly there is None."""
+
+    present: Value
+    varies: Value = True
 
 
 class Dual(nesting.Transformed):
@@ -49,6 +58,11 @@ class Dual(nesting.Transformed):
             result, tangent = primitive(*values, **params), None
         elif hasattr(primitive, "push_together"):
             result, tangent = primitive.push_together(tangents, values, **params)
+            if _Perhaps in map(type, masks) or has_branches(Node(primitive, (), params, None)):
+                present = _present(primitive, values, tangents, masks, params)
+                return tuple(map(self._wrap_if, result, tangent, present))
+        elif _Perhaps in map(type, masks):
+            return self._apply_in_parts(primitive, values, tangents, masks, params)
         else:
             result, tangent = primitive(*values, **params), None
             if any(each.dtype.kind == "f" for each in (result if primitive.multiple else [result])):
@@ -58,6 +72,37 @@ class Dual(nesting.Transformed):
         if primitive.multiple:
             return tuple(map(self._wrap, result, [None] * len(result) if tangent is None else tangent))
         return self._wrap(result, tangent, tangent is None or _varying(primitive, masks, values, result, params))
+
+    def _apply_in_parts(self, primitive: Primitive, values: list, tangents: list, masks: list, params: dict) -> Value:
+        """Push each doubtful tangent on its own, so that it adds nothing where it is absent, whatever its slope."""
+        masks = [mask if type(mask) is _Perhaps else _Perhaps(True, mask) for mask in masks]
+        groups: dict[int, list[int]] = {}
+        for at, mask in enumerate(masks):
+            if tangents[at] is not None:
+                groups.setdefault(id(mask.present), []).append(at)
+        parts = []
+        for group in groups.values():
+            operands = list(values)
+            for at in group:
+                operands[at] = Dual(values[at], tangents[at], self.level, masks[at].varies)
+            found = self.apply(primitive, operands, params)
+            parts.append([(y, masks[group[0]].present) for y in (found if primitive.multiple else [found])])
+        results = tuple(map(self._sum_of_parts, zip(*parts, strict=True)))
+        return results if primitive.multiple else results[0]
+
+    def _sum_of_parts(self, parts: Sequence[tuple[Value, Value]]) -> Value:
+        live = [(y, flag) for y, flag in parts if y.dtype.kind == "f" and y.tangent is not None]
+        if not live:
+            return parts[0][0]
+        tangent = reduce(np.add, (y.tangent if flag is True else np.where(flag, y.tangent, 0) for y, flag in live))
+        varies = reduce(either, (y.varies if flag is True else both(y.varies, flag) for y, flag in live))
+        present = reduce(either, (flag for _, flag in live))
+        return self._wrap(live[0][0].value, tangent, varies if present is True else _Perhaps(present, varies))
+
+    def _wrap_if(self, value: Value, tangent: Value, present: Value) -> Value:
+        if tangent is None or type(present) is bool:
+            return self._wrap(value, tangent if present is True else None)
+        return self._wrap(value, np.where(present, tangent, 0), _Perhaps(present))
 
     def _wrap(self, value: Value, tangent: Value, varies: Value = True) -> Value:
         # One without a tangent is wrapped too, so that a value that has one can be written into it.
@@ -76,8 +121,19 @@ class Dual(nesting.Transformed):
 
     def release(self) -> Value:
         if self.tangent is not None and self.level > paused() and self.level in nesting.running:
-            nesting.refuse_release()
+            if type(self.varies) is not _Perhaps:
+                nesting.refuse_release()
+            require(np.logical_not(self.varies.present), nesting.LOSES_GRADIENT, TypeError)
         return snapshot(self.value)
+
+
+def _present(primitive: Any, values: list, tangents: list, masks: list, params: dict) -> list[Value]:
+    """Whether each result of a loop or branch would have a tangent, had Python run it."""
+    from bibun.autodiff.control.dependence import reached_from  # Loops are differentiated with Duals.
+
+    pairs = zip(masks, tangents, strict=True)
+    given = [mask.present if type(mask) is _Perhaps else tangent is not None for mask, tangent in pairs]
+    return reached_from(primitive, values, given, params)
 
 
 def _as_used(mask: Value) -> Used:

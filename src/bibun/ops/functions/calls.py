@@ -5,9 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from bibun.ops.functions.ufuncs import write
 from bibun.ops.primitive import Value
 from bibun.ops.registry import FUNCTIONS, MAKERS, unsupported
+from bibun.ops.views import Mutable
 
 _NOT_BOUND = r"got an unexpected keyword argument ('\w+')|takes .* positional arguments? but"
 _NUMPYS_KEYWORDS = {"'dim'": "axis", "'keepdim'": "keepdims"}
@@ -23,6 +26,10 @@ def call_function(function: Any, like: Value, args: Sequence[Any], kwargs: dict[
         result = call_function(function, like, args, kwargs, retry)
         if out is not None and out.shape != result.shape:
             raise ValueError(f"{_name(function)} gives shape {result.shape}, but out has shape {out.shape}.")
+        if isinstance(result, Mutable) and out is not None and not np.can_cast(result.dtype, out.dtype, "same_kind"):
+            # NumPy's reductions allow it, but whether they round each partial result depends on their buffers.
+            problem = f"cannot write a {result.dtype} result into a {out.dtype} array;"
+            result.refuse(problem, "convert it with astype.")
         return result if out is None else write(out, result)
     try:
         return implementation(like, *args, **kwargs) if function in MAKERS else implementation(*args, **kwargs)

@@ -1,5 +1,6 @@
 """`np.einsum`, as a sequence of contractions of two arrays."""
 
+import functools
 import itertools
 import math
 import string
@@ -10,6 +11,7 @@ import numpy as np
 
 from bibun.ops.contraction import contract
 from bibun.ops.functions.taking import diagonal
+from bibun.ops.layouts import laid_out_by, on_corners
 from bibun.ops.operands import array_operand, real_dtype
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
@@ -24,6 +26,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Value:
     subscripts, *given = operands if isinstance(operands[0], str) else _from_sublists(operands)
     arrays = [array_operand(x) for x in given]
     terms, out = _parse(subscripts, arrays)
+    rule, sources = on_corners(functools.partial(np.einsum, subscripts)), tuple(arrays)
     common = np.result_type(*(x.dtype for x in arrays))
     if dtype is not None and not np.can_cast(common, dtype):
         raise TypeError(f"np.einsum cannot compute {common} operands in {np.dtype(dtype)}; convert them with astype.")
@@ -38,7 +41,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Value:
     if len(arrays) == 1 and len(terms[0]) == len(out) > 0:
         return np.transpose(arrays[0], [terms[0].index(letter) for letter in out])  # A view, as in NumPy.
     result = contract_all(arrays, terms, out)
-    return result[()] if result is arrays[0] else result
+    return result[()] if result is arrays[0] else laid_out_by(result, rule, *sources)
 
 
 def _from_sublists(operands: Sequence[Any]) -> list[Any]:

@@ -9,10 +9,11 @@ import numpy as np
 
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import INDEX, check_index, gather, scatter
+from bibun.ops.layouts import laid_out_by
 from bibun.ops.operands import array_operand, contents, operand
 from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.shaping import as_dtype, as_order, as_shape, reshape, spread_to
-from bibun.ops.views import RunTimeView, assign, copy, view
+from bibun.ops.views import RunTimeView, assign, copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, place, window
 
 _OUT_OF_BOUNDS = "index {index} is out of bounds for an axis with size {size}."
@@ -135,6 +136,15 @@ class Selection(RunTimeView):
     def example(self, memory: np.ndarray) -> np.ndarray:
         return memory[tuple(item if type(item) in _BASIC else 0 for item in self.items)]
 
+    def layout(self, memory: np.ndarray) -> np.ndarray:
+        """NumPy puts the index's axes outermost in memory, and keeps the others in the order that they had."""
+        part = memory[_separate(memory, self.items)[0]].transpose(self.order)
+        strides = part.strides[part.ndim - len(self.table_shape) + 1 :]
+        own = self.index.ndim
+        order = [*range(own), *(own + at for at in sorted(range(len(strides)), key=lambda at: -abs(strides[at])))]
+        rows = np.empty([self.rows_shape[axis] for axis in order], bool)
+        return rows.transpose(_inverse(order)).transpose(self.result_order)
+
     def _table(self, x: Value) -> Value:
         part = as_shape(x if self.whole else window(x, region=self.region), self.part_shape)
         return as_shape(as_order(part, self.order), self.table_shape)
@@ -200,7 +210,7 @@ def _fit(value: Any, dtype: np.dtype, shape: Shape) -> Value:
     return spread_to(as_shape(value, given), shape)
 
 
-def get_item(x: Value, key: Any) -> Value:
+def get_item(x: Value, key: Any, any_layout: bool = False) -> Value:
     items, basic = _items(key)
     if basic:
         region, shape = _region(x, items)
@@ -209,10 +219,17 @@ def get_item(x: Value, key: Any) -> Value:
         part = view(window, x, region=region)
         return part if len(shape) == len(region.walks) else view(reshape, part, shape=shape)
     if len(items) == 1 and items[0].ndim and not _is_mask(items[0]) and x.shape:
-        return gather(x, positions(items[0], x.shape[0]))
+        rows = gather(x, positions(items[0], x.shape[0]))
+        if len(x.shape) < 3 or any_layout or is_contiguous(x):
+            return rows
+        return laid_out_by(rows, Selection(x, items).layout, x)
     selection = Selection(x, items)
     integers = all(type(item) in _BASIC or (getattr(item, "is_scalar", False) and not _is_mask(item)) for item in items)
-    return view(selection, x) if integers and selection.rows_shape else selection(x)
+    if integers and selection.rows_shape:
+        return view(selection, x)
+    if len(selection.table_shape) < 3 or any_layout or is_contiguous(x):
+        return selection(x)
+    return laid_out_by(selection(x), selection.layout, x)
 
 
 def written(x: Value, key: Any, value: Any, add: bool = False) -> Value:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,12 @@ from bibun.ops import factorings
 from bibun.ops.cones import cone_root
 from bibun.ops.elementwise import absolute, where
 from bibun.ops.functions.reductions import axes_of, max_, merged_first
+from bibun.ops.layouts import laid_out_by, on_corners
 from bibun.ops.operands import float_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, row_major, spread_to
+from bibun.ops.slopes import Elementwise
 
 
 class EighResult(NamedTuple):
@@ -155,6 +158,8 @@ def qr(a: Value, mode: str = "reduced") -> Any:
     elif mode == "complete" and rows > columns:
         q = np.concatenate([q, factorings.completion(a, of="q")], -1)
         r = np.concatenate([r, np.zeros((*a.shape[:-2], rows - columns, columns), a.dtype)], -2)
+    if a.ndim > 2:
+        r = laid_out_by(r, on_corners(lambda memory: np.triu(np.zeros_like(memory))), a)
     return r if mode == "r" else QRResult(q, r)
 
 
@@ -196,6 +201,28 @@ def pinv(a: Value, rcond: float | None = None, *, rtol: Any = 1e-15) -> Value:
     return factorings.pinv(a, cutoff=float(max(a.shape[-2:]) * np.finfo(a.dtype).eps if cutoff is None else cutoff))
 
 
+class _OfFullRank(Elementwise):
+    """The residuals of `lstsq`, if its rank is full. It is not `effectful`, so it raises only if they are used."""
+
+    def __init__(self) -> None:
+        super().__init__(self._checked, [1, None], "of_full_rank")
+
+    def _checked(self, residuals: Value, is_full: Value) -> Value:
+        if not np.all(is_full):
+            raise ValueError(
+                "np.linalg.lstsq has no residuals for this matrix, whose rank is deficient, and a traced array cannot "
+                "change its shape. Compute np.sum((b - a @ x) ** 2, 0) instead."
+            )
+        return np.array(residuals)
+
+    def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
+        """Examples of any rank share one shape, so all keep their residuals."""
+        return operands[0]
+
+
+_of_full_rank = _OfFullRank()
+
+
 @implements(np.linalg.lstsq)
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Value, Value, Value, Value]:
     a, b, vector = _system(_matrices(a, "lstsq"), b, "lstsq")
@@ -208,9 +235,11 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Value, Value, Val
     sizes = without_derivatives(s)
     rank = np.sum(sizes > cutoff * sizes[..., :1], -1, np.intc)
     residuals = np.sum(np.square(b - a @ x), -2)
-    # NumPy gives none for a deficient rank. A traced rank cannot decide a shape, so there they stay.
+    # NumPy gives none for a deficient rank.
     if rows <= columns or (not isinstance(rank, Wrapper) and np.any(rank < columns)):
         residuals = residuals[..., :0]
+    elif isinstance(rank, Wrapper):
+        residuals = _of_full_rank(residuals, rank == columns)
     return as_shape(x, x.shape[:-1]) if vector else x, residuals, rank, as_dtype(s, a.dtype)
 
 

@@ -9,6 +9,7 @@ from bibun.ops.elementwise import where
 from bibun.ops.functions.reductions import axes_of, merged_first
 from bibun.ops.functions.taking import one_axis, take, take_along_axis
 from bibun.ops.gathering import INDEX, gather, require
+from bibun.ops.layouts import by_rows, laid_out_by
 from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
@@ -27,7 +28,7 @@ def _position_of(function: Any, extremum: Any) -> None:
         places = np.arange(length, dtype=INDEX).reshape(length, *(1,) * (x.ndim - along - 1))
         winners = (x == extremum(x, along, keepdims=True)) | (x != x)
         first = np.min(where(winners, places, length), along)
-        return as_shape(first, reduced_shape(a.shape, axes_of(a, axis), keepdims))
+        return laid_out_by(as_shape(first, reduced_shape(a.shape, axes_of(a, axis), keepdims)), by_rows)
 
 
 _position_of(np.argmax, np.max)

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops.contraction import contract
 from bibun.ops.functions.einsum import contract_all
+from bibun.ops.layouts import laid_out_by, on_corners
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
@@ -54,9 +55,14 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
 @implements(np.dot)
 def dot(a: Any, b: Any) -> Value:
     a, b = array_operand(a), array_operand(b)
-    if not a.shape or not b.shape:
-        return a * b
-    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+    if a.shape[-1:] > (1,) and b.shape:
+        return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+    product = tensordot(a, b, (-1, -min(b.ndim, 2))) if a.shape and b.shape else a * b
+    if max(a.ndim, b.ndim) > 2 or product.dtype.char not in "fd" or product.size == 1 or 1 not in (a.size, b.size):
+        return product
+    # NumPy has BLAS add a multiple of one array to zeros, and BLAS skips a multiple of zero, even of inf or NaN.
+    factor = as_shape(a if a.size == 1 else b, ())
+    return row_major(np.where((factor == 0) & np.isnan(product), 0, product))
 
 
 @implements(np.inner)
@@ -74,7 +80,7 @@ def vdot(a: Any, b: Any) -> Value:
 def vecdot(a: Any, b: Any, *, axis: int = -1) -> Value:
     a, b = (np.moveaxis(array_operand(x), axis, -1) for x in (a, b))
     product = matmul(a[..., None, :], b[..., None])
-    return as_shape(product, product.shape[:-2])
+    return laid_out_by(as_shape(product, product.shape[:-2]), on_corners(np.vecdot), a, b)
 
 
 if hasattr(np, "matvec"):  # NumPy 2.2 has these.
@@ -105,9 +111,9 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
         raise ValueError(f"np.cross takes vectors of 2 or 3 components, but got {len(u)} and {len(v)}.")
     z = u[0] * v[1] - u[1] * v[0]
     if len(u) == len(v) == 2:
-        return z
+        return row_major(z)
     u, v = [*u, 0], [*v, 0]
-    return np.stack([u[1] * v[2] - u[2] * v[1], u[2] * v[0] - u[0] * v[2], z], axisc)
+    return np.moveaxis(row_major(np.stack([u[1] * v[2] - u[2] * v[1], u[2] * v[0] - u[0] * v[2], z], -1)), -1, axisc)
 
 
 @implements(np.trace)
@@ -123,9 +129,27 @@ def last_trace(x: Value, *, offset: int = 0, dtype: Any = None) -> Value:
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Any) -> Value:
     factors = [array_operand(x) for x in arrays]
-    terms = [string.ascii_letters[at : at + 2] for at in range(len(factors))]
-    terms[0], terms[-1] = terms[0][2 - factors[0].ndim :], terms[-1][: factors[-1].ndim]
     shapes = [x.shape for x in factors]
-    if list(map(len, terms)) != list(map(len, shapes)) or any(a[-1] != b[0] for a, b in itertools.pairwise(shapes)):
+    ends_fit = len(shapes) > 1 and {len(shapes[0]), len(shapes[-1])} <= {1, 2}
+    if (
+        not ends_fit
+        or any(len(each) != 2 for each in shapes[1:-1])
+        or any(a[-1] != b[0] for a, b in itertools.pairwise(shapes))
+    ):
         raise ValueError(f"arrays of shapes {shapes} do not form a chain of matrix products.")
-    return contract_all(factors, terms, terms[0][:-1] + terms[-1][1:])
+    lengths = [factors[0].shape[0] if factors[0].ndim == 2 else 1, *(shape[-1] for shape in shapes[:-1])]
+    lengths.append(shapes[-1][1] if len(shapes[-1]) == 2 else 1)
+    # For each stretch, its least cost and where to split it for that. Ties go as in NumPy, so inf and NaN do too.
+    best = {(at, at + 1): (0, at) for at in range(len(factors))}
+    for start, stop in sorted(itertools.combinations(range(len(lengths)), 2), key=lambda pair: pair[1] - pair[0]):
+        if stop - start > 1:
+            best[start, stop] = min(
+                (best[start, at][0] + best[at, stop][0] + lengths[start] * lengths[at] * lengths[stop], at)
+                for at in range(start + 1, stop)
+            )
+
+    def product(start: int, stop: int) -> Value:
+        split = best[start, stop][1]
+        return factors[start] if split == start else dot(product(start, split), product(split, stop))
+
+    return product(0, len(factors))

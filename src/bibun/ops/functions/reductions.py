@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from bibun.ops import sequences
 from bibun.ops.extrema import reduce_max, reduce_min
 from bibun.ops.functions.taking import one_axis
+from bibun.ops.layouts import alike, laid_out_by
 from bibun.ops.operands import array_operand, operand, real_dtype
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.registry import implements
@@ -110,7 +111,7 @@ def accumulate(ufunc: Any, array: Any, axis: int | None = 0, dtype: Any = None) 
         return copy(a)
     if ufunc not in _ORDER_FREE:
         steps = (slice_along(a, axis, index, index + 1) for index in range(length))
-        return concatenate(*itertools.accumulate(steps, ufunc), axis=axis)
+        return laid_out_by(concatenate(*itertools.accumulate(steps, ufunc), axis=axis), alike, a)
     # Each round doubles the stretch that an element covers.
     for reach in (1 << power for power in range((length - 1).bit_length())):
         joined = ufunc(slice_along(a, axis, 0, -reach), slice_along(a, axis, reach))
@@ -174,7 +175,9 @@ def _cumulative(function: Any, ufunc: np.ufunc) -> None:
         if axis is None and x.ndim > 1:
             raise ValueError(f"np.{function.__name__} needs an axis for an array of shape {x.shape}.")
         totals = accumulate(ufunc, x, axis, dtype)
-        return np.insert(totals, 0, ufunc.identity, axis) if include_initial else totals
+        if not include_initial:
+            return totals
+        return laid_out_by(np.insert(totals, 0, ufunc.identity, axis), alike, totals)
 
 
 _cumulative(np.cumulative_sum, np.add)

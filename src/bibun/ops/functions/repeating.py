@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops.functions.taking import one_axis, take
+from bibun.ops.layouts import alike, by_columns_or_rows, laid_out_by
 from bibun.ops.operands import array_operand, contents
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.registry import implements, unsupported
@@ -43,6 +44,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
         return as_array(as_shape(roll(as_shape(a, (a.size,)), shift, 0), a.shape))
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
     shifts = list(shift) if np.iterable(shift) else [shift]
+    original = a
     which, along = np.broadcast_arrays(np.arange(len(shifts)), axes)
     for step, each in zip((shifts[index] for index in which), along.tolist(), strict=True):
         length = a.shape[each]
@@ -51,7 +53,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
         else:
             cut = -int(step) % max(length, 1)
             a = concatenate(slice_along(a, each, cut), slice_along(a, each, 0, cut), axis=each)
-    return a if len(along) else copy(a)
+    return laid_out_by(a, alike, original) if len(along) else copy(a)
 
 
 @implements(np.meshgrid)
@@ -86,7 +88,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", **kwargs: Any) -> 
         shape = tuple((widths.sum(1) + array.shape).tolist())
         inside = Region.box(array.shape, tuple(widths[:, 0].tolist()))
         border = spread_to(as_dtype(as_shape(values, ()), array.dtype), shape)
-        return as_array(place(border, array, region=inside, add=False))
+        return as_array(laid_out_by(place(border, array, region=inside, add=False), by_columns_or_rows, array))
 
     options: Any = None if option is None or isinstance(option, str) else array_operand(option)
     result = array
@@ -100,7 +102,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", **kwargs: Any) -> 
             backwards = slice_along(result, axis, None, step=-1)
             end = slice_along(_border(backwards, axis, after, mode, last), axis, None, step=-1)
             result = concatenate(_border(result, axis, before, mode, first), result, end, axis=axis)
-    return as_array(copy(array)) if result is array else result
+    return as_array(laid_out_by(copy(array) if result is array else result, by_columns_or_rows, array))
 
 
 def _border(x: Value, axis: int, width: int, mode: str, option: Any) -> Value:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.ops import elementwise
 from bibun.ops.gathering import check_index
+from bibun.ops.layouts import by_rows, laid_out_by
 from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import implements
@@ -52,7 +53,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
         if condition.dtype.kind != "b":
             raise TypeError(f"np.select's conditions must be boolean, but one is {condition.dtype}.")
         result = elementwise.where(condition, choice, result)
-    return as_array(result)
+    return as_array(laid_out_by(result, by_rows))
 
 
 @implements(np.piecewise)

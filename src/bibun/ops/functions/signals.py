@@ -1,5 +1,7 @@
 """Differences, integrals, interpolation, convolution and polynomials."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bibun.ops import sequences
-from bibun.ops.elementwise import where
+from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.functions.taking import take
+from bibun.ops.layouts import alike, laid_out_by
 from bibun.ops.operands import array_operand, float_operand, operand
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.registry import implements
@@ -57,21 +60,47 @@ def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> A
 
 
 def _gradient_along(f: Value, axis: int, spacing: Any, edge_order: int) -> Value:
-    """The slope of the parabola through each point and its neighbours, from the slopes between points."""
+    """The slope of the parabola through each point and its neighbours.
+
+    It is a weighted sum of the three, as in NumPy: another arrangement gives NaN for inf where a step is zero.
+    """
     y, spacing = np.moveaxis(f, axis, -1), float_operand(spacing)
     if spacing.shape not in ((), y.shape[-1:]):
         raise ValueError(f"np.gradient got coordinates of shape {spacing.shape} for an axis of length {y.shape[-1]}.")
-    steps = diff(spacing) if spacing.shape else spacing
-    slopes = diff(y) / steps
-    first, last = slopes[..., :1], slopes[..., -1:]
     if spacing.shape:
-        share = steps[:-1] / (steps[:-1] + steps[1:])
-        inner = slopes[..., :-1] * (1 - share) + slopes[..., 1:] * share
+        steps = diff(spacing)
+        uneven, even = _uneven_slopes(y, steps, edge_order), _even_slopes(y, steps[0], edge_order)
+        # NumPy takes equal steps for one spacing. That matters only at inf and NaN, and lacks the others' derivatives.
+        slopes = where(np.all(steps == steps[0]) & ~np.isfinite(uneven), even, uneven)
     else:
-        inner = (y[..., 2:] - y[..., :-2]) / (2 * spacing)
-    if edge_order == 2:  # A parabola's slope is linear, and the slope between two points is its value midway.
-        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
-    return np.moveaxis(as_dtype(np.concatenate([first, inner, last], -1), f.dtype), -1, axis)
+        slopes = _even_slopes(y, spacing, edge_order)
+    return laid_out_by(np.moveaxis(as_dtype(slopes, f.dtype), -1, axis), alike, f)
+
+
+def _even_slopes(y: Value, step: Value, edge_order: int) -> Value:
+    if edge_order == 1:
+        first, last = diff(y[..., :2]) / step, diff(y[..., -2:]) / step
+    else:
+        first = _weighted(y[..., :3], -1.5 / step, 2 / step, -0.5 / step)
+        last = _weighted(y[..., -3:], 0.5 / step, -2 / step, 1.5 / step)
+    return np.concatenate([first, (y[..., 2:] - y[..., :-2]) / (2 * step), last], -1)
+
+
+def _uneven_slopes(y: Value, steps: Value, edge_order: int) -> Value:
+    def slopes(points: Value, between: Value, numerators: Callable[[Value, Value], tuple[Value, ...]]) -> Value:
+        a, b = between[:-1], between[1:]
+        return _weighted(points, *map(operator.truediv, numerators(a, b), (a * (a + b), a * b, b * (a + b))))
+
+    if edge_order == 1:
+        first, last = diff(y[..., :2]) / steps[0], diff(y[..., -2:]) / steps[-1]
+    else:
+        first = slopes(y[..., :3], steps[:2], lambda a, b: (-(2 * a + b), a + b, -a))
+        last = slopes(y[..., -3:], steps[-2:], lambda a, b: (b, -(a + b), a + 2 * b))
+    return np.concatenate([first, slopes(y, steps, lambda a, b: (-b, b - a, a)), last], -1)
+
+
+def _weighted(y: Value, before: Value, middle: Value, after: Value) -> Value:
+    return before * y[..., :-2] + middle * y[..., 1:-1] + after * y[..., 2:]
 
 
 @implements(np.unwrap)
@@ -120,6 +149,10 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     # Measuring from the knot that x lies on gives its value exactly, whatever its neighbour holds.
     offset = where(below | above, 0, x - where(at_end, x1, x0))
     inside = where((offset == 0) & ~np.isfinite(slope), 0, slope) * offset + where(at_end, f1, f0)
+    # Beside an infinite value, NumPy measures from the other knot instead, or takes the value that both have.
+    from_above = stop_gradient(slope * (x - x1) + f1)
+    mended = where(np.isnan(from_above) & (f0 == f1), f0, from_above)
+    inside = f0 if len(xp) == 1 else where(np.isnan(inside) & ~np.isnan(x) & (offset != 0), mended, inside)
     inside = where(below, fp[0] if left is None else operand(left), inside)
     return where(above, fp[-1] if right is None else operand(right), inside)
 

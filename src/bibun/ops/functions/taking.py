@@ -9,11 +9,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from bibun.ops.elementwise import where
 from bibun.ops.functions.indexing import get_item, set_item, written
 from bibun.ops.gathering import INDEX
+from bibun.ops.layouts import by_columns_or_rows, laid_out_by
 from bibun.ops.operands import array_operand, contents, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reshape, row_major, transpose
-from bibun.ops.views import copy, view
+from bibun.ops.views import copy, memory_of, view
 from bibun.ops.windows import Region, window
 
 
@@ -35,7 +36,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
         raise ValueError(f"np.take's mode is 'raise', 'wrap' or 'clip', not {mode!r}.")
     if mode != "raise":
         index = index % max(length, 1) if mode == "wrap" else np.clip(index, 0, length - 1)
-    result = get_item(a, (*[slice(None)] * axis, index))
+    result = get_item(a, (*[slice(None)] * axis, index), any_layout=True)
     result = row_major(result) if axis else result
     return result if index.shape else copy(result)
 
@@ -80,7 +81,8 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Value:
     sources = np.arange(arr.size + values.size)
     old, new = sources[: arr.size].reshape(arr.shape), sources[arr.size :].reshape(values.shape)
     pool = np.concatenate([arr, values], axis=None)
-    return take(pool, np.insert(old, _constant_places(obj, "np.insert"), new, axis))
+    result = take(pool, np.insert(old, _constant_places(obj, "np.insert"), new, axis))
+    return laid_out_by(result, by_columns_or_rows, arr)
 
 
 def _constant_places(places: Any, name: str) -> Any:
@@ -95,11 +97,18 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
         first, second, offset = second, first, -offset
     rows, columns = a.shape[first], a.shape[second]
     others = [axis for axis in range(a.ndim) if axis not in (first, second)]
-    moved = view(transpose, a, axes=(*others, first, second))
-    flat = view(reshape, moved, shape=(*moved.shape[:-2], rows * columns))
+    order = [*others, first]
+    if others:  # The axes keep their order in memory, the diagonal taking its place by the sum of two strides.
+        strides = list(memory_of(a).strides)
+        strides[first] += strides[second]
+        order.sort(key=lambda axis: -abs(strides[axis]))
+    at = order.index(first)
+    moved = view(transpose, a, axes=(*order[: at + 1], second, *order[at + 1 :]))
+    flat = view(reshape, moved, shape=(*moved.shape[:at], rows * columns, *moved.shape[at + 2 :]))
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start = (offset if offset >= 0 else -offset * columns) if length else 0
-    return view(window, flat, region=Region.along(flat.shape, len(others), start, length, columns + 1))
+    part = view(window, flat, region=Region.along(flat.shape, at, start, length, columns + 1))
+    return part if order == [*others, first] else view(transpose, part, axes=tuple(map(order.index, (*others, first))))
 
 
 @implements(np.linalg.diagonal)
