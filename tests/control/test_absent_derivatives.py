@@ -74,3 +74,12 @@ def test_a_while_loop_in_a_branch_may_write_plain_state():
         return bb.cond(flag > 0, lambda: bb.while_loop(lambda x: x < 1, doubled, w * 1), lambda: w * 1)
 
     assert step(np.array(1.0)).item() == 1 and total == 0.75
+
+
+def test_a_stack_that_nothing_uses_spreads_no_nan():
+    def step(carry, _):
+        products = carry[:, None] * carry
+        return products[1], products
+
+    slope, x = bb.grad(lambda x: bb.scan(step, x, length=2)[0][1]), np.array([np.inf, 2.0])
+    np.testing.assert_array_equal(bb.compile(slope)(x), [0, 32])

@@ -91,3 +91,9 @@ def test_residuals_that_numpy_lacks_are_refused_only_if_used():
     np.testing.assert_allclose(bb.compile(lambda a: np.linalg.lstsq(a, b)[0])(a), [0.5, 0.5])
     with pytest.raises(ValueError, match="has no residuals"):
         bb.compile(lambda a: np.linalg.lstsq(a, b)[1])(a)
+
+
+def test_a_compiled_argsort_breaks_ties_as_numpy_does():
+    x = np.random.default_rng(0).integers(3, size=100).astype(float)
+    np.testing.assert_array_equal(bb.compile(lambda x: np.argsort(x))(x), np.argsort(x))
+    np.testing.assert_array_equal(bb.compile(lambda x: x.argsort(stable=True))(x), np.argsort(x, stable=True))

@@ -30,21 +30,21 @@ class Cumsum(Linear):
 
 
 class Argsort(Primitive):
-    """Stable, with NaN last."""
+    """With NaN last. `kind` is NumPy's."""
 
     name = "argsort"
 
-    def evaluate(self, x: Value, axis: int) -> Value:
-        return np.argsort(x, axis, stable=True).astype(INDEX, copy=False)
+    def evaluate(self, x: Value, axis: int, kind: Any) -> Value:
+        return np.argsort(x, axis, kind).astype(INDEX, copy=False)
 
-    def infer(self, x: ArrayType, axis: int) -> ArrayType:
+    def infer(self, x: ArrayType, axis: int, kind: Any) -> ArrayType:
         return ArrayType(x.shape, INDEX)
 
-    def push(self, *arguments: Any, axis: int) -> None:
+    def push(self, *arguments: Any, **params: Any) -> None:
         return None
 
-    def batch(self, batched: Any, x: Value, axis: int) -> Value:
-        return argsort(x, axis=axis + 1)
+    def batch(self, batched: Any, x: Value, axis: int, kind: Any) -> Value:
+        return argsort(x, axis=axis + 1, kind=kind)
 
 
 class Correlate(Primitive):

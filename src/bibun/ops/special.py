@@ -95,13 +95,19 @@ def log_expit(x: Value) -> Value:
 @_stands_for("xlogy")
 def xlogy(x: Value, y: Value) -> Value:
     x, y = _in_floats(x, y)
-    return x * np.log(where((x == 0) & ((y <= 0) | np.isinf(y)), 1, y))
+    return _times(x, np.log(where((x == 0) & ((y <= 0) | np.isinf(y)), 1, y)))
 
 
 @_stands_for("xlog1py")
 def xlog1py(x: Value, y: Value) -> Value:
     x, y = _in_floats(x, y)
-    return x * np.log1p(where((x == 0) & ((y <= -1) | np.isinf(y)), 0, y))
+    return _times(x, np.log1p(where((x == 0) & ((y <= -1) | np.isinf(y)), 0, y)))
+
+
+def _times(x: Value, logarithm: Value) -> Value:
+    """Their product, but that SciPy's is never -0.0 where `x` is zero."""
+    product = x * logarithm
+    return product + where(x == 0, product.dtype.type(0), product.dtype.type(-0.0))
 
 
 _PAIRS = 13

@@ -102,7 +102,7 @@ class Scan(tapes.Structured):
                 return read_marks(pulled[at])
             return Usage(lambda found: found[at] != 0, counts)
 
-        guarded = plan.always_guarded or any(usages) or plan.ends_idly(given)
+        guarded = plan.always_guarded or any(usages) or plan.ends_idly(given) or plan.stacks_idly(given)
         pulled, counts = run(guarded), Usage(lambda: run(guarded=True, counting=True))
         return pulled, [usage(at) if flag else None for at, flag in enumerate(plan.partial[-1 if guarded else 0])]
 

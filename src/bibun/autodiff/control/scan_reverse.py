@@ -12,7 +12,7 @@ from bibun.autodiff.usage import Usage, is_used, marked, read_marks
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.gathering import scatter
-from bibun.ops.primitive import Value, type_of, zeros
+from bibun.ops.primitive import Linear, Value, type_of, zeros
 from bibun.ops.shaping import as_dtype, as_shape, reduce_sum, reshape, shifted
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Tape, constant
@@ -73,6 +73,13 @@ class Reversal:
         needed = tapes.ancestors(self.joint, compress(self.outputs, given))
         carries = compress(self.outputs[: self.carried], BackwardLoop(self, given, guarded=False).seeded)
         return not needed.issuperset(carries)
+
+    def stacks_idly(self, given: Sequence[bool]) -> bool:
+        """Whether a stack that has no gradient would have elements count as used that a selection leaves out."""
+        seeded = [flag or at < self.carried for at, flag in enumerate(given)]
+        roots = list(compress(self.outputs, seeded))
+        spurious = _wholly_used(self.joint, self.outputs) - _wholly_used(self.joint, roots)
+        return not spurious.isdisjoint(tapes.ancestors(self.joint, roots) & self.varying)
 
     def _choose_saved(self) -> list[int]:
         nodes, known = self.joint.nodes, self.varying - self.backward
@@ -239,6 +246,16 @@ def with_gradients(
         return results
 
     return tapes.retrace(run, [*tape.input_types, *[*compress(tape.output_types, outputs)] * len(guards)])
+
+
+def _wholly_used(tape: Tape, roots: Sequence[int]) -> set[int]:
+    """The nodes whose gradients come from the roots with no usage, as in `usage.of_operands`."""
+    found = set(roots)
+    for index in sorted(tapes.ancestors(tape, roots), reverse=True):
+        primitive = tape.nodes[index].primitive
+        if not primitive.selects and (index in found or not isinstance(primitive, Elementwise | Linear)):
+            found.update(tape.nodes[index].operands)
+    return found
 
 
 def _count(gradient: Value, usage: Usage | None) -> Value:

@@ -37,14 +37,15 @@ _position_of(np.argmin, np.min)
 
 @implements(np.argsort)
 def argsort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
-    """Always stable, which satisfies every `kind`."""
+    """Stable, which satisfies every `kind`, unless `a` stands for a plain array: its ties must fall as eagerly."""
+    is_plain = isinstance(a, Wrapper) and a.level < 0
     a, axis = one_axis(without_derivatives(a), axis)
-    return sequences.argsort(a, axis=axis)
+    return sequences.argsort(a, axis=axis, kind=kind if is_plain and not stable else "stable")
 
 
 @implements(np.sort)
 def sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
-    result = take_along_axis(a, argsort(a, axis), axis)
+    result = take_along_axis(a, argsort(a, axis, stable=True), axis)
     return laid_out_like(a, result) if isinstance(a, Mutable) and axis is not None else result
 
 
