@@ -171,3 +171,12 @@ def test_a_body_can_trap_and_catch_errors_at_a_late_step():
     assert (bb.scan(catching, START, np.arange(20))[0] == 45).all()
     with pytest.raises(FloatingPointError):
         bb.scan(trapping, START, XS)
+
+
+def test_a_look_up_by_a_computed_number_is_right_or_refused():
+    def count(start):
+        return bb.scan(lambda total, index: (total + (index in {3, 4}), None), start, np.arange(20))[0]
+
+    assert (count(START) == 2).all()
+    with pytest.raises(bb.CompileError, match="set or dict"):
+        bb.compile(count)(START)

@@ -348,6 +348,15 @@ class Traced(Array):
     def __int__(self) -> int:
         return int(self.release())
 
+    def __hash__(self) -> int:
+        # NumPy's scalars hash by value, so a look-up by identity would quietly miss.
+        if self.scalar and is_users(sys._getframe(1)):
+            refuse(
+                f"a traced {type_of(self)} has no value yet, so it cannot be looked up in a set or dict.",
+                "Compare it with ==, or index an array with it.",
+            )
+        return super().__hash__()
+
     def __format__(self, spec: str) -> str:
         problem = f"a traced {type_of(self)} has no value yet, so it cannot be written as text."
         remedy = "Use bb.debug_print, or return the value and format it outside."
