@@ -8,7 +8,7 @@ from bibun.autodiff.custom.attributes import is_array
 from bibun.autodiff.custom.recording import run_recording
 from bibun.autodiff.transforms.arguments import FlatFunction, Partition, function_transform
 from bibun.autodiff.transforms.boundaries import fresh
-from bibun.ops.primitive import Wrapper
+from bibun.tape.tracing import Traced
 from bibun.tape.trees import flatten
 
 
@@ -30,12 +30,17 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
             return None, fun(*args, **kwargs)  # As an aux, the result may hold anything.
 
         flat = FlatFunction(on_floats, flatten(tree.chosen)[1], True, "checkpoint")
-        results, tape, operands = run_recording(flat, tree.chosen)
+        plain: list[bool] = []
+
+        def noting(*floats: Any) -> Sequence[Any]:
+            found = flat(*floats)
+            # A scalar that is traced below the Variables is NumPy's eagerly, and gets no graph then either.
+            plain.extend(isinstance(y, Traced) and y.level < 0 and y.is_scalar for y in found)
+            return found
+
+        results, tape, operands = run_recording(noting, tree.chosen)
         primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values))
-        # What is traced below the Variables is a plain array eagerly, and gets no graph then either.
-        captured = list(zip(tape.inputs, operands, strict=True))[len(tree.chosen) :]
-        plain = {at for at, x in captured if isinstance(x, Wrapper) and x.level < 0}
-        choices = zip(tape.outputs, results, primitive(*results, *operands), strict=True)
-        return flat.aux.rebuild(fresh(bare if at in plain else attached, "K") for at, bare, attached in choices)
+        choices = zip(plain, results, primitive(*results, *operands), strict=True)
+        return flat.aux.rebuild(fresh(bare if flag else attached, "K") for flag, bare, attached in choices)
 
     return checkpointed
