@@ -67,8 +67,10 @@ def run_natively(job: Job, steps: int, reverse: bool) -> list[Value] | None:
 
 def _is_unobserved() -> bool:
     """No transform, debugger or handler of NumPy's errors would miss the steps, and no thread meet the stand-ins."""
+    from bibun.compiler.cpu.jit import THREAD_NAME
+
     watched = sys.gettrace() or (hasattr(sys, "monitoring") and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID))
-    is_alone = all(each is threading.current_thread() or each.name == "bibun-llvm" for each in threading.enumerate())
+    is_alone = all(each is threading.current_thread() or each.name == THREAD_NAME for each in threading.enumerate())
     return not innermost() and not watched and is_alone and not traps_errors()
 
 
