@@ -8,7 +8,7 @@ import pytest
 
 import bibun as bb
 from bibun import dezero
-from bibun.compiler.cpu import lapack, workspace
+from bibun.backends.cpu import lapack, workspace
 from bibun.dezero.utils import get_dot_graph
 from hunts.endurance import running
 

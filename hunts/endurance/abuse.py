@@ -21,7 +21,7 @@ import numpy as np
 
 import bibun as bb
 from bibun import nn
-from bibun.compiler.cpu import cache, jit
+from bibun.backends.cpu import cache, jit
 from hunts.endurance.memory import Trainer, batch
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.compiler.compile import _KEPT_TRACES
-from bibun.compiler.cpu import jit
+from bibun.backends.cpu import jit
+from bibun.compilation import _KEPT_TRACES
 
 
 class Trainer:

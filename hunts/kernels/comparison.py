@@ -6,11 +6,11 @@ from unittest import mock
 
 import numpy as np
 
-from bibun.compiler.cpu import loops, scheduling, sharing
-from bibun.compiler.cpu.executable import Executable
-from bibun.compiler.cpu.machine import describe, host
-from bibun.compiler.cpu.records import Header, Instruction
-from bibun.compiler.kernels import division, fusion, slices
+from bibun.backends.cpu import loops, scheduling, sharing
+from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.machine import describe, host
+from bibun.backends.cpu.records import Header, Instruction
+from bibun.lowering import division, fusion, slices
 from hunts.kernels.fences import Fences
 
 

@@ -7,11 +7,11 @@ from unittest import mock
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from bibun.compiler.cpu import linking
-from bibun.compiler.cpu.executable import Executable
-from bibun.compiler.cpu.workspace import Workspace
-from bibun.compiler.kernels.arena import plan_arena
-from bibun.compiler.kernels.memory import Repeat, all_steps
+from bibun.backends.cpu import linking
+from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.workspace import Workspace
+from bibun.lowering.arena import plan_arena
+from bibun.lowering.memory import Repeat, all_steps
 
 PAGE = mmap.PAGESIZE
 CANARY = 0x5A

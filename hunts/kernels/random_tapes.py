@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bibun.autodiff.control.branches import cond
-from bibun.autodiff.control.scan import scan
-from bibun.autodiff.control.while_loops import while_loop
+from bibun.control.branches import cond
+from bibun.control.scan import scan
+from bibun.control.while_loops import while_loop
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max, reduce_min

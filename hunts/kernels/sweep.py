@@ -7,8 +7,8 @@ from unittest import mock
 
 import numpy as np
 
-from bibun.compiler.cpu import regions
-from bibun.compiler.kernels import arena
+from bibun.backends.cpu import regions
+from bibun.lowering import arena
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare, machines, small_as_large

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import bibun as bb
-from bibun.tape.trees import flatten
+from bibun.trees import flatten
 from hunts.programs.rounding import Arrays, allowances, unexplained
 from hunts.programs.running import Thorough, backward, bare, surroundings, total
 from hunts.programs.writing import Program, write

@@ -9,7 +9,7 @@ from scipy.optimize import rosen_der, rosen_hess
 
 import bibun as bb
 from bibun.ops.primitive import ArrayType, Primitive
-from bibun.tape.trees import flatten, paths, tree_map, unflatten
+from bibun.trees import flatten, paths, tree_map, unflatten
 
 Point = namedtuple("Point", "x y")
 X = np.array([0.3, -0.8, 1.1])
@@ -269,7 +269,7 @@ def test_a_primitive_without_a_batching_rule_is_mapped_one_by_one(size):
         def evaluate(self, x):
             return np.median(x)
 
-        def infer(self, x):
+        def abstract_eval(self, x):
             return ArrayType((), x.dtype)
 
     x = np.random.default_rng(2).random((size, 5))

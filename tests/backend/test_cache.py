@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from bibun.compiler.cpu import cache
+from bibun.backends.cpu import cache
 
 
 @pytest.fixture(autouse=True)

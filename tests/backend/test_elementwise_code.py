@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from bibun.compiler.cpu.executable import Executable
-from bibun.compiler.cpu.machine import describe, host
-from bibun.compiler.cpu.operations import RECIPES
-from bibun.compiler.cpu.scheduling import NATIVE_ELEMENTWISE
+from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.machine import describe, host
+from bibun.backends.cpu.operations import RECIPES
+from bibun.backends.cpu.scheduling import NATIVE_ELEMENTWISE
 from bibun.ops.primitive import type_of
 from bibun.ops.shaping import cast
 from bibun.tape.tracing import record

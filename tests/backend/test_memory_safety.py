@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.compiler.cpu.executable import Executable
+from bibun.backends.cpu.executable import Executable
 from bibun.ops.gathering import scatter
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record

@@ -3,12 +3,12 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.compiler.cpu import jit, runtime
-from bibun.compiler.cpu.machine import describe
-from bibun.compiler.cpu.scheduling import Processor
-from bibun.compiler.kernels.blocks import Block, Held
-from bibun.compiler.kernels.memory import Launch, all_steps, argument_view
-from bibun.compiler.kernels.program import lower
+from bibun.backends.cpu import jit, runtime
+from bibun.backends.cpu.machine import describe
+from bibun.backends.cpu.scheduling import Processor
+from bibun.lowering.blocks import Block, Held
+from bibun.lowering.memory import Launch, all_steps, argument_view
+from bibun.lowering.program import lower
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.compiler import profiling
-from bibun.compiler.cpu import executable
+from bibun import profiling
+from bibun.backends.cpu import executable
 
 
 def layer(x, w):

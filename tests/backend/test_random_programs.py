@@ -1,8 +1,8 @@
 import pytest
 from backend.programs import check_random_program
 
-from bibun.compiler.cpu import regions
-from bibun.compiler.kernels import arena
+from bibun.backends.cpu import regions
+from bibun.lowering import arena
 from hunts.kernels.comparison import machines
 
 

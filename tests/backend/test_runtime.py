@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.compiler.cpu import jit
-from bibun.compiler.cpu.executable import Executable
-from bibun.compiler.cpu.records import WORKER_WORDS, Header, Worker
-from bibun.compiler.cpu.workspace import Workspace
+from bibun.backends.cpu import jit
+from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.records import WORKER_WORDS, Header, Worker
+from bibun.backends.cpu.workspace import Workspace
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.compiler.cpu import footprints
-from bibun.compiler.cpu.footprints import Footprint, cross
+from bibun.backends.cpu import footprints
+from bibun.backends.cpu.footprints import Footprint, cross
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.compiler.cpu.executable import Executable
+from bibun.backends.cpu.executable import Executable
 from bibun.nn import functional as F
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record

@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 
-from bibun.compiler.cpu import jit
-from bibun.compiler.cpu.ir import Function, Module
-from bibun.compiler.cpu.machine import host
+from bibun.backends.cpu import jit
+from bibun.backends.cpu.ir import Function, Module
+from bibun.backends.cpu.machine import host
 
 
 @pytest.fixture(autouse=True)

@@ -72,6 +72,6 @@ def test_info_lists_a_card_only_if_its_driver_starts(monkeypatch, capsys):
         raise RuntimeError("no card")
 
     for start, expected in ((absent, ["cpu"]), (object, ["cpu", "cuda"])):
-        monkeypatch.setattr("bibun.compiler.cuda.driver.current", start)
+        monkeypatch.setattr("bibun.backends.cuda.driver.current", start)
         info(as_json=True)
         assert json.loads(capsys.readouterr().out)["devices"] == expected

@@ -8,7 +8,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.compiler.eager.fused import LARGE, fused
+from bibun.eager.fused import LARGE, fused
 from bibun.nn import functional as F
 
 ROWS = [5, LARGE // 8]

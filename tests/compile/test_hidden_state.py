@@ -13,7 +13,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn
-from bibun.compiler.state import code, undoing
+from bibun.capture.state import code, undoing
 from bibun.tape.tracing import Traced
 
 X = np.array([1.0, -2.0, 3.0, 0.5])

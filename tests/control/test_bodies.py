@@ -7,7 +7,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.tape.trees import flatten
+from bibun.trees import flatten
 
 PROGRAMS = []
 MODES = pytest.mark.parametrize("prepare", [lambda f: f, lambda f: bb.compile(f)], ids=["eager", "compiled"])

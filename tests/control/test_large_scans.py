@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.compiler.control import large_scans
+from bibun.capture.control import large_scans
 
 XS = np.random.default_rng(0).normal(size=(20, 64, 64))
 START = np.zeros((64, 64))

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.autodiff.control.tapes import section
+from bibun.control.tapes import section
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
-from bibun.tape.trees import flatten, tree_map
+from bibun.trees import flatten, tree_map
 
 # Some of these functions compute infinities and NaNs on purpose, where no result uses them.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -7,8 +7,8 @@ import pytest
 from scipy import optimize, special, stats
 
 import bibun as bb
-from bibun.compiler.cpu.executable import Executable
-from bibun.compiler.cpu.workspace import Workspace
+from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.workspace import Workspace
 from bibun.fitting import FitResult, driver, models
 
 X = np.linspace(0, 10, 60)

@@ -9,7 +9,7 @@ import pytest
 from gpu.emulator import Blas, Cuda
 from gpu.host_kernels import assemble
 
-from bibun.compiler.cuda import cublas, driver, ptx
+from bibun.backends.cuda import cublas, driver, ptx
 
 MODE = os.environ.get("BIBUN_TEST_GPU")
 ON_CARD = bool(MODE) and MODE != "emulated"

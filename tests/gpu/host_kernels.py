@@ -8,9 +8,9 @@ from pathlib import Path
 
 from gpu.accesses import logging_accesses
 
-from bibun.compiler.cpu import jit
-from bibun.compiler.cpu.machine import host
-from bibun.compiler.cuda.ptx import grid_module, translate
+from bibun.backends.cpu import jit
+from bibun.backends.cpu.machine import host
+from bibun.backends.cuda.ptx import grid_module, translate
 
 ENGINES = []
 

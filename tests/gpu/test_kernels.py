@@ -8,12 +8,12 @@ from backend import programs
 from gpu.host_kernels import assemble
 
 import bibun as bb
-from bibun.compiler.cpu.ir import Module
-from bibun.compiler.cpu.scheduling import NATIVE_ELEMENTWISE
-from bibun.compiler.cuda import scheduling
-from bibun.compiler.cuda.arrays import upload
-from bibun.compiler.cuda.executable import CudaExecutable
-from bibun.compiler.kernels.memory import Launch, all_steps
+from bibun.backends.cpu.ir import Module
+from bibun.backends.cpu.scheduling import NATIVE_ELEMENTWISE
+from bibun.backends.cuda import scheduling
+from bibun.backends.cuda.arrays import upload
+from bibun.backends.cuda.executable import CudaExecutable
+from bibun.lowering.memory import Launch, all_steps
 from bibun.ops import elementwise
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record

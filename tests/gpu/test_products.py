@@ -10,11 +10,11 @@ from gpu import test_training
 from gpu.test_kernels import compare, tape_of
 
 import bibun as bb
-from bibun.compiler.cpu.ir import Register
-from bibun.compiler.cuda import arrays, products, trials
-from bibun.compiler.cuda.arrays import upload
-from bibun.compiler.cuda.executable import CudaExecutable
-from bibun.compiler.kernels.memory import all_steps
+from bibun.backends.cpu.ir import Register
+from bibun.backends.cuda import arrays, products, trials
+from bibun.backends.cuda.arrays import upload
+from bibun.backends.cuda.executable import CudaExecutable
+from bibun.lowering.memory import all_steps
 from bibun.nn import functional
 
 RNG = np.random.default_rng(0)

@@ -67,11 +67,11 @@ def backpropagate(
             parts = ()
             continue
 
-        # 3. Its primitive's rule, `pull`, turns that gradient into a part for each operand.
+        # 3. Its primitive's rule, `vjp`, turns that gradient into a part for each operand.
         operands, result = (node.operands, node.result) if attach is None else attach(node)
         passed = None
         if isinstance(primitive, Elementwise):
-            pulled: Sequence[Value] = primitive.pull(gradient, node.wanted, operands, result, usage)
+            pulled: Sequence[Value] = primitive.vjp(gradient, node.wanted, operands, result, usage)
         elif hasattr(primitive, "pull_used"):  # It has a body, and finds its operands' usages as it goes.
             pulled, passed = primitive.pull_used(gradient, usage, node.wanted, operands, result, **node.params)
             if node.params and for_parents is zip and presence.has_branches(node):
@@ -81,7 +81,7 @@ def backpropagate(
         elif primitive is place and leaves_only and type(gradient) is np.ndarray:
             pulled = slices.pull_write(node, gradient, private)
         else:
-            pulled = primitive.pull(gradient, node.wanted, operands, result, **node.params)
+            pulled = primitive.vjp(gradient, node.wanted, operands, result, **node.params)
         if passed is None:
             passed = of_operands(node, gradient, usage) if usage or primitive.selects else _ALL_USED
         parts = for_parents(node.parents, pulled, passed)

@@ -108,7 +108,7 @@ class Transformed(Array):
         return bool(self.value)
 
     def __index__(self) -> int:
-        return self.release().__index__()
+        return self.concretize().__index__()
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec) if spec and self.value.shape == () else str(self)

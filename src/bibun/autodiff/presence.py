@@ -91,7 +91,7 @@ def may_be_constant(root: Node, message: str) -> bool:
 
 def _conditions(roots: Sequence[Node]) -> dict[Node, Value]:
     # It is made of loops, whose rules use Variables.
-    from bibun.autodiff.control.dependence import has_paths, open_operands, reaches
+    from bibun.control.dependence import has_paths, open_operands, reaches
 
     paths = functools.cache(lambda whole: reaches(whole.primitive, whole.operands, whole.wanted, whole.params))
     found = dict[Node, Value].fromkeys(roots, True)

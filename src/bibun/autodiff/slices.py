@@ -25,7 +25,7 @@ def pull_read(
     """The part for the whole array, and its usage. There is none if it could be added to the walk's sum directly."""
     whole, region, passed = node.parents[0], node.params["region"], of_operands(node, gradient, usage)
     if type(gradients.get(whole)) is not np.ndarray or isinstance(gradient, Wrapper) or region.overlapping():
-        return window.pull(gradient, node.wanted, node.operands, None, region=region), passed
+        return window.vjp(gradient, node.wanted, node.operands, None, region=region), passed
     gradients[whole], usages[whole] = _writable(whole, gradients[whole], private), either(usages[whole], passed[0])
     region.view(gradients[whole])[...] += gradient
     return (), ()

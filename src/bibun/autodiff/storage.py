@@ -119,7 +119,7 @@ class Storage(Array):
         if self._exposed and isinstance(self._value, Array) and isinstance(origin.parent, Storage):
             self._value.follow(origin._replace(parent=origin.parent._value))
 
-    def release(self) -> Value:
+    def concretize(self) -> Value:
         ended = self._in_transform and self.level not in nesting.running
         if self._node is not None and not self._spent and self.level > paused() and not ended:
             from bibun.autodiff.presence import may_be_constant  # It reads the graph, which is built on this file.

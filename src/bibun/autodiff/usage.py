@@ -63,7 +63,7 @@ def of_operands(node: "Node", gradient: Any, usage: Any) -> Sequence[Usage | Non
             for parent, slope in zip(node.parents, primitive.slopes, strict=True)
         ]
     if primitive is concatenate and usage is not None:  # Splitting the mask anew for each part would be quadratic.
-        parts = Usage(lambda mask: primitive.pull(mask, node.wanted, node.operands, None, **node.params), usage)
+        parts = Usage(lambda mask: primitive.vjp(mask, node.wanted, node.operands, None, **node.params), usage)
         return [Usage(operator.itemgetter(at), parts) if flag else None for at, flag in enumerate(node.wanted)]
     if not (primitive.selects or isinstance(primitive, Linear)):
         return [None] * len(node.parents)  # It mixes elements, as a contraction does, so all count as used.
@@ -91,7 +91,7 @@ def _moved(node: "Node", position: int, given: Sequence[bool] | None, *masks: Va
     else:
         ones = [_ones(mask, y) if flag else None for mask, y, flag in zip(masks, node.result, given, strict=False)]
     wanted = tuple(at == position for at in range(len(node.parents)))
-    return primitive.pull(ones, wanted, node.operands, node.result, **node.params)[position] != 0
+    return primitive.vjp(ones, wanted, node.operands, node.result, **node.params)[position] != 0
 
 
 def _ones(mask: Value, like: Any) -> Value:

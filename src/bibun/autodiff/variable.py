@@ -240,7 +240,7 @@ class Variable(Storage):
 
     # Special cases, each in the module that it names.
 
-    repoint, overwrite = writes.repoint, writes.overwrite
+    rebind, overwrite = writes.rebind, writes.overwrite
     _wrap_results = multiple.wrap_results
     __add__, __radd__ = shortcuts.operators(np.add)
     __sub__, __rsub__ = shortcuts.operators(np.subtract)
@@ -265,7 +265,7 @@ class Variable(Storage):
         if self.device == checked_device(device):
             return self
         if self.creator is not None:
-            return self.result_type(to_device(self.release(), device), self._name, requires_grad=False)
+            return self.result_type(to_device(self.concretize(), device), self._name, requires_grad=False)
         return _restore(type(self), to_device(self._value, device), self._name, self.requires_grad, None)
 
     def __reduce__(self) -> tuple[Any, ...]:

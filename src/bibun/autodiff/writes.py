@@ -1,6 +1,6 @@
 """Writes into a `Variable`. An in-place operation computes a new value with a new node, and the Variable takes both.
 
-`ops/views.py` calls `repoint` on the owner of the memory and then on each of its views.
+`ops/views.py` calls `rebind` on the owner of the memory and then on each of its views.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from bibun.autodiff.variable import Variable
 
 
-def repoint(target: "Variable", value: "Variable") -> None:
+def rebind(target: "Variable", value: "Variable") -> None:
     """Take over the node and the data of `value`."""
     old, new = target._node, value._node
     if target.level <= paused():
@@ -59,7 +59,7 @@ def overwrite(target: "Variable", region: Region, part: Value) -> bool:
     if any(parents):
         params = {"region": region, "add": False}
         result._own(record(place, [target, part], params, [target._value, values], parents, None))
-    target.repoint(result)
+    target.rebind(result)
     return True
 
 
@@ -69,7 +69,7 @@ def replace_data(target: "Variable", data: Any) -> None:
         raise RuntimeError("the .data of a transform's own array cannot be set; bind a new array to the name.")
     data = array_operand(data)
     if isinstance(data, Storage) and not data._in_transform:
-        data = data.release()
+        data = data.concretize()
     if isinstance(data, Traced) and data.scalar:
         data = as_dtype(data, data.dtype).snapshot()
         data.scalar = False

@@ -12,7 +12,7 @@ from bibun.cli.console import JsonOption, fail, print_json
 
 def info(as_json: JsonOption = False) -> None:
     """Print the version, the processor's features, the threads and the devices."""
-    from bibun.compiler.cpu import machine
+    from bibun.backends.cpu import machine
 
     host = machine.host()
     try:
@@ -43,7 +43,7 @@ def info(as_json: JsonOption = False) -> None:
 
 
 def _devices() -> list[str]:
-    from bibun.compiler.cuda import driver
+    from bibun.backends.cuda import driver
 
     try:
         driver.current()

@@ -221,7 +221,7 @@ class Variable(engine.Variable):
         move([self], "cuda")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.release() if self.level else self.data, dtype, copy=copy)
+        return np.asarray(self.concretize() if self.level else self.data, dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Value:
         # `array += variable` rebinds too. Writing into the array would lose the gradient.

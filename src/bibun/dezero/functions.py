@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.eager.fused import LARGE, fused
 from bibun.dezero.core import Function as Function
 from bibun.dezero.core import Variable, data_of
 from bibun.dezero.functions_conv import average_pooling as average_pooling
@@ -20,6 +19,7 @@ from bibun.dezero.functions_conv import pooling_simple as pooling_simple
 from bibun.dezero.modes import Config, is_tracing
 from bibun.dezero.operands import on_variables
 from bibun.dezero.utils import sum_to as _sum_to
+from bibun.eager.fused import LARGE, fused
 from bibun.nn import activations, dropping, losses, normalization
 from bibun.nn.checks import expect_fraction
 from bibun.ops.functions.products import dot

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.compiler.kernels.blocks import Block, Held, constant_view
-from bibun.compiler.kernels.memory import Branch, Callback, Foreign, View, allocate, dense_strides
 from bibun.distributed import transport
+from bibun.lowering.blocks import Block, Held, constant_view
+from bibun.lowering.memory import Branch, Callback, Foreign, View, allocate, dense_strides
 from bibun.ops.primitive import ArrayType, Linear, Value, type_of
 from bibun.ops.recording import Recorded
 from bibun.tape.tape import Node
@@ -31,7 +31,7 @@ class AllReduce(Recorded, Linear):
         transport.communicator().Allreduce([x, datatype], [result, datatype], operation)
         return result
 
-    def infer(self, kind: ArrayType, **params: Any) -> ArrayType:
+    def abstract_eval(self, kind: ArrayType, **params: Any) -> ArrayType:
         return kind._replace(weak=False)
 
     def transpose(self, gradient: Value, kind: ArrayType, op: str, purpose: str) -> Value:
@@ -77,9 +77,9 @@ def _handles(dtype: np.dtype, op: str) -> tuple[Any, Any]:
 @functools.cache
 def _caller() -> Any:
     """Native code that does what `evaluate` does. The cache keeps it alive."""
-    from bibun.compiler.cpu import jit
-    from bibun.compiler.cpu.ir import INT, POINTER, WORD, Function, Module
-    from bibun.compiler.cpu.machine import host
+    from bibun.backends.cpu import jit
+    from bibun.backends.cpu.ir import INT, POINTER, WORD, Function, Module
+    from bibun.backends.cpu.machine import host
 
     module = Module(host())
     code = Function(module, "all_reduce", [(POINTER, 1)] * 5)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.transforms.batched import Batched
-from bibun.autodiff.transforms.dual import Dual, push_forward
-from bibun.compiler.state.lifting import LIFTED
+from bibun.autodiff.batched import Batched
+from bibun.autodiff.dual import Dual, push_forward
+from bibun.capture.state.lifting import LIFTED
 from bibun.ops import recording
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.special import erf, erfc
-from bibun.tape.trees import flatten
+from bibun.trees import flatten
 
 _MOST_NODES = 20_000  # A Python loop over the points would take minutes to compile, and runs uncompiled instead.
 _AS_IN_NUMPY = "exp exp2 expm1 log log1p log2 log10 sqrt cbrt pow fabs hypot sin cos tan asin acos atan atan2"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bibun.autodiff.transforms.dual import push_forward
+from bibun.autodiff.dual import push_forward
 from bibun.ops.primitive import Value
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bibun.autodiff.transforms.dual import push_forward
+from bibun.autodiff.dual import push_forward
 from bibun.ops.primitive import Value
 
 

@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.transforms.derivatives import vmap
-from bibun.compiler.compile import compile as compiled
-from bibun.compiler.control.flow import scan
-from bibun.compiler.cpu.executable import Executable
+from bibun.backends.cpu.executable import Executable
+from bibun.compilation import compile as compiled
 from bibun.fitting import solver
 from bibun.fitting.calling import call
 from bibun.fitting.derivatives import derivatives, mended_derivatives
@@ -23,6 +21,8 @@ from bibun.fitting.parameters import Function, ordered_ties, read_parameters
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
+from bibun.transforms.control import scan
+from bibun.transforms.derivatives import vmap
 
 _MOST_METHODS = 256
 _MOST_BYTES = 2**28

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.compiler.control.flow import scan, while_loop
 from bibun.ops.primitive import Value
+from bibun.transforms.control import scan, while_loop
 
 RUNNING, CONVERGED, EXHAUSTED, BLOCKED, UNDEFINED = 0.0, 1.0, 2.0, 3.0, 4.0
 _EPSILON = float(np.finfo(float).eps)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bibun import nn
 from bibun.autodiff.variable import Parameter
-from bibun.compiler.compile import compile
+from bibun.compilation import compile
 from bibun.models.sampling import Sampler
 from bibun.models.weights import Source, expect_depth, read_config, require_settings, with_weights
 from bibun.nn.checks import expect_choice, expect_count, expect_multiple, expect_shape, integers

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from bibun.compiler.eager.fused import LARGE, fused
+from bibun.eager.fused import LARGE, fused
 from bibun.nn.checks import expect_choice, setting
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32

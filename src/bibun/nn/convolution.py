@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.eager.fused import LARGE, fused
+from bibun.eager.fused import LARGE, fused
 from bibun.nn import init
 from bibun.nn.checks import Size, expect_choice, expect_count, expect_multiple, expect_shape, is_off, per_axis
 from bibun.nn.dense import new_parameter

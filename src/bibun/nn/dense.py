@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from bibun.autodiff.variable import Parameter
-from bibun.compiler.eager.fused import LARGE, fused
+from bibun.eager.fused import LARGE, fused
 from bibun.nn import init
 from bibun.nn.checks import expect_count, expect_shape, float_dtype, integers
 from bibun.nn.module import Module

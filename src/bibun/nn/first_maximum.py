@@ -28,13 +28,13 @@ class _FromFirst(PassThrough):
     def evaluate(self, peak: Value, x: Value, axes: Shape) -> Value:
         return peak
 
-    def infer(self, peak: ArrayType, x: ArrayType, axes: Shape) -> ArrayType:
+    def abstract_eval(self, peak: ArrayType, x: ArrayType, axes: Shape) -> ArrayType:
         return peak
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, axes: Shape) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, axes: Shape) -> Value:
         return reduce_sum(where(_is_first(operands[1], result, axes), tangents[1], 0), axes=axes, keepdims=False)
 
-    def pull(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value, axes: Shape) -> list[Value]:
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value, axes: Shape) -> list[Value]:
         x = operands[1]
         return [None, where(_is_first(x, result, axes), as_shape(gradient, kept(x.shape, axes)), 0)]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.eager.fused import fused
+from bibun.eager.fused import fused
 from bibun.nn.activations import below_peak, log_softmax
 from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, integers, is_off, setting
 from bibun.nn.module import Module

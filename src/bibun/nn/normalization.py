@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.eager.fused import fused
+from bibun.eager.fused import fused
 from bibun.nn import init
 from bibun.nn.checks import Pattern, Size, as_tuple, expect_count, expect_multiple, expect_shape, float_dtype, setting
 from bibun.nn.dense import new_parameter

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.compiler.eager.fused import fused
+from bibun.eager.fused import fused
 from bibun.nn.checks import Size, as_tuple, expect_count, per_axis
 from bibun.nn.first_maximum import first_maximum
 from bibun.nn.module import Module

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.autodiff.control.scan import SHORTEST_SUM
-from bibun.compiler.control.flow import scan
-from bibun.compiler.eager.fused import LARGE, fused
+from bibun.control.scan import SHORTEST_SUM
+from bibun.eager.fused import LARGE, fused
 from bibun.nn import init
 from bibun.nn.checks import expect_choice, expect_count, expect_fraction, expect_shape
 from bibun.nn.dense import linear, new_parameter
@@ -17,6 +16,7 @@ from bibun.ops.elementwise import relu, sigmoid, tanh
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.shaping import as_dtype
 from bibun.ops.windows import Region, window
+from bibun.transforms.control import scan
 
 State = tuple[Value, ...]
 """The hidden state and, for an LSTM, the cell state."""

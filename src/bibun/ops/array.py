@@ -117,7 +117,7 @@ class Array(Mutable):
         return (self[index] for index in range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.release(), dtype, copy=copy)
+        return np.asarray(self.concretize(), dtype, copy=copy)
 
     def __float__(self) -> float:
         return float(np.asarray(self).item())

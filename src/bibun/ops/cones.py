@@ -40,20 +40,20 @@ class Cone(Variant):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (True,) * (len(wanted) + 1)
 
-    def push(
+    def jvp(
         self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, used: Sequence[Used] = ()
     ) -> Value:
-        pushed = super().push(tangents, operands, result, used)
+        pushed = super().jvp(tangents, operands, result, used)
         if _may_hold(tip := result == 0):
             for x, tangent in zip(operands, tangents, strict=True):
                 if tangent is not None:
                     pushed = pushed + _pushed_at_tip(tip & (tangent != 0), x, 0)
         return pushed
 
-    def pull(
+    def vjp(
         self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
     ) -> list[Value]:
-        pulled = super().pull(gradient, wanted, operands, result, used)
+        pulled = super().vjp(gradient, wanted, operands, result, used)
         if not _may_hold(tip := result == 0):
             return pulled
         tip = tip & used() if used else tip

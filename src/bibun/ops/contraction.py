@@ -29,19 +29,19 @@ class Contract(Primitive):
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [common_dtype(*types)] * 2
 
-    def infer(self, a: ArrayType, b: ArrayType, labels: tuple[str, str, str]) -> ArrayType:
+    def abstract_eval(self, a: ArrayType, b: ArrayType, labels: tuple[str, str, str]) -> ArrayType:
         lengths = _lengths(labels, a.shape, b.shape)
         return ArrayType(tuple(lengths[letter] for letter in labels[2]), common_dtype(a, b))
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (wanted[1], wanted[0], False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, labels: tuple) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, labels: tuple) -> Value:
         (da, db), (a, b) = tangents, operands
         terms = [self(x, y, labels=labels) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
         return sum(terms[1:], terms[0])
 
-    def pull(
+    def vjp(
         self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, labels: tuple
     ) -> list[Value]:
         (a, b), (left, right, out) = operands, labels

@@ -38,7 +38,7 @@ def to_device(data: Value, device: str) -> Value:
     if device == "cpu":
         return np.array(data)
     # The GPU's code stands above this layer, and is loaded only when it is asked for.
-    return import_module("bibun.compiler.cuda.arrays").upload(data)
+    return import_module("bibun.backends.cuda.arrays").upload(data)
 
 
 def refuse_mixture(name: str) -> NoReturn:

@@ -18,13 +18,13 @@ class Extremum(Reduction):
     def __init__(self, name: str, combine: np.ufunc) -> None:
         self.name, self.combine = name, combine
 
-    def push(
+    def jvp(
         self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, axes: Shape, keepdims: bool
     ) -> Value:
         winners, count = _winners(operands[0], result, axes)
         return as_shape(reduce_sum(where(winners, tangents[0], 0), axes=axes, keepdims=True) / count, result.shape)
 
-    def pull(
+    def vjp(
         self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value, axes: Shape, keepdims: bool
     ) -> list[Value]:
         winners, count = _winners(operands[0], result, axes)

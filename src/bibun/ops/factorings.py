@@ -34,20 +34,20 @@ class Solve(Lapack):
     def evaluate(self, a: Value, b: Value) -> Value:
         return np.linalg.solve(a, b)
 
-    def infer(self, a: ArrayType, b: ArrayType, **params: Any) -> ArrayType:
+    def abstract_eval(self, a: ArrayType, b: ArrayType, **params: Any) -> ArrayType:
         return ArrayType(b.shape, common_dtype(a, b))
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (True, False, wanted[0])
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], x: Value, **params: Any) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], x: Value, **params: Any) -> Value:
         da, db = tangents
         if da is not None:
             moved = self.part_read(da, **params) @ x
             db = -moved if db is None else db - moved
         return self(operands[0], db, **params)
 
-    def pull(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], x: Value, **params: Any) -> list:
+    def vjp(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], x: Value, **params: Any) -> list:
         to_b = self.transposed(operands[0], gradient, **params)
         return [-self.part_read(to_b @ x.mT, **params) if wanted[0] else None, to_b]
 
@@ -81,17 +81,17 @@ class Cholesky(Lapack):
     def evaluate(self, a: Value) -> Value:
         return np.linalg.cholesky(a)
 
-    def infer(self, a: ArrayType) -> ArrayType:
+    def abstract_eval(self, a: ArrayType) -> ArrayType:
         return ArrayType(a.shape, a.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True)
 
-    def push(self, tangents: Sequence[Value], operands: Any, factor: Value) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Any, factor: Value) -> Value:
         half = solve_triangular(factor, _mirror(tangents[0]), lower=True)
         return factor @ _lower_half(solve_triangular(factor, half.mT, lower=True))
 
-    def pull(self, gradient: Value, wanted: Any, operands: Any, factor: Value) -> list[Value]:
+    def vjp(self, gradient: Value, wanted: Any, operands: Any, factor: Value) -> list[Value]:
         half = solve_triangular(factor.mT, _lower_half(factor.mT @ gradient), lower=False)
         return [_fold(solve_triangular(factor.mT, half.mT, lower=False))]
 
@@ -106,16 +106,16 @@ class Slogdet(Lapack):
     def evaluate(self, a: Value) -> tuple[Value, ...]:
         return tuple(np.linalg.slogdet(a))
 
-    def infer(self, a: ArrayType) -> tuple[ArrayType, ...]:
+    def abstract_eval(self, a: ArrayType) -> tuple[ArrayType, ...]:
         return (ArrayType(a.shape[:-2], a.dtype),) * 2
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (True, False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Any) -> list[Value]:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Any) -> list[Value]:
         return [None, np.sum(inverse(operands[0]).mT * tangents[0], (-2, -1))]
 
-    def pull(self, gradients: Sequence[Value], wanted: Any, operands: Sequence[Value], result: Any) -> list[Value]:
+    def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Sequence[Value], result: Any) -> list[Value]:
         return [None if gradients[1] is None else gradients[1][..., None, None] * inverse(operands[0]).mT]
 
 
@@ -126,16 +126,16 @@ class Det(Lapack):
     def evaluate(self, a: Value) -> Value:
         return np.linalg.det(a)
 
-    def infer(self, a: ArrayType) -> ArrayType:
+    def abstract_eval(self, a: ArrayType) -> ArrayType:
         return ArrayType(a.shape[:-2], a.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (True, False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
         return np.sum(cofactors(operands[0]) * tangents[0], (-2, -1))
 
-    def pull(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value) -> list[Value]:
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value) -> list[Value]:
         return [gradient[..., None, None] * cofactors(operands[0])]
 
 
@@ -154,15 +154,15 @@ class Cofactors(Lapack):
         sign = np.sign(np.linalg.det(u) * np.linalg.det(vh))
         return np.where(finite, (u * (sign[..., None] * others)[..., None, :]) @ vh, np.nan)
 
-    def infer(self, a: ArrayType) -> ArrayType:
+    def abstract_eval(self, a: ArrayType) -> ArrayType:
         return ArrayType(a.shape, a.dtype)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
         turned = inverse(operands[0]).mT
         return result * np.sum(turned * tangents[0], (-2, -1), keepdims=True) - result @ tangents[0].mT @ turned
 
-    def pull(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value) -> list[Value]:
-        return [self.push([gradient], operands, result)]  # A Hessian is its own transpose.
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value) -> list[Value]:
+        return [self.jvp([gradient], operands, result)]  # A Hessian is its own transpose.
 
 
 class Eigh(Lapack):
@@ -174,20 +174,18 @@ class Eigh(Lapack):
     def evaluate(self, a: Value, lower: bool) -> tuple[Value, ...]:
         return tuple(np.linalg.eigh(a, "L" if lower else "U"))
 
-    def infer(self, a: ArrayType, lower: bool) -> tuple[ArrayType, ...]:
+    def abstract_eval(self, a: ArrayType, lower: bool) -> tuple[ArrayType, ...]:
         return ArrayType(a.shape[:-1], a.dtype), ArrayType(a.shape, a.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True)
 
-    def push(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value], lower: bool) -> list[Value]:
+    def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value], lower: bool) -> list[Value]:
         values, vectors = result
         turned = _turned(vectors, _mirror(tangents[0] if lower else tangents[0].mT), vectors)
         return [_diagonal(turned), vectors @ _over_gaps(turned, values)]
 
-    def pull(
-        self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value], lower: bool
-    ) -> list:
+    def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value], lower: bool) -> list:
         (to_values, to_vectors), (values, vectors) = gradients, result
         left = zeros(vectors) if to_values is None else vectors * to_values[..., None, :]
         if to_vectors is not None:
@@ -206,20 +204,20 @@ class Qr(Lapack):
     def evaluate(self, a: Value) -> tuple[Value, ...]:
         return tuple(np.linalg.qr(a))
 
-    def infer(self, a: ArrayType) -> tuple[ArrayType, ...]:
+    def abstract_eval(self, a: ArrayType) -> tuple[ArrayType, ...]:
         return ArrayType(a.shape, a.dtype), ArrayType((*a.shape[:-2], a.shape[-1], a.shape[-1]), a.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True)
 
-    def push(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
+    def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
         q, r = result
         scaled = solve_triangular(r.mT, tangents[0].mT, lower=True).mT
         turned = q.mT @ scaled
         upper = np.triu(turned) + np.triu(turned.mT, 1)
         return [scaled - q @ upper, upper @ r]
 
-    def pull(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value]) -> list[Value]:
+    def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value]) -> list[Value]:
         q, r = result
         to_q, to_r = (zeros(x) if gradient is None else gradient for gradient, x in zip(gradients, result, strict=True))
         to_scaled = to_q + q @ _mirror(r @ to_r.mT - to_q.mT @ q)
@@ -235,7 +233,7 @@ class Svd(Lapack):
     def evaluate(self, a: Value) -> tuple[Value, ...]:
         return _unless_infinite(a, lambda x: np.linalg.svd(x, full_matrices=False))
 
-    def infer(self, a: ArrayType) -> tuple[ArrayType, ...]:
+    def abstract_eval(self, a: ArrayType) -> tuple[ArrayType, ...]:
         *stack, m, n = a.shape
         k = min(m, n)
         return tuple(ArrayType((*stack, *shape), a.dtype) for shape in ((m, k), (k,), (k, n)))
@@ -243,7 +241,7 @@ class Svd(Lapack):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True)
 
-    def push(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
+    def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
         (da,), (u, s, vh) = tangents, result
         turned, row = _turned(u, da, vh.mT), s[..., None, :]
         du = u @ _over_gaps(_plus_transpose(turned * row), s * s)
@@ -254,7 +252,7 @@ class Svd(Lapack):
             dv = dv + _divided(da.mT @ u - vh.mT @ turned.mT, row)
         return [du, _diagonal(turned), dv.mT]
 
-    def pull(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value]) -> list[Value]:
+    def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value]) -> list[Value]:
         (to_u, to_s, to_vh), (u, s, vh) = gradients, result
         terms = [] if to_s is None else [(u * to_s[..., None, :]) @ vh]
         if to_u is not None:
@@ -272,20 +270,20 @@ class Pinv(Lapack):
     def evaluate(self, a: Value, cutoff: float) -> Value:
         return _unless_infinite(a, lambda x: [np.linalg.pinv(x, cutoff)])[0]
 
-    def infer(self, a: ArrayType, cutoff: float) -> ArrayType:
+    def abstract_eval(self, a: ArrayType, cutoff: float) -> ArrayType:
         return ArrayType((*a.shape[:-2], a.shape[-1], a.shape[-2]), a.dtype)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], p: Value, cutoff: float) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], p: Value, cutoff: float) -> Value:
         (da,), (a,) = tangents, operands
         if a.shape[-2] < a.shape[-1]:  # The products below are ordered for tall matrices.
-            return self.push([da.mT], [a.mT], p.mT, cutoff).mT
+            return self.jvp([da.mT], [a.mT], p.mT, cutoff).mT
         outside_rows, outside_columns = da.mT - (da.mT @ a) @ p, da.mT - (p @ a) @ da.mT
         return (p @ p.mT) @ outside_rows + (outside_columns @ p.mT - p @ da) @ p
 
-    def pull(self, gradient: Value, wanted: Any, operands: Sequence[Value], p: Value, cutoff: float) -> list[Value]:
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], p: Value, cutoff: float) -> list[Value]:
         (a,), g = operands, gradient
         if a.shape[-2] < a.shape[-1]:
-            return [self.pull(g.mT, wanted, [a.mT], p.mT, cutoff)[0].mT]
+            return [self.vjp(g.mT, wanted, [a.mT], p.mT, cutoff)[0].mT]
         inner = p @ g.mT
         return [(g.mT - a @ inner) @ (p @ p.mT) + p.mT @ (inner - inner @ (p @ a) - inner.mT)]
 
@@ -305,16 +303,16 @@ class Completion(Lapack):
         u, _, vh = _unless_infinite(a, np.linalg.svd)
         return (u if of == "u" else vh.mT)[..., k:].copy()
 
-    def infer(self, a: ArrayType, of: str) -> ArrayType:
+    def abstract_eval(self, a: ArrayType, of: str) -> ArrayType:
         return ArrayType((*a.shape[:-2], max(a.shape[-2:]), abs(a.shape[-2] - a.shape[-1])), a.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, False)
 
-    def push(self, tangents: Sequence[Value], operands: Any, result: Value, of: str) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Any, result: Value, of: str) -> Value:
         return _nan_unless_zero(tangents[0], result)
 
-    def pull(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Any, of: str) -> list[Value]:
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Any, of: str) -> list[Value]:
         return [_nan_unless_zero(gradient, operands[0])]
 
 

@@ -33,7 +33,7 @@ class CheckIndex(Primitive):
             raise error(message.format(index=high if high >= size else low, size=size))
         return positions % size if low < 0 else positions
 
-    def infer(self, index: ArrayType, **params: Any) -> ArrayType:
+    def abstract_eval(self, index: ArrayType, **params: Any) -> ArrayType:
         return ArrayType(index.shape, INDEX)
 
     def batch(self, batched: Any, index: Value, **params: Any) -> Value:
@@ -49,16 +49,16 @@ class Gather(Primitive):
     def evaluate(self, x: Value, index: Value) -> Value:
         return x.take(index, axis=0)
 
-    def infer(self, x: ArrayType, index: ArrayType) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, index: ArrayType) -> ArrayType:
         return ArrayType(index.shape + x.shape[1:], x.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True, False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
         return gather(tangents[0], operands[1])
 
-    def pull(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value) -> list[Value]:
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value) -> list[Value]:
         return [scatter(zeros(operands[0]), operands[1], gradient, add=True), None]
 
     def batch(self, batched: Sequence[bool], x: Value, index: Value) -> Value:
@@ -85,7 +85,7 @@ class Scatter(Primitive):
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [types[0].dtype, INDEX, types[0].dtype]
 
-    def infer(self, base: ArrayType, index: ArrayType, rows: ArrayType, add: bool) -> ArrayType:
+    def abstract_eval(self, base: ArrayType, index: ArrayType, rows: ArrayType, add: bool) -> ArrayType:
         if rows.shape != (needed := index.shape + base.shape[1:]):
             raise ValueError(f"cannot write an array of shape {rows.shape} into a selection of shape {needed}.")
         return ArrayType(base.shape, base.dtype)
@@ -93,11 +93,11 @@ class Scatter(Primitive):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True, False, False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, add: bool) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, add: bool) -> Value:
         base, _, rows = filled(tangents, operands)
         return scatter(base, operands[1], rows, add=add)
 
-    def pull(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Any, add: bool) -> list:
+    def vjp(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Any, add: bool) -> list:
         base, index, rows = operands
         to_rows = gather(gradient, index) if wanted[2] else None
         if add:

@@ -104,21 +104,21 @@ class Primitive:
     views = False
     """Its result may share memory with its first operand."""
     selects = False
-    """It leaves some elements out, and its `pull` only moves, shares or stops gradients."""
+    """It leaves some elements out, and its `vjp` only moves, shares or stops gradients."""
     effectful = False
     """It may raise or print, so it keeps its place in the program and is never removed."""
 
     evaluate: Callable[..., Any]
     """`evaluate(*arrays, **params)` computes the result with NumPy. It changes no operand."""
 
-    infer: Callable[..., Any]
-    """`infer(*types, **params)` gives the result's `ArrayType`."""
+    abstract_eval: Callable[..., Any]
+    """`abstract_eval(*types, **params)` gives the result's `ArrayType`."""
 
-    push: Callable[..., Any]
-    """`push(tangents, operands, result, **params)` gives the result's tangent. None stands for zero."""
+    jvp: Callable[..., Any]
+    """`jvp(tangents, operands, result, **params)` gives the result's tangent. None stands for zero."""
 
-    pull: Callable[..., Sequence[Value]]
-    """`pull(gradient, wanted, operands, result, **params)` gives a gradient, or None, for each operand.
+    vjp: Callable[..., Sequence[Value]]
+    """`vjp(gradient, wanted, operands, result, **params)` gives a gradient, or None, for each operand.
 
     The engine sums and casts each to its operand's type. Of what `reads` leaves out, only shape and dtype are there.
     One with a body has `pull_used(gradients, usages, wanted, ...)` instead, which also gives its operands' usages.
@@ -145,7 +145,7 @@ class Primitive:
         return functools.partial(self.evaluate, **params) if params else self.evaluate
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
-        """Whose contents `pull` needs: a flag for each operand, then one for the result."""
+        """Whose contents `vjp` needs: a flag for each operand, then one for the result."""
         return (True,) * (len(wanted) + 1)
 
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
@@ -162,10 +162,10 @@ class Linear(Primitive):
     transpose: Callable[..., Value]
     """`transpose(gradient, operand_type, **params)`."""
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
         return self(tangents[0], **params)
 
-    def pull(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value, **params: Any) -> list:
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Value, **params: Any) -> list:
         return [self.transpose(gradient, operands[0], **params)]
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:

@@ -26,10 +26,10 @@ class Print(Recorded):
             self.evaluate(*example, show=show, batches=batches[1:])
         return ()
 
-    def infer(self, *types: ArrayType, **params: Any) -> tuple[()]:
+    def abstract_eval(self, *types: ArrayType, **params: Any) -> tuple[()]:
         return ()
 
-    def push(self, *arguments: Any, **params: Any) -> tuple[()]:
+    def jvp(self, *arguments: Any, **params: Any) -> tuple[()]:
         return ()
 
     def batch(self, batched: Sequence[bool], *values: Value, show: Callable[..., None], batches: tuple) -> tuple[()]:

@@ -19,7 +19,7 @@ class Cumsum(Linear):
     def evaluate(self, x: Value, axis: int) -> Value:
         return np.add.accumulate(x, axis, x.dtype)
 
-    def infer(self, x: ArrayType, axis: int) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, axis: int) -> ArrayType:
         return ArrayType(x.shape, x.dtype)
 
     def transpose(self, gradient: Value, x: ArrayType, axis: int) -> Value:
@@ -37,10 +37,10 @@ class Argsort(Primitive):
     def evaluate(self, x: Value, axis: int, kind: Any) -> Value:
         return np.argsort(x, axis, kind).astype(INDEX, copy=False)
 
-    def infer(self, x: ArrayType, axis: int, kind: Any) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, axis: int, kind: Any) -> ArrayType:
         return ArrayType(x.shape, INDEX)
 
-    def push(self, *arguments: Any, **params: Any) -> None:
+    def jvp(self, *arguments: Any, **params: Any) -> None:
         return None
 
     def batch(self, batched: Any, x: Value, axis: int, kind: Any) -> Value:
@@ -57,25 +57,25 @@ class Correlate(Primitive):
     name = "correlate"
 
     def evaluate(self, a: Value, kernel: Value, mode: Any = "valid") -> Value:
-        result = np.empty(*self.infer(a, kernel)[:2])
+        result = np.empty(*self.abstract_eval(a, kernel)[:2])
         before, after = margins(kernel.shape[-1], mode)
         for index in np.ndindex(a.shape[:-1]):
             result[index] = np.correlate(a[index][before : a.shape[-1] - after], kernel[index], mode)
         return result
 
-    def infer(self, a: ArrayType, kernel: ArrayType, mode: str = "valid") -> ArrayType:
+    def abstract_eval(self, a: ArrayType, kernel: ArrayType, mode: str = "valid") -> ArrayType:
         return ArrayType((*a.shape[:-1], a.shape[-1] - kernel.shape[-1] + 1), np.result_type(a.dtype, kernel.dtype))
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (wanted[1], wanted[0], False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
         (da, dkernel), (a, kernel) = tangents, operands
         if da is None or dkernel is None:
             return correlate(a, dkernel, **params) if da is None else correlate(da, kernel, **params)
         return correlate(da, kernel, **params) + correlate(a, dkernel, **params)
 
-    def pull(
+    def vjp(
         self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, **params: Any
     ) -> list[Value]:
         (a, kernel), to_a = operands, None

@@ -23,7 +23,7 @@ class Reshape(Linear):
     def specialised(self, *types: ArrayType, **params: Any) -> Callable[..., Any]:
         return operator.methodcaller("reshape", params["shape"])
 
-    def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, shape: Shape) -> ArrayType:
         if x.size != math.prod(shape):
             raise ValueError(f"cannot reshape an array of shape {x.shape} into shape {shape}: the sizes differ.")
         return ArrayType(shape, x.dtype)
@@ -42,7 +42,7 @@ class Transpose(Linear):
     def evaluate(self, x: Value, axes: Shape) -> Value:
         return np.asarray(x).transpose(axes)
 
-    def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, axes: Shape) -> ArrayType:
         if sorted(axes) != list(range(x.ndim)):
             raise ValueError(f"axes {axes} are not a permutation of the axes of an array of shape {x.shape}.")
         return ArrayType(tuple(x.shape[axis] for axis in axes), x.dtype)
@@ -74,7 +74,7 @@ class Broadcast(Linear):
         result.setflags(write=False)
         return result
 
-    def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, shape: Shape) -> ArrayType:
         if np.broadcast_shapes(x.shape, shape) != shape:
             raise ValueError(f"cannot broadcast an array of shape {x.shape} to shape {shape}.")
         return ArrayType(shape, x.dtype)
@@ -95,7 +95,7 @@ class Cast(Linear):
         x = np.asarray(x)
         return x.astype(dtype, "C" if 0 in x.strides else "K")
 
-    def infer(self, x: ArrayType, dtype: np.dtype) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, dtype: np.dtype) -> ArrayType:
         return ArrayType(x.shape, dtype)
 
     def transpose(self, gradient: Value, x: ArrayType, dtype: np.dtype) -> Value:
@@ -121,7 +121,7 @@ class Reduction(Primitive):
             self.combine.reduce, axis=params["axes"], dtype=types[0].dtype, keepdims=params["keepdims"]
         )
 
-    def infer(self, x: ArrayType, axes: Shape, keepdims: bool) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, axes: Shape, keepdims: bool) -> ArrayType:
         if self.combine.identity is None and any(x.shape[axis] == 0 for axis in axes):
             raise ValueError(f"an array of shape {x.shape} has no {self.name} along axes {axes}: they are empty.")
         return ArrayType(reduced_shape(x.shape, axes, keepdims), x.dtype)

@@ -48,7 +48,7 @@ class Elementwise(Primitive):
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return self.dtypes(*types)[:-1]
 
-    def infer(self, *types: ArrayType) -> ArrayType:
+    def abstract_eval(self, *types: ArrayType) -> ArrayType:
         shapes = {each.shape for each in types if each.shape} or {()}
         try:
             shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
@@ -64,7 +64,7 @@ class Elementwise(Primitive):
             self._reads[wanted] = tuple(map(any, zip(*used, strict=True)))
         return self._reads[wanted]
 
-    def push(
+    def jvp(
         self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, used: Sequence[Used] = ()
     ) -> Value:
         """An element of an operand that is not `used` adds nothing, whatever its slope."""
@@ -75,7 +75,7 @@ class Elementwise(Primitive):
         ]
         return sum(terms[1:], terms[0]) if terms else None
 
-    def pull(
+    def vjp(
         self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
     ) -> list[Value]:
         """An element that is not `used` gets zero, whatever its slope."""

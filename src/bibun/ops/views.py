@@ -1,6 +1,6 @@
 """In-place writes on values that are never written to.
 
-A write computes a new value and repoints the array at it. So that views behave as NumPy's do, each remembers the step
+A write computes a new value and rebinds the array at it. So that views behave as NumPy's do, each remembers the step
 that made it from its parent: a write climbs these steps to the owner of the memory, and its other views then follow.
 """
 
@@ -69,17 +69,17 @@ class Origin(NamedTuple):
 
 
 class Mutable(Wrapper):
-    """A wrapper that can be repointed. A new one sets `_origin` and `_views` to None."""
+    """A wrapper that can be rebound. A new one sets `_origin` and `_views` to None."""
 
     __slots__ = ("__weakref__", "_origin", "_views")
     _origin: Origin | None
     _views: "dict[int, weakref.ref[Mutable]] | None"
 
-    def repoint(self, value: Any) -> None:
+    def rebind(self, value: Any) -> None:
         """Take over `value`, a wrapper of the same level, shape and dtype."""
         raise NotImplementedError
 
-    def release(self) -> Value:
+    def concretize(self) -> Value:
         """What this wraps, if no derivative or other meaning is lost by unwrapping; otherwise an error."""
         raise NotImplementedError
 
@@ -217,7 +217,7 @@ def laid_out_like(root: Mutable, value: Any) -> Value:
 def assign(target: Mutable, value: Value) -> None:
     """Do `target[...] = value`."""
     while isinstance(value, Mutable) and value.level > target.level:
-        value = value.release()
+        value = value.concretize()
     value = spread_to(as_dtype(value, target.dtype), target.shape)
     if not (isinstance(value, Wrapper) and value.level == target.level):
         value = target.lift(value)
@@ -234,7 +234,7 @@ def assign(target: Mutable, value: Value) -> None:
             value = primitive.written(target, value)
         else:
             value = primitive.transpose(value, target, **params)  # A permutation's transpose is its inverse.
-    root.repoint(laid_out_like(root, value))
+    root.rebind(laid_out_like(root, value))
     for each in views:
         assert each._origin is not None
-        each.repoint(each._origin.apply(each._origin.parent))
+        each.rebind(each._origin.apply(each._origin.parent))

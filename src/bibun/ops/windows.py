@@ -96,7 +96,7 @@ class Window(Linear):
     def evaluate(self, x: Value, region: Region) -> Value:
         return region.view(np.asarray(x))
 
-    def infer(self, x: ArrayType, region: Region) -> ArrayType:
+    def abstract_eval(self, x: ArrayType, region: Region) -> ArrayType:
         region.check(x.shape)
         return ArrayType(region.shape, x.dtype)
 
@@ -131,7 +131,7 @@ class Place(Primitive):
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [types[0].dtype] * 2
 
-    def infer(self, base: ArrayType, part: ArrayType, region: Region, add: bool) -> ArrayType:
+    def abstract_eval(self, base: ArrayType, part: ArrayType, region: Region, add: bool) -> ArrayType:
         region.check(base.shape)
         if part.shape != region.shape:
             raise ValueError(f"cannot write an array of shape {part.shape} into a part of shape {region.shape}.")
@@ -140,10 +140,10 @@ class Place(Primitive):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, False, False)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, **params: Any) -> Value:
         return place(*filled(tangents, operands), **params)
 
-    def pull(
+    def vjp(
         self,
         gradient: Value,
         wanted: Sequence[bool],
@@ -169,7 +169,7 @@ class Concatenate(Primitive):
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [common_dtype(*types)] * len(types)
 
-    def infer(self, *parts: ArrayType, axis: int) -> ArrayType:
+    def abstract_eval(self, *parts: ArrayType, axis: int) -> ArrayType:
         if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) != 1:
             shapes = ", ".join(str(part.shape) for part in parts)
             raise ValueError(f"cannot join arrays of shapes {shapes} along axis {axis}: the other axes must match.")
@@ -180,10 +180,10 @@ class Concatenate(Primitive):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False,) * (len(wanted) + 1)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, axis: int) -> Value:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, axis: int) -> Value:
         return concatenate(*filled(tangents, operands), axis=axis)
 
-    def pull(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Any, axis: int) -> list:
+    def vjp(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Any, axis: int) -> list:
         regions = self.regions([part.shape for part in operands], axis)
         return [window(gradient, region=region) if flag else None for flag, region in zip(wanted, regions, strict=True)]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bibun.autodiff.accumulation import clear_gradients
 from bibun.autodiff.variable import Variable
-from bibun.compiler.eager.updates import Updates
+from bibun.eager.updates import Updates
 from bibun.ops.primitive import Value
 from bibun.ops.views import assign
 from bibun.optim.groups import ParameterGroup, State, checked, readable

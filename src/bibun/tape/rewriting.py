@@ -24,7 +24,7 @@ class Rewriter:
         self._known: dict[Any, int] = {}
 
     def add(self, primitive: Primitive, *operands: int, **params: Any) -> int:
-        kind = primitive.infer(*(self.nodes[index].type for index in operands), **params)
+        kind = primitive.abstract_eval(*(self.nodes[index].type for index in operands), **params)
         return self.insert(Node(primitive, operands, params, kind, self.site))
 
     def constant(self, value: Any, dtype: np.dtype | None = None) -> int:

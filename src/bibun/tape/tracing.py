@@ -99,7 +99,7 @@ class Trace:
 
     def add(self, primitive: Primitive, operands: Sequence[int], params: dict[str, Any], kind: Any = None) -> int:
         if kind is None:
-            kind = primitive.infer(*(self.nodes[index].type for index in operands), **params)
+            kind = primitive.abstract_eval(*(self.nodes[index].type for index in operands), **params)
         if len(self.nodes) >= MOST_NODES:
             refuse(
                 f"the function has over {MOST_NODES:,} operations, which is the most that can be traced.",
@@ -295,7 +295,7 @@ class Traced(Array):
         copy.weak = self.weak
         return copy
 
-    def repoint(self, value: "Traced") -> None:
+    def rebind(self, value: "Traced") -> None:
         self.index = value.index
 
     @property
@@ -323,7 +323,7 @@ class Traced(Array):
     def refuse(self, problem: str, remedy: str) -> NoReturn:
         refuse(problem, remedy)
 
-    def release(self) -> np.ndarray:
+    def concretize(self) -> np.ndarray:
         return self._contents(
             f"a traced {type_of(self)} has no value yet, so it cannot become a number or enter a plain array.",
             "Use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, .astype for np.float32(x), "
@@ -346,7 +346,7 @@ class Traced(Array):
         return int(self._contents(problem, "Pass a Python int, or index with start + np.arange(length)."))
 
     def __int__(self) -> int:
-        return int(self.release())
+        return int(self.concretize())
 
     def __hash__(self) -> int:
         # NumPy's scalars hash by value, so a look-up by identity would quietly miss.
@@ -363,10 +363,10 @@ class Traced(Array):
         return format(self._contents(problem, remedy), spec) if spec else repr(self)
 
     def item(self, *index: Any) -> Any:
-        return self.release().item(*index)
+        return self.concretize().item(*index)
 
     def tolist(self) -> Any:
-        return self.release().tolist()
+        return self.concretize().tolist()
 
     def _contents(self, problem: str, remedy: str) -> np.ndarray:
         self.recorder.check_usable()

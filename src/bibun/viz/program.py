@@ -9,11 +9,11 @@ import numpy as np
 from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.custom.attach import PassThrough
 from bibun.autodiff.graph import Node
-from bibun.autodiff.transforms.traces import Tape
 from bibun.autodiff.variable import Variable
 from bibun.ops import levels
 from bibun.ops.primitive import ArrayType, Primitive, Value, type_of
 from bibun.tape.tape import argument, constant, pick
+from bibun.transforms.traces import Tape
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NoReturn
 
-from bibun.autodiff.transforms.batched import map_batch, repeated
-from bibun.autodiff.transforms.dual import push_forward
-from bibun.autodiff.transforms.reverse import linearize
+from bibun.autodiff.batched import map_batch, repeated
+from bibun.autodiff.dual import push_forward
+from bibun.autodiff.reverse import linearize
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, snapshot, zeros
 from bibun.ops.registry import UFUNCS
 from bibun.ops.shaping import as_dtype, reduce_sum, sum_to
@@ -47,13 +47,13 @@ class Attach(PassThrough):
     def evaluate(self, *operands: Value) -> tuple[Value, ...]:
         return operands[: self.count]
 
-    def infer(self, *types: ArrayType) -> tuple[ArrayType, ...]:
+    def abstract_eval(self, *types: ArrayType) -> tuple[ArrayType, ...]:
         return tuple(ArrayType(each.shape, each.dtype) for each in types[: self.count])
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False,) * self.count + (True,) * (len(wanted) - self.count) + (isinstance(self, Declared),)
 
-    def push(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
         if any(tangent is not None for tangent in tangents[: self.count]):
             self.refuse_captured()
         return self.push_attached(tangents[self.count :], operands[self.count :], results)

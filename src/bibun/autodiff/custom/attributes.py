@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.autodiff.transforms.boundaries import is_numeric
+from bibun.autodiff.boundaries import is_numeric
 from bibun.autodiff.variable import Variable
 from bibun.ops.primitive import Value, Wrapper, snapshot
-from bibun.tape.trees import Structure, flatten, unflatten
+from bibun.trees import Structure, flatten, unflatten
 
 
 class Slot(NamedTuple):

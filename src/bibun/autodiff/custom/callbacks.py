@@ -6,9 +6,9 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from bibun.autodiff.batched import Batched
 from bibun.autodiff.custom.generators import mark_generators
 from bibun.autodiff.nesting import read_only
-from bibun.autodiff.transforms.batched import Batched
 from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.recording import recording, running_trace
@@ -37,7 +37,7 @@ class Callback(Primitive):
             )
         return tuple(results)
 
-    def infer(self, *types: ArrayType) -> tuple[ArrayType, ...]:
+    def abstract_eval(self, *types: ArrayType) -> tuple[ArrayType, ...]:
         return self.types
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
@@ -54,13 +54,13 @@ class Callback(Primitive):
 
         return Callback(self.what, one_by_one, types)(*operands)
 
-    def push(self, *arguments: Any) -> NoReturn:
+    def jvp(self, *arguments: Any) -> NoReturn:
         raise TypeError(
             f"this derivative needs {self.what} to be differentiated, but it runs only on plain arrays. "
             "Write it with NumPy functions that bibun supports, or with other bb.Functions."
         )
 
-    pull = push
+    vjp = jvp
 
 
 def call_anywhere(

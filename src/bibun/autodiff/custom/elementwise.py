@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.boundaries import entering
 from bibun.autodiff.custom.attach import PassThrough, users_name
 from bibun.autodiff.custom.callbacks import Examples, call_anywhere
-from bibun.autodiff.transforms.boundaries import entering
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import float_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of

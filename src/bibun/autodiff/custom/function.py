@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.autodiff import nesting
+from bibun.autodiff.batched import Batched
+from bibun.autodiff.boundaries import entering, leaving
 from bibun.autodiff.custom.attach import Declared, Recomputed, filled, users_name
 from bibun.autodiff.custom.attributes import Attributes, noting_reads, take_arrays
 from bibun.autodiff.custom.callbacks import Callback, Examples, attempt
-from bibun.autodiff.transforms.batched import Batched
-from bibun.autodiff.transforms.boundaries import entering, leaving
 from bibun.autodiff.variable import Variable
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
 from bibun.ops.random import refusing_draws
 from bibun.tape.tracing import Traced, record
-from bibun.tape.trees import flatten
+from bibun.trees import flatten
 
 _examples: "weakref.WeakKeyDictionary[type, Examples]" = weakref.WeakKeyDictionary()
 
@@ -49,7 +49,7 @@ class Function:
     def __call__(self, *inputs: Any) -> Any:
         operands = [array_operand(x) for x in inputs]
         outputs, kept, call = _forward(self, [stop_gradient(x) for x in operands])
-        results = Declared(users_name(type(self).__name__), len(outputs), call.pull)(*outputs, *operands, *kept)
+        results = Declared(users_name(type(self).__name__), len(outputs), call.vjp)(*outputs, *operands, *kept)
         return results if call.several else results[0]
 
 
@@ -74,7 +74,7 @@ class Call(NamedTuple):
     def name(self) -> str:
         return type(self.after).__name__
 
-    def pull(
+    def vjp(
         self, gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], outputs: Sequence[Value]
     ) -> list[Value]:
         start, count, end = len(gradients), self.input_count, 2 * len(gradients) + self.input_count

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bibun.autodiff import nesting
-from bibun.autodiff.transforms.boundaries import entering, leaving
+from bibun.autodiff.boundaries import entering, leaving
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.levels import paused
 from bibun.ops.primitive import Primitive, Value, Wrapper, snapshot
@@ -78,12 +78,12 @@ class Recorded(nesting.Transformed):
     def snapshot(self) -> "Recorded":
         return Recorded(self.value, self.index, self.recording)
 
-    def repoint(self, value: "Recorded") -> None:
+    def rebind(self, value: "Recorded") -> None:
         if self.index is not None and self.level <= paused():
             nesting.refuse_unrecorded_write()
         self.value, self.index = value.value, value.index
 
-    def release(self) -> Value:
+    def concretize(self) -> Value:
         if self.index is not None and self.level > paused() and self.level in nesting.running:
             nesting.refuse_release()
         return snapshot(self.value)

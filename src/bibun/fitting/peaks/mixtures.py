@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.compiler.compile import compile as compiled
-from bibun.compiler.control.flow import while_loop
+from bibun.compilation import compile as compiled
 from bibun.fitting import solver
 from bibun.fitting.derivatives import derivatives
 from bibun.fitting.peaks.shapes import Shape
 from bibun.ops.primitive import Value
+from bibun.transforms.control import while_loop
 
 _BLOCK = 128
 MOST_NATIVE = 16

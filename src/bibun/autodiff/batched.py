@@ -1,0 +1,119 @@
+"""Batching: an array type that looks like one example and holds them all."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bibun.autodiff import nesting
+from bibun.autodiff.boundaries import entering, leaving
+from bibun.autodiff.presence import has_branches
+from bibun.ops.primitive import Primitive, Shape, Value, shape_property, type_of, zeros
+from bibun.ops.recording import running_trace
+from bibun.ops.shaping import broadcast, reshape
+from bibun.ops.windows import concatenate
+from bibun.tape.tracing import refuse
+
+
+class Batched(nesting.Transformed):
+    """Its `value` has the examples along axis 0."""
+
+    __slots__ = ()
+
+    def __init__(self, value: Value, level: int) -> None:
+        self.value, self.level = value, level
+        self._origin = self._views = None
+
+    @shape_property
+    def shape(self) -> Shape:
+        return self.value.shape[1:]
+
+    def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
+        self.check_running()
+        batched = tuple(isinstance(x, Batched) and x.level == self.level for x in operands)
+        values = [x.value if flag else x for x, flag in zip(operands, batched, strict=True)]
+        if hasattr(primitive, "batch_where_needed"):  # A loop's results need not all depend on the batch.
+            results, flags = primitive.batch_where_needed(batched, *values, **params)
+            return tuple(Batched(y, self.level) if flag else y for y, flag in zip(results, flags, strict=True))
+        if hasattr(primitive, "batch"):
+            try:
+                result = primitive.batch(batched, *values, **params)
+            except ValueError:
+                # The user knows only one example's shapes, so a mismatch is better told in those.
+                primitive.abstract_eval(*map(type_of, operands), **params)
+                raise
+        else:
+            result = _one_by_one(primitive, batched, values, params, operands)
+        return tuple(Batched(y, self.level) for y in result) if primitive.multiple else Batched(result, self.level)
+
+    def layout(self) -> np.ndarray:
+        whole = super().layout()
+        return np.empty_like(whole[0]) if len(whole) else np.empty(self.shape, bool)
+
+    def lift(self, value: Value) -> "Batched":
+        return Batched(repeated(entering(value), self.value.shape[0]), self.level)
+
+    def snapshot(self) -> "Batched":
+        return Batched(self.value, self.level).like(self)
+
+    def rebind(self, value: "Batched") -> None:
+        self.value = value.value
+
+    def concretize(self) -> NoReturn:
+        if (trace := running_trace()) is not None and any(map(has_branches, trace.nodes)):
+            refuse(
+                f"under vmap a {type_of(self)} stands for many examples, so it cannot become a number or enter an "
+                "array from outside. A traced cond's result counts as such if either branch's does.",
+                "Write into np.array(y, like=x) instead, or use np.where.",
+            )
+        raise TypeError(
+            f"under vmap a {type_of(self)} stands for {self.value.shape[0]} examples, so it cannot become a number, "
+            "enter a plain array or be written into outer state. Use np.stack for np.array([...]), @ for .dot, np.sin "
+            "for math.sin, and np.zeros(n, like=x) for an array to write into; return new state as a result."
+        )
+
+    def item(self) -> NoReturn:
+        self.concretize()
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("under vmap a condition may differ between examples; use np.where or bb.cond instead of `if`.")
+
+
+def map_batch(
+    function: Callable[..., Sequence[Value]], batched: Sequence[bool], operands: Sequence[Value]
+) -> list[Value]:
+    """Apply a function from arrays to a sequence of arrays along axis 0 of the flagged operands."""
+    size = next(x.shape[0] for flag, x in zip(batched, operands, strict=True) if flag)
+    results, flags = map_where_needed(function, batched, operands)
+    return [y if flag else repeated(y, size) for y, flag in zip(results, flags, strict=True)]
+
+
+def map_where_needed(
+    function: Callable[..., Sequence[Value]], batched: Sequence[bool], operands: Sequence[Value]
+) -> tuple[list[Value], list[bool]]:
+    """As `map_batch`, but a result that all examples share gets no batch axis. The flags say which have one."""
+    with nesting.transform_level() as level:
+        arguments = [Batched(entering(x), level) if flag else x for flag, x in zip(batched, operands, strict=True)]
+        results = [leaving(y, level) for y in function(*arguments)]
+    flags = [isinstance(y, Batched) and y.level == level for y in results]
+    return [y.value if flag else y for y, flag in zip(results, flags, strict=True)], flags
+
+
+def repeated(x: Value, size: int) -> Value:
+    return broadcast(x, shape=(size, *x.shape))
+
+
+def _one_by_one(
+    primitive: Primitive, batched: Sequence[bool], values: list[Value], params: dict[str, Any], like: Sequence[Value]
+) -> Value:
+    """The batching rule of a primitive that declares none."""
+    pairs = list(zip(batched, values, strict=True))
+    size = next(x.shape[0] for flag, x in pairs if flag)
+    if size == 0:
+        kinds = primitive.abstract_eval(*map(type_of, like), **params)
+        stacks = [repeated(zeros(kind), 0) for kind in (kinds if primitive.multiple else [kinds])]
+    else:
+        rows = [primitive(*(x[row] if flag else x for flag, x in pairs), **params) for row in range(size)]
+        columns = zip(*rows, strict=True) if primitive.multiple else [rows]
+        stacks = [concatenate(*(reshape(y, shape=(1, *np.shape(y))) for y in column), axis=0) for column in columns]
+    return stacks if primitive.multiple else stacks[0]

@@ -1,0 +1,1 @@
+"""What runs a tape: NumPy, the CPU or a GPU."""

@@ -1,0 +1,148 @@
+"""Estimates, in cycles, by which schedules are compared; and the search for the best register tile."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.machine import Machine
+from bibun.backends.cpu.operations import RECIPES
+from bibun.lowering.nest import REDUCTIONS, needed
+
+GATHER, SCATTER, TRANSPOSE = 1.5, 3.0, 0.35
+"""For one element."""
+_VECTOR_LOAD, _SPLAT = 1.2, 0.5
+_LATENCY = 4
+_CACHED = 384 * 1024
+"""The bytes that stay in a core's own cache while other data streams past."""
+_CODE = 6
+"""What one more accumulator's code is worth: of tiles that run about equally fast, the smaller wins."""
+
+
+def with_best_tile(kernel: Kernel, machine: Machine) -> Kernel:
+    """The kernel, tiled, with its `cycles` estimated."""
+    reductions = [n for n, operation in enumerate(kernel.operations) if operation.name in REDUCTIONS]
+    body, body_ports = _work(kernel, reductions, inner=True)
+    final, final_ports = _work(kernel, [], inner=False)
+    results = math.prod(kernel.lengths[loop] for loop in kernel.outer)
+    vectors = math.prod(kernel.trips(loop) for loop in kernel.outer)
+    final += sum(_access(kernel, port, written) for port, written in final_ports)
+    if not reductions:
+        return kernel._replace(
+            cycles=vectors * (final + 0.5) + vectors / max(kernel.trips(kernel.outer[-1]), 1) if kernel.outer else final
+        )
+
+    depth = math.prod(kernel.trips(loop) for loop in kernel.inner)
+    across_lanes = kernel.vector in kernel.inner
+    accesses = [(kernel.accesses[port].moves, _access(kernel, port, written)) for port, written in body_ports]
+    is_product = len(reductions) == 1 and body <= 0.5 and kernel.operations[reductions[0]].name == "dot"
+    most = machine.registers if is_product else 4 // len(reductions) if body < 2 and depth >= 8 else 1
+    best: tuple[float, int | None, int, int | None, int] = (math.inf, None, 1, None, 1)
+    for rows, columns in _tile_loops(kernel):
+        depends = tuple(
+            (rows is not None and moves[rows] != 0, columns is not None and moves[columns] != 0, cost)
+            for moves, cost in accesses
+        )
+        height, width = (1 if loop is None else kernel.trips(loop) for loop in (rows, columns))
+        cycles, r, c = _search(height, width, depth, body, depends, max(most, 1), across_lanes, machine.registers)
+        cycles *= vectors / (height * width)
+        # Results that are summed across the lanes leave a few at a time.
+        cycles += results * final / min(c, 4) if across_lanes else vectors * final
+        best = min(best, (cycles, rows, r, columns, c), key=lambda option: option[0])
+    cycles, rows, r, columns, c = best
+    tile = [(rows, r), (columns, c * (kernel.lanes if columns == kernel.vector else 1))]
+    return _arranged(kernel._replace(tile=tuple((loop, n) for loop, n in tile if loop is not None), cycles=cycles))
+
+
+def _arranged(kernel: Kernel) -> Kernel:
+    """Put the tiled loops innermost. The inner one's operand is read again and again, so it should be small."""
+    tiled = [loop for loop, step in kernel.tile if step > 1]
+    if len(tiled) < 2:
+        return kernel
+    rows, columns = tiled
+    reread = sum(
+        access.dtype.itemsize
+        * math.prod(kernel.lengths[each] for each in (columns, *kernel.inner) if access.moves[each])
+        for access in kernel.accesses
+        if access.moves[columns] and not access.moves[rows]
+    )
+    # Results that stream through the cache leave less of it.
+    streams = (
+        math.prod(kernel.lengths[loop] for loop in kernel.outer) * len(kernel.stores) * 4 > 4 * _CACHED * kernel.parts
+    )
+    is_deep = math.prod(kernel.lengths[loop] for loop in kernel.inner) >= 32
+    pair = (rows, columns) if reread <= (_CACHED / 3 if streams and is_deep else _CACHED) else (columns, rows)
+    return kernel._replace(outer=(*(loop for loop in kernel.outer if loop not in tiled), *pair))
+
+
+def _work(kernel: Kernel, reductions: Sequence[int], *, inner: bool) -> tuple[float, list[tuple[int, bool]]]:
+    """The arithmetic in one step inside or outside the reduced loops, and the ports that it reads and writes."""
+    stores = [store for store in kernel.stores if store.inner == inner]
+    cycles, ports = 0.0, [(store.port, True) for store in stores]
+    for number in needed(kernel.operations, [*reductions, *(store.operation for store in stores)], inner=inner):
+        operation = kernel.operations[number]
+        if operation.name == "load":
+            ports.append((operation.detail, False))
+        elif operation.name in RECIPES:
+            cost = RECIPES[operation.name].cycles
+            cycles += cost * kernel.lanes / 16 if cost >= 100 else cost
+        elif operation.name != "literal":
+            cycles += 0.5
+    return cycles, ports
+
+
+def _access(kernel: Kernel, port: int, written: bool) -> float:
+    access, vector = kernel.accesses[port], kernel.vector
+    if vector is None:
+        return _SPLAT * (1 + written)
+    if access.moves[vector] in (0, 1) and (access.via is None or not kernel.accesses[access.via].moves[vector]):
+        return _VECTOR_LOAD if access.moves[vector] else _SPLAT
+    return 8 + kernel.lanes * (SCATTER if written else GATHER)
+
+
+def _tile_loops(kernel: Kernel) -> Iterator[tuple[int | None, int | None]]:
+    others = [loop for loop in reversed(kernel.outer[kernel.parts > 1 :]) if loop != kernel.vector]
+    if kernel.vector in kernel.outer:
+        return ((rows, kernel.vector) for rows in others) if others else iter([(None, kernel.vector)])
+    if len(others) < 2:
+        return iter([(None, others[0] if others else None)])
+    return ((rows, columns) for columns, rows in itertools.combinations(others, 2))
+
+
+@functools.lru_cache(maxsize=4096)
+def _search(
+    height: int,
+    width: int,
+    depth: int,
+    arithmetic: float,
+    accesses: tuple[tuple[bool, bool, float], ...],
+    most: int,
+    across_lanes: bool,
+    registers: int,
+) -> tuple[float, int, int]:
+    """The cycles, rows and columns of the best tile. Each access says which of the two it moves with."""
+
+    @functools.cache
+    def one(r: int, c: int) -> float:
+        compute = arithmetic * r * c
+        memory = sum(cost * (r if by_row else 1) * (c if by_column else 1) for by_row, by_column, cost in accesses)
+        step = max(compute, memory, _LATENCY) + 0.15 * min(compute, memory) + 0.3
+        return depth * step + 10 + r * c * (2 if across_lanes else 0.5) + 8 * across_lanes
+
+    def whole(r: int, c: int) -> float:
+        # Each ragged edge is more code to compile.
+        return (1 + 0.015 * (height % r > 0) + 0.015 * (width % c > 0)) * sum(
+            row_count * column_count * one(rows, columns) + _CODE * (rows * columns + 10)
+            for rows, row_count in ((r, height // r), (height % r, 1))
+            for columns, column_count in ((c, width // c), (width % c, 1))
+            if rows and columns
+        )
+
+    shapes = [
+        (r, c)
+        for c in range(1, min(width, 8) + 1)
+        for r in range(1, min(height, 16, most // c) + 1)
+        if r * c + c + 2 <= registers
+    ]
+    return min((whole(r, c), r, c) for r, c in shapes)

@@ -1,0 +1,91 @@
+"""The native loop that follows a program's instructions, and its clock for profiling."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from bibun.backends.cpu import jit
+from bibun.backends.cpu.ir import BOOL, BYTE, INT, POINTER, WORD, Cell, Function, Module, Register
+from bibun.backends.cpu.machine import host
+from bibun.backends.cpu.records import FOREIGN_OPERANDS, Action, Instruction, operand_address
+
+_POLL_CYCLES = 1 << 25
+
+
+def define_interpreter(code: Function) -> None:
+    first, pool, profile_flag = code.parameters
+    current, work, profiling = Cell(first), Cell(code.literal(0)), profile_flag.differs(0)
+
+    def in_python(
+        name: str, arguments: list[Register], dtype: np.dtype, failed: Callable[[Register], Register]
+    ) -> None:
+        state = code.call("PyGILState_Ensure", [], INT)
+        result = code.call(name, arguments, dtype)
+        if dtype == POINTER:
+            code.call("Py_DecRef", [result])
+        code.call("PyGILState_Release", [state])
+        with code.when(failed(result)):
+            code.leave(code.literal(False, BOOL))
+
+    def clock(instruction: Register, sign: int) -> None:
+        with code.when(profiling):
+            ticks = Instruction.TICKS.word(instruction)
+            Instruction.TICKS.of(instruction).store(ticks + _now(code) * sign)
+            Instruction.RUNS.of(instruction).store(Instruction.RUNS.word(instruction) + (sign > 0))
+
+    with code.when(current.value.differs(0)), code.repeat([current, work]) as again:
+        instruction = current.value
+        action, subject = Instruction.ACTION.word(instruction), Instruction.SUBJECT.pointer(instruction)
+        current.value = Instruction.NEXT.pointer(instruction)
+        work.value = work.value + Instruction.CYCLES.word(instruction)
+        clock(instruction, -1)
+        with code.when(action.equals(Action.LAUNCH)):
+            bounds = [Instruction.FIRST.word(instruction), Instruction.LAST.word(instruction)]
+            code.call(subject, [Instruction.OPERANDS.of(instruction), *bounds])
+        with code.when(action.differs(Action.LAUNCH), [current, work]):
+            operand = operand_address(Instruction.OPERANDS.of(instruction), 0)
+            with code.when(action.equals(Action.FORK)):
+                code.call("share", [pool, subject, Instruction.LAST.word(instruction), profile_flag])
+            with code.when(action.equals(Action.MOVE)):
+                subject.store(operand)
+            with code.when(action.equals(Action.BRANCH), [current]):
+                current.value = operand.load(BYTE).differs(0).select(subject, current.value)
+            with code.when(action.equals(Action.COUNT), [current]):
+                operand.store(left := operand.load(WORD) - 1)
+                current.value = left.differs(0).select(subject, current.value)
+            with code.when(action.equals(Action.POLL) & (work.value > _POLL_CYCLES), [work]):
+                work.value = code.literal(0)
+                in_python("PyErr_CheckSignals", [], INT, lambda status: status.differs(0))
+            with code.when(action.equals(Action.CALL)):
+                in_python("PyObject_CallNoArgs", [subject], POINTER, lambda result: result.equals(0))
+            with code.when(action.equals(Action.FOREIGN)):
+                pointers = [operand_address(Instruction.OPERANDS.of(instruction), n) for n in range(FOREIGN_OPERANDS)]
+                code.call(subject, pointers)
+                pointers[-1].store(pointers[-1].load(INT).differs(0).astype(INT))
+        clock(instruction, 1)
+        again.value = current.value.differs(0)
+    code.finish(code.literal(True, BOOL))
+
+
+def _now(code: Function) -> Register:
+    """Ticks: the time-stamp counter where it is open to programs, which is quicker to read; otherwise nanoseconds."""
+    if code.machine.is_x86:
+        return code.call("llvm.readcyclecounter", [], WORD)
+    moment = code.scratch(16)
+    code.call("clock_gettime", [code.literal(time.CLOCK_MONOTONIC, INT), moment], INT)
+    return moment.load(WORD) * 10**9 + moment.offset(8).load(WORD)
+
+
+@functools.cache
+def ticks_per_second() -> float:
+    module = Module(host())
+    code = Function(module, "now", [], "i64")
+    code.finish(_now(code))
+    engine = jit.load(module)
+    now = ctypes.PYFUNCTYPE(ctypes.c_int64)(engine.get_function_address("now"))
+    ticks, seconds = now(), time.perf_counter()
+    time.sleep(0.02)
+    return (now() - ticks) / (time.perf_counter() - seconds)

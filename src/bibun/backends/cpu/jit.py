@@ -1,0 +1,176 @@
+"""Turns IR text into machine code in this process, which is freed when the last reference to it goes."""
+
+import collections
+import ctypes
+import functools
+import itertools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from bibun.backends.cpu import cache
+from bibun.backends.cpu.ir import Module
+from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.loops import emit_kernel
+from bibun.backends.cpu.machine import Machine, host, llvm
+from bibun.capture.state import stand_ins
+
+THREAD_NAME = "bibun-llvm"
+lock = threading.RLock()
+_STACK = 1 << 23
+"""The bytes that a main thread has. LLVM would overflow the small stacks that some programs and systems give others."""
+_SLIGHT = 0.01
+"""Of a program's time."""
+
+
+class Routine:
+    """A function's address, with the engine whose memory it is in."""
+
+    def __init__(self, engine: Any, name: str) -> None:
+        self.engine, self.address = engine, engine.get_function_address(name)
+
+
+_routines: weakref.WeakValueDictionary[tuple[Kernel, Machine, int], Routine] = weakref.WeakValueDictionary()
+_recent: collections.deque[Routine] = collections.deque(maxlen=256)
+
+
+def compile_kernels(cycles: dict[Kernel, float], machine: Machine) -> dict[Kernel, Routine]:
+    """Compile kernels, given how long each runs in a call. Equal ones share their code, also between programs."""
+    # LLVM's fastest setting takes a third of the time, and is good enough for kernels that hardly count.
+    ranked = sorted(cycles, key=cycles.__getitem__)
+    budget = _SLIGHT * sum(cycles.values())
+    slight = sum(total < budget for total in itertools.accumulate(cycles[kernel] for kernel in ranked))
+    found: dict[Kernel, Routine] = {}
+    started: list[tuple[list[Kernel], Translation]] = []
+    with lock:
+        for level, kernels in enumerate([ranked[:slight], ranked[slight:]]):
+            found |= {kernel: routine for kernel in kernels if (routine := _routines.get((kernel, machine, level)))}
+            if missing := [kernel for kernel in kernels if kernel not in found]:
+                started.append((missing, Translation(kernel_module(missing, machine, level))))
+        for kernels, translation in started:
+            engine = translation.engine()
+            for number, kernel in enumerate(kernels):
+                found[kernel] = _routines[kernel, machine, translation.level] = Routine(engine, f"kernel{number}")
+                _recent.append(found[kernel])
+    return found
+
+
+def kernel_module(kernels: Sequence[Kernel], machine: Machine, level: int = 1) -> Module:
+    module = Module(machine, level)
+    for number, kernel in enumerate(kernels):
+        emit_kernel(module, f"kernel{number}", kernel)
+    return module
+
+
+class Translation:
+    """A module on its way to machine code. LLVM works in another thread, while this one goes on in Python."""
+
+    def __init__(self, module: Module) -> None:
+        self.level, self._text = module.level, module.text()
+        self._key = f"{llvm().llvm_version_info} {module.machine} {module.level}\n{self._text}"
+        self._stored = cache.read(self._key)
+        self._made: bytes | None = None
+        self._thread: threading.Thread | None = None
+        with lock:
+            self._target = _target_machine(module.machine, module.level)
+            # LLVM would leave a symbol that it cannot find to crash when it is called. Here it raises.
+            for name in module.declarations.keys() - module.definitions.keys():
+                if not name.startswith("llvm."):
+                    llvm().add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+            if self._stored is None:
+                # Parse here: after each call of LLVM's, the other thread would have to wait for the GIL.
+                self._thread = _started(functools.partial(self._generate, *self._parse()))
+
+    def engine(self) -> Any:
+        """An engine that holds the module's code."""
+        if self._thread is not None:
+            self._thread.join()
+        with lock:
+            # A forked child has lost the other thread.
+            code = self._stored or cache.write(self._key, self._made or self._generate(*self._parse()))
+            owned = _target(host().triple).create_target_machine(opt=0)
+            # The engine's empty module is in the global context. The cycle collector might free any other context
+            # before the engine, and both would then delete the module.
+            engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), owned)
+            engine.add_object_file(llvm().ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            return engine
+
+    def _parse(self) -> tuple[Any, ExitStack]:
+        cleanup = ExitStack()
+        return cleanup.enter_context(_parsed(self._text)), cleanup
+
+    def _generate(self, parsed: Any, cleanup: ExitStack) -> bytes:
+        with cleanup:
+            self._made = code = self._target.emit_object(parsed)
+        return code
+
+
+def _started(work: Callable[[], Any]) -> threading.Thread | None:
+    # Never a daemon, even if its maker is: the process must not unload LLVM while this thread is inside it.
+    thread = threading.Thread(target=work, name=THREAD_NAME, daemon=False)
+    usual = threading.stack_size(_STACK)
+    try:
+        thread.start()
+    except RuntimeError:  # The process may be ending, or at its limit.
+        return None
+    finally:
+        threading.stack_size(usual)
+    return thread
+
+
+def load(module: Module) -> Any:
+    """An engine that holds the module's code."""
+    return Translation(module).engine()
+
+
+def assembly(module: Module) -> str:
+    with lock, _parsed(module.text()) as parsed:
+        return _target_machine(module.machine, module.level).emit_assembly(parsed)
+
+
+@contextmanager
+def _parsed(text: str) -> Iterator[Any]:
+    # In a context of its own, as the global one keeps every constant and type for ever. The module must go first.
+    with llvm().create_context() as context, llvm().parse_assembly(text, context) as parsed:
+        parsed.verify()
+        yield parsed
+
+
+@functools.cache
+def _target(triple: str) -> Any:
+    if triple == host().triple:
+        llvm().initialize_native_target()
+        llvm().initialize_native_asmprinter()
+    else:
+        llvm().initialize_all_targets()
+        llvm().initialize_all_asmprinters()
+    return llvm().Target.from_triple(triple)
+
+
+@functools.cache
+def _target_machine(machine: Machine, level: int) -> Any:
+    # The large code model, since code and constants may be mapped any distance apart.
+    return _target(machine.triple).create_target_machine(machine.name, machine.features, level, "static", "large")
+
+
+def _pause_for_fork() -> None:
+    """A child has only the thread that forked, so no other may be inside LLVM. The order is a first call's."""
+    with ExitStack() as held:
+        held.enter_context(stand_ins.lock)
+        held.enter_context(lock)
+        if "llvmlite.binding" in sys.modules:  # Freeing code takes llvmlite's own lock alone.
+            held.enter_context(llvm().ffi.lib._lock)
+        _held_for_fork.append(held.pop_all())
+
+
+def _resume_after_fork() -> None:
+    _held_for_fork.pop().close()
+
+
+_held_for_fork: list[ExitStack] = []
+os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork)

@@ -1,0 +1,1 @@
+"""Turns Python into guards, tapes and effects."""

@@ -1,0 +1,139 @@
+"""Lets `backward` pass through the results of a compiled call.
+
+The backward pass is traced straight after the forward one, on the same tape, which is then cut in two. The forward half
+also returns the values that the backward half reads, so the gradient is at the values that were used.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import chain, compress
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff import presence
+from bibun.autodiff.backward import backpropagate
+from bibun.autodiff.graph import Node
+from bibun.autodiff.usage import either, marked, read_marks
+from bibun.autodiff.variable import Variable
+from bibun.backends.cpu.executable import Executable
+from bibun.ops.devices import DeviceArray
+from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
+from bibun.ops.shaping import broadcast, reshape, transpose
+from bibun.tape.rewriting import prune
+from bibun.tape.tape import Node as Step
+from bibun.tape.tape import Tape, argument, constant, is_effectful
+from bibun.tape.tracing import Trace
+
+_FREE = (constant, broadcast, reshape, transpose)
+
+
+class Barrier(Primitive):
+    """Made the results whose backward pass is not available."""
+
+    name = "compiled"
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def vjp(self, *_: Any) -> Sequence[Value]:
+        raise RuntimeError(f"backward() cannot pass through this result of a compiled function: {self.reason}")
+
+    def node(self, kind: ArrayType) -> Node:
+        """One node serves every call, so that a training step pays nothing for it."""
+        leaf = Node(None, {}, ())
+        node = Node(self, {}, [leaf], [leaf])
+        leaf.shape, leaf.dtype = node.shape, node.dtype = kind.shape, kind.dtype
+        return node
+
+
+class Backward(Primitive):
+    """Maps the gradients of `results` to those of `leaves`."""
+
+    name = "compiled"
+    multiple = True
+
+    def __init__(self, trace: Trace, results: Sequence[Variable], leaves: dict[Node, Variable]) -> None:
+        self.types, start = tuple(map(type_of, results)), len(trace.nodes)
+        roots: list[Any] = [each._node for each in results]
+        seeds = [trace.argument(ArrayType(root.shape, root.dtype)) for root in roots]
+        conditions = list(map(presence.conditions, roots))
+        with np.errstate(all="ignore"):
+            usages: dict[Node, Any] = {}
+            for root, seed in zip(roots, seeds, strict=True):
+                usages[root] = either(usages.get(root, usage := read_marks(seed)), usage)
+            walk = backpropagate(list(zip(roots, seeds, strict=True)), usages=usages)
+            reached = [(node, gradient, usages.get(node)) for node, gradient in walk if node in leaves]
+            found = [(leaves[node], trace.index_of(marked(x, usage) if usage else x)) for node, x, usage in reached]
+        self._conditions: dict[int, list[int]] = {}
+        """For the leaves that a branch may leave out, by position: the nodes that say which results reached them."""
+        for at, (node, gradient, _) in enumerate(reached if any(conditions) else ()):
+            flags = [each.get(node, False) for each in conditions]
+            presence.vouch(gradient, reduce(presence.either, flags))
+            if any(flag is not True for flag in flags):
+                self._conditions[at] = [trace.index_of(np.bool_(x) if type(x) is bool else x) for x in flags]
+        self._marks = [usage is not None for _, _, usage in reached]
+        self.leaves = [leaf for leaf, _ in found]
+        self._leaf_types = [type_of(leaf) for leaf in self.leaves]
+        self._seeds, self._gradients = [seed.index for seed in seeds], [index for _, index in found]
+
+        steps = list(trace.nodes)
+        live = {*self._gradients, *chain(*self._conditions.values())}
+        live.update(index for index in range(start, len(steps)) if is_effectful(steps[index]))
+        self.saved: list[int] = []
+        """The nodes of the forward pass that the backward pass reads."""
+        for index, step in reversed(list(enumerate(steps))):
+            if index in live and (index >= start or step.primitive in _FREE):
+                live.update(step.operands)
+            elif index < start:
+                kind = step.type._replace(weak=False) if index in live else step.type
+                steps[index] = Step(argument, (), {}, kind)
+                self.saved += [index] * (index in live)
+        self._steps = steps
+        self._compiled: dict[tuple[bool, ...], tuple[Executable, list[bool]]] = {}
+
+    def attach(self, results: Sequence[Variable], parents: list[Node | None], saved: tuple[np.ndarray, ...]) -> None:
+        """Give the results of one call their creator."""
+        node = Node(self, {"saved": saved}, parents, self._leaf_types, self.types)
+        for index, result in enumerate(results):
+            result._own(Node(None, {"index": index}, [node]))
+
+    def pull_used(
+        self, gradient: list[Value], usages: Any, wanted: Any, operands: Any, result: Any, saved: tuple
+    ) -> tuple[list[Value], list[Any]]:
+        if any(isinstance(each, Wrapper) and not isinstance(each, DeviceArray) for each in (*gradient, *operands)):
+            raise RuntimeError(
+                "backward(create_graph=True) cannot pass through the result of a compiled function. Take the "
+                "derivative inside the compiled function, or use bb.grad, which differentiates its body."
+            )
+        given = tuple(each is not None for each in gradient)
+        if given not in self._compiled:
+            self._compiled[given] = self._compile(given)
+        executable, reached = self._compiled[given]
+        seeds = [marked(each, usage) for each, usage in zip(gradient, usages, strict=True) if each is not None]
+        if any(isinstance(each, DeviceArray) for each in (*saved, *seeds)):
+            pulled = iter(executable.tape.replay([*saved, *seeds]))
+        else:
+            pulled = iter(executable([*saved, *(np.require(each, None, ["C", "A"]) for each in seeds)]))
+        found = [next(pulled) if flag else None for flag in reached]
+        for at in self._conditions:
+            is_reached = [next(pulled) for _ in seeds]
+            found[at] = found[at] if any(is_reached) else None
+        return found, [read_marks(x) if flag else None for x, flag in zip(found, self._marks, strict=True)]
+
+    def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:
+        """Leave out what follows only from unused results: it is zero, even where a slope is infinite."""
+        seeds = [index for index, flag in zip(self._seeds, given, strict=True) if flag]
+        used, unused, steps = set(seeds), set(self._seeds) - set(seeds), list(self._steps)
+        for index in range(self._seeds[0], len(steps)):
+            step = steps[index]
+            if not used.isdisjoint(step.operands):
+                used.add(index)
+            elif index in unused or not unused.isdisjoint(step.operands):
+                unused.add(index)
+                if not step.primitive.multiple and step.type.dtype.kind == "f":
+                    steps[index] = Step(constant, (), {"value": np.zeros(*step.type[:2])}, step.type)
+        reached = [index not in unused for index in self._gradients]
+        flags = [index for each in self._conditions.values() for index in compress(each, given)]
+        outputs = (*(index for index in self._gradients if index not in unused), *flags)
+        return Executable(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached

@@ -1,0 +1,34 @@
+"""What a trace computes, apart from its guards. Traces that agree in this share their native code."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from bibun.backends.cpu.executable import Executable
+from bibun.capture.calls.layouts import Layout
+from bibun.tape.fingerprint import fingerprint
+from bibun.tape.tape import Tape
+
+
+class Plan:
+    """A tape with the layouts of its inputs. It is compiled when first run."""
+
+    def __init__(self, tape: Tape, layouts: Sequence[Layout]) -> None:
+        self.tape, self.layouts = tape, layouts
+        self.key = (fingerprint(tape), [(*layout[:3], layout.on_card) for layout in layouts])
+        self.on_card = any(layout.on_card for layout in layouts)
+
+    @property
+    def is_compiled(self) -> bool:
+        return "executable" in vars(self)
+
+    @functools.cached_property
+    def executable(self) -> Any:
+        written = [position for position, layout in enumerate(self.layouts) if layout.written]
+        if self.on_card:
+            from bibun.backends.cuda.executable import CudaExecutable
+
+            on_host = [position for position, layout in enumerate(self.layouts) if not layout.on_card]
+            return CudaExecutable(self.tape, dict(enumerate(written)), on_host)
+        strides = {position: each.strides for position, each in enumerate(self.layouts) if each.strides is not None}
+        return Executable(self.tape, dict(enumerate(written)), strides)

@@ -1,0 +1,405 @@
+"""Traces the body of a loop, or the branches of a `cond`, with the state that they write made into carries.
+
+A body is first traced under `Variable`s, as `compile` does, which shows all that it does to them. That tape is right
+if it updates them, or if no gradient passes through it. Otherwise, and always inside a transform, the body is traced
+above them: they become operands of the loop, and its own rules differentiate it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.autodiff import presence
+from bibun.autodiff.boundaries import is_numeric, leaving
+from bibun.autodiff.graph import Node, leaves
+from bibun.autodiff.variable import Variable
+from bibun.capture.control.forms import BRANCHES, STEPS, Form, answer_as_eager
+from bibun.capture.state.reach import Reach
+from bibun.capture.state.slots import MISSING, Slot
+from bibun.capture.state.stand_ins import Scene, is_data, is_grad, lock, standing_in
+from bibun.control import tapes
+from bibun.control.dependence import may_reach
+from bibun.ops import levels
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
+from bibun.ops.random import random
+from bibun.ops.shaping import as_dtype
+from bibun.ops.views import Mutable, family
+from bibun.tape.tape import Tape
+from bibun.tape.tracing import CompileError, Trace, Traced, refuse, tracing, user_site
+from bibun.trees import flatten, unflatten
+
+Call = Callable[[list[Any], list[Value]], Sequence[Value]]
+"""Runs the user's code, given the job's roots and its arguments, and returns the leaves of its results."""
+
+
+class Unsettled(CompileError):
+    """State changes its kind in a body, as lazy state does in a first step."""
+
+    is_grad = False
+
+
+@dataclass
+class Job:
+    name: str
+    roots: list[Any]
+    calls: list[Call]
+    """One for a loop, whose first results are its next carries. Two for a branch."""
+    result_name: Callable[[int], str]
+    carries: Sequence[Value] = ()
+    arrays: Sequence[Value] = ()
+    steps: int | None = None
+    """Of a loop, where known."""
+
+
+@dataclass
+class Held:
+    """A slot that the code rebinds. The arrays and numbers in its value are carried; the rest must not change."""
+
+    slot: Slot
+    start: Any
+    outline: Any = None
+    """`_outline` of its value afterwards."""
+
+
+class _Presence(Slot):
+    """Whether a Variable's gradient would be there eagerly, which is carried along with it."""
+
+    __slots__ = ()
+
+    def peek(self, owner: Variable) -> Value:
+        return _as_flag(presence.of(owner._grad))
+
+    def set(self, value: Value) -> None:
+        if self.owner._grad is not None:
+            presence.keep(self.owner._grad, value)
+
+
+class _Run(NamedTuple):
+    """What one call of the user's code left."""
+
+    results: list[Value]
+    arrays: dict[int, Traced]
+    """The stand-ins, by the ids of their arrays."""
+    slots: list[Any]
+    """The values of the held slots."""
+    nodes: range
+
+
+@dataclass
+class Recording:
+    """Tapes that take the carries, the state, the slices and the constants, and give the state after the carries."""
+
+    tapes: list[Tape]
+    carries: list[Value]
+    """With the state after them."""
+    arrays: list[Value]
+    constants: list[Value]
+    forms: list[Form]
+    """Of the tapes' outputs."""
+    carried: int
+    """How many carries are the user's."""
+    under: bool
+    written: list[Value] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
+
+    def finish(self, results: Sequence[Value], looped: bool = True, ran: bool = True) -> list[Value]:
+        """Store the state among a primitive's results, and return the rest as the user would have had them."""
+        if not self.under:
+            # A primitive wraps every result, even one that no derivative reaches, such as a counter.
+            flags = [isinstance(x, Wrapper) and x.level >= 0 for x in (*self.carries, *self.arrays, *self.constants)]
+            found = [may_reach(tape, flags, len(self.carries) * looped) for tape in self.tapes]
+            results = [x if any(live) else stop_gradient(x) for x, *live in zip(results, *found, strict=True)]
+        values = [form.dress(x, as_variable=self.under) for form, x in zip(self.forms, results, strict=True)]
+        rest = iter(values[self.carried :])
+        for array in self.written:
+            array[...] = next(rest)
+        for held in self.held:
+            value = _filled(held.outline, rest)
+            if ran:
+                held.slot.set(value)
+        return [*values[: self.carried], *rest]
+
+
+def record_body(job: Job) -> Recording:
+    with lock:
+        reach = Reach([*job.roots, random])
+        if levels.innermost() <= 0:
+            first = _Tracer(job, reach, under=True)
+            recording = first.settle()
+            if first.updates or not first.differentiable:
+                return recording
+        return record_above(job, reach)
+
+
+def record_above(job: Job, reach: Reach) -> Recording:
+    """Trace it above the Variables, which become its operands."""
+    return _Tracer(job, reach, under=False).settle()
+
+
+class _Tracer:
+    """Traces a job until it finds no more slots that are rebound, and the forms of what is carried stay as they are."""
+
+    def __init__(self, job: Job, reach: Reach, *, under: bool) -> None:
+        self.job, self.reach, self.under, self.looped = job, reach, under, len(job.calls) == 1
+        theirs = set() if under else {id(variable._value) for variable in reach.variables}
+        self.arrays = {key: x for key, x in reach.arrays.items() if key not in theirs}
+        # Asking an enclosing trace for the shape of an earlier gradient would make that an input, even if it is unread.
+        grads = {id(slot.value._value) for slot in reach.slots() if is_grad(slot) and slot.value is not None}
+        self.array_forms = {key: Form.of(_unwatched(x) if key in grads else x) for key, x in self.arrays.items()}
+        self.carry_forms = list(map(Form.of, job.carries))
+        self.held: dict[Any, tuple[Held, list[Form]]] = {}
+        self.updates = False
+        """The code writes to a Variable's data or gradient."""
+        self.differentiable = False
+        """A result has a graph that leads out of the body."""
+
+    def settle(self) -> Recording:
+        while True:
+            with tracing(under_variables=self.under) as trace:
+                recording = self._attempt(trace)
+            if recording is not None:
+                return recording
+
+    def _attempt(self, trace: Trace) -> Recording | None:
+        job, count = self.job, len(self.job.carries)
+        slices = [Form.of(x)._replace(type=ArrayType(x.shape[1:], x.dtype), scalar=x.ndim == 1) for x in job.arrays]
+        forms = [*self.carry_forms, *slices, *(form for _, each in self.held.values() for form in each)]
+        arguments = [trace.argument(form.strong) for form in forms]
+        entries = {key: trace.argument(form.strong) for key, form in self.array_forms.items()}
+        given = zip(
+            [*arguments[: count + len(slices)], *entries.values()],
+            [*job.carries, *job.arrays, *self.arrays.values()],
+            strict=True,
+        )
+        answer_as_eager(trace, {x.index: value for x, value in given}, [x.index for x in arguments[:count]])
+        seen: set[int] = set()
+        trace.sources.update({x.index: functools.partial(self._contents, key, seen) for key, x in entries.items()})
+        known, runs = len(self.held), []
+        for call in job.calls:
+            dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
+            runs.append(self._run(trace, call, dressed, entries))
+            if len(self.held) > known:
+                return None
+
+        # The outputs are the carries, the arrays written, the held slots' values, then the other results.
+        written = [key for key, x in entries.items() if any(run.arrays[key].index != x.index for run in runs)]
+        if not seen.isdisjoint(written):
+            refuse(
+                f"{job.name} writes into an array whose contents Python also reads, which it can do only once.",
+                "Use the array without if, int, float or np.asarray; np.where and bb.cond make choices.",
+            )
+        self.updates |= any(id(variable._value) in written for variable in self.reach.variables)
+        names = [f"{job.name}'s {job.result_name(at)}" for at in range(len(runs[0].results))]
+        names[count:count] = ["an array"] * len(written) + self._check_outlines([run.slots for run in runs])
+        outputs = [
+            [*results[:count], *(arrays[key] for key in written), *_values(*slots), *results[count:]]
+            for results, arrays, slots, _ in runs
+        ]
+        starts = [*job.carries, *(self.arrays[key] for key in written)]
+        starts += _values(*(held.start for held, _ in self.held.values()))
+        before = [*forms[:count], *(self.array_forms[key] for key in written), *forms[count + len(slices) :]]
+        after = list(map(Form.of, outputs[-1]))
+        others, places = (before, STEPS) if self.looped else (list(map(Form.of, outputs[0])), BRANCHES)
+        after[: len(others)] = [a.join(b, name, places) for a, b, name in zip(others, after, names, strict=False)]
+        if self.looped and after[: len(before)] != before and self._widen(after, len(written)):
+            return None
+
+        # All is settled. Each call's part of the trace becomes a tape, and all take the same inputs.
+        ends = [
+            [trace.index_of(self._operand(x, form.type.dtype)) for x, form in zip(each, after, strict=True)]
+            for each in outputs
+        ]
+        whole = trace.finish([])
+        state = [*arguments[:count], *(entries[key] for key in written), *arguments[count + len(slices) :]]
+        leading = [x.index for x in (*state, *arguments[count : count + len(slices)])]
+        outer = {x.index: self.arrays[key] for key, x in entries.items() if key not in written}
+        outer |= dict(zip(whole.inputs[len(trace.inputs) :], trace.captured, strict=True))
+        effects = [[index for index in tapes.effects(whole) if index in run.nodes] for run in runs]
+        needed = tapes.ancestors(whole, [index for each in (*ends, *effects) for index in each])
+        read = [index for index in outer if index in needed]
+        self._check_apart([self.arrays[key] for key in written], [*(outer[index] for index in read)])
+        if self.looped:
+            after[len(before) :] = [form._replace(type=form.strong, scalar=False) for form in after[len(before) :]]
+        return Recording(
+            [tapes.tidied(tapes.section(whole, [*leading, *read], *each)) for each in zip(ends, effects, strict=True)],
+            [self._operand(x, form.type.dtype) for x, form in zip(starts, before, strict=True)],
+            [self._operand(x, x.dtype) for x in job.arrays],
+            [self._operand(outer[index], outer[index].dtype) for index in read],
+            after,
+            count,
+            self.under,
+            [self.arrays[key] for key in written],
+            [held for held, _ in self.held.values()],
+        )
+
+    def _run(self, trace: Trace, call: Call, dressed: list[Value], entries: dict[int, Traced]) -> _Run:
+        start = len(trace.nodes)
+        count, variables = len(self.job.carries) + len(self.job.arrays), self.reach.variables
+        stand_ins = {key: self.array_forms[key].dress(x, as_variable=False) for key, x in entries.items()}
+        nodes, present = [variable._node for variable in variables], Node(None, {}, ()).order
+        kept = [] if self.under else [snapshot(_unwatched(variable._value)) for variable in variables]
+        with standing_in(self.reach, stand_ins) as scene:
+            rest = iter(dressed[count:])
+            for held, _ in self.held.values():
+                held.slot.set(_filled(_outline(held.start), rest))
+            results = list(call(scene.roots[:-1], dressed[:count]))
+            rebound = scene.rebound()
+            slots = [held.slot.get() for held, _ in self.held.values()]
+            changed = {id(x) for key, x in stand_ins.items() if x.index != entries[key].index}
+            for slot, value in rebound:
+                if not changed.isdisjoint(map(id, _values(value))):
+                    refuse(f"{self.job.name} binds {slot.path} to an array that it also writes into.", "Bind a copy.")
+            for variable, node in zip(variables, nodes, strict=True):
+                if variable._node is not node:
+                    refuse(
+                        f"{self.job.name} cannot follow a change to the graph of a Variable that it captures.",
+                        "Pass the Variable in and return it, or write to its .data.",
+                    )
+            for variable, earlier in zip(variables, kept, strict=False):
+                if not _is_same(variable._value, earlier):
+                    variable._value[...] = earlier
+                    self._refuse_update()
+            roots = [x._node for x in (*results, *_values(*slots)) if isinstance(x, Variable) and x._node]
+            self.differentiable |= any(leaf.order > present for leaf in leaves(roots))
+            # A result may be a Variable that holds a stand-in, and is about to get its own data back.
+            results = [self._taken(trace, x) for x in results]
+            slots = [_filled(_outline(value), (self._taken(trace, x) for x in _values(value))) for value in slots]
+        for variable in variables:
+            if id(variable) in scene.read_grads:
+                variable.grad = variable.grad  # An enclosing trace learns that it was read.
+        self._hold(rebound, scene)
+        return _Run(results, stand_ins, slots, range(start, len(trace.nodes)))
+
+    def _contents(self, key: int, seen: set[int]) -> np.ndarray | None:
+        """Python may read a captured array in a body wherever it may outside."""
+        seen.add(key)
+        x = self.arrays[key]
+        return x.recorder.contents(x.index) if isinstance(x, Traced) else None if isinstance(x, Wrapper) else x.copy()
+
+    def _taken(self, trace: Trace, x: Value) -> Value:
+        return snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level))
+
+    def _hold(self, rebound: list[tuple[Slot, Any]], scene: Scene) -> None:
+        for slot, value in rebound:
+            if is_data(slot) or is_grad(slot):
+                if not self.under:
+                    self._refuse_update()
+                self.updates = True
+            if (key := (id(slot.owner), slot.key)) not in self.held:
+                start = self._earlier_grad(slot.owner, value, scene) if is_grad(slot) else slot.value
+                self._carry(slot, start)
+            start = self.held[key][0].start
+            if is_grad(slot) and any(x is not None and presence.of(x) is not True for x in (start, value)):
+                self._carry(_Presence(slot.owner, "presence", slot.path), _as_flag(presence.of(start)))
+
+    def _carry(self, slot: Slot, start: Any) -> None:
+        self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, _values(start)))))
+
+    def _earlier_grad(self, variable: Variable, later: Any, scene: Scene) -> Any:
+        """The gradient with which a body that sets it starts. Zeros stand for one that cannot matter."""
+        unread = id(variable) not in scene.read_grads
+        blank = None if later is None else Variable(zeros(variable), requires_grad=False)
+        return blank if self.job.steps == 0 or (unread and self.job.steps) else variable.grad
+
+    def _check_outlines(self, runs: list[list[Any]]) -> list[str]:
+        """Refuse slots whose values differ in more than their arrays. Returns a name for each of those arrays."""
+        names = []
+        for (held, _), *values in zip(self.held.values(), *runs, strict=True):
+            held.outline = _outline(values[-1])
+            other, places = (held.start, STEPS) if self.looped else (values[0], BRANCHES)
+            if not _alike(_outline(other), held.outline):
+                error = Unsettled(
+                    f"{user_site()}: in {self.job.name}, {held.slot.path} is {_described(other)} {places[0]} but "
+                    f"{_described(values[-1])} {places[1]}. Make it an array of one shape in both, such as zeros."
+                )
+                error.is_grad = is_grad(held.slot)
+                raise error
+            names += [held.slot.path] * len(_values(values[-1]))
+        return names
+
+    def _widen(self, forms: list[Form], written: int) -> bool:
+        count, earlier = len(self.carry_forms), [self.carry_forms, *(each for _, each in self.held.values())]
+        rest = iter([*forms[:count], *forms[count + written :]])
+        wider = [[next(rest) for _ in each] for each in earlier]
+        changed = wider != earlier
+        for each, new in zip(earlier, wider, strict=True):
+            each[:] = new
+        return changed
+
+    def _check_apart(self, written: list[Value], read: list[Value]) -> None:
+        for array in written:
+            for other in (*written, *read):
+                if other is not array and _share_memory(array, other):
+                    refuse(
+                        f"{self.job.name} writes a {type_of(array)} that shares memory with another that it uses.",
+                        "Capture only the whole array and take views of it inside the body, or copy one of the two.",
+                    )
+
+    def _operand(self, x: Value, dtype: np.dtype) -> Value:
+        return as_dtype(_value(x) if self.under else x, dtype)
+
+    def _refuse_update(self) -> None:
+        refuse(
+            f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
+            "Keep the changing values in the carry, or in plain arrays.",
+        )
+
+
+_GAP: Any = object()
+
+
+def _as_flag(condition: Value) -> Value:
+    return np.bool_(condition) if type(condition) is bool else condition
+
+
+def _is_carried(leaf: Any) -> bool:
+    return is_numeric(leaf) and type(leaf) is not bool  # Python code branches on flags.
+
+
+def _values(*trees: Any) -> list[Value]:
+    return [leaf for leaf in flatten(trees)[0] if _is_carried(leaf)]
+
+
+def _outline(tree: Any) -> tuple[Any, list[Any]]:
+    """A tree with gaps in place of its arrays and numbers."""
+    found, structure = flatten(tree)
+    return structure, [_GAP if _is_carried(leaf) else leaf for leaf in found]
+
+
+def _filled(outline: tuple[Any, list[Any]], values: Any) -> Any:
+    return unflatten(outline[0], [next(values) if leaf is _GAP else leaf for leaf in outline[1]])
+
+
+def _alike(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> bool:
+    return a[0] == b[0] and all(x is y for x, y in zip(a[1], b[1], strict=True))
+
+
+def _described(value: Any) -> str:
+    if _is_carried(value):
+        return "an array"
+    if value is MISSING:
+        return "not set"
+    found, structure = flatten(value)
+    return repr(value) if not found or found[0] is value else str(structure)
+
+
+def _value(x: Value) -> Value:
+    return x._value if isinstance(x, Variable) else x
+
+
+def _unwatched(x: Value) -> Value:
+    return Traced(x.recorder, x.index, scalar=x.scalar) if isinstance(x, Traced) else x
+
+
+def _is_same(data: Value, earlier: Value) -> bool:
+    return data.index == earlier.index if isinstance(data, Traced) else data.tobytes() == earlier.tobytes()
+
+
+def _share_memory(a: Value, b: Value) -> bool:
+    if isinstance(a, Mutable) and isinstance(b, Mutable):
+        return family(a)[0] is family(b)[0]
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)

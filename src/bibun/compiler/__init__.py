@@ -1,1 +1,0 @@
-"""The compiler: from a Python function to one native call."""

@@ -1,0 +1,218 @@
+"""The counted loop as a primitive, and the passes that move work out of it."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.autodiff.batched import repeated
+from bibun.autodiff.usage import Usage, marked, read_marks
+from bibun.control import tapes
+from bibun.control.scan_reverse import BackwardLoop, Reversal, reversal
+from bibun.control.unrolled import swap_leading
+from bibun.ops.contraction import contract
+from bibun.ops.primitive import ArrayType, Value, snapshot, type_of
+from bibun.ops.shaping import broadcast, cast
+from bibun.tape.tape import Tape, constant, is_effectful
+
+SHORTEST_SUM = 8
+"""A product that sums fewer terms is cheaper to compute within a step than to store and read back."""
+_MOST_HOISTED_BYTES = 2**26
+
+
+class Scan(tapes.Structured):
+    """Operands: `carried` carries, `scanned` arrays, then constants. Results: the carries, then what was stacked.
+
+    The body takes the same with a slice of each scanned array, and returns the carries, then the slices to stack.
+    """
+
+    name = "scan"
+
+    def evaluate(self, *operands: Value, body: Tape, length: int, carried: int, scanned: int, reverse: bool) -> tuple:
+        carries, arrays, constants = _split(list(map(np.asarray, operands)), carried, scanned)
+        stacks = [np.empty((length, *kind.shape), kind.dtype) for kind in body.output_types[carried:]]
+        for step in reversed(range(length)) if reverse else range(length):
+            results = body.replay([*carries, *(x[step] for x in arrays), *constants])
+            carries = results[:carried]
+            for stack, row in zip(stacks, results[carried:], strict=True):
+                stack[step] = row
+        return (*map(np.array, carries), *stacks)
+
+    def abstract_eval(
+        self, *types: ArrayType, body: Tape, length: int, carried: int, **params: Any
+    ) -> tuple[ArrayType, ...]:
+        kinds = body.output_types
+        return (*kinds[:carried], *(tapes.stacked_type(kind, length) for kind in kinds[carried:]))
+
+    def trim(self, used: Sequence[bool], **params: Any) -> tuple[list[int], list[int], dict[str, Any]]:
+        """The positions of the operands and results that the `used` results need, and the parameters for just those."""
+        body, carried, scanned = params["body"], params["carried"], params["scanned"]
+        results = set(compress(range(len(used)), used))
+        while not (carries := {at for at in tapes.inputs_read(body, results) if at < carried}) <= results:
+            results |= carries
+        carries = {at for at in results if at < carried}
+        operands = sorted(tapes.inputs_read(body, results) | carries)
+        if (len(operands), len(results)) == (len(body.inputs), len(used)):
+            return operands, sorted(results), params
+        counts = {"carried": len(carries), "scanned": sum(carried <= at < carried + scanned for at in operands)}
+        return operands, sorted(results), params | counts | {"body": tapes.narrowed(body, operands, sorted(results))}
+
+    def push_together(self, tangents: Sequence[Value], operands: Sequence[Value], **params: Any) -> tuple:
+        loop = Loop.of(operands, **params)
+        given = [tangent is not None for tangent in tangents]
+        inputs, outputs = tapes.spread(loop.body, given, len(loop.carries), differentiable=True)
+        groups = zip(loop.split(inputs), loop.split(operands), loop.split(tangents), strict=True)
+        carries, arrays, constants = (tapes.paired(f, xs, tapes.dense(f, ts, xs)) for f, xs, ts in groups)
+        body = tapes.with_tangents(loop.body, inputs, outputs)
+        return tapes.unpaired(outputs, Loop(body, carries, arrays, constants, loop.length, loop.reverse).run())
+
+    def batch_where_needed(self, batched: Sequence[bool], *operands: Value, **params: Any) -> tuple:
+        loop, size = Loop.of(operands, **params), tapes.batch_size(batched, operands)
+        inputs, outputs = tapes.spread(loop.body, batched, len(loop.carries))
+        starts = zip(loop.carries, batched, inputs, strict=False)
+        carries = [repeated(x, size) if needed and not flag else x for x, flag, needed in starts]
+        arrays = [swap_leading(x) if flag else x for x, flag in zip(loop.arrays, loop.split(batched)[1], strict=True)]
+        body = tapes.with_batch(loop.body, inputs, outputs, size)
+        results = loop._replace(body=body, carries=carries, arrays=arrays).run()
+        return [swap_leading(y) if outputs[at] and at >= len(carries) else y for at, y in enumerate(results)], outputs
+
+    def run_saving(self, wanted: Sequence[bool], operands: Sequence[Value], **params: Any) -> tuple[tuple, tuple]:
+        loop = Loop.of(operands, **params)
+        results = tuple(loop._replace(body=_reversal(loop, wanted).forward).run())
+        return results[: len(loop.body.outputs)], results[len(loop.body.outputs) :]
+
+    def pull_used(
+        self, gradients: Any, usages: Any, wanted: Sequence[bool], operands: Any, result: Any, **params: Any
+    ) -> tuple[list[Value], list[Any]]:
+        """Another loop, in the other direction, which reads what `run_saving` stacked."""
+        loop = Loop.of(operands, **params)
+        plan = _reversal(loop, wanted)
+        given = [gradient is not None for gradient in gradients]
+
+        def run(guarded: bool, counting: bool = False) -> list[Value]:
+            back = BackwardLoop(plan, given, guarded, counting)
+            seeds = list(map(marked, gradients, usages)) if guarded else gradients
+            seeds = tapes.dense(back.seeded, seeds, map(type_of, result[: len(gradients)]))
+            carries = [*seeds[: len(back.carries)], *back.totals]
+            arrays = [*seeds[len(back.carries) :], *loop.arrays, *result[len(loop.carries) :]]
+            results = Loop(back.body(), carries, arrays, loop.constants, loop.length, not loop.reverse).run()
+            return back.gradients(results, arrays)
+
+        def usage(at: int) -> Usage | None:
+            if at < plan.carried:
+                return read_marks(pulled[at])
+            return Usage(lambda found: found[at] != 0, counts)
+
+        guarded = plan.always_guarded or any(usages) or plan.ends_idly(given) or plan.stacks_idly(given)
+        pulled, counts = run(guarded), Usage(lambda: run(guarded=True, counting=True))
+        return pulled, [usage(at) if flag else None for at, flag in enumerate(plan.partial[-1 if guarded else 0])]
+
+
+scan = Scan()
+
+
+class Loop(NamedTuple):
+    """A call of `scan`, taken apart."""
+
+    body: Tape
+    carries: Sequence[Value]
+    arrays: Sequence[Value]
+    constants: Sequence[Value]
+    length: int
+    reverse: bool
+
+    @classmethod
+    def of(
+        cls, operands: Sequence[Value], body: Tape, length: int, carried: int, scanned: int, reverse: bool
+    ) -> "Loop":
+        return cls(body, *_split(operands, carried, scanned), length, reverse)
+
+    def split(self, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """One item for each operand, in three groups."""
+        return _split(items, len(self.carries), len(self.arrays))
+
+    def run(self) -> list[Value]:
+        """Apply the primitive, having done outside it all that can be."""
+        body, carried = self.body, len(self.carries)
+        moving = [at for at in range(carried) if body.outputs[at] != body.inputs[at]]
+        if len(moving) < carried:
+            results = iter(_fix_carries(self, moving).run())
+            return [next(results) if at in moving else snapshot(x) for at, x in enumerate(self.carries)] + [*results]
+        loop = _hoist_products(_hoist_invariants(self)) if self.length else self
+        operands = [*loop.carries, *loop.arrays, *loop.constants]
+        params = {"body": loop.body, "length": loop.length, "reverse": loop.reverse}
+        params |= {"carried": len(loop.carries), "scanned": len(loop.arrays)}
+        needed, _, params = scan.trim([True] * len(loop.body.outputs), **params)
+        return list(scan(*(operands[at] for at in needed), **params))
+
+
+def map_by_loop(function: Any, batched: Sequence[bool], operands: Sequence[Value]) -> tuple[list[Value], list[bool]]:
+    """Batch a function by running it on one example after another, so that each takes only its own path."""
+    order = sorted(range(len(operands)), key=lambda at: not batched[at])
+    values, count = [operands[at] for at in order], sum(batched)
+    types = [ArrayType(np.shape(x)[at < count :], x.dtype) for at, x in enumerate(values)]
+    body = tapes.retrace(lambda *xs: function(*(xs[order.index(at)] for at in range(len(xs)))), types)
+    results = Loop(body, [], values[:count], values[count:], tapes.batch_size(batched, operands), False).run()
+    return results, [True] * len(results)
+
+
+def _fix_carries(loop: Loop, moving: Sequence[int]) -> Loop:
+    """Make constants of the other carries, such as weights that are handed from step to step."""
+    body, carried = loop.body, len(loop.carries)
+    fixed = [at for at in range(carried) if at not in moving]
+    body = tapes.narrowed(
+        body, [*moving, *range(carried, len(body.inputs)), *fixed], [*moving, *range(carried, len(body.outputs))]
+    )
+    carries, constants = ([loop.carries[at] for at in group] for group in (moving, fixed))
+    return loop._replace(body=body, carries=carries, constants=[*loop.constants, *constants])
+
+
+def _hoist_invariants(loop: Loop) -> Loop:
+    """Compute once, in front of the loop, what depends on its constants alone."""
+    body = loop.body
+    carries, slices, constants = loop.split(body.inputs)
+    inside = {*carries, *slices}
+    for index, node in enumerate(body.nodes):
+        if is_effectful(node) or not inside.isdisjoint(node.operands):
+            inside.add(index)
+    # Literals and broadcasts cost nothing where they are, and as operands they would take memory.
+    read = {*body.outputs, *(operand for index in inside for operand in body.nodes[index].operands)} - inside
+    read = {body.nodes[index].operands[0] if body.nodes[index].primitive is broadcast else index for index in read}
+    hoisted = sorted(index for index in read - {*constants} if body.nodes[index].primitive is not constant)
+    if not hoisted:
+        return loop
+    values = tapes.section(body, constants, hoisted).replay(loop.constants)
+    body = tapes.section(body, [*body.inputs, *hoisted], body.outputs, tapes.effects(body))
+    return loop._replace(body=body, constants=[*loop.constants, *values])
+
+
+def _hoist_products(loop: Loop) -> Loop:
+    """Multiply all the slices by a constant at once: one large product is faster than many small ones."""
+    body = loop.body
+    carries, slices, constants = loop.split(body.inputs)
+    sliced, fixed, products = set(slices), set(constants), []
+    for index, node in enumerate(body.nodes):
+        if node.primitive is constant:
+            fixed.add(index)
+        elif (node.primitive.views or node.primitive is cast) and node.operands[0] in sliced:
+            sliced.add(index)
+        elif node.primitive is contract and sliced & {*node.operands} and fixed & {*node.operands}:
+            (left, _, out), shape = node.params["labels"], body.nodes[node.operands[0]].type.shape
+            terms = np.prod([n for letter, n in zip(left, shape, strict=True) if letter not in out])
+            if terms >= SHORTEST_SUM and node.type.size * node.type.dtype.itemsize * loop.length <= _MOST_HOISTED_BYTES:
+                products.append(index)
+    if not products:
+        return loop
+    front, flags = tapes.section(body, [*slices, *constants], products), [True] * len(slices) + [False] * len(constants)
+    values = tapes.with_batch(front, flags, [True] * len(products), loop.length).replay([*loop.arrays, *loop.constants])
+    body = tapes.section(body, [*carries, *slices, *products, *constants], body.outputs, tapes.effects(body))
+    return loop._replace(body=body, arrays=[*loop.arrays, *values])
+
+
+def _reversal(loop: Loop, wanted: Sequence[bool]) -> Reversal:
+    return reversal(loop.body, len(loop.carries), len(loop.arrays), tuple(wanted))
+
+
+def _split(items: Sequence[Any], carried: int, scanned: int) -> tuple[list[Any], list[Any], list[Any]]:
+    return list(items[:carried]), list(items[carried : carried + scanned]), list(items[carried + scanned :])

@@ -1,0 +1,117 @@
+"""Rules that rewrite a tape into the few forms from which kernels are made."""
+
+import math
+import string
+from collections.abc import Sequence
+
+import numpy as np
+
+from bibun.autodiff.custom.attach import PassThrough
+from bibun.lowering.slices import join_gradients, join_in_place, slice_first, with_last_places
+from bibun.ops import elementwise
+from bibun.ops.cones import Variant
+from bibun.ops.contraction import contract
+from bibun.ops.extrema import reduce_max
+from bibun.ops.gathering import INDEX, check_index
+from bibun.ops.shaping import cast, reduce_sum
+from bibun.ops.windows import Region, Walk, window
+from bibun.tape.rewriting import Rewriter, rewrite
+from bibun.tape.simplify import RULES
+from bibun.tape.tape import Marker, Node, Tape, constant, pick
+
+_DEPTH = 1024
+"""How many terms of a product are summed in one run, at most about twice over."""
+
+duplicate = Marker("duplicate")
+"""A copy that is not simplified away."""
+
+alarm = Marker("alarm")
+"""Has a flag and an index as operands. If the flag is set, `check_index` is called back to raise its error."""
+alarm.effectful = alarm.multiple = True
+
+
+def expand(tape: Tape) -> Tape:
+    rules = (slice_first, join_in_place, join_gradients, _split_long_products, _check_natively, *RULES)
+    # Simplifying first makes the runs of additions that `with_last_places` looks for.
+    return rewrite(with_last_places(rewrite(tape, (drop_barriers, *RULES))), rules)
+
+
+def with_copies(tape: Tape, in_place: Sequence[bool]) -> Tape:
+    """Make a node of each copy that the outputs need, so that it can be fused. Those `in_place` need none."""
+    nodes, outputs, taken = list(tape.nodes), [], set(tape.inputs)
+    for output, is_there in zip(tape.outputs, in_place, strict=True):
+        node = nodes[output]
+        outputs.append(output)
+        if output in taken and node.type.size and not is_there:
+            outputs[-1] = len(nodes)
+            nodes.append(Node(duplicate, (output,), {}, node.type._replace(weak=False), node.site))
+        taken.add(output)
+    return Tape(tuple(nodes), tape.inputs, tuple(outputs))
+
+
+def drop_barriers(new: Rewriter, node: Node) -> int | None:
+    """All differentiation has been done by now, so what only stops or redirects derivatives goes."""
+    if isinstance(node.primitive, Variant):
+        return new.add(node.primitive.plain, *node.operands)
+    if node.primitive is pick and isinstance((whole := new.nodes[node.operands[0]]).primitive, PassThrough):
+        return whole.operands[node.params["index"]]
+    passes = isinstance(node.primitive, PassThrough) and not node.primitive.multiple
+    return node.operands[0] if passes or node.primitive is elementwise.stop_gradient else None
+
+
+def _split_long_products(new: Rewriter, node: Node) -> int | None:
+    """Sum a long inner axis in runs, so that a run's operands stay in cache, and threads can share the runs."""
+    if node.primitive is not contract or not node.type.size:
+        return None
+    left, right, out = node.params["labels"]
+    shapes = [new.nodes[index].type.shape for index in node.operands]
+    inner = [(n, letter) for letter, n in zip(left, shapes[0], strict=True) if letter not in out]
+    length, letter = max(inner, default=(0, ""))
+    # The partial results take no more memory than the operands do.
+    runs = min(length // _DEPTH, sum(map(math.prod, shapes)) // node.type.size)
+    if runs < 2 or length // runs >= 2 * _DEPTH:
+        return None
+    if any(math.prod(shape) == node.type.size * math.prod(n for n, _ in inner) for shape in shapes):
+        return None  # An operand is read only once, so what computes it can be fused in instead.
+    # Runs that come out even need no remainder, and an even number of them can be divided as the rest of the tape is.
+    even = [count for count in range(runs * 2 // 3 + 1, runs * 4 // 3 + 1) if length % count == 0]
+    runs = max(even, key=lambda count: (count & -count, -abs(count - runs)), default=runs - runs % 2)
+    spare = next(each for each in string.ascii_letters if each not in left + right)
+    size = length // runs
+
+    def summed(start: int, count: int, size: int) -> int:
+        operands = []
+        for index, shape, labels in zip(node.operands, shapes, (left, right), strict=True):
+            region = Region.along(shape, axis := labels.index(letter), start, size)
+            operands.append(
+                new.add(window, index, region=region._replace(walks=(Walk(axis, size, count), *region.walks)))
+            )
+        partial = new.add(contract, *operands, labels=(spare + left, spare + right, spare + out))
+        return new.add(reduce_sum, partial, axes=(0,), keepdims=False)
+
+    total = summed(0, runs, size)
+    return new.add(elementwise.add, total, summed(runs * size, 1, length % runs)) if length % runs else total
+
+
+def _check_natively(new: Rewriter, node: Node) -> int | None:
+    if node.primitive is not check_index:
+        return None
+    (index,), size, source = node.operands, node.params["size"], new.nodes[node.operands[0]]
+    if source.primitive is constant:
+        try:
+            return new.constant(check_index.evaluate(source.params["value"], **node.params))
+        except (IndexError, ValueError):
+            pass  # It is raised if this code is ever reached.
+    positions = new.add(cast, index, dtype=INDEX)
+    if node.type.size == 0:
+        return positions
+    if node.params["wrap"] and source.type.dtype.kind == "i":
+        negative = new.add(elementwise.less, positions, new.constant(0, INDEX))
+        wrapped = new.add(elementwise.add, positions, new.constant(size, INDEX))
+        positions = new.add(elementwise.where, negative, wrapped, positions)
+    # Read as unsigned, a negative position is a huge one.
+    unsigned = new.add(cast, positions, dtype=np.dtype(np.uint64))
+    largest = new.add(reduce_max, unsigned, axes=tuple(range(node.type.ndim)), keepdims=False)
+    outside = new.add(elementwise.greater_equal, largest, new.constant(size, np.dtype(np.uint64)))
+    new.insert(Node(alarm, (outside, index), node.params, (), node.site))
+    return positions

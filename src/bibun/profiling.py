@@ -1,0 +1,144 @@
+"""`bb.profile`: where a compiled function spends its time."""
+
+import math
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bibun.backends.cpu import jit
+from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.interpreter import ticks_per_second
+from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.machine import Machine
+from bibun.backends.cpu.records import Header, Instruction
+from bibun.compilation import Compiled
+from bibun.lowering.memory import Callback, Foreign, Launch
+from bibun.tape.tape import Site
+
+_SECONDS = 0.2
+_MOST_CALLS = 1000
+_UNSHOWN = ("load", "literal", "cast")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One kernel, or one call back into Python. The figures are for a whole call, however often a loop runs it."""
+
+    description: str
+    site: Site | None
+    seconds: float
+    runs: float
+    operations: float
+    """Floating-point operations in products."""
+    bytes: float
+    kernel: Kernel | None
+    machine: Machine
+
+    @property
+    def ir(self) -> str:
+        return jit.kernel_module([self.kernel] if self.kernel else [], self.machine).text()
+
+    @property
+    def assembly(self) -> str:
+        return jit.assembly(jit.kernel_module([self.kernel] if self.kernel else [], self.machine))
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    rows: list[Row]
+    """In the order in which they run."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds for row in self.rows)
+
+    def __repr__(self) -> str:
+        lines = [f"{'':>4} {'µs':>9} {'share':>6} {'runs':>6} {'rate':>14}  {'line':<24} kernel"]
+        for number, row in enumerate(self.rows):
+            amount, unit = (row.operations, "GFLOP/s") if row.operations else (row.bytes, "GB/s")
+            rate = f"{amount / row.seconds / 1e9:.0f} {unit}" if amount and row.seconds else ""
+            line = "" if row.site is None else f"{os.path.basename(row.site.file)}:{row.site.line}"
+            figures = f"{row.seconds * 1e6:9.2f} {row.seconds / (self.seconds or 1):6.1%} {row.runs:6g}"
+            lines.append(f"{number:4} {figures} {rate:>14}  {line:<24} {row.description}")
+        return "\n".join([*lines, f"{'':>4} {self.seconds * 1e6:9.2f} in all"])
+
+
+def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
+    """Time each kernel of a compiled function, by calling it on these arguments for about 0.2 s.
+
+    The calls are real ones: a training step trains.
+    """
+    compiled = getattr(function, "__func__", function)
+    if not isinstance(compiled, Compiled):
+        raise TypeError(f"profile takes a compiled function, but got {function!r}; pass bb.compile(function).")
+    for _ in range(3):  # The first calls may set up state, and be traced differently.
+        function(*args, **kwargs)
+    executable = compiled.executables[0]
+    if not isinstance(executable, Executable):
+        raise ValueError("profile times kernels on the CPU only; on a GPU, use NVIDIA's Nsight Compute.")
+    table, steps = executable.linked.table, executable.linked.positions
+    watched = [at for _, at in steps] + executable.linked.forks
+    counters = np.array([[at + Instruction.TICKS, at + Instruction.RUNS] for at in watched], int).reshape(-1, 2)
+    samples: list[np.ndarray] = []
+    end = time.perf_counter() + _SECONDS
+    executable.header[Header.PROFILING] = True
+    try:
+        while len(samples) < 3 or (time.perf_counter() < end and len(samples) < _MOST_CALLS):
+            table[counters] = 0
+            function(*args, **kwargs)
+            samples.append(table[counters])
+    finally:
+        executable.header[Header.PROFILING] = False
+    medians = np.median(samples, axis=0)
+    ticks_of: dict[int, float] = defaultdict(float)  # The calling thread may run several parts of one kernel.
+    ran = {}
+    for (step, _), (ticks, runs) in zip(steps, medians, strict=False):
+        ticks_of[id(step)] += ticks
+        ran[id(step)] = (step, runs)
+    rows = [_row(step, ticks_of[key], runs, executable) for key, (step, runs) in ran.items() if runs]
+    ticks, forks = medians[len(steps) :].sum(0)
+    if forks:
+        waiting = ticks / ticks_per_second() - sum(row.seconds for row in rows if row.kernel and row.kernel.parts > 1)
+        rows.append(
+            Row("starting threads and waiting for them", None, max(waiting, 0), forks, 0, 0, None, executable.machine)
+        )
+    return Profile(rows)
+
+
+def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: Executable) -> Row:
+    seconds = ticks / ticks_per_second()
+    if not isinstance(step, Launch):
+        description = f"{step.name}, in {'Python' if isinstance(step, Callback) else 'a library'}"
+        return Row(description, step.site, seconds, runs, 0, 0, None, executable.machine)
+    kernel: Kernel = step.kernel
+    products = sum(operation.name == "dot" for operation in kernel.operations)
+    touched = sum(
+        access.dtype.itemsize * min(math.prod(view.shape), _walked(kernel, access.moves))
+        for access, view in zip(kernel.accesses, step.views, strict=True)
+    )
+    operations = 2 * products * math.prod(kernel.lengths)
+    return Row(
+        _describe(kernel), step.site, seconds, runs, operations * runs, touched * runs, kernel, executable.machine
+    )
+
+
+def _walked(kernel: Kernel, moves: tuple[int, ...]) -> int:
+    return math.prod(n for n, move in zip(kernel.lengths, moves, strict=True) if move)
+
+
+def _describe(kernel: Kernel) -> str:
+    """The loops, as in `64/6 × 128/64* × Σ784`: each with its tile, the one along the lanes starred; then the work."""
+    loops = [
+        "Σ" * (loop in kernel.inner)
+        + str(kernel.lengths[loop])
+        + f"/{kernel.step(loop)}" * (kernel.step(loop) > 1)
+        + "*" * (loop == kernel.vector)
+        for loop in (*kernel.outer, *kernel.inner)
+    ]
+    names = dict.fromkeys(operation.name for operation in kernel.operations if operation.name not in _UNSHOWN)
+    work = ", ".join(names) or ("copy" if kernel.across is None else "transpose")
+    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.parts} parts)" * (kernel.parts > 1)

@@ -1,0 +1,111 @@
+"""Whole Jacobians, as one batched pass in either mode."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff.batched import map_batch
+from bibun.autodiff.boundaries import fresh
+from bibun.autodiff.custom.recording import run_recording
+from bibun.autodiff.dual import push_forward
+from bibun.autodiff.reverse import linearize
+from bibun.ops.operands import without_derivatives
+from bibun.ops.primitive import Value, zeros
+from bibun.ops.shaping import as_dtype, as_shape, transpose
+from bibun.tape.tracing import Traced
+from bibun.transforms.arguments import FlatFunction, function_transform, select
+from bibun.trees import unflatten
+
+Blocks = list[list[Value]]
+"""For each output, its derivative in each input, with the output's axes first."""
+
+
+@function_transform
+def jacobian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the Jacobian of `fun`, with the output's axes first.
+
+    It uses reverse mode for one output or for fewer outputs than inputs, and forward mode otherwise. For trees, the
+    result is the output's tree with the argument's tree at each leaf.
+    """
+    return _jacobian(fun, argnums, has_aux, "jacobian")
+
+
+@function_transform
+def hessian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the second derivatives of `fun`: the Jacobian of its Jacobian."""
+    first = _jacobian(fun, argnums, has_aux, "hessian")
+    return _jacobian(first, argnums, has_aux, "hessian")
+
+
+def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: str) -> Callable[..., Any]:
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        flat, inputs = select(fun, argnums, args, kwargs, has_aux, transform)
+        # The cheaper mode is known only once the function has run, and it must run only once.
+        results, tape, operands = run_recording(flat, inputs)
+        outputs, inputs, others = results[: flat.output.size], operands[: len(inputs)], operands[len(inputs) :]
+
+        def replay(*arguments: Value) -> list[Value]:
+            return tape.replay([*arguments, *others])
+
+        is_wide = _size(outputs) < max(_size(inputs), 2)
+        first, second = (_by_rows, _by_columns) if is_wide else (_by_columns, _by_rows)
+        try:
+            blocks = first(replay, inputs, outputs)
+        except (TypeError, RuntimeError) as error:  # A while loop, say, has only one of the two modes.
+            try:
+                blocks = second(replay, inputs, outputs)
+            except (TypeError, RuntimeError):
+                raise error from None
+        tree = _as_tree(blocks, flat)
+        return (tree, flat.aux_of(tape.replay(operands))) if has_aux else tree
+
+    return differentiated
+
+
+def _by_rows(function: Callable[..., list[Value]], inputs: list[Value], outputs: list[Value]) -> Blocks:
+    _, pull = linearize(lambda *xs: function(*xs)[: len(outputs)], inputs)
+    rows = _on_basis(pull, outputs, inputs)
+    return [[as_shape(rows[i][j], y.shape + x.shape) for j, x in enumerate(inputs)] for i, y in enumerate(outputs)]
+
+
+def _by_columns(function: Callable[..., list[Value]], inputs: list[Value], outputs: list[Value]) -> Blocks:
+    columns = _on_basis(lambda tangents: push_forward(function, inputs, tangents)[1][: len(outputs)], inputs, outputs)
+
+    def block(column: Value, y: Value, x: Value) -> Value:
+        moved = transpose(column, axes=(*range(1, len(column.shape)), 0))
+        return as_dtype(as_shape(moved, y.shape + x.shape), x.dtype)
+
+    return [[block(columns[j][i], y, x) for j, x in enumerate(inputs)] for i, y in enumerate(outputs)]
+
+
+def _on_basis(linear: Callable[[list[Value]], list[Value]], sources: list[Value], targets: list[Value]) -> Blocks:
+    """Apply a linear map to each unit vector. Block [i][j] has target j for each element of source i, along axis 0."""
+    total = _size(sources)
+    starts = list(itertools.accumulate((math.prod(x.shape) for x in sources), initial=0))
+    spans = list(itertools.pairwise(starts))
+
+    def on_one(position: Value) -> list[Value]:
+        unit = [
+            as_dtype(as_shape(np.arange(*span) == position, x.shape), x.dtype) if x.dtype.kind == "f" else None
+            for x, span in zip(sources, spans, strict=True)
+        ]
+        return [zeros(like) if y is None else y for y, like in zip(linear(unit), targets, strict=True)]
+
+    if total == 1:
+        stacks = [as_shape(y, (1, *y.shape)) for y in on_one(0)]
+    else:
+        positions, plain = np.arange(total), without_derivatives(sources[0])
+        # On a tape the unit vectors stay a comparison, where NumPy would work out and store a square matrix.
+        stacks = map_batch(on_one, [True], [plain.recorder.lift(positions) if isinstance(plain, Traced) else positions])
+    return [[stack if (start, stop) == (0, total) else stack[start:stop] for stack in stacks] for start, stop in spans]
+
+
+def _size(arrays: Sequence[Value]) -> int:
+    return sum(math.prod(x.shape) for x in arrays)
+
+
+def _as_tree(blocks: Blocks, flat: FlatFunction) -> Any:
+    return unflatten(flat.output, [unflatten(flat.argument, map(fresh, row)) for row in blocks])
