@@ -1,0 +1,100 @@
+"""NumPy's rows: conversions, which never dispatch, and arguments in which NumPy does not look for other array types."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bibun.dialect.table import Function, innermost_in, register, register_replacement, wrappers_in
+from bibun.ops.functions.calls import call_function
+from bibun.ops.operands import array_operand, operand
+from bibun.ops.primitive import Wrapper
+from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS
+from bibun.ops.shaping import cast
+
+CONVERSIONS = (np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray)
+"""They return their argument itself where they can."""
+
+_TAKE_SEQUENCES = (
+    *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block),
+    *(np.select, np.piecewise, np.choose, np.linalg.multi_dot),
+)
+"""To these a list is several arrays, which need not have one shape."""
+
+
+def _dispatching(function: Function) -> Function:
+    """`function`, as if NumPy dispatched on every argument."""
+
+    def dispatched(*args: Any, **kwargs: Any) -> Any:
+        like = innermost_in([*args, *kwargs.values()])
+        kwargs.pop("like", None)
+        return call_function(function, like, args, kwargs)
+
+    return dispatched
+
+
+def _stacking_lists(function: Function) -> Function:
+    """NumPy takes `[v, w]` for an array, but converts it without asking its items."""
+
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        for each in args:
+            if type(each) is list or type(each) is tuple:
+                return function(*map(_stacked, args, range(len(args))), **kwargs)
+        return function(*args, **kwargs)
+
+    return replaced
+
+
+def _stacked(argument: Any, position: int) -> Any:
+    found = wrappers_in(argument) if isinstance(argument, list | tuple) else []
+    # After the first argument, a tuple of integers is a shape or axes.
+    is_data = position == 0 or any(each.dtype.kind == "f" for each in found)
+    return operand(argument) if found and is_data else argument
+
+
+def _lifting_first(function: Function) -> Function:
+    """For a function that dispatches on its first argument alone, such as `np.take(table, indices)`."""
+
+    def lifted(a: Any, *args: Any, **kwargs: Any) -> Any:
+        a = operand(a)
+        if not isinstance(a, Wrapper):
+            a = np.array(a, like=innermost_in([*args, *kwargs.values()]))
+        return function(a, *args, **kwargs)
+
+    return lifted
+
+
+def _scalar_type(kind: type) -> Function:
+    def converted(x: Any) -> Any:
+        return cast(array_operand(x), dtype=np.dtype(kind))
+
+    return converted
+
+
+def _fromiter(iter: Any, dtype: Any, count: int = -1, **kwargs: Any) -> Any:
+    items = list(iter) if count < 0 else [item for _, item in zip(range(count), iter, strict=False)]
+    if wrappers_in(items) and len(items) >= count:
+        return np.array(items, dtype, like=innermost_in(items))
+    return np.fromiter(items, dtype, count, **kwargs)
+
+
+def _ufuncs() -> Iterator[np.ufunc]:
+    return (ufunc for name in UFUNCS if isinstance(ufunc := getattr(np, name, None), np.ufunc))
+
+
+_function: Any
+for _function in (*FUNCTIONS, *_ufuncs()):
+    if _function not in MAKERS:
+        register_replacement(_function, _stacking_lists(_function))
+for _function in (np.array, np.full, *CONVERSIONS, *_TAKE_SEQUENCES):
+    register(_function, _dispatching(_function))
+for _function in (np.full_like, np.take, np.pad):
+    register(_function, _lifting_first(_function))
+for _name in ("dot", "clip", "searchsorted", "choose"):
+    register(getattr(np.ndarray, _name), _dispatching(getattr(np, _name)))
+register(np.ndarray.take, _lifting_first(np.take))
+
+for _kind in {np.dtype(code).type for code in "?efdbhilqBHILQ"}:
+    register(_kind, _scalar_type(_kind))
+register(np.isscalar, lambda element: isinstance(element, Wrapper) and element.is_scalar)  # type: ignore[attr-defined]
+register_replacement(np.fromiter, _fromiter)

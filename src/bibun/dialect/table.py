@@ -1,0 +1,67 @@
+"""The dialect's table: for each callee that would not hand bibun's arrays to bibun, a function that does."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from bibun.ops.primitive import Wrapper
+
+Function = Callable[..., Any]
+
+_NUMBERS = frozenset([float, int, bool])
+
+
+class Row(NamedTuple):
+    callee: Function
+    """Held so that its id stays its own."""
+    replacement: Function
+    gives_number: bool
+
+
+ROWS: dict[int, Row] = {}
+"""By the callee's id, since a user's callable may be unhashable or define `==`."""
+
+
+def replacement(callee: Any) -> Function | None:
+    """What to call in place of `callee`, with the same arguments. Without bibun's arrays, it just calls `callee`.
+
+    A method written in C is listed unbound, as `np.ndarray.dot`.
+    """
+    row = ROWS.get(id(callee))
+    return None if row is None else row.replacement
+
+
+def gives_number(callee: Any) -> bool:
+    """Whether `callee` itself returns Python numbers, which are weak in promotion, rather than NumPy's."""
+    row = ROWS.get(id(callee))
+    return row is not None and row.gives_number
+
+
+def register(callee: Function, implementation: Function, *, gives_number: bool = False) -> None:
+    """Add a row. `implementation` gets the calls that have bibun's arrays among their arguments, or in lists there."""
+
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        chosen = implementation if wrappers_in(args) or (kwargs and wrappers_in(kwargs.values())) else callee
+        return chosen(*args, **kwargs)
+
+    register_replacement(callee, replaced, gives_number=gives_number)
+
+
+def register_replacement(callee: Function, replaced: Function, *, gives_number: bool = False) -> None:
+    """Add a row whose function gets every call, and itself leaves the plain ones to `callee`."""
+    ROWS[id(callee)] = Row(callee, replaced, gives_number)
+
+
+def wrappers_in(items: Iterable[Any]) -> list[Any]:
+    """bibun's arrays among the items, and in lists and tuples there."""
+    found = []
+    for item in items:
+        if isinstance(item, Wrapper):
+            found.append(item)
+        elif isinstance(item, (list, tuple)) and not _NUMBERS.issuperset(map(type, item)):
+            found += wrappers_in(item)
+    return found
+
+
+def innermost_in(items: Iterable[Any]) -> Any:
+    """The array with the highest level, which is the one to interpret a call on them all."""
+    return max(wrappers_in(items), key=lambda each: each.level)
