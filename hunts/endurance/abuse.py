@@ -21,7 +21,8 @@ import numpy as np
 
 import bibun as bb
 from bibun import nn
-from bibun.backends.cpu import cache, jit
+from bibun.backends.cpu import routines
+from bibun.codegen import cache
 from hunts.endurance.memory import Trainer, batch
 
 
@@ -38,7 +39,7 @@ def cycles(count: int, rng: np.random.Generator) -> str:
     gc.disable()
     for number in (rounds := _rounds(count, 20_000)):
         Trainer(3 + number).step(*batch(rng))
-        jit._recent.clear()
+        routines._recent.clear()
         assert gc.collect()
     return f"{len(rounds)} compiled steps freed by the cycle collector"
 

@@ -14,7 +14,7 @@ import numpy as np
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.backends.cpu import jit
+from bibun.backends.cpu import routines
 from bibun.compilation import _KEPT_TRACES
 
 
@@ -50,7 +50,7 @@ def _empty_bounded_caches() -> None:
     for each in gc.get_objects():
         if type(each) is type(functools.cache(int)) and each.cache_info().maxsize:
             each.cache_clear()
-    jit._recent.clear()
+    routines._recent.clear()
     gc.collect()
 
 

@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 
 from bibun.backends.cpu import loops, scheduling, sharing
-from bibun.backends.cpu.executable import Executable
-from bibun.backends.cpu.machine import describe, host
+from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.records import Header, Instruction
+from bibun.codegen.machine import describe, host
 from bibun.lowering import division, fusion, slices
 from hunts.kernels.fences import Fences
 
@@ -63,7 +63,7 @@ def compare(tape, arrays, writes=None, tolerance=0.0, *, every_buffer=False, **o
     """Run a tape with its threads in each order, and check its results, its writes, and that nothing else changed.
 
     The arguments and results lie between guard pages. With `every_buffer`, two more runs guard the rest too.
-    Returns the `Executable`.
+    Returns the `CpuExecutable`.
     """
     writes = writes or {}
     with np.errstate(all="ignore"):
@@ -87,7 +87,7 @@ def compare(tape, arrays, writes=None, tolerance=0.0, *, every_buffer=False, **o
             unchanged = position in writes.values() or copies[position].tobytes() == array.tobytes()
             assert unchanged, f"input {position} was written"
 
-    executable = Executable(tape, writes, strides, **options)
+    executable = CpuExecutable(tape, writes, strides, **options)
     check(executable, Fences(at_end=False))
     for backwards in (False, True):
         with parts_in_turn(executable, backwards):

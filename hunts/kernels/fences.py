@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from bibun.backends.cpu import linking
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.workspace import Workspace
 from bibun.lowering.arena import plan_arena
 from bibun.lowering.memory import Repeat, all_steps
@@ -53,7 +53,7 @@ class Fences:
         return copy
 
     def executable(self, *arguments, **options):
-        """An `Executable` whose constants and temporaries all lie between these fences, and so share no memory."""
+        """An `CpuExecutable` whose constants and temporaries all lie between these fences, and so share no memory."""
         workspace = Workspace(0)
 
         def plan_apart(steps):
@@ -65,7 +65,7 @@ class Fences:
             return dict(zip(temporaries, starts, strict=True)), len(workspace.memory)
 
         with mock.patch.object(linking, "plan_arena", side_effect=plan_apart) as planner:
-            executable = Executable(*arguments, **options, workspace=lambda size: workspace)
+            executable = CpuExecutable(*arguments, **options, workspace=lambda size: workspace)
         planner.assert_called_once()
         return executable
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu import runtime
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.interface import Executable
+from bibun.backends.selection import has_native_code
 from bibun.capture.calls.guards import Assumption
 from bibun.capture.calls.inputs import supplied_slots
 from bibun.capture.calls.program import MISS, Program
@@ -130,7 +130,7 @@ class Compiled:
         self.__call__ = program.call
 
     def _trace_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runtime.prepare()
+        has_native_code()  # This starts LLVM on the runtime, while the function is traced.
         try:
             program = self._trace(args, kwargs)
         except Exception as error:

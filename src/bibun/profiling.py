@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu import jit
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu import routines
+from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.interpreter import ticks_per_second
 from bibun.backends.cpu.kernel import Kernel
-from bibun.backends.cpu.machine import Machine
 from bibun.backends.cpu.records import Header, Instruction
+from bibun.codegen import jit
+from bibun.codegen.machine import Machine
 from bibun.compilation import Compiled
 from bibun.lowering.memory import Callback, Foreign, Launch
 from bibun.tape.tape import Site
@@ -40,11 +41,11 @@ class Row:
 
     @property
     def ir(self) -> str:
-        return jit.kernel_module([self.kernel] if self.kernel else [], self.machine).text()
+        return routines.kernel_module([self.kernel] if self.kernel else [], self.machine).text()
 
     @property
     def assembly(self) -> str:
-        return jit.assembly(jit.kernel_module([self.kernel] if self.kernel else [], self.machine))
+        return jit.assembly(routines.kernel_module([self.kernel] if self.kernel else [], self.machine))
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,8 +79,8 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     for _ in range(3):  # The first calls may set up state, and be traced differently.
         function(*args, **kwargs)
     executable = compiled.executables[0]
-    if not isinstance(executable, Executable):
-        raise ValueError("profile times kernels on the CPU only; on a GPU, use NVIDIA's Nsight Compute.")
+    if not isinstance(executable, CpuExecutable):
+        raise ValueError("profile times native code on the CPU only; on a GPU, use NVIDIA's Nsight Compute.")
     table, steps = executable.linked.table, executable.linked.positions
     watched = [at for _, at in steps] + executable.linked.forks
     counters = np.array([[at + Instruction.TICKS, at + Instruction.RUNS] for at in watched], int).reshape(-1, 2)
@@ -109,7 +110,7 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     return Profile(rows)
 
 
-def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: Executable) -> Row:
+def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: CpuExecutable) -> Row:
     seconds = ticks / ticks_per_second()
     if not isinstance(step, Launch):
         description = f"{step.name}, in {'Python' if isinstance(step, Callback) else 'a library'}"

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from bibun.backends.cpu import cache
+from bibun.codegen import cache
 
 
 @pytest.fixture(autouse=True)

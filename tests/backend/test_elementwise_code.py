@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from bibun.backends.cpu.executable import Executable
-from bibun.backends.cpu.machine import describe, host
-from bibun.backends.cpu.operations import RECIPES
-from bibun.backends.cpu.scheduling import NATIVE_ELEMENTWISE
+from bibun.backends.cpu.executable import CpuExecutable
+from bibun.codegen.elementwise import LOWERING_RULES
+from bibun.codegen.machine import describe, host
+from bibun.codegen.support import NATIVE_ELEMENTWISE
 from bibun.ops.primitive import type_of
 from bibun.ops.shaping import cast
 from bibun.tape.tracing import record
@@ -19,7 +19,7 @@ BASELINE = describe(host().triple, "x86-64", "+sse2") if host().is_x86 else host
 
 def natively(function, *arrays, **options):
     tape, _ = record(function, [type_of(x) for x in arrays])
-    return Executable(tape, **options)(arrays)
+    return CpuExecutable(tape, **options)(arrays)
 
 
 def samples(dtype):
@@ -33,13 +33,13 @@ def samples(dtype):
 
 
 def test_each_recipe_belongs_to_a_primitive():
-    assert PRIMITIVES.keys() == RECIPES.keys()
+    assert PRIMITIVES.keys() == LOWERING_RULES.keys()
 
 
 @pytest.mark.parametrize("dtype", list(map(np.dtype, ["f4", "f8", "i8", "i1", "u4", "?"])), ids=str)
 def test_special_values_come_out_as_in_numpy(dtype):
     a, b = np.array(list(itertools.product(samples(dtype), repeat=2)), dtype).T.copy()
-    chosen = [PRIMITIVES[name] for name, recipe in RECIPES.items() if dtype.kind in recipe.kinds]
+    chosen = [PRIMITIVES[name] for name, recipe in LOWERING_RULES.items() if dtype.kind in recipe.kinds]
 
     def everything(a, b):
         return [primitive(*(a > b, a, b)[-len(primitive.slopes) :]) for primitive in chosen]
@@ -47,7 +47,7 @@ def test_special_values_come_out_as_in_numpy(dtype):
     with np.errstate(all="ignore"):
         expected = everything(a, b)
     for primitive, got, wanted in zip(chosen, natively(everything, a, b), expected, strict=True):
-        if RECIPES[primitive.name].cycles < 8 or wanted.dtype.kind != "f":
+        if LOWERING_RULES[primitive.name].cycles < 8 or wanted.dtype.kind != "f":
             np.testing.assert_array_equal(got, wanted, err_msg=primitive.name, strict=True)
         else:
             info = np.finfo(dtype)

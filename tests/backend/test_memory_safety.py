@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.executable import CpuExecutable
 from bibun.ops.gathering import scatter
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
@@ -63,7 +63,7 @@ def test_threads_use_no_index_before_it_is_checked(small_is_large):
         return [np.sort(x * x), np.sort(table[index])]
 
     arrays = [np.ones((8, 64)), np.ones((5, 256)), np.full(2, 1 << 40)]
-    executable = Executable(tape_of(late_check, *arrays), threads=2)
+    executable = CpuExecutable(tape_of(late_check, *arrays), threads=2)
     assert executable.linked.forks
     with pytest.raises(IndexError, match=str(1 << 40)):
         executable(arrays)

@@ -3,17 +3,24 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.backends.cpu import jit, runtime
-from bibun.backends.cpu.machine import describe
-from bibun.backends.cpu.scheduling import Processor
-from bibun.lowering.blocks import Block, Held
-from bibun.lowering.memory import Launch, all_steps, argument_view
-from bibun.lowering.program import lower
+from bibun.backends.cpu import routines, runtime
+from bibun.backends.cpu.scheduling import CpuTarget
+from bibun.codegen import jit
+from bibun.codegen.machine import describe
+from bibun.lowering.arena import plan_arena
+from bibun.lowering.blocks import Block
+from bibun.lowering.memory import Launch, all_steps, argument_view, callback_names
+from bibun.lowering.program import lower_function
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare
 
 SIZES = [1, 2, 5, 15, 16, 17, 47, 63, 64, 65, 97, 130, 257, 1030]
+MACHINES = {
+    "AVX2": describe("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma"),
+    "AVX-512": describe("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+avx512vl,+avx512bw,+avx512dq"),
+    "NEON": describe("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+}
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -46,11 +53,22 @@ def training():
     return bb.profile(step, np.ones((50, 30), np.float32), np.arange(50) % 5), step.executables[0]
 
 
-def test_the_update_is_fused_into_the_weight_gradient(training):
-    profile, executable = training
-    assert sum("dot" in row.description and "sqrt" in row.description for row in profile.rows) == 2
-    assert not any("Python" in row.description for row in profile.rows)
-    assert executable.linked.arena.size < 5 * 50 * 80 * 4
+def lowered(executable, machine, threads):
+    """The steps that a machine would run, whatever this one is."""
+    views = [argument_view(n, kind) for n, kind in enumerate(executable.argument_types)]
+    block = Block(CpuTarget(machine, threads), threads=threads)
+    lower_function(executable.tape, views, executable.writes, block)
+    return block.steps
+
+
+@pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
+def test_the_update_is_fused_into_the_weight_gradient(training, machine):
+    """On one thread, that is. Several each store their share of the gradient, which a second stage adds up."""
+    steps = lowered(training[1], machine, threads=1)
+    kernels = [{operation.name for operation in step.kernel.operations} for step in steps if isinstance(step, Launch)]
+    assert sum(names >= {"dot", "sqrt"} for names in kernels) == 2
+    assert not callback_names(all_steps(steps))
+    assert plan_arena(steps)[1] < 5 * 50 * 80 * 4
 
 
 def test_a_profile_counts_the_products_and_names_the_lines(training):
@@ -62,12 +80,9 @@ def test_a_profile_counts_the_products_and_names_the_lines(training):
 
 
 def test_code_for_arm_is_generated(training):
-    tape, machine = training[1].tape, describe("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
-    views = [argument_view(n, kind) for n, kind in enumerate(tape.input_types + tape.output_types)]
-    block = Block(Processor(machine, 2))
-    lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], views[len(tape.inputs) :], block)
-    kernels = [step.kernel for step in all_steps(block.steps) if isinstance(step, Launch)]
-    assert "fmla\tv" in jit.assembly(jit.kernel_module(kernels, machine))
+    machine = MACHINES["NEON"]
+    kernels = [step.kernel for step in all_steps(lowered(training[1], machine, 2)) if isinstance(step, Launch)]
+    assert "fmla\tv" in jit.assembly(routines.kernel_module(kernels, machine))
     assert "ldar" in jit.assembly(runtime.runtime_module(machine))
 
 

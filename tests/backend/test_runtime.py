@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.backends.cpu import jit
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu import routines
+from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.records import WORKER_WORDS, Header, Worker
 from bibun.backends.cpu.workspace import Workspace
 from bibun.ops.primitive import type_of
@@ -30,7 +30,7 @@ def tape_of(function, *arrays):
 
 def product(threads=2):
     a, b = np.random.default_rng(0).normal(size=(2, 150, 150))
-    executable = Executable(tape_of(lambda a, b: [np.tanh(a @ b)], a, b), threads=threads)
+    executable = CpuExecutable(tape_of(lambda a, b: [np.tanh(a @ b)], a, b), threads=threads)
     assert max(step.kernel.parts for step, _ in executable.linked.positions) == threads
     return executable, a, b
 
@@ -45,7 +45,7 @@ def exit_code_in_a_fork(function):
 
 def test_arrays_that_do_not_fit_are_refused_and_nothing_is_written():
     x = np.ones((4, 6))
-    run = Executable(tape_of(lambda x, rate: [x * rate], x, 0.5)).run
+    run = CpuExecutable(tape_of(lambda x, rate: [x * rate], x, 0.5)).run
     out, read_only = np.zeros((4, 6)), np.zeros((4, 6))
     read_only.flags.writeable = False
     unaligned = np.zeros(x.nbytes + 1, np.uint8)[1:].view(float).reshape(4, 6)
@@ -74,7 +74,7 @@ def test_arrays_that_do_not_fit_are_refused_and_nothing_is_written():
 
 def test_an_overlap_is_found_whichever_array_moved():
     memory = np.arange(30.0)
-    run = Executable(tape_of(lambda x: [x + 1], memory[:10])).run
+    run = CpuExecutable(tape_of(lambda x: [x + 1], memory[:10])).run
     assert run(memory[:10], memory[20:]) is None
     assert run(memory[11:21], memory[20:]) is NotImplemented
     assert run(memory[11:21], memory[20:]) is NotImplemented
@@ -84,7 +84,7 @@ def test_an_overlap_is_found_whichever_array_moved():
 
 def test_an_overlap_with_a_reversed_array_is_found():
     memory = np.arange(30.0)
-    run = Executable(tape_of(lambda x: [x + 1], memory[:10]), strides={0: (-1,)}).run
+    run = CpuExecutable(tape_of(lambda x: [x + 1], memory[:10]), strides={0: (-1,)}).run
     assert run(memory[19:9:-1], memory[1:11]) is NotImplemented
     assert run(memory[19:9:-1], memory[:10]) is None
 
@@ -127,7 +127,7 @@ def test_a_result_that_is_also_written_over_comes_out_whole():
 
 def test_an_error_leaves_the_inputs_untouched_even_if_they_were_written_before_it():
     state, table, index = np.ones(40), np.arange(5.0), np.array([1, 7])
-    run = Executable(tape_of(lambda s, t, i: [s * 2, t[i]], state, table, index), {0: 0}).run
+    run = CpuExecutable(tape_of(lambda s, t, i: [s * 2, t[i]], state, table, index), {0: 0}).run
     with pytest.raises(IndexError, match="7"):
         run(state, table, index, np.empty(2))
     assert (state == 1).all()
@@ -144,7 +144,7 @@ def test_a_long_float32_sum_does_not_drift(shape):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_long_float64_sum_does_not_drift_and_keeps_its_infinities(shape, threads):
     x, axes = np.full(shape, 0.1), (0, 2) if len(shape) == 3 else -1
-    executable = Executable(tape_of(lambda x: [x.sum(axes)], x), threads=threads)
+    executable = CpuExecutable(tape_of(lambda x: [x.sum(axes)], x), threads=threads)
     (total,) = executable([x])
     np.testing.assert_allclose(total, x.size / total.size * 0.1, rtol=1e-15)
     for special in (np.inf, -np.inf, np.nan, 1.7e308):
@@ -241,11 +241,11 @@ def test_decaying_state_is_flushed_to_zero_but_nothing_else_is():
 
 def test_code_is_freed_with_its_last_user():
     x = np.ones(1237)
-    executable = Executable(tape_of(lambda x: [x * 1.2345], x))
-    (routine,) = jit.compile_kernels({executable.linked.positions[0][0].kernel: 1}, executable.machine).values()
+    executable = CpuExecutable(tape_of(lambda x: [x * 1.2345], x))
+    (routine,) = routines.compile_kernels({executable.linked.positions[0][0].kernel: 1}, executable.machine).values()
     watcher, run = weakref.ref(routine), executable.run
     del routine, executable
-    jit._recent.clear()
+    routines._recent.clear()
     gc.collect()
     assert run(x, out := np.empty(1237)) is None and (out == 1.2345).all()
     del run

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.executable import CpuExecutable
 from bibun.nn import functional as F
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
@@ -70,6 +70,6 @@ def test_a_bad_label_stops_a_divided_step_before_any_update(seed, small_is_large
     arrays[0][-1] = 1 << 40
     copies = [x.copy() for x in arrays]
     with pytest.raises(IndexError, match="label"):
-        Executable(tape, writes, threads=4)(copies)
+        CpuExecutable(tape, writes, threads=4)(copies)
     for copy, array in zip(copies, arrays, strict=True):
         np.testing.assert_array_equal(copy, array)

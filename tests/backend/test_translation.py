@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 
-from bibun.backends.cpu import jit
-from bibun.backends.cpu.ir import Function, Module
-from bibun.backends.cpu.machine import host
+from bibun.codegen import jit
+from bibun.codegen.ir import Function, Module
+from bibun.codegen.machine import host
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import pytest
 
 import bibun as bb
 from bibun import data, distributed, nn, optim
-from bibun.backends.cpu.machine import thread_count
+from bibun.backends.cpu.cores import thread_count
 from bibun.distributed.reduction import AllReduce
 from bibun.nn import functional
 

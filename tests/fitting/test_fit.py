@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import bibun as bb
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.workspace import Workspace
 from bibun.fitting import FitResult, driver, models
 
@@ -155,7 +155,7 @@ def test_large_fits_do_not_pile_up_in_memory(monkeypatch):
         assert slope(model, length) == pytest.approx(2)
         assert sum(each() is not None and each().nbytes > 50_000 for each in arenas) == 1
     assert tables[0]() is None
-    monkeypatch.setattr(Executable, "__init__", lambda *_, **__: pytest.fail("compiled again"))
+    monkeypatch.setattr(CpuExecutable, "__init__", lambda *_, **__: pytest.fail("compiled again"))
     assert slope(running, length) == pytest.approx(2)
 
 
@@ -167,7 +167,7 @@ def test_compiles_once_and_sees_captured_changes(monkeypatch):
 
     assert slope() == pytest.approx(6)
     with monkeypatch.context() as patch:
-        patch.setattr(Executable, "__init__", lambda *_, **__: pytest.fail("compiled again"))
+        patch.setattr(CpuExecutable, "__init__", lambda *_, **__: pytest.fail("compiled again"))
         gain *= 2
         assert slope() == pytest.approx(3)
     settings["power"] = 0
@@ -185,7 +185,7 @@ def test_compiles_once_and_sees_captured_changes(monkeypatch):
 def test_other_lengths(model, shares, monkeypatch):
     bb.fit(model, X, Y, [1, 1, 0])
     if shares:
-        monkeypatch.setattr(Executable, "__init__", lambda *_, **__: pytest.fail("compiled again"))
+        monkeypatch.setattr(CpuExecutable, "__init__", lambda *_, **__: pytest.fail("compiled again"))
     assert_as_scipy(bb.fit(model, X[:41], Y[:41], [1, 1, 0]), model, [1, 1, 0], X[:41], Y[:41])
 
 

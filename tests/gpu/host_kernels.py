@@ -8,9 +8,9 @@ from pathlib import Path
 
 from gpu.accesses import logging_accesses
 
-from bibun.backends.cpu import jit
-from bibun.backends.cpu.machine import host
 from bibun.backends.cuda.ptx import grid_module, translate
+from bibun.codegen import jit
+from bibun.codegen.machine import host
 
 ENGINES = []
 

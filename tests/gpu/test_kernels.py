@@ -8,11 +8,11 @@ from backend import programs
 from gpu.host_kernels import assemble
 
 import bibun as bb
-from bibun.backends.cpu.ir import Module
-from bibun.backends.cpu.scheduling import NATIVE_ELEMENTWISE
 from bibun.backends.cuda import scheduling
 from bibun.backends.cuda.arrays import upload
 from bibun.backends.cuda.executable import CudaExecutable
+from bibun.codegen.ir import Module
+from bibun.codegen.support import NATIVE_ELEMENTWISE
 from bibun.lowering.memory import Launch, all_steps
 from bibun.ops import elementwise
 from bibun.ops.primitive import type_of

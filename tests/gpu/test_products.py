@@ -10,10 +10,10 @@ from gpu import test_training
 from gpu.test_kernels import compare, tape_of
 
 import bibun as bb
-from bibun.backends.cpu.ir import Register
 from bibun.backends.cuda import arrays, products, trials
 from bibun.backends.cuda.arrays import upload
 from bibun.backends.cuda.executable import CudaExecutable
+from bibun.codegen.ir import Register
 from bibun.lowering.memory import all_steps
 from bibun.nn import functional
 
@@ -36,7 +36,7 @@ def untried(monkeypatch):
 
 def library_takes(monkeypatch, seconds):
     """And the generated kernel takes one."""
-    monkeypatch.setattr(trials, "_seconds", lambda function: seconds if library_calls(function.func) else 1)
+    monkeypatch.setattr(trials, "_seconds", lambda function: seconds if library_calls(function.func.__self__) else 1)
 
 
 def library_calls(executable):

@@ -12,11 +12,12 @@ from bibun.cli.console import JsonOption, fail, print_json
 
 def info(as_json: JsonOption = False) -> None:
     """Print the version, the processor's features, the threads and the devices."""
-    from bibun.backends.cpu import machine
+    from bibun.backends.cpu.cores import thread_count
+    from bibun.codegen import machine
 
     host = machine.host()
     try:
-        threads = machine.thread_count()
+        threads = thread_count()
     except ValueError as error:
         fail(str(error))
     # LLVM lists every feature that it knows, with a minus sign on those that the processor lacks.

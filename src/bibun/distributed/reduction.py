@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.codegen import jit
+from bibun.codegen.ir import INT, POINTER, WORD, Function, Module
+from bibun.codegen.machine import host
 from bibun.distributed import transport
 from bibun.lowering.blocks import Block, Held, constant_view
 from bibun.lowering.memory import Branch, Callback, Foreign, View, allocate, dense_strides
@@ -55,7 +58,7 @@ class AllReduce(Recorded, Linear):
         views = [constant_view(settings), constant_view(transport.signature(purpose)), source, result, status]
         block.steps += [
             Foreign(_caller().address, views, self.name, node.site),
-            Branch(status, [Callback(fail, [], 0, self.name, node.site)]),
+            Branch(status, [Callback(fail, [], 0, self.name, node.site, only_raises=True)]),
         ]
         return result
 
@@ -75,12 +78,8 @@ def _handles(dtype: np.dtype, op: str) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _caller() -> Any:
+def _caller() -> jit.Routine:
     """Native code that does what `evaluate` does. The cache keeps it alive."""
-    from bibun.backends.cpu import jit
-    from bibun.backends.cpu.ir import INT, POINTER, WORD, Function, Module
-    from bibun.backends.cpu.machine import host
-
     module = Module(host())
     code = Function(module, "all_reduce", [(POINTER, 1)] * 5)
     settings, signature, source, result, status = code.parameters

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.usage import Usage, is_used, marked
+from bibun.backends.cpu.executable import CpuExecutable
+from bibun.backends.cpu.workspace import shared_workspace
+from bibun.backends.selection import has_native_code
 from bibun.control import tapes
 from bibun.control.scan_reverse import with_gradients
 from bibun.lowering.expand import drop_barriers
@@ -31,6 +34,7 @@ def trace_call(name: str, function: Callable[..., Any], operands: Sequence[Value
             tape = simplify(trace.finish(result if isinstance(result, tuple) else [result]))
     except (ValueError, TypeError, IndexError):
         return False
+    native = native and has_native_code()
     writes = [array.index for array in arrays] != trace.inputs
     if writes or (not native and any(node.primitive.multiple for node in tape.nodes)):
         return False
@@ -38,7 +42,9 @@ def trace_call(name: str, function: Callable[..., Any], operands: Sequence[Value
 
 
 def trace_update(function: Callable[..., None], arrays: Sequence[np.ndarray], flushes: bool) -> Callable[..., Any]:
-    """An executable's `run`, which writes where the function does."""
+    """An executable's `run`, which writes where the function does. Without native code, one that fits nothing."""
+    if not has_native_code():
+        return lambda *arrays: NotImplemented
     with tracing() as trace:
         traced = [trace.argument(ArrayType(x.shape, x.dtype)) for x in arrays]
         function(*traced)
@@ -134,11 +140,8 @@ class Call(Primitive):
 
 
 def _executable(tape: Tape, writes: dict[int, int] | None = None, flushes: bool = True) -> Any:
-    from bibun.backends.cpu.executable import Executable
-    from bibun.backends.cpu.workspace import shared_workspace
-
     # These are kept for good, one for each layer and shape, so memory of their own would pile up.
-    return Executable(tape, writes, workspace=shared_workspace, flushes=flushes)
+    return CpuExecutable(tape, writes, workspace=shared_workspace, flushes=flushes)
 
 
 def _natively(tape: Tape, places: Sequence[bool]) -> Runner:

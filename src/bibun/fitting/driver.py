@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.backends.cpu.machine import thread_count
+from bibun.backends.cpu.cores import thread_count
 from bibun.fitting import solver
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.losses import robust_variance, spread

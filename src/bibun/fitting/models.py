@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu.executable import Executable
 from bibun.compilation import compile as compiled
 from bibun.fitting import solver
 from bibun.fitting.calling import call
@@ -171,7 +170,7 @@ class Model:
     def kept_bytes(self) -> int:
         """The working memory of its code. A GPU's code takes that anew for each call."""
         executables = [each for method in tuple(self._compiled.values()) for each in method.executables]
-        return sum(each.linked.arena.nbytes for each in executables if isinstance(each, Executable))
+        return sum(each.kept_bytes for each in executables)
 
     def forget_code(self) -> None:
         self._compiled.clear()

@@ -110,7 +110,7 @@ class Lowering:
         node = self.tape.nodes[position]
         primitive, params, site, block = node.primitive, node.params, node.site, self.block
         views = [self.memory(operand).view for operand in node.operands]
-        if primitive is alarm:
+        if only_raises := primitive is alarm:
             primitive, block = check_index, block.nested()
             self.block.steps.append(Branch(views.pop(0), block.steps))
         # Python sees only memory that stays where it is.
@@ -127,7 +127,7 @@ class Lowering:
                 raise
             return values if primitive.multiple else [values]
 
-        block.steps.append(Callback(evaluate, views + results, len(results), primitive.name, site))
+        block.steps.append(Callback(evaluate, views + results, len(results), primitive.name, site, only_raises))
         self.results[position] = [Held(view, self.block) for view in results]
         if not node.primitive.multiple:
             self.held[position] = self.results[position][0]

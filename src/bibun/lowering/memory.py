@@ -1,7 +1,7 @@
 """Buffers, views of them, and the steps of a program that use them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -100,6 +100,8 @@ class Callback:
     results: int
     name: str
     site: Site | None
+    only_raises: bool = False
+    """It is reached only when a check has failed, to raise that error."""
 
 
 @dataclass
@@ -154,3 +156,7 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         for block in blocks_of(step):
             yield from all_steps(block)
+
+
+def callback_names(steps: Iterable[Step]) -> set[str]:
+    return {step.name for step in steps if isinstance(step, Callback) and not step.only_raises}

@@ -1,7 +1,7 @@
 """Lowers a whole tape, with its loops and branches, to steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bibun.lowering.blocks import Block, Held
 from bibun.lowering.division import choose_division
@@ -14,6 +14,14 @@ from bibun.tape.tape import Node, Tape
 _TYPICAL_TRIPS = 16
 _SHARED_STATE = 1 << 15
 """Threads share the update of an array of more elements than this."""
+
+
+def lower_function(tape: Tape, arguments: Sequence[View], writes: Mapping[int, int], block: Block) -> list[View]:
+    """Lower a tape whose `arguments` are its inputs and then its results. Returns where each output is stored."""
+    results = iter(arguments[len(tape.inputs) :])
+    targets = [arguments[writes[n]] if n in writes else next(results) for n in range(len(tape.outputs))]
+    lower(tape, [Held(view, block) for view in arguments[: len(tape.inputs)]], targets, block, atomic=True)
+    return targets
 
 
 def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False) -> None:

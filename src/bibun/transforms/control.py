@@ -9,7 +9,6 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.capture.control.bodies import Job, Unsettled, record_body
 from bibun.capture.control.forms import STEPS, fit, joined, numeric
-from bibun.capture.control.large_scans import run_natively
 from bibun.control import branches, while_loops
 from bibun.control.scan import Loop
 from bibun.control.tapes import retrace
@@ -95,9 +94,6 @@ def scan(
         return carry.path(at) if at < size else output.path(at - size)
 
     if running_trace() is None and count:
-        job = Job("scan", [f], [call], name, carries, arrays, steps=count)
-        if (results := run_natively(job, count, bool(reverse))) is not None:
-            return carry.tree(results[:size]), output.tree(results[size:])
         rows = [unstack(x) for x in arrays]
         carries, ys = list(map(snapshot, carries)), list[list[Value]]()
         for index in reversed(range(count)) if reverse else range(count):

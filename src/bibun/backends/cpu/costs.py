@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from bibun.backends.cpu.kernel import Kernel
-from bibun.backends.cpu.machine import Machine
-from bibun.backends.cpu.operations import RECIPES
+from bibun.codegen.elementwise import LOWERING_RULES
+from bibun.codegen.machine import Machine
 from bibun.lowering.nest import REDUCTIONS, needed
 
 GATHER, SCATTER, TRANSPOSE = 1.5, 3.0, 0.35
@@ -84,8 +84,8 @@ def _work(kernel: Kernel, reductions: Sequence[int], *, inner: bool) -> tuple[fl
         operation = kernel.operations[number]
         if operation.name == "load":
             ports.append((operation.detail, False))
-        elif operation.name in RECIPES:
-            cost = RECIPES[operation.name].cycles
+        elif operation.name in LOWERING_RULES:
+            cost = LOWERING_RULES[operation.name].cycles
             cycles += cost * kernel.lanes / 16 if cost >= 100 else cost
         elif operation.name != "literal":
             cycles += 0.5

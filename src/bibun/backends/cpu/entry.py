@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from bibun.backends.cpu import objects
-from bibun.backends.cpu.ir import BOOL, BYTE, INT, POINTER, WORD, Cell, Function, Register
 from bibun.backends.cpu.objects import tuple_item
 from bibun.backends.cpu.records import Argument, Header
+from bibun.codegen.ir import BOOL, BYTE, INT, POINTER, WORD, Function, Phi, Register
 
 OBJECTS = {
     "array_type": np.ndarray,
@@ -70,7 +70,7 @@ def define_entry(code: Function) -> None:
     Header.UNCHECKED.of(header).store(code.literal(0))
 
     user.store(caller)
-    is_long, thread = Header.IS_LONG.word(header).differs(0), Cell(null)
+    is_long, thread = Header.IS_LONG.word(header).differs(0), Phi(null)
     with code.when(is_long, [thread]):
         thread.value = code.call("PyEval_SaveThread", [], POINTER)
     succeeded = code.call(

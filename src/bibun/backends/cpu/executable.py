@@ -4,23 +4,34 @@ import math
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from bibun.backends.cpu import jit, runtime
+from bibun.backends.cpu import routines, runtime
+from bibun.backends.cpu.cores import thread_count
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.libraries import call_library
 from bibun.backends.cpu.linking import Linked
-from bibun.backends.cpu.machine import Machine, host, thread_count
 from bibun.backends.cpu.objects import ALIGNED, WRITEABLE
 from bibun.backends.cpu.records import Argument, Header
-from bibun.backends.cpu.scheduling import Processor
+from bibun.backends.cpu.scheduling import CpuTarget
 from bibun.backends.cpu.workspace import Workspace
-from bibun.lowering.blocks import Block, Held
-from bibun.lowering.memory import Branch, Launch, Repeat, Step, View, all_steps, argument_view, blocks_of
-from bibun.lowering.program import lower
+from bibun.backends.interface import Executable
+from bibun.codegen.machine import Machine, host
+from bibun.lowering.blocks import Block
+from bibun.lowering.memory import (
+    Branch,
+    Launch,
+    Repeat,
+    Step,
+    View,
+    all_steps,
+    argument_view,
+    blocks_of,
+    callback_names,
+)
+from bibun.lowering.program import lower_function
 from bibun.ops.primitive import Shape
 from bibun.tape.tape import Tape
 
@@ -29,54 +40,41 @@ _MANY = 10
 _alive: "weakref.WeakSet[Workspace]" = weakref.WeakSet()
 
 
-class Executable:
-    """`run(*inputs, *results)` computes the tape, and returns None.
-
-    `writes` maps the position of an output to the position of the input that it overwrites. Every other output, in
-    order, is stored in one of `results`. A weak float input is passed as a Python float; all else are ndarrays.
-
-    `run` checks its arrays in native code. It returns NotImplemented, having done nothing, unless each is exactly an
-    ndarray of the planned dtype and shape, aligned, with the planned strides (C order, or `strides[position]` in
-    elements), writeable if it is written, and apart in memory from every other array that is written.
-    If the tape raises, no input has been written. Calls from several threads take turns.
-    """
-
-    run: Callable[..., Any]
+class CpuExecutable(Executable):
+    """`run` is a builtin function, which checks its arrays in native code. Calls from several threads take turns."""
 
     def __init__(
         self,
         tape: Tape,
         writes: Mapping[int, int] | None = None,
         strides: Mapping[int, Shape] | None = None,
+        on_host: Collection[int] = (),
         *,
         machine: Machine | None = None,
         threads: int | None = None,
         workspace: Callable[[int], Workspace] = Workspace,
         flushes: bool = True,
     ) -> None:
-        self.tape, self.writes, self.machine = tape, dict(writes or {}), machine or host()
-        self.result_types = [kind for position, kind in enumerate(tape.output_types) if position not in self.writes]
-        types = [*tape.input_types, *(kind._replace(weak=False) for kind in self.result_types)]
+        super().__init__(tape, writes, strides, on_host)
+        self.machine, types = machine or host(), self.argument_types
         for node in tape.nodes:
             if not node.primitive.multiple and not (
                 node.type.dtype.char in "?bBhHiIlLqQefd" and node.type.dtype.isnative
             ):
                 raise TypeError(f"{node.site}: {node.type.dtype} arrays cannot be compiled; convert them with astype.")
-        views = [argument_view(position, kind, (strides or {}).get(position)) for position, kind in enumerate(types)]
-        results = iter(views[len(tape.inputs) :])
-        targets = [views[self.writes[n]] if n in self.writes else next(results) for n in range(len(tape.outputs))]
+        views = [argument_view(position, kind, self.strides.get(position)) for position, kind in enumerate(types)]
 
         runtime.prepare()
         threads = threads or thread_count()
-        block = Block(Processor(self.machine, threads, flushes), library=call_library, threads=threads)
-        lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
+        block = Block(CpuTarget(self.machine, threads, flushes), library=call_library, threads=threads)
+        targets = lower_function(tape, views, self.writes, block)
         steps = list(all_steps(block.steps))
         cycles: dict[Kernel, float] = defaultdict(float)
         _add_cycles(block.steps, 1, cycles)
         written = {target.buffer for target in targets}
         records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
         slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
-        self.linked = Linked(block.steps, jit.compile_kernels(cycles, self.machine), slots, workspace, threads)
+        self.linked = Linked(block.steps, routines.compile_kernels(cycles, self.machine), slots, workspace, threads)
 
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True
@@ -87,12 +85,13 @@ class Executable:
         self.run = runtime.builtin(header, records, layouts, [view.dtype for view in views], self.linked.kept)
         _alive.add(self.linked.workspace)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        """Run on inputs that have the planned layouts, and return new results."""
-        results = [np.empty(kind.shape, kind.dtype) for kind in self.result_types]
-        if self.run(*inputs, *results) is NotImplemented:
-            raise ValueError("the arrays do not have the types and layouts for which this tape was compiled.")
-        return results
+    @property
+    def callbacks(self) -> set[str]:
+        return callback_names(step for step, _ in self.linked.positions)
+
+    @property
+    def kept_bytes(self) -> int:
+        return self.linked.arena.nbytes
 
 
 def _add_cycles(steps: Sequence[Step], repeats: float, cycles: dict[Kernel, float]) -> None:
@@ -130,4 +129,5 @@ def _forget_other_threads() -> None:
         workspace.user[0] = 0
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

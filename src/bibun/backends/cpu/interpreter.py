@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bibun.backends.cpu import jit
-from bibun.backends.cpu.ir import BOOL, BYTE, INT, POINTER, WORD, Cell, Function, Module, Register
-from bibun.backends.cpu.machine import host
 from bibun.backends.cpu.records import FOREIGN_OPERANDS, Action, Instruction, operand_address
+from bibun.codegen import jit
+from bibun.codegen.ir import BOOL, BYTE, INT, POINTER, WORD, Function, Module, Phi, Register
+from bibun.codegen.machine import host
 
 _POLL_CYCLES = 1 << 25
 
 
 def define_interpreter(code: Function) -> None:
     first, pool, profile_flag = code.parameters
-    current, work, profiling = Cell(first), Cell(code.literal(0)), profile_flag.differs(0)
+    current, work, profiling = Phi(first), Phi(code.literal(0)), profile_flag.differs(0)
 
     def in_python(
         name: str, arguments: list[Register], dtype: np.dtype, failed: Callable[[Register], Register]

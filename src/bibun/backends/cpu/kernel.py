@@ -2,19 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
+from bibun.codegen.elements import StridedAccess
 from bibun.lowering.nest import Operation, Store
 from bibun.ops.primitive import Shape
-
-
-class Access(NamedTuple):
-    """How the loops move through one array, in elements."""
-
-    dtype: np.dtype
-    moves: Shape
-    via: int | None = None
-    via_stride: int = 0
 
 
 class Kernel(NamedTuple):
@@ -25,7 +15,7 @@ class Kernel(NamedTuple):
     """The reduced loops, likewise."""
     operations: tuple[Operation, ...]
     stores: tuple[Store, ...]
-    accesses: tuple[Access, ...]
+    accesses: tuple[StridedAccess, ...]
     vector: int | None = None
     """The loop that runs along the lanes."""
     lanes: int = 1

@@ -56,7 +56,7 @@ def call_lapack(node: Node, operands: Sequence[Held], block: Block) -> View | No
     status, cycles = allocate((), _INTEGER), shape[-2] ** 2 * sum(shape[-2:])
     repeat.body = [
         Foreign(_exported(name)[1], [*map(_by_reference, arguments), status], name, node.site, cycles),
-        Branch(status, [Callback(fail, [], 0, name, node.site)]),
+        Branch(status, [Callback(fail, [], 0, name, node.site, only_raises=True)]),
     ]
     block.steps.append(repeat)
     if not is_cholesky and node.type.dtype == _DOUBLE:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu.jit import Routine
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.records import FOREIGN_OPERANDS, WORKER_WORDS, Action, Instruction
 from bibun.backends.cpu.regions import Region, in_regions, reorder
 from bibun.backends.cpu.workspace import Workspace
+from bibun.codegen.jit import Routine
 from bibun.lowering.arena import plan_arena
 from bibun.lowering.memory import Branch, Buffer, Callback, Foreign, Launch, Repeat, Step, View
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bibun.backends.cpu.elements import Array, Elements, Spot
-from bibun.backends.cpu.ir import INT, POINTER, WORD, Cell, Function, Module, Register
-from bibun.backends.cpu.kernel import Access, Kernel
-from bibun.backends.cpu.operations import RECIPES, is_long
+from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.records import operand_address
+from bibun.codegen.elements import ElementEmitter, IterationPoint, MemRef, StridedAccess
+from bibun.codegen.elementwise import LOWERING_RULES, is_long
+from bibun.codegen.ir import INT, POINTER, WORD, Function, Module, Phi, Register
 from bibun.lowering.nest import REDUCTIONS, needed
 
 _FLUSH_TO_ZERO = 0x8000
@@ -32,13 +33,13 @@ def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
         code.call("llvm.x86.sse.ldmxcsr", [flushing])
     emitter = Emitter(code, kernel)
     steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
-    for spot, extents in emitter.walk(steps, Spot(), shared=kernel.parts > 1):
+    for point, extents in emitter.walk(steps, IterationPoint(), shared=kernel.parts > 1):
         if kernel.across is not None:
-            emitter.transpose(spot, extents)
+            emitter.transpose(point, extents)
         elif kernel.inner:
-            emitter.reduce(spot, extents)
+            emitter.reduce(point, extents)
         else:
-            emitter.conclude(emitter.in_lanes(spot, extents), {})
+            emitter.conclude(emitter.in_lanes(point, extents), {})
     if kernel.flushes:
         code.call("llvm.x86.sse.ldmxcsr", [mode])
     code.finish()
@@ -47,7 +48,8 @@ def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
 class Emitter:
     def __init__(self, code: Function, kernel: Kernel) -> None:
         self.code, self.kernel = code, kernel
-        self.elements = Elements(code, kernel, code.parameters[0])
+        pointers = [operand_address(code.parameters[0], number) for number in range(len(kernel.accesses))]
+        self.elements = ElementEmitter(code, kernel.operations, kernel.stores, kernel.accesses, pointers)
         operations = kernel.operations
         self.reductions = [number for number, operation in enumerate(operations) if operation.name in REDUCTIONS]
         self.inner_stores = [store for store in kernel.stores if store.inner]
@@ -61,48 +63,48 @@ class Emitter:
     def walk(
         self,
         steps: Sequence[tuple[int, int, int]],
-        spot: Spot,
-        cells: Sequence[Cell] = (),
+        point: IterationPoint,
+        phis: Sequence[Phi] = (),
         *,
         shared: bool = False,
         unroll: int = 1,
-    ) -> Iterator[tuple[Spot, Extents]]:
+    ) -> Iterator[tuple[IterationPoint, Extents]]:
         """Open a loop for each (loop, length, step), and yield inside them: for whole steps, and for each rest."""
         if not steps:
-            yield spot, {}
+            yield point, {}
             return
         (loop, length, step), others = steps[0], steps[1:]
         whole, rest = divmod(length, step)
 
-        def inside(spot: Spot, extent: int) -> Iterator[tuple[Spot, Extents]]:
-            for inner, extents in self.walk(others, spot, cells, unroll=unroll):
+        def inside(point: IterationPoint, extent: int) -> Iterator[tuple[IterationPoint, Extents]]:
+            for inner, extents in self.walk(others, point, phis, unroll=unroll):
                 yield inner, {loop: extent, **extents}
 
         if shared:
             _, first, last = self.code.parameters
             with self.code.when(first < whole), self.code.loop(first, (last < whole).select(last, whole)) as counter:
-                yield from inside(spot.counting(loop, counter, step), step)
+                yield from inside(point.counting(loop, counter, step), step)
             if rest:
                 with self.code.when(last > whole):
-                    yield from inside(spot.shifted(loop, whole * step), rest)
+                    yield from inside(point.shifted(loop, whole * step), rest)
             return
         if whole < 2 or whole * math.prod(-(-n // each) for _, n, each in others) <= unroll:
             for count in range(whole):
-                yield from inside(spot.shifted(loop, count * step), step)
+                yield from inside(point.shifted(loop, count * step), step)
         else:
-            with self.code.loop(0, whole, cells) as counter:
-                yield from inside(spot.counting(loop, counter, step), step)
+            with self.code.loop(0, whole, phis) as counter:
+                yield from inside(point.counting(loop, counter, step), step)
         if rest:
-            yield from inside(spot.shifted(loop, whole * step), rest)
+            yield from inside(point.shifted(loop, whole * step), rest)
 
-    def in_lanes(self, spot: Spot, extents: Extents) -> Spot:
+    def in_lanes(self, point: IterationPoint, extents: Extents) -> IterationPoint:
         vector = self.kernel.vector
-        return spot.along(vector, self.kernel.lanes, extents[vector]) if vector in extents else spot
+        return point.along(vector, self.kernel.lanes, extents[vector]) if vector in extents else point
 
-    def conclude(self, spot: Spot, totals: dict[int, Register]) -> None:
-        self.elements.write(self.outer_stores, spot, self.elements.compute(self.epilogue, spot, totals))
+    def conclude(self, point: IterationPoint, totals: dict[int, Register]) -> None:
+        self.elements.write(self.outer_stores, point, self.elements.compute(self.epilogue, point, totals))
 
-    def reduce(self, corner: Spot, extents: Extents) -> None:
+    def reduce(self, corner: IterationPoint, extents: Extents) -> None:
         """Run the reduced loops for one tile of results, each with its accumulators in registers."""
         kernel, lanes = self.kernel, self.kernel.lanes
         tiled = [(loop, extents[loop], lanes if loop == kernel.vector else 1) for loop, _ in kernel.tile]
@@ -114,27 +116,27 @@ class Emitter:
             for starts in itertools.product(*(range(0, extent, step) for _, extent, step in tiled))
         ]
 
-        def moved(spot: Spot, place: list[tuple[int, int, int]]) -> Spot:
+        def moved(point: IterationPoint, place: list[tuple[int, int, int]]) -> IterationPoint:
             for loop, start, _ in place:
-                spot = spot.shifted(loop, start)
-            return self.in_lanes(spot, {loop: extent for loop, _, extent in place})
+                point = point.shifted(loop, start)
+            return self.in_lanes(point, {loop: extent for loop, _, extent in place})
 
         terms = math.prod(map(kernel.trips, kernel.inner))
-        sums = [{n: Cell(self.elements.neutral(n, terms, lanes)) for n in self.reductions} for _ in places]
-        errors = [{n: Cell(each[n].value) for n in self._drifting(terms)} for each in sums]
+        sums = [{n: Phi(self.elements.neutral(n, terms, lanes)) for n in self.reductions} for _ in places]
+        errors = [{n: Phi(each[n].value) for n in self._drifting(terms)} for each in sums]
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
-        cells = [cell for each in sums + errors for cell in each.values()]
-        for spot, inner in self.walk(steps, corner, cells, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
-            if kernel.prefetched and len(spot.counters) > len(corner.counters):
-                self._prefetch(corner, tiled, spot.counters[-1][1])
+        phis = [phi for each in sums + errors for phi in each.values()]
+        for point, inner in self.walk(steps, corner, phis, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
+            if kernel.prefetched and len(point.counters) > len(corner.counters):
+                self._prefetch(corner, tiled, point.counters[-1][1])
             for place, accumulators, lost in zip(places, sums, errors, strict=True):
-                self._accumulate(moved(self.in_lanes(spot, inner), place), accumulators, lost)
+                self._accumulate(moved(self.in_lanes(point, inner), place), accumulators, lost)
         if not self.outer_stores:
             return
-        totals = [{n: cell.value for n, cell in each.items()} for each in sums]
+        totals = [{n: phi.value for n, phi in each.items()} for each in sums]
         for each, lost in zip(totals, errors, strict=True):
             # The errors of an infinite sum are NaN.
-            each |= {n: each[n] + (abs(cell.value) < math.inf).select(cell.value, 0) for n, cell in lost.items()}
+            each |= {n: each[n] + (abs(phi.value) < math.inf).select(phi.value, 0) for n, phi in lost.items()}
         if kernel.vector in kernel.inner:
             self._conclude_across_lanes(corner, tiled, totals)
         elif (len(places) * len(self.epilogue) <= _UNROLLED and not self.chains) or len(places) == 1:
@@ -146,7 +148,7 @@ class Emitter:
             together = vectors if self.chains and vectors <= 4 else 1 + (self.chains and vectors % 2 == 0)
             self._conclude_from(spills, corner, tiled, vectors * lanes, together * lanes)
 
-    def transpose(self, corner: Spot, extents: Extents) -> None:
+    def transpose(self, corner: IterationPoint, extents: Extents) -> None:
         """Copy a square block whose rows are the source's and whose columns are the target's."""
         source, target = self.elements.arrays
         down, across, size = self.kernel.vector, self.kernel.across, self.kernel.lanes
@@ -160,25 +162,25 @@ class Emitter:
         # Interleaving the first half of the rows with the second, log₂ times over, transposes them.
         half = size // 2
         picks = [[lane // 2 + start + size * (lane % 2) for lane in range(size)] for start in (0, half)]
-        cells = [Cell(row) for row in rows]
-        with self.code.loop(0, half.bit_length(), cells):  # Written out, these shuffles take LLVM very long.
-            mixed = [cells[row].value.shuffle(cells[row + half].value, each) for row in range(half) for each in picks]
-            for cell, row in zip(cells, mixed, strict=True):
-                cell.value = row
-        rows = [cell.value for cell in cells]
+        phis = [Phi(row) for row in rows]
+        with self.code.loop(0, half.bit_length(), phis):  # Written out, these shuffles take LLVM very long.
+            mixed = [phis[row].value.shuffle(phis[row + half].value, each) for row in range(half) for each in picks]
+            for phi, row in zip(phis, mixed, strict=True):
+                phi.value = row
+        rows = [phi.value for phi in phis]
         for column in range(extents[across]):
             self.elements.store(target, corner.shifted(across, column).along(down, size, extents[down]), rows[column])
 
-    def _prefetch(self, corner: Spot, tiled: list[tuple[int, int, int]], counter: Register) -> None:
+    def _prefetch(self, corner: IterationPoint, tiled: list[tuple[int, int, int]], counter: Register) -> None:
         """Ask for one more line of each of the tile's far arrays, so that the requests are spread over the product."""
         (rows, height, _), (columns, width, lanes) = tiled
         shift = (width // lanes).bit_length()
         row, column = counter >> shift, counter & ((1 << shift) - 1)
         with self.code.when(row < height):
-            spot = corner.counting(rows, row, 1).counting(columns, column, lanes)
+            point = corner.counting(rows, row, 1).counting(columns, column, lanes)
             for port in self.kernel.prefetched:
                 hints = [self.code.literal(hint, INT) for hint in (0, 2, 1)]  # To be read; into the second cache; data.
-                self.code.call("llvm.prefetch.p0", [self.elements.arrays[port].address(spot), *hints])
+                self.code.call("llvm.prefetch.p0", [self.elements.arrays[port].address(point), *hints])
 
     def _drifting(self, terms: int) -> list[int]:
         """The long sums along the lanes that have no wider type to be kept in. NumPy would add those in pairs."""
@@ -187,30 +189,30 @@ class Emitter:
             n for n in self.reductions if is_long_row and operations[n].name == "sum" and operations[n].dtype == "d"
         ]
 
-    def _accumulate(self, spot: Spot, accumulators: dict[int, Cell], errors: dict[int, Cell]) -> None:
-        values = self.elements.compute(self.body, spot, {})
-        for number, cell in accumulators.items():
+    def _accumulate(self, point: IterationPoint, accumulators: dict[int, Phi], errors: dict[int, Phi]) -> None:
+        values = self.elements.compute(self.body, point, {})
+        for number, phi in accumulators.items():
             name, operands, _, _ = self.kernel.operations[number]
             if name == "dot":
-                total = values[operands[0]].multiply_add(values[operands[1]], cell.value)
+                total = values[operands[0]].multiply_add(values[operands[1]], phi.value)
             else:
-                total = RECIPES[REDUCTIONS[name]].emit(cell.value, values[operands[0]].astype(cell.value.dtype))
+                total = LOWERING_RULES[REDUCTIONS[name]].emit(phi.value, values[operands[0]].astype(phi.value.dtype))
             if number in errors:
-                error = values[operands[0]].astype(total.dtype) - (total - cell.value)
-                errors[number].value = self._in_filled_lanes(spot, errors[number].value + error, errors[number].value)
-            total = self._in_filled_lanes(spot, total, cell.value)
-            values[number] = cell.value = total
-        self.elements.write(self.inner_stores, spot, values)
+                error = values[operands[0]].astype(total.dtype) - (total - phi.value)
+                errors[number].value = self._in_filled_lanes(point, errors[number].value + error, errors[number].value)
+            total = self._in_filled_lanes(point, total, phi.value)
+            values[number] = phi.value = total
+        self.elements.write(self.inner_stores, point, values)
 
-    def _in_filled_lanes(self, spot: Spot, new: Register, old: Register) -> Register:
-        is_cut_short = spot.vector in self.kernel.inner and spot.filled < spot.lanes
-        return self.elements.mask(spot).select(new, old) if is_cut_short else new
+    def _in_filled_lanes(self, point: IterationPoint, new: Register, old: Register) -> Register:
+        is_cut_short = point.vector in self.kernel.inner and point.filled < point.lanes
+        return self.elements.mask(point).select(new, old) if is_cut_short else new
 
     def _narrowed(self, totals: dict[int, Register]) -> dict[int, Register]:
         return {number: total.astype(self.kernel.operations[number].dtype) for number, total in totals.items()}
 
     def _conclude_across_lanes(
-        self, corner: Spot, tiled: list[tuple[int, int, int]], totals: list[dict[int, Register]]
+        self, corner: IterationPoint, tiled: list[tuple[int, int, int]], totals: list[dict[int, Register]]
     ) -> None:
         folded = {n: _fold_lanes([each[n] for each in totals], self.kernel.operations[n].name) for n in self.reductions}
         if len(totals) == 1:
@@ -234,15 +236,15 @@ class Emitter:
         dtype = partials[0].dtype
         memory = self.code.scratch(sum(partial.lanes for partial in partials) * dtype.itemsize)
         for position, partial in enumerate(partials):
-            flat = Array(memory, Access(dtype, (1,)))
+            flat = MemRef(memory, StridedAccess(dtype, (1,)))
             lanes = partial.lanes
-            self.elements.store(flat, Spot().shifted(0, position * lanes).along(0, lanes, lanes), partial)
+            self.elements.store(flat, IterationPoint().shifted(0, position * lanes).along(0, lanes, lanes), partial)
         return memory, dtype
 
     def _conclude_from(
         self,
         spills: dict[int, tuple[Register, np.dtype]],
-        corner: Spot,
+        corner: IterationPoint,
         tiled: list[tuple[int, int, int]],
         width: int,
         lanes: int,
@@ -251,20 +253,20 @@ class Emitter:
         last = tiled[-1][0]
         moves = tuple(1 if loop == last else width for loop in range(len(self.kernel.lengths)))
         steps = [(loop, extent, lanes if loop == last else 1) for loop, extent, _ in tiled]
-        for spot, extents in self.walk(steps, Spot()):
-            spot = spot.along(last, lanes, extents[last])
+        for point, extents in self.walk(steps, IterationPoint()):
+            point = point.along(last, lanes, extents[last])
             totals = {
-                number: self.elements.load(Array(memory, Access(dtype, moves), steady=False), spot)
+                number: self.elements.load(MemRef(memory, StridedAccess(dtype, moves), steady=False), point)
                 for number, (memory, dtype) in spills.items()
             }
             self.conclude(
-                spot._replace(counters=corner.counters + spot.counters, shifts=corner.shifts + spot.shifts), totals
+                point._replace(counters=corner.counters + point.counters, shifts=corner.shifts + point.shifts), totals
             )
 
 
 def _fold_lanes(vectors: list[Register], reduction: str) -> list[Register]:
     """Reduce each vector across its lanes. The results come packed in order, so the vectors share their shuffles."""
-    combine, run = RECIPES[REDUCTIONS[reduction]].emit, vectors[0].lanes
+    combine, run = LOWERING_RULES[REDUCTIONS[reduction]].emit, vectors[0].lanes
     while run > 1:  # Each partial result takes `run` neighbouring lanes.
         lanes, alone = vectors[0].lanes, len(vectors) == 1
         low = [lane for lane in range(lanes if alone else 2 * lanes) if lane % run < run // 2]

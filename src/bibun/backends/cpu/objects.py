@@ -1,6 +1,6 @@
 """Where native code finds things in Python's objects, NumPy 2's arrays and its dtypes. Their ABIs fix all of these."""
 
-from bibun.backends.cpu.ir import POINTER, WORD, Register
+from bibun.codegen.ir import POINTER, WORD, Register
 
 HEAD = object.__basicsize__
 TYPE = HEAD - 8

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bibun.backends.cpu.ir import BOOL, INT, POINTER, WORD, Cell, Function, Module, Register
 from bibun.backends.cpu.records import WORKER_WORDS, Worker, aligned_zeros
+from bibun.codegen.ir import BOOL, INT, POINTER, WORD, Function, Module, Phi, Register
 
 _IDLE, _POSTED, _CLAIMED = range(3)
 _SPINS = 1 << 14
@@ -81,7 +81,7 @@ def _define_worker(code: Function) -> None:
         with code.when(spins >= _SPINS):
             _publish(asleep, 1)
             # A share may have come meanwhile. If its sender saw the flag all the same, take that wake-up too.
-            stays_up = Cell(code.literal(False, BOOL))
+            stays_up = Phi(code.literal(False, BOOL))
             with code.when(_observe(state).equals(_POSTED), [stays_up]):
                 stays_up.value = _exchange_if(asleep, 1, 0)
             with code.when(~stays_up.value):
@@ -98,9 +98,9 @@ def _take_share(worker: Register) -> None:
 
 
 @contextmanager
-def _spinning(code: Function) -> Iterator[tuple[Cell, Register]]:
+def _spinning(code: Function) -> Iterator[tuple[Phi, Register]]:
     """A loop that waits politely. Yields whether to go round again, and the number of rounds so far."""
-    spins = Cell(code.literal(0))
+    spins = Phi(code.literal(0))
     with code.repeat([spins]) as again:
         count = spins.value = spins.value + 1
         yield again, count

@@ -4,7 +4,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from bibun.backends.cpu.ir import POINTER, WORD, Register
+from bibun.codegen.ir import POINTER, WORD, Register
 
 
 class Field(IntEnum):

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu import jit
 from bibun.backends.cpu.entry import OBJECTS, define_entry
 from bibun.backends.cpu.interpreter import define_interpreter
-from bibun.backends.cpu.ir import POINTER, WORD, Function, Module
-from bibun.backends.cpu.machine import Machine, host
 from bibun.backends.cpu.pool import create_pool, define_pool
 from bibun.backends.cpu.records import Header
 from bibun.backends.cpu.watching import Row, define_watcher, table_of
+from bibun.codegen import jit
+from bibun.codegen.ir import POINTER, WORD, Function, Module
+from bibun.codegen.machine import Machine, host
 
 _FASTCALL = 0x80
 

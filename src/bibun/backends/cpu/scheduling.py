@@ -6,22 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bibun.backends.cpu import costs, sharing
-from bibun.backends.cpu.kernel import Access, Kernel
-from bibun.backends.cpu.machine import Machine
-from bibun.backends.cpu.operations import RECIPES, is_long
+from bibun.backends.cpu.kernel import Kernel
+from bibun.codegen.elements import StridedAccess
+from bibun.codegen.elementwise import is_long
+from bibun.codegen.machine import Machine
+from bibun.codegen.support import has_kernel
 from bibun.lowering.arena import gap_after
 from bibun.lowering.division import FORK, REMOTE
-from bibun.lowering.fusion import is_running
 from bibun.lowering.indices import address, loops_of
 from bibun.lowering.memory import dense_strides
 from bibun.lowering.nest import Plan, Port, Sketch
-from bibun.ops import elementwise, special
-from bibun.ops.contraction import contract
-from bibun.ops.extrema import reduce_max, reduce_min
-from bibun.ops.gathering import gather, scatter
-from bibun.ops.primitive import Primitive, Shape
-from bibun.ops.shaping import cast, reduce_sum
-from bibun.ops.windows import place
+from bibun.ops.primitive import Shape
 from bibun.tape.tape import Node, Tape
 
 TRANSPOSE_BLOCK = 8
@@ -30,35 +25,16 @@ _WORTH_MORE_CODE = 2000
 _STREAMED = 20
 """The bytes that a core moves in a cycle, once they no longer fit its own cache."""
 
-# By identity: a user's own primitive may have any name.
-NATIVE_ELEMENTWISE = {
-    value: RECIPES[value.name].kinds
-    for module in (elementwise, special)
-    for value in vars(module).values()
-    if isinstance(value, Primitive) and value.name in RECIPES
-}
-_STRUCTURAL = (cast, reduce_sum, reduce_max, reduce_min, contract, place, gather, scatter)
-
 
 @dataclass(frozen=True)
-class Processor:
+class CpuTarget:
     machine: Machine
     threads: int
     flushes: bool = True
     """Kernels that update state may turn subnormal results into zero."""
 
     def is_native(self, node: Node, tape: Tape) -> bool:
-        primitive = node.primitive
-        if primitive not in NATIVE_ELEMENTWISE and primitive not in _STRUCTURAL and not is_running(node):
-            return False
-        dtypes = [tape.nodes[operand].type.dtype for operand in node.operands]
-        if not all(dtype.isnative and dtype.char not in "eg" for dtype in (*dtypes, node.type.dtype)):
-            return False
-        if primitive in _STRUCTURAL or is_running(node):
-            return primitive is not contract or dtypes[0].kind != "b"
-        return (
-            dtypes[-1].kind in NATIVE_ELEMENTWISE[primitive] and len(set(dtypes[primitive is elementwise.where :])) == 1
-        )
+        return has_kernel(node, tape)
 
     def plan(self, sketch: Sketch) -> Plan:
         return _plan(sketch if self.flushes else sketch._replace(updates=False), self.machine, self.threads)
@@ -194,7 +170,7 @@ def _vectorised(
     moves = [address(port.at, own, len(order))[1] for port, own in zip(sketch.ports, strides, strict=True)]
     lengths, loops, vector = _merged(sketch, order, moves, vector)
     accesses = tuple(
-        Access(port.dtype, tuple(each[loop] for loop in loops), port.via, 0 if port.via is None else own[0])
+        StridedAccess(port.dtype, tuple(each[loop] for loop in loops), port.via, 0 if port.via is None else own[0])
         for port, own, each in zip(sketch.ports, strides, moves, strict=True)
     )
     inner = tuple(at for at, loop in enumerate(loops) if loop in sketch.reduced)

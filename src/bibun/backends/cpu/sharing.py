@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from bibun.backends.cpu.kernel import Access, Kernel
+from bibun.backends.cpu.kernel import Kernel
+from bibun.codegen.elements import StridedAccess
 from bibun.lowering.division import FORK, REMOTE, STRIPE
 from bibun.lowering.indices import address
 from bibun.lowering.nest import Sketch
@@ -57,7 +58,7 @@ def shared(kernel: Kernel, ordered: Sequence[int], spacings: Sequence[int | None
     return best._replace(lengths=(*lengths, threads), outer=(len(lengths), *kernel.outer), accesses=accesses)
 
 
-def spacing_of(kernel: Kernel, access: Access) -> int:
+def spacing_of(kernel: Kernel, access: StridedAccess) -> int:
     """How many elements apart the parts start in an array. It is 0 if the kernel has only one."""
     if kernel.parts == 1:
         return 0

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu.ir import INT, POINTER, WORD, Cell, Function, Register
 from bibun.backends.cpu.objects import DATA, TYPE, tuple_item
+from bibun.codegen.ir import INT, POINTER, WORD, Function, Phi, Register
 
 ANYTHING: Any = object()
 """In place of an entry's value, which is then not checked."""
@@ -48,7 +48,7 @@ def define_watcher(code: Function) -> None:
     """A builtin function whose own tuple starts with a table, True and False. It says whether any row fails."""
     table, changed, unchanged = (tuple_item(code.parameters[0], position) for position in range(3))
     position, key, value = (code.scratch(8) for _ in range(3))
-    row, failed = Cell(table.offset(DATA).load(POINTER)), code.label()
+    row, failed = Phi(table.offset(DATA).load(POINTER)), code.label()
 
     def require(condition: Register) -> None:
         code.branch(condition, fine := code.label(), failed)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from bibun.backends.cuda import driver
+from bibun.backends.cuda.launcher import Launcher, lock
+from bibun.backends.cuda.trials import library_wins
 from bibun.ops.devices import DeviceArray
 from bibun.ops.operands import real_array
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, type_of
@@ -38,8 +40,10 @@ class CudaArray(DeviceArray):
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         kinds = tuple((x,) if type(x) in (int, bool) else (type_of(x), type(x) is CudaArray) for x in operands)
         # The types of the numbers count too, since 1 == True.
-        executable = _compiled(primitive, kinds, tuple(params.items()), tuple(map(type, operands)))
-        results = executable([x for x in operands if type(x) not in (int, bool)])
+        launcher = _compiled(primitive, kinds, tuple(params.items()), tuple(map(type, operands)))
+        results = [empty(kind.shape, kind.dtype) for kind in launcher.result_types]
+        with lock:
+            launcher.launch([*(x for x in operands if type(x) not in (int, bool)), *results])
         for result in results:
             result.scalar = not result.shape and not primitive.views
         return tuple(results) if primitive.multiple else results[0]
@@ -97,12 +101,10 @@ def upload(data: Any) -> CudaArray:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(primitive: Primitive, kinds: tuple[Any, ...], params: tuple[Any, ...], _: tuple[type, ...]) -> Any:
-    from bibun.backends.cuda.executable import CudaExecutable
-
+def _compiled(primitive: Primitive, kinds: tuple[Any, ...], params: tuple[Any, ...], _: tuple[type, ...]) -> Launcher:
     with tracing() as trace:
         operands = [trace.argument(kind[0]) if isinstance(kind[0], ArrayType) else kind[0] for kind in kinds]
         result = next(x for x in operands if isinstance(x, Traced)).apply(primitive, operands, dict(params))
         tape = trace.finish(result if primitive.multiple else [result])
     places = [kind[1] for kind in kinds if isinstance(kind[0], ArrayType)]
-    return CudaExecutable(tape, {}, [n for n, on_card in enumerate(places) if not on_card], replayed=False)
+    return Launcher(tape, {}, [n for n, on_device in enumerate(places) if not on_device], library_wins, replayed=False)

@@ -6,14 +6,13 @@ import re
 import site
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from llvmlite import binding
-
-from bibun.backends.cpu import cache, jit
-from bibun.backends.cpu.ir import Module
-from bibun.backends.cpu.machine import Machine
 from bibun.backends.cuda.scheduling import Grid
 from bibun.backends.cuda.threads import emit_grid
+from bibun.codegen import cache, jit
+from bibun.codegen.ir import Module
+from bibun.codegen.machine import Machine, llvm
 
 # The driver compiles PTX for this architecture to any later one.
 TARGET = Machine("nvptx64-nvidia-cuda", "sm_75", "+ptx70", "PTX", 4, 255)
@@ -38,16 +37,16 @@ def translate(grids: Sequence[Grid]) -> bytes:
     for name in borrowed:
         text = text.replace(f"@{name}(", f"@__nv_{name}(")
     with jit.lock:
-        return cache.fetch(f"{binding.llvm_version_info} {TARGET}\n{text}", lambda: _assembly(text, bool(borrowed)))
+        return cache.fetch(f"{llvm().llvm_version_info} {TARGET}\n{text}", lambda: _assembly(text, bool(borrowed)))
 
 
 def _assembly(text: str, borrows: bool) -> bytes:
-    context, machine = binding.create_context(), _target_machine()
-    parsed = binding.parse_assembly(text, context)
+    context, machine = llvm().create_context(), _target_machine()
+    parsed = llvm().parse_assembly(text, context)
     parsed.data_layout = str(machine.target_data)
     parsed.verify()
     if borrows:
-        library = binding.parse_bitcode(math_library().read_bytes(), context)
+        library = llvm().parse_bitcode(math_library().read_bytes(), context)
         library.triple, library.data_layout = parsed.triple, parsed.data_layout
         for function in library.functions:
             if not function.is_declaration:
@@ -57,10 +56,10 @@ def _assembly(text: str, borrows: bool) -> bytes:
 
 
 @functools.cache
-def _target_machine() -> binding.TargetMachine:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(TARGET.triple).create_target_machine(TARGET.name, TARGET.features, 2)
+def _target_machine() -> Any:
+    llvm().initialize_all_targets()
+    llvm().initialize_all_asmprinters()
+    return llvm().Target.from_triple(TARGET.triple).create_target_machine(TARGET.name, TARGET.features, 2)
 
 
 def math_library() -> Path:

@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bibun.backends.cpu.kernel import Access
-from bibun.backends.cpu.machine import host
-from bibun.backends.cpu.scheduling import Processor
+from bibun.codegen.elements import StridedAccess
+from bibun.codegen.support import has_kernel
 from bibun.lowering.indices import address
 from bibun.lowering.memory import dense_strides
 from bibun.lowering.nest import REDUCTIONS, Operation, Plan, Sketch, Store, needed
@@ -29,7 +28,7 @@ class Grid(NamedTuple):
     lengths: Shape
     operations: tuple[Operation, ...]
     stores: tuple[Store, ...]
-    accesses: tuple[Access, ...]
+    accesses: tuple[StridedAccess, ...]
     parallel: Shape
     """The loops that teams share out, from the one along which they are neighbours."""
     serial: Shape
@@ -63,12 +62,11 @@ class Grid(NamedTuple):
         return self.team * self.teams
 
 
-class Card(NamedTuple):
+class CudaTarget(NamedTuple):
     to_library: Callable[[Node, Tape], bool]
 
     def is_native(self, node: Node, tape: Tape) -> bool:
-        """The code for single elements is the CPU's, so the same nodes have it."""
-        return Processor(host(), 1).is_native(node, tape) and not self.to_library(node, tape)
+        return has_kernel(node, tape) and not self.to_library(node, tape)
 
     def plan(self, sketch: Sketch) -> Plan:
         return _plan(sketch)
@@ -78,7 +76,9 @@ class Card(NamedTuple):
 def _plan(sketch: Sketch) -> Plan:
     strides = tuple(dense_strides(p.shape, p.preferred) if p.strides is None else p.strides for p in sketch.ports)
     accesses = tuple(
-        Access(port.dtype, address(port.at, own, len(sketch.lengths))[1], port.via, 0 if port.via is None else own[0])
+        StridedAccess(
+            port.dtype, address(port.at, own, len(sketch.lengths))[1], port.via, 0 if port.via is None else own[0]
+        )
         for port, own in zip(sketch.ports, strides, strict=True)
     )
     added = [accesses[store.port].dtype for store in sketch.stores if store.accumulates]
@@ -113,7 +113,7 @@ def _plan(sketch: Sketch) -> Plan:
     )
 
 
-def _by_contiguity(sketch: Sketch, accesses: tuple[Access, ...]) -> list[int]:
+def _by_contiguity(sketch: Sketch, accesses: tuple[StridedAccess, ...]) -> list[int]:
     """The loops, from the one along which neighbouring threads would touch the fewest lines of memory."""
     operations = sketch.operations
     body = needed(operations, [n for n, each in enumerate(operations) if each.name in REDUCTIONS], inner=True)
@@ -130,7 +130,7 @@ def _by_contiguity(sketch: Sketch, accesses: tuple[Access, ...]) -> list[int]:
     return sorted(range(len(sketch.lengths)), key=lambda loop: (lines(loop), -loop))
 
 
-def _tile(sketch: Sketch, accesses: tuple[Access, ...], parallel: Shape) -> tuple[tuple[int, int], ...]:
+def _tile(sketch: Sketch, accesses: tuple[StridedAccess, ...], parallel: Shape) -> tuple[tuple[int, int], ...]:
     """In a product, each element that a thread loads serves a whole row or column of its tile."""
     operations = sketch.operations
     size = next((size for least, size in _TILES if math.prod(sketch.lengths) >= least), 1)

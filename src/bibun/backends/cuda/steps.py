@@ -13,14 +13,13 @@ import numpy as np
 from bibun.backends.cuda import driver
 from bibun.backends.cuda.ordering import Ordering
 from bibun.backends.cuda.products import Product, add_product
-from bibun.backends.cuda.scheduling import Card
+from bibun.backends.cuda.scheduling import CudaTarget
 from bibun.backends.cuda.threads import SLOT_BITS
 from bibun.lowering.arena import ALIGNMENT, plan_arena
-from bibun.lowering.blocks import Block, Held
+from bibun.lowering.blocks import Block
 from bibun.lowering.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View, all_steps, argument_view
 from bibun.lowering.nest import Operation, Port, Sketch, Store
-from bibun.lowering.program import lower
-from bibun.ops.gathering import check_index
+from bibun.lowering.program import lower_function
 from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Tape
 
@@ -56,17 +55,15 @@ class Steps:
         types: Sequence[ArrayType],
         order: Sequence[int],
         table_size: int,
-        device: Card,
+        device: CudaTarget,
     ) -> None:
         """The table lists the arguments in `order`."""
         self.slots = {position: slot for slot, position in enumerate(order, ARENA + 1)}
         views = [argument_view(position, kind) for position, kind in enumerate(types)]
         if len(views) > _MOST_ARRAYS:
             raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
-        results = iter(views[len(tape.inputs) :])
-        targets = [views[writes[n]] if n in writes else next(results) for n in range(len(tape.outputs))]
         block = Block(device, library=add_product)
-        lower(tape, [Held(view, block) for view in views[: len(tape.inputs)]], targets, block, atomic=True)
+        lower_function(tape, views, writes, block)
         self.steps = block.steps
         self._offsets, self.arena_size = plan_arena(self.steps)
         sizes = [-(-buffer.size // ALIGNMENT) * ALIGNMENT for buffer in self._offsets]
@@ -242,7 +239,7 @@ def _is_check(step: Step) -> bool:
     """Whether it is a branch that only raises an error."""
     if not isinstance(step, Branch) or step.loops or step.when_false or not step.when_true:
         return False
-    return isinstance(last := step.when_true[-1], Callback) and last.name == check_index.name
+    return isinstance(last := step.when_true[-1], Callback) and last.only_raises
 
 
 def _count(steps: Sequence[Step]) -> float:

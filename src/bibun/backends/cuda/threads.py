@@ -4,14 +4,13 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu.elements import Array, Elements, Spot
-from bibun.backends.cpu.ir import BOOL, BYTE, POINTER, WORD, Cell, Function, Module, Register
-from bibun.backends.cpu.operations import RECIPES
 from bibun.backends.cuda.scheduling import Grid
+from bibun.codegen.elements import ElementEmitter, IterationPoint
+from bibun.codegen.elementwise import LOWERING_RULES
+from bibun.codegen.ir import BOOL, BYTE, POINTER, WORD, Function, Module, Phi, Register
 from bibun.lowering.nest import REDUCTIONS, needed
 
 SLOT_BITS = 16
@@ -29,28 +28,13 @@ def emit_grid(module: Module, name: str, grid: Grid) -> None:
     code.finish()
 
 
-class Operands(Elements):
-    def __init__(self, code: Function, grid: Any) -> None:
-        self.code, self.kernel = code, grid
-        table, *words = code.parameters
-        written = {store.port for store in grid.stores}
-        bases = [table.offset(word & (2**SLOT_BITS - 1), WORD).load(POINTER) for word in words]
-        self.arrays = [
-            Array(base.offset(word >> SLOT_BITS), access, port not in written)
-            for port, (base, word, access) in enumerate(zip(bases, words, grid.accesses, strict=True))
-        ]
-
-    def add_atomically(self, port: int, spot: Spot, value: Register) -> None:
-        pointer, _ = self._locate(self.arrays[port], spot)
-        operation = "fadd" if value.dtype.kind == "f" else "add"
-        text = f'atomicrmw {operation} {pointer}, {value} syncscope("device") monotonic'
-        self.code.compute(value.dtype, 1, text, pure=False)
-
-
 class Thread:
     def __init__(self, code: Function, name: str, grid: Grid) -> None:
         self.code, self.name, self.grid = code, name, grid
-        self.elements = Operands(code, grid)
+        table, *words = code.parameters
+        bases = [table.offset(word & (2**SLOT_BITS - 1), WORD).load(POINTER) for word in words]
+        pointers = [base.offset(word >> SLOT_BITS) for base, word in zip(bases, words, strict=True)]
+        self.elements = ElementEmitter(code, grid.operations, grid.stores, grid.accesses, pointers)
         self.reductions = [number for number, each in enumerate(grid.operations) if each.name in REDUCTIONS]
         self.inner_stores = [store for store in grid.stores if store.inner]
         self.outer_stores = [store for store in grid.stores if not store.inner]
@@ -66,19 +50,21 @@ class Thread:
         active = number < grid.tiles
         places = self._places(self._counters(number, grid.parallel))
         epilogue = needed(grid.operations, [store.operation for store in self.outer_stores], inner=False)
-        with self._loops(grid.serial, Spot(), []) as serial:
-            spots = [Spot(serial.counters + spot.counters) for spot, _ in places]
-            totals = self._reduce(spots, active)
+        with self._loops(grid.serial, IterationPoint(), []) as serial:
+            points = [IterationPoint(serial.counters + point.counters) for point, _ in places]
+            totals = self._reduce(points, active)
             with code.when(active & self.member.equals(0)):
                 # Every load comes before any store, so that they can all be under way at once.
-                results = [self.elements.compute(epilogue, *each) for each in zip(spots, totals, strict=True)]
-                for spot, (_, inside), values in zip(spots, places, results, strict=True):
+                results = [self.elements.compute(epilogue, *each) for each in zip(points, totals, strict=True)]
+                for point, (_, inside), values in zip(points, places, results, strict=True):
                     with code.when(inside):
                         for store in self.outer_stores:
                             if grid.atomic and store.accumulates:
-                                self.elements.add_atomically(store.port, spot, values[store.operation])
+                                self.elements.add_atomically(
+                                    self.elements.arrays[store.port], point, values[store.operation]
+                                )
                             else:
-                                self.elements.write([store], spot, values)
+                                self.elements.write([store], point, values)
 
     def _counters(self, number: Register, loops: Sequence[int]) -> dict[int, Register]:
         counters = {}
@@ -88,7 +74,7 @@ class Thread:
             number = number / trips
         return counters
 
-    def _places(self, counters: dict[int, Register]) -> list[tuple[Spot, Register]]:
+    def _places(self, counters: dict[int, Register]) -> list[tuple[IterationPoint, Register]]:
         """Each result of the tile, and whether it exists. One that does not stands on the thread's first."""
         grid, places = self.grid, []
         for steps in itertools.product(*(range(size) for _, size in grid.tile)):
@@ -98,59 +84,59 @@ class Thread:
                 if (step + 1) * grid.trips(loop) > grid.lengths[loop]:
                     fits = own[loop] < grid.lengths[loop]
                     own[loop], inside = fits.select(own[loop], counters[loop]), inside & fits
-            places.append((Spot(tuple((loop, counter, 1) for loop, counter in own.items())), inside))
+            places.append((IterationPoint(tuple((loop, counter, 1) for loop, counter in own.items())), inside))
         return places
 
     @contextlib.contextmanager
-    def _loops(self, loops: Sequence[int], spot: Spot, cells: Sequence[Cell]) -> Iterator[Spot]:
+    def _loops(self, loops: Sequence[int], point: IterationPoint, phis: Sequence[Phi]) -> Iterator[IterationPoint]:
         with contextlib.ExitStack() as stack:
             for loop in loops:
-                spot = spot.counting(loop, stack.enter_context(self.code.loop(0, self.grid.lengths[loop], cells)), 1)
-            yield spot
+                point = point.counting(loop, stack.enter_context(self.code.loop(0, self.grid.lengths[loop], phis)), 1)
+            yield point
 
-    def _reduce(self, spots: list[Spot], active: Register) -> list[dict[int, Register]]:
+    def _reduce(self, points: list[IterationPoint], active: Register) -> list[dict[int, Register]]:
         code, grid = self.code, self.grid
         if not grid.spread and not grid.inner:
-            return [{} for _ in spots]
+            return [{} for _ in points]
         length = math.prod(grid.lengths[loop] for loop in grid.spread)
         rounds, rest = divmod(length, grid.team)
         terms = (rounds + 1) * math.prod(grid.lengths[loop] for loop in grid.inner)
-        sums = [{n: Cell(self.elements.neutral(n, terms)) for n in self.reductions} for _ in spots]
-        cells = [cell for each in sums for cell in each.values()]
+        sums = [{n: Phi(self.elements.neutral(n, terms)) for n in self.reductions} for _ in points]
+        phis = [phi for each in sums for phi in each.values()]
         counted = _COUNT if length < 2**31 else WORD
 
         def take(turn: Register) -> None:
             counters = self._counters(turn.astype(counted) * grid.team + self.member.astype(counted), grid.spread)
-            with self._loops(grid.inner, Spot(tuple((*each, 1) for each in counters.items())), cells) as inner:
-                for spot, accumulators in zip(spots, sums, strict=True):
-                    self._accumulate(Spot(spot.counters + inner.counters), accumulators)
+            with self._loops(grid.inner, IterationPoint(tuple((*each, 1) for each in counters.items())), phis) as inner:
+                for point, accumulators in zip(points, sums, strict=True):
+                    self._accumulate(IterationPoint(point.counters + inner.counters), accumulators)
 
-        with code.when(active, cells):
+        with code.when(active, phis):
             if rounds:
-                with code.loop(0, rounds, cells) as turn:
+                with code.loop(0, rounds, phis) as turn:
                     take(turn)
             if rest:
-                with code.when(self.member < rest, cells):
+                with code.when(self.member < rest, phis):
                     take(code.literal(rounds))
-        if grid.team > 1 and cells:
-            self._combine([(grid.operations[n].name, cell) for each in sums for n, cell in each.items()])
-        return [{n: cell.value.astype(grid.operations[n].dtype) for n, cell in each.items()} for each in sums]
+        if grid.team > 1 and phis:
+            self._combine([(grid.operations[n].name, phi) for each in sums for n, phi in each.items()])
+        return [{n: phi.value.astype(grid.operations[n].dtype) for n, phi in each.items()} for each in sums]
 
-    def _accumulate(self, spot: Spot, accumulators: dict[int, Cell]) -> None:
+    def _accumulate(self, point: IterationPoint, accumulators: dict[int, Phi]) -> None:
         operations = self.grid.operations
         roots = [*self.reductions, *(store.operation for store in self.inner_stores)]
         body = [number for number in needed(operations, roots, inner=True) if number not in self.reductions]
-        values = self.elements.compute(body, spot, {})
-        for number, cell in accumulators.items():
+        values = self.elements.compute(body, point, {})
+        for number, phi in accumulators.items():
             name, (first, *others) = operations[number].name, (values[each] for each in operations[number].operands)
             if name == "dot":
-                cell.value = first.multiply_add(others[0], cell.value)
+                phi.value = first.multiply_add(others[0], phi.value)
             else:
-                cell.value = RECIPES[REDUCTIONS[name]].emit(cell.value, first.astype(cell.value.dtype))
-            values[number] = cell.value
-        self.elements.write(self.inner_stores, spot, values)
+                phi.value = LOWERING_RULES[REDUCTIONS[name]].emit(phi.value, first.astype(phi.value.dtype))
+            values[number] = phi.value
+        self.elements.write(self.inner_stores, point, values)
 
-    def _combine(self, sums: list[tuple[str, Cell]]) -> None:
+    def _combine(self, sums: list[tuple[str, Phi]]) -> None:
         """Leave the team's totals with its first member. Each member reads only what later ones have written."""
         code, grid, symbol = self.code, self.grid, f"{self.name}_shared"
         size = 8 * grid.threads
@@ -159,19 +145,18 @@ class Thread:
         )
         shared = code.compute(POINTER, 1, f"addrspacecast ptr addrspace(3) @{symbol} to ptr")
         own = [
-            shared.offset(size * n).offset(self.thread.astype(WORD), cell.value.dtype)
-            for n, (_, cell) in enumerate(sums)
+            shared.offset(size * n).offset(self.thread.astype(WORD), phi.value.dtype) for n, (_, phi) in enumerate(sums)
         ]
         holders, apart = grid.team, 1 if grid.adjacent else grid.teams
         while holders > 1:
             readers = max(1, holders // _RADIX)
             with code.when((self.member >= readers) & (self.member < holders)):
-                for place, (_, cell) in zip(own, sums, strict=True):
-                    place.store(cell.value)
+                for place, (_, phi) in zip(own, sums, strict=True):
+                    place.store(phi.value)
             code.call("llvm.nvvm.barrier0", [])
-            with code.when(self.member < readers, [cell for _, cell in sums]):
-                for place, (name, cell) in zip(own, sums, strict=True):
+            with code.when(self.member < readers, [phi for _, phi in sums]):
+                for place, (name, phi) in zip(own, sums, strict=True):
                     for other in range(readers, holders, readers):
-                        part = place.offset(other * apart, cell.value.dtype).load(cell.value.dtype)
-                        cell.value = RECIPES[REDUCTIONS[name]].emit(cell.value, part)
+                        part = place.offset(other * apart, phi.value.dtype).load(phi.value.dtype)
+                        phi.value = LOWERING_RULES[REDUCTIONS[name]].emit(phi.value, part)
             holders = readers

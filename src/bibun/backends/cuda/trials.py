@@ -5,12 +5,13 @@ import math
 import time
 import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.backends.cuda import driver
-from bibun.backends.cuda.arrays import upload
+from bibun.backends.cuda.launcher import Launcher
 from bibun.backends.cuda.products import large_sides
 from bibun.lowering.indices import VIEWS
 from bibun.ops.contraction import contract
@@ -57,20 +58,33 @@ def _operand(tape: Tape, number: int) -> Operand:
 
 @functools.lru_cache(maxsize=1024)
 def _trial(operands: tuple[Operand, ...], labels: tuple[str, str, str], depth: int) -> bool:
-    """Whether the library gives the generated kernel's result on random numbers, and sooner."""
-    from bibun.backends.cuda.executable import CudaExecutable
+    """Whether the library gives the generated kernel's result on random numbers, and sooner.
 
+    It is called while a launcher is being made, so the launchers' lock is held.
+    """
     types, random = [each.source for each in operands], np.random.default_rng(0)
     tape, _ = record(lambda *arrays: [contract(*map(Operand.factor, operands, arrays), labels=labels)], types)
     arrays = [random.standard_normal(kind.shape, kind.dtype) for kind in types]
-    inputs = list(map(upload, arrays))
-    generated = functools.partial(CudaExecutable(tape, {}, to_library=lambda *_: False), inputs)
-    wanted = generated()[0].concretize()
+    device, (result_type,) = driver.current(), tape.output_types
+    sizes = [kind.size * kind.dtype.itemsize for kind in (*types, result_type)]
+    arguments = [SimpleNamespace(memory=device.allocate(size)) for size in sizes]
+    for argument, array in zip(arguments, arrays, strict=False):
+        device.upload(argument.memory.ptr, array)
+
+    def result_of(launch: Callable[[], None]) -> np.ndarray:
+        result = np.full(result_type.shape, np.nan, result_type.dtype)
+        device.upload(arguments[-1].memory.ptr, result)  # The earlier result must not pass for this one.
+        launch()
+        device.download(result, arguments[-1].memory.ptr)
+        return result
+
+    generated = functools.partial(Launcher(tape, {}, (), lambda *_: False).launch, arguments)
+    wanted = result_of(generated)
     try:
         library = functools.partial(
-            CudaExecutable(tape, {}, to_library=lambda node, _: node.primitive is contract), inputs
+            Launcher(tape, {}, (), lambda node, _: node.primitive is contract).launch, arguments
         )
-        difference = np.linalg.norm(library()[0].concretize() - wanted)
+        difference = np.linalg.norm(result_of(library) - wanted)
     except RuntimeError as error:
         warnings.warn(f"a large product runs without cuBLAS, which could not be used: {error}", stacklevel=1)
         return False

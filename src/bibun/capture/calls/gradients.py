@@ -16,7 +16,8 @@ from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.graph import Node
 from bibun.autodiff.usage import either, marked, read_marks
 from bibun.autodiff.variable import Variable
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.interface import Executable
+from bibun.backends.selection import backend
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import broadcast, reshape, transpose
@@ -136,4 +137,4 @@ class Backward(Primitive):
         reached = [index not in unused for index in self._gradients]
         flags = [index for each in self._conditions.values() for index in compress(each, given)]
         outputs = (*(index for index in self._gradients if index not in unused), *flags)
-        return Executable(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached
+        return backend()(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached

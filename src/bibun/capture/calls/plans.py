@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from bibun.backends.cpu.executable import Executable
+from bibun.backends.selection import backend
 from bibun.capture.calls.layouts import Layout
 from bibun.tape.fingerprint import fingerprint
 from bibun.tape.tape import Tape
@@ -25,10 +25,6 @@ class Plan:
     @functools.cached_property
     def executable(self) -> Any:
         written = [position for position, layout in enumerate(self.layouts) if layout.written]
-        if self.on_card:
-            from bibun.backends.cuda.executable import CudaExecutable
-
-            on_host = [position for position, layout in enumerate(self.layouts) if not layout.on_card]
-            return CudaExecutable(self.tape, dict(enumerate(written)), on_host)
+        on_host = [position for position, layout in enumerate(self.layouts) if not layout.on_card]
         strides = {position: each.strides for position, each in enumerate(self.layouts) if each.strides is not None}
-        return Executable(self.tape, dict(enumerate(written)), strides)
+        return backend("cuda" if self.on_card else "cpu")(self.tape, dict(enumerate(written)), strides, on_host)

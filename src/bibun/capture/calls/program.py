@@ -9,6 +9,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.backends.cpu import runtime
+from bibun.backends.selection import has_native_code
 from bibun.capture.calls.deferring import Factors
 from bibun.capture.calls.guards import Guards
 from bibun.capture.calls.inputs import Inputs
@@ -62,7 +63,9 @@ class Program:
             def run(*adapted: Any) -> Any:
                 names = running().__globals__  # type: ignore[union-attr]
                 if names["run"] is not plan.executable.run:
-                    names |= {"run": plan.executable.run, "changed": runtime.watcher(watched)}
+                    names["run"] = plan.executable.run
+                    if has_native_code():
+                        names["changed"] = runtime.watcher(watched)
                 return plan.executable.run(*adapted)
 
             return run(*arrays) if plan.on_card else run_adapted(run, layouts, arrays)

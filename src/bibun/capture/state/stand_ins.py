@@ -23,6 +23,7 @@ from bibun.capture.state.lifting import LIFTED
 from bibun.capture.state.reach import Holder, Reach
 from bibun.capture.state.slots import MISSING, Attribute, Entry, Slot, builtin_base
 from bibun.capture.state.values import is_plain_array, is_scalar, items_of
+from bibun.codegen import jit  # noqa: F401 - a fork must take this module's lock before LLVM's, which is registered first.
 from bibun.ops.primitive import Wrapper
 from bibun.tape.tracing import CompileError
 

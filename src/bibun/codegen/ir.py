@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu.machine import Machine
+from bibun.codegen.machine import Machine
 
 BOOL, BYTE, INT, WORD = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.int64)
 POINTER = np.dtype(object)
@@ -163,8 +163,8 @@ class Register:
         self.code.emit(f"store {value}, {self}, align 1")
 
 
-class Cell:
-    """A variable. The loops and branches that change it must be told of it."""
+class Phi:
+    """A mutable variable in SSA form. Pass it to each loop and branch that assigns it, which emits its phi nodes."""
 
     def __init__(self, value: Register) -> None:
         self.value = value
@@ -261,45 +261,45 @@ class Function:
         self.emit(f"ret {value or 'void'}")
 
     @contextmanager
-    def when(self, condition: Register, cells: Sequence[Cell] = ()) -> Iterator[None]:
+    def when(self, condition: Register, phis: Sequence[Phi] = ()) -> Iterator[None]:
         inside, after, origin = self.label(), self.label(), self.block
-        before, known = [cell.value for cell in cells], dict(self._known)
+        before, known = [phi.value for phi in phis], dict(self._known)
         self.branch(condition, inside, after)
         self.enter(inside)
         yield
         self.jump(after)
         last, self._known = self.block, known
         self.enter(after)
-        for cell, old in zip(cells, before, strict=True):
-            phi = f"phi {old.type} [{old.name}, %{origin}], [{cell.value.name}, %{last}]"
-            cell.value = self.compute(old.dtype, old.lanes, phi, pure=False)
+        for phi, old in zip(phis, before, strict=True):
+            text = f"phi {old.type} [{old.name}, %{origin}], [{phi.value.name}, %{last}]"
+            phi.value = self.compute(old.dtype, old.lanes, text, pure=False)
 
     @contextmanager
-    def repeat(self, cells: Sequence[Cell] = ()) -> Iterator[Cell]:
-        """A loop that runs at least once, and again if the yielded cell is true at its end, as it is at first."""
+    def repeat(self, phis: Sequence[Phi] = ()) -> Iterator[Phi]:
+        """A loop that runs at least once, and again if the yielded phi is true at its end, as it is at first."""
         head, after, origin = self.label(), self.label(), self.block
         self.jump(head)
         self.enter(head)
         top = len(self.lines)
-        before, known = [cell.value for cell in cells], dict(self._known)
+        before, known = [phi.value for phi in phis], dict(self._known)
         inside = [self._fresh(old.dtype, old.lanes) for old in before]
-        for cell, value in zip(cells, inside, strict=True):
-            cell.value = value
-        again = Cell(self.literal(True, BOOL))
+        for phi, value in zip(phis, inside, strict=True):
+            phi.value = value
+        again = Phi(self.literal(True, BOOL))
         yield again
         self.lines[top:top] = [
-            f"  {value.name} = phi {old.type} [{old.name}, %{origin}], [{cell.value.name}, %{self.block}]"
-            for value, old, cell in zip(inside, before, cells, strict=True)
+            f"  {value.name} = phi {old.type} [{old.name}, %{origin}], [{phi.value.name}, %{self.block}]"
+            for value, old, phi in zip(inside, before, phis, strict=True)
         ]
         self.branch(again.value, head, after)
         self._known = known
         self.enter(after)
 
     @contextmanager
-    def loop(self, start: Any, stop: Any, cells: Sequence[Cell] = ()) -> Iterator[Register]:
+    def loop(self, start: Any, stop: Any, phis: Sequence[Phi] = ()) -> Iterator[Register]:
         """Count from `start` up to `stop`, which must be greater."""
-        counter = Cell(self.literal(0).like(start))
-        with self.repeat([counter, *cells]) as again:
+        counter = Phi(self.literal(0).like(start))
+        with self.repeat([counter, *phis]) as again:
             current = counter.value
             yield current
             # Clearing a bit that is never set hides the count from LLVM's strength reduction, which would take a third

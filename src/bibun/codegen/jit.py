@@ -1,30 +1,22 @@
 """Turns IR text into machine code in this process, which is freed when the last reference to it goes."""
 
-import collections
 import ctypes
 import functools
-import itertools
 import os
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from bibun.backends.cpu import cache
-from bibun.backends.cpu.ir import Module
-from bibun.backends.cpu.kernel import Kernel
-from bibun.backends.cpu.loops import emit_kernel
-from bibun.backends.cpu.machine import Machine, host, llvm
-from bibun.capture.state import stand_ins
+from bibun.codegen import cache
+from bibun.codegen.ir import Module
+from bibun.codegen.machine import Machine, host, llvm
 
 THREAD_NAME = "bibun-llvm"
 lock = threading.RLock()
 _STACK = 1 << 23
 """The bytes that a main thread has. LLVM would overflow the small stacks that some programs and systems give others."""
-_SLIGHT = 0.01
-"""Of a program's time."""
 
 
 class Routine:
@@ -32,38 +24,6 @@ class Routine:
 
     def __init__(self, engine: Any, name: str) -> None:
         self.engine, self.address = engine, engine.get_function_address(name)
-
-
-_routines: weakref.WeakValueDictionary[tuple[Kernel, Machine, int], Routine] = weakref.WeakValueDictionary()
-_recent: collections.deque[Routine] = collections.deque(maxlen=256)
-
-
-def compile_kernels(cycles: dict[Kernel, float], machine: Machine) -> dict[Kernel, Routine]:
-    """Compile kernels, given how long each runs in a call. Equal ones share their code, also between programs."""
-    # LLVM's fastest setting takes a third of the time, and is good enough for kernels that hardly count.
-    ranked = sorted(cycles, key=cycles.__getitem__)
-    budget = _SLIGHT * sum(cycles.values())
-    slight = sum(total < budget for total in itertools.accumulate(cycles[kernel] for kernel in ranked))
-    found: dict[Kernel, Routine] = {}
-    started: list[tuple[list[Kernel], Translation]] = []
-    with lock:
-        for level, kernels in enumerate([ranked[:slight], ranked[slight:]]):
-            found |= {kernel: routine for kernel in kernels if (routine := _routines.get((kernel, machine, level)))}
-            if missing := [kernel for kernel in kernels if kernel not in found]:
-                started.append((missing, Translation(kernel_module(missing, machine, level))))
-        for kernels, translation in started:
-            engine = translation.engine()
-            for number, kernel in enumerate(kernels):
-                found[kernel] = _routines[kernel, machine, translation.level] = Routine(engine, f"kernel{number}")
-                _recent.append(found[kernel])
-    return found
-
-
-def kernel_module(kernels: Sequence[Kernel], machine: Machine, level: int = 1) -> Module:
-    module = Module(machine, level)
-    for number, kernel in enumerate(kernels):
-        emit_kernel(module, f"kernel{number}", kernel)
-    return module
 
 
 class Translation:
@@ -159,9 +119,8 @@ def _target_machine(machine: Machine, level: int) -> Any:
 
 
 def _pause_for_fork() -> None:
-    """A child has only the thread that forked, so no other may be inside LLVM. The order is a first call's."""
+    """A child has only the thread that forked, so no other may be inside LLVM."""
     with ExitStack() as held:
-        held.enter_context(stand_ins.lock)
         held.enter_context(lock)
         if "llvmlite.binding" in sys.modules:  # Freeing code takes llvmlite's own lock alone.
             held.enter_context(llvm().ffi.lib._lock)
@@ -173,4 +132,5 @@ def _resume_after_fork() -> None:
 
 
 _held_for_fork: list[ExitStack] = []
-os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork)

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from bibun.backends.cpu.ir import BOOL, Cell, Function, Register
+from bibun.codegen.ir import BOOL, Function, Phi, Register
 
 _LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910")
@@ -157,7 +157,7 @@ def _circular(x: Register, quarter_turns: int, name: str) -> Register:
 
 def _unless_any(awkward: Register, usual: Register, name: str, *arguments: Register) -> Register:
     """The usual result, but the C library's in the lanes that are awkward, if there are any."""
-    code, result = usual.code, Cell(usual)
+    code, result = usual.code, Phi(usual)
     found = awkward if awkward.lanes == 1 else code.call(f"llvm.vector.reduce.or.{awkward.suffix}", [awkward], BOOL)
     with code.when(found, [result]):
         result.value = awkward.select(from_libm(name)(*arguments), usual)

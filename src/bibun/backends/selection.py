@@ -1,0 +1,56 @@
+"""Picks the back end for a device."""
+
+import functools
+import os
+import sys
+import warnings
+
+from bibun.backends.cpu import runtime
+from bibun.backends.cpu.executable import CpuExecutable
+from bibun.backends.interface import Executable
+from bibun.backends.numpy import NumpyExecutable
+from bibun.codegen.machine import llvm
+
+
+def backend(device: str = "cpu") -> type[Executable]:
+    """The class that runs tapes on "cpu" or "cuda". Where native code cannot be made, the first is NumPy's."""
+    if device == "cuda":
+        from bibun.backends.cuda.executable import CudaExecutable  # Most programs never need the GPU's modules.
+
+        return CudaExecutable
+    if has_native_code():
+        return CpuExecutable
+    _warn_once()
+    return NumpyExecutable
+
+
+def has_native_code() -> bool:
+    """Whether this process can generate and run machine code.
+
+    The first call also starts LLVM on the shared runtime in another thread, so it is worth making before a trace.
+    """
+    return obstacle_to_native_code() is None
+
+
+@functools.cache
+def obstacle_to_native_code() -> str | None:
+    if os.name != "posix" or not hasattr(os, "register_at_fork"):
+        return "it needs POSIX threads and os.register_at_fork, which this system lacks"
+    if sys.implementation.name != "cpython" or sys.maxsize < 2**32 or sys.byteorder != "little":
+        return "it needs CPython on a 64-bit little-endian processor"
+    try:
+        llvm().check_jit_execution()
+        runtime.prepare()
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:  # The last is a missing C symbol.
+        return f"llvmlite failed with {type(error).__name__}: {error}"
+    return None
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"bibun cannot generate native code here: {obstacle_to_native_code()}. Compiled functions run through NumPy "
+        "instead, which is slower.",
+        RuntimeWarning,
+        stacklevel=1,
+    )

@@ -1,0 +1,173 @@
+"""Code for one step of a nest: loading, computing and storing one vector of elements."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bibun.codegen.elementwise import LOWERING_RULES
+from bibun.codegen.ir import BOOL, BYTE, WORD, Function, Register
+from bibun.lowering.nest import REDUCTIONS, Operation, Store
+from bibun.ops.primitive import Shape
+
+_LONG_SUM = 256
+"""A float32 sum of more terms than this in one accumulator is kept in float64."""
+
+
+class StridedAccess(NamedTuple):
+    """How the loops move through one array, in elements."""
+
+    dtype: np.dtype
+    moves: Shape
+    via: int | None = None
+    via_stride: int = 0
+
+
+class IterationPoint(NamedTuple):
+    """A place in the loops, and the lanes that start there."""
+
+    counters: tuple[tuple[int, Register, int], ...] = ()
+    """For each open loop: which loop of the nest it walks, its counter, and the elements in one count."""
+    shifts: tuple[tuple[int, int], ...] = ()
+    """Constant distances along loops."""
+    vector: int | None = None
+    lanes: int = 1
+    filled: int = 1
+    """The lanes that lie inside the arrays."""
+
+    def counting(self, loop: int, counter: Register, step: int) -> "IterationPoint":
+        return IterationPoint((*self.counters, (loop, counter, step)), *self[1:])
+
+    def shifted(self, loop: int, distance: int) -> "IterationPoint":
+        return IterationPoint(self.counters, (*self.shifts, (loop, distance)), *self[2:]) if distance else self
+
+    def along(self, vector: int | None, lanes: int, filled: int) -> "IterationPoint":
+        return IterationPoint(self.counters, self.shifts, vector, lanes, filled)
+
+
+class MemRef(NamedTuple):
+    pointer: Register
+    access: StridedAccess
+    steady: bool = True
+    """Nothing is written to it between two loads."""
+
+    def address(self, point: IterationPoint) -> Register:
+        pointer, (dtype, moves, _, _) = self.pointer, self.access
+        for loop, counter, step in point.counters:
+            if moves[loop]:
+                pointer = pointer.offset(counter * (moves[loop] * step), dtype)
+        return pointer.offset(sum(moves[loop] * distance for loop, distance in point.shifts), dtype)
+
+
+class ElementEmitter:
+    def __init__(
+        self,
+        code: Function,
+        operations: Sequence[Operation],
+        stores: Sequence[Store],
+        accesses: Sequence[StridedAccess],
+        pointers: Sequence[Register],
+    ) -> None:
+        self.code, self.operations = code, operations
+        written = {store.port for store in stores}
+        self.arrays = [
+            MemRef(pointer, access, port not in written)
+            for port, (pointer, access) in enumerate(zip(pointers, accesses, strict=True))
+        ]
+
+    def compute(
+        self, numbers: Sequence[int], point: IterationPoint, values: dict[int, Register]
+    ) -> dict[int, Register]:
+        """Add the listed operations' values to those given."""
+        for number in numbers:
+            if number in values:
+                continue
+            name, operands, dtype, detail = self.operations[number]
+            if name == "load":
+                values[number] = self.load(self.arrays[detail], point)
+            elif name == "literal":
+                values[number] = self.code.literal(
+                    np.frombuffer(detail, computed_as(dtype))[0], computed_as(dtype), point.lanes
+                )
+            elif name == "cast":
+                values[number] = values[operands[0]].astype(dtype)
+            else:
+                values[number] = LOWERING_RULES[name].emit(*(values[operand] for operand in operands))
+        return values
+
+    def neutral(self, number: int, terms: int, lanes: int = 1) -> Register:
+        """What a reduction's accumulator starts from, given how many terms it will take."""
+        name, _, dtype, _ = self.operations[number]
+        if REDUCTIONS[name] == "add":
+            is_long = name == "sum" and dtype.kind == "f" and terms > _LONG_SUM
+            return self.code.literal(0, np.dtype(np.float64) if is_long else dtype, lanes)
+        ends = {"f": (-math.inf, math.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return self.code.literal(ends[REDUCTIONS[name] == "minimum"], dtype, lanes)
+
+    def write(self, stores: Sequence[Store], point: IterationPoint, values: dict[int, Register]) -> None:
+        for number, port, _, accumulates in stores:
+            array, value = self.arrays[port], values[number]
+            self.store(
+                array, point, LOWERING_RULES["add"].emit(self.load(array, point), value) if accumulates else value
+            )
+
+    def load(self, array: MemRef, point: IterationPoint) -> Register:
+        dtype, lanes = computed_as(array.access.dtype), point.lanes
+        stored = BYTE if dtype == BOOL else dtype
+        pointer, contiguous = self._locate(array, point)
+        if pointer.lanes == 1 and not contiguous:
+            return pointer.load(stored, pure=array.steady).astype(dtype).splat(lanes)
+        if contiguous and point.filled == lanes:
+            return pointer.load(stored, lanes, pure=array.steady).astype(dtype)
+        blank = self.code.literal(0, stored, lanes)
+        name = f"llvm.masked.load.{blank.suffix}.p0" if contiguous else f"llvm.masked.gather.{blank.suffix}.v{lanes}p0"
+        return self.code.call(name, [pointer, self.mask(point), blank], stored, lanes, pure=array.steady).astype(dtype)
+
+    def store(self, array: MemRef, point: IterationPoint, value: Register) -> None:
+        value = value.astype(BYTE) if value.dtype == BOOL else value
+        pointer, contiguous = self._locate(array, point)
+        if point.lanes == 1 or (contiguous and point.filled == point.lanes):
+            pointer.store(value)
+        elif contiguous and point.filled == 1:
+            # LLVM 22 turns a masked store of one lane into a scalar one, and forgets a truncation folded into it.
+            pointer.store(value.shuffle(value, [0]))
+        else:
+            name = f"store.{value.suffix}.p0" if contiguous else f"scatter.{value.suffix}.v{point.lanes}p0"
+            self.code.call(f"llvm.masked.{name}", [value, pointer, self.mask(point)])
+
+    def add_atomically(self, array: MemRef, point: IterationPoint, value: Register) -> None:
+        """Add one element, where other threads of a GPU may be adding to it too."""
+        pointer, _ = self._locate(array, point)
+        operation = "fadd" if value.dtype.kind == "f" else "add"
+        text = f'atomicrmw {operation} {pointer}, {value} syncscope("device") monotonic'
+        self.code.compute(value.dtype, 1, text, pure=False)
+
+    def mask(self, point: IterationPoint) -> Register:
+        return self.code.vector([lane < point.filled for lane in range(point.lanes)], BOOL)
+
+    def _locate(self, array: MemRef, point: IterationPoint) -> tuple[Register, bool]:
+        """One pointer, or one for each lane; and whether the lanes are neighbours in memory."""
+        dtype, moves, via, via_stride = array.access
+        pointer = array.address(point)
+        move = 0 if point.vector is None or point.lanes == 1 else moves[point.vector]
+        if via is not None:
+            positions = self.arrays[via]
+            varies = point.vector is not None and positions.access.moves[point.vector] != 0
+            distances = self.load(positions, point if varies else point.along(None, 1, 1)) * via_stride
+            if distances.lanes > 1:
+                return pointer.offset(
+                    distances + self.code.vector([move * n for n in range(point.lanes)], WORD), dtype
+                ), False
+            pointer = pointer.offset(distances, dtype)
+        if move in (0, 1):
+            return pointer, move == 1
+        small = abs(move) * point.lanes < 2**31
+        return pointer.offset(
+            self.code.vector([move * n for n in range(point.lanes)], np.dtype(np.int32) if small else WORD), dtype
+        ), False
+
+
+def computed_as(dtype: np.dtype) -> np.dtype:
+    """Half precision is only ever copied, which an integer of its size does as well."""
+    return np.dtype(f"u{dtype.itemsize}") if dtype.char == "e" else dtype
