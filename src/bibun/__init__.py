@@ -14,8 +14,8 @@ __version__ = "0.2.0"
 
 # Everything else is imported on first use, which keeps `import bibun` about as quick as `import numpy`.
 _HOMES = {
-    "autodiff.custom.function": ["Function"],
-    "autodiff.custom.elementwise": ["elementwise"],
+    "custom.function": ["Function"],
+    "custom.elementwise": ["elementwise"],
     "transforms.checking": ["gradcheck"],
     "transforms.derivatives": ["grad", "value_and_grad", "jvp", "vjp", "jacobian", "hessian", "vmap"],
     "transforms.checkpoint": ["checkpoint"],

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.custom.attach import Declared, Recomputed
 from bibun.autodiff.presence import both, either
 from bibun.control import tapes
 from bibun.control.scan import Loop, scan
 from bibun.control.while_loops import while_loop
+from bibun.custom.rules import CustomRule, Rematerialized
 from bibun.ops.primitive import ArrayType, Primitive, Value, type_of
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tape import Node, Tape, pick
@@ -33,14 +33,14 @@ def has_paths(primitive: Primitive | None, params: Params) -> bool:
     """Whether it stands for Python code. A scan of no steps does not: it is recorded when run eagerly too."""
     if primitive is scan:
         return params["length"] > 0
-    return primitive is while_loop or isinstance(primitive, Recomputed) or getattr(primitive, "is_python", False)
+    return primitive is while_loop or isinstance(primitive, Rematerialized) or getattr(primitive, "is_python", False)
 
 
 def open_operands(primitive: Primitive | None, operands: Sequence[Value]) -> list[bool]:
     """The operands to which a rule gives a gradient, rather than None as `np.sign` does. Only their types matter."""
     if isinstance(primitive, Elementwise):
         return [slope is not None for slope in primitive.slopes]
-    if not isinstance(primitive, Declared):
+    if not isinstance(primitive, CustomRule):
         return [True] * len(operands)
     count, found = primitive.count, list[bool]()
 
@@ -130,7 +130,7 @@ def _bound_tape(tape: Tape, marks: Sequence[int], join: Join) -> list[int]:
 
 
 def _bound(primitive: Any, types: Sequence[Any], marks: list[int], params: Params, join: Join) -> list[int]:
-    if isinstance(primitive, Recomputed):
+    if isinstance(primitive, Rematerialized):
         return _bound_tape(tapes.retrace(primitive.body, types[primitive.count :]), marks[primitive.count :], join)
     if primitive is while_loop:  # No gradient passes back through it, so its number of steps need not be followed.
         return _after_any_steps(params["body"], marks, params["carried"])
@@ -161,7 +161,7 @@ def _follow_tape(tape: Tape, arguments: Sequence[Value], marks: Value) -> Value:
 def _follow(primitive: Any, operands: Sequence[Value], marks: Value, params: Params) -> Value:
     """A row of marks for each result, given one for each operand."""
     types = list(map(type_of, operands))
-    if isinstance(primitive, Recomputed):
+    if isinstance(primitive, Rematerialized):
         skipped = primitive.count
         return _follow_tape(tapes.retrace(primitive.body, types[skipped:]), operands[skipped:], marks[skipped:])
     if primitive is while_loop:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff import variable as engine
-from bibun.autodiff.custom import function as engine_function
-from bibun.autodiff.custom.attach import Declared
 from bibun.autodiff.graph import Node
+from bibun.custom import function as engine_function
+from bibun.custom.rules import CustomRule
 from bibun.dezero.graph import Creator, cut, generation_of, history, operation_of
 from bibun.dezero.modes import Config, no_grad, test_mode, using_config
 from bibun.ops import levels
@@ -130,7 +130,7 @@ class Variable(engine.Variable):
 
     def _wrap_results(self, node: Node | None, results: Sequence[Value]) -> tuple[Value, ...]:
         variables = super()._wrap_results(node, results)
-        if node is not None and isinstance(node.primitive, Declared):
+        if node is not None and isinstance(node.primitive, CustomRule):
             for index, each in enumerate(variables):
                 if isinstance(each, Variable) and each._node is None:
                     each._own(Node(None, {"index": index}, [node]))

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from bibun.autodiff.custom.attach import PassThrough
 from bibun.autodiff.graph import Node
+from bibun.custom.rules import PassThrough
 from bibun.ops.primitive import ArrayType, Primitive
 
 _LABELS = {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bibun.autodiff.custom.attach import PassThrough
+from bibun.custom.rules import PassThrough
 from bibun.lowering.slices import join_gradients, join_in_place, slice_first, with_last_places
 from bibun.ops import elementwise
 from bibun.ops.cones import Variant

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.custom.attach import PassThrough
+from bibun.custom.rules import PassThrough
 from bibun.ops.elementwise import where
 from bibun.ops.extrema import reduce_max
 from bibun.ops.operands import without_derivatives

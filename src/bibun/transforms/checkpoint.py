@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bibun.autodiff.boundaries import fresh
-from bibun.autodiff.custom.attach import Recomputed
-from bibun.autodiff.custom.attributes import is_array
-from bibun.autodiff.custom.recording import run_recording
+from bibun.custom.attributes import is_array
+from bibun.custom.recording import run_recording
+from bibun.custom.rules import Rematerialized
 from bibun.tape.tracing import Traced
 from bibun.transforms.arguments import FlatFunction, Partition, function_transform
 from bibun.trees import flatten
@@ -39,7 +39,7 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
             return found
 
         results, tape, operands = run_recording(noting, tree.chosen)
-        primitive = Recomputed("checkpoint", len(results), lambda *values: tape.replay(values))
+        primitive = Rematerialized("checkpoint", len(results), lambda *values: tape.replay(values))
         choices = zip(plain, results, primitive(*results, *operands), strict=True)
         return flat.aux.rebuild(fresh(bare if flag else attached, "K") for flag, bare, attached in choices)
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from bibun.autodiff.batched import map_batch
 from bibun.autodiff.boundaries import fresh
-from bibun.autodiff.custom.recording import run_recording
 from bibun.autodiff.dual import push_forward
 from bibun.autodiff.reverse import linearize
+from bibun.custom.recording import run_recording
 from bibun.ops.operands import without_derivatives
 from bibun.ops.primitive import Value, zeros
 from bibun.ops.shaping import as_dtype, as_shape, transpose

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.autodiff.backward import backpropagate
-from bibun.autodiff.custom.attach import PassThrough
 from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
+from bibun.custom.rules import PassThrough
 from bibun.ops import levels
 from bibun.ops.primitive import ArrayType, Primitive, Value, type_of
 from bibun.tape.tape import argument, constant, pick

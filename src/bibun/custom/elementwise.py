@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.boundaries import entering
-from bibun.autodiff.custom.attach import PassThrough, users_name
-from bibun.autodiff.custom.callbacks import Examples, call_anywhere
+from bibun.custom.callbacks import Examples, call_anywhere
+from bibun.custom.rules import PassThrough, users_name
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import float_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of
@@ -16,7 +16,7 @@ from bibun.ops.shaping import as_dtype, batch_all
 from bibun.ops.slopes import Elementwise, Slope, common_dtype
 
 
-class Sloped(PassThrough, Elementwise):
+class CustomSlopes(PassThrough, Elementwise):
     """Gives slopes to a result that has been computed already, which is its first operand."""
 
     def __init__(self, slopes: Sequence[Slope], name: str) -> None:
@@ -38,7 +38,7 @@ def elementwise(f: Callable[..., Any], slope: Any, name: str | None = None) -> C
     """
     slopes = list(slope) if isinstance(slope, Sequence) else [slope]
     label = name or getattr(f, "__name__", "elementwise").replace("<lambda>", "elementwise")
-    primitive = Sloped([_as_slope(each, len(slopes), label) for each in slopes], users_name(label))
+    primitive = CustomSlopes([_as_slope(each, len(slopes), label) for each in slopes], users_name(label))
     examples = Examples()
 
     def function(*arguments: Any) -> Any:

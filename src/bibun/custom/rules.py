@@ -38,7 +38,7 @@ class PassThrough(Primitive):
         )
 
 
-class Attach(PassThrough):
+class CustomDerivative(PassThrough):
     multiple = True
 
     def __init__(self, name: str, count: int) -> None:
@@ -51,7 +51,7 @@ class Attach(PassThrough):
         return tuple(ArrayType(each.shape, each.dtype) for each in types[: self.count])
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
-        return (False,) * self.count + (True,) * (len(wanted) - self.count) + (isinstance(self, Declared),)
+        return (False,) * self.count + (True,) * (len(wanted) - self.count) + (isinstance(self, CustomRule),)
 
     def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
         if any(tangent is not None for tangent in tangents[: self.count]):
@@ -73,10 +73,10 @@ class Attach(PassThrough):
 
     push_attached: Callable[..., Sequence[Value]]
     pull_attached: Callable[..., tuple[Sequence[Value], list[Any]]]
-    mapped: Callable[[Sequence[bool], int], "Attach"]
+    mapped: Callable[[Sequence[bool], int], "CustomDerivative"]
 
 
-class Recomputed(Attach):
+class Rematerialized(CustomDerivative):
     """The derivative is that of `body`, which computes the results again from the other operands."""
 
     def __init__(self, name: str, count: int, body: Callable[..., Sequence[Value]]) -> None:
@@ -94,16 +94,16 @@ class Recomputed(Attach):
             usage()  # Until it is computed, a mask keeps the body's values alive.
         return pulled, passed
 
-    def mapped(self, batched: Sequence[bool], size: int) -> Attach:
+    def mapped(self, batched: Sequence[bool], size: int) -> CustomDerivative:
         def body(*operands: Value) -> list[Value]:
             if any(batched):
                 return map_batch(self.body, batched, operands)
             return [repeated(y, size) for y in self.body(*operands)]
 
-        return Recomputed(self.name, self.count, body)
+        return Rematerialized(self.name, self.count, body)
 
 
-class Declared(Attach):
+class CustomRule(CustomDerivative):
     """The derivative is a user's rule for reverse mode. It gets zeros for results that have no gradient."""
 
     def __init__(self, name: str, count: int, rule: Rule) -> None:
@@ -125,7 +125,7 @@ class Declared(Attach):
         )
         return transposed(list(compress(tangents, wanted)))
 
-    def mapped(self, batched: Sequence[bool], size: int) -> Attach:
+    def mapped(self, batched: Sequence[bool], size: int) -> CustomDerivative:
         count = self.count
 
         def rule(gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], results: Any) -> list:
@@ -140,7 +140,7 @@ class Declared(Attach):
             )
             return [next(summed) if flag else None for flag in wanted]
 
-        return Declared(self.name, count, rule)
+        return CustomRule(self.name, count, rule)
 
 
 def filled(gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value]) -> list[Value]:

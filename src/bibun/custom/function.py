@@ -12,10 +12,10 @@ import numpy as np
 from bibun.autodiff import nesting
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.boundaries import entering, leaving
-from bibun.autodiff.custom.attach import Declared, Recomputed, filled, users_name
-from bibun.autodiff.custom.attributes import Attributes, noting_reads, take_arrays
-from bibun.autodiff.custom.callbacks import Callback, Examples, attempt
 from bibun.autodiff.variable import Variable
+from bibun.custom.attributes import Attributes, noting_reads, take_arrays
+from bibun.custom.callbacks import Callback, Examples, attempt
+from bibun.custom.rules import CustomRule, Rematerialized, filled, users_name
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
@@ -49,7 +49,7 @@ class Function:
     def __call__(self, *inputs: Any) -> Any:
         operands = [array_operand(x) for x in inputs]
         outputs, kept, call = _forward(self, [stop_gradient(x) for x in operands])
-        results = Declared(users_name(type(self).__name__), len(outputs), call.vjp)(*outputs, *operands, *kept)
+        results = CustomRule(users_name(type(self).__name__), len(outputs), call.vjp)(*outputs, *operands, *kept)
         return results if call.several else results[0]
 
 
@@ -150,7 +150,7 @@ class Call(NamedTuple):
             _check_repeatable(self.name, list(compress(results, varying)), list(compress(known, varying)))
             return results
 
-        for index, x in zip(self.derived, Recomputed("kept", len(known), body)(*known, *inputs), strict=True):
+        for index, x in zip(self.derived, Rematerialized("kept", len(known), body)(*known, *inputs), strict=True):
             kept[index] = x
         return kept
 

@@ -7,8 +7,8 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from bibun.autodiff.batched import Batched
-from bibun.autodiff.custom.generators import mark_generators
 from bibun.autodiff.nesting import read_only
+from bibun.custom.generators import mark_generators
 from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.recording import recording, running_trace
