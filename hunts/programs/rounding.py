@@ -35,8 +35,12 @@ def unexplained(got: np.ndarray, expected: np.ndarray, allowed: Any = 0.0) -> np
     """The elements that differ by more than their last bits and what is `allowed`."""
     if expected.dtype.kind == "f":
         limits = np.finfo(expected.dtype)
-        # Kernels that update state flush subnormal numbers to zero.
-        allowed = allowed + LAST_BITS * limits.eps * np.nan_to_num(abs(expected), posinf=0) + float(limits.tiny)
+        # Below the normal numbers, the last bit is as large as the smallest subnormal.
+        allowed = (
+            allowed
+            + LAST_BITS * limits.eps * np.nan_to_num(abs(expected), posinf=0)
+            + LAST_BITS * float(limits.smallest_subnormal)
+        )
     return _distance(got, expected) > allowed
 
 

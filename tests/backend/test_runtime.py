@@ -226,17 +226,16 @@ def test_an_endless_loop_can_be_interrupted():
     assert state == 5
 
 
-def test_decaying_state_is_flushed_to_zero_but_nothing_else_is():
-    moment, tiny = np.full(20, 2e-38, np.float32), np.float32(2e-38)
+def test_state_that_is_updated_in_place_keeps_its_subnormals():
+    belief = np.ones(3, np.float32)
 
     @bb.compile
-    def decay(x):
-        moment[...] *= 0.25
-        return np.exp(x)
+    def observe(evidence):
+        belief[...] *= np.exp(evidence)
+        belief[...] /= belief.sum()
 
-    assert decay(np.array(-100, np.float32)) > 0
-    assert decay.executables[0].machine.is_x86 == (moment == 0).all()
-    assert tiny * np.float32(0.25) > 0
+    observe(np.array([-88, -89, -90], np.float32))
+    np.testing.assert_allclose(belief, [0.665, 0.245, 0.090], atol=5e-4)
 
 
 def test_code_is_freed_with_its_last_user():

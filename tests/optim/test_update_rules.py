@@ -135,3 +135,28 @@ def test_native_eager_updates_give_numpys_bits(kind, dtype):
     assert len(optimizer._updates._compiled) == 3
     np.testing.assert_equal(native, list(run(InNumPy)[:2]))
     assert not copy.deepcopy(optimizer)._updates._compiled
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, bb.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("size", [3, 70_000])
+@pytest.mark.parametrize("name", ["nesterov", "amsgrad", "centered", "adadelta"])
+def test_moments_that_decay_become_zero_and_never_subnormal(name, size, wrap):
+    """A subnormal parameter is not the optimizer's own, and stays as it is."""
+    method, settings, _ = RULES[name]
+    tiny = np.finfo(np.float32).tiny
+    parameter = bb.Parameter(np.full(size, tiny / 4, np.float32))
+    optimizer = method([parameter], lr=0, **settings)
+    moments = [each for key, each in optimizer.state[parameter].items() if key != "max_exp_avg_sq"]
+    for moment in moments:
+        moment[...] = 2 * tiny
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        (parameter * 0).sum().backward()
+        optimizer.step()
+
+    for _ in range(8):
+        step()
+        assert all(((moment == 0) | (moment >= tiny)).all() for moment in moments)
+    assert not np.any(moments) and (parameter.data == tiny / 4).all()

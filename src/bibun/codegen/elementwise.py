@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from bibun.codegen import transcendental
 from bibun.codegen.ir import BOOL, Register
 from bibun.codegen.transcendental import from_libm
@@ -93,6 +95,7 @@ LOWERING_RULES = {
     "fmax": LoweringRule(lambda a, b: ((a > b) | b.differs(b)).select(a, b), ALL, 1),
     "fmin": LoweringRule(lambda a, b: ((a < b) | b.differs(b)).select(a, b), ALL, 1),
     "relu": LoweringRule(lambda x: (x < 0).select(0, x), NUMBERS),
+    "flush_subnormal": LoweringRule(lambda x: (abs(x) < np.finfo(x.dtype).tiny).select(0, x)),
     "where": LoweringRule(Register.select, ALL),
     "heaviside": LoweringRule(lambda x, middle: x.equals(0).select(middle, (x > 0).select(1, (x < 0).select(0, x)))),
     "floor_divide": LoweringRule(lambda a, b: _divide_down(a, b)[0], NUMBERS, 100),

@@ -41,7 +41,7 @@ def trace_call(name: str, function: Callable[..., Any], operands: Sequence[Value
     return Call(name, tape, isinstance(result, tuple), native)
 
 
-def trace_update(function: Callable[..., None], arrays: Sequence[np.ndarray], flushes: bool) -> Callable[..., Any]:
+def trace_update(function: Callable[..., None], arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
     """An executable's `run`, which writes where the function does. Without native code, one that fits nothing."""
     if not has_native_code():
         return lambda *arrays: NotImplemented
@@ -50,7 +50,7 @@ def trace_update(function: Callable[..., None], arrays: Sequence[np.ndarray], fl
         function(*traced)
         written = [position for position, x in enumerate(traced) if x.index != trace.inputs[position]]
         tape = trace.finish([traced[position] for position in written])
-    return _executable(tape, dict(enumerate(written)), flushes).run
+    return _executable(tape, dict(enumerate(written))).run
 
 
 class Call(Primitive):
@@ -139,9 +139,9 @@ class Call(Primitive):
         return (_natively if self.native else _through_numpy)(tape, places or [True] * len(tape.outputs))
 
 
-def _executable(tape: Tape, writes: dict[int, int] | None = None, flushes: bool = True) -> Any:
+def _executable(tape: Tape, writes: dict[int, int] | None = None) -> Any:
     # These are kept for good, one for each layer and shape, so memory of their own would pile up.
-    return CpuExecutable(tape, writes, workspace=shared_workspace, flushes=flushes)
+    return CpuExecutable(tape, writes, workspace=shared_workspace)
 
 
 def _natively(tape: Tape, places: Sequence[bool]) -> Runner:

@@ -44,10 +44,9 @@ class Updates:
         if len(self._visits) > 16 * _MOST_SIGNATURES:
             self._visits.clear()
         self._visits[signature] += 1
-        # Only what is native from the first call may flush subnormals: when a run began must not show in its bits.
         is_large = any(x.size >= LARGE for x in arrays)
         if is_large or self._visits[signature] >= _WARM:
-            self._compiled[signature] = trace_update(function, arrays, flushes=is_large)
+            self._compiled[signature] = trace_update(function, arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Updates, ()

@@ -61,8 +61,6 @@ class Sketch(NamedTuple):
     ports: tuple[Port, ...]
     ordered: Shape = ()
     """Loops whose steps may write the same element, so that they cannot be shared among threads."""
-    updates: bool = False
-    """It overwrites state that it has read."""
     shared: int | None = None
     """A loop that has one step for each part."""
 

@@ -33,7 +33,6 @@ class Sketcher:
         """For each written port, its node and the view that it must go to, if any."""
         self.stores: list[Store] = []
         self.ordered: list[int] = []
-        self.updates = False
         self.start: Held | None = None
         """What a partial write's array must be filled with first."""
         root = self.nodes[group.position]
@@ -55,7 +54,7 @@ class Sketcher:
                 self._store(number)
         sketch = Sketch(
             *(tuple(group.lengths), tuple(group.reduced), tuple(self.operations), tuple(self.stores)),
-            *(tuple(self.ports), tuple(self.ordered), self.updates),
+            *(tuple(self.ports), tuple(self.ordered)),
         )
         loop = self.loop
         partials: dict[int, Held] = {}
@@ -227,7 +226,6 @@ class Sketcher:
             )
 
         target = self.lowering.destination(number, self.group.position, clashes)
-        self.updates |= target is not None and any(held.view.buffer is target.buffer for held, _, _ in self.reads)
         self.stores.append(Store(self.computed[number], self._write(number, index, target, None, whole=True), inner))
 
     def _store_patches(self, number: int) -> None:

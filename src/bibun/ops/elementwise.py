@@ -174,3 +174,11 @@ binary_exponent = BinaryExponent(lambda x: np.frexp(x)[1], [None], "binary_expon
 relu = KeepsDtype(
     lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g), lambda x, y: ~(y <= 0))], "relu"
 )
+
+
+def _flush_subnormal(x: Value) -> Value:
+    # Half precision is computed in single, where its subnormals are normal numbers.
+    return np.where(np.abs(x) < np.finfo(np.promote_types(x.dtype, np.float32)).tiny, 0, x)[()]
+
+
+flush_subnormal = KeepsDtype(_flush_subnormal, [lambda x, y: 1], "flush_subnormal")

@@ -52,8 +52,7 @@ class SGD(Optimizer):
     def update(self, value: Value, gradient: Value, state: Arrays, settings: Settings, c: Arrays) -> None:
         if settings["momentum"]:
             velocity = state["momentum_buffer"]
-            velocity *= c["momentum"]
-            velocity += gradient * c["take"] if "take" in c else gradient
+            updates.accumulate(velocity, c["momentum"], gradient * c["take"] if "take" in c else gradient)
             gradient = gradient + velocity * c["momentum"] if settings["nesterov"] else velocity
         updates.descend(value, gradient, c["lr"])
 
@@ -173,8 +172,7 @@ class RMSprop(Optimizer):
             square = np.maximum(square - np.square(state["grad_avg"]), 0)
         if settings["momentum"]:
             velocity = state["momentum_buffer"]
-            velocity *= c["momentum"]
-            velocity += updates.normalised(gradient, square, c["eps"])
+            updates.accumulate(velocity, c["momentum"], updates.normalised(gradient, square, c["eps"]))
             updates.descend(value, velocity, c["lr"])
         else:
             updates.descend_normalised(value, gradient, square, c["lr"], c["eps"])

@@ -5,20 +5,26 @@ Coefficients come in the buffers' dtype, and whatever is the same for all elemen
 
 import numpy as np
 
+from bibun.ops.elementwise import flush_subnormal
 from bibun.ops.primitive import Value
 
 
+def accumulate(moment: Value, keep: Value, term: Value) -> None:
+    moment *= keep
+    moment += term
+    # A decaying moment would stay subnormal for ever, and some processors take a hundred times as long over those.
+    moment[...] = flush_subnormal(moment)
+
+
 def blend(average: Value, sample: Value, keep: Value, take: Value) -> None:
-    average *= keep
-    average += sample * take
+    accumulate(average, keep, sample * take)
 
 
 def blend_square(average: Value, sample: Value, keep: Value, take: Value) -> None:
     # Scaling before squaring puts off overflow.
     term = sample * take
     term *= sample
-    average *= keep
-    average += term
+    accumulate(average, keep, term)
 
 
 def normalised(direction: Value, square: Value, eps: Value) -> Value:

@@ -53,7 +53,6 @@ class CpuExecutable(Executable):
         machine: Machine | None = None,
         threads: int | None = None,
         workspace: Callable[[int], Workspace] = Workspace,
-        flushes: bool = True,
     ) -> None:
         super().__init__(tape, writes, strides, on_host)
         self.machine, types = machine or host(), self.argument_types
@@ -66,7 +65,7 @@ class CpuExecutable(Executable):
 
         runtime.prepare()
         threads = threads or thread_count()
-        block = Block(CpuTarget(self.machine, threads, flushes), library=call_library, threads=threads)
+        block = Block(CpuTarget(self.machine, threads), library=call_library, threads=threads)
         targets = lower_function(tape, views, self.writes, block)
         steps = list(all_steps(block.steps))
         cycles: dict[Kernel, float] = defaultdict(float)

@@ -25,8 +25,6 @@ class Kernel(NamedTuple):
     """In a copy that transposes: the loop along which the source is contiguous."""
     parts: int = 1
     """Into how many its first loop is divided. Where there are more parts than threads, each thread takes several."""
-    flushes: bool = False
-    """Subnormal results become zero."""
     prefetched: Shape = ()
     """Ports that only the epilogue touches, and that are too large to be in cache."""
     cycles: float = 0

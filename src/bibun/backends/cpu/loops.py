@@ -13,7 +13,6 @@ from bibun.codegen.elementwise import LOWERING_RULES, is_long
 from bibun.codegen.ir import INT, POINTER, WORD, Function, Module, Phi, Register
 from bibun.lowering.nest import REDUCTIONS, needed
 
-_FLUSH_TO_ZERO = 0x8000
 _UNROLLED = 48
 """Short loops are written out, up to this many operations."""
 _DRIFTING = 4096
@@ -25,12 +24,6 @@ Extents = dict[int, int]
 def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
     """Define `void name(operands, first, last)`. Where it has several parts, it takes those trips of its first loop."""
     code = Function(module, name, [(POINTER, 1), (WORD, 1), (WORD, 1)])
-    if kernel.flushes:
-        # Decaying state ends up subnormal, which some processors handle a hundred times more slowly.
-        mode, flushing = code.scratch(4), code.scratch(4)
-        code.call("llvm.x86.sse.stmxcsr", [mode])
-        flushing.store(mode.load(INT) | _FLUSH_TO_ZERO)
-        code.call("llvm.x86.sse.ldmxcsr", [flushing])
     emitter = Emitter(code, kernel)
     steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
     for point, extents in emitter.walk(steps, IterationPoint(), shared=kernel.parts > 1):
@@ -40,8 +33,6 @@ def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
             emitter.reduce(point, extents)
         else:
             emitter.conclude(emitter.in_lanes(point, extents), {})
-    if kernel.flushes:
-        code.call("llvm.x86.sse.ldmxcsr", [mode])
     code.finish()
 
 

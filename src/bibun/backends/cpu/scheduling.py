@@ -30,14 +30,12 @@ _STREAMED = 20
 class CpuTarget:
     machine: Machine
     threads: int
-    flushes: bool = True
-    """Kernels that update state may turn subnormal results into zero."""
 
     def is_native(self, node: Node, tape: Tape) -> bool:
         return has_kernel(node, tape)
 
     def plan(self, sketch: Sketch) -> Plan:
-        return _plan(sketch if self.flushes else sketch._replace(updates=False), self.machine, self.threads)
+        return _plan(sketch, self.machine, self.threads)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -58,7 +56,6 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
     options = [_vectorised(sketch, order, vector, machine, threads) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
     kernel = _interleaved(kernel)
-    flushes = sketch.updates and machine.is_x86 and any(operation.name == "multiply" for operation in sketch.operations)
     size = sum(math.prod(port.shape) * port.dtype.itemsize for port in sketch.ports if loops_of(port.at)) / kernel.parts
     if size > _OWN_CACHE:
         kernel = kernel._replace(cycles=max(kernel.cycles, min(size, 8 * math.prod(kernel.lengths)) / _STREAMED))
@@ -70,7 +67,7 @@ def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
         # The second stages of a divided tape come together at its end, and share one fork.
         is_second = any(port.in_pieces for port in sketch.ports)
         kernel = sharing.shared(kernel, ordered, spacings, threads, FORK / 4 if is_second else 1.5 * FORK)
-    kernel = kernel._replace(flushes=flushes, prefetched=_far_ports(kernel))
+    kernel = kernel._replace(prefetched=_far_ports(kernel))
     return Plan(strides, kernel, tuple(sharing.spacing_of(kernel, access) for access in kernel.accesses))
 
 
