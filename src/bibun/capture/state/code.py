@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from bibun.tape.tape import Site
 
 _ENGINE = "ops tape autodiff control transforms trees lowering backends eager capture compilation profiling".split()  # noqa
-_ENGINE.append("codegen")
+_ENGINE += ["codegen", "custom", "dialect"]
 # Their code keeps no state of the user's, and is far too large to read. Any other package counts as the user's own.
 _FOREIGN = {
     *("numpy", "scipy", "pandas", "polars", "xarray", "h5py", "sklearn", "matplotlib", "PIL", "sympy", "numba"),
