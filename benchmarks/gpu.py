@@ -1,6 +1,6 @@
 """Times training steps and curve fits on a GPU, beside PyTorch and JAX: `python -m benchmarks.gpu [names]`.
 
-Each framework has a process of its own, its data already on the card, and TF32 switched off.
+Each framework has a process of its own, its data already on the GPU, and TF32 switched off.
 """
 
 import argparse

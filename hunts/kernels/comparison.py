@@ -6,11 +6,11 @@ from unittest import mock
 
 import numpy as np
 
-from bibun.backends.cpu import loops, scheduling, sharing
+from bibun.backends.cpu import loops, parallelism, scheduling
 from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.records import Header, Instruction
 from bibun.codegen.machine import describe, host
-from bibun.lowering import division, fusion, slices
+from bibun.lowering import fusion, sharding, slices
 from hunts.kernels.fences import Fences
 
 
@@ -26,21 +26,21 @@ def machines():
 
 @contextlib.contextmanager
 def small_as_large():
-    """Divide and rewrite small programs as large ones are."""
+    """Shard and rewrite small programs as large ones are."""
     with contextlib.ExitStack() as patches:
-        for module in (division, scheduling, sharing):
-            patches.enter_context(mock.patch.multiple(module, FORK=3, REMOTE=0.01))
-        patches.enter_context(mock.patch.object(loops, "_DRIFTING", 1))
+        for module in (sharding, scheduling, parallelism):
+            patches.enter_context(mock.patch.multiple(module, FORK_CYCLES=3, REMOTE_BYTE_CYCLES=0.01))
+        patches.enter_context(mock.patch.object(loops, "_COMPENSATED_TERMS", 1))
         patches.enter_context(mock.patch.object(slices, "_LARGE", 1))
-        patches.enter_context(mock.patch.multiple(division, _STRIP=64, _PRODUCT_ROWS=1))
+        patches.enter_context(mock.patch.multiple(sharding, _CACHE_TILE=64, _PRODUCT_ROWS=1))
         patches.enter_context(mock.patch.object(fusion, "_WORTH_ONE_PASS", 1))
         patches.enter_context(mock.patch.object(fusion, "_WORTH_RECOMPUTING", 2))
         yield
 
 
 @contextlib.contextmanager
-def parts_in_turn(executable, backwards):
-    """Have the caller do each region's parts one after another. Threads that meet in memory then always show it."""
+def shards_in_turn(executable, backwards):
+    """Have the caller do each region's shards one after another. Threads that meet in memory then always show it."""
     table, pool = executable.linked.table, ctypes.c_int64.from_address(int(executable.header[Header.POOL]))
 
     def turn():
@@ -90,7 +90,7 @@ def compare(tape, arrays, writes=None, tolerance=0.0, *, every_buffer=False, **o
     executable = CpuExecutable(tape, writes, strides, **options)
     check(executable, Fences(at_end=False))
     for backwards in (False, True):
-        with parts_in_turn(executable, backwards):
+        with shards_in_turn(executable, backwards):
             check(executable, Fences(at_end=not backwards))
     for fences in map(Fences, (False, True) if every_buffer else ()):
         check(fences.executable(tape, writes, strides, **options), fences)

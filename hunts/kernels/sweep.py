@@ -104,4 +104,4 @@ def cases(seed):
 def counts_of(case):
     """Check a case, and say what its program held."""
     linked = case.check().linked
-    return {"steps": len(linked.positions), "divided between threads": bool(linked.forks)}
+    return {"steps": len(linked.positions), "sharded over threads": bool(linked.forks)}

@@ -103,7 +103,7 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
     rows = [_row(step, ticks_of[key], runs, executable) for key, (step, runs) in ran.items() if runs]
     ticks, forks = medians[len(steps) :].sum(0)
     if forks:
-        waiting = ticks / ticks_per_second() - sum(row.seconds for row in rows if row.kernel and row.kernel.parts > 1)
+        waiting = ticks / ticks_per_second() - sum(row.seconds for row in rows if row.kernel and row.kernel.shards > 1)
         rows.append(
             Row("starting threads and waiting for them", None, max(waiting, 0), forks, 0, 0, None, executable.machine)
         )
@@ -118,7 +118,7 @@ def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executabl
     kernel: Kernel = step.kernel
     products = sum(operation.name == "dot" for operation in kernel.operations)
     touched = sum(
-        access.dtype.itemsize * min(math.prod(view.shape), _walked(kernel, access.moves))
+        access.dtype.itemsize * min(math.prod(view.shape), _walked(kernel, access.loop_strides))
         for access, view in zip(kernel.accesses, step.views, strict=True)
     )
     operations = 2 * products * math.prod(kernel.lengths)
@@ -127,8 +127,8 @@ def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executabl
     )
 
 
-def _walked(kernel: Kernel, moves: tuple[int, ...]) -> int:
-    return math.prod(n for n, move in zip(kernel.lengths, moves, strict=True) if move)
+def _walked(kernel: Kernel, loop_strides: tuple[int, ...]) -> int:
+    return math.prod(n for n, move in zip(kernel.lengths, loop_strides, strict=True) if move)
 
 
 def _describe(kernel: Kernel) -> str:
@@ -142,4 +142,4 @@ def _describe(kernel: Kernel) -> str:
     ]
     names = dict.fromkeys(operation.name for operation in kernel.operations if operation.name not in _UNSHOWN)
     work = ", ".join(names) or ("copy" if kernel.across is None else "transpose")
-    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.parts} parts)" * (kernel.parts > 1)
+    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.shards} shards)" * (kernel.shards > 1)

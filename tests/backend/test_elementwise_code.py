@@ -32,14 +32,14 @@ def samples(dtype):
     )
 
 
-def test_each_recipe_belongs_to_a_primitive():
+def test_each_lowering_rule_belongs_to_a_primitive():
     assert PRIMITIVES.keys() == LOWERING_RULES.keys()
 
 
 @pytest.mark.parametrize("dtype", list(map(np.dtype, ["f4", "f8", "i8", "i1", "u4", "?"])), ids=str)
 def test_special_values_come_out_as_in_numpy(dtype):
     a, b = np.array(list(itertools.product(samples(dtype), repeat=2)), dtype).T.copy()
-    chosen = [PRIMITIVES[name] for name, recipe in LOWERING_RULES.items() if dtype.kind in recipe.kinds]
+    chosen = [PRIMITIVES[name] for name, rule in LOWERING_RULES.items() if dtype.kind in rule.kinds]
 
     def everything(a, b):
         return [primitive(*(a > b, a, b)[-len(primitive.slopes) :]) for primitive in chosen]

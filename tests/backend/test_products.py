@@ -4,7 +4,7 @@ import pytest
 import bibun as bb
 from bibun import nn, optim
 from bibun.backends.cpu import routines, runtime
-from bibun.backends.cpu.scheduling import CpuTarget
+from bibun.backends.cpu.scheduling import CpuScheduler
 from bibun.codegen import jit
 from bibun.codegen.machine import describe
 from bibun.lowering.arena import plan_arena
@@ -56,7 +56,7 @@ def training():
 def lowered(executable, machine, threads):
     """The steps that a machine would run, whatever this one is."""
     views = [argument_view(n, kind) for n, kind in enumerate(executable.argument_types)]
-    block = Block(CpuTarget(machine, threads), threads=threads)
+    block = Block(CpuScheduler(machine, threads), threads=threads)
     lower_function(executable.tape, views, executable.writes, block)
     return block.steps
 

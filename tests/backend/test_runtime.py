@@ -31,7 +31,7 @@ def tape_of(function, *arrays):
 def product(threads=2):
     a, b = np.random.default_rng(0).normal(size=(2, 150, 150))
     executable = CpuExecutable(tape_of(lambda a, b: [np.tanh(a @ b)], a, b), threads=threads)
-    assert max(step.kernel.parts for step, _ in executable.linked.positions) == threads
+    assert max(step.kernel.shards for step, _ in executable.linked.positions) == threads
     return executable, a, b
 
 

@@ -1,4 +1,4 @@
-"""Whole steps of small networks, with odd sizes, divided among many threads."""
+"""Whole steps of small networks, with odd sizes, sharded over many threads."""
 
 import numpy as np
 import pytest
@@ -60,12 +60,12 @@ def training_step(seed, lengths=(2, 3, 7, 8, 12, 16, 17, 24, 33, 48)):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_divided_step_equals_its_replay(seed, small_is_large):
+def test_a_sharded_step_equals_its_replay(seed, small_is_large):
     compare(*training_step(seed), 1e-10, threads=[2, 3, 4, 8, 16][seed % 5])
 
 
 @pytest.mark.parametrize("seed", range(12, 16))
-def test_a_bad_label_stops_a_divided_step_before_any_update(seed, small_is_large):
+def test_a_bad_label_stops_a_sharded_step_before_any_update(seed, small_is_large):
     tape, arrays, writes = training_step(seed)
     arrays[0][-1] = 1 << 40
     copies = [x.copy() for x in arrays]

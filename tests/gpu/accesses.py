@@ -1,6 +1,6 @@
 """Logs a kernel's accesses to memory, to find what running its threads in turn would hide.
 
-That is a race between threads, a read outside all arrays, or an address that a card would refuse as misaligned.
+That is a race between threads, a read outside all arrays, or an address that a GPU would refuse as misaligned.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""With BIBUN_TEST_GPU=1 the whole of these tests runs on the card. Unset, a slice of them runs on the emulator.
+"""With BIBUN_TEST_GPU=1 the whole of these tests runs on the GPU. Unset, a slice of them runs on the emulator.
 
 With BIBUN_TEST_GPU=emulated the whole runs on the emulator, and every kernel is also assembled and watched.
 """
@@ -12,7 +12,7 @@ from gpu.host_kernels import assemble
 from bibun.backends.cuda import cublas, driver, ptx
 
 MODE = os.environ.get("BIBUN_TEST_GPU")
-ON_CARD = bool(MODE) and MODE != "emulated"
+ON_GPU = bool(MODE) and MODE != "emulated"
 CUDA = Cuda(watching=bool(MODE))
 BLAS = Blas(CUDA)
 EMULATED = driver.Driver(CUDA.cupy, CUDA.functions)
@@ -25,8 +25,8 @@ def translate(grids):
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
-    if not ON_CARD:
+def gpu(monkeypatch):
+    if not ON_GPU:
         monkeypatch.setattr(driver, "current", lambda: EMULATED)
         monkeypatch.setattr(cublas, "library", lambda: BLAS.functions)
         monkeypatch.setattr(ptx, "translate", translate)
@@ -35,7 +35,7 @@ def card(monkeypatch):
 
 @pytest.fixture
 def cuda():
-    if ON_CARD:
+    if ON_GPU:
         pytest.skip("it steers the emulator")
     return CUDA
 

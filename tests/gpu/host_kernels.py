@@ -1,4 +1,4 @@
-"""Compiles the GPU's kernels for the CPU, where they run one thread after another; or assembles them for a card."""
+"""Compiles the GPU's kernels for the CPU, where they run one thread after another; or assembles them for a GPU."""
 
 import ctypes
 import re

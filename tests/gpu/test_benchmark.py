@@ -9,7 +9,7 @@ import bibun as bb
 from bibun import nn
 
 if not os.environ.get("BIBUN_TEST_GPU"):
-    pytest.skip("it takes minutes without a card", allow_module_level=True)
+    pytest.skip("it takes minutes without a GPU", allow_module_level=True)
 
 from benchmarks import fitting, gpu
 from benchmarks.workloads import WORKLOADS

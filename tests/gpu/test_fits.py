@@ -25,7 +25,7 @@ def spectra(count):
     return decay(X, *rng.uniform(0.5, 3, (3, count, 1))) + rng.normal(0, 0.01, (count, len(X)))
 
 
-def on_card(array):
+def on_gpu(array):
     return bb.Variable(array).to("cuda")
 
 
@@ -38,7 +38,7 @@ def on_cpu(monkeypatch):
 
 
 def assert_like_the_cpu(model, y, *arguments, **options):
-    got, wanted = (bb.fit(model, X, each, *arguments, **options) for each in (on_card(y), y))
+    got, wanted = (bb.fit(model, X, each, *arguments, **options) for each in (on_gpu(y), y))
     assert got.message == wanted.message
     np.testing.assert_allclose(got.parameters, wanted.parameters, 1e-6)
     np.testing.assert_allclose(got.covariance, wanted.covariance, 1e-5)
@@ -50,7 +50,7 @@ def test_a_batch_in_several_calls_equals_scipys_fits(monkeypatch, on_cpu):
     monkeypatch.setattr(driver, "_CARD_CHUNK", 64 * 4 * len(X))
     monkeypatch.setattr(driver, "_run_on_cores", None)
     y = spectra(150)
-    result = bb.fit(decay, on_card(X), on_card(y), START)
+    result = bb.fit(decay, on_gpu(X), on_gpu(y), START)
     assert result.converged.all() and not on_cpu
     for row in (0, 63, 64, 149):
         values, covariance = curve_fit(decay, X, y[row], START)
@@ -66,7 +66,7 @@ def test_each_spectrum_is_flagged_alone():
 
 def test_slow_spectra_are_begun_again_and_the_slowest_go_to_the_cpu(monkeypatch, on_cpu):
     y = spectra(40)
-    steps = bb.fit(decay, X, on_card(y), START).iterations
+    steps = bb.fit(decay, X, on_gpu(y), START).iterations
     limit = int(np.median(steps))
     monkeypatch.setattr(driver, "_CARD_ROUNDS", (2, limit))
     assert assert_like_the_cpu(decay, y, START).converged.all()
@@ -97,7 +97,7 @@ def test_a_model_may_fill_an_array_of_its_own(monkeypatch):
     monkeypatch.setattr(driver, "_run_on_cores", None)
     y, design = spectra(3), np.column_stack([np.exp(-X), X > 1])
     np.testing.assert_allclose(
-        bb.fit(stepped, X, on_card(y), [1, 1]).parameters.T, np.linalg.lstsq(design, y.T)[0], 1e-7
+        bb.fit(stepped, X, on_gpu(y), [1, 1]).parameters.T, np.linalg.lstsq(design, y.T)[0], 1e-7
     )
 
 

@@ -79,9 +79,9 @@ def test_elementwise_functions_equal_numpys(dtype):
 
 
 @pytest.fixture
-def watched(cuda, card, monkeypatch):
+def watched(cuda, gpu, monkeypatch):
     monkeypatch.setattr(cuda, "watching", True)
-    monkeypatch.setattr(card, "_functions", {})
+    monkeypatch.setattr(gpu, "_functions", {})
 
 
 def test_a_ragged_tile_updates_its_state_without_a_race(watched, monkeypatch):

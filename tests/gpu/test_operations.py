@@ -1,4 +1,4 @@
-"""Each operation's sample and each layer, against the CPU. Without a card, only a few are run."""
+"""Each operation's sample and each layer, against the CPU. Without a GPU, only a few are run."""
 
 import copy
 import functools
@@ -14,8 +14,8 @@ import bibun as bb
 from bibun import nn
 from bibun.ops.devices import to_device
 
-ON_CARD = bool(os.environ.get("BIBUN_TEST_GPU"))
-if ON_CARD:
+ON_GPU = bool(os.environ.get("BIBUN_TEST_GPU"))
+if ON_GPU:
     from benchmarks.layers import LAYERS
 else:
     LAYERS = []
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in sqr
 
 
 @pytest.mark.parametrize(("dtype", "compiled"), [(np.float64, False), (np.float32, True)])
-@pytest.mark.parametrize("sample", [*map(Sample, SAMPLES[:: 1 if ON_CARD else 25])], ids=repr)
+@pytest.mark.parametrize("sample", [*map(Sample, SAMPLES[:: 1 if ON_GPU else 25])], ids=repr)
 def test_values_and_gradients_equal_the_cpus(sample, dtype, compiled):
     function, arrays = functools.partial(values_and_gradients, [sample]), sample.arguments(dtype)
     run = bb.compile(function) if compiled else function

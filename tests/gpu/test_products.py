@@ -114,21 +114,21 @@ def test_a_library_that_rounds_to_tf32_is_not_taken(monkeypatch, blas):
     assert not library_calls(matrix_product())
 
 
-def test_a_generated_kernel_that_is_wrong_is_an_error(monkeypatch, card):
-    monkeypatch.setattr(card, "_functions", {})
+def test_a_generated_kernel_that_is_wrong_is_an_error(monkeypatch, gpu):
+    monkeypatch.setattr(gpu, "_functions", {})
     monkeypatch.setattr(Register, "multiply_add", lambda left, right, total: left * right)
     with pytest.raises(RuntimeError, match="disagrees with both cuBLAS and the CPU"):
         matrix_product()
 
 
-def test_a_library_that_cannot_be_used_is_reported_and_left_out(monkeypatch, blas, card):
+def test_a_library_that_cannot_be_used_is_reported_and_left_out(monkeypatch, blas, gpu):
     library_takes(monkeypatch, 0.5)
     with monkeypatch.context() as patch:
         patch.setitem(blas.failures, "cublasSgemmStridedBatched", 13)
         with pytest.warns(UserWarning, match="without cuBLAS.*error 13"):
             assert not library_calls(matrix_product())
     assert library_calls(matrix_product(rows=5))
-    monkeypatch.setattr(card, "_cublas", None)
+    monkeypatch.setattr(gpu, "_cublas", None)
     monkeypatch.setitem(blas.failures, "cublasCreate_v2", 3)  # Out of memory.
     assert not library_calls(matrix_product(rows=6))
 

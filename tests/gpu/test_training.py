@@ -141,19 +141,19 @@ def test_each_of_several_checks_raises(bad):
         function(table, *indices)
 
 
-def test_ctrl_c_as_addresses_are_sent_leaves_no_stale_ones(card, monkeypatch):
+def test_ctrl_c_as_addresses_are_sent_leaves_no_stale_ones(gpu, monkeypatch):
     @bb.compile
     def double(x):
         x *= 2
 
-    def interrupted(*arguments, upload=card.upload):
+    def interrupted(*arguments, upload=gpu.upload):
         upload(*arguments)
         raise KeyboardInterrupt
 
     first, second = (to_device(np.ones(2), "cuda") for _ in range(2))
     double(first)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(card, "upload", interrupted)
+        patch.setattr(gpu, "upload", interrupted)
         double(second)
     double(first)
     assert (first.tolist(), second.tolist()) == ([4, 4], [1, 1])
@@ -269,11 +269,11 @@ def test_no_room_at_any_allocation_of_a_step_is_a_clear_error(compiled, cuda, mo
 
 
 @pytest.mark.parametrize("call", ["cuModuleLoadData", "cuGraphInstantiateWithFlags", "cuGraphLaunch"])
-def test_no_room_in_the_driver_leaves_the_model_intact(call, cuda, card, monkeypatch):
+def test_no_room_in_the_driver_leaves_the_model_intact(call, cuda, gpu, monkeypatch):
     (model, optimizer), twin, x = dense("cuda"), training(*dense("cpu")), normal(5, 6)
     step, before = bb.compile(training(model, optimizer)), model.state_dict()
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="GPU has no room"):
-        patch.setattr(card, "_functions", {})
+        patch.setattr(gpu, "_functions", {})
         patch.setitem(cuda.failures, call, OUT_OF_MEMORY)
         step(x, LABELS)
     assert_same(model.state_dict(), before, 0)

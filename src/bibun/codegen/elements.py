@@ -1,4 +1,4 @@
-"""Code for one step of a nest: loading, computing and storing one vector of elements."""
+"""Code for one iteration of a loop nest: loading, computing and storing one vector of elements."""
 
 import math
 from collections.abc import Sequence
@@ -16,16 +16,16 @@ _LONG_SUM = 256
 
 
 class StridedAccess(NamedTuple):
-    """How the loops move through one array, in elements."""
+    """A buffer access whose layout is settled: the stride of each loop, in elements."""
 
     dtype: np.dtype
-    moves: Shape
-    via: int | None = None
-    via_stride: int = 0
+    loop_strides: Shape
+    indirect: int | None = None
+    indirect_stride: int = 0
 
 
 class IterationPoint(NamedTuple):
-    """A place in the loops, and the lanes that start there."""
+    """A point in a nest's iteration space, and the vector of lanes that starts there."""
 
     counters: tuple[tuple[int, Register, int], ...] = ()
     """For each open loop: which loop of the nest it walks, its counter, and the elements in one count."""
@@ -49,15 +49,15 @@ class IterationPoint(NamedTuple):
 class MemRef(NamedTuple):
     pointer: Register
     access: StridedAccess
-    steady: bool = True
-    """Nothing is written to it between two loads."""
+    invariant: bool = True
+    """The kernel never writes it, so equal loads can be merged."""
 
     def address(self, point: IterationPoint) -> Register:
-        pointer, (dtype, moves, _, _) = self.pointer, self.access
+        pointer, (dtype, loop_strides, _, _) = self.pointer, self.access
         for loop, counter, step in point.counters:
-            if moves[loop]:
-                pointer = pointer.offset(counter * (moves[loop] * step), dtype)
-        return pointer.offset(sum(moves[loop] * distance for loop, distance in point.shifts), dtype)
+            if loop_strides[loop]:
+                pointer = pointer.offset(counter * (loop_strides[loop] * step), dtype)
+        return pointer.offset(sum(loop_strides[loop] * distance for loop, distance in point.shifts), dtype)
 
 
 class ElementEmitter:
@@ -70,10 +70,10 @@ class ElementEmitter:
         pointers: Sequence[Register],
     ) -> None:
         self.code, self.operations = code, operations
-        written = {store.port for store in stores}
+        written = {store.access_id for store in stores}
         self.arrays = [
-            MemRef(pointer, access, port not in written)
-            for port, (pointer, access) in enumerate(zip(pointers, accesses, strict=True))
+            MemRef(pointer, access, access_id not in written)
+            for access_id, (pointer, access) in enumerate(zip(pointers, accesses, strict=True))
         ]
 
     def compute(
@@ -106,8 +106,8 @@ class ElementEmitter:
         return self.code.literal(ends[REDUCTIONS[name] == "minimum"], dtype, lanes)
 
     def write(self, stores: Sequence[Store], point: IterationPoint, values: dict[int, Register]) -> None:
-        for number, port, _, accumulates in stores:
-            array, value = self.arrays[port], values[number]
+        for number, access_id, _, accumulates in stores:
+            array, value = self.arrays[access_id], values[number]
             self.store(
                 array, point, LOWERING_RULES["add"].emit(self.load(array, point), value) if accumulates else value
             )
@@ -117,12 +117,14 @@ class ElementEmitter:
         stored = BYTE if dtype == BOOL else dtype
         pointer, contiguous = self._locate(array, point)
         if pointer.lanes == 1 and not contiguous:
-            return pointer.load(stored, pure=array.steady).astype(dtype).splat(lanes)
+            return pointer.load(stored, pure=array.invariant).astype(dtype).splat(lanes)
         if contiguous and point.filled == lanes:
-            return pointer.load(stored, lanes, pure=array.steady).astype(dtype)
+            return pointer.load(stored, lanes, pure=array.invariant).astype(dtype)
         blank = self.code.literal(0, stored, lanes)
         name = f"llvm.masked.load.{blank.suffix}.p0" if contiguous else f"llvm.masked.gather.{blank.suffix}.v{lanes}p0"
-        return self.code.call(name, [pointer, self.mask(point), blank], stored, lanes, pure=array.steady).astype(dtype)
+        return self.code.call(name, [pointer, self.mask(point), blank], stored, lanes, pure=array.invariant).astype(
+            dtype
+        )
 
     def store(self, array: MemRef, point: IterationPoint, value: Register) -> None:
         value = value.astype(BYTE) if value.dtype == BOOL else value
@@ -148,13 +150,13 @@ class ElementEmitter:
 
     def _locate(self, array: MemRef, point: IterationPoint) -> tuple[Register, bool]:
         """One pointer, or one for each lane; and whether the lanes are neighbours in memory."""
-        dtype, moves, via, via_stride = array.access
+        dtype, loop_strides, indirect, indirect_stride = array.access
         pointer = array.address(point)
-        move = 0 if point.vector is None or point.lanes == 1 else moves[point.vector]
-        if via is not None:
-            positions = self.arrays[via]
-            varies = point.vector is not None and positions.access.moves[point.vector] != 0
-            distances = self.load(positions, point if varies else point.along(None, 1, 1)) * via_stride
+        move = 0 if point.vector is None or point.lanes == 1 else loop_strides[point.vector]
+        if indirect is not None:
+            positions = self.arrays[indirect]
+            varies = point.vector is not None and positions.access.loop_strides[point.vector] != 0
+            distances = self.load(positions, point if varies else point.along(None, 1, 1)) * indirect_stride
             if distances.lanes > 1:
                 return pointer.offset(
                     distances + self.code.vector([move * n for n in range(point.lanes)], WORD), dtype

@@ -119,11 +119,11 @@ class Register:
             return self.convert({"i": "sitofp", "u": "uitofp"}.get(source, "fpext" if wider > 0 else "fptrunc"), dtype)
         if source == "f":
             # As NumPy does, go through a signed type. A value out of range is poison to LLVM until it is frozen.
-            via = INT if dtype.itemsize < 4 or dtype == INT else WORD
-            whole = self.convert("fptosi", via)
+            signed = INT if dtype.itemsize < 4 or dtype == INT else WORD
+            whole = self.convert("fptosi", signed)
             if dtype == np.uint64:
-                whole = (self < 2.0**63).select(whole, self.convert("fptoui", via))
-            return self.code.compute(via, self.lanes, f"freeze {whole}").astype(dtype)
+                whole = (self < 2.0**63).select(whole, self.convert("fptoui", signed))
+            return self.code.compute(signed, self.lanes, f"freeze {whole}").astype(dtype)
         if not wider:
             return self.viewed(target)
         return self.convert("trunc" if wider < 0 else "sext" if source == "i" else "zext", dtype)

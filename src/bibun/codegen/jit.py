@@ -120,11 +120,11 @@ def _target_machine(machine: Machine, level: int) -> Any:
 
 def _pause_for_fork() -> None:
     """A child has only the thread that forked, so no other may be inside LLVM."""
-    with ExitStack() as held:
-        held.enter_context(lock)
+    with ExitStack() as value:
+        value.enter_context(lock)
         if "llvmlite.binding" in sys.modules:  # Freeing code takes llvmlite's own lock alone.
-            held.enter_context(llvm().ffi.lib._lock)
-        _held_for_fork.append(held.pop_all())
+            value.enter_context(llvm().ffi.lib._lock)
+        _held_for_fork.append(value.pop_all())
 
 
 def _resume_after_fork() -> None:

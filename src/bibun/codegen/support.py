@@ -1,7 +1,7 @@
 """Which nodes of a tape code can be generated for. The others go to a library, or call back into Python."""
 
 from bibun.codegen.elementwise import LOWERING_RULES
-from bibun.lowering.fusion import is_running
+from bibun.lowering.fusion import is_prefix_sum
 from bibun.ops import elementwise, special
 from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max, reduce_min
@@ -23,11 +23,11 @@ _STRUCTURAL = (cast, reduce_sum, reduce_max, reduce_min, contract, place, gather
 
 def has_kernel(node: Node, tape: Tape) -> bool:
     primitive = node.primitive
-    if primitive not in NATIVE_ELEMENTWISE and primitive not in _STRUCTURAL and not is_running(node):
+    if primitive not in NATIVE_ELEMENTWISE and primitive not in _STRUCTURAL and not is_prefix_sum(node):
         return False
     dtypes = [tape.nodes[operand].type.dtype for operand in node.operands]
     if not all(dtype.isnative and dtype.char not in "eg" for dtype in (*dtypes, node.type.dtype)):
         return False
-    if primitive in _STRUCTURAL or is_running(node):
+    if primitive in _STRUCTURAL or is_prefix_sum(node):
         return primitive is not contract or dtypes[0].kind != "b"
     return dtypes[-1].kind in NATIVE_ELEMENTWISE[primitive] and len(set(dtypes[primitive is elementwise.where :])) == 1

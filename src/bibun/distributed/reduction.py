@@ -11,7 +11,7 @@ from bibun.codegen import jit
 from bibun.codegen.ir import INT, POINTER, WORD, Function, Module
 from bibun.codegen.machine import host
 from bibun.distributed import transport
-from bibun.lowering.blocks import Block, Held, constant_view
+from bibun.lowering.blocks import Block, Materialized, constant_view
 from bibun.lowering.memory import Branch, Callback, Foreign, View, allocate, dense_strides
 from bibun.ops.primitive import ArrayType, Linear, Value, type_of
 from bibun.ops.recording import Recorded
@@ -43,7 +43,7 @@ class AllReduce(Recorded, Linear):
     def batch(self, batched: Sequence[bool], x: Value, **params: Any) -> Value:
         return self(x, **params)
 
-    def lower_on_cpu(self, node: Node, operands: Sequence[Held], block: Block) -> View:
+    def lower_on_cpu(self, node: Node, operands: Sequence[Materialized], block: Block) -> View:
         kind, mpi = node.type, transport.mpi()
         purpose = _described(kind, **node.params)
         source = operands[0].laid_out(dense_strides(kind.shape), node.site)

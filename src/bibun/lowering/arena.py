@@ -8,7 +8,7 @@ from bibun.lowering.memory import Branch, Buffer, Repeat, Step, blocks_of
 
 ALIGNMENT = 64
 CACHED = 1 << 20
-"""A buffer up to this size hands its memory only to one that is divided alike, so that each line stays on its core."""
+"""A buffer up to this size is reused only by one that is sharded alike, so each cache line stays on its core."""
 
 
 def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
@@ -24,7 +24,7 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
     for time in sorted({*starting, *ending}):
         for buffer in starting[time]:
             need = _padded(buffer)
-            if like := spare[need, buffer.spacing]:
+            if like := spare[need, buffer.shard_stride]:
                 offsets[buffer] = like.pop()
                 continue
             gap = min((gap for gap in gaps if gap[1] - gap[0] >= need), key=lambda gap: gap[1] - gap[0], default=None)
@@ -38,20 +38,20 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
                 gaps[at : at + 1] = [(gap[0] + need, gap[1])] * (gap[0] + need < gap[1])
         for buffer in ending[time]:
             if buffer.size <= CACHED:
-                spare[_padded(buffer), buffer.spacing].append(offsets[buffer])
+                spare[_padded(buffer), buffer.shard_stride].append(offsets[buffer])
             else:
                 _release(gaps, offsets[buffer], offsets[buffer] + _padded(buffer))
     return offsets, size
 
 
 def gap_after(size: int) -> int:
-    """The bytes to leave unused after what one part writes. Prefetchers run dozens of rows past its end."""
+    """The padding after one shard's memory. A core's prefetcher runs far past its end, and would steal the next's."""
     return min(max(-(-size // 1024) * 2048, 4096), 32768) + ALIGNMENT
 
 
 def _padded(buffer: Buffer) -> int:
     # One line more than it needs: buffers of a power-of-two size would otherwise compete for the same cache sets.
-    return -(-buffer.size // ALIGNMENT) * ALIGNMENT + (gap_after(buffer.size) if buffer.spacing else ALIGNMENT)
+    return -(-buffer.size // ALIGNMENT) * ALIGNMENT + (gap_after(buffer.size) if buffer.shard_stride else ALIGNMENT)
 
 
 def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:

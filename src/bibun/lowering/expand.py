@@ -25,9 +25,9 @@ _DEPTH = 1024
 duplicate = Marker("duplicate")
 """A copy that is not simplified away."""
 
-alarm = Marker("alarm")
+assertion = Marker("assertion")
 """Has a flag and an index as operands. If the flag is set, `check_index` is called back to raise its error."""
-alarm.effectful = alarm.multiple = True
+assertion.effectful = assertion.multiple = True
 
 
 def expand(tape: Tape) -> Tape:
@@ -60,7 +60,7 @@ def drop_barriers(new: Rewriter, node: Node) -> int | None:
 
 
 def _split_long_products(new: Rewriter, node: Node) -> int | None:
-    """Sum a long inner axis in runs, so that a run's operands stay in cache, and threads can share the runs."""
+    """Split a product's long inner axis into blocks (split-K), which stay in cache and can go to different threads."""
     if node.primitive is not contract or not node.type.size:
         return None
     left, right, out = node.params["labels"]
@@ -73,7 +73,7 @@ def _split_long_products(new: Rewriter, node: Node) -> int | None:
         return None
     if any(math.prod(shape) == node.type.size * math.prod(n for n, _ in inner) for shape in shapes):
         return None  # An operand is read only once, so what computes it can be fused in instead.
-    # Runs that come out even need no remainder, and an even number of them can be divided as the rest of the tape is.
+    # Prefer a count that leaves no remainder and has many factors of two, so that it shards like the rest.
     even = [count for count in range(runs * 2 // 3 + 1, runs * 4 // 3 + 1) if length % count == 0]
     runs = max(even, key=lambda count: (count & -count, -abs(count - runs)), default=runs - runs % 2)
     spare = next(each for each in string.ascii_letters if each not in left + right)
@@ -113,5 +113,5 @@ def _check_natively(new: Rewriter, node: Node) -> int | None:
     unsigned = new.add(cast, positions, dtype=np.dtype(np.uint64))
     largest = new.add(reduce_max, unsigned, axes=tuple(range(node.type.ndim)), keepdims=False)
     outside = new.add(elementwise.greater_equal, largest, new.constant(size, np.dtype(np.uint64)))
-    new.insert(Node(alarm, (outside, index), node.params, (), node.site))
+    new.insert(Node(assertion, (outside, index), node.params, (), node.site))
     return positions

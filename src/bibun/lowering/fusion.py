@@ -1,4 +1,4 @@
-"""Gathers a tape's nodes into groups, each of which becomes one loop nest.
+"""Partitions a tape's nodes into fusion groups, each of which becomes one loop nest.
 
 The tape is read backwards, and a node joins the first group that uses it, if that group would compute each of its
 elements exactly once. All its other users come later, so no cycle can form, and the pass takes linear time.
@@ -21,7 +21,7 @@ from bibun.lowering.indices import (
     through,
     visits_each_once,
 )
-from bibun.lowering.slices import assemble, blank
+from bibun.lowering.slices import assemble, uninitialized
 from bibun.ops.contraction import contract
 from bibun.ops.elementwise import ARITHMETIC
 from bibun.ops.gathering import gather, scatter
@@ -43,7 +43,7 @@ class Member(NamedTuple):
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """A loop nest. Its outer loops walk the results; its `reduced` loops, inside those, feed reductions."""
 
     position: int
@@ -54,7 +54,7 @@ class Group:
     stored: list[int] = field(default_factory=list)
     """The members that something outside the group uses."""
     closed: bool = False
-    """It takes no further reduction."""
+    """It holds a matrix product or a prefix sum, and so takes no further reduction."""
     native: bool = True
     """Otherwise it is a single node that is no loop nest: a loop, a branch, or a call back into Python."""
 
@@ -64,20 +64,20 @@ class Group:
 
 
 class Use(NamedTuple):
-    group: Group
+    group: FusionGroup
     at: Index | None
     inner: bool = False
     """Inside the reduced loops."""
 
 
-def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Group], list[list[Use]]]:
+def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[FusionGroup], list[list[Use]]]:
     """The groups in the order in which they run; and for each node, where it is used, directly or through views."""
     uses: list[list[Use]] = [[] for _ in tape.nodes]
-    end = Group(len(tape.nodes), native=False)
+    end = FusionGroup(len(tape.nodes), native=False)
     for output in tape.outputs:
         uses[output].append(Use(end, None))
-    groups: list[Group] = []
-    companies: dict[tuple, Group] = {}
+    groups: list[FusionGroup] = []
+    siblings: dict[tuple, FusionGroup] = {}
     for position in reversed(range(len(tape.nodes))):
         node, users = tape.nodes[position], uses[position]
         shapes = [getattr(tape.nodes[operand].type, "shape", ()) for operand in node.operands]
@@ -85,53 +85,53 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Grou
             for use in users:
                 index = None if use.at is None else through(node, shapes[0], use.at)
                 uses[node.operands[0]].append(use._replace(at=index))
-        elif node.primitive in (argument, constant, pick, blank):
+        elif node.primitive in (argument, constant, pick, uninitialized):
             continue
         elif node.primitive not in (assemble, duplicate) and not is_native(node, tape):
-            groups.append(Group(position, native=False))
+            groups.append(FusionGroup(position, native=False))
             for operand in node.operands:
                 uses[operand].append(Use(groups[-1], None))
         else:
             for use in _recomputing(tape, position, uses):
-                _enrol(tape, position, use, uses)
+                _add_member(tape, position, use, uses)
                 users[:] = [other for other in users if other.group is not use.group]
-            # Scalars and copies are too light for kernels of their own, so they may join others of their shape.
-            is_light = (node.type.size == 1 or node.primitive is duplicate) and not _stands_last(node)
+            # Horizontal fusion: scalars and copies are too light for kernels of their own, so they join siblings.
+            is_light = (node.type.size == 1 or node.primitive is duplicate) and not _must_be_root(node)
             key: tuple = tuple(n for n in node.type.shape if n != 1)
-            # So may sums that walk large arrays alike: those are often the same arrays, which are then read once.
+            # So do sums over large arrays of one shape: those are often the same array, which is then read once.
             if is_sum := node.primitive is reduce_sum and not is_light and math.prod(shapes[0]) >= _WORTH_ONE_PASS:
                 key = (shapes[0], node.params["axes"])
-            home = _home(node, shapes, users, companies.get(key) if is_light or is_sum else None)
-            if home is None:
+            placement = _placement(node, shapes, users, siblings.get(key) if is_light or is_sum else None)
+            if placement is None:
                 shape = _loop_shape(node, shapes)
-                groups.append(Group(position, [n for n in shape if n != 1]))
-                home = Use(groups[-1], identity(shape))
+                groups.append(FusionGroup(position, [n for n in shape if n != 1]))
+                placement = Use(groups[-1], identity(shape))
                 if is_light:
-                    companies[key] = groups[-1]
+                    siblings[key] = groups[-1]
             if is_sum:
-                companies[key] = home.group
-            _enrol(tape, position, home, uses)
-            if any(use.group is not home.group for use in users):
-                home.group.stored.append(position)
+                siblings[key] = placement.group
+            _add_member(tape, position, placement, uses)
+            if any(use.group is not placement.group for use in users):
+                placement.group.stored.append(position)
     return groups[::-1], uses
 
 
-def _enrol(tape: Tape, position: int, home: Use, uses: list[list[Use]]) -> None:
+def _add_member(tape: Tape, position: int, placement: Use, uses: list[list[Use]]) -> None:
     """Make a node a member of a group, which then uses its operands."""
-    node, group = tape.nodes[position], home.group
+    node, group = tape.nodes[position], placement.group
     shapes = [tape.nodes[operand].type.shape for operand in node.operands]
-    assert home.at is not None
-    indices = _operand_indices(node, shapes, home.at, group)
-    reduces = bool(group.reduced if is_running(node) else _reduced_lengths(node, shapes))
-    group.members[position] = Member(home.at, indices, reduces)
+    assert placement.at is not None
+    indices = _operand_indices(node, shapes, placement.at, group)
+    reduces = bool(group.reduced if is_prefix_sum(node) else _reduced_lengths(node, shapes))
+    group.members[position] = Member(placement.at, indices, reduces)
     for operand, index in zip(node.operands, indices, strict=True):
-        uses[operand].append(Use(group, index, home.inner or reduces))
-    for slot in _addressing(node):  # These are walked by the loops, but cannot be computed in them.
+        uses[operand].append(Use(group, index, placement.inner or reduces))
+    for slot in _addressing(node):  # An indirect access needs these in memory, so they cannot be fused.
         uses[node.operands[slot]].append(Use(group, None))
 
 
 def _recomputing(tape: Tape, position: int, uses: list[list[Use]]) -> list[Use]:
-    """Later groups that load what a cheap node is made from anyway. Computing it again there saves keeping it."""
+    """Rematerialization: later groups that load a cheap node's operands anyway, and so can recompute it."""
     node, users = tape.nodes[position], uses[position]
     if node.primitive not in ARITHMETIC or node.type.size < _WORTH_RECOMPUTING:
         return []
@@ -151,17 +151,17 @@ def _recomputing(tape: Tape, position: int, uses: list[list[Use]]) -> list[Use]:
     return [
         use
         for group, use in later.items()
-        if _home(node, [], [each for each in users if each.group is group], None) and is_at_hand(position, use, 3)
+        if _placement(node, [], [each for each in users if each.group is group], None) and is_at_hand(position, use, 3)
     ]
 
 
-def is_running(node: Node) -> bool:
+def is_prefix_sum(node: Node) -> bool:
     return node.primitive.name == "cumsum"
 
 
-def _stands_last(node: Node) -> bool:
-    """The node's loops do not simply walk its result, so it cannot be computed inside another's."""
-    return node.primitive in PARTIAL_WRITES or is_running(node)
+def _must_be_root(node: Node) -> bool:
+    """Whether its loops do not simply index its result, so that it cannot be fused into a consumer."""
+    return node.primitive in PARTIAL_WRITES or is_prefix_sum(node)
 
 
 def _addressing(node: Node) -> tuple[int, ...]:
@@ -172,14 +172,14 @@ def _loop_shape(node: Node, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     return shapes[-1] if node.primitive in PARTIAL_WRITES else node.type.shape
 
 
-def _home(node: Node, shapes: list[tuple[int, ...]], users: list[Use], company: Group | None) -> Use | None:
+def _placement(node: Node, shapes: list[tuple[int, ...]], users: list[Use], sibling: FusionGroup | None) -> Use | None:
     """The group that the node can join, and its index there."""
-    if _stands_last(node):
+    if _must_be_root(node):
         return None
     first = min(users, key=lambda use: use.group.position)
     options = [first] if all(use == first for use in users if use.group is first.group) else []
-    if company is not None and company.position < first.group.position:
-        options.append(Use(company, identity(node.type.shape)))
+    if sibling is not None and sibling.position < first.group.position:
+        options.append(Use(sibling, identity(node.type.shape)))
     reduced = _reduced_lengths(node, shapes)
     for use in options:
         group, index, inner = use
@@ -210,7 +210,7 @@ def _reduced_lengths(node: Node, shapes: list[tuple[int, ...]]) -> list[int]:
     return []
 
 
-def _operand_indices(node: Node, shapes: list[tuple[int, ...]], index: Index, group: Group) -> list[Index | None]:
+def _operand_indices(node: Node, shapes: list[tuple[int, ...]], index: Index, group: FusionGroup) -> list[Index | None]:
     """How the group's loops walk each operand. A reduction adds its loops to the group here."""
     primitive = node.primitive
     if lengths := _reduced_lengths(node, shapes):
@@ -230,7 +230,7 @@ def _operand_indices(node: Node, shapes: list[tuple[int, ...]], index: Index, gr
         axes = node.params["axes"]
         outer = iter([at for axis, at in enumerate(index) if not (node.params["keepdims"] and axis in axes)])
         return [tuple([next_inner(n) if axis in axes else next(outer) for axis, n in enumerate(shapes[0])])]
-    if is_running(node):
+    if is_prefix_sum(node):
         group.reduced, group.closed = loops_of((index[node.params["axis"]],)), True
         return [index]
     if primitive in (place, assemble):

@@ -90,12 +90,12 @@ def through(view: Node, shape: Shape, index: Index) -> Index | None:
 
 def address(index: Index, strides: Sequence[int], loops: int) -> tuple[int, Shape]:
     """The offset of the first element, and how far each loop moves from it."""
-    offset, moves = 0, [0] * loops
+    offset, loop_strides = 0, [0] * loops
     for (start, steps), stride in zip(index, strides, strict=True):
         offset += start * stride
         for loop, step in steps:
-            moves[loop] += step * stride
-    return offset, tuple(moves)
+            loop_strides[loop] += step * stride
+    return offset, tuple(loop_strides)
 
 
 def _combine(start: int, parts: Iterable[tuple[Coordinate, int]]) -> Coordinate:

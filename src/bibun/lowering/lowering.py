@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bibun.lowering import fusion
-from bibun.lowering.blocks import Block, Held, constant_view
-from bibun.lowering.expand import alarm, expand, with_copies
+from bibun.lowering.blocks import Block, Materialized, constant_view
+from bibun.lowering.expand import assertion, expand, with_copies
 from bibun.lowering.indices import VIEWS, Index, identity, loops_of, through, visits_each_once
 from bibun.lowering.memory import Branch, Buffer, Callback, View, allocate
-from bibun.lowering.slices import blank
+from bibun.lowering.slices import uninitialized
 from bibun.ops.gathering import check_index
 from bibun.ops.primitive import Shape
 from bibun.ops.shaping import reshape, transpose
@@ -24,23 +24,25 @@ class Lowering:
     """
 
     def __init__(
-        self, tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False
+        self, tape: Tape, inputs: Sequence[Materialized], targets: Sequence[View], block: Block, *, atomic: bool = False
     ) -> None:
         tape = expand(tape)
-        given = {number: held.view for number, held in zip(tape.inputs, inputs, strict=True)}
+        given = {number: value.view for number, value in zip(tape.inputs, inputs, strict=True)}
         self.tape = tape = with_copies(
             tape, [given.get(n) == view for n, view in zip(tape.outputs, targets, strict=True)]
         )
         self.block, self.targets = block, targets
-        self.groups, self.uses = fusion.fuse(tape, block.device.is_native)
-        self.held: dict[int, Held] = dict(zip(tape.inputs, inputs, strict=True))
-        self.results: dict[int, list[Held]] = {}
+        self.groups, self.uses = fusion.fuse(tape, block.scheduler.is_native)
+        self.materialized: dict[int, Materialized] = dict(zip(tape.inputs, inputs, strict=True))
+        self.results: dict[int, list[Materialized]] = {}
         buffers = {target.buffer for target in targets}
-        self.overwritten = {held.view.buffer: n for n, held in self.held.items() if held.view.buffer in buffers}
-        # Python can raise anywhere, and a loop can be interrupted.
+        self.overwritten = {
+            value.view.buffer: n for n, value in self.materialized.items() if value.view.buffer in buffers
+        }
+        # Inputs may be overwritten only after the last step that can raise: a callback, or a loop that Ctrl-C stops.
         risky = [group.position for group in self.groups if not group.native]
         self.safe_from = max(risky, default=-1) if atomic else -1
-        self.wishes = self._wishes()
+        self.output_aliases = self._output_aliases()
         self.preferred = self._preferred_orders()
 
     def finish(self) -> None:
@@ -51,24 +53,24 @@ class Lowering:
         for source, target in [(self.block.copied(s) if s.buffer in changing else s, t) for s, t in pending]:
             self.block.copy(source, target)
 
-    def memory(self, number: int) -> Held:
+    def memory(self, number: int) -> Materialized:
         """Where a node's value lies. It has been computed, unless it is a constant or a view."""
         chain = []
-        while number not in self.held and self.tape.nodes[number].primitive in VIEWS:
+        while number not in self.materialized and self.tape.nodes[number].primitive in VIEWS:
             chain.append(number)
             number = self.tape.nodes[number].operands[0]
-        if number not in self.held:
+        if number not in self.materialized:
             node = self.tape.nodes[number]
             if node.primitive is pick:
-                self.held[number] = self.results[node.operands[0]][node.params["index"]]
-            elif node.primitive is blank:
-                self.held[number] = Held(allocate(node.type.shape, node.type.dtype), self.block)
+                self.materialized[number] = self.results[node.operands[0]][node.params["index"]]
+            elif node.primitive is uninitialized:
+                self.materialized[number] = Materialized(allocate(node.type.shape, node.type.dtype), self.block)
             else:
-                self.held[number] = Held(constant_view(node.params["value"]), self.block)
+                self.materialized[number] = Materialized(constant_view(node.params["value"]), self.block)
         for link in reversed(chain):
-            self.held[link] = self.held[number].viewed(self.tape.nodes[link])
+            self.materialized[link] = self.materialized[number].viewed(self.tape.nodes[link])
             number = link
-        return self.held[number]
+        return self.materialized[number]
 
     def resolve(self, number: int, index: Index) -> tuple[int, Index]:
         """Look through views: the node behind them, and the index into that."""
@@ -80,24 +82,24 @@ class Lowering:
         return number, index
 
     def destination(self, number: int, position: int, clashes: Callable[[View], bool]) -> View | None:
-        """The target into which a node can be computed directly. `clashes` asks the kernel that would do so."""
-        wish = self.wishes.get(number)
-        if wish is None or wish.buffer not in self.overwritten:
-            return wish
-        in_time = self.safe_from < position and self.last_use(self.overwritten[wish.buffer]) <= position
-        return wish if in_time and not clashes(wish) else None
+        """The target into which a node can be computed directly. `clashes` says if its kernel still reads that."""
+        alias = self.output_aliases.get(number)
+        if alias is None or alias.buffer not in self.overwritten:
+            return alias
+        in_time = self.safe_from < position and self.last_use(self.overwritten[alias.buffer]) <= position
+        return alias if in_time and not clashes(alias) else None
 
     def last_use(self, number: int) -> int:
         return max((use.group.position for use in self.uses[number]), default=-1)
 
-    def is_spare(self, number: int, position: int) -> bool:
+    def is_donatable(self, number: int, position: int) -> bool:
         """Whether the group at `position` may overwrite a node's memory, as nothing else will read it."""
         node = self.tape.nodes[number]
         if node.primitive in (*VIEWS, constant, pick) or self.last_use(number) > position:
             return False
         if sum(use.group.position == position for use in self.uses[number]) > 1:
             return False
-        buffer = self.held[number].buffer
+        buffer = self.materialized[number].buffer
         if node.primitive is argument:
             return (
                 self.safe_from < position
@@ -110,10 +112,10 @@ class Lowering:
         node = self.tape.nodes[position]
         primitive, params, site, block = node.primitive, node.params, node.site, self.block
         views = [self.memory(operand).view for operand in node.operands]
-        if only_raises := primitive is alarm:
+        if only_raises := primitive is assertion:
             primitive, block = check_index, block.nested()
             self.block.steps.append(Branch(views.pop(0), block.steps))
-        # Python sees only memory that stays where it is.
+        # A callback's ndarrays are made once, so its operands need fixed addresses.
         views = [
             view if view.buffer.in_arena or view.buffer.contents is not None else block.copied(view) for view in views
         ]
@@ -128,33 +130,35 @@ class Lowering:
             return values if primitive.multiple else [values]
 
         block.steps.append(Callback(evaluate, views + results, len(results), primitive.name, site, only_raises))
-        self.results[position] = [Held(view, self.block) for view in results]
+        self.results[position] = [Materialized(view, self.block) for view in results]
         if not node.primitive.multiple:
-            self.held[position] = self.results[position][0]
+            self.materialized[position] = self.results[position][0]
 
     def _returns_to(self, number: int, buffer: Buffer) -> bool:
-        return number in self.wishes and self.wishes[number].buffer is buffer
+        return number in self.output_aliases and self.output_aliases[number].buffer is buffer
 
-    def _wishes(self) -> dict[int, View]:
-        """Where nodes would best be computed: a target, followed back through rearrangements and partial writes."""
-        wishes: dict[int, View] = {}
+    def _output_aliases(self) -> dict[int, View]:
+        """Output aliasing: the target that each node could be computed into, traced back through views and updates."""
+        output_aliases: dict[int, View] = {}
         for number, target in zip(self.tape.outputs, self.targets, strict=True):
-            wish: View | None = target
+            alias: View | None = target
             overwritten = False
-            while wish is not None and number not in wishes and not (overwritten and len(self.uses[number]) > 1):
-                wishes[number], node = wish, self.tape.nodes[number]
+            while (
+                alias is not None and number not in output_aliases and not (overwritten and len(self.uses[number]) > 1)
+            ):
+                output_aliases[number], node = alias, self.tape.nodes[number]
                 if node.primitive not in (reshape, transpose, *fusion.PARTIAL_WRITES):
                     break
                 number = node.operands[0]
                 shape = self.tape.nodes[number].type.shape
                 if node.primitive is reshape:
-                    wish = wish.reshaped(shape)
+                    alias = alias.reshaped(shape)
                 elif node.primitive is transpose:
-                    strides = tuple(wish.strides[node.params["axes"].index(axis)] for axis in range(len(shape)))
-                    wish = wish._replace(shape=shape, strides=strides)
+                    strides = tuple(alias.strides[node.params["axes"].index(axis)] for axis in range(len(shape)))
+                    alias = alias._replace(shape=shape, strides=strides)
                 else:
                     overwritten = True
-        return wishes
+        return output_aliases
 
     def _preferred_orders(self) -> dict[int, Shape]:
         orders: dict[int, Shape] = {}

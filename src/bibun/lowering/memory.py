@@ -20,8 +20,8 @@ class Buffer:
     contents: np.ndarray | None = None
     within: "Buffer | None" = None
     """This is a loop's cursor, which moves through that buffer."""
-    spacing: int | None = None
-    """How many elements apart the parts of the kernel that wrote it start: 0 if it had one, None if not known."""
+    shard_stride: int | None = None
+    """The distance in elements between the shards that wrote it: 0 if there was one, None if unknown."""
 
     @property
     def in_arena(self) -> bool:
@@ -37,10 +37,10 @@ class View(NamedTuple):
     strides: Shape
     offset: int = 0
 
-    def in_pieces(self, axis: int, parts: int) -> "View":
-        """The same elements, with a new first axis over equal `parts` of `axis`."""
-        shape = tuple(n // parts if other == axis else n for other, n in enumerate(self.shape))
-        return self._replace(shape=(parts, *shape), strides=(self.strides[axis] * shape[axis], *self.strides))
+    def sharded(self, axis: int, shards: int) -> "View":
+        """The same elements, with a new first axis over equal `shards` of `axis`."""
+        shape = tuple(n // shards if other == axis else n for other, n in enumerate(self.shape))
+        return self._replace(shape=(shards, *shape), strides=(self.strides[axis] * shape[axis], *self.strides))
 
     def reshaped(self, shape: Shape) -> "View | None":
         """The same elements in another shape, if the layout allows that without a copy."""

@@ -20,18 +20,18 @@ class Operation(NamedTuple):
     operands: tuple[int, ...]
     dtype: np.dtype
     detail: Any = None
-    """A load's port, or a literal's bytes."""
+    """For a load, the position of its buffer access; for a literal, its bytes."""
 
 
 class Store(NamedTuple):
     operation: int
-    port: int
+    access_id: int
     inner: bool = False
     """It is made inside the reduced loops."""
     accumulates: bool = False
 
 
-class Port(NamedTuple):
+class BufferAccess(NamedTuple):
     """An array that a nest reads or writes, before its layout is settled."""
 
     shape: Shape
@@ -39,40 +39,40 @@ class Port(NamedTuple):
     at: Index
     strides: Shape | None
     """In elements. None for a new array, whose layout is free."""
-    via: int | None = None
-    """The port whose element is this one's position along its first axis."""
+    indirect: int | None = None
+    """For a gather or scatter: the access that loads the index into this one's first axis."""
     copy_weight: float | None = None
     """How much of the cost of a copy in another layout falls on this nest. None if no copy will do."""
     preferred: Shape | None = None
     """The order of axes that would let a later reshape be a view."""
-    spacing: int | None = None
-    """That of the buffer that is read."""
-    in_pieces: bool = False
-    """Its first axis has one entry for each part."""
+    shard_stride: int | None = None
+    """The `Buffer.shard_stride` of the buffer that is read."""
+    is_sharded: bool = False
+    """Its first axis indexes the shards."""
 
 
-class Sketch(NamedTuple):
+class LoopNest(NamedTuple):
     """A nest whose layouts and schedule are still to be chosen."""
 
     lengths: Shape
     reduced: Shape
     operations: tuple[Operation, ...]
     stores: tuple[Store, ...]
-    ports: tuple[Port, ...]
+    accesses: tuple[BufferAccess, ...]
     ordered: Shape = ()
-    """Loops whose steps may write the same element, so that they cannot be shared among threads."""
-    shared: int | None = None
-    """A loop that has one step for each part."""
+    """Loops whose iterations may write the same element, so that they cannot run in parallel."""
+    shard_loop: int | None = None
+    """The loop that has one iteration for each shard."""
 
 
-class Plan(NamedTuple):
-    """A device's way of running a sketch."""
+class Schedule(NamedTuple):
+    """How a back end runs a loop nest."""
 
     strides: tuple[Shape, ...]
-    """For each port. Where they differ from the port's own, a copy stands in for it."""
+    """For each access. Where they differ from the array's own, the kernel works on a copy."""
     kernel: Any
-    spacings: tuple[int, ...] = ()
-    """For each port, on a device whose threads have caches of their own: what its buffer's `spacing` becomes."""
+    shard_strides: tuple[int, ...] = ()
+    """For each access, where threads have private caches: its buffer's new `shard_stride`."""
 
 
 def needed(operations: Sequence[Operation], roots: Sequence[int], *, inner: bool) -> list[int]:
@@ -84,25 +84,28 @@ def needed(operations: Sequence[Operation], roots: Sequence[int], *, inner: bool
     return sorted(wanted)
 
 
-def trimmed(sketch: Sketch) -> tuple[Sketch, list[int]]:
-    """The sketch without what its stores do not need; and the numbers that its remaining ports had."""
-    kept = needed(sketch.operations, [store.operation for store in sketch.stores], inner=True)
-    used = {sketch.operations[n].detail for n in kept if sketch.operations[n].name == "load"}
-    used |= {store.port for store in sketch.stores}
-    ports = sorted(used | {via for port in used if (via := sketch.ports[port].via) is not None})
+def trimmed(nest: LoopNest) -> tuple[LoopNest, list[int]]:
+    """The nest without dead operations; and the old positions of its remaining accesses."""
+    kept = needed(nest.operations, [store.operation for store in nest.stores], inner=True)
+    used = {nest.operations[n].detail for n in kept if nest.operations[n].name == "load"}
+    used |= {store.access_id for store in nest.stores}
+    access_ids = sorted(
+        used | {indirect for access_id in used if (indirect := nest.accesses[access_id].indirect) is not None}
+    )
     place = dict(zip(kept, itertools.count()))
 
     def renumbered(operation: Operation) -> Operation:
-        detail = ports.index(operation.detail) if operation.name == "load" else operation.detail
+        detail = access_ids.index(operation.detail) if operation.name == "load" else operation.detail
         return operation._replace(operands=tuple(place[n] for n in operation.operands), detail=detail)
 
-    return sketch._replace(
-        operations=tuple(renumbered(sketch.operations[n]) for n in kept),
+    return nest._replace(
+        operations=tuple(renumbered(nest.operations[n]) for n in kept),
         stores=tuple(
-            each._replace(operation=place[each.operation], port=ports.index(each.port)) for each in sketch.stores
+            each._replace(operation=place[each.operation], access_id=access_ids.index(each.access_id))
+            for each in nest.stores
         ),
-        ports=tuple(
-            each if each.via is None else each._replace(via=ports.index(each.via))
-            for each in (sketch.ports[port] for port in ports)
+        accesses=tuple(
+            each if each.indirect is None else each._replace(indirect=access_ids.index(each.indirect))
+            for each in (nest.accesses[access_id] for access_id in access_ids)
         ),
-    ), ports
+    ), access_ids

@@ -3,51 +3,55 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from bibun.lowering.blocks import Block, Held
-from bibun.lowering.division import choose_division
+from bibun.lowering.blocks import Block, Materialized
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Branch, Repeat, View, allocate
-from bibun.lowering.sketching import Sketcher
+from bibun.lowering.nest_builder import NestBuilder
+from bibun.lowering.sharding import choose_sharding
 from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Node, Tape
 
 _TYPICAL_TRIPS = 16
 _SHARED_STATE = 1 << 15
-"""Threads share the update of an array of more elements than this."""
+"""State of more elements than this is assumed to be updated by several threads."""
 
 
 def lower_function(tape: Tape, arguments: Sequence[View], writes: Mapping[int, int], block: Block) -> list[View]:
     """Lower a tape whose `arguments` are its inputs and then its results. Returns where each output is stored."""
     results = iter(arguments[len(tape.inputs) :])
     targets = [arguments[writes[n]] if n in writes else next(results) for n in range(len(tape.outputs))]
-    lower(tape, [Held(view, block) for view in arguments[: len(tape.inputs)]], targets, block, atomic=True)
+    lower(tape, [Materialized(view, block) for view in arguments[: len(tape.inputs)]], targets, block, atomic=True)
     return targets
 
 
-def lower(tape: Tape, inputs: Sequence[Held], targets: Sequence[View], block: Block, *, atomic: bool = False) -> None:
+def lower(
+    tape: Tape, inputs: Sequence[Materialized], targets: Sequence[View], block: Block, *, atomic: bool = False
+) -> None:
     """Add to `block` the steps that leave the tape's outputs in `targets`."""
     lowering = Lowering(tape, inputs, targets, block, atomic=atomic)
-    division = choose_division(lowering, block.threads)
+    sharding = choose_sharding(lowering, block.threads)
     for buffer, number in lowering.overwritten.items() if atomic and block.threads > 1 else ():
-        if (size := math.prod(lowering.held[number].shape)) > _SHARED_STATE:  # As the call before will have left it.
-            buffer.spacing = size // block.threads
+        if (
+            size := math.prod(lowering.materialized[number].shape)
+        ) > _SHARED_STATE:  # As the previous call's update will have sharded it.
+            buffer.shard_stride = size // block.threads
     for group in lowering.groups:
         node = lowering.tape.nodes[group.position]
         if group.native:
-            Sketcher(lowering, group, division).launch()
+            NestBuilder(lowering, group, sharding).launch()
             continue
         operands = [lowering.memory(each) for each in node.operands]
         if node.primitive.multiple and node.primitive.name in _CONTROL:
             results = _CONTROL[node.primitive.name](node, operands, block)
-            lowering.results[group.position] = [Held(view, block) for view in results]
+            lowering.results[group.position] = [Materialized(view, block) for view in results]
         elif block.library and (result := block.library(node, operands, block)):
-            lowering.held[group.position] = Held(result, block)
+            lowering.materialized[group.position] = Materialized(result, block)
         else:
             lowering.call_back(group.position)
     lowering.finish()
 
 
-def _scan(node: Node, operands: list[Held], block: Block) -> list[View]:
+def _scan(node: Node, operands: list[Materialized], block: Block) -> list[View]:
     carried, scanned, length = node.params["carried"], node.params["scanned"], node.params["length"]
     carries = _carries(operands[:carried], node, block)
     stacks = [_allocate(kind) for kind in node.type[carried:]]
@@ -60,26 +64,26 @@ def _scan(node: Node, operands: list[Held], block: Block) -> list[View]:
                 first, step = first._replace(offset=first.offset + (length - 1) * step), -step
             return repeat.cursor(first, step)
 
-        slices = [cursor(held.view) for held in operands[carried : carried + scanned]]
-        inputs = [Held(view, body) for view in carries + slices] + operands[carried + scanned :]
+        slices = [cursor(value.view) for value in operands[carried : carried + scanned]]
+        inputs = [Materialized(view, body) for view in carries + slices] + operands[carried + scanned :]
         lower(node.params["body"], inputs, carries + [cursor(view) for view in stacks], body)
         repeat.body = body.steps
         block.steps.append(repeat)
     return carries + stacks
 
 
-def _while(node: Node, operands: list[Held], block: Block) -> list[View]:
+def _while(node: Node, operands: list[Materialized], block: Block) -> list[View]:
     carried = node.params["carried"]
     carries = _carries(operands[:carried], node, block)
     flag = _allocate(node.params["test"].output_types[0])
     test, body = block.nested(_TYPICAL_TRIPS), block.nested(_TYPICAL_TRIPS)
     for name, inner, targets in (("test", test, [flag]), ("body", body, carries)):
-        lower(node.params[name], [Held(view, inner) for view in carries] + operands[carried:], targets, inner)
+        lower(node.params[name], [Materialized(view, inner) for view in carries] + operands[carried:], targets, inner)
     block.steps.append(Branch(flag, body.steps, test=test.steps, loops=True))
     return carries
 
 
-def _cond(node: Node, operands: list[Held], block: Block) -> list[View]:
+def _cond(node: Node, operands: list[Materialized], block: Block) -> list[View]:
     results = [_allocate(kind) for kind in node.type]
     when_true, when_false = block.nested(), block.nested()
     lower(node.params["when_true"], operands[1:], results, when_true)
@@ -88,10 +92,10 @@ def _cond(node: Node, operands: list[Held], block: Block) -> list[View]:
     return results
 
 
-def _carries(starts: list[Held], node: Node, block: Block) -> list[View]:
-    carries = [block.copied(held.view, site=node.site) for held in starts]
+def _carries(starts: list[Materialized], node: Node, block: Block) -> list[View]:
+    carries = [block.copied(value.view, site=node.site) for value in starts]
     for view in carries:
-        view.buffer.spacing = None  # From the second round on, the body has written it.
+        view.buffer.shard_stride = None  # From the second round on, the body has written it.
     return carries
 
 

@@ -10,7 +10,7 @@ from bibun.ops.windows import Region, concatenate, place, window
 from bibun.tape.rewriting import Rewriter
 from bibun.tape.tape import Marker, Node, Tape, constant
 
-blank = Marker("blank")
+uninitialized = Marker("uninitialized")
 """An array that will be overwritten whole before it is read."""
 
 assemble = Marker("assemble")
@@ -40,7 +40,7 @@ def join_in_place(new: Rewriter, node: Node) -> int | None:
 
 
 def join_gradients(new: Rewriter, node: Node) -> int | None:
-    """Slices of one axis have gradients that are added to zeros. Cut at their ends, each stretch is written once."""
+    """The gradients of slices are added into zeros. Cut them at their ends instead, and write each interval once."""
     if node.primitive is not _last_place:
         return None
     patches: list[tuple[int, Region]] = []
@@ -106,7 +106,7 @@ def _sliced(new: Rewriter, index: int, region: Region) -> int:
 
 
 def _assembled(new: Rewriter, node: Node, patches: Iterable[tuple[int, Region]]) -> int:
-    whole = new.insert(Node(blank, (), {"serial": len(new.nodes)}, node.type, node.site))
+    whole = new.insert(Node(uninitialized, (), {"serial": len(new.nodes)}, node.type, node.site))
     for _, alike in itertools.groupby(patches, key=lambda patch: patch[1].walks):
         while batch := list(itertools.islice(alike, _MOST_SLICES)):
             operands, regions = zip(*batch, strict=True)

@@ -64,8 +64,8 @@ class ParameterGroup(MutableMapping[str, Any]):
         self.fixed: dict[str, Any] = {}
         """The settings that a compiled step treats as constants. For a scheduled one, whether it is in use."""
         self.numbers: dict[str, Value] = {}
-        on_card = any(parameter.device == "cuda" for parameter in settings["params"])
-        self.steps = to_device(np.zeros(len(settings["params"])), "cuda" if on_card else "cpu")
+        on_device = any(parameter.device == "cuda" for parameter in settings["params"])
+        self.steps = to_device(np.zeros(len(settings["params"])), "cuda" if on_device else "cpu")
         """How many updates each parameter has had."""
         self._state, self._buffers = state, buffers
         for name, value in settings.items():

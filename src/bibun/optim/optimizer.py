@@ -15,7 +15,7 @@ from bibun.ops.primitive import Value
 from bibun.ops.views import assign
 from bibun.optim.groups import ParameterGroup, State, checked, readable
 from bibun.optim.saved_states import misfits
-from bibun.optim.stepping import kept_on_card, step_group
+from bibun.optim.stepping import kept_on_device, step_group
 
 Parameters = Iterable[Variable] | Iterable[tuple[str, Variable]] | Iterable[dict[str, Any]]
 _SETTINGS_ELSEWHERE = ("learning_rate", "momentum", "betas", "nesterov", "amsgrad", "centered", "eps", "epsilon")
@@ -70,7 +70,7 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. A `closure` is called first, and its result is returned."""
         loss = None if closure is None else closure()
-        kept = kept_on_card(self)
+        kept = kept_on_device(self)
         try:
             for group in self.param_groups:
                 step_group(self, group)

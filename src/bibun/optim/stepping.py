@@ -22,7 +22,7 @@ _SWITCH = (int, np.bool_)
 _NO_STATE: dict[str, Value] = {}
 
 
-def kept_on_card(optimizer: "Optimizer") -> list[tuple[Value, Value]]:
+def kept_on_device(optimizer: "Optimizer") -> list[tuple[Value, Value]]:
     """On a GPU each eager write takes new memory, which can run out halfway. A snapshot there copies nothing."""
     first = optimizer.param_groups[0].fixed["params"]
     if not first or not isinstance(first[0]._value, DeviceArray):

@@ -38,7 +38,7 @@ def define_entry(code: Function) -> None:
         code.call("Py_IncRef", [known[name]])
         return known[name]
 
-    # The mark is only read and written with the GIL held.
+    # `user` is a lock on the workspace. It needs no atomics, as it is only read and written under the GIL.
     user, caller = Header.USER.pointer(header), code.call("PyThread_get_thread_ident", [], WORD)
     with code.when(user.load(WORD).equals(caller)):  # It would wait for itself for ever.
         code.call("PyErr_SetObject", [known["error_type"], known["reentered"]])

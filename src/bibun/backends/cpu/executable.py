@@ -12,10 +12,10 @@ from bibun.backends.cpu import routines, runtime
 from bibun.backends.cpu.cores import thread_count
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.libraries import call_library
-from bibun.backends.cpu.linking import Linked
+from bibun.backends.cpu.linking import LinkedProgram
 from bibun.backends.cpu.objects import ALIGNED, WRITEABLE
 from bibun.backends.cpu.records import Argument, Header
-from bibun.backends.cpu.scheduling import CpuTarget
+from bibun.backends.cpu.scheduling import CpuScheduler
 from bibun.backends.cpu.workspace import Workspace
 from bibun.backends.interface import Executable
 from bibun.codegen.machine import Machine, host
@@ -65,7 +65,7 @@ class CpuExecutable(Executable):
 
         runtime.prepare()
         threads = threads or thread_count()
-        block = Block(CpuTarget(self.machine, threads), library=call_library, threads=threads)
+        block = Block(CpuScheduler(self.machine, threads), library=call_library, threads=threads)
         targets = lower_function(tape, views, self.writes, block)
         steps = list(all_steps(block.steps))
         cycles: dict[Kernel, float] = defaultdict(float)
@@ -73,7 +73,9 @@ class CpuExecutable(Executable):
         written = {target.buffer for target in targets}
         records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
         slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
-        self.linked = Linked(block.steps, routines.compile_kernels(cycles, self.machine), slots, workspace, threads)
+        self.linked = LinkedProgram(
+            block.steps, routines.compile_kernels(cycles, self.machine), slots, workspace, threads
+        )
 
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True

@@ -1,4 +1,4 @@
-"""Which bytes each part of a step touches, and whether two parts may touch the same ones."""
+"""Dependence analysis: which bytes each shard of a step accesses, and whether two shards may overlap."""
 
 import functools
 import itertools
@@ -19,43 +19,44 @@ class Footprint(NamedTuple):
     walks: tuple[tuple[int, int], ...]
 
 
-class Touch(NamedTuple):
+class MemoryEffect(NamedTuple):
     buffer: Buffer
     offset: int
-    parts: tuple[Footprint, ...]
+    shards: tuple[Footprint, ...]
     writes: bool
 
 
-def touches(step: Step) -> list[Touch]:
-    """What a step touches. Of a step that is no kernel, assume that one part writes every buffer that it names."""
+def effects_of(step: Step) -> list[MemoryEffect]:
+    """What a step reads and writes. A step that is no kernel is taken to write the whole of each of its buffers."""
     if isinstance(step, Launch):
         patterns = _patterns(step.kernel)
         return [
-            Touch(view.buffer, view.offset * view.dtype.itemsize, *pattern)
+            MemoryEffect(view.buffer, view.offset * view.dtype.itemsize, *pattern)
             for view, pattern in zip(step.views, patterns, strict=True)
             if view.buffer.contents is None
         ]
-    inner = [touch for block in blocks_of(step) for each in block for touch in touches(each)]
+    inner = [effect for block in blocks_of(step) for each in block for effect in effects_of(each)]
     if isinstance(step, Repeat):
         cursors = {buffer: (view, stride) for buffer, view, stride in step.cursors}
         return [
-            _swept(touch, step.count, *cursors[touch.buffer]) if touch.buffer in cursors else touch for touch in inner
+            _swept(effect, step.count, *cursors[effect.buffer]) if effect.buffer in cursors else effect
+            for effect in inner
         ]
     whole = (Footprint(-_EVERYTHING, ((1, 2 * _EVERYTHING),)),)
     views = [step.flag] if isinstance(step, Branch) else getattr(step, "views", [])
-    return inner + [Touch(view.buffer, 0, whole, True) for view in views]
+    return inner + [MemoryEffect(view.buffer, 0, whole, True) for view in views]
 
 
 @functools.lru_cache(maxsize=8192)
-def cross(one: Sequence[Footprint], other: Sequence[Footprint], distance: int) -> bool:
-    """Whether different parts may touch one byte, where the other's footprints lie `distance` further on."""
+def shards_overlap(one: Sequence[Footprint], other: Sequence[Footprint], distance: int) -> bool:
+    """Whether two different shards may access one byte, with `other` shifted by `distance` bytes."""
     other = [each._replace(start=each.start + distance) for each in other]
-    if not _meet(_hull(one), _hull(other)):
+    if not _intersect(_hull(one), _hull(other)):
         return False
-    if len(_spacings(one) | _spacings(other)) == 1 and _are_alike(one) and _are_alike(other):
-        # Evenly spaced parts meet or not by how many lie between them, which spares trying every pair.
-        return any(_meet(one[0], b) for b in other[1:]) or any(_meet(a, other[0]) for a in one[1:])
-    return any(s != t and _meet(a, b) for (s, a), (t, b) in itertools.product(enumerate(one), enumerate(other)))
+    if len(_gaps(one) | _gaps(other)) == 1 and _are_alike(one) and _are_alike(other):
+        # For evenly spaced shards only the difference of their numbers matters, which spares trying every pair.
+        return any(_intersect(one[0], b) for b in other[1:]) or any(_intersect(a, other[0]) for a in one[1:])
+    return any(s != t and _intersect(a, b) for (s, a), (t, b) in itertools.product(enumerate(one), enumerate(other)))
 
 
 def _hull(footprints: Sequence[Footprint]) -> Footprint:
@@ -64,7 +65,7 @@ def _hull(footprints: Sequence[Footprint]) -> Footprint:
     return Footprint(start, ((1, last - start + 1),))
 
 
-def _spacings(footprints: Sequence[Footprint]) -> set[int]:
+def _gaps(footprints: Sequence[Footprint]) -> set[int]:
     return {b.start - a.start for a, b in itertools.pairwise(footprints)}
 
 
@@ -74,23 +75,23 @@ def _are_alike(footprints: Sequence[Footprint]) -> bool:
 
 @functools.lru_cache(maxsize=2048)
 def _patterns(kernel: Kernel) -> list[tuple[tuple[Footprint, ...], bool]]:
-    written = {store.port for store in kernel.stores}
+    written = {store.access_id for store in kernel.stores}
     patterns = []
-    for port, (dtype, moves, via, _) in enumerate(kernel.accesses):
-        if via is None:
-            strides = [move * dtype.itemsize for move in moves]
-            parts = tuple(_footprint(kernel, part, strides, dtype.itemsize) for part in range(kernel.parts))
+    for access_id, (dtype, loop_strides, indirect, _) in enumerate(kernel.accesses):
+        if indirect is None:
+            strides = [move * dtype.itemsize for move in loop_strides]
+            shards = tuple(_footprint(kernel, shard, strides, dtype.itemsize) for shard in range(kernel.shards))
         else:
-            parts = (Footprint(-_EVERYTHING, ((1, 2 * _EVERYTHING),)),) * kernel.parts
-        patterns.append((parts, port in written))
+            shards = (Footprint(-_EVERYTHING, ((1, 2 * _EVERYTHING),)),) * kernel.shards
+        patterns.append((shards, access_id in written))
     return patterns
 
 
-def _footprint(kernel: Kernel, part: int, strides: list[int], itemsize: int) -> Footprint:
+def _footprint(kernel: Kernel, shard: int, strides: list[int], itemsize: int) -> Footprint:
     start, lengths = 0, list(kernel.lengths)
-    if kernel.parts > 1:
+    if kernel.shards > 1:
         loop = kernel.outer[0]
-        first, last = (min(trip * kernel.step(loop), lengths[loop]) for trip in kernel.bounds(part))
+        first, last = (min(trip * kernel.step(loop), lengths[loop]) for trip in kernel.bounds(shard))
         start, lengths[loop] = first * strides[loop], last - first
     return _extended(Footprint(start, ((1, itemsize),)), strides, tuple(lengths))
 
@@ -101,14 +102,14 @@ def _extended(footprint: Footprint, strides: Sequence[int], counts: Shape) -> Fo
     return Footprint(start, (*footprint.walks, *((abs(stride), count) for stride, count in walks)))
 
 
-def _swept(touch: Touch, count: int, first: View, stride: int) -> Touch:
+def _swept(effect: MemoryEffect, count: int, first: View, stride: int) -> MemoryEffect:
     size = first.dtype.itemsize
-    parts = tuple(_extended(each, [stride * size], (count,)) for each in touch.parts)
-    return Touch(first.buffer, touch.offset + first.offset * size, parts, touch.writes)
+    shards = tuple(_extended(each, [stride * size], (count,)) for each in effect.shards)
+    return MemoryEffect(first.buffer, effect.offset + first.offset * size, shards, effect.writes)
 
 
-def _meet(a: Footprint, b: Footprint) -> bool:
-    """They are apart if they are as intervals, or as intervals modulo one of their strides."""
+def _intersect(a: Footprint, b: Footprint) -> bool:
+    """Conservative. They are disjoint if their intervals are, either outright or modulo one of their strides."""
     for modulus in {4 * _EVERYTHING, *(stride for stride, _ in a.walks + b.walks)}:
         a_span, b_span = (sum(s * (n - 1) for s, n in each.walks if s % modulus) for each in (a, b))
         gap = (b.start - a.start) % modulus

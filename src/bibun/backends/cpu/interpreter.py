@@ -48,7 +48,7 @@ def define_interpreter(code: Function) -> None:
         with code.when(action.differs(Action.LAUNCH), [current, work]):
             operand = operand_address(Instruction.OPERANDS.of(instruction), 0)
             with code.when(action.equals(Action.FORK)):
-                code.call("share", [pool, subject, Instruction.LAST.word(instruction), profile_flag])
+                code.call("fork_join", [pool, subject, Instruction.LAST.word(instruction), profile_flag])
             with code.when(action.equals(Action.MOVE)):
                 subject.store(operand)
             with code.when(action.equals(Action.BRANCH), [current]):

@@ -10,32 +10,32 @@ from bibun.ops.primitive import Shape
 class Kernel(NamedTuple):
     lengths: Shape
     outer: Shape
-    """The loops over results, outermost first. Threads share the first."""
+    """The loops over results, outermost first. The first is the one that is sharded."""
     inner: Shape
     """The reduced loops, likewise."""
     operations: tuple[Operation, ...]
     stores: tuple[Store, ...]
     accesses: tuple[StridedAccess, ...]
     vector: int | None = None
-    """The loop that runs along the lanes."""
+    """The vectorised loop."""
     lanes: int = 1
     tile: tuple[tuple[int, int], ...] = ()
-    """Outer loops that take several elements a step, each with its own accumulator; with that number."""
+    """The register tile: outer loops that are unrolled and jammed, each with its elements per iteration."""
     across: int | None = None
     """In a copy that transposes: the loop along which the source is contiguous."""
-    parts: int = 1
-    """Into how many its first loop is divided. Where there are more parts than threads, each thread takes several."""
+    shards: int = 1
+    """Where there are more shards than threads, each thread runs several in turn."""
     prefetched: Shape = ()
-    """Ports that only the epilogue touches, and that are too large to be in cache."""
+    """The accesses that only the epilogue makes, to arrays that are too large to be in cache."""
     cycles: float = 0
 
     def step(self, loop: int) -> int:
         return dict(self.tile).get(loop, self.lanes if loop == self.vector else 1)
 
-    def bounds(self, part: int) -> tuple[int, int]:
-        """The trips of the first loop that a part starts at and stops before."""
-        trips = self.trips(self.outer[0]) if self.parts > 1 else 0
-        return -(-trips * part // self.parts), -(-trips * (part + 1) // self.parts)
+    def bounds(self, shard: int) -> tuple[int, int]:
+        """The range of iterations of the outermost loop that a shard runs."""
+        trips = self.trips(self.outer[0]) if self.shards > 1 else 0
+        return -(-trips * shard // self.shards), -(-trips * (shard + 1) // self.shards)
 
     def trips(self, loop: int) -> int:
         return -(-self.lengths[loop] // self.step(loop))

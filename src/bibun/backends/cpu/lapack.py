@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.lowering.blocks import Block, Held, constant_view
+from bibun.lowering.blocks import Block, Materialized, constant_view
 from bibun.lowering.memory import Branch, Callback, Foreign, Repeat, View, allocate, dense_strides
 from bibun.lowering.program import lower
 from bibun.ops import factorings
@@ -39,12 +39,12 @@ _ROUTINES: dict[Primitive, Callable[..., tuple[str, list[Any]]]] = {
 }
 
 
-def call_lapack(node: Node, operands: Sequence[Held], block: Block) -> View | None:
+def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> View | None:
     """Add the steps that compute `node`, if it is one of these. Like NumPy, they work in double precision."""
     if node.primitive not in _ROUTINES or not node.type.size or not _takes_c_ints():
         return None
     shape, is_cholesky = node.type.shape, node.primitive is factorings.cholesky
-    work = [_computed(lambda x: x.astype(_DOUBLE), held, block) for held in operands]
+    work = [_computed(lambda x: x.astype(_DOUBLE), value, block) for value in operands]
     repeat = Repeat(math.prod(shape[:-2]), [])
     matrices = [repeat.cursor(view, math.prod(view.shape[-2:])) for view in work]
     name, arguments = _ROUTINES[node.primitive](*shape[-2:], *matrices, **node.params)
@@ -61,10 +61,12 @@ def call_lapack(node: Node, operands: Sequence[Held], block: Block) -> View | No
     block.steps.append(repeat)
     if not is_cholesky and node.type.dtype == _DOUBLE:
         return work[-1]
-    return _computed(lambda x: (np.tril(x) if is_cholesky else x).astype(node.type.dtype), Held(work[-1], block), block)
+    return _computed(
+        lambda x: (np.tril(x) if is_cholesky else x).astype(node.type.dtype), Materialized(work[-1], block), block
+    )
 
 
-def _computed(function: Callable[[Value], Value], source: Held, block: Block) -> View:
+def _computed(function: Callable[[Value], Value], source: Materialized, block: Block) -> View:
     """A new stack of matrices, each stored column by column as LAPACK wants."""
     tape, _ = record(lambda x: [function(x)], [ArrayType(source.view.shape, source.view.dtype)])
     ((shape, dtype, _),) = tape.output_types

@@ -7,7 +7,7 @@ import numpy as np
 
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.records import FOREIGN_OPERANDS, WORKER_WORDS, Action, Instruction
-from bibun.backends.cpu.regions import Region, in_regions, reorder
+from bibun.backends.cpu.regions import ParallelRegion, in_regions, reorder
 from bibun.backends.cpu.workspace import Workspace
 from bibun.codegen.jit import Routine
 from bibun.lowering.arena import plan_arena
@@ -16,7 +16,7 @@ from bibun.lowering.memory import Branch, Buffer, Callback, Foreign, Launch, Rep
 _CALLBACK_CYCLES = 20_000
 
 
-class Linked:
+class LinkedProgram:
     """The instructions and the memory of one program. Addresses within the table are settled last."""
 
     def __init__(
@@ -50,13 +50,13 @@ class Linked:
         self.first = int(self.table[first])
         self.kept.append(self.table)
 
-    def _write(self, steps: Sequence[Step], part: int | None = None) -> None:
-        """Inside a region, write one `part` of each step."""
-        for step in in_regions(steps, self._offsets) if part is None else steps:
-            if isinstance(step, Region):
+    def _write(self, steps: Sequence[Step], shard: int | None = None) -> None:
+        """Inside a parallel region, write one `shard` of each step."""
+        for step in in_regions(steps, self._offsets) if shard is None else steps:
+            if isinstance(step, ParallelRegion):
                 self._fork(step)
             elif isinstance(step, Repeat):
-                self._repeat(step, part)
+                self._repeat(step, shard)
             elif isinstance(step, Branch):
                 self._branch(step)
             elif isinstance(step, Callback):
@@ -67,39 +67,39 @@ class Linked:
                 at = self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES + step.cycles)
                 self.positions.append((step, at))
             else:
-                self._launch(step, part or 0)
+                self._launch(step, shard or 0)
 
-    def _launch(self, step: Launch, part: int) -> None:
+    def _launch(self, step: Launch, shard: int) -> None:
         kernel = step.kernel
-        if part < kernel.parts:
+        if shard < kernel.shards:
             at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
-            self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.bounds(part)
-            if part % self._threads == 0:
+            self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.bounds(shard)
+            if shard % self._threads == 0:
                 self.positions.append((step, at))
 
-    def _fork(self, region: Region) -> None:
+    def _fork(self, region: ParallelRegion) -> None:
         at = self._instruction(Action.FORK, cycles=region.cycles)
         self.forks.append(at)
-        threads = min(region.parts, self._threads)
+        threads = min(region.shards, self._threads)
         lists = [self._slot() for _ in range(threads)]
         self._point(at + Instruction.SUBJECT, lists[0])
         self._words[at + Instruction.LAST] = threads
         for thread, start in enumerate(lists):
             self._words += [0] * WORKER_WORDS  # Each thread writes its own cursors, on cache lines of its own.
             self._dangling = [start]
-            for part in range(thread, region.parts, threads):
-                self._write(region.steps, part)
+            for shard in range(thread, region.shards, threads):
+                self._write(region.steps, shard)
         self._words += [0] * WORKER_WORDS
         self._dangling = [at + Instruction.NEXT]
 
-    def _repeat(self, step: Repeat, part: int | None) -> None:
+    def _repeat(self, step: Repeat, shard: int | None) -> None:
         left = self._slot()
         self._move(left, (0, step.count))
         for buffer, view, _ in step.cursors:
             self._cursors[buffer] = self._slot()
             self._move(self._cursors[buffer], view)
-        top = self._instruction(Action.POLL) if part is None else len(self._words)
-        self._write(step.body, part)
+        top = self._instruction(Action.POLL) if shard is None else len(self._words)
+        self._write(step.body, shard)
         for buffer, view, stride in step.cursors:
             self._move(self._cursors[buffer], (self._cursors[buffer], stride * view.dtype.itemsize))
         count = self._instruction(Action.COUNT)

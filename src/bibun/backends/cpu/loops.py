@@ -14,25 +14,25 @@ from bibun.codegen.ir import INT, POINTER, WORD, Function, Module, Phi, Register
 from bibun.lowering.nest import REDUCTIONS, needed
 
 _UNROLLED = 48
-"""Short loops are written out, up to this many operations."""
-_DRIFTING = 4096
-"""A float64 sum of more terms than this in each lane also adds up its rounding errors."""
+"""Short loops are fully unrolled, up to this many operations."""
+_COMPENSATED_TERMS = 4096
+"""A float64 sum of more terms than this in each lane uses compensated summation."""
 
 Extents = dict[int, int]
 
 
 def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
-    """Define `void name(operands, first, last)`. Where it has several parts, it takes those trips of its first loop."""
+    """Define `void name(operands, first, last)`. A sharded kernel runs that range of its outermost loop."""
     code = Function(module, name, [(POINTER, 1), (WORD, 1), (WORD, 1)])
     emitter = Emitter(code, kernel)
     steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
-    for point, extents in emitter.walk(steps, IterationPoint(), shared=kernel.parts > 1):
+    for point, extents in emitter.walk(steps, IterationPoint(), is_sharded=kernel.shards > 1):
         if kernel.across is not None:
             emitter.transpose(point, extents)
         elif kernel.inner:
             emitter.reduce(point, extents)
         else:
-            emitter.conclude(emitter.in_lanes(point, extents), {})
+            emitter.emit_epilogue(emitter.in_lanes(point, extents), {})
     code.finish()
 
 
@@ -48,8 +48,8 @@ class Emitter:
         roots = [*self.reductions, *(store.operation for store in self.inner_stores)]
         self.body = [number for number in needed(operations, roots, inner=True) if number not in self.reductions]
         self.epilogue = needed(operations, [store.operation for store in self.outer_stores], inner=False)
-        self.chains = any(is_long(operations[number].name) for number in self.epilogue)
-        """The epilogue is best run on several vectors at once, whose instructions fill each other's waits."""
+        self.long_chains = any(is_long(operations[number].name) for number in self.epilogue)
+        """The epilogue has long dependence chains, whose latency is hidden by interleaving several vectors."""
 
     def walk(
         self,
@@ -57,10 +57,10 @@ class Emitter:
         point: IterationPoint,
         phis: Sequence[Phi] = (),
         *,
-        shared: bool = False,
+        is_sharded: bool = False,
         unroll: int = 1,
     ) -> Iterator[tuple[IterationPoint, Extents]]:
-        """Open a loop for each (loop, length, step), and yield inside them: for whole steps, and for each rest."""
+        """Open a loop for each (loop, length, step), and yield inside them: for full steps, and for each remainder."""
         if not steps:
             yield point, {}
             return
@@ -71,7 +71,7 @@ class Emitter:
             for inner, extents in self.walk(others, point, phis, unroll=unroll):
                 yield inner, {loop: extent, **extents}
 
-        if shared:
+        if is_sharded:
             _, first, last = self.code.parameters
             with self.code.when(first < whole), self.code.loop(first, (last < whole).select(last, whole)) as counter:
                 yield from inside(point.counting(loop, counter, step), step)
@@ -92,7 +92,7 @@ class Emitter:
         vector = self.kernel.vector
         return point.along(vector, self.kernel.lanes, extents[vector]) if vector in extents else point
 
-    def conclude(self, point: IterationPoint, totals: dict[int, Register]) -> None:
+    def emit_epilogue(self, point: IterationPoint, totals: dict[int, Register]) -> None:
         self.elements.write(self.outer_stores, point, self.elements.compute(self.epilogue, point, totals))
 
     def reduce(self, corner: IterationPoint, extents: Extents) -> None:
@@ -114,7 +114,7 @@ class Emitter:
 
         terms = math.prod(map(kernel.trips, kernel.inner))
         sums = [{n: Phi(self.elements.neutral(n, terms, lanes)) for n in self.reductions} for _ in places]
-        errors = [{n: Phi(each[n].value) for n in self._drifting(terms)} for each in sums]
+        errors = [{n: Phi(each[n].value) for n in self._compensated_sums(terms)} for each in sums]
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
         phis = [phi for each in sums + errors for phi in each.values()]
         for point, inner in self.walk(steps, corner, phis, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
@@ -126,18 +126,18 @@ class Emitter:
             return
         totals = [{n: phi.value for n, phi in each.items()} for each in sums]
         for each, lost in zip(totals, errors, strict=True):
-            # The errors of an infinite sum are NaN.
+            # The compensation term of an infinite sum is NaN, and is dropped.
             each |= {n: each[n] + (abs(phi.value) < math.inf).select(phi.value, 0) for n, phi in lost.items()}
         if kernel.vector in kernel.inner:
-            self._conclude_across_lanes(corner, tiled, totals)
-        elif (len(places) * len(self.epilogue) <= _UNROLLED and not self.chains) or len(places) == 1:
+            self._epilogue_across_lanes(corner, tiled, totals)
+        elif (len(places) * len(self.epilogue) <= _UNROLLED and not self.long_chains) or len(places) == 1:
             for place, each in zip(places, totals, strict=True):
-                self.conclude(moved(corner, place), self._narrowed(each))
+                self.emit_epilogue(moved(corner, place), self._narrowed(each))
         else:
             spills = {n: self._spill([self._narrowed(each)[n] for each in totals]) for n in self.reductions}
             vectors = -(-tiled[-1][1] // lanes)
-            together = vectors if self.chains and vectors <= 4 else 1 + (self.chains and vectors % 2 == 0)
-            self._conclude_from(spills, corner, tiled, vectors * lanes, together * lanes)
+            together = vectors if self.long_chains and vectors <= 4 else 1 + (self.long_chains and vectors % 2 == 0)
+            self._epilogue_from_spills(spills, corner, tiled, vectors * lanes, together * lanes)
 
     def transpose(self, corner: IterationPoint, extents: Extents) -> None:
         """Copy a square block whose rows are the source's and whose columns are the target's."""
@@ -163,19 +163,22 @@ class Emitter:
             self.elements.store(target, corner.shifted(across, column).along(down, size, extents[down]), rows[column])
 
     def _prefetch(self, corner: IterationPoint, tiled: list[tuple[int, int, int]], counter: Register) -> None:
-        """Ask for one more line of each of the tile's far arrays, so that the requests are spread over the product."""
+        """Prefetch one cache line of each epilogue array per iteration, to spread the requests over the product."""
         (rows, height, _), (columns, width, lanes) = tiled
         shift = (width // lanes).bit_length()
         row, column = counter >> shift, counter & ((1 << shift) - 1)
         with self.code.when(row < height):
             point = corner.counting(rows, row, 1).counting(columns, column, lanes)
-            for port in self.kernel.prefetched:
+            for access_id in self.kernel.prefetched:
                 hints = [self.code.literal(hint, INT) for hint in (0, 2, 1)]  # To be read; into the second cache; data.
-                self.code.call("llvm.prefetch.p0", [self.elements.arrays[port].address(point), *hints])
+                self.code.call("llvm.prefetch.p0", [self.elements.arrays[access_id].address(point), *hints])
 
-    def _drifting(self, terms: int) -> list[int]:
-        """The long sums along the lanes that have no wider type to be kept in. NumPy would add those in pairs."""
-        operations, is_long_row = self.kernel.operations, terms > _DRIFTING and self.kernel.vector in self.kernel.inner
+    def _compensated_sums(self, terms: int) -> list[int]:
+        """The float64 sums that are long enough to need compensation, to match NumPy's pairwise summation."""
+        operations, is_long_row = (
+            self.kernel.operations,
+            terms > _COMPENSATED_TERMS and self.kernel.vector in self.kernel.inner,
+        )
         return [
             n for n in self.reductions if is_long_row and operations[n].name == "sum" and operations[n].dtype == "d"
         ]
@@ -202,26 +205,29 @@ class Emitter:
     def _narrowed(self, totals: dict[int, Register]) -> dict[int, Register]:
         return {number: total.astype(self.kernel.operations[number].dtype) for number, total in totals.items()}
 
-    def _conclude_across_lanes(
+    def _epilogue_across_lanes(
         self, corner: IterationPoint, tiled: list[tuple[int, int, int]], totals: list[dict[int, Register]]
     ) -> None:
         folded = {n: _fold_lanes([each[n] for each in totals], self.kernel.operations[n].name) for n in self.reductions}
         if len(totals) == 1:
-            self.conclude(corner, self._narrowed({number: partials[0] for number, partials in folded.items()}))
+            self.emit_epilogue(corner, self._narrowed({number: partials[0] for number, partials in folded.items()}))
             return
         spills = {
             n: self._spill([partial.astype(self.kernel.operations[n].dtype) for partial in partials])
             for n, partials in folded.items()
         }
         loop, width, _ = tiled[-1]
-        ports = [store.port for store in self.outer_stores]
-        ports += [self.kernel.operations[n].detail for n in self.epilogue if self.kernel.operations[n].name == "load"]
+        access_ids = [store.access_id for store in self.outer_stores]
+        access_ids += [
+            self.kernel.operations[n].detail for n in self.epilogue if self.kernel.operations[n].name == "load"
+        ]
         plain = all(
-            self.kernel.accesses[port].moves[loop] in (0, 1) and self.kernel.accesses[port].via is None
-            for port in ports
+            self.kernel.accesses[access_id].loop_strides[loop] in (0, 1)
+            and self.kernel.accesses[access_id].indirect is None
+            for access_id in access_ids
         )
-        plain &= all(self.kernel.accesses[store.port].via is None for store in self.outer_stores)
-        self._conclude_from(spills, corner, tiled, width, 1 << (width - 1).bit_length() if plain else 1)
+        plain &= all(self.kernel.accesses[store.access_id].indirect is None for store in self.outer_stores)
+        self._epilogue_from_spills(spills, corner, tiled, width, 1 << (width - 1).bit_length() if plain else 1)
 
     def _spill(self, partials: list[Register]) -> tuple[Register, np.dtype]:
         dtype = partials[0].dtype
@@ -232,7 +238,7 @@ class Emitter:
             self.elements.store(flat, IterationPoint().shifted(0, position * lanes).along(0, lanes, lanes), partial)
         return memory, dtype
 
-    def _conclude_from(
+    def _epilogue_from_spills(
         self,
         spills: dict[int, tuple[Register, np.dtype]],
         corner: IterationPoint,
@@ -242,15 +248,15 @@ class Emitter:
     ) -> None:
         """Loop over a tile that lies on the stack in rows of `width`, so that a long epilogue is emitted once."""
         last = tiled[-1][0]
-        moves = tuple(1 if loop == last else width for loop in range(len(self.kernel.lengths)))
+        loop_strides = tuple(1 if loop == last else width for loop in range(len(self.kernel.lengths)))
         steps = [(loop, extent, lanes if loop == last else 1) for loop, extent, _ in tiled]
         for point, extents in self.walk(steps, IterationPoint()):
             point = point.along(last, lanes, extents[last])
             totals = {
-                number: self.elements.load(MemRef(memory, StridedAccess(dtype, moves), steady=False), point)
+                number: self.elements.load(MemRef(memory, StridedAccess(dtype, loop_strides), invariant=False), point)
                 for number, (memory, dtype) in spills.items()
             }
-            self.conclude(
+            self.emit_epilogue(
                 point._replace(counters=corner.counters + point.counters, shifts=corner.shifts + point.shifts), totals
             )
 

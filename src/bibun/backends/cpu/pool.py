@@ -1,8 +1,8 @@
-"""Native worker threads, each of which takes its share of a region's parts.
+"""Native worker threads. In a parallel region each thread has one task: a list of instructions for its shards.
 
-A worker spins for a moment after each share, so that handing over the next takes a fraction of a microsecond, and then
-sleeps. A share that its worker has not claimed in time is done by the caller, so busy cores cause no waiting. The
-shares are the same whoever does them, and so are the results.
+A worker spins for a moment after each task, so that handing over the next takes a fraction of a microsecond, and then
+sleeps. A task that its worker has not claimed in time is run by the caller, so busy cores cause no waiting. The tasks
+are the same whoever runs them, and so are the results.
 """
 
 import ctypes
@@ -30,9 +30,9 @@ def create_pool() -> int:
 
 
 def define_pool(module: Module) -> None:
-    """Define `void share(pool, lists, count, profiling)` and the workers' loop."""
+    """Define `void fork_join(pool, lists, count, profiling)` and the workers' loop."""
     _define_worker(Function(module, "work", [(POINTER, 1)]))
-    code = Function(module, "share", [(POINTER, 1), (POINTER, 1), (WORD, 1), (WORD, 1)])
+    code = Function(module, "fork_join", [(POINTER, 1), (POINTER, 1), (WORD, 1), (WORD, 1)])
     pool, lists, count, profiling = code.parameters
     has_workers = _exchange_if(pool, 0, 1)  # Another Python thread may have them.
     with code.when(has_workers), code.loop(1, count) as thread:
@@ -47,7 +47,7 @@ def define_pool(module: Module) -> None:
         with code.loop(1, count) as thread:
             worker = pool.offset(thread * WORKER_WORDS, WORD)
             with _spinning(code) as (again, _):
-                _take_share(worker)
+                _claim_task(worker)
                 again.value = _observe(Worker.STATE.of(worker)).differs(_IDLE)
         code.emit(f"store atomic i64 0, {pool} release, align 8")
     code.finish()
@@ -80,17 +80,17 @@ def _define_worker(code: Function) -> None:
             again.value = _observe(state).differs(_POSTED) & (spins < _SPINS)
         with code.when(spins >= _SPINS):
             _publish(asleep, 1)
-            # A share may have come meanwhile. If its sender saw the flag all the same, take that wake-up too.
+            # A task may have been posted meanwhile. If the poster saw the flag, it releases the lock, so acquire that.
             stays_up = Phi(code.literal(False, BOOL))
             with code.when(_observe(state).equals(_POSTED), [stays_up]):
                 stays_up.value = _exchange_if(asleep, 1, 0)
             with code.when(~stays_up.value):
                 code.call("PyThread_acquire_lock", [Worker.LOCK.pointer(worker), code.literal(1, INT)], INT)
-        _take_share(worker)
+        _claim_task(worker)
     code.finish()
 
 
-def _take_share(worker: Register) -> None:
+def _claim_task(worker: Register) -> None:
     code, state = worker.code, Worker.STATE.of(worker)
     with code.when(_observe(state).equals(_POSTED)), code.when(_exchange_if(state, _POSTED, _CLAIMED)):
         _follow(Worker.INSTRUCTION.pointer(worker), Worker.PROFILING.word(worker))
@@ -99,7 +99,7 @@ def _take_share(worker: Register) -> None:
 
 @contextmanager
 def _spinning(code: Function) -> Iterator[tuple[Phi, Register]]:
-    """A loop that waits politely. Yields whether to go round again, and the number of rounds so far."""
+    """A spin-wait that pauses and yields the core. Gives the phi for whether to spin again, and the spin count."""
     spins = Phi(code.literal(0))
     with code.repeat([spins]) as again:
         count = spins.value = spins.value + 1

@@ -53,7 +53,7 @@ class Instruction(Field):
     SUBJECT = auto()
     FIRST = auto()
     LAST = auto()
-    """The trips of one part of a kernel."""
+    """The range of the kernel's outermost loop that this shard runs."""
     CYCLES = auto()
     TICKS = auto()
     RUNS = auto()
@@ -70,10 +70,10 @@ class Header(Field):
     USER = auto()
     """Points to the workspace's `user`."""
     IS_LONG = auto()
-    """Other Python threads may run meanwhile."""
+    """The call is long enough to release the GIL."""
     PROFILING = auto()
     UNCHECKED = auto()
-    """The addresses in the slots are not known to lie apart."""
+    """The slots' addresses have not passed the check for overlap, so the next call must check every pair."""
 
 
 class Argument(Field):

@@ -11,7 +11,7 @@ from bibun.codegen.ir import Module
 from bibun.codegen.jit import Routine, Translation, lock
 from bibun.codegen.machine import Machine
 
-_SLIGHT = 0.01
+_COLD = 0.01
 """The coldest kernels, up to this fraction of a program's time, are compiled without optimisation."""
 
 _routines: weakref.WeakValueDictionary[tuple[Kernel, Machine, int], Routine] = weakref.WeakValueDictionary()
@@ -22,12 +22,12 @@ def compile_kernels(cycles: dict[Kernel, float], machine: Machine) -> dict[Kerne
     """Compile kernels, given how long each runs in a call. Equal ones share their code, also between programs."""
     # LLVM's fastest setting takes a third of the time, and is good enough for kernels that hardly count.
     ranked = sorted(cycles, key=cycles.__getitem__)
-    budget = _SLIGHT * sum(cycles.values())
-    slight = sum(total < budget for total in itertools.accumulate(cycles[kernel] for kernel in ranked))
+    budget = _COLD * sum(cycles.values())
+    cold = sum(total < budget for total in itertools.accumulate(cycles[kernel] for kernel in ranked))
     found: dict[Kernel, Routine] = {}
     started: list[tuple[list[Kernel], Translation]] = []
     with lock:
-        for level, kernels in enumerate([ranked[:slight], ranked[slight:]]):
+        for level, kernels in enumerate([ranked[:cold], ranked[cold:]]):
             found |= {kernel: routine for kernel in kernels if (routine := _routines.get((kernel, machine, level)))}
             if missing := [kernel for kernel in kernels if kernel not in found]:
                 started.append((missing, Translation(kernel_module(missing, machine, level))))

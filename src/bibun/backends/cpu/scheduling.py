@@ -1,21 +1,21 @@
-"""Chooses how a nest runs on a processor: the loop along the lanes, the arrays' layouts, tiles, order and threads."""
+"""Schedules a loop nest for a CPU: the vectorised loop, array layouts, register tiles, loop order and threads."""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bibun.backends.cpu import costs, sharing
+from bibun.backends.cpu import costs, parallelism
 from bibun.backends.cpu.kernel import Kernel
 from bibun.codegen.elements import StridedAccess
 from bibun.codegen.elementwise import is_long
 from bibun.codegen.machine import Machine
 from bibun.codegen.support import has_kernel
 from bibun.lowering.arena import gap_after
-from bibun.lowering.division import FORK, REMOTE
 from bibun.lowering.indices import address, loops_of
 from bibun.lowering.memory import dense_strides
-from bibun.lowering.nest import Plan, Port, Sketch
+from bibun.lowering.nest import BufferAccess, LoopNest, Schedule
+from bibun.lowering.sharding import FORK_CYCLES, REMOTE_BYTE_CYCLES
 from bibun.ops.primitive import Shape
 from bibun.tape.tape import Node, Tape
 
@@ -27,73 +27,79 @@ _STREAMED = 20
 
 
 @dataclass(frozen=True)
-class CpuTarget:
+class CpuScheduler:
     machine: Machine
     threads: int
 
     def is_native(self, node: Node, tape: Tape) -> bool:
         return has_kernel(node, tape)
 
-    def plan(self, sketch: Sketch) -> Plan:
-        return _plan(sketch, self.machine, self.threads)
+    def schedule(self, nest: LoopNest) -> Schedule:
+        return _schedule(nest, self.machine, self.threads)
 
 
 @functools.lru_cache(maxsize=2048)
-def _plan(sketch: Sketch, machine: Machine, threads: int) -> Plan:
-    sketch = sharing.as_its_inputs(sketch, threads) if threads > 1 else sketch
-    order = sorted(_natural_order(sketch), key=lambda loop: loop != sketch.shared)
-    # Two lanes must not write one element, nor can a running sum be spread over them.
+def _schedule(nest: LoopNest, machine: Machine, threads: int) -> Schedule:
+    nest = parallelism.sharded_like_its_input(nest, threads) if threads > 1 else nest
+    order = sorted(_natural_order(nest), key=lambda loop: loop != nest.shard_loop)
+    # A scatter's index loops cannot be vectorised, as two lanes might write one element; nor can a prefix sum.
     barred = [
         loop
-        for store in sketch.stores
-        if (via := sketch.ports[store.port].via) is not None
-        for loop in loops_of(sketch.ports[via].at)
+        for store in nest.stores
+        if (indirect := nest.accesses[store.access_id].indirect) is not None
+        for loop in loops_of(nest.accesses[indirect].at)
     ]
-    barred += sketch.reduced * any(operation.name == "cumsum" for operation in sketch.operations)
+    barred += nest.reduced * any(operation.name == "cumsum" for operation in nest.operations)
     vectors: list[int | None] = [
-        loop for loop in reversed(order) if loop not in (*barred, sketch.shared) and sketch.lengths[loop] > 1
+        loop for loop in reversed(order) if loop not in (*barred, nest.shard_loop) and nest.lengths[loop] > 1
     ]
-    options = [_vectorised(sketch, order, vector, machine, threads) for vector in (*vectors, None)]
+    options = [_vectorised(nest, order, vector, machine, threads) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
     kernel = _interleaved(kernel)
-    size = sum(math.prod(port.shape) * port.dtype.itemsize for port in sketch.ports if loops_of(port.at)) / kernel.parts
+    size = (
+        sum(math.prod(access.shape) * access.dtype.itemsize for access in nest.accesses if loops_of(access.at))
+        / kernel.shards
+    )
     if size > _OWN_CACHE:
         kernel = kernel._replace(cycles=max(kernel.cycles, min(size, 8 * math.prod(kernel.lengths)) / _STREAMED))
-    if sketch.shared is None:
-        # An array that is copied into another layout first may be divided in any way.
-        spacings = [
-            port.spacing if own == port.strides else None for port, own in zip(sketch.ports, strides, strict=True)
+    if nest.shard_loop is None:
+        # An array that is first copied into another layout puts no constraint on the sharding.
+        shard_strides = [
+            access.shard_stride if own == access.strides else None
+            for access, own in zip(nest.accesses, strides, strict=True)
         ]
-        # The second stages of a divided tape come together at its end, and share one fork.
-        is_second = any(port.in_pieces for port in sketch.ports)
-        kernel = sharing.shared(kernel, ordered, spacings, threads, FORK / 4 if is_second else 1.5 * FORK)
-    kernel = kernel._replace(prefetched=_far_ports(kernel))
-    return Plan(strides, kernel, tuple(sharing.spacing_of(kernel, access) for access in kernel.accesses))
+        # The second stages of split reductions run back to back at the end of the tape, so they share one fork.
+        is_second = any(access.is_sharded for access in nest.accesses)
+        kernel = parallelism.parallelized(
+            kernel, ordered, shard_strides, threads, FORK_CYCLES / 4 if is_second else 1.5 * FORK_CYCLES
+        )
+    kernel = kernel._replace(prefetched=_prefetched_accesses(kernel))
+    return Schedule(strides, kernel, tuple(parallelism.shard_stride_of(kernel, access) for access in kernel.accesses))
 
 
 def _interleaved(kernel: Kernel) -> Kernel:
     """Take several vectors a step, where one alone would leave the processor waiting on `exp` or the like."""
     names = [operation.name for operation in kernel.operations]
-    chains, vector = sum(map(is_long, names)), kernel.vector
+    long_chains, vector = sum(map(is_long, names)), kernel.vector
     if (
         vector is None
-        or not 0 < chains < 4
+        or not 0 < long_chains < 4
         or any(step > kernel.lanes or (step > 1 and loop != vector) for loop, step in kernel.tile)
     ):
         return kernel
     if kernel.cycles < _WORTH_MORE_CODE or any(
-        access.moves[vector] not in (0, 1) or access.via is not None for access in kernel.accesses
+        access.loop_strides[vector] not in (0, 1) or access.indirect is not None for access in kernel.accesses
     ):
         return kernel
     lanes = kernel.lanes * min(
-        4 if chains == 1 else 2, 1 << (max(kernel.lengths[vector] // kernel.lanes, 1).bit_length() - 1)
+        4 if long_chains == 1 else 2, 1 << (max(kernel.lengths[vector] // kernel.lanes, 1).bit_length() - 1)
     )
     return kernel._replace(
         lanes=lanes, tile=tuple((loop, lanes if loop == vector else step) for loop, step in kernel.tile)
     )
 
 
-def _far_ports(kernel: Kernel) -> Shape:
+def _prefetched_accesses(kernel: Kernel) -> Shape:
     """The arrays whose lines a product should fetch while it multiplies, so that its epilogue does not wait."""
     vector = kernel.vector
     if (
@@ -103,153 +109,156 @@ def _far_ports(kernel: Kernel) -> Shape:
         or kernel.trips(kernel.inner[0]) < 32
     ):
         return ()
-    ports = [
-        port
-        for port, (_, moves, via, _) in enumerate(kernel.accesses)
-        if via is None and moves[vector] == 1 and moves[kernel.tile[0][0]] and not moves[kernel.inner[0]]
+    access_ids = [
+        access_id
+        for access_id, (_, loop_strides, indirect, _) in enumerate(kernel.accesses)
+        if indirect is None
+        and loop_strides[vector] == 1
+        and loop_strides[kernel.tile[0][0]]
+        and not loop_strides[kernel.inner[0]]
     ]
-    size = math.prod(kernel.lengths[loop] for loop in kernel.outer) / kernel.parts
-    if size * sum(kernel.accesses[port].dtype.itemsize for port in ports) < _OWN_CACHE:
+    size = math.prod(kernel.lengths[loop] for loop in kernel.outer) / kernel.shards
+    if size * sum(kernel.accesses[access_id].dtype.itemsize for access_id in access_ids) < _OWN_CACHE:
         return ()
-    # State that is updated in place has a port to read and one to write.
-    written = tuple(store.port for store in kernel.stores if store.port in ports)
-    return written if len(written) > 1 else tuple(ports)
+    # State that is updated in place is both loaded and stored; prefetch it once.
+    written = tuple(store.access_id for store in kernel.stores if store.access_id in access_ids)
+    return written if len(written) > 1 else tuple(access_ids)
 
 
-def _natural_order(sketch: Sketch) -> list[int]:
-    """The loops from the outermost, as an array that they all walk lies in memory."""
-    loops = list(range(len(sketch.lengths)))
-    if sketch.ordered and not sketch.stores[0].accumulates:  # The last write to an element must come last.
+def _natural_order(nest: LoopNest) -> list[int]:
+    """The loops from the outermost, in the memory order of an array that all of them index."""
+    loops = list(range(len(nest.lengths)))
+    if nest.ordered and not nest.stores[0].accumulates:  # Overlapping writes must keep their order.
         return loops
-    for wanted in (loops, [loop for loop in loops if loop not in sketch.reduced]):
-        for port in sketch.ports:
-            moves = port.strides and address(port.at, port.strides, len(loops))[1]
-            if moves and all(moves[loop] for loop in wanted):
-                return sorted(loops, key=lambda loop: -abs(moves[loop]))
-    known = [address(port.at, port.strides, len(loops))[1] for port in sketch.ports if port.strides]
+    for wanted in (loops, [loop for loop in loops if loop not in nest.reduced]):
+        for access in nest.accesses:
+            loop_strides = access.strides and address(access.at, access.strides, len(loops))[1]
+            if loop_strides and all(loop_strides[loop] for loop in wanted):
+                return sorted(loops, key=lambda loop: -abs(loop_strides[loop]))
+    known = [address(access.at, access.strides, len(loops))[1] for access in nest.accesses if access.strides]
     return sorted(
         loops,
-        key=lambda loop: (1, -max(abs(each[loop]) for each in known)) if loop in sketch.reduced and known else (0, 0),
+        key=lambda loop: (1, -max(abs(each[loop]) for each in known)) if loop in nest.reduced and known else (0, 0),
     )
 
 
 def _vectorised(
-    sketch: Sketch, order: list[int], vector: int | None, machine: Machine, threads: int
+    nest: LoopNest, order: list[int], vector: int | None, machine: Machine, threads: int
 ) -> tuple[float, tuple[Shape, ...], Kernel, list[int]]:
-    """The cost of running one loop along the lanes; with the layouts, the kernel and its ordered loops."""
-    # Adding to lanes that partly overlap those just written stalls, so such a loop goes outside the others.
-    neighbours = [loops_of((at,)) for at in sketch.ports[sketch.stores[0].port].at if vector in loops_of((at,))]
-    stalling = neighbours[0] if neighbours and vector in sketch.ordered else []
+    """The cost of vectorising one loop; with the layouts, the kernel and the loops that must stay in order."""
+    # A load that partly overlaps the last store defeats store forwarding, so such a loop is moved outwards.
+    neighbours = [loops_of((at,)) for at in nest.accesses[nest.stores[0].access_id].at if vector in loops_of((at,))]
+    stalling = neighbours[0] if neighbours and vector in nest.ordered else []
     order = sorted(
         order, key=lambda loop: 3 if loop == vector else 1 if loop in stalling else 2 * (loop not in order[:2])
     )
-    written = {store.port for store in sketch.stores}
-    is_copy = len(sketch.operations) == 1 and len(sketch.ports) == 2 and not sketch.stores[0].accumulates
-    multiplies = any(operation.name == "dot" for operation in sketch.operations)
+    written = {store.access_id for store in nest.stores}
+    is_copy = len(nest.operations) == 1 and len(nest.accesses) == 2 and not nest.stores[0].accumulates
+    multiplies = any(operation.name == "dot" for operation in nest.operations)
     strides, copying = [], 0.0
-    for number, port in enumerate(sketch.ports):
-        own = port.strides
+    for number, access in enumerate(nest.accesses):
+        own = access.strides
         if own is None:
-            own = _new_layout(port, order, padded=multiplies)
-        elif not is_copy and (turned := _turned(port, vector)) is not None:
+            own = _new_layout(access, order, padded=multiplies)
+        elif not is_copy and (turned := _transposed_strides(access, vector)) is not None:
             # Is a copy cheaper than gathering or scattering each time?
-            size = math.prod(port.shape)
-            streams = size * port.dtype.itemsize > 2 * _OWN_CACHE
-            crosses = threads > 1 and size > 4096 and not (port.in_pieces and sketch.shared is not None)
-            copy = (40 + size * (costs.TRANSPOSE + (crosses or streams) * port.dtype.itemsize * REMOTE / 2)) * (
-                port.copy_weight or 0
-            )
-            touches = math.prod(n for loop, n in enumerate(sketch.lengths) if multiplies or loop in loops_of(port.at))
+            size = math.prod(access.shape)
+            streams = size * access.dtype.itemsize > 2 * _OWN_CACHE
+            crosses = threads > 1 and size > 4096 and not (access.is_sharded and nest.shard_loop is not None)
+            copy = (
+                40 + size * (costs.TRANSPOSE + (crosses or streams) * access.dtype.itemsize * REMOTE_BYTE_CYCLES / 2)
+            ) * (access.copy_weight or 0)
+            touches = math.prod(n for loop, n in enumerate(nest.lengths) if multiplies or loop in loops_of(access.at))
             if copy + 200 < touches * (costs.SCATTER if number in written else costs.GATHER):
                 own, copying = turned, copying + copy
         strides.append(own)
 
-    moves = [address(port.at, own, len(order))[1] for port, own in zip(sketch.ports, strides, strict=True)]
-    lengths, loops, vector = _merged(sketch, order, moves, vector)
+    loop_strides = [address(access.at, own, len(order))[1] for access, own in zip(nest.accesses, strides, strict=True)]
+    lengths, loops, vector = _merged(nest, order, loop_strides, vector)
     accesses = tuple(
-        StridedAccess(port.dtype, tuple(each[loop] for loop in loops), port.via, 0 if port.via is None else own[0])
-        for port, own, each in zip(sketch.ports, strides, moves, strict=True)
-    )
-    inner = tuple(at for at, loop in enumerate(loops) if loop in sketch.reduced)
-    outer = tuple(at for at in range(len(loops)) if at not in inner)
-    kernel = Kernel(lengths, outer, inner, sketch.operations, sketch.stores, accesses)
-    if sketch.shared is not None:
-        kernel = kernel._replace(parts=sketch.lengths[sketch.shared])
-    if vector is not None:
-        kernel = kernel._replace(
-            vector=loops.index(vector), lanes=_lanes(sketch, lengths[loops.index(vector)], machine)
+        StridedAccess(
+            access.dtype, tuple(each[loop] for loop in loops), access.indirect, 0 if access.indirect is None else own[0]
         )
+        for access, own, each in zip(nest.accesses, strides, loop_strides, strict=True)
+    )
+    inner = tuple(at for at, loop in enumerate(loops) if loop in nest.reduced)
+    outer = tuple(at for at in range(len(loops)) if at not in inner)
+    kernel = Kernel(lengths, outer, inner, nest.operations, nest.stores, accesses)
+    if nest.shard_loop is not None:
+        kernel = kernel._replace(shards=nest.lengths[nest.shard_loop])
+    if vector is not None:
+        kernel = kernel._replace(vector=loops.index(vector), lanes=_lanes(nest, lengths[loops.index(vector)], machine))
     kernel = (is_copy and _transposing(kernel)) or costs.with_best_tile(kernel, machine)
-    kernel = kernel._replace(cycles=kernel.cycles / kernel.parts)
-    copying = copying / kernel.parts + sharing.contention(kernel)
+    kernel = kernel._replace(cycles=kernel.cycles / kernel.shards)
+    copying = copying / kernel.shards + parallelism.contention(kernel)
     return (
         kernel.cycles + copying,
         tuple(strides),
         kernel,
-        [at for at, loop in enumerate(loops) if loop in sketch.ordered],
+        [at for at, loop in enumerate(loops) if loop in nest.ordered],
     )
 
 
-def _new_layout(port: Port, order: list[int], *, padded: bool) -> Shape:
+def _new_layout(access: BufferAccess, order: list[int], *, padded: bool) -> Shape:
     axes = sorted(
-        range(len(port.shape)), key=lambda axis: max(map(order.index, loops_of((port.at[axis],))), default=-1)
+        range(len(access.shape)), key=lambda axis: max(map(order.index, loops_of((access.at[axis],))), default=-1)
     )
-    long = [axis for axis in axes if port.shape[axis] > 1]
-    if port.preferred is not None and long[-1:] == [axis for axis in port.preferred if port.shape[axis] > 1][-1:]:
-        axes = list(port.preferred)
-    return _strides(port, axes, padded=padded and port.preferred is None)
+    long = [axis for axis in axes if access.shape[axis] > 1]
+    if access.preferred is not None and long[-1:] == [axis for axis in access.preferred if access.shape[axis] > 1][-1:]:
+        axes = list(access.preferred)
+    return _strides(access, axes, padded=padded and access.preferred is None)
 
 
-def _strides(port: Port, axes: Sequence[int], *, padded: bool) -> Shape:
+def _strides(access: BufferAccess, axes: Sequence[int], *, padded: bool) -> Shape:
     """Padded rows start on a cache line, and are not so far apart by a power of two that they share cache sets."""
-    shape = list(port.shape)
-    if padded and len(axes) > 1 + port.in_pieces and (size := shape[axes[-1]] * port.dtype.itemsize) > 192:
+    shape = list(access.shape)
+    if padded and len(axes) > 1 + access.is_sharded and (size := shape[axes[-1]] * access.dtype.itemsize) > 192:
         size = -(-size // 64) * 64
-        shape[axes[-1]] = (size + 64 * (size % 1024 == 0)) // port.dtype.itemsize
-    if not port.in_pieces:
+        shape[axes[-1]] = (size + 64 * (size % 1024 == 0)) // access.dtype.itemsize
+    if not access.is_sharded:
         return dense_strides(tuple(shape), axes)
     strides = dense_strides(tuple(shape), sorted(axes, key=lambda axis: axis > 0))
-    piece = strides[0] * port.dtype.itemsize
-    return (-(-(piece + gap_after(piece)) // 64) * 64 // port.dtype.itemsize, *strides[1:])
+    shard_bytes = strides[0] * access.dtype.itemsize
+    return (-(-(shard_bytes + gap_after(shard_bytes)) // 64) * 64 // access.dtype.itemsize, *strides[1:])
 
 
-def _turned(port: Port, vector: int | None) -> Shape | None:
-    """A layout that is contiguous along the lanes, if the port's is not and a copy may stand in for it."""
-    strides = port.strides
-    axis = next((axis for axis, at in enumerate(port.at) if (vector, 1) in at.steps), None)
+def _transposed_strides(access: BufferAccess, vector: int | None) -> Shape | None:
+    """A layout that is contiguous along the vectorised loop, if the array's is not and it may be copied."""
+    strides = access.strides
+    axis = next((axis for axis, at in enumerate(access.at) if (vector, 1) in at.steps), None)
     if (
         strides is None
         or axis is None
-        or (port.in_pieces and axis == 0)
+        or (access.is_sharded and axis == 0)
         or strides[axis] in (0, 1)
-        or port.copy_weight is None
-        or port.via is not None
+        or access.copy_weight is None
+        or access.indirect is not None
     ):
         return None
     return _strides(
-        port, sorted(range(len(strides)), key=lambda other: (other == axis, -abs(strides[other]))), padded=True
+        access, sorted(range(len(strides)), key=lambda other: (other == axis, -abs(strides[other]))), padded=True
     )
 
 
 def _merged(
-    sketch: Sketch, order: list[int], moves: list[Shape], vector: int | None
+    nest: LoopNest, order: list[int], loop_strides: list[Shape], vector: int | None
 ) -> tuple[Shape, list[int], int | None]:
-    """Join loops that every array walks as one. Each joined loop goes by its innermost member's number."""
-    lengths = {loop: sketch.lengths[loop] for loop in order if sketch.lengths[loop] > 1 or loop in sketch.reduced[-1:]}
+    """Collapse loops that are contiguous in every array. The merged loop keeps its innermost member's number."""
+    lengths = {loop: nest.lengths[loop] for loop in order if nest.lengths[loop] > 1 or loop in nest.reduced[-1:]}
     for low in reversed(order):
         for high in reversed(order):
-            alike = (low in sketch.reduced) == (high in sketch.reduced) and not {low, high} & {
-                *sketch.ordered,
-                sketch.shared,
+            alike = (low in nest.reduced) == (high in nest.reduced) and not {low, high} & {
+                *nest.ordered,
+                nest.shard_loop,
             }
             present = low != high and low in lengths and high in lengths and high != vector
-            if present and alike and all(each[high] == each[low] * lengths[low] for each in moves):
+            if present and alike and all(each[high] == each[low] * lengths[low] for each in loop_strides):
                 lengths[low] *= lengths.pop(high)
     return tuple(lengths.values()), list(lengths), vector
 
 
-def _lanes(sketch: Sketch, length: int, machine: Machine) -> int:
-    dtypes = [operation.dtype for operation in sketch.operations]
+def _lanes(nest: LoopNest, length: int, machine: Machine) -> int:
+    dtypes = [operation.dtype for operation in nest.operations]
     floats = [dtype for dtype in dtypes if dtype.kind == "f"]
     most = machine.vector_bytes // min(8, max(4, *(dtype.itemsize for dtype in floats or dtypes)))
     return min(most, 1 << (length - 1).bit_length())
@@ -259,10 +268,15 @@ def _transposing(kernel: Kernel) -> Kernel | None:
     """A copy between arrays that are contiguous along different loops moves square blocks through the registers."""
     source, target = kernel.accesses
     vector = kernel.vector
-    if vector is None or target.moves[vector] != 1 or source.moves[vector] in (0, 1) or 1 not in source.moves:
+    if (
+        vector is None
+        or target.loop_strides[vector] != 1
+        or source.loop_strides[vector] in (0, 1)
+        or 1 not in source.loop_strides
+    ):
         return None
-    across = source.moves.index(1)
-    if kernel.parts > 1 and across == kernel.outer[0]:
+    across = source.loop_strides.index(1)
+    if kernel.shards > 1 and across == kernel.outer[0]:
         return None
     outer = (*(loop for loop in kernel.outer if loop not in (across, vector)), across, vector)
     kernel = kernel._replace(outer=outer, across=across, lanes=TRANSPOSE_BLOCK, tile=((across, TRANSPOSE_BLOCK),))

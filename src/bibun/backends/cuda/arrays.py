@@ -61,9 +61,9 @@ class CudaArray(DeviceArray):
         self.memory = value.memory
 
     def concretize(self) -> np.ndarray:
-        card, array = driver.current(), np.empty(self.shape, self.dtype)
-        card.enter()
-        card.download(array, self.memory.ptr)
+        device, array = driver.current(), np.empty(self.shape, self.dtype)
+        device.enter()
+        device.download(array, self.memory.ptr)
         array.flags.writeable = False  # A write into this copy would be lost.
         return array
 
@@ -94,9 +94,9 @@ def empty(shape: Shape, dtype: np.dtype) -> CudaArray:
 def upload(data: Any) -> CudaArray:
     data = real_array(data)
     data = np.asarray(data, data.dtype.newbyteorder("="), order="C")
-    card, array = driver.current(), empty(data.shape, data.dtype)
-    card.enter()
-    card.upload(array.memory.ptr, data)
+    device, array = driver.current(), empty(data.shape, data.dtype)
+    device.enter()
+    device.upload(array.memory.ptr, data)
     return array
 
 

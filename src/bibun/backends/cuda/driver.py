@@ -1,4 +1,4 @@
-"""All that touches the card: memory from CuPy's pool, and launches through NVIDIA's driver.
+"""All that touches the GPU: memory from CuPy's pool, and launches through NVIDIA's driver.
 
 Launches skip CuPy's argument handling, since a small step lasts only microseconds. All work goes to the default stream.
 """
@@ -35,16 +35,16 @@ class Driver:
         self._context = self._new("cuCtxGetCurrent")
         self._checked = self._new("cuEventCreate", _NO_TIMING)
         self._functions: dict[Grid, c_void_p] = {}
-        self.alarm = ctypes.c_uint8.from_address(self._new("cuMemAllocHost_v2", c_size_t(8)).value or 0)
+        self.failure_flag = ctypes.c_uint8.from_address(self._new("cuMemAllocHost_v2", c_size_t(8)).value or 0)
         """A byte of the host's that kernels can write."""
 
     def enter(self) -> None:
-        """Let this thread use the card."""
+        """Let this thread use the GPU."""
         self._call("cuCtxSetCurrent", self._context)
 
     def allocate(self, size: int) -> Any:
         """Memory that is freed with the result, whose `ptr` is its address."""
-        self.enter()  # The pool serves the thread's current card.
+        self.enter()  # The pool serves the thread's current GPU.
         try:
             return self._pool.malloc(size)
         except self._exhausted:
@@ -169,5 +169,5 @@ def current() -> Driver:
     try:
         cupy.cuda.runtime.free(0)  # This starts CUDA.
     except cupy.cuda.runtime.CUDARuntimeError as error:
-        raise RuntimeError(f'the device "cuda" needs an NVIDIA card and a driver for CUDA 13, but: {error}') from error
+        raise RuntimeError(f'the device "cuda" needs an NVIDIA GPU and a driver for CUDA 13, but: {error}') from error
     return Driver(cupy, ctypes.CDLL("libcuda.so.1"))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cuda.scheduling import CudaTarget
+from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.steps import ARENA, TABLE, Steps
 from bibun.tape.tape import Node, Tape
 
@@ -46,7 +46,7 @@ class Launcher:
                 size += math.ceil(length / 8) * 8
         with lock:
             self.steps = Steps(
-                tape, writes, self._types, [*self.on_device, *self._on_host], size, CudaTarget(to_library)
+                tape, writes, self._types, [*self.on_device, *self._on_host], size, CudaScheduler(to_library)
             )
         self._driver, self._sent = self.steps.driver, b""
         self.is_graph = replayed and self.steps.fit_a_graph
@@ -70,7 +70,7 @@ class Launcher:
                 driver.upload(slots[-1], data)
         table = self._table.pack(*slots) + packed
         if table != self._sent or self._fetched or steps.checks:
-            self._sent = b""  # If Ctrl-C comes now, the card may have either table.
+            self._sent = b""  # If Ctrl-C comes now, the GPU may have either table.
             driver.upload(steps.table.ptr, table)
             self._sent = table
 

@@ -11,17 +11,17 @@ class Ordering:
         self._writer: dict[Hashable, int] = {}
         self._readers: dict[Hashable, list[int]] = defaultdict(list)
         self._before: list[int] = []
-        """For each kernel, a bit for all that have ended by the time that it has."""
+        """For each kernel, a bit set of itself and all that it transitively waits for."""
 
     def add(self, reads: Iterable[Hashable], writes: Iterable[Hashable]) -> None:
-        """Add a kernel that touches these pieces of memory."""
+        """Add a kernel that reads and writes the memory with these keys."""
         number, read, written = len(self.waits), set(reads), set(writes)
-        earlier = {self._writer[piece] for piece in read | written if piece in self._writer}
-        for piece in written:
-            earlier.update(self._readers.pop(piece, ()))
-            self._writer[piece] = number
-        for piece in read - written:
-            self._readers[piece].append(number)
+        earlier = {self._writer[key] for key in read | written if key in self._writer}
+        for key in written:
+            earlier.update(self._readers.pop(key, ()))
+            self._writer[key] = number
+        for key in read - written:
+            self._readers[key].append(number)
         waits, before = [], 1 << number
         for other in sorted(earlier, reverse=True):
             if not before >> other & 1:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bibun.lowering.blocks import Block, Held
+from bibun.lowering.blocks import Block, Materialized
 from bibun.lowering.memory import Launch, View, allocate, dense_strides
 from bibun.ops.contraction import contract
 from bibun.ops.primitive import Shape
@@ -50,8 +50,8 @@ def large_sides(node: Node, shapes: Sequence[Shape]) -> Shape | None:
     return sides if fits and math.prod(sides) >= _LEAST_WORK and min(sides[1:]) >= _LEAST_SIDE else None
 
 
-def add_product(node: Node, operands: Sequence[Held], block: Block) -> View | None:
-    if (sides := large_sides(node, [held.shape for held in operands])) is None:
+def add_product(node: Node, operands: Sequence[Materialized], block: Block) -> View | None:
+    if (sides := large_sides(node, [value.shape for value in operands])) is None:
         return None
     (stack, rows, columns, depth), labels = _roles(node), node.params["labels"]
     left, first = _matrices(operands[0].view, labels[0], (stack, rows, depth), block, node.site)

@@ -28,7 +28,7 @@ def grid_module(grids: Sequence[Grid], machine: Machine = TARGET) -> Module:
 def translate(grids: Sequence[Grid]) -> bytes:
     """PTX with an entry `kernel0`, `kernel1` and so on for each grid."""
     module = grid_module(grids)
-    # The card loads byte by byte what may be misaligned, and here nothing is.
+    # The GPU loads byte by byte what may be misaligned, and here nothing is.
     text = module.text().replace(", align 1\n", "\n")
     for number, grid in enumerate(grids):
         head = rf"define (void @kernel{number}\(.*\)) #0"

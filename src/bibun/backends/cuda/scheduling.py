@@ -9,12 +9,12 @@ from bibun.codegen.elements import StridedAccess
 from bibun.codegen.support import has_kernel
 from bibun.lowering.indices import address
 from bibun.lowering.memory import dense_strides
-from bibun.lowering.nest import REDUCTIONS, Operation, Plan, Sketch, Store, needed
+from bibun.lowering.nest import REDUCTIONS, LoopNest, Operation, Schedule, Store, needed
 from bibun.ops.primitive import Shape
 from bibun.tape.tape import Node, Tape
 
 _BUSY = 2**16
-"""About this many threads keep a large card busy."""
+"""About this many threads keep a large GPU busy."""
 _TERMS = 4
 """A team grows until each member has at most this many terms."""
 _SHARED_BYTES = 48 * 1024
@@ -62,50 +62,53 @@ class Grid(NamedTuple):
         return self.team * self.teams
 
 
-class CudaTarget(NamedTuple):
+class CudaScheduler(NamedTuple):
     to_library: Callable[[Node, Tape], bool]
 
     def is_native(self, node: Node, tape: Tape) -> bool:
         return has_kernel(node, tape) and not self.to_library(node, tape)
 
-    def plan(self, sketch: Sketch) -> Plan:
-        return _plan(sketch)
+    def schedule(self, nest: LoopNest) -> Schedule:
+        return _schedule(nest)
 
 
 @functools.lru_cache(maxsize=2048)
-def _plan(sketch: Sketch) -> Plan:
-    strides = tuple(dense_strides(p.shape, p.preferred) if p.strides is None else p.strides for p in sketch.ports)
+def _schedule(nest: LoopNest) -> Schedule:
+    strides = tuple(dense_strides(p.shape, p.preferred) if p.strides is None else p.strides for p in nest.accesses)
     accesses = tuple(
         StridedAccess(
-            port.dtype, address(port.at, own, len(sketch.lengths))[1], port.via, 0 if port.via is None else own[0]
+            access.dtype,
+            address(access.at, own, len(nest.lengths))[1],
+            access.indirect,
+            0 if access.indirect is None else own[0],
         )
-        for port, own in zip(sketch.ports, strides, strict=True)
+        for access, own in zip(nest.accesses, strides, strict=True)
     )
-    added = [accesses[store.port].dtype for store in sketch.stores if store.accumulates]
-    atomic = bool(sketch.ordered) and any(dtype.itemsize >= 4 for dtype in added)
-    serial = () if atomic else tuple(sorted(sketch.ordered))
-    order = _by_contiguity(sketch, accesses)
-    parallel = tuple(loop for loop in order if loop not in sketch.reduced and loop not in serial)
-    reduced = [loop for loop in order if loop in sketch.reduced]
-    tile = _tile(sketch, accesses, parallel) if not serial else ()
+    added = [accesses[store.access_id].dtype for store in nest.stores if store.accumulates]
+    atomic = bool(nest.ordered) and any(dtype.itemsize >= 4 for dtype in added)
+    serial = () if atomic else tuple(sorted(nest.ordered))
+    order = _by_contiguity(nest, accesses)
+    parallel = tuple(loop for loop in order if loop not in nest.reduced and loop not in serial)
+    reduced = [loop for loop in order if loop in nest.reduced]
+    tile = _tile(nest, accesses, parallel) if not serial else ()
     grid = Grid(
-        sketch.lengths, sketch.operations, sketch.stores, accesses, parallel, serial, (), (), tile, atomic, 1, 1, False
+        nest.lengths, nest.operations, nest.stores, accesses, parallel, serial, (), (), tile, atomic, 1, 1, False
     )
 
-    sums = sum(each.name in REDUCTIONS for each in sketch.operations) * math.prod(size for _, size in tile)
+    sums = sum(each.name in REDUCTIONS for each in nest.operations) * math.prod(size for _, size in tile)
     fitting = 1 << ((_SHARED_BYTES // (8 * max(sums, 1))).bit_length() - 1)
-    depth, team = math.prod(sketch.lengths[loop] for loop in reduced), 1
+    depth, team = math.prod(nest.lengths[loop] for loop in reduced), 1
     adjacent = bool(reduced) and order[0] == reduced[0]
-    if not serial and not any(each.name == "cumsum" for each in sketch.operations):
+    if not serial and not any(each.name == "cumsum" for each in nest.operations):
         most = min(fitting, 256 if tile else 512)
         most = most if adjacent or grid.tiles < 512 else min(most, 32)
         while team < most and depth > _TERMS * team and (grid.tiles * team < _BUSY or (adjacent and team < 8)):
             team *= 2
     spread: list[int] = []
-    while team > 1 and reduced and math.prod(sketch.lengths[loop] for loop in spread) < 4 * team:
+    while team > 1 and reduced and math.prod(nest.lengths[loop] for loop in spread) < 4 * team:
         spread.append(reduced.pop(0))
     threads = max(team, min(fitting, 128 if adjacent or team < 16 else 256))
-    return Plan(
+    return Schedule(
         strides,
         grid._replace(
             spread=tuple(spread), inner=tuple(reversed(reduced)), team=team, teams=threads // team, adjacent=adjacent
@@ -113,38 +116,40 @@ def _plan(sketch: Sketch) -> Plan:
     )
 
 
-def _by_contiguity(sketch: Sketch, accesses: tuple[StridedAccess, ...]) -> list[int]:
+def _by_contiguity(nest: LoopNest, accesses: tuple[StridedAccess, ...]) -> list[int]:
     """The loops, from the one along which neighbouring threads would touch the fewest lines of memory."""
-    operations = sketch.operations
+    operations = nest.operations
     body = needed(operations, [n for n, each in enumerate(operations) if each.name in REDUCTIONS], inner=True)
     repeated = {operations[n].detail for n in body if operations[n].name == "load"}
-    depth = math.prod(sketch.lengths[loop] for loop in sketch.reduced)
+    depth = math.prod(nest.lengths[loop] for loop in nest.reduced)
 
     def lines(loop: int) -> float:
-        run = min(sketch.lengths[loop], 32)
+        run = min(nest.lengths[loop], 32)
         return sum(
-            (depth if port in repeated else 1) * (1 + min(abs(access.moves[loop]), 32) * (run - 1) / 32) / run
-            for port, access in enumerate(accesses)
+            (depth if access_id in repeated else 1)
+            * (1 + min(abs(access.loop_strides[loop]), 32) * (run - 1) / 32)
+            / run
+            for access_id, access in enumerate(accesses)
         )
 
-    return sorted(range(len(sketch.lengths)), key=lambda loop: (lines(loop), -loop))
+    return sorted(range(len(nest.lengths)), key=lambda loop: (lines(loop), -loop))
 
 
-def _tile(sketch: Sketch, accesses: tuple[StridedAccess, ...], parallel: Shape) -> tuple[tuple[int, int], ...]:
+def _tile(nest: LoopNest, accesses: tuple[StridedAccess, ...], parallel: Shape) -> tuple[tuple[int, int], ...]:
     """In a product, each element that a thread loads serves a whole row or column of its tile."""
-    operations = sketch.operations
-    size = next((size for least, size in _TILES if math.prod(sketch.lengths) >= least), 1)
+    operations = nest.operations
+    size = next((size for least, size in _TILES if math.prod(nest.lengths) >= least), 1)
     product = next((each for each in operations if each.name == "dot"), None)
-    if product is None or size == 1 or any(store.inner for store in sketch.stores):
+    if product is None or size == 1 or any(store.inner for store in nest.stores):
         return ()
     left, right = (
         {
             loop
             for number in needed(operations, [operand], inner=True)
             for loop in parallel
-            if operations[number].name == "load" and accesses[operations[number].detail].moves[loop]
+            if operations[number].name == "load" and accesses[operations[number].detail].loop_strides[loop]
         }
         for operand in product.operands
     )
-    loops = [max(sorted(own), key=sketch.lengths.__getitem__) for own in (left - right, right - left) if own]
-    return tuple((loop, min(size, sketch.lengths[loop])) for loop in loops)
+    loops = [max(sorted(own), key=nest.lengths.__getitem__) for own in (left - right, right - left) if own]
+    return tuple((loop, min(size, nest.lengths[loop])) for loop in loops)

@@ -1,4 +1,4 @@
-"""Launches a program's steps: as one CUDA graph where the card needs nothing of the host, and otherwise one by one."""
+"""Launches a program's steps: as one CUDA graph where the GPU needs nothing of the host, and otherwise one by one."""
 
 import bisect
 import ctypes
@@ -13,12 +13,12 @@ import numpy as np
 from bibun.backends.cuda import driver
 from bibun.backends.cuda.ordering import Ordering
 from bibun.backends.cuda.products import Product, add_product
-from bibun.backends.cuda.scheduling import CudaTarget
+from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.threads import SLOT_BITS
 from bibun.lowering.arena import ALIGNMENT, plan_arena
 from bibun.lowering.blocks import Block
 from bibun.lowering.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View, all_steps, argument_view
-from bibun.lowering.nest import Operation, Port, Sketch, Store
+from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store
 from bibun.lowering.program import lower_function
 from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Tape
@@ -29,9 +29,9 @@ _MOST_ARRAYS = 2**SLOT_BITS - ARENA - 1
 _MOST_NODES = 20_000
 _UNSHARED_BYTES = 2**25
 """Up to this size each buffer has memory of its own, since kernels that share memory must wait for one another."""
-_FLAG = Port((), np.dtype(bool), (), ())
-_SOUND_ALARM = Sketch((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0, 1), Store(0, 2)), (_FLAG,) * 3)
-"""Copies a check's flag to two places: the slot that halts the kernels and, for the last check, the host's alarm."""
+_FLAG = BufferAccess((), np.dtype(bool), (), ())
+_RECORD_FAILURE = LoopNest((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0, 1), Store(0, 2)), (_FLAG,) * 3)
+"""Copies an assertion's flag to the slot that halts later kernels and, for the last one, to the host's flag."""
 
 
 @dataclass
@@ -55,14 +55,14 @@ class Steps:
         types: Sequence[ArrayType],
         order: Sequence[int],
         table_size: int,
-        device: CudaTarget,
+        scheduler: CudaScheduler,
     ) -> None:
         """The table lists the arguments in `order`."""
         self.slots = {position: slot for slot, position in enumerate(order, ARENA + 1)}
         views = [argument_view(position, kind) for position, kind in enumerate(types)]
         if len(views) > _MOST_ARRAYS:
             raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
-        block = Block(device, library=add_product)
+        block = Block(scheduler, library=add_product)
         lower_function(tape, views, writes, block)
         self.steps = block.steps
         self._offsets, self.arena_size = plan_arena(self.steps)
@@ -75,20 +75,20 @@ class Steps:
         every = list(all_steps(self.steps))
         self.checks = any(map(_is_check, every))
         self.fit_a_graph = 0 < _count(self.steps) <= _MOST_NODES
-        self._alarm = block.device.plan(_SOUND_ALARM).kernel
+        self._record_failure = block.scheduler.schedule(_RECORD_FAILURE).kernel
 
-        self.driver = card = driver.current()
+        self.driver = device = driver.current()
         self._multiplies = any(map(_is_product, every))
         self._fixed: _FixedArena | None = None
         self._graphs: dict[int, Callable[[], None]] = {}
-        card.enter()
-        card.load([step.kernel for step in every if isinstance(step, Launch)] + [self._alarm] * self.checks)
-        self.table = card.allocate(table_size)
+        device.enter()
+        device.load([step.kernel for step in every if isinstance(step, Launch)] + [self._record_failure] * self.checks)
+        self.table = device.allocate(table_size)
         self._constants = {}
         for buffer in {view.buffer for step in every for view in _views(step)}:
             if buffer.contents is not None:
-                self._constants[buffer] = memory = card.allocate(buffer.contents.nbytes)
-                card.upload(memory.ptr, buffer.contents)
+                self._constants[buffer] = memory = device.allocate(buffer.contents.nbytes)
+                device.upload(memory.ptr, buffer.contents)
 
     def arena(self) -> Any:
         """The memory for one replay."""
@@ -108,29 +108,29 @@ class Steps:
         if not self.checks:
             self._graphs[key]()
             return True
-        # Only the last check clears the alarm, so one that has not run yet is never taken to have passed.
-        card = self.driver
-        card.alarm.value = 1
+        # Only the last check clears the flag, so one that has not run yet is never taken to have passed.
+        device = self.driver
+        device.failure_flag.value = 1
         self._graphs[key]()
-        card.wait_for_mark()
-        if card.alarm.value:
-            card.wait()
-        return not card.alarm.value
+        device.wait_for_mark()
+        if device.failure_flag.value:
+            device.wait()
+        return not device.failure_flag.value
 
     def _graph(self, arena: int) -> Callable[[], None]:
         ordering, launches, marked, halt = Ordering(), [], None, (TABLE, 0)
         for step in self._unrolled(self.steps):
             if isinstance(step, Launch) and _is_product(step):
-                left, right, result = (self._pieces(view.buffer) for view in step.views)
+                left, right, result = (self._memory_keys(view.buffer) for view in step.views)
                 ordering.add(left + right, [*result, Product])  # The last stands for the library's workspace.
                 launches.append((step.kernel, self._addresses(step, arena)))
             elif isinstance(step, Launch):
-                grid, written = step.kernel, {store.port for store in step.kernel.stores}
-                reads = [piece for view in step.views for piece in self._pieces(view.buffer)]
-                writes = [piece for port in written for piece in self._pieces(step.views[port].buffer)]
+                grid, written = step.kernel, {store.access_id for store in step.kernel.stores}
+                reads = [key for view in step.views for key in self._memory_keys(view.buffer)]
+                writes = [key for access_id in written for key in self._memory_keys(step.views[access_id].buffer)]
                 # Only a write to an argument, or a look-up by position, does harm after a check has failed.
                 if any(isinstance(each, Buffer) and each.argument is not None for each in writes) or any(
-                    access.via is not None for access in grid.accesses
+                    access.indirect is not None for access in grid.accesses
                 ):
                     reads.append(halt)
                 ordering.add(reads, writes)
@@ -138,12 +138,12 @@ class Steps:
             else:
                 assert isinstance(step, Branch)
                 marked = len(launches)
-                ordering.add(self._pieces(step.flag.buffer), [halt])
+                ordering.add(self._memory_keys(step.flag.buffer), [halt])
                 flag = self._locate(step.flag)
-                launches.append((self._alarm, self._words([flag, halt, halt])))
+                launches.append((self._record_failure, self._words([flag, halt, halt])))
         if marked is not None:
-            alarm = (TABLE, ctypes.addressof(self.driver.alarm) - self.table.ptr)
-            launches[marked] = (self._alarm, self._words([flag, halt, alarm]))
+            failure_flag = (TABLE, ctypes.addressof(self.driver.failure_flag) - self.table.ptr)
+            launches[marked] = (self._record_failure, self._words([flag, halt, failure_flag]))
         return self.driver.graph(launches, ordering.waits, marked)
 
     def run(self, slots: Sequence[int], steps: Sequence[Step] | None = None) -> None:
@@ -170,8 +170,8 @@ class Steps:
                     self._cursors[buffer] = self._locate(view._replace(offset=view.offset + trip * stride))
                 yield from self._unrolled(step.body)
 
-    def _pieces(self, buffer: Buffer) -> list[object]:
-        """What stands for a buffer's memory: itself, or the stretches of the arena that it covers."""
+    def _memory_keys(self, buffer: Buffer) -> list[object]:
+        """Keys for dependence tracking: the buffer itself, or the intervals of the arena that it covers."""
         while buffer.within is not None:
             buffer = buffer.within
         if not buffer.in_arena:

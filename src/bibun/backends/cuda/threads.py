@@ -43,7 +43,7 @@ class Thread:
 
     def run(self) -> None:
         code, grid = self.code, self.grid
-        # The card divides 32-bit numbers much faster.
+        # The GPU divides 32-bit numbers much faster.
         counted = _COUNT if grid.blocks * grid.teams < 2**31 else WORD
         team = self.thread / grid.team if grid.adjacent else self.thread % grid.teams
         number = self.block.astype(counted) * grid.teams + team.astype(counted)
@@ -61,7 +61,7 @@ class Thread:
                         for store in self.outer_stores:
                             if grid.atomic and store.accumulates:
                                 self.elements.add_atomically(
-                                    self.elements.arrays[store.port], point, values[store.operation]
+                                    self.elements.arrays[store.access_id], point, values[store.operation]
                                 )
                             else:
                                 self.elements.write([store], point, values)

@@ -95,16 +95,16 @@ def _trial(operands: tuple[Operand, ...], labels: tuple[str, str, str], depth: i
     if not np.linalg.norm(tape.replay(arrays)[0] - wanted) <= math.sqrt(eps) * size:
         raise RuntimeError(
             f"the GPU's kernel for a product of {types[0]} and {types[1]} disagrees with both cuBLAS and the CPU. "
-            'That is a fault in bibun or the card; please report it, and meanwhile use "cpu".'
+            'That is a fault in bibun or the GPU; please report it, and meanwhile use "cpu".'
         )
     return False
 
 
 def _seconds(function: Callable[[], Any]) -> float:
-    card, least = driver.current(), math.inf
+    device, least = driver.current(), math.inf
     for _ in range(_ROUNDS):
         begun = time.perf_counter()
         function()
-        card.wait()
+        device.wait()
         least = min(least, time.perf_counter() - begun)
     return least

@@ -1,4 +1,4 @@
-"""Batches large enough to go through their kernels in strips, at the compiler's real thresholds."""
+"""Batches large enough to go through their kernels in cache tiles, at the compiler's real thresholds."""
 
 import itertools
 from unittest import mock
@@ -8,7 +8,7 @@ import pytest
 
 import bibun as bb
 from bibun.backends.cpu import footprints
-from bibun.backends.cpu.footprints import Footprint, cross
+from bibun.backends.cpu.footprints import Footprint, shards_overlap
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare
@@ -32,28 +32,28 @@ def checked(function, threads, rows):
     return compare(record(function, list(map(type_of, arrays)))[0], arrays, tolerance=1e-12, threads=threads)
 
 
-def most_parts(executable):
-    return max(step.kernel.parts for step, _ in executable.linked.positions)
+def most_shards(executable):
+    return max(step.kernel.shards for step, _ in executable.linked.positions)
 
 
 @pytest.mark.parametrize(("function", "threads"), [(gradients, 2), (gradients, 8), (moments, 3), (moments, 7)])
-def test_a_thread_takes_several_strips_in_any_order_with_the_same_bits(function, threads):
-    assert most_parts(checked(function, threads, 4096 * threads)) > threads
+def test_a_thread_takes_several_cache_tiles_in_any_order_with_the_same_bits(function, threads):
+    assert most_shards(checked(function, threads, 4096 * threads)) > threads
 
 
 def test_planning_does_not_compare_every_strip_with_every_other():
-    cross.cache_clear()
-    with mock.patch.object(footprints, "_meet", wraps=footprints._meet) as meet:
-        parts = most_parts(checked(gradients, 4, 32768))
-    assert parts >= 32 and meet.call_count < parts**2
+    shards_overlap.cache_clear()
+    with mock.patch.object(footprints, "_intersect", wraps=footprints._intersect) as meet:
+        shards = most_shards(checked(gradients, 4, 32768))
+    assert shards >= 32 and meet.call_count < shards**2
 
 
 def test_parts_that_share_a_byte_are_always_said_to_cross():
     rng = np.random.default_rng(0)
 
-    def parts(spacing):
+    def shards(shard_stride):
         walks = ((1, int(rng.integers(1, 5))), (int(rng.choice([8, 16])), int(rng.integers(1, 3))))
-        return tuple(Footprint(spacing * part, walks) for part in range(rng.integers(1, 5)))
+        return tuple(Footprint(shard_stride * shard, walks) for shard in range(rng.integers(1, 5)))
 
     def touched(footprint, distance):
         offsets = itertools.product(*(range(0, stride * count, stride) for stride, count in footprint.walks))
@@ -61,15 +61,15 @@ def test_parts_that_share_a_byte_are_always_said_to_cross():
 
     verdicts = []
     for _ in range(3000):
-        one, other = map(parts, rng.choice([0, 4, 4, 4, -4, 20], 2).tolist())
+        one, other = map(shards, rng.choice([0, 4, 4, 4, -4, 20], 2).tolist())
         distance = int(rng.integers(-30, 30))
         pairs = itertools.product(enumerate(one), enumerate(other))
         meet = any(s != t and touched(a, 0) & touched(b, distance) for (s, a), (t, b) in pairs)
-        verdicts.append((meet, cross(one, other, distance)))
+        verdicts.append((meet, shards_overlap(one, other, distance)))
     assert (True, False) not in verdicts and verdicts.count((False, False)) > 1000
 
 
 @pytest.mark.parametrize("threads", [3, 6, 12])
-def test_threads_that_do_not_divide_the_batch_are_kept_busy_by_more_parts(threads):
-    parts = most_parts(checked(gradients, threads, 65536))
-    assert parts / -(-parts // threads) > 0.88 * threads
+def test_threads_that_do_not_divide_the_batch_are_kept_busy_by_more_shards(threads):
+    shards = most_shards(checked(gradients, threads, 65536))
+    assert shards / -(-shards // threads) > 0.88 * threads

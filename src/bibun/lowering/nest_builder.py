@@ -1,0 +1,274 @@
+"""Builds the loop nest of one fusion group, and adds its kernel launch."""
+
+import math
+
+from bibun.lowering.blocks import Materialized, Sharded
+from bibun.lowering.expand import duplicate
+from bibun.lowering.fusion import PARTIAL_WRITES, FusionGroup, Member, is_prefix_sum
+from bibun.lowering.indices import Coordinate, Index, address, along, loops_of, outermost_loop, region_index
+from bibun.lowering.lowering import Lowering
+from bibun.lowering.memory import Launch, View, allocate
+from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store, trimmed
+from bibun.lowering.sharding import Sharding
+from bibun.lowering.slices import assemble, uninitialized
+from bibun.lowering.splitting import split_loop, split_reduction
+from bibun.ops.contraction import contract
+from bibun.ops.gathering import gather, scatter
+from bibun.ops.shaping import Reduction, broadcast
+from bibun.ops.windows import place
+from bibun.tape.tape import Node, constant
+
+_FIRST_MOVED = {duplicate: 0, place: 1, assemble: 1, scatter: 2}
+"""For the nodes that only copy values: the position of the first operand that is copied."""
+
+
+class NestBuilder:
+    def __init__(self, lowering: Lowering, group: FusionGroup, sharding: Sharding) -> None:
+        self.lowering, self.group, self.nodes = lowering, group, lowering.tape.nodes
+        self.operations: dict[Operation, int] = {}
+        self.computed: dict[int, int] = {}
+        self.accesses: list[BufferAccess] = []
+        self.reads: dict[tuple[Materialized, Index, int | None], int] = {}
+        self.writes: dict[int, tuple[int, View | None]] = {}
+        """For each access that writes: its node, and the view that it must go to, if any."""
+        self.stores: list[Store] = []
+        self.ordered: list[int] = []
+        self.start: Materialized | None = None
+        """The value that a partial write's result is initialised with."""
+        root = self.nodes[group.position]
+        self.may_shard = (
+            root.primitive is not scatter and not is_prefix_sum(root) and group not in sharding.gathering_groups
+        )
+        self.loop, self.shards = sharding.loops.get(group) if self.may_shard else None, sharding.shards
+        """The sharded loop, and the number of shards."""
+        self.is_chosen = self.loop is not None
+        self.axes: dict[int, int] = {}
+        """For each result that is stored as separate shards, the sharded axis."""
+
+    def launch(self) -> None:
+        group = self.group
+        for number in sorted(group.members):
+            self.computed[number] = self._compute(self.nodes[number], group.members[number])
+        for number in reversed(group.stored):
+            if self.nodes[number].primitive in PARTIAL_WRITES:
+                self._store_patches(number)
+            else:
+                self._store(number)
+        nest = LoopNest(
+            *(tuple(group.lengths), tuple(group.reduced), tuple(self.operations), tuple(self.stores)),
+            *(tuple(self.accesses), tuple(self.ordered)),
+        )
+        loop = self.loop
+        partials: dict[int, Materialized] = {}
+        if loop is None:
+            self._run(nest, partials)
+        elif loop in nest.reduced and self.is_chosen and not nest.ordered:
+            for stage in split_reduction(nest, loop, self.shards):
+                self._run(stage, partials)
+        else:
+            self._run(split_loop(nest, loop, self.shards, parallel=loop not in nest.reduced + nest.ordered), partials)
+
+    def _run(self, nest: LoopNest, partials: dict[int, Materialized]) -> None:
+        """Schedule a nest, allocate its new arrays, and add its launch with the layout copies that it needs."""
+        lowering, block, site = self.lowering, self.lowering.block, self.nodes[self.group.position].site
+        accesses = list(nest.accesses)
+        for access_id, value in partials.items():
+            accesses[access_id] = accesses[access_id]._replace(
+                strides=value.view.strides, shard_stride=value.buffer.shard_stride, copy_weight=1
+            )
+        nest, numbers = trimmed(nest._replace(accesses=tuple(accesses)))
+        schedule = block.scheduler.schedule(nest)
+        sources = {access_id: value for (value, _, _), access_id in self.reads.items()} | partials
+        made: dict[int, tuple[View, View | None]] = {}
+        starts = []
+        for position, (access_id, description, strides) in enumerate(
+            zip(numbers, nest.accesses, schedule.strides, strict=True)
+        ):
+            if access_id in sources:
+                view = sources[access_id].laid_out(strides, site)
+            elif access_id in self.writes and self.writes[access_id][0] in made:  # A further patch of one array.
+                view = made[self.writes[access_id][0]][0]
+            else:
+                number, target = self.writes.get(access_id, (None, None))
+                view = (
+                    target
+                    if target and target.strides == strides
+                    else allocate(description.shape, description.dtype, strides)
+                )
+                shard_stride = schedule.shard_strides[position] if schedule.shard_strides else None
+                if self.start is not None and number == self.group.position:
+                    view.buffer.shard_stride = shard_stride
+                    block.copy(self._matching(self.start, number), view, site, is_sharded=number in self.axes)
+                view.buffer.shard_stride = shard_stride
+                if number is None:
+                    partials[access_id] = Materialized(view, block, is_sharded=True)
+                else:
+                    made[number] = (view, target)
+            offset, _ = address(description.at, view.strides, len(nest.lengths))
+            starts.append(view._replace(offset=view.offset + offset))
+        block.steps.append(Launch(schedule.kernel, starts, site))
+        for number, (view, target) in made.items():
+            if number in self.axes:
+                lowering.materialized[number] = Sharded(Materialized(view, block, is_sharded=True), self.axes[number])
+            elif target is None or target is view:
+                lowering.materialized[number] = Materialized(view, block)
+            else:
+                block.copy(view, target, site)
+                lowering.materialized[number] = Materialized(target, block, {view.strides: view})
+
+    def _matching(self, value: Materialized, number: int) -> View:
+        """A view of `value`, sharded as the result `number` is."""
+        return (value.per_shard(self.axes[number], self.shards) if number in self.axes else value).view
+
+    def _emit(self, operation: Operation) -> int:
+        return self.operations.setdefault(operation, len(self.operations))
+
+    def _compute(self, node: Node, member: Member) -> int:
+        primitive, dtype, indices = node.primitive, node.type.dtype, member.operands
+        if primitive is gather:
+            return self._emit(
+                Operation("load", (), dtype, self._read(node.operands[0], indices[0], self._via(node, indices)))
+            )
+        if primitive in _FIRST_MOVED:
+            return [self._value(moved, member.at) for moved in node.operands[_FIRST_MOVED[primitive] :]][-1]
+        operands = tuple(self._value(operand, index) for operand, index in zip(node.operands, indices, strict=True))
+        if primitive is contract:
+            return self._emit(Operation("dot" if member.reduces else "multiply", operands, dtype))
+        if (isinstance(primitive, Reduction) or is_prefix_sum(node)) and not member.reduces:
+            return operands[0]
+        return self._emit(Operation(primitive.name, operands, dtype))
+
+    def _value(self, number: int, index: Index | None) -> int:
+        assert index is not None
+        number, index = self.lowering.resolve(number, index)
+        node = self.nodes[number]
+        if number in self.computed:
+            return self.computed[number]
+        if node.primitive is constant and not loops_of(index):
+            element = node.params["value"][tuple(at.start for at in index)]
+            return self._emit(Operation("literal", (), node.type.dtype, element.tobytes()))
+        return self._emit(Operation("load", (), node.type.dtype, self._read(number, index)))
+
+    def _via(self, node: Node, indices: list[Index | None]) -> int:
+        return self._read(node.operands[1], indices[1])
+
+    def _read(self, number: int, index: Index | None, indirect: int | None = None) -> int:
+        assert index is not None
+        value = self.lowering.memory(number)
+        lengths = self.group.lengths
+        if isinstance(value, Sharded) and indirect is None and self.may_shard and self.loop is None:
+            loop = outermost_loop(index[value.axis], value.shape[value.axis], lengths)
+            if loop is not None and lengths[loop] % value.shards == 0:
+                self.loop, self.shards = loop, value.shards
+        if self.loop is not None and indirect is None:
+            loops = [outermost_loop(at, n, lengths) for at, n in zip(index, value.shape, strict=True)]
+            axis = loops.index(self.loop) if self.loop in loops else None
+            if loops_of(index).count(self.loop) == (axis is not None) and (
+                self.is_chosen or isinstance(value, Sharded)
+            ):
+                value, index = value.per_shard(axis, self.shards), (along(len(lengths)), *index)
+        if (value, index, indirect) not in self.reads:
+            self.reads[value, index, indirect] = len(self.accesses)
+            weight = value.block.repeats / self.lowering.block.repeats / (1 + 3 * len(value.copies))
+            view = value.view
+            # A loop-invariant array is soon in every core's cache, however it was sharded.
+            shard_stride = view.buffer.shard_stride if value.block is self.lowering.block else None
+            self.accesses.append(
+                BufferAccess(
+                    view.shape, view.dtype, index, view.strides, indirect, weight, None, shard_stride, value.is_sharded
+                )
+            )
+        return self.reads[value, index, indirect]
+
+    def _write(self, number: int, index: Index, target: View | None, indirect: int | None, *, whole: bool) -> int:
+        shape, dtype, _ = self.nodes[number].type
+        preferred = self.lowering.preferred.get(number)
+        if (axis := self._sharded_axis(number, index)) is not None and (
+            target is None or len(target.shape) > len(shape)
+        ):
+            self.axes[number], index = axis, (along(len(self.group.lengths)), *index)
+            shape = (self.shards, *(n // self.shards if other == axis else n for other, n in enumerate(shape)))
+            preferred = preferred and (0, *(other + 1 for other in preferred))
+        self.writes[len(self.accesses)] = (number, target)
+        self.accesses.append(
+            BufferAccess(
+                shape,
+                dtype,
+                index,
+                target and target.strides,
+                indirect,
+                1 if whole else None,
+                preferred,
+                None,
+                number in self.axes,
+            )
+        )
+        return len(self.accesses) - 1
+
+    def _sharded_axis(self, number: int, index: Index) -> int | None:
+        """The axis along which a result may be stored as separate shards. Only kernels can read those."""
+        if self.loop is None or (self.loop in self.group.reduced and not self.is_chosen) or self.loop in self.ordered:
+            return None
+        if not all(use.group.native for use in self.lowering.uses[number]):
+            return None
+        loops = [
+            outermost_loop(at, n, self.group.lengths)
+            for at, n in zip(index, self.nodes[number].type.shape, strict=True)
+        ]
+        return loops.index(self.loop) if self.loop in loops else None
+
+    def _store(self, number: int) -> None:
+        index, loops = self.group.members[number].at, len(self.group.lengths)
+        inner = any(loop in self.group.reduced for loop in loops_of(index))
+
+        def place_of(view: View, index: Index) -> tuple[int, tuple[int, ...]]:
+            offset, loop_strides = address(index, view.strides, loops + 1)
+            return view.offset + offset, loop_strides[:loops]  # The shard loop only continues the loop that was split.
+
+        def clashes(target: View) -> bool:
+            """Writing in place is safe only if each element is read by the very iteration that overwrites it."""
+            return any(
+                value.view.buffer is target.buffer
+                and (indirect is not None or place_of(value.view, at) != place_of(target, index))
+                for value, at, indirect in self.reads
+            )
+
+        target = self.lowering.destination(number, self.group.position, clashes)
+        self.stores.append(Store(self.computed[number], self._write(number, index, target, None, whole=True), inner))
+
+    def _store_patches(self, number: int) -> None:
+        node, member, lowering = self.nodes[number], self.group.members[number], self.lowering
+        base, accumulates, indirect, covers = node.operands[0], node.params.get("add", False), None, False
+        if node.primitive is scatter:
+            positions = member.operands[1] or ()
+            indices, indirect = [(Coordinate(), *member.at[len(positions) :])], self._via(node, member.operands)
+            self.ordered = loops_of(positions)
+        else:
+            regions = node.params["regions"] if node.primitive is assemble else [node.params["region"]]
+            indices = [region_index(member.at, region) for region in regions]
+            if regions[0].overlapping():
+                self.ordered = [loop for at in indices[0] if len(at.steps) > 1 for loop in loops_of((at,))]
+            else:
+                covers = math.prod(regions[0].shape) == node.type.size
+
+        if base in lowering.materialized and lowering.is_donatable(base, number):
+            value, axes = lowering.materialized[base], {self._sharded_axis(number, index) for index in indices}
+            stays = isinstance(value, Sharded) and axes == {value.axis} and value.shards == self.shards
+            target: View | None = value.stacked.view if isinstance(value, Sharded) and stays else value.view
+        else:
+            needless = self.nodes[base].primitive is uninitialized or (
+                covers and (not accumulates or self._is_zero(base))
+            )
+            accumulates &= not needless
+            self.start = None if needless else lowering.memory(base)
+            sources = [value.view.buffer for value, _, _ in self.reads] + [self.start and self.start.buffer]
+            target = lowering.destination(number, number, lambda view: view.buffer in sources)
+        for patch, index in zip(node.operands[-len(indices) :], indices, strict=True):
+            # An array that is filled first can as well be filled in another layout.
+            access_id = self._write(number, index, target, indirect, whole=self.start is not None and len(indices) == 1)
+            self.stores.append(Store(self._value(patch, member.at), access_id, accumulates=accumulates))
+
+    def _is_zero(self, number: int) -> bool:
+        node = self.nodes[number]
+        node = self.nodes[node.operands[0]] if node.primitive is broadcast else node
+        return node.primitive is constant and not node.params["value"].any()
