@@ -12,6 +12,7 @@ from bibun.backends.cpu.records import Header, Instruction
 from bibun.codegen.machine import describe, host
 from bibun.lowering import fusion, sharding, slices
 from hunts.kernels.fences import Fences
+from hunts.native import assert_native
 
 
 def machines():
@@ -88,6 +89,7 @@ def compare(tape, arrays, writes=None, tolerance=0.0, *, every_buffer=False, **o
             assert unchanged, f"input {position} was written"
 
     executable = CpuExecutable(tape, writes, strides, **options)
+    assert_native(executable)
     check(executable, Fences(at_end=False))
     for backwards in (False, True):
         with shards_in_turn(executable, backwards):

@@ -11,6 +11,7 @@ import numpy as np
 
 import bibun as bb
 from bibun.trees import flatten
+from hunts.native import assert_native
 from hunts.programs.rounding import Arrays, allowances, unexplained
 from hunts.programs.running import Thorough, backward, bare, surroundings, total
 from hunts.programs.writing import Program, write
@@ -77,6 +78,8 @@ def _calls(program: Program, scope: dict[str, Any], *, compiled: bool) -> tuple[
             return seen | {f"call {call} raised": np.array(True)}, error
         now = _state(scope) | {f"result {at}": x for at, x in enumerate(flatten(results)[0])}
         seen |= {f"call {call}, {name}": np.array(bare(x)) for name, x in now.items() if x is not None}
+    if compiled:
+        assert_native(*step.executables)
     return seen, None
 
 

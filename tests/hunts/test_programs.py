@@ -36,7 +36,7 @@ step, arguments, parameters, CHANGES = model, lambda: [x0], list, []
 
 
 def test_a_small_error_is_not_taken_for_rounding(monkeypatch):
-    monkeypatch.setattr(bb, "compile", lambda f: lambda x: [f(x)[0] + 1e-12])
+    monkeypatch.setattr(bb, "compile", lambda f, compile=bb.compile: compile(lambda x: [f(x)[0] + 1e-12]))
     with pytest.raises(checks.FaultError, match="result 0"):
         checks.compare_compiled(program("np.sin(x0)"))
     assert "measured rounding" in checks.compare_compiled(program("x0 + 1e5; t1 = t1 - 1e5"))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
+from hunts.native import assert_native
 
 
 @pytest.fixture
@@ -17,6 +18,8 @@ def run(request):
     def compiled(function, *args):
         function = bb.compile(function)
         function(*args), function(*args)
-        return function(*args)
+        result = function(*args)
+        assert_native(*function.executables)
+        return result
 
     return compiled if request.param == "compiled" else lambda function, *args: function(*args)

@@ -6,6 +6,7 @@ import pytest
 import bibun as bb
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
+from hunts.native import assert_native
 
 
 def through_variables(function, arrays):
@@ -26,7 +27,9 @@ def compiled(function, arrays):
     native = bb.compile(function)
     for _ in range(2):  # The first call may run eagerly.
         native(*(np.copy(array) if isinstance(array, np.ndarray) else array for array in arrays))
-    return native(*arrays)
+    results = native(*arrays)
+    assert_native(*native.executables)
+    return results
 
 
 def eager(function, arrays):

@@ -10,6 +10,7 @@ from ops.samples import EAGER_SAMPLES, NAMES, SAMPLES, Sample
 
 import bibun as bb
 from bibun.ops.registry import FUNCTIONS, UFUNCS
+from hunts.native import assert_native
 
 TRACEABLE = list(map(Sample, SAMPLES))
 ALL = TRACEABLE + list(map(Sample, EAGER_SAMPLES))
@@ -158,3 +159,4 @@ def test_compiled_matches_eager(first, dtype):
         compiled([sample.arguments(dtype, seed=1) for sample in samples])
     arguments = [sample.arguments(dtype) for sample in samples]
     assert_same(compiled(arguments), eager(arguments), dtype)
+    assert_native(*compiled.executables)

@@ -1,0 +1,31 @@
+"""Checks that compiled code really is native. A comparison with eager code would also pass if Python did the work."""
+
+from bibun.backends.numpy import NumpyExecutable
+from bibun.tape.tape import subtapes
+
+MAY_CALL_BACK = {
+    *("argsort", "correlate", "binary_exponent", "ldexp", "logaddexp2", "bitwise_count", "gcd", "lcm"),
+    *("beta", "betaln", "erfcx", "erfinv", "gamma", "gammaln", "log_ndtr", "ndtri", "psi", "zeta"),
+    *("cofactors", "completion", "det", "eigh", "of_full_rank", "pinv", "qr", "slogdet", "svd"),
+}
+"""The primitives that have no kernel. `power` has none for integers, and nothing has one for half precision."""
+
+
+def assert_native(*executables):
+    """There is an executable, and each leaves to Python only what has no kernel."""
+    assert executables, "nothing was compiled"
+    for executable in executables:
+        assert not isinstance(executable, NumpyExecutable), "the tape ran through NumPy"
+        nodes = [node for node in _nodes(executable.tape) if not node.primitive.multiple]
+        if any(node.type.dtype.char == "e" for node in nodes):
+            continue
+        integer_power = {"power" for node in nodes if node.primitive.name == "power" and node.type.dtype.kind != "f"}
+        unexpected = executable.callbacks - MAY_CALL_BACK - integer_power
+        assert not unexpected, f"{sorted(unexpected)} ran in Python, not in a kernel"
+
+
+def _nodes(tape):
+    for node in tape.nodes:
+        yield node
+        for inner in subtapes(node):
+            yield from _nodes(inner)
