@@ -27,7 +27,7 @@ def _hunt(seeds: range, jobs: int, only: str | None) -> int:
             traced_calls.append(verdict.traced_calls)
         else:
             names = " ".join(part.name for part in write(seed, only).parts)
-            print(f"seed {seed}: {verdict.outcome} [{names}] {verdict.summary[:300]}", flush=True)
+            print(f"seed {seed}: {verdict.outcome} [{names}] {' '.join(verdict.summary.split())[:300]}", flush=True)
     for outcome in typing.get_args(Outcome):
         print(f"{counts[outcome]:7} {outcome}")
     if traced_calls:
