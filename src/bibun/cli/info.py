@@ -13,8 +13,11 @@ from bibun.cli.console import JsonOption, fail, print_json
 def info(as_json: JsonOption = False) -> None:
     """Print the version, the processor's features, the threads and the devices."""
     from bibun.backends.cpu.cores import thread_count
+    from bibun.backends.selection import obstacle_to_native_code
     from bibun.codegen import machine
 
+    if obstacle := obstacle_to_native_code():
+        fail(f"bibun {bibun.__version__} runs through NumPy here, and cannot generate native code: {obstacle}.")
     host = machine.host()
     try:
         threads = thread_count()

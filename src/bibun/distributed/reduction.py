@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.backends.cpu.libraries import LIBRARY_CALLS
 from bibun.codegen import jit
 from bibun.codegen.ir import INT, POINTER, WORD, Function, Module
 from bibun.codegen.machine import host
@@ -64,6 +65,7 @@ class AllReduce(Recorded, Linear):
 
 
 reduce_over_ranks = AllReduce()
+LIBRARY_CALLS[reduce_over_ranks] = reduce_over_ranks.lower_on_cpu
 
 
 def _described(kind: ArrayType, op: str, purpose: str) -> str:

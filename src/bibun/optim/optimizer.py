@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,10 +9,9 @@ import numpy as np
 
 from bibun.autodiff.accumulation import clear_gradients
 from bibun.autodiff.variable import Variable
-from bibun.eager.updates import Updates
-from bibun.ops.primitive import Value
 from bibun.ops.views import assign
-from bibun.optim.groups import ParameterGroup, State, checked, readable
+from bibun.optim.groups import ParameterGroup, readable
+from bibun.optim.rule import UpdateRule
 from bibun.optim.saved_states import misfits
 from bibun.optim.stepping import kept_on_device, step_group
 
@@ -21,14 +19,11 @@ Parameters = Iterable[Variable] | Iterable[tuple[str, Variable]] | Iterable[dict
 _SETTINGS_ELSEWHERE = ("learning_rate", "momentum", "betas", "nesterov", "amsgrad", "centered", "eps", "epsilon")
 
 
-class Optimizer:
-    """The base of all optimizers. A subclass overrides either `step`, as in PyTorch, or the hooks below it."""
+class Optimizer(UpdateRule):
+    """The base of all optimizers. A subclass overrides either `step`, as in PyTorch, or `UpdateRule`'s hooks."""
 
     def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
-        self.defaults = {name: checked(name, value) for name, value in defaults.items()}
-        self.state: State = defaultdict(dict)
-        self.param_groups: list[ParameterGroup] = []
-        self._updates = Updates()
+        super().__init__(defaults)
         groups = _listed(params)
         if not groups:
             raise ValueError("the optimizer got no parameters; pass model.parameters(), freshly called.")
@@ -80,24 +75,6 @@ class Optimizer:
             raise
         return loss
 
-    @staticmethod
-    def buffers(settings: Mapping[str, Any]) -> dict[str, float]:
-        """The arrays that each parameter needs, and the value that each starts from."""
-        return {}
-
-    def counts_steps(self, settings: Mapping[str, Any]) -> bool:
-        return False
-
-    def coefficients(self, group: ParameterGroup, steps: Value) -> dict[str, Value]:
-        """This step's numbers, in float64. Those that depend on `steps` have an entry for each parameter."""
-        raise NotImplementedError
-
-    def update(
-        self, value: Value, gradient: Value, state: dict[str, Value], settings: Mapping[str, Any], c: dict[str, Value]
-    ) -> None:
-        """Change one parameter's `value` and `state` in place, using the coefficients `c`."""
-        raise NotImplementedError
-
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and of each parameter's state, in PyTorch's layout."""
         state, groups, start = {}, [], 0
@@ -130,10 +107,6 @@ class Optimizer:
                         own[name][...] = value
                     else:
                         own[name] = copy.deepcopy(value)
-
-    def _declares_state(self) -> bool:
-        """False for a subclass that only has a `step` of its own, and may keep anything in `state`."""
-        return type(self).update is not Optimizer.update
 
     def _check_names(self, group: Mapping[str, Any]) -> None:
         """A group may carry notes of the user's own, but not what looks like a setting and would be ignored."""

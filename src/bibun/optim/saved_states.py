@@ -1,17 +1,15 @@
 """Checks a saved state against an optimizer, before any of it is loaded."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bibun.optim.groups import checked
-
-if TYPE_CHECKING:
-    from bibun.optim.optimizer import Optimizer
+from bibun.optim.rule import UpdateRule
 
 
-def misfits(optimizer: "Optimizer", saved: Mapping[str, Any]) -> list[str]:
+def misfits(optimizer: UpdateRule, saved: Mapping[str, Any]) -> list[str]:
     """Everything in a saved state that does not fit the optimizer."""
     if not isinstance(saved, Mapping) or set(saved) != {"state", "param_groups"}:
         found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,7 @@ from bibun.ops import levels
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import Value, Wrapper
 from bibun.optim.groups import ParameterGroup, working_dtype
-
-if TYPE_CHECKING:
-    from bibun.optim.optimizer import Optimizer
+from bibun.optim.rule import UpdateRule
 
 _TOGETHER = 32
 """The parameters in one native call, which checks each of its arrays against all the others."""
@@ -22,7 +20,7 @@ _SWITCH = (int, np.bool_)
 _NO_STATE: dict[str, Value] = {}
 
 
-def kept_on_device(optimizer: "Optimizer") -> list[tuple[Value, Value]]:
+def kept_on_device(optimizer: UpdateRule) -> list[tuple[Value, Value]]:
     """On a GPU each eager write takes new memory, which can run out halfway. A snapshot there copies nothing."""
     first = optimizer.param_groups[0].fixed["params"]
     if not first or not isinstance(first[0]._value, DeviceArray):
@@ -33,7 +31,7 @@ def kept_on_device(optimizer: "Optimizer") -> list[tuple[Value, Value]]:
     return [(array, array.snapshot()) for array in arrays if isinstance(array, DeviceArray)]
 
 
-def step_group(optimizer: "Optimizer", group: ParameterGroup) -> None:
+def step_group(optimizer: UpdateRule, group: ParameterGroup) -> None:
     """Update the parameters of a group that have a gradient."""
     settings = group.fixed
     parameters = settings["params"]
@@ -62,7 +60,7 @@ def step_group(optimizer: "Optimizer", group: ParameterGroup) -> None:
 
 
 def _update_each(
-    optimizer: "Optimizer",
+    optimizer: UpdateRule,
     settings: Mapping[str, Any],
     coefficients: dict[str, Value],
     indices: Sequence[int],
@@ -92,7 +90,7 @@ def _update_each(
 
 
 def _update_together(
-    optimizer: "Optimizer", settings: Mapping[str, Any], coefficients: dict[str, Value], indices: list[int]
+    optimizer: UpdateRule, settings: Mapping[str, Any], coefficients: dict[str, Value], indices: list[int]
 ) -> None:
     """`_update_each` as one native call, where NumPy would make a dozen passes over each parameter."""
     parameters = [settings["params"][index] for index in indices]
@@ -113,7 +111,7 @@ def _update_together(
     optimizer._updates.run(update, key, _flattened(coefficients, parameters, checked_states))
 
 
-def _state_of(optimizer: "Optimizer", parameter: Variable) -> dict[str, Value]:
+def _state_of(optimizer: UpdateRule, parameter: Variable) -> dict[str, Value]:
     state, dtype = optimizer.state.get(parameter, {}), working_dtype(parameter.dtype)
     for name, buffer in state.items():
         if buffer.shape != parameter.shape:

@@ -32,7 +32,7 @@ def _solve_triangular(n: int, columns: int, a: View, b: View, lower: bool) -> tu
     return "dtrtrs", ["L" if lower else "U", "N", "N", n, columns, a, n, b, n]
 
 
-_ROUTINES: dict[Primitive, Callable[..., tuple[str, list[Any]]]] = {
+ROUTINES: dict[Primitive, Callable[..., tuple[str, list[Any]]]] = {
     factorings.cholesky: _cholesky,
     factorings.solve: _solve,
     factorings.solve_triangular: _solve_triangular,
@@ -40,14 +40,14 @@ _ROUTINES: dict[Primitive, Callable[..., tuple[str, list[Any]]]] = {
 
 
 def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> View | None:
-    """Add the steps that compute `node`, if it is one of these. Like NumPy, they work in double precision."""
-    if node.primitive not in _ROUTINES or not node.type.size or not _takes_c_ints():
+    """Add the steps that compute `node`. Like NumPy, they work in double precision."""
+    if not node.type.size or not _takes_c_ints():
         return None
     shape, is_cholesky = node.type.shape, node.primitive is factorings.cholesky
     work = [_computed(lambda x: x.astype(_DOUBLE), value, block) for value in operands]
     repeat = Repeat(math.prod(shape[:-2]), [])
     matrices = [repeat.cursor(view, math.prod(view.shape[-2:])) for view in work]
-    name, arguments = _ROUTINES[node.primitive](*shape[-2:], *matrices, **node.params)
+    name, arguments = ROUTINES[node.primitive](*shape[-2:], *matrices, **node.params)
 
     def fail() -> NoReturn:
         problem = "Matrix is not positive definite" if is_cholesky else "Singular matrix"

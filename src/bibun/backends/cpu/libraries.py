@@ -1,13 +1,17 @@
-"""Finds native steps for a node that is no loop nest."""
+"""The primitives that are no loop nests, but that native code can compute by calling a library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from bibun.backends.cpu.lapack import call_lapack
+from bibun.backends.cpu import lapack
 from bibun.lowering.blocks import Block, Materialized
 from bibun.lowering.memory import View
+from bibun.ops.primitive import Primitive
 from bibun.tape.tape import Node
+
+LIBRARY_CALLS: dict[Primitive, Callable[[Node, Sequence[Materialized], Block], View | None]]
+"""Each adds a node's steps to a block and returns its result, or None to decline. Higher layers add their own."""
+LIBRARY_CALLS = dict.fromkeys(lapack.ROUTINES, lapack.call_lapack)
 
 
 def call_library(node: Node, operands: Sequence[Materialized], block: Block) -> View | None:
-    """A primitive from a higher layer brings its own steps, as a method `lower_on_cpu` with these arguments."""
-    return getattr(node.primitive, "lower_on_cpu", call_lapack)(node, operands, block)
+    return LIBRARY_CALLS[node.primitive](node, operands, block) if node.primitive in LIBRARY_CALLS else None
