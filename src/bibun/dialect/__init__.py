@@ -1,11 +1,23 @@
-"""What users' code may call with bibun's arrays, beyond what NumPy dispatches by itself.
+"""What users' code may do with bibun's arrays, beyond what NumPy dispatches by itself.
 
-table     the replacement of each such callee, by its identity
-arrays    NumPy's rows
-scalars   the rows of `math` and the builtins
+One table serves eager transforms and `compile`:
+
+    table      the replacement of each callee, by its identity
+    arrays     NumPy's rows
+    scalars    the rows of `math` and the builtins
+
+The rest is for eager transforms, which do not interpret:
+
+    eager      calls a user's function, and those that it calls, with their callees looked up
+    bytecode   inserts that look-up
+    makers     the rows of `np.zeros` and the like
+    promotion  the arrays that those give, which are plain until a transform's value is written into them
+    scopes     the transform to which such an array belongs
 """
 
 from bibun.dialect import arrays, scalars  # noqa: F401
+from bibun.dialect.eager import call
+from bibun.dialect.promotion import promotable
 from bibun.dialect.table import gives_number, register, replacement
 
-__all__ = ["gives_number", "register", "replacement"]
+__all__ = ["call", "gives_number", "promotable", "register", "replacement"]

@@ -12,7 +12,7 @@ from bibun.dialect.table import Function, register, register_replacement, wrappe
 from bibun.ops import special
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import require
-from bibun.ops.operands import array_operand, operand
+from bibun.ops.operands import array_operand, operand, resolved
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_shape, cast
 
@@ -21,7 +21,7 @@ _FLOAT, _INT = np.dtype(float), np.dtype(int)
 
 def _number(x: Any, callee: Function) -> Value:
     """An argument as `math` takes it: one double."""
-    if not isinstance(x, Wrapper | list | tuple):
+    if not isinstance(x := resolved(x), Wrapper | list | tuple):
         return np.float64(math.ldexp(x, 0))  # Not `float`, which would parse a string.
     x = array_operand(x)
     if x.size != 1:
@@ -127,7 +127,7 @@ def _on_iterable(callee: Function, function: Function) -> Function:
     """An iterator shows what it holds only once, so it is listed first."""
 
     def replaced(items: Any) -> Any:
-        items = items if isinstance(items, Wrapper | np.ndarray) else list(items)
+        items = resolved(items) if isinstance(items, Wrapper | np.ndarray) else list(items)
         return function(items) if wrappers_in([items]) else callee(items)
 
     return replaced
@@ -135,8 +135,8 @@ def _on_iterable(callee: Function, function: Function) -> Function:
 
 def _float(*args: Any) -> Any:
     """A user's own Variable gives its value, or its error. What stands for plain data stays what it is."""
-    if len(args) == 1 and isinstance(args[0], Wrapper) and args[0].level != 0:
-        return _number(args[0], float)
+    if len(args) == 1 and isinstance(x := resolved(args[0]), Wrapper) and x.level != 0:
+        return _number(x, float)
     return float(*args)
 
 
@@ -144,7 +144,7 @@ def _extremum(callee: Function, beats: Callable[[Any, Any], Any]) -> Function:
     """Python's own choice, the first among equals, where comparisons are known; otherwise a selection."""
 
     def replaced(*args: Any, **kwargs: Any) -> Any:
-        if not args or kwargs.get("key") is not None or (len(args) == 1 and isinstance(args[0], np.ndarray)):
+        if not args or kwargs.get("key") is not None or (len(args) == 1 and isinstance(resolved(args[0]), np.ndarray)):
             return callee(*args, **kwargs)
         items = list(args[0]) if len(args) == 1 else args
         if not any(isinstance(x, Wrapper) for x in items):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from bibun.ops.operands import resolved
 from bibun.ops.primitive import Wrapper
 
 Function = Callable[..., Any]
@@ -40,8 +41,9 @@ def register(callee: Function, implementation: Function, *, gives_number: bool =
     """Add a row. `implementation` gets the calls that have bibun's arrays among their arguments, or in lists there."""
 
     def replaced(*args: Any, **kwargs: Any) -> Any:
-        chosen = implementation if wrappers_in(args) or (kwargs and wrappers_in(kwargs.values())) else callee
-        return chosen(*args, **kwargs)
+        if wrappers_in(args) or (kwargs and wrappers_in(kwargs.values())):
+            return implementation(*map(resolved, args), **kwargs)
+        return callee(*args, **kwargs)
 
     register_replacement(callee, replaced, gives_number=gives_number)
 
@@ -54,7 +56,7 @@ def register_replacement(callee: Function, replaced: Function, *, gives_number: 
 def wrappers_in(items: Iterable[Any]) -> list[Any]:
     """bibun's arrays among the items, and in lists and tuples there."""
     found = []
-    for item in items:
+    for item in map(resolved, items):
         if isinstance(item, Wrapper):
             found.append(item)
         elif isinstance(item, (list, tuple)) and not _NUMBERS.issuperset(map(type, item)):

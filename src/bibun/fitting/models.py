@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun import dialect
 from bibun.compilation import compile as compiled
 from bibun.fitting import solver
 from bibun.fitting.calling import call
@@ -78,7 +79,7 @@ class Model:
         free = dict(zip(self.free, point, strict=True))
         named = {name: free[at] if at in free else values[at] for at, name in enumerate(self.names)}
         for name, sources in self.ties:
-            named[name] = self.tied[name](*(named[source] for source in sources))
+            named[name] = dialect.call(self.tied[name], *(named[source] for source in sources))
         return list(named.values())
 
     def curve(self, x: Value, values: Sequence[Value], count: int | None = None) -> Value:
@@ -148,7 +149,7 @@ class Model:
         """Whether its tape has only elementwise work on x, and no other array."""
         types = [ArrayType(each, np.dtype(float)) for each in [shape, *[()] * len(self.names)]]
         try:
-            tape, _ = record(lambda x, *values: [self.function(x, *values)], types)
+            tape, _ = record(lambda x, *values: [call(self.function, x, values)], types)
         except (TypeError, ValueError, IndexError):
             return False
         others = [node for node in tape.nodes[1:] if not isinstance(node.primitive, Elementwise)]

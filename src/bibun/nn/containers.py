@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from bibun.autodiff.variable import Parameter
 from bibun.nn.module import Module
+from bibun.ops.calling import call_user
 
 
 class _Container(Module):
@@ -117,7 +118,7 @@ class Sequential(ModuleList):
 
     def forward(self, input: Any) -> Any:
         for module in self:
-            input = module(input)
+            input = call_user(module, input)
         return input
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from bibun.autodiff.accumulation import clear_gradients
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.nn.checks import float_dtype
+from bibun.ops.calling import call_user
 from bibun.ops.devices import checked_device, device_of, to_device
 from bibun.ops.operands import array_operand, real_array
 from bibun.ops.primitive import Wrapper
@@ -46,7 +47,7 @@ class Module:
         self.training = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        return call_user(self.forward, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A transform's own array may take the place, which is how `bb.grad` reaches a layer's weights.

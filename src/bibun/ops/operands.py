@@ -9,10 +9,26 @@ from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import cast
 
 
+class Forwarding(np.ndarray):
+    """An ndarray that wrappers can be written into, after which it stands for one. See `dialect/promotion.py`."""
+
+    __slots__ = ()
+
+    def resolved(self) -> Value:
+        """The wrapper, or itself until there is one."""
+        return self
+
+
+def resolved(x: Any) -> Any:
+    return x.resolved() if isinstance(x, Forwarding) else x
+
+
 def operand(x: Any) -> Value:
     """A wrapper, a real array, or a Python number, which stays one so that it stays weak."""
     if isinstance(x, Wrapper) or type(x) in (float, int, bool):
         return x
+    if isinstance(x, Forwarding):
+        return np.asarray(x) if x.resolved() is x else x.resolved()
     if isinstance(x, (list, tuple)) and _holds_wrapper(x):
         return np.stack([array_operand(item) for item in x])
     return real_array(x)
@@ -80,4 +96,4 @@ def real_dtype(dtype: Any) -> np.dtype:
 
 
 def _holds_wrapper(items: list | tuple) -> bool:
-    return any(isinstance(item, Wrapper) or (isinstance(item, list | tuple) and _holds_wrapper(item)) for item in items)
+    return any(_holds_wrapper(x) if isinstance(x, list | tuple) else isinstance(resolved(x), Wrapper) for x in items)

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from bibun import dialect
 from bibun.autodiff.boundaries import fresh, is_numeric
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper
@@ -85,7 +86,7 @@ def select(
 
     def with_the_rest(chosen: Any) -> Any:
         replaced = dict(zip(positions, chosen if several else [chosen], strict=True))
-        return function(*(replaced.get(position, x) for position, x in enumerate(args)), **kwargs)
+        return dialect.call(function, *(replaced.get(position, x) for position, x in enumerate(args)), **kwargs)
 
     chosen = tuple(args[each] for each in positions)
     leaves, structure = float_leaves(chosen if several else chosen[0], transform)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun import dialect
 from bibun.autodiff.boundaries import fresh_derivative, is_numeric
 from bibun.autodiff.graph import leaves
 from bibun.autodiff.reverse import linearize
@@ -41,7 +42,7 @@ def gradcheck(
         raise ValueError("gradcheck needs at least one float input, and an order of at least 1: gradcheck(f, x).")
     names = [name for name, flag in zip(paths(tree.structure, "inputs"), tree.flags, strict=True) if flag]
     arrays = [np.array(without_derivatives(x), np.float64) for x in tree.chosen]
-    flat = FlatFunction(lambda floats: fun(*tree.rebuild(floats)), flatten(arrays)[1], False, "gradcheck")
+    flat = FlatFunction(lambda floats: dialect.call(fun, *tree.rebuild(floats)), flatten(arrays)[1], False, "gradcheck")
     draws = random.state_dict()
     _refuse_bypass(flat(*map(Variable.wrap, map(np.copy, arrays))), tree.chosen, names)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bibun import dialect
 from bibun.autodiff.boundaries import fresh
 from bibun.custom.attributes import is_array
 from bibun.custom.recording import run_recording
@@ -27,7 +28,7 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
 
         def on_floats(floats: list[Any]) -> Any:
             args, kwargs = tree.rebuild(floats)
-            return None, fun(*args, **kwargs)  # As an aux, the result may hold anything.
+            return None, dialect.call(fun, *args, **kwargs)  # As an aux, the result may hold anything.
 
         flat = FlatFunction(on_floats, flatten(tree.chosen)[1], True, "checkpoint")
         plain: list[bool] = []

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from bibun import dialect
 from bibun.autodiff.batched import map_where_needed, repeated
 from bibun.autodiff.boundaries import entering, fresh_derivative, is_numeric
 from bibun.autodiff.dual import push_forward
@@ -59,7 +60,7 @@ def jvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes a tuple of arguments and a tuple of their tangents: write jvp(f, (x,), (dx,)).")
     leaves, structure = float_leaves(tuple(primals), "jvp")
-    flat = FlatFunction(lambda arguments: fun(*arguments), structure, has_aux, "jvp")
+    flat = FlatFunction(lambda arguments: dialect.call(fun, *arguments), structure, has_aux, "jvp")
     results, pushed = push_forward(flat, leaves, _derivatives(tangents, structure, leaves, "tangents"))
     tangent = unflatten(flat.output, map(fresh_derivative, pushed, results[: flat.output.size]))
     return (flat.output_of(results), tangent, *([flat.aux_of(results)] if has_aux else []))
@@ -68,7 +69,7 @@ def jvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple:
     """`fun(*primals)`, and a function from its gradient to a tuple of the primals'; then the aux, if it `has_aux`."""
     leaves, structure = float_leaves(primals, "vjp")
-    flat = FlatFunction(lambda arguments: fun(*arguments), structure, has_aux, "vjp")
+    flat = FlatFunction(lambda arguments: dialect.call(fun, *arguments), structure, has_aux, "vjp")
     results, pull = linearize(flat, leaves)
 
     def pull_back(cotangent: Any) -> tuple:
@@ -93,7 +94,7 @@ def vmap(
         leaves, structure = flatten((args, kwargs))
         axes = spread_prefix(in_axes, structure.children[0], "in_axes") + [0] * structure.children[1].size
         size, operands = _move_batches_first(leaves, axes, structure, axis_size)
-        flat = FlatFunction(lambda both: fun(*both[0], **both[1]), structure, False, "vmap")
+        flat = FlatFunction(lambda both: dialect.call(fun, *both[0], **both[1]), structure, False, "vmap")
         with refusing_draws(_NO_DRAWS):
             results, flags = map_where_needed(flat, [axis is not None for axis in axes], operands)
         for index, axis in enumerate(spread_prefix(out_axes, flat.output, "out_axes")):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun import dialect
 from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import leaves
 from bibun.autodiff.variable import Variable
@@ -74,7 +75,7 @@ class Tape:
 
     def _record(self) -> None:
         def on_arrays(arrays: list[Value]) -> Any:
-            return self._function(*self._arguments.rebuild(arrays))
+            return dialect.call(self._function, *self._arguments.rebuild(arrays))
 
         self._flat = FlatFunction(on_arrays, flatten([0] * len(self._types))[1], False, "trace")
         with levels.pause(-1), refusing_draws(_NO_DRAWS), tracing() as trace:

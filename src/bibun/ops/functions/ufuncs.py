@@ -8,7 +8,7 @@ import numpy as np
 from bibun.ops import elementwise
 from bibun.ops.functions.indexing import written
 from bibun.ops.functions.reductions import accumulate, reduce
-from bibun.ops.operands import array_operand, operand, real_dtype
+from bibun.ops.operands import Forwarding, array_operand, operand, real_dtype
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape
@@ -25,7 +25,7 @@ def write(target: Any, result: Value) -> Any:
     if isinstance(target, Mutable):
         assign(target, result)
     else:
-        target[...] = np.asarray(result)
+        target[...] = result if isinstance(target, Forwarding) else np.asarray(result)
     return target
 
 
@@ -61,6 +61,7 @@ def apply_ufunc(
     else:
         with np.errstate(all="ignore"):  # NumPy would not compute what the mask leaves out.
             result = function(*operands, **options)
+    del operands  # A `Forwarding` target refuses the write while a plain view of it is alive.
     results = []
     for target, each in zip(targets, result if ufunc.nout > 1 else [result], strict=True):
         if mask is not True:

@@ -1,0 +1,187 @@
+"""Inserts calls into a code object. This is all of the dialect that depends on Python's version."""
+
+import dis
+import opcode
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from types import CodeType
+from typing import Any, NamedTuple
+
+_VERSION = sys.version_info[:2]
+IS_KNOWN = sys.implementation.name == "cpython" and (3, 11) <= _VERSION <= (3, 15)
+
+_JUMPS = frozenset(dis.hasjrel)
+_STORES = ("STORE_FAST", "STORE_DEREF", "STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+class Operation(NamedTuple):
+    name: str
+    argument: int = 0
+    target: int | None = None
+    """For a jump, where it goes in the original code."""
+
+
+class Group(NamedTuple):
+    """What takes the place of one instruction."""
+
+    offset: int
+    positions: Any
+    operations: list[Operation]
+
+
+def instrumented(code: CodeType, on_callee: Callable[[Any], Any], on_written: Callable[[Any], Any]) -> CodeType:
+    """Code that calls `on_callee(f)` wherever `code` calls `f`, with the same lines and columns.
+
+    A value that is bound to a name which `code` writes into, as `y` in `y[i] = v`, goes through `on_written` first.
+    """
+    constants = [
+        instrumented(each, on_callee, on_written) if _is_comprehension(each) else each for each in code.co_consts
+    ]
+    callee_hook, written_hook = len(constants), len(constants) + 1
+    instructions = list(_instructions(code))
+    written = _written_names(instructions)
+    groups = [Group(each.offset, each.positions, _operations(each)) for each in instructions]
+    for at, instruction in enumerate(instructions):
+        if (depth := _callee_depth(instructions, at)) is not None:
+            start = at
+            while instructions[start - 1].opname in ("PRECALL", "KW_NAMES"):  # These belong to the call.
+                start -= 1
+            groups[start].operations[:0] = _replacing(depth, callee_hook)
+        elif instruction.opname in _STORES:
+            names = _names(instruction)[: instruction.opname.count("STORE")]
+            for depth, name in enumerate(names, 1):
+                if name in written:
+                    groups[at].operations[:0] = _replacing(depth, written_hook)
+    return _assembled(code, groups).replace(co_consts=(*constants, on_callee, on_written))
+
+
+def _is_comprehension(constant: Any) -> bool:
+    """Other nested functions may outlive the call, and are instrumented when they are called."""
+    return isinstance(constant, CodeType) and constant.co_name in _COMPREHENSIONS
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Each at the offset of its first `EXTENDED_ARG`, which is where jumps go."""
+    start = None
+    for each in dis.get_instructions(code):
+        start = each.offset if start is None else start
+        if each.opname != "EXTENDED_ARG":
+            yield each._replace(offset=start)
+            start = None
+
+
+def _names(instruction: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13, one instruction may name two locals."""
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+
+def _written_names(instructions: Sequence[dis.Instruction]) -> set[str]:
+    """The locals on lines that write into something. One too many costs only time."""
+    lines = {each.positions.lineno for each in instructions if each.positions and _writes(each)}
+    loads = [each for each in instructions if "LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF"]
+    found = {name for each in loads if each.positions and each.positions.lineno in lines for name in _names(each)}
+    # After an inlined comprehension its variable is restored, perhaps to a null pointer, which no function can take.
+    return found - {each.argval for each in loads if each.opname == "LOAD_FAST_AND_CLEAR"}
+
+
+def _writes(instruction: dis.Instruction) -> bool:
+    name = instruction.opname
+    return name in ("STORE_SUBSCR", "STORE_SLICE") or (name == "BINARY_OP" and instruction.argrepr.endswith("="))
+
+
+def _operations(instruction: dis.Instruction) -> list[Operation]:
+    name, argument = instruction.opname, instruction.arg or 0
+    if instruction.opcode in _JUMPS:
+        return [Operation(name, 0, instruction.argval)]
+    # Before Python 3.13, only a bound method lies in the same place on the stack as any other callee.
+    null_below = [Operation("PUSH_NULL"), Operation("SWAP", 2)]
+    if name == "LOAD_METHOD":
+        return [Operation("LOAD_ATTR", argument), *null_below]
+    if _VERSION == (3, 12) and name in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and argument & 1:
+        return [Operation(name, argument - 1), *null_below]
+    return [Operation(name, argument)]
+
+
+def _callee_depth(instructions: Sequence[dis.Instruction], at: int) -> int | None:
+    """How far down the stack the callee lies, where the top is 1; or None if this is no call to instrument."""
+    name, argument = instructions[at].opname, instructions[at].arg or 0
+    if _VERSION >= (3, 13):
+        starred = 4 if _VERSION >= (3, 14) else 3 + (argument & 1)
+        return {"CALL": argument + 2, "CALL_KW": argument + 3, "CALL_FUNCTION_EX": starred}.get(name)
+    if name == "CALL" and argument == 0:
+        # A decorator is called as a method of what it decorates, which must not be taken for the callee.
+        # Only such a call ends on an earlier line than its operand begins.
+        call: Any = instructions[at].positions
+        operand: Any = instructions[at - (2 if _VERSION == (3, 11) else 1)].positions
+        return 1 if (call.end_lineno or 0) >= (operand.lineno or 0) else None
+    return {"CALL": argument + 1, "CALL_FUNCTION_EX": 2 + (argument & 1)}.get(name)
+
+
+def _replacing(depth: int, hook: int) -> list[Operation]:
+    """Pass the stack's item at `depth` through a constant function, as if that were its method."""
+    exchange = [Operation("SWAP", depth)] if depth > 1 else []
+    call = [Operation("PRECALL"), Operation("CALL")] if _VERSION == (3, 11) else [Operation("CALL")]
+    return [*exchange, Operation("LOAD_CONST", hook), Operation("SWAP", 2), *call, *exchange]
+
+
+def _assembled(code: CodeType, groups: Sequence[Group]) -> CodeType:
+    """Jumps grow with the code between their ends, so it is laid out again until no instruction moves."""
+    offsets = [*(group.offset for group in groups), len(code.co_code)]
+    moved, settled = dict.fromkeys(offsets, 0), None
+    while moved != settled:
+        pieces = [_encoded(group, moved, moved[after]) for group, after in zip(groups, offsets[1:], strict=True)]
+        starts = accumulate((len(piece) // 2 for piece in pieces), initial=0)
+        settled, moved = moved, dict(zip(offsets, starts, strict=True))
+    return code.replace(
+        co_code=b"".join(pieces),
+        co_stacksize=code.co_stacksize + 2,
+        co_linetable=bytes(_line_table(code.co_firstlineno, groups, pieces)),
+        co_exceptiontable=bytes(_exception_table(code, moved)),
+    )
+
+
+def _encoded(group: Group, moved: dict[int, int], end: int) -> bytes:
+    caches: Any = opcode._inline_cache_entries  # type: ignore[attr-defined]
+    encoded = bytearray()
+    for name, argument, target in group.operations:
+        if target is not None:  # A jump is alone in its group, and counts from its own end in its own direction.
+            argument = abs(moved[target] - end)
+        for shift in (24, 16, 8):
+            if argument >> shift:
+                encoded += bytes([dis.EXTENDED_ARG, argument >> shift & 255])
+        count = caches.get(name, 0) if _VERSION >= (3, 13) else caches[dis.opmap[name]]
+        encoded += bytes([dis.opmap[name], argument & 255]) + bytes(2 * count)
+    return bytes(encoded)
+
+
+def _line_table(line: int, groups: Sequence[Group], pieces: Sequence[bytes]) -> Iterator[int]:
+    """CPython's table of locations, in its long form: an entry covers up to eight code units."""
+    for (_, positions, _), piece in zip(groups, pieces, strict=True):
+        for left in range(len(piece) // 2, 0, -8):
+            if positions.lineno is None:
+                yield 0x80 | 15 << 3 | min(left, 8) - 1
+                continue
+            yield 0x80 | 14 << 3 | min(left, 8) - 1
+            step, line = positions.lineno - line, positions.lineno
+            columns = (0 if each is None else each + 1 for each in (positions.col_offset, positions.end_col_offset))
+            for number in (abs(step) << 1 | (step < 0), (positions.end_lineno or line) - line, *columns):
+                yield from _continued(_digits(number))
+
+
+def _exception_table(code: CodeType, moved: dict[int, int]) -> Iterator[int]:
+    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+        start, end, target = moved[entry.start], moved[entry.end], moved[entry.target]
+        numbers = (start, end - start, target, entry.depth << 1 | entry.lasti)
+        first, *rest = [byte for number in numbers for byte in _continued(_digits(number)[::-1])]
+        yield from (0x80 | first, *rest)
+
+
+def _digits(number: int) -> list[int]:
+    """In base 64, the least significant first."""
+    return [number >> shift & 63 for shift in range(0, number.bit_length() or 1, 6)]
+
+
+def _continued(digits: list[int]) -> list[int]:
+    return [digit | 64 for digit in digits[:-1]] + digits[-1:]

@@ -1,0 +1,119 @@
+"""How eager transforms run users' code: as it is, but with each callee looked up in the dialect's table first."""
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import weakref
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from bibun.dialect import bytecode
+from bibun.dialect.makers import MAKERS
+from bibun.dialect.promotion import adopted
+from bibun.dialect.scopes import in_scope
+from bibun.dialect.table import ROWS, Function
+from bibun.ops.calling import call_user, calling_through, running_caller
+from bibun.ops.operands import resolved
+
+# Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
+_LIBRARIES = ("bibun", "numpy", "scipy", "pandas", "matplotlib")
+_STANDARD_FILES = (os.path.dirname(functools.__file__), "<frozen")
+
+_codes: dict[int, tuple[weakref.ref[CodeType], CodeType | None]] = {}
+"""By a code object's id, its instrumented form, or None if it is left alone."""
+
+
+def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function in the dialect. Under `compile`, which interprets it, that is a plain call."""
+    if running_caller() is not None:
+        return call_user(function, *args, **kwargs)
+    with calling_through(_caller):
+        return _caller(function, args, kwargs)
+
+
+def _caller(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return resolved(in_scope(followed(function), args, kwargs))
+
+
+def followed(callee: Any) -> Any:
+    """What to call in place of `callee`. It adds no frame above users' code, since some libraries read their caller's."""
+    key = id(callee)
+    if key in _EAGER:
+        return _EAGER[key]
+    if key in ROWS:
+        return ROWS[key].replacement
+    kind = type(callee)
+    if kind is FunctionType:
+        return _function(callee)
+    if kind is MethodType:
+        function = followed(callee.__func__)
+        return callee if function is callee.__func__ else MethodType(function, callee.__self__)
+    if kind is BuiltinMethodType:
+        if not isinstance(callee.__self__, np.ndarray):
+            return callee
+        function = followed(method := getattr(np.ndarray, callee.__name__, None))
+        return callee if function is method else MethodType(function, callee.__self__)
+    if kind is functools.partial:
+        return functools.partial(followed(callee.func), *callee.args, **callee.keywords)
+    if kind.__call__ is type.__call__:
+        return _constructor(callee)
+    if type(method := kind.__call__) is FunctionType and (function := _function(method)) is not method:
+        return MethodType(function, callee) if _is_instance_method(kind, method) else callee
+    return callee
+
+
+def _function(function: FunctionType) -> FunctionType:
+    code = function.__code__
+    if (key := id(code)) not in _codes:
+        _codes[key] = weakref.ref(code, functools.partial(_codes.pop, key)), _instrumented(function)
+    if (new := _codes[key][1]) is None:
+        return function
+    twin = FunctionType(new, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _instrumented(function: FunctionType) -> CodeType | None:
+    code, package = function.__code__, str(function.__globals__.get("__name__")).partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD_FILES)
+    if bytecode.IS_KNOWN and package not in _LIBRARIES and not is_standard and not _is_instrumented(code):
+        # Code that another tool has written may not have the compiler's form. It still runs, without the dialect.
+        with contextlib.suppress(LookupError, ValueError):
+            return bytecode.instrumented(code, followed, adopted)
+    return None
+
+
+def _is_instrumented(code: CodeType) -> bool:
+    return bool(code.co_consts) and code.co_consts[-1] is adopted
+
+
+def _is_instance_method(kind: type, method: FunctionType) -> bool:
+    """A static method looks the same from its class."""
+    return any(vars(base).get("__call__") is method for base in kind.__mro__)
+
+
+def _constructor(kind: Any) -> Function:
+    initialize = kind.__init__
+    if kind.__new__ is not object.__new__ or type(initialize) is not FunctionType:
+        return kind
+    if (twin := _function(initialize)) is initialize:
+        return kind
+
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        instance = object.__new__(kind)
+        twin(instance, *args, **kwargs)
+        return instance
+
+    return construct
+
+
+def _following_first(callee: Function) -> Function:
+    return lambda function, /, *args, **kwargs: callee(followed(function), *args, **kwargs)
+
+
+_EAGER: dict[int, Function] = {id(callee): maker for callee, maker in MAKERS.items()}
+_EAGER |= {id(callee): _following_first(callee) for callee in (map, functools.reduce, itertools.starmap)}

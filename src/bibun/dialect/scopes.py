@@ -1,0 +1,45 @@
+"""The call of a user's function by an eager transform. Arrays made during it can take that transform's values."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from bibun.ops import levels
+from bibun.ops.primitive import Wrapper
+from bibun.trees import flatten
+
+
+class Scope:
+    def __init__(self, arguments: Any) -> None:
+        self.level = levels.innermost()
+        self.arguments = arguments
+        """None once the call has returned."""
+
+    def example(self) -> Any:
+        """One of the transform's own arrays, to make others like; or None."""
+        return next((x for x in flatten(self.arguments)[0] if isinstance(x, Wrapper) and x.level == self.level), None)
+
+    def admits(self, value: Wrapper) -> bool:
+        """A value of an inner transform would outlive that. The next level up is that of Variables made in this one."""
+        return self.arguments is not None and value.level <= max(self.level, 0) + 1
+
+
+_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def current_scope() -> Scope | None:
+    """None also where something else has started a level since, as the compiler does."""
+    scope = _scope.get()
+    return scope if scope is not None and scope.level == levels.innermost() else None
+
+
+def in_scope(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make the call, in a new scope if it is the first at its level."""
+    if current_scope() is not None:
+        return function(*args, **kwargs)
+    token = _scope.set(scope := Scope((args, kwargs)))
+    try:
+        return function(*args, **kwargs)
+    finally:
+        scope.arguments = None
+        _scope.reset(token)
