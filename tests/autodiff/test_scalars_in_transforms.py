@@ -43,13 +43,14 @@ def test_writes_follow_numpy(f, run):
     np.testing.assert_array_equal(RUNS[run](f), f(X))
 
 
-def test_writing_an_element_of_a_plain_array_names_the_remedy():
+def test_writing_an_element_of_an_outer_array_names_the_remedy():
+    y = np.zeros(3)
+
     def f(x):
-        y = np.zeros(3)
         y[1] = x[0]
         return y.sum()
 
-    with pytest.raises(TypeError, match=r"np\.zeros\(n, like=v\)"):
+    with pytest.raises(TypeError, match=r"np\.zeros_like\(v, shape=n\)"):
         bb.grad(f)(X)
 
 

@@ -42,9 +42,8 @@ def test_an_absent_gradient_adds_nothing():
 def test_a_result_without_a_derivative_may_enter_a_plain_array(derive):
     def slope(flag, x, table):
         def f(x):
-            copy = table.copy()
-            copy[0] = perhaps(flag, x)
-            return np.sum(copy) * x
+            table[0] = perhaps(flag, x)
+            return np.sum(table) * x
 
         return derive(f)(x)
 

@@ -133,7 +133,7 @@ class Rod:
         self.heat = np.zeros(3)
 
     def __call__(self, *, gain):
-        self.warm(*[gain], **{"at": 1})
+        self.warm(*[gain], at=1)
         return self.heat
 
     def warm(self, gain, at=0):
@@ -354,7 +354,10 @@ def test_long_code_without_source():
     lines = [f"                y[{i % 2}] += math.sin(x * {i}.5)" for i in range(400)]
     source = "def f(x):\n    y = np.zeros(2)\n    for _ in range(2):\n        try:\n            if x > 0:\n"
     names = {"np": np, "math": math}
-    exec(source + "\n".join(lines) + "\n            1 / 0\n        except ArithmeticError: pass\n    return y.sum()", names)
+    exec(
+        source + "\n".join(lines) + "\n            1 / 0\n        except ArithmeticError: pass\n    return y.sum()",
+        names,
+    )
     assert bb.grad(names["f"])(0.3) == pytest.approx(sum(2 * k * math.cos(0.3 * k) for k in np.arange(400) + 0.5))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from bibun.autodiff import nesting
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.autodiff.presence import has_branches
+from bibun.ops.conversions import refused_conversion
 from bibun.ops.primitive import Primitive, Shape, Value, shape_property, type_of, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast, reshape
@@ -66,17 +67,20 @@ class Batched(nesting.Transformed):
                 "array from outside. A traced cond's result counts as such if either branch's does.",
                 "Write into np.array(y, like=x) instead, or use np.where.",
             )
-        raise TypeError(
-            f"under vmap a {type_of(self)} stands for {self.value.shape[0]} examples, so it cannot become a number, "
-            "enter a plain array or be written into outer state. Use np.stack for np.array([...]), @ for .dot, np.sin "
-            "for math.sin, and np.zeros(n, like=x) for an array to write into; return new state as a result."
+        many = f"stands for {self.value.shape[0]} examples"
+        raise refused_conversion(
+            f"a {type_of(self)} v",
+            f"but under vmap that {many}",
+            f"under vmap a {type_of(self)} {many}, so it cannot become a number or be written into outer state. Make "
+            "the array that it goes into with np.zeros_like(x, shape=n), and return new state as a result.",
         )
 
     def item(self) -> NoReturn:
         self.concretize()
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("under vmap a condition may differ between examples; use np.where or bb.cond instead of `if`.")
+        problem = "under vmap a condition may differ between examples; use np.where or bb.cond instead of `if`."
+        raise refused_conversion("a condition", "but under vmap that may differ between examples", problem)
 
 
 def map_batch(

@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.ops import levels
 from bibun.ops.array import Array
+from bibun.ops.conversions import refused_conversion
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Shape, Value, shape_property, type_of
 from bibun.ops.shaping import broadcast
@@ -19,11 +20,10 @@ running: set[int] = set()
 
 LOSES_GRADIENT = """\
 this would turn a differentiated value v into a plain array or number, and lose its gradient.
-  y[i] = v, y += v         make y with np.zeros(n, like=v) or np.array(y, like=v)
-  np.array([v, w])         np.stack([v, w]), as for any list; or add like=v, as for np.full(n, v)
+  y[i] = v, y += v         make y with np.zeros_like(v, shape=n), or write y = y + v
+  np.array([v, w])         np.stack([v, w]), as for any list
   np.asarray(v)            v
   a.dot(v), math.sin(v)    a @ v, np.sin(v)
-  SciPy, but for ufuncs    np.linalg; np.logaddexp.reduce for logsumexp; steps in NumPy for solve_ivp and odeint
   float(v), for the value  v.item(), v.detach() or v.data"""
 
 
@@ -33,11 +33,6 @@ def transform_level() -> Iterator[int]:
         running.add(level)
         try:
             yield level
-        except ValueError as error:
-            # NumPy reports any failure of `y[i] = v` as "setting an array element with a sequence".
-            if isinstance(error.__cause__, TypeError) and error.__cause__.args == (LOSES_GRADIENT,):
-                raise error.__cause__.with_traceback(error.__traceback__) from None
-            raise
         finally:
             running.discard(level)
 
@@ -147,7 +142,7 @@ def refuse_backward() -> NoReturn:
 
 
 def refuse_release() -> NoReturn:
-    raise TypeError(LOSES_GRADIENT)
+    raise refused_conversion("a differentiated value v", "which would lose its gradient", LOSES_GRADIENT)
 
 
 def refuse_unrecorded_write() -> NoReturn:

@@ -16,6 +16,7 @@ from bibun.autodiff import accumulation, multiple, nesting, pending, shortcuts, 
 from bibun.autodiff.graph import Node, record
 from bibun.autodiff.storage import Storage, check_devices
 from bibun.ops import levels
+from bibun.ops.conversions import refused_conversion
 from bibun.ops.devices import DeviceArray, checked_device, device_of, to_device
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.levels import paused
@@ -272,7 +273,8 @@ class Variable(Storage):
         if self._in_transform:
             return super().__reduce__()
         if self.creator is not None:
-            raise TypeError("a Variable that is part of a graph cannot be copied or pickled; use .detach() or .copy().")
+            problem = "a Variable that is part of a graph cannot be copied or pickled; use .detach() or .copy()."
+            raise refused_conversion("a Variable v of a graph", "which would lose its gradient", problem)
         grad = None if self.grad is None else self.grad.data
         return _restore, (type(self), self.data, self._name, self.requires_grad, grad), getattr(self, "__dict__", None)
 

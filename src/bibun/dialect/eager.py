@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import weakref
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,10 @@ import numpy as np
 from bibun.dialect import bytecode
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted
-from bibun.dialect.scopes import in_scope
+from bibun.dialect.scopes import Scope, current_scope
 from bibun.dialect.table import ROWS, Function
-from bibun.ops.calling import call_user, calling_through, running_caller
+from bibun.ops.calling import calling_through, running_caller
+from bibun.ops.conversions import ConversionError
 from bibun.ops.operands import resolved
 
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
@@ -29,18 +30,41 @@ _codes: dict[int, tuple[weakref.ref[CodeType], CodeType | None]] = {}
 
 def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function in the dialect. Under `compile`, which interprets it, that is a plain call."""
-    if running_caller() is not None:
-        return call_user(function, *args, **kwargs)
+    if (caller := running_caller()) is not None:
+        return caller(function, args, kwargs)
     with calling_through(_caller):
         return _caller(function, args, kwargs)
 
 
 def _caller(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return resolved(in_scope(followed(function), args, kwargs))
+    if current_scope() is not None:
+        return resolved(followed(function)(*args, **kwargs))
+    with Scope((args, kwargs)):
+        try:
+            return resolved(followed(function)(*args, **kwargs))
+        except (ConversionError, ValueError, SystemError) as error:
+            # NumPy reports any failure of `y[i] = v` as a ValueError, and C code that ignores one gets a SystemError.
+            cause: BaseException | None = error
+            while type(cause) in (ValueError, SystemError):
+                cause = cause.__cause__  # type: ignore[union-attr]
+            if not isinstance(cause, ConversionError):
+                raise
+            raise cause.with_traceback(_users_part(error.__traceback__)) from None
+
+
+def _users_part(traceback: TracebackType | None) -> TracebackType | None:
+    """Without the frames below the user's last line, since the message names what was called there."""
+    last, entry = None, traceback
+    while entry is not None:
+        last = entry if _is_instrumented(entry.tb_frame.f_code) else last
+        entry = entry.tb_next
+    if last is not None:
+        last.tb_next = None
+    return traceback and traceback.tb_next
 
 
 def followed(callee: Any) -> Any:
-    """What to call in place of `callee`. It adds no frame above users' code, since some libraries read their caller's."""
+    """What to call in place of `callee`. No frame comes between, since some libraries read their caller's."""
     key = id(callee)
     if key in _EAGER:
         return _EAGER[key]

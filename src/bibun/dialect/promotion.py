@@ -62,7 +62,7 @@ class Promotable(Forwarding):
             _set_item(self, key, value._target if type(value) is Promoted else value)
 
     @property
-    def flat(self) -> Any:  # type: ignore[override]
+    def flat(self) -> Any:
         """NumPy's iterator would keep pointing at memory that promotion takes away."""
         return np.asarray(self).flat
 
@@ -157,7 +157,7 @@ def adopted(value: Any) -> Any:
     if not isinstance(value, _ARRAYS):
         return value
     # From Python 3.14 a local may be a borrowed reference, which is not counted. A list's item always is.
-    chain = [value]
+    chain: list[Any] = [value]
     del value
     if isinstance(chain[0], Mutable):
         stands_for_data = chain[0].level < innermost() and not _is_users(chain[0]) and not chain[0]._origin
@@ -218,7 +218,7 @@ def promote_for(array: Any, *values: Any) -> bool:
     targets = [_same_part(each, rows, whole) for each in arrays]
     memory.owner.fill(np.nan)  # For views that no count shows, such as a pointer that C code has kept.
     for each, target in zip(arrays, targets, strict=True):
-        each.__setstate__((1, each.shape, np.dtype(object), False, [_Spoilt()] * each.size))
+        each.__setstate__((1, each.shape, np.dtype(object), np.False_, [_Spoilt()] * each.size))
         each._target, each.__class__ = target, Promoted
     return True
 

@@ -1,6 +1,5 @@
 """The call of a user's function by an eager transform. Arrays made during it can take that transform's values."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +13,13 @@ class Scope:
         self.level = levels.innermost()
         self.arguments = arguments
         """None once the call has returned."""
+
+    def __enter__(self) -> None:
+        self._token = _scope.set(self)
+
+    def __exit__(self, *_: Any) -> None:
+        self.arguments = None
+        _scope.reset(self._token)
 
     def example(self) -> Any:
         """One of the transform's own arrays, to make others like; or None."""
@@ -31,15 +37,3 @@ def current_scope() -> Scope | None:
     """None also where something else has started a level since, as the compiler does."""
     scope = _scope.get()
     return scope if scope is not None and scope.level == levels.innermost() else None
-
-
-def in_scope(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make the call, in a new scope if it is the first at its level."""
-    if current_scope() is not None:
-        return function(*args, **kwargs)
-    token = _scope.set(scope := Scope((args, kwargs)))
-    try:
-        return function(*args, **kwargs)
-    finally:
-        scope.arguments = None
-        _scope.reset(token)

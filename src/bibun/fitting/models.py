@@ -149,7 +149,7 @@ class Model:
         """Whether its tape has only elementwise work on x, and no other array."""
         types = [ArrayType(each, np.dtype(float)) for each in [shape, *[()] * len(self.names)]]
         try:
-            tape, _ = record(lambda x, *values: [call(self.function, x, values)], types)
+            tape, _ = record(lambda x, *values: [dialect.call(self.function, x, *values)], types)
         except (TypeError, ValueError, IndexError):
             return False
         others = [node for node in tape.nodes[1:] if not isinstance(node.primitive, Elementwise)]

@@ -1,0 +1,73 @@
+"""The error for a conversion to plain data that would lose something. It names the library call that asked for it."""
+
+import linecache
+import os
+import sys
+from types import FrameType
+
+import numpy as np
+
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = (os.path.dirname(os.path.dirname(np.__file__)) + os.sep, os.path.dirname(os.__file__) + os.sep)
+_OPERATORS = {"matmul": "@", "mul": "*", "add": "+", "sub": "-", "truediv": "/"}
+
+_FOR_VALUES = "Where only the values are needed, pass v.data."
+_REMEDIES = {
+    "matplotlib": "Pass the values alone, as in plt.plot(v.data).",
+    "scipy.optimize.brent": (
+        "Find the root x with v.data in place of v, and then take one Newton step with v itself, x - f(x, v) / slope, "
+        "which has the root's gradient."
+    ),
+    "scipy.optimize": "Solve with v.data in place of v, and then take one Newton step in NumPy with v itself.",
+    "scipy.stats.norm.pdf": "For pdf(x, m, s) write np.exp(-0.5 * ((x - m) / s) ** 2) / (s * np.sqrt(2 * np.pi)).",
+    "scipy.stats.norm.cdf": "For cdf(x, m, s) write scipy.special.ndtr((x - m) / s).",
+    "scipy.stats": "Write its formula with NumPy's functions and the ufuncs of scipy.special.",
+    "scipy.sparse": (
+        "Use the dense matrix, a.toarray() @ v; or for a vector, with c = a.tocoo(), "
+        "np.bincount(c.row, c.data * v[c.col], c.shape[0])."
+    ),
+    "scipy.linalg": "Use np.linalg's functions.",
+    "scipy.special.logsumexp": "Use np.logaddexp.reduce.",
+    "scipy.integrate.quad": "Sum the integrand over fixed nodes, such as those of np.polynomial.legendre.leggauss.",
+    "scipy.integrate": "Write the steps in NumPy.",
+    "": f"Write it with NumPy's functions, or as a bb.Function with its own derivative. {_FOR_VALUES}",
+}
+"""By how the function's name begins. The first that matches is given."""
+
+
+class ConversionError(TypeError):
+    """One of bibun's arrays was needed as plain data. C code may wrap this in an error of its own."""
+
+
+def refused_conversion(what: str, loss: str, otherwise: str) -> ConversionError:
+    """The error for converting `what`. If no library's Python code asked for that, its text is `otherwise`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN):
+        frame = frame.f_back
+    called = None
+    while frame is not None and (file := frame.f_code.co_filename).startswith(_INSTALLED) and not file.startswith(_OWN):
+        if _module(frame).partition(".")[0] not in sys.stdlib_module_names:
+            called = frame
+        frame = frame.f_back
+    if called is None or frame is None:
+        return ConversionError(otherwise)
+    name, file = _public_name(called), frame.f_code.co_filename
+    remedy = next(text for start, text in _REMEDIES.items() if name.startswith(start))
+    place = "" if file.startswith(_OWN) else f", at {file}, line {frame.f_lineno},"
+    if place and (line := linecache.getline(file, frame.f_lineno).strip()):
+        place += f" `{line}`,"
+    return ConversionError(f"{name}{place} needs {what} as plain data, {loss}. {remedy}")
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _public_name(frame: FrameType) -> str:
+    """Such as `scipy.optimize.brentq`, `scipy.stats.norm.pdf` or `scipy.sparse.csr_array's @`."""
+    module, code = _module(frame).partition("._")[0], frame.f_code
+    if code.co_varnames[:1] != ("self",):
+        return f"{module}.{code.co_name}"
+    owner = type(frame.f_locals.get("self")).__name__.removesuffix("_gen")  # SciPy's `norm` is a `norm_gen`.
+    symbol = _OPERATORS.get(code.co_name.strip("_").removeprefix("r")) if code.co_name.endswith("__") else None
+    return f"{module}.{owner}" + (f"'s {symbol}" if symbol else f".{code.co_name}")

@@ -1,0 +1,61 @@
+"""A library that needs plain data is named, with the user's line and a remedy that works."""
+
+import traceback
+
+import matplotlib.figure
+import numpy as np
+import pytest
+from scipy import integrate, optimize, sparse, special, stats
+
+import bibun as bb
+
+SPARSE = sparse.csr_array(np.array([[1.0, 0, 2], [0, 0, 3], [0, 0, 0]]))
+CALLS = {
+    r"scipy\.optimize\.brentq.*Newton": lambda v: optimize.brentq(lambda x: x * x - v[0], 0, 9),
+    r"scipy\.integrate\.quad.*leggauss": lambda v: integrate.quad(lambda x: x * v[0], 0, 1)[0],
+    r"scipy\.stats\.norm\.pdf.*np\.exp": lambda v: stats.norm.pdf(1.0, v),
+    r"scipy\.stats\.gamma\.logpdf.*formula": lambda v: stats.gamma.logpdf(1.0, v),
+    r"scipy\.sparse\.csr_array's @.*toarray": lambda v: SPARSE @ v,
+    r"scipy\.special\.logsumexp.*logaddexp": lambda v: special.logsumexp(v),
+}
+
+
+@pytest.mark.parametrize("transform", [bb.grad, bb.jacobian, lambda f: lambda v: bb.vmap(f)(np.stack([v, v]))])
+@pytest.mark.parametrize("expected", CALLS)
+def test_the_call_is_named_and_ends_the_traceback(expected, transform):
+    with pytest.raises(TypeError, match=expected) as caught:
+        transform(CALLS[expected])(np.ones(3))
+    frames = traceback.extract_tb(caught.tb)
+    assert f"{__file__}, line {frames[-1].lineno}" in str(caught.value)
+    assert frames[-1].filename == __file__ and len(frames) < 12
+    assert caught.value.__cause__ is None
+
+
+@pytest.mark.parametrize("expected", list(CALLS)[2:])
+def test_it_is_named_for_a_bare_variable_too(expected):
+    with pytest.raises(TypeError, match=expected):
+        CALLS[expected](bb.Variable(np.ones(3)))
+
+
+@pytest.mark.parametrize("method", ["plot", "scatter"])
+def test_plotting_a_result(method):
+    draw = getattr(matplotlib.figure.Figure().subplots(), method)
+    with pytest.raises(TypeError, match=r"matplotlib.*`draw\(.*v\.data"):
+        draw(np.ones(3), bb.Variable(np.ones(3)) * 2)
+
+
+def test_the_remedies_work():
+    def root(v):
+        x = optimize.brentq(lambda x: x * x - v.data, 0, 9)
+        return x - (x * x - v) / (2 * x)
+
+    def filled(v):
+        y = np.zeros_like(v, shape=3)
+        y[1] = v
+        return y
+
+    c = SPARSE.tocoo()
+    assert bb.grad(root)(4.0) == pytest.approx(0.25)
+    product = bb.jacobian(lambda v: np.bincount(c.row, c.data * v[c.col], c.shape[0]))(np.ones(3))
+    assert product.tolist() == SPARSE.toarray().tolist()
+    assert filled(2.0).tolist() == filled(bb.Variable(2.0)).tolist() == [0, 2, 0]
