@@ -59,7 +59,7 @@ class Scaled(bb.Function):
 
 class OpaqueScaled(Scaled):
     def forward(self, x):
-        return np.asarray(x) * self.scale
+        return np.asarray(x).view(float) * self.scale
 
 
 class StraightThrough(bb.Function):
@@ -211,12 +211,12 @@ def test_lasting_state_lasts_or_raises():
 def test_what_the_rules_do_not_allow_is_named():
     class Hidden(Cube):
         def forward(self, x):
-            self.square = np.asarray(x) ** 2
+            self.square = np.asarray(x).view(float) ** 2
             return self.square * x
 
     class Noisy(Cube):
         def forward(self, x, generator=np.random.default_rng(0)):  # noqa: B008
-            self.square = np.asarray(x) * generator.random()
+            self.square = np.asarray(x).view(float) * generator.random()
             return self.square
 
     assert_close(bb.jvp(Bessel(), (X,), (X,))[1], -scipy.special.j1(X) * X)

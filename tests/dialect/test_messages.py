@@ -44,6 +44,15 @@ def test_plotting_a_result(method):
         draw(np.ones(3), bb.Variable(np.ones(3)) * 2)
 
 
+def test_a_solver_that_drops_the_error_is_still_named():
+    def residual(x, v):
+        # brentq's C code calls this again with the error pending, and a new class's first look-up then clears that.
+        return x * x - v * type("Fresh", (), {"scale": 1.0})().scale
+
+    with pytest.raises(TypeError, match=r"scipy\.optimize\.brentq"):
+        bb.grad(lambda v: optimize.brentq(residual, 0, 9, (v,)))(4.0)
+
+
 def test_the_remedies_work():
     def root(v):
         x = optimize.brentq(lambda x: x * x - v.data, 0, 9)

@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric
 from bibun.autodiff.variable import Variable
+from bibun.ops.operands import Forwarding, operand
 from bibun.ops.primitive import Value, Wrapper, snapshot
 from bibun.trees import Structure, flatten, unflatten
 
@@ -63,7 +64,7 @@ def take_arrays(
             leaves[index] = Slot(start + len(arrays), Variable if is_users else type(x))
             if id(x) not in old and (type(x) is float or x.dtype.kind == "f"):
                 new_floats.append(len(arrays))
-            arrays.append(np.float64(x) if type(x) is float else x)
+            arrays.append(np.float64(x) if type(x) is float else operand(x) if isinstance(x, Forwarding) else x)
     return Attributes(structure, leaves), arrays, new_floats
 
 
@@ -92,4 +93,4 @@ def noting_reads(instance: Any) -> Iterator[set[str]]:
 
 
 def is_array(x: Any) -> bool:
-    return (type(x) is np.ndarray or isinstance(x, np.generic | Wrapper)) and is_numeric(x)
+    return (type(x) is np.ndarray or isinstance(x, np.generic | Wrapper | Forwarding)) and is_numeric(x)

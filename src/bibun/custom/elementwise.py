@@ -9,6 +9,7 @@ import numpy as np
 from bibun.autodiff.boundaries import entering
 from bibun.custom.callbacks import Examples, call_anywhere
 from bibun.custom.rules import PassThrough, users_name
+from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import float_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of
@@ -45,7 +46,9 @@ def elementwise(f: Callable[..., Any], slope: Any, name: str | None = None) -> C
         if len(arguments) != len(slopes):
             raise TypeError(f"{label} has slopes for {len(slopes)} operands, but was given {len(arguments)}.")
         operands = _floats(arguments)
-        known = entering(call_anywhere(label, lambda *xs: [f(*xs)], list(map(stop_gradient, operands)), examples)[0])
+        known = entering(
+            call_anywhere(label, lambda *xs: [call_user(f, *xs)], list(map(stop_gradient, operands)), examples)[0]
+        )
         if known.shape != (shape := np.broadcast_shapes(*(x.shape for x in operands))):
             raise ValueError(
                 f"{label} is not elementwise: it gave shape {known.shape} for operands of shape {shape}. "
@@ -78,7 +81,7 @@ def _as_slope(slope: Any, count: int, label: str) -> Slope:
             "result, as in `lambda x, y: ...`. For several operands, give a list with a slope for each."
         )
     name, examples = f"the slope of {label}", Examples()
-    return lambda known, *rest: call_anywhere(name, lambda *xs: [slope(*xs)], rest[:taken], examples)[0]
+    return lambda known, *rest: call_anywhere(name, lambda *xs: [call_user(slope, *xs)], rest[:taken], examples)[0]
 
 
 def _arguments_taken(slope: Callable[..., Any], count: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import compress
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from bibun.autodiff.variable import Variable
 from bibun.custom.attributes import Attributes, noting_reads, take_arrays
 from bibun.custom.callbacks import Callback, Examples, attempt
 from bibun.custom.rules import CustomRule, Rematerialized, filled, users_name
+from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
@@ -109,7 +111,7 @@ class Call(NamedTuple):
             vars(function).update(self.attributes.filled(values[output_count:], _wrapper(level + 1)))
             inputs, outputs = variables[output_count : output_count + count], variables[output_count + count :]
             vars(function).update(inputs=tuple(inputs), outputs=tuple(outputs))
-            returned = function.backward(*variables[:output_count])
+            returned = _call_method(function, "backward", variables[:output_count])
             parts = list(returned) if isinstance(returned, tuple | list) else [returned]
             if len(parts) != count or (returned is None and count == 1):
                 raise ValueError(
@@ -177,7 +179,7 @@ def _run(function: Function, values: Sequence[Value], watched: bool = False) -> 
     before, after, given = _copy(function), _copy(function), list(map(snapshot, values))
     old = flatten(vars(before))[0]
     with noting_reads(after) if watched else nullcontext(set[str]()) as remembered:
-        returned = after.forward(*given)
+        returned = _call_method(after, "forward", given)
     outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not outputs or any(y is None for y in outputs):
         raise TypeError(f"{type(function).__name__}.forward must return an array or a tuple of them, not {returned}.")
@@ -215,6 +217,14 @@ def _call_back(function: Function, values: list[Value]) -> Outcome:
     results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
     for_backward = attributes.shifted(count + len(outputs))
     return Outcome(list(results), settings, example._replace(attributes=for_backward, derived=[], rerun=rerun))
+
+
+def _call_method(function: Function, name: str, arguments: Sequence[Any]) -> Any:
+    """The engine's private copy goes as an argument, which tells `call_user` that the method may change it."""
+    method = getattr(function, name)
+    if isinstance(method, MethodType) and method.__self__ is function:
+        return call_user(method.__func__, function, *arguments)
+    return call_user(method, *arguments)
 
 
 def _copy(function: Function) -> Function:

@@ -15,6 +15,7 @@ from bibun.dezero.graph import Creator, cut, generation_of, history, operation_o
 from bibun.dezero.modes import Config, no_grad, test_mode, using_config
 from bibun.ops import levels
 from bibun.ops.array import Array
+from bibun.ops.calling import call_user
 from bibun.ops.devices import to_device
 from bibun.ops.primitive import Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
@@ -322,7 +323,7 @@ class Function(engine_function.Function):
 def _on_variables(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def converted(self: Function, *gradients: Any) -> Any:
-        returned = backward(self, *map(as_result, gradients))
+        returned = call_user(backward, self, *map(as_result, gradients))
         count = len(vars(self).get("inputs", ()))  # The engine sets them; a call by hand gets what was returned.
         if count < 2 or returned is None or type(self).backward is not converted:
             return returned

@@ -6,7 +6,8 @@ import itertools
 import os
 import sys
 import weakref
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, TracebackType
+from traceback import walk_tb
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from bibun.dialect.promotion import adopted
 from bibun.dialect.scopes import Scope, current_scope
 from bibun.dialect.table import ROWS, Function
 from bibun.ops.calling import calling_through, running_caller
-from bibun.ops.conversions import ConversionError
+from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.operands import resolved
 
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
@@ -39,17 +40,25 @@ def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _caller(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if current_scope() is not None:
         return resolved(followed(function)(*args, **kwargs))
-    with Scope((args, kwargs)):
-        try:
+    refused: dict[FrameType, ConversionError] = {}
+    token = refused_in.set(refused)
+    try:
+        with Scope((args, kwargs)):
             return resolved(followed(function)(*args, **kwargs))
-        except (ConversionError, ValueError, SystemError) as error:
-            # NumPy reports any failure of `y[i] = v` as a ValueError, and C code that ignores one gets a SystemError.
-            cause: BaseException | None = error
-            while type(cause) in (ValueError, SystemError):
-                cause = cause.__cause__  # type: ignore[union-attr]
-            if not isinstance(cause, ConversionError):
-                raise
-            raise cause.with_traceback(_users_part(error.__traceback__)) from None
+    except Exception as error:
+        if (cause := _cause(error, refused)) is None:
+            raise
+        raise cause.with_traceback(_users_part(error.__traceback__)) from None
+    finally:
+        refused_in.reset(token)
+
+
+def _cause(error: Exception, refused: dict[FrameType, ConversionError]) -> ConversionError | None:
+    """The refused conversion behind an error. NumPy reports any failure of `y[i] = v` as a ValueError."""
+    for each in (error, error.__cause__ if type(error) is ValueError else None):
+        if isinstance(each, ConversionError):
+            return each
+    return next((refused[frame] for frame, _ in walk_tb(error.__traceback__) if frame in refused), None)
 
 
 def _users_part(traceback: TracebackType | None) -> TracebackType | None:

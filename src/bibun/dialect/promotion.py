@@ -218,7 +218,8 @@ def promote_for(array: Any, *values: Any) -> bool:
     targets = [_same_part(each, rows, whole) for each in arrays]
     memory.owner.fill(np.nan)  # For views that no count shows, such as a pointer that C code has kept.
     for each, target in zip(arrays, targets, strict=True):
-        each.__setstate__((1, each.shape, np.dtype(object), np.False_, [_Spoilt()] * each.size))
+        state: Any = (1, each.shape, np.dtype(object), False, [_Spoilt()] * each.size)
+        each.__setstate__(state)
         each._target, each.__class__ = target, Promoted
     return True
 

@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+from contextvars import ContextVar
 from types import FrameType
 
 import numpy as np
@@ -36,7 +37,11 @@ _REMEDIES = {
 
 
 class ConversionError(TypeError):
-    """One of bibun's arrays was needed as plain data. C code may wrap this in an error of its own."""
+    """One of bibun's arrays was needed as plain data."""
+
+
+refused_in: ContextVar[dict[FrameType, ConversionError] | None] = ContextVar("refused_in", default=None)
+"""Where set, collects the first error under each library call, since C code may drop it and fail in another way."""
 
 
 def refused_conversion(what: str, loss: str, otherwise: str) -> ConversionError:
@@ -56,7 +61,10 @@ def refused_conversion(what: str, loss: str, otherwise: str) -> ConversionError:
     place = "" if file.startswith(_OWN) else f", at {file}, line {frame.f_lineno},"
     if place and (line := linecache.getline(file, frame.f_lineno).strip()):
         place += f" `{line}`,"
-    return ConversionError(f"{name}{place} needs {what} as plain data, {loss}. {remedy}")
+    error = ConversionError(f"{name}{place} needs {what} as plain data, {loss}. {remedy}")
+    if (collected := refused_in.get()) is not None:
+        collected.setdefault(called, error)
+    return error
 
 
 def _module(frame: FrameType) -> str:
