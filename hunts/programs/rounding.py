@@ -13,7 +13,6 @@ from unittest import mock
 
 import numpy as np
 
-from bibun.autodiff import shortcuts
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.shaping import cast, reduce_sum
@@ -85,8 +84,6 @@ def _disturbed(run: Run, source: str, trial: int, kind: str) -> Arrays:
     if kind != "inputs":
         source = ast.unparse(_Rounding().visit(ast.parse(source)))
     with contextlib.ExitStack() as stack:
-        if kind == "primitives":  # The shortcuts have their own references to the functions that are patched below.
-            stack.enter_context(mock.patch.object(shortcuts, "PLAIN", frozenset()))
         for primitive in _INEXACT if kind == "primitives" else ():
             stack.enter_context(mock.patch.object(primitive, "evaluate", _then(primitive.evaluate, rounded)))
         return run(source, surroundings() | {"data": shaken, "rounded": rounded})

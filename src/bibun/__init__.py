@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.storage import keep_references
+from bibun.autodiff.graph import keep_references
 from bibun.autodiff.variable import Parameter, Variable
+from bibun.ops import devices as _devices
 from bibun.ops.levels import no_grad
 from bibun.tape.tracing import CompileError
 
@@ -51,6 +52,15 @@ _INSTEAD = {
 }
 
 __all__ = ["CompileError", "Parameter", "Variable", "keep_references", "no_grad", *_HOME_OF, *_SUBMODULES]
+
+
+def _upload(data: Any) -> Any:
+    from bibun.backends.cuda.arrays import upload  # The GPU's code is loaded only when it is asked for.
+
+    return upload(data)
+
+
+_devices.uploaders["cuda"] = _upload
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.autodiff.pending import Deferred
+from bibun.capture.state.lazy_gradients import Deferred
 
 
 def training():

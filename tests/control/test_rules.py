@@ -239,7 +239,7 @@ def test_trimming_keeps_the_used_result(f, arguments):
     values = [x[0] for x in arguments]
     tape, _ = record(lambda *xs: FORWARD["jvp"](lambda *ys: f(bb, *ys))(*xs), list(map(type_of, values)))
     # A second loop may follow, to find whether the branches that were taken left a tangent.
-    node = next(node for node in tape.nodes if hasattr(node.primitive, "trim"))
+    node = next(node for node in tape.nodes if node.primitive.has_body)
     operands = section(tape, tape.inputs, node.operands).replay(values)
     for used, expected in enumerate(node.primitive(*operands, **node.params)):
         needed, kept, params = node.primitive.trim([at == used for at in range(len(node.type))], **node.params)

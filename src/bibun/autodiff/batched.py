@@ -7,23 +7,18 @@ import numpy as np
 
 from bibun.autodiff import nesting
 from bibun.autodiff.boundaries import entering, leaving
-from bibun.autodiff.presence import has_branches
+from bibun.ops import path_conditions
 from bibun.ops.conversions import refused_conversion
 from bibun.ops.primitive import Primitive, Shape, Value, shape_property, type_of, zeros
-from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast, reshape
+from bibun.ops.views import Mutable
 from bibun.ops.windows import concatenate
-from bibun.tape.tracing import refuse
 
 
 class Batched(nesting.Transformed):
     """Its `value` has the examples along axis 0."""
 
     __slots__ = ()
-
-    def __init__(self, value: Value, level: int) -> None:
-        self.value, self.level = value, level
-        self._origin = self._views = None
 
     @shape_property
     def shape(self) -> Shape:
@@ -33,19 +28,18 @@ class Batched(nesting.Transformed):
         self.check_running()
         batched = tuple(isinstance(x, Batched) and x.level == self.level for x in operands)
         values = [x.value if flag else x for x, flag in zip(operands, batched, strict=True)]
-        if hasattr(primitive, "batch_where_needed"):  # A loop's results need not all depend on the batch.
-            results, flags = primitive.batch_where_needed(batched, *values, **params)
-            return tuple(Batched(y, self.level) if flag else y for y, flag in zip(results, flags, strict=True))
-        if hasattr(primitive, "batch"):
-            try:
-                result = primitive.batch(batched, *values, **params)
-            except ValueError:
-                # The user knows only one example's shapes, so a mismatch is better told in those.
-                primitive.abstract_eval(*map(type_of, operands), **params)
-                raise
-        else:
+        if primitive.batch is None:
             result = _one_by_one(primitive, batched, values, params, operands)
-        return tuple(Batched(y, self.level) for y in result) if primitive.multiple else Batched(result, self.level)
+            return tuple(Batched(y, self.level) for y in result) if primitive.multiple else Batched(result, self.level)
+        try:
+            if not primitive.multiple:
+                return Batched(primitive.batch(batched, *values, **params), self.level)
+            results, flags = primitive.batch_where_needed(batched, *values, **params)
+        except ValueError:
+            # The user knows only one example's shapes, so a mismatch is better told in those.
+            primitive.abstract_eval(*map(type_of, operands), **params)
+            raise
+        return tuple(Batched(y, self.level) if flag else y for y, flag in zip(results, flags, strict=True))
 
     def layout(self) -> np.ndarray:
         whole = super().layout()
@@ -61,10 +55,10 @@ class Batched(nesting.Transformed):
         self.value = value.value
 
     def concretize(self) -> NoReturn:
-        if (trace := running_trace()) is not None and any(map(has_branches, trace.nodes)):
-            refuse(
+        if path_conditions.has_branched():
+            (self.value if isinstance(self.value, Mutable) else self).refuse(
                 f"under vmap a {type_of(self)} stands for many examples, so it cannot become a number or enter an "
-                "array from outside. A traced cond's result counts as such if either branch's does.",
+                "array from outside. The result of a cond counts as such if either branch's does.",
                 "Write into np.array(y, like=x) instead, or use np.where.",
             )
         many = f"stands for {self.value.shape[0]} examples"

@@ -2,26 +2,33 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.storage import saved
-from bibun.ops.primitive import Primitive, Shape, Value, placeholder
+from bibun.ops.cotangents import Cotangent, Sparse, union
+from bibun.ops.primitive import Params, Primitive, Shape, Value, Wrapper, placeholder
 
 _clock = itertools.count(-1, -1)
+_copying: ContextVar[bool] = ContextVar("copying", default=True)
+
+# Until glibc has freed one large block, it hands a graph's memory back to the system after each step, and the page
+# faults of the next then take longer than its arithmetic. This block is never touched.
+np.empty(16 << 20, np.uint8)
 
 
 class Node:
     """How one differentiable value came about. It is apart from its `Variable`, whose data it does not keep alive.
 
-    A leaf has no primitive and no parents. For a node with a parent but no primitive, see `multiple`.
+    A leaf has no primitive and no parents. An operation with several results has one node, and each result a `pick`.
     """
 
     __slots__ = (
         *("primitive", "params", "parents", "wanted", "operands", "result"),
-        *("shape", "dtype", "order", "owner", "name"),
+        *("shape", "dtype", "order", "owner", "name", "line"),
     )
     shape: Shape
     dtype: np.dtype
@@ -35,7 +42,7 @@ class Node:
         result: Value = None,
         wanted: tuple[bool, ...] = (),
     ) -> None:
-        self.primitive = primitive
+        self.primitive: Any = primitive
         self.params = params
         self.parents = parents
         """A node for each operand that needs a gradient, and None for each constant."""
@@ -48,9 +55,68 @@ class Node:
         self.owner: weakref.ref[Any] | None = None
         """The Variable whose `grad` takes this node's gradient."""
         self.name: str | None = None
+        self.line: str | None = None
+        """The user's line that made it, if `detect_nan` was on."""
 
     def __repr__(self) -> str:
-        return f"Node({self.primitive or ('pick' if self.parents else 'leaf')})"
+        return f"Node({self.primitive or 'leaf'})"
+
+
+class _Entry(Sparse):
+    """The cotangent of one among `count` results."""
+
+    __slots__ = ("count", "gradient", "index")
+
+    def __init__(self, gradient: Value, index: int, count: int) -> None:
+        self.gradient, self.index, self.count = gradient, index, count
+
+    def add_to(self, total: Cotangent | None, mask: Any, writable: Any) -> Cotangent:
+        gradients, masks = total or ([None] * self.count, [None] * self.count)
+        gradient, index = self.gradient, self.index
+        if gradients[index] is not None:  # `create_graph` gives a result a second pick.
+            gradient, mask = gradients[index] + gradient, union(masks[index], mask)
+        gradients[index], masks[index] = gradient, mask
+        return gradients, masks
+
+
+class _Pick(Primitive):
+    """Result number `index` of its operand, which is the node of an operation with several."""
+
+    name = "pick"
+
+    def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
+        return [_Entry(gradient, params["index"], len(operands[0].result))], [mask]
+
+
+pick = _Pick()
+
+
+def picked(whole: Node, index: int) -> Node:
+    """A node for one of the results of `whole`."""
+    return Node(pick, {"index": index}, [whole], [whole], None, (True,))
+
+
+@contextmanager
+def keep_references() -> Iterator[None]:
+    """Let the graph keep references to the arrays that it needs, rather than copies.
+
+    This saves time and memory. In return, do not change those arrays before `backward`.
+    """
+    token = _copying.set(False)
+    try:
+        yield
+    finally:
+        _copying.reset(token)
+
+
+def saved(value: Value, exposed: bool) -> Value:
+    """What a graph keeps of a value that a rule will read: a copy, if it is `exposed` to users' writes."""
+    if type(value) is not np.ndarray:
+        return value.snapshot() if exposed and isinstance(value, Wrapper) else value
+    # A small view would keep its whole array alive.
+    if (exposed or (type(base := value.base) is np.ndarray and base.size > 4 * value.size)) and _copying.get():
+        return value.copy("K")
+    return value
 
 
 def record(
@@ -78,8 +144,8 @@ def record(
     return node
 
 
-def leaves(roots: Iterable[Node]) -> list[Node]:
-    """The leaves that the roots depend on."""
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """The roots, and all that they depend on."""
     found = list(dict.fromkeys(roots))
     seen = set(found)
     for node in found:
@@ -87,4 +153,8 @@ def leaves(roots: Iterable[Node]) -> list[Node]:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 found.append(parent)
-    return [node for node in found if not node.parents]
+    return found
+
+
+def leaves(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in ancestors(roots) if not node.parents]

@@ -9,6 +9,7 @@ import numpy as np
 from bibun.ops import levels
 from bibun.ops.array import Array
 from bibun.ops.conversions import refused_conversion
+from bibun.ops.devices import device_of
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Shape, Value, shape_property, type_of
 from bibun.ops.shaping import broadcast
@@ -41,7 +42,11 @@ class Transformed(Array):
     """An array inside a transform. It holds a `value` of a lower level, which nobody changes."""
 
     __slots__ = ("_is_array", "level", "value")
-    value: Value
+
+    def __init__(self, value: Value, level: int) -> None:
+        self.value, self.level = value, level
+        self._origin = self._views = None
+        self._is_array = False
 
     @shape_property
     def shape(self) -> Shape:
@@ -50,6 +55,10 @@ class Transformed(Array):
     @property
     def dtype(self) -> Any:
         return self.value.dtype
+
+    @property
+    def device(self) -> str:
+        return device_of(self.value)
 
     @property
     def data(self) -> Value:
@@ -65,13 +74,13 @@ class Transformed(Array):
 
     @property
     def is_scalar(self) -> bool:
-        return not self.shape and self._origin is None and not hasattr(self, "_is_array")
+        return not self.shape and self._origin is None and not self._is_array
 
     def mark_as_array(self) -> None:
         self._is_array = True
 
     def follow(self, origin: Origin) -> None:
-        if not getattr(origin.parent, "is_scalar", False):  # A scalar has no memory to share.
+        if not origin.parent.is_scalar:  # A scalar has no memory to share.
             super().follow(origin)
         elif not keeps_scalar(origin):
             self.mark_as_array()
@@ -86,7 +95,6 @@ class Transformed(Array):
         return layout_of(self.value)
 
     def sources(self) -> Sequence[Value]:
-        """The values of lower levels through which gradients would pass."""
         return [self.value]
 
     def backward(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -141,7 +149,7 @@ def refuse_backward() -> NoReturn:
     )
 
 
-def refuse_release() -> NoReturn:
+def refuse_concretization() -> NoReturn:
     raise refused_conversion("a differentiated value v", "which would lose its gradient", LOSES_GRADIENT)
 
 

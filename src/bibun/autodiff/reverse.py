@@ -9,48 +9,43 @@ from bibun.autodiff import nesting
 from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.autodiff.graph import Node
-from bibun.autodiff.usage import Usage, either
 from bibun.autodiff.variable import Variable
+from bibun.ops.cotangents import Mask
 from bibun.ops.primitive import Value, snapshot, type_of
-
-Pull = Callable[..., Any]
 
 
 def linearize(
     function: Callable[..., Sequence[Value]], primals: Sequence[Value], wanted: Sequence[bool] | None = None
-) -> tuple[list[Value], Pull]:
+) -> tuple[list[Value], Callable[..., Any]]:
     """The results of a function from arrays to a sequence of arrays, and a map from their gradients to the primals'.
 
     None stands for zero, on both sides of that map. Only float primals that are `wanted` get a gradient. Given
-    the gradients' `usages` too, the map also returns those of the primals.
+    the gradients' `masks` too, the map also returns those of the primals.
     """
     with nesting.transform_level() as level:
-        arguments, leaves = list(primals), []
+        arguments, leaves = list(primals), dict[Node, int]()
         for position, x in enumerate(primals):
             if (wanted is None or wanted[position]) and type_of(x).dtype.kind == "f":
                 arguments[position] = Variable.wrap(entering(x), level)
                 arguments[position]._own(leaf := Node(None, {}, ()))
-                leaves.append((position, leaf))
+                leaves[leaf] = position
         results = [leaving(y, level) for y in function(*arguments)]
     ours = [isinstance(y, Variable) and y.level == level for y in results]
     roots = [y._node if flag else None for y, flag in zip(results, ours, strict=True)]
     count = len(arguments)
 
-    def pull(gradients: Sequence[Value], usages: Sequence[Usage | None] | None = None) -> Any:
-        seeds, known = [], dict[Node, Any]()
-        for root, seed, usage in zip(roots, gradients, usages or [None] * len(roots), strict=True):
-            if root and seed is not None:
-                seeds.append((root, seed))
-                known[root] = either(known.get(root, usage), usage)
+    def vjp(gradients: Sequence[Value], masks: Sequence[Mask | None] | None = None) -> Any:
+        given = zip(roots, gradients, masks or [None] * len(roots), strict=True)
+        seeds = [(root, seed, mask) for root, seed, mask in given if root and seed is not None]
+        found: list[Value] = [None] * count
+        found_masks: list[Mask | None] = [None] * count
         with np.errstate(all="ignore"):
-            found = dict(backpropagate(seeds, leaves_only=True, usages=known))
-        pulled: list[Value] = [None] * count
-        passed: list[Usage | None] = [None] * count
-        for position, leaf in leaves:
-            pulled[position], passed[position] = found.get(leaf), known.get(leaf)
-        return pulled if usages is None else (pulled, passed)
+            for leaf, gradient, mask in backpropagate(seeds, leaves_only=True):
+                if leaf in leaves:
+                    found[leaves[leaf]], found_masks[leaves[leaf]] = gradient, mask
+        return found if masks is None else (found, found_masks)
 
     values = [
         (snapshot(y._value) if y._exposed else y._value) if flag else y for y, flag in zip(results, ours, strict=True)
     ]
-    return values, pull
+    return values, vjp

@@ -1,5 +1,6 @@
 """The counted loop as a primitive, and the passes that move work out of it."""
 
+import operator
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -7,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.autodiff.batched import repeated
-from bibun.autodiff.usage import Usage, marked, read_marks
-from bibun.control import tapes
+from bibun.control import dependence, tapes
 from bibun.control.scan_reverse import BackwardLoop, Reversal, reversal
+from bibun.control.structured import Structured
 from bibun.control.unrolled import swap_leading
 from bibun.ops.contraction import contract
-from bibun.ops.primitive import ArrayType, Value, snapshot, type_of
+from bibun.ops.cotangents import Mask
+from bibun.ops.primitive import ArrayType, Params, Value, snapshot, type_of
 from bibun.ops.shaping import broadcast, cast
+from bibun.tape.masks import marked, read_marks, unmarked
 from bibun.tape.tape import Tape, constant, is_effectful
 
 SHORTEST_SUM = 8
@@ -21,13 +24,14 @@ SHORTEST_SUM = 8
 _MOST_HOISTED_BYTES = 2**26
 
 
-class Scan(tapes.Structured):
+class Scan(Structured):
     """Operands: `carried` carries, `scanned` arrays, then constants. Results: the carries, then what was stacked.
 
     The body takes the same with a slice of each scanned array, and returns the carries, then the slices to stack.
     """
 
     name = "scan"
+    has_residuals = True
 
     def evaluate(self, *operands: Value, body: Tape, length: int, carried: int, scanned: int, reverse: bool) -> tuple:
         carries, arrays, constants = _split(list(map(np.asarray, operands)), carried, scanned)
@@ -46,7 +50,6 @@ class Scan(tapes.Structured):
         return (*kinds[:carried], *(tapes.stacked_type(kind, length) for kind in kinds[carried:]))
 
     def trim(self, used: Sequence[bool], **params: Any) -> tuple[list[int], list[int], dict[str, Any]]:
-        """The positions of the operands and results that the `used` results need, and the parameters for just those."""
         body, carried, scanned = params["body"], params["carried"], params["scanned"]
         results = set(compress(range(len(used)), used))
         while not (carries := {at for at in tapes.inputs_read(body, results) if at < carried}) <= results:
@@ -58,7 +61,7 @@ class Scan(tapes.Structured):
         counts = {"carried": len(carries), "scanned": sum(carried <= at < carried + scanned for at in operands)}
         return operands, sorted(results), params | counts | {"body": tapes.narrowed(body, operands, sorted(results))}
 
-    def push_together(self, tangents: Sequence[Value], operands: Sequence[Value], **params: Any) -> tuple:
+    def value_and_jvp(self, tangents: Sequence[Value], operands: Sequence[Value], params: Params) -> tuple:
         loop = Loop.of(operands, **params)
         given = [tangent is not None for tangent in tangents]
         inputs, outputs = tapes.spread(loop.body, given, len(loop.carries), differentiable=True)
@@ -77,36 +80,66 @@ class Scan(tapes.Structured):
         results = loop._replace(body=body, carries=carries, arrays=arrays).run()
         return [swap_leading(y) if outputs[at] and at >= len(carries) else y for at, y in enumerate(results)], outputs
 
-    def run_saving(self, wanted: Sequence[bool], operands: Sequence[Value], **params: Any) -> tuple[tuple, tuple]:
+    def call_with_residuals(
+        self, wanted: Sequence[bool], operands: Sequence[Value], params: Params
+    ) -> tuple[tuple, tuple]:
         loop = Loop.of(operands, **params)
         results = tuple(loop._replace(body=_reversal(loop, wanted).forward).run())
         return results[: len(loop.body.outputs)], results[len(loop.body.outputs) :]
 
-    def pull_used(
-        self, gradients: Any, usages: Any, wanted: Sequence[bool], operands: Any, result: Any, **params: Any
-    ) -> tuple[list[Value], list[Any]]:
-        """Another loop, in the other direction, which reads what `run_saving` stacked."""
+    def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
+        """Another loop, in the other direction, which reads the residuals that the forward one stacked."""
         loop = Loop.of(operands, **params)
         plan = _reversal(loop, wanted)
-        given = [gradient is not None for gradient in gradients]
+        gradients, masks = gradient[: len(loop.body.outputs)], mask[: len(loop.body.outputs)]
+        given = [each is not None for each in gradients]
 
         def run(guarded: bool, counting: bool = False) -> list[Value]:
             back = BackwardLoop(plan, given, guarded, counting)
-            seeds = list(map(marked, gradients, usages)) if guarded else gradients
+            seeds = list(map(marked, gradients, masks)) if guarded else gradients
             seeds = tapes.dense(back.seeded, seeds, map(type_of, result[: len(gradients)]))
             carries = [*seeds[: len(back.carries)], *back.totals]
             arrays = [*seeds[len(back.carries) :], *loop.arrays, *result[len(loop.carries) :]]
             results = Loop(back.body(), carries, arrays, loop.constants, loop.length, not loop.reverse).run()
             return back.gradients(results, arrays)
 
-        def usage(at: int) -> Usage | None:
-            if at < plan.carried:
-                return read_marks(pulled[at])
-            return Usage(lambda found: found[at] != 0, counts)
+        def mask_of(at: int) -> Mask | None:
+            return read_marks(found[at]) if at < plan.carried else Mask(lambda each: each[at] != 0, counts)
 
-        guarded = plan.always_guarded or any(usages) or plan.ends_idly(given) or plan.stacks_idly(given)
-        pulled, counts = run(guarded), Usage(lambda: run(guarded=True, counting=True))
-        return pulled, [usage(at) if flag else None for at, flag in enumerate(plan.partial[-1 if guarded else 0])]
+        guarded = plan.always_guarded or any(masks) or plan.has_unused_carry(given) or plan.has_unused_stack(given)
+        found, counts = run(guarded), Mask(lambda: run(guarded=True, counting=True))
+        plain = [unmarked(x) if guarded and at < plan.carried else x for at, x in enumerate(found)]
+        return plain, [mask_of(at) if flag else None for at, flag in enumerate(plan.partial[-1 if guarded else 0])]
+
+    def has_paths(self, params: Params) -> bool:
+        """A scan of no steps stands for no Python code: it is recorded when it runs eagerly too."""
+        return params["length"] > 0
+
+    def static_tags(self, types: Any, tags: Sequence[int], join: dependence.Join, params: Params) -> list[int]:
+        body, carried, length = params["body"], params["carried"], params["length"]
+        history, stacked = [list(tags[:carried])], [0] * (len(body.outputs) - carried)
+        while len(history) <= length:
+            later = dependence.static_tags(body, [*history[-1], *tags[carried:]], join)
+            stacked = list(map(operator.or_, stacked, later[carried:]))
+            if later[:carried] in history:  # From here on the steps repeat.
+                start = history.index(later[:carried])
+                return [*history[start + (length - start) % (len(history) - start)], *stacked]
+            history.append(later[:carried])
+        return [*history[-1], *stacked]
+
+    def dynamic_tags(self, operands: Sequence[Value], tags: Value, params: Params) -> Value:
+        loop = Loop.of(operands, **params)
+        body, carried = loop.body, len(loop.carries)
+
+        def step(earlier: Value, *rest: Value) -> list[Value]:
+            *arguments, fixed = rest
+            later = dependence.dynamic_tags(body, arguments, np.concatenate([earlier[:carried], fixed[carried:]]))
+            carries = dependence.values_of(body, body.outputs[:carried], arguments)
+            return [np.concatenate([later[:carried], later[carried:] | earlier[carried:]]), *carries]
+
+        start = np.concatenate([tags[:carried], np.zeros((len(body.outputs) - carried, tags.shape[1]), bool)])
+        tagging = tapes.retrace(step, [type_of(start), *body.input_types, type_of(tags)])
+        return loop._replace(body=tagging, carries=[start, *loop.carries], constants=[*loop.constants, tags]).run()[0]
 
 
 scan = Scan()

@@ -7,14 +7,15 @@ from itertools import compress
 from typing import Any
 
 from bibun.autodiff.reverse import linearize
-from bibun.autodiff.usage import Usage, is_used, marked, read_marks
 from bibun.control import tapes
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
+from bibun.ops.cotangents import Mask
 from bibun.ops.gathering import scatter
 from bibun.ops.primitive import Linear, Value, type_of, zeros
 from bibun.ops.shaping import as_dtype, as_shape, reduce_sum, reshape, shifted
 from bibun.ops.slopes import Elementwise
+from bibun.tape.masks import is_used, marked, read_marks
 from bibun.tape.tape import Node, Tape, constant
 
 # Computing one of these again takes less time than storing its result and reading it back.
@@ -44,23 +45,23 @@ class Reversal:
         self.partial: list[list[bool]] = []
         """For each pass, the inputs of which it may leave some elements out."""
 
-        def finish(guarded: bool, pulled: list[Value], usages: list[Usage | None]) -> list[Value]:
-            self.partial.append([bool(usage) or (guarded and at < carried) for at, usage in enumerate(usages)])
+        def finish(guarded: bool, gradients: list[Value], masks: list[Mask | None]) -> list[Value]:
+            self.partial.append([bool(mask) or (guarded and at < carried) for at, mask in enumerate(masks)])
             if not guarded:
-                return pulled
+                return gradients
             # Only the carries are marked. The others' uses are counted by a second loop, which is seldom needed.
-            carries = map(marked, pulled[:carried], usages)
-            return [*carries, *pulled[carried:], *map(_count, pulled, usages)]
+            carries = map(marked, gradients[:carried], masks)
+            return [*carries, *gradients[carried:], *map(_count, gradients, masks)]
 
         self.joint = joint = with_gradients(body, self.active_inputs, self.active_outputs, guards, finish)
         self.always_guarded = selects or any(self.partial[0][:carried])
         self.inputs, self.outputs = joint.inputs[: len(body.inputs)], joint.outputs[: len(body.outputs)]
-        seeds, pulled = iter(joint.inputs[len(body.inputs) :]), iter(joint.outputs[len(body.outputs) :])
+        seeds, rest = iter(joint.inputs[len(body.inputs) :]), iter(joint.outputs[len(body.outputs) :])
         self.passes = [
-            (tapes.scattered(self.active_outputs, seeds), tapes.scattered(self.active_inputs, pulled)) for _ in guards
+            (tapes.scattered(self.active_outputs, seeds), tapes.scattered(self.active_inputs, rest)) for _ in guards
         ]
         """The nodes of the outputs' gradients and of the inputs', or None. The last pass is the guarded one."""
-        self.counts = tapes.scattered(self.active_inputs, pulled)
+        self.counts = tapes.scattered(self.active_inputs, rest)
         self.backward = tapes.dependents(joint, [at >= len(body.inputs) for at in range(len(joint.inputs))])
         self.varying = tapes.dependents(joint, [at < carried + scanned for at in range(len(joint.inputs))])
         self.saved = self._choose_saved()
@@ -68,13 +69,13 @@ class Reversal:
         self.forward = tapes.section(joint, self.inputs, [*self.outputs, *self.saved], effects)
         """The body, stacking the saved values as well."""
 
-    def ends_idly(self, given: Sequence[bool]) -> bool:
+    def has_unused_carry(self, given: Sequence[bool]) -> bool:
         """Whether the last step computes a carry that no `given` result needs. Its zero gradient may meet a NaN."""
         needed = tapes.ancestors(self.joint, compress(self.outputs, given))
         carries = compress(self.outputs[: self.carried], BackwardLoop(self, given, guarded=False).seeded)
         return not needed.issuperset(carries)
 
-    def stacks_idly(self, given: Sequence[bool]) -> bool:
+    def has_unused_stack(self, given: Sequence[bool]) -> bool:
         """Whether a stack that has no gradient would have elements count as used that a selection leaves out."""
         seeded = [flag or at < self.carried for at, flag in enumerate(given)]
         roots = list(compress(self.outputs, seeded))
@@ -104,7 +105,7 @@ class Reversal:
 
 
 class BackwardLoop:
-    """The loop that pulls back the `given` results' gradients.
+    """The loop that propagates the `given` results' gradients.
 
     It carries the `seeded` carries' gradients, then running totals for the constants'. It scans the seeded stacks'
     gradients, the forward loop's arrays, then all that the forward loop stacked. If `counting`, its stacks and totals
@@ -113,16 +114,16 @@ class BackwardLoop:
 
     def __init__(self, plan: Reversal, given: Sequence[bool], guarded: bool, counting: bool = False) -> None:
         self.plan, self.nodes = plan, plan.joint.nodes
-        seeds, self.pulled = plan.passes[-1 if guarded else 0]
+        seeds, self.cotangents = plan.passes[-1 if guarded else 0]
         self.seeded, self.live = self._spread(seeds, given)
         carried, first_constant = plan.carried, plan.carried + plan.scanned
         if counting:
-            self.pulled = [*self.pulled[:carried], *plan.counts[carried:]]
+            self.cotangents = [*self.cotangents[:carried], *plan.counts[carried:]]
         self.carries = list(compress(seeds[:carried], self.seeded))
         self.slices = [*compress(seeds[carried:], self.seeded[carried:]), *plan.inputs[carried:first_constant]]
         self.slices += [*plan.outputs[carried:], *plan.saved]
-        self.sliced = [at for at in range(carried, first_constant) if self.pulled[at] in self.live]
-        self.rows = [self.pulled[at] for at in self.sliced]
+        self.sliced = [at for at in range(carried, first_constant) if self.cotangents[at] in self.live]
+        self.rows = [self.cotangents[at] for at in self.sliced]
         """The nodes that it stacks."""
         self.running: dict[int, list[int]] = {}
         """By a constant's position, the terms of its gradient that each step adds to a total."""
@@ -142,7 +143,7 @@ class BackwardLoop:
         # A seed that is not given is zero, and so is all that comes from such seeds alone.
         idle = [index for index in sorted(plan.backward - self.live) if not nodes[index].primitive.multiple]
         idle = [index for index in idle if nodes[index].type.dtype.kind == "f"]
-        carries = list(compress(self.pulled[: plan.carried], self.seeded))
+        carries = list(compress(self.cotangents[: plan.carried], self.seeded))
         ends = [*carries, *(term for terms in self.running.values() for term in terms), *self.rows]
         part = tapes.section(plan.joint, [*inputs, *idle], ends, self.live.intersection(tapes.effects(plan.joint)))
 
@@ -176,14 +177,14 @@ class BackwardLoop:
         while True:
             chosen = set(compress(seeds, seeded))
             live = tapes.dependents(joint, [index in chosen for index in joint.inputs])
-            reached = [at for at in range(self.plan.carried) if self.pulled[at] in live and not seeded[at]]
+            reached = [at for at in range(self.plan.carried) if self.cotangents[at] in live and not seeded[at]]
             if not reached:
                 return seeded, live
             seeded = [flag or at in reached for at, flag in enumerate(seeded)]
 
     def _terms(self, position: int) -> list[int]:
         """The addends of one step's gradient for a constant."""
-        waiting, found = [self.pulled[position]], list[int]()
+        waiting, found = [self.cotangents[position]], list[int]()
         while waiting:
             if (index := waiting.pop()) not in self.live:
                 continue
@@ -232,15 +233,15 @@ def with_gradients(
     """A tape that also takes gradients for the flagged outputs, and gives those of the flagged inputs.
 
     It does so once for each of `guards`, which says whether the gradients that it takes are `marked`.
-    `finish(guarded, gradients, usages)` makes what it gives: one or more runs of a value for each input.
+    `finish(guarded, gradients, masks)` makes what it gives: one or more runs of a value for each input.
     """
 
     def run(*arguments: Value) -> list[Value]:
-        results, pull = linearize(tapes.replayer(tape), arguments[: len(inputs)], inputs)
+        results, vjp = linearize(tapes.replayer(tape), arguments[: len(inputs)], inputs)
         seeds = iter(arguments[len(inputs) :])
         for guarded in guards:
             given = tapes.scattered(outputs, seeds)
-            found = finish(guarded, *pull(given, [read_marks(seed) if guarded else None for seed in given]))
+            found = finish(guarded, *vjp(given, [read_marks(seed) if guarded else None for seed in given]))
             for start in range(0, len(found), len(inputs)):
                 results += tapes.dense(inputs, found[start : start + len(inputs)], tape.input_types)
         return results
@@ -249,7 +250,7 @@ def with_gradients(
 
 
 def _wholly_used(tape: Tape, roots: Sequence[int]) -> set[int]:
-    """The nodes whose gradients come from the roots with no usage, as in `usage.of_operands`."""
+    """The nodes whose gradients come from the roots with no mask, as in `Primitive.operand_masks`."""
     found = set(roots)
     for index in sorted(tapes.ancestors(tape, roots), reverse=True):
         primitive = tape.nodes[index].primitive
@@ -258,9 +259,9 @@ def _wholly_used(tape: Tape, roots: Sequence[int]) -> set[int]:
     return found
 
 
-def _count(gradient: Value, usage: Usage | None) -> Value:
+def _count(gradient: Value, mask: Mask | None) -> Value:
     """Ones where it is used. They are computed from the gradient, so that they belong to the backward loop."""
-    return None if gradient is None else as_dtype(is_used(marked(gradient, usage)), gradient.dtype)
+    return None if gradient is None else as_dtype(is_used(marked(gradient, mask)), gradient.dtype)
 
 
 def _over_all_steps(node: Node, stacks: Sequence[Value]) -> Value:

@@ -9,7 +9,6 @@ from bibun.autodiff.batched import map_where_needed, repeated
 from bibun.autodiff.dual import push_forward
 from bibun.ops.elementwise import power, where
 from bibun.ops.primitive import ArrayType, Value, zeros
-from bibun.ops.recording import Recorded
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import place
@@ -17,20 +16,6 @@ from bibun.tape.rewriting import Rewriter, Rule, rewrite
 from bibun.tape.simplify import RULES, drop_empty, drop_whole_regions, use_identities
 from bibun.tape.tape import Node, Tape, argument, is_effectful, subtapes
 from bibun.tape.tracing import record
-
-
-class Structured(Recorded):
-    """A primitive that owns tapes. Its derivatives and its batching are the same primitive over transformed tapes."""
-
-    multiple = True
-
-    batch_where_needed: Callable[..., tuple[Sequence[Value], Sequence[bool]]]
-    """As `batch`, but results that all examples share, such as counters, get no batch axis. Flags mark the rest."""
-
-    def batch(self, batched: Sequence[bool], *operands: Value, **params: Any) -> tuple[Value, ...]:
-        results, flags = self.batch_where_needed(batched, *operands, **params)
-        size = batch_size(batched, operands)
-        return tuple(y if flag else repeated(y, size) for y, flag in zip(results, flags, strict=True))
 
 
 def retrace(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType]) -> Tape:

@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.autodiff.batched import repeated
-from bibun.control import tapes
+from bibun.control import dependence, tapes
 from bibun.control.scan import map_by_loop
+from bibun.control.structured import Structured
 from bibun.ops.elementwise import where
-from bibun.ops.primitive import ArrayType, Value
+from bibun.ops.primitive import ArrayType, Params, Value
 from bibun.ops.shaping import align_batch
 from bibun.tape.tape import Tape
 
@@ -21,7 +22,7 @@ NO_REVERSE = (
 )
 
 
-class While(tapes.Structured):
+class While(Structured):
     """Operands: `carried` carries, then constants. Both tapes take them all; the results are the last carries."""
 
     name = "while"
@@ -35,8 +36,8 @@ class While(tapes.Structured):
     def abstract_eval(self, *types: ArrayType, test: Tape, body: Tape, carried: int) -> tuple[ArrayType, ...]:
         return tuple(body.output_types)
 
-    def trim(self, used: Sequence[bool], test: Tape, body: Tape, carried: int) -> tuple[list[int], list[int], dict]:
-        """The positions of the operands and results that the `used` results need, and the parameters for just those."""
+    def trim(self, used: Sequence[bool], **params: Any) -> tuple[list[int], list[int], dict]:
+        test, body, carried = params["test"], params["body"], params["carried"]
         needed = {*compress(range(carried), used), *tapes.inputs_read(test, [0])}
         while not (read := tapes.inputs_read(body, results := sorted(at for at in needed if at < carried))) <= needed:
             needed |= read
@@ -45,9 +46,8 @@ class While(tapes.Structured):
             test, body = tapes.narrowed(test, operands, [0]), tapes.narrowed(body, operands, results)
         return operands, results, {"test": test, "body": body, "carried": len(results)}
 
-    def push_together(
-        self, tangents: Sequence[Value], operands: Sequence[Value], test: Tape, body: Tape, carried: int
-    ) -> tuple:
+    def value_and_jvp(self, tangents: Sequence[Value], operands: Sequence[Value], params: Params) -> tuple:
+        test, body, carried = params["test"], params["body"], params["carried"]
         inputs, outputs = tapes.spread(body, [x is not None for x in tangents], carried, differentiable=True)
         step = tapes.with_tangents(body, inputs, outputs)
         goes_on = tapes.retrace(lambda *xs: test.replay(tapes.unpaired(inputs, xs)[0]), step.input_types)
@@ -57,7 +57,7 @@ class While(tapes.Structured):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False,) * (len(wanted) + 1)
 
-    def vjp(self, *arguments: Any, **params: Any) -> NoReturn:
+    def masked_vjp(self, *arguments: Any, **params: Any) -> NoReturn:
         raise TypeError(NO_REVERSE)
 
     def batch_where_needed(
@@ -77,6 +77,15 @@ class While(tapes.Structured):
         starts = [repeated(x, size) if needed and not flag else x for x, flag, needed in flags]
         with np.errstate(all="ignore" if uneven else None):
             return self(*starts, test=goes_on, body=step, carried=carried), outputs
+
+    def static_tags(self, types: Any, tags: Sequence[int], join: Any, params: Params) -> list[int]:
+        """No gradient passes back through it, so its number of steps need not be followed."""
+        return dependence.after_any_steps(params["body"], tags, params["carried"])
+
+    def dynamic_tags(self, operands: Sequence[Value], tags: Value, params: Params) -> Value:
+        places = range(len(operands))
+        sets = dependence.after_any_steps(params["body"], [1 << at for at in places], params["carried"])
+        return np.stack([np.any(tags & np.array([[bool(bits >> at & 1)] for at in places]), 0) for bits in sets])
 
 
 while_loop = While()

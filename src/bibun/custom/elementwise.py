@@ -20,6 +20,8 @@ from bibun.ops.slopes import Elementwise, Slope, common_dtype
 class CustomSlopes(PassThrough, Elementwise):
     """Gives slopes to a result that has been computed already, which is its first operand."""
 
+    steep = True  # Trying a user's slope at a few points would prove nothing.
+
     def __init__(self, slopes: Sequence[Slope], name: str) -> None:
         Elementwise.__init__(self, lambda known, *operands: known, [self.refuse_captured, *slopes], name)
 

@@ -50,8 +50,8 @@ class Recorded(nesting.Transformed):
     __slots__ = ("index", "recording")
 
     def __init__(self, value: Value, index: int | None, recording: Recording) -> None:
-        self.value, self.index, self.recording, self.level = value, index, recording, recording.level
-        self._origin = self._views = None
+        super().__init__(value, recording.level)
+        self.index, self.recording = index, recording
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         self.check_running()
@@ -85,7 +85,7 @@ class Recorded(nesting.Transformed):
 
     def concretize(self) -> Value:
         if self.index is not None and self.level > paused() and self.level in nesting.running:
-            nesting.refuse_release()
+            nesting.refuse_concretization()
         return snapshot(self.value)
 
 

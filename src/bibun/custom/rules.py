@@ -5,15 +5,18 @@ traced or batched like any other. Then they pass through one of these primitives
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import compress
 from typing import Any, NoReturn
 
 from bibun.autodiff.batched import map_batch, repeated
 from bibun.autodiff.dual import push_forward
 from bibun.autodiff.reverse import linearize
-from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, snapshot, zeros
+from bibun.control import dependence, tapes
+from bibun.ops.primitive import ArrayType, Params, Primitive, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.registry import UFUNCS
 from bibun.ops.shaping import as_dtype, reduce_sum, sum_to
+from bibun.tape.tracing import record
 
 Rule = Callable[[Sequence[Value], Sequence[bool], Sequence[Value], Sequence[Value]], Sequence[Value]]
 """`rule(gradients, wanted, operands, results)` gives a gradient, or None, for each operand."""
@@ -56,14 +59,12 @@ class CustomDerivative(PassThrough):
     def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
         if any(tangent is not None for tangent in tangents[: self.count]):
             self.refuse_captured()
-        return self.push_attached(tangents[self.count :], operands[self.count :], results)
+        return self.attached_jvp(tangents[self.count :], operands[self.count :], results)
 
-    def pull_used(
-        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
-    ) -> tuple[list[Value], list[Any]]:
+    def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
         if any(wanted[: self.count]):
             self.refuse_captured()
-        pulled, passed = self.pull_attached(gradients, usages, wanted[self.count :], operands[self.count :], results)
+        pulled, passed = self.attached_vjp(gradient, mask, wanted[self.count :], operands[self.count :], result)
         return [None] * self.count + list(pulled), [None] * self.count + passed
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
@@ -71,27 +72,27 @@ class CustomDerivative(PassThrough):
         known = [x if flag else repeated(x, size) for flag, x in zip(batched, operands[: self.count], strict=False)]
         return self.mapped(batched[self.count :], size)(*known, *operands[self.count :])
 
-    push_attached: Callable[..., Sequence[Value]]
-    pull_attached: Callable[..., tuple[Sequence[Value], list[Any]]]
+    attached_jvp: Callable[..., Sequence[Value]]
+    attached_vjp: Callable[..., tuple[Sequence[Value], list[Any]]]
     mapped: Callable[[Sequence[bool], int], "CustomDerivative"]
 
 
-class Rematerialized(CustomDerivative):
+class Rematerialized(CustomDerivative, dependence.WithPaths):
     """The derivative is that of `body`, which computes the results again from the other operands."""
 
     def __init__(self, name: str, count: int, body: Callable[..., Sequence[Value]]) -> None:
         super().__init__(name, count)
         self.body = body
 
-    def push_attached(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
+    def attached_jvp(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
         return push_forward(self.body, operands, tangents)[1]
 
-    def pull_attached(
-        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    def attached_vjp(
+        self, gradients: Sequence[Value], masks: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
     ) -> tuple[Sequence[Value], list[Any]]:
-        pulled, passed = linearize(self.body, operands, wanted)[1](gradients, usages)
-        for usage in filter(None, passed):
-            usage()  # Until it is computed, a mask keeps the body's values alive.
+        pulled, passed = linearize(self.body, operands, wanted)[1](gradients, masks)
+        for mask in filter(None, passed):
+            mask()  # Until it is computed, a mask keeps the body's values alive.
         return pulled, passed
 
     def mapped(self, batched: Sequence[bool], size: int) -> CustomDerivative:
@@ -102,6 +103,13 @@ class Rematerialized(CustomDerivative):
 
         return Rematerialized(self.name, self.count, body)
 
+    def static_tags(self, types: Sequence[Any], tags: Sequence[int], join: Any, params: Params) -> list[int]:
+        return dependence.static_tags(tapes.retrace(self.body, types[self.count :]), tags[self.count :], join)
+
+    def dynamic_tags(self, operands: Sequence[Value], tags: Value, params: Params) -> Value:
+        inputs = operands[self.count :]
+        return dependence.dynamic_tags(tapes.retrace(self.body, map(type_of, inputs)), inputs, tags[self.count :])
+
 
 class CustomRule(CustomDerivative):
     """The derivative is a user's rule for reverse mode. It gets zeros for results that have no gradient."""
@@ -110,13 +118,26 @@ class CustomRule(CustomDerivative):
         super().__init__(name, count)
         self.rule = rule
 
-    def pull_attached(
-        self, gradients: Sequence[Value], usages: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
+    def differentiable_operands(self, operands: Sequence[Any]) -> list[bool]:
+        count, found = self.count, list[bool]()
+
+        def try_rule(*values: Value) -> list[Value]:
+            results, inputs = values[:count], values[count:]
+            gradients = self.rule(results, [x.dtype.kind == "f" for x in inputs], inputs, results)
+            found.extend(gradient is not None for gradient in gradients)
+            return []
+
+        with suppress(Exception):  # A user's rule that fails says so if it is ever needed.
+            record(try_rule, [ArrayType(x.shape, x.dtype) for x in operands])
+        return [True] * count + (found or [True] * (len(operands) - count))
+
+    def attached_vjp(
+        self, gradients: Sequence[Value], masks: Any, wanted: Sequence[bool], operands: Sequence[Value], results: Any
     ) -> tuple[Sequence[Value], list[Any]]:
         given = [zeros(y) if gradient is None else gradient for gradient, y in zip(gradients, results, strict=True)]
         return self.rule(given, wanted, operands, results), [None] * len(wanted)
 
-    def push_attached(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
+    def attached_jvp(self, tangents: Sequence[Value], operands: Sequence[Value], results: Any) -> list[Value]:
         """The rule is linear in the gradients, and forward mode is its transpose."""
         wanted = [tangent is not None for tangent in tangents]
         _, transposed = linearize(

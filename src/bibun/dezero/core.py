@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff import variable as engine
-from bibun.autodiff.graph import Node
+from bibun.autodiff.graph import Node, picked
 from bibun.custom import function as engine_function
 from bibun.custom.rules import CustomRule
 from bibun.dezero.graph import Creator, cut, generation_of, history, operation_of
@@ -134,7 +134,7 @@ class Variable(engine.Variable):
         if node is not None and isinstance(node.primitive, CustomRule):
             for index, each in enumerate(variables):
                 if isinstance(each, Variable) and each._node is None:
-                    each._own(Node(None, {"index": index}, [node]))
+                    each._own(picked(node, index))
         return variables
 
     # The graph.
@@ -292,7 +292,7 @@ class Function(engine_function.Function):
             output._unrecorded = output._node is None
         node = outputs[0]._node
         if node is not None and node.parents and not levels.innermost():
-            operation_of(node).primitive.function = self  # type: ignore[union-attr]
+            operation_of(node).primitive.function = self
             self._latest = (variables, [weakref.ref(y) for y in outputs])
         return outputs if len(outputs) > 1 else outputs[0]
 

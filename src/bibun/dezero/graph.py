@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from bibun.autodiff.graph import Node
+from bibun.autodiff.graph import Node, pick
 from bibun.custom.rules import PassThrough
 from bibun.ops.primitive import ArrayType, Primitive
 
@@ -32,7 +32,7 @@ def label_of(primitive: Primitive) -> str:
 
 def operation_of(node: Node) -> Node:
     """The node that holds the primitive, which several results share."""
-    return node if node.primitive is not None else node.parents[0]  # type: ignore[return-value]
+    return node if node.primitive is not pick else node.parents[0]  # type: ignore[return-value]
 
 
 def history(node: Node) -> list[Node]:
@@ -50,7 +50,9 @@ def generation_of(node: Node) -> int:
     """The number of operations on the longest path from a leaf."""
     depths: dict[Node | None, int] = {}
     for each in history(node):
-        depths[each] = max((depths.get(parent, 0) for parent in each.parents), default=0) + bool(each.primitive)
+        depths[each] = max((depths.get(parent, 0) for parent in each.parents), default=0) + (
+            each.primitive not in (None, pick)
+        )
     return depths[node]
 
 
@@ -106,4 +108,4 @@ class Creator:
         return hash(operation_of(self._node))
 
     def __repr__(self) -> str:
-        return f"<{label_of(operation_of(self._node).primitive)}>"  # type: ignore[arg-type]
+        return f"<{label_of(operation_of(self._node).primitive)}>"

@@ -96,5 +96,5 @@ register(np.ndarray.take, _lifting_first(np.take))
 
 for _kind in {np.dtype(code).type for code in "?efdbhilqBHILQ"}:
     register(_kind, _scalar_type(_kind))
-register(np.isscalar, lambda element: isinstance(element, Wrapper) and element.is_scalar)  # type: ignore[attr-defined]
+register(np.isscalar, lambda element: isinstance(element, Wrapper) and element.is_scalar)
 register_replacement(np.fromiter, _fromiter)

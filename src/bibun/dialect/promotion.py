@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.autodiff.batched import Batched
-from bibun.autodiff.nesting import Transformed, refuse_release
+from bibun.autodiff.nesting import Transformed, refuse_concretization
 from bibun.autodiff.variable import Variable
 from bibun.dialect.scopes import Scope, current_scope
 from bibun.dialect.table import wrappers_in
@@ -87,7 +87,7 @@ class Promoted(Promotable):
         return object.__getattribute__(self, name) if name in _OWN else getattr(self._target, name)
 
     def __array_finalize__(self, parent: Any) -> None:
-        refuse_release()  # Only code that bypasses every method gets here.
+        refuse_concretization()  # Only code that bypasses every method gets here.
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return getattr(ufunc, method)(*_targets(inputs), **_targets(kwargs))
@@ -108,7 +108,7 @@ class _Spoilt:
     """Each element of a promoted array, to code that looks at its memory."""
 
     def refuse(self, *args: Any) -> NoReturn:
-        refuse_release()
+        refuse_concretization()
 
     __getattr__ = refuse
 

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bibun.autodiff import presence
 from bibun.autodiff.variable import Variable
 from bibun.distributed import transport
 from bibun.distributed.collectives import reduced, sent_from, size
-from bibun.ops import ranks
+from bibun.ops import path_conditions, ranks
 from bibun.ops.gathering import require
 from bibun.ops.primitive import type_of
 from bibun.ops.random import random
@@ -119,7 +118,7 @@ def _average(parameters: Sequence[Variable]) -> None:
     if missing and not by_dtype:
         reduced(0, "sum", purpose)  # The other ranks may have some.
     # Compiled, a gradient that a branch of bb.cond leaves out is zeros, with a flag that says so.
-    found = {id(each): presence.of(each.grad) for each in parameters if each.grad is not None}
+    found = {id(each): path_conditions.of(each.grad) for each in parameters if each.grad is not None}
     if flags := {key: flag for key, flag in found.items() if flag is not True}:
         counts = reduced(np.stack(list(flags.values())), "sum", purpose)
         require((counts == 0) | (counts == size()), _BRANCHES_DIFFER)
@@ -130,4 +129,4 @@ def _average(parameters: Sequence[Variable]) -> None:
             # Dividing each part lets the division fuse into that parameter's update.
             parameter.grad = flat[start : (start := start + parameter.size)].reshape(parameter.shape) / size()
             if id(parameter) in flags:
-                presence.keep(parameter.grad, flags[id(parameter)])
+                path_conditions.keep(parameter.grad, flags[id(parameter)])

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.usage import Usage, is_used, marked
 from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.workspace import shared_workspace
 from bibun.backends.selection import has_native_code
@@ -14,7 +13,9 @@ from bibun.control import tapes
 from bibun.control.scan_reverse import with_gradients
 from bibun.lowering.expand import drop_barriers
 from bibun.ops.contraction import contract
-from bibun.ops.primitive import PLAIN, ArrayType, Primitive, Value, zeros
+from bibun.ops.cotangents import Mask
+from bibun.ops.primitive import PLAIN, ArrayType, Params, Primitive, Value, zeros
+from bibun.tape.masks import is_used, marked, unmarked
 from bibun.tape.rewriting import rewrite
 from bibun.tape.simplify import simplify
 from bibun.tape.tape import Tape, argument, constant, subtapes
@@ -64,7 +65,7 @@ class Call(Primitive):
         self._floats = [kind.dtype.kind == "f" for kind in tape.input_types]
         self._reads = (*[True] * len(tape.inputs), False)
         self._all_used = [None] * len(tape.inputs)
-        self._usage_readers = [
+        self._mask_readers = [
             functools.partial(_used, at) if is_float and _reaches_unmixed(tape, at) else None
             for at, is_float in enumerate(self._floats)
         ]
@@ -91,39 +92,40 @@ class Call(Primitive):
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return self._reads
 
-    def pull_used(
-        self, gradient: Any, usage: Any, wanted: tuple[bool, ...], operands: Sequence[Value], result: Any, saved: list
+    def masked_vjp(
+        self, gradient: Any, mask: Any, wanted: Any, operands: Sequence[Value], result: Any, params: Params
     ) -> tuple[Sequence[Value], Sequence[Any]]:
-        if usage is None and not self.selects and type(gradient) in PLAIN and PLAIN.issuperset(map(type, operands)):
+        saved = params["saved"]
+        if mask is None and not self.selects and type(gradient) in PLAIN and PLAIN.issuperset(map(type, operands)):
             backward = self._backward.get(wanted) or self._make_backward(wanted)
             return backward(*operands, gradient, *saved), self._all_used
         if self.multiple:
             seeds = [zeros(kind) if x is None else x for x, kind in zip(gradient, self.tape.output_types, strict=True)]
-            usages = [Usage(lambda: np.False_) if x is None else each for x, each in zip(gradient, usage, strict=True)]
+            masks = [Mask(lambda: np.False_) if x is None else each for x, each in zip(gradient, mask, strict=True)]
         else:
-            seeds, usages = [gradient], [usage]
-        is_selected = usage is not None and any(usages)
+            seeds, masks = [gradient], [mask]
+        is_selected = mask is not None and any(masks)
         if PLAIN.issuperset(map(type, (*seeds, *operands))):
             pulled = (self._backward.get(wanted) or self._make_backward(wanted))(*operands, *seeds, *saved)
             # The quick pass does not know which results are unused, which matters only if a slope is not finite.
             if not (is_selected and self._has_slopes) or all(x is None or np.isfinite(x).all() for x in pulled):
                 if not (is_selected or self.selects):
                     return pulled, self._all_used
-                exact = Usage(lambda: self._exactly(wanted, operands, seeds, usages))
-                return pulled, [read and Usage(read, exact) for read in self._usage_readers]
-        pulled = self._exactly(wanted, operands, seeds, usages)
-        return pulled, [None if x is None else Usage(functools.partial(is_used, x)) for x in pulled]
+                exact = Mask(lambda: self._exactly(wanted, operands, seeds, masks))
+                return pulled, [read and Mask(read, exact) for read in self._mask_readers]
+        pulled = self._exactly(wanted, operands, seeds, masks)
+        return list(map(unmarked, pulled)), [None if x is None else Mask(functools.partial(is_used, x)) for x in pulled]
 
-    def _exactly(self, wanted: tuple[bool, ...], operands: Sequence[Value], seeds: list, usages: list) -> list[Value]:
+    def _exactly(self, wanted: tuple[bool, ...], operands: Sequence[Value], seeds: list, masks: list) -> list[Value]:
         """The gradients, `marked`, by replaying the primitives. They can be differentiated in turn."""
         if wanted not in self._exact:
             joint = self._with_gradients(wanted, exact=True)
             self._exact[wanted] = tapes.section(joint, joint.inputs, joint.outputs[len(seeds) :])
-        return tapes.scattered(wanted, self._exact[wanted].replay([*operands, *map(marked, seeds, usages)]))
+        return tapes.scattered(wanted, self._exact[wanted].replay([*operands, *map(marked, seeds, masks)]))
 
     def _with_gradients(self, wanted: tuple[bool, ...], *, exact: bool) -> Tape:
-        def finish(_: bool, gradients: list[Value], usages: list[Any]) -> list[Value]:
-            return list(map(marked, gradients, usages)) if exact else gradients
+        def finish(_: bool, gradients: list[Value], masks: list[Any]) -> list[Value]:
+            return list(map(marked, gradients, masks)) if exact else gradients
 
         return with_gradients(self.tape, wanted, [True] * len(self.tape.outputs), [exact], finish)
 

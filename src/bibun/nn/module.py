@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bibun.autodiff.accumulation import clear_gradients
-from bibun.autodiff.variable import Parameter, Variable
+from bibun.autodiff.variable import Parameter, Variable, clear_gradients
 from bibun.nn.checks import float_dtype
 from bibun.ops.calling import call_user
 from bibun.ops.devices import checked_device, device_of, to_device

@@ -92,7 +92,6 @@ class Array(Mutable):
 
     @property
     def is_scalar(self) -> bool:
-        """Whether NumPy would have a scalar here, which `+=` replaces rather than changes."""
         return self.shape == ()
 
     @property

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import absolute, hypot, where
-from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper
+from bibun.ops.primitive import ArrayType, Params, Shape, Value, Wrapper
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_shape, kept, reduce_sum
-from bibun.ops.slopes import Elementwise, Gate, Slope, Used
+from bibun.ops.slopes import Elementwise, Gate, Slope
 
 
 class Variant(Elementwise):
@@ -32,8 +32,8 @@ class Variant(Elementwise):
 
 
 # Both are `where(tip, x, derivative)`, for an x that is zero at the tip, with no derivative in x there.
-_pulled_at_tip = Variant(where, [None, Gate(lambda g, c, a, b, y: where(c & (g != 0), np.nan, 0)), where.slopes[2]])
-_pushed_at_tip = Variant(where, [None, lambda c, a, b, y: where(c, np.nan, 0), where.slopes[2]])
+_vjp_at_tip = Variant(where, [None, Gate(lambda g, c, a, b, y: where(c & (g != 0), np.nan, 0)), where.slopes[2]])
+_jvp_at_tip = Variant(where, [None, lambda c, a, b, y: where(c, np.nan, 0), where.slopes[2]])
 
 
 class Cone(Variant):
@@ -41,23 +41,23 @@ class Cone(Variant):
         return (True,) * (len(wanted) + 1)
 
     def jvp(
-        self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, used: Sequence[Used] = ()
+        self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, active: Sequence[Value] = ()
     ) -> Value:
-        pushed = super().jvp(tangents, operands, result, used)
+        total = super().jvp(tangents, operands, result, active)
         if _may_hold(tip := result == 0):
             for x, tangent in zip(operands, tangents, strict=True):
                 if tangent is not None:
-                    pushed = pushed + _pushed_at_tip(tip & (tangent != 0), x, 0)
-        return pushed
+                    total = total + _jvp_at_tip(tip & (tangent != 0), x, 0)
+        return total
 
-    def vjp(
-        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
-    ) -> list[Value]:
-        pulled = super().vjp(gradient, wanted, operands, result, used)
-        if not _may_hold(tip := result == 0):
-            return pulled
-        tip = tip & used() if used else tip
-        return [None if g is None else _pulled_at_tip(tip, x, g) for x, g in zip(operands, pulled, strict=True)]
+    def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
+        gradients, masks = super().masked_vjp(gradient, mask, wanted, operands, result, params)
+        if _may_hold(tip := result == 0):
+            tip = tip & mask() if mask else tip
+            gradients = [
+                None if g is None else _vjp_at_tip(tip, x, g) for x, g in zip(operands, gradients, strict=True)
+            ]
+        return gradients, masks
 
 
 implements(np.hypot)(Cone(hypot))

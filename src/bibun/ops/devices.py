@@ -1,15 +1,18 @@
 """Where an array lies: "cpu" for an ndarray, and "cuda" for an array on the GPU."""
 
-from importlib import import_module
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from bibun.ops.array import Array
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import Value, Wrapper
 
 LEVEL = -(2**63)
 """Below every trace and transform, which is where an ndarray stands."""
+
+uploaders: dict[str, Callable[[Value], Value]] = {}
+"""For each device but the CPU, what copies an array to it. The back ends, which stand above, are entered here."""
 
 
 class DeviceArray(Array):
@@ -18,9 +21,21 @@ class DeviceArray(Array):
     __slots__ = ()
     level = LEVEL
 
+    @property
+    def device(self) -> str:
+        return "cuda"
+
+    def adopt(self, array: np.ndarray) -> Value:
+        return to_device(array, self.device)
+
 
 def device_of(data: Value) -> str:
-    return "cuda" if isinstance(data, DeviceArray) else "cpu"
+    return data.device if isinstance(data, Wrapper) else "cpu"
+
+
+def is_in_memory(data: Value) -> bool:
+    """Whether it is an array on some device, rather than one that a transform or the compiler interprets."""
+    return not isinstance(data, Wrapper) or data.level == LEVEL
 
 
 def checked_device(device: Any) -> str:
@@ -33,12 +48,9 @@ def checked_device(device: Any) -> str:
 
 def to_device(data: Value, device: str) -> Value:
     """The array itself if it is on `device`, and otherwise a copy that is."""
-    if device_of(data) == checked_device(device):
+    if device_of(data) == (device := checked_device(device)):
         return data
-    if device == "cpu":
-        return np.array(data)
-    # The GPU's code stands above this layer, and is loaded only when it is asked for.
-    return import_module("bibun.backends.cuda.arrays").upload(data)
+    return np.array(data) if device == "cpu" else uploaders[device](data)
 
 
 def refuse_mixture(name: str) -> NoReturn:

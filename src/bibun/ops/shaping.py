@@ -8,12 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.primitive import ArrayType, Linear, Primitive, Shape, Value
+from bibun.ops.cotangents import Mask
+from bibun.ops.primitive import ArrayType, Linear, Params, Primitive, Shape, Value, Wrapper
 
 _LONG_SUM = 2048
 
 
-class Reshape(Linear):
+class TransposesToView(Linear):
+    """Its transpose is a view, which can take a mask's booleans as they are."""
+
+    def operand_masks(
+        self, gradient: Any, mask: Any, wanted: Any, operands: Sequence[Value], result: Any, params: Params
+    ) -> list[Mask | None]:
+        return [mask and Mask(lambda used: self.transpose(used, operands[0], **params), mask)]
+
+
+class Reshape(TransposesToView):
     name = "reshape"
     views = True
 
@@ -35,7 +45,7 @@ class Reshape(Linear):
         return reshape(x, shape=(x.shape[0], *shape))
 
 
-class Transpose(Linear):
+class Transpose(TransposesToView):
     name = "transpose"
     views = True
 
@@ -130,7 +140,7 @@ class Reduction(Primitive):
         return self(x, axes=shifted(axes), keepdims=keepdims)
 
 
-class Sum(Linear, Reduction):
+class Sum(TransposesToView, Reduction):
     name = "sum"
     combine: Any = np.add
 
@@ -176,7 +186,7 @@ def as_shape(x: Value, shape: Shape) -> Value:
 def as_dtype(x: Value, dtype: np.dtype) -> Value:
     if type(x) in (bool, int, float):
         return np.asarray(x, dtype)
-    return x if x.dtype == dtype and not getattr(x, "weak", False) else cast(x, dtype=dtype)
+    return x if x.dtype == dtype and not (isinstance(x, Wrapper) and x.weak) else cast(x, dtype=dtype)
 
 
 def as_order(x: Value, axes: Sequence[int]) -> Value:
@@ -189,7 +199,7 @@ def row_major(x: Value) -> Value:
 
 
 def spread_to(x: Value, shape: Shape) -> Value:
-    return x if getattr(x, "shape", None) == shape else broadcast(x, shape=shape)
+    return x if type(x) not in (bool, int, float) and x.shape == shape else broadcast(x, shape=shape)
 
 
 def sum_to(x: Value, shape: Shape) -> Value:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -9,8 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
-from bibun.ops.shaping import align_batch
+from bibun.ops.cotangents import Mask, indicator
+from bibun.ops.primitive import ArrayType, Params, Primitive, Value, Wrapper, type_of
+from bibun.ops.shaping import align_batch, spread_to
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +23,19 @@ class Gate:
     passes: Callable[..., Value] | None = None
     """Where it lets the gradient through, from the operands and the result. Without it, the rule is tried on ones."""
 
+    def used(self, kind: ArrayType, operands: Sequence[Value], result: Value, used: Value) -> Value:
+        """Those of the `used` elements of a result of this type whose gradient passes. None stands for all."""
+        if self.passes is None:
+            return spread_to(self.rule(indicator(used, kind), *operands, result) != 0, kind.shape)
+        passes = self.passes(*operands, result)
+        return spread_to(passes, kind.shape) if used is None else used & passes
+
 
 Slope: TypeAlias = Callable[..., Value] | Gate | float | None
 """A function of the operands and the result, a gate, a constant, or None where the derivative is zero."""
 
-Used: TypeAlias = Callable[[], Value] | None
-"""Gives the mask of the elements that no selection left out. None stands for all of them."""
+_SINGULAR_POINTS = (-1.0, 0.0, 0.5, 1.0)
+"""The branch points of NumPy's and SciPy's functions lie at 0 and ±1. One half serves as an exponent."""
 
 
 class Elementwise(Primitive):
@@ -64,26 +73,49 @@ class Elementwise(Primitive):
             self._reads[wanted] = tuple(map(any, zip(*used, strict=True)))
         return self._reads[wanted]
 
+    @functools.cached_property
+    def steep(self) -> bool:  # type: ignore[override]
+        """Found by trying the slopes where a function may be singular."""
+        slopes = [slope for slope in self.slopes if callable(slope)]
+        if not slopes:
+            return False
+        points = np.meshgrid(*[_SINGULAR_POINTS] * len(self.slopes))
+        with np.errstate(all="ignore"):
+            y = self.evaluate(*points)
+            return any(np.any(np.isfinite(y) & ~np.isfinite(slope(*points, y))) for slope in slopes)
+
+    def differentiable_operands(self, operands: Sequence[Any]) -> list[bool]:
+        return [slope is not None for slope in self.slopes]
+
     def jvp(
-        self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, used: Sequence[Used] = ()
+        self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, active: Sequence[Value] = ()
     ) -> Value:
-        """An element of an operand that is not `used` adds nothing, whatever its slope."""
-        terms = [
-            _chain(slope, tangent, operands, result, used[at] if used else None)
-            for at, (slope, tangent) in enumerate(zip(self.slopes, tangents, strict=True))
-            if tangent is not None and slope is not None
-        ]
+        """Where an operand is not `active`, it is constant and adds nothing, even if its slope is infinite."""
+        terms = []
+        for at, slope in self._sloping:
+            if tangents[at] is None:
+                continue
+            if not (active and callable(slope)):
+                terms.append(_chain(slope, tangents[at], operands, result, None))
+            else:
+                terms.append(tangents[at] * finite_unless(active[at], slope(*operands, result)))
         return sum(terms[1:], terms[0]) if terms else None
 
-    def vjp(
-        self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value, used: Used = None
-    ) -> list[Value]:
-        """An element that is not `used` gets zero, whatever its slope."""
-        pulled: list[Value] = [None] * len(wanted)
-        for index, slope in self._sloping:
-            if wanted[index]:
-                pulled[index] = gradient if slope == 1 else _chain(slope, gradient, operands, result, used)
-        return pulled
+    def vjp(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value) -> list[Value]:
+        return self.masked_vjp(gradient, None, wanted, operands, result, {})[0]
+
+    def masked_vjp(
+        self, gradient: Any, mask: Any, wanted: Sequence[bool], operands: Sequence[Value], result: Any, params: Params
+    ) -> tuple[list[Value], list[Mask | None]]:
+        """An element that is not used gets zero, whatever its slope."""
+        gradients: list[Value] = [None] * len(wanted)
+        masks = [mask] * len(wanted)
+        for at, slope in self._sloping:
+            if wanted[at]:
+                gradients[at] = gradient if slope == 1 else _chain(slope, gradient, operands, result, mask)
+                if type(slope) is Gate:
+                    masks[at] = Mask(functools.partial(slope.used, type_of(gradient), operands, result), mask)
+        return gradients, masks
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
         ndim = max(type_of(x).ndim - flag for flag, x in zip(batched, operands, strict=True))
@@ -95,15 +127,29 @@ def common_dtype(*types: ArrayType) -> np.dtype:
     return np.result_type(*(each.dtype.type(0).item() if each.weak else each.dtype for each in types))
 
 
-def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, used: Used) -> Value:
+def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, mask: Mask | None) -> Value:
     if not callable(slope):
         if isinstance(slope, Gate):
             return slope.rule(gradient, *operands, result)
         return gradient if slope == 1 else -gradient if slope == -1 else gradient * slope
     factor = slope(*operands, result)
-    if used and (isinstance(factor, Wrapper) or not np.isfinite(factor).all()):
-        return np.where(used(), gradient * factor, 0)
+    if mask and not is_known_finite(factor):
+        return np.where(mask(), gradient * factor, 0)
     return gradient * factor
+
+
+def is_known_finite(x: Value) -> bool:
+    if isinstance(x, float):
+        return math.isfinite(x)
+    return not isinstance(x, Wrapper) and bool(np.isfinite(x).all())
+
+
+def finite_unless(active: Value, x: Value) -> Value:
+    """`x`, with zero for each element that is neither `active` nor finite.
+
+    A finite one stays, since an outer transform may differentiate in a direction in which it is not constant.
+    """
+    return x if type(active) is bool or is_known_finite(x) else np.where(active | np.isfinite(x), x, 0)
 
 
 def loop_dtypes(ufunc: np.ufunc, types: Iterable[ArrayType], result: np.dtype | None = None) -> tuple[np.dtype, ...]:

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from bibun.ops.primitive import ArrayType, Linear, Primitive, Shape, Value, type_of, zeros
+from bibun.ops.cotangents import Cotangent, Mask, Sparse, union
+from bibun.ops.primitive import ArrayType, Linear, Params, Primitive, Shape, Value, Wrapper, type_of, zeros
 from bibun.ops.shaping import batch_all
 from bibun.ops.slopes import common_dtype
 
@@ -89,6 +91,42 @@ def _as_slices(region: Region, shape: Shape) -> tuple[Any, ...] | None:
     return (*key, ...)
 
 
+# The dense rules of a slice make a whole array, so a loop over an array's elements would take quadratic time with them.
+# For plain gradients these two change one array in place instead.
+
+
+class _Patch(Sparse):
+    """Zeros like `whole`, but for `part` in a region that does not overlap itself."""
+
+    __slots__ = ("part", "region", "whole")
+
+    def __init__(self, part: Value, region: Region, whole: Any) -> None:
+        self.part, self.region, self.whole = part, region, whole
+
+    def add_to(self, total: Cotangent | None, mask: Any, writable: Callable[[np.ndarray], np.ndarray]) -> Cotangent:
+        gradient, earlier = total or (zeros(self.whole), mask)
+        if type(gradient) is np.ndarray:
+            gradient = writable(gradient)
+            self.region.view(gradient)[...] += self.part
+        else:
+            gradient = gradient + window.transpose(self.part, self.whole, self.region)
+        return gradient, union(earlier, mask)
+
+
+class _Cleared(Sparse):
+    """`whole`, but for zeros in a region."""
+
+    __slots__ = ("region", "whole")
+
+    def __init__(self, whole: np.ndarray, region: Region) -> None:
+        self.whole, self.region = whole, region
+
+    def add_to(self, total: Cotangent | None, mask: Any, writable: Callable[[np.ndarray], np.ndarray]) -> Cotangent:
+        gradient = writable(self.whole)
+        self.region.view(gradient)[...] = 0
+        return (gradient, mask) if total is None else (total[0] + gradient, union(total[1], mask))
+
+
 class Window(Linear):
     name = "window"
     views = selects = True
@@ -102,6 +140,12 @@ class Window(Linear):
 
     def transpose(self, gradient: Value, x: ArrayType, region: Region) -> Value:
         return place(zeros(x), gradient, region=region, add=True)
+
+    def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
+        if isinstance(gradient, Wrapper) or params["region"].overlapping():
+            return super().masked_vjp(gradient, mask, wanted, operands, result, params)
+        masks = self.operand_masks(gradient, mask, wanted, operands, result, params)
+        return [_Patch(gradient, params["region"], operands[0])], masks
 
     def batch(self, batched: Any, x: Value, region: Region) -> Value:
         return window(x, region=region.batched(x.shape[0]))
@@ -155,6 +199,13 @@ class Place(Primitive):
         to_base = gradient if add or not wanted[0] else place(gradient, zeros(operands[1]), region=region, add=False)
         return [to_base, window(gradient, region=region) if wanted[1] else None]
 
+    def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
+        if type(gradient) is not np.ndarray or params["add"] or not wanted[0]:
+            return super().masked_vjp(gradient, mask, wanted, operands, result, params)
+        masks = self.operand_masks(gradient, mask, wanted, operands, result, params)
+        part = params["region"].view(gradient).copy() if wanted[1] else None
+        return [_Cleared(gradient, params["region"]), part], masks
+
     def batch(self, batched: Sequence[bool], *operands: Value, region: Region, add: bool) -> Value:
         base, part = batch_all(batched, operands)
         return place(base, part, region=region.batched(base.shape[0]), add=add)
@@ -162,6 +213,7 @@ class Place(Primitive):
 
 class Concatenate(Primitive):
     name = "concatenate"
+    moves = True
 
     def evaluate(self, *parts: Value, axis: int) -> Value:
         return np.concatenate(parts, axis)
@@ -186,6 +238,11 @@ class Concatenate(Primitive):
     def vjp(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Any, axis: int) -> list:
         regions = self.regions([part.shape for part in operands], axis)
         return [window(gradient, region=region) if flag else None for flag, region in zip(wanted, regions, strict=True)]
+
+    def operand_masks(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> list:
+        # One split serves all the parts. Splitting anew for each would take quadratic time.
+        parts = mask and Mask(lambda used: self.vjp(used, wanted, operands, None, **params), mask)
+        return [Mask(operator.itemgetter(at), parts) if parts and flag else None for at, flag in enumerate(wanted)]
 
     def batch(self, batched: Sequence[bool], *parts: Value, axis: int) -> Value:
         return concatenate(*batch_all(batched, parts), axis=axis + 1)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.accumulation import clear_gradients
-from bibun.autodiff.variable import Variable
+from bibun.autodiff.variable import Variable, clear_gradients
 from bibun.ops.views import assign
 from bibun.optim.groups import ParameterGroup, readable
 from bibun.optim.rule import UpdateRule

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff import presence
 from bibun.autodiff.variable import Variable
-from bibun.ops import levels
+from bibun.ops import levels, path_conditions
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import Value, Wrapper
 from bibun.optim.groups import ParameterGroup, working_dtype
@@ -37,7 +36,7 @@ def step_group(optimizer: UpdateRule, group: ParameterGroup) -> None:
     parameters = settings["params"]
     gradients = [parameter.grad for parameter in parameters]
     is_eager = not levels.innermost()
-    present = [each is not None for each in gradients] if is_eager else list(map(presence.of, gradients))
+    present = [each is not None for each in gradients] if is_eager else list(map(path_conditions.of, gradients))
     if not is_eager and all(flag is False for flag in present):
         return
     steps = group.steps

@@ -73,7 +73,7 @@ def prune(tape: Tape) -> Tape:
         if index in live or is_effectful(node):
             if node.primitive is pick:
                 picks[node.operands[0]].append(index)
-            elif hasattr(node.primitive, "trim"):
+            elif node.primitive.has_body:
                 _trim(nodes, index, picks[index])
             live.add(index)
             live.update(nodes[index].operands)

@@ -282,7 +282,13 @@ class Traced(Array):
     __rmod__, __rpow__ = _dividing("__rmod__", True), _dividing("__rpow__", True)
 
     def mark_as_array(self) -> None:
-        self.scalar = False
+        self.scalar = self.weak = False
+
+    def adopt(self, array: np.ndarray) -> "Traced":
+        return self.recorder.lift(array)
+
+    def sources(self) -> Sequence[Value]:
+        return self.recorder.captured if self.level > 0 else ()
 
     def follow(self, origin: Origin) -> None:
         if not getattr(origin.parent, "scalar", False):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.autodiff import graph
 from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
@@ -80,13 +81,13 @@ def _of_variable(variable: Variable, values: bool, gradients: bool) -> Program:
     steps: list[Step] = []
     places: dict[Node, int] = {}
     for node in _ancestors(root):
-        whole = node.parents[0] if node.parents and node.primitive is None else None
+        whole = node.parents[0] if node.primitive is graph.pick else None
         if whole is not None and isinstance(whole.primitive, PassThrough) and whole.primitive.count == 1:
             places[node] = places[whole]  # A user's function and its only result are one step.
         else:
             operands = _operands(node, steps, places)
             places[node] = len(steps)
-            steps.append(Step(node.primitive or (pick if whole else argument), operands, node.params, None))
+            steps.append(Step(pick if whole else node.primitive or argument, operands, node.params, None))
         if not (node.primitive and node.primitive.multiple):
             step = steps[places[node]]
             step.type, step.name = ArrayType(node.shape, node.dtype), node.name
@@ -119,8 +120,8 @@ def _operands(node: Node, steps: list[Step], places: dict[Node, int]) -> list[in
 
 def _gradients(roots: list[Node]) -> dict[Any, Value]:
     with np.errstate(all="ignore"), levels.pause(-1):
-        seeds = [(root, np.ones(root.shape, root.dtype)) for root in roots]
-        return {node: _known(gradient) for node, gradient in backpropagate(seeds)}
+        seeds = [(root, np.ones(root.shape, root.dtype), None) for root in roots]
+        return {node: _known(gradient) for node, gradient, _ in backpropagate(seeds)}
 
 
 def _ancestors(root: Node) -> list[Node]:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bibun.autodiff.pending import Deferred
 from bibun.backends.cpu.records import aligned_zeros
+from bibun.capture.state.lazy_gradients import Deferred
 from bibun.control import tapes
 from bibun.lowering.arena import CACHED
 from bibun.ops.contraction import contract

@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff import presence
+from bibun.autodiff import paths
 from bibun.autodiff.backward import backpropagate
-from bibun.autodiff.graph import Node
-from bibun.autodiff.usage import either, marked, read_marks
+from bibun.autodiff.graph import Node, picked
 from bibun.autodiff.variable import Variable
 from bibun.backends.interface import Executable
 from bibun.backends.selection import backend
+from bibun.ops import path_conditions
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import broadcast, reshape, transpose
+from bibun.tape.masks import marked, read_marks, unmarked
 from bibun.tape.rewriting import prune
 from bibun.tape.tape import Node as Step
 from bibun.tape.tape import Tape, argument, constant, is_effectful
@@ -58,22 +59,19 @@ class Backward(Primitive):
         self.types, start = tuple(map(type_of, results)), len(trace.nodes)
         roots: list[Any] = [each._node for each in results]
         seeds = [trace.argument(ArrayType(root.shape, root.dtype)) for root in roots]
-        conditions = list(map(presence.conditions, roots))
+        conditions = list(map(paths.conditions, roots))
         with np.errstate(all="ignore"):
-            usages: dict[Node, Any] = {}
-            for root, seed in zip(roots, seeds, strict=True):
-                usages[root] = either(usages.get(root, usage := read_marks(seed)), usage)
-            walk = backpropagate(list(zip(roots, seeds, strict=True)), usages=usages)
-            reached = [(node, gradient, usages.get(node)) for node, gradient in walk if node in leaves]
-            found = [(leaves[node], trace.index_of(marked(x, usage) if usage else x)) for node, x, usage in reached]
+            walk = backpropagate([(root, seed, read_marks(seed)) for root, seed in zip(roots, seeds, strict=True)])
+            reached = [(node, gradient, mask) for node, gradient, mask in walk if node in leaves]
+            found = [(leaves[node], trace.index_of(marked(x, mask) if mask else x)) for node, x, mask in reached]
         self._conditions: dict[int, list[int]] = {}
         """For the leaves that a branch may leave out, by position: the nodes that say which results reached them."""
         for at, (node, gradient, _) in enumerate(reached if any(conditions) else ()):
             flags = [each.get(node, False) for each in conditions]
-            presence.vouch(gradient, reduce(presence.either, flags))
+            path_conditions.vouch(gradient, reduce(path_conditions.either, flags))
             if any(flag is not True for flag in flags):
                 self._conditions[at] = [trace.index_of(np.bool_(x) if type(x) is bool else x) for x in flags]
-        self._marks = [usage is not None for _, _, usage in reached]
+        self._marks = [mask is not None for _, _, mask in reached]
         self.leaves = [leaf for leaf, _ in found]
         self._leaf_types = [type_of(leaf) for leaf in self.leaves]
         self._seeds, self._gradients = [seed.index for seed in seeds], [index for _, index in found]
@@ -97,11 +95,12 @@ class Backward(Primitive):
         """Give the results of one call their creator."""
         node = Node(self, {"saved": saved}, parents, self._leaf_types, self.types)
         for index, result in enumerate(results):
-            result._own(Node(None, {"index": index}, [node]))
+            result._own(picked(node, index))
 
-    def pull_used(
-        self, gradient: list[Value], usages: Any, wanted: Any, operands: Any, result: Any, saved: tuple
+    def masked_vjp(
+        self, gradient: list[Value], masks: Any, wanted: Any, operands: Any, result: Any, params: Any
     ) -> tuple[list[Value], list[Any]]:
+        saved = params["saved"]
         if any(isinstance(each, Wrapper) and not isinstance(each, DeviceArray) for each in (*gradient, *operands)):
             raise RuntimeError(
                 "backward(create_graph=True) cannot pass through the result of a compiled function. Take the "
@@ -111,7 +110,7 @@ class Backward(Primitive):
         if given not in self._compiled:
             self._compiled[given] = self._compile(given)
         executable, reached = self._compiled[given]
-        seeds = [marked(each, usage) for each, usage in zip(gradient, usages, strict=True) if each is not None]
+        seeds = [marked(each, mask) for each, mask in zip(gradient, masks, strict=True) if each is not None]
         if any(isinstance(each, DeviceArray) for each in (*saved, *seeds)):
             pulled = iter(executable.tape.replay([*saved, *seeds]))
         else:
@@ -120,7 +119,9 @@ class Backward(Primitive):
         for at in self._conditions:
             is_reached = [next(pulled) for _ in seeds]
             found[at] = found[at] if any(is_reached) else None
-        return found, [read_marks(x) if flag else None for x, flag in zip(found, self._marks, strict=True)]
+        return list(map(unmarked, found)), [
+            read_marks(x) if flag else None for x, flag in zip(found, self._marks, strict=True)
+        ]
 
     def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:
         """Leave out what follows only from unused results: it is zero, even where a slope is infinite."""

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.autodiff import presence
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.capture.calls.gradients import Backward, Barrier
@@ -17,6 +16,7 @@ from bibun.capture.state.code import Author, author_of, site_of
 from bibun.capture.state.slots import MISSING, Attribute, Member, Slot, builtin_base
 from bibun.capture.state.stand_ins import VARIABLE_FIELDS, Scene, is_data, is_grad
 from bibun.capture.state.values import is_plain_array, is_scalar, members_of
+from bibun.ops import path_conditions
 from bibun.ops.primitive import ArrayType, Wrapper, type_of
 from bibun.ops.views import RunTimeView, family
 from bibun.tape.tracing import TRACED_TEXT, CompileError, Traced
@@ -84,7 +84,7 @@ class Outputs:
         else:
             new = self._build(value, slot.path, keeps_views=True)
             self.lines.append(slot.writing(owner, new, self._refer))
-        if is_grad(slot) and value is not None and (present := presence.of(value)) is not True:
+        if is_grad(slot) and value is not None and (present := path_conditions.of(value)) is not True:
             self.lines.append(f"if not {self._build(present, slot.path, keeps_views=False)}: {owner}._grad = None")
 
     def _refer(self, key: Any) -> str:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.autodiff import presence
 from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.variable import Variable
@@ -22,7 +21,7 @@ from bibun.capture.state.slots import MISSING, Slot
 from bibun.capture.state.stand_ins import Scene, is_data, is_grad, lock, standing_in
 from bibun.control import tapes
 from bibun.control.dependence import may_reach
-from bibun.ops import levels
+from bibun.ops import levels, path_conditions
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.random import random
@@ -71,11 +70,11 @@ class _Presence(Slot):
     __slots__ = ()
 
     def peek(self, owner: Variable) -> Value:
-        return _as_flag(presence.of(owner._grad))
+        return _as_flag(path_conditions.of(owner._grad))
 
     def set(self, value: Value) -> None:
         if self.owner._grad is not None:
-            presence.keep(self.owner._grad, value)
+            path_conditions.keep(self.owner._grad, value)
 
 
 class _Run(NamedTuple):
@@ -293,8 +292,8 @@ class _Tracer:
                 start = self._earlier_grad(slot.owner, value, scene) if is_grad(slot) else slot.value
                 self._carry(slot, start)
             start = self.held[key][0].start
-            if is_grad(slot) and any(x is not None and presence.of(x) is not True for x in (start, value)):
-                self._carry(_Presence(slot.owner, "presence", slot.path), _as_flag(presence.of(start)))
+            if is_grad(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
+                self._carry(_Presence(slot.owner, "presence", slot.path), _as_flag(path_conditions.of(start)))
 
     def _carry(self, slot: Slot, start: Any) -> None:
         self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, _values(start)))))

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.pending import Unread
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.capture.state.caches import cached_arrays, is_users_cache
 from bibun.capture.state.code import Author, author_of, names_in, names_in_methods
 from bibun.capture.state.forbidden import BUILTINS, Forbidden, is_forbidden
+from bibun.capture.state.lazy_gradients import Unread
 from bibun.capture.state.slots import MISSING, Attribute, Cell, Entry, Item, Member, Setting, Slot
 from bibun.capture.state.values import CONTAINERS, is_plain_array, is_scalar, items_of, members_of, wrapped_by
 from bibun.ops.primitive import Wrapper

@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.autodiff.pending import Unread
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.capture.state.code import site_of
 from bibun.capture.state.forbidden import RISKY_IN_NUMPY, Forbidden
+from bibun.capture.state.lazy_gradients import Unread
 from bibun.capture.state.lifting import LIFTED
 from bibun.capture.state.reach import Holder, Reach
 from bibun.capture.state.slots import MISSING, Attribute, Entry, Slot, builtin_base

@@ -13,7 +13,7 @@ from bibun.ops.layouts import laid_out_by
 from bibun.ops.operands import array_operand, contents, operand
 from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.shaping import as_dtype, as_order, as_shape, reshape, spread_to
-from bibun.ops.views import RunTimeView, assign, copy, is_contiguous, view
+from bibun.ops.views import Mutable, RunTimeView, assign, copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, place, window
 
 _OUT_OF_BOUNDS = "index {index} is out of bounds for an axis with size {size}."
@@ -224,7 +224,9 @@ def get_item(x: Value, key: Any, any_layout: bool = False) -> Value:
             return rows
         return laid_out_by(rows, Selection(x, items).layout, x)
     selection = Selection(x, items)
-    integers = all(type(item) in _BASIC or (getattr(item, "is_scalar", False) and not _is_mask(item)) for item in items)
+    integers = all(
+        type(item) in _BASIC or (isinstance(item, Wrapper) and item.is_scalar and not _is_mask(item)) for item in items
+    )
     if integers and selection.rows_shape:
         return view(selection, x)
     if len(selection.table_shape) < 3 or any_layout or is_contiguous(x):
@@ -265,7 +267,7 @@ def set_item(x: Value, key: Any, value: Any) -> None:
     if not basic:
         return assign(x, written(x, items, value))
     region, shape = _region(x, items)
-    origin = getattr(value, "_origin", None)
+    origin = value._origin if isinstance(value, Mutable) else None
     if origin is not None and origin.parent is x and origin.params == {"region": region} and value.shape == shape:
         return  # The last step of `x[key] += y`, which has already written through the view.
     part = as_shape(_fit(value, x.dtype, shape), region.shape)

@@ -94,7 +94,7 @@ def array(like: Value, object: Any, dtype: Any = None, *, copy: Any = True, orde
 @implements_maker(np.asarray, np.asanyarray)
 def asarray(like: Value, a: Any, dtype: Any = None, order: Any = None) -> Value:
     same = isinstance(a, Wrapper) and a.level >= like.level and (dtype is None or a.dtype == dtype)
-    same = same and not getattr(a, "is_scalar", False) and _has_order(a, order)
+    same = same and not (isinstance(a, Wrapper) and a.is_scalar) and _has_order(a, order)
     return a if same else array(like, a, dtype, order=order)
 
 
