@@ -1,5 +1,8 @@
-"""Nested tuples, named tuples, lists, dicts and None, taken apart into their leaves and put together again."""
+"""Nested tuples, named tuples, lists, dicts, dataclasses and None, taken apart into their leaves and rebuilt."""
 
+import dataclasses
+import functools
+import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +14,14 @@ class Structure(NamedTuple):
     kind: Any
     """The container's type, or None for a leaf."""
     keys: tuple[Any, ...] = ()
+    """A dict's keys, or the names of a dataclass's children."""
     children: tuple["Structure", ...] = ()
     size: int = 1
     """How many leaves it has."""
     factory: Any = None
     """A defaultdict's."""
+    settings: tuple[tuple[str, Any], ...] = ()
+    """The attributes of a dataclass that are not data, such as a name or a function, with their values."""
 
     def __str__(self) -> str:
         return repr(unflatten(self, ["*"] * self.size)).replace("'*'", "*")
@@ -27,10 +33,13 @@ _DICTS = (dict, OrderedDict, defaultdict)
 _DEEPEST = 200
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves, in order, and what `unflatten` needs to rebuild the tree. None is a container that holds nothing."""
+def flatten(tree: Any, *, hold_integers: bool = False) -> tuple[list[Any], Structure]:
+    """The leaves, in order, and what `unflatten` needs to rebuild the tree. None is a container that holds nothing.
+
+    With `hold_integers`, a dataclass's fields that are declared as `int` or `bool` are settings too, and not leaves.
+    """
     leaves: list[Any] = []
-    return leaves, _describe(tree, leaves, 0)
+    return leaves, _describe(tree, leaves, (), hold_integers)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -47,6 +56,9 @@ def flatten_like(structure: Structure, tree: Any, name: str = "the value") -> li
     items = _matching_items(structure, tree)
     if items is None:
         raise ValueError(f"{name} has the structure {flatten(tree)[1]} where {structure} is needed.")
+    for field, setting in structure.settings:
+        if (given := getattr(tree, field, None)) is not None and given is not setting and given != setting:
+            raise ValueError(f"{name} has {field}={given!r} where it must stay {setting!r}, as it is not an array.")
     pairs = zip(structure.children, items, strict=True)
     return [leaf for child, item in pairs for leaf in flatten_like(child, item, name)]
 
@@ -72,28 +84,79 @@ def paths(structure: Structure, root: str = "") -> list[str]:
     """For each leaf, the expression that reaches it from `root`, such as `params['w'][0]`."""
     if structure.kind is None:
         return [root]
-    if hasattr(structure.kind, "_fields"):
-        steps = [f".{field}" for field in structure.kind._fields]
+    if hasattr(structure.kind, "_fields") or _is_dataclass(structure.kind):
+        steps = [f".{field}" for field in getattr(structure.kind, "_fields", structure.keys)]
     else:
         steps = [f"[{key!r}]" for key in structure.keys or range(len(structure.children))]
     return [path for step, child in zip(steps, structure.children, strict=True) for path in paths(child, root + step)]
 
 
+def items_of(tree: Any) -> Iterable[Any]:
+    """What lies directly in a container, settings included. A leaf holds nothing."""
+    if not _is_container(tree):
+        return ()
+    return (
+        _attributes(tree).values() if _is_dataclass(type(tree)) else tree.values() if isinstance(tree, dict) else tree
+    )
+
+
 def _is_container(x: Any) -> bool:
     kind = type(x)
-    return kind is tuple or kind is list or kind in _DICTS or (isinstance(x, tuple) and hasattr(kind, "_make"))
+    if kind is tuple or kind is list or kind in _DICTS:
+        return True
+    return hasattr(kind, "_make") if isinstance(x, tuple) else _is_dataclass(kind)
 
 
-def _describe(tree: Any, leaves: list[Any], depth: int) -> Structure:
+def _is_dataclass(kind: type) -> bool:
+    return hasattr(kind, "__dataclass_fields__")
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """The fields, and what `__post_init__` has added. A cached property is left to be computed from the new values."""
+    kind = type(instance)
+    names = [field.name for field in dataclasses.fields(kind) if hasattr(instance, field.name)]
+    for name in getattr(instance, "__dict__", ()):
+        if name not in names and not isinstance(getattr(kind, name, None), functools.cached_property):
+            names.append(name)
+    return {name: getattr(instance, name) for name in names}
+
+
+def _describe_dataclass(tree: Any, leaves: list[Any], within: tuple[Any, ...], hold_integers: bool) -> Structure:
+    start, children, settings = len(leaves), {}, []
+    for name, value in _attributes(tree).items():
+        field, found = type(tree).__dataclass_fields__.get(name), list[Any]()
+        child = _describe(value, found, within, hold_integers)
+        # An integer in a field that is declared as a float is data, so that `grad` can refuse it rather than skip it.
+        counts = not hold_integers or (field is not None and not re.search(r"\b(int|bool)\b", str(field.type)))
+        is_data = not found or any(_is_data(leaf, counts) for leaf in found)
+        if is_data and not (field is not None and field.metadata.get("static")):
+            children[name] = child
+            leaves += found
+        else:
+            settings.append((name, value))
+    return Structure(type(tree), tuple(children), tuple(children.values()), len(leaves) - start, None, tuple(settings))
+
+
+def _is_data(leaf: Any, integers_count: bool) -> bool:
+    if isinstance(leaf, str | type):
+        return False
+    return integers_count if isinstance(leaf, int) else isinstance(leaf, float | complex) or hasattr(leaf, "__array__")
+
+
+def _describe(tree: Any, leaves: list[Any], within: tuple[Any, ...], hold_integers: bool) -> Structure:
     if tree is None:
         return _NONE
-    if not _is_container(tree):
+    is_dataclass = _is_dataclass(type(tree))
+    if not _is_container(tree) or (is_dataclass and any(tree is outer for outer in within)):
         leaves.append(tree)
         return LEAF
-    if depth == _DEEPEST:
+    if len(within) == _DEEPEST:
         raise ValueError(f"a {type(tree).__name__} contains itself, or is nested over {_DEEPEST} deep; flatten it.")
+    within = (*within, tree)
+    if is_dataclass:
+        return _describe_dataclass(tree, leaves, within, hold_integers)
     start, is_dict = len(leaves), isinstance(tree, dict)
-    children = tuple([_describe(item, leaves, depth + 1) for item in (tree.values() if is_dict else tree)])
+    children = tuple([_describe(item, leaves, within, hold_integers) for item in (tree.values() if is_dict else tree)])
     keys = tuple(tree) if is_dict else ()
     return Structure(type(tree), keys, children, len(leaves) - start, getattr(tree, "default_factory", None))
 
@@ -108,6 +171,11 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if kind in _DICTS:
         pairs = zip(structure.keys, items, strict=True)
         return defaultdict(structure.factory, pairs) if kind is defaultdict else kind(pairs)
+    if _is_dataclass(kind):
+        instance = object.__new__(kind)  # Its `__post_init__` may check or convert values that are now derivatives.
+        for name, value in (*zip(structure.keys, items, strict=True), *structure.settings):
+            object.__setattr__(instance, name, value)
+        return instance
     return kind(items) if kind is tuple or kind is list else kind._make(items)
 
 
@@ -115,6 +183,9 @@ def _matching_items(structure: Structure, tree: Any) -> Sequence[Any] | None:
     """The items of `tree` in the order of the structure's children, or None if the two differ at the top."""
     if structure.kind is None or structure.kind is type(None):
         return [] if tree is None and structure.kind is not None else None
+    if _is_dataclass(structure.kind):
+        fits = type(tree) is structure.kind and all(hasattr(tree, name) for name in structure.keys)
+        return [getattr(tree, name) for name in structure.keys] if fits else None
     if structure.kind in _DICTS:
         fits = isinstance(tree, dict) and tree.keys() == set(structure.keys)
         return [tree[key] for key in structure.keys] if fits else None

@@ -193,7 +193,7 @@ with_settings = pytest.mark.parametrize(
         lambda x, number: F.scaled_dot_product_attention(x, x, x, scale=number, dropout_p=number),
         lambda x, number: F.softplus(F.elu(F.leaky_relu(x, number), number), number + 1),
         lambda x, number: F.rms_norm(F.layer_norm(x, np.array([2]), eps=number), 2, eps=number),
-        lambda x, number: F.batch_norm(x, None, None, training=True, eps=number),
+        lambda x, number: F.batch_norm(x, None, None, training=True, eps=number + 1e-5),
         lambda x, number: F.smooth_l1_loss(x, -x, beta=number),
         lambda x, number: F.cross_entropy(x, [0, 1], label_smoothing=number),
     ],
@@ -285,3 +285,47 @@ def test_a_probability_that_passes_through_zero_leaves_the_same_masks():
         bb.seed(0)
         found.append([drop(np.ones(32), p) for p in (0.5, 0.4, 0.3, 0.0, 0.2, 0.0, 0.5)])
     np.testing.assert_array_equal(*found)
+
+
+@pytest.mark.parametrize(
+    ("p", "target", "loss", "slope"),
+    [
+        (0, 1, 100, -1e12),
+        (1, 0, 100, 1e12),
+        (0, 0.3, 30, -3e11),
+        (1e-20, 1, 46.0517, -1e12),
+        (0, 0, 0, 0),
+        (1, 1, 0, 0),
+    ],
+)
+def test_binary_cross_entropy_of_a_certain_prediction_has_pytorchs_slope(run, p, target, loss, slope):
+    found, gradient = value_and_gradient(run, F.binary_cross_entropy, [p], np.array([target], np.float32))
+    assert (found, gradient[0]) == pytest.approx((loss, slope), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "pad", "expected"),
+    [
+        ("circular", (-1, 1), [1, 2, 3, 4, 1]),
+        ("circular", (1, -1), [3, 0, 1, 2, 3]),
+        ("circular", (-2, 3), [2, 3, 4, 2, 3, 4]),
+        ("circular", (-1, -1), [1, 2, 3]),
+        ("reflect", (-2, 4), [2, 3, 4, 3, 2, 1, 0]),
+    ],
+)
+def test_padding_one_side_and_cropping_the_other(run, mode, pad, expected):
+    y, gradient = value_and_gradient(run, lambda x: F.pad(x, pad, mode), np.arange(5))
+    assert (y.tolist(), gradient.tolist()) == (expected, np.bincount(expected, minlength=5).tolist())
+
+
+def test_eps_that_would_divide_by_zero_or_worse_is_refused():
+    x = np.array([[1, 2], [3, 5]], np.float32)
+    wrong = [nn.BatchNorm1d(2, 0), nn.BatchNorm1d(2, -1e-5), nn.BatchNorm1d(2, -1e-5).eval(), nn.BatchNorm1d(2, np.nan)]
+    for layer in (*wrong, nn.LayerNorm(2, -1e-5), nn.GroupNorm(1, 2, -1e-5), nn.RMSNorm(2, -1e-5)):
+        with pytest.raises(ValueError, match="Norm needs eps"):
+            layer(x)
+    normalized = bb.compile(lambda eps: F.batch_norm(x, None, None, training=True, eps=eps))
+    normalized(0.5)
+    with pytest.raises(ValueError, match="BatchNorm needs eps"):
+        normalized(0.0)
+    assert nn.BatchNorm1d(2, 0).eval()(x).tolist() == x.tolist()

@@ -41,7 +41,7 @@ def test_pooling_matches_scipys_filters(run, rng):
 
 
 def test_batch_norm_tracks_the_unbiased_statistics(run, rng):
-    layer, x = nn.BatchNorm2d(2, eps=0, momentum=None, dtype=float), rng.normal(3, 2, (4, 2, 3, 3))
+    layer, x = nn.BatchNorm2d(2, eps=1e-300, momentum=None, dtype=float), rng.normal(3, 2, (4, 2, 3, 3))
     np.testing.assert_allclose(run(lambda x: layer(x).data, x), stats.zscore(x, (0, 2, 3)))
     np.testing.assert_allclose(layer.running_mean, x.mean((0, 2, 3)))
     np.testing.assert_allclose(layer.running_var, x.var((0, 2, 3), ddof=1))

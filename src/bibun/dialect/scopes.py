@@ -5,7 +5,7 @@ from typing import Any
 
 from bibun.ops import levels
 from bibun.ops.primitive import Wrapper
-from bibun.trees import flatten
+from bibun.trees import items_of
 
 
 class Scope:
@@ -23,7 +23,16 @@ class Scope:
 
     def example(self) -> Any:
         """One of the transform's own arrays, to make others like; or None."""
-        return next((x for x in flatten(self.arguments)[0] if isinstance(x, Wrapper) and x.level == self.level), None)
+        # Breadth first, since the other arguments may be large sets of data.
+        waiting, seen = [self.arguments], set()
+        for container in waiting:
+            for x in items_of(container):
+                if isinstance(x, Wrapper) and x.level == self.level:
+                    return x
+                if id(x) not in seen:
+                    seen.add(id(x))
+                    waiting.append(x)
+        return None
 
     def admits(self, value: Wrapper) -> bool:
         """A value of an inner transform would outlive that. The next level up is that of Variables made in this one."""

@@ -36,6 +36,7 @@ from bibun.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupN
 from bibun.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from bibun.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from bibun.nn.resizing import Upsample
+from bibun.nn.substitution import functional_call
 from bibun.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
@@ -102,6 +103,7 @@ __all__ = [
     "Unflatten",
     "Upsample",
     "functional",
+    "functional_call",
     "init",
     "utils",
 ]

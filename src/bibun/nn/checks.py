@@ -1,16 +1,18 @@
 """Checks of the arguments and inputs that layers are given."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from bibun.ops.conversions import ConversionError
 from bibun.ops.gathering import require
-from bibun.ops.operands import array_operand, without_derivatives
+from bibun.ops.operands import array_operand, resolved, without_derivatives
 from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.shaping import as_dtype
+from bibun.ops.views import Mutable
 
 Pattern: TypeAlias = Sequence[int | str | EllipsisType]
 """A shape in which a name stands for any length, and a leading `...` for any number of axes."""
@@ -90,6 +92,19 @@ def integers(layer: str, what: str, x: Any) -> Value:
 def setting(value: Any, x: Value) -> Value:
     """A number such as a scale, which leaves the dtype of `x` alone even if it came from `np.sqrt`."""
     return value if type(value) in (float, int) else as_dtype(array_operand(value), x.dtype)
+
+
+def refuse_differentiated(function: str, values: Iterable[Any]) -> None:
+    """A copy into a parameter would cut a transform's derivative, and leave it silently zero."""
+    for value in map(resolved, values):
+        if isinstance(value, Mutable) and value.level > 0:
+            try:
+                value.snapshot().concretize()
+            except ConversionError:
+                raise TypeError(
+                    f"{function} copies values into the parameters, so the running transform could not follow them. "
+                    "Call nn.functional_call(module, state, *args) instead, which is differentiable in state."
+                ) from None
 
 
 def is_off(value: Any) -> bool:

@@ -34,7 +34,7 @@ class _OfParameters(_Container):
         return ()
 
     def _items(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+        return {name: x for name, x in vars(self).items() if isinstance(x, Parameter) or id(x) in self._substitutes}
 
     def _put(self, name: str, member: Any) -> None:
         self.register_parameter(name, member if isinstance(member, Parameter) else Parameter(member))

@@ -82,9 +82,14 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     if any(n + sum(pair) < 0 for n, pair in zip(x.shape[::-1], amounts[::-1], strict=False)):
         raise ValueError(f"pad cannot crop input of shape {x.shape} by {tuple(pad)}.")
     margins = [(max(before, 0), max(after, 0)) for before, after in amounts]
+    kept = (..., *(slice(max(-before, 0), after if after < 0 else None) for before, after in amounts))
+    if mode == "circular" and min(pad, default=0) < 0:  # PyTorch crops first in this mode alone.
+        if 0 in x[kept].shape[-len(amounts) :] and max(pad) > 0:
+            raise ValueError(f"pad cannot wrap input of shape {x.shape} by {tuple(pad)}: the crop leaves nothing.")
+        return _extend("pad", x[kept], margins, mode)
     y = with_margins(x, margins, fill) if mode == "constant" else _extend("pad", x, margins, mode)
     if min(pad, default=0) < 0:
-        y = y[(..., *(slice(max(-before, 0), after if after < 0 else None) for before, after in amounts))]
+        y = y[kept]
     return y.copy() if y is x or min(pad) < 0 else y
 
 

@@ -9,7 +9,7 @@ from bibun.nn.activations import below_peak, log_softmax
 from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, integers, is_off, setting
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32
-from bibun.ops.elementwise import where
+from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import check_index, gather, require
 from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
@@ -17,6 +17,7 @@ from bibun.ops.shaping import as_dtype, as_shape, reduce_sum
 
 _REDUCTIONS = ("mean", "sum", "none")
 _LOG_FLOOR = -100
+_LEAST_VARIANCE = 1e-12
 
 
 @fused()
@@ -107,16 +108,21 @@ def nll_loss(
 @fused()
 @at_least_float32
 def binary_cross_entropy(input: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Value:
-    """The loss of probabilities. As in PyTorch, each logarithm stops at -100."""
+    """The loss of probabilities. As in PyTorch, each logarithm stops at -100, and the slope at ±1e12."""
     name = "binary_cross_entropy"
     x, y = _pair(name, input, target)
     require(
         (x >= 0) & (x <= 1) & (y >= 0) & (y <= 1),
         f"{name} expects input and target between 0 and 1; for logits use binary_cross_entropy_with_logits.",
     )
+    # Near 0 and 1 the slope is PyTorch's, (x - y) / 1e-12, so that a certain, wrong prediction can still recover.
+    fixed = stop_gradient(x)
+    is_certain = fixed * (1 - fixed) < _LEAST_VARIANCE
+    slope = where(is_certain, stop_gradient(x - y) / _LEAST_VARIANCE, 0)
+    steep, x = slope * (x - fixed), where(is_certain, fixed, x)
     log_yes = where(x == 0, _LOG_FLOOR, np.maximum(np.log(where(x == 0, 1, x)), _LOG_FLOOR))
     log_no = where(x == 1, _LOG_FLOOR, np.log1p(where(x == 1, 0, -x)))
-    return _reduce(name, _weighted(name, "weight", (y - 1) * log_no - y * log_yes, weight), reduction)
+    return _reduce(name, _weighted(name, "weight", (y - 1) * log_no - y * log_yes + steep, weight), reduction)
 
 
 @fused()

@@ -3,19 +3,20 @@
 import inspect
 import textwrap
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from bibun.autodiff.variable import Parameter, Variable, clear_gradients
-from bibun.nn.checks import float_dtype
+from bibun.nn.checks import float_dtype, refuse_differentiated
 from bibun.ops.calling import call_user
 from bibun.ops.devices import checked_device, device_of, to_device
 from bibun.ops.operands import array_operand, real_array
 from bibun.ops.primitive import Wrapper
 
-_COLLECTIONS = (list, tuple, dict, deque)
+_COLLECTIONS = (list, tuple, dict, deque, set, frozenset)
 
 
 class StateError(ValueError, RuntimeError):
@@ -40,6 +41,8 @@ class Module:
     training = True
     _saved_buffers: tuple[str, ...] = ()
     _unsaved_buffers: tuple[str, ...] = ()
+    _substitutes: frozenset[int] = frozenset()
+    """In the copy that `functional_call` runs, the ids of the arrays that stand in the place of parameters."""
     forward: Callable[..., Any] = _no_forward
 
     def __init__(self) -> None:
@@ -219,6 +222,7 @@ class Module:
                 f"load_state_dict expects a dict of arrays, but got a {type(state_dict).__name__}; "
                 "read a file with bb.load(path) first."
             )
+        refuse_differentiated("load_state_dict", state_dict.values())
         targets = {key: _contents(value) for key, value in self._state().items()}
         keys = IncompatibleKeys(
             [key for key in targets if key not in state_dict], [key for key in state_dict if key not in targets]
@@ -304,7 +308,7 @@ class Module:
         return self._members(Module)
 
     def _members(self, kind: type) -> Iterator[tuple[str, Any]]:
-        return _search(vars(self).items(), kind, "", ())
+        return _search(vars(self).items(), kind, self._substitutes if kind is Parameter else (), "", ())
 
     def _buffers(self) -> Iterator[tuple[str, Any]]:
         names = self._saved_buffers + self._unsaved_buffers
@@ -334,17 +338,39 @@ class Module:
         return state
 
 
-def _search(items: Iterable[tuple[Any, Any]], kind: type, path: str, within: tuple[int, ...]) -> Iterator[Any]:
+def may_hold_members(container: Any) -> bool:
+    """Whether a Parameter, a Module or anything that could wrap one is in the container, at any depth.
+
+    It looks only at the set of types on each level, so a long history of numbers is passed over at C's speed.
+    """
+    level, seen = {id(container): container}, set[int]()
+    while level:
+        seen.update(level)
+        items = list(chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level.values()))
+        kinds = set(map(type, items))
+        if any(base is Parameter or "__call__" in vars(base) for kind in kinds for base in kind.__mro__):
+            return True
+        nested = {kind for kind in kinds if issubclass(kind, _COLLECTIONS)}
+        level = {id(each): each for each in items if type(each) in nested and id(each) not in seen} if nested else {}
+    return False
+
+
+def _search(
+    items: Iterable[tuple[Any, Any]], kind: type, also: Collection[int], path: str, within: tuple[int, ...]
+) -> Iterator[Any]:
+    """What is of this `kind`, or has its id in `also`, with its dotted name."""
     for key, value in items:
         if callable(value):  # A layer in `bb.compile` or `bb.checkpoint` is still a layer.
             value = inspect.unwrap(value, stop=lambda each: isinstance(each, Module))
-        if isinstance(value, kind):
+        if isinstance(value, kind) or (also and id(value) in also):
             yield _join(path, str(key)), value
-        elif isinstance(value, _COLLECTIONS) and id(value) not in within:
-            inner = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from _search(inner, kind, _join(path, str(key)), (*within, id(value)))
-        elif isinstance(value, set | frozenset) and any(isinstance(each, Module | Parameter) for each in value):
-            raise TypeError(f"{_join(path, str(key))!r} is a set, whose members have no names; use a list or a dict.")
+        elif isinstance(value, _COLLECTIONS) and (also or may_hold_members(value)) and id(value) not in within:
+            name = _join(path, str(key))
+            if not isinstance(value, set | frozenset):
+                inner = value.items() if isinstance(value, dict) else enumerate(value)
+                yield from _search(inner, kind, also, name, (*within, id(value)))
+            elif any(isinstance(each, Module | Parameter) for each in value):
+                raise TypeError(f"{name!r} is a set, whose members have no names; use a list or a dict.")
 
 
 def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

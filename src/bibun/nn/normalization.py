@@ -12,8 +12,9 @@ from bibun.nn.dense import new_parameter
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32
 from bibun.ops.elementwise import stop_gradient
+from bibun.ops.gathering import require
 from bibun.ops.operands import float_operand
-from bibun.ops.primitive import Shape, Value
+from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.shaping import as_shape, reduce_sum
 
 
@@ -33,6 +34,7 @@ def batch_norm(
     x = _with_channels(layer, input)
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ValueError(f"{layer} needs both running_mean and running_var, or neither of them with training=True.")
+    _check_eps(layer, eps, positive=training)
     given = {"running_mean": running_mean, "running_var": running_var, "a weight": weight, "a bias": bias}
     mean, variance, weight, bias = (_per_channel(layer, what, value, x) for what, value in given.items())
     if training:
@@ -71,6 +73,7 @@ def _scaled(centred: Value, variance: Value, weight: Value, bias: Value, eps: fl
 def layer_norm(input: Any, normalized_shape: Size, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
     """Standardise over the last axes, which have `normalized_shape`."""
     x, axes, weight, bias = _last_axes("LayerNorm", input, normalized_shape, weight, bias)
+    _check_eps("LayerNorm", eps)
     return _affine(_standardise(x, axes, eps), weight, bias)
 
 
@@ -80,6 +83,7 @@ def rms_norm(input: Any, normalized_shape: Size, weight: Any = None, eps: float 
     """Divide by the root mean square over the last axes. `eps` defaults to that of the dtype computed in."""
     x, axes, weight, _ = _last_axes("RMSNorm", input, normalized_shape, weight, None)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    _check_eps("RMSNorm", eps)
     return _affine(x * (1 / np.sqrt(_mean(np.square(x), axes) + setting(eps, x))), weight, None)
 
 
@@ -90,6 +94,7 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     layer = "GroupNorm"
     x = _with_channels(layer, input)
     expect_multiple(layer, f"the channels of input of shape {x.shape}", x.shape[1], "num_groups", num_groups)
+    _check_eps(layer, eps)
     groups = as_shape(x, (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     settings = (_per_channel(layer, "a weight", weight, x), _per_channel(layer, "a bias", bias, x))
     weight, bias = (
@@ -103,6 +108,13 @@ def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> V
     """Divide by the `p`-norm along `dim`, or by `eps` where that is larger."""
     x = float_operand(input)
     return x / np.maximum(np.linalg.norm(x, p, dim, keepdims=True), setting(eps, x))
+
+
+def _check_eps(layer: str, eps: Any, positive: bool = False) -> None:
+    """Zero is of use with fixed statistics, where a network has been folded or exported."""
+    if (fits := eps > 0 if positive else eps >= 0) is not True:
+        given = "" if isinstance(eps, Wrapper) else f", but got {eps}"
+        require(fits, f"{layer} needs eps {'above 0 when training' if positive else 'of 0 or more'}{given}.")
 
 
 def _mean(x: Value, axes: Shape) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.nn.checks import expect_shape
+from bibun.nn.checks import expect_shape, refuse_differentiated
 from bibun.ops.operands import without_derivatives
 from bibun.ops.primitive import Value
 
@@ -20,6 +20,7 @@ def vector_to_parameters(vec: Any, parameters: Iterable[Variable]) -> None:
     """Copy the vector's values into the parameters."""
     listed, start = list(parameters), 0
     vector = expect_shape("vector_to_parameters", "a vector", vec, (sum(each.size for each in listed),))
+    refuse_differentiated("vector_to_parameters", [vector])
     vector = without_derivatives(vector)
     for parameter in listed:
         parameter.data[...] = vector[start : start + parameter.size].reshape(parameter.shape)

@@ -21,7 +21,7 @@ class Partition:
     """A tree, of which the leaves that are `chosen` can be swapped for others."""
 
     def __init__(self, tree: Any, chosen: Callable[[Any], bool]) -> None:
-        leaves, self.structure = flatten(tree)
+        leaves, self.structure = flatten(tree, hold_integers=True)
         self.flags = [chosen(leaf) for leaf in leaves]
         self.chosen = [leaf for leaf, flag in zip(leaves, self.flags, strict=True) if flag]
         self.others = [leaf for leaf, flag in zip(leaves, self.flags, strict=True) if not flag]
@@ -52,7 +52,7 @@ class FlatFunction:
                     f"but it returned the structure {flatten(output)[1]}."
                 )
             output, aux = output
-        results, self.output = flatten(output)
+        results, self.output = flatten(output, hold_integers=True)
         for index, y in enumerate(results):
             if not is_numeric(y):
                 raise TypeError(
@@ -94,10 +94,12 @@ def select(
 
 
 def float_leaves(tree: Any, transform: str) -> tuple[list[Value], Structure]:
-    leaves, structure = flatten(tree)
+    leaves, structure = flatten(tree, hold_integers=True)
     for index, x in enumerate(leaves):
         if not isinstance(x, Wrapper | float | int | complex) and not hasattr(x, "__array__"):
-            remedy = "Pass arrays, alone or in tuples, lists and dicts; for a Module's parameters, use backward()."
+            remedy = (
+                "Pass arrays, alone or in tuples, lists, dicts and dataclasses; for a Module, see nn.functional_call."
+            )
         elif (x := array_operand(x)).dtype.kind != "f":
             remedy = "Write 3.0 for 3, or convert it with astype(float)."
         else:

@@ -91,7 +91,7 @@ def vmap(
     """
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flatten((args, kwargs))
+        leaves, structure = flatten((args, kwargs), hold_integers=True)
         axes = spread_prefix(in_axes, structure.children[0], "in_axes") + [0] * structure.children[1].size
         size, operands = _move_batches_first(leaves, axes, structure, axis_size)
         flat = FlatFunction(lambda both: dialect.call(fun, *both[0], **both[1]), structure, False, "vmap")
