@@ -1,12 +1,14 @@
 """bibun makes plain NumPy code differentiable, and compiles a training step or curve fit into one native call."""
 
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
 
 from bibun.autodiff.graph import keep_references
 from bibun.autodiff.variable import Parameter, Variable
+from bibun.old_pickles import OldModuleFinder
 from bibun.ops import devices as _devices
 from bibun.ops.levels import no_grad
 from bibun.tape.tracing import CompileError
@@ -75,3 +77,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+sys.meta_path.append(OldModuleFinder(__getattr__))
