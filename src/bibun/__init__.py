@@ -79,4 +79,4 @@ def __dir__() -> list[str]:
     return sorted(__all__)
 
 
-sys.meta_path.append(OldModuleFinder(__getattr__))
+sys.meta_path.append(OldModuleFinder(sys.modules[__name__]))

@@ -1,7 +1,6 @@
 """Lets pickles from release 0.2.0 load. They name functions and classes by modules that have since moved."""
 
 import importlib
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 _OLD_MODULES = {
     "bibun.autodiff.custom.elementwise": ["elementwise"],
     "bibun.autodiff.custom.function": ["Function"],
+    "bibun.autodiff.storage": ["keep_references"],
     "bibun.autodiff.transforms.checking": ["gradcheck"],
     "bibun.autodiff.transforms.checkpoint": ["checkpoint"],
     "bibun.autodiff.transforms.derivatives": ["grad", "value_and_grad", "jvp", "vjp", "vmap"],
@@ -27,8 +27,8 @@ _PRIVATE = {"upload": "bibun.backends.cuda.arrays", "Updates": "bibun.eager.upda
 class OldModuleFinder:
     """For the end of `sys.meta_path`, where it is asked only about modules that do not exist."""
 
-    def __init__(self, public: Callable[[str], Any]) -> None:
-        self._public = public
+    def __init__(self, package: ModuleType) -> None:
+        self._package = package
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if any(f"{old}.".startswith(f"{name}.") for old in _OLD_MODULES):
@@ -40,5 +40,5 @@ class OldModuleFinder:
 
     def exec_module(self, module: ModuleType) -> None:
         for name in _OLD_MODULES.get(module.__name__, ()):
-            found = getattr(importlib.import_module(_PRIVATE[name]), name) if name in _PRIVATE else self._public(name)
-            setattr(module, name, found)
+            owner = importlib.import_module(_PRIVATE[name]) if name in _PRIVATE else self._package
+            setattr(module, name, getattr(owner, name))

@@ -79,7 +79,7 @@ def _is_shape(value: Any) -> bool:
 
 
 def _traced(function: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Any], native: bool) -> Any:
-    from bibun.eager.calls import trace_call
+    from bibun.eager.calls import trace_call  # Importing a layer should not load the compiler.
 
     def on_arrays(*arrays: Any) -> Any:
         given = iter(arrays)

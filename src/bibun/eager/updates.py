@@ -39,13 +39,13 @@ class Updates:
         function(*arrays)
 
     def _consider(self, function: Callable[..., None], signature: Hashable, arrays: Sequence[np.ndarray]) -> None:
-        from bibun.eager.calls import trace_update
-
         if len(self._visits) > 16 * _MOST_SIGNATURES:
             self._visits.clear()
         self._visits[signature] += 1
         is_large = any(x.size >= LARGE for x in arrays)
         if is_large or self._visits[signature] >= _WARM:
+            from bibun.eager.calls import trace_update  # A short run need not load the compiler.
+
             self._compiled[signature] = trace_update(function, arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
