@@ -1,5 +1,8 @@
 """Users' own operations, and gradcheck."""
 
+import collections
+import math
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -180,14 +183,166 @@ def test_what_forward_touches_is_safe_from_later_changes():
 
 
 def test_attributes_that_hold_differentiated_values():
-    w = bb.Parameter(X.copy())
-    for f in (Scaled(w), bb.elementwise(lambda x: x * w, lambda x: w)):
-        with pytest.raises(TypeError, match="not one of its inputs"):
-            f(X).sum().backward()
-    assert_close(bb.grad(lambda x: Scaled(w.detach())(x).sum())(X).data, X)
+    for make in (Scaled, lambda w: bb.elementwise(lambda t: t * w, lambda t: w)):
+        for x in (X, bb.Variable(X)):
+            w = bb.Parameter(X + 1)
+            make(w)(x).sum().backward()
+            assert_close(w.grad.data, X)
+        assert_close(x.grad.data, X + 1)
+    assert_close(bb.grad(lambda x: Scaled(w.detach())(x).sum())(X).data, X + 1)
     assert_close(bb.grad(lambda x: bb.vmap(lambda s: Scaled(s)(x * x))(X).sum())(2.0), 4 * X.sum())
-    with pytest.raises(TypeError, match="not one of its inputs"):
-        bb.hessian(lambda x: Scaled(x)(x))(3.0)
+    assert bb.hessian(lambda x: Scaled(x)(x))(3.0) == 2
+
+
+def closing_function(w):
+    class Closing(bb.Function):
+        def forward(self, x):
+            self.inner = x * w
+            return np.sin(self.inner)
+
+        def backward(self, gradient):
+            return gradient * np.cos(self.inner) * w
+
+    return Closing()
+
+
+def closing_elementwise(w):
+    return bb.elementwise(lambda x: np.sin(x * w), lambda x: np.cos(x * w) * w)
+
+
+@pytest.mark.parametrize("make", [closing_function, closing_elementwise])
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_a_rule_that_closes_over_a_differentiated_value(make, context):
+    def f(x):
+        return make(x[0] ** 2)(x[1:]).sum()
+
+    def reference(x):
+        return np.sin(x[1:] * x[0] ** 2).sum()
+
+    for transform in (bb.grad, bb.jacobian, bb.hessian, lambda f: lambda x: bb.jvp(f, (x,), (X,))[1]):
+        assert_close(thrice(CONTEXTS[context](transform(f)))(X), transform(reference)(X))
+    if context in ("eager", "vmap", "checkpoint"):
+        assert_close(bb.grad(CONTEXTS[context](f))(X), bb.grad(reference)(X))
+        assert bb.gradcheck(CONTEXTS[context](f), X, order=3)
+
+
+@pytest.mark.parametrize("make", [closing_function, closing_elementwise])
+def test_a_rule_that_closes_over_a_value_outside_a_loop_or_inside_a_batch(make):
+    def looped(x, make=make):
+        f = make(x[0])
+        return bb.scan(lambda carry, each: (f(carry + each), None), x[1], x)[0]
+
+    assert_close(bb.grad(looped)(X), bb.grad(looped)(X, lambda w: lambda x: np.sin(x * w)))
+    assert_close(bb.grad(lambda x: bb.vmap(lambda w: make(w)(x))(X).sum())(0.5), np.cos(0.5 * X) @ X)
+
+
+def test_the_rule_speaks_for_the_inputs_and_forward_for_the_rest():
+    def f(x, w):
+        class Rounded(StraightThrough):
+            def forward(self, x):
+                return np.floor(x) * w
+
+        return Rounded()(x)
+
+    assert bb.grad(f, (0, 1))(2.5, 7.0) == (1, 2)
+
+
+def test_an_untraceable_forward_that_closes_over_a_value_has_first_derivatives():
+    def f(x):
+        class Weighted(bb.Function):
+            def forward(self, t):
+                return scipy.special.j0(t) * x[0]
+
+            def backward(self, gradient):
+                return -scipy.special.j1(self.inputs[0].data) * gradient * x[0]
+
+        return Weighted()(x[1])
+
+    assert_close(bb.grad(f)(X), [scipy.special.j0(X[1]), -scipy.special.j1(X[1]) * X[0], 0])
+    with pytest.raises(TypeError, match="Weighted"):
+        bb.grad(lambda x: bb.grad(f)(x)[0])(X)
+
+
+Moments = collections.namedtuple("Moments", "total both")
+
+
+class OnTrees(bb.Function):
+    def forward(self, pair, options):
+        (a, b), scale = pair, options["scale"]
+        assert options["mode"] == "product" and options["nothing"] is None
+        return Moments(a.sum(), {"product": self.opaque(a) * b * scale, "copies": [a, b]})
+
+    def backward(self, to_total, to_both):
+        (a, b), options = self.inputs
+        to_a, to_b = to_both["copies"]
+        to_product, product = to_both["product"], self.outputs[1]["product"]
+        to_pair = [to_total + to_a + to_product * b * options["scale"], to_b + to_product * product / b]
+        return to_pair, {"scale": to_product * a * b, "mode": None, "nothing": None}
+
+    def opaque(self, x):
+        return x
+
+
+class OpaqueOnTrees(OnTrees):
+    def opaque(self, x):
+        return np.asarray(x).view(float)
+
+
+@pytest.mark.parametrize("kind", [OnTrees, OpaqueOnTrees])
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_trees_as_inputs_and_outputs(kind, context):
+    def f(x):
+        y = kind()((x, x * x), {"scale": x[0], "mode": "product", "nothing": None})
+        return y.total * y.both["product"].sum() + y.both["copies"][1].sum()
+
+    reference = bb.grad(lambda x: x.sum() * (x**3 * x[0]).sum() + (x * x).sum())
+    assert_close(thrice(CONTEXTS[context](bb.grad(f)))(X), reference(X))
+    assert_close(bb.grad(CONTEXTS[context](f))(X), reference(X))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_one_input_that_is_a_sequence(wrapped):
+    class Product(bb.Function):
+        def forward(self, pair):
+            return pair[0] * pair[1]
+
+        def backward(self, gradient):
+            a, b = self.inputs[0]
+            return ((gradient * b, gradient * a),) if wrapped else (gradient * b, gradient * a)
+
+    assert bb.grad(Product())((2.0, 3.0)) == (3, 2)
+    assert Cube()([1.0, 2.0]).tolist() == [1, 8]
+
+
+def test_a_rule_is_in_the_dialect_under_a_transform():
+    class Swap(bb.Function):
+        def forward(self, x):
+            self.slope = np.zeros(2)
+            self.slope[0], self.slope[1] = math.cos(x[0]), math.cos(x[1])
+            return np.array([math.sin(x[1]), math.sin(x[0])])
+
+        def backward(self, gradient):
+            result = np.zeros(2)
+            result[0], result[1] = gradient[1], gradient[0]
+            return result * self.slope
+
+    assert bb.gradcheck(Swap(), X[:2], order=2)
+    assert_close(bb.hessian(lambda x: Swap()(x).sum())(X[:2]), np.diag(-np.sin(X[:2])))
+
+
+@pytest.mark.parametrize("source", ["generator", "global"])
+def test_trying_a_rule_out_uses_up_no_random_numbers(source):
+    def draws(mapped):
+        np.random.seed(0)
+        draw = np.random.default_rng(0).random if source == "generator" else np.random.rand
+
+        class Noisy(StraightThrough):
+            def forward(self, x):
+                return draw() + scipy.special.j0(x)
+
+        return mapped(Noisy())(X)
+
+    assert_close(draws(bb.vmap), draws(lambda f: lambda xs: [f(x) for x in xs]))
 
 
 class Running(StraightThrough):

@@ -198,7 +198,7 @@ def every_kind_of_statement(x):
 def an_inner_transform(x):
     def inner(t):
         y = np.zeros_like(x)
-        y[0] = math.sin(t * x[0])
+        np.asarray(y[:1])[0] = math.sin(t * x[0])
         z = np.zeros(2)
         z[1] = x[1]
         z[0] = t * t
@@ -245,13 +245,13 @@ def test_an_array_is_plain_until_it_is_written():
         assert isinstance(y, np.ndarray) and repr(y) == repr(np.array(y.tolist()))
         assert type(y.sum()) is np.float64 and type(y + 1) is type(pickle.loads(pickle.dumps(y))) is np.ndarray
         np.random.default_rng(0).random(out=y[1])
-        seen.extend([y, float(x.detach()), np.array(x.detach())])
+        seen.extend([y, float(x.detach()), np.array(x.detach()), np.asarray(x.detach())])
         return x * scipy.linalg.expm(y).sum()
 
     slope = bb.grad(f)(0.5)
     assert seen[0].tolist() == [[0.5, 1], np.random.default_rng(0).random(2).tolist()]
     assert slope == scipy.linalg.expm(seen[0]).sum()
-    assert type(seen[1]) is float and isinstance(seen[2], np.ndarray)
+    assert type(seen[1]) is float and isinstance(seen[2], np.ndarray) and type(seen[3]) is np.ndarray
 
 
 def test_a_constant_that_is_used_and_then_written_keeps_both_values():

@@ -6,9 +6,10 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from bibun import dialect
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.nesting import read_only
-from bibun.custom.generators import mark_generators
+from bibun.ops.calling import calling_through
 from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.recording import recording, running_trace
@@ -79,10 +80,10 @@ def attempt(call: Callable[[], Result], values: Sequence[Any]) -> Result | None:
     if not any(isinstance(x, Wrapper) for x in values):
         return call()
     refused: list[CompileError] = []
-    rewind = mark_generators(call)
     token = refusals.set(refused)
     try:
-        result = call()
+        with dialect.noting_draws() as rewind:
+            result = call()
     except Exception:
         result = None  # Code that expects ndarrays fails in any number of ways. A real fault will show again on those.
     finally:
@@ -113,10 +114,13 @@ class Examples:
         types = _types(operands)
         real = self._real.get(types)
         arrays = [read_only(_example(without_derivatives(x))) for x in (*(real or operands), *settings)]
-        rewind = mark_generators(function)
         try:
-            with np.errstate(all="ignore"), recording(None):
-                return function(*arrays)
+            # It runs as it will when it is called back: on real arrays, and unobserved by `compile`.
+            with np.errstate(all="ignore"), recording(None), calling_through(None), dialect.noting_draws() as rewind:
+                try:
+                    return dialect.call(function, *arrays)
+                finally:
+                    rewind()
         except Exception as error:
             if running_trace() is None:
                 raise
@@ -128,8 +132,6 @@ class Examples:
                 "on real ones now, and then trace again.",
                 user_site(),
             ) from error
-        finally:
-            rewind()
 
 
 def _types(operands: Sequence[Value]) -> tuple[ArrayType, ...]:

@@ -8,10 +8,11 @@ import numpy as np
 
 from bibun.autodiff.boundaries import entering
 from bibun.custom.callbacks import Examples, call_anywhere
-from bibun.custom.rules import PassThrough, users_name
+from bibun.custom.closures import closes_over_values, converted
+from bibun.custom.rules import PassThrough, first_order_only, users_name
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.operands import float_operand, operand
+from bibun.ops.operands import array_operand, float_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of
 from bibun.ops.shaping import as_dtype, batch_all
 from bibun.ops.slopes import Elementwise, Slope, common_dtype
@@ -23,7 +24,11 @@ class CustomSlopes(PassThrough, Elementwise):
     steep = True  # Trying a user's slope at a few points would prove nothing.
 
     def __init__(self, slopes: Sequence[Slope], name: str) -> None:
-        Elementwise.__init__(self, lambda known, *operands: known, [self.refuse_captured, *slopes], name)
+        def own_slope(known: Value, *operands: Value) -> Value:
+            """The known result has a derivative of its own if the function closes over a differentiated value."""
+            return first_order_only(name, np.ones((), known.dtype), operands[:-1])
+
+        Elementwise.__init__(self, lambda known, *operands: known, [own_slope, *slopes], name)
 
     def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
         return [each.dtype for each in (*types, types[0])]
@@ -41,8 +46,13 @@ def elementwise(f: Callable[..., Any], slope: Any, name: str | None = None) -> C
     """
     slopes = list(slope) if isinstance(slope, Sequence) else [slope]
     label = name or getattr(f, "__name__", "elementwise").replace("<lambda>", "elementwise")
-    primitive = CustomSlopes([_as_slope(each, len(slopes), label) for each in slopes], users_name(label))
-    examples = Examples()
+    rules: list[Any] = [_as_slope(each, len(slopes), label) for each in slopes]
+    primitive, examples = CustomSlopes(rules, users_name(label)), Examples()
+
+    def both(xs: Sequence[Value], ys: Sequence[Value], gradients: Sequence[Value]) -> tuple[list, list]:
+        found = [rule(*ys, *xs, *ys) if callable(rule) else rule for rule in rules]
+        again = as_dtype(array_operand(call_user(f, *xs)), ys[0].dtype)
+        return [again], [None if each is None else gradients[0] * each for each in found]
 
     def function(*arguments: Any) -> Any:
         if len(arguments) != len(slopes):
@@ -56,7 +66,9 @@ def elementwise(f: Callable[..., Any], slope: Any, name: str | None = None) -> C
                 f"{label} is not elementwise: it gave shape {known.shape} for operands of shape {shape}. "
                 "Write it as a bb.Function."
             )
-        result = primitive(as_dtype(known, operands[0].dtype), *operands)
+        known = as_dtype(known, operands[0].dtype)
+        results = converted(primitive.name, both, operands, [known]) if closes_over_values([known], operands) else None
+        result = primitive(known, *operands) if results is None else results[0]
         return result[()] if isinstance(result, np.ndarray) else result
 
     function.__name__ = function.__qualname__ = label

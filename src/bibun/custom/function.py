@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import compress
-from types import MethodType
+from operator import itemgetter
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from bibun.autodiff import nesting
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.autodiff.variable import Variable
+from bibun.custom.arguments import Form, take_operands
 from bibun.custom.attributes import Attributes, noting_reads, take_arrays
 from bibun.custom.callbacks import Callback, Examples, attempt
+from bibun.custom.closures import closes_over_values, converted, is_differentiated, repeats
+from bibun.custom.instances import assigned, call_method, keep_changes, private_copy, refuse_lasting_changes
 from bibun.custom.rules import CustomRule, Rematerialized, filled, users_name
-from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
@@ -33,14 +33,14 @@ class Function:
 
     `forward` takes arrays, and returns an array or a tuple of them. It may keep on `self` what `backward` needs; each
     call keeps its own. `backward` takes a `Variable` for each output's gradient, and returns one gradient, or None, for
-    each input. There `self.inputs` and `self.outputs` are tuples of `Variable`s.
+    each input. There `self.inputs` and `self.outputs` are tuples of `Variable`s. Any input or output may be a tree.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_declared")
     _declared: dict[str, bool]
     """The attributes that it had before its first call, and whether each had a value other than None."""
-    inputs: tuple[Variable, ...]
-    outputs: tuple[Variable, ...]
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
 
     def forward(self, *inputs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method; write one that takes arrays.")
@@ -49,10 +49,15 @@ class Function:
         raise NotImplementedError(f"{type(self).__name__} has no backward method, so it cannot be differentiated.")
 
     def __call__(self, *inputs: Any) -> Any:
-        operands = [array_operand(x) for x in inputs]
-        outputs, kept, call = _forward(self, [stop_gradient(x) for x in operands])
-        results = CustomRule(users_name(type(self).__name__), len(outputs), call.vjp)(*outputs, *operands, *kept)
-        return results if call.several else results[0]
+        form, arrays = take_operands(inputs)
+        operands, name = list(map(array_operand, arrays)), users_name(type(self).__name__)
+        outputs, kept, call = _forward(self, form, [stop_gradient(x) for x in operands])
+        settings = (x for at, x in enumerate(kept) if at not in call.derived)
+        closes = closes_over_values(outputs, operands, settings)
+        results = converted(name, call.both, operands, outputs) if closes else None
+        if results is None:
+            results = CustomRule(name, len(outputs), call.vjp)(*outputs, *operands, *kept)
+        return call.packed(call.outputs.filled(results))
 
 
 class Call(NamedTuple):
@@ -60,8 +65,10 @@ class Call(NamedTuple):
 
     before: Function
     after: Function
-    input_count: int
-    several: bool
+    inputs: Form
+    outputs: Form
+    packed: Callable[[tuple[Any, ...]], Any]
+    """Gives the tuple of outputs as `forward` returned it."""
     attributes: Attributes
     stateful: bool
     """Whether `forward` left anything on `self`."""
@@ -76,6 +83,14 @@ class Call(NamedTuple):
     def name(self) -> str:
         return type(self.after).__name__
 
+    @property
+    def input_count(self) -> int:
+        return self.inputs.array_count
+
+    def both(self, inputs: Sequence[Value], outputs: Sequence[Value], gradients: Sequence[Value]) -> tuple[list, list]:
+        again, kept, call = _run(self.before, self.inputs, inputs)
+        return again, call._backward(len(outputs), [*gradients, *inputs, *outputs, *kept])
+
     def vjp(
         self, gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], outputs: Sequence[Value]
     ) -> list[Value]:
@@ -85,7 +100,7 @@ class Call(NamedTuple):
         if not any(wanted):
             return [None] * len(operands)
         # What a called-back forward leaves behind exists only when it runs, so its backward is called back too.
-        if self.rerun is None or (not self.stateful and any(map(_is_differentiated, values))):
+        if self.rerun is None or (not self.stateful and any(map(is_differentiated, values))):
             found = attempt(lambda: self._backward(start, values), values)
             if found is not None:
                 return found + [None] * len(kept)
@@ -106,24 +121,19 @@ class Call(NamedTuple):
         """Run the user's rule. Its Variables stand above the values, so that `.data` keeps their derivatives."""
         nested = any(isinstance(x, Wrapper) and x.level >= 0 for x in values)
         with nesting.transform_level() if nested else nullcontext(-1) as level:
-            function, count = _copy(self.after), self.input_count
+            function, count = private_copy(self.after), self.input_count
             variables = [Variable.wrap(x, level + 1) for x in values[: 2 * output_count + count]]
             vars(function).update(self.attributes.filled(values[output_count:], _wrapper(level + 1)))
             inputs, outputs = variables[output_count : output_count + count], variables[output_count + count :]
-            vars(function).update(inputs=tuple(inputs), outputs=tuple(outputs))
-            returned = _call_method(function, "backward", variables[:output_count])
-            parts = list(returned) if isinstance(returned, tuple | list) else [returned]
-            if len(parts) != count or (returned is None and count == 1):
-                raise ValueError(
-                    f"{self.name}.backward must return one gradient for each of its {count} inputs, but it returned "
-                    f"{'None' if returned is None else len(parts)}. In a tuple, None stands for a gradient of zero."
-                )
+            vars(function).update(inputs=self.inputs.filled(inputs), outputs=self.outputs.filled(outputs))
+            returned = call_method(function, "backward", self.outputs.filled(variables[:output_count]))
+            parts = self.inputs.gradients_in(returned, f"{self.name}.backward")
             parts = [None if x is None else snapshot(leaving(x, level)) for x in parts]
         for position, (part, x) in enumerate(zip(parts, values[output_count:], strict=False)):
             if part is not None and not _broadcasts_to(x.shape, part.shape):
                 raise ValueError(
-                    f"{self.name}.backward gave a gradient of shape {part.shape} for input {position}, which has shape "
-                    f"{x.shape}. It must have the input's shape, or one that the input broadcasts to."
+                    f"{self.name}.backward gave a gradient of shape {part.shape} for input array {position}, which has "
+                    f"shape {x.shape}. It must have the input's shape, or one that the input broadcasts to."
                 )
         return parts
 
@@ -135,7 +145,7 @@ class Call(NamedTuple):
         known = [kept[index] for index in self.derived]
 
         def derived(*values: Value) -> list[Value]:
-            again = _run(self.before, values).kept
+            again = _run(self.before, self.inputs, values).kept
             return [again[index] for index in self.derived]
 
         def body(*values: Value) -> list[Value]:
@@ -163,47 +173,49 @@ class Outcome(NamedTuple):
     call: Call
 
 
-def _forward(function: Function, values: list[Value]) -> Outcome:
+def _forward(function: Function, form: Form, values: list[Value]) -> Outcome:
     watched = any(isinstance(x, Wrapper) and x.level > 0 for x in values)
-    outcome = attempt(lambda: _run(function, values, watched), [*values, *flatten(vars(function))[0]])
+    outcome = attempt(lambda: _run(function, form, values, watched), [*values, *flatten(vars(function))[0]])
     if outcome is None:
-        return _call_back(function, values)
+        return _call_back(function, form, values)
     if type(function) in _examples:
         _examples[type(function)].offer(values)
-    _keep_attributes(function, outcome.call, [*values, *outcome.kept])
+    call = outcome.call
+    keep_changes(function, assigned(call.before, call.after), call.remembered, [*values, *outcome.kept])
     return outcome
 
 
-def _run(function: Function, values: Sequence[Value], watched: bool = False) -> Outcome:
+def _run(function: Function, form: Form, values: Sequence[Value], watched: bool = False) -> Outcome:
     """Run `forward` on copies of the function and the values, so that no call can disturb another."""
-    before, after, given = _copy(function), _copy(function), list(map(snapshot, values))
+    before, after, given = private_copy(function), private_copy(function), list(map(snapshot, values))
     old = flatten(vars(before))[0]
     with noting_reads(after) if watched else nullcontext(set[str]()) as remembered:
-        returned = _call_method(after, "forward", given)
-    outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if not outputs or any(y is None for y in outputs):
+        returned = call_method(after, "forward", form.filled(given))
+    several = isinstance(returned, tuple | list)
+    output_form, outputs = take_operands(trees := returned if several else [returned])
+    if not outputs or any(tree is None for tree in trees):
         raise TypeError(f"{type(function).__name__}.forward must return an array or a tuple of them, not {returned}.")
     held = set(map(id, flatten(vars(after))[0]))
     known = {id(y): len(values) + index for index, y in enumerate(outputs) if type(y) not in (bool, int, float)}
     known |= {id(x): index for index, x in enumerate(given) if id(x) in held and _is_unchanged(x, values[index])}
     attributes, kept, derived = take_arrays(vars(after), len(values) + len(outputs), known, set(map(id, old)))
-    stateful = bool(held.difference(map(id, old)) or _rebound(before, after))
-    several = isinstance(returned, tuple | list)
-    call = Call(before, after, len(values), several, attributes, stateful, derived, remembered)
+    stateful = bool(held.difference(map(id, old)) or assigned(before, after))
+    packed = getattr(type(returned), "_make", tuple) if several else itemgetter(0)
+    call = Call(before, after, form, output_form, packed, attributes, stateful, derived, remembered)
     return Outcome(list(map(entering, outputs)), kept, call)
 
 
-def _call_back(function: Function, values: list[Value]) -> Outcome:
+def _call_back(function: Function, form: Form, values: list[Value]) -> Outcome:
     """Put a `forward` that cannot take these values behind a primitive that calls it on real arrays."""
-    template, count, name = _copy(function), len(values), f"{type(function).__name__}.forward"
+    template, count, name = private_copy(function), len(values), f"{type(function).__name__}.forward"
     attributes, settings, _ = take_arrays(vars(template), 0, {}, set(map(id, flatten(vars(template))[0])))
     latest: list[Any] = [None]
 
     def run(*arrays: Value, watched: bool = False) -> Outcome:
-        instance = _copy(template)
+        instance = private_copy(template)
         arrays = tuple(map(snapshot, arrays))  # A compiled step reuses the memory of a callback's operands.
         vars(instance).update(attributes.filled(list(map(nesting.read_only, arrays[count:])), _wrapper(0)))
-        latest[0] = arrays, (outcome := _run(instance, arrays[:count], watched))
+        latest[0] = arrays, (outcome := _run(instance, form, arrays[:count], watched))
         return outcome
 
     def rerun(*arrays: Value) -> Outcome:
@@ -213,65 +225,10 @@ def _call_back(function: Function, values: list[Value]) -> Outcome:
     examples = _examples.setdefault(type(function), Examples())
     outputs, _, example = examples.try_out(name, partial(run, watched=True), values, settings)
     latest[0] = None
-    _refuse_lasting_changes(function, example, "it cannot be traced")
+    refuse_lasting_changes(function, assigned(example.before, example.after), example.remembered, "it cannot be traced")
     results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
     for_backward = attributes.shifted(count + len(outputs))
     return Outcome(list(results), settings, example._replace(attributes=for_backward, derived=[], rerun=rerun))
-
-
-def _call_method(function: Function, name: str, arguments: Sequence[Any]) -> Any:
-    """The engine's private copy goes as an argument, which tells `call_user` that the method may change it."""
-    method = getattr(function, name)
-    if isinstance(method, MethodType) and method.__self__ is function:
-        return call_user(method.__func__, function, *arguments)
-    return call_user(method, *arguments)
-
-
-def _copy(function: Function) -> Function:
-    # Not copy.copy, which writes a cache into the class; a trace takes that for a change of state.
-    clone = object.__new__(type(function))
-    vars(clone).update(vars(function))
-    return clone
-
-
-def _keep_attributes(function: Function, call: Call, arrays: Sequence[Value]) -> None:
-    """Let the user's instance see what `forward` assigned, as far as that can outlive the call."""
-    inner = [x.level for x in arrays if isinstance(x, Wrapper) and x.level != 0]
-    changes = _rebound(call.before, call.after)
-    if any(level > 0 for level in inner):
-        _refuse_lasting_changes(function, call, "it runs once for a whole batch or loop")
-    elif inner:  # A compiled step repeats these assignments.
-        vars(function).update({name: x for name, x in changes.items() if name in _declared(function)})
-    elif changes:
-        function._declared = _declared(function)
-        vars(function).update(changes)
-
-
-def _refuse_lasting_changes(function: Function, call: Call, reason: str) -> None:
-    for name in _rebound(call.before, call.after):
-        if _declared(function).get(name) or name in call.remembered:
-            raise TypeError(
-                f"{call.name}.forward changes self.{name}, which cannot last until its next call here, as {reason}. "
-                f"Pass lasting state as an input and an output, and make a cache in __init__. If self.{name} is only "
-                "for backward, start it as None and let forward assign it without reading it first."
-            )
-
-
-def _declared(function: Function) -> dict[str, bool]:
-    if hasattr(function, "_declared"):
-        return function._declared
-    return {name: x is not None for name, x in vars(function).items()}
-
-
-def _rebound(before: Function, after: Function) -> dict[str, Any]:
-    old = vars(before)
-    return {name: x for name, x in vars(after).items() if name not in old or not _is_same_setting(old[name], x)}
-
-
-def _is_same_setting(a: Any, b: Any) -> bool:
-    if type(a) is type(b) is tuple:
-        return len(a) == len(b) and all(map(_is_same_setting, a, b))
-    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
 
 
 def _is_unchanged(x: Value, original: Value) -> bool:
@@ -280,17 +237,12 @@ def _is_unchanged(x: Value, original: Value) -> bool:
     return x.value is original.value if isinstance(x, Batched) else x.tobytes() == original.tobytes()
 
 
-def _is_differentiated(x: Value) -> bool:
-    return _is_differentiated(x.value) if isinstance(x, Batched) else isinstance(x, Variable | nesting.Transformed)
-
-
 def _check_repeatable(name: str, again: Sequence[Value], first: Sequence[Value]) -> None:
-    for a, b in zip(map(stop_gradient, again), map(stop_gradient, first), strict=True):
-        if not isinstance(a, Wrapper) and not isinstance(b, Wrapper) and not np.allclose(a, b, 1e-4, equal_nan=True):
-            raise RuntimeError(
-                f"{name}.forward had to run again to restore what it keeps on self, and it gave other values. "
-                "Make it depend on its inputs alone: draw random numbers outside, and pass them in."
-            )
+    if not repeats(again, first):
+        raise RuntimeError(
+            f"{name}.forward had to run again to restore what it keeps on self, and it gave other values. "
+            "Make it depend on its inputs alone: draw random numbers outside, and pass them in."
+        )
 
 
 def _broadcasts_to(shape: Sequence[int], wider: Sequence[int]) -> bool:

@@ -21,6 +21,8 @@ from bibun.tape.tracing import record
 Rule = Callable[[Sequence[Value], Sequence[bool], Sequence[Value], Sequence[Value]], Sequence[Value]]
 """`rule(gradients, wanted, operands, results)` gives a gradient, or None, for each operand."""
 
+_OTHER_BUILT_INS = ("sigmoid", "relu", "where", "stop_gradient", "scan", "while", "cond", "cumsum")
+
 
 class PassThrough(Primitive):
     """Its results are its first `count` operands. The others matter only to its derivative."""
@@ -34,14 +36,10 @@ class PassThrough(Primitive):
         known = [snapshot(x) if isinstance(x, Wrapper) else x for x in operands[: self.count]]
         return tuple(known) if self.multiple else known[0]
 
-    def refuse_captured(self, *_: Any) -> NoReturn:
-        raise TypeError(
-            f"{self.name} uses a differentiated value that is not one of its inputs, so its rule gives no derivative "
-            "for that. Pass the value as an input, or detach() it."
-        )
-
 
 class CustomDerivative(PassThrough):
+    """Adds a derivative in the other operands to whatever the known results have, from values that they close over."""
+
     multiple = True
 
     def __init__(self, name: str, count: int) -> None:
@@ -57,15 +55,19 @@ class CustomDerivative(PassThrough):
         return (False,) * self.count + (True,) * (len(wanted) - self.count) + (isinstance(self, CustomRule),)
 
     def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
-        if any(tangent is not None for tangent in tangents[: self.count]):
-            self.refuse_captured()
-        return self.attached_jvp(tangents[self.count :], operands[self.count :], results)
+        own, others = tangents[self.count :], operands[self.count :]
+        pushed = self.attached_jvp(own, others, results) if any(x is not None for x in own) else [None] * self.count
+        passed = [None if x is None else first_order_only(self.name, x, others) for x in tangents[: self.count]]
+        return [a if b is None else b if a is None else a + b for a, b in zip(pushed, passed, strict=True)]
 
     def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
-        if any(wanted[: self.count]):
-            self.refuse_captured()
-        pulled, passed = self.attached_vjp(gradient, mask, wanted[self.count :], operands[self.count :], result)
-        return [None] * self.count + list(pulled), [None] * self.count + passed
+        count, others = self.count, operands[self.count :]
+        pulled, masks = [None] * len(others), [None] * len(others)
+        if any(wanted[count:]):
+            pulled, masks = self.attached_vjp(gradient, mask, wanted[count:], others, result)
+        pairs = zip(gradient, wanted, strict=False)
+        passed = [first_order_only(self.name, x, others) if flag and x is not None else None for x, flag in pairs]
+        return [*passed, *pulled], [*(mask or [None] * count), *masks]
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
         size = next(compress(operands, batched)).shape[0]
@@ -73,7 +75,7 @@ class CustomDerivative(PassThrough):
         return self.mapped(batched[self.count :], size)(*known, *operands[self.count :])
 
     attached_jvp: Callable[..., Sequence[Value]]
-    attached_vjp: Callable[..., tuple[Sequence[Value], list[Any]]]
+    attached_vjp: Callable[..., tuple[Any, list[Any]]]
     mapped: Callable[[Sequence[bool], int], "CustomDerivative"]
 
 
@@ -164,6 +166,18 @@ class CustomRule(CustomDerivative):
         return CustomRule(self.name, count, rule)
 
 
+def first_order_only(name: str, derivative: Value, inputs: Sequence[Value]) -> Value:
+    """A derivative in a closed-over value. It depends on the inputs too, but the code saw those as constants."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(
+            f"{name} uses a differentiated value that is not one of its inputs, and could not be traced with it, so it "
+            "has no second derivative in both. Pass the value as an input, or detach() it."
+        )
+
+    return CustomRule(name, 1, refuse)(derivative, *inputs)[0]
+
+
 def filled(gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value]) -> list[Value]:
     """The wanted gradients alone, each with its operand's shape and dtype."""
     pairs = compress(zip(gradients, operands, strict=True), wanted)
@@ -172,14 +186,4 @@ def filled(gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequenc
 
 def users_name(name: str) -> str:
     """Back ends know the built-in operations by name, so a user's own must not share one."""
-    built_in = name in UFUNCS or name in (
-        "sigmoid",
-        "relu",
-        "where",
-        "stop_gradient",
-        "scan",
-        "while",
-        "cond",
-        "cumsum",
-    )
-    return f"user_{name}" if built_in else name
+    return f"user_{name}" if name in UFUNCS or name in _OTHER_BUILT_INS else name

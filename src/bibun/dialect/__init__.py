@@ -13,11 +13,13 @@ The rest is for eager transforms, which do not interpret:
     makers     the rows of `np.zeros` and the like
     promotion  the arrays that those give, which are plain until a transform's value is written into them
     scopes     the transform to which such an array belongs
+    draws      rewinds the generators that a trial run has used
 """
 
 from bibun.dialect import arrays, scalars  # noqa: F401
+from bibun.dialect.draws import noting_draws
 from bibun.dialect.eager import call
 from bibun.dialect.promotion import promotable
 from bibun.dialect.table import gives_number, register, replacement
 
-__all__ = ["call", "gives_number", "promotable", "register", "replacement"]
+__all__ = ["call", "gives_number", "noting_draws", "promotable", "register", "replacement"]

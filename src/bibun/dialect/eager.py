@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from bibun.dialect import bytecode
+from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted
 from bibun.dialect.scopes import Scope, current_scope
@@ -82,6 +83,8 @@ def followed(callee: Any) -> Any:
     kind = type(callee)
     if kind is FunctionType:
         return _function(callee)
+    if kind is MethodType or kind is BuiltinMethodType:
+        note_call_on(callee.__self__)
     if kind is MethodType:
         function = followed(callee.__func__)
         return callee if function is callee.__func__ else MethodType(function, callee.__self__)

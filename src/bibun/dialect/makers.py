@@ -8,21 +8,23 @@ from typing import Any
 import numpy as np
 
 from bibun.dialect.arrays import CONVERSIONS
-from bibun.dialect.promotion import Promotable, is_data, promotable, promote_for
+from bibun.dialect.promotion import Promotable, awaits_writes, is_data, promotable, promote_for
 from bibun.dialect.table import ROWS, Function, replacement, wrappers_in
 from bibun.ops.operands import resolved
 from bibun.ops.primitive import Wrapper
 
 
 def _making(callee: Function) -> Function:
-    function = replacement(callee) or callee
+    function, converts = replacement(callee) or callee, callee in CONVERSIONS
 
     def make(*args: Any, **kwargs: Any) -> Any:
         if "like" in kwargs and not isinstance(resolved(kwargs["like"]), Wrapper):
             del kwargs["like"]  # NumPy refuses a Python number there.
-        if callee in CONVERSIONS and args and type(args[0]) is Promotable:
+        if converts and args and type(args[0]) is Promotable:
             made = callee(*args, **kwargs)
             return args[0] if np.may_share_memory(made, args[0]) and made.shape == args[0].shape else promotable(made)
+        if converts and _only_data(args) and not awaits_writes(args[0]):
+            return callee(*args, **kwargs)
         made = (callee if callee is np.array and _only_data(args) else function)(*args, **kwargs)
         if type(made) is np.ndarray and not made.flags.owndata:
             return made

@@ -141,7 +141,9 @@ def promotable(array: Any) -> Any:
     if scope is None or not isinstance(array, np.ndarray | Mutable) or array.dtype.kind != "f":
         return array
     if isinstance(array, Mutable):
-        return _lifted(array, scope)
+        lifted = _lifted(array, scope)
+        scope.made[id(lifted)] = weakref.ref(lifted)
+        return lifted
     is_plain = type(array) is np.ndarray or (type(array) is Promotable and array._memory is None)
     if not is_plain or not array.flags.writeable:
         return array
@@ -170,6 +172,14 @@ def adopted(value: Any) -> Any:
 
 
 _ARRAYS = (np.ndarray, Mutable)
+
+
+def awaits_writes(array: Any) -> bool:
+    """Whether it is part of a transform's array that `promotable` gave, which a plain alias would not follow."""
+    while isinstance(array, Mutable) and array._origin is not None:
+        array = array._origin.parent
+    scope = current_scope()
+    return scope is not None and id(array) in scope.made and scope.made[id(array)]() is array
 
 
 def _is_users(array: Mutable) -> bool:

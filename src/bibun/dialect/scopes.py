@@ -1,5 +1,6 @@
 """The call of a user's function by an eager transform. Arrays made during it can take that transform's values."""
 
+import weakref
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +14,8 @@ class Scope:
         self.level = levels.innermost()
         self.arguments = arguments
         """None once the call has returned."""
+        self.made: dict[int, weakref.ref[Any]] = {}
+        """By id, the transform's own arrays that have been made in it to be written into."""
 
     def __enter__(self) -> None:
         self._token = _scope.set(self)

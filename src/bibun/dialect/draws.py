@@ -1,0 +1,41 @@
+"""Lets users' code be tried out without using up its random numbers. Its generators are seen as it calls them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+_rewinds: ContextVar[tuple[dict[int, Callable[[], None]], ...]] = ContextVar("rewinds", default=())
+
+
+@contextmanager
+def noting_draws() -> Iterator[Callable[[], None]]:
+    """Gives a function that rewinds each of NumPy's generators that code in the eager dialect has since drawn from."""
+    noted: dict[int, Callable[[], None]] = {}
+
+    def rewind() -> None:
+        for each in reversed(noted.values()):  # Two generators may share their bits.
+            each()
+
+    token = _rewinds.set((*_rewinds.get(), noted))
+    try:
+        yield rewind
+    finally:
+        _rewinds.reset(token)
+
+
+def note_call_on(owner: Any) -> None:
+    """Functions such as `np.random.rand` are methods too, of the global `RandomState`."""
+    for noted in _rewinds.get():
+        if id(owner) not in noted and isinstance(owner, np.random.Generator | np.random.RandomState):
+            noted[id(owner)] = _rewind(owner)
+
+
+def _rewind(generator: Any) -> Callable[[], None]:
+    if isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+        return lambda: generator.set_state(state)
+    bits = generator.bit_generator.state
+    return lambda: setattr(generator.bit_generator, "state", bits)
