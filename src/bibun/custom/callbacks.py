@@ -116,7 +116,12 @@ class Examples:
         arrays = [read_only(_example(without_derivatives(x))) for x in (*(real or operands), *settings)]
         try:
             # It runs as it will when it is called back: on real arrays, and unobserved by `compile`.
-            with np.errstate(all="ignore"), recording(None), calling_through(None), dialect.noting_draws() as rewind:
+            with (
+                np.errstate(all="ignore"),
+                recording(None),
+                calling_through(None),
+                dialect.noting_draws(unseen=True) as rewind,
+            ):
                 try:
                     return dialect.call(function, *arrays)
                 finally:

@@ -11,9 +11,12 @@ _rewinds: ContextVar[tuple[dict[int, Callable[[], None]], ...]] = ContextVar("re
 
 
 @contextmanager
-def noting_draws() -> Iterator[Callable[[], None]]:
-    """Gives a function that rewinds each of NumPy's generators that code in the eager dialect has since drawn from."""
-    noted: dict[int, Callable[[], None]] = {}
+def noting_draws(unseen: bool = False) -> Iterator[Callable[[], None]]:
+    """Gives a function that rewinds each of NumPy's generators that code in the eager dialect has since drawn from.
+
+    With `unseen` it always rewinds the global one, from which libraries such as `scipy.stats` draw out of sight.
+    """
+    noted = {id(np.random.mtrand._rand): _rewind(np.random.mtrand._rand)} if unseen else {}
 
     def rewind() -> None:
         for each in reversed(noted.values()):  # Two generators may share their bits.

@@ -14,23 +14,38 @@ from bibun.ops.operands import resolved
 from bibun.ops.primitive import Wrapper
 
 
-def _making(callee: Function) -> Function:
-    function, converts = replacement(callee) or callee, callee in CONVERSIONS
+def _creating(callee: Function) -> Function:
+    """For a function whose result is always new."""
+    function = replacement(callee) or callee
 
-    def make(*args: Any, **kwargs: Any) -> Any:
-        if "like" in kwargs and not isinstance(resolved(kwargs["like"]), Wrapper):
-            del kwargs["like"]  # NumPy refuses a Python number there.
-        if converts and args and type(args[0]) is Promotable:
-            made = callee(*args, **kwargs)
-            return args[0] if np.may_share_memory(made, args[0]) and made.shape == args[0].shape else promotable(made)
-        if converts and _only_data(args) and not awaits_writes(args[0]):
-            return callee(*args, **kwargs)
-        made = (callee if callee is np.array and _only_data(args) else function)(*args, **kwargs)
-        if type(made) is np.ndarray and not made.flags.owndata:
+    def create(*args: Any, **kwargs: Any) -> Any:
+        return promotable(function(*args, **(kwargs and _without_plain_like(kwargs))))
+
+    return create
+
+
+def _converting(callee: Function) -> Function:
+    """For one that may return its first argument, or a view of that. A constant becomes plain, as it does outside."""
+    function, copies = replacement(callee) or callee, callee is np.array
+
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        kwargs = kwargs and _without_plain_like(kwargs)
+        given, found = resolved(args[0]) if args else None, wrappers_in(args)
+        is_plain = all(map(is_data, found)) and (copies or not awaits_writes(given))
+        made = (callee if args and is_plain else function)(*args, **kwargs)
+        if made is given or (found and is_plain and not copies):
             return made
-        return made if any(made is resolved(x) for x in (*args, *kwargs.values())) else promotable(made)
+        if type(made) is np.ndarray and not made.flags.owndata:
+            is_same = type(given) is Promotable and made.__array_interface__ == given.__array_interface__
+            return given if is_same else made
+        return promotable(made)
 
-    return make
+    return convert
+
+
+def _without_plain_like(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """NumPy refuses a Python number as `like`, which is what a function gets when it is not being differentiated."""
+    return {name: x for name, x in kwargs.items() if name != "like" or isinstance(resolved(x), Wrapper)}
 
 
 def _writing(callee: Function) -> Function:
@@ -54,13 +69,15 @@ def _only_data(args: tuple[Any, ...]) -> bool:
     return bool(found) and all(map(is_data, found))
 
 
-_CREATIONS = (np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.array, np.copy, np.astype, *CONVERSIONS)
-_LIKES = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
-_COPIES = (np.ndarray.copy, np.ndarray.astype, np.ndarray.flatten)
+_CREATIONS = (
+    *(np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like, np.full_like),
+    *(np.eye, np.identity, np.copy, np.ndarray.copy, np.ndarray.flatten),
+)
 _WRITES = (np.ndarray.fill, np.fill_diagonal, np.put_along_axis, np.putmask)
 
 MAKERS: dict[Any, Function] = {
     **{row.callee: _on_data_itself(row.callee, row.replacement) for row in ROWS.values() if row.gives_number},
-    **{callee: _making(callee) for callee in (*_CREATIONS, *_LIKES, *_COPIES)},
+    **{callee: _creating(callee) for callee in _CREATIONS},
+    **{callee: _converting(callee) for callee in (np.array, np.astype, np.ndarray.astype, *CONVERSIONS)},
     **{callee: _writing(callee) for callee in _WRITES},
 }

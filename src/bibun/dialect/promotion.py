@@ -26,15 +26,17 @@ from bibun.ops.views import Mutable, view
 from bibun.ops.windows import Region, Walk, window
 
 _NUMBERS = frozenset([float, int, np.float64, np.float32])
+_ARRAYS = (np.ndarray, Mutable)
 _set_item = np.ndarray.__setitem__
 
 
 class Memory:
     """The plain array that owns the elements, and weak references to all that show them, by id."""
 
-    def __init__(self, owner: np.ndarray, scope: Scope) -> None:
-        self.owner, self.scope = owner, scope
-        self.arrays: dict[int, weakref.ref[Promotable]] = {}
+    __slots__ = ("arrays", "owner", "scope")
+
+    def __init__(self, owner: np.ndarray, scope: Scope, first: "Promotable") -> None:
+        self.owner, self.scope, self.arrays = owner, scope, {id(first): weakref.ref(first)}
 
 
 class Promotable(Forwarding):
@@ -138,19 +140,18 @@ for _name in _ARITHMETIC:
 def promotable(array: Any) -> Any:
     """An array that nothing else holds, in a form that the running transform's values can be written into."""
     scope = current_scope()
-    if scope is None or not isinstance(array, np.ndarray | Mutable) or array.dtype.kind != "f":
+    if scope is None or not isinstance(array, _ARRAYS) or type(array) is Promoted or array.dtype.kind != "f":
         return array
     if isinstance(array, Mutable):
         lifted = _lifted(array, scope)
         scope.made[id(lifted)] = weakref.ref(lifted)
         return lifted
-    is_plain = type(array) is np.ndarray or (type(array) is Promotable and array._memory is None)
-    if not is_plain or not array.flags.writeable:
+    is_plain, flags = type(array) is np.ndarray, array.flags
+    if not (is_plain or (type(array) is Promotable and array._memory is None)) or not flags.writeable:
         return array
-    owner = array if type(array) is np.ndarray and array.flags.owndata else np.array(array)
+    owner = array if is_plain and flags.owndata else np.array(array)
     made = owner.view(Promotable)
-    made._memory = Memory(owner, scope)
-    made._memory.arrays[id(made)] = weakref.ref(made)
+    made._memory = Memory(owner, scope, made)
     return made
 
 
@@ -169,9 +170,6 @@ def adopted(value: Any) -> Any:
             return promotable(chain[0])
         chain.append(chain[-1].base)
     return chain[0]
-
-
-_ARRAYS = (np.ndarray, Mutable)
 
 
 def awaits_writes(array: Any) -> bool:

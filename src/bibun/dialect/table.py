@@ -56,11 +56,11 @@ def register_replacement(callee: Function, replaced: Function, *, gives_number: 
 def wrappers_in(items: Iterable[Any]) -> list[Any]:
     """bibun's arrays among the items, and in lists and tuples there."""
     found = []
-    for item in map(resolved, items):
-        if isinstance(item, Wrapper):
+    for item in items:
+        if isinstance(item, (list, tuple)):
+            found += [] if _NUMBERS.issuperset(map(type, item)) else wrappers_in(item)
+        elif type(item) not in _NUMBERS and isinstance(item := resolved(item), Wrapper):
             found.append(item)
-        elif isinstance(item, (list, tuple)) and not _NUMBERS.issuperset(map(type, item)):
-            found += wrappers_in(item)
     return found
 
 

@@ -28,7 +28,7 @@ def operand(x: Any) -> Value:
     if isinstance(x, Wrapper) or type(x) in (float, int, bool):
         return x
     if isinstance(x, Forwarding):
-        return np.asarray(x) if x.resolved() is x else x.resolved()
+        return np.asarray(x) if (target := x.resolved()) is x else target
     if isinstance(x, (list, tuple)) and _holds_wrapper(x):
         return np.stack([array_operand(item) for item in x])
     return real_array(x)
