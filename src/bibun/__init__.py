@@ -11,6 +11,7 @@ from bibun.autodiff.variable import Parameter, Variable
 from bibun.old_pickles import OldModuleFinder
 from bibun.ops import devices as _devices
 from bibun.ops.levels import no_grad
+from bibun.ops.nans import detect_nan
 from bibun.tape.tracing import CompileError
 
 __version__ = "0.2.0"
@@ -24,6 +25,7 @@ _HOMES = {
     "transforms.checkpoint": ["checkpoint"],
     "transforms.control": ["scan", "while_loop", "cond"],
     "transforms.traces": ["trace", "Tape"],
+    "autodiff.stopping": ["stop_gradient"],
     "ops.printing": ["debug_print"],
     "ops.random": ["seed", "random"],
     "compilation": ["compile"],
@@ -53,7 +55,7 @@ _INSTEAD = {
     **{name: f"nn.functional.{name}" for name in ("relu", "sigmoid", "softmax", "log_softmax")},
 }
 
-__all__ = ["CompileError", "Parameter", "Variable", "keep_references", "no_grad", *_HOME_OF, *_SUBMODULES]
+__all__ = ["CompileError", "Parameter", "Variable", "detect_nan", "keep_references", "no_grad", *_HOME_OF, *_SUBMODULES]
 
 
 def _upload(data: Any) -> Any:

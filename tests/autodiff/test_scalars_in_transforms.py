@@ -88,3 +88,26 @@ def test_a_result_written_to_out_shares_no_memory_with_its_source(requires_grad)
     np.einsum("i->i", source, out=target)
     source.data[:] = 7
     assert target.tolist() == [1, 2, 3]
+
+
+def aliased(y):
+    view = y[...]
+    view += 1
+    return y * 1
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, bb.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("inner", "expected"), [(np.sum, 3), (lambda x: np.sum(x)[...], 4)], ids=["scalar", "0-d"])
+def test_a_checkpoint_keeps_a_scalar_a_scalar(inner, expected, wrap):
+    x = np.array([1.0, 2.0])
+
+    def f(x):
+        return aliased(bb.checkpoint(inner)(x))
+
+    assert aliased(inner(x)) == wrap(f)(x) == wrap(bb.value_and_grad(f))(x)[0] == expected
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, bb.compile], ids=["eager", "compiled"])
+def test_a_branch_gives_a_scalar_whichever_side_is_taken(wrap):
+    f = wrap(lambda x: aliased(bb.cond(x[0] > 0, np.sum, lambda x: np.sum(x)[...], x)))
+    assert [f(np.array([first, 2.0])) for first in (1.0, -1.0)] == [3, 1]

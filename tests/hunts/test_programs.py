@@ -19,7 +19,9 @@ def test_random_programs(start):
         assert not (fault := checks.examine(seed).fault), f"seed {seed}: {fault}"
 
 
-@pytest.mark.parametrize("seed", [173, 7547, 7691, 9789, 13136, 28085, 42714, 47103, 64121, 90757, 91078, 94399])
+@pytest.mark.parametrize(
+    "seed", [173, 7547, 7691, 9789, 13136, 28085, 42714, 47103, 64121, 90757, 91078, 94399, 3000501, 3000524]
+)
 def test_programs_that_once_showed_a_fault(seed):
     assert not (fault := checks.examine(seed).fault), fault
 

@@ -25,14 +25,15 @@ def backpropagate(
     The rules run on the saved values. To record them in turn, for a higher order, `attach` gives a node's operands and
     result as `Variable`s that are joined to the graph.
     """
-    sums, activities, conditions, detecting = _Sums(), dict[Node, Value](), None, nans.detecting()
+    sums, conditions, detecting = _Sums(), None, nans.detecting()
+    activities: dict[Node, Value] = {}
     for root, gradient, mask in seeds:
         sums.add([root], [gradient], [mask])
     while sums.waiting:
         # All the uses of the latest node came later still, so its sum is complete.
         node = heappop(sums.waiting)[1]
         primitive, (gradient, mask) = node.primitive, sums.totals.pop(node)
-        sums.spare = sums.private.pop(node, None)
+        sums.spare = sums.private.pop(node, None) if sums.private else None
         if not (leaves_only or primitive.multiple):
             sums.spare = None
             yield node, gradient, mask

@@ -9,7 +9,8 @@ import numpy as np
 from bibun.autodiff import activity, nesting
 from bibun.autodiff.boundaries import entering, fitted, leaving
 from bibun.ops import nans
-from bibun.ops.elementwise import stop_gradient
+from bibun.ops.cones import MAGNITUDES, is_square
+from bibun.ops.elementwise import square, stop_gradient
 from bibun.ops.gathering import require
 from bibun.ops.levels import paused
 from bibun.ops.path_conditions import both, either
@@ -19,7 +20,7 @@ from bibun.ops.primitive import Primitive, Value, snapshot
 class Dual(nesting.Transformed):
     """A value and its tangent, which is None where it is zero."""
 
-    __slots__ = ("active", "condition", "tangent")
+    __slots__ = ("active", "condition", "signed", "tangent")
 
     def __init__(self, value: Value, tangent: Value, level: int, active: Value = True, condition: Value = True) -> None:
         super().__init__(value, level)
@@ -28,6 +29,8 @@ class Dual(nesting.Transformed):
         """False for the elements that are known to be constant."""
         self.condition = condition
         """The tangent's path condition. Where it fails, a branch gave zeros for what would be None eagerly."""
+        self.signed: Dual | None = None
+        """What it is the magnitude of, if `abs` made it."""
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
         self.check_running()
@@ -42,6 +45,8 @@ class Dual(nesting.Transformed):
         is_certain = all(each is True for each in conditions.values())
         if self.level <= paused() or not conditions:
             result, tangent = primitive(*values, **params), None
+        elif 0 in conditions and operands[0].signed is not None and is_square(primitive, operands, _same_magnitude):
+            return square(operands[0].signed)
         elif primitive.has_body and (not is_certain or primitive.has_branches(params)):
             result, tangent = primitive.value_and_jvp(tangents, values, params)
             given = [conditions.get(at, False) for at in range(len(values))]
@@ -60,7 +65,10 @@ class Dual(nesting.Transformed):
             return tuple(map(self._wrap, result, [None] * len(result) if tangent is None else tangent))
         if tangent is None:
             return self._wrap(result, None)
-        return self._wrap(result, tangent, activity.of_result(primitive, active, values, result, params))
+        dual = self._wrap(result, tangent, activity.of_result(primitive, active, values, result, params))
+        if primitive in MAGNITUDES:
+            dual.signed = operands[0].snapshot()
+        return dual
 
     def _apply_in_parts(
         self, primitive: Primitive, values: list, tangents: list, active: list, conditions: dict, params: dict
@@ -105,12 +113,8 @@ class Dual(nesting.Transformed):
     def rebind(self, value: "Dual") -> None:
         if self.tangent is not None and self.level <= paused():
             nesting.refuse_unrecorded_write()
-        self.value, self.tangent, self.active, self.condition = (
-            value.value,
-            value.tangent,
-            value.active,
-            value.condition,
-        )
+        self.value, self.tangent, self.signed = value.value, value.tangent, None
+        self.active, self.condition = value.active, value.condition
 
     def concretize(self) -> Value:
         if self.tangent is not None and self.level > paused() and self.level in nesting.running:
@@ -118,6 +122,11 @@ class Dual(nesting.Transformed):
                 nesting.refuse_concretization()
             require(np.logical_not(self.condition), nesting.LOSES_GRADIENT, TypeError)
         return snapshot(self.value)
+
+
+def _same_magnitude(a: Any, b: Value) -> bool:
+    other = b.signed if isinstance(b, Dual) else None
+    return other is not None and other.value is a.signed.value and other.tangent is a.signed.tangent
 
 
 def push_forward(

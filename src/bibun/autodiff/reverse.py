@@ -23,7 +23,8 @@ def linearize(
     the gradients' `masks` too, the map also returns those of the primals.
     """
     with nesting.transform_level() as level:
-        arguments, leaves = list(primals), dict[Node, int]()
+        arguments = list(primals)
+        leaves: dict[Node, int] = {}
         for position, x in enumerate(primals):
             if (wanted is None or wanted[position]) and type_of(x).dtype.kind == "f":
                 arguments[position] = Variable.wrap(entering(x), level)

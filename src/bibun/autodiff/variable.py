@@ -9,7 +9,7 @@ and change it, or it never changes. A graph copies only exposed data, and `_expo
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 from weakref import ref
 
@@ -17,19 +17,33 @@ import numpy as np
 
 from bibun.autodiff import nesting, paths
 from bibun.autodiff.backward import backpropagate
-from bibun.autodiff.graph import Node, picked, record
+from bibun.autodiff.graph import Node, picked, record, saved
 from bibun.ops import devices, levels, nans, path_conditions
 from bibun.ops.array import Array
+from bibun.ops.cones import MAGNITUDES, is_square
 from bibun.ops.conversions import refused_conversion
-from bibun.ops.elementwise import stop_gradient
+from bibun.ops.elementwise import add, divide, multiply, square, stop_gradient, subtract
 from bibun.ops.levels import paused
-from bibun.ops.operands import array_operand
-from bibun.ops.primitive import PLAIN, ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
+from bibun.ops.nans import detecting
+from bibun.ops.operands import array_operand, ufunc_operand
+from bibun.ops.primitive import (
+    PLAIN,
+    ArrayType,
+    Primitive,
+    Shape,
+    Value,
+    Wrapper,
+    placeholder,
+    shape_property,
+    snapshot,
+    type_of,
+)
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.views import Origin, RunTimeView, as_array, family
 from bibun.ops.windows import Region, place
 
 _new = object.__new__
+_CONSTANTS = PLAIN | {float, int}
 
 
 class LazyGradient:
@@ -40,6 +54,41 @@ class LazyGradient:
     def resolve(self) -> Any:
         """The gradient: a Variable, None, or an array that nothing else will change."""
         raise NotImplementedError
+
+
+def _arithmetic(primitive: Primitive) -> tuple[Callable[[Any, Any], Value], Callable[[Any, Any], Value]]:
+    """An operator and its reflection: `apply` unrolled for plain floats, where it costs several times NumPy's work.
+
+    They record the very node that `apply` would, and leave every other case to it.
+    """
+    evaluate, params = primitive.evaluate, dict[str, Any]()
+    plans: list[Any] = [(*primitive.reads(wanted), wanted) for wanted in ((True, True), (True, False), (False, True))]
+
+    def operator(a: Any, b: Any) -> Value:
+        if not isinstance(a, Variable):
+            lead, plan, x, first, y, second = b, plans[2], a, None, b._value, b._node
+        elif not isinstance(b, Variable):
+            lead, plan, x, first, y, second = a, plans[1], a._value, a._node, b, None
+        elif a.level == b.level and a._node and b._node and a._node.primitive not in MAGNITUDES:
+            lead, plan, x, first, y, second = a, plans[0], a._value, a._node, b._value, b._node
+        else:
+            return primitive(a, b)
+        if type(x) in _CONSTANTS and type(y) in _CONSTANTS and lead._node and lead.level > paused() and not detecting():
+            try:
+                z = evaluate(x, y)
+            except TypeError:  # `operand` has a clearer error for a constant of the wrong kind.
+                z = None
+            if type(z) in PLAIN and z.dtype.kind == "f":
+                reads_left, reads_right, reads_result, wanted = plan
+                kept = [
+                    saved(x, x is a or a._exposed) if reads_left else first or placeholder(x),
+                    saved(y, y is b or b._exposed) if reads_right else second or placeholder(y),
+                ]
+                node = Node(primitive, params, [first, second], kept, z if reads_result else None, wanted)
+                return lead._wrap_result(z, node)
+        return primitive(ufunc_operand(a), ufunc_operand(b))
+
+    return operator, lambda self, other: operator(other, self)
 
 
 class Variable(Array):
@@ -103,8 +152,11 @@ class Variable(Array):
                 if x.device != "cpu":
                     _refuse_variables_on_cpu(operands)
         recording, node = True in wanted and level > paused(), None
+        first = parents[0] if recording else None
+        if first and first.primitive in MAGNITUDES and is_square(primitive, operands, _same_magnitude):
+            return square(self.wrap(first.operands[0], level, first.parents[0]))
 
-        if primitive.multiple and recording:
+        if recording and primitive.multiple:
             result, residuals = primitive.call_with_residuals(wanted, tuple(values), params)
             node = record(primitive, operands, params, values, parents, (*result, *residuals), wanted)
             node.result = node.result or tuple(map(type_of, result))
@@ -112,7 +164,7 @@ class Variable(Array):
             result = primitive.evaluate(*values, **params) if plain else primitive(*values, **params)
             if recording and result.dtype.kind == "f" and primitive is not stop_gradient:
                 node = record(primitive, operands, params, values, parents, result, wanted)
-        if nans.detecting():
+        if detecting():
             nans.check_result(primitive, operands, result)
             if node is not None:
                 node.line = nans.users_line()
@@ -131,6 +183,11 @@ class Variable(Array):
             variable._exposed = not (isinstance(source, Variable) and source.level == level) or source._exposed
             variable._computed = False
         return variable
+
+    __add__, __radd__ = _arithmetic(add)
+    __sub__, __rsub__ = _arithmetic(subtract)
+    __mul__, __rmul__ = _arithmetic(multiply)
+    __truediv__, __rtruediv__ = _arithmetic(divide)
 
     @classmethod
     def wrap(cls, data: Value, level: int = 0, node: Node | None = None, exposed: bool = False) -> "Variable":
@@ -549,6 +606,16 @@ def clear_gradients(variables: Iterable[Variable], set_to_none: bool) -> None:
             variable.grad = 0
             if condition is not True:  # Eagerly it would stay None where a branch that was not taken had left it so.
                 path_conditions.keep(variable.grad, condition)
+
+
+def _same_magnitude(a: Variable, b: Value) -> bool:
+    """Whether `b` is the magnitude of what `a` is that of, and neither can have been written to since."""
+    if not isinstance(b, Variable) or a._node is None or b._node is None or a._exposed or b._exposed:
+        return False
+    if b._node.primitive not in MAGNITUDES or a._node.parents != b._node.parents:
+        return False
+    x, y = a._node.operands[0], b._node.operands[0]  # A leaf's data can change between two uses of its node.
+    return x is y or (type(x) in PLAIN and type(y) in PLAIN and np.array_equal(x, y))
 
 
 def _holds_users_graph(value: Value) -> bool:

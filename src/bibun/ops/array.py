@@ -15,7 +15,7 @@ from bibun.ops.functions.indexing import Flat, get_item, set_item
 from bibun.ops.functions.makers import astype
 from bibun.ops.functions.products import matmul
 from bibun.ops.functions.ufuncs import apply_ufunc, divmod_, write
-from bibun.ops.operands import operand, without_derivatives
+from bibun.ops.operands import ufunc_operand, without_derivatives
 from bibun.ops.primitive import Value
 from bibun.ops.registry import UFUNCS, unsupported
 from bibun.ops.views import Mutable
@@ -37,10 +37,10 @@ def _operators(function: Callable[[Value, Value], Value]) -> tuple[Callable[[Any
     counts = function in (elementwise.add, elementwise.subtract)
 
     def plain(self: "Array", other: Any) -> Value:
-        return function(_counted(self) if counts and self.weak else self, operand(other))
+        return function(_counted(self) if counts and self.weak else self, ufunc_operand(other))
 
     def reflected(self: "Array", other: Any) -> Value:
-        return function(operand(other), _counted(self) if counts and self.weak else self)
+        return function(ufunc_operand(other), _counted(self) if counts and self.weak else self)
 
     def in_place(self: "Array", other: Any) -> Value:
         result = plain(self, other)
@@ -55,7 +55,9 @@ def _counted(x: Value) -> Value:
 
 
 def _comparison(function: Callable[[Value, Value], Value], fallback: Any = NotImplemented) -> Any:
-    return lambda self, other: fallback if other is None or isinstance(other, str) else function(self, operand(other))
+    return lambda self, other: (
+        fallback if other is None or isinstance(other, str) else function(self, ufunc_operand(other))
+    )
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -81,6 +83,8 @@ def _misspelt(name: str, spelling: str) -> property:
 
 class Array(Mutable):
     __slots__ = ()
+    __pandas_priority__ = 5000
+    """Above a DataFrame's, so that `series - x` comes here as `x - series` does, and gets the same explanation."""
 
     @property
     def ndim(self) -> int:
@@ -137,7 +141,7 @@ class Array(Mutable):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Value:
         implementation = _implementation(ufunc)
         if out is None and not kwargs and method == "__call__":
-            return implementation(*map(operand, inputs))
+            return implementation(self) if len(inputs) == 1 else implementation(*map(ufunc_operand, inputs))
         return apply_ufunc(ufunc, implementation, method, inputs, out, kwargs)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: Any) -> Any:

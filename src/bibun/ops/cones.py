@@ -4,13 +4,13 @@ At that tip the slope is taken to be 0. The curvature cannot be, since then the 
 as well; so it is NaN, unless the tip is not selected or the operand does not move.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bibun.ops.elementwise import absolute, hypot, where
-from bibun.ops.primitive import ArrayType, Params, Shape, Value, Wrapper
+from bibun.ops.elementwise import absolute, fabs, hypot, multiply, power, square, where
+from bibun.ops.primitive import ArrayType, Params, Primitive, Shape, Value, Wrapper
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_shape, kept, reduce_sum
 from bibun.ops.slopes import Elementwise, Gate, Slope
@@ -62,6 +62,20 @@ class Cone(Variant):
 
 implements(np.hypot)(Cone(hypot))
 _size = Cone(absolute)
+
+
+MAGNITUDES = (absolute, fabs)
+"""Their slope is 0 at 0 too, so the chain rule would give `abs(x) ** 2` no curvature there. Both modes of
+differentiation therefore take the square of a magnitude as that of its operand, which has the same bits."""
+
+
+def is_square(primitive: Primitive, operands: Sequence[Value], equals: Callable[[Value, Value], bool]) -> bool:
+    """Whether a call squares its first operand. `equals` says if two are known to be the same magnitude."""
+    if primitive is power:
+        base, exponent = operands
+        is_two = not isinstance(exponent, Wrapper) and not np.shape(exponent) and exponent == 2
+        return bool(is_two) and np.result_type(base.dtype, exponent) == base.dtype and equals(base, base)
+    return primitive in (square, multiply) and equals(operands[0], operands[-1])
 
 
 def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Value:

@@ -15,6 +15,8 @@ _OPERATORS = {"matmul": "@", "mul": "*", "add": "+", "sub": "-", "truediv": "/"}
 _FOR_VALUES = "Where only the values are needed, pass v.data."
 _REMEDIES = {
     "matplotlib": "Pass the values alone, as in plt.plot(v.data).",
+    "pandas": f"Take the columns out with .to_numpy(), and compute with NumPy. {_FOR_VALUES}",
+    "xarray": f"Take the array out with .to_numpy(), and compute with NumPy. {_FOR_VALUES}",
     "scipy.optimize.brent": (
         "Find the root x with v.data in place of v, and then take one Newton step with v itself, x - f(x, v) / slope, "
         "which has the root's gradient."

@@ -34,6 +34,20 @@ def operand(x: Any) -> Value:
     return real_array(x)
 
 
+def ufunc_operand(x: Any) -> Value:
+    """An operand of an operator or a ufunc, whose meaning NumPy lets other libraries' arrays decide."""
+    if isinstance(x, Wrapper) or type(x) in (float, int, bool):
+        return x
+    if not isinstance(x, np.ndarray | np.generic) and getattr(type(x), "__array_ufunc__", None) is not None:
+        library = type(x).__module__.partition(".")[0]
+        conversion = "its .to_numpy()" if hasattr(x, "to_numpy") else "np.asarray of it"
+        raise TypeError(
+            f"the {library} {type(x).__name__} has arithmetic of its own, such as aligning labels or skipping NaN, "
+            f"which would be lost beside one of bibun's arrays. Use {conversion}, in the order that you mean."
+        )
+    return operand(x)
+
+
 def array_operand(x: Any) -> Value:
     """An operand that has a shape and a dtype."""
     x = operand(x)

@@ -104,7 +104,7 @@ def snapshot(value: Value) -> Value:
 
 def placeholder(value: Value) -> Value:
     """What a graph keeps of a constant that no rule reads: a single number, which drawings show, or else its type."""
-    return value if type(value) in (bool, int, float) else type_of(value) if value.shape else snapshot(value)
+    return value if type(value) in (float, int, bool) else type_of(value) if value.shape else snapshot(value)
 
 
 def zeros(like: Value) -> np.ndarray:
@@ -205,15 +205,11 @@ class Primitive:
         if not (self.selects or (mask and self.moves)):
             return [None] * len(wanted)
         # The masks are lazy, so they keep only the gradients' types alive.
-        types = [None if each is None else type_of(each) for each in (gradient if self.multiple else [gradient])]
-
-        def moved(position: int, *used: Value) -> Value:
-            ones = [kind and indicator(each, kind) for each, kind in zip(used, types, strict=True)]
-            alone = tuple(at == position for at in range(len(wanted)))
-            return self.vjp(ones if self.multiple else ones[0], alone, operands, result, **params)[position] != 0
-
-        sources = mask if self.multiple else [mask]
-        return [Mask(functools.partial(moved, at), *sources) if flag else None for at, flag in enumerate(wanted)]
+        kind = [x if x is None else type_of(x) for x in gradient] if self.multiple else type_of(gradient)
+        call, sources = (self, kind, operands, result, params), mask if self.multiple else (mask,)
+        return [
+            Mask(functools.partial(_moved, *call, at), *sources) if flag else None for at, flag in enumerate(wanted)
+        ]
 
     has_residuals = False
     """Its `masked_vjp` reads more than its operands and results."""
@@ -268,6 +264,16 @@ class Primitive:
     def differentiable_operands(self, operands: Sequence[Any]) -> list[bool]:
         """Those to which `vjp` gives a gradient, rather than None as that of `sign` does. Only their types matter."""
         return [True] * len(operands)
+
+
+def _moved(primitive: Primitive, kind: Any, operands: Any, result: Any, params: Params, at: int, *used: Value) -> Value:
+    """The used elements of operand `at`, which a rule that only moves gradients shows when it is given ones."""
+    if primitive.multiple:
+        ones = [each and indicator(flags, each) for flags, each in zip(used, kind, strict=True)]
+    else:
+        ones = indicator(used[0], kind)
+    alone = tuple(position == at for position in range(len(operands)))
+    return primitive.vjp(ones, alone, operands, result, **params)[at] != 0
 
 
 class Linear(Primitive):

@@ -67,11 +67,11 @@ class Elementwise(Primitive):
         return ArrayType(shape, self.dtypes(*types)[-1])
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
-        if wanted not in self._reads:
+        if (flags := self._reads.get(wanted)) is None:
             count = len(wanted) + 1
             used = [_arguments_read(slope, count) for slope, flag in zip(self.slopes, wanted, strict=True) if flag]
-            self._reads[wanted] = tuple(map(any, zip(*used, strict=True)))
-        return self._reads[wanted]
+            flags = self._reads[wanted] = tuple(map(any, zip(*used, strict=True)))
+        return flags
 
     @functools.cached_property
     def steep(self) -> bool:  # type: ignore[override]
@@ -93,12 +93,12 @@ class Elementwise(Primitive):
         """Where an operand is not `active`, it is constant and adds nothing, even if its slope is infinite."""
         terms = []
         for at, slope in self._sloping:
-            if tangents[at] is None:
+            if (tangent := tangents[at]) is None:
                 continue
-            if not (active and callable(slope)):
-                terms.append(_chain(slope, tangents[at], operands, result, None))
+            if callable(slope):
+                terms.append(tangent * finite_unless(active[at] if active else True, slope(*operands, result)))
             else:
-                terms.append(tangents[at] * finite_unless(active[at], slope(*operands, result)))
+                terms.append(slope.rule(tangent, *operands, result) if type(slope) is Gate else _scaled(tangent, slope))
         return sum(terms[1:], terms[0]) if terms else None
 
     def vjp(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Value) -> list[Value]:
@@ -111,10 +111,17 @@ class Elementwise(Primitive):
         gradients: list[Value] = [None] * len(wanted)
         masks = [mask] * len(wanted)
         for at, slope in self._sloping:
-            if wanted[at]:
-                gradients[at] = gradient if slope == 1 else _chain(slope, gradient, operands, result, mask)
-                if type(slope) is Gate:
-                    masks[at] = Mask(functools.partial(slope.used, type_of(gradient), operands, result), mask)
+            if not wanted[at]:
+                continue
+            if callable(slope):
+                factor = slope(*operands, result)
+                part = gradient * factor
+                gradients[at] = np.where(mask(), part, 0) if mask and not is_known_finite(factor) else part
+            elif type(slope) is Gate:
+                gradients[at] = slope.rule(gradient, *operands, result)
+                masks[at] = Mask(functools.partial(slope.used, type_of(gradient), operands, result), mask)
+            else:
+                gradients[at] = gradient if slope == 1 else _scaled(gradient, slope)
         return gradients, masks
 
     def batch(self, batched: Sequence[bool], *operands: Value) -> Value:
@@ -127,15 +134,8 @@ def common_dtype(*types: ArrayType) -> np.dtype:
     return np.result_type(*(each.dtype.type(0).item() if each.weak else each.dtype for each in types))
 
 
-def _chain(slope: Slope, gradient: Value, operands: Sequence[Value], result: Value, mask: Mask | None) -> Value:
-    if not callable(slope):
-        if isinstance(slope, Gate):
-            return slope.rule(gradient, *operands, result)
-        return gradient if slope == 1 else -gradient if slope == -1 else gradient * slope
-    factor = slope(*operands, result)
-    if mask and not is_known_finite(factor):
-        return np.where(mask(), gradient * factor, 0)
-    return gradient * factor
+def _scaled(x: Value, factor: Any) -> Value:
+    return x if factor == 1 else -x if factor == -1 else x * factor
 
 
 def is_known_finite(x: Value) -> bool:

@@ -140,6 +140,13 @@ def as_array(result: Value) -> Value:
     return result
 
 
+def as_scalar(result: Any) -> Any:
+    """A 0-d array as a scalar, which no later write reaches. Anything else stays as it is."""
+    if isinstance(result, Wrapper):
+        return result if result.shape or result.is_scalar else copy(result)
+    return result[()] if isinstance(result, np.ndarray) and not result.shape else result
+
+
 def family(member: Mutable, *, writing: bool = False) -> list[Mutable]:
     """The owner of `member`'s memory, then all its live views, each after its parent."""
     if member._origin is None and not member._views:

@@ -91,6 +91,11 @@ def _as_slices(region: Region, shape: Shape) -> tuple[Any, ...] | None:
     return (*key, ...)
 
 
+@functools.lru_cache(maxsize=4096)
+def _overlaps(region: Region) -> bool:
+    return bool(region.overlapping())
+
+
 # The dense rules of a slice make a whole array, so a loop over an array's elements would take quadratic time with them.
 # For plain gradients these two change one array in place instead.
 
@@ -104,9 +109,9 @@ class _Patch(Sparse):
         self.part, self.region, self.whole = part, region, whole
 
     def add_to(self, total: Cotangent | None, mask: Any, writable: Callable[[np.ndarray], np.ndarray]) -> Cotangent:
-        gradient, earlier = total or (zeros(self.whole), mask)
+        gradient, earlier = total or (np.zeros(self.whole.shape, self.whole.dtype), mask)
         if type(gradient) is np.ndarray:
-            gradient = writable(gradient)
+            gradient = writable(gradient) if total else gradient
             self.region.view(gradient)[...] += self.part
         else:
             gradient = gradient + window.transpose(self.part, self.whole, self.region)
@@ -142,7 +147,7 @@ class Window(Linear):
         return place(zeros(x), gradient, region=region, add=True)
 
     def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
-        if isinstance(gradient, Wrapper) or params["region"].overlapping():
+        if isinstance(gradient, Wrapper) or _overlaps(params["region"]):
             return super().masked_vjp(gradient, mask, wanted, operands, result, params)
         masks = self.operand_masks(gradient, mask, wanted, operands, result, params)
         return [_Patch(gradient, params["region"], operands[0])], masks

@@ -20,6 +20,7 @@ from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype, as_shape
 from bibun.ops.slopes import common_dtype
+from bibun.ops.views import as_scalar
 from bibun.tape.tracing import refuse
 from bibun.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
@@ -180,7 +181,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     if not isinstance(chosen, Wrapper):
         # A recorded branch cannot hand on an array itself, so this one gives copies too.
         result = (true_fun if chosen else false_fun)(*operands)
-        return tree_map(lambda x: snapshot(x) if isinstance(x, np.ndarray | Wrapper) else x, result)
+        return tree_map(lambda x: as_scalar(snapshot(x)), result)
     output = _Shape("cond", "result")
 
     def branch(position: int) -> Callable[[list[Any], list[Value]], list[Value]]:
@@ -204,7 +205,8 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     results = branches.cond(
         chosen, *recording.carries, *recording.constants, when_true=when_true, when_false=when_false
     )
-    return output.tree(recording.finish(results, looped=False))
+    # Otherwise the branch that is taken could decide whether a later `+=` reaches the result's aliases.
+    return output.tree(list(map(as_scalar, recording.finish(results, looped=False))))
 
 
 def _length(arrays: Sequence[Value], length: int | None) -> int:

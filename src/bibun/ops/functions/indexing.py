@@ -73,6 +73,8 @@ def _spare_axes(shape: Shape, items: tuple[Any, ...]) -> int:
 def _region(x: Value, items: tuple[Any, ...]) -> tuple[Region, Shape]:
     """The region that a basic index names, and the shape that NumPy gives it."""
     shape = x.shape
+    if len(items) == len(shape) == 1 and type(items[0]) is int and -shape[0] <= items[0] < shape[0]:
+        return Region((items[0] % shape[0],), ()), ()  # One element of a vector, as loops take them.
     if ... not in items:
         items = (*items, ...)
     spare = len(shape) - len(items) + 1 + items.count(None)

@@ -9,7 +9,7 @@ import numpy as np
 from bibun.ops import elementwise
 from bibun.ops.gathering import check_index
 from bibun.ops.layouts import by_rows, laid_out_by
-from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
+from bibun.ops.operands import array_operand, float_operand, operand, ufunc_operand, without_derivatives
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype
@@ -29,14 +29,14 @@ def where(condition: Any, *choices: Any) -> Value:
 @implements(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
     """A value that lies on a bound keeps its whole gradient, so a parameter that starts there can move."""
-    result = a = array_operand(a)
+    result = a = array_operand(ufunc_operand(a))
     low, high = a_min if min is None else min, a_max if max is None else max
     if a.dtype.kind in "iu":  # A Python integer that the dtype cannot reach is no bound.
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     for bound, beyond in ((low, elementwise.less), (high, elementwise.greater)):
         if bound is not None:
-            bound = operand(bound)
+            bound = ufunc_operand(bound)
             replaced = beyond(result, bound)
             missing = bound != bound
             result = elementwise.where(replaced if missing is False else replaced | missing, bound, result)

@@ -8,7 +8,7 @@ import numpy as np
 from bibun.ops import elementwise
 from bibun.ops.functions.indexing import written
 from bibun.ops.functions.reductions import accumulate, reduce
-from bibun.ops.operands import Forwarding, array_operand, operand, real_dtype
+from bibun.ops.operands import Forwarding, array_operand, operand, real_dtype, ufunc_operand
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape
@@ -42,12 +42,12 @@ def apply_ufunc(
         result = (reduce if method == "reduce" else accumulate)(ufunc, *inputs, **options)
         return result if out is None else write(out[0], result)
     if method == "outer":
-        a, b = map(array_operand, inputs)
+        a, b = (array_operand(ufunc_operand(x)) for x in inputs)
         inputs = (as_shape(a, a.shape + (1,) * b.ndim), b)
     elif method != "__call__":
         raise unsupported(name)
 
-    operands = [operand(x) for x in inputs]
+    operands = [ufunc_operand(x) for x in inputs]
     dtype, mask = options.pop("dtype", None), options.pop("where", True)
     if unknown := options.keys() - ({"axis"} if ufunc is np.vecdot else set()):
         raise unsupported(f"{name} with {', '.join(sorted(unknown))}=")
