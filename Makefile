@@ -19,6 +19,7 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/import_cycles.py src/bibun
 
 # -W makes an error of a broken link, and of a page that index.md leaves out.
 docs: .venv/ready

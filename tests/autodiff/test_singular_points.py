@@ -138,6 +138,17 @@ def test_a_magnitude_that_was_written_to_is_squared_as_it_is(derive):
     assert derive(f)(-1.0) == -20
 
 
+def test_a_squared_magnitude_stays_in_the_graph():
+    size = abs(bb.Variable(np.array([0.0, -3.0])))
+    (size**2).sum().backward(retain_grad=True)
+    assert size.grad.data.tolist() == [0, 6]
+
+
+@pytest.mark.parametrize("derive", [bb.value_and_grad, lambda f: lambda x: bb.jvp(f, (x,), (1.0,))])
+def test_its_curvature_counts_once_under_any_number_of_transforms(derive):
+    assert bb.hessian(lambda x: derive(SQUARES["operator"])(x)[0])(0.0) == 2
+
+
 def test_changing_data_between_two_magnitudes_keeps_them_apart():
     x = bb.Variable(np.array([-2.0]))
     first = abs(x)

@@ -9,8 +9,8 @@ import numpy as np
 from bibun.autodiff import activity, nesting
 from bibun.autodiff.boundaries import entering, fitted, leaving
 from bibun.ops import nans
-from bibun.ops.cones import MAGNITUDES, is_square
-from bibun.ops.elementwise import square, stop_gradient
+from bibun.ops.cones import MAGNITUDES, squared_magnitude
+from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
 from bibun.ops.levels import paused
 from bibun.ops.path_conditions import both, either
@@ -45,8 +45,8 @@ class Dual(nesting.Transformed):
         is_certain = all(each is True for each in conditions.values())
         if self.level <= paused() or not conditions:
             result, tangent = primitive(*values, **params), None
-        elif 0 in conditions and operands[0].signed is not None and is_square(primitive, operands, _same_magnitude):
-            return square(operands[0].signed)
+        elif 0 in conditions and (result := operands[0]._squared(primitive, operands)) is not None:
+            return result
         elif primitive.has_body and (not is_certain or primitive.has_branches(params)):
             result, tangent = primitive.value_and_jvp(tangents, values, params)
             given = [conditions.get(at, False) for at in range(len(values))]
@@ -69,6 +69,17 @@ class Dual(nesting.Transformed):
         if primitive in MAGNITUDES:
             dual.signed = operands[0].snapshot()
         return dual
+
+    def _squared(self, primitive: Primitive, operands: Sequence[Value]) -> Value | None:
+        """The result, if this is a magnitude whose square needs the care of `squared_magnitude`."""
+        if (signed := self.signed) is None:
+            return None
+
+        def is_same(x: Value) -> bool:
+            other = x.signed if isinstance(x, Dual) else None
+            return other is not None and other.value is signed.value and other.tangent is signed.tangent
+
+        return squared_magnitude(primitive, operands, signed, is_same)
 
     def _apply_in_parts(
         self, primitive: Primitive, values: list, tangents: list, active: list, conditions: dict, params: dict
@@ -122,11 +133,6 @@ class Dual(nesting.Transformed):
                 nesting.refuse_concretization()
             require(np.logical_not(self.condition), nesting.LOSES_GRADIENT, TypeError)
         return snapshot(self.value)
-
-
-def _same_magnitude(a: Any, b: Value) -> bool:
-    other = b.signed if isinstance(b, Dual) else None
-    return other is not None and other.value is a.signed.value and other.tangent is a.signed.tangent
 
 
 def push_forward(

@@ -10,6 +10,7 @@ and change it, or it never changes. A graph copies only exposed data, and `_expo
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 from weakref import ref
 
@@ -20,9 +21,9 @@ from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.graph import Node, picked, record, saved
 from bibun.ops import devices, levels, nans, path_conditions
 from bibun.ops.array import Array
-from bibun.ops.cones import MAGNITUDES, is_square
+from bibun.ops.cones import MAGNITUDES, squared_magnitude
 from bibun.ops.conversions import refused_conversion
-from bibun.ops.elementwise import add, divide, multiply, square, stop_gradient, subtract
+from bibun.ops.elementwise import add, divide, multiply, stop_gradient, subtract
 from bibun.ops.levels import paused
 from bibun.ops.nans import detecting
 from bibun.ops.operands import array_operand, ufunc_operand
@@ -152,9 +153,11 @@ class Variable(Array):
                 if x.device != "cpu":
                     _refuse_variables_on_cpu(operands)
         recording, node = True in wanted and level > paused(), None
-        first = parents[0] if recording else None
-        if first and first.primitive in MAGNITUDES and is_square(primitive, operands, _same_magnitude):
-            return square(self.wrap(first.operands[0], level, first.parents[0]))
+        if recording and (first := parents[0]) and first.primitive in MAGNITUDES:
+            signed = self.wrap(first.operands[0], level, first.parents[0])
+            result = squared_magnitude(primitive, operands, signed, partial(_is_magnitude_of, signed._node))
+            if result is not None:
+                return result
 
         if recording and primitive.multiple:
             result, residuals = primitive.call_with_residuals(wanted, tuple(values), params)
@@ -608,14 +611,9 @@ def clear_gradients(variables: Iterable[Variable], set_to_none: bool) -> None:
                 path_conditions.keep(variable.grad, condition)
 
 
-def _same_magnitude(a: Variable, b: Value) -> bool:
-    """Whether `b` is the magnitude of what `a` is that of, and neither can have been written to since."""
-    if not isinstance(b, Variable) or a._node is None or b._node is None or a._exposed or b._exposed:
-        return False
-    if b._node.primitive not in MAGNITUDES or a._node.parents != b._node.parents:
-        return False
-    x, y = a._node.operands[0], b._node.operands[0]  # A leaf's data can change between two uses of its node.
-    return x is y or (type(x) in PLAIN and type(y) in PLAIN and np.array_equal(x, y))
+def _is_magnitude_of(signed: Node | None, x: Value) -> bool:
+    node = x._node if isinstance(x, Variable) else None
+    return node is not None and node.primitive in MAGNITUDES and node.parents[0] is signed
 
 
 def _holds_users_graph(value: Value) -> bool:

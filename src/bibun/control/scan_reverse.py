@@ -33,23 +33,25 @@ _MOST_TERMS = 64
 class Reversal:
     """A body and its reverse derivative on one `joint` tape, split where the forward loop hands over to the backward.
 
-    Whether the gradients will come through a selection is not known yet, so the tape has a backward pass for each case.
+    Whether the gradients come with cotangent masks is not known yet, so the tape has a backward pass for each case.
+    The one for masks is called guarded, and takes its seeds `marked`.
     """
 
     def __init__(self, body: Tape, carried: int, scanned: int, wanted: Sequence[bool]) -> None:
         self.carried, self.scanned = carried, scanned
         self.active_inputs, self.active_outputs = tapes.spread(body, wanted, carried, differentiable=True)
-        # A body that selects may leave out some of what its earlier step gave.
+        # A body that selects gives its own carries a mask, so it needs the guarded pass whatever its seeds.
         selects = any(isinstance(node.primitive, Elementwise) and node.primitive.selects for node in body.nodes)
         guards = [True] if selects else [False, True]
         self.partial: list[list[bool]] = []
-        """For each pass, the inputs of which it may leave some elements out."""
+        """For each pass, the inputs whose gradients have a mask."""
 
         def finish(guarded: bool, gradients: list[Value], masks: list[Mask | None]) -> list[Value]:
             self.partial.append([bool(mask) or (guarded and at < carried) for at, mask in enumerate(masks)])
             if not guarded:
                 return gradients
-            # Only the carries are marked. The others' uses are counted by a second loop, which is seldom needed.
+            # Marks would not survive the sum over steps, so only carries have them. The other inputs' masks come from
+            # a second loop that counts each element's uses, and that runs only if a mask is read.
             carries = map(marked, gradients[:carried], masks)
             return [*carries, *gradients[carried:], *map(_count, gradients, masks)]
 
@@ -67,7 +69,7 @@ class Reversal:
         self.saved = self._choose_saved()
         effects = [index for index in tapes.effects(joint) if index not in self.backward]
         self.forward = tapes.section(joint, self.inputs, [*self.outputs, *self.saved], effects)
-        """The body, stacking the saved values as well."""
+        """The body, with the residuals as further outputs to stack."""
 
     def has_unused_carry(self, given: Sequence[bool]) -> bool:
         """Whether the last step computes a carry that no `given` result needs. Its zero gradient may meet a NaN."""
@@ -76,7 +78,7 @@ class Reversal:
         return not needed.issuperset(carries)
 
     def has_unused_stack(self, given: Sequence[bool]) -> bool:
-        """Whether a stack that has no gradient would have elements count as used that a selection leaves out."""
+        """Whether the zero seed of a stack with no gradient would unmask elements that a selection left out."""
         seeded = [flag or at < self.carried for at, flag in enumerate(given)]
         roots = list(compress(self.outputs, seeded))
         spurious = _wholly_used(self.joint, self.outputs) - _wholly_used(self.joint, roots)
@@ -89,7 +91,7 @@ class Reversal:
         def size(indices: set[int]) -> int:
             return sum(nodes[index].type.size for index in indices)
 
-        # What each value can be had from, by cheap steps alone.
+        # For each value, the earliest ones from which cheap operations can recompute it.
         origins: dict[int, set[int]] = {}
         for index in sorted(known):
             node, origins[index] = nodes[index], {index}
@@ -131,7 +133,7 @@ class BackwardLoop:
         """The terms that are summed over all steps at once, after the loop, each with the operands that it needs."""
 
         terms = [(at, term) for at in range(first_constant, len(plan.inputs)) for term in self._terms(at)]
-        # The largest products go first, as what they stack is then free for the others.
+        # The largest products go first: once their operands are stacked, smaller terms can share them at no cost.
         for at, term in sorted(terms, key=lambda pair: -self.nodes[pair[1]].type.size):
             if not self._postpone(at, term):
                 self.running.setdefault(at, []).append(term)
@@ -207,7 +209,7 @@ class BackwardLoop:
         else:
             return False
         missing = sorted({*sources} - {*self.slices, *self.rows})
-        # A running total is read and written at every step, so that much is worth storing instead.
+        # A running total costs a read and a write at every step, so stacking up to twice its size is no dearer.
         allowed = 0 if node.primitive is reduce_sum else 2 * node.type.size
         if sum(nodes[x].type.size for x in missing) > allowed or not (plan.varying | self.live).issuperset(sources):
             return False
@@ -220,7 +222,7 @@ _reversals: weakref.WeakKeyDictionary[Tape, dict[Any, Reversal]] = weakref.WeakK
 
 
 def reversal(body: Tape, carried: int, scanned: int, wanted: tuple[bool, ...]) -> Reversal:
-    """The forward and the backward pass each ask for it, and get the same one."""
+    """Cached, since the backward pass must read the residuals as the forward pass laid them out."""
     known, key = _reversals.setdefault(body, {}), (carried, scanned, wanted)
     if key not in known:
         known[key] = Reversal(body, *key)
@@ -260,7 +262,7 @@ def _wholly_used(tape: Tape, roots: Sequence[int]) -> set[int]:
 
 
 def _count(gradient: Value, mask: Mask | None) -> Value:
-    """Ones where it is used. They are computed from the gradient, so that they belong to the backward loop."""
+    """Ones where the mask is true. They are computed from the gradient, which puts them in the backward loop."""
     return None if gradient is None else as_dtype(is_used(marked(gradient, mask)), gradient.dtype)
 
 

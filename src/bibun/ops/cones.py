@@ -65,17 +65,27 @@ _size = Cone(absolute)
 
 
 MAGNITUDES = (absolute, fabs)
-"""Their slope is 0 at 0 too, so the chain rule would give `abs(x) ** 2` no curvature there. Both modes of
-differentiation therefore take the square of a magnitude as that of its operand, which has the same bits."""
 
 
-def is_square(primitive: Primitive, operands: Sequence[Value], equals: Callable[[Value, Value], bool]) -> bool:
-    """Whether a call squares its first operand. `equals` says if two are known to be the same magnitude."""
+def squared_magnitude(
+    primitive: Primitive, operands: Sequence[Value], signed: Value, is_same: Callable[[Value], bool]
+) -> Value | None:
+    """The result of a call that squares its first operand, `abs(signed)`; None for any other call, or if none is zero.
+
+    The slope of `abs` is 0 at 0, so the chain rule would give its square no curvature there. `signed` itself is squared
+    at those elements instead. `is_same` says whether another operand is a magnitude of `signed` too.
+    """
     if primitive is power:
-        base, exponent = operands
-        is_two = not isinstance(exponent, Wrapper) and not np.shape(exponent) and exponent == 2
-        return bool(is_two) and np.result_type(base.dtype, exponent) == base.dtype and equals(base, base)
-    return primitive in (square, multiply) and equals(operands[0], operands[-1])
+        exponent = operands[1]
+        count = int(not isinstance(exponent, Wrapper) and not np.shape(exponent) and exponent == 2)
+    else:
+        count = 1 if primitive is square else 2 * (primitive is multiply and is_same(operands[1]))
+    if not count or operands[0].dtype != signed.dtype:
+        return None
+    tip = signed == 0
+    for magnitude in operands[:count]:  # Its data may have been changed since.
+        tip = tip & (magnitude == 0)
+    return primitive(*(where(tip, signed, x) for x in operands[:count]), *operands[count:]) if _may_hold(tip) else None
 
 
 def cone_root(total: Value, parts: Value, axes: Shape, degree: float = 2) -> Value:

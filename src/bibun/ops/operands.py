@@ -105,7 +105,8 @@ def computes_as_ndarray(kind: type) -> bool:
 def real_dtype(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype.kind not in "fiub":
-        raise TypeError(f"{'complex numbers' if dtype.kind == 'c' else 'such arrays'} are not supported: got {dtype}.")
+        kind = "complex numbers are not supported" if dtype.kind == "c" else "only numbers can carry a gradient"
+        raise TypeError(f"{kind}, but got the dtype {dtype}.")
     return dtype
 
 

@@ -38,7 +38,7 @@ def _in_order(new: Value, order: str | None, source: Value = None) -> Value:
     """A new array, laid out as `order` asks."""
     if order == "A":
         order = "F" if source is not None and _has_order(source, "F") else "C"
-    # On a tape the steps below cost nothing, and to find the layout would.
+    # On a tape the steps below are free, while deriving the layout is not.
     if order not in ("C", "F") or len(new.shape) < 2 or (running_trace() is None and _has_order(new, order)):
         return new
     if order == "F":
