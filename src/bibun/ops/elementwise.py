@@ -176,9 +176,18 @@ relu = KeepsDtype(
 )
 
 
-def _flush_subnormal(x: Value) -> Value:
+def _is_below_normal(x: Value) -> Value:
     # Half precision is computed in single, where its subnormals are normal numbers.
-    return np.where(np.abs(x) < np.finfo(np.promote_types(x.dtype, np.float32)).tiny, 0, x)[()]
+    tiny = np.finfo(np.promote_types(x.dtype, np.float32)).tiny
+    return (x < tiny) & (x > -tiny)
 
 
-flush_subnormal = KeepsDtype(_flush_subnormal, [lambda x, y: 1], "flush_subnormal")
+def flush_in_place(x: Value) -> None:
+    """Set an array's subnormal elements to zero."""
+    if isinstance(x, np.ndarray):
+        np.copyto(x, 0, where=_is_below_normal(x))  # Two arrays of floats fewer than the primitive makes.
+    else:
+        x[...] = flush_subnormal(x)
+
+
+flush_subnormal = KeepsDtype(lambda x: np.where(_is_below_normal(x), 0, x)[()], [lambda x, y: 1], "flush_subnormal")

@@ -5,7 +5,7 @@ Coefficients come in the buffers' dtype, and whatever is the same for all elemen
 
 import numpy as np
 
-from bibun.ops.elementwise import flush_subnormal
+from bibun.ops.elementwise import flush_in_place
 from bibun.ops.primitive import Value
 
 
@@ -13,7 +13,7 @@ def accumulate(moment: Value, keep: Value, term: Value) -> None:
     moment *= keep
     moment += term
     # A decaying moment would stay subnormal for ever, and some processors take a hundred times as long over those.
-    moment[...] = flush_subnormal(moment)
+    flush_in_place(moment)
 
 
 def blend(average: Value, sample: Value, keep: Value, take: Value) -> None:
