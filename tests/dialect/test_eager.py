@@ -136,8 +136,12 @@ class Rod:
         self.warm(*[gain], at=1)
         return self.heat
 
+    @property
+    def loss(self):
+        return np.array([math.exp(-self.rate), 1])
+
     def warm(self, gain, at=0):
-        self.heat[at] += math.tanh(gain * self.rate)
+        self.heat[at] += math.tanh(gain * self.rate) * self.loss[0]
 
 
 class Pipe(Rod):
@@ -148,6 +152,12 @@ class Pipe(Rod):
 @program
 def objects(x):
     return functools.partial(Rod(x[0]), gain=x[1])() + Pipe(x[1])(gain=x[0])
+
+
+@program
+def subscripts(x):
+    at = (x[0] > 1).astype(int)
+    return np.r_[x[0], 1, x, 0:1:3j] * MATRIX[at, 1] * TIMES[at] + np.c_[x, MATRIX].sum() + MATRIX[at] @ x
 
 
 class Layer(nn.Module):

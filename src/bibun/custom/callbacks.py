@@ -82,7 +82,7 @@ def attempt(call: Callable[[], Result], values: Sequence[Any]) -> Result | None:
     refused: list[CompileError] = []
     token = refusals.set(refused)
     try:
-        with dialect.noting_draws() as rewind:
+        with dialect.active(), dialect.noting_draws() as rewind:
             result = call()
     except Exception:
         result = None  # Code that expects ndarrays fails in any number of ways. A real fault will show again on those.

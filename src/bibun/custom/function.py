@@ -8,6 +8,7 @@ from itertools import compress
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from bibun import dialect
 from bibun.autodiff import nesting
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.boundaries import entering, leaving
@@ -150,7 +151,7 @@ class Call(NamedTuple):
 
         def body(*values: Value) -> list[Value]:
             try:
-                with refusing_draws("its forward draws random numbers"):
+                with dialect.active(), refusing_draws("its forward draws random numbers"):
                     tape, captured = record(derived, list(map(type_of, values)))
             except Exception as error:
                 raise TypeError(

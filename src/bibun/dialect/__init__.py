@@ -18,8 +18,8 @@ The rest is for eager transforms, which do not interpret:
 
 from bibun.dialect import arrays, scalars  # noqa: F401
 from bibun.dialect.draws import noting_draws
-from bibun.dialect.eager import call
+from bibun.dialect.eager import active, call
 from bibun.dialect.promotion import promotable
 from bibun.dialect.table import gives_number, register, replacement
 
-__all__ = ["call", "gives_number", "noting_draws", "promotable", "register", "replacement"]
+__all__ = ["active", "call", "gives_number", "noting_draws", "promotable", "register", "replacement"]

@@ -7,10 +7,11 @@ import numpy as np
 
 from bibun.dialect.table import Function, innermost_in, register, register_replacement, wrappers_in
 from bibun.ops.functions.calls import call_function
+from bibun.ops.functions.indexing import get_item
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import Wrapper
-from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS
-from bibun.ops.shaping import cast
+from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS, unsupported
+from bibun.ops.shaping import as_dtype, cast
 
 CONVERSIONS = (np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray)
 """They return their argument itself where they can."""
@@ -78,6 +79,23 @@ def _fromiter(iter: Any, dtype: Any, count: int = -1, **kwargs: Any) -> Any:
     return np.fromiter(items, dtype, count, **kwargs)
 
 
+def _item(array: Any, key: Any) -> Any:
+    return get_item(array_operand(array), key)
+
+
+def _joined(joiner: Any, key: Any) -> Any:
+    """`np.r_[...]` and `np.c_[...]`. Their slices are ranges, which NumPy works out."""
+    items = key if isinstance(key, tuple) else (key,)
+    if (joiner is not np.r_ and joiner is not np.c_) or any(isinstance(item, str) for item in items):
+        raise unsupported("np.r_ or np.c_ with a directive")
+    parts = [np.r_[item] if isinstance(item, slice) else operand(item) for item in items]
+    dtype = np.result_type(*parts)
+    parts = [np.atleast_1d(as_dtype(part, dtype)) for part in parts]
+    if joiner is np.r_:
+        return np.concatenate(parts)
+    return np.concatenate([part[:, None] if part.ndim == 1 else part for part in parts], -1)
+
+
 def _ufuncs() -> Iterator[np.ufunc]:
     return (ufunc for name in UFUNCS if isinstance(ufunc := getattr(np, name, None), np.ufunc))
 
@@ -92,6 +110,8 @@ for _function in (np.full_like, np.take, np.pad):
     register(_function, _lifting_first(_function))
 for _name in ("dot", "clip", "searchsorted", "choose"):
     register(getattr(np.ndarray, _name), _dispatching(getattr(np, _name)))
+register(np.ndarray.__getitem__, _item)
+register(type(np.r_).__getitem__, _joined)
 register(np.ndarray.take, _lifting_first(np.take))
 
 for _kind in {np.dtype(code).type for code in "?efdbhilqBHILQ"}:

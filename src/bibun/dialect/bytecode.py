@@ -31,30 +31,41 @@ class Group(NamedTuple):
     operations: list[Operation]
 
 
-def instrumented(code: CodeType, on_callee: Callable[[Any], Any], on_written: Callable[[Any], Any]) -> CodeType:
-    """Code that calls `on_callee(f)` wherever `code` calls `f`, with the same lines and columns.
+class Hooks(NamedTuple):
+    """Each is given a value that the code is about to use, and returns what to use instead."""
 
-    A value that is bound to a name which `code` writes into, as `y` in `y[i] = v`, goes through `on_written` first.
-    """
-    constants = [
-        instrumented(each, on_callee, on_written) if _is_comprehension(each) else each for each in code.co_consts
-    ]
-    callee_hook, written_hook = len(constants), len(constants) + 1
+    callee: Callable[[Any], Any]
+    indexed: Callable[[Any, Any], Any]
+    """It is given the key too."""
+    owner: Callable[[Any, str], Any]
+    """It is given the name of the attribute that will be read."""
+    written: Callable[[Any], Any]
+    """For a value that is bound to a name which the code writes into, as `y` in `y[i] = v`."""
+
+
+def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
+    """The same code with calls of the hooks, and with the same lines and columns. The hooks are its last constants."""
+    constants = [instrumented(each, hooks) if _is_comprehension(each) else each for each in code.co_consts]
+    names, start = len(constants), len(constants) + len(code.co_names)
+    on_callee, on_indexed, on_owner, on_written = range(start, start + len(hooks))
     instructions = list(_instructions(code))
     written = _written_names(instructions)
     groups = [Group(each.offset, each.positions, _operations(each)) for each in instructions]
     for at, instruction in enumerate(instructions):
+        operations, before = groups[at].operations, instructions[at - 1].opname
         if (depth := _callee_depth(instructions, at)) is not None:
-            start = at
-            while instructions[start - 1].opname in ("PRECALL", "KW_NAMES"):  # These belong to the call.
-                start -= 1
-            groups[start].operations[:0] = _replacing(depth, callee_hook)
+            while instructions[at - 1].opname in ("PRECALL", "KW_NAMES"):  # These belong to the call.
+                at -= 1
+            groups[at].operations[:0] = _replacing(depth, on_callee)
+        elif instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]"):
+            operations[:0] = _replacing(2, on_indexed, Operation("COPY", 3))
+        elif _reads_attribute(instruction) and before != "LOAD_GLOBAL":  # That is nearly always a module.
+            name = Operation("LOAD_CONST", names + code.co_names.index(instruction.argval))
+            operations[:0] = _replacing(1, on_owner, name)
         elif instruction.opname in _STORES:
-            names = _names(instruction)[: instruction.opname.count("STORE")]
-            for depth, name in enumerate(names, 1):
-                if name in written:
-                    groups[at].operations[:0] = _replacing(depth, written_hook)
-    return _assembled(code, groups).replace(co_consts=(*constants, on_callee, on_written))
+            for depth, stored in enumerate(_names(instruction)[: instruction.opname.count("STORE")], 1):
+                operations[:0] = _replacing(depth, on_written) if stored in written else []
+    return _assembled(code, groups).replace(co_consts=(*constants, *code.co_names, *hooks))
 
 
 def _is_comprehension(constant: Any) -> bool:
@@ -119,11 +130,16 @@ def _callee_depth(instructions: Sequence[dis.Instruction], at: int) -> int | Non
     return {"CALL": argument + 1, "CALL_FUNCTION_EX": 2 + (argument & 1)}.get(name)
 
 
-def _replacing(depth: int, hook: int) -> list[Operation]:
+def _reads_attribute(instruction: dis.Instruction) -> bool:
+    """Rather than a method, for which the lowest bit of the argument stands from Python 3.12."""
+    return instruction.opname == "LOAD_ATTR" and (_VERSION == (3, 11) or not (instruction.arg or 0) & 1)
+
+
+def _replacing(depth: int, hook: int, *arguments: Operation) -> list[Operation]:
     """Pass the stack's item at `depth` through a constant function, as if that were its method."""
     exchange = [Operation("SWAP", depth)] if depth > 1 else []
-    call = [Operation("PRECALL"), Operation("CALL")] if _VERSION == (3, 11) else [Operation("CALL")]
-    return [*exchange, Operation("LOAD_CONST", hook), Operation("SWAP", 2), *call, *exchange]
+    call = [Operation(name, len(arguments)) for name in (["PRECALL", "CALL"] if _VERSION == (3, 11) else ["CALL"])]
+    return [*exchange, Operation("LOAD_CONST", hook), Operation("SWAP", 2), *arguments, *call, *exchange]
 
 
 def _assembled(code: CodeType, groups: Sequence[Group]) -> CodeType:

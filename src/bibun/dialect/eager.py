@@ -1,6 +1,6 @@
 """How eager transforms run users' code: as it is, but with each callee looked up in the dialect's table first."""
 
-import contextlib
+from contextlib import AbstractContextManager, suppress
 import functools
 import itertools
 import os
@@ -15,16 +15,18 @@ import numpy as np
 from bibun.dialect import bytecode
 from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
-from bibun.dialect.promotion import adopted
+from bibun.dialect.promotion import adopted, is_data
 from bibun.dialect.scopes import Scope, current_scope
-from bibun.dialect.table import ROWS, Function
+from bibun.dialect.table import ROWS, Function, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.operands import resolved
+from bibun.ops.primitive import Wrapper
 
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
 _LIBRARIES = ("bibun", "numpy", "scipy", "pandas", "matplotlib")
 _STANDARD_FILES = (os.path.dirname(functools.__file__), "<frozen")
+_INDEXED_BY_NUMPY = (np.ndarray, type(np.r_), type(np.c_))
 
 _codes: dict[int, tuple[weakref.ref[CodeType], CodeType | None]] = {}
 """By a code object's id, its instrumented form, or None if it is left alone."""
@@ -36,6 +38,11 @@ def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return caller(function, args, kwargs)
     with calling_through(_caller):
         return _caller(function, args, kwargs)
+
+
+def active() -> AbstractContextManager[None]:
+    """Put `call_user` in the dialect. A user's rule needs that too, and may run after its transform has returned."""
+    return calling_through(running_caller() or _caller)
 
 
 def _caller(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -102,6 +109,38 @@ def followed(callee: Any) -> Any:
     return callee
 
 
+def _indexed(container: Any, key: Any) -> Any:
+    """NumPy lets no other type answer for `table[batched_index]` or `np.r_[v, w]`."""
+    if type(key) is int or type(key) is slice or not issubclass(type(container), _INDEXED_BY_NUMPY):
+        return container
+    if all(map(is_data, wrappers_in([key]))):
+        return container
+    return _Answer(followed(type(container).__getitem__)(container, key))
+
+
+def _owner(instance: Any, name: str) -> Any:
+    """A property is a call too."""
+    if issubclass(kind := type(instance), Wrapper):
+        return instance
+    if type(member := getattr(kind, name, None)) is not property or (getter := followed(member.fget)) is member.fget:
+        return instance
+    if kind.__getattribute__ is not object.__getattribute__ or hasattr(kind, "__getattr__"):
+        return instance
+    return _Answer(getter(instance))
+
+
+class _Answer:
+    """Gives one value, whatever item or attribute it is asked for."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __getattribute__(self, _: Any) -> Any:
+        return object.__getattribute__(self, "value")
+
+    __getitem__ = __getattribute__
+
+
 def _function(function: FunctionType) -> FunctionType:
     code = function.__code__
     if (key := id(code)) not in _codes:
@@ -118,8 +157,8 @@ def _instrumented(function: FunctionType) -> CodeType | None:
     is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD_FILES)
     if bytecode.IS_KNOWN and package not in _LIBRARIES and not is_standard and not _is_instrumented(code):
         # Code that another tool has written may not have the compiler's form. It still runs, without the dialect.
-        with contextlib.suppress(LookupError, ValueError):
-            return bytecode.instrumented(code, followed, adopted)
+        with suppress(LookupError, ValueError):
+            return bytecode.instrumented(code, bytecode.Hooks(followed, _indexed, _owner, adopted))
     return None
 
 

@@ -52,7 +52,7 @@ def gradcheck(
 
     function: Callable[..., list[Value]] = same_draws
     for current in range(1, order + 1):
-        problem = dialect.call(_disagreement, function, arrays, names, eps, atol, rtol)
+        problem = _disagreement(function, arrays, names, eps, atol, rtol)
         if problem is not None:
             if raise_exception:
                 raise GradientError(problem if current == 1 else f"at order {current}, {problem}")

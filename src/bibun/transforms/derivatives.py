@@ -74,7 +74,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple:
 
     def pull_back(cotangent: Any) -> tuple:
         seeds = _derivatives(cotangent, flat.output, results[: flat.output.size], "cotangent")
-        pulled = dialect.call(pull, seeds + [None] * len(flat.aux.chosen))
+        pulled = pull(seeds + [None] * len(flat.aux.chosen))
         return unflatten(structure, map(fresh_derivative, pulled, leaves))
 
     return (flat.output_of(results), pull_back, *([flat.aux_of(results)] if has_aux else []))
@@ -121,7 +121,7 @@ def _differentiate(
     elif results[0].dtype.kind != "f":
         problem = f"a value {described(results[0])}. Write 0.0 for 0, or convert it with astype(float)."
     else:
-        pulled = dialect.call(pull, [np.ones((), results[0].dtype), *[None] * len(flat.aux.chosen)])
+        pulled = pull([np.ones((), results[0].dtype), *[None] * len(flat.aux.chosen)])
         return flat, results, unflatten(flat.argument, map(fresh_derivative, pulled, leaves))
     raise TypeError(f"{transform} needs a function that returns one float, but it returned {problem}")
 

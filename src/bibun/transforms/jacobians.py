@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bibun import dialect
 from bibun.autodiff.batched import map_batch
 from bibun.autodiff.boundaries import fresh
 from bibun.autodiff.dual import push_forward
@@ -54,10 +53,10 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
         is_wide = _size(outputs) < max(_size(inputs), 2)
         first, second = (_by_rows, _by_columns) if is_wide else (_by_columns, _by_rows)
         try:
-            blocks = dialect.call(first, replay, inputs, outputs)
+            blocks = first(replay, inputs, outputs)
         except (TypeError, RuntimeError) as error:  # A while loop, say, has only one of the two modes.
             try:
-                blocks = dialect.call(second, replay, inputs, outputs)
+                blocks = second(replay, inputs, outputs)
             except (TypeError, RuntimeError):
                 raise error from None
         tree = _as_tree(blocks, flat)
