@@ -124,17 +124,24 @@ def _attributes(instance: Any) -> dict[str, Any]:
 def _describe_dataclass(tree: Any, leaves: list[Any], within: tuple[Any, ...], hold_integers: bool) -> Structure:
     start, children, settings = len(leaves), {}, []
     for name, value in _attributes(tree).items():
-        field, found = type(tree).__dataclass_fields__.get(name), list[Any]()
+        found: list[Any] = []
         child = _describe(value, found, within, hold_integers)
+        is_static, takes_integers = declaration(type(tree), name)
         # An integer in a field that is declared as a float is data, so that `grad` can refuse it rather than skip it.
-        counts = not hold_integers or (field is not None and not re.search(r"\b(int|bool)\b", str(field.type)))
-        is_data = not found or any(_is_data(leaf, counts) for leaf in found)
-        if is_data and not (field is not None and field.metadata.get("static")):
+        integers_count = not (hold_integers and takes_integers)
+        if not is_static and (not found or any(_is_data(leaf, integers_count) for leaf in found)):
             children[name] = child
             leaves += found
         else:
             settings.append((name, value))
     return Structure(type(tree), tuple(children), tuple(children.values()), len(leaves) - start, None, tuple(settings))
+
+
+def declaration(kind: Any, name: str) -> tuple[bool, bool]:
+    """Whether a dataclass declares an attribute as static, and whether as made of integers. It reads only the class."""
+    if (field := kind.__dataclass_fields__.get(name)) is None:
+        return False, True
+    return bool(field.metadata.get("static")), re.search(r"\b(int|bool)\b", str(field.type)) is not None
 
 
 def _is_data(leaf: Any, integers_count: bool) -> bool:

@@ -342,6 +342,19 @@ def test_a_batched_index_promotes():
     assert bb.vmap(one_hot)(np.array([2, 0])).tolist() == [[0, 0, 1], [1, 0, 0]]
 
 
+def test_a_row_at_a_batched_index_is_a_view():
+    def write(i, table=None):
+        table = MATRIX.copy() if table is None else table
+        row = table[i]
+        row[0] = 7
+        table[i] += 1
+        return table
+
+    assert bb.vmap(write)(np.array([1, 0])).tolist() == [write(1).tolist(), write(0).tolist()]
+    with pytest.raises(ValueError, match="cannot write"):
+        bb.vmap(write, (0, None))(np.array([1, 0]), MATRIX.copy())
+
+
 def test_a_traceback_keeps_its_lines_and_columns():
     def inner(x):
         return math.sin(x) + [][0]

@@ -70,6 +70,15 @@ def test_a_model_that_fills_an_array_sees_a_changed_global(monkeypatch):
     assert bb.fit(added_up, X, Y, [1, 1, 0]).values["a"] == pytest.approx(before / 2)
 
 
+def test_a_step_outside_the_domain_of_a_math_function_is_rejected():
+    def model(x, a, k):
+        return a * np.exp(-x * math.sqrt(k))
+
+    y = model(X, 2, 0.01)
+    assert bb.fit(model, X, y, [1, 4]).parameters == pytest.approx([2, 0.01])
+    assert bb.fit(model, X, [y, y], [1, 4]).parameters[1] == pytest.approx([2, 0.01])
+
+
 def test_a_point_where_the_model_has_no_value_is_named():
     with pytest.raises(bb.FitError, match=r"only 1 of 24 points, first at x = 0\.0"):
         bb.fit(lambda x, a, k: a * np.sin(k * x) / x, X, np.sinc(X), [1, 3])

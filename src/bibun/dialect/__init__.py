@@ -16,10 +16,20 @@ The rest is for eager transforms, which do not interpret:
     draws      rewinds the generators that a trial run has used
 """
 
-from bibun.dialect import arrays, scalars  # noqa: F401
+from bibun.dialect import arrays  # noqa: F401
 from bibun.dialect.draws import noting_draws
 from bibun.dialect.eager import active, call
 from bibun.dialect.promotion import promotable
+from bibun.dialect.scalars import nan_outside_domains
 from bibun.dialect.table import gives_number, register, replacement
 
-__all__ = ["active", "call", "gives_number", "noting_draws", "promotable", "register", "replacement"]
+__all__ = [
+    "active",
+    "call",
+    "gives_number",
+    "nan_outside_domains",
+    "noting_draws",
+    "promotable",
+    "register",
+    "replacement",
+]

@@ -11,7 +11,8 @@ from bibun.ops.functions.indexing import get_item
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import Wrapper
 from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS, unsupported
-from bibun.ops.shaping import as_dtype, cast
+from bibun.ops.shaping import as_dtype, broadcast, cast
+from bibun.ops.views import view
 
 CONVERSIONS = (np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray)
 """They return their argument itself where they can."""
@@ -80,7 +81,10 @@ def _fromiter(iter: Any, dtype: Any, count: int = -1, **kwargs: Any) -> Any:
 
 
 def _item(array: Any, key: Any) -> Any:
-    return get_item(array_operand(array), key)
+    """Integers alone would give a view. No write could reach the plain array through it, so it is read-only."""
+    item = get_item(array_operand(array), key)
+    is_view = item.shape and not any(each.shape for each in wrappers_in([key]))
+    return view(broadcast, item, shape=item.shape) if is_view else item
 
 
 def _joined(joiner: Any, key: Any) -> Any:

@@ -1,11 +1,11 @@
 """How eager transforms run users' code: as it is, but with each callee looked up in the dialect's table first."""
 
-from contextlib import AbstractContextManager, suppress
 import functools
 import itertools
 import os
 import sys
 import weakref
+from contextlib import AbstractContextManager, suppress
 from traceback import walk_tb
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, TracebackType
 from typing import Any
@@ -15,13 +15,12 @@ import numpy as np
 from bibun.dialect import bytecode
 from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
-from bibun.dialect.promotion import adopted, is_data
+from bibun.dialect.promotion import adopted, is_data, promote_for
 from bibun.dialect.scopes import Scope, current_scope
 from bibun.dialect.table import ROWS, Function, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.operands import resolved
-from bibun.ops.primitive import Wrapper
 
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
 _LIBRARIES = ("bibun", "numpy", "scipy", "pandas", "matplotlib")
@@ -115,18 +114,24 @@ def _indexed(container: Any, key: Any) -> Any:
         return container
     if all(map(is_data, wrappers_in([key]))):
         return container
+    if promote_for(container, key):
+        return container
     return _Answer(followed(type(container).__getitem__)(container, key))
 
 
 def _owner(instance: Any, name: str) -> Any:
     """A property is a call too."""
-    if issubclass(kind := type(instance), Wrapper):
-        return instance
-    if type(member := getattr(kind, name, None)) is not property or (getter := followed(member.fget)) is member.fget:
-        return instance
+    if name in _users_properties(kind := type(instance)) and type(member := getattr(kind, name)) is property:
+        return _Answer(followed(member.fget)(instance))
+    return instance
+
+
+@functools.lru_cache(maxsize=256)
+def _users_properties(kind: type) -> frozenset[str]:
     if kind.__getattribute__ is not object.__getattribute__ or hasattr(kind, "__getattr__"):
-        return instance
-    return _Answer(getter(instance))
+        return frozenset()
+    members = [member for base in kind.__mro__ for member in vars(base).items()]
+    return frozenset(name for name, each in members if type(each) is property and followed(each.fget) is not each.fget)
 
 
 class _Answer:

@@ -3,7 +3,9 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,17 @@ from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_shape, cast
 
 _FLOAT, _INT = np.dtype(float), np.dtype(int)
+_raising: ContextVar[bool] = ContextVar("raising", default=True)
+
+
+@contextmanager
+def nan_outside_domains() -> Iterator[None]:
+    """Let `math` give NaN for traced values too, for a solver that tries a step and rejects it if that happens."""
+    token = _raising.set(False)
+    try:
+        yield
+    finally:
+        _raising.reset(token)
 
 
 def _number(x: Any, callee: Function) -> Value:
@@ -35,7 +48,7 @@ def _is_python_eagerly(values: Iterable[Value]) -> bool:
 
     Under differentiation and batching, a value outside the domain gives NaN, as in NumPy.
     """
-    return all(each.level < 0 for each in wrappers_in(values))
+    return _raising.get() and all(each.level < 0 for each in wrappers_in(values))
 
 
 def _declare(callee: Function, function: Function, infinity: type[Exception] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Calls a user's model with values that carry derivatives, even if it builds its result in arrays of its own."""
+"""Calls a user's model, in the dialect."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,8 @@ _MOST_NODES = 20_000  # A Python loop over the points would take minutes to comp
 
 
 def call(function: Callable[..., Any], x: Value, values: Sequence[Value]) -> Value:
-    curve = dialect.call(_on_a_copy, function, x, *values)
+    with dialect.nan_outside_domains():
+        curve = dialect.call(_on_a_copy, function, x, *values)
     if (trace := recording.running_trace()) is not None and len(trace.nodes) > _MOST_NODES:
         raise TypeError("the model is too long to compile.")
     return np.stack(curve) if isinstance(curve, list | tuple) else curve
