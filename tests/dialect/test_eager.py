@@ -373,6 +373,12 @@ def test_a_traceback_keeps_its_lines_and_columns():
     assert places(bb.grad(outer)) == places(outer)
 
 
+def test_a_warning_names_the_users_line():
+    with pytest.warns(RuntimeWarning) as caught:
+        bb.grad(lambda x: x + np.isnan(np.log(-TIMES)).sum())(1.0)
+    assert caught[0].filename == __file__
+
+
 def test_long_code_without_source():
     lines = [f"                y[{i % 2}] += math.sin(x * {i}.5)" for i in range(400)]
     source = "def f(x):\n    y = np.zeros(2)\n    for _ in range(2):\n        try:\n            if x > 0:\n"

@@ -107,7 +107,7 @@ def _ufuncs() -> Iterator[np.ufunc]:
 _function: Any
 for _function in (*FUNCTIONS, *_ufuncs()):
     if _function not in MAKERS:
-        register_replacement(_function, _stacking_lists(_function))
+        register_replacement(_function, _stacking_lists(_function), dispatches=True)
 for _function in (np.array, np.full, *CONVERSIONS, *_TAKE_SEQUENCES):
     register(_function, _dispatching(_function))
 for _function in (np.full_like, np.take, np.pad):

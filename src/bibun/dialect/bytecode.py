@@ -34,7 +34,8 @@ class Group(NamedTuple):
 class Hooks(NamedTuple):
     """Each is given a value that the code is about to use, and returns what to use instead."""
 
-    callee: Callable[[Any], Any]
+    callee: Callable[..., Any]
+    """It is given the values of the call's arguments too, unless some are starred."""
     indexed: Callable[[Any, Any], Any]
     """It is given the key too."""
     owner: Callable[[Any, str], Any]
@@ -56,7 +57,7 @@ def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
         if (depth := _callee_depth(instructions, at)) is not None:
             while instructions[at - 1].opname in ("PRECALL", "KW_NAMES"):  # These belong to the call.
                 at -= 1
-            groups[at].operations[:0] = _replacing(depth, on_callee)
+            groups[at].operations[:0] = _replacing_callee(instruction, depth, on_callee)
         elif instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]"):
             operations[:0] = _replacing(2, on_indexed, Operation("COPY", 3))
         elif _reads_attribute(instruction) and before != "LOAD_GLOBAL":  # That is nearly always a module.
@@ -138,8 +139,19 @@ def _reads_attribute(instruction: dis.Instruction) -> bool:
 def _replacing(depth: int, hook: int, *arguments: Operation) -> list[Operation]:
     """Pass the stack's item at `depth` through a constant function, as if that were its method."""
     exchange = [Operation("SWAP", depth)] if depth > 1 else []
-    call = [Operation(name, len(arguments)) for name in (["PRECALL", "CALL"] if _VERSION == (3, 11) else ["CALL"])]
-    return [*exchange, Operation("LOAD_CONST", hook), Operation("SWAP", 2), *arguments, *call, *exchange]
+    return [*exchange, Operation("LOAD_CONST", hook), Operation("SWAP", 2), *_calling(arguments), *exchange]
+
+
+def _replacing_callee(call: dis.Instruction, depth: int, hook: int) -> list[Operation]:
+    count = 0 if call.opname == "CALL_FUNCTION_EX" else call.arg or 0
+    arguments = [Operation("COPY", count + 2 + (call.opname == "CALL_KW"))] * count
+    first = [Operation("LOAD_CONST", hook), Operation("COPY", depth + 1)]
+    return [*first, *_calling(arguments), Operation("SWAP", depth + 1), Operation("POP_TOP")]
+
+
+def _calling(arguments: Sequence[Operation]) -> list[Operation]:
+    names = ["PRECALL", "CALL"] if _VERSION == (3, 11) else ["CALL"]
+    return [*arguments, *(Operation(name, len(arguments)) for name in names)]
 
 
 def _assembled(code: CodeType, groups: Sequence[Group]) -> CodeType:
@@ -152,7 +164,7 @@ def _assembled(code: CodeType, groups: Sequence[Group]) -> CodeType:
         settled, moved = moved, dict(zip(offsets, starts, strict=True))
     return code.replace(
         co_code=b"".join(pieces),
-        co_stacksize=code.co_stacksize + 2,
+        co_stacksize=2 * code.co_stacksize + 2,
         co_linetable=bytes(_line_table(code.co_firstlineno, groups, pieces)),
         co_exceptiontable=bytes(_exception_table(code, moved)),
     )

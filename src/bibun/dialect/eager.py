@@ -12,7 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.batched import Batched
+from bibun.autodiff.dual import Dual
+from bibun.autodiff.variable import Variable
 from bibun.dialect import bytecode
+from bibun.ops.primitive import PLAIN
 from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted, is_data, promote_for
@@ -25,6 +29,8 @@ from bibun.ops.operands import resolved
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
 _LIBRARIES = ("bibun", "numpy", "scipy", "pandas", "matplotlib")
 _STANDARD_FILES = (os.path.dirname(functools.__file__), "<frozen")
+_PLAIN = PLAIN | {float, int, bool, str, type(None)}
+_DISPATCHED = _PLAIN | {Variable, Dual, Batched}
 _INDEXED_BY_NUMPY = (np.ndarray, type(np.r_), type(np.c_))
 
 _codes: dict[int, tuple[weakref.ref[CodeType], CodeType | None]] = {}
@@ -79,13 +85,17 @@ def _users_part(traceback: TracebackType | None) -> TracebackType | None:
     return traceback and traceback.tb_next
 
 
-def followed(callee: Any) -> Any:
+def followed(callee: Any, *args: Any) -> Any:
     """What to call in place of `callee`. No frame comes between, since some libraries read their caller's."""
-    key = id(callee)
-    if key in _EAGER:
+    if (key := id(callee)) in _EAGER:
         return _EAGER[key]
-    if key in ROWS:
-        return ROWS[key].replacement
+    if (row := ROWS.get(key)) is not None:
+        # Where the row has nothing to do, leaving it out saves time, and warnings name the user's line.
+        needless = _DISPATCHED if row.dispatches else _PLAIN
+        for x in args:
+            if type(x) not in needless:
+                return row.replacement
+        return callee if args else row.replacement
     kind = type(callee)
     if kind is FunctionType:
         return _function(callee)
@@ -121,7 +131,8 @@ def _indexed(container: Any, key: Any) -> Any:
 
 def _owner(instance: Any, name: str) -> Any:
     """A property is a call too."""
-    if name in _users_properties(kind := type(instance)) and type(member := getattr(kind, name)) is property:
+    kind: Any = type(instance)
+    if name in _users_properties(kind) and type(member := getattr(kind, name)) is property:
         return _Answer(followed(member.fget)(instance))
     return instance
 

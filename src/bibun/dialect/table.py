@@ -16,6 +16,8 @@ class Row(NamedTuple):
     """Held so that its id stays its own."""
     replacement: Function
     gives_number: bool
+    dispatches: bool
+    """The callee itself sees to bibun's arrays, unless they are in lists."""
 
 
 ROWS: dict[int, Row] = {}
@@ -48,9 +50,9 @@ def register(callee: Function, implementation: Function, *, gives_number: bool =
     register_replacement(callee, replaced, gives_number=gives_number)
 
 
-def register_replacement(callee: Function, replaced: Function, *, gives_number: bool = False) -> None:
+def register_replacement(callee: Function, replaced: Function, *, gives_number: bool = False, dispatches: bool = False) -> None:
     """Add a row whose function gets every call, and itself leaves the plain ones to `callee`."""
-    ROWS[id(callee)] = Row(callee, replaced, gives_number)
+    ROWS[id(callee)] = Row(callee, replaced, gives_number, dispatches)
 
 
 def wrappers_in(items: Iterable[Any]) -> list[Any]:
