@@ -16,7 +16,6 @@ from bibun.autodiff.batched import Batched
 from bibun.autodiff.dual import Dual
 from bibun.autodiff.variable import Variable
 from bibun.dialect import bytecode
-from bibun.ops.primitive import PLAIN
 from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted, is_data, promote_for
@@ -25,6 +24,7 @@ from bibun.dialect.table import ROWS, Function, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.operands import resolved
+from bibun.ops.primitive import PLAIN
 
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
 _LIBRARIES = ("bibun", "numpy", "scipy", "pandas", "matplotlib")

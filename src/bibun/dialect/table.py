@@ -50,7 +50,9 @@ def register(callee: Function, implementation: Function, *, gives_number: bool =
     register_replacement(callee, replaced, gives_number=gives_number)
 
 
-def register_replacement(callee: Function, replaced: Function, *, gives_number: bool = False, dispatches: bool = False) -> None:
+def register_replacement(
+    callee: Function, replaced: Function, *, gives_number: bool = False, dispatches: bool = False
+) -> None:
     """Add a row whose function gets every call, and itself leaves the plain ones to `callee`."""
     ROWS[id(callee)] = Row(callee, replaced, gives_number, dispatches)
 
