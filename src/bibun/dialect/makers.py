@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.dialect import scalars  # noqa: F401  Its rows are wrapped below.
 from bibun.dialect.arrays import CONVERSIONS
 from bibun.dialect.promotion import Promotable, awaits_writes, is_data, promotable, promote_for
 from bibun.dialect.table import ROWS, Function, replacement, wrappers_in
