@@ -153,8 +153,9 @@ def _is_data(leaf: Any, integers_count: bool) -> bool:
 def _describe(tree: Any, leaves: list[Any], within: tuple[Any, ...], hold_integers: bool) -> Structure:
     if tree is None:
         return _NONE
-    is_dataclass = _is_dataclass(type(tree))
-    if not _is_container(tree) or (is_dataclass and any(tree is outer for outer in within)):
+    if not _is_container(tree) or (
+        (is_dataclass := _is_dataclass(type(tree))) and any(tree is outer for outer in within)
+    ):
         leaves.append(tree)
         return LEAF
     if len(within) == _DEEPEST:

@@ -25,6 +25,7 @@ from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.operands import resolved
 from bibun.ops.primitive import PLAIN
+from bibun.ops.registry import UFUNCS
 
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
 _LIBRARIES = ("bibun", "numpy", "scipy", "pandas", "matplotlib")
@@ -87,7 +88,9 @@ def _users_part(traceback: TracebackType | None) -> TracebackType | None:
 
 def followed(callee: Any, *args: Any) -> Any:
     """What to call in place of `callee`. No frame comes between, since some libraries read their caller's."""
-    if (key := id(callee)) in _EAGER:
+    if (key := id(callee)) in _UNARY and len(args) == 1 and type(args[0]) is Variable:
+        return _UNARY[key]
+    if key in _EAGER:
         return _EAGER[key]
     if (row := ROWS.get(key)) is not None:
         # Where the row has nothing to do, leaving it out saves time, and warnings name the user's line.
@@ -206,5 +209,11 @@ def _following_first(callee: Function) -> Function:
     return lambda function, /, *args, **kwargs: callee(followed(function), *args, **kwargs)
 
 
+_UNARY = {
+    key: UFUNCS[row.callee.__name__]
+    for key, row in ROWS.items()
+    if type(row.callee) is np.ufunc and row.callee.nin == 1
+}
+"""Where NumPy's dispatch would end. Going there directly wins back the time that the look-up takes."""
 _EAGER: dict[int, Function] = {id(callee): maker for callee, maker in MAKERS.items()}
 _EAGER |= {id(callee): _following_first(callee) for callee in (map, functools.reduce, itertools.starmap)}
