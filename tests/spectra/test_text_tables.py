@@ -211,7 +211,7 @@ def test_repeated_scans_become_spectra(read, between):
 
 def test_two_regions_need_a_choice(read):
     text = "C 1s\n" + rows() + "O 1s\n" + rows("{},{}", X[:80] + 900, Z[:80])
-    with pytest.raises(ValueError, match=r"2 tables: 0 \(lines 2-121; 120 points\), 1 \(lines 123-202"):
+    with pytest.raises(ValueError, match=r"2 tables: 0 \(lines 2-121; 120 points.*\), 1 \(lines 123-202"):
         read(text)
     assert_array_equal(read(text, table=1).y, Z[:80])
 

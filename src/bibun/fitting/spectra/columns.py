@@ -1,13 +1,14 @@
 """Chooses x, y and sigma among a table's columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
+from bibun.fitting.spectra.long_form import long_form
 from bibun.fitting.spectra.quantities import names_axis, names_row_count, names_uncertainty, same_quantity
-from bibun.fitting.spectra.tables import Table, is_counter, is_ordered, listing, runs_one_way
+from bibun.fitting.spectra.tables import Table, is_counter, is_ordered, listing, loose, runs_one_way, spellings
 
 Column = int | str
 
@@ -31,6 +32,8 @@ class Spectra:
     """The label of every column of numbers, by position: the choices for `x`, `y` and `sigma`."""
     place: str
     """Where the table is in the file, such as "lines 20-1043"."""
+    positions: np.ndarray | None = None
+    """For a map in long form, the coordinates of each spectrum, one a row."""
 
     def describe(self) -> str:
         """One line that says which columns were used."""
@@ -60,7 +63,9 @@ def choose_columns(
         raise ValueError(f"there is no second column of numbers in {table.place}; a spectrum needs x and y.")
     ys = _positions("y", y, columns, len(table.names))
     sigmas = _positions("sigma", sigma, columns, len(table.names))
-    xs = _positions("x", x, columns, len(table.names)) or [_default_x(table, list(columns), ys, sigmas)]
+    xs = _positions("x", x, columns, len(table.names))
+    mapped = long_form(table, xs, ys + sigmas)
+    xs = xs or [mapped.x if mapped else _default_x(table, list(columns), ys, sigmas)]
     if len(xs) > 1:
         raise ValueError(f"x names {len(xs)} columns; give one.")
     x_position = xs[0]
@@ -72,7 +77,10 @@ def choose_columns(
         if could_be_x if position < x_position else y is None:
             raise ValueError(f"{unread}; write that column as numbers, or choose others with x= and y=.")
 
-    taken = {x_position, *sigmas}
+    if x is None:
+        _check_not_wrapped(table, x_position)
+
+    taken = {x_position, *sigmas, *(mapped.places if mapped else ())}
     others = [position for position in columns if position not in taken and not _is_spare(table, position, x_position)]
     others = others or [position for position in columns if position not in taken]
     if sigma is None:
@@ -104,7 +112,7 @@ def choose_columns(
     def spectra_at(positions: list[int]) -> np.ndarray:
         return np.array(values[positions if len(positions) > 1 else positions[0]], order="C")
 
-    return Spectra(
+    spectra = Spectra(
         x=spectra_at(xs),
         y=spectra_at(ys),
         labels=[columns[position] for position in ys],
@@ -115,6 +123,37 @@ def choose_columns(
         columns=columns,
         place=table.place,
     )
+    if mapped is None:
+        return spectra
+    if len(ys) > 1:
+        raise ValueError(f"the table is a map with several quantities; choose one with y=: {spectra.list_columns()}.")
+    positions = table.values[mapped.rows[:, 0]][:, mapped.places]
+    return replace(
+        spectra,
+        x=spectra.x[mapped.rows[0]],
+        y=spectra.y[mapped.rows],
+        sigma=None if spectra.sigma is None else spectra.sigma[mapped.rows],
+        labels=[
+            ", ".join(f"{columns[at]} {each:.10g}" for at, each in zip(mapped.places, row, strict=True))
+            for row in positions
+        ],
+        positions=positions,
+    )
+
+
+def _check_not_wrapped(table: Table, x_position: int) -> None:
+    """Refuse one list of values that runs on from line to line, which is smoother read across than down."""
+    values = table.values[:-1, table.filled]
+    if min(values.shape) < 2 or len(values) < 8 or runs_one_way(values[:, table.filled.index(x_position)]):
+        return
+    with np.errstate(all="ignore"):
+        down, within = np.abs(np.diff(values, axis=0)).mean(), np.abs(np.diff(values, axis=1)).mean()
+        around = np.abs(values[1:, 0] - values[:-1, -1]).mean()
+    if max(within, around) < 0.8 * down:
+        raise ValueError(
+            f"{table.place} seem to hold one list of values, wrapped {values.shape[1]} to a line, and no x; export x"
+            " and y as columns, or choose columns with x= and y=."
+        )
 
 
 def _list_columns(columns: dict[int, str]) -> str:
@@ -128,11 +167,11 @@ def _positions(role: str, choice: Column | Sequence[Column] | None, columns: dic
     by_loose_name: dict[str, list[int]] = {}
     for position, label in columns.items():
         by_name.setdefault(label, []).append(position)
-        for key in {_loose(label), _loose(label.partition("(")[0].partition("[")[0])}:
+        for key in spellings(label):
             by_loose_name.setdefault(key, []).append(position)
     positions = []
     for item in choice if isinstance(choice, Sequence | np.ndarray) and not isinstance(choice, str) else [choice]:
-        matches = (by_name.get(item) or by_loose_name.get(_loose(item), [])) if isinstance(item, str) else []
+        matches = (by_name.get(item) or by_loose_name.get(loose(item), [])) if isinstance(item, str) else []
         # A command line gives positions as text.
         if not matches and str(item).removeprefix("-").isdecimal():
             position = int(item) + (width if int(item) < 0 else 0)
@@ -146,11 +185,9 @@ def _positions(role: str, choice: Column | Sequence[Column] | None, columns: dic
     return positions
 
 
-def _loose(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
 def _default_x(table: Table, filled: list[int], ys: list[int], sigmas: list[int]) -> int:
+    # Errors may happen to be in order, but are never x.
+    filled = [at for at in filled if not names_uncertainty(table.names[at], "")] or filled
     first = filled[1] if _is_index(table, filled[0]) and len(filled) > 2 else filled[0]
     rest = sorted(set(filled).difference(ys, sigmas))
     if first not in rest and len(rest) == 1:  # With y first, a table of two columns leaves no doubt.
@@ -218,7 +255,7 @@ def _uncertainties(table: Table, others: list[int], x_position: int) -> dict[int
     """The position of each spectrum's sigma, where names say so: beside it, or in the same order after them all."""
     errors = [position for position in others if names_uncertainty(table.names[position], table.names[x_position])]
     measured = sorted(set(others).difference(errors))
-    if errors and len(errors) == len(measured) and errors[0] > measured[-1]:
+    if errors and len(errors) == len(measured) and (errors[0] > measured[-1] or len(errors) == 1):
         return dict(zip(measured, errors, strict=True))
     beside = set(errors).intersection(position + 1 for position in measured)
     return {position - 1: position for position in beside}

@@ -10,13 +10,44 @@ from typing import Literal
 import numpy as np
 
 from bibun.fitting.spectra.columns import Column, Spectra, choose_columns
+from bibun.fitting.spectra.emsa import emsa_table, is_emsa
 from bibun.fitting.spectra.jcamp_dx import is_jcamp, jcamp_tables
 from bibun.fitting.spectra.tables import MAX_CELLS, Table, check_size, choose_table, orient
 from bibun.fitting.spectra.text import text_tables
+from bibun.fitting.spectra.workbooks import is_workbook, workbook_tables
 
 MAX_BYTES = 512 * 2**20
 MAX_LINES = 5_000_000
 MAX_LINE_LENGTH = 20_000_000
+_EXPORT = "export it as text (such as CSV), xlsx, JCAMP-DX or npy."
+_FORMATS = {
+    ".0": "Bruker OPUS",
+    ".brml": "Bruker BRML",
+    ".cdf": "ANDI netCDF",
+    ".dm3": "Gatan DigitalMicrograph",
+    ".dm4": "Gatan DigitalMicrograph",
+    ".fits": "FITS",
+    ".h5": "HDF5",
+    ".hdf5": "HDF5",
+    ".jws": "JASCO Spectra Manager",
+    ".l6s": "Horiba LabSpec",
+    ".mat": "MATLAB",
+    ".mzml": "mzML",
+    ".mzxml": "mzXML",
+    ".ngs": "Horiba LabSpec",
+    ".npz": "a NumPy archive",
+    ".ods": "an OpenDocument spreadsheet",
+    ".opj": "an Origin project",
+    ".opju": "an Origin project",
+    ".rasx": "Rigaku RASX",
+    ".sp": "PerkinElmer",
+    ".spa": "Thermo OMNIC",
+    ".spc": "Galactic SPC, or another maker's",
+    ".wdf": "Renishaw WiRE",
+    ".wip": "a WITec project",
+    ".xls": "an Excel 97-2003 workbook",
+    ".xrdml": "PANalytical XRDML",
+}
 
 
 def read_spectra(
@@ -29,7 +60,7 @@ def read_spectra(
     spectra_in: Literal["columns", "rows"] | None = None,
     table: int | None = None,
 ) -> Spectra:
-    """Read the spectra in a text table, a JCAMP-DX file or an npy file.
+    """Read the spectra in a text table, an xlsx workbook, or a JCAMP-DX, EMSA or npy file.
 
     By default the first column of numbers is x and each other one is a spectrum. `x`, `y` and `sigma` choose
     columns by name or by position, counted from 0. Points stay in file order, rows with no x are dropped, and
@@ -44,7 +75,10 @@ def read_spectra(
         raise ValueError(f'spectra_in is {spectra_in!r}; give "columns" or "rows".')
     path = Path(path).expanduser()
     try:
-        found = choose_table(_tables(path, decimal, spectra_in), table)
+        chosen = [each for role in (x, y, sigma) for each in (role if isinstance(role, list | tuple) else [role])]
+        found = choose_table(
+            _tables(path, decimal, spectra_in), table, [each for each in chosen if isinstance(each, str)]
+        )
         return choose_columns(found, x, y, sigma, third_is_sigma=path.suffix.lower() == ".xye")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -57,8 +91,12 @@ def _tables(path: Path, decimal: str | None, spectra_in: str | None) -> list[Tab
     if content.startswith(np.lib.format.MAGIC_PREFIX):
         del content
         return [orient(_npy_table(path), spectra_in)]
-    lines = _lines(content)
+    if is_workbook(content):
+        return workbook_tables(content, MAX_BYTES, decimal, spectra_in)
+    lines = _lines(content, _FORMATS.get(path.suffix.lower()))
     del content
+    if is_emsa(lines):
+        return [emsa_table(lines)]
     return jcamp_tables(lines) if is_jcamp(lines) else text_tables(lines, decimal, spectra_in)
 
 
@@ -74,14 +112,17 @@ def _content(path: Path) -> bytes:
     return content
 
 
-def _lines(content: bytes) -> list[str]:
+def _lines(content: bytes, format_name: str | None) -> list[str]:
     import charset_normalizer
 
+    named = f" ({format_name}, by its name)" if format_name else ""
     decoded = charset_normalizer.from_bytes(content).best()
     text = str(decoded).strip("\0\x1a\ufeff")  # Old programs pad their files, or end them with Ctrl-Z.
     # A few zero bytes are the padding of a header's fields.
     if decoded is None or text.count("\0") > len(text) // 50:
-        raise ValueError("the file is binary; export it as text (such as CSV), JCAMP-DX or npy.")
+        raise ValueError(f"the file is binary{named}; {_EXPORT}")
+    if re.match(r"\s*<(?:\?xml|\w+[^<>\n]*\bxmlns)", text):
+        raise ValueError(f"the file is XML{named}; {_EXPORT}")
     if not text or text.isspace():
         raise ValueError("the file is empty.")
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:

@@ -14,6 +14,9 @@ _UNIT = re.compile(
 _DATE_OR_TIME = re.compile(r"[\d\s:./T-]+(?:[AP]M)?")
 _OPENS_QUOTE = re.compile(r'(?:^|[,;|\t])"(?:[^"]|"")*+$')
 _CLOSES_QUOTE = re.compile(r'(?:[^"]|"")*+"(?:[,;|\t]|$)')
+_NAMES_KEY = re.compile(
+    r"^\s*(?:col(?:umn)?[ _]?(?:label|name|title|heading)s|columns|fields|labels)\s*[:=]\s*", re.IGNORECASE
+)
 _HEADING_LINES = 8
 
 
@@ -65,6 +68,8 @@ def _fitting_cells(
     line = _COMMENT_MARK.sub("", line)
     if separator not in line and re.match(r"[\w ]+=", line):
         return None
+    # The names may follow a key of their own, such as "ColumnLabels:".
+    line = _NAMES_KEY.sub("", line)
     for cells in _splittings(line, separator):
         while len(cells) > width and not cells[-1]:
             cells.pop()
@@ -73,7 +78,12 @@ def _fitting_cells(
         if len(cells) == width - 1 and start == 1:  # R writes no heading over the names of rows.
             cells.insert(0, "")
         named = [cell for cell in cells[start:width] if cell]
-        if not named or named[0].endswith(("=", ":")) or not width <= len(cells) <= max(width, cell_count):
+        if (
+            not named
+            or ":" in named[1:2]
+            or named[0].endswith(("=", ":"))
+            or not width <= len(cells) <= max(width, cell_count)
+        ):
             continue
         is_title = len(named) == 1 and cells[start] != ""
         is_setting = len(named) == 2 == width - start and (

@@ -25,7 +25,7 @@ _AXIS = re.compile(
     r"|^(?:x|wl|shift|nm|cm-1|ev|time)(?![a-z])",
     re.IGNORECASE,
 )
-_ROW_COUNT = re.compile(r"|#|no\.?|nr\.?|index|row|unnamed: 0", re.IGNORECASE)
+_ROW_COUNT = re.compile(r"|#|no\.?|nr\.?|index|row|pt|unnamed: 0", re.IGNORECASE)
 
 
 def names_axis(name: str) -> bool:

@@ -50,6 +50,15 @@ def is_counter(values: np.ndarray) -> bool:
     return len(values) > 1 and values[0] in (0, 1) and np.array_equal(values, values[0] + np.arange(len(values)))
 
 
+def loose(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def spellings(label: str) -> set[str]:
+    """The loose names by which a column may be chosen: with its unit, and without."""
+    return {loose(label), loose(label.partition("(")[0].partition("[")[0])}
+
+
 def listing(items: list[str], most: int = 16) -> str:
     shown = [item if len(item) <= 80 else f"{item[:77]}..." for item in items[:most]]
     return ", ".join(shown) + (f" and {len(items) - most} more" if len(items) > most else "")
@@ -146,8 +155,11 @@ def _transpose(table: Table) -> Table:
     return Table(values[:, start:].T, names, table.place, faults=faults, one_quantity=table.heading is not None)
 
 
-def choose_table(tables: list[Table], choice: int | None) -> Table:
-    """The table that is meant, out of those that could be. Repeats of one scan become one table of many spectra."""
+def choose_table(tables: list[Table], choice: int | None, wanted: list[str]) -> Table:
+    """The table that is meant, out of those that could be. Repeats of one scan become one table of many spectra.
+
+    Otherwise the names of the `wanted` columns settle it, if only one table has them all.
+    """
     if choice is not None:
         if not isinstance(choice, int | np.integer) or not -len(tables) <= choice < len(tables):
             raise ValueError(f"table is {choice!r}, but the choices are {_choices(tables)}.")
@@ -164,6 +176,11 @@ def choose_table(tables: list[Table], choice: int | None) -> Table:
         place = f"{len(tables)} tables, from {first.place} on"
         alike = all(table.one_quantity for table in tables) or len({table.names[y] for table in tables}) == 1
         return Table(values, [first.names[x], *names], place, one_quantity=alike)
+    holders = [
+        table for table in tables if all(any(loose(name) in spellings(own) for own in table.names) for name in wanted)
+    ]
+    if len(holders) == 1:
+        return holders[0]
     raise ValueError(f"the file holds {len(tables)} tables: {_choices(tables)}; choose one with table=.")
 
 
@@ -176,4 +193,5 @@ def _repeats(first: Table, other: Table) -> bool:
 
 def _choices(tables: list[Table]) -> str:
     sizes = [f"{len(table.values)} point{'s' * (len(table.values) != 1)}" for table in tables]
-    return listing([f"{index} ({table.place}; {sizes[index]})" for index, table in enumerate(tables)])
+    heads = [f"; {listing(names, 3)}" if (names := [name for name in table.names if name]) else "" for table in tables]
+    return listing([f"{index} ({table.place}; {sizes[index]}{heads[index]})" for index, table in enumerate(tables)])

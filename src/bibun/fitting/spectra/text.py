@@ -13,7 +13,12 @@ from bibun.fitting.spectra.tables import Table, is_counter, is_ordered, orient
 # A table this long is a measurement in its own right, however long the file's main table is.
 _NEVER_INCIDENTAL = 100
 _FEWEST_IN_A_REGION = 8
+_FEWEST_UNDER_OWN_NAMES = 16  # A shorter table with names is a list of settings, or of the peaks that were picked.
 _AXIS_UNITS = re.compile(r"\W*([XY]) ?UNITS?\"? *+[=,;:\t][\s\"]*+([^,;\t\"]+)", re.IGNORECASE)
+
+
+class NoTableError(ValueError):
+    pass
 
 
 def text_tables(lines: list[str], decimal: str | None, spectra_in: str | None) -> list[Table]:
@@ -29,8 +34,10 @@ def text_tables(lines: list[str], decimal: str | None, spectra_in: str | None) -
         if len(block.rows) < 2 or not block.digits:
             return False
         is_large = len(block.rows) >= _NEVER_INCIDENTAL or 2 * block.digits >= main.digits
-        named_alike = any(main_names) and block.names(lines, separator) == main_names
-        return is_large or named_alike or _sampled_alike(block, main)
+        names = block.names(lines, separator)
+        has_own_names = all(names[block.layout.start :]) and len(block.rows) >= _FEWEST_UNDER_OWN_NAMES
+        is_series = has_own_names and is_ordered(np.array(block.x))
+        return is_large or is_series or (any(main_names) and names == main_names) or _sampled_alike(block, main)
 
     tables = [orient(block_table(block, lines, separator, decimal), spectra_in) for block in filter(is_table, blocks)]
     if not any(tables[0].names) and len(tables) == 1 and len(tables[0].names) == 2:
@@ -50,12 +57,12 @@ def _main_block(blocks: list[Block], lines: list[str], separator: str) -> Block:
     rows = len(main.rows) if main else 0
     lone = max((block for block in blocks if not block.digits), key=lambda block: len(block.rows), default=None)
     if lone and (main is None or main.digits < 60) and len(lone.rows) > 5 * rows + 4:
-        raise ValueError(
+        raise NoTableError(
             f"{lone.place} hold only one column of numbers, as in {lines[lone.rows[0]][:60]!r};"
             " a spectrum needs x and y, each a plain number."
         )
     if main is None:
-        raise ValueError(
+        raise NoTableError(
             "found no table of numbers; a spectrum needs at least two rows, each with an x and a y that are plain"
             " numbers, not dates or numbers with units."
         )
