@@ -152,7 +152,7 @@ def searches(name):
         from bibun import fit_peaks
 
         begun = time.perf_counter()
-        results = [fit_peaks(x, y, shape) for shape, x, y, _ in mixtures]
+        results = [fit_peaks(x, y, shape, "linear") for shape, x, y, _ in mixtures]
         peaks = [result.peaks for result in results]
         return time.perf_counter() - begun, [sum(result.rss for result in results), sum(map(len, peaks))]
 

@@ -56,7 +56,7 @@ def test_results_print_in_a_narrow_alphabet():
 def test_different_quantities_must_be_chosen():
     refused, chosen = run("peaks", "mixed.csv"), run("peaks", "mixed.csv", "--y", "Absorbance", "--range", "5:")
     assert refused.exit_code == 1 and "--y" in refused.stderr and "Temperature" in refused.stderr
-    assert chosen.exit_code == 0 and "1 pseudo_voigt peak" in chosen.stdout
+    assert chosen.exit_code == 0 and "1 gaussian peak" in chosen.stdout
 
 
 @pytest.mark.parametrize("more", [[], ["--start", "a=30,tau=5"], ["--fix", "a=40", "--bounds", "tau=0:"]])
@@ -70,6 +70,31 @@ def test_nothing_is_overwritten(flags, tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert run("peaks", "peak.csv", *flags).exit_code == 1
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_fit_in_a_range():
+    (found,) = json.loads(run("fit", "decay.csv", "--model", "a*exp(-x/tau)", "--json", "--range", ":25").stdout)
+    assert found["points"] == 150
+    assert "decay.csv: no points" in run("fit", "decay.csv", "--model", "a*x", "--range", "60:").stderr
+
+
+def test_constraints_on_peaks():
+    y = np.exp(-(((X - 20) / 2) ** 2)) + 0.5 * np.exp(-(((X - 23) / 2) ** 2)) + NOISE
+    np.savetxt("doublet.txt", np.column_stack([X, y]))
+    flags = "--shape gaussian,gaussian --spacings 3 --ratios 0.5 --fix center1=20 --bounds fwhm=:3.2 --csv -"
+    rows = csv.DictReader(run("peaks", "doublet.txt", *flags.split()).stdout.splitlines())
+    found = [[float(row[name]) for name in ("center", "fwhm", "area_percent")] for row in rows]
+    assert np.array(found) == pytest.approx(np.array([[20, 3.2, 200 / 3], [23, 3.2, 100 / 3]]))
+
+
+def test_a_map_in_long_form_gives_one_figure(tmp_path):
+    across, down, x = np.meshgrid([1, 2], [5, 7], X, indexing="ij")
+    y = across * down * np.exp(-(((x - 20) / 2) ** 2)) + NOISE
+    table = np.column_stack([each.ravel() for each in (across, down, x, y)])
+    np.savetxt("map.txt", table, header="X Y Wave Intensity")
+    result = run("peaks", "map.txt", "--map", "area=20", "--plot", "map.png", "--json")
+    assert [each["peaks"][0]["height"] for each in json.loads(result.stdout)] == pytest.approx([5, 7, 10, 14], abs=0.02)
+    assert [path.name for path in tmp_path.glob("*.png")] == ["map.png"]
 
 
 def test_formulas_follow_the_usual_precedence():

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import numpy as np
@@ -208,12 +209,34 @@ def test_pictures(tmp_path):
     assert (tmp_path / "steps.gif").read_bytes().startswith(b"GIF")
 
 
-@pytest.mark.parametrize("baseline", ["linear", "shirley"])
+@pytest.mark.parametrize(
+    ("x", "options", "scale", "is_reversed"),
+    [
+        (X + 0.5, {}, "linear", False),
+        (10 ** (X / 25), {}, "log", False),
+        (10 ** (X / 25), {"xscale": "linear", "reverse_x": True}, "linear", True),
+        (X, {"xlabel": "Binding Energy (eV)"}, "linear", True),
+        (X, {"xlabel": "1/CM", "ylabel": "Absorbance"}, "linear", True),
+        (X, {"xlabel": "Wavenumber", "ylabel": "Raman intensity"}, "linear", False),
+    ],
+)
+def test_axes_follow_custom(x, options, scale, is_reversed):
+    axes = bb.fit_peaks(x, line("gaussian", 80, 3) + noise(0), "gaussian", count=1).plot(**options).axes[0]
+    assert (axes.get_xscale(), axes.xaxis_inverted()) == (scale, is_reversed)
+
+
+@pytest.mark.parametrize("baseline", ["auto", "linear", "shirley"])
 def test_the_gold_doublet(baseline, public_data):
     spectra = bb.read_spectra(public_data / "spectra" / "xps_au4f.csv")
-    assert np.diff(column(bb.fit_peaks(spectra.x, spectra.y, baseline=baseline), "center")) == pytest.approx(
-        [3.67], abs=0.02
-    )
+    # Under a straight baseline the loss feature near 85.8 eV, with about 1% of the area, is a peak too.
+    result = bb.fit_peaks(spectra.x, spectra.y, baseline=baseline, threshold=2 * (baseline == "linear"))
+    assert np.diff(column(result, "center")) == pytest.approx([3.67], abs=0.02)
+
+
+def test_the_carbon_lines_of_pet(public_data):
+    spectra = bb.read_spectra(public_data / "spectra" / "xps_pet_c1s.csv")
+    centers = column(bb.fit_peaks(spectra.x, spectra.y), "center")
+    assert centers[centers < 290] == pytest.approx([284.6, 286.2, 288.6], abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +248,9 @@ def test_the_gold_doublet(baseline, public_data):
 )
 def test_polystyrene(name, columns, public_data):
     spectra = bb.read_spectra(public_data / "spectra" / name, **columns)
-    centers = column(bb.fit_peaks(spectra.x, spectra.y), "center")
+    result = bb.fit_peaks(spectra.x, spectra.y)
+    assert result.baseline.min() > 0 and all(peak.area > peak.stderr["area"] for peak in result.peaks)
+    centers = column(result, "center")
     assert centers[(centers > 960) & (centers < 1050)] == pytest.approx([1001.4, 1031.8], abs=5)
     bands = [620.9, 795.8, 1001.4, 1031.8, 1155.3, 1450.5, 1583.1, 1602.3, 2852.4, 2904.5, 3054.3]
     assert [centers[np.abs(centers - band).argmin()] for band in bands] == pytest.approx(bands, abs=5)
@@ -244,11 +269,12 @@ def test_a_range_that_is_noisier_than_the_rest_has_no_false_peaks(seed):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_far_tails_are_summed_in_full(name):
-    rng, x, shape = np.random.default_rng(0), np.linspace(0, 1000, 10_241), SHAPES[name]
-    peaks = shape.peaks(rng.uniform([0.3, 0, 0.2], [1, 1000, 1], (60, 3)))
-    peaks[:3, 2] = 10, 60, 300
-    assert shape.total(x, peaks) == pytest.approx(shape.curves(x, peaks).sum(axis=0), rel=0, abs=1e-11)
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.99])
+def test_slopes_in_closed_form_match_forward_mode(name, share):
+    shape, t = SHAPES[name], np.linspace(-4.01, 8, 200)
+    extras = [extra.lower + share**at * (extra.upper - extra.lower) for at, extra in enumerate(shape.extras, 1)]
+    expected = dataclasses.replace(shape, slopes=None).linearize(t, extras)
+    assert np.array(shape.linearize(t, extras)) == pytest.approx(np.array(expected), rel=1e-5, abs=1e-7)
 
 
 @pytest.mark.parametrize(

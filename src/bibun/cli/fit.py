@@ -28,18 +28,10 @@ def fit(
         fail(str(error))
     names = list(inspect.signature(function).parameters)[1:]
     options: dict[str, Any] = {
-        "start": {name: shared.numbers("--start", text)[0] for name, text in _pairs("--start", start, names)},
-        "fixed": {name: shared.numbers("--fix", text)[0] for name, text in _pairs("--fix", fix, names)},
-        "bounds": {name: shared.interval("--bounds", text) for name, text in _pairs("--bounds", bounds, names)},
+        "start": {name: shared.numbers("--start", text)[0] for name, text in shared.pairs("--start", start, names)},
+        "fixed": {name: shared.numbers("--fix", text)[0] for name, text in shared.pairs("--fix", fix, names)},
+        "bounds": {name: shared.interval("--bounds", text) for name, text in shared.pairs("--bounds", bounds, names)},
         "loss": loss,
         "absolute_sigma": absolute_sigma,
     }
-    return lambda x, y, sigma: fitting.fit(function, x, y, sigma=sigma, **options)
-
-
-def _pairs(flag: str, texts: list[str] | None, names: list[str]) -> list[tuple[str, str]]:
-    parts = [item.partition("=") for text in texts or () for item in text.split(",")]
-    for name, sign, value in parts:
-        if not sign or name.strip() not in names:
-            fail(f"{flag} takes NAME=VALUE for {', '.join(names)}, but got {name + sign + value!r}.")
-    return [(name.strip(), value) for name, _, value in parts]
+    return shared.Method(lambda x, y, sigma: fitting.fit(function, x, y, sigma=sigma, **options))

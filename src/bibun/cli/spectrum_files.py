@@ -13,10 +13,12 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from bibun.cli.console import JsonOption, fail, print_json, progress_bars
+from bibun.cli.console import JsonOption, fail, print_json
 from bibun.cli.new_files import ForceOption, choose_path, write
 
-Files = Annotated[list[Path], typer.Argument(help="Text tables, JCAMP-DX or npy files.", show_default=False)]
+Files = Annotated[
+    list[Path], typer.Argument(help="Text tables, or xlsx, JCAMP-DX, EMSA or npy files.", show_default=False)
+]
 X = Annotated[str | None, typer.Option("--x", help="The column of x, by name or position from 0.")]
 Y = Annotated[list[str] | None, typer.Option("--y", help="A column of y. Repeat it for several.")]
 Sigma = Annotated[list[str] | None, typer.Option("--sigma", help="The column of each y's standard deviation.")]
@@ -25,6 +27,12 @@ SpectraIn = Annotated[str | None, typer.Option("--spectra-in", help='"columns" o
 Table = Annotated[int | None, typer.Option("--table", help="Which table, if the file has several.")]
 Csv = Annotated[Path | None, typer.Option("--csv", help="Write the table to this CSV file, or to stdout for -.")]
 Plot = Annotated[Path | None, typer.Option("--plot", help="Save a figure (.png, .svg, .pdf), numbered if several.")]
+LogX = Annotated[bool | None, typer.Option("--log-x/--linear-x", help="By default log, if x is spread over decades.")]
+LogY = Annotated[bool, typer.Option("--log-y", help="Draw y on a log scale.")]
+Reverse = Annotated[
+    bool | None, typer.Option("--reverse-x/--no-reverse-x", help="By default for binding energy and IR wavenumber.")
+]
+Range = Annotated[str | None, typer.Option("--range", help="Fit only this range of x, as LOW:HIGH.")]
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _FLAGS = {"decimal=": "--decimal ", "spectra_in=": "--spectra-in ", "table=": "--table ", "sigma=": "--sigma "}
@@ -38,10 +46,16 @@ class Fitted(NamedTuple):
     label: str = ""
     result: Any = None
     error: str | None = None
+    position: Any = None
 
 
-Method = Callable[[Any, Any, Any], Any]
-"""Gives the result for one spectrum's x, y and sigma."""
+class Method(NamedTuple):
+    fit: Callable[[Any, Any, Any], Any]
+    """Gives the result for one spectrum's x, y and sigma."""
+    is_slow: bool = False
+    """Whether many spectra are worth sharing among processes."""
+    mapped: tuple[str, float] | None = None
+    """A measure and an x, if the figure is to show that peak over all of a file's spectra."""
 
 
 def command(choose: Callable[..., Method]) -> Callable[..., None]:
@@ -56,14 +70,20 @@ def command(choose: Callable[..., Method]) -> Callable[..., None]:
         decimal: Decimal = None,
         spectra_in: SpectraIn = None,
         table: Table = None,
+        x_range: Range = None,
         as_json: JsonOption = False,
         csv: Csv = None,
         plot: Plot = None,
+        log_x: LogX = None,
+        log_y: LogY = False,
+        reverse_x: Reverse = None,
         force: ForceOption = False,
         **options: Any,
     ) -> None:
         reading = {"x": x, "y": y, "sigma": sigma, "decimal": decimal, "spectra_in": spectra_in, "table": table}
-        Job(files, reading, choose(**options)).run(as_json, csv, plot, force)
+        xscale = None if log_x is None else "log" if log_x else "linear"
+        drawing = {"xscale": xscale, "yscale": "log" if log_y else "linear", "reverse_x": reverse_x}
+        Job(files, reading, interval("--range", x_range), choose(**options), drawing).run(as_json, csv, plot, force)
 
     files, *common, _ = inspect.signature(run).parameters.values()
     run.__signature__ = inspect.Signature([files, *own.values(), *common])  # type: ignore[attr-defined]
@@ -77,7 +97,10 @@ class Job:
     files: list[Path]
     reading: dict[str, Any]
     """The options of `read_spectra`."""
+    x_range: Any
     method: Method
+    drawing: dict[str, Any]
+    """The options of `plot`."""
 
     def run(self, as_json: bool, table: Path | None, picture: Path | None, force: bool) -> None:
         from bibun.fitting import saving
@@ -87,6 +110,8 @@ class Job:
             fail("--json and --csv - would both print to stdout; give --csv a file name.")
         if picture is not None and picture.suffix.lower() not in _PICTURES:
             fail(f"--plot needs a name that ends in {', '.join(_PICTURES)}, but got {picture}.")
+        if picture is None and self.method.mapped:
+            fail("--map chooses what --plot draws; give --plot a file name too.")
         table = None if table is None or piped else self._output(table, force)
         picture = picture and self._output(picture, force)
         if table is not None and picture is not None and table.resolve() == picture.resolve():
@@ -108,7 +133,7 @@ class Job:
         if table is not None and good:
             write(table, self._csv(good).encode("utf-8-sig", "replace"), force)  # Spreadsheets need the mark for UTF-8.
         if picture is not None:
-            self._draw(fits, picture, force)
+            (self._draw_maps if self.method.mapped else self._draw)(fits, picture, force)
         if len(good) < len(fits):
             raise typer.Exit(1)
 
@@ -119,60 +144,90 @@ class Job:
         return choose_path(path, path, force)
 
     def _fits(self) -> Iterator[Fitted]:
-        with progress_bars() as progress:
-            bar = progress.add_task("Fitting", total=len(self.files))
-            for number, file in enumerate(self.files):
-                for share, fitted in self._fits_in(file):
+        from bibun.fitting.progress import progress
+
+        with progress("Fitting", len(self.files) if self.files[1:] else None) as bar:
+            for file in self.files:
+                for fitted in self._fits_in(file):
                     if fitted.error is not None:
                         _say(f"bibun: {fitted.error}")
-                    progress.update(bar, completed=number + share, refresh=True)
                     yield fitted
+                bar.advance()
 
-    def _fits_in(self, file: Path) -> Iterator[tuple[float, Fitted]]:
+    def _fits_in(self, file: Path) -> Iterator[Fitted]:
         import numpy as np
 
-        from bibun.fitting import FitError, read_spectra
+        from bibun.fitting import read_spectra
+        from bibun.fitting.inputs import within
+        from bibun.fitting.peaks.maps import each_on_cores
 
         try:
             spectra = read_spectra(file, **self.reading)
             if not spectra.same_quantity and not self.reading["y"]:
                 columns = spectra.list_columns()
                 raise ValueError(f"{file}: the columns hold different quantities; choose with --x and --y: {columns}.")
+            inside = slice(None) if self.x_range is None else within(spectra.x, self.x_range, f"{file}: ")
         except (OSError, ValueError) as error:
             message = f"{file}: {error.strerror}." if isinstance(error, OSError) else str(error)
             for keyword, flag in _FLAGS.items():
                 message = message.replace(f" {keyword}", f" {flag}").replace(f"{flag}.", f"{flag.strip()}.")
-            yield 1, Fitted(file, error=message)
+            yield Fitted(file, error=message)
             return
         _say(f"{file}: {spectra.describe()}")
-        ys = np.atleast_2d(spectra.y)
-        sigmas = [None] * len(ys) if spectra.sigma is None else np.atleast_2d(spectra.sigma)
-        for at, (label, y, sigma) in enumerate(zip(spectra.labels, ys, sigmas, strict=True)):
-            fitted = Fitted(file, spectra.describe(), spectra.x_label, label)
-            try:
-                fitted = fitted._replace(result=self.method(spectra.x, y, sigma))
-            except (FitError, ValueError) as error:
-                fitted = fitted._replace(error=f"{file}: {label}: {error}")
-            yield (at + 1) / len(ys), fitted
+        ys = np.atleast_2d(spectra.y)[:, inside]
+        sigmas = [None] * len(ys) if spectra.sigma is None else np.atleast_2d(spectra.sigma)[:, inside]
+        rows = [(self.method.fit, spectra.x[inside], y, sigma) for y, sigma in zip(ys, sigmas, strict=True)]
+        outcomes = each_on_cores(_attempt, rows, may_share=self.method.is_slow)
+        for at, (label, (result, problem)) in enumerate(zip(spectra.labels, outcomes, strict=True)):
+            position = None if spectra.positions is None else spectra.positions[at]
+            failure = problem and f"{file}: {label}: {problem}"
+            yield Fitted(file, spectra.describe(), spectra.x_label, label, result, failure, position)
 
     def _csv(self, fits: list[Fitted]) -> str:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         rows = [(each, row) for each in fits for row in each.result.to_rows()]
         writer.writerow(["file", "spectrum", *(rows[0][1] if rows else ())])
         for each, row in rows:
-            numbers = ["" if math.isnan(value) else value for value in row.values()]
+            numbers = ["" if isinstance(value, float) and math.isnan(value) else value for value in row.values()]
             writer.writerow([_as_text(str(each.file)), _as_text(each.label), *numbers])
         return text.getvalue()
 
     def _draw(self, fits: list[Fitted], picture: Path, force: bool) -> None:
-        paths = [picture.with_stem(f"{picture.stem}-{at + 1}") for at in range(len(fits))] if fits[1:] else [picture]
-        chosen = [(each, self._output(path, force)) for each, path in zip(fits, paths, strict=True) if not each.error]
-        for each, path in chosen:
+        for each, path in [pair for pair in zip(fits, self._paths(picture, fits, force), strict=True) if pair[1]]:
             labels = {"title": each.file.name, "xlabel": each.x_label, "ylabel": each.label}
-            figure = each.result.plot(**{key: _printable(label) for key, label in labels.items()})
-            figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=130)
-            write(path, content.getvalue(), force)
-            _say(f"Saved {path}")
+            figure = each.result.plot(**{key: _printable(label) for key, label in labels.items()}, **self.drawing)
+            _save(figure, path, force)
+
+    def _draw_maps(self, fits: list[Fitted], picture: Path, force: bool) -> None:
+        from bibun.fitting import PeakMap
+
+        maps = [[each for each in fits if each.file == file] for file in self.files]
+        firsts = [next((each for each in spectra if not each.error), spectra[0]) for spectra in maps]
+        for spectra, path in [pair for pair in zip(maps, self._paths(picture, firsts, force), strict=True) if pair[1]]:
+            assert self.method.mapped is not None
+            first = spectra[0].position
+            positions = None if first is None or len(first) > 2 else [each.position for each in spectra]
+            _save(PeakMap(each.result for each in spectra).plot(*self.method.mapped, positions=positions), path, force)
+
+    def _paths(self, picture: Path, fits: list[Fitted], force: bool) -> list[Any]:
+        """One for each fit, numbered if there are several, and None for a failure."""
+        paths = [picture.with_stem(f"{picture.stem}-{at + 1}") for at in range(len(fits))] if fits[1:] else [picture]
+        return [None if each.error else self._output(path, force) for each, path in zip(fits, paths, strict=True)]
+
+
+def _attempt(fit: Callable[..., Any], *data: Any) -> tuple[Any, str | None]:
+    from bibun.fitting import FitError
+
+    try:
+        return fit(*data), None
+    except (FitError, ValueError) as error:
+        return None, str(error)
+
+
+def _save(figure: Any, path: Path, force: bool) -> None:
+    figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=130)
+    write(path, content.getvalue(), force)
+    _say(f"Saved {path}")
 
 
 def _say(message: str) -> None:
@@ -195,6 +250,16 @@ def numbers(flag: str, text: str | None, separator: str = ",") -> Any:
         return None if text is None else [float(each) if each.strip() else None for each in text.split(separator)]
     except ValueError:
         fail(f"{flag} takes numbers separated by {separator!r}, but got {text!r}.")
+
+
+def pairs(flag: str, texts: list[str] | None, names: list[str] | None = None) -> list[tuple[str, str]]:
+    """The names and values in options such as a=1,b=2."""
+    parts = [item.partition("=") for text in texts or () for item in text.split(",")]
+    for name, sign, value in parts:
+        if not (sign and value.strip()) or (names is not None and name.strip() not in names):
+            known = f" for {', '.join(names)}" if names else ""
+            fail(f"{flag} takes NAME=VALUE{known}, but got {name + sign + value!r}.")
+    return [(name.strip(), value) for name, _, value in parts]
 
 
 def interval(flag: str, text: str | None) -> Any:

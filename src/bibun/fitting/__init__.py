@@ -10,6 +10,7 @@ _HOMES = {
     "FitError": "results",
     "FitResult": "results",
     "Peak": "peaks.results",
+    "PeakMap": "peaks.maps",
     "PeakResult": "peaks.results",
     "read_spectra": "spectra",
     "Spectra": "spectra",

@@ -68,7 +68,7 @@ def fit(
 
     variance = None
     if spec.loss is None:
-        solution = driver.solve(task, device)
+        solution = driver.verified(task, driver.solve(task, device))
     else:
         solution, variance, task = driver.solve_robustly(task, loss_scale, device)
     result = _result(task, solution, dropped, 1.0 if absolute_sigma else variance, sigma is not None)
@@ -189,4 +189,5 @@ def _result(task: Task, solution: Solution, dropped: int, variance: Any, weighte
         *(spec.names, values, uncertainty, task.x, task.y, task.weight if weighted else None, curve, len(spec.free)),
         *(converged, message, steps, variance, dropped, spec.fixed, list(spec.tied), _Origin(task)),
         bounds=task.bounds,
+        held=spec.held,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.backends.cpu.cores import thread_count
-from bibun.fitting import solver
+from bibun.fitting import probing, solver
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.losses import robust_variance, spread
 from bibun.fitting.models import Model
@@ -15,7 +15,7 @@ from bibun.fitting.parameters import Function
 from bibun.fitting.starts import candidates
 from bibun.ops.devices import to_device
 
-FLAT, TOO_FEW, RUNAWAY = 5.0, 6.0, 7.0
+FLAT, TOO_FEW, RUNAWAY, MISLED = 5.0, 6.0, 7.0, 8.0
 REASONS = {
     solver.CONVERGED: "converged",
     solver.EXHAUSTED: "it was still moving at the limit of steps; start nearer, or raise max_iterations",
@@ -23,10 +23,13 @@ REASONS = {
     solver.UNDEFINED: "the model or its derivative is not finite at the starting values; give others",
     FLAT: "the model does not respond to its parameters there; start nearer to the data",
     RUNAWAY: "some parameters grow without end and cancel each other; use a simpler model, or give bounds",
+    MISLED: "the cost still falls nearby, where the model's derivatives say that it cannot; smooth the model's jumps, "
+    "or give its solver fixed steps",
     TOO_FEW: "there are fewer points than free parameters",
 }
 COST, STEPS, STATUS, LOST = range(-4, 0)
 _MOST_LOST = 1e7  # Past this, the normal equations give fewer than about eight digits.
+_PROBED_ROWS = 8
 _CHUNK = 2**14  # Points in one native call of a batch.
 _CARD_CHUNK = 2**26  # Derivatives in one call on a GPU.
 _CARD_ROUNDS = (40, 400)  # There all rows wait for the slowest, so those are stopped early, and begun again apart.
@@ -76,6 +79,55 @@ def solve(task: Task, device: str = "cpu") -> Solution:
         return _solve_batch(task, device)
     quick = _attempt(task)
     return quick if _is_sound(quick.outcome) else _rescue(task, quick)
+
+
+def verified(task: Task, solution: Solution) -> Solution:
+    """Probing costs more than a fit, so only a solution whose residuals or parameters raise a doubt gets it."""
+    doubts = probing.has_structure((task.y - solution.curve) * task.weight)
+    if solution.blind is not None:
+        doubts = doubts | solution.blind.any(axis=(-2, -1))
+    if task.y.ndim == 1:
+        is_doubted = (doubts or not task.model.compiles) and solution.outcome[STATUS] == solver.CONVERGED
+        return _probed(task, solution) if is_doubted else solution
+    blind, is_misleading = solution.blind, False
+    for tried, at in enumerate(np.flatnonzero(doubts & (solution.outcome[:, STATUS] == solver.CONVERGED)).tolist()):
+        if tried == _PROBED_ROWS and not is_misleading:  # The rows share a model, and it is only an imperfect one.
+            break
+        row = Solution(solution.outcome[at], solution.inverse[at], solution.curve[at])
+        if (better := _probed(task.row(at), row)) is not row:
+            is_misleading, blind = True, np.zeros_like(solution.inverse) if blind is None else blind
+            solution.outcome[at], solution.inverse[at], solution.curve[at] = better[:3]
+            blind[at] = 0 if better.blind is None else better.blind
+    return solution._replace(blind=blind)
+
+
+def _probed(task: Task, solution: Solution) -> Solution:
+    model, used = task.model, np.isfinite(task.y * task.weight)
+
+    def cost(point: np.ndarray) -> float:
+        try:
+            with np.errstate(all="ignore"):
+                curve = model.curve(task.x, model.complete(list(point), task.settings), len(task.y))
+                return float(np.nan_to_num(np.sum(np.square((task.y - curve) * task.weight)[used]), nan=np.inf))
+        except (ArithmeticError, ValueError):  # A probe may leave the model's domain.
+            return np.inf
+
+    rounding = 1e-20 * np.sum(np.square(task.y * task.weight)[used])
+    for attempt in range(5):
+        point = solution.outcome[:COST]
+        variance = solution.outcome[COST] / max(np.count_nonzero(used) - len(point), 1)
+        sizes = np.maximum(np.abs(point), np.abs(task.settings[model.free]))
+        sizes, margin = np.where(sizes > 0, sizes, 1), 0.3 * variance + rounding
+        lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
+        if lower is None or solution.outcome[STATUS] != solver.CONVERGED:
+            return solution
+        if attempt:  # The derivatives have led astray twice.
+            lower = probing.descend(cost, lower, sizes, task.bounds, margin)
+        steps = solution.outcome[STEPS]
+        solution = solve(task.starting(lower))
+        solution.outcome[STEPS] += steps
+    solution.outcome[STATUS] = MISLED
+    return solution
 
 
 def _needs_mending(task: Task, status: float) -> bool:

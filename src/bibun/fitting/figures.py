@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,12 @@ from bibun.fitting.results import FitResult, Path
 _DATA, _FIT = "#555555", "#d62728"
 _COMPONENTS = ("#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#8c564b")
 _MOST_LABELS, _MOST_FRAMES = 25, 60
+# By custom these fall from left to right. A Raman shift has the same unit as an infrared wavenumber, but rises.
+_FALLING = re.compile(
+    r"binding ?energy|\bB\.?E\b|wave ?number|chemical shift|^\W*(?:1/cm|cm\W*1|cm⁻¹)\W*$", re.IGNORECASE
+)
+_RAMAN = re.compile(r"raman", re.IGNORECASE)
+_SCALES = ("linear", "log")
 
 
 class _Figure(Figure):
@@ -24,33 +31,84 @@ class _Figure(Figure):
         return buffer.getvalue()
 
 
-def plot(result: FitResult, path: Path | None, title: str, xlabel: str, ylabel: str, ax: Any) -> Figure:
+def plot(
+    result: FitResult,
+    path: Path | None,
+    title: str,
+    xlabel: str,
+    ylabel: str,
+    ax: Any,
+    xscale: str | None,
+    yscale: str,
+    reverse_x: bool | None,
+) -> Figure:
+    if xscale not in (None, *_SCALES) or yscale not in _SCALES:
+        raise ValueError(f'the scales of x and y are {xscale!r} and {yscale!r}; give "linear" or "log".')
     if not (path is None or isinstance(path, str | os.PathLike) or hasattr(path, "write")):
         raise TypeError(f"plot takes a file name, not a {type(path).__name__}; to draw on your own axes, give ax=.")
     figure = _Figure(figsize=(10, 6), layout="constrained") if ax is None else ax.figure
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1]) if ax is None else (ax, ax)
     along, order = _axis(result)
+    # Evenly spaced points from 1 to 1000 span decades too, but would be crowded at one end of a log axis.
+    spans_decades = along[-1] > 100 * along[0] > 0 and np.median(along) < along[-1] / 5
+    top.set(xscale=xscale or _SCALES[bool(spans_decades)], yscale=yscale)
     style: dict[str, Any] = {"marker": ".", "linestyle": "", "markersize": 6 if len(along) < 200 else 2.5}
     top.plot(along, result.y[order], color=_DATA, label="data", **style)
     line = along, result.fitted[order]
     if isinstance(result, PeakResult):
         # Bands only a few points wide would be drawn as polygons.
-        fine = np.union1d(along, np.linspace(along[0], along[-1], 4000))
+        fine = np.union1d(along, np.interp(np.linspace(0, len(along) - 1, 4000), np.arange(len(along)), along))
         line = fine, result.predict(fine)
         _draw_peaks(top, result, fine)
+        if result.spikes.any():
+            top.plot(result.x[result.spikes], result.y[result.spikes], "x", color="black", ms=4, label="spikes")
     elif result.origin and result.converged and result.x.ndim == 1 and result.degrees_of_freedom > 0:
         top.fill_between(along, *(edge[order] for edge in result.band()), color=_FIT, alpha=0.2, lw=0, label="95% band")
     top.plot(*line, color=_FIT, lw=1.2, label="fit" if result.converged else "not converged")
     if ax is None:
-        top.legend(frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
+        top.legend(frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
         bottom.axhline(0, color=_FIT, lw=0.8)
-        bottom.plot(along, result.residuals[order], color=_DATA, **style)
+        bottom.plot(along, np.where(result.used, result.residuals, np.nan)[order], color=_DATA, **style)
         bottom.set_ylabel("residual")
     # Labels come from users' files, so a dollar sign in one must not begin a formula.
     plain: dict[str, Any] = {"parse_math": False, "usetex": False}
     top.set_title(title, loc="left", fontsize=10, **plain)
     top.set_ylabel(ylabel, **plain)
     bottom.set_xlabel(xlabel if result.x.ndim == 1 else "point", **plain)
+    if reverse_x is None:
+        reverse_x = bool(_FALLING.search(xlabel)) and not _RAMAN.search(f"{title} {xlabel} {ylabel}")
+    if reverse_x and not top.xaxis_inverted():
+        top.invert_xaxis()
+    if isinstance(result, PeakResult):
+        _label_peaks(top, result)
+    if path is not None:
+        _save(figure, path)
+    return figure
+
+
+def plot_map(values: np.ndarray, label: str, positions: Any, path: Path | None) -> Figure:
+    """A line for a series of spectra, and colours for a plane of them."""
+    figure = _Figure(figsize=(7, 5.5), layout="constrained")
+    axes, places = figure.subplots(), None if positions is None else np.array(positions, dtype=float)
+    if values.ndim > 2 or (places is not None and places.size not in (values.size, 2 * values.size)):
+        raise ValueError(
+            f"a map of shape {values.shape} cannot be drawn; take a line or a plane of it, and give one or two"
+            " coordinates for each spectrum, or none."
+        )
+    if places is not None and places.size == 2 * values.size:
+        (across, column), (down, row) = (np.unique(each, return_inverse=True) for each in places.reshape(-1, 2).T)
+        if len(across) * len(down) > 4 * values.size:  # They lie on no grid.
+            drawn: Any = axes.scatter(across[column], down[row], c=values.ravel())
+        else:
+            grid = np.full((len(down), len(across)), np.nan)
+            grid[row, column] = values.ravel()
+            drawn = axes.pcolormesh(across, down, grid, shading="nearest")
+        figure.colorbar(drawn, label=label)
+    elif places is None and values.ndim == 2:
+        figure.colorbar(axes.imshow(values, origin="lower", interpolation="nearest"), label=label)
+    else:
+        axes.plot(np.arange(values.size) if places is None else places.ravel(), values.ravel(), ".-", color=_FIT)
+        axes.set(xlabel="spectrum" if places is None else "position", ylabel=label)
     if path is not None:
         _save(figure, path)
     return figure
@@ -72,29 +130,41 @@ def _axis(result: FitResult) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _draw_peaks(axes: Any, result: PeakResult, along: np.ndarray) -> None:
-    baseline, fitted = result.origin.background(along, result.parameters), result.predict(along)
+    baseline = result.origin.background(along, result.parameters)
     for at, component in enumerate(result.origin.components(along, result.parameters)):
         shown = np.abs(component) >= 0.003 * np.abs(component).max()
         x, floor, color = along[shown], baseline[shown], _COMPONENTS[at % len(_COMPONENTS)]
         axes.fill_between(x, floor, floor + component[shown], color=color, alpha=0.3, lw=0.8, label="peaks" * (at == 0))
     axes.plot(along, baseline, "--", color="black", lw=0.8, label="baseline")
-    span, labelled = np.ptp(along), [np.inf]
-    digits = max(0, 3 - int(np.floor(np.log10(span))))
+
+
+def _label_peaks(axes: Any, result: PeakResult) -> None:
+    """Each label stands clear of all the data that lie under its width, and of the labels of taller peaks."""
+    axes.autoscale_view()
+    scale = axes.xaxis.get_transform().transform
+    along, labelled = scale(result.x[result.used]), [np.inf]
+    room, reach = np.ptp(along) / 70, np.stack([result.y[result.used], result.fitted[result.used]])
+    digits = max(0, 3 - int(np.floor(np.log10(np.ptp(result.x)))))
     for peak in sorted(result.peaks, key=lambda peak: -abs(peak.height))[:_MOST_LABELS]:
-        if np.min(np.abs(np.subtract(labelled, peak.center))) > span / 80:
-            labelled.append(peak.center)
-            place, up = (peak.center, np.interp(peak.center, along, fitted)), peak.height >= 0
+        place, up = scale(np.array([peak.center]))[0], peak.height >= 0
+        if np.min(np.abs(np.subtract(labelled, place))) > room:
+            labelled.append(place)
+            under = np.append(reach[:, np.abs(along - place) < room / 2], result.predict([peak.center]))
+            is_plain = digits < 7 and axes.get_xscale() == "linear"
             axes.annotate(
-                *(f"{peak.center:.{digits}f}" if digits < 7 else f"{peak.center:.5g}", place, (0, 5 if up else -5)),
+                f"{peak.center:z.{digits}f}" if is_plain else f"{peak.center:z.5g}",
+                (peak.center, under.max() if up else under.min()),
+                (0, 5 if up else -5),
                 textcoords="offset points",
                 rotation=90,
                 ha="center",
                 fontsize=7,
                 va="bottom" if up else "top",
             )
-    low, high = axes.get_ylim()
-    down = any(peak.height < 0 for peak in result.peaks)
-    axes.set_ylim(low - 0.08 * (high - low) * down, high + 0.08 * (high - low) * (not down))  # Room for the labels.
+    heights, vertical = [peak.height for peak in result.peaks], axes.yaxis.get_transform()
+    low, high = vertical.transform(np.array(axes.get_ylim()))
+    margins = 0.08 * (high - low) * np.array([-(min(heights, default=0) < 0), max(heights, default=0) > 0])
+    axes.set_ylim(vertical.inverted().transform(np.array([low, high]) + margins))
 
 
 def animate(result: FitResult, curves: Sequence[np.ndarray], path: Path | None) -> Any:

@@ -17,7 +17,7 @@ from bibun.fitting import solver
 from bibun.fitting.calling import call
 from bibun.fitting.derivatives import derivatives, mended_derivatives
 from bibun.fitting.losses import LOSSES
-from bibun.fitting.parameters import Function, ordered_ties, read_parameters
+from bibun.fitting.parameters import Function, ordered_ties, read_parameters, taking
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
@@ -42,8 +42,9 @@ class Model:
         tied: Mapping[str, Function],
         loss: str,
     ) -> None:
-        self.function, self.tied, self.loss = function, dict(tied), LOSSES[loss]
         self.names, self.defaults = read_parameters(function, given)
+        self.function, self.tied, self.loss = taking(function, self.names), dict(tied), LOSSES[loss]
+        self.held = {name: value for name, value in self.defaults.items() if name not in self.names}
         self.fixed = list(fixed)
         self.check_names("fixed", fixed)
         self.check_names("tied", tied)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,16 @@ def read_parameters(function: Function, given: int | tuple[str, ...]) -> tuple[l
     named = [each for each in arguments if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)][1:]
     rest = [each.name for each in arguments if each.kind is each.VAR_POSITIONAL]
     # An argument such as mode="same" is an option, and so is all that follows it.
-    numeric = [each.default is each.empty or type(each.default) in (int, float, np.float64) for each in named]
+    numeric = [each.default is each.empty or type(each.default) in (int, float, np.float64, NoneType) for each in named]
     named = named[: [*numeric, False].index(False)]
+    # One whose default is None is a parameter only if it is given a value: by name, or by a list that reaches it.
+    named = [
+        each
+        for at, each in enumerate(named)
+        if each.default is not None or (each.name in given if isinstance(given, tuple) else at < given)
+    ]
     names = [each.name for each in named]
-    defaults = {each.name: float(each.default) for each in named if each.default is not each.empty}
+    defaults = {each.name: float(each.default) for each in named if each.default not in (each.empty, None)}
     if isinstance(given, tuple):
         names += [name for name in given if name not in names] if rest else []
     elif rest and given > len(names):
@@ -32,6 +39,17 @@ def read_parameters(function: Function, given: int | tuple[str, ...]) -> tuple[l
     if not names:
         raise ValueError("the model names no parameters; write model(x, a, b, ...), or give start for model(x, *args).")
     return names, defaults
+
+
+def taking(function: Function, names: Sequence[str]) -> Function:
+    """The model as a function of x and these parameters in turn, though it may have other arguments between them."""
+    arguments = list(inspect.signature(function).parameters.values())[1:]
+    places = {each.name: at for at, each in enumerate(arguments)}
+    if not places.keys() >= set(names) or not any(
+        each.default is None and each.name not in names for each in arguments[: max(places[name] for name in names)]
+    ):
+        return function
+    return lambda x, *values: function(x, **dict(zip(names, values, strict=True)))
 
 
 def argument_names(function: Function, names: Sequence[str], role: str) -> list[str]:

@@ -15,13 +15,15 @@ class Report(NamedTuple):
 
 
 def with_error(value: float, error: float) -> str:
-    """The value to the place of its error's second digit."""
-    if not (0 < error < math.inf and math.isfinite(value)):
-        return f"{value:.8g}" + ("" if error == 0 else f" ± {error}")
+    """The value to the place of its error's second digit, and never as -0."""
+    if error == 0:
+        return f"{value:z.8g}"
+    if not (error < math.inf and math.isfinite(value)):
+        return f"{value:z.3g} ± {error}" if error == math.inf else f"{value:z.6g} ± {error}"
     place, size = math.floor(math.log10(error)) - 1, math.floor(math.log10(max(abs(value), error)))
     if -5 < size < 9 and -10 < place < 6:
-        return f"{round(value, -place):.{max(-place, 0)}f} ± {round(error, -place):.{max(-place, 0)}f}"
-    return f"{value:.{min(size - place, 11)}e} ± {error:.1e}"
+        return f"{round(value, -place):z.{max(-place, 0)}f} ± {round(error, -place):.{max(-place, 0)}f}"
+    return f"{value:z.{min(size - place, 11)}e} ± {error:.1e}"
 
 
 def of_fit(result: Any) -> Report:
@@ -38,25 +40,37 @@ def of_fit(result: Any) -> Report:
         f"{result.names[a]} and {result.names[b]} ({r:+.3f})" for r, a, b in sorted(pairs, key=lambda p: -abs(p[0]))
     ]
     notes = _notes(result) + [f"Strongly correlated: {', '.join(strong[:5])}."] * bool(strong)
+    if result.held:
+        held = ", ".join(f"{name} = {value:g}" for name, value in result.held.items())
+        notes.append(f"Held at the model's default, since start has no value for it: {held}.")
     return Report(_outcome(result, f"Converged in {result.iterations} steps"), ["parameter", "value", ""], rows, notes)
 
 
 def of_peaks(result: Any) -> Report:
-    model, peaks = result.origin, result.peaks
-    extras = model.shape.fields[3:]
-    heads = ["center", "height", "fwhm", "area", *extras]
-    rows = [
-        [str(number), *(with_error({**vars(peak), **peak.extras}[name], peak.stderr[name]) for name in heads)]
-        for number, peak in enumerate(peaks, 1)
-    ]
-    title = f"{len(peaks) or 'No'} {model.shape.name} peak{'s' * (len(peaks) != 1)}, baseline {model.baseline.name}"
-    notes = _notes(result)
-    if bounded := [name for name in result.at_bounds if name.rstrip("0123456789") not in extras]:
+    model, peaks, chosen = result.origin, result.peaks, result.chosen
+    is_mixed, heads = len(set(model.shapes)) > 1, ["center", "height", "fwhm", "area"]
+    extras = list(dict.fromkeys(name for peak in peaks for name in peak.extras))
+    rows = []
+    for number, peak in enumerate(peaks, 1):
+        own = {name: with_error(value, peak.stderr[name]) for name, value in peak.extras.items()}
+        cells = [with_error(getattr(peak, name), peak.stderr[name]) for name in heads]
+        last = [", ".join([peak.shape, *(f"{name} {text}" for name, text in own.items())])]
+        rows.append([str(number), *cells, f"{peak.area_percent:.3g}", *(last if is_mixed else own.values())])
+    kind = f" {chosen['shape']}" * (bool(peaks) and not is_mixed)
+    title = f"{len(peaks) or 'No'}{kind} peak{'s' * (len(peaks) != 1)}, baseline {chosen['baseline']}"
+    notes = _notes(result) + [f"Noise: {chosen['noise']}."] * bool(chosen["noise"])
+    if unlisted := len(model.shapes) - len(peaks):
+        notes.append(f"Fitted but not listed: {unlisted} with less than {model.threshold:g}% of the area.")
+    own_names = {name for shape in model.shapes for name in shape.fields[3:]}
+    if bounded := [name for name in result.at_bounds if name.rstrip("0123456789") not in own_names]:
         more = f" and {len(bounded) - 8} more" * (len(bounded) > 8)
         notes.append(f"Held at a limit: {', '.join(bounded[:8])}{more}. Another baseline or shape may suit better.")
-    if peaks and max(peak.fwhm for peak in peaks) > max(10 * np.median([peak.fwhm for peak in peaks]), model.span / 10):
+    widths = [peak.fwhm for peak in peaks]
+    if peaks and not model.baseline.pieces and max(widths) > max(10 * np.median(widths), model.span / 10):
         notes.append('The broadest peaks may be background; a "smooth" baseline or a narrower range would show it.')
-    return Report(_outcome(result, title), ["peak", *heads], rows, notes)
+    return Report(
+        _outcome(result, title), ["peak", *heads, "area %", *(["shape"] if is_mixed else extras)], rows, notes
+    )
 
 
 def of_batch(result: Any) -> Report:

@@ -64,6 +64,8 @@ class FitResult:
     """The model and how it was fitted, or None for a result that was loaded without its model."""
     bounds: np.ndarray | None = None
     """The lower and the upper bounds of the free parameters."""
+    held: dict[str, float] | None = None
+    """The arguments that a short list of starting values left at their defaults."""
 
     @property
     def is_batch(self) -> bool:
@@ -200,12 +202,25 @@ class FitResult:
         return self._propagate(lambda values: function(**{name: values[self.names.index(name)] for name in wanted}))
 
     def plot(
-        self, path: Path | None = None, *, title: str = "", xlabel: str = "x", ylabel: str = "y", ax: Any = None
+        self,
+        path: Path | None = None,
+        *,
+        title: str = "",
+        xlabel: str = "x",
+        ylabel: str = "y",
+        ax: Any = None,
+        xscale: str | None = None,
+        yscale: str = "linear",
+        reverse_x: bool | None = None,
     ) -> Any:
-        """A matplotlib figure of the data, the fit and the residuals. Given `ax`, the data and the fit go there."""
+        """A matplotlib figure of the data, the fit and the residuals. Given `ax`, the data and the fit go there.
+
+        By default x is on a log scale where it is spread over decades, and is reversed where `xlabel` names a binding
+        energy, an infrared wavenumber or a chemical shift.
+        """
         from bibun.fitting import figures
 
-        return figures.plot(self._single("plot"), path, title, xlabel, ylabel, ax)
+        return figures.plot(self._single("plot"), path, title, xlabel, ylabel, ax, xscale, yscale, reverse_x)
 
     def animate(self, path: Path | None = None) -> Any:
         """A matplotlib animation of the path to convergence, saved if `path` names a .gif or .html file."""

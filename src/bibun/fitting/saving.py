@@ -13,12 +13,13 @@ import numpy as np
 
 from bibun.fitting.calling import call
 from bibun.fitting.covariance import Uncertainty
+from bibun.fitting.parameters import taking
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.results import PeakModel, PeakResult
 from bibun.fitting.peaks.shapes import shape_for
 from bibun.fitting.results import FitResult
 
-FORMAT, VERSION = "bibun.fit", 1
+FORMAT, VERSION = "bibun.fit", 2
 _OUTCOME = ("converged", "message", "iterations")
 _SUMMARY = (
     *_OUTCOME,
@@ -34,7 +35,7 @@ _SUMMARY = (
 )
 _ARRAYS = ("parameters", "x", "y", "weight", "fitted", "bounds")
 _OTHERS = ("names", "free", "variance", "without_x", "fixed", "tied")
-_PEAK_MODEL = ("count", "middle", "span", "limited")
+_PEAK_MODEL = ("middle", "span", "limited", "noise", "spikes", "threshold", "chose_shapes")
 
 
 def summary(result: FitResult) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def summary(result: FitResult) -> dict[str, Any]:
     found = {name: getattr(result, name) for name in _SUMMARY}
     if isinstance(result, PeakResult):
         found["peaks"] = [asdict(peak) for peak in result.peaks]
+        found["chosen"] = result.chosen
     return _plain(found)
 
 
@@ -49,8 +51,9 @@ def to_dict(result: FitResult) -> dict[str, Any]:
     state = {name: getattr(result, name) for name in _ARRAYS + _OTHERS} | result.unscaled._asdict()
     if isinstance(model := result.origin, PeakModel):
         state["model"] = {name: getattr(model, name) for name in _PEAK_MODEL}
-        state["model"] |= {"shape": model.shape.name, "baseline": model.baseline._asdict()}
-    return {"format": FORMAT, "version": VERSION, **summary(result), "state": _plain(state)}
+        state["model"] |= {"shapes": [shape.name for shape in model.shapes], "baseline": model.baseline._asdict()}
+    # Only peaks have changed since version 1, so earlier releases may go on reading the rest.
+    return {"format": FORMAT, "version": VERSION if "model" in state else 1, **summary(result), "state": _plain(state)}
 
 
 def from_json(text: str | bytes, function: Callable[..., Any] | None) -> FitResult:
@@ -84,7 +87,7 @@ def from_json(text: str | bytes, function: Callable[..., Any] | None) -> FitResu
         if "model" in state:
             result: FitResult = PeakResult(**fields, origin=_peak_model(state["model"], function, count))
         else:
-            result = FitResult(**fields, origin=function and _Given(function))
+            result = FitResult(**fields, origin=function and _Given(taking(function, state["names"])))
         with np.errstate(all="ignore"):
             _check_state(result, saved)
     except _NeedsShape:
@@ -102,14 +105,17 @@ class _NeedsShape(Exception):
 
 
 def _peak_model(saved: dict[str, Any], function: Callable[..., Any] | None, parameters: int) -> PeakModel:
-    if saved["shape"] == "custom" and function is None:
-        raise _NeedsShape
     under = saved["baseline"]
-    if not (0 <= saved["count"] <= parameters and -1 <= under["degree"] <= parameters):
+    if not (0 <= saved.get("count", 0) <= parameters and -1 <= under["degree"] <= parameters):
         raise ValueError("its model has more parts than parameters")
+    if "shapes" not in saved:  # Version 1 had one shape for all the peaks.
+        added: dict[str, Any] = {"noise": "", "spikes": [], "threshold": 0, "chose_shapes": False}
+        saved = saved | added | {"shapes": [saved["shape"]] * saved["count"]}
+    if "custom" in saved["shapes"] and function is None:
+        raise _NeedsShape
     baseline = Baseline(under["name"], under["degree"], _array(under["step"]))
-    shape = shape_for(function if saved["shape"] == "custom" else saved["shape"])  # type: ignore[arg-type]
-    model = PeakModel(shape, baseline, **{name: saved[name] for name in _PEAK_MODEL})
+    shapes = [shape_for(function if name == "custom" else name) for name in saved["shapes"]]  # type: ignore[arg-type]
+    model = PeakModel(shapes, baseline, **{name: saved[name] for name in _PEAK_MODEL})
     if len(model.names) != parameters:
         raise ValueError(f"its peaks have {parameters} parameters, where this shape gives {len(model.names)}")
     return model

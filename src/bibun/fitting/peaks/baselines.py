@@ -6,7 +6,7 @@ import numpy as np
 
 _DEGREES = {"none": -1, "constant": 0, "linear": 1, "quadratic": 2, "cubic": 3, "polynomial": 3}
 _MOST_DEGREE = 15
-_PIECES = 8
+_SMOOTH_PIECES, _MOST_PIECES = 8, 40
 
 
 class Baseline(NamedTuple):
@@ -14,19 +14,35 @@ class Baseline(NamedTuple):
 
     name: str
     degree: int = 0
+    """Of a polynomial. For "spline", the number of pieces."""
     step: Any = None
-    """Shirley's curve, as x and the share of the peaks' area below that x."""
+    """Sampled curves, one a row under their x: Shirley's, or the bands of background that a spline has taken in."""
 
     @property
-    def widest_peak(self) -> float:
-        """A wider one could not be told from the baseline."""
-        return 1 / _PIECES if self.name == "smooth" else 1.0
+    def sampled(self) -> int:
+        return 0 if self.step is None else len(self.step) - 1
+
+    @property
+    def pieces(self) -> int:
+        """Of a cubic spline; 0 for the other kinds."""
+        return {"smooth": _SMOOTH_PIECES, "spline": self.degree}.get(self.name, 0)
+
+    def for_points(self, count: int) -> "Baseline":
+        """What "auto" stands for: a spline with more pieces than it will need, which `roughness` then stiffens."""
+        return Baseline("spline", int(np.clip(count // 10, 1, _MOST_PIECES))) if self.name == "auto" else self
+
+    def roughness(self) -> np.ndarray:
+        """A spline's penalty, as a quadratic form of its coefficients. Straight lines and bands are free of it."""
+        second, third = (np.diff(np.eye(self.pieces + 3), order, axis=0) for order in (2, 3))
+        return np.pad(third.T @ third + (2 / self.pieces) ** 2 * second.T @ second, (0, self.sampled))
 
     def basis(self, x: np.ndarray) -> np.ndarray:
         """One curve a row."""
-        if self.name == "smooth":
-            distance = np.abs((x + 0.5) * _PIECES - np.arange(-1, _PIECES + 2)[:, None])
-            return (np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6  # Cubic B-splines.
+        if self.pieces:
+            distance = np.abs((x + 0.5) * self.pieces - np.arange(-1, self.pieces + 2)[:, None])
+            outer, inner = np.maximum(2 - distance, 0), np.maximum(1 - distance, 0)
+            splines = (outer * outer * outer - 4 * inner * inner * inner) / 6  # Cubic B-splines.
+            return np.vstack([splines, *(np.interp(x, self.step[0], self.step[at + 1]) for at in range(self.sampled))])
         if self.name == "shirley":
             return np.stack([np.ones(len(x)), np.interp(x, *self.step)])
         return np.polynomial.legendre.legvander(2 * x, max(self.degree, 0)).T[: self.degree + 1]
@@ -49,13 +65,13 @@ class Baseline(NamedTuple):
 
 def baseline_for(choice: str | int | None) -> Baseline:
     name = str(choice).lower()
-    if name in ("shirley", "smooth"):
+    if name in ("auto", "shirley", "smooth"):
         return Baseline(name)
     if name in _DEGREES:
         return Baseline(name, _DEGREES[name])
     if name.isdecimal() and int(name) <= _MOST_DEGREE:
         return Baseline(f"degree {name}", int(name))
     raise ValueError(
-        f"baseline is {choice!r}; choose one of {', '.join(_DEGREES)}, shirley, smooth, or a polynomial's degree up to "
-        f"{_MOST_DEGREE}."
+        f"baseline is {choice!r}; choose one of auto, {', '.join(_DEGREES)}, shirley, smooth, or a polynomial's "
+        f"degree up to {_MOST_DEGREE}."
     )

@@ -1,178 +1,304 @@
-"""Fits a sum of peaks on a baseline to a stretch of a spectrum, from given starting values."""
+"""Fits a sum of peaks on a baseline, from given starting values.
 
-import functools
-from collections.abc import Iterator
+The baseline is linear, so it is projected out (variable projection). In the basis of Demmler and Reinsch a spline's
+penalty only shrinks each coefficient by a factor, and so each step can afford to choose the stiffness anew, as the one
+with the greatest marginal likelihood. A cost is -2 log of that likelihood: for a fixed baseline, just χ².
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.compilation import compile as compiled
-from bibun.fitting import solver
-from bibun.fitting.derivatives import derivatives
+from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.shapes import Shape
-from bibun.ops.primitive import Value
-from bibun.transforms.control import while_loop
 
-_BLOCK = 128
-MOST_NATIVE = 16
-"""Beyond so many peaks, each block of points attends only to those near it."""
-BROADEST = 0.25
-"""As a share of the range of x, for a band that may only be making up for the baseline."""
-_REACH = 30  # In widths. There a Lorentzian has fallen to 0.03%.
+_CHUNK = 2048
+_PRICE_OF_BENDING = 4  # In χ². It keeps a straight background straight.
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """One peak of a mixture, on the points `x`."""
+
+    x: np.ndarray
+    shape: Shape
+    values: np.ndarray
+
+    @cached_property
+    def outline(self) -> tuple[float, float, float]:
+        """Its height, centre and full width at half maximum, whatever the shape's own parameters mean."""
+        height, center, width, *extras = self.values.tolist()
+        top, tall, wide = self.shape.outline(extras)
+        return height * tall, center + width * top, width * wide
+
+    @property
+    def height(self) -> float:
+        return self.outline[0]
+
+    @property
+    def center(self) -> float:
+        return self.outline[1]
+
+    @property
+    def width(self) -> float:
+        return self.outline[2]
+
+    def within(self, widths: float) -> slice:
+        """The points within so many widths of its centre."""
+        return slice(*self.x.searchsorted([self.center - widths * self.width, self.center + widths * self.width]))
+
+    @cached_property
+    def trace(self) -> tuple[slice, np.ndarray]:
+        part = self.within(self.shape.reach) if len(self.x) > _CHUNK else slice(0, len(self.x))
+        return part, self.shape.curve(self.x[part], self.values)
+
+    def reshaped(self, shape: Shape) -> "Line":
+        return self if shape is self.shape else line_of(self.x, shape, *self.outline)
+
+
+def line_of(x: np.ndarray, shape: Shape, height: float, center: float, width: float) -> Line:
+    extras = [extra.start for extra in shape.extras]
+    top, tall, wide = shape.outline(extras)
+    return Line(x, shape, np.array([height / tall, center - top * width / wide, width / wide, *extras]))
+
+
+def total(lines: Sequence[Line], count: int) -> np.ndarray:
+    curve = np.zeros(count)
+    for line in lines:
+        curve[line.trace[0]] += line.trace[1]
+    return curve
+
+
+def point_of(lines: Sequence[Line]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(line.values for line in lines)])
+
+
+def places_of(lines: Sequence[Line]) -> list[np.ndarray]:
+    """Where each line's values are in their point."""
+    ends = np.cumsum([len(line.values) for line in lines], dtype=int)
+    return [np.arange(end - len(line.values), end) for line, end in zip(lines, ends, strict=True)]
 
 
 class Mixture(NamedTuple):
-    shape: Shape
-    peaks: np.ndarray
-    levels: np.ndarray
-    """The baseline's coefficients."""
-    cost: float = np.inf
-    status: float = solver.CONVERGED
+    lines: tuple[Line, ...]
+    rest: np.ndarray
+    """The weighted data less the peaks. The baseline is still in it."""
+    projection: np.ndarray
+    """Of `rest`, on the baseline's modes."""
+    cost: float
+    stiffness: int
+    """The row of `Window.shrinkage` that suits it best."""
     steps: int = 0
-
-    @property
-    def point(self) -> np.ndarray:
-        return np.append(self.peaks, self.levels)
-
-    def at(self, point: np.ndarray) -> "Mixture":
-        return self._replace(peaks=point[: self.peaks.size].reshape(self.peaks.shape), levels=point[self.peaks.size :])
-
-
-def _solve(shape: Shape, blocks: Value, table: Value, controls: Value, levels: int) -> Value:
-    """`blocks` hold x, the weight, and the weighted y and baseline curves; `table` the start and the bounds.
-
-    The number of blocks in use is a run-time value and spare peaks are held at 0, so few versions are compiled.
-    """
-    used, size, limit, tolerance = controls
-
-    def evaluate(point: Value) -> tuple[Value, Value]:
-        peaks = list(point[:-levels].reshape(len(shape.fields), -1, 1))
-
-        def add_block(carry: tuple[Value, Value]) -> tuple[Value, Value]:
-            block = blocks[carry[0]]
-            curves, slopes = derivatives(lambda peak: shape.curve(block[0], peak) * block[1], peaks)
-            residual = block[2] - np.sum(curves, axis=0) - np.sum(point[-levels:, None] * block[3:], axis=0)
-            rows = np.concatenate([*slopes, block[3:], residual[None]])
-            return carry[0] + 1, carry[1] + rows @ rows.T
-
-        empty = np.zeros((len(point) + 1, len(point) + 1))
-        gram = while_loop(lambda carry: carry[0] < used, add_block, (np.int64(0), empty))[1]
-        return gram[-1, -1], gram
-
-    state = solver.minimize(solver.Problem(evaluate, table[1], table[2], size, limit, tolerance), table[0])
-    return np.concatenate([state.point, np.stack([state.cost, state.status, state.steps])])
+    converged: bool = True
 
 
 class Window:
-    """Points in order of x, their weights, and the curves that make the baseline."""
+    """Points in order of x, their weights (1 / noise, or 0 to leave one out), and the baselines to choose from."""
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, weight: np.ndarray, basis: np.ndarray, widest: float) -> None:
-        self.x, self.y, self.weight, self.basis, self.widest = x, y, weight, basis, widest
+    def __init__(
+        self, x: np.ndarray, y: np.ndarray, weight: np.ndarray, baseline: Baseline, most_freedom: float = np.inf
+    ) -> None:
+        self.x, self.y, self.weight, self.baseline = x, y, weight, baseline
         gaps = np.diff(x)
-        self.narrowest = min(1.2 * float(np.quantile(gaps[gaps > 0], 0.2)), widest / 2)
-        self.size = float(np.sum(np.square(y * weight)))
+        self.narrowest = min(1.2 * float(np.quantile(gaps[gaps > 0], 0.2)), 0.25)
+        basis = baseline.basis(x) * weight
+        self.to_levels, roughness = _modes(basis @ basis.T, baseline)
+        self.modes = self.to_levels.T @ basis
+        """Orthonormal curves, one a row."""
+        self.shrinkage, self.prices = np.ones((1, len(roughness))), np.zeros(1)
+        if (rough := roughness > 0).any():
+            strengths = np.geomspace(10 / roughness[rough].min(), 1e-3 / roughness.max(), 70)
+            shrinkage = 1 / (1 + strengths[:, None] * roughness)
+            allowed = shrinkage.sum(axis=1) <= most_freedom
+            shrinkage, stiffened = shrinkage[allowed], strengths[allowed, None] * roughness[rough]
+            self.shrinkage = np.vstack([~rough, shrinkage])
+            self.prices = np.append(0, _PRICE_OF_BENDING - np.log(stiffened / (1 + stiffened)).sum(axis=1))
+        # An offset far greater than the noise would cancel the cost's digits.
+        self._data = y * weight - self.modes[~rough] @ (y * weight) @ self.modes[~rough]
 
-    @functools.cached_property
-    def blocks(self) -> np.ndarray:
-        capacity, levels = 16, 3 if len(self.basis) <= 3 else 16
-        while capacity * _BLOCK < len(self.x):
-            capacity *= 8
-        rows = np.zeros((3 + levels, capacity * _BLOCK))
-        filled = np.vstack([self.x, self.weight, self.y * self.weight, self.basis * self.weight])
-        rows[: len(filled), : len(self.x)] = filled
-        return np.ascontiguousarray(rows.reshape(-1, capacity, _BLOCK).transpose(1, 0, 2))
-
-    def curve(self, mixture: Mixture) -> np.ndarray:
-        return mixture.shape.total(self.x, mixture.peaks) + mixture.levels @ self.basis
-
-    def residuals(self, mixture: Mixture) -> np.ndarray:
-        return (self.y - self.curve(mixture)) * self.weight
-
-    def on_baseline(self, shape: Shape, peaks: np.ndarray) -> Mixture:
+    def mixture(self, lines: Sequence[Line]) -> Mixture:
         """These peaks as they are, with the best baseline under them."""
-        rest = (self.y - shape.total(self.x, peaks)) * self.weight
-        levels = np.linalg.lstsq((self.basis * self.weight).T, rest)[0]
-        return Mixture(shape, peaks, levels, float(np.sum(np.square(rest - levels @ self.basis * self.weight))))
+        rest = self._data - total(lines, len(self.x)) * self.weight
+        projection = self.modes @ rest
+        return Mixture(tuple(lines), rest, projection, *self._cost(rest @ rest, projection))
 
-    def limits(self, mixture: Mixture, *, nearby: bool = False) -> np.ndarray:
-        """Lower and upper bounds for each peak. Those kept `nearby` cannot wander off to mend the baseline."""
-        extras = mixture.shape.extras
-        lower = [0, self.x[0], self.narrowest, *(extra.lower for extra in extras)]
-        upper = [np.inf, self.x[-1], self.widest, *(extra.upper for extra in extras)]
-        limits = np.repeat(np.array([lower, upper])[:, None], len(mixture.peaks), axis=1)
-        if nearby:
-            center, width = mixture.peaks[:, 1], mixture.peaks[:, 2]
-            limits[:, :, 1] = np.clip([center - width / 2, center + width / 2], self.x[0], self.x[-1])
-            limits[:, :, 2] = width / 3, np.maximum(np.minimum(width * 2.5, BROADEST), width * 1.3)
-            if len(width) > MOST_NATIVE:  # Broad bands could otherwise grow together while the baseline sinks.
-                limits[1, :, 0] = np.where(width > BROADEST / 4, 1.2 * mixture.peaks[:, 0], np.inf)
-        return limits
+    def replaced(self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line]) -> Mixture:
+        change = total(old, len(self.x)) - total(new, len(self.x))
+        parts = [line.trace[0] for line in (*old, *new)]
+        part = slice(min((each.start for each in parts), default=0), max((each.stop for each in parts), default=0))
+        change[part] *= self.weight[part]
+        rest, projection = mixture.rest + change, mixture.projection + self.modes[:, part] @ change[part]
+        gone = set(old)
+        lines = (*(line for line in mixture.lines if line not in gone), *new)
+        return Mixture(lines, rest, projection, *self._cost(rest @ rest, projection))
 
-    def fit(
-        self, start: Mixture, limits: np.ndarray | None = None, steps: int = 30, tolerance: float = 1e-4
-    ) -> Mixture:
-        shape, count = start.shape, len(start.peaks)
-        if count == 0:
-            return self.on_baseline(shape, start.peaks)
-        limits = self.limits(start) if limits is None else limits
-        start = start._replace(peaks=np.clip(start.peaks, *limits))
-        if count > MOST_NATIVE:
-            return self.fit_tied(start, limits, None, steps, tolerance)
-        room, levels = max(4, 1 << (count - 1).bit_length()), self.blocks.shape[1] - 3
-        table = np.zeros((3, room * len(shape.fields) + levels))
-        peaks = np.tile(start.peaks[0], (3, room, 1))
-        peaks[:, :, 0] = 0
-        peaks[0, :count], peaks[1:, :count] = start.peaks, limits
-        table[:, :-levels] = peaks.transpose(0, 2, 1).reshape(3, -1)
-        table[0, -levels:][: len(start.levels)] = start.levels
-        table[1:, -levels:] = [[-np.inf], [np.inf]]
-        key = (self.blocks.shape, room)
-        if key not in shape.solvers:
-            shape.solvers[key] = compiled(functools.partial(_solve, shape))
-        controls = np.array([-(-len(self.x) // _BLOCK), self.size, steps, tolerance])
-        outcome = shape.solvers[key](self.blocks, table, controls, levels)
-        found, (cost, status, taken) = outcome[:-3], outcome[-3:].tolist()
-        peaks = found[:-levels].reshape(-1, room).T[:count]
-        return Mixture(shape, peaks, found[-levels:][: len(start.levels)], cost, status, int(taken))
+    def _cost(self, squares: float, projection: np.ndarray) -> tuple[float, int]:
+        costs = self.prices - self.shrinkage @ (projection * projection)
+        best = int(costs.argmin())
+        return float(squares + costs[best]), best
 
-    def fit_tied(self, start: Mixture, limits: np.ndarray, ties: Any, steps: int, tolerance: float) -> Mixture:
-        """From Python. `ties`, if given, has a row for each free parameter, with 1 for those that move with it."""
-        found, state = solver.last(self.path(start, limits, ties, steps, tolerance))
-        return found._replace(cost=float(state.cost), status=float(state.status), steps=int(state.steps))
+    def residuals(self, mixture: Mixture, part: slice = slice(None)) -> np.ndarray:
+        """Weighted."""
+        return mixture.rest[part] - self.shrinkage[mixture.stiffness] * mixture.projection @ self.modes[:, part]
+
+    def levels(self, mixture: Mixture) -> np.ndarray:
+        """The baseline's coefficients."""
+        rest = (self.y - total(mixture.lines, len(self.x))) * self.weight
+        return self.to_levels @ (self.shrinkage[mixture.stiffness] * (self.modes @ rest))
+
+    def limits(self, lines: Sequence[Line]) -> np.ndarray:
+        """The lower and the upper bounds of their point. A peak stays a peak, and a dip a dip."""
+        pairs: list[Any] = []
+        for line in lines:
+            pairs += [(0, np.inf) if line.values[0] >= 0 else (-np.inf, 0), (self.x[0], self.x[-1])]
+            pairs += [(self.narrowest, 1), *((extra.lower, extra.upper) for extra in line.shape.extras)]
+        return np.array(pairs, dtype=float).reshape(-1, 2).T.copy()
+
+    def chunks(self, lines: Sequence[Line], reach: float) -> list[tuple[slice, list[int]]]:
+        """Stretches of points, each with the positions of the lines that come within `reach` widths of it."""
+        parts = [line.within(reach) for line in lines]
+        first, end = max(min(each.start for each in parts) - 8, 0), max(each.stop for each in parts) + 8
+        length = _CHUNK if len(lines) < 16 else int(np.clip(np.median([p.stop - p.start for p in parts]), 256, _CHUNK))
+        chunks = [slice(at, min(at + length, end)) for at in range(first, min(end, len(self.x)), length)]
+        return [
+            (
+                chunk,
+                [at for at, each in enumerate(parts) if each.start - 8 < chunk.stop and each.stop + 8 > chunk.start],
+            )
+            for chunk in chunks
+        ]
+
+    def linearize(self, part: slice, peaks: Sequence[tuple[Shape, np.ndarray]]) -> np.ndarray:
+        """The weighted derivatives in each value of these peaks, one a row, and last their weighted sum."""
+        x = self.x[part]
+        rows, at = np.empty((sum(len(values) for _, values in peaks) + 1, len(x))), 0
+        rows[-1] = 0
+        for shape, values in peaks:
+            height, center, width, *extras = values.tolist()
+            t = (x - center) * (1 / width)
+            rows[at], slope, *others = shape.linearize(t, extras)
+            rows[-1] += height * rows[at]
+            np.multiply(slope, -height / width, out=rows[at + 1])
+            np.multiply(rows[at + 1], t, out=rows[at + 2])
+            for row, other in enumerate(others, at + 3):
+                np.multiply(other, height, out=rows[row])
+            at += len(values)
+        rows *= self.weight[part]
+        return rows
+
+    def fit(self, mixture: Mixture, free: Sequence[Line], **options: Any) -> Mixture:
+        """Fit some of the lines, which then come last. The options are those of `path`."""
+        if not free:
+            return mixture
+        *points, (point, converged) = self.path(mixture, free, **options)
+        moved = [Line(self.x, line.shape, point[place]) for line, place in zip(free, places_of(free), strict=True)]
+        return self.replaced(mixture, free, moved)._replace(steps=len(points), converged=converged)
 
     def path(
-        self, start: Mixture, limits: np.ndarray, ties: Any, steps: int, tolerance: float
-    ) -> Iterator[tuple[Mixture, solver.State]]:
-        origin, endless = start.point, np.full(len(start.levels), np.inf)
-        lower, upper = np.append(limits[0], -endless) - origin, np.append(limits[1], endless) - origin
-        groups = np.arange(len(origin)) if ties is None else ties.argmax(axis=0)
-        if ties is not None:
-            lower, upper = np.where(ties, lower, -np.inf).max(axis=1), np.where(ties, upper, np.inf).min(axis=1)
+        self,
+        mixture: Mixture,
+        free: Sequence[Line],
+        limits: np.ndarray | None = None,
+        ties: np.ndarray | None = None,
+        steps: int = 25,
+        tolerance: float = 0.1,
+        reach: float = 5,
+    ) -> Iterator[tuple[np.ndarray, bool]]:
+        """Levenberg–Marquardt's points, each with whether a step from it promises less than `tolerance` in χ².
 
-        def evaluate(move: np.ndarray) -> tuple[float, np.ndarray]:
-            gram = self.gram(start.at(origin + move[groups]), ties)
-            return gram[-1, -1], gram
+        `ties` has a row for each free direction, which says how far each value moves with it. Beyond `reach` widths,
+        the lines' tails are held as they are.
+        """
+        places, origin = places_of(free), point_of(free)
+        lower, upper = self.limits(free) if limits is None else limits
+        start = np.clip(origin, lower, upper)
+        stretches = []
+        for part, near in self.chunks(free, reach):
+            if near:
+                held = sum(free[at].shape.curve(self.x[part], free[at].values) for at in near) * self.weight[part]
+                chosen = np.concatenate([*(places[at] for at in near), [len(origin)]])
+                stretches.append((part, near, held + mixture.rest[part], chosen))
+        outside = mixture.rest @ mixture.rest - sum(mixture.rest[part] @ mixture.rest[part] for part, *_ in stretches)
+        unmoved = mixture.projection - sum(self.modes[:, part] @ mixture.rest[part] for part, *_ in stretches)
 
-        problem = solver.Problem(evaluate, np.minimum(lower, 0), np.maximum(upper, 0), self.size, steps, tolerance)
-        for state in solver.iterate(problem, np.zeros(len(lower)), solver.DENSE):
-            yield start.at(origin + state.point[groups]), state
+        def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
+            gram, across = np.zeros((len(point) + 1,) * 2), np.zeros((len(point) + 1, len(self.modes)))
+            for part, near, target, chosen in stretches:
+                rows = self.linearize(part, [(free[at].shape, point[places[at]]) for at in near])
+                rows[-1] = target - rows[-1]
+                gram[np.ix_(chosen, chosen) if len(near) < len(free) else ...] += rows @ rows.T
+                across[chosen] += rows @ self.modes[:, part].T
+            across[-1] += unmoved
+            cost, stiffness = self._cost(gram[-1, -1] + outside, across[-1])
+            return cost, gram - across * self.shrinkage[stiffness] @ across.T
 
-    def gram(self, mixture: Mixture, ties: Any = None) -> np.ndarray:
-        """JᵀJ, bordered by the residual. With many peaks, a peak's derivatives are taken only where they matter."""
-        shape, peaks, residuals = mixture.shape, mixture.peaks, self.residuals(mixture)
-        gram = np.zeros((len(mixture.point) + 1,) * 2)
-        places = np.arange(peaks.size).reshape(peaks.shape)
-        reach, length = (_REACH, 1024) if len(peaks) > MOST_NATIVE else (np.inf, 4096)
-        for first in range(0, len(self.x), length):
-            part = slice(first, first + length)
-            x = self.x[part]
-            near = np.abs(np.clip(peaks[:, 1], x[0], x[-1]) - peaks[:, 1]) < reach * peaks[:, 2]
-            _, slopes = derivatives(functools.partial(shape.curve, x), list(peaks[near].T[:, :, None]))
-            rows = np.vstack([np.vstack([*slopes, self.basis[:, part]]) * self.weight[part], residuals[part]])
-            chosen = np.append(places[near].T, np.arange(peaks.size, len(gram)))
-            gram[np.ix_(chosen, chosen)] += rows @ rows.T
         if ties is None:
-            return gram
+            yield from _descend(evaluate, start, lower, upper, steps, tolerance)
+            return
         bordered = np.pad(ties, (0, 1))
         bordered[-1, -1] = 1
-        return bordered @ gram @ bordered.T
+
+        def evaluate_tied(move: np.ndarray) -> tuple[float, np.ndarray]:
+            cost, gram = evaluate(origin + move @ ties)
+            return cost, bordered @ gram @ bordered.T
+
+        with np.errstate(all="ignore"):
+            least = np.where(ties > 0, (lower - origin) / ties, -np.inf).max(axis=1, initial=-np.inf)
+            most = np.where(ties > 0, (upper - origin) / ties, np.inf).min(axis=1, initial=np.inf)
+        moves = _descend(
+            evaluate_tied, np.zeros(len(ties)), np.minimum(least, 0), np.maximum(most, 0), steps, tolerance
+        )
+        yield from ((origin + move @ ties, converged) for move, converged in moves)
+
+
+def _modes(gram: np.ndarray, baseline: Baseline) -> tuple[np.ndarray, np.ndarray]:
+    """Coefficients, one set a column, of curves that are orthonormal and that the penalty keeps apart; and its size."""
+    penalty = baseline.roughness() * 100 * np.trace(gram) / len(gram) if baseline.pieces else 0 * gram
+    sizes, axes = np.linalg.eigh(gram + penalty)
+    kept = sizes > 1e-14 * sizes.max(initial=0)
+    whitening = axes[:, kept] / np.sqrt(sizes[kept])
+    if not baseline.pieces:
+        return whitening, np.zeros(kept.sum())
+    shares, turns = np.linalg.eigh(whitening.T @ gram @ whitening)
+    shares, turns = shares[shares > 1e-11], turns[:, shares > 1e-11]
+    roughness = np.maximum(1 / shares - 1, 1e-12)
+    roughness[-2 - baseline.sampled :] = 0
+    return whitening @ turns / np.sqrt(shares), roughness
+
+
+def _descend(
+    evaluate: Any, point: np.ndarray, lower: np.ndarray, upper: np.ndarray, steps: int, tolerance: float
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """A search makes hundreds of rough fits, for which `solver`'s care over the last digits would double the time."""
+    cost, gram = evaluate(point)
+    damping, scale = 1e-3, np.zeros(len(point))
+    for _ in range(steps):
+        downhill, scale = gram[-1, :-1], np.maximum(gram.diagonal()[:-1], 0.5 * scale)
+        step, pushed = np.zeros(len(point)), downhill
+        moving = scale > 1e-200
+        for _ in range(3):  # A value on a bound is held if its own slope, or the others' step, would drag it outside.
+            outward = ((point <= lower) & (pushed < 0)) | ((point >= upper) & (pushed > 0))
+            if pushed is step and not outward.any():
+                break
+            moving &= ~outward
+            matrix = gram[:-1, :-1][moving][:, moving]
+            matrix.flat[:: len(matrix) + 1] += damping * scale[moving]
+            step = pushed = np.zeros(len(point))
+            step[moving] = np.linalg.solve(matrix, downhill[moving])
+        promise = step @ downhill
+        if not promise > tolerance and (damping <= 1e-4 or damping > 1):
+            yield point, bool(np.isfinite(cost))
+            return
+        yield point, False
+        trial = np.minimum(np.maximum(point + step, lower), upper)
+        with np.errstate(all="ignore"):
+            new_cost, new_gram = evaluate(trial)
+        if new_cost < cost and np.isfinite(new_gram.trace()):
+            damping = max(damping * (0.1 if cost - new_cost > 0.3 * promise else 2), 1e-10)
+            point, cost, gram = trial, new_cost, new_gram
+        else:
+            damping = max(damping * 10, 1e-5)
+    yield point, False

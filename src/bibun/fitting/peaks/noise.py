@@ -1,129 +1,163 @@
-"""What can be told of a spectrum before anything is fitted: its noise, its plain maxima, and where to cut it."""
+"""The model of the noise, which gives the weights, the test for a peak and the errors alike.
 
-from itertools import pairwise
+Its variance may grow with the signal, as that of counts does, and neighbours may share it, as they do after smoothing.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-_FLOOR = 1e-4  # Of the data's range. Without one, exact data would make every rounding error a peak.
-_MOST_MAXIMA = 4
+FLOOR = 1e-4  # Of the data's range. Without one, exact data would make every rounding error a peak.
+_PRICE_OF_A_TERM = 7  # In deviance.
+_LONGEST_LAG = 40
+_SEGMENT = 64
+
+
+class Noise(NamedTuple):
+    deviation: np.ndarray
+    """Of each point."""
+    correlation: np.ndarray
+    """Between points 0, 1, 2, ... apart."""
+    kind: str
+
+    @property
+    def sharing(self) -> float:
+        """How many neighbours count as one point, in a sum over many."""
+        return float(2 * self.correlation.sum() - 1)
+
+    @property
+    def effective(self) -> np.ndarray:
+        """The independent noise that would add up to as much."""
+        return self.deviation * np.sqrt(self.sharing)
+
+    def describe(self) -> str:
+        return self.kind + f", correlated over {self.sharing:.1f} points" * (len(self.correlation) > 1)
 
 
 def smoothed(y: np.ndarray, reach: int) -> np.ndarray:
-    return np.convolve(np.pad(y, reach, mode="edge"), np.full(2 * reach + 1, 1 / (2 * reach + 1)), mode="valid")
+    sums = np.cumsum(np.pad(y, (reach + 1, reach), mode="edge"))
+    return (sums[2 * reach + 1 :] - sums[: len(y)]) / (2 * reach + 1)
 
 
-def noise_levels(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | float = 0.0) -> np.ndarray:
-    """Each point's standard deviation, raised where neighbours share their noise. `sigma` gives only its pattern.
-
-    Sharp peaks look like noise, unless they are in the `fitted` curve.
-    """
-    floor, pattern = _FLOOR * np.ptp(y) + 1e-13, np.ones(len(y)) if sigma is None else sigma / np.median(sigma)
-    if len(y) < 8:
-        return pattern * max(0.02 * np.ptp(y), floor)
-    rough, level = _roughness(y - fitted, 1) / pattern[2:-2], smoothed(y, 2)
-    noise = max(_deviation(rough), 1e-150) * pattern
-    if sigma is None and len(y) >= 100 and rough.any():
-        order = np.argsort(level[2:-2])
-        trend = np.corrcoef(np.arange(len(order)), np.minimum(rough, 4 * _deviation(rough))[order])[0, 1]
-        if trend * np.sqrt(len(order)) > 4.5:  # The noise grows with the signal.
-            cuts = [int(len(order) * (1 - share)) for share in 0.5 ** np.arange(1, 12) if len(order) * share >= 12]
-            groups = np.split(order, [len(order) // 4, *cuts])
-            above = level - level.min()
-            heights = [np.median(above[2:-2][group]) for group in groups]
-            spreads = np.maximum.accumulate([max(_deviation(rough[group]), 1e-150) for group in groups])
-            noise = np.interp(above, heights, spreads) * np.maximum(above / (heights[-1] + floor), 1) ** 0.75
-    # On smoothed data the differences at sharp peaks are mostly signal, so the raise does not apply to them in full.
-    shared = _sharing(y - fitted) * np.sqrt(noise * np.min(noise / pattern) * pattern)
-    return np.maximum(
-        np.maximum(noise, shared) * _noisy_stretches(rough * pattern[2:-2] / noise[2:-2]), floor * pattern
-    )
-
-
-def ceiling(x: np.ndarray, y: np.ndarray, whole_x: np.ndarray, whole_y: np.ndarray) -> np.ndarray:
-    """The most noise that a range of a spectrum can have. One full of bands has no quiet stretch to show its own."""
-    known = np.flatnonzero(np.isfinite(whole_y))
-    known = known[np.argsort(whole_x[known], kind="stable")]
-    levels = np.interp(x, whole_x[known], noise_levels(whole_y[known], None))
-    # The range may really be rougher than the rest.
-    return np.maximum(levels, _deviation(_roughness(y, 1))) if len(y) >= 8 else levels + np.inf
-
-
-def _noisy_stretches(sizes: np.ndarray) -> np.ndarray | float:
-    """How much noisier than expected each part is, such as the end of a detector's range, where that is plain."""
-    if (count := len(sizes) // 200) < 2:
-        return 1.0
-    ratios = np.array([1.48 * np.median(part) for part in np.array_split(sizes, count)])
-    places = (np.arange(len(sizes) + 4) + 0.5) * count / (len(sizes) + 4) - 0.5
-    return np.interp(places, np.arange(count), np.where(ratios > 1.6, ratios, 1))
+def estimate(y: np.ndarray, sigma: np.ndarray | None = None, fitted: np.ndarray | None = None) -> Noise:
+    """From data in order of x, or better from their residuals. `sigma` gives only the pattern from point to point."""
+    floor, kind = FLOOR * np.ptp(y) + 1e-13, "constant" if sigma is None else "in proportion to sigma"
+    pattern = np.ones(len(y)) if sigma is None else sigma / np.median(sigma)
+    if len(y) < 12:
+        return Noise(pattern * max(0.02 * np.ptp(y), floor), np.ones(1), kind)
+    rest, level = (y, smoothed(y, 2)) if fitted is None else (y - fitted, fitted)
+    rough = _differences(rest, 6) / pattern  # High differences leave little of any signal that is not yet fitted.
+    is_shared = _is_shared(rest, pattern)
+    if sigma is None and len(y) >= 50 and rough.any():
+        variance, kind = _variance_law(rough * rough, level)
+        pattern = np.sqrt(variance / np.median(variance))
+        if is_shared:
+            # Smoothing leaves so little noise in the differences that at sharp peaks they are mostly signal.
+            quiet = max(np.median(level), 3 * _deviation(rough), 1e-150)
+            pattern = np.minimum(pattern, np.sqrt(np.maximum(level / quiet, 1)))
+        rough = rough / pattern
+    if np.ndim(stretches := _noisy_stretches(rough)):
+        stretches = np.minimum(stretches, 3 if is_shared else np.inf)
+        pattern, rough, kind = pattern * stretches, rough / stretches, f"{kind}, greater in some stretches"
+    size, correlation = max(_deviation(rough), 1e-100), np.ones(1)
+    if is_shared:
+        covariance = _autocovariance((_detrended(y) if fitted is None else rest) / pattern)
+        if covariance[0] > size * size:
+            size, correlation = np.sqrt(covariance[0]), covariance / covariance[0]
+    if 2 * len(values := np.unique(y)) < len(y) and len(values) > 1:
+        # Rounded readings and low counts move by whole steps, and a rare step is far likelier than a normal tail.
+        pattern = np.maximum(pattern, 0.8 * np.diff(values).min() / size)
+    if size * np.sqrt(2 * correlation.sum() - 1) < floor / pattern.max():
+        return Noise(np.full(len(y), floor) * (1 if sigma is None else pattern), np.ones(1), kind)
+    if is_shared and sigma is None:
+        most = np.hypot(3 * size, 0.02 * (level - np.median(level)) / np.sqrt(2 * correlation.sum() - 1))
+        pattern = np.minimum(pattern, most / size)
+    return Noise(np.maximum(size * pattern, floor / 10), correlation, kind)
 
 
-def _roughness(y: np.ndarray, lag: int) -> np.ndarray:
-    """Fourth differences, which leave little of a smooth signal, scaled to keep the size of white noise."""
-    for _ in range(4):
-        y = y[lag:] - y[:-lag]
-    return np.abs(y) / np.sqrt(70)
+def at_scale(y: np.ndarray, points: int) -> float:
+    """The independent noise that would explain the ripples of about so many points, where the data are quietest."""
+    block = int(np.clip(points, 2, len(y) // 20 + 2))
+    powers = _segments(np.square(_differences(y, 4, block)), min(8 * block, len(y))).mean(axis=1)
+    return float(np.sqrt(np.quantile(powers, 0.2)))
 
 
-def _deviation(sizes: np.ndarray) -> float:
+def _differences(y: np.ndarray, order: int, block: int = 1) -> np.ndarray:
+    """Of sums over blocks, one for each point, and scaled to keep the size of white noise."""
+    kernel = np.repeat(np.diff(np.eye(order + 1), order, axis=0)[0], block)
+    inner = np.convolve(y, kernel / np.linalg.norm(kernel), mode="valid")
+    return np.pad(inner, (len(kernel) // 2, (len(kernel) - 1) // 2), mode="reflect")
+
+
+def _deviation(values: np.ndarray) -> float:
     """Sharp peaks are clipped, at a level that is not 0 even for counts that are mostly 0."""
-    return 1.26 * float(np.mean(np.minimum(sizes, 4.5 * np.median(sizes) or np.inf)))
+    sizes = np.abs(values)
+    return float(np.sqrt(np.mean(np.square(np.minimum(sizes, 5 * np.median(sizes) or np.inf)))))
 
 
-def _sharing(y: np.ndarray) -> float:
-    """Smoothed or interpolated noise looks small from point to point, but adds up as larger noise would."""
-    if len(y) < 200:
+def _variance_law(squares: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, str]:
+    """The likeliest of a few laws, each a sum of terms with positive coefficients that are fitted by EM steps."""
+    above, one = (level - level.min()) / (np.ptp(level) or 1), np.ones(len(level))
+    laws = [("constant", [one]), ("growing with the signal", [one, above])]
+    laws += [("growing with the signal", terms) for terms in ([one, above**2], [one, above, above**2])]
+    if level.min() > 0:
+        laws += [("as of counts", [level]), ("in proportion to the signal", [level**2])]
+    # Thinning the lowest points, which are most, saves time and loses little.
+    chosen = np.flatnonzero((np.arange(len(level)) % (len(level) // 2000 + 1) == 0) | (above > 0.2))
+    squares, typical = squares[chosen], _deviation(np.sqrt(squares)) ** 2
+    scores = []
+    for kind, curves in laws:
+        terms = np.array(curves)[:, chosen]
+        sizes = typical / np.maximum(np.median(terms, axis=1), 1e-3 * terms.max(axis=1) + 1e-300) / len(terms)
+        for _ in range(6 if len(terms) == 1 else 25):
+            variance = sizes @ terms + 1e-6 * typical
+            ratios = np.minimum(squares / variance, 12)
+            sizes = sizes * (terms @ (ratios / variance)) / (terms @ (1 / variance) + 1e-300)
+        ratios = squares / variance
+        deviance = np.sum(np.log(variance) + np.minimum(ratios, 12) + 4 * np.log(np.maximum(ratios / 12, 1)))
+        # Differences overlap, so each counts as a third of a point.
+        price = _PRICE_OF_A_TERM * (len(terms) + 0.5 * (kind != "constant"))
+        scores.append((deviance / 3 + price, sizes @ np.array(curves) + 1e-6 * typical, kind))
+    return min(scores, key=lambda score: score[0])[1:]
+
+
+def _noisy_stretches(rough: np.ndarray) -> np.ndarray | float:
+    """How much noisier than the rest each part is, such as the end of a detector's range, where that is plain."""
+    if (count := len(rough) // 100) < 4 or not (usual := np.median(np.abs(rough))):
         return 1.0
-    length = (len(y) - 12) // 40 * 40
-    near, far = (np.quantile(_roughness(y, lag)[:length].reshape(-1, 40).mean(axis=1), 0.2) for lag in (1, 3))
-    ratio = far / near if near > 0 else 1.0
-    return float(min(ratio * np.sqrt(min(ratio, 4)), 30)) if ratio > 1.6 else 1.0
+    ratios = np.array([np.median(part) for part in np.array_split(np.abs(rough), count)]) / usual
+    if ratios.max() < 2:
+        return 1.0
+    places = (np.arange(len(rough)) + 0.5) * count / len(rough) - 0.5
+    return np.interp(places, np.arange(count), np.where(ratios > 1.4, ratios, 1))
 
 
-def points_down(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> bool:
-    """Whether the spectrum plainly hangs from its baseline, as a transmittance does."""
-    level = smoothed(y, 1)
-    tilted = level - np.polyval(np.polyfit(x, level, 1), x)
-    depth = np.median(level) - level.min()
-    inside = 0.02 * len(y) < level.argmin() < 0.98 * len(y) and depth > 8 * np.median(noise)
-    mostly = all(
-        np.median(each) - each.min() > ratio * (each.max() - np.median(each))
-        for each, ratio in [(level, 3), (tilted, 2)]
-    )
-    return bool(inside and mostly)
+def _segments(values: np.ndarray, length: int) -> np.ndarray:
+    return values[: len(values) // length * length].reshape(-1, length)
 
 
-def maxima(y: np.ndarray, noise: np.ndarray) -> list[int]:
-    """The places of the maxima that stand clear of the noise on both sides."""
-    levels, margins = smoothed(y, 1).tolist(), (5 * noise).tolist()
-    found, rising, extreme = [], False, 0
-    for at, level in enumerate(levels):
-        change = level - levels[extreme] if rising else levels[extreme] - level
-        if change > 0:
-            extreme = at
-        elif -change > max(margins[at], margins[extreme]):
-            found += [extreme] * rising
-            rising, extreme = not rising, at
-    return found
+def _is_shared(rest: np.ndarray, pattern: np.ndarray) -> bool:
+    """Whether sums of three points vary more than independent noise would, even where there is least signal."""
+    if len(rest) < 96:
+        return False
+    fine, coarse = (_segments(np.square(_differences(rest, 3, block) / pattern), 32).mean(axis=1) for block in (1, 3))
+    ratio = np.median((coarse + 1e-300) / (fine + 1e-300))
+    lowest = np.quantile((coarse + 1e-300) / (fine + 1e-300), 0.2)
+    return bool(np.log(ratio) > 11 / np.sqrt(len(rest)) + 0.05 and lowest > 0.9 + 100 / len(rest))
 
 
-def cuts(y: np.ndarray, noise: np.ndarray, tops: list[int]) -> list[int]:
-    """Where to cut a long pattern so that each piece has few maxima: in its widest and lowest valleys."""
-    level, middles, floors, widths = smoothed(y, 1), [], [], []
-    for left, right in pairwise(tops):
-        valley = level[left:right]
-        depth = min(level[left], level[right]) - valley.min()
-        bottom = left + np.flatnonzero(valley <= valley.min() + 0.15 * depth + noise[left:right])
-        middles.append(int(bottom[len(bottom) // 2]))
-        floors.append(valley.min())
-        widths.append(len(bottom))
-    raised = [(floor - min(floors[max(at - 2, 0) : at + 3])) / noise[middles[at]] for at, floor in enumerate(floors)]
-    merit = np.array(widths) / np.sqrt(10 + np.array(raised))
-    chosen, pending = [], [(0, len(middles))]
-    while pending:
-        first, end = pending.pop()
-        if end - first >= _MOST_MAXIMA:
-            margin = (end - first) // 8
-            at = first + margin + int(merit[first + margin : end - margin].argmax())
-            chosen.append(middles[at])
-            pending += [(first, at), (at + 1, end)]
-    return [0, *sorted(chosen), len(y)]
+def _detrended(y: np.ndarray) -> np.ndarray:
+    """Less a local cubic, which is Savitzky and Golay's smoothing."""
+    reach = min(20, len(y) // 8)
+    kernel = np.linalg.pinv(np.vander(np.linspace(-1, 1, 2 * reach + 1), 3))[-1]
+    return np.pad(y[reach:-reach] - np.convolve(y, kernel, mode="valid"), reach, mode="reflect")
+
+
+def _autocovariance(rest: np.ndarray) -> np.ndarray:
+    """Up to the lag at which it is lost in its own error. Segments that hold far more than noise are left out."""
+    segments = _segments(rest, min(_SEGMENT, len(rest) // 6))
+    powers = np.mean(segments * segments, axis=1)
+    quiet = segments[powers <= 5 * np.quantile(powers, 0.25)].ravel()
+    lags = range(min(_LONGEST_LAG, len(quiet) // 8) + 1)
+    covariance = np.array([quiet[lag:] @ quiet[: len(quiet) - lag] for lag in lags]) / len(quiet)
+    return covariance[: max(np.append(covariance < covariance[0] / np.sqrt(len(quiet)), True).argmax(), 1)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -31,33 +32,47 @@ class Peak:
     """The shape's own parameters, such as a pseudo-Voigt's Lorentzian `fraction`."""
     stderr: dict[str, float]
     """The standard error of each of these, by name."""
+    shape: str = ""
+    area_percent: float = np.nan
+    """Its share of the area of the peaks that are listed."""
+    area_percent_stderr: float = np.nan
 
 
 @dataclass(eq=False)
 class PeakModel:
     """Peaks on a baseline, in the user's units. Its values are each peak's in turn, and then the baseline's."""
 
-    shape: Shape
+    shapes: list[Shape]
+    """One for each peak."""
     baseline: Baseline
-    count: int
     middle: float
     span: float
     steps: Callable[[], list[np.ndarray]] | None = None
     limited: list[int] = field(default_factory=list)
     """The positions of the values that ended on a bound."""
+    noise: str = ""
+    spikes: list[int] = field(default_factory=list)
+    """The positions of the points that were left out as spikes."""
+    threshold: float = 0
+    chose_shapes: bool = False
+
+    @property
+    def places(self) -> list[slice]:
+        """Where each peak's values are."""
+        ends = accumulate((len(shape.fields) for shape in self.shapes), initial=0)
+        return [slice(*pair) for pair in pairwise(ends)]
 
     @property
     def size(self) -> int:
-        return self.count * len(self.shape.fields)
+        return sum(len(shape.fields) for shape in self.shapes)
 
     @property
     def names(self) -> list[str]:
-        peaks = [f"{name}{number + 1}" for number in range(self.count) for name in self.shape.fields]
+        peaks = [f"{name}{number}" for number, shape in enumerate(self.shapes, 1) for name in shape.fields]
         return peaks + [f"baseline{at}" for at in range(len(self.baseline.basis(np.zeros(1))))]
 
     def components(self, x: np.ndarray, values: Sequence[Value]) -> Any:
-        each = len(self.shape.fields)
-        return (self.shape.curve(x, values[at : at + each]) for at in range(0, self.size, each))
+        return (shape.curve(x, values[place]) for shape, place in zip(self.shapes, self.places, strict=True))
 
     def background(self, x: np.ndarray, values: Sequence[Value]) -> Value:
         basis = self.baseline.basis((np.ravel(x) - self.middle) / self.span)
@@ -73,32 +88,59 @@ class PeakModel:
         return self.steps()
 
 
+def measures(shapes: Sequence[Shape], places: Sequence[Any], point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each peak's `MEASURES`, and their derivatives in all the values."""
+    values, slopes = np.zeros((len(shapes), 4)), np.zeros((len(shapes), 4, len(point)))
+    for shape in set(shapes):
+        alike = [at for at, each in enumerate(shapes) if each is shape]
+        values[alike], own = shape.measure(np.array([point[places[at]] for at in alike]))
+        for at, slope in zip(alike, own, strict=True):
+            slopes[at][:, places[at]] = slope
+    return values, slopes
+
+
 class PeakResult(FitResult):
     """A `FitResult` whose parameters are named `center1`, `height1`, ..., `baseline0`, ..."""
 
     @classmethod
     def failure(cls, x: np.ndarray, y: np.ndarray, message: str) -> "PeakResult":
-        model = PeakModel(SHAPES["gaussian"], Baseline("none", -1), 0, 0.0, 1.0)
+        model = PeakModel([], Baseline("none", -1), 0.0, 1.0)
         nothing = Uncertainty(np.zeros((0, 0)))
         return cls([], np.zeros(0), nothing, x, y, None, np.nan * x, 0, False, message, 0, None, 0, [], [], model)
 
     @cached_property
     def peaks(self) -> list[Peak]:
-        """Sorted by centre."""
+        """Sorted by centre, without those below the threshold."""
         model = self._known_origin()
-        if not model.count:
+        if not model.shapes:
             return []
-        rows = self.parameters[: model.size].reshape(model.count, -1)
-        values, slopes = model.shape.measure(rows)
-        extras, (finite, blind), found = model.shape.fields[3:], self.uncertainty, []
-        for at, row in enumerate(rows):
-            own = slice(at * len(row), (at + 1) * len(row))
-            uncertainty = Uncertainty(finite[own, own], None if blind is None else blind[:, own])
-            errors = np.sqrt(uncertainty.variance(np.vstack([slopes[at], np.eye(len(row))[3:]]))).tolist()
+        values, slopes = measures(model.shapes, model.places, self.parameters)
+        sizes = np.abs(values[:, 3])
+        listed = sizes >= model.threshold / 100 * sizes.sum()
+        whole, by_size = sizes[listed].sum() or np.nan, slopes[:, 3] * np.sign(values[:, 3:])
+        shares = self.uncertainty.variance((by_size - sizes[:, None] / whole * by_size[listed].sum(axis=0)) / whole)
+        errors = np.sqrt(self.uncertainty.variance(slopes.reshape(-1, len(self.names)))).reshape(-1, 4).tolist()
+        own_errors, found = list(self.stderr.values()), []
+        for at in np.flatnonzero(listed):
+            shape, place = model.shapes[at], model.places[at]
+            extras = dict(zip(shape.fields[3:], self.parameters[place][3:].tolist(), strict=True))
+            named = dict(zip([*MEASURES, *extras], errors[at] + own_errors[place][3:], strict=True))
             center, height, fwhm, area = values[at].tolist()
-            named = dict(zip([*MEASURES, *extras], errors, strict=True))
-            found.append(Peak(center, height, fwhm, area, dict(zip(extras, row[3:].tolist(), strict=True)), named))
+            share = float(100 * sizes[at] / whole), float(100 * np.sqrt(shares[at]))
+            found.append(Peak(center, height, fwhm, area, extras, named, shape.name, *share))
         return sorted(found, key=lambda peak: peak.center)
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """The `shape`, `baseline` and `noise` of the fit, whether they were named or chosen from the data."""
+        model = self._known_origin()
+        shapes = ", ".join(dict.fromkeys(shape.name for shape in model.shapes))
+        return {"shape": shapes, "baseline": model.baseline.name, "noise": model.noise}
+
+    @property
+    def spikes(self) -> np.ndarray:
+        """Which points were left out as spikes."""
+        return np.isin(np.arange(len(self.y)), self._known_origin().spikes)
 
     @property
     def at_bounds(self) -> list[str]:
@@ -107,11 +149,11 @@ class PeakResult(FitResult):
     @property
     def saturated(self) -> np.ndarray:
         """Which points were left out because they lie on a flat top."""
-        known = np.flatnonzero(np.isfinite(self.y))
+        known = np.flatnonzero(np.isfinite(self.y) & ~self.spikes)
         known = known[np.argsort(self.x[known], kind="stable")]
         flat = np.zeros(len(self.y), dtype=bool)
         if not self.used[known].all():
-            flat[known] = saturated(self.y[known] * (-1 if self.peaks and self.peaks[0].height < 0 else 1))
+            flat[known] = saturated(self.y[known]) | saturated(-self.y[known])
         return flat & ~self.used
 
     @property
@@ -126,12 +168,16 @@ class PeakResult(FitResult):
 
     def to_rows(self) -> list[dict[str, Any]]:
         """Rows for `pandas.DataFrame` or `csv.DictWriter`: one a peak, with each measure and its standard error."""
-        rows = []
+        # Where the shapes were chosen, every row has the columns of them all, so that spectra can share a table.
+        model, rows = self._known_origin(), []
+        shapes = SHAPES.values() if model.chose_shapes else model.shapes
+        names = dict.fromkeys([*MEASURES, *(name for shape in shapes for name in shape.fields[3:])])
         for number, peak in enumerate(self.peaks, 1):
             values = vars(peak) | peak.extras
             row: dict[str, Any] = {"peak": number}
-            for name, error in peak.stderr.items():
-                row |= {name: values[name], f"{name}_stderr": error}
+            for name in names:
+                row |= {name: values.get(name, np.nan), f"{name}_stderr": peak.stderr.get(name, np.nan)}
+            row |= {name: values[name] for name in ("area_percent", "area_percent_stderr", "shape")}
             rows.append(row)
         return rows
 
@@ -144,7 +190,11 @@ class PeakResult(FitResult):
                 f"{len(flat)} saturated points, near y = {np.median(flat):g}, were left out. A peak there is"
                 " known only from its flanks, so its height, width and area depend on the line shape."
             )
+        if count := len(self.origin.spikes):
+            places = ", ".join(f"{each:g}" for each in self.x[self.spikes][:6]) + ", ..." * (count > 6)
+            report.notes.append(f"Left out as spikes: {count} point{'s' * (count > 1)}, at x = {places}.")
         return report
 
     def __reduce__(self) -> Any:
-        return FitResult.from_json, (self.to_json(), self.origin.shape.function)
+        own = next((shape.function for shape in self.origin.shapes if shape.function), None)
+        return FitResult.from_json, (self.to_json(), own)

@@ -3,38 +3,44 @@
 import numpy as np
 
 from bibun.fitting.peaks import noise
-from bibun.fitting.peaks.mixtures import Mixture, Window
+from bibun.fitting.peaks.mixtures import Line, Mixture, Window, places_of
 
 _FEWEST_IN_A_TOP = 3  # Exact data may have two equal points, one on each side of a centre.
 _LEAST_FALL = 20  # In rounding steps. A parabola that rounding made flat falls by 16 at most.
-_MOST_NEIGHBOURS = 8
 
 
 def saturated(y: np.ndarray) -> np.ndarray:
     """Which points are held at a ceiling, in a `y` that is finite and in order of x."""
     at_top = y == y.max()
-    if not _is_ceiling(y, at_top):
+    if not (_is_ceiling(y, at_top) or (at_top := _plateau(y)).any()):
         return np.zeros(len(y), dtype=bool)
     # At the rim only the points that noise pulled down are under the ceiling. Keeping them would lower the peak.
-    deviation = min(np.median(noise.noise_levels(y[~at_top], None)), np.ptp(y) / 10)
+    deviation = min(np.median(noise.estimate(y[~at_top]).deviation), np.ptp(y) / 10)
     rim = (noise.smoothed(y, 2) > y.max() - 2.5 * deviation) | at_top
     stretches = np.cumsum(~rim)
     return rim & np.isin(stretches, stretches[at_top])
 
 
-def cost_of_doubling(window: Window, best: Mixture, limits: np.ndarray, ties: np.ndarray | None, peak: int) -> float:
-    """The rise in the cost when one peak is held twice as tall, and it and its neighbours are fitted again."""
-    near = np.argsort(np.abs(best.peaks[:, 1] - best.peaks[peak, 1]), kind="stable")[:_MOST_NEIGHBOURS]
-    far = best.shape.total(window.x, best.peaks) - best.shape.total(window.x, best.peaks[near])
-    rest = Window(window.x, window.y - far, window.weight, window.basis, window.widest)
-    if ties is not None:
-        places = np.arange(best.peaks.size).reshape(best.peaks.shape)[near]
-        ties = ties[:, np.append(places, np.arange(best.peaks.size, len(best.point)))]
-        ties = ties[ties.any(axis=1)]
-    start, limits, own = best._replace(peaks=best.peaks[near]), limits[:, near], near == peak
-    limits[:, own] = window.limits(start)[:, own]
-    start.peaks[own, 0] = limits[0, own, 0] = 2 * best.peaks[peak, 0]
-    return rest.fit_tied(start, limits, ties, 100, 1e-2 / len(window.x)).cost - best.cost
+def cost_of_doubling(window: Window, best: Mixture, limits: np.ndarray, ties: np.ndarray, peak: int) -> float:
+    """The rise in the cost when one peak is held twice as tall, and the rest is fitted again."""
+    height = places_of(best.lines)[peak][0]
+    doubled = 1 + (ties[ties[:, height] != 0] != 0).any(axis=0)
+    lines = [
+        Line(line.x, line.shape, line.values * doubled[place])
+        for line, place in zip(best.lines, places_of(best.lines), strict=True)
+    ]
+    free = ties[ties[:, height] == 0]
+    return window.fit(window.mixture(lines), lines, limits=limits, ties=free, steps=100, reach=40).cost - best.cost
+
+
+def _plateau(y: np.ndarray) -> np.ndarray:
+    """A top that dark subtraction has left not quite level. No sum of bands is so flat and then falls so sharply."""
+    near = y >= y.max() - 0.01 * np.ptp(y)
+    stretches = np.cumsum(~near)
+    run = np.flatnonzero(near & (stretches == stretches[y.argmax()]))
+    ends = run[0] - len(run) // 4, run[-1] + len(run) // 4
+    is_plateau = len(run) >= 12 and ends[0] >= 0 and ends[1] < len(y) and len(run) < len(y) / 4
+    return np.isin(np.arange(len(y)), run if is_plateau and y[list(ends)].max() < y.max() - 0.15 * np.ptp(y) else [])
 
 
 def _is_ceiling(y: np.ndarray, at_top: np.ndarray) -> bool:

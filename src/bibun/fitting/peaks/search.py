@@ -1,322 +1,404 @@
-"""Finds how many peaks there are, and escapes local minima, by adding, splitting, merging and removing peaks.
+"""Finds how many peaks there are and of what shapes, by adding, splitting, reshaping, merging and removing them.
 
-The window's weights are 1 / noise, so that a cost is a χ².
+One score judges every move: the mixture's cost, which includes the baseline's, and a price for each peak and shape.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from bibun.fitting.losses import spread
-from bibun.fitting.peaks import noise
-from bibun.fitting.peaks.mixtures import BROADEST, MOST_NATIVE, Mixture, Window
-from bibun.fitting.peaks.shapes import FLEXIBLE, Shape
+from bibun.fitting.peaks.candidates import Outline, bumps, is_dip
+from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
+from bibun.fitting.peaks.shapes import SHAPES, Shape
+from bibun.fitting.progress import tick
 
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
-_ANY_PEAK = 0.002
-_DOUBTFUL_PEAK = 0.05
-_FOOT = 1.5  # Times that share.
-_LEAST_NOISE = 1e-3  # Of a long pattern's range. Below it lie hundreds of ripples that nobody wants listed.
-_MOST_UNCUT = 8
+_ANY_PEAK, _DOUBTFUL_PEAK = 0.002, 0.05
+_FOOT = 1.5  # Times that share, for a low, wider peak under a band's top.
+_MOST_NEIGHBOURS = 6
+_ASYMMETRIC = [SHAPES[name] for name in ("skewed", "emg", "fronting_emg")]
+_COMMON = [
+    SHAPES[name] for name in ("gaussian", "lorentzian", "pseudo_voigt", "emg", "fronting_emg", "skewed", "voigt")
+]
+_PRICE_OF_AN_EXTRA = 3
 
 
 @dataclass
 class Search:
     window: Window
-    penalty: float
-    """By how much a peak must lower χ²."""
-    ground: float = -np.inf
-    """No peak is added that pushes the baseline below this."""
+    shape: Shape
+    """That of a new peak. A band that it fits poorly takes another, so as not to be split."""
+    has_dips: bool
+    """Whether peaks may also point the other way."""
+    is_exact: bool = True
+    """Whether the shapes fit to within the noise. If not, lines must be farther apart to be beyond doubt."""
+    settled: set[tuple] = field(default_factory=set)
+    """The moves that failed, which are not tried again while their peaks stay much as they are."""
 
-    def run(self, shape: Shape) -> Mixture:
-        found = self.untangle(self.settle(self.window.on_baseline(shape, shape.peaks([]))))
-        if len(found.peaks) < 2 or (self.is_noise(found) and not self.doubtful(found).any()):
-            return found
-        # Several peaks may be standing in for one band of another shape. Count again with a shape that can adapt.
-        bands = self.prune(self.window.fit(reshaped(found, FLEXIBLE)))
-        if len(bands.peaks) == len(found.peaks):
-            return found
-        if len(found.peaks) > 0.6 * MOST_NATIVE and not self.is_noise(bands):  # Heaps may have crowded others out.
-            bands = self.settle(bands)
-        start = reshaped(bands, shape)
-        return self.window.fit(start, self.window.limits(start, nearby=True))
+    @property
+    def penalty(self) -> float:
+        """By how much a peak must lower χ². Noise alone does so in fewer than one spectrum in a hundred."""
+        return float(3 * np.log(len(self.window.x)) + 6)
 
-    def settle(self, mixture: Mixture) -> Mixture:
-        for _ in range(3):
-            grown = self.grow(mixture)
-            pruned = self.prune(grown)
-            stuck = len(pruned.peaks) <= len(mixture.peaks) and pruned.cost > mixture.cost - self.penalty
-            if stuck or len(pruned.peaks) == len(grown.peaks):
-                return pruned
-            mixture = pruned
+    def price(self, line: Line) -> float:
+        return self.penalty * (1 + (line.height < 0) + 0.6 * (line.shape is not self.shape))
+
+    def score(self, mixture: Mixture) -> float:
+        return mixture.cost + sum(map(self.price, mixture.lines))
+
+    def line(self, outline: Sequence[float]) -> Line:
+        height, center, width = outline
+        return line_of(self.window.x, self.shape, height, center, max(width, 1.5 * self.window.narrowest))
+
+    def move(self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line]) -> Mixture:
+        """Replace some lines with others, and fit those with their neighbours."""
+        start = self.window.replaced(mixture, old, new)
+        near = _neighbours([line for line in mixture.lines if line not in old], [*old, *new])
+        return self._fit(start, [*near, *new])
+
+    def _fit(self, mixture: Mixture, free: Sequence[Line]) -> Mixture:
+        tick()
+        found = self.window.fit(mixture, free)
+        moved = found.lines[len(found.lines) - len(free) :]
+        if any(after.width > 2 * before.width for before, after in zip(free, moved, strict=True)):
+            found = self.window.fit(found, moved)  # It has outgrown the points that it was fitted to.
+        if gone := [line for line in found.lines if not line.values[0]]:
+            return self.window.replaced(found, gone, [])
+        return found
+
+    def polish(self, mixture: Mixture) -> Mixture:
+        """Fit every line again, a few neighbours at a time."""
+        lines = sorted(mixture.lines, key=lambda line: line.center)
+        while lines:
+            ends = range(3, 9) if len(lines) > 8 else ()
+            end = max(ends, key=lambda at: _distance(lines[at - 1], lines[at]), default=8)
+            mixture, lines = self._fit(mixture, lines[:end]), lines[end:]
         return mixture
+
+    def settle(self, lines: Sequence[Line], most: int) -> Mixture:
+        """The best mixture of at most so many lines that moves lead to from these."""
+        return self.prune(self.untangle(self.grow(self.polish(self.window.mixture(lines)), most)))
+
+    def grow(self, mixture: Mixture, most: int) -> Mixture:
+        for _ in range(12):
+            before = mixture
+            for place in [line.center for line in sorted(mixture.lines, key=self.strength, reverse=True)]:
+                line = min(mixture.lines, key=lambda line: abs(line.center - place), default=None)
+                if line and len(mixture.lines) < most and self.misfit(mixture, line) > 1.2:
+                    mixture = self._take(mixture, ("mend", *self._key(line.outline)), self._mended(mixture, line))
+            for bump in self._bumps(mixture):
+                if len(mixture.lines) < most:
+                    mixture = self._take(mixture, ("add", *self._key(bump)), self._added(mixture, bump))
+            if mixture is before:
+                break
+        return mixture
+
+    def _key(self, outline: Outline) -> tuple:
+        height, center, width = outline
+        size = round(6 * np.log(max(width, self.window.narrowest)))
+        return height > 0, size, round(4 * center / np.exp(size / 6))
+
+    def _take(self, mixture: Mixture, key: tuple, trials: Iterator[Mixture]) -> Mixture:
+        if key in self.settled:
+            return mixture
+        for trial in sorted(trials, key=self.score):
+            new, old = _difference(trial, mixture), _difference(mixture, trial)
+            if self.is_better(trial, mixture) and self._count_unsound(new, trial) <= self._count_unsound(old, mixture):
+                return trial
+        self.settled.add(key)
+        return mixture
+
+    def _bumps(self, mixture: Mixture) -> list[Outline]:
+        window, most = self.window, 4 + len(mixture.lines) // 2
+        residuals = window.residuals(mixture)
+        found = bumps(window.x, residuals, window.weight, 3.5, most)
+        if self.has_dips:
+            dips = bumps(window.x, -residuals, window.weight, 5.5, 3)
+            signal = total(mixture.lines, len(window.x))
+            found += [(-depth, at, width) for depth, at, width in dips if np.interp(at, window.x, signal) < depth]
+        # A supple baseline may have taken up a broad band, which a stiffer one leaves in the residuals.
+        stiff = int(np.searchsorted(window.shrinkage.sum(axis=1), 4))
+        if mixture.stiffness > stiff:
+            found += bumps(window.x, window.residuals(mixture._replace(stiffness=stiff)), window.weight, 6, 2)
+        return found
+
+    def _added(self, mixture: Mixture, bump: Outline) -> Iterator[Mixture]:
+        yield self.move(mixture, [], [self.line(bump)])
+
+    def _mended(self, mixture: Mixture, line: Line) -> Iterator[Mixture]:
+        """Fits in which a line has another shape, is split in two, or has a new neighbour."""
+        window, part = self.window, line.within(2.5)
+        yield from self._reshaped(mixture, line)
+        yield self.split(mixture, line)
+        if part.stop - part.start > 8 and line.height > 0:
+            for bump in bumps(window.x[part], window.residuals(mixture, part), window.weight[part], 3, 1):
+                yield from self._added(mixture, bump)
+
+    def _reshaped(self, mixture: Mixture, line: Line) -> Iterator[Mixture]:
+        skewed = mixture if line.shape.name == "skewed" else self.move(mixture, [line], [line.reshaped(_ASYMMETRIC[0])])
+        if skewed is not mixture:
+            yield skewed
+        fitted = line if skewed is mixture else skewed.lines[-1] if skewed.lines else line
+        if fitted.shape.name == "skewed" and (skewed is mixture or skewed.cost < mixture.cost - self.penalty / 4):
+            left, right, skew = fitted.values[3:]
+            shape = _ASYMMETRIC[1 if skew + 0.2 * (right - left) > 0 else 2]
+            if shape is not line.shape and min(left, right) < 0.5:
+                yield self.move(skewed, [fitted], [fitted.reshaped(shape)])
+
+    def split(self, mixture: Mixture, line: Line) -> Mixture:
+        height, center, width = line.outline
+        halves = [self.line((0.7 * height, center + side * width, 0.7 * width)) for side in (-0.25, 0.25)]
+        return self.move(mixture, [line], halves)
+
+    def prune(self, mixture: Mixture) -> Mixture:
+        tried: set[tuple] = set()
+        for _ in range(4 * len(mixture.lines)):  # A line is tried again if the removal of another has moved it.
+            if not (untried := [line for line in mixture.lines if self._key(line.outline) not in tried]):
+                break
+            line = min(untried, key=self.strength)
+            tried.add(self._key(line.outline))
+            if self._count_unsound([line], mixture):
+                mixture = self.move(mixture, [line], [])
+                continue
+            is_close = any(other is not line and _distance(line, other) < 0.5 for other in mixture.lines)
+            is_plain = line.width < 0.01 and self.strength(line) > 30 * self.penalty
+            trials: list[Mixture] = []
+            if is_close or not is_plain or _is_doubtful(line, mixture.lines, self.is_exact):
+                trials += self._without(mixture, line)
+            if line.shape is not self.shape:
+                trials.append(self.move(mixture, [line], [line.reshaped(self.shape)]))
+            for trial in sorted(trials, key=self.score):
+                if not self.is_better(mixture, trial, line):
+                    mixture = trial
+                    break
+        return mixture
+
+    def _without(self, mixture: Mixture, line: Line) -> Iterator[Mixture]:
+        """Fits in which a line is removed, or is merged with the neighbour that it overlaps most."""
+        yield self.move(mixture, [line], [])
+        others = [other for other in mixture.lines if other is not line and other.height * line.height > 0]
+        host = min(others, key=lambda other: _distance(line, other), default=None)
+        if host is None or _distance(line, host) > 1:
+            return
+        heights, centers, widths = np.array([line.outline, host.outline]).T
+        shares = heights * widths / (heights @ widths)
+        width = np.sqrt(shares @ (widths**2 + 4 * (centers - shares @ centers) ** 2))
+        merged = self.line((heights @ widths / width, shares @ centers, width))
+        if _distance(line, host) < 0.5 and shares[0] > 0.1:
+            yield self.move(mixture, [line, host], [merged])
+        if _is_doubtful(line, [host], self.is_exact):
+            yield from self._reshaped(self.window.replaced(mixture, [line, host], [merged]), merged)
 
     def untangle(self, mixture: Mixture) -> Mixture:
         """One wide peak with small ones on it is often a local minimum, where the truth is a row of like peaks."""
-        if not (doubts := self.doubtful(mixture).sum()) or not self.is_noise(mixture):
-            return mixture
-        order = np.argsort(mixture.peaks[:, 1])
-        peaks, best, merit = mixture.peaks[order], mixture, mixture.cost + doubts * self.penalty / 3
-        for start in self._rows(mixture._replace(peaks=peaks)):
-            other = self.window.fit(start, steps=100, tolerance=1e-6)
+
+        def merit(each: Mixture) -> float:
             # Between fits that the data can hardly tell apart, the one with distinct peaks is the likelier.
-            if (score := other.cost + self.doubtful(other).sum() * self.penalty / 3) < merit - 1:
-                best, merit = other, score
-        return mixture if best is mixture else self.settle(best)
+            return self.score(each) + sum(_is_doubtful(line, each.lines) for line in each.lines) * self.penalty / 3
 
-    def _rows(self, mixture: Mixture) -> Iterator[Mixture]:
-        """Starts in which a group of overlapping peaks becomes a row of as many, or one more, of one width."""
-        shape, peaks, doubtful = mixture.shape, mixture.peaks, self.doubtful(mixture)
-        reach = np.maximum.accumulate(peaks[:, 1] + 0.7 * peaks[:, 2])[:-1]
-        ends = np.flatnonzero(reach < np.minimum.accumulate((peaks[:, 1] - 0.7 * peaks[:, 2])[::-1])[-2::-1]) + 1
-        for group in np.split(np.arange(len(peaks)), ends):
-            if not doubtful[group].any():
+        for group in _groups(mixture.lines) if self.is_exact else ():
+            odd = any(line.shape is not self.shape or _is_doubtful(line, group) for line in group)
+            if not (odd and 1 < len(group) < 9 and set(group) <= set(mixture.lines)):
                 continue
-            low, high = (peaks[group, 1] - peaks[group, 2] / 2).min(), (peaks[group, 1] + peaks[group, 2] / 2).max()
-            for count in range(len(group), len(group) + 1 + (len(peaks) < MOST_NATIVE)):
-                width = (high - low) / count
-                even = low + width * (np.arange(count) + 0.5)
-                for centers in [even, peaks[group, 1]][: 1 + (count == len(group))]:
-                    heights = 0.8 * shape.total(centers, peaks[group])
-                    row = shape.peaks(np.column_stack([heights, centers, np.full(count, width)]))
-                    yield mixture._replace(peaks=np.vstack([np.delete(peaks, group, axis=0), row]))
-
-    def grow(self, mixture: Mixture) -> Mixture:
-        spare = (len(self.window.x) - len(mixture.levels) - 2) // len(mixture.shape.fields)
-        while len(mixture.peaks) < min(MOST_NATIVE, spare):
-            larger = next((each for each in self.additions(mixture) if self.is_welcome(each, mixture)), None)
-            if larger is None:
-                break
-            mixture = larger
-        return mixture
-
-    def is_welcome(self, larger: Mixture, smaller: Mixture) -> bool:
-        """The second count, with the flexible shape, must not build the first one's heaps again."""
-        if self.ground > -np.inf and np.min(larger.levels @ self.window.basis) < self.ground:
-            return False
-        if larger.shape is not FLEXIBLE:
-            return self.is_better(larger, smaller)
-        doubts = [np.sum(self.doubtful(each) | self.background(each)) for each in (larger, smaller)]
-        return self.is_better(larger, smaller, larger.peaks[:, 0].max() if doubts[0] > doubts[1] else 0)
-
-    def prune(self, mixture: Mixture) -> Mixture:
-        # While peaks were missing the residuals overstated the noise. Now they count.
-        variance = min(self._variance(mixture), spread(self.window.residuals(mixture)) ** 2)
-        untried, changed = np.ones(len(mixture.peaks), dtype=bool), False
-        while len(untried) and (changed or untried.any()):
-            peaks, floors = mixture.peaks, self._floors(mixture)
-            if not untried.any():  # The removals may have made a peak doubtful after it had passed.
-                untried, changed = floors > 0, False
+            if min(line.height for line in group) < 0 or max(self.misfit(mixture, line) for line in group) > 5:
                 continue
-            at = np.lexsort([strengths(peaks), floors == 0, ~untried])[0]
-            smaller, untried[at] = self.without(mixture, at), False
-            if not self.is_better(mixture, smaller, floors[at], variance):
-                overlapped = np.abs(peaks[:, 1] - peaks[at, 1]) < np.minimum(peaks[:, 2], peaks[at, 2]) * 2
-                mixture, untried, changed = smaller, np.delete(untried | overlapped, at), True
+            low = min(line.center - line.width / 2 for line in group)
+            high = max(line.center + line.width / 2 for line in group)
+            signal, trials = total(group, len(self.window.x)), [mixture]
+            rows = [low + (high - low) * (np.arange(count) + 0.5) / count for count in (len(group), len(group) + 1)]
+            for centers in [*rows, np.array([line.center for line in group])]:
+                heights = 0.8 * np.interp(centers, self.window.x, signal)
+                row = [self.line((*each, (high - low) / len(centers))) for each in zip(heights, centers, strict=True)]
+                trials.append(self.move(mixture, group, row))
+            mixture = min(trials, key=lambda trial: merit(trial) + (trial is not trials[0]))
         return mixture
-
-    def _floors(self, mixture: Mixture) -> np.ndarray:
-        """For each doubtful peak, the height of the band or spectrum that it may be part of; 0 for the others."""
-        peaks, background, doubtful = mixture.peaks, self.background(mixture), self.doubtful(mixture)
-        plain = peaks[~background & ~doubtful, 0]
-        one_sided = np.abs(peaks[:, 1:2] - self.window.x[[0, -1]]).min(axis=1) < peaks[:, 2] / 4
-        floors = background * (np.median(plain) if len(plain) else 0) * np.where(one_sided, 2, 0.6)
-        if mixture.shape is FLEXIBLE:
-            # A low, wider peak under a band's top is most often that band's foot, and needs more evidence still.
-            height, center, width = peaks[:, :3].T[:, :, None]
-            foot = (np.abs(center - center.T) < 0.65 * width) & (3 * height < height.T)
-            foot &= (width > width.T) & (width < 3 * width.T)
-            tops = FLEXIBLE.total(peaks[:, 1], peaks)
-            floors = np.maximum(floors, doubtful * np.maximum(tops, _FOOT * np.max(foot * tops, axis=1)))
-        return floors
-
-    def _variance(self, mixture: Mixture) -> float:
-        return mixture.cost / max(len(self.window.x) - len(mixture.point), 1)
 
     def with_count(self, mixture: Mixture, count: int) -> Mixture:
-        if len(mixture.peaks) > min(count + 4, max(count, MOST_NATIVE)):
-            kept = np.argsort(-strengths(mixture.peaks))[: min(count + 4, max(count, MOST_NATIVE))]
-            mixture = self.window.fit(mixture._replace(peaks=mixture.peaks[kept]))
-        while len(mixture.peaks) > count:
-            mixture = min((self.without(mixture, at) for at in range(len(mixture.peaks))), key=_cost)
-        while len(mixture.peaks) < count:
-            mixture = min(self.additions(mixture), key=_cost)
+        while len(mixture.lines) > count:
+            weakest = sorted(mixture.lines, key=lambda line: self.window.replaced(mixture, [line], []).cost)
+            if len(weakest) > count + 4:
+                mixture = self.polish(self.window.replaced(mixture, weakest[: -count - 4], []))
+            else:
+                mixture = min((each for line in weakest[:5] for each in self._without(mixture, line)), key=self.score)
+        while len(mixture.lines) < count:
+            window = self.window
+            found = bumps(window.x, window.residuals(mixture), window.weight, -np.inf, 2)
+            trials = [self.move(mixture, [], [self.line((max(height, 1e-9), *rest))]) for height, *rest in found]
+            worst = sorted(mixture.lines, key=lambda line: self.misfit(mixture, line))[-6:]
+            trials += [self.split(mixture, line) for line in worst]
+            larger = [trial for trial in trials if len(trial.lines) > len(mixture.lines)]
+            mixture = min(larger, key=self.score, default=window.replaced(mixture, [], [self.line((0, 0, 0.05))]))
         return mixture
 
-    def from_centers(self, shape: Shape, centers: np.ndarray) -> Mixture:
-        """Centres that turn out to be on peaks are kept. If one is not, the search may move the peaks anywhere."""
-        window = self.window
-        best = min((window.fit(start, steps=100) for start in self.starts_at(shape, centers)), key=_cost)
-        height, center, width = best.peaks[:, :3].T
-        astray = (np.abs(center - centers) > width / 2) | (width > 0.3 * np.ptp(window.x))
-        if len(centers) > MOST_NATIVE or not np.any(astray | (height * np.interp(center, window.x, window.weight) < 3)):
-            return best
-        other = self.with_count(self.run(shape), len(centers))
-        return other if other.cost < best.cost - self.penalty else best
+    def with_common_shape(self, mixture: Mixture) -> Mixture:
+        """One shape for all, if that fits as well: the strong peaks then tell the shape of the weak ones."""
 
-    def starts_at(self, shape: Shape, centers: np.ndarray) -> Iterator[Mixture]:
-        window = self.window
-        above = noise.smoothed(window.y, 1) - np.quantile(window.y, 0.1)
-        heights = np.maximum(np.interp(centers, window.x, above), 0.02 * np.ptp(window.y))
-        gaps = np.diff(centers, prepend=-np.inf, append=np.inf)
-        apart = np.minimum(np.minimum(gaps[1:], gaps[:-1]), window.widest / 4)
-        for share in (0.8, 0.25, 0.06):
-            widths = np.maximum(share * apart, 2 * window.narrowest)
-            yield window.on_baseline(shape, shape.peaks(np.column_stack([heights, centers, widths])))
+        def merit(each: Mixture) -> float:
+            shapes = [line.shape for line in each.lines]
+            odd = len(shapes) - max(map(shapes.count, shapes), default=0)
+            lopsided = any(shape in _ASYMMETRIC for shape in shapes)
+            extras = sum(len(shape.extras) for shape in shapes)
+            return each.cost + _PRICE_OF_AN_EXTRA * extras + 0.4 * self.penalty * (odd + lopsided)
 
-    def is_better(self, larger: Mixture, smaller: Mixture, floor: float = 0, variance: float | None = None) -> bool:
-        """Whether the extra peak explains more than noise and an imperfect line shape could."""
-        window = self.window
-        needed = self.penalty * max(min(self._variance(larger), 1) if variance is None else variance, 0.5)
-        if not smaller.cost - larger.cost > needed:
+        best, present = mixture, {line.shape for line in mixture.lines}
+        for shape in _COMMON:
+            if present <= {shape} or (shape in _ASYMMETRIC and shape not in present):
+                continue
+            if shape.name == "skewed" and 2 * sum(line.shape is shape for line in mixture.lines) < len(mixture.lines):
+                continue  # It has too many parameters for weak lines.
+            # The strongest line most often settles it, and for far less work.
+            strongest = max(mixture.lines, key=self.strength)
+            probe = self.move(mixture, [strongest], [strongest.reshaped(shape)]).cost - mixture.cost
+            if probe > (-4 if shape.name == "voigt" else merit(mixture) - mixture.cost):
+                continue
+            trial = self.polish(self.window.mixture([line.reshaped(shape) for line in mixture.lines]))
+            trial = self.polish(trial) if len(trial.lines) > 8 else trial
+            if len(trial.lines) == len(mixture.lines) and merit(trial) < merit(best):
+                best = trial
+        return best
+
+    def strength(self, line: Line) -> float:
+        """The χ² of the line alone."""
+        part, curve = line.trace
+        return float(np.sum(np.square(curve * self.window.weight[part])))
+
+    def misfit(self, mixture: Mixture, line: Line) -> float:
+        part = _about(line)
+        return _binned_power(self.window.residuals(mixture, part))
+
+    def is_better(self, larger: Mixture, smaller: Mixture, tried: Line | None = None) -> bool:
+        """Whether the dearer mixture explains more than noise and an imperfect line shape could.
+
+        While peaks may be missing, a doubtful one is let in easily. It is `tried` strictly afterwards.
+        """
+        price = self.score(larger) - larger.cost - self.score(smaller) + smaller.cost
+        gain, new, old = smaller.cost - larger.cost, _difference(larger, smaller), _difference(smaller, larger)
+        if not gain > price + (price <= 0) * self.penalty / 4:
             return False
-        change = np.abs(window.curve(larger) - window.curve(smaller))
-        signal = np.maximum(larger.shape.total(window.x, larger.peaks), floor)
-        beyond = np.maximum(change - (_DOUBTFUL_PEAK if floor else _ANY_PEAK) * signal, 0) * window.weight
-        return bool(beyond @ beyond > needed / 3)
+        if len(new) <= len(old):
+            return True
+        added = tried or max(new, key=lambda line: min((_unlikeness(line, other) for other in old), default=0))
+        needed, is_doubtful = max(price, self.penalty / 2), _is_doubtful(added, larger.lines, self.is_exact)
+        if is_doubtful and gain < needed * self.misfit(larger, added) / (2 if tried else 8):
+            return False
+        part = _about(added, 4)
+        change = np.abs(self.window.residuals(larger, part) - self.window.residuals(smaller, part))
+        signal = np.abs(total(new, len(self.window.x))[part])
+        if is_doubtful and tried:
+            hosts = [line for line in new if abs(line.height) > 2 * abs(added.height) and line.width < added.width]
+            feet = [_FOOT * abs(host.height) for host in hosts if abs(host.center - added.center) < 0.65 * added.width]
+            if not self.is_exact:  # Then a slight shoulder is likelier to be the band's own shape.
+                feet += [0.7 * abs(line.height) for line in new if abs(line.center - added.center) < 1.3 * line.width]
+            signal = _DOUBTFUL_PEAK * np.maximum(
+                signal, max([np.interp(added.center, self.window.x[part], signal), *feet])
+            )
+        else:
+            signal *= _ANY_PEAK
+        beyond = np.maximum(change - signal * self.window.weight[part], 0)
+        return bool(beyond @ beyond > needed / 4)
 
-    def is_sunken(self, mixture: Mixture) -> bool:
-        """Whether the baseline has dropped far below all the data, to make room for a vast peak that bends it."""
-        vast = mixture.peaks[self.background(mixture), 0].max(initial=0)
-        y = self.window.y
-        clearance = np.min(y - mixture.levels @ self.window.basis)
-        return bool(len(mixture.levels) and vast and (vast > np.ptp(y) / 2 or clearance > 0.2 * np.ptp(y)))
+    def _count_unsound(self, lines: Sequence[Line], mixture: Mixture) -> int:
+        """Bands of background are welcome only beside a spline, which takes them in when the search is over."""
+        strays = () if self.window.baseline.pieces else lines
+        misplaced = sum(self.is_background(line, mixture.lines) for line in strays)
+        return misplaced + sum(self._is_cancelled(line, mixture) for line in lines)
 
-    def is_noise(self, mixture: Mixture) -> bool:
-        """Whether the residuals are no larger than their own differences suggest."""
-        residuals = self.window.residuals(mixture)
-        white = np.mean(np.diff(residuals) ** 2) / 2 * (1 + 3 / np.sqrt(len(residuals)))
-        return bool(np.mean(residuals**2) <= max(white, 0.5))
+    def _is_cancelled(self, line: Line, mixture: Mixture) -> bool:
+        """Whether it is a mere valley between peaks, or a peak for which a spline has sunk far below the data."""
+        window = self.window
+        if line.height < 0:
+            return not is_dip(window.x, window.y, line.outline)
+        if not mixture.stiffness or line.width * window.shrinkage[mixture.stiffness].sum() < 0.4:
+            return False
+        if line.width > 0.3 or self.is_background(line, mixture.lines):  # The data do not show where it ends.
+            return False
+        part, at = line.within(3), min(int(window.x.searchsorted(line.center)), len(window.x) - 1)
+        if not window.weight[at]:
+            return False
+        rest = window.residuals(mixture, slice(at, at + 1))[0] / window.weight[at]
+        baseline = window.y[at] - rest - total(mixture.lines, len(window.x))[at]
+        return bool(np.min((window.y[part] - baseline) / line.height, initial=np.inf) > 0.25)
 
-    def background(self, mixture: Mixture) -> np.ndarray:
-        """Which peaks could be part of the baseline: those far wider than a tall one that run off the data."""
-        height, center, width = mixture.peaks[:, :3].T
-        room = np.minimum(center - self.window.x[0], self.window.x[-1] - center)
-        return (width > 5 * width[height >= 0.1 * height.max(initial=0)].min(initial=np.inf)) & (width > room)
+    def is_background(self, line: Line, lines: Sequence[Line]) -> bool:
+        """Whether it is far broader than the others, and fills the data or runs off them.
 
-    def doubtful(self, mixture: Mixture) -> np.ndarray:
-        """Which peaks could be part of a neighbour: those inside it, and small ones on its flanks."""
-        height, center, width = mixture.peaks[:, :3].T[:, :, None]
-        wider, apart = np.maximum(width, width.T), np.abs(center - center.T)
-        unlike = wider / np.minimum(width, width.T)
-        inside = (apart < 0.65 * wider) & (unlike < 5) & (height <= height.T)
-        if inside.sum() > len(height) and self.is_noise(mixture):  # Then a pair of like widths is a true doublet.
-            inside &= (unlike > 1.4) | (apart < 0.55 * wider)
-        # The data say little of the shape of a band that fills them, so even narrower ripples may belong to it.
-        slimmest = np.where(0.5 * np.ptp(self.window.x) < width.T, 0.1, 0.4) * width.T
-        flanking = (height < 0.25 * height.T) & (apart < 1.5 * (width + width.T)) & (width > slimmest)
-        return np.any((inside | flanking) & ~np.eye(len(height), dtype=bool), axis=1)
-
-    def additions(self, mixture: Mixture) -> Iterator[Mixture]:
-        """Fits with one more peak: first where the residuals call for it, then with each peak split in two."""
-        window, shape, peaks = self.window, mixture.shape, mixture.peaks
-        residuals = window.residuals(mixture)
-        bumps = self._bumps(residuals)
-        yield window.fit(mixture._replace(peaks=np.vstack([peaks, shape.peaks(bumps[0])])))
-        nearness = np.exp(-np.square((window.x - peaks[:, 1:2]) / peaks[:, 2:3]))
-        misfits = nearness @ (noise.smoothed(residuals, 2) ** 2 - 0.2)
-        for at in np.argsort(-misfits)[: 6 if len(peaks) < MOST_NATIVE else 1]:
-            halves = np.array([peaks[at], peaks[at]])
-            halves[:, :3] *= 0.7, 1, 0.7
-            halves[:, 1] += np.array([-0.25, 0.25]) * peaks[at, 2]
-            yield window.fit(mixture._replace(peaks=np.vstack([np.delete(peaks, at, axis=0), halves])))
-        for bump in bumps[1:]:
-            yield window.fit(mixture._replace(peaks=np.vstack([peaks, shape.peaks(bump)])))
-
-    def without(self, mixture: Mixture, at: int) -> Mixture:
-        """The fit with one peak merged into a neighbour that it overlaps, or else removed."""
-        gone, rest = mixture.peaks[at], np.delete(mixture.peaks, at, axis=0)
-        dropped = self.window.fit(mixture._replace(peaks=rest))
-        distance = np.abs(rest[:, 1] - gone[1]) / (rest[:, 2] + gone[2])
-        if not len(rest) or distance.min() > 0.5 or not gone[0] > 0:
-            return dropped
-        pair = np.array([gone, rest[distance.argmin()]])
-        areas = pair[:, 0] * pair[:, 2]
-        merged = areas @ pair / areas.sum()
-        merged[2] = np.sqrt(areas @ (pair[:, 2] ** 2 + 4 * (pair[:, 1] - merged[1]) ** 2) / areas.sum())
-        merged[0] = areas.sum() / merged[2]
-        rest[distance.argmin()] = merged
-        return min(dropped, self.window.fit(mixture._replace(peaks=rest)), key=_cost)
-
-    def _bumps(self, residuals: np.ndarray) -> list[tuple[float, float, float]]:
-        """The height, centre and width of the best bump in the residuals, and of the best that is unlike it."""
-        window, count = self.window, len(residuals)
-        sums, masses = (np.append(0, np.cumsum(each)) for each in (residuals * window.weight, window.weight**2))
-        found: list[tuple[float, float, float, float]] = []
-        reach = 1
-        while not found or 4 * reach < count:
-            places = np.arange(0, count, max(1, reach // 3))
-            edges = np.clip(places + np.array([[-3 * reach], [-reach], [reach + 1], [3 * reach + 1]]), 0, count)
-            total, mass = np.diff(sums[edges], axis=0), np.diff(masses[edges], axis=0)
-            sides = mass[0] + mass[2] + 1e-300
-            # A bump stands above its own flanks, and not merely above 0.
-            heights = total[1] / mass[1] - (total[0] + total[2]) / sides
-            scores = heights / np.sqrt(1 / mass[1] + 1 / sides)
-            best = scores.argmax()
-            width = max(window.x[edges[2, best] - 1] - window.x[edges[1, best]], window.narrowest)
-            score = scores[best] if width > window.narrowest else -np.inf
-            found.append((score, max(heights[best], 1e-6), window.x[places[best]], width))
-            reach = int(reach * 1.6) + 1
-        first, *others = sorted(found, reverse=True)
-        others = [each for each in others if abs(each[2] - first[2]) > first[3] or each[3] > 4 * first[3]]
-        return [each[1:] for each in [first, *others[:1]]]
+        A baseline that cannot bend does without it only if it is low.
+        """
+        room = 0.5 - abs(line.center)
+        if line.width < min(0.2, max(room, 0.04)):
+            return bool(self.window.baseline.pieces) and room < 0.1 * line.width
+        others = [other for other in lines if other is not line and is_clear(other, self.window.weight)]
+        is_broad = bool(others and min(line.width, 0.5) > 6 * np.median([other.width for other in others]))
+        if self.window.baseline.pieces:
+            return is_broad or line.width > 4 * room
+        return is_broad and line.width > room and 4 * abs(line.height) < max(other.height for other in others)
 
 
-def _cost(mixture: Mixture) -> float:
-    return mixture.cost
+def is_clear(line: Line, weight: np.ndarray) -> bool:
+    """Whether it is ten standard errors high. A fainter line does not set the scale that tells peaks from baseline."""
+    part, curve = line.trace
+    return bool(np.sum(np.square(curve * weight[part])) > 100)
 
 
-def strengths(peaks: np.ndarray) -> np.ndarray:
-    return peaks[:, 0] * np.sqrt(peaks[:, 2])
+def misfit(residuals: np.ndarray, line: Line) -> float:
+    """The mean square of the weighted residuals about a line, in bins of a third of its width. Noise gives about 1."""
+    return _binned_power(residuals[_about(line)])
 
 
-def reshaped(mixture: Mixture, shape: Shape) -> Mixture:
-    return mixture._replace(shape=shape, peaks=shape.peaks(mixture.peaks[:, :3]))
+def _about(line: Line, widths: float = 1.7) -> slice:
+    near = line.within(widths)
+    return slice(max(near.start - 2, 0), near.stop + 2)
 
 
-def find(search: Search, shape: Shape) -> Mixture:
-    """Search a whole spectrum. A long pattern is cut into pieces with baselines of their own, which are then joined."""
-    window = search.window
-    tops = noise.maxima(window.y, 1 / window.weight)
-    if len(tops) <= _MOST_UNCUT:
-        found = search.run(shape)
-        if search.is_sunken(found):
-            bounded = Window(window.x, window.y, window.weight, window.basis, min(window.widest, BROADEST))
-            other = Search(bounded, search.penalty).run(shape)
-            # A true broad band fits better whole than as several.
-            whole = search.is_noise(found) and len(found.peaks) < len(other.peaks) and found.cost < other.cost
-            found = found if whole else other
-        # A search that ends nearly full, and with a poor fit, had no room for some of the bands.
-        crowded = len(found.peaks) > 0.6 * MOST_NATIVE and not search.is_noise(found)
-        if not (crowded or len(found.peaks) >= MOST_NATIVE) or len(tops) < 5:
-            return found
-    weight = np.minimum(window.weight, 1 / (_LEAST_NOISE * np.ptp(window.y)))
-    edges, pieces = noise.cuts(window.y, 1 / weight, noise.maxima(window.y, 1 / weight)), [shape.peaks([])]
-    for part in map(slice, edges, edges[1:]):
-        x = window.x[part]
-        if span := np.ptp(x):
-            basis = np.polynomial.legendre.legvander(2 * (x - x[0]) / span - 1, 2 if len(x) > 40 else 1).T
-            piece = Window(x, window.y[part], weight[part], basis, min(span / 2, window.widest))
-            pieces.append(Search(piece, search.penalty).run(shape).peaks)
-    narrow = np.vstack(pieces)
-
-    start = window.on_baseline(shape, narrow)
-    joined = window.fit(start, window.limits(start, nearby=True), steps=8, tolerance=1e-3)
-    return joined if search.is_noise(joined) else _with_broad_bands(search, start)
+def _binned_power(residuals: np.ndarray) -> float:
+    bins = min(10, len(residuals))
+    edges = np.arange(bins + 1) * len(residuals) // bins
+    return float(np.mean(np.add.reduceat(residuals, edges[:-1]) ** 2 / np.diff(edges)))
 
 
-def _with_broad_bands(search: Search, narrow: Mixture) -> Mixture:
-    """What the pieces took for their baselines may hold bands, which the spectrum's own baseline cannot follow."""
-    window, shape = search.window, narrow.shape
-    y = window.y - shape.total(window.x, narrow.peaks)
-    # These are judged against all that is left unexplained, and not against the noise.
-    misfit = np.std(window.residuals(narrow) / window.weight)
-    weight = 1 / np.hypot(1 / window.weight, misfit)
-    rest = Window(window.x, y, weight, window.basis, window.widest * BROADEST)
-    ground = min(window.y.min(), np.min(narrow.levels @ window.basis)) - 0.03 * np.ptp(window.y)
-    if len(narrow.peaks):
-        rest.narrowest = min(2 * np.median(narrow.peaks[:, 2]), rest.widest / 2)
-    broad = Search(rest, max(search.penalty, 0.01 * len(y)), ground if len(window.basis) else -np.inf)
-    peaks = broad.settle(rest.on_baseline(shape, shape.peaks([]))).peaks
-    return window.on_baseline(shape, np.vstack([narrow.peaks, peaks]))
+def _difference(mixture: Mixture, other: Mixture) -> list[Line]:
+    shared = set(other.lines)
+    return [line for line in mixture.lines if line not in shared]
+
+
+def _distance(one: Line, other: Line) -> float:
+    return abs(one.center - other.center) / (one.width + other.width)
+
+
+def _unlikeness(one: Line, other: Line) -> float:
+    return 2 * _distance(one, other) + abs(np.log(one.width / other.width))
+
+
+def _neighbours(lines: Sequence[Line], changed: Sequence[Line]) -> list[Line]:
+    near = [(min(_unlikeness(line, each) for each in changed), at) for at, line in enumerate(lines)]
+    return [lines[at] for unlikeness, at in sorted(near)[:_MOST_NEIGHBOURS] if unlikeness < 4]
+
+
+def _groups(lines: Sequence[Line]) -> list[list[Line]]:
+    """Runs of lines that overlap."""
+    groups: list[list[Line]] = []
+    end = -np.inf
+    for line in sorted(lines, key=lambda line: line.center - 0.7 * line.width):
+        if line.center - 0.7 * line.width > end:
+            groups.append([])
+        groups[-1].append(line)
+        end = max(end, line.center + 0.7 * line.width)
+    return groups
+
+
+def _is_doubtful(line: Line, lines: Sequence[Line], is_exact: bool = True) -> bool:
+    """Whether it could be part of a neighbour: it is inside one, or small and on its flank, with no valley between."""
+    for other in lines:
+        if other is line or abs(line.height) > abs(other.height):
+            continue
+        apart, (narrower, wider) = abs(line.center - other.center), sorted([line.width, other.width])
+        reach = 0.8 if not is_exact else 0.65 if wider > 1.4 * narrower else 0.55
+        is_inside = apart < reach * wider and wider < 8 * narrower and 5 * line.width > other.width
+        is_small = abs(line.height) < 0.25 * abs(other.height) and 0.4 * other.width < line.width < 5 * other.width
+        if is_inside or (is_small and apart < line.width + other.width):
+            between = np.linspace(line.center, other.center, 9)
+            both = np.abs(line.shape.curve(between, line.values) + other.shape.curve(between, other.values))
+            if both.min() > 0.95 * both[0]:
+                return True
+    return False

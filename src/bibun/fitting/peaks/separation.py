@@ -1,112 +1,140 @@
-"""`fit_peaks`: scales the data, searches, makes the final fit, and returns to the user's units."""
+"""`fit_peaks`: checks what the user gave, scales the data, searches, and returns to the user's units."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.fitting import solver
-from bibun.fitting.covariance import invert
-from bibun.fitting.driver import REASONS
-from bibun.fitting.inputs import as_floats, checked_data
+from bibun.fitting.covariance import Uncertainty
+from bibun.fitting.inputs import as_floats, checked_data, within
 from bibun.fitting.peaks import noise
 from bibun.fitting.peaks.baselines import Baseline, baseline_for
-from bibun.fitting.peaks.mixtures import MOST_NATIVE, Mixture, Window
+from bibun.fitting.peaks.candidates import points_down
+from bibun.fitting.peaks.constraints import Constraints, Units
+from bibun.fitting.peaks.discovery import MAX_PEAKS, Spectrum, at_centers, discover
+from bibun.fitting.peaks.finishing import Finished, finish
+from bibun.fitting.peaks.maps import PeakMap, each_on_cores
+from bibun.fitting.peaks.mixtures import Line, Mixture, point_of
 from bibun.fitting.peaks.results import PeakModel, PeakResult
-from bibun.fitting.peaks.saturation import cost_of_doubling, saturated
-from bibun.fitting.peaks.search import Search, find
-from bibun.fitting.peaks.shapes import Shape, shape_for
+from bibun.fitting.peaks.saturation import saturated
+from bibun.fitting.peaks.shapes import SHAPES, Shape, shape_for
+from bibun.fitting.progress import progress
 from bibun.fitting.results import FitError
 
-MAX_PEAKS = 1000
-_STEPS = 2000
-_LEAST_RISE = 9  # In chi squared: three standard errors.
+ShapeChoice = str | Callable[..., Any]
 
 
 class Request(NamedTuple):
-    shape: Shape
+    shapes: list[ShapeChoice]
+    """None for "auto", one for all the peaks, or one for each."""
     baseline: Baseline
     peak_count: int | None
     centers: np.ndarray | None
-    shared_width: bool
-    spacings: np.ndarray | None
+    constraints: Constraints
     dips: bool | None
+    spikes: bool
+    threshold: float
     absolute_sigma: bool
-    whole: tuple[np.ndarray, np.ndarray] | None = None
-    """The spectrum's x and y, if only a range of it is fitted."""
 
 
 def fit_peaks(
     x: Any,
     y: Any,
-    shape: str | Callable[..., Any] = "pseudo_voigt",
-    baseline: str | int | None = "linear",
+    shape: ShapeChoice | Sequence[ShapeChoice] = "auto",
+    baseline: str | int | None = "auto",
     *,
     count: int | None = None,
     centers: Sequence[float] | None = None,
     x_range: tuple[float | None, float | None] | None = None,
     shared_width: bool = False,
     spacings: Sequence[float | None] | float | None = None,
+    ratios: Sequence[float | None] | float | None = None,
+    fixed: Mapping[str, float] | None = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+    threshold: float = 0,
     dips: bool | None = None,
+    spikes: bool = True,
     sigma: Any = None,
     absolute_sigma: bool = False,
 ) -> Any:
     """Find the peaks in a spectrum, and fit them together with a baseline. Returns a `PeakResult`.
 
-    `shape` is "gaussian", "lorentzian", "voigt", "pseudo_voigt", "emg" (an exponentially modified Gaussian), or a
-    function `shape(x, center, width, ...)`. `baseline` is None, "constant", "linear", a polynomial's degree,
-    "shirley" or "smooth".
+    By default the line shapes, the baseline and the noise are chosen from the data, and `result.chosen` names them.
+    Otherwise `shape` is "gaussian", "lorentzian", "voigt", "pseudo_voigt", "emg" (an exponentially modified Gaussian),
+    "fronting_emg", "skewed", a function `shape(x, center, width, ...)`, or a list with one of these for each peak; and
+    `baseline` is None, "constant", "linear", a polynomial's degree, "shirley" or "smooth".
 
-    `count` or starting `centers` settle the number of peaks. `spacings` fixes the distances between neighbours, from
-    low x to high, with None for those that are free. `dips` says whether the peaks point down; by default they do
-    only where that is plain. `sigma` and `absolute_sigma` are as in `fit`.
+    `count` or `centers` settle the number of peaks, which are numbered from low x to high. `spacings` fixes the
+    distances between neighbours and `ratios` each area over the one before, with None for those that are free.
+    `fixed` and `bounds` name a parameter of one peak or of all: `{"center1": 84.0}`, `{"fwhm": (0.5, 2)}`.
+    Peaks with less than `threshold` per cent of the area are fitted but not listed. `dips` says whether all the peaks
+    point down or all up; by default they may do either. `sigma` and `absolute_sigma` are as in `fit`.
 
-    The points of a flat top, where the detector was saturated, are left out and marked in `result.saturated`.
+    Spikes (unless `spikes` is false) and the points of a flat top, where the detector was saturated, are left out and
+    marked in `result.spikes` and `result.saturated`.
 
-    Raises `FitError` if the fit does not converge. A 2-D `y` gives a list of results, in which such a row has
-    `converged` false.
+    Raises `FitError` if the fit does not converge. A `y` with more axes holds spectra along its last one, and gives a
+    `PeakMap`: a list of results, in which such a spectrum has `converged` false.
     """
+    y = as_floats("y", y)
+    layout = y.shape[:-1]
+    if y.ndim > 2:
+        sigma = sigma if np.ndim(sigma) < 2 else np.broadcast_to(sigma, y.shape).reshape(-1, y.shape[-1])
+        y = y.reshape(-1, y.shape[-1])
     x, y, weight, dropped = checked_data(x, y, sigma)
     if x.ndim != 1:
         raise ValueError(f"x has shape {x.shape}, but peaks lie along one axis; give a 1-D x.")
-    whole_x, whole_y = x, y
     if x_range is not None:
-        ends = np.array(x_range, dtype=float)
-        if ends.shape != (2,):
-            raise ValueError(f"x_range is {x_range}; give (low, high), with None for an open end.")
-        low, high = np.sort(np.where(np.isnan(ends), [-np.inf, np.inf], ends))
-        if not (inside := (x >= low) & (x <= high)).any():
-            raise ValueError(f"no points lie between {low:g} and {high:g}; x runs from {x.min():g} to {x.max():g}.")
+        inside = within(x, x_range)
         x, y, weight = x[inside], y[..., inside], weight[..., inside]
+    if not 0 <= threshold < 100:
+        raise ValueError(f"threshold is {threshold}, but must be a percentage of the peaks' area, from 0 to below 100.")
     starts = None if centers is None else np.sort(as_floats("centers", centers).ravel())
-    gaps = None if spacings is None else np.array(spacings, dtype=float).ravel()
-    count = _count(count, starts, gaps)
-    request = Request(shape_for(shape), baseline_for(baseline), count, starts, shared_width, gaps, dips, absolute_sigma)
-
-    def separate(row: np.ndarray, weights: np.ndarray, whole: np.ndarray) -> PeakResult:
-        asked = request._replace(whole=(whole_x, whole)) if len(whole) > len(row) else request
-        return _separate(x, row, None if sigma is None else weights, dropped, asked)
+    gaps, shares = _between("spacings", spacings), _between("ratios", ratios)
+    constraints = Constraints(shared_width, gaps, shares, dict(fixed or {}), dict(bounds or {}))
+    shapes = _shapes(shape)
+    count = _count(count, starts, constraints, len(shapes) if isinstance(shape, list | tuple) else None)
+    under = baseline_for(baseline)
+    request = Request(shapes, under, count, starts, constraints, dips, spikes, threshold, absolute_sigma)
+    if absolute_sigma and sigma is None:
+        sigma = 1.0
 
     if y.ndim == 1:
-        if not (result := separate(y, weight, whole_y)).converged:
+        with progress("Searching for peaks"):
+            result = _separate(x, dropped, request, y, None if sigma is None else weight)
+        if not result.converged:
             raise FitError(f"the fit did not converge: {result.message}.", result)
         return result
-    results = []
-    for row, weights, whole in zip(y, np.broadcast_to(weight, y.shape), whole_y, strict=True):
-        try:
-            results.append(separate(row, weights, whole))
-        except ValueError as error:
-            results.append(PeakResult.failure(x, row, str(error)))
-    return results
+    weights = [None] * len(y) if sigma is None else np.broadcast_to(weight, y.shape)
+    rows = list(zip(y, weights, strict=True))
+    return PeakMap.of(each_on_cores(functools.partial(_separate_row, x, dropped, request), rows), layout)
 
 
-def _count(count: Any, centers: np.ndarray | None, spacings: np.ndarray | None) -> int | None:
+def _shapes(choice: Any) -> list[ShapeChoice]:
+    if isinstance(choice, str) and choice.lower() == "auto":
+        return []
+    choices = list(choice) if isinstance(choice, list | tuple) else [choice]
+    if not choices or any(str(each).lower() == "auto" for each in choices):
+        raise ValueError(f'shape is {choice!r}; name a shape for each peak, or give "auto" alone.')
+    if len({shape for shape in map(shape_for, choices) if shape.function}) > 1:
+        raise ValueError("shape holds several functions, but a result can keep only one; give it further parameters.")
+    return choices
+
+
+def _between(name: str, given: Any) -> np.ndarray | None:
+    values = None if given is None else np.array(given, dtype=float).ravel()
+    if values is not None and (np.any(values <= 0) or np.isinf(values).any()):
+        raise ValueError(f"{name} are {values.tolist()}, but must be positive, and go from low x to high.")
+    return values
+
+
+def _count(count: Any, centers: np.ndarray | None, constraints: Constraints, shapes: int | None) -> int | None:
     if count is not None and not (isinstance(count, int | np.integer) and count >= 0):
         raise ValueError(f"count is {count!r}, but must be a whole number of peaks.")
-    if spacings is not None and (np.any(spacings <= 0) or np.isinf(spacings).any()):
-        raise ValueError(f"spacings are {spacings.tolist()}, but must be positive distances from low x to high.")
-    counts = {"count": count, "centers": None if centers is None else len(centers)}
-    counts["spacings"] = None if spacings is None else len(spacings) + 1
+    counts = {"count": count, "centers": None if centers is None else len(centers), "shape": shapes}
+    for name, between in {"spacings": constraints.spacings, "ratios": constraints.ratios}.items():
+        counts[name] = None if between is None else len(between) + 1
     given = {name: int(each) for name, each in counts.items() if each is not None}
     if len(set(given.values())) > 1:
         raise ValueError(f"the numbers of peaks disagree: {', '.join(f'{n} by {name}' for name, n in given.items())}.")
@@ -114,144 +142,109 @@ def _count(count: Any, centers: np.ndarray | None, spacings: np.ndarray | None) 
         raise ValueError(
             f"{max(given.values())} peaks are more than the limit of {MAX_PEAKS}; fit ranges of x in turn."
         )
+    if not given and (numbered := [name for name in constraints.names if name[-1:].isdigit()]):
+        raise ValueError(f"{numbered[0]} names one peak, so their number must be known; give count or centers.")
     return next(iter(given.values()), None)
 
 
-def _separate(x: np.ndarray, y: np.ndarray, weight: np.ndarray | None, dropped: int, request: Request) -> PeakResult:
-    shape, baseline = request.shape, request.baseline
+def _separate_row(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weight: Any) -> PeakResult:
+    try:
+        return _separate(x, dropped, request, y, weight)
+    except ValueError as error:
+        return PeakResult.failure(x, y, str(error))
+
+
+def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weight: np.ndarray | None) -> PeakResult:
+    shapes, baseline = [shape_for(each) for each in request.shapes], request.baseline
     used = np.flatnonzero(np.isfinite(y if weight is None else y * weight))
     used = used[np.argsort(x[used], kind="stable")]
-    levels = 2 if baseline.name == "shirley" else len(baseline.basis(np.zeros(1)))
-    needed = max(request.peak_count or 1, 1) * len(shape.fields) + levels + 1
+    levels = 2 if baseline.name in ("auto", "shirley") else len(baseline.basis(np.zeros(1)))
+    needed = max(request.peak_count or 1, 1) * max((len(shape.fields) for shape in shapes), default=4) + levels + 1
     if (distinct := len(np.unique(x[used]))) < needed:
         raise ValueError(f"{distinct} usable points are too few: these peaks and this baseline need at least {needed}.")
     low, high = x[used[[0, -1]]]
     if request.centers is not None and not np.all((request.centers >= low) & (request.centers <= high)):
         raise ValueError(f"the centers {request.centers.tolist()} must lie within the data, from {low:g} to {high:g}.")
-    if request.spacings is not None and np.nansum(request.spacings) >= high - low:
-        raise ValueError(f"the spacings add up to {np.nansum(request.spacings):g}, but x spans only {high - low:g}.")
+    if (spacings := request.constraints.spacings) is not None and np.nansum(spacings) >= high - low:
+        raise ValueError(f"the spacings add up to {np.nansum(spacings):g}, but x spans only {high - low:g}.")
 
     middle, span, height = (low + high) / 2, high - low, np.ptp(y[used]) or abs(y[used[0]]) or 1.0
     u, v = (x[used] - middle) / span, y[used] / height
-    sigma = None if weight is None else 1 / weight[used]
-    if noise.points_down(u, v, noise.noise_levels(v, sigma)) if request.dips is None else request.dips:
-        height, v = -height, -v
-    hidden = np.zeros(0)
-    if (flat := saturated(v)).any() and len(np.unique(u[~flat])) >= needed:
-        hidden = u[flat]
-        weight = np.ones(len(y)) if weight is None else weight.copy()
-        weight[used[flat]] = np.nan
-        used, u, v, sigma = used[~flat], u[~flat], v[~flat], None if sigma is None else sigma[~flat]
-    baseline = baseline.first_guess(u, v)
-    centers = None if request.centers is None else (request.centers - middle) / span
-    ceiling: Any = np.inf
-    if request.whole is not None and sigma is None:
-        ceiling = noise.ceiling(x[used], v, request.whole[0], request.whole[1] / height)
-    found = _search(u, v, sigma, ceiling, baseline, request._replace(centers=centers))
-    if len(found.peaks) > MAX_PEAKS:
-        raise ValueError(f"there are {len(found.peaks)} peaks, over the limit of {MAX_PEAKS}; fit ranges of x in turn.")
-
-    weights = np.ones(len(u)) if weight is None else weight[used]
-    unit = np.median(weights)
-    start, best, window, baseline, limits, ties = _finish(found, u, v, weights / unit, baseline, request, span)
-    uncertainty = invert(window.gram(best, ties)[:-1, :-1], squared=True)
-    peak_units = [height, span, span, *[1.0] * len(shape.extras)]
-    units = np.append(np.tile(peak_units, len(best.peaks)), [height] * len(best.levels))
-    mapping = (np.eye(len(units)) if ties is None else ties.T) * (units / (height * unit))[:, None]
-
-    def in_units(mixture: Mixture) -> np.ndarray:
-        values = mixture.point * units
-        values[1 : mixture.peaks.size : len(shape.fields)] += middle
-        return values
-
-    def path() -> list[np.ndarray]:
-        return [in_units(start), *(in_units(each) for each, _ in window.path(start, limits, ties, 60, 1e-8))]
-
-    uncertainty = uncertainty.mapped(mapping)
-    variance = (unit * height) ** -2 if request.absolute_sigma else best.cost / max(len(u) - mapping.shape[1], 1)
-    for at, (_, center, width, *_) in enumerate(best.peaks):
-        # Flanks alone leave a long, curved valley in the cost, which the curvature at its lowest point does not show.
-        is_cut = np.any(np.abs(hidden - center) < width / 2)
-        if is_cut and cost_of_doubling(window, best, limits, ties, at) < _LEAST_RISE * variance:
-            sizes = [position for position, name in enumerate(shape.fields) if name != "center"]
-            uncertainty = uncertainty.without([at * len(shape.fields) + position for position in sizes])
-    model = PeakModel(shape, baseline, len(best.peaks), middle, span, path)
-    model.limited = np.flatnonzero(np.isclose(best.peaks, limits, rtol=1e-9, atol=1e-12).any(axis=0)).tolist()
-    values, converged = in_units(best), best.status == solver.CONVERGED
-    message = (
-        REASONS[best.status] if best.status != solver.EXHAUSTED else "the peaks were still moving; give their count"
-    )
-    return PeakResult(
-        *(model.names, values, uncertainty, x, y, weight, model.curve(x, values), mapping.shape[1]),
-        *(converged, message, best.steps, 1.0 if request.absolute_sigma else None, dropped, [], [], model),
-    )
-
-
-def _search(
-    x: np.ndarray, y: np.ndarray, sigma: np.ndarray | None, ceiling: Any, baseline: Baseline, request: Request
-) -> Mixture:
-    def search_with(deviations: np.ndarray) -> tuple[Mixture, np.ndarray]:
-        window = Window(x, y, 1 / deviations, baseline.basis(x), baseline.widest_peak)
-        search = Search(window, penalty=3 * np.log(len(x)) + 6)
-        if request.centers is not None and len(request.centers):
-            found = search.from_centers(request.shape, request.centers)
-        else:
-            found = find(search, request.shape)
-            found = found if request.peak_count is None else search.with_count(found, request.peak_count)
-        return found, window.curve(found)
-
-    found, curve = search_with(deviations := np.minimum(noise.noise_levels(y, sigma), ceiling))
-    revised = np.minimum(noise.noise_levels(y, sigma, curve), ceiling)
-    # Peaks only a few points wide were taken for noise, which may have hidden their neighbours.
-    return search_with(revised)[0] if len(found.peaks) <= MOST_NATIVE and np.max(deviations / revised) > 1.5 else found
-
-
-def _finish(
-    found: Mixture, x: np.ndarray, y: np.ndarray, weight: np.ndarray, baseline: Baseline, request: Request, span: float
-) -> tuple[Mixture, Mixture, Window, Baseline, np.ndarray, np.ndarray | None]:
-    """The final fit, with the user's weights and constraints. It is repeated while it changes its own terms."""
-    first = best = found
-    for attempt in range(20):
-        window = Window(x, y, weight, baseline.basis(x), baseline.widest_peak)
-        order = np.argsort(best.peaks[:, 1])
-        if request.peak_count is None:
-            order = order[best.peaks[order, 0] > 0]
-        start, ties = _constrained(best._replace(peaks=best.peaks[order]), request, span)
-        if attempt == 0:
-            first, limits = start, window.limits(start, nearby=ties is None)
-        else:
-            first, limits = first._replace(peaks=first.peaks[order]), limits[:, order]
-        large = len(start.peaks) > MOST_NATIVE
-        steps, tolerance = (300, 0.1 / len(x)) if large else (_STEPS, 1e-10 / len(x))
-        if ties is None:
-            best = window.fit(start, limits, steps, tolerance)
-        else:
-            best = window.fit_tied(start, limits, ties, steps, tolerance)
-        if best.status == solver.EXHAUSTED:  # It may be creeping along a valley by amounts far below its errors.
-            best = window.fit_tied(best, limits, ties, 50, 0.1 / len(x))
-        settled: Any = np.all(np.diff(best.peaks[:, 1]) >= 0) and (
-            request.peak_count is not None or best.peaks[:, 0].all()
+    sigma = None if weight is None else 1 / (weight[used] * height)
+    is_down = points_down(u, v, noise.estimate(v, sigma).effective) if request.dips is None else request.dips
+    sign = -1.0 if is_down else 1.0
+    units, v = Units(middle, span, sign * height), sign * v
+    flat = saturated(v)
+    flat &= len(np.unique(u[~flat])) >= needed
+    may_drop = request.peak_count is None
+    may_reshape = not (shapes or request.constraints.shares_shapes or request.constraints.names)
+    for choice in [baseline, *map(baseline_for, ["constant", None] if baseline.name == "auto" else [])]:
+        spectrum = Spectrum(u, v, sigma, sign, choice.for_points(distinct).first_guess(u, v), flat, request.spikes)
+        lines, anchors = _search(spectrum, shapes, request, units)
+        found = finish(
+            spectrum, lines, request.constraints, units, anchors, may_drop, may_reshape, request.absolute_sigma
         )
-        if baseline.name == "shirley":
-            following = baseline.under(x, best.shape.total(x, best.peaks))
-            if np.abs(following.step - baseline.step).max() > (1e-3 if large else 1e-6) and attempt < 19:
-                baseline, settled = following, False
-        if settled:
+        if not _is_sunken(found):
             break
-    return first, best, window, baseline, limits, ties
+
+    if weight is None and (np.ptp(spectrum.noise.deviation) or not spectrum.kept.all()):
+        weight = np.ones(len(y))
+        if np.ptp(spectrum.noise.deviation):
+            weight[used[spectrum.kept]] = 1 / (spectrum.noise.deviation * height)
+    if weight is not None:
+        weight = weight.copy()
+        weight[used[~spectrum.kept]] = np.nan
+    model, values, uncertainty = _in_units(found, units)
+    model.noise = "as sigma gives it" if request.absolute_sigma else spectrum.noise.describe()
+    model.spikes, model.threshold = sorted(used[spectrum.spikes].tolist()), request.threshold
+    model.chose_shapes = not shapes
+    message = "converged" if found.best.converged else "the peaks were still moving; give their count"
+    return PeakResult(
+        *(model.names, values, uncertainty, x, y, weight, model.curve(x, values), round(found.free)),
+        *(found.best.converged, message, found.best.steps, 1.0, dropped, [], [], model),
+    )
 
 
-def _constrained(mixture: Mixture, request: Request, span: float) -> tuple[Mixture, np.ndarray | None]:
-    """The nearest mixture that obeys the shared width and the spacings, and the ties that keep it so."""
-    peaks, groups = mixture.peaks.copy(), np.arange(len(mixture.point))
-    if len(peaks) < 2 or not (request.shared_width or request.spacings is not None):
-        return mixture, None
-    leaders, trust = groups[: peaks.size].reshape(peaks.shape), peaks[:, 0] + 1e-9
-    if request.shared_width:
-        peaks[:, 2:], leaders[:, 2:] = np.average(peaks[:, 2:], axis=0, weights=trust), leaders[0, 2:]
-    if request.spacings is not None:
-        offsets = np.append(0, np.cumsum(np.nan_to_num(request.spacings))) / span
-        for chain in np.split(np.arange(len(peaks)), np.flatnonzero(np.isnan(request.spacings)) + 1):
-            shift = np.average(peaks[chain, 1] - offsets[chain], weights=trust[chain] ** 2)
-            peaks[chain, 1], leaders[chain, 1] = offsets[chain] + shift, leaders[chain[0], 1]
-    return mixture._replace(peaks=peaks), (np.unique(groups)[:, None] == groups).astype(float)
+def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Units) -> tuple[list[Line], Any]:
+    """The lines, in their final shapes; and if centres were given, the least and the greatest centre of each."""
+    shape = shapes[0] if len(set(shapes)) == 1 else SHAPES["pseudo_voigt"]
+    search, mixture = discover(spectrum, shape, has_dips=request.dips is None)
+    anchors = None
+    if request.centers is None and request.peak_count is not None:
+        mixture = search.with_count(mixture, request.peak_count)
+    if not shapes:
+        mixture = search.with_common_shape(mixture)
+    lines = sorted(mixture.lines, key=lambda line: line.center)
+    if request.centers is not None:
+        centers = (request.centers - units.middle) / units.span
+        lines, reach = at_centers(search, mixture, centers)
+        anchors = np.stack([centers - reach, centers + reach])
+    if not shapes:
+        # Ties need one shape, and "center" and "fwhm" are parameters only of a shape whose area is in closed form.
+        is_mixed = request.constraints.shares_shapes and len({line.shape for line in lines}) > 1
+        is_unnamed = request.constraints.names and any(line.shape.area is None for line in lines)
+        shapes = [shape] if is_mixed or is_unnamed else [line.shape for line in lines]
+    return [line.reshaped(shapes[at % len(shapes)]) for at, line in enumerate(lines)], anchors
+
+
+def _is_sunken(found: Finished) -> bool:
+    """Whether a band fills positive data, which then say nothing of the baseline but that it is not negative."""
+    window = found.window
+    if window.y.min() < 0 or max((line.width for line in found.best.lines), default=0) < 0.3:
+        return False
+    return bool(np.min(window.levels(found.best) @ window.baseline.basis(window.x)) < -0.02)
+
+
+def _in_units(found: Finished, units: Units) -> tuple[PeakModel, np.ndarray, Uncertainty]:
+    lines, window = found.best.lines, found.window
+    factors, offsets = units.of(lines)
+
+    def values(mixture: Mixture) -> np.ndarray:
+        return np.append(point_of(mixture.lines) * factors + offsets, window.levels(mixture) * units.height)
+
+    model = PeakModel([line.shape for line in lines], window.baseline, units.middle, units.span)
+    model.steps = lambda: [values(each) for each in found.path()]
+    is_limited = np.isclose(point_of(lines), found.limits, rtol=1e-9, atol=1e-12).any(axis=0)
+    model.limited = np.flatnonzero(is_limited & found.ties.any(axis=0)).tolist()
+    scales = np.append(factors, [units.height] * len(window.to_levels))
+    return model, values(found.best), found.uncertainty.mapped(np.diag(scales))

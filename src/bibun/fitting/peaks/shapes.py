@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from bibun.ops.special import erfc, voigt_profile
 
 _SIGMAS = math.sqrt(8 * math.log(2))  # In a Gaussian's full width at half maximum.
 _GAUSSIAN_AREA = math.sqrt(2 * math.pi) / _SIGMAS
-_STRETCH, _NODES = 512, 16
+_OUTLINE_GRID = 0.3 * np.sinh(np.linspace(-6, 6, 481))
 
 
 class Extra(NamedTuple):
@@ -34,7 +34,10 @@ class Shape:
     extras: tuple[Extra, ...] = ()
     area: Callable[..., Value] | None = None
     """Given where the profile is 1 at 0 and 1/2 at ±1/2. Other profiles are measured numerically."""
-    solvers: dict[Any, Any] = field(default_factory=dict)
+    slopes: Callable[..., tuple] | None = None
+    """The profile and its derivatives in closed form. A search takes thousands, each of too few points to compile."""
+    reach: float = 100
+    """In widths. A search neglects the tails beyond."""
     function: Callable[..., Any] | None = None
     """The user's own, if the profile is made from one."""
 
@@ -43,36 +46,25 @@ class Shape:
         main = ["height", "center", "fwhm"] if self.area else ["amplitude", "position", "width"]
         return main + [extra.name for extra in self.extras]
 
-    def curve(self, x: Value, peak: Sequence[Value]) -> Value:
+    def curve(self, x: Value, peak: Sequence[Value] | np.ndarray) -> Value:
         height, center, width, *extras = peak
         return height * self.profile((x - center) * (1 / width), *extras)
 
-    def curves(self, x: np.ndarray, peaks: np.ndarray) -> np.ndarray:
-        """One row for each peak."""
-        return self.curve(x, list(peaks.T[:, :, None]))
+    def linearize(self, t: np.ndarray, extras: Sequence[float]) -> Sequence[np.ndarray]:
+        """The profile, its derivative in `t`, and that in each extra."""
+        if self.slopes is not None:
+            return self.slopes(t, *extras)
+        value, slopes = derivatives(lambda point: self.profile(*point), [t, *map(np.float64, extras)])
+        return value, *slopes
 
-    def total(self, x: np.ndarray, peaks: np.ndarray) -> np.ndarray:
-        if len(peaks) * len(x) < 50_000:
-            return self.curves(x, peaks).sum(axis=0)
-        if self.name == "custom" or len(peaks) <= _NODES:  # A user's own shape may have tails that ring.
-            return sum((self.curve(x, peak) for peak in peaks), np.zeros(len(x)))
-        return np.concatenate([self._total_nearby(x[at : at + _STRETCH], peaks) for at in range(0, len(x), _STRETCH)])
-
-    def _total_nearby(self, x: np.ndarray, peaks: np.ndarray) -> np.ndarray:
-        """Far peaks' tails are smooth here, so a few samples of them give their sum to about 1e-12 of a height."""
-        middle, half = (x.max() + x.min()) / 2, np.ptp(x) / 2
-        far = (np.abs(peaks[:, 1] - middle) > half + np.maximum(2 * half, 10 * peaks[:, 2])) & (half > 0)
-        series = np.polynomial.chebyshev.chebinterpolate(
-            lambda t: self.curves(middle + half * t, peaks[far]).sum(axis=0), _NODES - 1
-        )
-        return self.curves(x, peaks[~far]).sum(axis=0) + np.polynomial.chebyshev.chebval(
-            (x - middle) / (half or 1), series
-        )
-
-    def peaks(self, rows: Any) -> np.ndarray:
-        """Peaks of this shape, from their heights, centres and widths."""
-        rows = np.reshape(rows, (-1, 3))
-        return np.hstack([rows, np.tile([extra.start for extra in self.extras], (len(rows), 1))])
+    def outline(self, extras: Sequence[float]) -> tuple[float, float, float]:
+        """Roughly, the place of the profile's maximum, its height, and its full width at half maximum."""
+        if self.area is not None:
+            return 0.0, 1.0, 1.0
+        sampled = np.nan_to_num(self.profile(_OUTLINE_GRID, *extras))
+        top = sampled.argmax()
+        above = _OUTLINE_GRID[sampled >= sampled[top] / 2]
+        return float(_OUTLINE_GRID[top]), float(sampled[top]), max(float(above[-1] - above[0]), 0.01)
 
     def measure(self, peaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each peak's centre, height, full width at half maximum and area; then their derivatives in its parameters."""
@@ -149,15 +141,74 @@ def _skewed(t: Value, left: Value, right: Value, skew: Value) -> Value:
     return _pseudo_voigt(t / (1 + np.where(t > 0, skew, -skew)), np.where(t > 0, right, left))
 
 
-_FRACTION = Extra("fraction", 0.5, 0, 1)
-FLEXIBLE = Shape("flexible", _skewed, (_FRACTION, _FRACTION, Extra("skew", 0, -0.7, 0.7)))
-"""Follows almost any single band, and so tells one band of an unexpected shape from several."""
+def _pseudo_voigt_area(fraction: Value) -> Value:
+    return fraction * (math.pi / 2) + (1 - fraction) * _GAUSSIAN_AREA
+
+
+def _skewed_area(left: Value, right: Value, skew: Value) -> Value:
+    return ((1 - skew) * _pseudo_voigt_area(left) + (1 + skew) * _pseudo_voigt_area(right)) / 2
+
+
+def _gaussian_slopes(t: np.ndarray) -> tuple:
+    value = _gaussian(t)
+    return value, -(_SIGMAS**2) * t * value
+
+
+def _lorentzian_slopes(t: np.ndarray) -> tuple:
+    value = _lorentzian(t)
+    return value, -8 * t * value * value
+
+
+def _pseudo_voigt_slopes(t: np.ndarray, fraction: Any) -> tuple:
+    gaussian, lorentzian = _gaussian(t), _lorentzian(t)
+    core, wings = (1 - fraction) * gaussian, fraction * lorentzian
+    return core + wings, t * (-(_SIGMAS**2) * core - 8 * wings * lorentzian), lorentzian - gaussian
+
+
+def _voigt_slopes(t: np.ndarray, fraction: float) -> tuple:
+    from scipy.special import wofz
+
+    spread = math.sqrt((1 - 0.5346 * fraction) ** 2 - 0.21659 * fraction**2)
+    widening = (-0.5346 * (1 - 0.5346 * fraction) - 0.21659 * fraction) / spread**2
+    scale = _SIGMAS / (math.sqrt(2) * spread)
+    z = (np.append(t, 0) + 0.5j * fraction) * scale
+    value = wofz(z)
+    slope = 2j / math.sqrt(math.pi) - 2 * z * value
+    by_fraction, top = (slope * (0.5j * scale - z * widening)).real, value[-1].real
+    profile = value[:-1].real / top
+    return profile, slope[:-1].real * (scale / top), (by_fraction[:-1] - profile * by_fraction[-1]) / top
+
+
+def _skewed_slopes(t: np.ndarray, left: float, right: float, skew: float) -> tuple:
+    is_right = t > 0
+    squeeze = np.where(is_right, 1 / (1 + skew), 1 / (1 - skew))
+    value, slope, mixing = _pseudo_voigt_slopes(t * squeeze, np.where(is_right, right, left))
+    slope *= squeeze
+    return value, slope, mixing * ~is_right, mixing * is_right, -slope * np.abs(t) * squeeze
+
+
+def _modified_gaussian_slopes(t: np.ndarray, tail: float) -> tuple:
+    value, z, rate = _modified_gaussian(t, tail), t * _SIGMAS, 1 / tail
+    source = (rate + 0.4) * _gaussian(t)
+    by_rate = value * (1 / (rate + 0.4) + rate - z) - source
+    return value, _SIGMAS * (source - rate * value), -rate * rate * by_rate
+
+
+def _fronting_slopes(t: np.ndarray, tail: float) -> tuple:
+    value, slope, by_tail = _modified_gaussian_slopes(-t, tail)
+    return value, -slope, by_tail
+
+
+_FRACTION, _TAIL = Extra("fraction", 0.5, 0, 1), Extra("tail", 1, 0.05, 40)
+_SIDES = (Extra("left_fraction", 0.5, 0, 1), Extra("right_fraction", 0.5, 0, 1), Extra("skew", 0, -0.7, 0.7))
 _SHAPES = [
-    Shape("gaussian", _gaussian, area=lambda: _GAUSSIAN_AREA),
-    Shape("lorentzian", _lorentzian, area=lambda: math.pi / 2),
-    Shape("pseudo_voigt", _pseudo_voigt, (_FRACTION,), lambda f: f * (math.pi / 2) + (1 - f) * _GAUSSIAN_AREA),
-    Shape("voigt", _voigt, (_FRACTION,)),
-    Shape("emg", _modified_gaussian, (Extra("tail", 1, 0.05, 40),)),
+    Shape("gaussian", _gaussian, (), lambda: _GAUSSIAN_AREA, _gaussian_slopes, reach=4),
+    Shape("lorentzian", _lorentzian, (), lambda: math.pi / 2, _lorentzian_slopes),
+    Shape("pseudo_voigt", _pseudo_voigt, (_FRACTION,), _pseudo_voigt_area, _pseudo_voigt_slopes),
+    Shape("voigt", _voigt, (_FRACTION,), None, _voigt_slopes),
+    Shape("emg", _modified_gaussian, (_TAIL,), None, _modified_gaussian_slopes, reach=16),
+    Shape("fronting_emg", lambda t, tail: _modified_gaussian(-t, tail), (_TAIL,), None, _fronting_slopes, reach=16),
+    Shape("skewed", _skewed, _SIDES, _skewed_area, _skewed_slopes),
 ]
 SHAPES = {shape.name: shape for shape in _SHAPES}
 
@@ -167,7 +218,7 @@ def shape_for(choice: str | Callable[..., Any]) -> Shape:
         return _own_shape(choice)
     name = str(choice).lower().replace("-", "_").replace("exponentially_modified_gaussian", "emg")
     if name not in SHAPES:
-        raise ValueError(f"shape is {choice!r}; choose one of {', '.join(SHAPES)}, or give a function.")
+        raise ValueError(f"shape is {choice!r}; choose one of auto, {', '.join(SHAPES)}, or give a function.")
     return SHAPES[name]
 
 

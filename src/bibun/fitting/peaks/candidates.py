@@ -1,0 +1,102 @@
+"""Where peaks may be, judged from the data or the residuals before anything is fitted there."""
+
+import numpy as np
+
+from bibun.fitting.peaks.noise import smoothed
+
+Outline = tuple[float, float, float]
+"""A height, a centre and a full width at half maximum."""
+
+
+def points_down(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> bool:
+    """Whether the spectrum plainly hangs from its baseline, as a transmittance does."""
+    level = smoothed(y, 1)
+    tilted = level - np.polyval(np.polyfit(x, level, 1), x)
+    depth = np.median(level) - level.min()
+    inside = 0.02 * len(y) < level.argmin() < 0.98 * len(y) and depth > 8 * np.median(noise)
+    mostly = all(
+        np.median(each) - each.min() > ratio * (each.max() - np.median(each))
+        for each, ratio in [(level, 3), (tilted, 2)]
+    )
+    return bool(inside and mostly)
+
+
+def maxima(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> list[Outline]:
+    """The maxima that stand clear of the noise on both sides, in the data as they are or averaged more and more."""
+    found: list[Outline] = []
+    reach = 1
+    while not found or 30 * reach < len(x):
+        places, level = x[::reach], smoothed(y, reach)[::reach]
+        turns = _turning_points(level, 7 * noise[::reach] / np.sqrt(2 * reach + 1))
+        known = np.array([center for _, center, _ in found])
+        for left, top, right in zip(turns[::2], turns[1::2], turns[2::2], strict=False):
+            height = level[top] - max(level[left], level[right])
+            low = left + np.flatnonzero(level[left:top] < level[top] - height / 2)[-1]
+            high = top + np.flatnonzero(level[top : right + 1] < level[top] - height / 2)[0]
+            if not np.any((known >= places[low]) & (known <= places[high])):
+                found.append((height, places[top], (places[high] - places[low]) * (1 - 1 / (high - low))))
+        reach *= 3
+        if reach > len(x):
+            break
+    return found
+
+
+def minima(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> list[Outline]:
+    """The dips below the running median. Valleys between crowded peaks are among them."""
+    stride = len(y) // 400 + 1
+    reach = len(y) // stride // 10 + 1
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(y[::stride], reach, mode="edge"), 2 * reach + 1)
+    below = np.maximum(np.interp(x, x[::stride], np.median(around, axis=1)) - y, 0)
+    return [(-depth, center, width) for depth, center, width in maxima(x, below, noise)]
+
+
+def is_dip(x: np.ndarray, y: np.ndarray, outline: Outline) -> bool:
+    """Whether the data there go below their lower level on both sides, as they do not in a valley between peaks."""
+    height, center, width = outline
+    ends = x.searchsorted(center + width * np.array([-7, -1, -0.3, 0.3, 1, 7]))
+    left, top, right = (y[first:end] for first, end in ends.reshape(3, 2))
+    if width > 0.15 or not (len(left) and len(top) and len(right)):
+        return False
+    return bool(top.mean() < (np.quantile(left, 0.1) + np.quantile(right, 0.1)) / 2 + 0.4 * height)
+
+
+def _turning_points(level: np.ndarray, margin: np.ndarray) -> list[int]:
+    """Valleys and tops in turn, from a valley on, between which the level moves by more than the margin."""
+    levels, margins = level.tolist(), margin.tolist()
+    found, rising, extreme = [], False, 0
+    for at, value in enumerate(levels):
+        change = value - levels[extreme] if rising else levels[extreme] - value
+        if change > 0:
+            extreme = at
+        elif -change > max(margins[at], margins[extreme]):
+            found.append(extreme)
+            rising, extreme = not rising, at
+    return [*found, extreme]
+
+
+def bumps(x: np.ndarray, residuals: np.ndarray, weight: np.ndarray, least: float, most: int) -> list[Outline]:
+    """Stretches of the weighted residuals, of any width, that stand `least` standard errors above their own flanks.
+
+    The clearest come first, and those that only repeat a clearer one are left out.
+    """
+    count, reach = len(x), 1
+    tables: list[np.ndarray] = []
+    sums, masses = (np.append(0, np.cumsum(each)) for each in (residuals * weight, weight**2))
+    while not tables or 4 * reach < count:
+        places = np.arange(0, count, max(1, reach // 2))
+        edges = np.clip(places + np.array([[-4 * reach], [-reach], [reach + 1], [4 * reach + 1]]), 0, count)
+        total, mass = np.diff(sums[edges], axis=0), np.diff(masses[edges], axis=0) + 1e-100
+        heights = total[1] / mass[1] - (total[0] + total[2]) / (mass[0] + mass[2])
+        scores = heights / np.sqrt(1 / mass[1] + 1 / (mass[0] + mass[2]))
+        tops = (scores > least) & (scores >= np.roll(scores, 1)) & (scores >= np.roll(scores, -1))
+        widths = x[edges[2, tops] - 1] - x[edges[1, tops]]
+        tables.append(np.stack([scores[tops], 1.3 * heights[tops], x[places[tops]], widths]))
+        reach = int(reach * 1.5) + 1
+    table = np.hstack(tables)
+    found: list[Outline] = []
+    while table.size and len(found) < most:
+        _, height, center, width = table[:, table[0].argmax()].tolist()
+        found.append((height, center, width))
+        apart = np.abs(table[2] - center) > np.maximum(table[3], width) * 0.75
+        table = table[:, apart | (5 * table[3] < width)]
+    return found

@@ -1,0 +1,179 @@
+"""Searches a spectrum in rounds. Each round's residuals give a better model of the noise for the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bibun.fitting.peaks.baselines import Baseline
+from bibun.fitting.peaks.candidates import is_dip, maxima, minima
+from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
+from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate
+from bibun.fitting.peaks.search import Search, is_clear, misfit
+from bibun.fitting.peaks.shapes import Shape
+from bibun.fitting.peaks.spikes import spikes
+
+MAX_PEAKS = 1000
+_ROUNDS = 3
+_WORST_SHAPE = 0.015  # Of a line's height.
+
+
+@dataclass
+class Spectrum:
+    """Data in the search's units and in order of x, with what has been learnt of them so far."""
+
+    x: np.ndarray
+    y: np.ndarray
+    sigma: np.ndarray | None
+    sign: float
+    """-1 if `y` was turned over, to make its dips peaks."""
+    baseline: Baseline
+    saturated: np.ndarray
+    drops_spikes: bool
+    spikes: np.ndarray = field(init=False)
+    noise: Noise = field(init=False)
+    """Of the points that are kept."""
+    misfit: np.ndarray = field(init=False)
+    """The factor by which each point's error exceeds the noise, because the shapes are not quite right."""
+    fitted: np.ndarray = field(init=False)
+    ceiling: float = np.inf
+    """The most that correlated noise can typically amount to. Peaks that are not yet fitted look like more."""
+
+    def __post_init__(self) -> None:
+        self.spikes = np.zeros(len(self.x), dtype=bool)
+        self.misfit = np.ones(len(self.x))
+        self.learn(None)
+
+    @property
+    def kept(self) -> np.ndarray:
+        return ~(self.saturated | self.spikes)
+
+    def learn(self, fitted: np.ndarray | None) -> None:
+        """Estimate the noise and mark the spikes, from the data alone or from a fit's residuals."""
+        self._estimate(fitted)
+        if not self.drops_spikes:
+            return
+        # All are judged anew, since the top of a peak that was not yet fitted may have passed for one.
+        known, found = ~self.saturated, np.zeros(len(self.x), dtype=bool)
+        deviation = np.interp(np.flatnonzero(known), np.flatnonzero(self.kept), self.noise.deviation)
+        found[known] = spikes(self.y[known], deviation)
+        if fitted is not None:  # On a steep flank a spike shows only in the residuals, but so does a poor fit.
+            rest, signal = (self.y - fitted)[known], (fitted - np.median(fitted))[known]
+            found[known] |= spikes(rest, deviation) & (np.abs(rest) > 0.1 * signal)
+        if np.any(found != self.spikes):
+            self.spikes = found
+            self._estimate(fitted)
+
+    def _estimate(self, fitted: np.ndarray | None) -> None:
+        kept = self.kept
+        sigma = None if self.sigma is None else self.sigma[kept]
+        self.noise = estimate(self.sign * self.y[kept], sigma, None if fitted is None else self.sign * fitted[kept])
+        if len(self.noise.correlation) > 1 and (excess := np.median(self.noise.effective) / self.ceiling) > 1:
+            self.noise = self.noise._replace(deviation=self.noise.deviation / excess)
+
+    def window(self, lines: Sequence[Line], deviation: np.ndarray | None = None, slack: float = 1) -> Window:
+        """What varies on the scale of the peaks is peaks, so their width limits how supple a spline may be."""
+        weight = np.zeros(len(self.x))
+        weight[self.kept] = 1 / (self.noise.effective if deviation is None else deviation)
+        widths = [line.width for line in lines if is_clear(line, weight)]
+        width = np.quantile(widths, 0.4, method="lower") if widths else 0.05
+        freedom = slack * min(1.5 + 0.6 / width, 6 + 0.07 / width) + self.baseline.sampled
+        return Window(self.x, self.y, weight / self.misfit, self.baseline, freedom)
+
+    def allow_for_misfit(self, lines: Sequence[Line], tolerated: float) -> None:
+        """A band that no shape fits to within the noise must not bend the baseline, or breed peaks beside it.
+
+        Its points get the error that brings the misfit down to what is tolerated, but only as much as an imperfect
+        shape could explain: a greater misfit means that a peak is missing.
+        """
+        self.misfit = np.ones(len(self.x))
+        weight = np.zeros(len(self.x))
+        weight[self.kept] = 1 / self.noise.effective
+        residuals = (self.y - self.fitted) * weight
+        for line in sorted(lines, key=lambda line: -abs(line.height)):
+            top, part = line.within(0.5), line.within(30)
+            excess = misfit(residuals / self.misfit, line) / tolerated - 1
+            if excess > 0 and weight[top].any():
+                usual = np.mean(weight[top] / self.misfit[top])
+                most = _WORST_SHAPE * abs(line.height) * np.sqrt(np.clip((top.stop - top.start) / 3, 1, 9))
+                spread = 1 / (1 + np.square((self.x[part] - line.center) / (1.2 * line.width)))
+                error = min(1.3 * np.sqrt(excess) / usual, most) * spread
+                self.misfit[part] = np.hypot(self.misfit[part], error * weight[part])
+
+    def follow(self, window: Window, mixture: Mixture) -> None:
+        signal = total(mixture.lines, len(self.x))
+        self.fitted = signal + window.levels(mixture) @ window.baseline.basis(self.x)
+        self.learn(self.fitted)
+        if self.baseline.name == "shirley":
+            self.baseline = self.baseline.under(self.x, signal)
+
+
+def discover(spectrum: Spectrum, shape: Shape, has_dips: bool) -> tuple[Search, Mixture]:
+    lines = _seeds(spectrum, shape, has_dips)
+    if lines and len(spectrum.noise.correlation) > 1:
+        # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
+        top = max(lines, key=lambda line: abs(line.height)).within(0.5)
+        y = spectrum.y[spectrum.kept]
+        ripples = min(6 * at_scale(y, (top.stop - top.start) // 2), 200 * at_scale(y, 2))
+        spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), FLOOR)
+        spectrum.learn(None)
+        lines = _seeds(spectrum, shape, has_dips)
+    if len(lines) > MAX_PEAKS:
+        raise ValueError(f"there are {len(lines)} peaks, over the limit of {MAX_PEAKS}; fit ranges of x in turn.")
+    search = Search(spectrum.window(lines, slack=0.7), shape, has_dips)
+    mixture = search.polish(search.window.mixture(lines))
+    most, before = min(MAX_PEAKS, (int(spectrum.kept.sum()) - 3) // (len(shape.fields) + 1)), np.inf
+    for attempt in range(_ROUNDS if len(lines) < 40 else 2):
+        spectrum.follow(search.window, mixture)
+        if attempt or len(lines) >= 10:  # A few maxima that fit poorly are likelier to be hiding more peaks.
+            spectrum.allow_for_misfit(mixture.lines, 3 if attempt else 6)
+        noise = np.log(spectrum.noise.effective)
+        level = float(noise.mean() + noise.max() / 4 + np.log(spectrum.misfit).mean())
+        if abs(level - before) < 0.12 and abs(len(mixture.lines) - len(lines)) <= len(lines) // 8:
+            break
+        lines, before = list(mixture.lines), level
+        search = Search(spectrum.window(lines), shape, has_dips, is_exact=bool(spectrum.misfit.max() < 1.3))
+        mixture = search.settle(lines, most)
+        if mixture.stiffness and 0 < len(mixture.lines) < 10 and min(line.width for line in mixture.lines) > 0.02:
+            # A spline under a heap of broad bands is often a local minimum, where the truth is more bands.
+            straight = replace(search, window=spectrum.window(lines, slack=0), settled=set())
+            other = search.window.mixture(straight.settle(mixture.lines, min(len(mixture.lines) + 4, most)).lines)
+            if other.cost < 1.2 * len(spectrum.x):
+                mixture = min(mixture, other, key=search.score)
+    return _without_background(spectrum, search, mixture)
+
+
+def _without_background(spectrum: Spectrum, search: Search, mixture: Mixture) -> tuple[Search, Mixture]:
+    """Bands that are only background become curves of the spline."""
+    bands = [line for line in mixture.lines if search.is_background(line, mixture.lines)]
+    if not (bands and spectrum.baseline.pieces):
+        return search, mixture
+    x = np.unique(spectrum.x)
+    curves = [line.shape.curve(x, line.values) / line.height for line in bands]
+    spectrum.baseline = spectrum.baseline._replace(step=np.stack([x, *curves]))
+    lines = [line for line in mixture.lines if line not in bands]
+    search = replace(search, window=spectrum.window(lines), settled=set())
+    return search, search.window.mixture(lines)
+
+
+def _seeds(spectrum: Spectrum, shape: Shape, has_dips: bool) -> list[Line]:
+    x, y, noise = spectrum.x[spectrum.kept], spectrum.y[spectrum.kept], spectrum.noise.effective
+    dips = [line_of(spectrum.x, shape, *each) for each in minima(x, y, noise) if has_dips and is_dip(x, y, each)]
+    for dip in dips:  # Filled in, since a dip's rims would pass for maxima.
+        near = np.abs(x - dip.center) < 1.5 * dip.width
+        y[near] = np.maximum(y[near], np.interp(x[near], x[~near], y[~near]))
+    return [*dips, *(line_of(spectrum.x, shape, *each) for each in maxima(x, y, noise))]
+
+
+def at_centers(search: Search, found: Mixture, centers: np.ndarray) -> tuple[list[Line], np.ndarray]:
+    """A line near each centre, and how far from the centre it may be."""
+    lines = sorted(found.lines, key=lambda line: line.center)
+    widths, offsets = np.array([line.width for line in lines]), np.array([line.center for line in lines])
+    if len(lines) == len(centers) and np.all(np.abs(offsets - centers) < 1.5 * widths):
+        return lines, np.abs(offsets - centers) + widths / 2
+    window, gaps = search.window, np.diff(centers, prepend=-np.inf, append=np.inf)
+    apart = np.maximum(np.minimum(gaps[1:], gaps[:-1]), window.narrowest)
+    heights = np.maximum(np.interp(centers, window.x, total(lines, len(window.x))), 1e-3)
+    nearest = widths[np.abs(centers[:, None] - offsets).argmin(axis=1)] if lines else np.full(len(centers), 0.02)
+    outlines = zip(heights, centers, np.minimum(nearest, 1.5 * apart), strict=True)
+    return [search.line(each) for each in outlines], np.minimum(nearest, apart) / 2

@@ -1,0 +1,138 @@
+"""The last fit of all the peaks at once, with the user's constraints, and its errors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bibun.fitting.covariance import Uncertainty
+from bibun.fitting.peaks.baselines import baseline_for
+from bibun.fitting.peaks.constraints import Constraints, Units
+from bibun.fitting.peaks.discovery import Spectrum
+from bibun.fitting.peaks.errors import uncertainty_of
+from bibun.fitting.peaks.mixtures import Line, Mixture, Window, places_of, point_of, total
+from bibun.fitting.peaks.results import measures
+from bibun.fitting.peaks.saturation import cost_of_doubling
+from bibun.fitting.peaks.shapes import SHAPES, Shape
+from bibun.fitting.progress import tick
+
+_LEAST_RISE = 9  # In χ²: three standard errors.
+_MANY = 16
+_REACH = 30  # In widths. There a Lorentzian has fallen to 0.03%.
+
+
+class Finished(NamedTuple):
+    window: Window
+    start: list[Line]
+    best: Mixture
+    limits: np.ndarray
+    ties: np.ndarray
+    uncertainty: Uncertainty
+    free: float
+
+    def path(self) -> list[Mixture]:
+        window, start, places = self.window, self.start, places_of(self.start)
+        steps = window.path(window.mixture(start), start, self.limits, self.ties, 60, 1e-3, _REACH) if start else ()
+        return [
+            window.mixture([Line(line.x, line.shape, point[at]) for line, at in zip(start, places, strict=True)])
+            for point, _ in steps
+        ]
+
+
+def finish(
+    spectrum: Spectrum,
+    lines: Sequence[Line],
+    constraints: Constraints,
+    units: Units,
+    anchors: np.ndarray | None,
+    may_drop: bool,
+    may_reshape: bool,
+    absolute_sigma: bool,
+) -> Finished:
+    """`anchors` are the least and the greatest centre of each line. If `may_drop`, lines of no clear area go."""
+    if absolute_sigma:
+        spectrum.misfit[:] = 1
+    lines = sorted(lines, key=lambda line: line.center) if anchors is None else list(lines)
+    while True:
+        found = _fit(spectrum, lines, constraints, units, anchors, absolute_sigma)
+        lines = list(found.best.lines)
+        if not (may_drop and (unclear := _unclear(found))):
+            return _with_hidden_tops(spectrum, found)
+        # Most often it is only the wings that are unclear, and a shape with fewer parameters settles those.
+        plainer = [line.reshaped(_plainest(line)) for line in unclear if may_reshape and line.shape.extras]
+        lines = sorted([*plainer, *(line for line in lines if line not in unclear)], key=lambda line: line.center)
+
+
+def _plainest(line: Line) -> Shape:
+    fractions = [value for name, value in zip(line.shape.fields, line.values, strict=True) if "fraction" in name]
+    return SHAPES["lorentzian" if fractions and np.mean(fractions) > 0.5 else "gaussian"]
+
+
+def _fit(
+    spectrum: Spectrum,
+    lines: list[Line],
+    constraints: Constraints,
+    units: Units,
+    anchors: np.ndarray | None,
+    absolute_sigma: bool,
+) -> Finished:
+    trusted = spectrum.sigma[spectrum.kept] if absolute_sigma and spectrum.sigma is not None else None
+    window = spectrum.window(lines, trusted)
+    limits = window.limits(lines)
+    for at, (line, place) in enumerate(zip(lines, places_of(lines), strict=True)):
+        if anchors is not None:
+            limits[:, place[1]] = anchors[:, at] + line.values[1] - line.center
+        elif not (constraints.shares_shapes or constraints.spacings is not None or constraints.names):
+            # Lines must not wander off to mend the baseline, or make up for a shape that was named wrongly.
+            limits[:, place[1]] = np.clip(line.values[1] + np.array([-0.7, 0.7]) * line.width, *limits[:, place[1]])
+            limits[1, place[2]] = min(max(3 * line.width, window.narrowest), 1)
+    start, limits, ties = constraints.apply(lines, limits, units)
+    is_tied, is_large = len(ties) < ties.shape[1], len(lines) > _MANY
+    lines = start
+    for attempt in range(20):
+        tick()
+        options = {"limits": limits, "ties": ties if is_tied else None, "reach": _REACH if is_large else np.inf}
+        best = window.fit(window.mixture(lines), lines, steps=40, tolerance=0.05 if is_large else 1e-12, **options)
+        if not best.converged:  # It may be creeping along a valley, by amounts far below its errors.
+            scatter = max(best.cost / len(spectrum.x), 1)
+            best = window.fit(best, best.lines, steps=500, tolerance=0.1 * scatter, **options)
+        lines, baseline = list(best.lines), spectrum.baseline
+        if baseline.name == "spline" and not (best.stiffness or baseline.sampled):
+            spectrum.baseline = baseline_for("linear")
+        elif baseline.name == "shirley" and attempt < 19:
+            following = baseline.under(spectrum.x, total(lines, len(spectrum.x)))
+            if np.abs(following.step - baseline.step).max() > (1e-3 if is_large else 1e-6):
+                spectrum.baseline = following
+        if spectrum.baseline is baseline:
+            break
+        window = spectrum.window(lines, trusted)
+    uncertainty, free, _ = uncertainty_of(window, best, ties, None if trusted is not None else spectrum.noise)
+    return Finished(window, start, best, limits, ties, uncertainty, free)
+
+
+def _unclear(found: Finished) -> list[Line]:
+    """The lines whose area is within its error of nothing. Of neighbours only the worst, since it blurs the rest."""
+    lines = found.best.lines
+    point = np.append(point_of(lines), found.window.levels(found.best))
+    values, slopes = measures([line.shape for line in lines], places_of(lines), point)
+    with np.errstate(all="ignore"):
+        clarity = np.nan_to_num(np.abs(values[:, 3]) / np.sqrt(found.uncertainty.variance(slopes[:, 3])))
+    unclear: list[Line] = []
+    for at in np.argsort(clarity):
+        line = lines[at]
+        is_apart = all(abs(line.center - other.center) > 2 * (line.width + other.width) for other in unclear)
+        # A top that saturation hides leaves a line's size open, but not that it is there.
+        if clarity[at] < 1.2 and is_apart and np.count_nonzero(found.window.weight[line.within(0.5)] == 0) < 3:
+            unclear.append(line)
+    return unclear
+
+
+def _with_hidden_tops(spectrum: Spectrum, found: Finished) -> Finished:
+    """Flanks alone leave a long, curved valley in the cost, which the curvature at its lowest point does not show."""
+    uncertainty = found.uncertainty
+    for at, (line, place) in enumerate(zip(found.best.lines, places_of(found.best.lines), strict=True)):
+        if not (spectrum.saturated[line.within(0.5)].any() and found.ties[:, place[0]].any()):
+            continue
+        if cost_of_doubling(found.window, found.best, found.limits, found.ties, at) < _LEAST_RISE:
+            uncertainty = uncertainty.without(np.delete(place, 1).tolist())
+    return found._replace(uncertainty=uncertainty)

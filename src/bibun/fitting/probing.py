@@ -1,0 +1,47 @@
+"""Checks a claim of convergence against the cost itself, without derivatives.
+
+Derivatives mislead where the model jumps, where it takes steps of its own choosing, and at a saddle such as d = 0 in
+exp(-(x d)²). Least squares then stops although a lower cost lies close by.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Cost = Callable[[np.ndarray], float]
+
+
+def has_structure(residuals: np.ndarray) -> Any:
+    """Whether neighbours are alike, as they are where a fit has missed. For a batch, in each row."""
+    if residuals.ndim == 1 and (squares := residuals.dot(residuals)) == squares:
+        return residuals[1:].dot(residuals[:-1]) > 0.3 * squares
+    residuals = np.nan_to_num(residuals)
+    products = "...i,...i"
+    return np.einsum(products, residuals[..., 1:], residuals[..., :-1]) > 0.3 * np.einsum(
+        products, residuals, residuals
+    )
+
+
+def lower_point(
+    cost: Cost, point: np.ndarray, covariance: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, margin: float
+) -> np.ndarray | None:
+    """The lowest of some points nearby, if it is lower by `margin`. `sizes` serve where the errors say nothing."""
+    errors = np.sqrt(np.maximum(covariance.diagonal(), 0))
+    is_open = ~(errors > 0) | (errors > sizes) | (point <= bounds[0]) | (point >= bounds[1])
+    moves = [times * covariance[at] / errors[at] for at in np.flatnonzero(errors > 0) for times in (0.7, 3)]
+    axes = np.eye(len(point))
+    moves += [share * sizes[at] * axes[at] for at in np.flatnonzero(is_open) for share in (0.01, 0.1, 0.5)]
+    trials = [np.clip(point + sign * move, *bounds) for move in moves for sign in (1, -1)]
+    costs = [cost(trial) for trial in trials]
+    return trials[int(np.argmin(costs))] if costs and min(costs) < cost(point) - margin else None
+
+
+def descend(cost: Cost, point: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, margin: float) -> np.ndarray:
+    """Nelder and Mead's simplex."""
+    from scipy.optimize import minimize
+
+    inward = np.where(point + 0.1 * sizes > bounds[1], -0.1, 0.1)
+    simplex = np.clip(point + np.vstack([0 * point, np.diag(inward * sizes)]), *bounds)
+    options = {"initial_simplex": simplex, "xatol": np.inf, "fatol": 1e-3 * margin, "maxfev": 150 * len(point)}
+    return minimize(cost, point, method="Nelder-Mead", bounds=bounds.T, options=options).x

@@ -1,0 +1,124 @@
+"""What `fit_peaks` chooses by itself. `benchmarks.peaks` measures the same on many more spectra."""
+
+import numpy as np
+import pytest
+from fitting.mixtures import PROFILES
+from scipy import signal, stats
+
+import bibun as bb
+from benchmarks.peaks import NOISES, judge, spectrum
+from bibun.fitting import FitResult
+
+X = np.linspace(0, 100, 1000)
+GAUSSIAN_AREA = np.sqrt(np.pi / np.log(16))
+KERNELS = {"mean of 5": np.ones(5) / 5, "mean of 11": np.ones(11) / 11, "savgol": signal.savgol_coeffs(11, 2)}
+
+
+def line(center, width, height=1.0, x=X, shape="gaussian"):
+    return height * PROFILES[shape]((x - center) / width)
+
+
+def noise(seed, size=0.01, x=X):
+    return np.random.default_rng(seed).normal(0, size, len(x))
+
+
+def centers(result):
+    return [peak.center for peak in result.peaks]
+
+
+def pulls(peaks, name, truth):
+    return np.array([(getattr(peak, name) - truth) / peak.stderr[name] for peak in peaks])
+
+
+@pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.parametrize("seed", range(3))
+def test_realistic_spectra(kind, seed):
+    x, y, truths = spectrum(seed, kind)
+    assert judge(bb.fit_peaks(x, y).peaks, truths)[:2] == ([], [])
+
+
+def test_errors_of_counts():
+    x = np.linspace(20, 50, 750)
+    mean = 50 + line(25, 0.3, 20_000, x) + line(41, 0.3, 300, x)
+    results = [bb.fit_peaks(x, np.random.default_rng(seed).poisson(mean)) for seed in range(30)]
+    assert results[0].chosen == {"shape": "gaussian", "baseline": "linear", "noise": "as of counts"}
+    for at, height in enumerate([20_000, 300]):
+        assert 0.7 < pulls([each.peaks[at] for each in results], "area", 0.3 * height * GAUSSIAN_AREA).std() < 1.35
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_smoothed_noise(kernel):
+    noises = [np.convolve(noise(seed, 0.3), KERNELS[kernel], "same") for seed in range(20)]
+    assert not any(bb.fit_peaks(X, each).peaks for each in noises)
+    results = [bb.fit_peaks(X, line(50, 5, 10) + each) for each in noises]
+    assert {len(each.peaks) for each in results} == {1} and "correlated" in results[0].chosen["noise"]
+    assert 0.6 < pulls([each.peaks[0] for each in results], "center", 50).std() < 1.4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_curved_background_is_not_listed(seed):
+    x, bands = np.linspace(200, 3200, 1500), [520, 1000, 1300, 1600, 2900]
+    background = 600 * np.exp(-x / 700) + 150 * np.exp(-(((x - 2100) / 700) ** 2))
+    result = bb.fit_peaks(x, background + sum(line(at, 12, 200, x, "lorentzian") for at in bands) + noise(seed, 4, x))
+    assert centers(result) == pytest.approx(bands, abs=0.5)
+    assert result.baseline == pytest.approx(background, abs=5)
+    assert FitResult.from_json(result.to_json()).baseline == pytest.approx(result.baseline)
+
+
+def test_a_straight_background_stays_straight_under_a_broad_band():
+    result = bb.fit_peaks(X, 1 + 0.01 * X + line(20, 1) + line(55, 14, 0.3) + line(85, 1.2) + noise(0))
+    assert centers(result) == pytest.approx([20, 55, 85], abs=0.2)
+    assert result.chosen["baseline"] == "linear"
+
+
+@pytest.mark.parametrize("width", [12, 30, 60])
+def test_one_sharp_line_on_a_hump(width):
+    result = bb.fit_peaks(X, line(50, width, 1.5) + line(44, 0.8) + noise(0), count=1)
+    assert centers(result) == pytest.approx([44], abs=0.05)
+
+
+@pytest.mark.parametrize("baseline", ["auto", "smooth"])
+def test_nist_gauss2(baseline, public_data):
+    y, x = np.loadtxt(public_data / "nist" / "Gauss2.dat", skiprows=60).T
+    assert centers(bb.fit_peaks(x, y, baseline=baseline)) == pytest.approx([107.03, 153.27], abs=0.7)
+
+
+@pytest.mark.parametrize("tail", [1, 3, 6])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_tailing_peak_keeps_its_area(tail, sign):
+    (peak,) = bb.fit_peaks(sign * X, 10 * stats.exponnorm.pdf(X, tail, 30, 1) + 0.002 * X + noise(0, 0.003)).peaks
+    assert peak.area == pytest.approx(10, rel=0.005)
+    assert peak.shape == ("emg" if sign > 0 else "fronting_emg")
+
+
+def test_a_weak_reflection_among_strong_ones():
+    x, places = np.linspace(10, 70, 4000), np.linspace(13, 67, 14)
+    heights = np.geomspace(227, 66_000, 14)[np.random.default_rng(0).permutation(14)]
+    mean = 150 + sum(line(at, 0.12, height, x, "lorentzian") for at, height in zip(places, heights, strict=True))
+    assert centers(bb.fit_peaks(x, np.random.default_rng(0).poisson(mean))) == pytest.approx(places, abs=0.01)
+
+
+def test_spikes_are_marked_and_left_out():
+    y = line(30, 4) + line(70, 4, 0.5) + noise(0)
+    y[[100, 101, 290, 900]] += [2, 1.5, 0.8, -0.5]
+    result = FitResult.from_json(bb.fit_peaks(X, y).to_json())
+    assert np.flatnonzero(result.spikes).tolist() == [100, 101, 290, 900] and result.omitted == 4
+    assert centers(result) == pytest.approx([30, 70], abs=0.05) and "spikes: 4 points" in repr(result)
+    assert not bb.fit_peaks(X, y, spikes=False).spikes.any()
+
+
+@pytest.mark.parametrize("depth", [0.1, 0.6, 1.5])
+def test_a_dip_among_peaks(depth):
+    y = line(15, 2) + line(30, 2, -depth) + line(50, 2, 0.7) + line(75, 3, 0.4) + noise(0)
+    assert [peak.height for peak in bb.fit_peaks(X, y).peaks] == pytest.approx([1, -depth, 0.7, 0.4], abs=0.02)
+
+
+def test_errors_grow_where_the_shape_is_wrong():
+    right, wrong = (bb.fit_peaks(X, line(50, 2) + noise(0), shape).peaks[0] for shape in ("gaussian", "lorentzian"))
+    assert wrong.stderr["height"] > 4 * right.stderr["height"]
+
+
+def test_a_band_that_fills_the_data_does_not_sink_the_baseline(public_data):
+    spectra = bb.read_spectra(public_data / "spectra" / "fluor_perkinelmer.txt")
+    result = bb.fit_peaks(spectra.x, spectra.y)
+    assert result.peaks and result.baseline.min() >= 0
