@@ -271,8 +271,8 @@ def test_saving_and_showing(tmp_path):
     result = bb.fit(decay, X, np.where(X == 0, np.nan, Y), [1, 1, 0])
     for loaded in (FitResult.from_json(result.to_json()), pickle.loads(pickle.dumps(result))):
         assert (loaded.values, loaded.stderr, str(loaded)) == (result.values, result.stderr, str(result))
-    with pytest.raises(ValueError, match="version 2"):
-        FitResult.from_json(json.dumps(json.loads(result.to_json()) | {"version": 2}))
+    with pytest.raises(ValueError, match="version 3"):
+        FitResult.from_json(json.dumps(json.loads(result.to_json()) | {"version": 3}))
     assert "<td>tau</td>" in result._repr_html_()
     assert result.plot()._repr_png_().startswith(b"\x89PNG")
     result.animate(tmp_path / "steps.gif")

@@ -112,7 +112,8 @@ def _probed(task: Task, solution: Solution) -> Solution:
         except (ArithmeticError, ValueError):  # A probe may leave the model's domain.
             return np.inf
 
-    rounding = 1e-20 * np.sum(np.square(task.y * task.weight)[used])
+    # Data that are all 0 have no size of their own, and then the cost at the start gives one.
+    rounding = 1e-20 * (np.sum(np.square(task.y * task.weight)[used]) or cost(task.settings[model.free]))
     for attempt in range(5):
         point = solution.outcome[:COST]
         variance = solution.outcome[COST] / max(np.count_nonzero(used) - len(point), 1)
