@@ -75,7 +75,7 @@ def test_nothing_is_overwritten(flags, tmp_path):
 def test_fit_in_a_range():
     (found,) = json.loads(run("fit", "decay.csv", "--model", "a*exp(-x/tau)", "--json", "--range", ":25").stdout)
     assert found["points"] == 150
-    assert "decay.csv: no points" in run("fit", "decay.csv", "--model", "a*x", "--range", "60:").stderr
+    assert "decay.csv: signal: no points" in run("fit", "decay.csv", "--model", "a*x", "--range", "60:").stderr
 
 
 def test_constraints_on_peaks():

@@ -55,6 +55,16 @@ def test_smoothed_noise(kernel):
     assert 0.6 < pulls([each.peaks[0] for each in results], "center", 50).std() < 1.4
 
 
+@pytest.mark.parametrize("kind", ["padded", "rounded", "sparse counts"])
+def test_level_stretches_do_not_hide_the_noise(kind):
+    y = {
+        "padded": (line(20, 3) + noise(0)) * (X < 40),
+        "rounded": np.round(line(20, 3, 50) + noise(0, 0.3)),
+        "sparse counts": np.random.default_rng(0).poisson(line(20, 3, 30) + 0.1),
+    }[kind]
+    assert centers(bb.fit_peaks(X, y)) == pytest.approx([20], abs=0.2)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_curved_background_is_not_listed(seed):
     x, bands = np.linspace(200, 3200, 1500), [520, 1000, 1300, 1600, 2900]
@@ -105,6 +115,12 @@ def test_spikes_are_marked_and_left_out():
     assert np.flatnonzero(result.spikes).tolist() == [100, 101, 290, 900] and result.omitted == 4
     assert centers(result) == pytest.approx([30, 70], abs=0.05) and "spikes: 4 points" in repr(result)
     assert not bb.fit_peaks(X, y, spikes=False).spikes.any()
+
+
+def test_lines_narrower_than_the_sampling_are_no_spikes():
+    places = [20.03, 40.04, 60.1, 80.15]
+    result = bb.fit_peaks(X, sum(line(at, 0.13, 10, shape="lorentzian") for at in places) + noise(0))
+    assert centers(result) == pytest.approx(places, abs=0.01) and not result.spikes.any()
 
 
 @pytest.mark.parametrize("depth", [0.1, 0.6, 1.5])

@@ -21,6 +21,7 @@ def fit(
     """Fit a formula to each spectrum. Every name in it but x and pi is a parameter."""
     from bibun import fitting
     from bibun.fitting.formulas import parse
+    from bibun.fitting.inputs import within
 
     try:
         function = parse(model)
@@ -34,4 +35,9 @@ def fit(
         "loss": loss,
         "absolute_sigma": absolute_sigma,
     }
-    return shared.Method(lambda x, y, sigma: fitting.fit(function, x, y, sigma=sigma, **options))
+
+    def fit_range(x: Any, y: Any, sigma: Any, x_range: Any) -> Any:
+        inside = slice(None) if x_range is None else within(x, x_range)
+        return fitting.fit(function, x[inside], y[inside], sigma=None if sigma is None else sigma[inside], **options)
+
+    return shared.Method(fit_range)

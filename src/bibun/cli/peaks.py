@@ -1,6 +1,6 @@
 """`bibun peaks`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -60,4 +60,8 @@ def peaks(
     }
     asked = shared.pairs("--map", [mapped] if mapped else None, list(MAPPED))
     measure = next(((name, shared.numbers("--map", text)[0]) for name, text in asked), None)
-    return shared.Method(lambda x, y, sigma: fit_peaks(x, y, sigma=sigma, **options), is_slow=True, mapped=measure)
+
+    def separate(x: Any, y: Any, sigma: Any, x_range: Any) -> Any:
+        return fit_peaks(x, y, sigma=sigma, x_range=x_range, **options)
+
+    return shared.Method(separate, is_slow=True, mapped=measure)

@@ -50,8 +50,8 @@ class Fitted(NamedTuple):
 
 
 class Method(NamedTuple):
-    fit: Callable[[Any, Any, Any], Any]
-    """Gives the result for one spectrum's x, y and sigma."""
+    fit: Callable[[Any, Any, Any, Any], Any]
+    """Gives the result for one spectrum's x, y and sigma, and the range of x or None."""
     is_slow: bool = False
     """Whether many spectra are worth sharing among processes."""
     mapped: tuple[str, float] | None = None
@@ -158,7 +158,6 @@ class Job:
         import numpy as np
 
         from bibun.fitting import read_spectra
-        from bibun.fitting.inputs import within
         from bibun.fitting.peaks.maps import each_on_cores
 
         try:
@@ -166,7 +165,6 @@ class Job:
             if not spectra.same_quantity and not self.reading["y"]:
                 columns = spectra.list_columns()
                 raise ValueError(f"{file}: the columns hold different quantities; choose with --x and --y: {columns}.")
-            inside = slice(None) if self.x_range is None else within(spectra.x, self.x_range, f"{file}: ")
         except (OSError, ValueError) as error:
             message = f"{file}: {error.strerror}." if isinstance(error, OSError) else str(error)
             for keyword, flag in _FLAGS.items():
@@ -174,9 +172,9 @@ class Job:
             yield Fitted(file, error=message)
             return
         _say(f"{file}: {spectra.describe()}")
-        ys = np.atleast_2d(spectra.y)[:, inside]
-        sigmas = [None] * len(ys) if spectra.sigma is None else np.atleast_2d(spectra.sigma)[:, inside]
-        rows = [(self.method.fit, spectra.x[inside], y, sigma) for y, sigma in zip(ys, sigmas, strict=True)]
+        ys = np.atleast_2d(spectra.y)
+        sigmas = [None] * len(ys) if spectra.sigma is None else np.atleast_2d(spectra.sigma)
+        rows = [(self.method.fit, spectra.x, y, sigma, self.x_range) for y, sigma in zip(ys, sigmas, strict=True)]
         outcomes = each_on_cores(_attempt, rows, may_share=self.method.is_slow)
         for at, (label, (result, problem)) in enumerate(zip(spectra.labels, outcomes, strict=True)):
             position = None if spectra.positions is None else spectra.positions[at]

@@ -163,7 +163,7 @@ def _label_peaks(axes: Any, result: PeakResult) -> None:
             )
     heights, vertical = [peak.height for peak in result.peaks], axes.yaxis.get_transform()
     low, high = vertical.transform(np.array(axes.get_ylim()))
-    margins = 0.08 * (high - low) * np.array([-(min(heights, default=0) < 0), max(heights, default=0) > 0])
+    margins = 0.11 * (high - low) * np.array([-(min(heights, default=0) < 0), max(heights, default=0) > 0])
     axes.set_ylim(vertical.inverted().transform(np.array([low, high]) + margins))
 
 

@@ -56,13 +56,13 @@ def checked_data(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np
     return x, y, weight, int(np.sum(~known))
 
 
-def within(x: np.ndarray, x_range: Any, source: str = "") -> np.ndarray:
+def within(x: np.ndarray, x_range: Any) -> np.ndarray:
     ends = np.array(x_range, dtype=float)
     if ends.shape != (2,):
         raise ValueError(f"x_range is {x_range}; give (low, high), with None for an open end.")
     low, high = np.sort(np.where(np.isnan(ends), [-np.inf, np.inf], ends))
     if not (inside := (x >= low) & (x <= high)).any():
-        raise ValueError(f"{source}no points lie between {low:g} and {high:g}; x runs from {x.min():g} to {x.max():g}.")
+        raise ValueError(f"no points lie between {low:g} and {high:g}; x runs from {x.min():g} to {x.max():g}.")
     return inside
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.candidates import is_dip, maxima, minima
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
-from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate
+from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate, least
 from bibun.fitting.peaks.search import Search, is_clear, misfit
 from bibun.fitting.peaks.shapes import Shape
 from bibun.fitting.peaks.spikes import spikes
@@ -30,6 +30,8 @@ class Spectrum:
     baseline: Baseline
     saturated: np.ndarray
     drops_spikes: bool
+    whole: np.ndarray | None
+    """The y of the whole spectrum, if this is a range of it. One full of bands has no quiet stretch of its own."""
     spikes: np.ndarray = field(init=False)
     noise: Noise = field(init=False)
     """Of the points that are kept."""
@@ -59,10 +61,19 @@ class Spectrum:
         found[known] = spikes(self.y[known], deviation)
         if fitted is not None:  # On a steep flank a spike shows only in the residuals, but so does a poor fit.
             rest, signal = (self.y - fitted)[known], (fitted - np.median(fitted))[known]
-            found[known] |= spikes(rest, deviation) & (np.abs(rest) > 0.1 * signal)
+            sharpness = np.convolve(
+                np.abs(np.diff(signal, 2, prepend=signal[0], append=signal[-1])), np.ones(5), "same"
+            )
+            found[known] |= spikes(rest, deviation) & (np.abs(rest) > np.maximum(0.1 * signal, sharpness))
         if np.any(found != self.spikes):
             self.spikes = found
             self._estimate(fitted)
+
+    def with_spikes(self) -> "Spectrum":
+        """Take the spikes back, and look for no more."""
+        self.drops_spikes, self.spikes = False, np.zeros(len(self.x), dtype=bool)
+        self.learn(None)
+        return self
 
     def _estimate(self, fitted: np.ndarray | None) -> None:
         kept = self.kept
@@ -113,9 +124,9 @@ def discover(spectrum: Spectrum, shape: Shape, has_dips: bool) -> tuple[Search, 
     if lines and len(spectrum.noise.correlation) > 1:
         # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
         top = max(lines, key=lambda line: abs(line.height)).within(0.5)
-        y = spectrum.y[spectrum.kept]
+        y = spectrum.y[spectrum.kept] if spectrum.whole is None else spectrum.whole
         ripples = min(6 * at_scale(y, (top.stop - top.start) // 2), 200 * at_scale(y, 2))
-        spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), FLOOR)
+        spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), least(y), FLOOR)
         spectrum.learn(None)
         lines = _seeds(spectrum, shape, has_dips)
     if len(lines) > MAX_PEAKS:
@@ -134,6 +145,8 @@ def discover(spectrum: Spectrum, shape: Shape, has_dips: bool) -> tuple[Search, 
         lines, before = list(mixture.lines), level
         search = Search(spectrum.window(lines), shape, has_dips, is_exact=bool(spectrum.misfit.max() < 1.3))
         mixture = search.settle(lines, most)
+        if spectrum.spikes.any() and _are_like_spikes(search.window, mixture.lines):
+            return discover(spectrum.with_spikes(), shape, has_dips)
         if mixture.stiffness and 0 < len(mixture.lines) < 10 and min(line.width for line in mixture.lines) > 0.02:
             # A spline under a heap of broad bands is often a local minimum, where the truth is more bands.
             straight = replace(search, window=spectrum.window(lines, slack=0), settled=set())
@@ -141,6 +154,13 @@ def discover(spectrum: Spectrum, shape: Shape, has_dips: bool) -> tuple[Search, 
             if other.cost < 1.2 * len(spectrum.x):
                 mixture = min(mixture, other, key=search.score)
     return _without_background(spectrum, search, mixture)
+
+
+def _are_like_spikes(window: Window, lines: Sequence[Line]) -> bool:
+    """Whether the spectrum's own lines are so narrow that nothing tells them from spikes."""
+    tallest = sorted(lines, key=lambda line: -abs(line.height))[:7]
+    widths = [line.width for line in tallest if is_clear(line, window.weight)]
+    return sum(width < 2 * window.narrowest for width in widths) >= 3
 
 
 def _without_background(spectrum: Spectrum, search: Search, mixture: Mixture) -> tuple[Search, Mixture]:

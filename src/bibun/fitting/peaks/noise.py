@@ -41,6 +41,25 @@ def smoothed(y: np.ndarray, reach: int) -> np.ndarray:
 
 def estimate(y: np.ndarray, sigma: np.ndarray | None = None, fitted: np.ndarray | None = None) -> Noise:
     """From data in order of x, or better from their residuals. `sigma` gives only the pattern from point to point."""
+    live = _live(y)
+    found = _estimate(y[live], None if sigma is None else sigma[live], None if fitted is None else fitted[live])
+    return found._replace(deviation=np.interp(np.arange(len(y)), live, found.deviation))
+
+
+def least(y: np.ndarray) -> float:
+    """Rounded readings and low counts move by whole steps, and a rare step is far likelier than a normal tail."""
+    values = np.unique(y)
+    return 0.8 * float(np.diff(values).min()) if 2 < 2 * len(values) < len(y) else 0.0
+
+
+def _live(y: np.ndarray) -> np.ndarray:
+    """The positions outside runs of one value. Padding and clipping leave those, and they say nothing of the noise."""
+    lengths = np.diff(np.flatnonzero(np.diff(y, prepend=np.nan, append=np.nan)))
+    live = np.flatnonzero(np.repeat(lengths < 12, lengths))
+    return live if len(live) >= 50 else np.arange(len(y))
+
+
+def _estimate(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | None) -> Noise:
     floor, kind = FLOOR * np.ptp(y) + 1e-13, "constant" if sigma is None else "in proportion to sigma"
     pattern = np.ones(len(y)) if sigma is None else sigma / np.median(sigma)
     if len(y) < 12:
@@ -64,9 +83,7 @@ def estimate(y: np.ndarray, sigma: np.ndarray | None = None, fitted: np.ndarray 
         covariance = _autocovariance((_detrended(y) if fitted is None else rest) / pattern)
         if covariance[0] > size * size:
             size, correlation = np.sqrt(covariance[0]), covariance / covariance[0]
-    if 2 * len(values := np.unique(y)) < len(y) and len(values) > 1:
-        # Rounded readings and low counts move by whole steps, and a rare step is far likelier than a normal tail.
-        pattern = np.maximum(pattern, 0.8 * np.diff(values).min() / size)
+    pattern = np.maximum(pattern, least(y) / size)
     if size * np.sqrt(2 * correlation.sum() - 1) < floor / pattern.max():
         return Noise(np.full(len(y), floor) * (1 if sigma is None else pattern), np.ones(1), kind)
     if is_shared and sigma is None:
@@ -77,6 +94,7 @@ def estimate(y: np.ndarray, sigma: np.ndarray | None = None, fitted: np.ndarray 
 
 def at_scale(y: np.ndarray, points: int) -> float:
     """The independent noise that would explain the ripples of about so many points, where the data are quietest."""
+    y = y[_live(y)]
     block = int(np.clip(points, 2, len(y) // 20 + 2))
     powers = _segments(np.square(_differences(y, 4, block)), min(8 * block, len(y))).mean(axis=1)
     return float(np.sqrt(np.quantile(powers, 0.2)))

@@ -51,15 +51,15 @@ class Search:
         height, center, width = outline
         return line_of(self.window.x, self.shape, height, center, max(width, 1.5 * self.window.narrowest))
 
-    def move(self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line]) -> Mixture:
+    def move(self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line], steps: int = 25) -> Mixture:
         """Replace some lines with others, and fit those with their neighbours."""
         start = self.window.replaced(mixture, old, new)
         near = _neighbours([line for line in mixture.lines if line not in old], [*old, *new])
-        return self._fit(start, [*near, *new])
+        return self._fit(start, [*near, *new], steps)
 
-    def _fit(self, mixture: Mixture, free: Sequence[Line]) -> Mixture:
+    def _fit(self, mixture: Mixture, free: Sequence[Line], steps: int = 25) -> Mixture:
         tick()
-        found = self.window.fit(mixture, free)
+        found = self.window.fit(mixture, free, steps=steps, tolerance=2.5 / steps)
         moved = found.lines[len(found.lines) - len(free) :]
         if any(after.width > 2 * before.width for before, after in zip(free, moved, strict=True)):
             found = self.window.fit(found, moved)  # It has outgrown the points that it was fitted to.
@@ -78,7 +78,11 @@ class Search:
 
     def settle(self, lines: Sequence[Line], most: int) -> Mixture:
         """The best mixture of at most so many lines that moves lead to from these."""
-        return self.prune(self.untangle(self.grow(self.polish(self.window.mixture(lines)), most)))
+        grown = self.untangle(self.grow(self.polish(self.window.mixture(lines)), most))
+        pruned = self.prune(grown)
+        if pruned is grown or (untangled := self.untangle(pruned)) is pruned:
+            return pruned
+        return self.prune(untangled)
 
     def grow(self, mixture: Mixture, most: int) -> Mixture:
         for _ in range(12):
@@ -199,18 +203,19 @@ class Search:
 
         for group in _groups(mixture.lines) if self.is_exact else ():
             odd = any(line.shape is not self.shape or _is_doubtful(line, group) for line in group)
-            if not (odd and 1 < len(group) < 9 and set(group) <= set(mixture.lines)):
+            if not (odd and 1 < len(group) < 10 and set(group) <= set(mixture.lines)):
                 continue
-            if min(line.height for line in group) < 0 or max(self.misfit(mixture, line) for line in group) > 5:
+            if min(line.height for line in group) < 0 or max(self.misfit(mixture, line) for line in group) > 20:
                 continue
             low = min(line.center - line.width / 2 for line in group)
             high = max(line.center + line.width / 2 for line in group)
             signal, trials = total(group, len(self.window.x)), [mixture]
-            rows = [low + (high - low) * (np.arange(count) + 0.5) / count for count in (len(group), len(group) + 1)]
+            counts = range(max(len(group) - 2, 2), len(group) + 2)
+            rows = [low + (high - low) * (np.arange(count) + 0.5) / count for count in counts]
             for centers in [*rows, np.array([line.center for line in group])]:
                 heights = 0.8 * np.interp(centers, self.window.x, signal)
                 row = [self.line((*each, (high - low) / len(centers))) for each in zip(heights, centers, strict=True)]
-                trials.append(self.move(mixture, group, row))
+                trials.append(self.move(mixture, group, row, steps=100))
             mixture = min(trials, key=lambda trial: merit(trial) + (trial is not trials[0]))
         return mixture
 

@@ -85,7 +85,9 @@ def fit_peaks(
     x, y, weight, dropped = checked_data(x, y, sigma)
     if x.ndim != 1:
         raise ValueError(f"x has shape {x.shape}, but peaks lie along one axis; give a 1-D x.")
+    wholes: Any = [None] * len(np.atleast_2d(y))
     if x_range is not None:
+        wholes = np.atleast_2d(y)[:, np.argsort(x, kind="stable")]
         inside = within(x, x_range)
         x, y, weight = x[inside], y[..., inside], weight[..., inside]
     if not 0 <= threshold < 100:
@@ -102,12 +104,12 @@ def fit_peaks(
 
     if y.ndim == 1:
         with progress("Searching for peaks"):
-            result = _separate(x, dropped, request, y, None if sigma is None else weight)
+            result = _separate(x, dropped, request, y, None if sigma is None else weight, wholes[0])
         if not result.converged:
             raise FitError(f"the fit did not converge: {result.message}.", result)
         return result
     weights = [None] * len(y) if sigma is None else np.broadcast_to(weight, y.shape)
-    rows = list(zip(y, weights, strict=True))
+    rows = list(zip(y, weights, wholes, strict=True))
     return PeakMap.of(each_on_cores(functools.partial(_separate_row, x, dropped, request), rows), layout)
 
 
@@ -147,14 +149,14 @@ def _count(count: Any, centers: np.ndarray | None, constraints: Constraints, sha
     return next(iter(given.values()), None)
 
 
-def _separate_row(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weight: Any) -> PeakResult:
+def _separate_row(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weight: Any, whole: Any) -> PeakResult:
     try:
-        return _separate(x, dropped, request, y, weight)
+        return _separate(x, dropped, request, y, weight, whole)
     except ValueError as error:
         return PeakResult.failure(x, y, str(error))
 
 
-def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weight: np.ndarray | None) -> PeakResult:
+def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weight: Any, whole: Any) -> PeakResult:
     shapes, baseline = [shape_for(each) for each in request.shapes], request.baseline
     used = np.flatnonzero(np.isfinite(y if weight is None else y * weight))
     used = used[np.argsort(x[used], kind="stable")]
@@ -176,10 +178,13 @@ def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weig
     units, v = Units(middle, span, sign * height), sign * v
     flat = saturated(v)
     flat &= len(np.unique(u[~flat])) >= needed
+    whole = None if whole is None else whole[np.isfinite(whole)] / height
     may_drop = request.peak_count is None
     may_reshape = not (shapes or request.constraints.shares_shapes or request.constraints.names)
     for choice in [baseline, *map(baseline_for, ["constant", None] if baseline.name == "auto" else [])]:
-        spectrum = Spectrum(u, v, sigma, sign, choice.for_points(distinct).first_guess(u, v), flat, request.spikes)
+        spectrum = Spectrum(
+            u, v, sigma, sign, choice.for_points(distinct).first_guess(u, v), flat, request.spikes, whole
+        )
         lines, anchors = _search(spectrum, shapes, request, units)
         found = finish(
             spectrum, lines, request.constraints, units, anchors, may_drop, may_reshape, request.absolute_sigma

@@ -24,5 +24,11 @@ def spikes(y: np.ndarray, deviation: np.ndarray) -> np.ndarray:
         is_spike = (heights.min(axis=1) > _LEAST_HEIGHT * noise / length) & (
             heights.max(axis=1) > _LEAST_HEIGHT * noise
         )
-        found[np.flatnonzero(is_spike & (heights.max(axis=1) > _LEAST_SHARPNESS * bend))[:, None] + middle] = True
+        # A line that is narrower than the sampling still raises the point on each side of it.
+        rises = (off[:, [_SIDE - 1, -_SIDE]] - off[:, [_SIDE - 2, 1 - _SIDE]]) * np.sign(off[:, middle].sum(axis=1))[
+            :, None
+        ]
+        has_flanks = rises.min(axis=1) > np.maximum(2 * noise, 0.005 * heights.max(axis=1))
+        is_spike &= (heights.max(axis=1) > _LEAST_SHARPNESS * bend) & ~has_flanks
+        found[np.flatnonzero(is_spike)[:, None] + middle] = True
     return found
