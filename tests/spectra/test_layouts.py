@@ -67,6 +67,13 @@ def test_a_map_in_long_form(read, options, wave_is_slowest):
     assert spectra.labels[1] == "X -1.5, Y 20" and spectra.positions[1].tolist() == [-1.5, 20]
 
 
+def test_an_incomplete_map_is_refused(read):
+    text = "X\tWave\tIntensity\n" + rows(np.repeat([1, 2], 200)[:-1], np.tile(X, 2)[:-1], np.tile(Y, 2)[:-1])
+    with pytest.raises(ValueError, match="map in long form"):
+        read(text)
+    assert read(text, x="Wave", y="Intensity").y.shape == (399,)
+
+
 def test_errors_that_rise_are_not_x(read):
     spectra = read("Error\tSignal\tTime\n" + rows(X / 1000, Y, X))
     assert (spectra.x_label, spectra.labels, spectra.sigma_labels) == ("Time", ["Signal"], ["Error"])

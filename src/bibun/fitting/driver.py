@@ -108,7 +108,9 @@ def _probed(task: Task, solution: Solution) -> Solution:
         try:
             with np.errstate(all="ignore"):
                 curve = model.curve(task.x, model.complete(list(point), task.settings), len(task.y))
-                return float(np.nan_to_num(np.sum(np.square((task.y - curve) * task.weight)[used]), nan=np.inf))
+                residuals = ((task.y - curve) * task.weight)[used]
+                squares = float(residuals.dot(residuals))
+            return squares if squares == squares else np.inf
         except (ArithmeticError, ValueError):  # A probe may leave the model's domain.
             return np.inf
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from bibun.fitting.spectra.long_form import long_form
+from bibun.fitting.spectra.long_form import check_not_ragged, long_form
 from bibun.fitting.spectra.quantities import names_axis, names_row_count, names_uncertainty, same_quantity
 from bibun.fitting.spectra.tables import Table, is_counter, is_ordered, listing, loose, runs_one_way, spellings
 
@@ -77,7 +77,8 @@ def choose_columns(
         if could_be_x if position < x_position else y is None:
             raise ValueError(f"{unread}; write that column as numbers, or choose others with x= and y=.")
 
-    if x is None:
+    if x is None and mapped is None:
+        check_not_ragged(table, x_position)
         _check_not_wrapped(table, x_position)
 
     taken = {x_position, *sigmas, *(mapped.places if mapped else ())}

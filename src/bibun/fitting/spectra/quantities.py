@@ -22,7 +22,7 @@ _UNCERTAINTY = re.compile(
 _NOT_OF_Y = re.compile(r"(?<![a-z])(?:x|q|rel|relative|percent)(?![a-z])|%")
 _AXIS = re.compile(
     r"wave ?(?:length|number)|raman ?shift|(?:2|two)[ _-]?(?:theta|θ)|energy|frequency|m/z"
-    r"|^(?:x|wl|shift|nm|cm-1|ev|time)(?![a-z])",
+    r"|^(?:x|wl|wave|shift|nm|cm-1|ev|time)(?![a-z])",
     re.IGNORECASE,
 )
 _ROW_COUNT = re.compile(r"|#|no\.?|nr\.?|index|row|pt|unnamed: 0", re.IGNORECASE)
