@@ -38,21 +38,22 @@ def adaptive(times, rate, level):
     """Logistic growth by Heun's method, with steps that halve and double as the error demands."""
     values, t, y, step = [], 0.0, 0.05, 0.5
     for end in times:
-        while t < end:
+        while t < end - 1e-12:
             h = min(step, end - t)
             first = rate * y * (1 - y / level)
             second = rate * (y + h * first) * (1 - (y + h * first) / level)
-            if (error := abs(h * (second - first) / 2)) < 1e-2:
-                t, y = t + h, y + h * (first + second) / 2
-            step = h * min(2, 0.9 * (1e-2 / (error + 1e-12)) ** 0.5)
+            if abs(h * (second - first) / 2) > 0.02:
+                step = h / 2
+            else:
+                t, y, step = t + h, y + h * (first + second) / 2, 2 * h
         values.append(y + 0 * rate)
     return np.stack(values)
 
 
 def test_a_model_with_an_adaptive_solver():
-    times = T[10::20]
-    y = adaptive(times, 1.2, 2) + NOISE[:10]
-    best = optimize.least_squares(lambda point: adaptive(times, *point) - y, [1.2, 2])
+    times = np.linspace(1, 10, 10)
+    y = adaptive(times, 2, 2) + NOISE[:10] / 100
+    best = optimize.least_squares(lambda point: adaptive(times, *point) - y, [2, 2])
     assert bb.fit(adaptive, times, y, [0.6, 1.5]).rss <= 2.1 * best.cost
 
 

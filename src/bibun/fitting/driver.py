@@ -122,6 +122,9 @@ def _probed(task: Task, solution: Solution) -> Solution:
         sizes = np.maximum(np.abs(point), np.abs(task.settings[model.free]))
         sizes, margin = np.where(sizes > 0, sizes, 1), 0.3 * variance + rounding
         lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
+        if lower is None and not model.compiles:  # It branches on its parameters, and each jump may hide a minimum.
+            lower = probing.descend(cost, point, sizes, task.bounds, margin)
+            lower = lower if cost(lower) < cost(point) - margin else None
         if lower is None or solution.outcome[STATUS] != solver.CONVERGED:
             return solution
         if attempt:  # The derivatives have led astray twice.
