@@ -9,6 +9,7 @@ import pytest
 import bibun as bb
 from bibun import dezero
 from bibun.backends.cpu import lapack, workspace
+from bibun.capture.frames import Frame
 from bibun.dezero.utils import get_dot_graph
 from hunts.endurance import running
 
@@ -26,11 +27,10 @@ def test_a_slice_of_the_hunt(name):
 def test_another_threads_work_never_becomes_part_of_a_trace():
     weight = bb.Parameter(np.ones(2))
     with ThreadPoolExecutor(1) as pool:
-        errors = []
 
         def note(frame, event, argument):
-            if event == "call" and frame.f_code is double.__wrapped__.__code__:
-                errors.append(pool.submit(lambda: (weight * 3).sum().backward()).exception())
+            if event == "call" and frame.f_code is Frame.binary.__code__:  # The trace has just read the weight.
+                pool.submit(lambda: (weight * 3).sum().backward()).result()
 
         double = bb.compile(lambda: weight * 2)
         sys.setprofile(note)
@@ -38,8 +38,7 @@ def test_another_threads_work_never_becomes_part_of_a_trace():
             result = double()
         finally:
             sys.setprofile(None)
-    assert "another thread is tracing" in str(errors[0])
-    assert result.tolist() == [2, 2] and weight.grad is None
+    assert result.tolist() == double().tolist() == [2, 2] and weight.grad.tolist() == [3, 3]
 
 
 def test_a_lapack_with_long_integers_is_reached_through_python(monkeypatch):

@@ -78,7 +78,7 @@ def _calls(program: Program, scope: dict[str, Any], *, compiled: bool) -> tuple[
             return seen | {f"call {call} raised": np.array(True)}, error
         now = _state(scope) | {f"result {at}": x for at, x in enumerate(flatten(results)[0])}
         seen |= {f"call {call}, {name}": np.array(bare(x)) for name, x in now.items() if x is not None}
-    if compiled:
+    if compiled and any(segment.plan for segment in step.last_path):  # Views of the arguments need no code.
         assert_native(*step.executables)
     return seen, None
 

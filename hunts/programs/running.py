@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import bibun as bb
-from bibun.capture.control.forms import BRANCHES, joined
+from bibun.capture.forms import BRANCHES, joined
 from bibun.ops.primitive import Wrapper, type_of
 from tests.ops.samples import NAMES, leaves
 

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import bibun as bb
+from bibun.dialect.promotion import Promotable
 from bibun import nn, optim
 
 MODULE = "program"
@@ -37,6 +38,11 @@ def observe(roots: Mapping[str, Any]) -> Facts:
     return observer.facts
 
 
+def _class_of(value: Any) -> type:
+    """An array that an eager transform made is of a subclass, as the manual says."""
+    return np.ndarray if type(value) is Promotable else type(value)
+
+
 class _Observer:
     def __init__(self) -> None:
         self.facts: Facts = {}
@@ -44,7 +50,7 @@ class _Observer:
         self.arrays: list[tuple[str, np.ndarray, int, int]] = []
 
     def visit(self, path: str, value: Any) -> None:
-        self.facts[f"type({path})"] = type(value).__qualname__
+        self.facts[f"type({path})"] = _class_of(value).__qualname__
         if isinstance(value, _IMMUTABLE):
             self.facts[path] = repr(value)
         elif isinstance(value, float | np.generic):
@@ -65,7 +71,7 @@ class _Observer:
     def _visit_array(self, path: str, array: np.ndarray) -> None:
         low, high = byte_bounds(array)
         self.facts[f"{path}.dtype, .shape, .flags.writeable"] = array.dtype.name, array.shape, array.flags.writeable
-        self.facts[path] = array.copy()
+        self.facts[path] = np.array(array)
         self.facts[f"what shares memory with {path}"] = [
             name
             for name, other, start, end in self.arrays

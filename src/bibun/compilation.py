@@ -1,8 +1,6 @@
 """`bb.compile`: keeps the traces of a function, and makes another when none fits."""
 
 import collections
-import contextlib
-import dataclasses
 import functools
 import sys
 import types
@@ -11,49 +9,50 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from bibun.backends.interface import Executable
 from bibun.backends.selection import has_native_code
-from bibun.capture.calls.guards import Assumption
-from bibun.capture.calls.inputs import supplied_slots
-from bibun.capture.calls.program import MISS, Program
-from bibun.capture.calls.recording import Policy
-from bibun.capture.state import stand_ins
-from bibun.capture.state.lifting import LIFTED
-from bibun.capture.state.reach import Reach
-from bibun.capture.state.slots import Slot
-from bibun.capture.state.undoing import undone_on_error
+from bibun.capture.bytecode import IS_SUPPORTED
+from bibun.capture.guards import History
+from bibun.capture.modes import needs_eager_call
+from bibun.capture.origins import Transparent
+from bibun.capture.plans import Plan
+from bibun.capture.recording import SET_UP, record_call
+from bibun.capture.segments import MISS, Segment
 from bibun.ops import levels
-from bibun.ops.random import random
-from bibun.tape.tracing import CompileError, user_site
+from bibun.ops.calling import call_user
+from bibun.tape.tracing import CompileError, NeedsRealCall, user_site
 
 _KEPT_TRACES = 128
+"""At each branching of the tree."""
 _CHANGES_BEFORE_WARNING = 8
-_NUMBERS_TRIED_SINGLY = 8
-_NUMPY_NUMBERS = (np.floating, np.integer, np.bool_)
+_TRACES_BEFORE_GIVING_UP = 64
 _REMEDIES = {
-    "value": "Keep a changing number in a 0-d array (count = np.array(0), then count += 1), and use it as an array.",
-    "shape or dtype": "Pad the data to a few fixed sizes, and keep to one dtype.",
-    "contents": "Keep it in a NumPy array, and use that as an array: without float, int, if or np.asarray.",
+    "the shape": "Pad the data to a few fixed sizes, and keep to one dtype.",
+    "the contents": "Use it as an array: with np.where for a mask, and without np.asarray.",
+    "the result": "Use bb.cond or bb.while_loop for a choice that depends on the data.",
 }
-_GENERAL_REMEDY = "Keep what changes in an array, and write into that."
+_GENERAL_REMEDY = "Use a changing number only in arithmetic, and keep what else changes in an array."
 
 
 def compile(function: Callable[..., Any]) -> Any:
     """Make each call of `function` one call of native code: its forward pass, backward pass and updates together.
 
     The compiled function does what `function` does, or raises `CompileError` with the line and the remedy. It is traced
-    again when the shapes or dtypes of its arguments, or Python state that it can reach, have changed.
+    again when the shapes or dtypes of its arguments, or Python state that it depends on, have changed.
     """
     if isinstance(function, staticmethod | classmethod):
         return type(function)(compile(function.__func__))
     if not callable(function):
         raise TypeError(f"compile takes a function, but got a {type(function).__name__}; pass f, not f(x).")
+    if not IS_SUPPORTED:
+        raise CompileError(
+            f"compile reads the bytecode of CPython 3.11 to 3.15, but this is {sys.implementation.name} "
+            f"{sys.version.split()[0]}. Use one of those or a newer bibun; without compile, the code runs as it is."
+        )
     return function if isinstance(function, Compiled) else Compiled(function)
 
 
-class Compiled:
+class Compiled(Transparent):
     """A compiled function. `__wrapped__` is the original."""
 
     # Calling an instance goes straight to the generated function in this slot, with no Python frame in between.
@@ -62,14 +61,7 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._programs: tuple[Program, ...] = ()
-        self._changes: collections.Counter[str] = collections.Counter()
-        """How often each path has been the reason for a new trace."""
-        self._changing: set[str] = set()
-        """Paths of numbers that have changed."""
-        self._constant: set[str] = set()
-        """Paths of numbers that Python reads, so that they cannot be run-time inputs."""
-        self._setups = 0
+        self._tree = _Tree()
         self._binds = hasattr(type(function), "__get__") and not hasattr(function, "__self__")
         dispatch = weakref.WeakMethod(self._dispatch)  # With no cycle, the native code goes when this object does.
         self._miss = miss = lambda args, kwargs: dispatch()(args, kwargs)  # type: ignore[misc]
@@ -78,8 +70,16 @@ class Compiled:
     @property
     def executables(self) -> list[Executable]:
         """The native code of the traces that have run, the last used first."""
-        plans = dict.fromkeys(program.plan for program in self._programs)
-        return [plan.executable for plan in plans if plan.is_compiled]
+        plans = dict.fromkeys(segment.plan for segment in self._tree.segments())
+        return [plan.executable for plan in plans if plan is not None and plan.is_compiled]
+
+    @property
+    def last_path(self) -> list[Segment]:
+        """The segments of the last call."""
+        path = list(self._tree.roots[:1])
+        for segment in path:
+            path += segment.children[:1]
+        return path
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return types.MethodType(self, instance) if instance is not None and self._binds else self
@@ -108,131 +108,112 @@ class Compiled:
         return f"<compiled {getattr(self, '__qualname__', type(self.__wrapped__).__name__)}>"
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if levels.innermost():
-            return self.__wrapped__(*args, **kwargs)
-        # The first program has just declined, unless another thread has been tracing.
-        if (result := self._attempt(self._programs[1:], args, kwargs)) is not MISS:
-            return result
-        with stand_ins.lock:
-            if (result := self._attempt(self._programs, args, kwargs)) is not MISS:
-                return result
-            return self._trace_and_call(args, kwargs)
+        """Go down the tree as far as the guards allow, and record the rest of the call."""
+        tree = self._tree
+        if levels.innermost() or needs_eager_call() or tree.has_given_up:
+            return call_user(self.__wrapped__, *args, **kwargs)
+        tree.calls += 1
+        path: list[Segment] = []
+        log: list[Any] = []
+        given: tuple[Any, ...] = (args, kwargs)
+        candidates = tree.roots
+        try:
+            while True:
+                for segment in candidates:
+                    if (values := segment.guard(*given)) is not None and (result := segment.run(values)) is not MISS:
+                        break
+                else:
+                    return self._record(candidates, given, args, kwargs, path, log)
+                if segment is not candidates[0]:
+                    self._prefer(path[-1] if path else None, segment)
+                if segment.cut is None:
+                    return result
+                log += (values, segment.cut.perform(result))
+                path.append(segment)
+                candidates, given = segment.children, (log,)
+        finally:
+            log.clear()  # The guards' results refer back to it.
 
-    def _attempt(self, programs: tuple[Program, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for program in programs:
-            if (result := program.attempt(*args, **kwargs)) is not MISS:
-                self._prefer(program)
-                return result
-        return MISS
-
-    def _prefer(self, program: Program) -> None:
-        self._programs = (program, *[each for each in self._programs if each is not program][: _KEPT_TRACES - 1])
-        self.__call__ = program.call
-
-    def _trace_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _record(
+        self, missed: tuple[Segment, ...], given: tuple, args: tuple, kwargs: dict, path: list, log: list
+    ) -> Any:
         has_native_code()  # This starts LLVM on the runtime, while the function is traced.
+        self._count_miss(missed, given, bool(path))
         try:
-            program = self._trace(args, kwargs)
-        except Exception as error:
-            if isinstance(error, MemoryError) or (isinstance(error, CompileError) and error.final):
+            result = record_call(self._tree, self.__wrapped__, args, kwargs, path, log)
+        except NeedsRealCall:
+            self._tree.changes["real calls"] += 1
+            if path or self._tree.changes["real calls"] > _TRACES_BEFORE_GIVING_UP:
                 raise
-            reason = str(error)
-        else:
-            if program.is_setup:
-                return self.__wrapped__(*args, **kwargs)
-            if (result := program.attempt(*args, **kwargs)) is MISS:
-                raise CompileError(
-                    f"state that {self!r} can reach changed while it was being traced. Change it only "
-                    "between calls, and give each thread its own.",
-                    user_site(),
+            result = SET_UP
+        finally:
+            if self._tree.roots:
+                self._prefer(None, self._tree.roots[0])
+        return self.__wrapped__(*args, **kwargs) if result is SET_UP else result
+
+    def _prefer(self, parent: Segment | None, segment: Segment) -> None:
+        self._tree.add(parent, segment)
+        if parent is None:
+            self.__call__ = _entry(segment, self._miss)
+
+    def _count_miss(self, missed: tuple[Segment, ...], given: tuple, is_after_cut: bool) -> None:
+        """Note how the call differs from the most similar earlier one, and warn of what keeps changing."""
+        tree = self._tree
+        tree.late_misses += is_after_cut
+        if tree.late_misses > max(_TRACES_BEFORE_GIVING_UP, tree.calls / 4):
+            tree.has_given_up = True
+            _warn(f"{self!r} takes a new path on most calls, and will run uncompiled. {_REMEDIES['the result']}")
+        if reasons := [reason for segment in missed[:4] if (reason := segment.explain_miss(*given))]:
+            tree.changes[what := max(reasons)[1]] += 1
+            if tree.changes[what] == _CHANGES_BEFORE_WARNING:
+                remedy = next((text for start, text in _REMEDIES.items() if what.startswith(start)), _GENERAL_REMEDY)
+                _warn(
+                    f"{self!r} has been traced {tree.changes[what] + 1} times, because {what} keeps changing. {remedy}"
                 )
+
+
+class _Tree:
+    """The segments of one function. Threads may add to it at once; at worst, one's segment is recorded again."""
+
+    def __init__(self) -> None:
+        self.roots: tuple[Segment, ...] = ()
+        self.history = History()
+        self.changes: collections.Counter[str] = collections.Counter()
+        """How often each path has been the reason for a new trace."""
+        self.calls = self.late_misses = 0
+        """Of the calls that made a cut or missed, and of those that missed after a cut."""
+        self.has_given_up = False
+        self._plans: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
+
+    def add(self, parent: Segment | None, segment: Segment) -> None:
+        """As the first that is tried."""
+        others = [each for each in (self.roots if parent is None else parent.children) if each is not segment]
+        if parent is None:
+            self.roots = (segment, *others[: _KEPT_TRACES - 1])
+        else:
+            parent.children = (segment, *others[: _KEPT_TRACES - 1])
+
+    def segments(self) -> list[Segment]:
+        return [each for root in self.roots for each in root.descendants()]
+
+    def known_plan(self, plan: Plan) -> Plan:
+        """An equal plan that may have been compiled already."""
+        known = [each for reference in self._plans.valuerefs() if (each := reference()) and each.key == plan.key]
+        return known[0] if known else self._plans.setdefault(id(plan), plan)
+
+
+def _entry(segment: Segment, miss: Callable[..., Any]) -> Callable[..., Any]:
+    """The quickest way into the usual step, which is one segment."""
+    guard, run = segment.guard, segment.run
+    if segment.cut is not None:
+        return lambda *args, **kwargs: miss(args, kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (values := guard(args, kwargs)) is not None and (result := run(values)) is not MISS:
             return result
-        # The code that could not be traced may only have been making state on first use. If it can be traced after one
-        # eager call, that call stands; otherwise it is undone.
-        with undone_on_error(self._reach(args, kwargs)):
-            result = self.__wrapped__(*args, **kwargs)
-            try:
-                self._trace(args, kwargs)
-            except CompileError as error:
-                if not getattr(error, "makes_state", False):  # Some layers make more of it at their second call.
-                    raise
-            self._setups += 1
-            if self._setups == _CHANGES_BEFORE_WARNING:
-                _warn(f"{self!r} has had to run eagerly {self._setups} times, to set up its state. {reason}")
-        return result
+        return miss(args, kwargs)
 
-    def _reach(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reach:
-        name = getattr(self, "__name__", type(self.__wrapped__).__name__)
-        return Reach([args, kwargs, self.__wrapped__, random], ["args", "kwargs", name, "bb.random"])
-
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-        reach = self._reach(args, kwargs)
-        needed, hoped = self._numbers(reach)
-        try:
-            program = self._trace_with(reach, needed + hoped)
-        except Exception:
-            if not hoped:
-                raise
-            program = self._trace_with(reach, needed)
-            for slot in hoped if 1 < len(hoped) <= _NUMBERS_TRIED_SINGLY else ():
-                with contextlib.suppress(Exception):
-                    program = self._trace_with(reach, [*needed, slot])
-                    needed.append(slot)
-            self._constant.update(slot.path for slot in hoped if slot not in needed)
-        self._count_changes(program)
-        program.link([each.plan for each in self._programs], self._miss)
-        self._prefer(program)
-        return program
-
-    def _trace_with(self, reach: Reach, numbers: list[Slot]) -> Program:
-        replaced = {path for path, count in self._changes.items() if count > 1}
-        policy = Policy(dict.fromkeys(numbers), replaced, constants=self._setups > 0, lifting=False)
-        try:
-            return Program(reach, policy)
-        except Exception as error:
-            if getattr(error, "final", False) or reach.users_names.isdisjoint(LIFTED):
-                raise
-        return Program(reach, dataclasses.replace(policy, lifting=True))
-
-    def _numbers(self, reach: Reach) -> tuple[list[Slot], list[Slot]]:
-        """The numbers that must be run-time inputs, and those that had better be if the code allows.
-
-        A Python int never is, but one that changes is tried as one: if the code leaves it alone, it needs no guard.
-        """
-        direct = {slot for root in reach.roots[:2] for slot in reach.holders[id(root)].slots}
-        supplied = set(supplied_slots(reach))
-        needed, hoped = [], []
-        for slot in reach.slots():
-            kind = type(slot.value)
-            if slot in direct and (kind is float or issubclass(kind, np.floating)):
-                needed.append(slot)
-            elif slot.path not in self._constant and (kind in (int, float) or issubclass(kind, _NUMPY_NUMBERS)):
-                is_worthwhile = kind is not int if slot in supplied else self._is_changing(slot)
-                hoped += [slot] * is_worthwhile
-        return needed, hoped
-
-    def _is_changing(self, slot: Slot) -> bool:
-        now = Assumption("value", slot.value)
-        earlier = (program.assumptions.get(slot.path, now) for program in self._programs)
-        if any(map(now.conflicts_with, earlier)):
-            self._changing.add(slot.path)
-        return slot.path in self._changing
-
-    def _count_changes(self, program: Program) -> None:
-        """Note how the new trace differs from the most similar earlier one, and warn of what keeps changing."""
-        now = program.assumptions
-        differences = [
-            [path for path, then in earlier.assumptions.items() if path in now and now[path].conflicts_with(then)]
-            for earlier in self._programs
-        ]
-        changed = min(differences, key=len, default=[])
-        self._changes.update(changed)
-        for path in [path for path in changed if self._changes[path] == _CHANGES_BEFORE_WARNING][:1]:
-            about = now[path].about
-            _warn(
-                f"{self!r} has been traced {self._changes[path] + 1} times, because the {about} of {path} keeps "
-                f"changing. {_REMEDIES.get(about, _GENERAL_REMEDY)}"
-            )
+    return call
 
 
 def _warn(message: str) -> None:

@@ -1,9 +1,11 @@
 """`bb.profile`: where a compiled function spends its time."""
 
+import contextlib
 import math
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +16,9 @@ from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.interpreter import ticks_per_second
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.records import Header, Instruction
+from bibun.capture.segments import Cut
 from bibun.codegen import jit
-from bibun.codegen.machine import Machine
+from bibun.codegen.machine import Machine, host
 from bibun.compilation import Compiled
 from bibun.lowering.memory import Callback, Foreign, Launch
 from bibun.tape.tape import Site
@@ -27,7 +30,7 @@ _UNSHOWN = ("load", "literal", "cast")
 
 @dataclass(frozen=True)
 class Row:
-    """One kernel, or one call back into Python. The figures are for a whole call, however often a loop runs it."""
+    """A kernel, a call back into Python, or a cut. The figures are for a whole call, however often a loop runs it."""
 
     description: str
     site: Site | None
@@ -69,7 +72,7 @@ class Profile:
 
 
 def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
-    """Time each kernel of a compiled function, by calling it on these arguments for about 0.2 s.
+    """Time each kernel and each cut of a compiled function, by calling it on these arguments for about 0.2 s.
 
     The calls are real ones: a training step trains.
     """
@@ -78,36 +81,83 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
         raise TypeError(f"profile takes a compiled function, but got {function!r}; pass bb.compile(function).")
     for _ in range(3):  # The first calls may set up state, and be traced differently.
         function(*args, **kwargs)
-    executable = compiled.executables[0]
-    if not isinstance(executable, CpuExecutable):
+    path = compiled.last_path
+    executables = list(dict.fromkeys(each.plan.executable for each in path if each.plan is not None))
+    if not all(isinstance(each, CpuExecutable) for each in executables):
         raise ValueError("profile times native code on the CPU only; on a GPU, use NVIDIA's Nsight Compute.")
-    table, steps = executable.linked.table, executable.linked.positions
-    watched = [at for _, at in steps] + executable.linked.forks
-    counters = np.array([[at + Instruction.TICKS, at + Instruction.RUNS] for at in watched], int).reshape(-1, 2)
-    samples: list[np.ndarray] = []
-    end = time.perf_counter() + _SECONDS
-    executable.header[Header.PROFILING] = True
-    try:
-        while len(samples) < 3 or (time.perf_counter() < end and len(samples) < _MOST_CALLS):
-            table[counters] = 0
+    timers: dict[Any, _Kernels | _Call] = {each: _Kernels(each) for each in executables}
+    timers |= {each.cut: _Call(each.cut) for each in path if each.cut is not None}
+    end, calls = time.perf_counter() + _SECONDS, 0
+    while calls < 3 or (time.perf_counter() < end and calls < _MOST_CALLS):
+        with contextlib.ExitStack() as stack:
+            for timer in timers.values():
+                stack.enter_context(timer.sampling())
             function(*args, **kwargs)
-            samples.append(table[counters])
-    finally:
-        executable.header[Header.PROFILING] = False
-    medians = np.median(samples, axis=0)
-    ticks_of: dict[int, float] = defaultdict(float)  # The calling thread may run several parts of one kernel.
-    ran = {}
-    for (step, _), (ticks, runs) in zip(steps, medians, strict=False):
-        ticks_of[id(step)] += ticks
-        ran[id(step)] = (step, runs)
-    rows = [_row(step, ticks_of[key], runs, executable) for key, (step, runs) in ran.items() if runs]
-    ticks, forks = medians[len(steps) :].sum(0)
-    if forks:
-        waiting = ticks / ticks_per_second() - sum(row.seconds for row in rows if row.kernel and row.kernel.shards > 1)
-        rows.append(
-            Row("starting threads and waiting for them", None, max(waiting, 0), forks, 0, 0, None, executable.machine)
+        calls += 1
+    in_order = dict.fromkeys(part for each in path for part in (each.plan and each.plan.executable, each.cut) if part)
+    return Profile([row for part in in_order for row in timers[part].rows()])
+
+
+class _Kernels:
+    """Reads the counters that native code keeps for each instruction while it is being profiled."""
+
+    def __init__(self, executable: CpuExecutable) -> None:
+        self.executable, self.samples = executable, list[np.ndarray]()
+        watched = [at for _, at in executable.linked.positions] + executable.linked.forks
+        self.counters = np.array([[at + Instruction.TICKS, at + Instruction.RUNS] for at in watched], int).reshape(
+            -1, 2
         )
-    return Profile(rows)
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        table, header = self.executable.linked.table, self.executable.header
+        table[self.counters], header[Header.PROFILING] = 0, True
+        try:
+            yield
+        finally:
+            header[Header.PROFILING] = False
+        self.samples.append(table[self.counters])
+
+    def rows(self) -> list[Row]:
+        executable, steps, medians = self.executable, self.executable.linked.positions, np.median(self.samples, axis=0)
+        ticks_of: dict[int, float] = defaultdict(float)  # The calling thread may run several shards of one kernel.
+        ran = {}
+        for (step, _), (ticks, runs) in zip(steps, medians, strict=False):
+            ticks_of[id(step)] += ticks
+            ran[id(step)] = (step, runs)
+        rows = [_row(step, ticks_of[key], runs, executable) for key, (step, runs) in ran.items() if runs]
+        ticks, forks = medians[len(steps) :].sum(0)
+        if forks:
+            sharded = sum(row.seconds for row in rows if row.kernel and row.kernel.shards > 1)
+            waiting = max(ticks / ticks_per_second() - sharded, 0)
+            rows.append(Row("starting threads and waiting for them", None, waiting, forks, 0, 0, None, host()))
+        return rows
+
+
+class _Call:
+    """Times the unknown call at a cut."""
+
+    def __init__(self, cut: Cut) -> None:
+        self.cut, self.samples = cut, list[float]()
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        perform = self.cut.perform
+
+        def timed(built: tuple[Any, ...]) -> tuple[Any, ...]:
+            start, outcome = time.perf_counter(), perform(built)
+            self.samples.append(time.perf_counter() - start)
+            return outcome
+
+        vars(self.cut)["perform"] = timed
+        try:
+            yield
+        finally:
+            del vars(self.cut)["perform"]
+
+    def rows(self) -> list[Row]:
+        seconds = float(np.median(self.samples or [0]))
+        return [Row(f"cut: {self.cut.name}", self.cut.site, seconds, 1, 0, 0, None, host())]
 
 
 def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: CpuExecutable) -> Row:

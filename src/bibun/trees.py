@@ -126,7 +126,7 @@ def _describe_dataclass(tree: Any, leaves: list[Any], within: tuple[Any, ...], h
     for name, value in _attributes(tree).items():
         found: list[Any] = []
         child = _describe(value, found, within, hold_integers)
-        is_static, takes_integers = declaration(type(tree), name)
+        is_static, takes_integers = declaration(tree.__class__, name)
         # An integer in a field that is declared as a float is data, so that `grad` can refuse it rather than skip it.
         integers_count = not (hold_integers and takes_integers)
         if not is_static and (not found or any(_is_data(leaf, integers_count) for leaf in found)):
@@ -137,6 +137,7 @@ def _describe_dataclass(tree: Any, leaves: list[Any], within: tuple[Any, ...], h
     return Structure(type(tree), tuple(children), tuple(children.values()), len(leaves) - start, None, tuple(settings))
 
 
+@functools.lru_cache(maxsize=1024)
 def declaration(kind: Any, name: str) -> tuple[bool, bool]:
     """Whether a dataclass declares an attribute as static, and whether as made of integers. It reads only the class."""
     if (field := kind.__dataclass_fields__.get(name)) is None:

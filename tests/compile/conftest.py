@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
+from hunts.native import assert_native
 
 
 def plain(value):
@@ -47,6 +48,9 @@ def as_eager():
             runs.append([plain(value) for value in scenario(each)])
         assert runs[0]
         assert_alike(runs[1], runs[0])
+        if executables := [executable for function in compiled for executable in function.executables]:
+            assert_native(*executables)
+        assert any(function.last_path for function in compiled)
         return compiled
 
     return check

@@ -36,7 +36,7 @@ def test_arguments_in_any_layout(as_eager):
         for x in (square.T, square, *others, np.zeros((0, 3)), np.array(2.0), np.float32(2), square.astype(np.uint8)):
             yield function(x)
 
-    assert len(as_eager(scenario)[0]._programs) == 5
+    assert len(as_eager(scenario)[0]._tree.roots) == 5
 
 
 def test_a_float_is_a_weak_input(as_eager):
@@ -45,7 +45,7 @@ def test_a_float_is_a_weak_input(as_eager):
         for rate in (0.5, 0.25, -3.0, np.float64(2), np.float64(3)):
             yield function(X.astype(np.float32), rate)
 
-    assert len(as_eager(scenario)[0]._programs) == 2
+    assert len(as_eager(scenario)[0]._tree.roots) == 2
 
 
 def test_other_scalars_select_a_trace(as_eager):
@@ -63,7 +63,7 @@ def test_a_numpy_integer_is_an_input_unless_python_needs_it(as_eager):
         for i in np.arange(3):
             yield pick(X, i), head(X, i)
 
-    assert [len(each._programs) for each in as_eager(scenario)] == [1, 3]
+    assert [len(each._tree.roots) for each in as_eager(scenario)] == [1, 3]
 
 
 def test_nested_containers_in_and_out(as_eager):
@@ -78,7 +78,7 @@ def test_nested_containers_in_and_out(as_eager):
             tree = {"a": [X + i], "b": Pair(X - i, 0.5 * i)}
             yield function(tree, Batch(X * i, 2), apply=lambda x, shift=shift: x + shift)
 
-    assert len(as_eager(scenario)[0]._programs) == 1
+    assert len(as_eager(scenario)[0]._tree.roots) == 1
 
 
 def test_an_instance_can_be_returned():
@@ -124,7 +124,7 @@ def test_results_and_gradients_go_to_the_callers_buffers():
     buffer = w._grad
     step(x * 2, out, gradient)
     assert w._grad is buffer
-    assert len(step.executables[0].result_types) == 1  # That buffer; all else is written in place.
+    assert not step.executables[0].result_types  # All is written in place.
 
 
 def test_a_write_into_a_read_only_argument_raises():
@@ -263,7 +263,7 @@ def test_a_discarded_function_frees_its_code_without_the_cycle_collector():
         data = np.ones(3)
         function = bb.compile(lambda x, data=data: x * data)
         function(X)
-        references = weakref.ref(function._programs[0].plan), weakref.ref(data)
+        references = weakref.ref(function._tree.roots[0].plan), weakref.ref(data)
         del function, data
         assert [reference() for reference in references] == [None, None]
     finally:
@@ -287,7 +287,7 @@ def test_arrays_made_inside_can_take_traced_values(as_eager):
 
         yield function(X, np.array(1)), function(-X, np.array(4))
 
-    assert len(as_eager(scenario)[0]._programs) == 1
+    assert len(as_eager(scenario)[0]._tree.roots) == 1
 
 
 def test_ravel_is_a_view_only_where_numpys_is(as_eager):
@@ -394,4 +394,4 @@ def test_listing_executables_compiles_nothing():
         state.setdefault("first", x * 1)
 
     remember(np.ones(3))
-    assert remember._programs and not remember.executables
+    assert remember._tree.roots and not remember.executables

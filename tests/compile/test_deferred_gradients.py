@@ -5,7 +5,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.capture.state.lazy_gradients import Deferred
+from bibun.capture.deferring import Deferred
 
 
 def training():
@@ -59,17 +59,18 @@ def test_an_eager_backward_adds_to_it():
     np.testing.assert_allclose(model[0].weight.grad.data, reference[0].weight.grad.data + 1, rtol=1e-5)
 
 
-def test_a_call_that_fails_leaves_none_rather_than_a_mixture_of_two_batches():
-    model, step = training()
+def test_a_call_that_fails_leaves_the_gradients_of_the_call_before():
+    (model, step), (reference, eager) = training(), training()
     compiled = bb.compile(step)
-    compiled(*batch(0))
+    compiled(*batch(0)), eager(*batch(0))
     x, labels = batch(1)
     with pytest.raises(IndexError):
         compiled(x, labels + 500)
-    assert model[0].weight.grad is None
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        np.testing.assert_allclose(ours.grad.data, theirs.grad.data, rtol=1e-3, atol=1e-6)
 
 
-def test_a_call_that_fails_late_leaves_no_stored_gradient_of_two_batches_either():
+def test_a_call_that_fails_late_leaves_stored_gradients_as_they_were():
     first, second, table = bb.Parameter(np.ones(3)), bb.Parameter(np.ones(5)), np.arange(4.0)
 
     @bb.compile
@@ -83,7 +84,7 @@ def test_a_call_that_fails_late_leaves_no_stored_gradient_of_two_batches_either(
     step(np.array(1.0), np.array(0))
     with pytest.raises(IndexError):
         step(np.array(2.0), np.array(0))
-    assert first.grad is None and second.grad is None
+    np.testing.assert_allclose([first.grad.data[0], second.grad.data[0]], [2 * np.cos(1), 3])
 
 
 def test_a_call_that_fails_keeps_a_gradient_that_it_was_adding_to():

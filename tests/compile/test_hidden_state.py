@@ -1,11 +1,7 @@
 """State, aliases and questions that a trace could miss without any sign."""
 
-import datetime
-import dis
 import enum
 import functools
-import pprint
-import random
 import types
 
 import numpy as np
@@ -13,8 +9,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn
-from bibun.capture.state import code, undoing
-from bibun.tape.tracing import Traced
+from bibun.ops.recording import running_trace
 
 X = np.array([1.0, -2.0, 3.0, 0.5])
 
@@ -70,13 +65,6 @@ def test_arrays_in_a_cache(as_eager, cache):
     as_eager(scenario)
 
 
-def test_a_write_into_a_cached_array_is_refused():
-    total = functools.cache(lambda: np.zeros(4))
-    total()
-    with pytest.raises(bb.CompileError, match="changes total"):
-        bb.compile(lambda x: x * np.add(total(), 1, out=total()))(X)
-
-
 def test_a_captured_dict_is_reordered(as_eager):
     def scenario(compile):
         scales = {"a": 1.0, "b": 2.0}
@@ -128,56 +116,6 @@ def test_whether_two_arguments_are_one(as_eager, wrap):
         yield function(a, wrap(X)), function(a, a), function(b, a), function(a, wrap(X))
 
     as_eager(scenario)
-
-
-def test_text_made_from_a_traced_value_is_refused():
-    with pytest.raises(bb.CompileError, match="format it outside"):
-        bb.compile(lambda x: f"loss {x.sum()}")(X)
-
-
-def test_a_branch_on_a_float_argument_names_the_cause():
-    with pytest.raises(bb.CompileError, match="float argument"):
-        bb.compile(lambda x, rate: x * max(rate, 0.1))(X, 0.5)
-
-
-def test_files_dates_and_printing_are_refused(tmp_path):
-    path = tmp_path / "scale.txt"
-    path.write_text("2")
-    for name, function in {
-        "read_text": lambda x: x * float(path.read_text()),
-        "now": lambda x: x * datetime.datetime.now().second,
-        "pprint": lambda x: pprint.pprint(x.shape),
-    }.items():
-        with pytest.raises(bb.CompileError, match=f"{name} would .* only once"):
-            bb.compile(function)(X)
-    assert bb.compile(lambda x: x.sum() if len(x) else path.read_text())(X) == 2.5
-
-
-@pytest.mark.parametrize("limit", [0, 2**28])
-def test_a_refused_call_leaves_large_arrays_as_they_were(monkeypatch, limit):
-    monkeypatch.setattr(undoing, "_COPIED_IN_MEMORY_BYTES", limit)
-    large, history = np.zeros(2**21 + 1), []
-
-    def function(x):
-        large[0] += 1
-        history.append(x)
-
-    with pytest.raises(bb.CompileError):
-        bb.compile(function)(X)
-    assert (large[0], history) == (0, [])
-
-
-@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
-def test_a_refused_call_leaves_generators_as_they_were(make):
-    generator = make(0)
-    with pytest.raises(bb.CompileError, match="frozen"):
-        bb.compile(lambda x: x + generator.random())(X)
-    assert generator.random() == make(0).random()
-
-
-def test_an_attribute_that_needs_memory_is_refused():
-    with pytest.raises(bb.CompileError, match=r"test_hidden_state.py, line \d+: .* no \.flags"):
-        bb.compile(lambda x: x.flags.c_contiguous)(X)
 
 
 def test_a_new_class_is_seen(as_eager):
@@ -233,18 +171,10 @@ def test_an_attribute_with_a_computed_name_and_a_default(as_eager):
     as_eager(scenario)
 
 
-@pytest.mark.parametrize(
-    "function", [nn.Module.to, pprint.PrettyPrinter._format, test_a_new_class_is_seen, pytest.importorskip]
-)
-def test_bytecode_is_read_as_dis_reads_it(function):
-    expected = [each.argval for each in dis.get_instructions(function) if each.opcode in dis.hasname]
-    assert [name for _, name in code._instructions(function.__code__) if name is not None] == expected
-
-
 @pytest.mark.parametrize(("length", "message"), [(2**40, "at most .* elements"), (2**61, "at most .* steps")])
 def test_a_scan_that_is_too_long_is_not_run_eagerly(length, message):
     def body(carry, _):
-        assert isinstance(carry, Traced)
+        assert running_trace() is not None
         return carry + 1, carry
 
     with pytest.raises((bb.CompileError, ValueError), match=message):

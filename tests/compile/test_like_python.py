@@ -69,11 +69,14 @@ def test_python_numbers_do_not_divide_by_zero(divide):
         total[...] += divide(a)
 
     add(2.0)
-    with pytest.raises(ZeroDivisionError, match="test_like_python"):
+    with pytest.raises(ZeroDivisionError):
         add(0.0)
+    with pytest.raises(ZeroDivisionError, match="test_like_python"):
+        bb.compile(lambda x: divide(x.item()))(np.zeros(1))
     assert total.tolist() == [divide(2.0)] * 2
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")
 def test_arrays_and_guarded_numbers_may_meet_zero():
     assert bb.compile(lambda x, a: x / a + np.divide(1, a))(np.ones(1), 0.0) == np.inf
     assert "check_index" not in str(bb.trace(lambda a, b: a / b, 1.0, 2.0))

@@ -1,101 +1,93 @@
-"""What cannot be compiled raises, at the user's line, and changes nothing."""
+"""What cannot be compiled raises, at the user's line, and has had no effect since its last cut."""
 
-import itertools
-import logging
-import math
-import random
-import time
-import types
+import contextlib
+import threading
+import traceback
 
 import numpy as np
 import pytest
-from numpy import zeros
-from numpy.random import randn
 
 import bibun as bb
-from bibun import optim
+from bibun import compilation, optim
+from bibun.capture import recording
 
 X = np.array([1.0, 2.0, 3.0])
-rng, counter, log = np.random.default_rng(0), itertools.count(), logging.getLogger(__name__)
-draw, history, state, flag = rng.normal, [], types.SimpleNamespace(calls=0, seen=set(), by_step={}), np.array(1.0)
+rng, history = np.random.default_rng(0), []
 
 REFUSED = {
-    "bool": (lambda loss, x: 1 if loss > 0 else 0, "np.where or bb.cond"),
-    "float": (lambda loss, x: float(x[0]), "has no value yet"),
-    "item": (lambda loss, x: loss.item(), "has no value yet"),
-    "math": (lambda loss, x: math.sin(x[0]), "np.sin"),
-    "format": (lambda loss, x: f"{loss:.3f}", "debug_print"),
-    "plain array": (lambda loss, x: zeros(3).__setitem__(0, x[0]), "like=x"),
-    "mask": (lambda loss, x: x[x > 1], "depends on the data"),
-    "size": (lambda loss, x: np.zeros(x.astype(int)[0]), "Python int"),
-    "np.random": (lambda loss, x: np.random.rand(3), "frozen"),
-    "imported draw": (lambda loss, x: randn(3), "frozen"),
-    "generator": (lambda loss, x: rng.normal(size=3), "frozen"),
-    "generator's method": (lambda loss, x: draw(), "frozen"),
-    "unseeded generator": (lambda loss, x: np.random.default_rng().normal(), "frozen"),
-    "random": (lambda loss, x: random.random(), "frozen"),
-    "clock": (lambda loss, x: time.time(), "only once"),
-    "iterator": (lambda loss, x: next(counter), "iterator"),
-    "print": (lambda loss, x: print(loss), "bb.debug_print"),
-    "logger": (lambda loss, x: log.info("step"), "bb.debug_print"),
-    "append": (lambda loss, x: history.append(loss), "changes history"),
-    "counter": (lambda loss, x: setattr(state, "calls", state.calls + 1), "0-d array"),
-    "set": (lambda loss, x: state.seen.add(len(state.seen)), "changes state.seen"),
-    "dict": (lambda loss, x: state.by_step.update({len(state.by_step): x}), "changes state.by_step"),
-    "read and written": (lambda loss, x: np.add(flag, float(flag), out=flag), "stale"),
+    "mask": (lambda x: x[x > 1], "depends on the data"),
+    "draw in a loop": (lambda x: bb.scan(lambda c, _: (c + rng.normal(), None), x, length=3), "only once"),
+    "print in a branch": (lambda x: bb.cond(x[0] > 0, lambda: print("up"), lambda: None), "bb.debug_print"),
+    "append in a loop": (lambda x: bb.scan(lambda c, y: (c, history.append(y)), None, x), "changes history"),
+    "if in a loop": (lambda x: bb.scan(lambda c, y: (c if y > 0 else -c, None), x, x), "np.where or bb.cond"),
+    "print in a transform": (lambda x: bb.grad(lambda v: print(v) or v.sum())(x), "bb.debug_print"),
 }
 
 
 @pytest.mark.parametrize(("offence", "remedy"), REFUSED.values(), ids=REFUSED)
 def test_a_refusal_gives_the_line_and_the_remedy_and_changes_nothing(offence, remedy, capsys):
-    w = bb.Parameter(X.copy())
+    w, calls = bb.Parameter(X.copy()), [0]
     data, opt = w.data, optim.Adam([w])
-    before = opt.state_dict(), repr(counter)
+    before = opt.state_dict(), rng.bit_generator.state
 
     @bb.compile
     def step(x):
+        calls[0] += 1
         opt.zero_grad()
-        loss = (w * x).sum()
-        loss.backward()
+        (w * x).sum().backward()
         opt.step()
-        offence(loss, x)
+        offence(x)
 
     for _ in range(2):
         with pytest.raises(bb.CompileError, match=remedy) as caught:
             step(X)
     assert str(caught.value).startswith(f"{__file__}, line {offence.__code__.co_firstlineno}:")
     assert w.data is data
-    np.testing.assert_equal((data, w.grad, opt.state_dict(), repr(counter)), (X, None, *before))
-    assert (history, vars(state), flag) == ([], {"calls": 0, "seen": set(), "by_step": {}}, 1)
-    assert (type(rng), type(np), capsys.readouterr().out) == (np.random.Generator, types.ModuleType, "")
-    assert "print" not in globals()
+    np.testing.assert_equal((data, w.grad, opt.state_dict(), rng.bit_generator.state), (X, None, *before))
+    assert (history, calls, capsys.readouterr().out) == ([], [0], "")
 
 
-def test_a_draw_through_a_module_imported_inside_is_refused():
-    def function(x):
-        import numpy
-
-        return x + numpy.random.rand()
-
-    with pytest.raises(bb.CompileError, match="frozen"):
-        bb.compile(function)(X)
+def masked(x):
+    return x[x > 1]
 
 
-def test_a_seeded_generator_made_inside_is_a_constant():
-    function = bb.compile(lambda x: x + np.random.default_rng(1).normal(size=3))
-    np.testing.assert_allclose(function(X), function.__wrapped__(X))
+def test_a_traceback_is_short_and_has_the_users_frames():
+    with pytest.raises(bb.CompileError) as caught:
+        bb.compile(lambda x: masked(x) + 1)(X)
+    frames = traceback.extract_tb(caught.value.__traceback__)
+    assert [frame.name for frame in frames[-2:]] == ["<lambda>", "masked"]
+    assert frames[-1].line == "return x[x > 1]"
+    assert len("".join(traceback.format_exception(caught.value)).splitlines()) < 25
 
 
-def test_the_functions_own_except_does_not_hide_a_refusal():
-    @bb.compile
-    def function(x):
+def test_the_functions_own_handlers_do_not_hide_a_refusal():
+    def excepting(x):
         try:
-            return x * float(x[0])
-        except TypeError:
+            return masked(x)
+        except Exception:
             return x
 
+    def suppressing(x):
+        with contextlib.suppress(TypeError):
+            return masked(x)
+
+    for function in (excepting, suppressing):
+        with pytest.raises(bb.CompileError):
+            bb.compile(function)(X)
+
+
+def test_a_refusal_releases_a_lock_and_leaves_no_mode_on():
+    lock = threading.Lock()
+
+    @bb.compile
+    def function(x):
+        with lock, bb.no_grad(), np.errstate(all="ignore"):
+            return masked(x)
+
+    settings = np.geterr()
     with pytest.raises(bb.CompileError):
         function(X)
+    assert not lock.locked() and np.geterr() == settings and (bb.Parameter(X) * 2).requires_grad
 
 
 def test_an_ordinary_error_is_the_one_that_eager_code_raises():
@@ -106,7 +98,7 @@ def test_an_ordinary_error_is_the_one_that_eager_code_raises():
         total[...] += 1
         return total + x
 
-    with pytest.raises(ValueError, match=r"\(3,\) \(2,\)"):
+    with pytest.raises(ValueError, match=r"\(3,\).* \(2,\)"):
         function(np.zeros(2))
     np.testing.assert_array_equal(total, 0)
     np.testing.assert_array_equal(function(X), X + 1)
@@ -121,23 +113,44 @@ def test_backward_into_a_graph_from_outside_is_refused():
     assert w.grad is None
 
 
-@pytest.mark.parametrize(
-    "argument", [X * 1j, np.ma.masked_less(X, 2), np.array(["a"])], ids=["complex", "mask", "text"]
-)
-def test_an_unusual_array_argument_is_named(argument):
-    with pytest.raises(bb.CompileError, match=r"args\[0\] is a"):
-        bb.compile(lambda x: x)(argument)
+def test_reading_a_gradient_that_a_branch_left_none_raises():
+    w = bb.Parameter(2.0)
 
+    @bb.compile
+    def step(flag, v):
+        w.grad = None
+        bb.cond(flag, lambda: v * w, lambda: v * 1).backward()
+        return w.grad * 1
 
-def test_a_result_that_cannot_be_rebuilt_is_refused():
-    with pytest.raises(bb.CompileError, match="the result is a function"):
-        bb.compile(lambda x: lambda: x)(X)
+    assert step(np.array(True), bb.Variable(3.0)).item() == 3
+    with pytest.raises(ValueError, match="is None on this call"):
+        step(np.array(False), bb.Variable(3.0))
 
 
 def test_reading_a_captured_array_past_the_limit_names_the_limit():
-    def scaled_by_first(table):
-        return bb.compile(lambda x: x * float(table[0]))(np.ones(2))
+    def chosen_by(table):
+        return bb.compile(lambda x: bb.scan(lambda c, _: (c if table[0] else -c, None), x, length=2)[0])(np.ones(2))
 
-    assert scaled_by_first(np.full(2**17, 3.0)).tolist() == [3, 3]
+    assert chosen_by(np.full(2**17, 3.0)).tolist() == [1, 1]
     with pytest.raises(bb.CompileError, match=r"1,048,584 bytes.* 1 MiB"):
-        scaled_by_first(np.ones(2**17 + 1))
+        chosen_by(np.ones(2**17 + 1))
+
+
+def test_too_many_cuts_are_refused(monkeypatch):
+    monkeypatch.setattr(recording, "MOST_CUTS", 5)
+
+    @bb.compile
+    def halve(x):
+        while x.sum() > 1:
+            x = x / 2
+        return x
+
+    assert halve(X).sum() == 0.75
+    with pytest.raises(bb.CompileError, match=r"bb\.while_loop"):
+        halve(X * 1000)
+
+
+def test_a_python_with_unknown_bytecode_is_told_so(monkeypatch):
+    monkeypatch.setattr(compilation, "IS_SUPPORTED", False)
+    with pytest.raises(bb.CompileError, match=r"3\.11 to 3\.15"):
+        bb.compile(masked)

@@ -42,7 +42,7 @@ def test_a_step_is_traced_once_whatever_happens_to_old_gradients_and_the_rate(op
                 opt.zero_grad()
         yield kept, model.state_dict()
 
-    assert len(as_eager(scenario)[0]._programs) == 1
+    assert len(as_eager(scenario)[0]._tree.roots) == 1
 
 
 def test_modes_and_frozen_replaced_or_loaded_layers_are_honoured(as_eager):
@@ -91,7 +91,7 @@ def test_gradients_accumulate_across_calls(as_eager):
             if i % 4 == 0:
                 yield model.weight, model.weight.grad
 
-    assert [len(each._programs) for each in as_eager(scenario)] == [2, 1]
+    assert [len(each._tree.roots) for each in as_eager(scenario)] == [2, 1]
 
 
 def test_a_label_out_of_range_changes_nothing():
@@ -136,7 +136,7 @@ def test_backward_passes_through_a_result_at_the_values_that_were_used(as_eager)
             ((first * second).sum() + (w**2).sum()).backward()
             yield first, w.grad, leaf.grad
 
-    assert len(as_eager(scenario)[0]._programs) == 1
+    assert len(as_eager(scenario)[0]._tree.roots) == 1
 
 
 def test_an_unused_result_contributes_nothing(as_eager):
@@ -164,7 +164,7 @@ def test_a_compiled_module_and_a_stored_result_are_differentiable(as_eager):
         sum(forward(X * i).sum() for i in range(4)).backward()
         yield cell.layer.weight.grad, cell.h
 
-    assert len(as_eager(scenario)[0]._programs) == 1
+    assert len(as_eager(scenario)[0]._tree.roots) == 1
 
 
 def test_the_grad_mode_selects_a_trace(as_eager):
@@ -234,13 +234,13 @@ def test_a_loop_of_steps_compiles_whole(as_eager):
         train = compile(lambda: bb.scan(lambda _, x: (None, step(x, LABELS).detach()), None, np.stack([X, -X, X]))[1])
         yield train(), train(), model.state_dict()
 
-    assert [len(each._programs) for each in as_eager(scenario)] == [0, 1]
+    assert [len(each._tree.roots) for each in as_eager(scenario)] == [0, 1]
 
 
 def test_a_0_d_result_of_eager_code_is_an_argument_like_any_other():
     double = bb.compile(lambda loss: loss * 2)
     assert [double((bb.Variable(V) * i).sum()).item() for i in range(3)] == [0, 12, 24]
-    assert len(double._programs) == 1
+    assert len(double._tree.roots) == 1
 
 
 @pytest.mark.parametrize("taken", [True, False])

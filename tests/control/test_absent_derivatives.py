@@ -55,7 +55,7 @@ def test_a_result_without_a_derivative_may_enter_a_plain_array(derive):
 
 def test_a_batch_in_one_branch_is_refused_by_name():
     def write(flag, xs, table):
-        return bb.vmap(lambda x: table.copy().fill(perhaps(flag, x)) or x)(xs)
+        return bb.vmap(lambda x: table.fill(perhaps(flag, x)) or x)(xs)
 
     with pytest.raises(bb.CompileError, match="either branch"):
         bb.compile(write)(np.array(-1.0), np.ones(3), np.ones(2))

@@ -15,7 +15,6 @@ from hunts.state.checks import Verdict, examine
 from hunts.state.writing import FRAGMENTS, Call, Program, write
 
 
-@pytest.mark.xfail(reason="compile does not yet observe all Python state", strict=False)
 def test_random_programs():
     verdicts = dict(workers.verdicts(range(100, 200), 1))  # In a worker, so that a deadlock fails the test.
     assert not {seed: each.summary for seed, each in verdicts.items() if each.outcome in ("difference", "crash")}

@@ -4,9 +4,12 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from bibun.backends.cpu import runtime
 from bibun.backends.cpu.executable import CpuExecutable
+from bibun.backends.guards import Row, evaluate
 from bibun.backends.interface import Executable
 from bibun.backends.numpy import NumpyExecutable
 from bibun.codegen.machine import llvm
@@ -22,6 +25,11 @@ def backend(device: str = "cpu") -> type[Executable]:
         return CpuExecutable
     _warn_once()
     return NumpyExecutable
+
+
+def guard_function(rows: Sequence[Row], arguments: int) -> Callable[..., Any]:
+    """A function of this many arguments that runs the rows."""
+    return runtime.guard(rows, arguments) if has_native_code() else functools.partial(evaluate, rows)
 
 
 def has_native_code() -> bool:

@@ -13,7 +13,7 @@ from bibun.ops.calling import calling_through
 from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.recording import recording, running_trace
-from bibun.tape.tracing import CompileError, refusals, user_site
+from bibun.tape.tracing import CompileError, NeedsRealCall, refusals, user_site
 
 Result = TypeVar("Result")
 
@@ -131,7 +131,7 @@ class Examples:
                 raise
             # On this error `compile` runs the function eagerly once, and then traces again.
             self._real[types] = None
-            raise CompileError(
+            raise NeedsRealCall(
                 f"{name} cannot be traced, so it was tried on read-only example arrays of types {_listed(types)} to "
                 f"learn the shapes of its results, and it raised {error!r}. If it accepts only certain values, call it "
                 "on real ones now, and then trace again.",

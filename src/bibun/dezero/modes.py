@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from bibun.ops import levels, recording
-from bibun.tape.tracing import CompileError, user_site
+from bibun.tape.tracing import NeedsRealCall, user_site
 
 _training: ContextVar[bool] = ContextVar("training", default=True)
 
@@ -28,7 +28,7 @@ class Configuration:
 
     @enable_backprop.setter
     def enable_backprop(self, value: bool) -> None:
-        levels._paused.set(-1 if value else max(levels.innermost() + 1, 0))
+        levels.set_recording(value)
 
 
 Config = Configuration()
@@ -58,13 +58,11 @@ test_mode.__test__ = False  # type: ignore[attr-defined]  # Or pytest would coll
 
 
 def is_tracing() -> bool:
-    # Through its module, or the compiler would take the engine's context variable for state of the model.
     return recording.running_trace() is not None
 
 
 def before_making_state(what: str) -> None:
     """Stop a trace, so that `bb.compile` runs this call eagerly and the state is made, and drawn, exactly once."""
-    if is_tracing():
-        error = CompileError(f"{what} is made on first use. Run the step once without compiling it.", user_site())
-        error.makes_state = True  # type: ignore[attr-defined]
-        raise error
+    trace = recording.running_trace()
+    if trace is not None and not (trace.observer and trace.observer.has_run()):
+        raise NeedsRealCall(f"{what} is made on first use. Run the step once without compiling it.", user_site())

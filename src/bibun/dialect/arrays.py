@@ -17,6 +17,7 @@ from bibun.ops.views import view
 CONVERSIONS = (np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray)
 """They return their argument itself where they can."""
 
+_GIVE_BOOLS = (np.allclose, np.array_equal, np.array_equiv)
 _TAKE_SEQUENCES = (
     *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block),
     *(np.select, np.piecewise, np.choose, np.linalg.multi_dot),
@@ -107,7 +108,9 @@ def _ufuncs() -> Iterator[np.ufunc]:
 _function: Any
 for _function in (*FUNCTIONS, *_ufuncs()):
     if _function not in MAKERS:
-        register_replacement(_function, _stacking_lists(_function), dispatches=True)
+        register_replacement(
+            _function, _stacking_lists(_function), gives_number=_function in _GIVE_BOOLS, dispatches=True
+        )
 for _function in (np.array, np.full, *CONVERSIONS, *_TAKE_SEQUENCES):
     register(_function, _dispatching(_function))
 for _function in (np.full_like, np.take, np.pad):

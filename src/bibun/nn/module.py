@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bibun.autodiff.variable import Parameter, Variable, clear_gradients
+from bibun.capture.origins import container_filter
 from bibun.nn.checks import float_dtype, refuse_differentiated
 from bibun.ops.calling import call_user
 from bibun.ops.devices import checked_device, device_of, to_device
@@ -338,6 +339,7 @@ class Module:
         return state
 
 
+@container_filter
 def may_hold_members(container: Any) -> bool:
     """Whether a Parameter, a Module or anything that could wrap one is in the container, at any depth.
 

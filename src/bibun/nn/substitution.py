@@ -51,6 +51,13 @@ def _checked(module: Module, members: State, key: str, value: Any) -> Value:
     return value
 
 
+def _is_filled(cell: CellType) -> bool:
+    try:
+        return cell.cell_contents is not cell
+    except ValueError:
+        return False
+
+
 def _is_same(a: Value, b: Value) -> bool:
     return a is b or (not isinstance(a, Wrapper) and not isinstance(b, Wrapper) and np.array_equal(a, b))
 
@@ -109,7 +116,7 @@ class _Copier:
     def _function(self, function: FunctionType) -> FunctionType:
         """An attribute such as `lambda x: x * self.scale` would otherwise read the original module."""
         cells = function.__closure__ or ()
-        twins = [self._changed([cell.cell_contents]) if cell != CellType() else None for cell in cells]
+        twins = [self._changed([cell.cell_contents]) if _is_filled(cell) else None for cell in cells]
         defaults = self.twin(function.__defaults__)
         if not any(twins) and defaults is function.__defaults__:
             return function

@@ -32,6 +32,16 @@ def new_level(*, under_variables: bool = False) -> Iterator[int]:
 
 
 @contextmanager
+def outside() -> Iterator[None]:
+    """For real work that is done in the middle of a trace."""
+    token = _innermost.set(0)
+    try:
+        yield
+    finally:
+        _innermost.reset(token)
+
+
+@contextmanager
 def pause(level: int) -> Iterator[None]:
     token = _paused.set(level)
     try:
@@ -48,3 +58,8 @@ def no_grad() -> Iterator[None]:
     """
     with pause(next(_counter)):
         yield
+
+
+def set_recording(is_on: bool) -> None:
+    """Turn recording on or off until further notice, as `no_grad` does for a block."""
+    _paused.set(-1 if is_on else max(innermost() + 1, 0))

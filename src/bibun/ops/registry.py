@@ -32,8 +32,12 @@ def implements_maker(*functions: Callable[..., Any]) -> Callable[[Implementation
     return implements(*functions)
 
 
-def unsupported(name: str) -> TypeError:
-    return TypeError(
+class Unsupported(TypeError):
+    """NumPy can do it, but bibun's arrays cannot."""
+
+
+def unsupported(name: str) -> Unsupported:
+    return Unsupported(
         f"bibun does not support {name}. Write it with supported functions, or as a bb.Function; "
         "where no gradient is needed, call it on plain data."
     )

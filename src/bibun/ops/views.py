@@ -20,6 +20,9 @@ from bibun.ops.windows import Region, place, window
 class RunTimeView:
     """A step that picks a part by an integer that is known only at run time, as `x[i]` does in a loop."""
 
+    items: tuple[Any, ...]
+    """The index, as the user wrote it."""
+
     def __call__(self, x: Value) -> Value:
         raise NotImplementedError
 

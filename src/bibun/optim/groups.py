@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.ops.devices import DeviceArray, to_device
+from bibun.ops.devices import to_device
 from bibun.ops.primitive import Value, Wrapper
 
 State = dict[Variable, dict[str, Any]]
@@ -23,11 +23,6 @@ _LIMITS = {
 def working_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype of a parameter's state and arithmetic. In float16, epsilon and most squared gradients would be zero."""
     return np.promote_types(dtype, np.float32)
-
-
-def readable(number: Value) -> Value:
-    """A Python number for a 0-d array, and a copy for a stand-in, whose value is not known yet."""
-    return number.snapshot() if isinstance(number, Wrapper) and not isinstance(number, DeviceArray) else number.item()
 
 
 def checked(name: str, value: Any) -> Any:
@@ -75,8 +70,8 @@ class ParameterGroup(MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         value = self.fixed[name]
         if name == "betas":
-            return readable(self.numbers["beta1"]), readable(self.numbers["beta2"])
-        return readable(self.numbers[name]) if name in _SCHEDULED else value
+            return self.numbers["beta1"].item(), self.numbers["beta2"].item()
+        return self.numbers[name].item() if name in _SCHEDULED else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "params":

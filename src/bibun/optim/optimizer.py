@@ -9,7 +9,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable, clear_gradients
 from bibun.ops.views import assign
-from bibun.optim.groups import ParameterGroup, readable
+from bibun.optim.groups import ParameterGroup
 from bibun.optim.rule import UpdateRule
 from bibun.optim.saved_states import misfits
 from bibun.optim.stepping import kept_on_device, step_group
@@ -81,7 +81,7 @@ class Optimizer(UpdateRule):
             for index, parameter in enumerate(group["params"]):
                 entry = copy.deepcopy(self.state.get(parameter, {}))
                 if self.counts_steps(group.fixed):
-                    entry["step"] = readable(group.steps[index])
+                    entry["step"] = group.steps[index].item()
                 if entry:
                     state[start + index] = entry
             groups.append({**group, "params": list(range(start, start := start + len(group["params"])))})

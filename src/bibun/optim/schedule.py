@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.primitive import Value
-from bibun.optim.groups import readable
 from bibun.optim.optimizer import Optimizer
 
 
@@ -35,7 +34,7 @@ class LRScheduler:
     @property
     def last_epoch(self) -> Any:
         """How many times `step` has been called."""
-        return readable(self._epoch)
+        return self._epoch.item()
 
     def step(self) -> None:
         """Move on by one. Call it after the optimizer's step."""

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,63 +14,85 @@ import numpy as np
 
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
-from bibun.ops.gathering import check_index
 from bibun.ops.layouts import corner
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
-from bibun.ops.recording import recording, running_trace
+from bibun.ops.recording import recording
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Origin, copy_like
 from bibun.ops.windows import window
 from bibun.tape.layouts import Layouts
-from bibun.tape.tape import Node, Site, Tape, argument, constant, pick
+from bibun.tape.tape import Node, Site, Tape, argument, constant, is_effectful, pick
 
-GENERATED = "<bibun.compile>"
-"""The file name of the code that the compiler writes."""
-TRACED_TEXT = "Traced("
-"""How the text of a traced array begins."""
-_LIBRARIES = (GENERATED, *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__)))
+_LIBRARIES = ("<bibun", *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__)))
 MOST_NODES = 1_000_000
 MOST_ELEMENTS = 2**40
 """Compiled code need not store an array, so no lack of memory would stop one that takes days to go through."""
-_FLOAT_REMEDY = (
-    "It comes from a Python float, and a float argument is a run-time input. Use np.where or bb.cond for if, "
-    "np.maximum for max and np.sqrt for math.sqrt; or let the function capture the float, which makes it a constant."
-)
 
 
 class CompileError(TypeError, RuntimeError):
     """The code cannot be traced or compiled. The message gives the user's line and the remedy."""
 
-    def __init__(self, message: str, site: Site | None = None, final: bool = False) -> None:
+    def __init__(self, message: str, site: Site | None = None) -> None:
         super().__init__(message if site is None else f"{site}: {message}")
         self.site = site
-        self.final = final
-        """Running the code once eagerly, so that it can make its state, would not help."""
+
+
+class NeedsRealCall(CompileError):
+    """The code can be traced once it has run on real arrays, so `compile` makes this call eagerly if it still can."""
 
 
 refusals: ContextVar[list[CompileError] | None] = ContextVar("refusals", default=None)
 """Where set, collects refusals, so that one cannot be lost in the traced code's own `except`."""
 
 
-def is_users(frame: FrameType) -> bool:
-    """Whether the frame runs code outside bibun and NumPy."""
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+_locate: ContextVar[Callable[[], Site | None] | None] = ContextVar("locate", default=None)
+
+
+@contextmanager
+def locating(locate: Callable[[], Site | None]) -> Iterator[None]:
+    """For an interpreter, whose frames are not Python's."""
+    token = _locate.set(locate)
+    try:
+        yield
+    finally:
+        _locate.reset(token)
 
 
 def user_site() -> Site | None:
-    """The innermost running line outside bibun and NumPy."""
+    """The innermost running line outside bibun and NumPy, for messages and profiles."""
+    if (locate := _locate.get()) is not None:
+        return locate()
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame):
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
 
 
-def refuse(problem: str, remedy: str, *, final: bool = False) -> NoReturn:
-    error = CompileError(f"{problem} {remedy}", user_site(), final)
+def refuse(problem: str, remedy: str) -> NoReturn:
+    error = CompileError(f"{problem} {remedy}", user_site())
     if (collected := refusals.get()) is not None:
         collected.append(error)
     raise error
+
+
+class Observer:
+    """Whoever records a trace that can be cut: run as far as it goes, and then continued."""
+
+    def has_run(self) -> bool:
+        """Whether there has been a cut, so that the call has had effects."""
+        raise NotImplementedError
+
+    def evaluate(self, value: "Traced") -> np.ndarray | None:
+        """The contents of a truth value or an integer, by a cut; or None where that cannot or need not be made."""
+        raise NotImplementedError
+
+    def intercepts(self, primitive: Primitive, may_raise: bool) -> bool:
+        """Whether `apply` is to run this operation, rather than the tape."""
+        raise NotImplementedError
+
+    def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
+        raise NotImplementedError
 
 
 class Trace:
@@ -79,7 +101,10 @@ class Trace:
     def __init__(self, level: int) -> None:
         self.level = level
         self.open = True
-        self._thread = threading.get_ident()
+        self.device = "cpu"
+        self.observer: Observer | None = None
+        self.live: list[weakref.ref[Traced]] = []
+        """Where there is an observer, each array of the trace, so that a cut can find those that outlive it."""
         self.nodes: list[Node] = []
         self.layouts = Layouts(self.nodes)
         self.inputs: list[int] = []
@@ -104,13 +129,11 @@ class Trace:
             refuse(
                 f"the function has over {MOST_NODES:,} operations, which is the most that can be traced.",
                 "A Python loop is recorded once for each pass: use bb.scan or bb.while_loop, or compile only its body.",
-                final=True,
             )
         if not primitive.multiple and kind.size > MOST_ELEMENTS:
             refuse(
                 f"{primitive} gives a {kind}, but a traced array has at most {MOST_ELEMENTS:,} elements.",
                 "Look for shapes that broadcast by mistake, or work on one part at a time.",
-                final=True,
             )
         self.nodes.append(Node(primitive, tuple(operands), params, kind, user_site()))
         return len(self.nodes) - 1
@@ -118,12 +141,6 @@ class Trace:
     def check_usable(self) -> None:
         if not self.open:
             refuse("a traced value is used after its trace has ended.", "Return it from the traced function instead.")
-        if self.level < 0 and threading.get_ident() != self._thread:
-            # It has met a stand-in. Its operations would otherwise become part of the compiled function.
-            refuse(
-                "this thread uses an array while another thread is tracing a compiled function that can reach it.",
-                "Make that function's first call before starting threads, or compile this thread's work too.",
-            )
 
     def index_of(self, value: Value, dtype: np.dtype | None = None) -> int:
         """The node that holds `value`, converted to `dtype` if one is given."""
@@ -141,14 +158,20 @@ class Trace:
         lifted.weak = kind.weak
         return lifted
 
-    def contents(self, index: int) -> np.ndarray | None:
-        """The value of a node, if it follows from constants and `sources` alone."""
+    def _ancestors(self, index: int) -> list[int]:
         needed, waiting = {index}, [index]
         while waiting:
             found = set(self.nodes[waiting.pop()].operands) - needed
             needed |= found
             waiting += found
-        moved = {each: position for position, each in enumerate(sorted(needed))}
+        return sorted(needed)
+
+    def arguments_of(self, index: int) -> list[int]:
+        return [each for each in self._ancestors(index) if self.nodes[each].primitive is argument]
+
+    def contents(self, index: int) -> np.ndarray | None:
+        """The value of a node, if it follows from constants and `sources` alone."""
+        moved = {each: position for position, each in enumerate(self._ancestors(index))}
         inputs = [each for each in moved if self.nodes[each].primitive is argument]
         if not all(each in self.sources for each in inputs):
             return None
@@ -192,26 +215,6 @@ class Trace:
         return index
 
 
-def _dividing(name: str, reflected: bool = False) -> Any:
-    """An operator that raises in a compiled call where Python would: on dividing its own numbers by zero."""
-    operator = getattr(Array, name)
-
-    def checked(self: "Traced", other: Any) -> Value:
-        result, trace = operator(self, other), running_trace()
-        is_python = isinstance(result, Traced) and result.weak and result.level <= 0
-        if trace is not None and is_python and is_users(sys._getframe(1)):
-            left, right = (other, self) if reflected else (self, other)
-            tests = [left == 0, right < 0] if "pow" in name else [right == 0]
-            if all(test is not False for test in tests):
-                # The check goes on the innermost trace, so that a branch that is not taken skips it.
-                fails = trace.lift(functools.reduce(np.logical_and, tests))
-                message = f"{user_site()}: division by zero".replace("{", "{{").replace("}", "}}")
-                check_index(np.where(fails, 1, 0), size=1, wrap=False, message=message, error=ZeroDivisionError)
-        return result
-
-    return checked
-
-
 class Traced(Array):
     """An array of which only the type is known: the result of node `index` on a tape being recorded."""
 
@@ -221,6 +224,8 @@ class Traced(Array):
         self.recorder, self.index, self.level, self.scalar = trace, index, trace.level, scalar
         self.weak = trace.nodes[index].type.weak
         self._origin = self._views = None
+        if trace.observer is not None:
+            trace.live.append(weakref.ref(self))
 
     @shape_property
     def shape(self) -> Shape:
@@ -239,6 +244,10 @@ class Traced(Array):
         trace.check_usable()
         if primitive is copy_like:
             return self._copy_like(*operands)
+        if (observer := trace.observer) is not None:
+            may_raise = primitive.effectful or (primitive.has_body and is_effectful(Node(primitive, (), params, None)))
+            if observer.intercepts(primitive, may_raise) and (may_raise or not all(type_of(x).weak for x in operands)):
+                return observer.apply(primitive, operands, params)
         types = [type_of(x) for x in operands]
         dtypes = primitive.promote(*types)
         if primitive in _COMPARISONS and any(map(_out_of_range, operands, dtypes)):
@@ -274,13 +283,6 @@ class Traced(Array):
             result.weak = False  # NumPy's functions give NumPy's scalars, even for Python's.
         return result
 
-    __truediv__, __itruediv__ = _dividing("__truediv__"), _dividing("__itruediv__")
-    __floordiv__, __ifloordiv__ = _dividing("__floordiv__"), _dividing("__ifloordiv__")
-    __mod__, __imod__ = _dividing("__mod__"), _dividing("__imod__")
-    __pow__, __ipow__ = _dividing("__pow__"), _dividing("__ipow__")
-    __rtruediv__, __rfloordiv__ = _dividing("__rtruediv__", True), _dividing("__rfloordiv__", True)
-    __rmod__, __rpow__ = _dividing("__rmod__", True), _dividing("__rpow__", True)
-
     def mark_as_array(self) -> None:
         self.scalar = self.weak = False
 
@@ -312,13 +314,9 @@ class Traced(Array):
     def detach(self) -> Value:
         return elementwise.stop_gradient(self)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Makes `isinstance` in the user's code, and only there, answer as it would without the compiler."""
-        asker = sys._getframe(1)
-        while asker.f_code.co_name in ("__instancecheck__", "isscalar") and asker.f_back is not None:
-            asker = asker.f_back
-        return self.eager_type() if is_users(asker) else type(self)
+    @property
+    def device(self) -> str:
+        return self.recorder.device
 
     def eager_type(self) -> type:
         """The type of what would be here without the compiler. A transform's own arrays may have no other."""
@@ -332,14 +330,12 @@ class Traced(Array):
     def concretize(self) -> np.ndarray:
         return self._contents(
             f"a traced {type_of(self)} has no value yet, so it cannot become a number or enter a plain array.",
-            "Use np.stack for np.array([...]), @ for .dot, np.sin for math.sin, .astype for np.float32(x), "
-            "np.zeros(n, like=x) for an array to write into, and np.asarray(table, like=index)[index] to index an "
-            "array made here; or return the value and convert it outside.",
+            "Use np.where, bb.cond and NumPy's own functions; or return the value and convert it outside.",
         )
 
     def __bool__(self) -> bool:
         return bool(
-            self._contents(
+            (self if self.dtype.kind == "b" else self != 0)._contents(
                 f"the truth of a traced {type_of(self)} is not known while tracing.",
                 "Use np.where or bb.cond for a branch, and bb.while_loop for a loop.",
             )
@@ -354,15 +350,6 @@ class Traced(Array):
     def __int__(self) -> int:
         return int(self.concretize())
 
-    def __hash__(self) -> int:
-        # NumPy's scalars hash by value, so a look-up by identity would quietly miss.
-        if self.scalar and is_users(sys._getframe(1)):
-            refuse(
-                f"a traced {type_of(self)} has no value yet, so it cannot be looked up in a set or dict.",
-                "Compare it with ==, or index an array with it.",
-            )
-        return super().__hash__()
-
     def __format__(self, spec: str) -> str:
         problem = f"a traced {type_of(self)} has no value yet, so it cannot be written as text."
         remedy = "Use bb.debug_print, or return the value and format it outside."
@@ -376,13 +363,14 @@ class Traced(Array):
 
     def _contents(self, problem: str, remedy: str) -> np.ndarray:
         self.recorder.check_usable()
-        contents = self.recorder.contents(self.index)
-        if contents is None:
-            refuse(problem, _FLOAT_REMEDY if self.weak and self.level <= 0 else remedy)
+        observer, is_choice = self.recorder.observer, self.size == 1 and self.dtype.kind in "biu"
+        contents = observer.evaluate(self) if observer is not None and is_choice else None
+        if contents is None and (contents := self.recorder.contents(self.index)) is None:
+            refuse(problem, remedy)
         return contents
 
     def __repr__(self) -> str:
-        return f"{TRACED_TEXT}{type_of(self)})"
+        return f"Traced({type_of(self)})"
 
 
 _COMPARISONS = (

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.capture.control.bodies import Job, Unsettled, record_body
-from bibun.capture.control.forms import STEPS, fit, joined, numeric
+from bibun.capture.bodies import Job, Unsettled, record_body
+from bibun.capture.forms import STEPS, fit, joined, numeric
+from bibun.capture.origins import native
 from bibun.control import branches, while_loops
 from bibun.control.scan import Loop
 from bibun.control.tapes import retrace
 from bibun.control.unrolled import barrier, unstack
+from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
@@ -60,6 +62,7 @@ class _Shape:
         return list(map(snapshot, later))
 
 
+@native
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -77,18 +80,16 @@ def scan(
     carries, arrays = carry.leaves(init), list(map(array_operand, row.leaves(xs)))
     count = _length(arrays, length)
 
-    def step(
-        function: Callable[..., Any], carries: Sequence[Value], slices: Sequence[Value]
-    ) -> tuple[Any, list[Value]]:
-        pair = function(carry.tree(carries), row.tree(slices))
+    def step(carries: Sequence[Value], slices: Sequence[Value]) -> tuple[Any, list[Value]]:
+        pair = call_user(f, carry.tree(carries), row.tree(slices))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"scan's function must return (carry, y), but returned {flatten(pair)[1]}; y may be None.")
         return pair[0], list(map(snapshot, output.leaves(pair[1])))
 
     size = len(carries)
 
-    def call(roots: list[Any], arguments: list[Value]) -> list[Value]:
-        tree, y = step(roots[0], arguments[:size], arguments[size:])
+    def call(operands: Sequence[Any], arguments: list[Value]) -> list[Value]:
+        tree, y = step(arguments[:size], arguments[size:])
         return [*carry.leaves(tree), *y]
 
     def name(at: int) -> str:
@@ -98,7 +99,7 @@ def scan(
         rows = [unstack(x) for x in arrays]
         carries, ys = list(map(snapshot, carries)), list[list[Value]]()
         for index in reversed(range(count)) if reverse else range(count):
-            tree, y = step(f, carries, [each[index] for each in rows])
+            tree, y = step(carries, [each[index] for each in rows])
             carries = carry.advance(carries, tree)
             for each in () if ys else y:
                 np.empty((count, *np.shape(each)), type_of(each).dtype)  # If it cannot fit, say so now.
@@ -107,7 +108,7 @@ def scan(
         return carry.tree(carries), output.tree(stacks)
 
     def loop(carries: Sequence[Value], arrays: Sequence[Value], count: int) -> list[Value]:
-        recording = record_body(Job("scan", [f], [call], name, carries, arrays, steps=count))
+        recording = record_body(Job("scan", [call], name, carries, arrays, steps=count))
         operands = (recording.carries, recording.arrays, recording.constants)
         return recording.finish(Loop(recording.tapes[0], *operands, count, bool(reverse)).run(), ran=count > 0)
 
@@ -119,7 +120,7 @@ def scan(
         # A first step on its own makes the lazy state, such as an optimizer's moments, that the others then carry.
         first, rest = (-1, slice(-1)) if reverse else (0, slice(1, None))
         arrays = list(map(snapshot, arrays))
-        tree, y = step(f, list(map(snapshot, carries)), [x[first] for x in arrays])
+        tree, y = step(list(map(snapshot, carries)), [x[first] for x in arrays])
         results = loop(carry.advance(carries, tree), [x[rest] for x in arrays], count - 1)
         for at, head in enumerate(y, size):
             parts = [as_dtype(head, results[at].dtype)[None], results[at]]
@@ -127,6 +128,7 @@ def scan(
     return carry.tree(results[:size]), output.tree(results[size:])
 
 
+@native
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     """Replace the value by `body_fun(value)` for as long as `cond_fun(value)` is true, and return it.
 
@@ -135,27 +137,27 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     carry = _Shape("while_loop", "value")
     carries = list(map(snapshot, carry.leaves(init_val)))
 
-    def test(function: Callable[..., Any], carries: Sequence[Value]) -> Value:
-        return _truth(function(carry.tree(list(map(snapshot, carries)))), "while_loop's condition")
+    def test(carries: Sequence[Value]) -> Value:
+        return _truth(call_user(cond_fun, carry.tree(list(map(snapshot, carries)))), "while_loop's condition")
 
-    going = test(cond_fun, carries)
+    going = test(carries)
     while running_trace() is None and not isinstance(going, Wrapper):
         if not going:
             stop = {"error": TypeError, "message": while_loops.NO_REVERSE}
             return carry.tree([barrier(x, **stop) if isinstance(x, Wrapper) else x for x in carries])
-        carries = carry.advance(carries, body_fun(carry.tree(carries)))
-        going = test(cond_fun, carries)
+        carries = carry.advance(carries, call_user(body_fun, carry.tree(carries)))
+        going = test(carries)
 
     # The condition is carried too, so that only the body can write state.
-    def call(roots: list[Any], arguments: list[Value]) -> list[Value]:
-        later = carry.advance(arguments[:-1], roots[1](carry.tree(arguments[:-1])))
-        return [*later, test(roots[0], later)]
+    def call(operands: Sequence[Any], arguments: list[Value]) -> list[Value]:
+        later = carry.advance(arguments[:-1], call_user(body_fun, carry.tree(arguments[:-1])))
+        return [*later, test(later)]
 
     def name(at: int) -> str:
         return carry.path(at) if at < len(carries) else "condition"
 
     try:
-        recording = record_body(Job("while_loop", [cond_fun, body_fun], [call], name, [*carries, going]))
+        recording = record_body(Job("while_loop", [call], name, [*carries, going]))
     except Unsettled as error:
         if not error.is_grad:
             raise
@@ -163,8 +165,8 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
             return carry.tree(carries)
         # Whether a gradient is None is settled while tracing, so the step that changes that has to be taken.
         require(going, f"{error} As it is, the compiled loop must take a step, but its condition is false at once.")
-        first = call([cond_fun, body_fun], [*carries, going])
-        recording = record_body(Job("while_loop", [cond_fun, body_fun], [call], name, first))
+        first = call((), [*carries, going])
+        recording = record_body(Job("while_loop", [call], name, first))
     (body,) = recording.tapes
     goes_on = retrace(lambda *values: [values[len(carries)]], body.input_types)
     operands = (*recording.carries, *recording.constants)
@@ -172,6 +174,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     return carry.tree(recording.finish(results)[:-1])
 
 
+@native
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
     """`true_fun(*operands)` if `pred` is true, and otherwise `false_fun(*operands)`.
 
@@ -180,18 +183,18 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     chosen = _truth(pred, "cond's predicate")
     if not isinstance(chosen, Wrapper):
         # A recorded branch cannot hand on an array itself, so this one gives copies too.
-        result = (true_fun if chosen else false_fun)(*operands)
+        result = call_user(true_fun if chosen else false_fun, *operands)
         return tree_map(lambda x: as_scalar(snapshot(x)), result)
     output = _Shape("cond", "result")
 
-    def branch(position: int) -> Callable[[list[Any], list[Value]], list[Value]]:
-        def call(roots: list[Any], arguments: list[Value]) -> list[Value]:
-            trace, (leaves, structure) = running_trace(), flatten(roots[2])
+    def branch(function: Callable[..., Any]) -> Callable[[Sequence[Any], list[Value]], list[Value]]:
+        def call(operands: Sequence[Any], arguments: list[Value]) -> list[Value]:
+            trace, (leaves, structure) = running_trace(), flatten(operands)
             # Work on a Variable alone would otherwise be done outside the branch.
             lifted = {id(x): trace.lift(x) for x in leaves if isinstance(x, Variable) and x.level < trace.level}
-            given = unflatten(structure, [lifted.get(id(x), x) for x in leaves]) if lifted else roots[2]
+            given = unflatten(structure, [lifted.get(id(x), x) for x in leaves]) if lifted else operands
             indices = [x.index for x in lifted.values()]
-            results = output.leaves(roots[position](*given))
+            results = output.leaves(call_user(function, *given))
             if indices != [x.index for x in lifted.values()]:
                 refuse(
                     "inside a transform, cond cannot write into a Variable from outside it.", "Return the new value."
@@ -200,7 +203,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
 
         return call
 
-    recording = record_body(Job("cond", [true_fun, false_fun, operands], [branch(0), branch(1)], output.path))
+    recording = record_body(Job("cond", [branch(true_fun), branch(false_fun)], output.path, operands=operands))
     when_true, when_false = recording.tapes
     results = branches.cond(
         chosen, *recording.carries, *recording.constants, when_true=when_true, when_false=when_false

@@ -10,6 +10,7 @@ from bibun import dialect
 from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import leaves
 from bibun.autodiff.variable import Variable
+from bibun.capture.origins import native
 from bibun.ops import levels
 from bibun.ops.operands import operand, without_derivatives
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
@@ -129,6 +130,7 @@ def _holds(variable: Variable, data: Value) -> bool:
     return not isinstance(now, Wrapper) and type_of(now) == type_of(data) and now.tobytes() == data.tobytes()
 
 
+@native
 def _argument_paths(function: Callable[..., Any], arguments: Partition) -> list[str]:
     try:
         parameters = list(inspect.signature(function).parameters.values())

@@ -2,16 +2,17 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.backends.cpu.entry import OBJECTS, define_entry
+from bibun.backends.cpu.guarding import define_guard, own_objects
 from bibun.backends.cpu.interpreter import define_interpreter
 from bibun.backends.cpu.pool import create_pool, define_pool
 from bibun.backends.cpu.records import Header
-from bibun.backends.cpu.watching import Row, define_watcher, table_of
+from bibun.backends.guards import Row
 from bibun.codegen import jit
 from bibun.codegen.ir import POINTER, WORD, Function, Module
 from bibun.codegen.machine import Machine, host
@@ -26,10 +27,10 @@ def builtin(header: np.ndarray, *kept: Any) -> Callable[..., Any]:
     return _new_builtin(definitions["run"], (header, *OBJECTS.values(), *kept))
 
 
-def watcher(rows: list[Row]) -> Callable[[], bool]:
-    """A function that says whether any of the rows has ceased to hold."""
+def guard(rows: Sequence[Row], arguments: int) -> Callable[..., Any]:
+    """`guards.evaluate` for these rows, as a function of this many arguments."""
     with jit.lock:
-        return _new_builtin(_start()[0]["changed"], (table_of(rows), True, False, rows))
+        return _new_builtin(_start()[0]["guard"], own_objects(rows, arguments))
 
 
 def _new_builtin(definition: np.ndarray, own: tuple[Any, ...]) -> Callable[..., Any]:
@@ -47,7 +48,7 @@ def prepare() -> jit.Translation:
 def _start() -> tuple[dict[str, np.ndarray], int]:
     """The PyMethodDef of each builtin function, and the address of the pool."""
     engine = prepare().engine()
-    names = {name: ctypes.create_string_buffer(name.encode()) for name in ("run", "changed")}
+    names = {name: ctypes.create_string_buffer(name.encode()) for name in ("run", "guard")}
     definitions = {
         name: np.array([ctypes.addressof(text), engine.get_function_address(name), _FASTCALL, 0])
         for name, text in names.items()
@@ -63,5 +64,5 @@ def runtime_module(machine: Machine) -> Module:
     define_pool(module)
     define_interpreter(Function(module, "interpret", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "i1"))
     define_entry(Function(module, "run", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
-    define_watcher(Function(module, "changed", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
+    define_guard(Function(module, "guard", [(POINTER, 1), (POINTER, 1), (WORD, 1)], "ptr"))
     return module

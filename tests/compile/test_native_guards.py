@@ -1,9 +1,12 @@
-"""Native code skips guards only while nothing that they read has changed."""
+"""The native guard sees each kind of change, and agrees with its definition in Python."""
+
+import functools
 
 import numpy as np
 import pytest
 
 import bibun as bb
+from bibun.backends.guards import evaluate
 
 
 class Settings:
@@ -48,10 +51,12 @@ def test_each_kind_of_change_is_seen(change):
     f, _, changes = program()
     compiled, x = bb.compile(f), np.ones(2)
     before = [compiled(x) for _ in range(3)][-1]
-    changed = compiled._programs[0].call.__globals__["changed"]
-    assert not changed()
+    (segment,) = compiled.last_path
+    guards = segment.guard, functools.partial(evaluate, segment.rows)
+    native, defined = (guard((x,), {}) for guard in guards)
+    assert len(native) == len(defined) == len(segment.paths)
     changes[change]()
-    assert changed()
+    assert [guard((x,), {}) for guard in guards] == [None, None]
     assert compiled(x).tolist() == f(x).tolist() != before.tolist()
 
 
@@ -61,4 +66,4 @@ def test_an_equal_value_or_an_unread_one_needs_no_new_trace():
     compiled(x)
     settings.scale, settings.note = int("1000"), "changed"
     assert compiled(x).tolist() == f(x).tolist()
-    assert len(compiled._programs) == 1
+    assert len(compiled._tree.roots) == 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bibun.backends.selection import backend
-from bibun.capture.calls.layouts import Layout
+from bibun.capture.layouts import Layout
 from bibun.tape.fingerprint import fingerprint
 from bibun.tape.tape import Tape
 

@@ -1,6 +1,5 @@
 """What must stay the same about a value from one step of a loop to the next, or between two branches."""
 
-import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric
-from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
 from bibun.control.tapes import dependents
 from bibun.control.unrolled import barrier
@@ -91,18 +89,16 @@ def answer_as_eager(trace: Trace, given: Mapping[int, Value], carries: Sequence[
 
     `given` has what each argument stands for, by its node. A carry may become a Variable in a later step.
     """
-    weak, variables = weakref.proxy(trace), {index for index, x in given.items() if _is_variable(x)}
-    variables.update(index for index in carries if trace.nodes[index].type.dtype.kind == "f")
+    weak, floats = weakref.proxy(trace), {index for index in carries if trace.nodes[index].type.dtype.kind == "f"}
 
     def eager_type(index: int) -> type | None:
         tape = weak.finish([])
         captured = zip(tape.inputs[len(weak.inputs) :], weak.captured, strict=True)
-        sources = variables | {at for at, x in captured if _is_variable(x)}
+        sources = floats | {at for at, x in (*given.items(), *captured) if _is_variable(x)}
         flags = [at in sources for at in tape.inputs]
         return Variable if index in dependents(tape, flags, differentiable=True) else None
 
     trace.eager_type = eager_type
-    trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
 
 
 def _is_variable(x: Value) -> bool:

@@ -13,10 +13,12 @@ import numpy as np
 
 from bibun.autodiff import paths
 from bibun.autodiff.backward import backpropagate
-from bibun.autodiff.graph import Node, picked
-from bibun.autodiff.variable import Variable
+from bibun.autodiff.graph import Node, ancestors, leaves, picked
+from bibun.autodiff.variable import Parameter, Variable
 from bibun.backends.interface import Executable
 from bibun.backends.selection import backend
+from bibun.capture.inputs import Inputs
+from bibun.capture.outputs import Outputs
 from bibun.ops import path_conditions
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
@@ -25,7 +27,7 @@ from bibun.tape.masks import marked, read_marks, unmarked
 from bibun.tape.rewriting import prune
 from bibun.tape.tape import Node as Step
 from bibun.tape.tape import Tape, argument, constant, is_effectful
-from bibun.tape.tracing import Trace
+from bibun.tape.tracing import Trace, refuse
 
 _FREE = (constant, broadcast, reshape, transpose)
 
@@ -49,8 +51,25 @@ class Barrier(Primitive):
         return node
 
 
+class _Retained(Primitive):
+    """The part of a result's gradient that comes from the call's other results. Only `retain_grad` sees it."""
+
+    name = "compiled"
+
+    def vjp(self, *_: Any) -> Sequence[Value]:
+        return [None]
+
+
+_RETAINED = _Retained()
+_SPENT = Barrier(
+    "the function has already called backward(), or changed the parameters that the result came from. "
+    "Call backward() inside the function or outside it, but not both."
+)
+_AT_A_CUT = Barrier("it was handed to a function that compile does not know. Call backward() in the compiled function.")
+
+
 class Backward(Primitive):
-    """Maps the gradients of `results` to those of `leaves`."""
+    """Maps the gradients of `results` to those of `leaves`, and to those of the results that others depend on."""
 
     name = "compiled"
     multiple = True
@@ -62,7 +81,12 @@ class Backward(Primitive):
         conditions = list(map(paths.conditions, roots))
         with np.errstate(all="ignore"):
             walk = backpropagate([(root, seed, read_marks(seed)) for root, seed in zip(roots, seeds, strict=True)])
-            reached = [(node, gradient, mask) for node, gradient, mask in walk if node in leaves]
+            inner = set(ancestors(parent for root in roots for parent in root.parents if parent)) if roots[1:] else ()
+            seed_of = {root: seed for root, seed in zip(roots, seeds, strict=True) if root in inner}
+            leaves = leaves | {root: result for root, result in zip(roots, results, strict=True) if root in seed_of}
+            reached = [
+                (node, x - seed_of[node] if node in seed_of else x, mask) for node, x, mask in walk if node in leaves
+            ]
             found = [(leaves[node], trace.index_of(marked(x, mask) if mask else x)) for node, x, mask in reached]
         self._conditions: dict[int, list[int]] = {}
         """For the leaves that a branch may leave out, by position: the nodes that say which results reached them."""
@@ -91,8 +115,12 @@ class Backward(Primitive):
         self._steps = steps
         self._compiled: dict[tuple[bool, ...], tuple[Executable, list[bool]]] = {}
 
-    def attach(self, results: Sequence[Variable], parents: list[Node | None], saved: tuple[np.ndarray, ...]) -> None:
-        """Give the results of one call their creator."""
+    def attach(self, results: Sequence[Variable], parents: list[Any], saved: tuple[np.ndarray, ...]) -> None:
+        """Give the results of one call their creator. Among the `parents`, a result stands for its inner gradient."""
+        for at, result in enumerate(parents):
+            if isinstance(result, Variable):
+                result._own(Node(_RETAINED, {}, [None], [None]))
+                parents[at] = result._node
         node = Node(self, {"saved": saved}, parents, self._leaf_types, self.types)
         for index, result in enumerate(results):
             result._own(picked(node, index))
@@ -139,3 +167,68 @@ class Backward(Primitive):
         flags = [index for each in self._conditions.values() for index in compress(each, given)]
         outputs = (*(index for index in self._gradients if index not in unused), *flags)
         return backend()(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached
+
+
+def refuse_outer_graphs(heap: Inputs) -> None:
+    for state in heap.variables:
+        if state.has_new_grad and state.twin._grad is not None and state.twin.requires_grad:
+            source = heap.source(state.twin)
+            parents = (
+                heap.guards.read(_is_computed, [source], f"{heap.path(state.twin)}.creator")
+                if not isinstance(state.twin, Parameter)
+                else None
+            )
+            if parents is not None and heap.adopt(parents):
+                refuse(
+                    f"backward() reaches {heap.path(state.twin)}, which was computed outside this call, and cannot go "
+                    "on into that graph.",
+                    "Use .detach() on it, or compute it inside the function.",
+                )
+
+
+def _is_computed(variable: Variable) -> bool:
+    return variable.creator is not None
+
+
+def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
+    """Give a creator to each new Variable that would have one eagerly. At a cut, `stored` is None and none works."""
+    heap, made = outputs.heap, [x for x, _ in outputs.built.values() if isinstance(x, Variable) and x.creator]
+    results: list[Variable] = []
+    owners: dict[Node, Variable] = {}
+    for variable in (*made, *(stored or ())):
+        found = {} if variable._spent or stored is None else _visible_leaves(outputs, variable)
+        if stored is None or variable._spent or any(id(each) in heap.stepped for each in found.values()):
+            _bar(outputs, variable, _AT_A_CUT if stored is None and not variable._spent else _SPENT)
+            outputs.lines += [f"{outputs.build(variable)}._spent = True"] * (
+                variable._spent and heap.is_shared(variable)
+            )
+        else:
+            results.append(variable)
+            owners |= found
+    if not results:
+        return
+    try:
+        backward = Backward(heap.trace, results, owners)
+    except Exception as error:  # The forward pass is sound, and may be all that the caller wants.
+        for variable in results:
+            _bar(outputs, variable, Barrier(f"{type(error).__name__}: {error}"))
+        return
+    outputs.arrays |= {f"s{index}": index for index in backward.saved}
+    is_result = set(map(id, results))
+    parents = ", ".join(outputs.build(leaf) + "._node" * (id(leaf) not in is_result) for leaf in backward.leaves)
+    saved, backward.leaves = "".join(f"s{index}, " for index in backward.saved), []
+    outputs.lines.append(f"{outputs.code.constant(backward.attach)}({outputs.listed(results)}, [{parents}], ({saved}))")
+
+
+def _visible_leaves(outputs: Outputs, variable: Variable) -> dict[Node, Variable]:
+    """The leaves under `variable` whose Variables the caller can see."""
+    assert variable._node is not None
+    owners = {node: node.owner() for node in leaves([variable._node]) if node.owner is not None}
+    return {
+        node: x for node, x in owners.items() if x is not None and (outputs.heap.is_shared(x) or id(x) in outputs.built)
+    }
+
+
+def _bar(outputs: Outputs, variable: Variable, barrier: Barrier) -> None:
+    node = barrier.node(ArrayType(variable.shape, variable.dtype))
+    outputs.lines.append(f"{outputs.build(variable)}._node = {outputs.code.constant(node)}")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from bibun.capture.state.values import is_plain_array
+from bibun.capture.values import is_plain_array
 from bibun.ops.primitive import ArrayType, Shape
 from bibun.ops.windows import Region, Walk
 
@@ -22,8 +22,6 @@ class Layout(NamedTuple):
     written: bool = False
     copyable: bool = False
     """If it comes in another layout, copying it is better than compiling again."""
-    in_variable: bool = False
-    """It is a Variable's data, which acts as an array even where it is stored as a NumPy scalar."""
     on_card: bool = False
 
 
@@ -62,11 +60,26 @@ def span(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, list[Region]] | None
         return None
     first: Any = np.asarray(next(array for array, (start, _) in zip(arrays, bounds, strict=True) if start == low))
     forwards = first[(*(slice(None, None, -1 if stride < 0 else 1) for stride in first.strides), ...)]
-    regions = []
-    for array in arrays:
-        walks = [Walk(0, stride // dtype.itemsize, n) for stride, n in zip(array.strides, array.shape, strict=True)]
-        regions.append(Region(((array.ctypes.data - low) // dtype.itemsize,), tuple(walks)))
-    return as_strided(forwards, ((high - low) // dtype.itemsize,), (dtype.itemsize,)), regions
+    flat = as_strided(forwards, ((high - low) // dtype.itemsize,), (dtype.itemsize,))
+    return flat, [_region(low, array) for array in arrays]
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    """The array that holds the memory of a view."""
+    owner, base = array, array.base
+    while base is not None:  # `as_strided` puts an object of its own in the chain.
+        owner, base = base if isinstance(base, np.ndarray) else owner, getattr(base, "base", None)
+    return owner
+
+
+def region_in(owner: np.ndarray, array: np.ndarray) -> Region | None:
+    """Where a view lies in its owner's memory, or None if it reads that as another dtype."""
+    return _region(owner.ctypes.data, array) if array.dtype == owner.dtype else None
+
+
+def _region(start: int, array: np.ndarray) -> Region:
+    walks = [Walk(0, stride // array.itemsize, n) for stride, n in zip(array.strides, array.shape, strict=True)]
+    return Region(((array.ctypes.data - start) // array.itemsize,), tuple(walks))
 
 
 class Joiner:
@@ -92,7 +105,7 @@ class Joiner:
 def _can_be(value: Any, layout: Layout) -> bool:
     if layout.type.weak:
         return type(value) is float
-    if not is_plain_array(value) and not (layout.in_variable and isinstance(value, np.generic)):
+    if not is_plain_array(value) and not isinstance(value, np.generic):
         return False
     return native_type(value) == layout.type and (value.flags.writeable or not layout.written)
 

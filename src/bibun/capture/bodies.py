@@ -14,25 +14,31 @@ import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import Node, leaves
+from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
-from bibun.capture.control.forms import BRANCHES, STEPS, Form, answer_as_eager
-from bibun.capture.state.reach import Reach
-from bibun.capture.state.slots import MISSING, Slot
-from bibun.capture.state.stand_ins import Scene, is_data, is_grad, lock, standing_in
+from bibun.backends.guards import MISSING, same
+from bibun.capture.body_heap import BodyHeap
+from bibun.capture.bytecode import IS_SUPPORTED
+from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
+from bibun.capture.heap import Effect, Heap, Reader, place_path
+from bibun.capture.interpreter import Interpreter, running_interpreter
+from bibun.capture.operands import Interpreted
+from bibun.capture.values import Symbol
 from bibun.control import tapes
 from bibun.control.dependence import may_reach
 from bibun.ops import levels, path_conditions
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
-from bibun.ops.random import random
 from bibun.ops.shaping import as_dtype
 from bibun.ops.views import Mutable, family
 from bibun.tape.tape import Tape
 from bibun.tape.tracing import CompileError, Trace, Traced, refuse, tracing, user_site
-from bibun.trees import flatten, unflatten
+from bibun.trees import flatten, tree_map, unflatten
 
-Call = Callable[[list[Any], list[Value]], Sequence[Value]]
-"""Runs the user's code, given the job's roots and its arguments, and returns the leaves of its results."""
+_MOST_PASSES = 32
+
+Call = Callable[[Sequence[Any], list[Value]], Sequence[Value]]
+"""Runs the user's code, given the job's operands and its arguments, and returns the leaves of its results."""
 
 
 class Unsettled(CompileError):
@@ -44,7 +50,6 @@ class Unsettled(CompileError):
 @dataclass
 class Job:
     name: str
-    roots: list[Any]
     calls: list[Call]
     """One for a loop, whose first results are its next carries. Two for a branch."""
     result_name: Callable[[int], str]
@@ -52,29 +57,70 @@ class Job:
     arrays: Sequence[Value] = ()
     steps: int | None = None
     """Of a loop, where known."""
+    operands: Sequence[Any] = ()
+    """Trees from outside, which the calls get as the body's own."""
+
+
+class Slot:
+    """Something outside a body that the body rebinds. `owner` is what the enclosing heap holds."""
+
+    def __init__(self, owner: Any, key: Any, path: str) -> None:
+        self.owner, self.key, self.path = owner, key, path
+
+    def get(self, heap: BodyHeap) -> Any:
+        return getattr(heap.adopt(self.owner), self.key)
+
+    def preset(self, heap: BodyHeap, value: Any) -> None:
+        setattr(heap.adopt(self.owner), self.key, value)
+
+    def store(self, heap: Heap, value: Any) -> None:
+        """Set it in the enclosing heap, after the loop or branch."""
+        setattr(self.owner, self.key, value)
+
+
+class _Place(Slot):
+    """An attribute, item, global or cell."""
+
+    def __init__(self, owner: Any, key: Any, path: str, read: Reader, effect: Effect) -> None:
+        super().__init__(owner, key, path)
+        self.read, self.effect = read, effect
+
+    def get(self, heap: BodyHeap) -> Any:
+        return heap.get(self.read, heap.adopt(self.owner), heap.adopt(self.key))
+
+    def preset(self, heap: BodyHeap, value: Any) -> None:
+        heap.preset(heap.adopt(self.owner), heap.adopt(self.key), value)
+
+    def store(self, heap: Heap, value: Any) -> None:
+        heap.set(self.read, self.owner, self.key, self.effect._replace(arguments=(*self.effect.arguments, value)))
+
+
+class _PathCondition(Slot):
+    """Whether a Variable's gradient would be there eagerly, which is carried along with it."""
+
+    def get(self, heap: BodyHeap) -> Value:
+        return _as_flag(path_conditions.of(heap.adopt(self.owner)._grad))
+
+    def preset(self, heap: BodyHeap, value: Value) -> None:
+        _keep_condition(heap.adopt(self.owner), value)
+
+    def store(self, heap: Heap, value: Value) -> None:
+        _keep_condition(self.owner, value)
+
+
+def _keep_condition(variable: Variable, condition: Value) -> None:
+    if variable._grad is not None:
+        path_conditions.keep(variable._grad, condition)
 
 
 @dataclass
 class Held:
-    """A slot that the code rebinds. The arrays and numbers in its value are carried; the rest must not change."""
+    """The arrays and numbers in a slot's value are carried; the rest must not change."""
 
     slot: Slot
     start: Any
     outline: Any = None
     """`_outline` of its value afterwards."""
-
-
-class _Presence(Slot):
-    """Whether a Variable's gradient would be there eagerly, which is carried along with it."""
-
-    __slots__ = ()
-
-    def peek(self, owner: Variable) -> Value:
-        return _as_flag(path_conditions.of(owner._grad))
-
-    def set(self, value: Value) -> None:
-        if self.owner._grad is not None:
-            path_conditions.keep(self.owner._grad, value)
 
 
 class _Run(NamedTuple):
@@ -102,6 +148,7 @@ class Recording:
     carried: int
     """How many carries are the user's."""
     under: bool
+    interpreter: Interpreter
     written: list[Value] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
 
@@ -115,40 +162,35 @@ class Recording:
         values = [form.dress(x, as_variable=self.under) for form, x in zip(self.forms, results, strict=True)]
         rest = iter(values[self.carried :])
         for array in self.written:
-            array[...] = next(rest)
+            self.interpreter.set_item(array, ..., next(rest))
         for held in self.held:
             value = _filled(held.outline, rest)
             if ran:
-                held.slot.set(value)
+                held.slot.store(self.interpreter.heap, value)
         return [*values[: self.carried], *rest]
 
 
 def record_body(job: Job) -> Recording:
-    with lock:
-        reach = Reach([*job.roots, random])
-        if levels.innermost() <= 0:
-            first = _Tracer(job, reach, under=True)
-            recording = first.settle()
-            if first.updates or not first.differentiable:
-                return recording
-        return record_above(job, reach)
-
-
-def record_above(job: Job, reach: Reach) -> Recording:
-    """Trace it above the Variables, which become its operands."""
-    return _Tracer(job, reach, under=False).settle()
+    if (interpreter := running_interpreter()) is None:
+        interpreter = Interpreter(Heap())
+        if IS_SUPPORTED:  # Otherwise the body runs natively, and its changes to state happen once, as under `vmap`.
+            return interpreter.run(lambda: record_body(job))
+    if levels.innermost() <= 0:
+        first = _Tracer(job, interpreter, under=True)
+        recording = first.settle()
+        if first.updates or not first.differentiable:
+            return recording
+    return _Tracer(job, interpreter, under=False).settle()
 
 
 class _Tracer:
     """Traces a job until it finds no more slots that are rebound, and the forms of what is carried stay as they are."""
 
-    def __init__(self, job: Job, reach: Reach, *, under: bool) -> None:
-        self.job, self.reach, self.under, self.looped = job, reach, under, len(job.calls) == 1
-        theirs = set() if under else {id(variable._value) for variable in reach.variables}
-        self.arrays = {key: x for key, x in reach.arrays.items() if key not in theirs}
-        # Asking an enclosing trace for the shape of an earlier gradient would make that an input, even if it is unread.
-        grads = {id(slot.value._value) for slot in reach.slots() if is_grad(slot) and slot.value is not None}
-        self.array_forms = {key: Form.of(_unwatched(x) if key in grads else x) for key, x in self.arrays.items()}
+    def __init__(self, job: Job, interpreter: Interpreter, *, under: bool) -> None:
+        self.job, self.interpreter, self.under, self.looped = job, interpreter, under, len(job.calls) == 1
+        self.outside = interpreter.heap
+        self.arrays: dict[int, Value] = {}
+        """The arrays from outside that the code has used, by id."""
         self.carry_forms = list(map(Form.of, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
         self.updates = False
@@ -157,50 +199,57 @@ class _Tracer:
         """A result has a graph that leads out of the body."""
 
     def settle(self) -> Recording:
-        while True:
+        for _ in range(_MOST_PASSES):
             with tracing(under_variables=self.under) as trace:
                 recording = self._attempt(trace)
             if recording is not None:
                 return recording
+        refuse(f"{self.job.name} sets something new each time that it is traced.", "Keep its state in the carry.")
 
     def _attempt(self, trace: Trace) -> Recording | None:
         job, count = self.job, len(self.job.carries)
         slices = [Form.of(x)._replace(type=ArrayType(x.shape[1:], x.dtype), scalar=x.ndim == 1) for x in job.arrays]
         forms = [*self.carry_forms, *slices, *(form for _, each in self.held.values() for form in each)]
         arguments = [trace.argument(form.strong) for form in forms]
-        entries = {key: trace.argument(form.strong) for key, form in self.array_forms.items()}
-        given = zip(
-            [*arguments[: count + len(slices)], *entries.values()],
-            [*job.carries, *job.arrays, *self.arrays.values()],
-            strict=True,
-        )
-        answer_as_eager(trace, {x.index: value for x, value in given}, [x.index for x in arguments[:count]])
+        given = dict(zip([x.index for x in arguments], [*job.carries, *job.arrays], strict=False))
+        answer_as_eager(trace, given, [x.index for x in arguments[:count]])
+        entries: dict[int, Traced] = {}
         seen: set[int] = set()
-        trace.sources.update({x.index: functools.partial(self._contents, key, seen) for key, x in entries.items()})
+
+        def stand_in(array: Value) -> Traced:
+            form = Form.of(self.arrays.setdefault(key := id(array), array))
+            if key not in entries:
+                entries[key] = entry = trace.argument(form.strong)
+                given[entry.index], trace.layouts.given[entry.index] = array, functools.partial(layout_of, array)
+                trace.sources[entry.index] = functools.partial(self._contents, key, seen)
+            return form.dress(entries[key], as_variable=False)
+
+        trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
         known, runs = len(self.held), []
         for call in job.calls:
             dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
-            runs.append(self._run(trace, call, dressed, entries))
+            runs.append(
+                self._run(trace, call, dressed, BodyHeap(job.name, self.outside, stand_in, self.under), entries)
+            )
             if len(self.held) > known:
                 return None
 
         # The outputs are the carries, the arrays written, the held slots' values, then the other results.
-        written = [key for key, x in entries.items() if any(run.arrays[key].index != x.index for run in runs)]
+        written = [key for key, x in entries.items() if any(run.arrays.get(key, x).index != x.index for run in runs)]
         if not seen.isdisjoint(written):
             refuse(
                 f"{job.name} writes into an array whose contents Python also reads, which it can do only once.",
                 "Use the array without if, int, float or np.asarray; np.where and bb.cond make choices.",
             )
-        self.updates |= any(id(variable._value) in written for variable in self.reach.variables)
         names = [f"{job.name}'s {job.result_name(at)}" for at in range(len(runs[0].results))]
         names[count:count] = ["an array"] * len(written) + self._check_outlines([run.slots for run in runs])
         outputs = [
-            [*results[:count], *(arrays[key] for key in written), *_values(*slots), *results[count:]]
+            [*results[:count], *(arrays.get(key, entries[key]) for key in written), *_values(*slots), *results[count:]]
             for results, arrays, slots, _ in runs
         ]
         starts = [*job.carries, *(self.arrays[key] for key in written)]
         starts += _values(*(held.start for held, _ in self.held.values()))
-        before = [*forms[:count], *(self.array_forms[key] for key in written), *forms[count + len(slices) :]]
+        before = [*forms[:count], *(Form.of(self.arrays[key]) for key in written), *forms[count + len(slices) :]]
         after = list(map(Form.of, outputs[-1]))
         others, places = (before, STEPS) if self.looped else (list(map(Form.of, outputs[0])), BRANCHES)
         after[: len(others)] = [a.join(b, name, places) for a, b, name in zip(others, after, names, strict=False)]
@@ -231,47 +280,69 @@ class _Tracer:
             after,
             count,
             self.under,
+            self.interpreter,
             [self.arrays[key] for key in written],
             [held for held, _ in self.held.values()],
         )
 
-    def _run(self, trace: Trace, call: Call, dressed: list[Value], entries: dict[int, Traced]) -> _Run:
-        start = len(trace.nodes)
-        count, variables = len(self.job.carries) + len(self.job.arrays), self.reach.variables
-        stand_ins = {key: self.array_forms[key].dress(x, as_variable=False) for key, x in entries.items()}
-        nodes, present = [variable._node for variable in variables], Node(None, {}, ()).order
-        kept = [] if self.under else [snapshot(_unwatched(variable._value)) for variable in variables]
-        with standing_in(self.reach, stand_ins) as scene:
-            rest = iter(dressed[count:])
+    def _run(self, trace: Trace, call: Call, dressed: list[Value], heap: BodyHeap, entries: dict[int, Traced]) -> _Run:
+        job, start, present = self.job, len(trace.nodes), Node(None, {}, ()).order
+        count = len(job.carries) + len(job.arrays)
+        rest = iter(dressed[count:])
+        with self.interpreter.using(heap):
             for held, _ in self.held.values():
-                held.slot.set(_filled(_outline(held.start), rest))
-            results = list(call(scene.roots[:-1], dressed[:count]))
-            rebound = scene.rebound()
-            slots = [held.slot.get() for held, _ in self.held.values()]
-            changed = {id(x) for key, x in stand_ins.items() if x.index != entries[key].index}
-            for slot, value in rebound:
-                if not changed.isdisjoint(map(id, _values(value))):
-                    refuse(f"{self.job.name} binds {slot.path} to an array that it also writes into.", "Bind a copy.")
-            for variable, node in zip(variables, nodes, strict=True):
-                if variable._node is not node:
-                    refuse(
-                        f"{self.job.name} cannot follow a change to the graph of a Variable that it captures.",
-                        "Pass the Variable in and return it, or write to its .data.",
-                    )
-            for variable, earlier in zip(variables, kept, strict=False):
-                if not _is_same(variable._value, earlier):
-                    variable._value[...] = earlier
-                    self._refuse_update()
-            roots = [x._node for x in (*results, *_values(*slots)) if isinstance(x, Variable) and x._node]
-            self.differentiable |= any(leaf.order > present for leaf in leaves(roots))
-            # A result may be a Variable that holds a stand-in, and is about to get its own data back.
-            results = [self._taken(trace, x) for x in results]
-            slots = [_filled(_outline(value), (self._taken(trace, x) for x in _values(value))) for value in slots]
-        for variable in variables:
-            if id(variable) in scene.read_grads:
-                variable.grad = variable.grad  # An enclosing trace learns that it was read.
-        self._hold(rebound, scene)
-        return _Run(results, stand_ins, slots, range(start, len(trace.nodes)))
+                held.slot.preset(heap, _filled(_outline(held.start), rest))
+            results = list(call([self._adopted(heap, each) for each in job.operands], dressed[:count]))
+            slots = [self._tree(held.slot.get(heap)) for held, _ in self.held.values()]
+            rebound = self._rebound(heap)
+        changed = {id(x) for key, x in heap.arrays.items() if x.index != entries[key].index}
+        for slot, value in rebound:
+            if not changed.isdisjoint(map(id, _values(value))):
+                refuse(f"{job.name} binds {slot.path} to an array that it also writes into.", "Bind a copy.")
+        for state in heap.variables:
+            outer = heap.outer(state.twin)
+            is_written = id(state.data) in changed if self.under else not _is_same(state.data, outer._value)
+            self._note_update(is_written or id(heap.arrays.get(id(outer._value))) in changed)
+        roots = [x._node for x in (*results, *_values(*slots)) if isinstance(x, Variable) and x._node]
+        captured = {state.node for state in heap.variables}
+        self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
+        results = [self._taken(trace, x) for x in results]
+        slots = [_filled(_outline(value), (self._taken(trace, x) for x in _values(value))) for value in slots]
+        self._hold(rebound, heap)
+        return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)))
+
+    def _adopted(self, heap: BodyHeap, operand: Any) -> Any:
+        """A branch looks for the Variables among its operands natively, and so gets a copy of a tree that has any."""
+        if any(isinstance(leaf, Variable) for leaf in flatten(operand)[0]):
+            return tree_map(heap.adopt, operand)
+        return operand if type(operand) is Interpreted else heap.adopt(self.interpreter.original(operand))
+
+    def _tree(self, value: Any) -> Any:
+        """A slot's value, with no symbol or shared container in it."""
+        if type(value) is Symbol and is_numeric(value.value) and value.source.varying:
+            return self.interpreter.heap.lift(value)
+        prepared = self.interpreter.prepare(value, lift=True, for_engine=True)
+        return tree_map(lambda leaf: leaf.function if type(leaf) is Interpreted else leaf, prepared)
+
+    def _rebound(self, heap: BodyHeap) -> list[tuple[Slot, Any]]:
+        """The slots that the code has set, with their new values."""
+        found: list[tuple[Slot, Any]] = []
+        for owner, key, read, effect in heap.writes():
+            template = effect._replace(arguments=heap.outer(effect.arguments[:-1]))
+            place = _Place(heap.outer(owner), heap.outer(key), place_path(read, heap.path(owner), key), read, template)
+            found.append((place, self._tree(effect.arguments[-1])))
+        for state in heap.variables:
+            twin, path = state.twin, heap.path(state.twin)
+            if twin._node is not state.node:
+                refuse(
+                    f"{self.job.name} cannot follow a change to the graph of a Variable that it captures.",
+                    "Pass the Variable in and return it, or write to its .data.",
+                )
+            if twin._value is not state.data:
+                found.append((Slot(heap.outer(twin), "data", f"{path}.data"), twin.data))
+            if state.has_new_grad:
+                found.append((Slot(heap.outer(twin), "_grad", f"{path}.grad"), twin._grad))
+        return found
 
     def _contents(self, key: int, seen: set[int]) -> np.ndarray | None:
         """Python may read a captured array in a body wherever it may outside."""
@@ -282,27 +353,30 @@ class _Tracer:
     def _taken(self, trace: Trace, x: Value) -> Value:
         return snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level))
 
-    def _hold(self, rebound: list[tuple[Slot, Any]], scene: Scene) -> None:
+    def _hold(self, rebound: list[tuple[Slot, Any]], heap: BodyHeap) -> None:
         for slot, value in rebound:
-            if is_data(slot) or is_grad(slot):
-                if not self.under:
-                    self._refuse_update()
-                self.updates = True
+            self._note_update(type(slot) is Slot)
             if (key := (id(slot.owner), slot.key)) not in self.held:
-                start = self._earlier_grad(slot.owner, value, scene) if is_grad(slot) else slot.value
+                start = self._start(slot, value, heap)
+                if type(slot) is _Place and _is_unchanged(start, value):
+                    continue
                 self._carry(slot, start)
             start = self.held[key][0].start
-            if is_grad(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
-                self._carry(_Presence(slot.owner, "presence", slot.path), _as_flag(path_conditions.of(start)))
+            if _is_grad(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
+                self._carry(_PathCondition(slot.owner, "condition", slot.path), _as_flag(path_conditions.of(start)))
 
     def _carry(self, slot: Slot, start: Any) -> None:
         self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, _values(start)))))
 
-    def _earlier_grad(self, variable: Variable, later: Any, scene: Scene) -> Any:
-        """The gradient with which a body that sets it starts. Zeros stand for one that cannot matter."""
-        unread = id(variable) not in scene.read_grads
-        blank = None if later is None else Variable(zeros(variable), requires_grad=False)
-        return blank if self.job.steps == 0 or (unread and self.job.steps) else variable.grad
+    def _start(self, slot: Slot, later: Any, heap: BodyHeap) -> Any:
+        """The value with which a body that sets a slot starts. Zeros stand for a gradient that cannot matter."""
+        if isinstance(slot, _Place):
+            return self._tree(self.outside.get(slot.read, slot.owner, slot.key))
+        if not _is_grad(slot):
+            return slot.owner.data
+        unread = not heap.has_read_grad(heap.adopt(slot.owner))
+        blank = None if later is None else Variable(zeros(slot.owner), requires_grad=False)
+        return blank if self.job.steps == 0 or (unread and self.job.steps) else slot.owner.grad
 
     def _check_outlines(self, runs: list[list[Any]]) -> list[str]:
         """Refuse slots whose values differ in more than their arrays. Returns a name for each of those arrays."""
@@ -315,7 +389,7 @@ class _Tracer:
                     f"{user_site()}: in {self.job.name}, {held.slot.path} is {_described(other)} {places[0]} but "
                     f"{_described(values[-1])} {places[1]}. Make it an array of one shape in both, such as zeros."
                 )
-                error.is_grad = is_grad(held.slot)
+                error.is_grad = _is_grad(held.slot)
                 raise error
             names += [held.slot.path] * len(_values(values[-1]))
         return names
@@ -341,11 +415,13 @@ class _Tracer:
     def _operand(self, x: Value, dtype: np.dtype) -> Value:
         return as_dtype(_value(x) if self.under else x, dtype)
 
-    def _refuse_update(self) -> None:
-        refuse(
-            f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
-            "Keep the changing values in the carry, or in plain arrays.",
-        )
+    def _note_update(self, is_update: bool) -> None:
+        self.updates |= is_update
+        if is_update and not self.under:
+            refuse(
+                f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
+                "Keep the changing values in the carry, or in plain arrays.",
+            )
 
 
 _GAP: Any = object()
@@ -374,7 +450,18 @@ def _filled(outline: tuple[Any, list[Any]], values: Any) -> Any:
 
 
 def _alike(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> bool:
-    return a[0] == b[0] and all(x is y for x, y in zip(a[1], b[1], strict=True))
+    return a[0] == b[0] and all(x is y or (type(x) is str and x == y) for x, y in zip(a[1], b[1], strict=True))
+
+
+def _is_grad(slot: Slot) -> bool:
+    return type(slot) is Slot and slot.key == "_grad"
+
+
+def _is_unchanged(start: Any, value: Any) -> bool:
+    """Whether a slot was set to the constants that it held already."""
+    (old, structure), (new, other) = flatten(start), flatten(value)
+    pairs = zip(old, new, strict=False)
+    return structure == other and all(not isinstance(x, np.ndarray | Wrapper) and same(x, y) for x, y in pairs)
 
 
 def _described(value: Any) -> str:
@@ -388,10 +475,6 @@ def _described(value: Any) -> str:
 
 def _value(x: Value) -> Value:
     return x._value if isinstance(x, Variable) else x
-
-
-def _unwatched(x: Value) -> Value:
-    return Traced(x.recorder, x.index, scalar=x.scalar) if isinstance(x, Traced) else x
 
 
 def _is_same(data: Value, earlier: Value) -> bool:

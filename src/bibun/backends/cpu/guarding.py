@@ -1,0 +1,142 @@
+"""Runs a guard in native code, through Python's public C API. A row takes a tenth of the time that it does in Python.
+
+The rows are a table of words: the kind, the check, the expected value, the number of operands, and the operands. An
+operand is an object's address, or twice a register's slot plus one.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.backends.cpu.objects import DATA, TYPE, tuple_item
+from bibun.backends.guards import MISSING, Check, Register, Row, attribute, constant, entry, same
+from bibun.codegen import ir
+from bibun.codegen.ir import INT, POINTER, WORD, Function, Phi
+
+MOST_OPERANDS = 64
+_EQUALS = 2  # Py_EQ
+
+
+class _Kind(enum.IntEnum):
+    CALL = 0
+    CONSTANT = 1
+    ENTRY = 2
+    ATTRIBUTE = 3
+
+
+_KINDS: dict[Any, _Kind] = {constant: _Kind.CONSTANT, entry: _Kind.ENTRY, attribute: _Kind.ATTRIBUTE}
+
+
+def own_objects(rows: Sequence[Row], arguments: int) -> tuple[Any, ...]:
+    """What the builtin function finds in its own tuple."""
+
+    def word(operand: Any) -> int:
+        return 2 * operand.slot + 1 if type(operand) is Register else id(operand)
+
+    words = [arguments + len(rows)]
+    for function, operands, check, expected, _ in rows:
+        kind = _KINDS.get(function, _Kind.CALL)
+        listed = operands if kind else (function, *operands)
+        words += (kind, check, word(expected), len(listed), *map(word, listed))
+    slots = [slot for slot, row in enumerate(rows, arguments) if row.distinct]
+    distinct = np.array([len(slots), *slots, *[0] * len(slots)], np.int64)
+    return np.array(words, np.int64), distinct, None, MISSING, same, Exception, rows
+
+
+def define_guard(code: Function) -> None:
+    own, given, count = code.parameters
+    table, distinct, none, missing, is_same, error_type = (tuple_item(own, position) for position in range(6))
+    table, null = table.offset(DATA).load(POINTER), code.literal(0, POINTER)
+    size, operands, failed = table.load(WORD), code.scratch(8 * (MOST_OPERANDS + 1)), code.label()
+    result = code.call("PyTuple_New", [size], POINTER)
+    with code.when(result.equals(0)):
+        code.leave(null)
+    registers = result.offset(tuple.__basicsize__)
+
+    def require(condition: ir.Register) -> None:
+        code.branch(condition, fine := code.label(), failed)
+        code.enter(fine)
+
+    def owned(value: ir.Register) -> ir.Register:
+        code.call("Py_IncRef", [value])
+        return value
+
+    def operand(word: ir.Register) -> ir.Register:
+        number = word.load(WORD)
+        return (number & 1).differs(0).select(registers.offset(number >> 1, WORD), word).load(POINTER)
+
+    with code.loop(0, count) as at:
+        registers.offset(at, WORD).store(owned(given.offset(at, WORD).load(POINTER)))
+    row = Phi(table.offset(1, WORD))
+    with code.when(size > count), code.loop(count, size, [row]) as slot:
+        kind, check, length = (row.value.offset(at, WORD).load(WORD) for at in (0, 1, 3))
+        first, value = operand(row.value.offset(4, WORD)), Phi(null)
+        with code.when(kind.equals(_Kind.ENTRY), [value]):
+            found = code.call("PyDict_GetItemWithError", [first, operand(row.value.offset(5, WORD))], POINTER)
+            with code.when(found.equals(0)):
+                require(code.call("PyErr_Occurred", [], POINTER).equals(0))
+            value.value = owned(found.equals(0).select(missing, found))
+        with code.when(kind.equals(_Kind.ATTRIBUTE), [value]):
+            value.value = code.call("PyObject_GenericGetAttr", [first, operand(row.value.offset(5, WORD))], POINTER)
+            with code.when(value.value.equals(0), [value]):
+                code.call("PyErr_Clear", [])
+                value.value = owned(missing)
+        with code.when(kind.equals(_Kind.CONSTANT), [value]):
+            value.value = owned(first)
+        with code.when(kind.equals(_Kind.CALL), [value]):
+            with code.loop(1, length) as at:
+                operands.offset(at - 1, WORD).store(operand(row.value.offset(at + 4, WORD)))
+            value.value = code.call("PyObject_Vectorcall", [first, operands, length - 1, null], POINTER)
+            require(value.value.differs(0))
+        registers.offset(slot, WORD).store(value.value)
+
+        expected = operand(row.value.offset(2, WORD))
+        actual = check.equals(Check.TYPE).select(value.value.offset(TYPE).load(POINTER), value.value)
+        with code.when(check.differs(Check.NONE) & actual.differs(expected)):
+            require(check >= Check.SAME)
+            with code.when(check.equals(Check.EQUAL)):
+                equal = code.call("PyObject_RichCompareBool", [actual, expected, code.literal(_EQUALS, INT)], INT)
+                require(equal > 0)
+            with code.when(check.equals(Check.SAME)):
+                operands.store(actual)
+                operands.offset(1, WORD).store(expected)
+                answer = code.call("PyObject_Vectorcall", [is_same, operands, code.literal(2), null], POINTER)
+                require(answer.differs(0))
+                is_true = code.call("PyObject_IsTrue", [answer], INT)
+                code.call("Py_DecRef", [answer])
+                require(is_true > 0)
+        row.value = row.value.offset(length + 4, WORD)
+    require(_are_distinct(distinct.offset(DATA).load(POINTER), registers))
+    code.finish(result)
+
+    code.enter(failed)
+    code.call("Py_DecRef", [result])
+    with code.when(code.call("PyErr_Occurred", [], POINTER).differs(0)):
+        with code.when(code.call("PyErr_ExceptionMatches", [error_type], INT).equals(0)):  # Ctrl-C goes on.
+            code.leave(null)
+        code.call("PyErr_Clear", [])
+    code.finish(owned(none))
+
+
+def _are_distinct(table: ir.Register, registers: ir.Register) -> ir.Register:
+    """The table has a count, the slots, and the addresses that last passed. Only those that differ need a search."""
+    code, count = table.code, table.load(WORD)
+    slots, passed = table.offset(1, WORD), table.offset(count + 1, WORD)
+
+    def address(at: ir.Register) -> ir.Register:
+        return registers.offset(slots.offset(at, WORD).load(WORD), WORD).load(WORD)
+
+    twice, moved = Phi(code.literal(0)), Phi(code.literal(0))
+    with code.when(count > 0, [twice]):
+        with (
+            code.loop(0, count, [twice, moved]) as at,
+            code.when(address(at).differs(passed.offset(at, WORD).load(WORD)), [twice, moved]),
+        ):
+            moved.value = code.literal(1)
+            with code.loop(0, count, [twice]) as other:
+                twice.value = twice.value + (address(other).equals(address(at)) & other.differs(at)).astype(WORD)
+        with code.when(moved.value.differs(0) & twice.value.equals(0)), code.loop(0, count) as at:
+            passed.offset(at, WORD).store(address(at))
+    return twice.value.equals(0)

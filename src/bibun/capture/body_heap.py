@@ -1,0 +1,134 @@
+"""The heap in the body of a traced loop or branch. All that the body did not make is shared, arrays through twins."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff.variable import Variable
+from bibun.capture.heap import Effect, Heap, Overlay, Reader, place_path
+from bibun.capture.twins import Unread, VariableTwin
+from bibun.capture.values import ATOMS, Symbol, is_plain_array, is_users_variable
+from bibun.ops import path_conditions
+from bibun.ops.operands import Forwarding, resolved
+from bibun.ops.primitive import Value, Wrapper, snapshot
+from bibun.tape.tracing import Traced, refuse
+
+
+class BodyHeap(Overlay):
+    """`stand_in` gives the body's own array for one of the `parent`'s. `under` Variables, their data gets one too."""
+
+    def __init__(self, name: str, parent: Heap, stand_in: Callable[[Value], Traced], under: bool) -> None:
+        super().__init__()
+        self.job_name, self.parent, self._stand_in, self._under = name, parent, stand_in, under
+        self.definitions = parent.definitions
+        self.arrays: dict[int, Traced] = {}
+        """By the id of the parent's array."""
+        self.variables: list[VariableTwin] = []
+        self._outer: dict[int, Any] = {}
+        self._inner: dict[int, Any] = {}
+        self._names: dict[int, str] = {}
+
+    def outer(self, value: Any) -> Any:
+        """What the parent holds for it."""
+        if type(value) is tuple and not self.is_shared(value):
+            return tuple(map(self.outer, value))
+        return self._outer.get(id(value), value)
+
+    def adopt(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in ATOMS or kind is Symbol or issubclass(kind, np.dtype):
+            return value
+        if kind is types.MethodType:
+            return kind(self.adopt(value.__func__), self.adopt(value.__self__))
+        if isinstance(value, np.ndarray | Wrapper):
+            value = self.parent.current(resolved(value))
+        if id(value) not in self._inner:
+            self._inner[id(value)] = inner = self._twin(value)
+            self._outer[id(inner)] = value
+        return self._inner[id(value)]
+
+    def _twin(self, value: Any) -> Any:
+        if is_users_variable(value):
+            self.variables.append(state := VariableTwin(VariableTwin.blank(value)))
+            if self._under:
+                state.reset(self.adopt(value.data), value.requires_grad, lambda: self.adopt(value.grad))
+            else:  # It shares the graph, and what is done with it alone happens in front of the body.
+                state.reset(snapshot(value.data), False, lambda: self.adopt(value.grad))
+                state.twin._node = state.node = value._node
+            state.twin._computed, state.twin._spent = value._computed, value._spent
+            if (condition := path_conditions.of(value)) is not True:
+                path_conditions.keep(state.twin, condition)
+            return state.twin
+        if isinstance(value, Wrapper | Forwarding) or (is_plain_array(value) and not self.parent.is_shared(value)):
+            self.arrays[id(value)] = self._stand_in(value)
+            return self.arrays[id(value)]
+        return value
+
+    def has_read_grad(self, variable: Variable) -> bool:
+        grad: Unread = next(state.grad for state in self.variables if state.twin is variable)
+        return grad.value is not grad
+
+    def writes(self) -> list[tuple[Any, Any, Reader, Effect]]:
+        """The owner, key, reader and effect of each place that has been set. Any other change is refused."""
+        for effect in self.effects:
+            if id(effect.arguments[0]) in self._changed:
+                self.flush(effect.arguments[0])
+        return [
+            (self._inner[id(self._outer[owner])], key, write.read, self.effects[write.position])
+            for owner, writes in self.written.items()
+            for key, write in writes.items()
+        ]
+
+    def preset(self, owner: Any, key: Any, value: Any) -> None:
+        """Have a place start with a carried value."""
+        self._loaded[id(owner), key] = value
+
+    def is_shared(self, value: Any) -> bool:
+        return id(value) in self._outer
+
+    def pin(self, value: Any) -> Any:
+        if type(value) is dict:
+            self._names[id(value)] = ""
+        return self.adopt(self.parent.pin(self.outer(value)))
+
+    def reach(self, value: Any, holder: Heap) -> Any:
+        return value if holder is self else self.adopt(self.parent.reach(value, holder))
+
+    def load_place(self, read: Reader, owner: Any, key: Any) -> Any:
+        value = self.adopt(self.parent.get(read, self.outer(owner), self.outer(key)))
+        if self.is_shared(value):
+            self._names.setdefault(id(value), place_path(read, self.path(owner), key))
+        return value
+
+    def load(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        return self.adopt(self.parent.query(function, *map(self.outer, operands)))
+
+    def load_keys(self, owner: Any, listed: Callable[[Any], tuple]) -> list[Any]:
+        return list(map(self.adopt, self.parent.keys(self.outer(owner), listed)))
+
+    def has_writes(self, owner: Any) -> bool:
+        return super().has_writes(owner) or (self.is_shared(owner) and self.parent.has_writes(self.outer(owner)))
+
+    def flush(self, owner: Any) -> None:
+        refuse(
+            f"{self.job_name} changes {self.path(owner)}, which is Python state, so that would happen only once.",
+            "Keep what changes in an array or a number, or return the value and store it outside.",
+        )
+
+    def is_pinned(self, value: Any) -> bool:
+        return self.is_shared(value) and self.parent.is_pinned(self.outer(value))
+
+    def fix(self, symbol: Symbol) -> Any:
+        return self.parent.fix(symbol)
+
+    def lift(self, symbol: Symbol, as_float: bool = False) -> Value:
+        return self.parent.lift(symbol, as_float)
+
+    def path(self, value: Any) -> str:
+        return self._names[id(value)] if id(value) in self._names else self.parent.path(self.outer(value))
+
+    def name(self, value: Any, path: str) -> None:
+        self._names[id(value)] = path
+        self.parent.name(self.outer(value), path)

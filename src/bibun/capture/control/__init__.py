@@ -1,1 +1,0 @@
-"""`scan`, `while_loop` and `cond`, as users call them."""

@@ -1,0 +1,331 @@
+"""Python's operators, truth and iteration; and the calls of NumPy and the engine that they come down to."""
+
+import operator
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff.variable import Variable
+from bibun.backends.guards import MISSING
+from bibun.capture.attributes import Attributes
+from bibun.capture.operands import NO_KEYWORDS, Opaque
+from bibun.capture.origins import Origin, origin_of_class
+from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, SCALARS, SINGLETONS, Symbol, stands_for_numpy
+from bibun.dialect.table import wrappers_in
+from bibun.ops import levels
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.gathering import check_index
+from bibun.ops.primitive import Wrapper
+from bibun.ops.recording import running_trace
+from bibun.ops.registry import Unsupported
+from bibun.tape.tracing import CompileError, Traced, refusals, user_site
+
+_ARITHMETIC = (
+    "add",
+    "and",
+    "floordiv",
+    "lshift",
+    "matmul",
+    "mul",
+    "mod",
+    "or",
+    "pow",
+    "rshift",
+    "sub",
+    "truediv",
+    "xor",
+)
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+BINARY: dict[Any, tuple[str | None, str, str]] = {
+    **{getattr(operator, f"__{name}__"): (None, f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
+    **{getattr(operator, f"__i{name}__"): (f"__i{name}__", f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
+    **{getattr(operator, name): (None, f"__{name}__", f"__{other}__") for name, other in _MIRRORED.items()},
+    divmod: (None, "__divmod__", "__rdivmod__"),
+}
+"""For each operator, its methods: in place, plain and reflected."""
+_DIVIDING = {"__truediv__", "__floordiv__", "__mod__", "__pow__"}
+_NUMBERS = ATOMS | {Symbol}
+
+
+class Operators(Attributes):
+    # Native calls.
+
+    def pure(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+        """Call a function in C that depends on its arguments alone. On symbols, its result is another."""
+        kinds = set(map(type, args))
+        if Symbol in kinds and kinds <= _NUMBERS and not kwargs:
+            try:
+                is_scalar = type(function(*[x.value if type(x) is Symbol else x for x in args])) in SCALARS | SINGLETONS
+            except Exception:
+                is_scalar = True  # The guard will require that it raises.
+            if is_scalar:
+                return self.heap.query(function, *args)
+        try:
+            given, named = self.prepare((tuple(args), kwargs), lift=False)
+        except Opaque:
+            return self.unknown(function, args, kwargs)
+        if wrappers_in([*given, *named.values()]) and not self.in_bibun and self.heap.can_cut():
+            return self.unknown(function, args, kwargs)
+        return self.natively(function, given, named)
+
+    def natively(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS, callee: Any = None
+    ) -> Any:
+        """Call it on prepared arguments. What only the compiler lacks, the user's own `callee` does at a cut."""
+        collected: list[CompileError] = []
+        token = refusals.set(collected)
+        try:
+            return function(*args, **kwargs)
+        except Unsupported:
+            found = wrappers_in([*args, *kwargs.values()])
+            if not (found and all(map(stands_for_numpy, found)) and self.heap.can_cut()):
+                raise
+        except (TypeError, ValueError, IndexError) as error:
+            if collected and not isinstance(error, CompileError):  # NumPy turns some refusals into errors of its own.
+                raise collected[-1] from None
+            raise
+        finally:
+            refusals.reset(token)
+        return self.unknown(callee or function, args, kwargs)
+
+    def writable(self, target: Any, values: Sequence[Any]) -> Any:
+        """A private array takes on the kind of what is written into it, as a Variable would from a constant."""
+        self.heap.check_writeable(target)
+        for value in wrappers_in(values):
+            while isinstance(value, Variable) and not carries_gradient(value):
+                value = value._value
+            if isinstance(value, Wrapper) and (not isinstance(target, Wrapper) or target.level < value.level):
+                target = self.heap.promote(target, value)
+        return target
+
+    # Operators.
+
+    def binary(self, function: Any, left: Any, right: Any) -> Any:
+        first, second = type(left), type(right)
+        if first in _NUMBERS and second in _NUMBERS:
+            return self.pure(function, (left, right)) if Symbol in (first, second) else function(left, right)
+        in_place, plain, reflected = BINARY[function]
+        if (self._is_array(left) or self._is_array(right)) and not (first is str and plain == "__mod__"):
+            try:
+                return self._on_arrays(function, left, right)
+            except Opaque:
+                if self._is_array(left) and self.lookup(second, "__array_ufunc__") is not None:
+                    return self.unknown(function, (left, right))
+        if self.is_foreign(left) or self.is_foreign(right):
+            return self.unknown(function, (left, right))
+        tries = [(left, in_place, right)] * bool(in_place) + [(left, plain, right)]
+        if first is not second or plain[2:-2] in _MIRRORED:
+            tries.insert(len(tries) - (first is not second and issubclass(second, first)), (right, reflected, left))
+        for owner, name, other in tries:
+            method = MISSING if self._is_array(owner) else self.special(owner, name or "")
+            if method is not MISSING and (result := self.call(method, (other,))) is not NotImplemented:
+                return result
+        if function in (operator.eq, operator.ne):
+            return self.is_same(left, right) is (function is operator.eq)
+        if self._is_array(right):
+            return self.unknown(function, (left, right))
+        names = " and ".join(repr(self.type_of(each).__name__) for each in (left, right))
+        raise TypeError(f"unsupported operand type(s) for {function.__name__}: {names}")
+
+    def _is_array(self, value: Any) -> bool:
+        kind = type(value)
+        if issubclass(kind, Wrapper):
+            return origin_of_class(kind) is not Origin.USER or not _overrides_operators(kind)
+        return issubclass(kind, np.ndarray | np.generic) or (kind is Symbol and isinstance(value.value, np.generic))
+
+    def is_foreign(self, value: Any) -> bool:
+        kind = type(value)
+        return (
+            str(kind.__module__).partition(".")[0] not in ("builtins", "numpy")
+            and origin_of_class(kind) is Origin.FOREIGN
+        )
+
+    def _on_arrays(self, function: Any, left: Any, right: Any) -> Any:
+        in_place, plain, _ = BINARY[function]
+        if (
+            isinstance(left, list | tuple)
+            and plain in ("__add__", "__mul__")
+            and not np.ndim(self.prepare(right, lift=False))
+        ):
+            raise Opaque  # It is the sequence that is joined or repeated.
+        left, right = self.operand(left, right), self.operand(right, left)
+        if in_place and isinstance(left, np.ndarray | Wrapper) and not getattr(left, "is_scalar", False):
+            left = self.writable(left, [right])
+        result = self.natively(function, (left, right))
+        if plain in _DIVIDING and isinstance(result, Traced) and result.weak and not self.in_bibun:
+            _check_division([left == 0, right < 0] if plain == "__pow__" else [right == 0])
+        return result
+
+    def operand(self, value: Any, partner: Any) -> Any:
+        """An integer that varies is lifted only where it could not have overflowed the other's dtype."""
+        if type(value) is Symbol and value.source.varying and isinstance(value.value, int | np.integer):
+            dtype = getattr(partner, "dtype", None) if isinstance(partner, np.ndarray | Wrapper) else None
+            if dtype is not None and (dtype.kind == "f" or dtype == np.int64) and abs(int(value.value)) < 2**53:
+                return self.heap.lift(value, as_float=dtype.kind == "f")
+        if isinstance(value, int | float) and self.heap.is_shared(value) and not _overrides_operators(type(value)):
+            value = self.heap.query(float.__float__ if isinstance(value, float) else int.__int__, value)
+        return self.prepare(value, lift=True)
+
+    def unary(self, function: Any, name: str, value: Any, *more: Any) -> Any:
+        """For `-x`, `abs(x)` and the like, where `name` is the method."""
+        if type(value) in _NUMBERS:
+            return self.pure(function, (value, *more))
+        if self._is_array(value) and not (isinstance(value, np.ndarray) and self.heap.is_shared(value)):
+            return self.natively(function, (self.heap.current(value), *map(self.fix, more)))
+        method = MISSING if self.is_foreign(value) else self.special(value, name)
+        return self.unknown(function, (value, *more)) if method is MISSING else self.call(method, more)
+
+    def is_same(self, left: Any, right: Any) -> bool:
+        """`left is right`."""
+        if type(left) in SINGLETONS or type(right) in SINGLETONS:
+            return left is right
+        if isinstance(left, np.ndarray | Wrapper) and isinstance(right, np.ndarray | Wrapper):
+            left, right = self.heap.current(left), self.heap.current(right)
+        if left is right or self._class_of(left) is not self._class_of(right):
+            return left is right
+        # A guard keeps shared objects apart, but not numbers and strings.
+        return Symbol in (type(left), type(right)) and self.heap.query(operator.is_, left, right)
+
+    def is_equal(self, left: Any, right: Any) -> bool:
+        """As containers compare their items."""
+        return left is right or self.truth(self.binary(operator.eq, left, right)) or self.is_same(left, right)
+
+    def truth(self, value: Any) -> bool:
+        kind = type(value)
+        if kind in ATOMS:
+            return bool(value)
+        if kind is Symbol:
+            return self.heap.query(bool, value)
+        if self._is_array(value):
+            return self.unary(bool, "__bool__", value)
+        if (method := self.special(value, "__bool__")) is MISSING and (
+            method := self.special(value, "__len__")
+        ) is MISSING:
+            return True
+        return self.truth(self.call(method, ()))
+
+    def contains(self, container: Any, value: Any) -> bool:
+        if self._is_array(container) or type(container) in _NUMBERS:
+            return self.truth(self.pure(operator.contains, (container, value)))
+        if (method := self.special(container, "__contains__")) is not MISSING:
+            return self.truth(self.call(method, (value,)))
+        return any(self.is_equal(item, value) for item in self.iterate(container))
+
+    # Items.
+
+    def get_item(self, container: Any, key: Any) -> Any:
+        if type(container) in _NUMBERS:
+            return self.pure(operator.getitem, (container, key))
+        if not self._is_array(container):
+            name = "__class_getitem__" if isinstance(container, type) and type(container) is type else "__getitem__"
+            if name == "__class_getitem__" or (method := self.special(container, name)) is MISSING:
+                return self.pure(operator.getitem, (container, key))
+            return self.call(method, (key,))
+        if type(key) is slice and self.heap.can_slice(container) and _varies(key):
+            return self.heap.query(_sliced, container, key.start, key.stop, key.step)[...]  # A new view each time.
+        try:
+            array, index = self.prepare(container, lift=False), self._index(key)
+        except Opaque:
+            return self.unknown(operator.getitem, (container, key))
+        if isinstance(array, np.ndarray) and (found := wrappers_in([index])):
+            array = self.writable(array, [stop_gradient(each) for each in found])
+        return self.natively(operator.getitem, (array, index))
+
+    def set_item(self, container: Any, key: Any, value: Any) -> None:
+        if not self._is_array(container):
+            if (method := self.special(container, "__setitem__")) is MISSING:
+                raise TypeError(f"{self.type_of(container).__name__!r} object does not support item assignment")
+            self.call(method, (key, value))
+            return
+        try:
+            array, index, value = self.prepare(container, lift=False), self._index(key), self.operand(value, container)
+        except Opaque:
+            self.unknown(operator.setitem, (container, key, value))
+        else:
+            self.natively(operator.setitem, (self.writable(array, [index, value]), index, value))
+
+    def _index(self, key: Any) -> Any:
+        if type(key) is tuple:
+            return tuple(map(self._index, self.items(key)))
+        return self.operand(key, _AN_INDEX) if type(key) is Symbol else self.prepare(key, lift=False)
+
+    # Iteration.
+
+    def get_iter(self, value: Any) -> Any:
+        if type(value) in _NUMBERS:
+            return iter(self.fix(value))
+        if self._is_array(value) and not (isinstance(value, np.ndarray) and self.heap.is_shared(value)):
+            return (self.get_item(value, index) for index in range(len(value)))
+        if (method := self.special(value, "__iter__")) not in (MISSING, None):
+            return self.call(method, ())
+        if method is None or self.special(value, "__getitem__") is MISSING:
+            raise TypeError(f"{self.type_of(value).__name__!r} object is not iterable")
+        return self._by_index(value)
+
+    def _by_index(self, value: Any) -> Iterator[Any]:
+        index = 0
+        while True:
+            try:
+                item = self.get_item(value, index)
+            except IndexError:
+                return
+            yield item
+            index += 1
+
+    def next(self, iterator: Any) -> Any:
+        if self._is_native_iterator(iterator):
+            return next(iterator)
+        if (method := self.special(iterator, "__next__")) is MISSING:
+            raise TypeError(f"{self.type_of(iterator).__name__!r} object is not an iterator")
+        return self.call(method, ())
+
+    def _is_native_iterator(self, iterator: Any) -> bool:
+        kind = type(iterator)
+        is_native = bool(kind.__flags__ & IMMUTABLE_TYPE) or hasattr(kind, "STANDS_FOR")
+        return is_native and not self.heap.is_shared(iterator)
+
+    def iterate(self, value: Any) -> Iterator[Any]:
+        """An iterator that native code can use. It yields what the interpreter would hold."""
+        iterator = self.get_iter(value)
+        return iterator if self._is_native_iterator(iterator) else self._following(iterator)
+
+    def _following(self, iterator: Any) -> Iterator[Any]:
+        while True:
+            try:
+                item = self.next(iterator)
+            except StopIteration:
+                return
+            yield item
+
+
+_AN_INDEX = np.zeros((), np.int64)
+
+
+def carries_gradient(variable: Variable) -> bool:
+    return variable._node is not None and not variable._spent and variable.level > levels.paused()
+
+
+def _overrides_operators(kind: type) -> bool:
+    own = [vars(base) for base in kind.__mro__ if origin_of_class(base) is Origin.USER]
+    names = {name for methods in BINARY.values() for name in methods} | {"__getitem__", "__setitem__"}
+    return any(type(each.get(name)) is types.FunctionType for each in own for name in names if name)
+
+
+def _varies(key: slice) -> bool:
+    bounds = (key.start, key.stop, key.step)
+    return all(type(x) in _NUMBERS for x in bounds) and any(type(x) is Symbol and x.source.varying for x in bounds)
+
+
+def _sliced(array: np.ndarray, *bounds: Any) -> np.ndarray:
+    return array[slice(*bounds)]
+
+
+def _check_division(tests: list[Any]) -> None:
+    """Python raises on dividing its own numbers by zero, where NumPy would not."""
+    if all(test is not False for test in tests):
+        # The check goes on the innermost trace, so that a branch that is not taken skips it.
+        fails = running_trace().lift(np.logical_and(tests[0], tests[-1]))
+        message = f"{user_site()}: division by zero".replace("{", "{{").replace("}", "}}")
+        check_index(np.where(fails, 1, 0), size=1, wrap=False, message=message, error=ZeroDivisionError)

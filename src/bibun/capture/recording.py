@@ -1,0 +1,391 @@
+"""Records one call of a compiled function as a path of segments, and runs each as soon as it ends.
+
+After a miss the call is interpreted again from its start. The segments that have already run are replayed: their reads
+and unknown calls are answered from the call's log, so that nothing runs twice.
+"""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from bibun.autodiff.variable import Variable
+from bibun.backends.guards import MISSING, Check
+from bibun.capture.code_text import CodeText
+from bibun.capture.frames import Abort
+from bibun.capture.gradients import join_graphs, refuse_outer_graphs
+from bibun.capture.guards import Guards, History, Source, refuse_to_replay
+from bibun.capture.inputs import Inputs
+from bibun.capture.interpreter import Interpreter, users_part
+from bibun.capture.linking import Linker
+from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
+from bibun.capture.outputs import Outputs, Unbuildable
+from bibun.capture.plans import Plan
+from bibun.capture.segments import MISS, Cut, Hints, Segment
+from bibun.capture.twins import VariableTwin
+from bibun.capture.values import Symbol
+from bibun.ops import levels
+from bibun.ops.primitive import Primitive, Value
+from bibun.ops.recording import running_trace
+from bibun.ops.shaping import broadcast
+from bibun.ops.views import family
+from bibun.tape.tape import constant, subtapes
+from bibun.tape.tracing import Observer, Trace, Traced, refuse, tracing, user_site
+
+MOST_CUTS = 1000
+_MOST_RESTARTS = 32
+
+SET_UP: Any = object()
+"""What `record_call` returns, having done nothing, for a call that makes state and so will not be repeated."""
+
+
+class Tree(Protocol):
+    """Where a compiled function keeps what it has recorded."""
+
+    history: History
+
+    def add(self, parent: Segment | None, segment: Segment) -> None: ...
+    def known_plan(self, plan: Plan) -> Plan: ...
+
+
+class _Restart(BaseException):
+    """The segment has to be recorded again with these hints. It has had no effect."""
+
+    def __init__(self, hints: Hints) -> None:
+        self.hints = hints
+
+
+def record_call(tree: Tree, function: Any, args: tuple, kwargs: dict[str, Any], path: list[Segment], log: list) -> Any:
+    """Finish a call of which the segments in `path` have run."""
+    hints = Hints()
+    for _ in range(_MOST_RESTARTS):
+        try:
+            with _without_collector(), tracing(under_variables=True) as trace:
+                return Recording(trace, tree, path, log, hints).run(function, args, kwargs)
+        except _Restart as restart:
+            hints = restart.hints
+        except BaseException as error:
+            raise error.with_traceback(users_part(error.__traceback__))  # noqa: B904 - it is the same error.
+    refuse_to_replay()
+
+
+class Recording(Inputs, Observer):
+    def __init__(self, trace: Trace, tree: Tree, path: list[Segment], log: list, hints: Hints) -> None:
+        super().__init__(trace, tree.history)
+        self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
+        self.interpreter = Interpreter(self)
+        self._is_building = False
+        self._count = 0
+        """Of the segments that have ended."""
+        self._stored: list[Variable] = []
+        """Results with a graph that escaped at an earlier cut."""
+        self._errors = errors_in_force()
+        self._paused = levels.paused() >= 0
+        trace.observer, trace.live = self, []
+
+    def run(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        interpreter = self.interpreter
+        try:
+            self._begin({"args": args, "kwargs": kwargs})
+            checks = mode_checks()
+            if self.is_replaying:
+                checks = [(row.function, row.expected) for row in self.segments[0].rows[: len(checks)]]
+            for read, expected in checks:
+                self.guards.read(read, [], "the mode").expect(Check.IS, expected)
+            given = [self._adopt_input(source) for source in self.guards.inputs]
+            result = interpreter.run(lambda: interpreter.call_unpacking(self.pin(function), *given))
+            return self._finish(result)
+        except BaseException as error:
+            raise interpreter.with_users_traceback(error)  # noqa: B904 - it is the same error, or the one that it carries.
+        finally:  # These cycles would keep the arguments alive.
+            self.trace.observer = None
+            for part in (self.trace.layouts.given, self.trace.sources, vars(interpreter)):
+                part.clear()
+            for state in self.variables:
+                state.twin._grad = state.grad = None  # type: ignore[assignment]
+            vars(self).clear()
+
+    def _adopt_input(self, source: Source) -> Any:
+        source.supplied = True
+        return self.share(source.value, source)
+
+    def _begin(self, inputs: dict[str, Any]) -> None:
+        self.is_replaying = self._count < len(self.segments)
+        if self.is_replaying:
+            segment = self.segments[self._count]
+            self.hints, self.guards = (
+                segment.hints,
+                Guards(inputs, 2 * self._count, self.log[2 * self._count], segment.rows),
+            )
+        else:
+            self.hints, self.guards = self._new_hints, Guards(inputs, 2 * self._count)
+            self._new_hints = Hints(real_calls=self.hints.real_calls)
+        self.joins, self.varying = self.hints.joins, set(self.hints.varying)
+        self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
+        self.flats, self.flat_starts = {}, {}
+        self.forget()
+
+    # What the engine asks of its observer.
+
+    def has_run(self) -> bool:
+        return self._count > 0
+
+    def can_cut(self) -> bool:
+        return running_trace() is self.trace and not self.interpreter.attempts
+
+    def check_writeable(self, array: Any) -> None:
+        if isinstance(array, Traced) and self.interpreter.has_handler(counting_finally=False):
+            owner = array if self.is_shared(array) else family(array)[0]
+            if self.real_type(owner) is not None and not self.query(_is_writeable, owner):
+                raise ValueError(f"{self.path(owner)} is read-only")
+
+    def evaluate(self, value: Traced) -> Any:
+        if not self.can_cut() or all(map(self.is_steady, self.trace.arguments_of(value.index))):
+            return None
+        found = self.cut(np.ndarray.item, (self.cut_operand(value),), {})
+        return np.full(value.shape, self.fix(found) if type(found) is Symbol else found, value.dtype)
+
+    def cut_operand(self, value: Traced) -> Traced:
+        copy = value.snapshot()
+        copy.scalar = copy.weak = False
+        return copy
+
+    def intercepts(self, primitive: Primitive, may_raise: bool) -> bool:
+        """An operation runs by itself, in NumPy, where the code could tell at which point it raised."""
+        if self._is_building:
+            return False
+        is_trapped = not primitive.views and needs_eager_call()
+        return (is_trapped or (may_raise and self.interpreter.has_handler(self._count > 0))) and self.can_cut()
+
+    def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
+        copies = [x.snapshot() if isinstance(x, Traced) else x for x in operands]
+        result = self.cut(_Operation(primitive, params), copies, {})
+        return self.interpreter.as_arrays(result)
+
+    # Cuts.
+
+    def flush(self, owner: Any) -> None:
+        if not self.can_cut():
+            refuse(f"the code reads {self.path(owner)} after changing it.", "Here, keep it in a local variable.")
+        self.cut(tuple, (), {})
+
+    def cut(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.interpreter.failure is not None:
+            return self._clean_up(function, args, kwargs)
+        if self._count >= MOST_CUTS:
+            refuse(
+                f"the function has made {MOST_CUTS:,} calls and choices that native code cannot, which is the most.",
+                "Use bb.while_loop, bb.cond and bb.random, or compile the body of its loop instead.",
+            )
+        outputs = Outputs(self, CodeText(), is_final=False)
+        with self._building():
+            outputs.add_effects()
+            stored = [value for value, _ in outputs.built.values() if isinstance(value, Variable) and value.creator]
+            handled = self.interpreter.handled[-1] if self.interpreter.handled else None
+            call = [outputs.build(function), outputs.listed(args), outputs.keywords(kwargs), outputs.build(handled)]
+        refuse_outer_graphs(self)
+        join_graphs(outputs, None)
+        self._stored += stored
+        for state in self.variables:
+            state.twin._grad = None  # What only they hold need not be carried.
+        escaped = [
+            (value, name)
+            for value, name in outputs.built.values()
+            if not getattr(value, "is_scalar", False) or isinstance(value, Variable)
+        ]
+        live = self._live_arrays()
+        carried = self._carried(live, escaped)
+        if self.is_replaying and carried != self.hints.carried:
+            refuse_to_replay()
+        outputs.arrays |= {f"c{node}": node for node in carried}
+        if not self.is_replaying:
+            names = [*call, *(name for _, name in escaped), *(f"c{node}" for node in carried)]
+            modes = Cut.modes(
+                levels.paused() >= 0 and not self._paused,
+                np.geterr() if errors_in_force() is not self._errors else None,
+            )
+            cut = Cut(self.interpreter.name_of(function), self.interpreter.users_frame(), user_site(), modes)
+            segment, values = self._link(outputs, f"({', '.join(names)},)", len(self.trace.nodes), cut, carried)
+            self.log += [values, self.outside(cut.perform, self._execute(segment, values))]
+            self.segments.append(segment)
+        return self._resume([value for value, _ in escaped], carried, live)
+
+    def _clean_up(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A `finally` or an `__exit__` runs after a failure, and may have to release what an earlier cut acquired."""
+        failure = self.interpreter.failure
+        parts = [function.__func__, function.__self__, *args] if hasattr(function, "__func__") else [function, *args]
+        if self._count and isinstance(failure, Exception) and not kwargs:
+            real = [source.value if (source := self.source(each)) else each for each in parts]
+            with contextlib.suppress(Exception):
+                self.outside(*real)
+        raise Abort(failure)
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        self._is_building = True
+        try:
+            yield
+        except Unbuildable as error:
+            maker = self.interpreter.makers.get(id(error.value), (None, None))[1]
+            if maker is None or maker in self.hints.real_calls:
+                refuse(
+                    f"a {type(error.value).__name__} that the function made cannot be returned, stored or passed to a "
+                    "function that compile does not know.",
+                    "Turn an iterator into a list first, or make the object outside.",
+                )
+            raise Abort(_Restart(self.hints._replace(real_calls=self.hints.real_calls | {maker}))) from None
+        finally:
+            self._is_building = False
+
+    def _live_arrays(self) -> list[Traced]:
+        live = [array for reference in self.trace.live if (array := reference()) is not None]
+        self.trace.live = [reference for reference in self.trace.live if reference() is not None]
+        for array in live:
+            if array._origin is None:
+                family(array)  # Reshapes that NumPy would have copied stop being views.
+        return live
+
+    def _carried(self, live: list[Traced], escaped: list[tuple[Any, str]]) -> list[int]:
+        """The nodes of the private arrays that outlive the cut. Any of them may be needed, on one path or another."""
+        others = {*(id(value) for value, _ in escaped), *map(id, self.flats.values())}
+        nodes = {x.index for x in live if x._origin is None and id(x) not in others and not self.is_shared(x)}
+        return sorted(node for node in nodes if node not in self.constants and not self._is_constant(node))
+
+    def _is_constant(self, index: int) -> bool:
+        node = self.trace.nodes[index]
+        return (self.trace.nodes[node.operands[0]] if node.primitive is broadcast else node).primitive is constant
+
+    def _resume(self, escaped: list[Any], carried: Sequence[int], live: list[Traced]) -> Any:
+        """Start the next segment, in which all that was shared has to be read again."""
+        position, self._count = 2 * self._count + 1, self._count + 1
+        built, trace = self.log[position], self.trace
+        sources = [Source(value, "a value from before a cut", position, slot) for slot, value in enumerate(built)]
+        joined = [self.arrays[position].twin for join in self.joins for position in join.regions]
+        spent = set(map(id, self.flats.values()))
+        trace.live = [reference for reference in trace.live if id(reference()) not in spent]
+        self._begin({"log": self.log})
+        moved = {}
+        for node, source in zip(carried, sources[4 + len(escaped) :], strict=False):
+            moved[node] = trace.argument(trace.nodes[node].type._replace(weak=False)).index
+            self.constants[moved[node]] = source
+            trace.layouts.given[moved[node]] = functools.partial(trace.layouts.of, node)
+        private = [x for x in live if x._origin is None and not self.is_shared(x)]
+        for twin in joined:
+            twin.unfollow()
+        for position, array in enumerate(self.arrays):
+            array.twin.index, array.is_read = array.start, False
+            self.join(position)
+        for each in private:
+            each.index = moved.get(each.index, each.index)
+        for value, source in zip(escaped, sources[4:], strict=False):
+            self._share_escaped(value, source)
+        twins = {id(array.twin) for array in self.arrays}
+        for view in live:
+            if view._origin is not None and id(view) not in twins:
+                view.rebind(view._origin.apply(view._origin.parent))
+        for state in self.variables:
+            self.read_variable(state)
+        result, error = (self._read_outcome(source) for source in sources[-2:])
+        if error is not None:
+            raise error
+        return result
+
+    def _share_escaped(self, value: Any, source: Source) -> None:
+        source.distinct = True
+        if isinstance(value, Traced) and value._origin is None:
+            value.index = self.trace.argument(self.trace.nodes[value.index].type._replace(weak=False)).index
+            source.supplied = True
+            self.add_array(value, source)
+            return
+        self.share(value, source)
+        if isinstance(value, Variable) and value.creator is None:
+            self.variables.append(VariableTwin(value))
+
+    def _read_outcome(self, source: Source) -> Any:
+        source.path, source.supplied = f"the result of the call at {user_site()}", True
+        return self.adopt(self.guards.here(source))
+
+    # The end of a segment.
+
+    def _finish(self, result: Any) -> Any:
+        outputs = Outputs(self, CodeText(), is_final=True)
+        with self._building():
+            name = outputs.build(result)
+            outputs.add_effects()
+        refuse_outer_graphs(self)
+        last = len(self.trace.nodes)
+        join_graphs(outputs, self._stored)
+        segment, values = self._link(outputs, name, last, None, ())
+        if not self._count and self._makes_state():
+            return SET_UP
+        return self._execute(segment, values)
+
+    def _makes_state(self) -> bool:
+        """Whether it fills a place that it found empty. A loop is worth compiling even for one call."""
+        for owner, writes in self.written.items():
+            for key, write in writes.items():
+                old, new = self._loaded.get((owner, key), write), self.effects[write.position].arguments[-1]
+                if (old is None or old is MISSING) and new is not None:
+                    return not any(map(subtapes, self.trace.nodes))
+        return False
+
+    def _link(
+        self, outputs: Outputs, result: str, last: int, cut: Cut | None, carried: Sequence[int]
+    ) -> tuple[Segment, tuple]:
+        linker = Linker(self, outputs, self._first, last)
+        hints = self.hints._replace(varying=frozenset(self.varying), carried=carried)
+        joins = linker.joins_needed()
+        if not {frozenset(join.regions) for join in joins} <= {frozenset(join.regions) for join in self.joins}:
+            raise Abort(_Restart(hints._replace(joins=joins)))
+        run, plan = linker.link(result, self.tree.known_plan)
+        sources = self.guards.sources
+        segment = Segment(self.guards.rows(), [source.path for source in sources], run, plan, cut, hints)
+        segment.array_types = linker.array_types
+        if not self._count and cut is None and self._makes_state():
+            self._keep(segment)
+        return segment, tuple(source.value for source in sources)
+
+    def _execute(self, segment: Segment, values: tuple) -> Any:
+        """The guard's values are at hand, and stand even if another thread has changed the state since."""
+        try:
+            result = self.outside(segment.run, values)
+        except BaseException as error:  # It came from an earlier line, so no handler that is active now applies.
+            raise Abort(error) from None
+        finally:
+            self._keep(segment)
+        if result is MISS:
+            refuse("an array changed its shape or dtype in place while the function was traced.", "Bind a new array.")
+        return result
+
+    def _keep(self, segment: Segment) -> None:
+        segment.link()
+        self.tree.add(self.segments[-1] if self.segments else None, segment)
+
+
+def _is_writeable(array: np.ndarray) -> bool:
+    return array.flags.writeable
+
+
+class _Operation:
+    """A primitive with its parameters, as one constant."""
+
+    def __init__(self, primitive: Primitive, params: dict[str, Any]) -> None:
+        self.__name__, self._apply = primitive.name, functools.partial(primitive, **params)
+
+    def __call__(self, *operands: Value) -> Value:
+        return self._apply(*operands)
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """A replay must find the same arrays alive at each cut, which would otherwise depend on when cycles are freed."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,108 @@
+"""A compiled function is a tree of segments: a guard, a tape and effects, and then the result or an unknown call."""
+
+import contextlib
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.backends.guards import Row, passing
+from bibun.backends.selection import guard_function
+from bibun.capture.inputs import Join
+from bibun.capture.plans import Plan
+from bibun.ops.levels import no_grad
+from bibun.tape.tape import Site
+
+MISS: Any = object()
+"""What a segment's `run` returns when its arrays do not fit. It has then done nothing."""
+
+
+class Hints(NamedTuple):
+    """What a segment's recording decided from more than its own reads, and a replay must decide again."""
+
+    varying: frozenset[int] = frozenset()
+    joins: Sequence[Join] = ()
+    real_calls: frozenset[Any] = frozenset()
+    """The instructions whose results could not be rebuilt, and so have to be made by a cut."""
+    carried: Sequence[int] = ()
+
+
+class Cut:
+    """An unknown call, made as if from the user's own line and in the modes that held there."""
+
+    def __init__(self, name: str, frame: Any, site: Site | None, modes: list[Callable[[], Any]]) -> None:
+        self.name, self.site, self._modes = name, site, modes
+        code = call_on_one_line.__code__
+        if frame is not None:  # Logging and warnings report their caller's line.
+            code = code.replace(
+                co_filename=frame.code.co_filename, co_name=frame.code.co_name, co_firstlineno=frame.line
+            )
+        self._call = types.FunctionType(code, {} if frame is None else frame.globals)
+
+    @staticmethod
+    def modes(paused: bool, errors: Any) -> list[Callable[[], Any]]:
+        return [no_grad] * paused + [lambda: np.errstate(**errors)] * (errors is not None)
+
+    def perform(self, built: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`built` starts with the callee, its arguments and the exception being handled. Add result and error."""
+        try:
+            if not self._modes and built[3] is None:
+                return (*built, self._call(built[0], built[1], built[2]), None)
+            return (*built, self._perform_in_modes(*built[:4]), None)
+        except BaseException as error:
+            return (*built, None, error)
+
+    def _perform_in_modes(self, function: Any, args: Any, kwargs: Any, handled: BaseException | None) -> Any:
+        with contextlib.ExitStack() as stack:
+            for mode in self._modes:
+                stack.enter_context(mode())
+            if handled is None:
+                return self._call(function, args, kwargs)
+            try:
+                raise handled
+            except BaseException:
+                return self._call(function, args, kwargs)
+
+
+call_on_one_line = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 - `Cut` renumbers the line.
+
+
+class Segment:
+    """`guard` takes the arguments and keywords of a first segment, and the log of a later one.
+
+    The log has two tuples for each segment that has run: its guard's result, and what `Cut.perform` gave.
+    """
+
+    guard: Callable[..., Any]
+
+    def __init__(
+        self,
+        rows: list[Row],
+        paths: list[str],
+        run: Callable[[Any], Any],
+        plan: Plan | None,
+        cut: Cut | None,
+        hints: Hints,
+    ) -> None:
+        self.rows, self.paths, self.run, self.plan, self.cut, self.hints = rows, paths, run, plan, cut, hints
+        self.array_types: dict[int, Any] = {}
+        """By slot, the type of each array that the tape takes."""
+        self.children: tuple[Segment, ...] = ()
+
+    def link(self) -> None:
+        self.guard = guard_function(self.rows, len(self.paths) - len(self.rows))
+
+    def explain_miss(self, *arguments: Any) -> tuple[int, str] | None:
+        """How far its guard gets, and what has changed."""
+        values = passing(self.rows, arguments)
+        if len(values) < len(self.paths):
+            return len(values), self.paths[len(values)]
+        changed = (slot for slot, kind in self.array_types.items() if (values[slot].shape, values[slot].dtype) != kind)
+        return next(((len(values), f"the shape or dtype of {self.paths[slot]}") for slot in changed), None)
+
+    def descendants(self) -> list["Segment"]:
+        found = [self]
+        for each in found:
+            found += each.children
+        return found

@@ -1,0 +1,67 @@
+"""The kinds of value that the interpreter tells apart."""
+
+import enum
+import types
+from typing import Any
+
+import numpy as np
+
+from bibun.autodiff.variable import Variable
+from bibun.backends.guards import MISSING
+from bibun.capture.guards import Source
+from bibun.capture.origins import Origin, origin_of_class, origin_of_function
+from bibun.ops.operands import computes_as_ndarray
+from bibun.ops.primitive import Wrapper
+from bibun.tape.tracing import Traced
+
+NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
+SCALARS = frozenset([int, float, complex, str, bytes, *NUMPY_SCALARS]) - {np.bool_}
+"""Read from state, these are `Symbol`s."""
+SINGLETONS = frozenset([type(None), bool, np.bool_, type(...), type(NotImplemented), type(MISSING)])
+ATOMS = SCALARS | SINGLETONS | {range}
+"""The types of values that hold no other object and never change."""
+C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+C_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+DISPATCHER = type(np.sum)
+_CONSTANTS = (
+    *(type, types.ModuleType, types.CodeType, types.UnionType, np.ufunc, DISPATCHER, enum.Enum, *C_METHODS, *C_FIELDS),
+    *(property, staticmethod, classmethod, types.BuiltinFunctionType),
+)
+IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+class Symbol:
+    """A number or string from state, of which only the type is guarded until Python needs its value."""
+
+    __slots__ = ("source", "value")
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.value = source, source.value
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it is known by its identity alone. Its attributes, if it has any, may still change."""
+    kind = type(value)
+    if issubclass(kind, _CONSTANTS):
+        return True
+    if kind is types.FunctionType:
+        return value.__closure__ is None and origin_of_function(value) is Origin.ENGINE
+    is_value = issubclass(kind, Wrapper | tuple | BaseException | Symbol) or hasattr(kind, "STANDS_FOR")
+    return not is_value and origin_of_class(kind) is Origin.ENGINE
+
+
+def is_plain_array(value: Any) -> bool:
+    """Whether it is an ndarray of real numbers, or of a subclass that computes as ndarrays do."""
+    kind = type(value)
+    if not issubclass(kind, np.ndarray) or value.dtype.char not in "?bBhHiIlLqQefd":
+        return False
+    return kind is np.ndarray or computes_as_ndarray(kind)
+
+
+def is_users_variable(value: Any) -> bool:
+    return issubclass(type(value), Variable) and value.level == 0
+
+
+def stands_for_numpy(value: Any) -> bool:
+    """Whether it is a traced array that would be NumPy's, or a Python number, without the compiler."""
+    return issubclass(type(value), Traced) and value.level < 0

@@ -1,0 +1,364 @@
+"""Calls that capture cannot follow run for real, in their place, once a call."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import itertools
+import logging
+import math
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import interpolate
+from scipy.stats import qmc
+
+import bibun as bb
+from bibun import nn, optim
+
+pytestmark = pytest.mark.filterwarnings("error")
+X = np.array([1.0, 2.0, 3.0])
+
+
+def cuts(function):
+    return [segment.cut.name for segment in function.last_path if segment.cut]
+
+
+DRAWS = {
+    "generator": lambda: np.random.default_rng(0).normal,
+    "python": lambda: random.Random(0).random,
+    "iterator": lambda: itertools.count().__next__,
+    "sample": lambda: functools.partial(
+        lambda frame, state: frame.sample(3, random_state=state)["a"].to_numpy(),
+        pd.DataFrame({"a": np.arange(50.0)}),
+        np.random.RandomState(0),
+    ),
+    "hypercube": lambda: functools.partial(lambda cube: cube.random(1)[0], qmc.LatinHypercube(3, rng=0)),
+}
+
+
+@pytest.mark.parametrize("make", DRAWS.values(), ids=DRAWS)
+def test_each_call_draws_anew(make, as_eager):
+    def scenario(compile):
+        draw = make()
+        function = compile(lambda x: np.sin(x) * draw())
+        yield [function(X) for _ in range(10)]
+
+    assert len(as_eager(scenario)[0]._tree.segments()) <= 6
+
+
+def test_counters_and_histories_need_no_cut_and_no_new_trace(as_eager):
+    def scenario(compile):
+        state = types.SimpleNamespace(calls=0, history=[])
+
+        @compile
+        def function(x):
+            state.calls += 1
+            state.history.append(float((x * x).sum()))
+            return state.calls
+
+        yield [function(X + i) for i in range(20)], state.calls, state.history
+
+    (function,) = as_eager(scenario)
+    assert (len(function._tree.segments()), cuts(function)) == (1, [])
+
+
+def test_adam_by_hand_with_a_python_counter(as_eager):
+    def scenario(compile):
+        w, m, t = bb.Parameter(X.copy()), np.zeros(3), 0
+
+        @compile
+        def step():
+            nonlocal t
+            t += 1
+            w.grad = None
+            (w**2).sum().backward()
+            m[...] = 0.9 * m + 0.1 * w.grad.data
+            w.data -= 0.1 * math.sqrt(t) * m / (1 - 0.9**t)
+
+        yield [step() for _ in range(20)], w, t
+
+    assert len(as_eager(scenario)[0]._tree.segments()) == 2
+
+
+def test_printing_logging_and_files(capsys, caplog, tmp_path):
+    path, log = tmp_path / "log.txt", logging.getLogger(__name__)
+
+    @bb.compile
+    def function(x):
+        print(f"sum {x.sum():.1f}", x)
+        log.warning("first %s", x[0])
+        with open(path, "a") as file:
+            file.write(f"{x[1]}\n")
+
+    function(X), function(X * 2)
+    assert capsys.readouterr().out == "sum 6.0 [1. 2. 3.]\nsum 12.0 [2. 4. 6.]\n"
+    assert [(each.getMessage(), each.funcName) for each in caplog.records] == [
+        ("first 1.0", "function"),
+        ("first 2.0", "function"),
+    ]
+    assert path.read_text() == "2.0\n4.0\n"
+    assert [row.description for row in bb.profile(function, X).rows].count("cut: print") == 1
+
+
+def test_a_shuffle_after_a_read_and_a_buffer_that_is_reused(as_eager):
+    def scenario(compile):
+        rng, order, buffer = np.random.default_rng(0), np.arange(3), np.zeros(3)
+        batches = (np.add(buffer, i, out=buffer) for i in itertools.count())
+
+        @compile
+        def function(x):
+            before, first = x[order], next(batches) * 1
+            rng.shuffle(order)
+            return before, x[order], first, next(batches) * 1
+
+        yield [function(X) for _ in range(4)]
+
+    as_eager(scenario)
+
+
+def test_gradients_cross_cuts_and_a_miss_runs_nothing_twice(as_eager):
+    def scenario(compile):
+        model, rng = nn.Linear(3, 1, dtype=np.float64), np.random.default_rng(0)
+        optimizer = optim.Adam(model.parameters(), lr=0.1)
+
+        @compile
+        def step(x):
+            optimizer.zero_grad()
+            hidden = np.tanh(model(x))
+            if rng.random() < 0.5:
+                hidden = hidden * 2
+            loss = ((hidden - rng.normal()) ** 2).sum()
+            loss.backward()
+            if loss > 1:
+                optimizer.step()
+            return loss
+
+        yield [step(X) for _ in range(20)], model.state_dict(), rng.random()
+
+    as_eager(scenario)
+
+
+def test_a_cached_layer_gets_its_gradient_and_takes_a_loaded_state(as_eager):
+    def scenario(compile):
+        encoder = functools.cache(lambda: nn.Linear(3, 3, dtype=np.float64))
+        forward = compile(lambda x: encoder()(x).sum())
+        for _ in range(2):
+            (result := forward(X)).backward()
+            yield result, encoder().weight.grad
+            encoder().load_state_dict({"weight": np.eye(3), "bias": X})
+
+    as_eager(scenario)
+
+
+def test_a_fit_sees_a_change_behind_a_cache():
+    instrument = functools.cache(lambda: types.SimpleNamespace(gain=1.0))
+    t = np.linspace(0, 1, 20)
+
+    def model(t, a):
+        return instrument().gain * a * np.exp(-t)
+
+    for instrument().gain, expected in ((1.0, 6), (2.0, 3)):
+        assert bb.fit(model, t, 6 * np.exp(-t), [1.0]).values["a"] == pytest.approx(expected)
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    name: str
+
+
+class Spline(interpolate.CubicSpline):
+    pass
+
+
+class Scaler:
+    def __init__(self, label):
+        self.label = label
+
+    @functools.cache  # noqa: B019
+    def scale(self):
+        return self.label
+
+
+ENERGY = {Line("Fe"): 6.4, Line("Cu"): 8.05}
+ON_ARGUMENTS = {
+    "cached method": (lambda x, it: x * it.scale(), [Scaler(n) for n in (1, 2, 3, 4)]),
+    "key": (lambda x, line: x * ENERGY[line], [Line("Fe"), Line("Cu")]),
+    "equality": (lambda x, line: x * (line == Line("Fe")) + (line in ENERGY), [Line("Fe"), Line("Cu"), Line("K")]),
+    "copy": (lambda x, it: (x + 1, copy.copy(it).label), [Scaler(label) for label in "abc"]),
+    "subclass": (lambda x, spline: x * spline(0.5), [Spline([0, 1], [n, n]) for n in (1, 2)]),
+    "format": (lambda x, it: (x + 1, "{0.label}".format(it)), [Scaler(1), Scaler(2)]),  # noqa: UP030, UP032
+    "members": (lambda x, it: x * dict(inspect.getmembers(it))["label"], [Scaler(1), Scaler(2)]),
+    "identity": (lambda x, p: x * (p is np.inf), [np.inf, float("inf"), np.inf]),
+    "complex": (lambda x, z: x * (z * x).real, [X * 1j + 1, X * 1j + 2]),
+    "unsupported": (lambda x, n: np.fft.fft(x * n).real + 1, [1.0, 2.0]),
+}
+
+
+@pytest.mark.parametrize(("body", "arguments"), ON_ARGUMENTS.values(), ids=ON_ARGUMENTS)
+def test_each_argument_gives_its_own_answer(body, arguments, as_eager):
+    def scenario(compile):
+        function = compile(body)
+        yield [function(X, each) for each in arguments * 2]
+
+    as_eager(scenario)
+
+
+def test_state_that_only_a_call_can_reach(as_eager, monkeypatch):
+    def scenario(compile):
+        class Single(type):
+            def __call__(cls):
+                if "only" not in vars(cls):
+                    cls.only = super().__call__()
+                return cls.only
+
+        class Settings(metaclass=Single):
+            pass
+
+        shared = multiprocessing.Value("d", 0)
+
+        @compile
+        def function(x):
+            import os
+
+            return x * Settings().scale + shared.value + float(os.environ["BIBUN_TEST_SHIFT"])
+
+        for value in (1, 2, 3):
+            Settings().scale = shared.value = value
+            monkeypatch.setenv("BIBUN_TEST_SHIFT", str(value))
+            yield function(X)
+
+    as_eager(scenario)
+
+
+def test_handlers_see_what_native_code_would_raise(as_eager):
+    def scenario(compile):
+        @compile
+        def function(k, index):
+            try:
+                factor = np.linalg.cholesky(k)
+            except np.linalg.LinAlgError:
+                factor = np.linalg.cholesky(k + 2 * np.eye(2))
+            try:
+                return factor[index] * 2
+            except IndexError:
+                return -factor[0]
+
+        for sign, index in itertools.product((1, -1, 1), (1, 2)):
+            yield function(sign * np.eye(2), np.array(index))
+
+    as_eager(scenario)
+
+
+def test_trapped_errors_are_raised():
+    def inside(x):
+        with np.errstate(all="raise"):
+            return np.log(x * 2)
+
+    plain, inside = bb.compile(lambda x: np.log(x)), bb.compile(inside)
+    assert np.isnan(plain(-X)).all() and np.isfinite(inside(X)).all()
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        plain(-X)
+    with pytest.raises(FloatingPointError):
+        inside(-X)
+    with bb.detect_nan(), pytest.raises(FloatingPointError):
+        plain(bb.Variable(-X))
+
+
+def test_what_other_threads_and_signal_handlers_write_is_kept():
+    log, trainer, flags = [], types.SimpleNamespace(should_stop=False), []
+
+    def other():
+        log.extend(range(200))
+        trainer.should_stop = True
+
+    @bb.compile
+    def function(x, interrupts):
+        log.append("step")
+        if interrupts:
+            (thread := threading.Thread(target=other)).start()
+            thread.join()
+            os.kill(os.getpid(), signal.SIGUSR1)
+        log.append("end")
+        return x + trainer.should_stop
+
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: flags.append(1))
+    try:
+        results = [function(X, interrupts)[0] for interrupts in (True, False, False)]
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert (results, flags, len(log)) == ([2, 2, 2], [1], 206)
+
+
+def test_independent_models_train_in_threads():
+    def train(seed):
+        model = nn.Sequential(nn.Linear(3, 4 + seed), nn.Tanh(), nn.Linear(4 + seed, 1))
+        optimizer = optim.SGD(model.parameters(), lr=0.05)
+
+        @bb.compile
+        def step(x):
+            optimizer.zero_grad()
+            (loss := ((model(x) - 1) ** 2).sum()).backward()
+            optimizer.step()
+            return loss.item()
+
+        return [step(X.astype(np.float32) / 3) for _ in range(60)][-1]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(train, range(8))) < 1e-4
+
+
+def test_a_long_list_is_read_no_further_than_the_code_reads_it():
+    samples = [(np.zeros(2), index) for index in range(60_000)]
+    function = bb.compile(lambda x, at: x / len(samples) + samples[at][1])
+    assert [function(X, at)[0] for at in (0, 7, 9)] == [1 / 60_000 + at for at in (0, 7, 9)]
+    assert len(function.last_path[0].rows) < 40
+
+
+def test_a_returned_view_of_an_argument_is_one():
+    x = X.copy()
+    bb.compile(lambda x: x[1:])(x)[...] = 0
+    assert x.tolist() == [1, 0, 0]
+
+
+def test_retain_grad_sees_a_result_that_another_depends_on():
+    w = bb.Parameter(2.0)
+    h, square = bb.compile(lambda: (h := w * 2, h * h))()
+    square.backward(retain_grad=True)
+    assert (h.grad.item(), w.grad.item()) == (8, 16)
+
+
+def test_the_device_is_known():
+    assert bb.compile(lambda x, v: (x.device, (v * 2).device))(X, bb.Variable(X)) == ("cpu", "cpu")
+
+
+def test_an_iterator_that_outlives_the_call(as_eager):
+    def scenario(compile):
+        state, batches = types.SimpleNamespace(rest=iter(())), [X, X * 2]
+
+        @compile
+        def function():
+            if (batch := next(state.rest, None)) is None:
+                state.rest = iter(batches)
+                batch = next(state.rest)
+            return batch + 1
+
+        yield [function() for _ in range(5)]
+
+    as_eager(scenario)
+
+
+def test_a_function_that_takes_a_new_path_on_most_calls_runs_uncompiled(monkeypatch):
+    monkeypatch.setattr("bibun.compilation._TRACES_BEFORE_GIVING_UP", 3)
+    counter = itertools.count(1)
+    function = bb.compile(lambda x: np.ones(next(counter)).sum() * x)
+    with pytest.warns(RuntimeWarning, match="uncompiled"):
+        assert [function(X)[0] for _ in range(7)] == list(range(1, 8))
