@@ -3,20 +3,19 @@
 import importlib
 from typing import Any
 
-# Each name is imported on first use, so that a fit does not wait for the file readers or the peak search.
+from bibun.fitting.peaks.results import Peak, PeakResult
+from bibun.fitting.results import FitError, FitResult
+
+# Each other name is imported on first use, so that a fit does not wait for the file readers or the peak search.
 _HOMES = {
     "fit": "curves",
     "fit_peaks": "peaks.separation",
-    "FitError": "results",
-    "FitResult": "results",
-    "Peak": "peaks.results",
     "PeakMap": "peaks.maps",
-    "PeakResult": "peaks.results",
     "read_spectra": "spectra",
     "Spectra": "spectra",
 }
 
-__all__ = list(_HOMES)
+__all__ = ["FitError", "FitResult", "Peak", "PeakResult", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bibun.data.replacing import replacing
-from bibun.fitting.peaks.results import PeakResult
-from bibun.fitting.results import FitResult, Path
+from bibun.fitting.peaks.model import PeakModel
+
+Path = str | os.PathLike[str]
 
 _DATA, _FIT = "#555555", "#d62728"
 _COMPONENTS = ("#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#8c564b")
@@ -32,7 +33,7 @@ class _Figure(Figure):
 
 
 def plot(
-    result: FitResult,
+    result: Any,
     path: Path | None,
     title: str,
     xlabel: str,
@@ -55,7 +56,7 @@ def plot(
     style: dict[str, Any] = {"marker": ".", "linestyle": "", "markersize": 6 if len(along) < 200 else 2.5}
     top.plot(along, result.y[order], color=_DATA, label="data", **style)
     line = along, result.fitted[order]
-    if isinstance(result, PeakResult):
+    if isinstance(result.origin, PeakModel):
         # Bands only a few points wide would be drawn as polygons.
         fine = np.union1d(along, np.interp(np.linspace(0, len(along) - 1, 4000), np.arange(len(along)), along))
         line = fine, result.predict(fine)
@@ -79,7 +80,7 @@ def plot(
         reverse_x = bool(_FALLING.search(xlabel)) and not _RAMAN.search(f"{title} {xlabel} {ylabel}")
     if reverse_x and not top.xaxis_inverted():
         top.invert_xaxis()
-    if isinstance(result, PeakResult):
+    if isinstance(result.origin, PeakModel):
         _label_peaks(top, result)
     if path is not None:
         _save(figure, path)
@@ -123,13 +124,13 @@ def _save(figure: Figure, path: Any) -> None:
         figure.savefig(draft, dpi=130)
 
 
-def _axis(result: FitResult) -> tuple[np.ndarray, np.ndarray]:
+def _axis(result: Any) -> tuple[np.ndarray, np.ndarray]:
     along = result.x if result.x.ndim == 1 else np.arange(len(result.y))
     order = np.argsort(along, kind="stable")
     return along[order], order
 
 
-def _draw_peaks(axes: Any, result: PeakResult, along: np.ndarray) -> None:
+def _draw_peaks(axes: Any, result: Any, along: np.ndarray) -> None:
     baseline = result.origin.background(along, result.parameters)
     for at, component in enumerate(result.origin.components(along, result.parameters)):
         shown = np.abs(component) >= 0.003 * np.abs(component).max()
@@ -138,7 +139,7 @@ def _draw_peaks(axes: Any, result: PeakResult, along: np.ndarray) -> None:
     axes.plot(along, baseline, "--", color="black", lw=0.8, label="baseline")
 
 
-def _label_peaks(axes: Any, result: PeakResult) -> None:
+def _label_peaks(axes: Any, result: Any) -> None:
     """Each label stands clear of all the data that lie under its width, and of the labels of taller peaks."""
     axes.autoscale_view()
     scale = axes.xaxis.get_transform().transform
@@ -167,7 +168,7 @@ def _label_peaks(axes: Any, result: PeakResult) -> None:
     axes.set_ylim(vertical.inverted().transform(np.array([low, high]) + margins))
 
 
-def animate(result: FitResult, curves: Sequence[np.ndarray], path: Path | None) -> Any:
+def animate(result: Any, curves: Sequence[np.ndarray], path: Path | None) -> Any:
     from matplotlib.animation import FuncAnimation
 
     class Animation(FuncAnimation):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.fitting import saving
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.derivatives import derivatives, mended_derivatives
 from bibun.fitting.inputs import as_floats
@@ -37,6 +38,7 @@ class Band(NamedTuple):
     upper: np.ndarray
 
 
+@saving.loaded_as("curve")
 @dataclass(eq=False, repr=False)
 class FitResult:
     """For a batch, each number becomes an array with one entry a spectrum, and `result[i]` is one spectrum's result."""
@@ -246,15 +248,11 @@ class FitResult:
         return [row]
 
     def to_json(self) -> str:
-        from bibun.fitting import saving
-
         return json.dumps(saving.to_dict(self), allow_nan=False)
 
     @staticmethod
     def from_json(text: str | bytes, model: Callable[..., Any] | None = None) -> "FitResult":
         """Load what `to_json` wrote. Code is not saved, so `predict` and `band` need the `model` again."""
-        from bibun.fitting import saving
-
         return saving.from_json(text, model)
 
     def __getitem__(self, at: int) -> "FitResult":

@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,9 +15,8 @@ from bibun.fitting.calling import call
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.parameters import taking
 from bibun.fitting.peaks.baselines import Baseline
-from bibun.fitting.peaks.results import PeakModel, PeakResult
+from bibun.fitting.peaks.model import PeakModel
 from bibun.fitting.peaks.shapes import shape_for
-from bibun.fitting.results import FitResult
 
 FORMAT, VERSION = "bibun.fit", 2
 _OUTCOME = ("converged", "message", "iterations")
@@ -36,18 +35,27 @@ _SUMMARY = (
 _ARRAYS = ("parameters", "x", "y", "weight", "fitted", "bounds")
 _OTHERS = ("names", "free", "variance", "without_x", "fixed", "tied")
 _PEAK_MODEL = ("middle", "span", "limited", "noise", "spikes", "threshold", "chose_shapes")
+_CLASSES: dict[str, Any] = {}
+
+Result = Any
+_Class = TypeVar("_Class", bound=type)
 
 
-def summary(result: FitResult) -> dict[str, Any]:
+def loaded_as(kind: str) -> Callable[[_Class], _Class]:
+    """Registers the class of a kind of result. The classes call this module, and so it cannot import them."""
+    return lambda result_class: _CLASSES.setdefault(kind, result_class)
+
+
+def summary(result: Result) -> dict[str, Any]:
     """What people read of a result, without its data."""
     found = {name: getattr(result, name) for name in _SUMMARY}
-    if isinstance(result, PeakResult):
+    if isinstance(result.origin, PeakModel):
         found["peaks"] = [asdict(peak) for peak in result.peaks]
         found["chosen"] = result.chosen
     return _plain(found)
 
 
-def to_dict(result: FitResult) -> dict[str, Any]:
+def to_dict(result: Result) -> dict[str, Any]:
     state = {name: getattr(result, name) for name in _ARRAYS + _OTHERS} | result.unscaled._asdict()
     if isinstance(model := result.origin, PeakModel):
         state["model"] = {name: getattr(model, name) for name in _PEAK_MODEL}
@@ -56,7 +64,7 @@ def to_dict(result: FitResult) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION if "model" in state else 1, **summary(result), "state": _plain(state)}
 
 
-def from_json(text: str | bytes, function: Callable[..., Any] | None) -> FitResult:
+def from_json(text: str | bytes, function: Callable[..., Any] | None) -> Result:
     if not isinstance(text, str | bytes | bytearray):
         raise TypeError(f"from_json takes text, not a {type(text).__name__}; for a file, give Path(name).read_text().")
     try:
@@ -85,9 +93,9 @@ def from_json(text: str | bytes, function: Callable[..., Any] | None) -> FitResu
         if isinstance(fields["variance"], list):
             fields["variance"] = _array(fields["variance"]).reshape(fields["y"].shape[:-1])
         if "model" in state:
-            result: FitResult = PeakResult(**fields, origin=_peak_model(state["model"], function, count))
+            result = _CLASSES["peaks"](**fields, origin=_peak_model(state["model"], function, count))
         else:
-            result = FitResult(**fields, origin=function and _Given(taking(function, state["names"])))
+            result = _CLASSES["curve"](**fields, origin=function and _Given(taking(function, state["names"])))
         with np.errstate(all="ignore"):
             _check_state(result, saved)
     except _NeedsShape:
@@ -121,7 +129,7 @@ def _peak_model(saved: dict[str, Any], function: Callable[..., Any] | None, para
     return model
 
 
-def _check_state(result: FitResult, saved: dict[str, Any]) -> None:
+def _check_state(result: Result, saved: dict[str, Any]) -> None:
     """The parts must fit together, and give the numbers that were written beside them."""
     rows, points = result.y.shape[:-1], result.y.shape[-1:]
     blind, weight, table = result.unscaled.blind, result.weight, (*rows, len(result.names))
@@ -146,7 +154,7 @@ def _check_state(result: FitResult, saved: dict[str, Any]) -> None:
             raise ValueError(f"its state does not give the {key} saved with it")
 
 
-def _check_model(result: FitResult) -> None:
+def _check_model(result: Result) -> None:
     """Code is not saved, so only the fitted curve can show that another model was given."""
     if result.is_batch and result.converged.any():
         result = result[int(result.converged.argmax())]

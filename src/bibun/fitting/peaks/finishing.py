@@ -11,7 +11,7 @@ from bibun.fitting.peaks.constraints import Constraints, Units
 from bibun.fitting.peaks.discovery import Spectrum
 from bibun.fitting.peaks.errors import uncertainty_of
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, places_of, point_of, total
-from bibun.fitting.peaks.results import measures
+from bibun.fitting.peaks.model import measures
 from bibun.fitting.peaks.saturation import cost_of_doubling
 from bibun.fitting.peaks.shapes import SHAPES, Shape
 from bibun.fitting.progress import tick

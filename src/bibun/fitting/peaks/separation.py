@@ -16,7 +16,8 @@ from bibun.fitting.peaks.discovery import MAX_PEAKS, Spectrum, at_centers, disco
 from bibun.fitting.peaks.finishing import Finished, finish
 from bibun.fitting.peaks.maps import PeakMap, each_on_cores
 from bibun.fitting.peaks.mixtures import Line, Mixture, point_of
-from bibun.fitting.peaks.results import PeakModel, PeakResult
+from bibun.fitting.peaks.model import PeakModel
+from bibun.fitting.peaks.results import PeakResult
 from bibun.fitting.peaks.saturation import saturated
 from bibun.fitting.peaks.shapes import SHAPES, Shape, shape_for
 from bibun.fitting.progress import progress
