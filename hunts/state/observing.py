@@ -18,8 +18,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import bibun as bb
-from bibun.dialect.promotion import Promotable
 from bibun import nn, optim
+from bibun.dialect.promotion import Promotable
 
 MODULE = "program"
 """The name of the module that a program runs as."""

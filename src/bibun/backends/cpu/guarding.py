@@ -1,22 +1,29 @@
-"""Runs a guard in native code, through Python's public C API. A row takes a tenth of the time that it does in Python.
+"""Runs a guard in native code, through Python's C API. A row takes a tenth of the time that it does in Python.
 
 The rows are a table of words: the kind, the check, the expected value, the number of operands, and the operands. An
-operand is an object's address, or twice a register's slot plus one.
+operand is an object's address, or twice a register's slot plus one. Some kinds have more words, which count as operands.
 """
 
+import ctypes
 import enum
+import sys
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu.objects import DATA, TYPE, tuple_item
+from bibun.backends.cpu.objects import DATA, HEAD, TYPE, tuple_item
 from bibun.backends.guards import MISSING, Check, Register, Row, attribute, constant, entry, same
 from bibun.codegen import ir
 from bibun.codegen.ir import INT, POINTER, WORD, Function, Phi
 
 MOST_OPERANDS = 64
 _EQUALS = 2  # Py_EQ
+_OBJECT_MEMBERS = (6, 16)  # T_OBJECT and T_OBJECT_EX
+_DICT_VERSION = HEAD + 8
+_HAS_DICT_VERSIONS = sys.version_info < (3, 13)
+"""Until then each change to a dict gave it a number that no dict has had (PEP 509)."""
 
 
 class _Kind(enum.IntEnum):
@@ -24,6 +31,12 @@ class _Kind(enum.IntEnum):
     CONSTANT = 1
     ENTRY = 2
     ATTRIBUTE = 3
+    FIELD = 4
+    """An attribute that lies at a known offset, which follows."""
+    REMEMBERED_ENTRY = 5
+    """The version of the dict at the last look-up follows, and then what that found."""
+    REMEMBERED_KEYS = 6
+    """`tuple` of a dict. The last version of it that passed follows."""
 
 
 _KINDS: dict[Any, _Kind] = {constant: _Kind.CONSTANT, entry: _Kind.ENTRY, attribute: _Kind.ATTRIBUTE}
@@ -35,14 +48,47 @@ def own_objects(rows: Sequence[Row], arguments: int) -> tuple[Any, ...]:
     def word(operand: Any) -> int:
         return 2 * operand.slot + 1 if type(operand) is Register else id(operand)
 
+    def known_type(operand: Any) -> Any:
+        if type(operand) is not Register:
+            return type(operand)
+        row = rows[operand.slot - arguments] if operand.slot >= arguments else None
+        if row is not None and row.function is constant:
+            return known_type(row.operands[0])
+        return row.expected if row is not None and row.check is Check.TYPE else None
+
+    def is_dict(operand: Any) -> bool:
+        return isinstance(kind := known_type(operand), type) and issubclass(kind, dict)
+
     words = [arguments + len(rows)]
     for function, operands, check, expected, _ in rows:
         kind = _KINDS.get(function, _Kind.CALL)
         listed = operands if kind else (function, *operands)
-        words += (kind, check, word(expected), len(listed), *map(word, listed))
+        more: list[int] = []
+        if kind is _Kind.ENTRY and _HAS_DICT_VERSIONS and type(operands[1]) is str and is_dict(operands[0]):
+            kind, more = _Kind.REMEMBERED_ENTRY, [-1, 0]
+        elif kind is _Kind.ATTRIBUTE and (offset := _offset_of(known_type(operands[0]), operands[1])):
+            kind, more = _Kind.FIELD, [offset]
+        elif function is tuple and _HAS_DICT_VERSIONS and check is Check.EQUAL and known_type(operands[0]) is dict:
+            kind, listed, more = _Kind.REMEMBERED_KEYS, (*operands, expected), [-1]
+        words += (kind, check, word(expected), len(listed) + len(more), *map(word, listed), *more)
     slots = [slot for slot, row in enumerate(rows, arguments) if row.distinct]
     distinct = np.array([len(slots), *slots, *[0] * len(slots)], np.int64)
     return np.array(words, np.int64), distinct, None, MISSING, same, Exception, rows
+
+
+class _Member(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("type", ctypes.c_int), ("offset", ctypes.c_ssize_t))
+
+
+def _offset_of(kind: Any, name: Any) -> int:
+    """Where instances keep the object that is a slot's value or a cell's contents; or 0."""
+    if kind is types.CellType:
+        return HEAD if name == "cell_contents" else 0
+    found = next((vars(base)[name] for base in getattr(kind, "__mro__", ()) if name in vars(base)), None)
+    if type(found) is not types.MemberDescriptorType or not issubclass(kind, found.__objclass__):
+        return 0
+    member = ctypes.POINTER(_Member).from_address(id(found) + type(found).__basicsize__ - 8).contents
+    return member.offset if member.type in _OBJECT_MEMBERS else 0
 
 
 def define_guard(code: Function) -> None:
@@ -60,12 +106,22 @@ def define_guard(code: Function) -> None:
         code.enter(fine)
 
     def owned(value: ir.Register) -> ir.Register:
-        code.call("Py_IncRef", [value])
+        if HEAD != 16:  # A free-threaded build counts references in another way.
+            code.call("Py_IncRef", [value])
+            return value
+        with code.when(value.load(INT) >= 0):  # From Python 3.12 on, an immortal object's count is negative.
+            value.store(value.load(WORD) + 1)
         return value
 
     def operand(word: ir.Register) -> ir.Register:
         number = word.load(WORD)
         return (number & 1).differs(0).select(registers.offset(number >> 1, WORD), word).load(POINTER)
+
+    def look_up(entries: ir.Register) -> ir.Register:
+        found = code.call("PyDict_GetItemWithError", [entries, operand(row.value.offset(5, WORD))], POINTER)
+        with code.when(found.equals(0)):
+            require(code.call("PyErr_Occurred", [], POINTER).equals(0))
+        return found.equals(0).select(missing, found)
 
     with code.loop(0, count) as at:
         registers.offset(at, WORD).store(owned(given.offset(at, WORD).load(POINTER)))
@@ -73,12 +129,29 @@ def define_guard(code: Function) -> None:
     with code.when(size > count), code.loop(count, size, [row]) as slot:
         kind, check, length = (row.value.offset(at, WORD).load(WORD) for at in (0, 1, 3))
         first, value = operand(row.value.offset(4, WORD)), Phi(null)
+        more = row.value.offset(6, WORD)
+        with code.when(kind.equals(_Kind.REMEMBERED_ENTRY), [value]):
+            version = first.offset(_DICT_VERSION).load(WORD)
+            with code.when(version.differs(more.load(WORD))):
+                more.offset(1, WORD).store(look_up(first))
+                more.store(version)
+            value.value = owned(more.offset(1, WORD).load(POINTER))
+        with code.when(kind.equals(_Kind.REMEMBERED_KEYS), [value]):
+            keys, version = operand(row.value.offset(5, WORD)), first.offset(_DICT_VERSION).load(WORD)
+            with code.when(version.differs(more.load(WORD))):
+                require((now := code.call("PySequence_Tuple", [first], POINTER)).differs(0))
+                equal = code.call("PyObject_RichCompareBool", [now, keys, code.literal(_EQUALS, INT)], INT)
+                code.call("Py_DecRef", [now])
+                require(equal > 0)
+                more.store(version)
+            value.value = owned(keys)
         with code.when(kind.equals(_Kind.ENTRY), [value]):
-            found = code.call("PyDict_GetItemWithError", [first, operand(row.value.offset(5, WORD))], POINTER)
-            with code.when(found.equals(0)):
-                require(code.call("PyErr_Occurred", [], POINTER).equals(0))
-            value.value = owned(found.equals(0).select(missing, found))
-        with code.when(kind.equals(_Kind.ATTRIBUTE), [value]):
+            value.value = owned(look_up(first))
+        with code.when(kind.equals(_Kind.FIELD), [value]):
+            found = first.offset(more.load(WORD)).load(POINTER)
+            with code.when(found.differs(0), [value]):
+                value.value = owned(found)
+        with code.when(kind.equals(_Kind.ATTRIBUTE) | kind.equals(_Kind.FIELD) & value.value.equals(0), [value]):
             value.value = code.call("PyObject_GenericGetAttr", [first, operand(row.value.offset(5, WORD))], POINTER)
             with code.when(value.value.equals(0), [value]):
                 code.call("PyErr_Clear", [])
