@@ -159,7 +159,7 @@ def define_guard(code: Function) -> None:
         with code.when(kind.equals(_Kind.CONSTANT), [value]):
             value.value = owned(first)
         with code.when(kind.equals(_Kind.CALL), [value]):
-            with code.loop(1, length) as at:
+            with code.when(length > 1), code.loop(1, length) as at:
                 operands.offset(at - 1, WORD).store(operand(row.value.offset(at + 4, WORD)))
             value.value = code.call("PyObject_Vectorcall", [first, operands, length - 1, null], POINTER)
             require(value.value.differs(0))
