@@ -99,10 +99,24 @@ class Compiled(Transparent):
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by name, and any other as its original. Either is traced anew."""
-        found: Any = sys.modules.get(self.__module__)
-        for name in getattr(self, "__qualname__", "<none>").split("."):
-            found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (compile, (self.__wrapped__,))
+        name = getattr(self, "__qualname__", "<none>")
+        if _find(self.__module__, name) is not self:
+            return compile, (self.__wrapped__,)
+        if self.__module__ == "__main__" and type(self.__wrapped__) is types.FunctionType:
+            return _from_script, (self._portable, name)
+        return name
+
+    @functools.cached_property
+    def _portable(self) -> Any:
+        """A copy of the original that `pickle` can find by its name, and that cloudpickle sends by value.
+
+        joblib's workers do not import the script, so a name alone would mean nothing to them.
+        """
+        original: Any = self.__wrapped__
+        parts = original.__code__, original.__globals__, original.__name__, original.__defaults__, original.__closure__
+        copy = types.FunctionType(*parts)
+        copy.__qualname__, copy.__kwdefaults__ = f"{self.__qualname__}._portable", original.__kwdefaults__
+        return copy
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', type(self.__wrapped__).__name__)}>"
@@ -200,6 +214,18 @@ class _Tree:
         """An equal plan that may have been compiled already."""
         known = [each for reference in self._plans.valuerefs() if (each := reference()) and each.key == plan.key]
         return known[0] if known else self._plans.setdefault(id(plan), plan)
+
+
+def _find(module: str, name: str) -> Any:
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+
+
+def _from_script(function: Any, name: str) -> Any:
+    found = _find("__main__", name)
+    if isinstance(found, Compiled) and found._portable is function:
+        return found
+    function.__qualname__ = name
+    return compile(function)
 
 
 def _entry(segment: Segment, miss: Callable[..., Any]) -> Callable[..., Any]:

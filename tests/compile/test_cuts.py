@@ -362,3 +362,43 @@ def test_a_function_that_takes_a_new_path_on_most_calls_runs_uncompiled(monkeypa
     function = bb.compile(lambda x: np.ones(next(counter)).sum() * x)
     with pytest.warns(RuntimeWarning, match="uncompiled"):
         assert [function(X)[0] for _ in range(7)] == list(range(1, 8))
+
+
+def test_a_write_through_overlapping_views_across_several_cuts():
+    def program():
+        base = np.arange(6.0)
+        low, high, batches = base[:3], base[1:4], iter(range(100))
+
+        def step(x):
+            with np.errstate(divide="raise"):
+                low[...] = high * x
+            return next(batches) + high + next(batches), base.copy()
+
+        return step
+
+    eager, compiled = program(), bb.compile(program())
+    for _ in range(3):
+        np.testing.assert_equal(compiled(np.full(3, 2.0)), eager(np.full(3, 2.0)))
+
+
+def test_a_gradient_that_a_library_holds_across_a_cut():
+    w = bb.Parameter(np.ones(2))
+
+    @bb.compile
+    def clipped(x):
+        with np.errstate(divide="raise"):
+            w.grad = None
+            (w * x).sum().backward()
+            nn.utils.clip_grad_norm_([w], 1.0)
+
+    for _ in range(2):
+        clipped(np.array([3.0, 4.0]))
+        assert w.grad.tolist() == pytest.approx([0.6, 0.8])
+
+
+def test_eval_is_followed():
+    scale = {"k": 2}
+    slope = bb.compile(bb.grad(lambda x: eval("sum(k * v for v in x)", {"k": scale["k"]}, {"x": x})))
+    assert slope(np.ones(2)).tolist() == [2, 2]
+    scale["k"] = 3
+    assert slope(np.ones(2)).tolist() == [3, 3]

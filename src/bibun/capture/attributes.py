@@ -200,9 +200,10 @@ class Attributes(Operands):
         if name == "name" and self.heap.is_shared(array):
             self.fix(self.heap.get(attribute, array, "_name"))
         value = getattr(array, name)
-        if name == "grad" and not self.in_bibun and value is not None:
+        if name == "grad" and value is not None:
             self.heap.handed_out[id(value)] = value
-            path_conditions.insist(value)
+            if not self.in_bibun:
+                path_conditions.insist(value)
         return value
 
     def set_attribute(self, value: Any, name: str, new: Any) -> None:

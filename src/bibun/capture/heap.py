@@ -38,7 +38,7 @@ class Heap:
         self.definitions: dict[Any, Heap] = {}
         """Each class that the traced code has defined, with its methods, and the heap in which it did."""
         self.handed_out: dict[int, Any] = {}
-        """By id, the gradients that users' code has read, and may still hold."""
+        """By id, the gradients that the traced code has read, and may still hold."""
 
     def is_shared(self, value: Any) -> bool:
         return False

@@ -32,6 +32,7 @@ from bibun.ops.primitive import Primitive, Value
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast
 from bibun.ops.views import family
+from bibun.ops.windows import place
 from bibun.tape.tape import constant, subtapes
 from bibun.tape.tracing import Observer, Trace, Traced, refuse, tracing, user_site
 
@@ -145,10 +146,10 @@ class Recording(Inputs, Observer):
     def evaluate(self, value: Traced) -> Any:
         if not self.can_cut() or all(map(self.is_steady, self.trace.arguments_of(value.index))):
             return None
-        found = self.cut(np.ndarray.item, (self.cut_operand(value),), {})
+        found = self.cut(np.ndarray.item, (self._as_array(value),), {})
         return np.full(value.shape, self.fix(found) if type(found) is Symbol else found, value.dtype)
 
-    def cut_operand(self, value: Traced) -> Traced:
+    def _as_array(self, value: Traced) -> Traced:
         copy = value.snapshot()
         copy.scalar = copy.weak = False
         return copy
@@ -157,7 +158,7 @@ class Recording(Inputs, Observer):
         """An operation runs by itself, in NumPy, where the code could tell at which point it raised."""
         if self._is_building:
             return False
-        is_trapped = not primitive.views and needs_eager_call()
+        is_trapped = not primitive.views and primitive is not place and needs_eager_call()
         return (is_trapped or (may_raise and self.interpreter.has_handler(self._count > 0))) and self.can_cut()
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
