@@ -4,7 +4,7 @@ from bibun.backends.numpy import NumpyExecutable
 from bibun.tape.tape import subtapes
 
 MAY_CALL_BACK = {
-    *("argsort", "correlate", "binary_exponent", "ldexp", "logaddexp2", "bitwise_count", "gcd", "lcm"),
+    *("argsort", "correlate", "binary_exponent", "ldexp", "logaddexp2", "bitwise_count", "gcd", "lcm", "spacing"),
     *("beta", "betaln", "erfcx", "erfinv", "gamma", "gammaln", "log_ndtr", "ndtri", "psi", "zeta"),
     *("cofactors", "completion", "det", "eigh", "of_full_rank", "pinv", "qr", "slogdet", "svd"),
 }

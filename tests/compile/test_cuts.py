@@ -402,3 +402,22 @@ def test_eval_is_followed():
     assert slope(np.ones(2)).tolist() == [2, 2]
     scale["k"] = 3
     assert slope(np.ones(2)).tolist() == [3, 3]
+
+
+def test_the_sum_of_nothing_is_its_start():
+    assert bb.compile(bb.grad(lambda x: sum([], x.sum())))(np.ones(2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("part", [np.s_[:, ::2], np.s_[:, :3], np.s_[::-1], np.s_[:]])
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_reshape_of_an_array_with_gaps_is_a_view_only_where_numpys_is(part, in_loop):
+    def function(w):
+        def once(*_):
+            w[...] += 1
+            flat, reshaped = np.ravel(w), w.reshape(-1)
+            w[...] += 1
+            return None, (flat.sum(), reshaped.sum())
+
+        return bb.scan(once, None, length=2)[1] if in_loop else once()[1]
+
+    np.testing.assert_equal(bb.compile(function)(np.ones((2, 6))[part]), function(np.ones((2, 6))[part]))

@@ -30,7 +30,7 @@ from bibun.ops import levels, path_conditions
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.shaping import as_dtype
-from bibun.ops.views import Mutable, family
+from bibun.ops.views import Mutable, family, memory_of
 from bibun.tape.tape import Tape
 from bibun.tape.tracing import CompileError, Trace, Traced, refuse, tracing, user_site
 from bibun.trees import flatten, tree_map, unflatten
@@ -214,6 +214,7 @@ class _Tracer:
         given = dict(zip([x.index for x in arguments], [*job.carries, *job.arrays], strict=False))
         answer_as_eager(trace, given, [x.index for x in arguments[:count]])
         entries: dict[int, Traced] = {}
+        twins: list[Traced] = []
         seen: set[int] = set()
 
         def stand_in(array: Value) -> Traced:
@@ -222,7 +223,9 @@ class _Tracer:
                 entries[key] = entry = trace.argument(form.strong)
                 given[entry.index], trace.layouts.given[entry.index] = array, functools.partial(layout_of, array)
                 trace.sources[entry.index] = functools.partial(self._contents, key, seen)
-            return form.dress(entries[key], as_variable=False)
+            twins.append(twin := form.dress(entries[key], as_variable=False))
+            trace.layouts.of_twins[id(twin)] = functools.partial(memory_of, array)
+            return twin
 
         trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
         known, runs = len(self.held), []
@@ -256,6 +259,7 @@ class _Tracer:
         if self.looped and after[: len(before)] != before and self._widen(after, len(written)):
             return None
 
+        trace.layouts.of_twins.clear()
         # All is settled. Each call's part of the trace becomes a tape, and all take the same inputs.
         ends = [
             [trace.index_of(self._operand(x, form.type.dtype)) for x, form in zip(each, after, strict=True)]

@@ -249,7 +249,7 @@ class Inputs(Overlay):
     def add_array(self, twin: Traced, source: Source) -> Traced:
         """`twin` is an argument of the tape."""
         self.arrays.append(array := ArrayInput(twin, source, twin.index))
-        self.trace.layouts.given[twin.index] = array.layout
+        self.trace.layouts.given[twin.index] = self.trace.layouts.of_twins[id(twin)] = array.layout
         if isinstance(source.value, DeviceArray):
             self.trace.device, twin.scalar = "cuda", source.value.is_scalar
         elif not source.supplied:

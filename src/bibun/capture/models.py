@@ -143,10 +143,10 @@ def _round(machine: Machine, number: Any, ndigits: Any = None) -> Any:
 @models(sum)
 def _sum(machine: Machine, iterable: Any, /, start: Any = 0) -> Any:
     items = machine.iterate(iterable)
-    numbers = [start]
-    for item in items:
+    numbers = []
+    for item in itertools.chain([start], items):
         numbers.append(item)
-        if type(item) not in _NUMBERS or type(start) not in _NUMBERS:
+        if type(item) not in _NUMBERS:
             return functools.reduce(functools.partial(machine.binary, operator.add), itertools.chain(numbers, items))
     # Python may add floats more exactly than one by one.
     return machine.pure(_sum_of, numbers) if len(numbers) < _MOST_SUMMED else _sum_of(*map(machine.fix, numbers))

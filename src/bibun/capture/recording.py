@@ -103,7 +103,7 @@ class Recording(Inputs, Observer):
             raise interpreter.with_users_traceback(error)  # noqa: B904 - it is the same error, or the one that it carries.
         finally:  # These cycles would keep the arguments alive.
             self.trace.observer = None
-            for part in (self.trace.layouts.given, self.trace.sources, vars(interpreter)):
+            for part in (self.trace.layouts.given, self.trace.layouts.of_twins, self.trace.sources, vars(interpreter)):
                 part.clear()
             for state in self.variables:
                 state.twin._grad = state.grad = None  # type: ignore[assignment]

@@ -25,6 +25,8 @@ class Layouts:
         self.nodes = nodes
         self.given: dict[int, Callable[[], np.ndarray]] = {}
         """For the arguments and constants that need not be row-major, a function that gives an array in their order."""
+        self.of_twins: dict[int, Callable[[], np.ndarray]] = {}
+        """By the id of an array that stands for a real one. That one's memory may have gaps, and writes keep them."""
         self.models: dict[int, int] = {}
         """For a copy that is laid out like another node, that node."""
         self._known: dict[int, Any] = {}

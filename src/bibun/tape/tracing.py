@@ -275,7 +275,8 @@ class Traced(Array):
         return copy
 
     def layout(self) -> np.ndarray:
-        return np.empty_like(self.recorder.layouts.of(self.index))
+        layouts = self.recorder.layouts
+        return real() if (real := layouts.of_twins.get(id(self))) else np.empty_like(layouts.of(self.index))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Value:
         result = super().__array_ufunc__(ufunc, method, *inputs, out=out, **kwargs)
