@@ -8,7 +8,7 @@ MAY_CALL_BACK = {
     *("beta", "betaln", "erfcx", "erfinv", "gamma", "gammaln", "log_ndtr", "ndtri", "psi", "zeta"),
     *("cofactors", "completion", "det", "eigh", "of_full_rank", "pinv", "qr", "slogdet", "svd"),
 }
-"""The primitives that have no kernel. `power` has none for integers, and nothing has one for half precision."""
+"""The primitives with no kernel. `power` has none for integers, `contract` for booleans, or any for half precision."""
 
 
 def assert_native(*executables):
@@ -20,7 +20,8 @@ def assert_native(*executables):
         if any(node.type.dtype.char == "e" for node in nodes):
             continue
         integer_power = {"power" for node in nodes if node.primitive.name == "power" and node.type.dtype.kind != "f"}
-        unexpected = executable.callbacks - MAY_CALL_BACK - integer_power
+        logical = {"contract" for node in nodes if node.primitive.name == "contract" and node.type.dtype == bool}
+        unexpected = executable.callbacks - MAY_CALL_BACK - integer_power - logical
         assert not unexpected, f"{sorted(unexpected)} ran in Python, not in a kernel"
 
 

@@ -7,8 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 import bibun as bb
-from bibun.cli import app
+from bibun.cli import app, demo_problems
 from bibun.cli.info import info
+from hunts.native import assert_native
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +76,12 @@ def test_info_lists_a_card_only_if_its_driver_starts(monkeypatch, capsys):
         monkeypatch.setattr("bibun.backends.cuda.driver.current", start)
         info(as_json=True)
         assert json.loads(capsys.readouterr().out)["devices"] == expected
+
+
+@pytest.mark.parametrize("make", [demo_problems.sine, demo_problems.peaks])
+def test_each_step_of_the_demo_is_one_native_call(make):
+    step = bb.compile(make().step)
+    for _ in range(2):
+        step()
+    assert len(step.last_path) == 1
+    assert_native(*step.executables)

@@ -421,3 +421,9 @@ def test_a_reshape_of_an_array_with_gaps_is_a_view_only_where_numpys_is(part, in
         return bb.scan(once, None, length=2)[1] if in_loop else once()[1]
 
     np.testing.assert_equal(bb.compile(function)(np.ones((2, 6))[part]), function(np.ones((2, 6))[part]))
+
+
+@pytest.mark.parametrize("x", [1.0, np.float64(1), np.ones(2)])
+def test_a_differentiated_scalar_is_one_as_it_is_eagerly(x):
+    slope = bb.grad(lambda a: np.sum(a * (2 if np.isscalar(a) else 3)) * (5 if np.isscalar(np.sum(a)) else 7))
+    np.testing.assert_array_equal(bb.compile(slope)(x), slope(x))

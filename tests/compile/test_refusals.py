@@ -154,3 +154,16 @@ def test_a_python_with_unknown_bytecode_is_told_so(monkeypatch):
     monkeypatch.setattr(compilation, "IS_SUPPORTED", False)
     with pytest.raises(bb.CompileError, match=r"3\.11 to 3\.15"):
         bb.compile(masked)
+
+
+def test_a_rule_that_cannot_be_traced_may_not_log_its_trial():
+    calls = []
+
+    class Logged(bb.Function):
+        def forward(self, x):
+            calls.append(x.sum())
+            return np.asarray(x.tolist())
+
+    with pytest.raises(bb.CompileError, match="changes calls"):
+        bb.compile(lambda x: Logged()(x))(X)
+    assert not calls

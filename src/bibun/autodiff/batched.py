@@ -59,7 +59,7 @@ class Batched(nesting.Transformed):
             (self.value if isinstance(self.value, Mutable) else self).refuse(
                 f"under vmap a {type_of(self)} stands for many examples, so it cannot become a number or enter an "
                 "array from outside. The result of a cond counts as such if either branch's does.",
-                "Write into np.array(y, like=x) instead, or use np.where.",
+                "Write into np.array(y), made inside the function, instead, or use np.where.",
             )
         many = f"stands for {self.value.shape[0]} examples"
         raise refused_conversion(

@@ -4,6 +4,7 @@ An object that the traced code made itself is private, and is read and written d
 read from it is adopted, and what is written to it is kept aside. A place is a reading function, an owner and a key.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -85,8 +86,8 @@ class Heap:
         """Make the effects so far real, because the code reads an object that they change."""
         raise NotImplementedError
 
-    def mark(self) -> Callable[[], None]:
-        """A function that drops the effects recorded from now on."""
+    def mark(self) -> Callable[[], Any]:
+        """A function that drops the effects recorded from now on, and gives an object that they changed, or None."""
         return lambda: None
 
     def fix(self, symbol: Symbol) -> Any:
@@ -244,12 +245,14 @@ class Overlay(Heap):
         self._promoted[id(owner)] = (owner, np.array(owner, like=like))  # type: ignore[call-overload]
         return self.current(array)
 
-    def mark(self) -> Callable[[], None]:
+    def mark(self) -> Callable[[], Any]:
         effects, changed = list(self.effects), set(self._changed)
         written = {owner: dict(writes) for owner, writes in self.written.items()}
 
-        def drop() -> None:
+        def drop() -> Any:
+            new = [each for each, old in itertools.zip_longest(self.effects, effects) if each is not old]
             self.effects, self._changed, self.written = effects, changed, written
+            return new[0].arguments[0] if new else None
 
         return drop
 

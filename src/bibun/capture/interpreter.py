@@ -99,8 +99,10 @@ class Interpreter(Machine):
         try:
             holder = self.heap.definitions.get(function) if type(function) is types.FunctionType else None
             return self.call_back(function if holder else self.heap.pin(function), holder or self.heap, args, kwargs)
-        except Exception:
-            drop_effects()
+        except Exception as error:
+            if (owner := drop_effects()) is not None and isinstance(error, CompileError):
+                problem = f"a rule that cannot be traced changes {self.heap.path(owner)}, and would do so in its trial."
+                raise Abort(CompileError(f"{problem} Make that state an input and an output.", self.site())) from None
             raise
         finally:
             self.attempts -= 1

@@ -21,7 +21,7 @@ from bibun.capture.frames import Frame, Machine, is_expression
 from bibun.capture.heap import Effect
 from bibun.capture.operators import BINARY
 from bibun.capture.origins import is_in_engine
-from bibun.capture.values import ATOMS, Symbol, is_constant, is_users_variable, stands_for_numpy
+from bibun.capture.values import ATOMS, Symbol, is_constant, is_users_variable
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Wrapper
@@ -409,7 +409,9 @@ def _is_instance(machine: Machine, value: Any, kinds: Any) -> bool:
 
 @models(np.isscalar)
 def _is_scalar(machine: Machine, value: Any) -> bool:
-    return value.is_scalar if stands_for_numpy(value) else np.isscalar(value.value if type(value) is Symbol else value)
+    if isinstance(value, Wrapper) and not is_users_variable(value):
+        return value.is_scalar
+    return np.isscalar(value.value if type(value) is Symbol else value)
 
 
 @models(id)

@@ -46,7 +46,7 @@ _BUILDING_BLOCKS = {
     "types",
     "typing",
 }
-_FOR_REAL_ARRAYS = {"data", "viz", "cli", "profiling"}
+_FOR_REAL_ARRAYS = {"data", "viz", "profiling"}
 _STANDARD_FOLDER = os.path.dirname(functools.__file__)
 
 NATIVE: set[Any] = set()

@@ -1,7 +1,7 @@
 """Runs a guard in native code, through Python's C API. A row takes a tenth of the time that it does in Python.
 
 The rows are a table of words: the kind, the check, the expected value, the number of operands, and the operands. An
-operand is an object's address, or twice a register's slot plus one. Some kinds have more words, which count as operands.
+operand is an object's address, or twice a register's slot plus one. Some kinds add words, which count as operands.
 """
 
 import ctypes

@@ -167,6 +167,6 @@ def putmask(a: Value, mask: Any, values: Any) -> None:
 
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Value:
-    bins = contents(x, "np.bincount", "Use np.add.at on np.zeros(length, like=x).")
+    bins = contents(x, "np.bincount", "Use np.add.at on np.zeros(length).")
     counts = np.bincount(bins, minlength=minlength)
     return counts if weights is None else written(np.zeros(len(counts)), bins, weights, add=True)
