@@ -12,6 +12,7 @@ from bibun.backends.guards import MISSING, attribute, entry
 from bibun.capture.frames import Machine
 from bibun.capture.heap import Effect
 from bibun.capture.operands import SEQUENCES, builtin_base, item_reader
+from bibun.capture.operators import sliced
 from bibun.capture.values import Symbol
 
 _MODELS: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -75,7 +76,7 @@ def _changes(bases: Any, names: str, convert: Callable[..., tuple]) -> None:
 
 def _stored_key(machine: Machine, owner: Any, key: Any) -> Any:
     """A key that differs on every call, such as a step's number, is stored without being looked at."""
-    is_blind = type(key) is Symbol and key.source.varying and machine.heap.is_shared(owner)
+    is_blind = _varies(key) and machine.heap.is_shared(owner)
     return key if is_blind else machine.key(key)
 
 
@@ -114,7 +115,17 @@ def _get_item(machine: Machine, owner: Any, index: Any) -> Any:
     part, base = machine.prepare(index, lift=False), builtin_base(owner)
     if not machine.heap.is_shared(owner) or base is collections.deque:
         return base.__getitem__(owner, part)
-    return base(machine.item(owner, at) for at in range(machine.fix(machine.length(owner)))[part])
+    if _varies(length := machine.length(owner)) and type(owner) is base and not machine.heap.has_writes(owner):
+        return base(machine.items(machine.heap.query(sliced, owner, part.start, part.stop, part.step)))
+    return base(machine.item(owner, at) for at in range(machine.fix(length))[part])
+
+
+def _varies(number: Any) -> bool:
+    return type(number) is Symbol and number.source.varying
+
+
+def _fits(index: Any, length: int) -> bool:
+    return type(index) is int and -length <= index < length
 
 
 def _position(machine: Machine, index: Any) -> int:
@@ -124,7 +135,9 @@ def _position(machine: Machine, index: Any) -> int:
 @_models(_GROWING, "__setitem__")
 def _set_item(machine: Machine, owner: Any, index: Any, value: Any) -> None:
     method = builtin_base(owner).__setitem__
-    if type(index) is not slice:
+    if _varies(index) and machine.heap.is_shared(owner) and machine.heap.query(_fits, index, machine.length(owner)):
+        _change(machine, owner, "__setitem__", index, value)
+    elif type(index) is not slice:
         at = range(machine.fix(machine.length(owner)))[_position(machine, index)]
         machine.heap.set(item_reader(owner), owner, at, Effect(method, (owner, at, value)))
     elif (part := machine.prepare(index, lift=False)).step is None and isinstance(owner, list):
@@ -333,11 +346,12 @@ def _merge(machine: Machine, owner: Any, other: Any) -> Any:
 
 
 def _view(name: str) -> None:
-    """A view of a shared dict is one of a copy, and so does not follow later changes."""
+    """A view of a shared dict is one of a copy, which follows the code's later writes."""
 
     def model(machine: Machine, owner: Any) -> Any:
         if machine.heap.is_shared(owner):
-            owner = dict.fromkeys(machine.members(owner)) if name == "keys" else machine.entries(owner)
+            copy = dict.fromkeys(machine.members(owner)) if name == "keys" else machine.entries(owner)
+            owner = copy if machine.in_bibun else machine.keep_in_step(copy, owner)
         return getattr(builtin_base(owner), name)(owner)
 
     _models([dict], name)(model)

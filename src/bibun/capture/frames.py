@@ -14,7 +14,7 @@ from bibun.capture.bytecode import NULL, Decoded, Handler
 from bibun.capture.heap import Effect
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.operators import Operators
-from bibun.tape.tracing import CompileError
+from bibun.tape.tracing import CompileError, refuse
 
 _CONTENTS = "cell_contents"
 _FUNCTION_ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__"}
@@ -38,6 +38,7 @@ class Machine(Operators):
         """The exceptions whose handlers are running."""
         self.unwound: tuple[Any, list[tuple[Any, int]]] = (None, [])
         """The latest exception, and the code and line of each frame of the user's that it has left."""
+        self.raised_by_user: BaseException | None = None
         self.makers: dict[int, tuple[Any, Any]] = {}
         """By its id, each iterator or other object in C that an instruction made, and that instruction."""
         self.real_calls: frozenset[Any] = frozenset()
@@ -461,6 +462,8 @@ class Frame:
         if not given and not machine.handled:
             raise RuntimeError("No active exception to reraise")
         error = given[0] if given else machine.handled[-1]
+        if not self.is_library:
+            machine.raised_by_user = error
         if count == 2:
             raise error from given[1]
         if given and machine.handled and machine.handled[-1] is not error and isinstance(error, BaseException):
@@ -532,7 +535,7 @@ class Generator:
     STANDS_FOR = types.GeneratorType
 
     def __init__(self, frame: Frame) -> None:
-        self._frame = frame
+        self._frame, self._heap = frame, frame.machine.heap
 
     def __iter__(self) -> "Generator":
         return self
@@ -560,6 +563,11 @@ class Generator:
         frame = self._frame
         if frame.is_finished:
             raise error or StopIteration
+        if frame.machine.heap is not self._heap:
+            refuse(
+                "a traced loop or branch advances a generator from outside it, which would happen only once.",
+                "Put its values in an array, and pass that in.",
+            )
         frame.stack.append(value)
         try:
             result = frame.run(error)

@@ -17,6 +17,7 @@ from bibun.autodiff.graph import Node, ancestors, leaves, picked
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.backends.interface import Executable
 from bibun.backends.selection import backend
+from bibun.capture.frames import Abort
 from bibun.capture.inputs import Inputs
 from bibun.capture.outputs import Outputs
 from bibun.ops import path_conditions
@@ -66,6 +67,7 @@ _SPENT = Barrier(
     "Call backward() inside the function or outside it, but not both."
 )
 _AT_A_CUT = Barrier("it was handed to a function that compile does not know. Call backward() in the compiled function.")
+_HAS_EFFECTS = Barrier("one of its derivative rules changes state. Call backward() in the compiled function.")
 
 
 class Backward(Primitive):
@@ -106,9 +108,11 @@ class Backward(Primitive):
         self.saved: list[int] = []
         """The nodes of the forward pass that the backward pass reads."""
         for index, step in reversed(list(enumerate(steps))):
-            if index in live and (index >= start or step.primitive in _FREE):
+            # A user's rule may read state that the forward pass did not.
+            is_forward = index < start or (step.primitive is argument and index not in self._seeds)
+            if index in live and (not is_forward or step.primitive in _FREE):
                 live.update(step.operands)
-            elif index < start:
+            elif is_forward:
                 kind = step.type._replace(weak=False) if index in live else step.type
                 steps[index] = Step(argument, (), {}, kind)
                 self.saved += [index] * (index in live)
@@ -180,9 +184,9 @@ def refuse_outer_graphs(heap: Inputs) -> None:
             )
             if parents is not None and heap.adopt(parents):
                 refuse(
-                    f"backward() reaches {heap.path(state.twin)}, which was computed outside this call, and cannot go "
-                    "on into that graph.",
-                    "Use .detach() on it, or compute it inside the function.",
+                    f"backward() reaches {heap.path(state.twin)}, which was computed outside this call or by a "
+                    "function that compile does not know, and cannot go on into that graph.",
+                    "Compute it inside the function with NumPy, or use .detach() if it needs no gradient.",
                 )
 
 
@@ -195,7 +199,7 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
     heap, made = outputs.heap, [x for x, _ in outputs.built.values() if isinstance(x, Variable) and x.creator]
     results: list[Variable] = []
     owners: dict[Node, Variable] = {}
-    for variable in (*made, *(stored or ())):
+    for variable in {id(x): x for x in (*made, *(() if stored is None else (*stored, *outputs.again)))}.values():
         found = {} if variable._spent or stored is None else _visible_leaves(outputs, variable)
         if stored is None or variable._spent or any(id(each) in heap.stepped for each in found.values()):
             _bar(outputs, variable, _AT_A_CUT if stored is None and not variable._spent else _SPENT)
@@ -207,17 +211,29 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
             owners |= found
     if not results:
         return
-    try:
-        backward = Backward(heap.trace, results, owners)
-    except Exception as error:  # The forward pass is sound, and may be all that the caller wants.
-        for variable in results:
-            _bar(outputs, variable, Barrier(f"{type(error).__name__}: {error}"))
+    if isinstance(backward := _trace_backward(heap, results, owners), Barrier):
+        for variable in results:  # The forward pass is sound, and may be all that the caller wants.
+            _bar(outputs, variable, backward)
         return
     outputs.arrays |= {f"s{index}": index for index in backward.saved}
     is_result = set(map(id, results))
     parents = ", ".join(outputs.build(leaf) + "._node" * (id(leaf) not in is_result) for leaf in backward.leaves)
     saved, backward.leaves = "".join(f"s{index}, " for index in backward.saved), []
     outputs.lines.append(f"{outputs.code.constant(backward.attach)}({outputs.listed(results)}, [{parents}], ({saved}))")
+
+
+def _trace_backward(heap: Inputs, results: Sequence[Variable], owners: dict[Node, Variable]) -> Backward | Barrier:
+    """What users' rules read is guarded with the forward pass. What they change could only be changed too early."""
+    drop_effects, before = heap.mark(), {each: each.twin.index for each in heap.arrays}
+    try:
+        found: Backward | Barrier = Backward(heap.trace, results, owners)
+    except (Exception, Abort) as error:
+        cause = error.error if isinstance(error, Abort) else error
+        found = Barrier(f"{type(cause).__name__}: {cause}")
+    written = [each for each in heap.arrays if each.twin.index != before.get(each, each.start)]
+    for each in written:
+        each.twin.index = before.get(each, each.start)
+    return found if drop_effects() is None and not written else _HAS_EFFECTS
 
 
 def _visible_leaves(outputs: Outputs, variable: Variable) -> dict[Node, Variable]:

@@ -23,11 +23,10 @@ from bibun.capture.frames import Abort, Frame, Generator, Machine, program_of
 from bibun.capture.heap import Heap
 from bibun.capture.models import MODELS, as_python_number, item_of, models
 from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, ArrayMethod, Interpreted, Opaque
-from bibun.capture.operators import BINARY, carries_gradient
+from bibun.capture.operators import BINARY, carries_gradient, gives_symbol
 from bibun.capture.origins import FILTERS, Origin, Transparent, is_pure_python, origin_of_class, origin_of_function
 from bibun.capture.segments import call_on_one_line
 from bibun.capture.values import (
-    ATOMS,
     C_METHODS,
     DISPATCHER,
     IMMUTABLE_TYPE,
@@ -66,6 +65,7 @@ _NUMPY_FILES_AND_SETTINGS = (
     "get",
 )
 _WRITE_FIRST_ARGUMENT = ("at", "copyto", "put", "putmask", "place", "put_along_axis", "fill_diagonal", "fill")
+_GIVE_BOOLS = (np.allclose, np.array_equal, np.array_equiv)
 _OPERATOR_METHODS = {name for names in BINARY.values() for name in names} - {"__mod__"}
 _ERRSTATE_DECORATOR = np.errstate()(print).__code__
 _FRAME_CODE = (lambda get_frame: get_frame()).__code__
@@ -330,8 +330,8 @@ class Interpreter(Machine):
 
     def _call_numpy(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Or a function of `math`. Those that take bibun's arrays do so themselves, or have a row in the dialect."""
-        if not kwargs and Symbol in map(type, args) and (ATOMS | {Symbol}).issuperset(map(type, args)):
-            return self.pure(function, args)
+        if not kwargs and gives_symbol(function, args):
+            return self.heap.query(function, *args)
         is_method = type(function) is ArrayMethod
         row = dialect.replacement(getattr(np.ndarray, function.__name__, None) if is_method else function)
         dispatches = row or is_method or "like" in kwargs or _dispatches(function)
@@ -356,10 +356,10 @@ class Interpreter(Machine):
             and self.heap.can_cut()
         ):
             return self.unknown(function, args, kwargs)
-        if not dialect.gives_number(function):
+        if not dialect.gives_number(function) and function not in _GIVE_BOOLS:
             return self.natively(function if not row or is_method != is_plain_method else row, given, named, function)
         given = [x.concretize() if is_users_variable(x) and not carries_gradient(x) else x for x in given]
-        result = self.natively(row, given, named, function)
+        result = self.natively(row or function, given, named, function)
         return as_python_number(result, result.dtype) if isinstance(result, Traced) and result.level < 0 else result
 
     def _call_builtin(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

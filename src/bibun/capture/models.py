@@ -2,6 +2,7 @@
 
 import abc
 import contextvars
+import copy
 import functools
 import itertools
 import operator
@@ -164,7 +165,8 @@ def _extremum(function: Any, beats: Any) -> None:
             return function(items, **options)
         if key is None and 1 < len(items) < _MOST_SUMMED and all(type(each) in _NUMBERS for each in items):
             return machine.pure(function, items)
-        if key is None and all(type(x) in _NUMBERS or (isinstance(x, Wrapper) and not x.shape) for x in items):
+        are_scalars = all(type(x) in _NUMBERS or (isinstance(x, Wrapper) and not x.shape) for x in items)
+        if key is None and are_scalars and not _must_choose(machine, items):
             numbers = machine.prepare(items, lift=True)
             result = dialect.replacement(function)(numbers)  # type: ignore[misc]
             is_python = all(type(each) is float or (isinstance(each, Traced) and each.weak) for each in numbers)
@@ -173,6 +175,14 @@ def _extremum(function: Any, beats: Any) -> None:
         for other in others:
             best = other if machine.truth(machine.binary(beats, other[0], best[0])) else best
         return best[1]
+
+
+def _must_choose(machine: Machine, items: Any) -> bool:
+    """Whether to cut and pick one, because code could tell that from a selection: by its type, or by its graph."""
+    if not machine.heap.can_cut() or machine.in_bibun or any(isinstance(x, Wrapper) and x.level > 0 for x in items):
+        return False
+    kinds = {float if (kind := machine.type_of(x)) is np.float64 else kind for x in items}
+    return len(kinds) > 1 or any(map(is_users_variable, items))
 
 
 _extremum(min, operator.lt)
@@ -235,6 +245,7 @@ def _structural(function: Any, roles: str) -> None:
 _ROLES: dict[Any, str] = {
     **dict.fromkeys((zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.pairwise), "i"),
     **dict.fromkeys((enumerate, itertools.islice, itertools.combinations, itertools.permutations, itertools.tee), "in"),
+    itertools.combinations_with_replacement: "in",
     **dict.fromkeys((filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile), "pi"),
     map: "fi",
     functools.reduce: "fiv",
@@ -384,6 +395,17 @@ def _reset_setting(machine: Machine, variable: Any, token: Any) -> Any:
     if is_in_engine(machine.frames[-1].globals):
         return variable.reset(token)
     return machine.unknown(contextvars.ContextVar.reset, (variable, token))
+
+
+@models(copy.copy)
+def _shallow_copy(machine: Machine, value: Any) -> Any:
+    if type(value) in (list, dict, set):
+        return machine.call(type(value), (value,))
+    return (
+        machine.natively(copy.copy, (value,))
+        if isinstance(value, Wrapper) and value.level
+        else machine.unknown(copy.copy, (value,))
+    )
 
 
 @models(type)

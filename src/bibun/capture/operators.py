@@ -54,14 +54,8 @@ class Operators(Attributes):
 
     def pure(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
         """Call a function in C that depends on its arguments alone. On symbols, its result is another."""
-        kinds = set(map(type, args))
-        if Symbol in kinds and kinds <= _NUMBERS and not kwargs:
-            try:
-                is_scalar = type(function(*[x.value if type(x) is Symbol else x for x in args])) in SCALARS | SINGLETONS
-            except Exception:
-                is_scalar = True  # The guard will require that it raises.
-            if is_scalar:
-                return self.heap.query(function, *args)
+        if not kwargs and gives_symbol(function, args):
+            return self.heap.query(function, *args)
         try:
             given, named = self.prepare((tuple(args), kwargs), lift=False)
         except Opaque:
@@ -107,6 +101,8 @@ class Operators(Attributes):
         if first in _NUMBERS and second in _NUMBERS:
             return self.pure(function, (left, right)) if Symbol in (first, second) else function(left, right)
         in_place, plain, reflected = BINARY[function]
+        if _differs_from_numpy(plain, left, right) and not self.in_bibun and self.heap.can_cut():
+            return self.unknown(function, (left, right))
         if (self._is_array(left) or self._is_array(right)) and not (first is str and plain == "__mod__"):
             try:
                 return self._on_arrays(function, left, right)
@@ -172,6 +168,8 @@ class Operators(Attributes):
         """For `-x`, `abs(x)` and the like, where `name` is the method."""
         if type(value) in _NUMBERS:
             return self.pure(function, (value, *more))
+        if function is not bool and _is_python_number(value) and value.dtype == bool:
+            value = self.binary(operator.add, value, 0)  # To Python it is an integer.
         if self._is_array(value) and not (isinstance(value, np.ndarray) and self.heap.is_shared(value)):
             return self.natively(function, (self.heap.current(value), *map(self.fix, more)))
         method = MISSING if self.is_foreign(value) else self.special(value, name)
@@ -179,6 +177,8 @@ class Operators(Attributes):
 
     def is_same(self, left: Any, right: Any) -> bool:
         """`left is right`."""
+        if bool in (type(left), type(right)):
+            left, right = (self.fix(x) if _is_python_number(x) and x.dtype == bool else x for x in (left, right))
         if type(left) in SINGLETONS or type(right) in SINGLETONS:
             return left is right
         if isinstance(left, np.ndarray | Wrapper) and isinstance(right, np.ndarray | Wrapper):
@@ -224,7 +224,7 @@ class Operators(Attributes):
                 return self.pure(operator.getitem, (container, key))
             return self.call(method, (key,))
         if type(key) is slice and self.heap.can_slice(container) and _varies(key):
-            return self.heap.query(_sliced, container, key.start, key.stop, key.step)[...]  # A new view each time.
+            return self.heap.query(sliced, container, key.start, key.stop, key.step)[...]  # A new view each time.
         try:
             array, index = self.prepare(container, lift=False), self._index(key)
         except Opaque:
@@ -303,8 +303,34 @@ class Operators(Attributes):
 _AN_INDEX = np.zeros((), np.int64)
 
 
+def gives_symbol(function: Any, args: Sequence[Any]) -> bool:
+    """Whether a pure function makes a number or a string of these, of which some are symbols."""
+    kinds = set(map(type, args))
+    if Symbol not in kinds or not kinds <= _NUMBERS:
+        return False
+    try:
+        return type(function(*[x.value if type(x) is Symbol else x for x in args])) in SCALARS | SINGLETONS
+    except Exception:
+        return True  # The guard will require that it raises.
+
+
 def carries_gradient(variable: Variable) -> bool:
     return variable._node is not None and not variable._spent and variable.level > levels.paused()
+
+
+def _is_python_number(value: Any) -> bool:
+    """Whether it is a traced array that stands for one, such as the result of `item`."""
+    return stands_for_numpy(value) and value.weak
+
+
+def _differs_from_numpy(method: str, left: Any, right: Any) -> bool:
+    """Python's integers never wrap round, its powers may be complex or raise, and its strings can be repeated."""
+    if method not in ("__mul__", "__pow__", "__lshift__") or not any(map(_is_python_number, (left, right))):
+        return False
+    kinds = {
+        x.eager_type() if _is_python_number(x) else type(x.value if type(x) is Symbol else x) for x in (left, right)
+    }
+    return kinds <= {bool, int, str, bytes} or (method == "__pow__" and kinds <= {bool, int, float})
 
 
 def _overrides_operators(kind: type) -> bool:
@@ -318,8 +344,8 @@ def _varies(key: slice) -> bool:
     return all(type(x) in _NUMBERS for x in bounds) and any(type(x) is Symbol and x.source.varying for x in bounds)
 
 
-def _sliced(array: np.ndarray, *bounds: Any) -> np.ndarray:
-    return array[slice(*bounds)]
+def sliced(sequence: Any, *bounds: Any) -> Any:
+    return sequence[slice(*bounds)]
 
 
 def _check_division(tests: list[Any]) -> None:

@@ -64,6 +64,8 @@ class Outputs:
         self.gradients: list[Gradient] = []
         self.built: dict[int, tuple[Any, str]] = {}
         """Each private object that escapes, and its name."""
+        self.again: list[Variable] = []
+        """The computed Variables among the outputs that have already escaped, at a cut."""
 
     def add_effects(self) -> None:
         for effect in self.heap.effects:
@@ -128,6 +130,8 @@ class Outputs:
         if isinstance(value, np.ndarray | Wrapper):
             value = self._as_traced(value)
         if (source := self.heap.source(value)) is not None:
+            if isinstance(value, Variable) and value.creator is not None:
+                self.again.append(value)
             return (
                 self.code.constant(source.value) if source.position < 0 else f"r[{self.heap.guards.here(source).slot}]"
             )

@@ -34,7 +34,7 @@ from bibun.ops.shaping import broadcast
 from bibun.ops.views import family
 from bibun.ops.windows import place
 from bibun.tape.tape import constant, subtapes
-from bibun.tape.tracing import Observer, Trace, Traced, refuse, tracing, user_site
+from bibun.tape.tracing import CompileError, NeedsRealCall, Observer, Trace, Traced, refuse, tracing, user_site
 
 MOST_CUTS = 1000
 _MOST_RESTARTS = 32
@@ -97,8 +97,7 @@ class Recording(Inputs, Observer):
             for read, expected in checks:
                 self.guards.read(read, [], "the mode").expect(Check.IS, expected)
             given = [self._adopt_input(source) for source in self.guards.inputs]
-            result = interpreter.run(lambda: interpreter.call_unpacking(self.pin(function), *given))
-            return self._finish(result)
+            return self._finish(interpreter.run(lambda: self._call(function, *given)))
         except BaseException as error:
             raise interpreter.with_users_traceback(error)  # noqa: B904 - it is the same error, or the one that it carries.
         finally:  # These cycles would keep the arguments alive.
@@ -108,6 +107,21 @@ class Recording(Inputs, Observer):
             for state in self.variables:
                 state.twin._grad = state.grad = None  # type: ignore[assignment]
             vars(self).clear()
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A call that fails has no effect, unless it raises by choice or has had some: it then has all that it would
+        eagerly, since a part of them, such as a change without its `finally`, could leave state that never exists.
+        """
+        interpreter = self.interpreter
+        try:
+            return interpreter.call_unpacking(self.pin(function), args, kwargs)
+        except Exception as error:
+            if (self._count or error is interpreter.raised_by_user) and not isinstance(error, NeedsRealCall):
+                unwound = interpreter.unwound
+                with contextlib.suppress(CompileError):
+                    self.cut(tuple, (), {})
+                interpreter.unwound = unwound
+            raise
 
     def _adopt_input(self, source: Source) -> Any:
         source.supplied = True
@@ -204,14 +218,14 @@ class Recording(Inputs, Observer):
         outputs.arrays |= {f"c{node}": node for node in carried}
         if not self.is_replaying:
             names = [*call, *(name for _, name in escaped), *(f"c{node}" for node in carried)]
-            modes = Cut.modes(
-                levels.paused() >= 0 and not self._paused,
-                np.geterr() if errors_in_force() is not self._errors else None,
-            )
+            errors = np.geterr() if errors_in_force() is not self._errors else None
+            modes = Cut.modes(levels.paused() >= 0 and not self._paused, errors)
             cut = Cut(self.interpreter.name_of(function), self.interpreter.users_frame(), user_site(), modes)
             segment, values = self._link(outputs, f"({', '.join(names)},)", len(self.trace.nodes), cut, carried)
             self.log += [values, self.outside(cut.perform, self._execute(segment, values))]
             self.segments.append(segment)
+            if errors is None:  # The call may have been `np.seterr`.
+                self._errors = errors_in_force()
         return self._resume([value for value, _ in escaped], carried, live)
 
     def _clean_up(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -318,7 +332,7 @@ class Recording(Inputs, Observer):
             outputs.add_effects()
         refuse_outer_graphs(self)
         last = len(self.trace.nodes)
-        join_graphs(outputs, self._stored)
+        self.interpreter.run(lambda: join_graphs(outputs, self._stored))
         segment, values = self._link(outputs, name, last, None, ())
         if not self._count and self._makes_state():
             return SET_UP
