@@ -71,8 +71,10 @@ def test_python_numbers_do_not_divide_by_zero(divide):
     add(2.0)
     with pytest.raises(ZeroDivisionError):
         add(0.0)
-    with pytest.raises(ZeroDivisionError, match="test_like_python"):
+    with pytest.raises(ZeroDivisionError) as caught:
         bb.compile(lambda x: divide(x.item()))(np.zeros(1))
+    line = divide.__code__.co_firstlineno
+    assert f"test_like_python.py, line {line}" in str(caught.value) or caught.traceback[-1].lineno + 1 == line
     assert total.tolist() == [divide(2.0)] * 2
 
 

@@ -74,11 +74,6 @@ _CACHE = type(functools.cache(int))
 
 
 class Interpreter(Machine):
-    def __init__(self, heap: Heap) -> None:
-        super().__init__(heap)
-        self.attempts = 0
-        """How many custom rules are running. The engine has its own way with those that cannot be traced."""
-
     def run(self, call: Callable[[], Any]) -> Any:
         """Make a call, as the one that the engine goes through and that says where the user's code is."""
         with calling_through(self._call_for_engine), locating(self.site):

@@ -65,6 +65,8 @@ class Operands:
         """The running frame is bibun's own. There a traced array does not pass for an ndarray."""
         self.in_library = True
         """It is bibun's, or that of one of Python's building blocks."""
+        self.attempts = 0
+        """How many custom rules are running. The engine has its own way with those that cannot be traced."""
         self._originals: dict[int, tuple[Any, Any]] = {}
         """For the copy of a container that the engine was given, the container."""
 
@@ -96,6 +98,12 @@ class Operands:
         if self.in_bibun or not isinstance(value, Traced):
             return type(value)
         return self.heap.real_type(value) or value.eager_type()
+
+    def may_lift(self, symbol: Symbol) -> bool:
+        """A rule that the engine calls while it transforms a loop's tape can take no new input."""
+        return symbol.source.varying and not (
+            self.attempts and running_trace() is not getattr(self.heap, "trace", None)
+        )
 
     def fix(self, value: Any) -> Any:
         """The number or string behind a symbol or a traced integer. Anything else stays as it is."""
@@ -189,7 +197,7 @@ class Operands:
         if kind in ATOMS:
             return value
         if kind is Symbol:
-            is_lifted = lift and value.source.varying and isinstance(value.value, float | np.floating)
+            is_lifted = lift and self.may_lift(value) and isinstance(value.value, float | np.floating)
             return self.heap.lift(value) if is_lifted else self.heap.fix(value)
         if issubclass(kind, Wrapper) or (issubclass(kind, np.ndarray) and not self.heap.is_shared(value)):
             return self.heap.current(value)

@@ -156,7 +156,7 @@ class Operators(Attributes):
 
     def operand(self, value: Any, partner: Any) -> Any:
         """An integer that varies is lifted only where it could not have overflowed the other's dtype."""
-        if type(value) is Symbol and value.source.varying and isinstance(value.value, int | np.integer):
+        if type(value) is Symbol and self.may_lift(value) and isinstance(value.value, int | np.integer):
             dtype = getattr(partner, "dtype", None) if isinstance(partner, np.ndarray | Wrapper) else None
             if dtype is not None and (dtype.kind == "f" or dtype == np.int64) and abs(int(value.value)) < 2**53:
                 return self.heap.lift(value, as_float=dtype.kind == "f")
@@ -177,8 +177,8 @@ class Operators(Attributes):
 
     def is_same(self, left: Any, right: Any) -> bool:
         """`left is right`."""
-        if bool in (type(left), type(right)):
-            left, right = (self.fix(x) if _is_python_number(x) and x.dtype == bool else x for x in (left, right))
+        if {bool, np.bool_}.issuperset(map(self.type_of, (left, right))):
+            return self.fix(left) is self.fix(right)
         if type(left) in SINGLETONS or type(right) in SINGLETONS:
             return left is right
         if isinstance(left, np.ndarray | Wrapper) and isinstance(right, np.ndarray | Wrapper):

@@ -15,13 +15,17 @@ from bibun.ops.windows import place
 from bibun.tape.rewriting import Rewriter, Rule, rewrite
 from bibun.tape.simplify import RULES, drop_empty, drop_whole_regions, use_identities
 from bibun.tape.tape import Node, Tape, argument, is_effectful, subtapes
-from bibun.tape.tracing import record
+from bibun.tape.tracing import record, refuse
 
 
 def retrace(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType]) -> Tape:
     """Record a function that uses nothing but its arguments and constants."""
     tape, captured = record(function, list(types))
-    assert not captured
+    if captured:
+        refuse(
+            "a derivative rule in a loop or branch reads an array that its forward pass does not.",
+            "Make the array one of the rule's inputs.",
+        )
     return tidied(tape)
 
 

@@ -49,12 +49,12 @@ def own_objects(rows: Sequence[Row], arguments: int) -> tuple[Any, ...]:
         return 2 * operand.slot + 1 if type(operand) is Register else id(operand)
 
     def known_type(operand: Any) -> Any:
-        if type(operand) is not Register:
-            return type(operand)
-        row = rows[operand.slot - arguments] if operand.slot >= arguments else None
-        if row is not None and row.function is constant:
-            return known_type(row.operands[0])
-        return row.expected if row is not None and row.check is Check.TYPE else None
+        while type(operand) is Register:
+            row = rows[operand.slot - arguments] if operand.slot >= arguments else None
+            if row is None or row.function is not constant:
+                return row.expected if row is not None and row.check is Check.TYPE else None
+            operand = row.operands[0]
+        return type(operand)
 
     def is_dict(operand: Any) -> bool:
         return isinstance(kind := known_type(operand), type) and issubclass(kind, dict)

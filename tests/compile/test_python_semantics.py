@@ -1,0 +1,154 @@
+"""Where Python's rules differ from NumPy's, and what a call that raises leaves behind."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+
+import bibun as bb
+from bibun import nn
+
+X = np.array([1.0, 2.0, 3.0])
+
+EXPRESSIONS = {
+    "is True": lambda x: ((x.sum().item() < 10) is True, np.allclose(x, X) is False, (x.sum() > 7) is np.True_),
+    "big integer": lambda x: int(x.argmax().item() + 1) * 2**62 * 5 % 1_000_003,
+    "complex power": lambda x: (-x.sum().item()) ** 0.5,
+    "negative power": lambda x: 2 ** -(x > 1).sum().item(),
+    "inverted flag": lambda x: -(x.sum().item() > 7),
+    "bar": lambda x: "#" * int((x > 1).sum()),
+    "max keeps the type": lambda x: max(1e-50, x.astype(np.float32).sum() - 7),
+    "copy in a transform": lambda x: bb.grad(lambda p: (copy.copy(p)["a"] ** 2).sum())({"a": x})["a"].tolist(),
+}
+
+
+@pytest.mark.parametrize("function", EXPRESSIONS.values(), ids=EXPRESSIONS)
+def test_the_value_and_its_type_are_pythons(function):
+    compiled = bb.compile(function)
+    for x in (X, 2 * X, X, 2 * X):
+        assert repr(compiled(x)) == repr(function(x))
+
+
+def test_max_leaves_no_gradient_with_the_loser():
+    w, v = bb.Parameter(X), bb.Parameter(X)
+    bb.compile(lambda: max(w.sum(), -v.sum()).backward())()
+    assert (w.grad.tolist(), v.grad) == ([1, 1, 1], None)
+
+
+def test_a_view_of_a_dict_follows_writes():
+    table = {"a": np.ones(1), "b": np.ones(1)}
+
+    @bb.compile
+    def accumulate():
+        for name, value in table.items():
+            table["b"] = value + 1 if name == "a" else value * 10
+
+    accumulate()
+    assert table["b"].tolist() == [20]
+
+
+def test_changing_numbers_and_windows_settle_on_one_trace():
+    history, slots = [], [None] * 30
+
+    @bb.compile
+    def step(x, t, at):
+        slots[at] = np.linspace(0, t, 3) + np.full(3, t) + np.asarray(t)
+        history.append((x * t).sum().item())
+        return np.mean(history[-3:])
+
+    with warnings.catch_warnings(action="error"):
+        means = [step(X, float(at), at) for at in range(30)]
+    assert (means[-1], slots[28].tolist()) == (6 * 28, [56, 70, 84])
+
+
+def test_a_finally_undoes_what_a_cut_has_made_real():
+    layer, weights = nn.Dropout(), X.copy()
+
+    @bb.compile
+    def evaluate(x, refused):
+        kept, weights[...] = weights.copy(), 0
+        layer.eval()
+        try:
+            assert np.isfinite(x.sum())
+            return x[x > 1] if refused else x @ weights
+        finally:
+            weights[...] = kept
+            layer.train()
+
+    for x, refused, error in [(X * np.nan, False, AssertionError), (X, True, bb.CompileError)] * 2:
+        with pytest.raises(error):
+            evaluate(x, refused)
+        assert (weights.tolist(), layer.training) == (X.tolist(), True)
+
+
+def test_what_comes_before_a_raise_happens():
+    seen = []
+
+    @bb.compile
+    def stop(x):
+        seen.append(x.sum().item())
+        raise StopIteration
+
+    for x in (X, 2 * X):
+        with pytest.raises(StopIteration):
+            stop(x)
+    assert seen == [6, 12]
+
+
+def test_seterr_restores_the_setting():
+    @bb.compile
+    def quiet(x):
+        earlier = np.seterr(divide="ignore")
+        y = 1 / x
+        np.seterr(**earlier)
+        return y
+
+    before = np.geterr()
+    for _ in range(2):
+        quiet(X)
+        assert np.geterr() == before
+
+
+def test_a_result_that_was_printed_has_a_gradient(capsys):
+    w = bb.Parameter(np.ones(3))
+
+    @bb.compile
+    def loss(x):
+        print(total := (w * x).sum())
+        return total
+
+    for x in (X, 2 * X):
+        w.grad = None
+        loss(x).backward()
+        assert w.grad.tolist() == x.tolist()
+
+
+@pytest.mark.parametrize(("kind", "in_loop"), [(float, False), (np.array, False), (float, True)])
+def test_a_rule_sees_a_setting_that_only_it_reads(kind, in_loop):
+    w, strength = bb.Parameter(np.ones(3)), None
+
+    class Reversed(bb.Function):
+        def forward(self, x):
+            return x * 1
+
+        def backward(self, gradient):
+            return -strength * gradient
+
+    def loss(x):
+        return (bb.scan(lambda y, _: (Reversed()(y * w), None), x, length=1)[0] if in_loop else Reversed()(w * x)).sum()
+
+    compiled = bb.compile(loss)
+    for value in (0.25, 0.5, 1.0, 2.0):
+        w.grad, strength = None, kind(value)
+        compiled(X).backward()
+        assert w.grad.tolist() == (-value * X).tolist()
+
+
+def test_a_loop_cannot_advance_a_generator_from_outside_it():
+    def function(x):
+        rates = (0.5**n for n in range(3))
+        return bb.scan(lambda y, _: (y + next(rates), None), x, length=3)[0]
+
+    with pytest.raises(bb.CompileError, match="advances a generator"):
+        bb.compile(function)(X)
