@@ -23,7 +23,7 @@ NULL: Any = type("Null", (), {})()
 
 Instruction = tuple[str, Any]
 
-_ARITHMETIC = (
+ARITHMETIC = (
     "add",
     "and",
     "floordiv",
@@ -38,7 +38,7 @@ _ARITHMETIC = (
     "truediv",
     "xor",
 )
-_BINARY = [getattr(operator, f"__{prefix}{name}__") for prefix in ("", "i") for name in _ARITHMETIC]
+_BINARY = [getattr(operator, f"__{prefix}{name}__") for prefix in ("", "i") for name in ARITHMETIC]
 _COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge)
 _CONVERSIONS = (None, str, repr, ascii)
 _PUSH_NULL, _POP = ("constant", NULL), ("pop", None)

@@ -10,6 +10,7 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING
 from bibun.capture.attributes import Attributes
+from bibun.capture.bytecode import ARITHMETIC
 from bibun.capture.operands import NO_KEYWORDS, Opaque
 from bibun.capture.origins import Origin, origin_of_class
 from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, SCALARS, SINGLETONS, Symbol, stands_for_numpy
@@ -22,25 +23,10 @@ from bibun.ops.recording import running_trace
 from bibun.ops.registry import Unsupported
 from bibun.tape.tracing import CompileError, Traced, refusals, user_site
 
-_ARITHMETIC = (
-    "add",
-    "and",
-    "floordiv",
-    "lshift",
-    "matmul",
-    "mul",
-    "mod",
-    "or",
-    "pow",
-    "rshift",
-    "sub",
-    "truediv",
-    "xor",
-)
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 BINARY: dict[Any, tuple[str | None, str, str]] = {
-    **{getattr(operator, f"__{name}__"): (None, f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
-    **{getattr(operator, f"__i{name}__"): (f"__i{name}__", f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
+    **{getattr(operator, f"__{name}__"): (None, f"__{name}__", f"__r{name}__") for name in ARITHMETIC},
+    **{getattr(operator, f"__i{name}__"): (f"__i{name}__", f"__{name}__", f"__r{name}__") for name in ARITHMETIC},
     **{getattr(operator, name): (None, f"__{name}__", f"__{other}__") for name, other in _MIRRORED.items()},
     divmod: (None, "__divmod__", "__rdivmod__"),
 }
