@@ -193,6 +193,8 @@ class _Tracer:
         """The arrays from outside that the code has used, by id."""
         self.carry_forms = list(map(Form.of, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
+        self._written: set[int] = set()
+        """The ids of those arrays that the last run wrote into."""
         self.updates = False
         """The code writes to a Variable's data or gradient."""
         self.differentiable = False
@@ -300,6 +302,7 @@ class _Tracer:
             slots = [self._tree(held.slot.get(heap)) for held, _ in self.held.values()]
             rebound = self._rebound(heap)
         changed = {id(x) for key, x in heap.arrays.items() if x.index != entries[key].index}
+        self._written = {key for key, x in heap.arrays.items() if id(x) in changed}
         for slot, value in rebound:
             if not changed.isdisjoint(map(id, _values(value))):
                 refuse(f"{job.name} binds {slot.path} to an array that it also writes into.", "Bind a copy.")
@@ -364,10 +367,18 @@ class _Tracer:
                 start = self._start(slot, value, heap)
                 if type(slot) is _Place and _is_unchanged(start, value):
                     continue
+                self._check_start(slot, start)
                 self._carry(slot, start)
             start = self.held[key][0].start
             if _is_grad(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
                 self._carry(_PathCondition(slot.owner, "condition", slot.path), _as_flag(path_conditions.of(start)))
+
+    def _check_start(self, slot: Slot, start: Any) -> None:
+        """A carry is a copy, so only a step apart from the loop can write into the array with which a slot starts."""
+        for array in _values(start):
+            is_seen = self.outside.is_shared(array) or (isinstance(array, Mutable) and len(family(array)) > 1)
+            if is_seen and id(array) in self._written:
+                raise Unsettled(f"{user_site()}: {self.job.name} writes into {slot.path} and rebinds it. Do only one.")
 
     def _carry(self, slot: Slot, start: Any) -> None:
         self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, _values(start)))))

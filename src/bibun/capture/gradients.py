@@ -66,7 +66,7 @@ _SPENT = Barrier(
     "the function has already called backward(), or changed the parameters that the result came from. "
     "Call backward() inside the function or outside it, but not both."
 )
-_AT_A_CUT = Barrier("it was handed to a function that compile does not know. Call backward() in the compiled function.")
+_AT_A_CUT = Barrier("it left the function before the call had ended. Call backward() in the compiled function.")
 _HAS_EFFECTS = Barrier("one of its derivative rules changes state. Call backward() in the compiled function.")
 
 
@@ -199,7 +199,9 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
     heap, made = outputs.heap, [x for x, _ in outputs.built.values() if isinstance(x, Variable) and x.creator]
     results: list[Variable] = []
     owners: dict[Node, Variable] = {}
-    for variable in {id(x): x for x in (*made, *(() if stored is None else (*stored, *outputs.again)))}.values():
+    for variable in {
+        id(x): x for x in (*made, *(() if stored is None else (x for x in (*stored, *outputs.again) if x.creator)))
+    }.values():
         found = {} if variable._spent or stored is None else _visible_leaves(outputs, variable)
         if stored is None or variable._spent or any(id(each) in heap.stepped for each in found.values()):
             _bar(outputs, variable, _AT_A_CUT if stored is None and not variable._spent else _SPENT)

@@ -15,7 +15,7 @@ from bibun.capture.guards import Guards, History, Source
 from bibun.capture.heap import Overlay, place_path
 from bibun.capture.layouts import Joiner, native_type
 from bibun.capture.origins import Origin, origin_of_function
-from bibun.capture.twins import VariableTwin
+from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import SCALARS, SINGLETONS, Symbol, is_constant, is_plain_array, is_users_variable
 from bibun.ops.devices import DeviceArray
 from bibun.ops.operands import Forwarding, operand
@@ -65,6 +65,7 @@ class Inputs(Overlay):
         self.trace, self.history = trace, history
         self.arrays: list[ArrayInput] = []
         self.variables: list[VariableTwin] = []
+        self.computed: list[Computed] = []
         self.constants: dict[int, Source] = {}
         """By node: the inputs that never change within a call, which are numbers and values from before a cut."""
         self.flats: dict[int, Traced] = {}

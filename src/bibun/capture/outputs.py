@@ -17,7 +17,7 @@ from bibun.capture.inputs import Inputs
 from bibun.capture.layouts import owner_of
 from bibun.capture.operands import VIEWS, ArrayMethod, Interpreted
 from bibun.capture.origins import Origin, origin_of_function
-from bibun.capture.twins import VariableTwin
+from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import ATOMS, C_METHODS, IMMUTABLE_TYPE, is_constant, is_plain_array
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper, type_of
@@ -72,7 +72,14 @@ class Outputs:
             self.lines.append(self._statement(effect))
         for state in self.heap.variables:
             self._update_variable(state)
-        # Gradients go last, since one that is also returned or stored is more than a buffer.
+        for each in self.heap.computed:
+            self._update_computed(each)
+        # Gradients go last, since one that is also returned, stored or shared is more than a buffer.
+        grads = [state.twin._grad for state in self.heap.variables if state.has_new_grad]
+        owners = collections.Counter(map(id, grads))
+        for grad in grads:
+            if owners[id(grad)] > 1:
+                self.build(grad)
         for state in self.heap.variables:
             if state.has_new_grad:
                 self._update_grad(state.twin)
@@ -98,6 +105,15 @@ class Outputs:
             self.lines.append(f"{self.build(twin)}.requires_grad = {twin.requires_grad}")
         if twin._name != state.name:
             self.lines.append(f"{self.build(twin)}.name = {self.build(twin._name)}")
+
+    def _update_computed(self, before: Computed) -> None:
+        variable = before.variable
+        if variable._value is not before.data:
+            self.lines.append(f"{self.build(variable)}.data = {self.build(variable.data)}")
+        if variable._grad is not before.grad:
+            self.lines.append(f"{self.build(variable)}._grad = {self.build(variable._grad)}")
+        if variable._node is None and before.node is not None:
+            self.lines.append(f"{self.build(variable)}._node = None")
 
     def _update_grad(self, twin: Variable) -> None:
         owner, grad = self.build(twin), twin._grad

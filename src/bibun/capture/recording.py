@@ -25,7 +25,7 @@ from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
 from bibun.capture.segments import MISS, Cut, Hints, Segment
-from bibun.capture.twins import VariableTwin
+from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import Symbol
 from bibun.ops import levels
 from bibun.ops.primitive import Primitive, Value
@@ -295,6 +295,7 @@ class Recording(Inputs, Observer):
             self.join(position)
         for each in private:
             each.index = moved.get(each.index, each.index)
+        self.computed = [Computed(each.variable) for each in self.computed]
         for value, source in zip(escaped, sources[4:], strict=False):
             self._share_escaped(value, source)
         twins = {id(array.twin) for array in self.arrays}
@@ -318,6 +319,8 @@ class Recording(Inputs, Observer):
         self.share(value, source)
         if isinstance(value, Variable) and value.creator is None:
             self.variables.append(VariableTwin(value))
+        elif isinstance(value, Variable):
+            self.computed.append(Computed(value))
 
     def _read_outcome(self, source: Source) -> Any:
         source.path, source.supplied = f"the result of the call at {user_site()}", True

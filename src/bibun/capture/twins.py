@@ -19,6 +19,13 @@ class Unread(LazyGradient):
         return self.value
 
 
+class Computed:
+    """A Variable that the call computed, and that escaped at a cut. The real one must follow what is done to it."""
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable, self.data, self.grad, self.node = variable, variable._value, variable._grad, variable._node
+
+
 class VariableTwin:
     def __init__(self, twin: Variable) -> None:
         self.twin = twin
