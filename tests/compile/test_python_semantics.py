@@ -152,3 +152,46 @@ def test_a_loop_cannot_advance_a_generator_from_outside_it():
 
     with pytest.raises(bb.CompileError, match="advances a generator"):
         bb.compile(function)(X)
+
+
+def test_a_variable_that_has_escaped_at_a_cut_follows_later_changes(as_eager):
+    def scenario(compile):
+        w, kept = bb.Parameter(np.ones(3)), []
+
+        @compile
+        def forward(x):
+            kept.append(h := w * x)
+            if h.max() > 2:
+                h /= h.max()
+            return h
+
+        for x in (X, X / 2, 2 * X):
+            w.grad = None
+            (forward(x) ** 2).sum().backward()
+            yield kept[-1].data, w.grad.data
+
+    as_eager(scenario)
+
+
+def test_a_gradient_that_two_parameters_share_stays_one():
+    w, v = bb.Parameter(X), bb.Parameter(X)
+
+    @bb.compile
+    def tie():
+        (w * w).sum().backward()
+        v.grad = w.grad
+
+    tie()
+    assert v.grad is w.grad
+
+
+def test_a_loop_writes_into_the_array_with_which_an_attribute_starts():
+    state = {"a": (first := np.zeros(1))}
+
+    def body(*_):
+        state["a"] += 1
+        state["a"] = state["a"] * 2
+        return None, None
+
+    bb.compile(lambda: bb.scan(body, None, length=3))()
+    assert (first.tolist(), state["a"].tolist()) == ([1], [14])

@@ -32,7 +32,7 @@ class _Job(ranks.Job):
         return sent_from(0, value, purpose)
 
     def average_gradients(self, parameters: Sequence[Variable]) -> None:
-        _average([parameter for parameter in parameters if id(parameter) in _shared])
+        _average([parameter for parameter in parameters if hash(parameter) in _shared])
 
 
 def join() -> None:
@@ -94,7 +94,7 @@ def _averaging(kind: type) -> type:
 
 
 _shared: set[int] = set()
-"""The ids of the parameters that data-parallel optimizers hold."""
+"""The hashes of the parameters that data-parallel optimizers hold. Under `compile`, `id` would give a twin's."""
 
 
 def _start_alike(optimizer: Optimizer, parameters: Sequence[Variable]) -> None:
@@ -102,8 +102,8 @@ def _start_alike(optimizer: Optimizer, parameters: Sequence[Variable]) -> None:
     purpose = f"data_parallel of {type(optimizer).__name__} with parameters {listed}"
     for parameter in parameters:
         parameter.data[...] = sent_from(0, np.asarray(parameter.data), purpose)
-        _shared.add(id(parameter))
-        weakref.finalize(parameter, _shared.discard, id(parameter))
+        _shared.add(hash(parameter))
+        weakref.finalize(parameter, _shared.discard, hash(parameter))
 
 
 def _average(parameters: Sequence[Variable]) -> None:
