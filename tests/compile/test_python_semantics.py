@@ -1,6 +1,9 @@
 """Where Python's rules differ from NumPy's, and what a call that raises leaves behind."""
 
+import contextlib
 import copy
+import io
+import sys
 import warnings
 
 import numpy as np
@@ -195,3 +198,15 @@ def test_a_loop_writes_into_the_array_with_which_an_attribute_starts():
 
     bb.compile(lambda: bb.scan(body, None, length=3))()
     assert (first.tolist(), state["a"].tolist()) == ([1], [14])
+
+
+def test_redirected_output_goes_back_to_the_stream_of_each_call():
+    @bb.compile
+    def quiet(x):
+        with contextlib.redirect_stdout(io.StringIO()):
+            print(x)
+
+    for _ in range(3):
+        with contextlib.redirect_stdout(stream := io.StringIO()):
+            quiet(X)
+            assert sys.stdout is stream

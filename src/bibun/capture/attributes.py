@@ -161,18 +161,19 @@ class Attributes(Operands):
             found = getattr(module, name)  # Packages import their parts on first use.
             if name not in namespace:
                 return self.library_value(found)
-        if (found := self.get_global(namespace, name)) is not MISSING:
+        # What a module of Python's own reads from another, such as `sys.stdout`, anyone may have rebound.
+        if (found := self.get_global(namespace, name, is_state=not self.in_bibun)) is not MISSING:
             return found
         if (fallback := self.get_global(namespace, "__getattr__")) is not MISSING:
             return self.call(fallback, (name,))
         return self.get_plainly(module, name)
 
-    def get_global(self, namespace: dict[str, Any], name: str) -> Any:
+    def get_global(self, namespace: dict[str, Any], name: str, *, is_state: bool = False) -> Any:
         if id(namespace) in self.private_globals:
             return self.heap.get(entry, namespace, name)
         if _LAZY_IMPORT is not None and type(namespace.get(name)) is _LAZY_IMPORT:
             eval(name, namespace)
-        if self.in_library and origin_of(namespace) is not Origin.USER:
+        if self.in_library and not is_state and origin_of(namespace) is not Origin.USER:
             return self.library_value(namespace.get(name, MISSING))
         return self.heap.get(entry, self.heap.pin(namespace), name)
 
