@@ -1,5 +1,6 @@
 """Checks that compiled code really is native. A comparison with eager code would also pass if Python did the work."""
 
+from bibun.backends.cpu.lapack import ROUTINES
 from bibun.backends.numpy import NumpyExecutable
 from bibun.tape.tape import subtapes
 
@@ -21,7 +22,8 @@ def assert_native(*executables):
             continue
         integer_power = {"power" for node in nodes if node.primitive.name == "power" and node.type.dtype.kind != "f"}
         logical = {"contract" for node in nodes if node.primitive.name == "contract" and node.type.dtype == bool}
-        unexpected = executable.callbacks - MAY_CALL_BACK - integer_power - logical
+        empty = {node.primitive.name for node in nodes if node.primitive in ROUTINES and not node.type.size}
+        unexpected = executable.callbacks - MAY_CALL_BACK - integer_power - logical - empty
         assert not unexpected, f"{sorted(unexpected)} ran in Python, not in a kernel"
 
 

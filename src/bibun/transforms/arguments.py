@@ -113,7 +113,7 @@ def float_leaves(tree: Any, transform: str) -> tuple[list[Value], Structure]:
 
 
 def described(x: Any) -> str:
-    return f"of dtype {x.dtype}" if hasattr(x, "dtype") else f"of type {type(x).__name__}"
+    return f"of dtype {x.dtype}" if isinstance(x, Wrapper | np.ndarray | np.generic) else f"of type {type(x).__name__}"
 
 
 class Derived(functools.partial):
