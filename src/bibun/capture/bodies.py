@@ -23,7 +23,7 @@ from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
 from bibun.capture.heap import Effect, Heap, Reader, place_path
 from bibun.capture.interpreter import Interpreter, running_interpreter
 from bibun.capture.operands import Interpreted
-from bibun.capture.values import Symbol
+from bibun.capture.values import is_varying
 from bibun.control import tapes
 from bibun.control.dependence import may_reach
 from bibun.ops import levels, path_conditions
@@ -216,7 +216,7 @@ class _Tracer:
         given = dict(zip([x.index for x in arguments], [*job.carries, *job.arrays], strict=False))
         answer_as_eager(trace, given, [x.index for x in arguments[:count]])
         entries: dict[int, Traced] = {}
-        twins: list[Traced] = []
+        twins: list[Traced] = []  # Their layouts are kept by id, so they must stay alive.
         seen: set[int] = set()
 
         def stand_in(array: Value) -> Traced:
@@ -326,7 +326,7 @@ class _Tracer:
 
     def _tree(self, value: Any) -> Any:
         """A slot's value, with no symbol or shared container in it."""
-        if type(value) is Symbol and is_numeric(value.value) and value.source.varying:
+        if is_varying(value) and is_numeric(value.value):
             return self.interpreter.heap.lift(value)
         prepared = self.interpreter.prepare(value, lift=True, for_engine=True)
         return tree_map(lambda leaf: leaf.function if type(leaf) is Interpreted else leaf, prepared)

@@ -13,7 +13,7 @@ from bibun.capture.frames import Machine
 from bibun.capture.heap import Effect
 from bibun.capture.operands import SEQUENCES, builtin_base, item_reader
 from bibun.capture.operators import sliced
-from bibun.capture.values import Symbol
+from bibun.capture.values import Symbol, is_varying
 
 _MODELS: dict[tuple[type, str], Callable[..., Any]] = {}
 _SETS = (set, frozenset)
@@ -76,7 +76,7 @@ def _changes(bases: Any, names: str, convert: Callable[..., tuple]) -> None:
 
 def _stored_key(machine: Machine, owner: Any, key: Any) -> Any:
     """A key that differs on every call, such as a step's number, is stored without being looked at."""
-    is_blind = _varies(key) and machine.heap.is_shared(owner)
+    is_blind = is_varying(key) and machine.heap.is_shared(owner)
     return key if is_blind else machine.key(key)
 
 
@@ -115,13 +115,9 @@ def _get_item(machine: Machine, owner: Any, index: Any) -> Any:
     part, base = machine.prepare(index, lift=False), builtin_base(owner)
     if not machine.heap.is_shared(owner) or base is collections.deque:
         return base.__getitem__(owner, part)
-    if _varies(length := machine.length(owner)) and type(owner) is base and not machine.heap.has_writes(owner):
+    if is_varying(length := machine.length(owner)) and type(owner) is base and not machine.heap.has_writes(owner):
         return base(machine.items(machine.heap.query(sliced, owner, part.start, part.stop, part.step)))
     return base(machine.item(owner, at) for at in range(machine.fix(length))[part])
-
-
-def _varies(number: Any) -> bool:
-    return type(number) is Symbol and number.source.varying
 
 
 def _fits(index: Any, length: int) -> bool:
@@ -135,7 +131,7 @@ def _position(machine: Machine, index: Any) -> int:
 @_models(_GROWING, "__setitem__")
 def _set_item(machine: Machine, owner: Any, index: Any, value: Any) -> None:
     method = builtin_base(owner).__setitem__
-    if _varies(index) and machine.heap.is_shared(owner) and machine.heap.query(_fits, index, machine.length(owner)):
+    if is_varying(index) and machine.heap.is_shared(owner) and machine.heap.query(_fits, index, machine.length(owner)):
         _change(machine, owner, "__setitem__", index, value)
     elif type(index) is not slice:
         at = range(machine.fix(machine.length(owner)))[_position(machine, index)]

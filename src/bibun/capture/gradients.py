@@ -199,9 +199,8 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
     heap, made = outputs.heap, [x for x, _ in outputs.built.values() if isinstance(x, Variable) and x.creator]
     results: list[Variable] = []
     owners: dict[Node, Variable] = {}
-    for variable in {
-        id(x): x for x in (*made, *(() if stored is None else (x for x in (*stored, *outputs.again) if x.creator)))
-    }.values():
+    earlier = [] if stored is None else [x for x in (*stored, *outputs.escaped_earlier) if x.creator]
+    for variable in {id(x): x for x in (*made, *earlier)}.values():
         found = {} if variable._spent or stored is None else _visible_leaves(outputs, variable)
         if stored is None or variable._spent or any(id(each) in heap.stepped for each in found.values()):
             _bar(outputs, variable, _AT_A_CUT if stored is None and not variable._spent else _SPENT)

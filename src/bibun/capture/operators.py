@@ -13,7 +13,7 @@ from bibun.capture.attributes import Attributes
 from bibun.capture.bytecode import ARITHMETIC
 from bibun.capture.operands import NO_KEYWORDS, Opaque
 from bibun.capture.origins import Origin, origin_of_class
-from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, SCALARS, SINGLETONS, Symbol, stands_for_numpy
+from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, SCALARS, SINGLETONS, Symbol, is_varying, stands_for_numpy
 from bibun.dialect.table import wrappers_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
@@ -327,7 +327,7 @@ def _overrides_operators(kind: type) -> bool:
 
 def _varies(key: slice) -> bool:
     bounds = (key.start, key.stop, key.step)
-    return all(type(x) in _NUMBERS for x in bounds) and any(type(x) is Symbol and x.source.varying for x in bounds)
+    return all(type(x) in _NUMBERS for x in bounds) and any(map(is_varying, bounds))
 
 
 def sliced(sequence: Any, *bounds: Any) -> Any:

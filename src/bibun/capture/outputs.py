@@ -64,7 +64,7 @@ class Outputs:
         self.gradients: list[Gradient] = []
         self.built: dict[int, tuple[Any, str]] = {}
         """Each private object that escapes, and its name."""
-        self.again: list[Variable] = []
+        self.escaped_earlier: list[Variable] = []
         """The computed Variables among the outputs that have already escaped, at a cut."""
 
     def add_effects(self) -> None:
@@ -147,7 +147,7 @@ class Outputs:
             value = self._as_traced(value)
         if (source := self.heap.source(value)) is not None:
             if isinstance(value, Variable) and value.creator is not None:
-                self.again.append(value)
+                self.escaped_earlier.append(value)
             return (
                 self.code.constant(source.value) if source.position < 0 else f"r[{self.heap.guards.here(source).slot}]"
             )

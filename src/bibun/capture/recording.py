@@ -109,8 +109,9 @@ class Recording(Inputs, Observer):
             vars(self).clear()
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """A call that fails has no effect, unless it raises by choice or has had some: it then has all that it would
-        eagerly, since a part of them, such as a change without its `finally`, could leave state that never exists.
+        """If the function raises after a cut, or by its own `raise`, make its pending effects before the error leaves.
+
+        Dropping them could keep a change but lose the `finally` that undoes it. Any other failure has no effect.
         """
         interpreter = self.interpreter
         try:

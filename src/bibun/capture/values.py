@@ -62,6 +62,11 @@ def is_users_variable(value: Any) -> bool:
     return issubclass(type(value), Variable) and value.level == 0
 
 
+def is_varying(value: Any) -> bool:
+    """Whether it is a number or a string that is likely to differ from call to call."""
+    return type(value) is Symbol and value.source.varying
+
+
 def stands_for_numpy(value: Any) -> bool:
     """Whether it is a traced array that would be NumPy's, or a Python number, without the compiler."""
     return issubclass(type(value), Traced) and value.level < 0

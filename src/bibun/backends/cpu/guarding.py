@@ -1,4 +1,4 @@
-"""Runs a guard in native code, through Python's C API. A row takes a tenth of the time that it does in Python.
+"""Runs a guard in native code, through Python's C API.
 
 The rows are a table of words: the kind, the check, the expected value, the number of operands, and the operands. An
 operand is an object's address, or twice a register's slot plus one. Some kinds add words, which count as operands.
