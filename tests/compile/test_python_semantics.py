@@ -210,3 +210,17 @@ def test_redirected_output_goes_back_to_the_stream_of_each_call():
         with contextlib.redirect_stdout(stream := io.StringIO()):
             quiet(X)
             assert sys.stdout is stream
+
+
+def test_a_view_of_a_dict_follows_clear_and_a_key_that_varies():
+    table = {}
+
+    @bb.compile
+    def restart(x, key):
+        values = table.values()
+        table.clear()
+        emptied = len(values)
+        table[key] = x * 2
+        return emptied, sum(values).tolist()
+
+    assert [restart(X, key) for key in range(4)] == [(0, [2, 4, 6])] * 4

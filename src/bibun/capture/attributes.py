@@ -270,13 +270,15 @@ class Attributes(Operands):
 
     def set_entry(self, mapping: dict, key: Any, new: Any, base: Any = dict) -> None:
         """With MISSING, delete a key that is there."""
-        for heap, copy in self.viewed.get(id(mapping), ()):
-            if heap is self.heap:
-                self.set_entry(copy, self.key(key), new)
+        for copy in self.viewed_copies(mapping):
+            self.set_entry(copy, self.key(key), new)
         if new is MISSING:
             self.heap.change(Effect(base.pop, (mapping, key, None)))
         else:
             self.heap.set(entry, mapping, key, Effect(base.__setitem__, (mapping, key, new)))
+
+    def viewed_copies(self, mapping: Any) -> list[dict]:
+        return [copy for heap, copy in self.viewed.get(id(mapping), ()) if heap is self.heap]
 
     def keep_in_step(self, copy: dict, mapping: dict) -> dict:
         self.viewed.setdefault(id(mapping), []).append((self.heap, copy))

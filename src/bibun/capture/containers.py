@@ -60,6 +60,8 @@ def _models(bases: Any, *names: str) -> Callable[[Any], Any]:
 
 
 def _change(machine: Machine, owner: Any, name: str, *args: Any) -> None:
+    for copy in machine.viewed_copies(owner):
+        machine.call(getattr(dict, name), (copy, *args))
     machine.heap.change(Effect(getattr(builtin_base(owner), name), (owner, *args)))
 
 
