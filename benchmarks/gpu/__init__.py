@@ -1,0 +1,1 @@
+"""Timings on a GPU: `python -m benchmarks.gpu`."""
