@@ -11,7 +11,6 @@ from bibun import dezero
 from bibun.backends.cpu import lapack, workspace
 from bibun.capture.frames import Frame
 from bibun.dezero.utils import get_dot_graph
-from hunts.endurance import running
 
 SLICES = {"compiled_steps": 4000, "eager_steps": 5000, "chain": 5000, "refusals": 2000, "interrupted_traces": 4000}
 SLICES |= dict.fromkeys(["cycles", "racing_threads", "forks", "full_disk", "killed_saves"], 1)
@@ -20,6 +19,8 @@ SLICES |= dict.fromkeys(["cycles", "racing_threads", "forks", "full_disk", "kill
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc and limits")
 @pytest.mark.parametrize("name", SLICES)
 def test_a_slice_of_the_hunt(name):
+    from hunts.endurance import running
+
     passed, output = running.run(name, SLICES[name], seconds=120)
     assert passed, output
 

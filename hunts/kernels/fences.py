@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from unittest import mock
 
 import numpy as np
@@ -15,8 +16,14 @@ from bibun.lowering.memory import Repeat, all_steps
 
 PAGE = mmap.PAGESIZE
 CANARY = 0x5A
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def _forbid(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(PAGE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 class Fences:
@@ -32,9 +39,9 @@ class Fences:
         """One piece of memory, and where in it a buffer of each size starts."""
         rooms = [-(-size // PAGE) * PAGE for size in sizes]
         guards = np.cumsum([0, *(PAGE + room for room in rooms)]).tolist()
-        memory = np.frombuffer(mmap.mmap(-1, guards[-1] + PAGE, mmap.MAP_PRIVATE), np.uint8)
+        memory = np.frombuffer(mmap.mmap(-1, guards[-1] + PAGE, access=mmap.ACCESS_COPY), np.uint8)
         for guard in guards:
-            assert _protect(memory.ctypes.data + guard, PAGE, 0) == 0
+            _forbid(memory.ctypes.data + guard)
         starts = []
         for guard, room, size in zip(guards, rooms, sizes, strict=False):
             first = guard + PAGE

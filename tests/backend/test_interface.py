@@ -129,9 +129,8 @@ print(warning.message)
             "binding.check_jit_execution = Mock(side_effect=OSError('no executable memory'))",
             "no executable memory",
         ),
-        ("import os; del os.fork, os.register_at_fork", "os.register_at_fork"),
     ],
-    ids=["no llvmlite", "no executable memory", "no fork handlers"],
+    ids=["no llvmlite", "no executable memory"],
 )
 def test_without_native_code_all_runs_through_numpy_with_one_warning(obstacle, reason):
     printed = subprocess.check_output([sys.executable, "-c", TRAINING.format(obstacle=obstacle)], text=True)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from systems import forks
 
 import bibun as bb
 from bibun.backends.cpu import routines
@@ -162,7 +163,7 @@ def test_the_same_input_gives_the_same_bits_from_any_thread():
             np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks
 def test_a_forked_child_has_workers_of_its_own():
     executable, a, b = product(threads=3)
     (expected,) = executable([a, b])
@@ -172,7 +173,7 @@ def test_a_forked_child_has_workers_of_its_own():
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks
 def test_the_caller_does_the_part_of_a_worker_that_never_gets_a_core():
     executable, a, b = product()
     (expected,) = executable([a, b])
@@ -217,7 +218,7 @@ def test_an_endless_loop_can_be_interrupted():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
             count(np.inf)
     finally:
         signal.signal(signal.SIGINT, previous)
@@ -255,13 +256,13 @@ def test_a_call_from_inside_the_same_call_is_refused_rather_than_waiting_for_eve
     count = bb.compile(lambda limit: bb.while_loop(lambda x: x < limit, lambda x: x + 1, np.zeros(())))
     short, endless = np.array(3.0), np.array(np.inf)
     count(short)
-    previous = signal.signal(signal.SIGUSR1, lambda *_: count(short))
+    previous = signal.signal(signal.SIGTERM, lambda *_: count(short))
     try:
         with pytest.raises(RuntimeError, match="signal handler"):
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGTERM]).start()
             count(endless)
     finally:
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGTERM, previous)
     assert count(short) == 3
 
 

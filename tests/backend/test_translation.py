@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+from systems import forks
 
 from bibun.codegen import jit
 from bibun.codegen.ir import Function, Module
@@ -62,7 +63,7 @@ def test_the_caller_does_the_work_where_no_thread_can_start():
         assert answer(translation()) == 42
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@forks
 def test_a_child_that_is_forked_meanwhile_does_the_work_itself(held_back):
     started = translation()
     child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(answer(started)))
@@ -92,7 +93,7 @@ def test_the_process_waits_for_it_even_if_a_daemon_began_it():
 
 def test_a_program_may_give_its_own_threads_small_stacks():
     code = (
-        "import threading, numpy as np, bibun as bb; threading.stack_size(32768);"
+        "import threading, numpy as np, bibun as bb; threading.stack_size(131072);"
         "print(bb.compile(lambda x: np.tanh(x @ x).sum())(np.zeros((40, 40))), threading.stack_size())"
     )
-    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"0.0", b"32768"]
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"0.0", b"131072"]

@@ -227,7 +227,6 @@ def test_state_that_only_a_call_can_reach(as_eager, monkeypatch):
 
         @compile
         def function(x):
-            import os
 
             return x * Settings().scale + shared.value + float(os.environ["BIBUN_TEST_SHIFT"])
 
@@ -286,15 +285,15 @@ def test_what_other_threads_and_signal_handlers_write_is_kept():
         if interrupts:
             (thread := threading.Thread(target=other)).start()
             thread.join()
-            os.kill(os.getpid(), signal.SIGUSR1)
+            signal.raise_signal(signal.SIGTERM)
         log.append("end")
         return x + trainer.should_stop
 
-    earlier = signal.signal(signal.SIGUSR1, lambda *_: flags.append(1))
+    earlier = signal.signal(signal.SIGTERM, lambda *_: flags.append(1))
     try:
         results = [function(X, interrupts)[0] for interrupts in (True, False, False)]
     finally:
-        signal.signal(signal.SIGUSR1, earlier)
+        signal.signal(signal.SIGTERM, earlier)
     assert (results, flags, len(log)) == ([2, 2, 2], [1], 206)
 
 

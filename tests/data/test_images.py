@@ -80,7 +80,7 @@ def test_a_download_happens_once_and_shows_progress(server, tmp_path, monkeypatc
     folder, address = server
     images, _ = write_idx_files(folder)
     trust(data.MNIST, folder, monkeypatch)
-    monkeypatch.setattr(data.downloads, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(data.images, "cache_folder", lambda: tmp_path / "cache")
     np.testing.assert_array_equal(data.MNIST(mirror=address).data[:, 0], images)
     printed = capsys.readouterr()
     assert "kB" in printed.err and not printed.out

@@ -34,7 +34,7 @@ class Library:
     def __init__(self):
         self.failures, self.problem = {}, b""
         self.functions, self._callbacks = SimpleNamespace(), []
-        untyped = ctypes.CDLL(None)._FuncPtr
+        untyped = ctypes.CDLL("any", handle=ctypes.pythonapi._handle)._FuncPtr
         for name, method in vars(type(self)).items():
             if hasattr(method, "signature"):
                 self._callbacks.append(ctypes.CFUNCTYPE(c_int, *method.signature)(functools.partial(self._run, name)))

@@ -1,7 +1,6 @@
 """Picks the back end for a device."""
 
 import functools
-import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from bibun.backends.cpu import runtime
 from bibun.backends.cpu.executable import CpuExecutable
+from bibun.backends.cpu.objects import layout_mismatch
 from bibun.backends.guards import Row, evaluate
 from bibun.backends.interface import Executable
 from bibun.backends.numpy import NumpyExecutable
@@ -23,6 +23,11 @@ def backend(device: str = "cpu") -> type[Executable]:
         return CudaExecutable
     if has_native_code():
         return CpuExecutable
+    if _is_supported_build() and (mismatch := layout_mismatch()):
+        raise RuntimeError(
+            f"bibun cannot compile here: {mismatch}. Upgrade bibun, or use an earlier Python or NumPy. "
+            "Without compile, the code runs as it is."
+        )
     _warn_once()
     return NumpyExecutable
 
@@ -42,16 +47,20 @@ def has_native_code() -> bool:
 
 @functools.cache
 def obstacle_to_native_code() -> str | None:
-    if os.name != "posix" or not hasattr(os, "register_at_fork"):
-        return "it needs POSIX threads and os.register_at_fork, which this system lacks"
-    if sys.implementation.name != "cpython" or sys.maxsize < 2**32 or sys.byteorder != "little":
+    if not _is_supported_build():
         return "it needs CPython on a 64-bit little-endian processor"
+    if mismatch := layout_mismatch():
+        return mismatch
     try:
         llvm().check_jit_execution()
         runtime.prepare()
     except (ImportError, OSError, RuntimeError, AttributeError) as error:  # The last is a missing C symbol.
         return f"llvmlite failed with {type(error).__name__}: {error}"
     return None
+
+
+def _is_supported_build() -> bool:
+    return sys.implementation.name == "cpython" and sys.maxsize > 2**32 and sys.byteorder == "little"
 
 
 @functools.cache

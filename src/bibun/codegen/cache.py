@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import os
-import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
+
+from bibun.system import cache_folder, is_private, make_private
 
 LIMIT = 128 * 1024 * 1024
 """Beyond this many bytes, the entries that were used longest ago go."""
@@ -14,10 +16,7 @@ _DIGEST = 32
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("BIBUN_CACHE_DIR"):
-        return Path(chosen, "code")
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(default), "bibun", "code")
+    return Path(os.environ.get("BIBUN_CACHE_DIR") or cache_folder(), "code")
 
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
@@ -28,7 +27,7 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
 def read(key: str) -> bytes | None:
     name, path = _entry(key)
     with contextlib.suppress(OSError):
-        if _is_private(path.parent):
+        if is_private(path.parent):  # Whoever can write there can run code as this user.
             stored = path.read_bytes()
             if stored[:_DIGEST] == _checksum(name, stored[_DIGEST:]):
                 with contextlib.suppress(OSError):  # A read-only cache still serves.
@@ -40,9 +39,11 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> bytes:
     name, path = _entry(key)
     with contextlib.suppress(OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if _is_private(path.parent):
-            draft = path.with_name(f"{name}.{os.getpid()}{_SUFFIX}")
+        with contextlib.suppress(FileExistsError):
+            path.parent.mkdir(0o700, parents=True)
+            make_private(path.parent)  # On Windows, older Pythons ignore the mode.
+        if is_private(path.parent):
+            draft = path.with_name(f"{name}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
             try:
                 draft.write_bytes(_checksum(name, code) + code)
                 draft.replace(path)
@@ -71,9 +72,3 @@ def _entry(key: str) -> tuple[str, Path]:
 
 def _checksum(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
-
-
-def _is_private(directory: Path) -> bool:
-    """Whoever can write here can run code as this user."""
-    status = directory.stat()
-    return status.st_uid == os.getuid() and not status.st_mode & 0o077

@@ -1,8 +1,6 @@
 """Turns IR text into machine code in this process, which is freed when the last reference to it goes."""
 
-import ctypes
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,11 +10,14 @@ from typing import Any
 from bibun.codegen import cache
 from bibun.codegen.ir import Module
 from bibun.codegen.machine import Machine, host, llvm
+from bibun.system import c_address, on_fork
 
 THREAD_NAME = "bibun-llvm"
 lock = threading.RLock()
 _STACK = 1 << 23
 """The bytes that a main thread has. LLVM would overflow the small stacks that some programs and systems give others."""
+_OPTIONS = {"reloc": "static", "codemodel": "jitdefault"}
+"""The large code model, as code and constants may be any distance apart. On Windows, also ELF: MCJIT aborts on COFF."""
 
 
 class Routine:
@@ -31,7 +32,7 @@ class Translation:
 
     def __init__(self, module: Module) -> None:
         self.level, self._text = module.level, module.text()
-        self._key = f"{llvm().llvm_version_info} {module.machine} {module.level}\n{self._text}"
+        self._key = f"{_generator()} {module.machine} {module.level}\n{self._text}"
         self._stored = cache.read(self._key)
         self._made: bytes | None = None
         self._thread: threading.Thread | None = None
@@ -40,7 +41,7 @@ class Translation:
             # LLVM would leave a symbol that it cannot find to crash when it is called. Here it raises.
             for name in module.declarations.keys() - module.definitions.keys():
                 if not name.startswith("llvm."):
-                    llvm().add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+                    llvm().add_symbol(name, c_address(name))
             if self._stored is None:
                 # Parse here: after each call of LLVM's, the other thread would have to wait for the GIL.
                 self._thread = _started(functools.partial(self._generate, *self._parse()))
@@ -68,6 +69,11 @@ class Translation:
         with cleanup:
             self._made = code = self._target.emit_object(parsed)
         return code
+
+
+def _generator() -> str:
+    """All that decides the machine code, apart from the module."""
+    return f"{llvm().llvm_version_info} {sys.modules['llvmlite'].__version__} {_OPTIONS}"
 
 
 def _started(work: Callable[[], Any]) -> threading.Thread | None:
@@ -114,8 +120,7 @@ def _target(triple: str) -> Any:
 
 @functools.cache
 def _target_machine(machine: Machine, level: int) -> Any:
-    # The large code model, since code and constants may be mapped any distance apart.
-    return _target(machine.triple).create_target_machine(machine.name, machine.features, level, "static", "large")
+    return _target(machine.triple).create_target_machine(machine.name, machine.features, level, **_OPTIONS)
 
 
 def _pause_for_fork() -> None:
@@ -132,5 +137,4 @@ def _resume_after_fork() -> None:
 
 
 _held_for_fork: list[ExitStack] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork)
+on_fork(before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork)

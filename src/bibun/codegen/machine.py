@@ -20,6 +20,10 @@ class Machine:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.instruction_set == "NEON"
+
 
 def describe(triple: str, name: str, features: str) -> Machine:
     """A machine from LLVM's names for it."""

@@ -3,12 +3,6 @@
 from pathlib import Path
 
 
-def cache_folder() -> Path:
-    import pooch
-
-    return Path(pooch.os_cache("bibun"))
-
-
 def download(url: str, sha256: str | None, path: Path) -> Path:
     """Nothing appears at `path` unless the whole file has arrived and has the right checksum, if there is one."""
     import pooch

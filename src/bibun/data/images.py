@@ -12,6 +12,7 @@ import numpy as np
 
 from bibun.data import downloads
 from bibun.data.datasets import Dataset, default_collate, rows
+from bibun.system import cache_folder
 
 _MOST_BYTES, _MOST_MEMBERS = 1 << 30, 10_000
 
@@ -40,7 +41,7 @@ class ImageDataset(Dataset):
         *,
         mirror: str | None = None,
     ) -> None:
-        self.root = downloads.cache_folder() if root is None else Path(root).expanduser()
+        self.root = cache_folder() if root is None else Path(root).expanduser()
         self.train, self.transform, self.target_transform = train, transform, target_transform
         self._may_download, self._mirror = root is None if download is None else download, mirror or self.url
         self.data, labels = self._read()

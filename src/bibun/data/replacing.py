@@ -3,10 +3,11 @@
 import contextlib
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from bibun.system import make_private, permissions, replace, set_permissions
 
 _DRAFTS = ".bibun-saving-"
 _ABANDONED_SECONDS = 3600
@@ -24,19 +25,36 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise PermissionError(f"cannot save {path}: the file is read-only; choose another name, or make it writable.")
     _remove_abandoned_drafts(target.parent)
     try:
-        # The draft is beside the target, as a rename is atomic only within one file system.
-        with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=target.parent) as folder:
-            draft = Path(folder, "draft" + Path(path).suffix)
+        with _folder_for_drafts(target.parent) as folder:
+            draft, blank = folder / ("draft" + Path(path).suffix), folder / "blank"
+            blank.touch()
+            wanted = permissions(target if target.exists() else blank)
+            if wanted != permissions(blank):  # Those who may not read the earlier file may not read the draft.
+                make_private(folder)
             draft.touch()
-            mode = (target if target.exists() else draft).stat().st_mode
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.chmod(mode)
-            draft.replace(target)
+            if permissions(draft) != wanted:
+                set_permissions(draft, wanted)
+            replace(draft, target)
     except OSError as error:
         message = f"cannot save {path}: {error.strerror or error}. Any earlier file is unchanged."
         raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+
+
+@contextlib.contextmanager
+def _folder_for_drafts(parent: Path) -> Iterator[Path]:
+    """Beside the target, as a rename is atomic only within one file system.
+
+    Unlike one from `tempfile`, it passes on to its files the permissions that they would inherit in `parent`.
+    """
+    folder = parent / (_DRAFTS + os.urandom(4).hex())
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:

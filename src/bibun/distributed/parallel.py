@@ -16,6 +16,7 @@ from bibun.ops.gathering import require
 from bibun.ops.primitive import type_of
 from bibun.ops.random import random
 from bibun.optim.optimizer import Optimizer
+from bibun.system import on_fork
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 _BRANCHES_DIFFER = (
@@ -46,7 +47,7 @@ def join() -> None:
             "use the mpiexec of the MPI library that mpi4py loads."
         )
     os.environ[ranks.RANK_PROCESS] = str(os.getpid())
-    os.register_at_fork(after_in_child=lambda: setattr(ranks, "job", ranks.Job()))
+    on_fork(after_in_child=lambda: setattr(ranks, "job", ranks.Job()))
     transport.end_together()
     ranks.job = _Job(communicator.rank, communicator.size)
     # Without this, an unseeded program would split its data and draw its frozen weights differently on each rank.

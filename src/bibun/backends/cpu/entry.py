@@ -8,10 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from bibun.backends.cpu import objects
+from bibun.backends.cpu.atomics import exchange_if, observe, release, spinning
 from bibun.backends.cpu.objects import tuple_item
 from bibun.backends.cpu.records import Argument, Header
 from bibun.codegen.ir import BOOL, BYTE, INT, POINTER, WORD, Function, Phi, Register
+from bibun.system import SHORT_SLEEP
 
+_SPINS = 1 << 7
 OBJECTS = {
     "array_type": np.ndarray,
     "float_type": float,
@@ -38,19 +41,8 @@ def define_entry(code: Function) -> None:
         code.call("Py_IncRef", [known[name]])
         return known[name]
 
-    # `user` is a lock on the workspace. It needs no atomics, as it is only read and written under the GIL.
-    user, caller = Header.USER.pointer(header), code.call("PyThread_get_thread_ident", [], WORD)
-    with code.when(user.load(WORD).equals(caller)):  # It would wait for itself for ever.
-        code.call("PyErr_SetObject", [known["error_type"], known["reentered"]])
-        code.leave(null)
-    with code.when(user.load(WORD).differs(0)), code.repeat() as again:
-        thread = code.call("PyEval_SaveThread", [], POINTER)
-        code.call("usleep", [code.literal(20, INT)], INT)
-        code.call("PyEval_RestoreThread", [thread])
-        with code.when(code.call("PyErr_CheckSignals", [], INT).differs(0)):
-            code.leave(null)
-        again.value = user.load(WORD).differs(0)
-
+    user = Header.USER.pointer(header)
+    _acquire(user, known)
     require(count.equals(Header.COUNT.word(header)))
     unchecked = Header.UNCHECKED.word(header).differs(0)
     Header.UNCHECKED.of(header).store(code.literal(1))
@@ -69,21 +61,41 @@ def define_entry(code: Function) -> None:
                 require(other.equals(position) | _are_apart(record, records.offset(other * len(Argument), WORD)))
     Header.UNCHECKED.of(header).store(code.literal(0))
 
-    user.store(caller)
     is_long, thread = Header.IS_LONG.word(header).differs(0), Phi(null)
     with code.when(is_long, [thread]):
         thread.value = code.call("PyEval_SaveThread", [], POINTER)
     succeeded = code.call(
         "interpret", [Header.FIRST.pointer(header), Header.POOL.pointer(header), Header.PROFILING.word(header)], BOOL
     )
+    release(user)
     with code.when(is_long):
         code.call("PyEval_RestoreThread", [thread.value])
-    user.store(code.literal(0))
     with code.when(succeeded):
         code.leave(give("none"))
     code.finish(null)
     code.enter(refused)
+    release(user)
     code.finish(give("refusal"))
+
+
+def _acquire(user: Register, known: dict[str, Register]) -> None:
+    """Take the lock on the workspace and the arguments' records, or return with an exception."""
+    code, null = user.code, user.code.literal(0, POINTER)
+    caller = code.call("PyThreadState_Get", [], POINTER).convert("ptrtoint", WORD)
+    with code.when(~exchange_if(user, 0, caller)), code.repeat() as again:
+        with code.when(observe(user).equals(caller)):  # It would wait for itself for ever.
+            code.call("PyErr_SetObject", [known["error_type"], known["reentered"]])
+            code.leave(null)
+        with code.when(code.call("PyErr_CheckSignals", [], INT).differs(0)):
+            code.leave(null)
+        thread = code.call("PyEval_SaveThread", [], POINTER)
+        with spinning(code) as (spin_again, spins):
+            spin_again.value = observe(user).differs(0) & (spins < _SPINS)
+        with code.when(spins >= _SPINS):
+            code.call(SHORT_SLEEP[0], [code.literal(SHORT_SLEEP[1], INT)])
+        # Before the GIL: with that, this thread would only ever look while the other is in its next long call.
+        again.value = ~exchange_if(user, 0, caller)
+        code.call("PyEval_RestoreThread", [thread])
 
 
 def _bind(value: Register, record: Register, known: dict[str, Register], require: Callable[[Register], None]) -> None:

@@ -1,7 +1,6 @@
 """A tape as native code to call."""
 
 import math
-import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -33,6 +32,7 @@ from bibun.lowering.memory import (
 )
 from bibun.lowering.program import lower_function
 from bibun.ops.primitive import Shape
+from bibun.system import on_fork
 from bibun.tape.tape import Tape
 
 _LONG_CYCLES = 50_000
@@ -130,5 +130,4 @@ def _forget_other_threads() -> None:
         workspace.user[0] = 0
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+on_fork(after_in_child=_forget_other_threads)

@@ -4,26 +4,22 @@ The rows are a table of words: the kind, the check, the expected value, the numb
 operand is an object's address, or twice a register's slot plus one. Some kinds add words, which count as operands.
 """
 
-import ctypes
 import enum
-import sys
 import types
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bibun.backends.cpu.objects import DATA, HEAD, TYPE, tuple_item
+from bibun.backends.cpu.atomics import exchange_if, release, spinning
+from bibun.backends.cpu.objects import DATA, DICT_VERSION, HAS_DICT_VERSIONS, HEAD, TYPE, slot_offset, tuple_item
 from bibun.backends.guards import MISSING, Check, Register, Row, attribute, constant, entry, same
 from bibun.codegen import ir
 from bibun.codegen.ir import INT, POINTER, WORD, Function, Phi
+from bibun.system import IS_FREE_THREADED
 
 MOST_OPERANDS = 64
 _EQUALS = 2  # Py_EQ
-_OBJECT_MEMBERS = (6, 16)  # T_OBJECT and T_OBJECT_EX
-_DICT_VERSION = HEAD + 8
-_HAS_DICT_VERSIONS = sys.version_info < (3, 13)
-"""Until then each change to a dict gave it a number that no dict has had (PEP 509)."""
 
 
 class _Kind(enum.IntEnum):
@@ -64,31 +60,28 @@ def own_objects(rows: Sequence[Row], arguments: int) -> tuple[Any, ...]:
         kind = _KINDS.get(function, _Kind.CALL)
         listed = operands if kind else (function, *operands)
         more: list[int] = []
-        if kind is _Kind.ENTRY and _HAS_DICT_VERSIONS and type(operands[1]) is str and is_dict(operands[0]):
+        if kind is _Kind.ENTRY and HAS_DICT_VERSIONS and type(operands[1]) is str and is_dict(operands[0]):
             kind, more = _Kind.REMEMBERED_ENTRY, [-1, 0]
         elif kind is _Kind.ATTRIBUTE and (offset := _offset_of(known_type(operands[0]), operands[1])):
             kind, more = _Kind.FIELD, [offset]
-        elif function is tuple and _HAS_DICT_VERSIONS and check is Check.EQUAL and known_type(operands[0]) is dict:
+        elif function is tuple and HAS_DICT_VERSIONS and check is Check.EQUAL and known_type(operands[0]) is dict:
             kind, listed, more = _Kind.REMEMBERED_KEYS, (*operands, expected), [-1]
         words += (kind, check, word(expected), len(listed) + len(more), *map(word, listed), *more)
     slots = [slot for slot, row in enumerate(rows, arguments) if row.distinct]
-    distinct = np.array([len(slots), *slots, *[0] * len(slots)], np.int64)
+    distinct = np.array([len(slots), *slots, *[0] * len(slots), 0], np.int64)
     return np.array(words, np.int64), distinct, None, MISSING, same, Exception, rows
-
-
-class _Member(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("type", ctypes.c_int), ("offset", ctypes.c_ssize_t))
 
 
 def _offset_of(kind: Any, name: Any) -> int:
     """Where instances keep the object that is a slot's value or a cell's contents; or 0."""
+    if IS_FREE_THREADED:  # Another thread could free the object between the load and the new reference.
+        return 0
     if kind is types.CellType:
         return HEAD if name == "cell_contents" else 0
     found = next((vars(base)[name] for base in getattr(kind, "__mro__", ()) if name in vars(base)), None)
     if type(found) is not types.MemberDescriptorType or not issubclass(kind, found.__objclass__):
         return 0
-    member = ctypes.POINTER(_Member).from_address(id(found) + type(found).__basicsize__ - 8).contents
-    return member.offset if member.type in _OBJECT_MEMBERS else 0
+    return slot_offset(found)
 
 
 def define_guard(code: Function) -> None:
@@ -106,7 +99,7 @@ def define_guard(code: Function) -> None:
         code.enter(fine)
 
     def owned(value: ir.Register) -> ir.Register:
-        if HEAD != 16:  # A free-threaded build counts references in another way.
+        if IS_FREE_THREADED:  # It counts references in another way.
             code.call("Py_IncRef", [value])
             return value
         with code.when(value.load(INT) >= 0):  # From Python 3.12 on, an immortal object's count is negative.
@@ -118,10 +111,18 @@ def define_guard(code: Function) -> None:
         return (number & 1).differs(0).select(registers.offset(number >> 1, WORD), word).load(POINTER)
 
     def look_up(entries: ir.Register) -> ir.Register:
-        found = code.call("PyDict_GetItemWithError", [entries, operand(row.value.offset(5, WORD))], POINTER)
+        """A new reference. Without the GIL, another thread could free what a borrowed one points to."""
+        key = operand(row.value.offset(5, WORD))
+        if IS_FREE_THREADED:
+            require(code.call("PyDict_GetItemRef", [entries, key, operands], INT) >= 0)
+            found = operands.load(POINTER)
+            with code.when(found.equals(0)):
+                owned(missing)
+            return found.equals(0).select(missing, found)
+        found = code.call("PyDict_GetItemWithError", [entries, key], POINTER)
         with code.when(found.equals(0)):
             require(code.call("PyErr_Occurred", [], POINTER).equals(0))
-        return found.equals(0).select(missing, found)
+        return owned(found.equals(0).select(missing, found))
 
     with code.loop(0, count) as at:
         registers.offset(at, WORD).store(owned(given.offset(at, WORD).load(POINTER)))
@@ -131,13 +132,14 @@ def define_guard(code: Function) -> None:
         first, value = operand(row.value.offset(4, WORD)), Phi(null)
         more = row.value.offset(6, WORD)
         with code.when(kind.equals(_Kind.REMEMBERED_ENTRY), [value]):
-            version = first.offset(_DICT_VERSION).load(WORD)
+            version = first.offset(DICT_VERSION).load(WORD)
             with code.when(version.differs(more.load(WORD))):
-                more.offset(1, WORD).store(look_up(first))
+                more.offset(1, WORD).store(found := look_up(first))
+                code.call("Py_DecRef", [found])  # The dict keeps it for as long as it has this version.
                 more.store(version)
             value.value = owned(more.offset(1, WORD).load(POINTER))
         with code.when(kind.equals(_Kind.REMEMBERED_KEYS), [value]):
-            keys, version = operand(row.value.offset(5, WORD)), first.offset(_DICT_VERSION).load(WORD)
+            keys, version = operand(row.value.offset(5, WORD)), first.offset(DICT_VERSION).load(WORD)
             with code.when(version.differs(more.load(WORD))):
                 require((now := code.call("PySequence_Tuple", [first], POINTER)).differs(0))
                 equal = code.call("PyObject_RichCompareBool", [now, keys, code.literal(_EQUALS, INT)], INT)
@@ -146,7 +148,7 @@ def define_guard(code: Function) -> None:
                 more.store(version)
             value.value = owned(keys)
         with code.when(kind.equals(_Kind.ENTRY), [value]):
-            value.value = owned(look_up(first))
+            value.value = look_up(first)
         with code.when(kind.equals(_Kind.FIELD), [value]):
             found = first.offset(more.load(WORD)).load(POINTER)
             with code.when(found.differs(0), [value]):
@@ -194,7 +196,7 @@ def define_guard(code: Function) -> None:
 
 
 def _are_distinct(table: ir.Register, registers: ir.Register) -> ir.Register:
-    """The table has a count, the slots, and the addresses that last passed. Only those that differ need a search."""
+    """The table has a count, the slots, the addresses that last passed, and a lock. Only new ones need a search."""
     code, count = table.code, table.load(WORD)
     slots, passed = table.offset(1, WORD), table.offset(count + 1, WORD)
 
@@ -203,6 +205,9 @@ def _are_distinct(table: ir.Register, registers: ir.Register) -> ir.Register:
 
     twice, moved = Phi(code.literal(0)), Phi(code.literal(0))
     with code.when(count > 0, [twice]):
+        if IS_FREE_THREADED:
+            with spinning(code) as (again, _):
+                again.value = ~exchange_if(passed.offset(count, WORD), 0, 1)
         with (
             code.loop(0, count, [twice, moved]) as at,
             code.when(address(at).differs(passed.offset(at, WORD).load(WORD)), [twice, moved]),
@@ -212,4 +217,6 @@ def _are_distinct(table: ir.Register, registers: ir.Register) -> ir.Register:
                 twice.value = twice.value + (address(other).equals(address(at)) & other.differs(at)).astype(WORD)
         with code.when(moved.value.differs(0) & twice.value.equals(0)), code.loop(0, count) as at:
             passed.offset(at, WORD).store(address(at))
+        if IS_FREE_THREADED:
+            release(passed.offset(count, WORD))
     return twice.value.equals(0)

@@ -71,12 +71,8 @@ def define_interpreter(code: Function) -> None:
 
 
 def _now(code: Function) -> Register:
-    """Ticks: the time-stamp counter where it is open to programs, which is quicker to read; otherwise nanoseconds."""
-    if code.machine.is_x86:
-        return code.call("llvm.readcyclecounter", [], WORD)
-    moment = code.scratch(16)
-    code.call("clock_gettime", [code.literal(time.CLOCK_MONOTONIC, INT), moment], INT)
-    return moment.load(WORD) * 10**9 + moment.offset(8).load(WORD)
+    """Ticks of x86's time-stamp counter, or of Arm's virtual counter."""
+    return code.call("llvm.readcyclecounter", [], WORD)
 
 
 @functools.cache

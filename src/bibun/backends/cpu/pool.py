@@ -6,18 +6,14 @@ are the same whoever runs them, and so are the results.
 """
 
 import ctypes
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import numpy as np
-
+from bibun.backends.cpu.atomics import exchange_if, observe, publish, release, spinning
 from bibun.backends.cpu.records import WORKER_WORDS, Worker, aligned_zeros
 from bibun.codegen.ir import BOOL, INT, POINTER, WORD, Function, Module, Phi, Register
+from bibun.system import on_fork
 
 _IDLE, _POSTED, _CLAIMED = range(3)
 _SPINS = 1 << 14
-_YIELD_EVERY = 1 << 10
 _MOST_THREADS = 1024
 
 
@@ -25,7 +21,7 @@ def create_pool() -> int:
     """The address of the workers' records. They are never freed, as a worker may be reading its own at exit."""
     records = aligned_zeros(_MOST_THREADS * WORKER_WORDS * 8)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(records))
-    os.register_at_fork(after_in_child=lambda: records.fill(0))
+    on_fork(after_in_child=lambda: records.fill(0))
     return records.ctypes.data
 
 
@@ -34,22 +30,22 @@ def define_pool(module: Module) -> None:
     _define_worker(Function(module, "work", [(POINTER, 1)]))
     code = Function(module, "fork_join", [(POINTER, 1), (POINTER, 1), (WORD, 1), (WORD, 1)])
     pool, lists, count, profiling = code.parameters
-    has_workers = _exchange_if(pool, 0, 1)  # Another Python thread may have them.
+    has_workers = exchange_if(pool, 0, 1)  # Another Python thread may have them.
     with code.when(has_workers), code.loop(1, count) as thread:
         worker = pool.offset(thread * WORKER_WORDS, WORD)
         Worker.INSTRUCTION.of(worker).store(lists.offset(thread, WORD).load(POINTER))
         Worker.PROFILING.of(worker).store(profiling)
-        _publish(Worker.STATE.of(worker), _POSTED)
+        publish(Worker.STATE.of(worker), _POSTED)
         _wake(worker)
     with code.loop(0, has_workers.select(code.literal(1), count)) as thread:
         _follow(lists.offset(thread, WORD).load(POINTER), profiling)
     with code.when(has_workers):
         with code.loop(1, count) as thread:
             worker = pool.offset(thread * WORKER_WORDS, WORD)
-            with _spinning(code) as (again, _):
+            with spinning(code) as (again, _):
                 _claim_task(worker)
-                again.value = _observe(Worker.STATE.of(worker)).differs(_IDLE)
-        code.emit(f"store atomic i64 0, {pool} release, align 8")
+                again.value = observe(Worker.STATE.of(worker)).differs(_IDLE)
+        release(pool)
     code.finish()
 
 
@@ -66,8 +62,8 @@ def _wake(worker: Register) -> None:
         Worker.LOCK.of(worker).store(lock)
         code.call("PyThread_start_new_thread", [Register(code, POINTER, 1, "@work"), worker], WORD)
     with (
-        code.when(_observe(Worker.ASLEEP.of(worker)).equals(1)),
-        code.when(_exchange_if(Worker.ASLEEP.of(worker), 1, 0)),
+        code.when(observe(Worker.ASLEEP.of(worker)).equals(1)),
+        code.when(exchange_if(Worker.ASLEEP.of(worker), 1, 0)),
     ):
         code.call("PyThread_release_lock", [Worker.LOCK.pointer(worker)])
 
@@ -76,14 +72,14 @@ def _define_worker(code: Function) -> None:
     (worker,) = code.parameters
     state, asleep = Worker.STATE.of(worker), Worker.ASLEEP.of(worker)
     with code.repeat():
-        with _spinning(code) as (again, spins):
-            again.value = _observe(state).differs(_POSTED) & (spins < _SPINS)
+        with spinning(code) as (again, spins):
+            again.value = observe(state).differs(_POSTED) & (spins < _SPINS)
         with code.when(spins >= _SPINS):
-            _publish(asleep, 1)
+            publish(asleep, 1)
             # A task may have been posted meanwhile. If the poster saw the flag, it releases the lock, so acquire that.
             stays_up = Phi(code.literal(False, BOOL))
-            with code.when(_observe(state).equals(_POSTED), [stays_up]):
-                stays_up.value = _exchange_if(asleep, 1, 0)
+            with code.when(observe(state).equals(_POSTED), [stays_up]):
+                stays_up.value = exchange_if(asleep, 1, 0)
             with code.when(~stays_up.value):
                 code.call("PyThread_acquire_lock", [Worker.LOCK.pointer(worker), code.literal(1, INT)], INT)
         _claim_task(worker)
@@ -92,33 +88,6 @@ def _define_worker(code: Function) -> None:
 
 def _claim_task(worker: Register) -> None:
     code, state = worker.code, Worker.STATE.of(worker)
-    with code.when(_observe(state).equals(_POSTED)), code.when(_exchange_if(state, _POSTED, _CLAIMED)):
+    with code.when(observe(state).equals(_POSTED)), code.when(exchange_if(state, _POSTED, _CLAIMED)):
         _follow(Worker.INSTRUCTION.pointer(worker), Worker.PROFILING.word(worker))
-        code.emit(f"store atomic i64 {_IDLE}, {state} release, align 8")
-
-
-@contextmanager
-def _spinning(code: Function) -> Iterator[tuple[Phi, Register]]:
-    """A spin-wait that pauses and yields the core. Gives the phi for whether to spin again, and the spin count."""
-    spins = Phi(code.literal(0))
-    with code.repeat([spins]) as again:
-        count = spins.value = spins.value + 1
-        yield again, count
-        with code.when(again.value):
-            if code.machine.is_x86:
-                code.call("llvm.x86.sse2.pause", [])
-            with code.when((count & (_YIELD_EVERY - 1)).equals(0)):
-                code.call("sched_yield", [], np.dtype(np.intc))
-
-
-def _observe(word: Register) -> Register:
-    return word.code.compute(WORD, 1, f"load atomic i64, {word} seq_cst, align 8", pure=False)
-
-
-def _publish(word: Register, value: int) -> None:
-    word.code.emit(f"store atomic i64 {value}, {word} seq_cst, align 8")
-
-
-def _exchange_if(word: Register, expected: int, value: int) -> Register:
-    pair = word.code.compute(WORD, 1, f"cmpxchg {word}, i64 {expected}, i64 {value} seq_cst seq_cst", pure=False)
-    return word.code.compute(BOOL, 1, f"extractvalue {{i64, i1}} {pair.name}, 1")
+        release(state)  # It is idle again.

@@ -1,0 +1,13 @@
+"""Marks for the tests that need what only some systems have."""
+
+import os
+
+import pytest
+
+on_windows = pytest.mark.skipif(os.name != "nt", reason="needs Windows")
+on_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
+
+def forks(test):
+    test = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")(test)
+    return pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")(test)
