@@ -1,8 +1,10 @@
-"""Marks for the tests that need what only some systems have."""
+"""For the tests that need what only some systems have."""
 
 import os
 
 import pytest
+
+from bibun.system import set_permissions
 
 on_windows = pytest.mark.skipif(os.name != "nt", reason="needs Windows")
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
@@ -11,3 +13,10 @@ on_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 def forks(test):
     test = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")(test)
     return pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")(test)
+
+
+def open_to_everyone(folder):
+    if os.name == "nt":
+        set_permissions(folder, "D:P(A;OICI;FA;;;WD)")
+    else:
+        folder.chmod(0o777)

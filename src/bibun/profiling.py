@@ -21,6 +21,7 @@ from bibun.codegen import jit
 from bibun.codegen.machine import Machine, host
 from bibun.compilation import Compiled
 from bibun.lowering.memory import Callback, Foreign, Launch
+from bibun.system import printable
 from bibun.tape.tape import Site
 
 _SECONDS = 0.2
@@ -68,7 +69,7 @@ class Profile:
             line = "" if row.site is None else f"{os.path.basename(row.site.file)}:{row.site.line}"
             figures = f"{row.seconds * 1e6:9.2f} {row.seconds / (self.seconds or 1):6.1%} {row.runs:6g}"
             lines.append(f"{number:4} {figures} {rate:>14}  {line:<24} {row.description}")
-        return "\n".join([*lines, f"{'':>4} {self.seconds * 1e6:9.2f} in all"])
+        return printable("\n".join([*lines, f"{'':>4} {self.seconds * 1e6:9.2f} in all"]))
 
 
 def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:

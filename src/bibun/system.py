@@ -14,12 +14,25 @@ from typing import Any
 
 IS_FREE_THREADED = "free-threading" in sys.version
 """Whether this build of Python can run without the GIL."""
+THREADS_INHERIT_CONTEXT = bool(getattr(sys.flags, "thread_inherit_context", False))
+"""Whether a new thread starts with a copy of its maker's context variables, as it does in free-threaded builds."""
+_SPELLINGS = {"±": "+/-", "µ": "u", "×": "x", "Σ": "sum"}
 
 
 def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("bibun", appauthor=False)
+
+
+def printable(text: str) -> str:
+    """The text, with what the standard output cannot encode spelled out or escaped.
+
+    On Windows, output that goes to a pipe or a file is in the region's code page.
+    """
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    spellings = {ord(sign): spelling for sign, spelling in _SPELLINGS.items() if not sign.encode(encoding, "ignore")}
+    return text.translate(spellings).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def on_fork(**handlers: Callable[[], Any]) -> None:

@@ -1,8 +1,11 @@
 import os
 
+import platformdirs
 import pytest
+from systems import open_to_everyone
 
 from bibun.codegen import cache
+from bibun.system import is_private
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +18,12 @@ def test_code_is_made_once_for_each_key(folder):
     assert cache.fetch("a", lambda: b"first") == b"first"
     assert cache.fetch("a", lambda: b"second") == b"first"
     assert cache.fetch("b", lambda: b"second") == b"second"
-    assert folder.stat().st_mode & 0o777 == 0o700
+    assert is_private(folder)
+
+
+def test_it_lies_in_the_systems_place_for_caches(monkeypatch):
+    monkeypatch.delenv("BIBUN_CACHE_DIR")
+    assert cache.folder().is_relative_to(platformdirs.user_cache_path() / "bibun")
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
@@ -29,7 +37,7 @@ def test_a_damaged_entry_is_replaced(folder, damage):
 
 def test_a_folder_that_others_can_write_to_is_not_trusted(folder):
     cache.fetch("a", lambda: b"first")
-    folder.chmod(0o777)
+    open_to_everyone(folder)
     assert cache.fetch("a", lambda: b"second") == b"second"
 
 

@@ -80,5 +80,15 @@ def test_casts_agree_with_numpy():
         return [cast(x, dtype=dtype) for x in arrays for dtype in dtypes]
 
     with np.errstate(all="ignore"):
-        for got, wanted in zip(natively(everything, *arrays), everything(*arrays), strict=True):
-            np.testing.assert_array_equal(got, wanted, strict=True)
+        # On Arm, NumPy's vector loops and its scalar ones cast -1.0 to different unsigned integers.
+        singly = [np.array([each.astype(dtype) for each in x]) for x in arrays for dtype in dtypes]
+        for got, wanted, single in zip(natively(everything, *arrays), everything(*arrays), singly, strict=True):
+            np.testing.assert_array_equal(got, np.where(got == single, single, wanted), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("function", [np.maximum, np.minimum])
+def test_the_extremum_of_two_zeros_has_numpys_sign(function, dtype):
+    a = np.array([0.0, -0.0] * 32, dtype)
+    (got,) = natively(lambda a, b: [function(a, b)], a, -a)
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(function(a, -a)))

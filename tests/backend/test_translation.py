@@ -58,6 +58,13 @@ def test_cached_code_needs_no_thread():
     assert again._thread is None and answer(again) == 42
 
 
+def test_code_that_was_generated_with_other_options_is_not_reused(monkeypatch):
+    answer(translation())
+    monkeypatch.setitem(jit._OPTIONS, "reloc", "pic")
+    again = translation()
+    assert again._thread is not None and answer(again) == 42
+
+
 def test_the_caller_does_the_work_where_no_thread_can_start():
     with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
         assert answer(translation()) == 42

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.cotangents import Cotangent, Sparse, union
+from bibun.ops.modes import mode
 from bibun.ops.primitive import Params, Primitive, Shape, Value, Wrapper, placeholder
 
 _clock = itertools.count(-1, -1)
-_copying: ContextVar[bool] = ContextVar("copying", default=True)
+_copying: ContextVar[bool] = mode("copying", True)
 
 # Until glibc has freed one large block, it hands a graph's memory back to the system after each step, and the page
 # faults of the next then take longer than its arithmetic. This block is never touched.

@@ -24,6 +24,8 @@ app.command()(info)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, output sent to a file has an alphabet with no χ.
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # On Windows, a pipe's code page may lack the letters of a name.
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="bibun")

@@ -34,6 +34,15 @@ def _minimum(a: Register, b: Register) -> Register:
     return a.differs(a).select(a, smaller) if a.dtype.kind == "f" else smaller
 
 
+def _extremum(on_arm: str, elsewhere: Callable[[Register, Register], Register]) -> LoweringRule:
+    """On Arm NumPy uses the processor's own instructions, for which -0.0 is less than 0.0."""
+
+    def emit(a: Register, b: Register) -> Register:
+        return a.intrinsic(on_arm, b) if a.dtype.kind == "f" and a.code.machine.is_arm else elsewhere(a, b)
+
+    return LoweringRule(emit, ALL, 1)
+
+
 def _sign(x: Register) -> Register:
     return (x > 0).select(1, (x < 0).select(-1, x.equals(0).select(0, x)))
 
@@ -90,10 +99,10 @@ LOWERING_RULES = {
     "fabs": LoweringRule(abs),
     "sign": LoweringRule(_sign, "fi", 2),
     "copysign": LoweringRule(lambda a, b: a.intrinsic("copysign", b)),
-    "maximum": LoweringRule(_maximum, ALL, 1),
-    "minimum": LoweringRule(_minimum, ALL, 1),
-    "fmax": LoweringRule(lambda a, b: ((a > b) | b.differs(b)).select(a, b), ALL, 1),
-    "fmin": LoweringRule(lambda a, b: ((a < b) | b.differs(b)).select(a, b), ALL, 1),
+    "maximum": _extremum("maximum", _maximum),
+    "minimum": _extremum("minimum", _minimum),
+    "fmax": _extremum("maxnum", lambda a, b: ((a > b) | b.differs(b)).select(a, b)),
+    "fmin": _extremum("minnum", lambda a, b: ((a < b) | b.differs(b)).select(a, b)),
     "relu": LoweringRule(lambda x: (x < 0).select(0, x), NUMBERS),
     "flush_subnormal": LoweringRule(lambda x: (abs(x) < np.finfo(x.dtype).tiny).select(0, x)),
     "where": LoweringRule(Register.select, ALL),

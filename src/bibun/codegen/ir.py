@@ -120,6 +120,11 @@ class Register:
         if source == "f":
             # As NumPy does, go through a signed type. A value out of range is poison to LLVM until it is frozen.
             signed = INT if dtype.itemsize < 4 or dtype == INT else WORD
+            if self.code.machine.is_arm:  # There NumPy's casts saturate.
+                wide = dtype if dtype.itemsize >= 4 else INT
+                types = f"{self.code.literal(0, wide, self.lanes).suffix}.{self.suffix}"
+                name = f"llvm.{'fptoui' if wide.kind == 'u' else 'fptosi'}.sat.{types}"
+                return self.code.call(name, [self], wide, self.lanes, pure=True).astype(dtype)
             whole = self.convert("fptosi", signed)
             if dtype == np.uint64:
                 whole = (self < 2.0**63).select(whole, self.convert("fptoui", signed))

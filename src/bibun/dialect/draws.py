@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-_rewinds: ContextVar[tuple[dict[int, Callable[[], None]], ...]] = ContextVar("rewinds", default=())
+from bibun.ops.modes import mode
+
+_rewinds: ContextVar[tuple[dict[int, Callable[[], None]], ...]] = mode("rewinds", ())
 
 
 @contextmanager

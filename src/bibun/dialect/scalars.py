@@ -14,12 +14,13 @@ from bibun.dialect.table import Function, register, register_replacement, wrappe
 from bibun.ops import special
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import require
+from bibun.ops.modes import mode
 from bibun.ops.operands import array_operand, operand, resolved
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_shape, cast
 
 _FLOAT, _INT = np.dtype(float), np.dtype(int)
-_raising: ContextVar[bool] = ContextVar("raising", default=True)
+_raising: ContextVar[bool] = mode("raising", True)
 
 
 @contextmanager

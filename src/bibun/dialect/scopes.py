@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from bibun.ops import levels
+from bibun.ops.modes import mode
 from bibun.ops.primitive import Wrapper
 from bibun.trees import items_of
 
@@ -42,7 +43,7 @@ class Scope:
         return self.arguments is not None and value.level <= max(self.level, 0) + 1
 
 
-_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+_scope: ContextVar[Scope | None] = mode("scope", None)
 
 
 def current_scope() -> Scope | None:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.system import printable
+
 
 class Report(NamedTuple):
     title: str
@@ -94,7 +96,7 @@ def _notes(result: Any) -> list[str]:
     counts = f"{result.points} points" + f" ({result.omitted} left out)" * bool(result.omitted)
     notes = [
         f"{counts}, {result.free} free parameters",
-        f"rss {result.rss:.6g}, reduced χ² {result.reduced_chi_squared:.6g}, "
+        f"rss {result.rss:.6g}, reduced chi-square {result.reduced_chi_squared:.6g}, "
         f"AIC {result.aic:.6g}, BIC {result.bic:.6g}",
     ]
     return notes + [f"The data cannot determine {', '.join(result.undetermined)}."] * bool(result.undetermined)
@@ -104,7 +106,7 @@ def as_text(report: Report) -> str:
     table = [report.heads, *report.rows] if report.rows else []
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return "\n".join([report.title, *lines, *report.notes])
+    return printable("\n".join([report.title, *lines, *report.notes]))
 
 
 def as_html(report: Report) -> str:

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from bibun.ops.modes import mode
+
 Caller: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """`caller(function, args, kwargs)` makes the call, and returns its result."""
 
-_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
+_caller: ContextVar[Caller | None] = mode("caller", None)
 
 running_caller = _caller.get
 

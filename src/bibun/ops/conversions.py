@@ -8,6 +8,8 @@ from types import FrameType
 
 import numpy as np
 
+from bibun.ops.modes import mode
+
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = (os.path.dirname(os.path.dirname(np.__file__)) + os.sep, os.path.dirname(os.__file__) + os.sep)
 _OPERATORS = {"matmul": "@", "mul": "*", "add": "+", "sub": "-", "truediv": "/"}
@@ -42,7 +44,7 @@ class ConversionError(TypeError):
     """One of bibun's arrays was needed as plain data."""
 
 
-refused_in: ContextVar[dict[FrameType, ConversionError] | None] = ContextVar("refused_in", default=None)
+refused_in: ContextVar[dict[FrameType, ConversionError] | None] = mode("refused_in", None)
 """Where set, collects the first error under each library call, since C code may drop it and fail in another way."""
 
 

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from bibun.ops.modes import mode
+
 _FLOOR = -(2**62)
 _counter = itertools.count(2, 2)  # The odd levels are for Variables that users make inside a transform.
-_innermost: ContextVar[int] = ContextVar("innermost", default=0)
-_paused: ContextVar[int] = ContextVar("paused", default=-1)
+_innermost: ContextVar[int] = mode("innermost", 0)
+_paused: ContextVar[int] = mode("paused", -1)
 
 innermost = _innermost.get
 """The level of the running transform or trace, or 0 where there is none."""

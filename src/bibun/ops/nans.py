@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.ops.devices import is_in_memory
+from bibun.ops.modes import mode
 from bibun.ops.primitive import Value, Wrapper
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__))
-_detecting: ContextVar[bool] = ContextVar("detecting", default=False)
+_detecting: ContextVar[bool] = mode("detecting", False)
 
 detecting = _detecting.get
 """Whether `detect_nan` is on. Compiled code has no lines to name, so it then runs eagerly."""

@@ -17,13 +17,14 @@ import numpy as np
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.functions.taking import take
 from bibun.ops.gathering import require
+from bibun.ops.modes import mode
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import Elementwise
 
 _LOW_HALF = 0xFFFFFFFF
-_refusal: ContextVar[str | None] = ContextVar("refusal", default=None)
+_refusal: ContextVar[str | None] = mode("refusal", None)
 
 
 @contextmanager

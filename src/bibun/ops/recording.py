@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.modes import mode
 from bibun.ops.primitive import Primitive, Value, Wrapper
 
-_running: ContextVar[Any] = ContextVar("running", default=None)
+_running: ContextVar[Any] = mode("running", None)
 
 running_trace = _running.get
 """The innermost open `Trace`, or None. Its `lift(value)` gives the same value as one of its own traced arrays."""

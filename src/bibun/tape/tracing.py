@@ -15,6 +15,7 @@ import numpy as np
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
 from bibun.ops.layouts import corner
+from bibun.ops.modes import mode
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
 from bibun.ops.recording import recording
 from bibun.ops.shaping import broadcast, cast
@@ -42,11 +43,11 @@ class NeedsRealCall(CompileError):
     """The code can be traced once it has run on real arrays, so `compile` makes this call eagerly if it still can."""
 
 
-refusals: ContextVar[list[CompileError] | None] = ContextVar("refusals", default=None)
+refusals: ContextVar[list[CompileError] | None] = mode("refusals", None)
 """Where set, collects refusals, so that one cannot be lost in the traced code's own `except`."""
 
 
-_locate: ContextVar[Callable[[], Site | None] | None] = ContextVar("locate", default=None)
+_locate: ContextVar[Callable[[], Site | None] | None] = mode("locate", None)
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def _probes() -> Iterator[tuple[str, bool]]:
 
 
 def _array_probes() -> Iterator[tuple[str, bool]]:
-    array = np.zeros((3, 5, 14), ">u2")[:, :, ::2]
+    array = np.zeros((3, 5, 14), np.uint16)[:, :, ::2]
     yield "an array's data", _read(array, DATA) == array.ctypes.data
     yield "an array's number of axes", _read(array, NDIM, ctypes.c_int) == 3
     yield "an array's dtype", _read(array, DESCRIPTOR) == id(array.dtype)
@@ -93,6 +93,7 @@ def _array_probes() -> Iterator[tuple[str, bool]]:
     shape, strides = _read(array, SHAPE), _read(array, STRIDES)  # NumPy allocates the two together.
     is_pair = strides == shape + 8 * 3
     yield "an array's shape", is_pair and (*(ctypes.c_ssize_t * 6).from_address(shape),) == array.shape + array.strides
-    yield "a dtype's kind", _read(array.dtype, KIND, ctypes.c_char) == b"u"
-    yield "a dtype's byte order", _read(array.dtype, BYTE_ORDER, ctypes.c_char) == b">"
-    yield "a dtype's size", _read(array.dtype, ITEM_SIZE) == 2
+    dtype = np.dtype(">U3")
+    yield "a dtype's kind", _read(dtype, KIND, ctypes.c_char) == b"U"
+    yield "a dtype's byte order", _read(dtype, BYTE_ORDER, ctypes.c_char) == b">"
+    yield "a dtype's size", _read(dtype, ITEM_SIZE) == 12
