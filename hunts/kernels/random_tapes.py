@@ -7,6 +7,7 @@ from bibun.control.scan import scan
 from bibun.control.while_loops import while_loop
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.extrema import reduce_max, reduce_min
 from bibun.ops.gathering import check_index, gather, scatter
 from bibun.ops.primitive import type_of
@@ -144,6 +145,26 @@ class Program:
             return gather(x, index)
         return scatter(x, index, self.any(index.shape + x.shape[1:]), add=self.pick([True, False]))
 
+    def shifted(self, x):
+        """A region of `x`, and the operands and parameters that shift it along some axes."""
+        axes = tuple(axis for axis in range(x.ndim) if self.rng.random() < 0.6) or (0,)
+        room = [self.pick([1, -(-n // 2)]) if axis in axes else n for axis, n in enumerate(x.shape)]
+        sizes = [x.shape[axis] - room[axis] + 1 for axis in axes]
+        indices = [self.new(self.rng.integers(-size, size)) for size in sizes]
+        shifts = [check_index(i, size=n, wrap=True, message="{index}") for i, n in zip(indices, sizes, strict=True)]
+        return shifts, {"region": self.region(room, sliding=False), "axes": axes}
+
+    def shifted_part(self, x):
+        if not x.ndim:
+            return x
+        shifts, where = self.shifted(x)
+        part = dynamic_slice(x, *shifts, **where)
+        if self.rng.random() < 0.3:
+            return part
+        self.values.append(part)
+        changed = self.pick([self.unary, self.binary, self.paste, lambda part: self.any(part.shape)])(part)
+        return dynamic_update_slice(x, changed, *shifts, add=self.pick([True, False, False]), **where)
+
     def call_back(self, x):
         return np.sort(x) if x.ndim else x
 
@@ -204,7 +225,15 @@ class Program:
     def extend(self, steps):
         kinds = [self.unary, self.binary, self.binary, self.binary, self.select, self.recast, self.reduce, self.reduce]
         kinds += [self.product, self.product, self.rearrange, self.regroup, self.spread, self.cut, self.paste]
-        kinds += [self.stencil, self.join, self.lookup, self.running, self.call_back]
+        kinds += [
+            self.stencil,
+            self.join,
+            self.lookup,
+            self.shifted_part,
+            self.shifted_part,
+            self.running,
+            self.call_back,
+        ]
         if self.control and self.depth < 2:
             kinds += [self.integers, self.scan, self.scan, self.scan, self.repeat, self.branch]
         for _ in range(steps):

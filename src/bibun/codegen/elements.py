@@ -8,7 +8,7 @@ import numpy as np
 
 from bibun.codegen.elementwise import LOWERING_RULES
 from bibun.codegen.ir import BOOL, BYTE, WORD, Function, Register
-from bibun.lowering.nest import REDUCTIONS, Operation, Store
+from bibun.lowering.nest import REDUCTIONS, BufferAccess, Operation, Store
 from bibun.ops.primitive import Shape
 
 _LONG_SUM = 256
@@ -20,8 +20,12 @@ class StridedAccess(NamedTuple):
 
     dtype: np.dtype
     loop_strides: Shape
-    indirect: int | None = None
-    indirect_stride: int = 0
+    indirect: tuple[tuple[int, int], ...] = ()
+    """For each index that is known only at run time: its stride, and the access that loads it."""
+
+    @classmethod
+    def of(cls, access: BufferAccess, strides: Shape, loop_strides: Shape) -> "StridedAccess":
+        return cls(access.dtype, loop_strides, tuple((strides[axis], via) for axis, via in access.indirect))
 
 
 class IterationPoint(NamedTuple):
@@ -53,7 +57,7 @@ class MemRef(NamedTuple):
     """The kernel never writes it, so equal loads can be merged."""
 
     def address(self, point: IterationPoint) -> Register:
-        pointer, (dtype, loop_strides, _, _) = self.pointer, self.access
+        pointer, (dtype, loop_strides, _) = self.pointer, self.access
         for loop, counter, step in point.counters:
             if loop_strides[loop]:
                 pointer = pointer.offset(counter * (loop_strides[loop] * step), dtype)
@@ -75,6 +79,11 @@ class ElementEmitter:
             MemRef(pointer, access, access_id not in written)
             for access_id, (pointer, access) in enumerate(zip(pointers, accesses, strict=True))
         ]
+        # An index that is the same in every iteration moves the pointer once, in front of the loops.
+        for access_id, array in enumerate(self.arrays):
+            if array.access.indirect and not any(any(accesses[via].loop_strides) for _, via in array.access.indirect):
+                pointer, _ = self._locate(array, IterationPoint())
+                self.arrays[access_id] = array._replace(pointer=pointer, access=array.access._replace(indirect=()))
 
     def compute(
         self, numbers: Sequence[int], point: IterationPoint, values: dict[int, Register]
@@ -150,14 +159,14 @@ class ElementEmitter:
 
     def _locate(self, array: MemRef, point: IterationPoint) -> tuple[Register, bool]:
         """One pointer, or one for each lane; and whether the lanes are neighbours in memory."""
-        dtype, loop_strides, indirect, indirect_stride = array.access
+        dtype, loop_strides, indirect = array.access
         pointer = array.address(point)
         move = 0 if point.vector is None or point.lanes == 1 else loop_strides[point.vector]
-        if indirect is not None:
-            positions = self.arrays[indirect]
+        for stride, via in indirect:
+            positions = self.arrays[via]
             varies = point.vector is not None and positions.access.loop_strides[point.vector] != 0
-            distances = self.load(positions, point if varies else point.along(None, 1, 1)) * indirect_stride
-            if distances.lanes > 1:
+            distances = self.load(positions, point if varies else point.along(None, 1, 1)) * stride
+            if distances.lanes > 1:  # Only an access with a single index has such a one.
                 return pointer.offset(
                     distances + self.code.vector([move * n for n in range(point.lanes)], WORD), dtype
                 ), False

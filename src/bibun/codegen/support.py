@@ -4,6 +4,7 @@ from bibun.codegen.elementwise import LOWERING_RULES
 from bibun.lowering.fusion import is_prefix_sum
 from bibun.ops import elementwise, special
 from bibun.ops.contraction import contract
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.extrema import reduce_max, reduce_min
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.primitive import Primitive
@@ -18,7 +19,18 @@ NATIVE_ELEMENTWISE = {
     for value in vars(module).values()
     if isinstance(value, Primitive) and value.name in LOWERING_RULES
 }
-_STRUCTURAL = (cast, reduce_sum, reduce_max, reduce_min, contract, place, gather, scatter)
+_STRUCTURAL = (
+    cast,
+    reduce_sum,
+    reduce_max,
+    reduce_min,
+    contract,
+    place,
+    gather,
+    scatter,
+    dynamic_slice,
+    dynamic_update_slice,
+)
 
 
 def has_kernel(node: Node, tape: Tape) -> bool:

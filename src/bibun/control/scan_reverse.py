@@ -11,6 +11,7 @@ from bibun.control import tapes
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.cotangents import Mask
+from bibun.ops.dynamic_slices import as_rows, dynamic_update_slice
 from bibun.ops.gathering import scatter
 from bibun.ops.primitive import Linear, Value, type_of, zeros
 from bibun.ops.shaping import as_dtype, as_shape, reduce_sum, reshape, shifted
@@ -204,7 +205,11 @@ class BackwardLoop:
         node = nodes[nodes[term].operands[0]] if nodes[term].primitive is reshape else nodes[term]
         if node.primitive is contract or node.primitive is reduce_sum:
             sources = node.operands
-        elif node.primitive is scatter and node.params["add"] and _is_zero(plan.joint, node.operands[0]):
+        elif (
+            node.primitive in (scatter, dynamic_update_slice)
+            and node.params["add"]
+            and _is_zero(plan.joint, node.operands[0])
+        ):
             sources = node.operands[1:]
         else:
             return False
@@ -274,6 +279,9 @@ def _over_all_steps(node: Node, stacks: Sequence[Value]) -> Value:
         return contract(*stacks, labels=(step + left, step + right, out))
     if node.primitive is scatter:
         return scatter(zeros(node.type), *stacks, add=True)
+    if node.primitive is dynamic_update_slice:
+        table, index = as_rows(zeros(node.type), False, stacks[1:], node.params["region"], node.params["axes"])
+        return as_shape(scatter(table, index, stacks[0], add=True), node.type.shape)
     return reduce_sum(*stacks, axes=(0, *shifted(node.params["axes"])), keepdims=False)
 
 

@@ -27,7 +27,7 @@ duplicate = Marker("duplicate")
 
 assertion = Marker("assertion")
 """Has a flag and an index as operands. If the flag is set, `check_index` is called back to raise its error."""
-assertion.effectful = assertion.multiple = True
+assertion.effectful = assertion.only_raises = assertion.multiple = True
 
 
 def expand(tape: Tape) -> Tape:
@@ -97,11 +97,12 @@ def _check_natively(new: Rewriter, node: Node) -> int | None:
     if node.primitive is not check_index:
         return None
     (index,), size, source = node.operands, node.params["size"], new.nodes[node.operands[0]]
+    never_in_range = False
     if source.primitive is constant:
         try:
             return new.constant(check_index.evaluate(source.params["value"], **node.params))
         except (IndexError, ValueError):
-            pass  # It is raised if this code is ever reached.
+            never_in_range = True  # It is raised if this code is ever reached.
     positions = new.add(cast, index, dtype=INDEX)
     if node.type.size == 0:
         return positions
@@ -114,4 +115,4 @@ def _check_natively(new: Rewriter, node: Node) -> int | None:
     largest = new.add(reduce_max, unsigned, axes=tuple(range(node.type.ndim)), keepdims=False)
     outside = new.add(elementwise.greater_equal, largest, new.constant(size, np.dtype(np.uint64)))
     new.insert(Node(assertion, (outside, index), node.params, (), node.site))
-    return positions
+    return new.full(0, node.type) if never_in_range else positions

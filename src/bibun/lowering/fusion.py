@@ -5,7 +5,7 @@ elements exactly once. All its other users come later, so no cycle can form, and
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,18 +18,20 @@ from bibun.lowering.indices import (
     broadcast_index,
     identity,
     loops_of,
+    region_index,
     through,
     visits_each_once,
 )
 from bibun.lowering.slices import assemble, uninitialized
 from bibun.ops.contraction import contract
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.elementwise import ARITHMETIC
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, reduce_sum
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape, argument, constant, pick
 
-PARTIAL_WRITES = (place, scatter, assemble)
+PARTIAL_WRITES = (place, dynamic_update_slice, scatter, assemble)
 _WORTH_RECOMPUTING = 1024
 _WORTH_ONE_PASS = 1 << 15
 _MOST_MEMBERS = 160  # LLVM's time grows faster than the length of a block.
@@ -164,11 +166,21 @@ def _must_be_root(node: Node) -> bool:
     return node.primitive in PARTIAL_WRITES or is_prefix_sum(node)
 
 
-def _addressing(node: Node) -> tuple[int, ...]:
-    return (0, 1) if node.primitive is gather else (1,) if node.primitive is scatter else ()
+def _addressing(node: Node) -> Iterable[int]:
+    if node.primitive in (gather, dynamic_slice):
+        return range(len(node.operands))
+    return (
+        (1,)
+        if node.primitive is scatter
+        else range(2, len(node.operands))
+        if node.primitive is dynamic_update_slice
+        else ()
+    )
 
 
 def _loop_shape(node: Node, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    if node.primitive is dynamic_update_slice:
+        return shapes[1]
     return shapes[-1] if node.primitive in PARTIAL_WRITES else node.type.shape
 
 
@@ -235,6 +247,10 @@ def _operand_indices(node: Node, shapes: list[tuple[int, ...]], index: Index, gr
         return [index]
     if primitive in (place, assemble):
         return [None, *[index] * (len(shapes) - 1)]
+    if primitive is dynamic_slice:
+        return [region_index(index, node.params["region"]), *[()] * (len(shapes) - 1)]
+    if primitive is dynamic_update_slice:
+        return [None, index, *[()] * (len(shapes) - 2)]
     if primitive in (gather, scatter):
         positions, rest = index[: len(shapes[1])], index[len(shapes[1]) :]
         return [(Coordinate(), *rest), positions] if primitive is gather else [None, positions, index]

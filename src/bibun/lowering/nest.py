@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from bibun.ops.primitive import Shape
 
 REDUCTIONS = {"sum": "add", "dot": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
 """Each with the operation that combines two partial results."""
+
+Indirect: TypeAlias = tuple[tuple[int, int], ...]
+"""For each index that is known only at run time: the axis along which it moves, and the access that loads it."""
 
 
 class Operation(NamedTuple):
@@ -39,8 +42,7 @@ class BufferAccess(NamedTuple):
     at: Index
     strides: Shape | None
     """In elements. None for a new array, whose layout is free."""
-    indirect: int | None = None
-    """For a gather or scatter: the access that loads the index into this one's first axis."""
+    indirect: Indirect = ()
     copy_weight: float | None = None
     """How much of the cost of a copy in another layout falls on this nest. None if no copy will do."""
     preferred: Shape | None = None
@@ -89,9 +91,7 @@ def trimmed(nest: LoopNest) -> tuple[LoopNest, list[int]]:
     kept = needed(nest.operations, [store.operation for store in nest.stores], inner=True)
     used = {nest.operations[n].detail for n in kept if nest.operations[n].name == "load"}
     used |= {store.access_id for store in nest.stores}
-    access_ids = sorted(
-        used | {indirect for access_id in used if (indirect := nest.accesses[access_id].indirect) is not None}
-    )
+    access_ids = sorted(used | {via for access_id in used for _, via in nest.accesses[access_id].indirect})
     place = dict(zip(kept, itertools.count()))
 
     def renumbered(operation: Operation) -> Operation:
@@ -105,7 +105,7 @@ def trimmed(nest: LoopNest) -> tuple[LoopNest, list[int]]:
             for each in nest.stores
         ),
         accesses=tuple(
-            each if each.indirect is None else each._replace(indirect=access_ids.index(each.indirect))
+            each._replace(indirect=tuple((axis, access_ids.index(via)) for axis, via in each.indirect))
             for each in (nest.accesses[access_id] for access_id in access_ids)
         ),
     ), access_ids

@@ -8,18 +8,26 @@ from bibun.lowering.fusion import PARTIAL_WRITES, FusionGroup, Member, is_prefix
 from bibun.lowering.indices import Coordinate, Index, address, along, loops_of, outermost_loop, region_index
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Launch, View, allocate
-from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store, trimmed
+from bibun.lowering.nest import BufferAccess, Indirect, LoopNest, Operation, Store, trimmed
 from bibun.lowering.sharding import Sharding
 from bibun.lowering.slices import assemble, uninitialized
 from bibun.lowering.splitting import split_loop, split_reduction
 from bibun.ops.contraction import contract
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, broadcast
 from bibun.ops.windows import place
+from bibun.tape.parts import Part
 from bibun.tape.tape import Node, constant
 
-_FIRST_MOVED = {duplicate: 0, place: 1, assemble: 1, scatter: 2}
-"""For the nodes that only copy values: the position of the first operand that is copied."""
+_MOVED = {
+    duplicate: slice(1),
+    place: slice(1, 2),
+    dynamic_update_slice: slice(1, 2),
+    assemble: slice(1, None),
+    scatter: slice(2, 3),
+}
+"""For the nodes that only copy values: the operands that are copied."""
 
 
 class NestBuilder:
@@ -28,7 +36,7 @@ class NestBuilder:
         self.operations: dict[Operation, int] = {}
         self.computed: dict[int, int] = {}
         self.accesses: list[BufferAccess] = []
-        self.reads: dict[tuple[Materialized, Index, int | None], int] = {}
+        self.reads: dict[tuple[Materialized, Index, Indirect], int] = {}
         self.writes: dict[int, tuple[int, View | None]] = {}
         """For each access that writes: its node, and the view that it must go to, if any."""
         self.stores: list[Store] = []
@@ -37,7 +45,9 @@ class NestBuilder:
         """The value that a partial write's result is initialised with."""
         root = self.nodes[group.position]
         self.may_shard = (
-            root.primitive is not scatter and not is_prefix_sum(root) and group not in sharding.gathering_groups
+            root.primitive not in (scatter, dynamic_update_slice)
+            and not is_prefix_sum(root)
+            and group not in sharding.gathering_groups
         )
         self.loop, self.shards = sharding.loops.get(group) if self.may_shard else None, sharding.shards
         """The sharded loop, and the number of shards."""
@@ -125,12 +135,12 @@ class NestBuilder:
 
     def _compute(self, node: Node, member: Member) -> int:
         primitive, dtype, indices = node.primitive, node.type.dtype, member.operands
-        if primitive is gather:
+        if primitive in (gather, dynamic_slice):
             return self._emit(
                 Operation("load", (), dtype, self._read(node.operands[0], indices[0], self._via(node, indices)))
             )
-        if primitive in _FIRST_MOVED:
-            return [self._value(moved, member.at) for moved in node.operands[_FIRST_MOVED[primitive] :]][-1]
+        if primitive in _MOVED:
+            return [self._value(moved, member.at) for moved in node.operands[_MOVED[primitive]]][-1]
         operands = tuple(self._value(operand, index) for operand, index in zip(node.operands, indices, strict=True))
         if primitive is contract:
             return self._emit(Operation("dot" if member.reduces else "multiply", operands, dtype))
@@ -149,18 +159,20 @@ class NestBuilder:
             return self._emit(Operation("literal", (), node.type.dtype, element.tobytes()))
         return self._emit(Operation("load", (), node.type.dtype, self._read(number, index)))
 
-    def _via(self, node: Node, indices: list[Index | None]) -> int:
-        return self._read(node.operands[1], indices[1])
+    def _via(self, node: Node, indices: list[Index | None]) -> Indirect:
+        if node.primitive in (gather, scatter):
+            return ((0, self._read(node.operands[1], indices[1])),)
+        return tuple((axis, self._read(shift, ())) for axis, shift in Part.of(node).shifts)
 
-    def _read(self, number: int, index: Index | None, indirect: int | None = None) -> int:
+    def _read(self, number: int, index: Index | None, indirect: Indirect = ()) -> int:
         assert index is not None
         value = self.lowering.memory(number)
         lengths = self.group.lengths
-        if isinstance(value, Sharded) and indirect is None and self.may_shard and self.loop is None:
+        if isinstance(value, Sharded) and not indirect and self.may_shard and self.loop is None:
             loop = outermost_loop(index[value.axis], value.shape[value.axis], lengths)
             if loop is not None and lengths[loop] % value.shards == 0:
                 self.loop, self.shards = loop, value.shards
-        if self.loop is not None and indirect is None:
+        if self.loop is not None and not indirect:
             loops = [outermost_loop(at, n, lengths) for at, n in zip(index, value.shape, strict=True)]
             axis = loops.index(self.loop) if self.loop in loops else None
             if loops_of(index).count(self.loop) == (axis is not None) and (
@@ -180,7 +192,7 @@ class NestBuilder:
             )
         return self.reads[value, index, indirect]
 
-    def _write(self, number: int, index: Index, target: View | None, indirect: int | None, *, whole: bool) -> int:
+    def _write(self, number: int, index: Index, target: View | None, indirect: Indirect, *, whole: bool) -> int:
         shape, dtype, _ = self.nodes[number].type
         preferred = self.lowering.preferred.get(number)
         if (axis := self._sharded_axis(number, index)) is not None and (
@@ -229,19 +241,20 @@ class NestBuilder:
             """Writing in place is safe only if each element is read by the very iteration that overwrites it."""
             return any(
                 value.view.buffer is target.buffer
-                and (indirect is not None or place_of(value.view, at) != place_of(target, index))
+                and (bool(indirect) or place_of(value.view, at) != place_of(target, index))
                 for value, at, indirect in self.reads
             )
 
         target = self.lowering.destination(number, self.group.position, clashes)
-        self.stores.append(Store(self.computed[number], self._write(number, index, target, None, whole=True), inner))
+        self.stores.append(Store(self.computed[number], self._write(number, index, target, (), whole=True), inner))
 
     def _store_patches(self, number: int) -> None:
         node, member, lowering = self.nodes[number], self.group.members[number], self.lowering
-        base, accumulates, indirect, covers = node.operands[0], node.params.get("add", False), None, False
+        base, accumulates, covers = node.operands[0], node.params.get("add", False), False
+        indirect = self._via(node, member.operands) if node.primitive is not assemble else ()
         if node.primitive is scatter:
             positions = member.operands[1] or ()
-            indices, indirect = [(Coordinate(), *member.at[len(positions) :])], self._via(node, member.operands)
+            indices = [(Coordinate(), *member.at[len(positions) :])]
             self.ordered = loops_of(positions)
         else:
             regions = node.params["regions"] if node.primitive is assemble else [node.params["region"]]
@@ -263,7 +276,7 @@ class NestBuilder:
             self.start = None if needless else lowering.memory(base)
             sources = [value.view.buffer for value, _, _ in self.reads] + [self.start and self.start.buffer]
             target = lowering.destination(number, number, lambda view: view.buffer in sources)
-        for patch, index in zip(node.operands[-len(indices) :], indices, strict=True):
+        for patch, index in zip(node.operands[_MOVED[node.primitive]], indices, strict=True):
             # An array that is filled first can as well be filled in another layout.
             access_id = self._write(number, index, target, indirect, whole=self.start is not None and len(indices) == 1)
             self.stores.append(Store(self._value(patch, member.at), access_id, accumulates=accumulates))

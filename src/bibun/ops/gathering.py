@@ -21,7 +21,7 @@ class CheckIndex(Primitive):
     """
 
     name = "check_index"
-    effectful = True
+    effectful = only_raises = True
 
     def evaluate(self, index: Value, size: int, wrap: bool, message: str, error: type = IndexError) -> Value:
         index = np.asarray(index)

@@ -134,6 +134,8 @@ class Primitive:
     """It is elementwise, and somewhere its slope is not finite although its value is."""
     effectful = False
     """It may raise or print, so it keeps its place in the program and is never removed."""
+    only_raises = False
+    """Its one effect is to raise for some operands, so an equal call that came earlier can stand for it."""
     direct = True
     """A call on plain operands is just `evaluate`, so an interpreter that holds such can skip the dispatch."""
 

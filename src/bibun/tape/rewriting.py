@@ -102,6 +102,6 @@ def _identity(node: Node) -> Any:
     """What two nodes share if one can stand for the other, or None if none can."""
     if node.primitive is constant:
         return node.type, node.params["value"].tobytes()
-    if node.primitive is argument or is_effectful(node):
+    if node.primitive is argument or (is_effectful(node) and not node.primitive.only_raises):
         return None
     return node.primitive, node.operands, tuple(node.params.items())

@@ -6,9 +6,11 @@ import numpy as np
 
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
+from bibun.ops.gathering import scatter
 from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, transpose
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import Region, concatenate, place, window
+from bibun.tape.parts import WRITES, Part, fix_known_shifts, merge_reads, merge_writes
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.tape import Marker, Node, Tape, constant
 
@@ -47,7 +49,7 @@ def drop_empty(new: Rewriter, node: Node) -> int | None:
         return new.full(0, node.type)
     if node.primitive is concatenate:
         return new.add(concatenate, *filled, **node.params)
-    return node.operands[0] if node.primitive.name in ("place", "scatter") else None
+    return node.operands[0] if node.primitive in (*WRITES, scatter) else None
 
 
 def merge_views(new: Rewriter, node: Node) -> int | None:
@@ -147,9 +149,12 @@ def accumulate_slices(new: Rewriter, node: Node) -> int | None:
     for other, index in (node.operands, node.operands[::-1]):
         padded = new.nodes[index]
         fits = padded.type == new.nodes[other].type
-        if fits and padded.primitive is place and padded.params["add"] and new.uniform(padded.operands[0]) == 0:
-            return new.add(place, other, padded.operands[1], **padded.params)
+        if fits and padded.primitive in WRITES and padded.params["add"] and new.uniform(padded.operands[0]) == 0:
+            return Part.of(padded).write(new, other, padded.operands[1], add=True)
     return None
 
 
-RULES = (merge_views, fold_constants, drop_empty, drop_whole_regions, broadcast_late, use_identities, accumulate_slices)
+RULES = (
+    *(merge_views, fold_constants, drop_empty, drop_whole_regions, broadcast_late, use_identities, accumulate_slices),
+    *(fix_known_shifts, merge_reads, merge_writes),
+)

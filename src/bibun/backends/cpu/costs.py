@@ -100,7 +100,7 @@ def _access(kernel: Kernel, access_id: int, written: bool) -> float:
     if vector is None:
         return _SPLAT * (1 + written)
     if access.loop_strides[vector] in (0, 1) and (
-        access.indirect is None or not kernel.accesses[access.indirect].loop_strides[vector]
+        not any(kernel.accesses[via].loop_strides[vector] for _, via in access.indirect)
     ):
         return _VECTOR_LOAD if access.loop_strides[vector] else _SPLAT
     return 8 + kernel.lanes * (SCATTER if written else GATHER)

@@ -77,8 +77,8 @@ def _are_alike(footprints: Sequence[Footprint]) -> bool:
 def _patterns(kernel: Kernel) -> list[tuple[tuple[Footprint, ...], bool]]:
     written = {store.access_id for store in kernel.stores}
     patterns = []
-    for access_id, (dtype, loop_strides, indirect, _) in enumerate(kernel.accesses):
-        if indirect is None:
+    for access_id, (dtype, loop_strides, indirect) in enumerate(kernel.accesses):
+        if not indirect:
             strides = [move * dtype.itemsize for move in loop_strides]
             shards = tuple(_footprint(kernel, shard, strides, dtype.itemsize) for shard in range(kernel.shards))
         else:

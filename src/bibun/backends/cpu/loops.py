@@ -223,10 +223,10 @@ class Emitter:
         ]
         plain = all(
             self.kernel.accesses[access_id].loop_strides[loop] in (0, 1)
-            and self.kernel.accesses[access_id].indirect is None
+            and not self.kernel.accesses[access_id].indirect
             for access_id in access_ids
         )
-        plain &= all(self.kernel.accesses[store.access_id].indirect is None for store in self.outer_stores)
+        plain &= not any(self.kernel.accesses[store.access_id].indirect for store in self.outer_stores)
         self._epilogue_from_spills(spills, corner, tiled, width, 1 << (width - 1).bit_length() if plain else 1)
 
     def _spill(self, partials: list[Register]) -> tuple[Register, np.dtype]:

@@ -16,7 +16,7 @@ _PRIVATE_CACHE = 1 << 20
 def sharded_like_its_input(nest: LoopNest, threads: int) -> LoopNest:
     """The nest, sharded as the producer of its largest array was, so that each thread reads what it wrote."""
     access = max(nest.accesses, key=lambda access: math.prod(access.shape) if access.strides else 0)
-    if nest.shard_loop is None and access.shard_stride and access.strides and access.indirect is None:
+    if nest.shard_loop is None and access.shard_stride and access.strides and not access.indirect:
         loop_strides = address(access.at, access.strides, len(nest.lengths))[1]
         for loop, n in enumerate(nest.lengths):
             if (

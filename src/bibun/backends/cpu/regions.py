@@ -97,7 +97,7 @@ def _cycles(step: Step) -> float:
 
 
 def _needs_checks(step: Launch, own: list[MemoryEffect]) -> bool:
-    indexes = any(access.indirect is not None for access in step.kernel.accesses)
+    indexes = any(access.indirect for access in step.kernel.accesses)
     return indexes or any(effect.writes and effect.buffer.argument is not None for effect in own)
 
 

@@ -46,8 +46,8 @@ def _schedule(nest: LoopNest, machine: Machine, threads: int) -> Schedule:
     barred = [
         loop
         for store in nest.stores
-        if (indirect := nest.accesses[store.access_id].indirect) is not None
-        for loop in loops_of(nest.accesses[indirect].at)
+        for _, via in nest.accesses[store.access_id].indirect
+        for loop in loops_of(nest.accesses[via].at)
     ]
     barred += nest.reduced * any(operation.name == "cumsum" for operation in nest.operations)
     vectors: list[int | None] = [
@@ -88,7 +88,9 @@ def _interleaved(kernel: Kernel) -> Kernel:
     ):
         return kernel
     if kernel.cycles < _WORTH_MORE_CODE or any(
-        access.loop_strides[vector] not in (0, 1) or access.indirect is not None for access in kernel.accesses
+        access.loop_strides[vector] not in (0, 1)
+        or any(any(kernel.accesses[via].loop_strides) for _, via in access.indirect)
+        for access in kernel.accesses
     ):
         return kernel
     lanes = kernel.lanes * min(
@@ -111,8 +113,8 @@ def _prefetched_accesses(kernel: Kernel) -> Shape:
         return ()
     access_ids = [
         access_id
-        for access_id, (_, loop_strides, indirect, _) in enumerate(kernel.accesses)
-        if indirect is None
+        for access_id, (_, loop_strides, indirect) in enumerate(kernel.accesses)
+        if not indirect
         and loop_strides[vector] == 1
         and loop_strides[kernel.tile[0][0]]
         and not loop_strides[kernel.inner[0]]
@@ -176,9 +178,7 @@ def _vectorised(
     loop_strides = [address(access.at, own, len(order))[1] for access, own in zip(nest.accesses, strides, strict=True)]
     lengths, loops, vector = _merged(nest, order, loop_strides, vector)
     accesses = tuple(
-        StridedAccess(
-            access.dtype, tuple(each[loop] for loop in loops), access.indirect, 0 if access.indirect is None else own[0]
-        )
+        StridedAccess.of(access, own, tuple(each[loop] for loop in loops))
         for access, own, each in zip(nest.accesses, strides, loop_strides, strict=True)
     )
     inner = tuple(at for at, loop in enumerate(loops) if loop in nest.reduced)
@@ -232,7 +232,7 @@ def _transposed_strides(access: BufferAccess, vector: int | None) -> Shape | Non
         or (access.is_sharded and axis == 0)
         or strides[axis] in (0, 1)
         or access.copy_weight is None
-        or access.indirect is not None
+        or access.indirect
     ):
         return None
     return _strides(

@@ -76,12 +76,7 @@ class CudaScheduler(NamedTuple):
 def _schedule(nest: LoopNest) -> Schedule:
     strides = tuple(dense_strides(p.shape, p.preferred) if p.strides is None else p.strides for p in nest.accesses)
     accesses = tuple(
-        StridedAccess(
-            access.dtype,
-            address(access.at, own, len(nest.lengths))[1],
-            access.indirect,
-            0 if access.indirect is None else own[0],
-        )
+        StridedAccess.of(access, own, address(access.at, own, len(nest.lengths))[1])
         for access, own in zip(nest.accesses, strides, strict=True)
     )
     added = [accesses[store.access_id].dtype for store in nest.stores if store.accumulates]

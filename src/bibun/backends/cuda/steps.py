@@ -130,7 +130,7 @@ class Steps:
                 writes = [key for access_id in written for key in self._memory_keys(step.views[access_id].buffer)]
                 # Only a write to an argument, or a look-up by position, does harm after a check has failed.
                 if any(isinstance(each, Buffer) and each.argument is not None for each in writes) or any(
-                    access.indirect is not None for access in grid.accesses
+                    access.indirect for access in grid.accesses
                 ):
                     reads.append(halt)
                 ordering.add(reads, writes)

@@ -1,5 +1,6 @@
 """Reading and writing items, with every kind of index."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import INDEX, check_index, gather, scatter
 from bibun.ops.layouts import laid_out_by
@@ -104,7 +106,37 @@ def _region(x: Value, items: tuple[Any, ...]) -> tuple[Region, Shape]:
     return Region(tuple(start), tuple(walks)), tuple(result)
 
 
-class Selection(RunTimeView):
+class DynamicIndex(RunTimeView):
+    """A basic index, but for integers that are known only at run time. Those shift its region."""
+
+    def __init__(self, x: Value, items: tuple[Any, ...]) -> None:
+        self.items, self.example_items = items, tuple(item if type(item) in _BASIC else 0 for item in items)
+        spare = _spare_axes(x.shape, items)
+        region, self.shape = _region(x, self.example_items)
+        axes = itertools.accumulate((spare if item is ... else _axes_used(item) for item in items), initial=0)
+        shifting = {axis: item for axis, item in zip(axes, items, strict=False) if type(item) not in _BASIC}
+        self.shifts = [positions(item, x.shape[axis]) for axis, item in shifting.items()]
+        self.region, self.axes = region, tuple(shifting)
+
+    @staticmethod
+    def fits(x: Value, items: tuple[Any, ...]) -> bool:
+        return bool(x.size) and all(
+            type(item) in _BASIC or (isinstance(item, Wrapper) and not item.shape and not _is_mask(item))
+            for item in items
+        )
+
+    def __call__(self, x: Value) -> Value:
+        return as_shape(dynamic_slice(x, *self.shifts, region=self.region, axes=self.axes), self.shape)
+
+    def written(self, x: Value, part: Value, add: bool = False) -> Value:
+        part = as_shape(_fit(part, x.dtype, self.shape), self.region.shape)
+        return dynamic_update_slice(x, part, *self.shifts, region=self.region, axes=self.axes, add=add)
+
+    def example(self, memory: np.ndarray) -> np.ndarray:
+        return memory[self.example_items]
+
+
+class Selection:
     """An index with arrays in it. Its basic part is a region, whose indexed axes become one that `gather` reads."""
 
     def __init__(self, x: Value, items: tuple[Any, ...]) -> None:
@@ -134,9 +166,6 @@ class Selection(RunTimeView):
         moved = as_shape(table, tuple(self.part_shape[axis] for axis in self.order))
         changed = as_shape(as_order(moved, _inverse(self.order)), self.region.shape)
         return changed if self.whole else place(x, changed, region=self.region, add=False)
-
-    def example(self, memory: np.ndarray) -> np.ndarray:
-        return memory[tuple(item if type(item) in _BASIC else 0 for item in self.items)]
 
     def layout(self, memory: np.ndarray) -> np.ndarray:
         """NumPy puts the index's axes outermost in memory, and keeps the others in the order that they had."""
@@ -225,12 +254,13 @@ def get_item(x: Value, key: Any, any_layout: bool = False) -> Value:
         if len(x.shape) < 3 or any_layout or is_contiguous(x):
             return rows
         return laid_out_by(rows, Selection(x, items).layout, x)
+    if DynamicIndex.fits(x, items):
+        index = DynamicIndex(x, items)
+        if index.shape and all(type(item) in _BASIC or item.is_scalar for item in items):
+            return view(index, x)
+        if len(index.shape) < 2 or any_layout or is_contiguous(x):  # NumPy copies for a 0-d array.
+            return index(x)
     selection = Selection(x, items)
-    integers = all(
-        type(item) in _BASIC or (isinstance(item, Wrapper) and item.is_scalar and not _is_mask(item)) for item in items
-    )
-    if integers and selection.rows_shape:
-        return view(selection, x)
     if len(selection.table_shape) < 3 or any_layout or is_contiguous(x):
         return selection(x)
     return laid_out_by(selection(x), selection.layout, x)
@@ -243,6 +273,8 @@ def written(x: Value, key: Any, value: Any, add: bool = False) -> Value:
         region, shape = _region(x, items)
         return place(x, as_shape(_fit(value, x.dtype, shape), region.shape), region=region, add=add)
     value = as_dtype(operand(value), x.dtype)
+    if DynamicIndex.fits(x, items):
+        return DynamicIndex(x, items).written(x, value, add)
     arrays = [item for item in items if type(item) not in _BASIC]
     if len(arrays) == 1 and isinstance(arrays[0], Wrapper) and _is_mask(arrays[0]) and not add:
         alone = len(items) == 1 and value.ndim <= x.ndim - len(arrays[0].shape)
