@@ -19,7 +19,7 @@ from hunts.programs.writing import Program, write
 _MEANT = (TypeError, ValueError, IndexError, ArithmeticError, bb.CompileError)
 """Any other error is an accident."""
 _UNDISPATCHED = re.compile("lose its gradient|cannot become a number")
-_REFUSED = re.compile("whether it should be None|reverse mode cannot pass through bb.while_loop|has no residuals")
+_REFUSED = re.compile("whether it should be None|has no residuals")
 _STEP = 2.0**-17
 
 

@@ -35,7 +35,17 @@ def nested(w, xs):
     return bb.cond(xs[0] > 0, lambda: looped(w, xs[1:]), lambda: w[2] * (w[0] > 0))
 
 
-LOSSES = [looped, stacked, forgotten, chosen_by_the_carry, rotated, nested]
+def repeated(w, xs):
+    """It takes no step, one or two, and each step brings one more parameter in."""
+    start = (xs[0], w[0], w[0] * 2)
+    return bb.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, np.sin(c[2]) * w[1], w[2]), start)[1]
+
+
+def repeated_with_a_branch(w, xs):
+    return bb.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, branch(w, c[0], c[1])), (xs[0], w[2]))[1]
+
+
+LOSSES = [repeated, repeated_with_a_branch, looped, stacked, forgotten, chosen_by_the_carry, rotated, nested]
 LOSSES += [lambda w, xs: bb.checkpoint(lambda xs: looped(w, xs))(xs)]
 INPUTS = np.array([[1.0, -2, 3], [1, 2, 3], [-1, -2, -3], [2, 1, -1], [-1, 1, 1], [1, 2, 3]])
 

@@ -116,8 +116,17 @@ def walking(on, w, xs):
     return on.while_loop(lambda value: value[0] < 5, step, (np.where(xs[0, 0] > 0, 0, 3), 0.0))[1]
 
 
+def solving(on, w, xs):
+    def step(carry, x):
+        square = carry**2 + x[0] ** 2 + w[0, 0] ** 2
+        root = on.while_loop(lambda y: abs(y * y - square) > 1e-3, lambda y: (y + square / y) / 2, square)
+        return root / 2, root
+
+    return np.sin(on.scan(step, w[1, 1], xs, reverse=True)[1])[1:].sum()
+
+
 REVERSIBLE = [recurrent, backwards_with_unused_results, nested, lookup, counted, masked_tail]
-REVERSIBLE += [branch, branch_in_loop, loop_in_branch]
+REVERSIBLE += [branch, branch_in_loop, loop_in_branch, growing, walking, solving]
 FORWARD = {
     "value": lambda f: f,
     "jvp": lambda f: lambda w, xs: bb.jvp(f, (w, xs), (np.cos(w), np.cos(xs))),
@@ -132,7 +141,6 @@ REVERSE = {
 }
 CASES = [(f, mode) for f in REVERSIBLE for mode in FORWARD | REVERSE]
 CASES.remove((masked_tail, "jvp of grad"))  # Its tangents are not finite in a Python loop either.
-CASES += [(f, mode) for f in (growing, walking) for mode in FORWARD]
 
 
 @pytest.fixture
@@ -209,12 +217,6 @@ def test_compiled_backward_reaches_captured_parameters(f, arguments):
         assert_same(compiled(xs), gradient(PYTHON, xs))
 
 
-@pytest.mark.parametrize("prepare", [lambda f: lambda *xs: f(bb, *xs), recorded])
-def test_reverse_mode_through_while_loop_is_refused(prepare, arguments):
-    with pytest.raises(TypeError, match=r"bb\.while_loop.*bb\.scan"):
-        bb.grad(prepare(growing))(arguments[0][0], arguments[1][0])
-
-
 def loops(tape):
     return [node for node in tape.nodes if node.primitive.name == "scan"]
 
@@ -234,7 +236,7 @@ def test_only_the_recurrent_product_stays_in_each_loop():
     assert backward.params["carried"] == 1
 
 
-@pytest.mark.parametrize("f", [*REVERSIBLE, growing, walking])
+@pytest.mark.parametrize("f", REVERSIBLE)
 def test_trimming_keeps_the_used_result(f, arguments):
     values = [x[0] for x in arguments]
     tape, _ = record(lambda *xs: FORWARD["jvp"](lambda *ys: f(bb, *ys))(*xs), list(map(type_of, values)))

@@ -82,6 +82,17 @@ def after_any_steps(tape: Tape, starts: Sequence[int], carried: int) -> list[int
         tags[:carried] = carries
 
 
+def is_settled(body: Tape, carried: int, tags: Value) -> Value:
+    """Whether no further step of a loop can change its carries' tags, given a row for each input of its body."""
+    rows, alone = list(tags), [1 << at for at in range(len(body.inputs))]
+    later = [
+        reduce(operator.or_, (row for at, row in enumerate(rows) if sources >> at & 1), np.zeros(tags.shape[1], bool))
+        for join in (operator.and_, operator.or_)
+        for sources in static_tags(body, alone, join)[:carried]
+    ]
+    return np.all(reduce(operator.and_, map(operator.eq, later, rows[:carried] * 2)))
+
+
 def static_tags(tape: Tape, tags: Sequence[int], join: Join) -> list[int]:
     def within(node: Any, given: list[int]) -> list[int]:
         return node.primitive.static_tags([tape.nodes[x].type for x in node.operands], given, join, node.params)

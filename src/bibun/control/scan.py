@@ -9,22 +9,22 @@ import numpy as np
 
 from bibun.autodiff.batched import repeated
 from bibun.control import dependence, tapes
+from bibun.control.loop_vjp import Looping
 from bibun.control.scan_reverse import BackwardLoop, Reversal, reversal
-from bibun.control.structured import Structured
-from bibun.control.unrolled import swap_leading
+from bibun.control.unrolled import swap_leading, unstack
 from bibun.ops.contraction import contract
 from bibun.ops.cotangents import Mask
 from bibun.ops.primitive import ArrayType, Params, Value, snapshot, type_of
 from bibun.ops.shaping import broadcast, cast
 from bibun.tape.masks import marked, read_marks, unmarked
-from bibun.tape.tape import Tape, constant, is_effectful
+from bibun.tape.tape import Tape, constant, is_effectful, subtapes
 
 SHORTEST_SUM = 8
 """A product that sums fewer terms is cheaper to compute within a step than to store and read back."""
 _MOST_HOISTED_BYTES = 2**26
 
 
-class Scan(Structured):
+class Scan(Looping):
     """Operands: `carried` carries, `scanned` arrays, then constants. Results: the carries, then what was stacked.
 
     The body takes the same with a slice of each scanned array, and returns the carries, then the slices to stack.
@@ -42,6 +42,15 @@ class Scan(Structured):
             for stack, row in zip(stacks, results[carried:], strict=True):
                 stack[step] = row
         return (*map(np.array, carries), *stacks)
+
+    def unrolled(self, operands: Sequence[Value], **params: Any) -> list[Value]:
+        loop, direction = Loop.of(operands, **params), -1 if params["reverse"] else 1
+        carries, arrays, rows = list(loop.carries), list(map(unstack, loop.arrays)), []
+        for step in range(loop.length)[::direction]:
+            results = loop.body.replay([*carries, *(x[step] for x in arrays), *loop.constants])
+            carries = results[: len(carries)]
+            rows.append(results[len(carries) :])
+        return [*carries, *map(np.stack, zip(*rows[::direction], strict=True))]
 
     def abstract_eval(
         self, *types: ArrayType, body: Tape, length: int, carried: int, **params: Any
@@ -84,12 +93,16 @@ class Scan(Structured):
         self, wanted: Sequence[bool], operands: Sequence[Value], params: Params
     ) -> tuple[tuple, tuple]:
         loop = Loop.of(operands, **params)
+        if _needs_stack(loop, wanted):
+            return self(*operands, **params), ()
         results = tuple(loop._replace(body=_reversal(loop, wanted).forward).run())
         return results[: len(loop.body.outputs)], results[len(loop.body.outputs) :]
 
     def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
         """Another loop, in the other direction, which reads the residuals that the forward one stacked."""
         loop = Loop.of(operands, **params)
+        if _needs_stack(loop, wanted):
+            return super().masked_vjp(gradient, mask, wanted, operands, result, params)
         plan = _reversal(loop, wanted)
         gradients, masks = gradient[: len(loop.body.outputs)], mask[: len(loop.body.outputs)]
         given = [each is not None for each in gradients]
@@ -241,6 +254,15 @@ def _hoist_products(loop: Loop) -> Loop:
     values = tapes.with_batch(front, flags, [True] * len(products), loop.length).replay([*loop.arrays, *loop.constants])
     body = tapes.section(body, [*carries, *slices, *products, *constants], body.outputs, tapes.effects(body))
     return loop._replace(body=body, arrays=[*loop.arrays, *values])
+
+
+def _needs_stack(loop: Loop, wanted: Sequence[bool]) -> bool:
+    """Whether `loop_vjp` is to reverse it. Otherwise each residual gets an array, as `scan_reverse` plans."""
+    return loop.length > 0 and _has_while(loop.body)
+
+
+def _has_while(tape: Tape) -> bool:
+    return any(node.primitive.name == "while" or any(map(_has_while, subtapes(node))) for node in tape.nodes)
 
 
 def _reversal(loop: Loop, wanted: Sequence[bool]) -> Reversal:

@@ -2,36 +2,33 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from bibun.autodiff.batched import repeated
 from bibun.control import dependence, tapes
+from bibun.control.loop_vjp import Looping
 from bibun.control.scan import map_by_loop
-from bibun.control.structured import Structured
 from bibun.ops.elementwise import where
-from bibun.ops.primitive import ArrayType, Params, Value
+from bibun.ops.primitive import ArrayType, Params, Value, type_of
 from bibun.ops.shaping import align_batch
 from bibun.tape.tape import Tape
 
-NO_REVERSE = (
-    "reverse mode cannot pass through bb.while_loop, whose number of steps is not known in advance. Use bb.scan with "
-    "a fixed length, or forward mode (bb.jvp); or detach what enters the loop. "
-    "For values alone, call the function under bb.no_grad()."
-)
 
-
-class While(Structured):
+class While(Looping):
     """Operands: `carried` carries, then constants. Both tapes take them all; the results are the last carries."""
 
     name = "while"
 
-    def evaluate(self, *operands: Value, test: Tape, body: Tape, carried: int) -> tuple[Value, ...]:
-        values = list(map(np.asarray, operands))
+    def evaluate(self, *operands: Value, **params: Any) -> tuple[Value, ...]:
+        return tuple(map(np.array, self.unrolled(list(map(np.asarray, operands)), **params)))
+
+    def unrolled(self, operands: Sequence[Value], **params: Any) -> list[Value]:
+        values, test, body, carried = list(operands), params["test"], params["body"], params["carried"]
         while test.replay(values)[0]:
             values[:carried] = body.replay(values)
-        return tuple(map(np.array, values[:carried]))
+        return values[:carried]
 
     def abstract_eval(self, *types: ArrayType, test: Tape, body: Tape, carried: int) -> tuple[ArrayType, ...]:
         return tuple(body.output_types)
@@ -54,12 +51,6 @@ class While(Structured):
         starts = tapes.paired(inputs, operands, tapes.dense(inputs, tangents, operands))
         return tapes.unpaired(outputs, self(*starts, test=goes_on, body=step, carried=len(step.outputs)))
 
-    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
-        return (False,) * (len(wanted) + 1)
-
-    def masked_vjp(self, *arguments: Any, **params: Any) -> NoReturn:
-        raise TypeError(NO_REVERSE)
-
     def batch_where_needed(
         self, batched: Sequence[bool], *operands: Value, test: Tape, body: Tape, carried: int
     ) -> tuple:
@@ -78,14 +69,28 @@ class While(Structured):
         with np.errstate(all="ignore" if uneven else None):
             return self(*starts, test=goes_on, body=step, carried=carried), outputs
 
-    def static_tags(self, types: Any, tags: Sequence[int], join: Any, params: Params) -> list[int]:
-        """No gradient passes back through it, so its number of steps need not be followed."""
-        return dependence.after_any_steps(params["body"], tags, params["carried"])
+    def static_tags(self, types: Any, tags: Sequence[int], join: dependence.Join, params: Params) -> list[int]:
+        body, carried = params["body"], params["carried"]
+        found = list(tags[:carried])  # It may take no step, or any number.
+        while (later := [*map(join, found, dependence.static_tags(body, [*found, *tags[carried:]], join))]) != found:
+            found = later
+        return found
 
     def dynamic_tags(self, operands: Sequence[Value], tags: Value, params: Params) -> Value:
-        places = range(len(operands))
-        sets = dependence.after_any_steps(params["body"], [1 << at for at in places], params["carried"])
-        return np.stack([np.any(tags & np.array([[bool(bits >> at & 1)] for at in places]), 0) for bits in sets])
+        test, body, carried = params["test"], params["body"], params["carried"]
+
+        def goes_on(rows: Value, *arguments: Value) -> list[Value]:
+            return [
+                dependence.values_of(test, test.outputs, arguments)[0] & ~dependence.is_settled(body, carried, rows)
+            ]
+
+        def step(rows: Value, *arguments: Value) -> list[Value]:
+            later = np.concatenate([dependence.dynamic_tags(body, arguments, rows), rows[carried:]])
+            return [later, *dependence.values_of(body, body.outputs, arguments)]
+
+        types = [type_of(tags), *body.input_types]
+        tagging = {"test": tapes.retrace(goes_on, types), "body": tapes.retrace(step, types)}
+        return self(tags, *operands, **tagging, carried=carried + 1)[0][:carried]
 
 
 while_loop = While()

@@ -13,7 +13,7 @@ from bibun.capture.origins import native
 from bibun.control import branches, while_loops
 from bibun.control.scan import Loop
 from bibun.control.tapes import retrace
-from bibun.control.unrolled import barrier, unstack
+from bibun.control.unrolled import unstack
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
@@ -130,10 +130,7 @@ def scan(
 
 @native
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
-    """Replace the value by `body_fun(value)` for as long as `cond_fun(value)` is true, and return it.
-
-    Forward mode and `vmap` pass through it. Reverse mode raises: use `scan` for that.
-    """
+    """Replace the value by `body_fun(value)` for as long as `cond_fun(value)` is true, and return it."""
     carry = _Shape("while_loop", "value")
     carries = list(map(snapshot, carry.leaves(init_val)))
 
@@ -143,8 +140,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     going = test(carries)
     while running_trace() is None and not isinstance(going, Wrapper):
         if not going:
-            stop = {"error": TypeError, "message": while_loops.NO_REVERSE}
-            return carry.tree([barrier(x, **stop) if isinstance(x, Wrapper) else x for x in carries])
+            return carry.tree(carries)
         carries = carry.advance(carries, call_user(body_fun, carry.tree(carries)))
         going = test(carries)
 

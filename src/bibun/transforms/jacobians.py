@@ -54,7 +54,7 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
         first, second = (_by_rows, _by_columns) if is_wide else (_by_columns, _by_rows)
         try:
             blocks = first(replay, inputs, outputs)
-        except (TypeError, RuntimeError) as error:  # A while loop, say, has only one of the two modes.
+        except (TypeError, RuntimeError) as error:  # A custom rule, say, has only one of the two modes.
             try:
                 blocks = second(replay, inputs, outputs)
             except (TypeError, RuntimeError):
