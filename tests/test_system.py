@@ -126,3 +126,10 @@ def test_a_command_takes_paths_with_spaces_and_japanese_and_a_pipe_that_is_not_u
     assert "±" in printed.decode("cp1252") and (folder / "図 1.png").read_bytes().startswith(b"\x89PNG")
     bb.save({"重み": np.arange(3)}, folder / "モデル 1.safetensors")
     assert bb.load(folder / "モデル 1.safetensors")["重み"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_figure_finds_a_font_for_letters_that_its_own_lacks(tmp_path):
+    letter = "\N{HIRAGANA LETTER NO}"  # Of all Japanese, matplotlib's mathematical fonts have just this.
+    figure = bb.fit_peaks(*peak()).plot(tmp_path / "figure.png", title=f"A {letter} B", xlabel=letter, ylabel=letter)
+    assert len(figure.axes[0].yaxis.label.get_fontfamily()) == 2

@@ -82,7 +82,8 @@ def test_casts_agree_with_numpy():
     with np.errstate(all="ignore"):
         # On Arm, NumPy's vector loops and its scalar ones cast -1.0 to different unsigned integers.
         singly = [np.array([each.astype(dtype) for each in x]) for x in arrays for dtype in dtypes]
-        for got, wanted, single in zip(natively(everything, *arrays), everything(*arrays), singly, strict=True):
+        in_vectors = [each[::64] for each in everything(*(np.repeat(x, 64) for x in arrays))]
+        for got, wanted, single in zip(natively(everything, *arrays), in_vectors, singly, strict=True):
             np.testing.assert_array_equal(got, np.where(got == single, single, wanted), strict=True)
 
 

@@ -24,8 +24,6 @@ app.command()(info)
 
 
 def main() -> None:
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # On Windows, a pipe's code page may lack the letters of a name.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe's code page may lack the letters of a name.
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="bibun")

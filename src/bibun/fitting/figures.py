@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bibun.data.replacing import replacing
+from bibun.fitting.fonts import add_fallback_fonts
 from bibun.fitting.peaks.model import PeakModel
 
 Path = str | os.PathLike[str]
@@ -73,9 +74,10 @@ def plot(
         bottom.set_ylabel("residual")
     # Labels come from users' files, so a dollar sign in one must not begin a formula.
     plain: dict[str, Any] = {"parse_math": False, "usetex": False}
-    top.set_title(title, loc="left", fontsize=10, **plain)
+    title_text = top.set_title(title, loc="left", fontsize=10, **plain)
     top.set_ylabel(ylabel, **plain)
     bottom.set_xlabel(xlabel if result.x.ndim == 1 else "point", **plain)
+    add_fallback_fonts(title_text, top.yaxis.label, bottom.xaxis.label)
     if reverse_x is None:
         reverse_x = bool(_FALLING.search(xlabel)) and not _RAMAN.search(f"{title} {xlabel} {ylabel}")
     if reverse_x and not top.xaxis_inverted():

@@ -1,0 +1,106 @@
+"""Runs the tests on other systems and Pythons. Arguments after `--` go to pytest, in place of the usual tests."""
+
+import argparse
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from tools.platforms import pythons
+from tools.platforms.packages import PROJECT, requirements, run
+
+_LOWEST = [each.replace(">=", "==") + ".*" for each in requirements() if each.startswith(("numpy", "llvmlite"))]
+_PYTHONS: dict[str, Callable[[Path], None]] = {
+    "windows": pythons.windows,
+    "arm": pythons.arm,
+    "free-threaded": lambda folder: pythons.native(folder, "python-freethreading=3.14"),
+    "newest": lambda folder: pythons.native(folder, "python=3.15"),
+    "oldest": lambda folder: pythons.native(folder, "python=3.11", *_LOWEST),
+}
+_ON_ARM = ["tests/backend"]
+
+
+class Suite(NamedTuple):
+    python: str
+    arguments: list[str]
+    plugins: tuple[str, ...] = ()
+
+
+_SUITES = {name: Suite(name, []) for name in _PYTHONS} | {
+    "arm": Suite("arm", _ON_ARM),
+    "apple": Suite("arm", _ON_ARM, ("tools.platforms.apple",)),
+}
+
+
+@functools.cache
+def python_for(name: str, folder: Path) -> Path:
+    """It is made again when the requirements have changed."""
+    stamp, wanted = folder / name / "ready", "\n".join(requirements())
+    if not stamp.exists() or stamp.read_text() != wanted:
+        shutil.rmtree(stamp.parent, ignore_errors=True)
+        stamp.parent.mkdir(parents=True)
+        _PYTHONS[name](stamp.parent)
+        stamp.write_text(wanted)
+    return folder / name / "bin/python"
+
+
+def follow(command: list[object], folder: Path, **settings: object) -> tuple[bool, str]:
+    """Whether a command passed, and its last line. Wine cannot hand a Windows program a file for its output."""
+    environment = os.environ | {name: str(value) for name, value in settings.items()}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    last = ""
+    with subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, errors="replace", **streams) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            last = line.strip() or last
+    return process.returncode == 0, last
+
+
+def run_tests(suite: Suite, arguments: list[str], folder: Path) -> tuple[bool, str]:
+    command = [python_for(suite.python, folder), "-m", "pytest", "-q", *(f"-p{plugin}" for plugin in suite.plugins)]
+    path = (";" if suite.python == "windows" else ":").join(map(str, [PROJECT / "src", PROJECT]))
+    return follow([*command, *(arguments or suite.arguments)], PROJECT, PYTHONPATH=path)
+
+
+def use_wheel(folder: Path) -> dict[str, tuple[bool, str]]:
+    """Linux goes first and last, so that it also reads what the others saved."""
+    systems = {name: python_for(name, folder) for name in ("windows", "arm")}
+    outcomes = {}
+    with tempfile.TemporaryDirectory() as shared:
+        run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", shared, PROJECT)
+        (wheel,) = Path(shared).glob("*.whl")
+        for system in ("linux", "windows", "arm", "linux"):
+            python, work = systems.get(system, sys.executable), Path(tempfile.mkdtemp(dir=shared))
+            settings = {"PYTHONPATH": work / "site", "BIBUN_CACHE_DIR": work / "キャッシュ 1"}
+            install = [python, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile", "-t", "site"]
+            use = [python, Path(__file__).with_name("installed.py"), PROJECT / "README.md", system, shared]
+            installed = follow([*install, wheel], work, **settings)
+            outcomes[f"wheel, {system}"] = follow(use, work, **settings) if installed[0] else installed
+    return outcomes
+
+
+def main() -> None:
+    own, separator = sys.argv[1:], "--"
+    own, for_pytest = (own[: own.index(separator)], own[own.index(separator) + 1 :]) if separator in own else (own, [])
+    known = [*_SUITES, "wheel"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=known, help=f"any of {', '.join(known)}; by default all")
+    parser.add_argument("--folder", type=Path, default=PROJECT / "build/platforms", help="where the Pythons are kept")
+    options = parser.parse_args(own)
+    if unknown := set(options.names) - set(known):
+        parser.error(f"there is no {', '.join(sorted(unknown))}; choose from {', '.join(known)}.")
+    outcomes, folder = {}, options.folder.resolve()
+    for name in options.names:
+        outcomes |= use_wheel(folder) if name == "wheel" else {name: run_tests(_SUITES[name], for_pytest, folder)}
+    for name, (passed, summary) in outcomes.items():
+        print(f"{name:16}{'' if passed else 'FAILED: '}{summary}")
+    sys.exit(not all(passed for passed, _ in outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()
