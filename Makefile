@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 HUNTS := $(patsubst hunts/%.py,%,$(shell grep -l '^if __name__' hunts/*.py)) \
 	$(patsubst hunts/%/__main__.py,%,$(wildcard hunts/*/__main__.py))
 
-.PHONY: demo test lint docs pictures hunt oracle bench gpu-check gpu-check-emulated clean
+.PHONY: demo test test-platforms lint docs pictures hunt oracle bench gpu-check gpu-check-emulated clean
 
 demo: .venv/ready
 	$(BIN)/bibun demo
@@ -14,10 +14,15 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -q -n 2
 
+# It needs x86-64 Debian and micromamba, and takes about an hour.
+test-platforms: .venv/ready
+	$(BIN)/python -m tools.platforms $(ARGS)
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 src/bibun/system.py --follow-imports=silent --cache-dir=.mypy_cache/windows
 	$(BIN)/lint-imports
 	$(BIN)/python tools/import_cycles.py src/bibun
 

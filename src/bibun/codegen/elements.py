@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bibun.codegen.elementwise import LOWERING_RULES
-from bibun.codegen.ir import BOOL, BYTE, WORD, Function, Register
+from bibun.codegen.ir import BOOL, BYTE, INT, WORD, Function, Register
 from bibun.lowering.nest import REDUCTIONS, BufferAccess, Operation, Store
 from bibun.ops.primitive import Shape
 
@@ -131,9 +131,8 @@ class ElementEmitter:
             return pointer.load(stored, lanes, pure=array.invariant).astype(dtype)
         blank = self.code.literal(0, stored, lanes)
         name = f"llvm.masked.load.{blank.suffix}.p0" if contiguous else f"llvm.masked.gather.{blank.suffix}.v{lanes}p0"
-        return self.code.call(name, [pointer, self.mask(point), blank], stored, lanes, pure=array.invariant).astype(
-            dtype
-        )
+        arguments = [pointer, *self._alignment_and_mask(point), blank]
+        return self.code.call(name, arguments, stored, lanes, pure=array.invariant).astype(dtype)
 
     def store(self, array: MemRef, point: IterationPoint, value: Register) -> None:
         value = value.astype(BYTE) if value.dtype == BOOL else value
@@ -145,7 +144,11 @@ class ElementEmitter:
             pointer.store(value.shuffle(value, [0]))
         else:
             name = f"store.{value.suffix}.p0" if contiguous else f"scatter.{value.suffix}.v{point.lanes}p0"
-            self.code.call(f"llvm.masked.{name}", [value, pointer, self.mask(point)])
+            self.code.call(f"llvm.masked.{name}", [value, pointer, *self._alignment_and_mask(point)])
+
+    def _alignment_and_mask(self, point: IterationPoint) -> list[Register]:
+        """LLVM 20 needs the alignment as an argument. LLVM 22 has dropped it, but still reads this form."""
+        return [self.code.literal(1, INT), self.mask(point)]
 
     def add_atomically(self, array: MemRef, point: IterationPoint, value: Register) -> None:
         """Add one element, where other threads of a GPU may be adding to it too."""
