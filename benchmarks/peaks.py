@@ -8,7 +8,9 @@ import time
 from typing import NamedTuple
 
 import numpy as np
-from scipy import signal, stats
+from scipy import optimize, signal, stats
+
+from benchmarks import crowded_spectra
 
 NOISES = ("white", "counts", "running mean", "Savitzky-Golay")
 MEASURES = ("center", "fwhm", "area")
@@ -68,16 +70,23 @@ def spectrum(seed, noise, has_peaks=True):
 
 
 def judge(peaks, truths):
-    """The clear peaks that were missed, the false ones, and for each match which 95% intervals hold the truth."""
-    left, missed, held = list(peaks), [], []
-    for truth in sorted(truths, key=lambda truth: -truth.clarity):
-        peak = min(left, key=lambda peak: abs(peak.center - truth.center), default=None)
-        if peak is None or abs(peak.center - truth.center) > truth.fwhm / 2:
-            missed += [truth] * bool(truth.clarity > CLEAR)
-            continue
-        left.remove(peak)
-        held.append([abs(getattr(peak, name) - getattr(truth, name)) < 1.96 * peak.stderr[name] for name in MEASURES])
-    return missed, left, held
+    """The clear peaks that were missed, the false ones, and for each match which 95% intervals hold the truth.
+
+    A peak that stands for two lines, of which the data do not show the second, has no truth to hold.
+    """
+    apart = np.abs(np.subtract.outer([truth.center for truth in truths], [peak.center for peak in peaks]))
+    apart /= np.array([truth.fwhm for truth in truths])[:, None]
+    pairs = zip(*optimize.linear_sum_assignment(np.minimum(apart, 1)), strict=True)
+    found = {truths[row]: peaks[column] for row, column in pairs if apart[row, column] < 0.5}
+    lost = [truth for truth in truths if truth not in found]
+    missed = [truth for truth in lost if truth.clarity > CLEAR]
+    blends = [peak for peak in peaks if sum(abs(truth.center - peak.center) < peak.fwhm / 2 for truth in lost) > 1]
+    held = [
+        [abs(getattr(peak, name) - getattr(truth, name)) < 1.96 * peak.stderr[name] for name in MEASURES]
+        for truth, peak in found.items()
+        if all(abs(other.center - truth.center) > 1.7 * truth.fwhm for other in lost)
+    ]
+    return missed, [peak for peak in peaks if peak not in [*found.values(), *blends]], held
 
 
 def main():
@@ -86,17 +95,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100, help="spectra for each kind of noise")
+    parser.add_argument("--crowded", action="store_true", help="overlapping peaks, on steps and continua")
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    for noise in NOISES:
+    make, noises = (crowded_spectra.spectrum, crowded_spectra.NOISES) if arguments.crowded else (spectrum, NOISES)
+    for noise in noises:
         wrong, held, begun = [], [], time.process_time()
         for seed in seeds:
-            x, y, truths = spectrum(seed, noise)
-            missed, false, intervals = judge(fit_peaks(x, y).peaks, truths)
+            x, y, truths = make(seed, noise)
+            missed, false, intervals = judge(fit_peaks(x, y).peaks, [Truth(*truth) for truth in truths])
             wrong += [seed] * bool(missed or false)
             held += intervals
         seconds = (time.process_time() - begun) / len(seeds)
-        alarms = [seed for seed in seeds if fit_peaks(*spectrum(seed, noise, has_peaks=False)[:2]).peaks]
+        alarms = [seed for seed in seeds if fit_peaks(*make(seed, noise, has_peaks=False)[:2]).peaks]
         coverage = ", ".join(f"{name} {share:.1%}" for name, share in zip(MEASURES, np.mean(held, axis=0), strict=True))
         print(f"{noise}: {len(seeds) - len(wrong)} of {len(seeds)} right (not {wrong}), {seconds:.2f} s each")
         print(f"  95% intervals of {len(held)} peaks hold the truth: {coverage}")

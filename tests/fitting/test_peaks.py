@@ -271,8 +271,10 @@ def test_a_range_that_is_noisier_than_the_rest_has_no_false_peaks(seed):
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("share", [0.02, 0.3, 0.99])
 def test_slopes_in_closed_form_match_forward_mode(name, share):
-    shape, t = SHAPES[name], np.linspace(-4.01, 8, 200)
-    extras = [extra.lower + share**at * (extra.upper - extra.lower) for at, extra in enumerate(shape.extras, 1)]
+    shape, t = SHAPES[name], np.linspace(-4.01, 8, 200)[None]
+    extras = [
+        np.full((1, 1), each.lower + share**at * (each.upper - each.lower)) for at, each in enumerate(shape.extras, 1)
+    ]
     expected = dataclasses.replace(shape, slopes=None).linearize(t, extras)
     assert np.array(shape.linearize(t, extras)) == pytest.approx(np.array(expected), rel=1e-5, abs=1e-7)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bibun.fitting.covariance import Uncertainty, invert
-from bibun.fitting.peaks.mixtures import Mixture, Window, places_of, point_of
+from bibun.fitting.peaks.mixtures import Mixture, Window, linearizer, places_of, point_of
 from bibun.fitting.peaks.noise import Noise
 from bibun.fitting.peaks.search import misfit
 
@@ -55,7 +55,8 @@ def _products(window: Window, mixture: Mixture, active: np.ndarray, noise: Noise
     gram, spread = np.zeros((2, size + active.sum(), size + active.sum()))
     gram[size:, size:] = spread[size:, size:] = np.eye(active.sum())
     for part, near in window.chunks(lines, 40) if lines else ():
-        slopes = window.linearize(part, [(lines[at].shape, lines[at].values) for at in near])[:-1]
+        own = [lines[at] for at in near]
+        slopes = linearizer(window.x[part], window.weight[part], own)(point_of(own))[:-1]
         rows = np.vstack([slopes, window.modes[active, part]])
         chosen = np.concatenate([*(places[at] for at in near), np.arange(size, len(gram))])
         products = rows @ rows.T

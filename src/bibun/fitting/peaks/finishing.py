@@ -92,10 +92,12 @@ def _fit(
     for attempt in range(20):
         tick()
         options = {"limits": limits, "ties": ties if is_tied else None, "reach": _REACH if is_large else np.inf}
-        best = window.fit(window.mixture(lines), lines, steps=40, tolerance=0.05 if is_large else 1e-12, **options)
-        if not best.converged:  # It may be creeping along a valley, by amounts far below its errors.
-            scatter = max(best.cost / len(spectrum.x), 1)
-            best = window.fit(best, best.lines, steps=500, tolerance=0.1 * scatter, **options)
+        best = window.mixture(lines)
+        # It may creep along a valley, by amounts far below its errors. That is done on fewer points, and cut short.
+        tolerance = 0.1 * max(best.cost / len(spectrum.x), 1) * max(len(lines) / _MANY, 1)
+        rough = window.fit(best, lines, steps=500, tolerance=tolerance, is_rough=True, **options)
+        best = window.fit(rough, rough.lines, steps=12, tolerance=tolerance if is_large else 1e-12, **options)
+        best = best._replace(steps=rough.steps + best.steps, converged=rough.converged or best.converged)
         lines, baseline = list(best.lines), spectrum.baseline
         if baseline.name == "spline" and not (best.stiffness or baseline.sampled):
             spectrum.baseline = baseline_for("linear")

@@ -5,7 +5,7 @@ penalty only shrinks each coefficient by a factor, and so each step can afford t
 with the greatest marginal likelihood. A cost is -2 log of that likelihood: for a fixed baseline, just χ².
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.fitting.peaks.baselines import Baseline
+from bibun.fitting.peaks.descent import descend
+from bibun.fitting.peaks.quadrature import Points, thinned
 from bibun.fitting.peaks.shapes import Shape
 
 _CHUNK = 2048
@@ -80,6 +82,32 @@ def places_of(lines: Sequence[Line]) -> list[np.ndarray]:
     """Where each line's values are in their point."""
     ends = np.cumsum([len(line.values) for line in lines], dtype=int)
     return [np.arange(end - len(line.values), end) for line, end in zip(lines, ends, strict=True)]
+
+
+def linearizer(x: np.ndarray, weight: np.ndarray, lines: Sequence[Line]) -> Callable[[np.ndarray], np.ndarray]:
+    """A function of the lines' point: their weighted derivatives in each value, one a row, and last their weighted sum.
+
+    Lines of one shape are worked out together, since the points are few and NumPy's calls take most of the time.
+    """
+    places, size = places_of(lines), sum(len(line.values) for line in lines)
+    groups = [
+        (shape, np.array([place for line, place in zip(lines, places, strict=True) if line.shape is shape]).T)
+        for shape in dict.fromkeys(line.shape for line in lines)
+    ]
+
+    def linearize(point: np.ndarray) -> np.ndarray:
+        rows = np.zeros((size + 1, len(x)))
+        for shape, place in groups:
+            height, center, width, *extras = point[place][..., None]
+            t = (x - center) / width
+            value, slope, *others = shape.linearize(t, extras)
+            rows[-1] += height[:, 0] @ value
+            slope = slope * (-height / width)
+            rows[place] = value, slope, slope * t, *(other * height for other in others)
+        rows *= weight
+        return rows
+
+    return linearize
 
 
 class Mixture(NamedTuple):
@@ -161,7 +189,7 @@ class Window:
         """Stretches of points, each with the positions of the lines that come within `reach` widths of it."""
         parts = [line.within(reach) for line in lines]
         first, end = max(min(each.start for each in parts) - 8, 0), max(each.stop for each in parts) + 8
-        length = _CHUNK if len(lines) < 16 else int(np.clip(np.median([p.stop - p.start for p in parts]), 256, _CHUNK))
+        length = end if len(lines) < 16 else int(np.clip(np.median([p.stop - p.start for p in parts]), 256, _CHUNK))
         chunks = [slice(at, min(at + length, end)) for at in range(first, min(end, len(self.x)), length)]
         return [
             (
@@ -171,23 +199,8 @@ class Window:
             for chunk in chunks
         ]
 
-    def linearize(self, part: slice, peaks: Sequence[tuple[Shape, np.ndarray]]) -> np.ndarray:
-        """The weighted derivatives in each value of these peaks, one a row, and last their weighted sum."""
-        x = self.x[part]
-        rows, at = np.empty((sum(len(values) for _, values in peaks) + 1, len(x))), 0
-        rows[-1] = 0
-        for shape, values in peaks:
-            height, center, width, *extras = values.tolist()
-            t = (x - center) * (1 / width)
-            rows[at], slope, *others = shape.linearize(t, extras)
-            rows[-1] += height * rows[at]
-            np.multiply(slope, -height / width, out=rows[at + 1])
-            np.multiply(rows[at + 1], t, out=rows[at + 2])
-            for row, other in enumerate(others, at + 3):
-                np.multiply(other, height, out=rows[row])
-            at += len(values)
-        rows *= self.weight[part]
-        return rows
+    def points(self, mixture: Mixture, part: slice) -> Points:
+        return Points(self.x[part], self.weight[part], mixture.rest[part], self.modes[:, part])
 
     def fit(self, mixture: Mixture, free: Sequence[Line], **options: Any) -> Mixture:
         """Fit some of the lines, which then come last. The options are those of `path`."""
@@ -206,37 +219,50 @@ class Window:
         steps: int = 25,
         tolerance: float = 0.1,
         reach: float = 5,
+        is_rough: bool = False,
+        goal: float = np.inf,
     ) -> Iterator[tuple[np.ndarray, bool]]:
         """Levenberg–Marquardt's points, each with whether a step from it promises less than `tolerance` in χ².
 
         `ties` has a row for each free direction, which says how far each value moves with it. Beyond `reach` widths,
-        the lines' tails are held as they are.
+        the lines' tails are held as they are. A rough fit uses only as many points as the lines need. It is given up
+        once a cost as low as `goal` is out of reach.
         """
         places, origin = places_of(free), point_of(free)
         lower, upper = self.limits(free) if limits is None else limits
         start = np.clip(origin, lower, upper)
-        stretches = []
+        stretches: list[tuple] = []
+        outside, unmoved = mixture.rest @ mixture.rest, mixture.projection
         for part, near in self.chunks(free, reach):
-            if near:
-                held = sum(free[at].shape.curve(self.x[part], free[at].values) for at in near) * self.weight[part]
+            if lines := [free[at] for at in near]:
+                points = self.points(mixture, part)
+                if is_rough:
+                    points = thinned(points, *np.array([line.values[1:3] for line in lines]).T)
+                linearize = linearizer(points.x, points.weight, lines)
                 chosen = np.concatenate([*(places[at] for at in near), [len(origin)]])
-                stretches.append((part, near, held + mixture.rest[part], chosen))
-        outside = mixture.rest @ mixture.rest - sum(mixture.rest[part] @ mixture.rest[part] for part, *_ in stretches)
-        unmoved = mixture.projection - sum(self.modes[:, part] @ mixture.rest[part] for part, *_ in stretches)
+                stretches.append((chosen, linearize, points.rest + linearize(origin[chosen[:-1]])[-1], points.modes.T))
+                outside, unmoved = outside - points.rest @ points.rest, unmoved - points.modes @ points.rest
+
+        def products(point: np.ndarray, linearize: Any, target: np.ndarray, modes: np.ndarray) -> tuple[Any, Any]:
+            rows = linearize(point)
+            np.subtract(target, rows[-1], out=rows[-1])
+            return rows @ rows.T, rows @ modes
 
         def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
-            gram, across = np.zeros((len(point) + 1,) * 2), np.zeros((len(point) + 1, len(self.modes)))
-            for part, near, target, chosen in stretches:
-                rows = self.linearize(part, [(free[at].shape, point[places[at]]) for at in near])
-                rows[-1] = target - rows[-1]
-                gram[np.ix_(chosen, chosen) if len(near) < len(free) else ...] += rows @ rows.T
-                across[chosen] += rows @ self.modes[:, part].T
+            if len(stretches) == 1:
+                gram, across = products(point, *stretches[0][1:])
+            else:
+                gram, across = np.zeros((len(point) + 1,) * 2), np.zeros((len(point) + 1, len(self.modes)))
+                for chosen, *stretch in stretches:
+                    own, shared = products(point[chosen[:-1]], *stretch)
+                    gram[np.ix_(chosen, chosen)] += own
+                    across[chosen] += shared
             across[-1] += unmoved
             cost, stiffness = self._cost(gram[-1, -1] + outside, across[-1])
             return cost, gram - across * self.shrinkage[stiffness] @ across.T
 
         if ties is None:
-            yield from _descend(evaluate, start, lower, upper, steps, tolerance)
+            yield from descend(evaluate, start, lower, upper, steps, tolerance, goal)
             return
         bordered = np.pad(ties, (0, 1))
         bordered[-1, -1] = 1
@@ -248,9 +274,7 @@ class Window:
         with np.errstate(all="ignore"):
             least = np.where(ties > 0, (lower - origin) / ties, -np.inf).max(axis=1, initial=-np.inf)
             most = np.where(ties > 0, (upper - origin) / ties, np.inf).min(axis=1, initial=np.inf)
-        moves = _descend(
-            evaluate_tied, np.zeros(len(ties)), np.minimum(least, 0), np.maximum(most, 0), steps, tolerance
-        )
+        moves = descend(evaluate_tied, np.zeros(len(ties)), np.minimum(least, 0), np.maximum(most, 0), steps, tolerance)
         yield from ((origin + move @ ties, converged) for move, converged in moves)
 
 
@@ -267,38 +291,3 @@ def _modes(gram: np.ndarray, baseline: Baseline) -> tuple[np.ndarray, np.ndarray
     roughness = np.maximum(1 / shares - 1, 1e-12)
     roughness[-2 - baseline.sampled :] = 0
     return whitening @ turns / np.sqrt(shares), roughness
-
-
-def _descend(
-    evaluate: Any, point: np.ndarray, lower: np.ndarray, upper: np.ndarray, steps: int, tolerance: float
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """A search makes hundreds of rough fits, for which `solver`'s care over the last digits would double the time."""
-    cost, gram = evaluate(point)
-    damping, scale = 1e-3, np.zeros(len(point))
-    for _ in range(steps):
-        downhill, scale = gram[-1, :-1], np.maximum(gram.diagonal()[:-1], 0.5 * scale)
-        step, pushed = np.zeros(len(point)), downhill
-        moving = scale > 1e-200
-        for _ in range(3):  # A value on a bound is held if its own slope, or the others' step, would drag it outside.
-            outward = ((point <= lower) & (pushed < 0)) | ((point >= upper) & (pushed > 0))
-            if pushed is step and not outward.any():
-                break
-            moving &= ~outward
-            matrix = gram[:-1, :-1][moving][:, moving]
-            matrix.flat[:: len(matrix) + 1] += damping * scale[moving]
-            step = pushed = np.zeros(len(point))
-            step[moving] = np.linalg.solve(matrix, downhill[moving])
-        promise = step @ downhill
-        if not promise > tolerance and (damping <= 1e-4 or damping > 1):
-            yield point, bool(np.isfinite(cost))
-            return
-        yield point, False
-        trial = np.minimum(np.maximum(point + step, lower), upper)
-        with np.errstate(all="ignore"):
-            new_cost, new_gram = evaluate(trial)
-        if new_cost < cost and np.isfinite(new_gram.trace()):
-            damping = max(damping * (0.1 if cost - new_cost > 0.3 * promise else 2), 1e-10)
-            point, cost, gram = trial, new_cost, new_gram
-        else:
-            damping = max(damping * 10, 1e-5)
-    yield point, False

@@ -5,6 +5,7 @@ One score judges every move: the mixture's cost, which includes the baseline's, 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Search:
     settled: set[tuple] = field(default_factory=set)
     """The moves that failed, which are not tried again while their peaks stay much as they are."""
 
-    @property
+    @cached_property
     def penalty(self) -> float:
         """By how much a peak must lower χ². Noise alone does so in fewer than one spectrum in a hundred."""
         return float(3 * np.log(len(self.window.x)) + 6)
@@ -55,14 +56,16 @@ class Search:
         """Replace some lines with others, and fit those with their neighbours."""
         start = self.window.replaced(mixture, old, new)
         near = _neighbours([line for line in mixture.lines if line not in old], [*old, *new])
-        return self._fit(start, [*near, *new], steps)
+        goal = mixture.cost + sum(map(self.price, old)) - sum(map(self.price, new))
+        return self._fit(start, [*near, *new], steps, goal)
 
-    def _fit(self, mixture: Mixture, free: Sequence[Line], steps: int = 25) -> Mixture:
+    def _fit(self, mixture: Mixture, free: Sequence[Line], steps: int = 25, goal: float = np.inf) -> Mixture:
         tick()
-        found = self.window.fit(mixture, free, steps=steps, tolerance=2.5 / steps)
+        options = {"tolerance": 7.5 / steps, "goal": goal, "is_rough": True}
+        found = self.window.fit(mixture, free, steps=steps, **options)
         moved = found.lines[len(found.lines) - len(free) :]
-        if any(after.width > 2 * before.width for before, after in zip(free, moved, strict=True)):
-            found = self.window.fit(found, moved)  # It has outgrown the points that it was fitted to.
+        if any(_unlikeness(before, after) > 0.7 for before, after in zip(free, moved, strict=True)):
+            found = self.window.fit(found, moved, **options)  # It has left the points that were chosen for it.
         if gone := [line for line in found.lines if not line.values[0]]:
             return self.window.replaced(found, gone, [])
         return found

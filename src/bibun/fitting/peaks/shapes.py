@@ -50,12 +50,13 @@ class Shape:
         height, center, width, *extras = peak
         return height * self.profile((x - center) * (1 / width), *extras)
 
-    def linearize(self, t: np.ndarray, extras: Sequence[float]) -> Sequence[np.ndarray]:
-        """The profile, its derivative in `t`, and that in each extra."""
+    def linearize(self, t: np.ndarray, extras: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """The profile, its derivative in `t`, and that in each extra. Each line has a row of `t` and of each extra."""
         if self.slopes is not None:
             return self.slopes(t, *extras)
-        value, slopes = derivatives(lambda point: self.profile(*point), [t, *map(np.float64, extras)])
-        return value, *slopes
+        points = [[row, *(extra[at, 0] for extra in extras)] for at, row in enumerate(t)]
+        found = [derivatives(lambda point: self.profile(*point), point) for point in points]
+        return list(np.stack([[value, *slopes] for value, slopes in found], axis=1))
 
     def outline(self, extras: Sequence[float]) -> tuple[float, float, float]:
         """Roughly, the place of the profile's maximum, its height, and its full width at half maximum."""
@@ -165,21 +166,21 @@ def _pseudo_voigt_slopes(t: np.ndarray, fraction: Any) -> tuple:
     return core + wings, t * (-(_SIGMAS**2) * core - 8 * wings * lorentzian), lorentzian - gaussian
 
 
-def _voigt_slopes(t: np.ndarray, fraction: float) -> tuple:
+def _voigt_slopes(t: np.ndarray, fraction: np.ndarray) -> tuple:
     from scipy.special import wofz
 
-    spread = math.sqrt((1 - 0.5346 * fraction) ** 2 - 0.21659 * fraction**2)
+    spread = np.sqrt((1 - 0.5346 * fraction) ** 2 - 0.21659 * fraction**2)
     widening = (-0.5346 * (1 - 0.5346 * fraction) - 0.21659 * fraction) / spread**2
     scale = _SIGMAS / (math.sqrt(2) * spread)
-    z = (np.append(t, 0) + 0.5j * fraction) * scale
+    z = (np.append(t, 0 * fraction, axis=1) + 0.5j * fraction) * scale
     value = wofz(z)
     slope = 2j / math.sqrt(math.pi) - 2 * z * value
-    by_fraction, top = (slope * (0.5j * scale - z * widening)).real, value[-1].real
-    profile = value[:-1].real / top
-    return profile, slope[:-1].real * (scale / top), (by_fraction[:-1] - profile * by_fraction[-1]) / top
+    by_fraction, top = (slope * (0.5j * scale - z * widening)).real, value[:, -1:].real
+    profile = value[:, :-1].real / top
+    return profile, slope[:, :-1].real * (scale / top), (by_fraction[:, :-1] - profile * by_fraction[:, -1:]) / top
 
 
-def _skewed_slopes(t: np.ndarray, left: float, right: float, skew: float) -> tuple:
+def _skewed_slopes(t: np.ndarray, left: np.ndarray, right: np.ndarray, skew: np.ndarray) -> tuple:
     is_right = t > 0
     squeeze = np.where(is_right, 1 / (1 + skew), 1 / (1 - skew))
     value, slope, mixing = _pseudo_voigt_slopes(t * squeeze, np.where(is_right, right, left))
@@ -187,14 +188,14 @@ def _skewed_slopes(t: np.ndarray, left: float, right: float, skew: float) -> tup
     return value, slope, mixing * ~is_right, mixing * is_right, -slope * np.abs(t) * squeeze
 
 
-def _modified_gaussian_slopes(t: np.ndarray, tail: float) -> tuple:
+def _modified_gaussian_slopes(t: np.ndarray, tail: np.ndarray) -> tuple:
     value, z, rate = _modified_gaussian(t, tail), t * _SIGMAS, 1 / tail
     source = (rate + 0.4) * _gaussian(t)
     by_rate = value * (1 / (rate + 0.4) + rate - z) - source
     return value, _SIGMAS * (source - rate * value), -rate * rate * by_rate
 
 
-def _fronting_slopes(t: np.ndarray, tail: float) -> tuple:
+def _fronting_slopes(t: np.ndarray, tail: np.ndarray) -> tuple:
     value, slope, by_tail = _modified_gaussian_slopes(-t, tail)
     return value, -slope, by_tail
 
