@@ -1,5 +1,5 @@
 import pytest
-from backend.programs import check_random_program
+from backend.programs import check_random_loops, check_random_program
 
 from bibun.backends.cpu import regions
 from bibun.lowering import arena
@@ -29,3 +29,13 @@ def test_loops_and_branches_among_many_threads_that_reuse_memory(seed, monkeypat
     for module in (arena, regions):
         monkeypatch.setattr(module, "CACHED", [arena.CACHED, 0, 1024][seed % 3])
     check_random_program(seed, control=True, threads=[2, 3, 4, 8, 16][seed % 5])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_nested_loops_that_write_in_place(seed):
+    check_random_loops(seed, threads=1, every_buffer=seed % 4 == 0)
+
+
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_nested_loops_that_write_in_place_among_threads(seed, small_is_large):
+    check_random_loops(seed, threads=2 + seed % 3)

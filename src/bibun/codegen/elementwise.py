@@ -24,6 +24,10 @@ def is_long(name: str) -> bool:
     return name in LOWERING_RULES and 8 <= LOWERING_RULES[name].cycles < 100
 
 
+def _add_in_any_order(a: Register, b: Register) -> Register:
+    return a.code.compute(a.dtype, a.lanes, f"fadd reassoc {a}, {b.name}") if a.dtype.kind == "f" else a + b
+
+
 def _maximum(a: Register, b: Register) -> Register:
     larger = (a > b).select(a, b)
     return a.differs(a).select(a, larger) if a.dtype.kind == "f" else larger
@@ -87,6 +91,7 @@ ALL, NUMBERS, INTEGERS = "fiub", "fiu", "iub"
 
 LOWERING_RULES = {
     "add": LoweringRule(lambda a, b: a | b if a.dtype == BOOL else a + b, ALL),
+    "reorderable_add": LoweringRule(_add_in_any_order, NUMBERS),
     "subtract": LoweringRule(lambda a, b: a - b, NUMBERS),
     "multiply": LoweringRule(lambda a, b: a * b, ALL),
     "divide": LoweringRule(lambda a, b: a / b, cycles=3),

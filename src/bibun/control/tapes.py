@@ -12,6 +12,7 @@ from bibun.ops.primitive import ArrayType, Value, zeros
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import place
+from bibun.tape.parts import forward_writes
 from bibun.tape.rewriting import Rewriter, Rule, rewrite
 from bibun.tape.simplify import RULES, drop_empty, drop_whole_regions, use_identities
 from bibun.tape.tape import Node, Tape, argument, is_effectful, subtapes
@@ -41,7 +42,9 @@ def tidied(tape: Tape) -> Tape:
 def _may_drop_operand(rule: Rule, new: Rewriter, node: Node) -> bool:
     if rule is use_identities:
         return node.primitive is where or (node.primitive is power and new.uniform(node.operands[1]) == 0)
-    return rule is drop_empty or (rule is drop_whole_regions and node.primitive is place and not node.params["add"])
+    return rule in (drop_empty, forward_writes) or (
+        rule is drop_whole_regions and node.primitive is place and not node.params["add"]
+    )
 
 
 def replayer(tape: Tape) -> Callable[..., list[Value]]:

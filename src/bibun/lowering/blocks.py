@@ -60,6 +60,13 @@ class Block:
         target.buffer.shard_stride = schedule.shard_strides[1] if schedule.shard_strides else None
         self.steps.append(Launch(schedule.kernel, [source, target], site))
 
+    def copy_all(self, sources: Sequence[View], targets: Sequence[View]) -> None:
+        """Copy as if at once: a target may be another's source."""
+        pending = [(source, target) for source, target in zip(sources, targets, strict=True) if source != target]
+        changing = {target.buffer for _, target in pending}
+        for source, target in [(self.copied(s) if s.buffer in changing else s, t) for s, t in pending]:
+            self.copy(source, target)
+
     def copied(
         self, source: View, strides: Shape | None = None, site: Site | None = None, *, is_sharded: bool = False
     ) -> View:

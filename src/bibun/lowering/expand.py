@@ -31,7 +31,7 @@ assertion.effectful = assertion.only_raises = assertion.multiple = True
 
 
 def expand(tape: Tape) -> Tape:
-    rules = (slice_first, join_in_place, join_gradients, _split_long_products, _check_natively, *RULES)
+    rules = (slice_first, join_in_place, join_gradients, _split_long_products, _check_natively, _merge_operands, *RULES)
     # Simplifying first makes the runs of additions that `with_last_places` looks for.
     return rewrite(with_last_places(rewrite(tape, (drop_barriers, *RULES))), rules)
 
@@ -91,6 +91,28 @@ def _split_long_products(new: Rewriter, node: Node) -> int | None:
 
     total = summed(0, runs, size)
     return new.add(elementwise.add, total, summed(runs * size, 1, length % runs)) if length % runs else total
+
+
+def _merge_operands(new: Rewriter, node: Node) -> int | None:
+    """An array that a branch is given twice could not be updated in place."""
+    if not (node.primitive.has_body and node.primitive.name == "cond"):
+        return None
+    chosen, *operands = node.operands
+    if len(unique := list(dict.fromkeys(operands))) == len(operands):
+        return None
+
+    def merged(tape: Tape) -> Tape:
+        same = {own: tape.inputs[operands.index(operand)] for own, operand in zip(tape.inputs, operands, strict=True)}
+        # The inputs go in front, as one may now be used earlier than it stood.
+        inputs = list(dict.fromkeys(same.values()))
+        order = inputs + [number for number in range(len(tape.nodes)) if number not in same]
+        moved = {number: position for position, number in enumerate(order)}
+        moved |= {own: moved[first] for own, first in same.items()}
+        nodes = [tape.nodes[n]._replace(operands=tuple(moved[each] for each in tape.nodes[n].operands)) for n in order]
+        return Tape(tuple(nodes), tuple(range(len(inputs))), tuple(moved[number] for number in tape.outputs))
+
+    params = {name: merged(tape) for name, tape in node.params.items()}
+    return new.insert(node._replace(operands=(chosen, *unique), params=params))
 
 
 def _check_natively(new: Rewriter, node: Node) -> int | None:

@@ -5,11 +5,12 @@ elements exactly once. All its other users come later, so no cycle can form, and
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bibun.lowering.expand import duplicate
+from bibun.lowering.in_place import PARTIAL_WRITES, snapshot
 from bibun.lowering.indices import (
     VIEWS,
     Coordinate,
@@ -31,7 +32,6 @@ from bibun.ops.shaping import Reduction, reduce_sum
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, Tape, argument, constant, pick
 
-PARTIAL_WRITES = (place, dynamic_update_slice, scatter, assemble)
 _WORTH_RECOMPUTING = 1024
 _WORTH_ONE_PASS = 1 << 15
 _MOST_MEMBERS = 160  # LLVM's time grows faster than the length of a block.
@@ -72,8 +72,13 @@ class Use(NamedTuple):
     """Inside the reduced loops."""
 
 
-def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[FusionGroup], list[list[Use]]]:
-    """The groups in the order in which they run; and for each node, where it is used, directly or through views."""
+def fuse(
+    tape: Tape, is_native: Callable[[Node, Tape], bool], deadlines: Mapping[int, int]
+) -> tuple[list[FusionGroup], list[list[Use]]]:
+    """The groups in the order in which they run; and for each node, where it is used, directly or through views.
+
+    `deadlines` gives the last position at which some nodes may be read.
+    """
     uses: list[list[Use]] = [[] for _ in tape.nodes]
     end = FusionGroup(len(tape.nodes), native=False)
     for output in tape.outputs:
@@ -89,12 +94,14 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Fusi
                 uses[node.operands[0]].append(use._replace(at=index))
         elif node.primitive in (argument, constant, pick, uninitialized):
             continue
-        elif node.primitive not in (assemble, duplicate) and not is_native(node, tape):
+        elif node.primitive not in (assemble, duplicate, snapshot) and not is_native(node, tape):
             groups.append(FusionGroup(position, native=False))
             for operand in node.operands:
                 uses[operand].append(Use(groups[-1], None))
         else:
-            for use in _recomputing(tape, position, uses):
+            due = (deadlines.get(operand, -1) for operand in node.operands)
+            deadline = min((each for each in due if each > position), default=len(tape.nodes))
+            for use in _recomputing(tape, position, uses, deadline):
                 _add_member(tape, position, use, uses)
                 users[:] = [other for other in users if other.group is not use.group]
             # Horizontal fusion: scalars and copies are too light for kernels of their own, so they join siblings.
@@ -103,7 +110,7 @@ def fuse(tape: Tape, is_native: Callable[[Node, Tape], bool]) -> tuple[list[Fusi
             # So do sums over large arrays of one shape: those are often the same array, which is then read once.
             if is_sum := node.primitive is reduce_sum and not is_light and math.prod(shapes[0]) >= _WORTH_ONE_PASS:
                 key = (shapes[0], node.params["axes"])
-            placement = _placement(node, shapes, users, siblings.get(key) if is_light or is_sum else None)
+            placement = _placement(node, shapes, users, siblings.get(key) if is_light or is_sum else None, deadline)
             if placement is None:
                 shape = _loop_shape(node, shapes)
                 groups.append(FusionGroup(position, [n for n in shape if n != 1]))
@@ -132,7 +139,7 @@ def _add_member(tape: Tape, position: int, placement: Use, uses: list[list[Use]]
         uses[node.operands[slot]].append(Use(group, None))
 
 
-def _recomputing(tape: Tape, position: int, uses: list[list[Use]]) -> list[Use]:
+def _recomputing(tape: Tape, position: int, uses: list[list[Use]], deadline: int) -> list[Use]:
     """Rematerialization: later groups that load a cheap node's operands anyway, and so can recompute it."""
     node, users = tape.nodes[position], uses[position]
     if node.primitive not in ARITHMETIC or node.type.size < _WORTH_RECOMPUTING:
@@ -153,7 +160,8 @@ def _recomputing(tape: Tape, position: int, uses: list[list[Use]]) -> list[Use]:
     return [
         use
         for group, use in later.items()
-        if _placement(node, [], [each for each in users if each.group is group], None) and is_at_hand(position, use, 3)
+        if _placement(node, [], [each for each in users if each.group is group], None, deadline)
+        and is_at_hand(position, use, 3)
     ]
 
 
@@ -162,8 +170,8 @@ def is_prefix_sum(node: Node) -> bool:
 
 
 def _must_be_root(node: Node) -> bool:
-    """Whether its loops do not simply index its result, so that it cannot be fused into a consumer."""
-    return node.primitive in PARTIAL_WRITES or is_prefix_sum(node)
+    """Whether its loops do not simply index its result, or it cannot be fused into a consumer for another reason."""
+    return node.primitive in (*PARTIAL_WRITES, snapshot) or is_prefix_sum(node)
 
 
 def _addressing(node: Node) -> Iterable[int]:
@@ -184,7 +192,9 @@ def _loop_shape(node: Node, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     return shapes[-1] if node.primitive in PARTIAL_WRITES else node.type.shape
 
 
-def _placement(node: Node, shapes: list[tuple[int, ...]], users: list[Use], sibling: FusionGroup | None) -> Use | None:
+def _placement(
+    node: Node, shapes: list[tuple[int, ...]], users: list[Use], sibling: FusionGroup | None, deadline: int
+) -> Use | None:
     """The group that the node can join, and its index there."""
     if _must_be_root(node):
         return None
@@ -195,7 +205,7 @@ def _placement(node: Node, shapes: list[tuple[int, ...]], users: list[Use], sibl
     reduced = _reduced_lengths(node, shapes)
     for use in options:
         group, index, inner = use
-        if index is None or len(group.members) >= _MOST_MEMBERS:
+        if index is None or len(group.members) >= _MOST_MEMBERS or group.position > deadline:
             continue
         loops = len(group.lengths) - (0 if inner else len(group.reduced))
         if not visits_each_once(index, node.type.shape, group.lengths) or len(loops_of(index)) != loops:

@@ -1,5 +1,7 @@
 """Turns a tape into steps: it decides where each value lives, and has each group of nodes made into a kernel."""
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from bibun.lowering import fusion
 from bibun.lowering.blocks import Block, Materialized, constant_view
 from bibun.lowering.expand import assertion, expand, with_copies
+from bibun.lowering.in_place import PARTIAL_WRITES, protect_reads, rearranged, updates
 from bibun.lowering.indices import VIEWS, Index, identity, loops_of, through, visits_each_once
 from bibun.lowering.memory import Branch, Buffer, Callback, View, allocate
 from bibun.lowering.slices import uninitialized
@@ -28,30 +31,32 @@ class Lowering:
     ) -> None:
         tape = expand(tape)
         given = {number: value.view for number, value in zip(tape.inputs, inputs, strict=True)}
-        self.tape = tape = with_copies(
-            tape, [given.get(n) == view for n, view in zip(tape.outputs, targets, strict=True)]
-        )
+        tape = with_copies(tape, [given.get(n) == view for n, view in zip(tape.outputs, targets, strict=True)])
+        buffers = {target.buffer for target in targets}
+        tape, deadlines = protect_reads(tape, {n for n, view in given.items() if view.buffer not in buffers})
+        self.tape = tape
         self.block, self.targets = block, targets
-        self.groups, self.uses = fusion.fuse(tape, block.scheduler.is_native)
+        self.groups, self.uses = fusion.fuse(tape, block.scheduler.is_native, deadlines)
         self.materialized: dict[int, Materialized] = dict(zip(tape.inputs, inputs, strict=True))
         self.results: dict[int, list[Materialized]] = {}
-        buffers = {target.buffer for target in targets}
+        self.picks = {
+            (node.operands[0], node.params["index"]): n for n, node in enumerate(tape.nodes) if node.primitive is pick
+        }
         self.overwritten = {
             value.view.buffer: n for n, value in self.materialized.items() if value.view.buffer in buffers
         }
+        self.holders: dict[Buffer, int | None] = {buffer: self.overwritten.get(buffer) for buffer in buffers}
+        """For each target, the node whose value lies there for now."""
         # Inputs may be overwritten only after the last step that can raise: a callback, or a loop that Ctrl-C stops.
         risky = [group.position for group in self.groups if not group.native]
         self.safe_from = max(risky, default=-1) if atomic else -1
+        self.updates = functools.cache(lambda position: updates(tape.nodes[position]))
         self.output_aliases = self._output_aliases()
         self.preferred = self._preferred_orders()
 
     def finish(self) -> None:
         """Copy the outputs that were not computed in their targets."""
-        sources = [self.memory(output).view for output in self.tape.outputs]
-        pending = [(source, target) for source, target in zip(sources, self.targets, strict=True) if source != target]
-        changing = {target.buffer for _, target in pending}
-        for source, target in [(self.block.copied(s) if s.buffer in changing else s, t) for s, t in pending]:
-            self.block.copy(source, target)
+        self.block.copy_all([self.memory(output).view for output in self.tape.outputs], self.targets)
 
     def memory(self, number: int) -> Materialized:
         """Where a node's value lies. It has been computed, unless it is a constant or a view."""
@@ -82,31 +87,55 @@ class Lowering:
         return number, index
 
     def destination(self, number: int, position: int, clashes: Callable[[View], bool]) -> View | None:
-        """The target into which a node can be computed directly. `clashes` says if its kernel still reads that."""
+        """Claim the target into which a node can be computed directly. `clashes` says if its step still reads that."""
         alias = self.output_aliases.get(number)
-        if alias is None or alias.buffer not in self.overwritten:
-            return alias
-        in_time = self.safe_from < position and self.last_use(self.overwritten[alias.buffer]) <= position
-        return alias if in_time and not clashes(alias) else None
+        if alias is None or (alias.buffer in self.overwritten and position <= self.safe_from):
+            return None
+        holder = self.holders[alias.buffer]
+        if holder is not None and (self.last_use(holder) > position or clashes(alias)):
+            return None
+        self.holders[alias.buffer] = number
+        return alias
 
     def last_use(self, number: int) -> int:
         return max((use.group.position for use in self.uses[number]), default=-1)
 
     def is_donatable(self, number: int, position: int) -> bool:
-        """Whether the group at `position` may overwrite a node's memory, as nothing else will read it."""
-        node = self.tape.nodes[number]
-        if node.primitive in (*VIEWS, constant, pick) or self.last_use(number) > position:
+        """Whether the group at `position` may overwrite a node's memory, as no later one will read it."""
+        owner = rearranged(self.tape.nodes, number)
+        primitive = self.tape.nodes[owner].primitive
+        if primitive in (*VIEWS, constant, uninitialized) or self.last_use(owner) > position:
             return False
-        if sum(use.group.position == position for use in self.uses[number]) > 1:
+        if (buffer := self.memory(number).buffer) is not self.memory(owner).buffer:
             return False
-        buffer = self.materialized[number].buffer
-        if node.primitive is argument:
-            return (
-                self.safe_from < position
-                and self.overwritten.get(buffer) == number
-                and self._returns_to(position, buffer)
-            )
-        return (buffer.in_arena and buffer not in self.overwritten) or self._returns_to(position, buffer)
+        if buffer in self.holders:
+            return self.holders[buffer] == owner and (buffer not in self.overwritten or self.safe_from < position)
+        return primitive is not argument and buffer.in_arena
+
+    def hand_over(self, buffer: Buffer, number: int | None) -> None:
+        """Record that a donated buffer now holds another node."""
+        if buffer in self.holders:
+            self.holders[buffer] = number
+
+    def place_results(self, position: int) -> list[View]:
+        """Memory for the results of a loop or branch: that of the operand that each continues, where that is free."""
+        node, continued, views = self.tape.nodes[position], self.updates(position), []
+        buffers = [self.memory(operand).buffer for operand in node.operands]
+        counts = Counter(buffers)
+        for at, (shape, dtype, _) in enumerate(node.type):
+            number, view = self.picks.get((position, at)), None
+            if at in continued and counts[buffers[slot := continued[at]]] == 1:
+                value = self.memory(node.operands[slot]).view
+                # A body's kernels are best served by a plain layout, but an outer loop's carry is never copied for it.
+                if (value.is_dense or value.buffer in self.overwritten) and self.is_donatable(
+                    node.operands[slot], position
+                ):
+                    self.hand_over((view := value).buffer, number)
+            if view is None and number in self.output_aliases and self.output_aliases[number].is_dense:
+                view = self.destination(number, position, lambda target: target.buffer in counts)
+            views.append(view or allocate(shape, dtype))
+        self.results[position] = [Materialized(view, self.block) for view in views]
+        return views
 
     def call_back(self, position: int) -> None:
         node = self.tape.nodes[position]
@@ -134,37 +163,36 @@ class Lowering:
         if not node.primitive.multiple:
             self.materialized[position] = self.results[position][0]
 
-    def _returns_to(self, number: int, buffer: Buffer) -> bool:
-        return number in self.output_aliases and self.output_aliases[number].buffer is buffer
-
     def _output_aliases(self) -> dict[int, View]:
         """Output aliasing: the target that each node could be computed into, traced back through views and updates."""
         output_aliases: dict[int, View] = {}
         for number, target in zip(self.tape.outputs, self.targets, strict=True):
             alias: View | None = target
-            overwritten = False
-            while (
-                alias is not None and number not in output_aliases and not (overwritten and len(self.uses[number]) > 1)
-            ):
+            until = len(self.tape.nodes)
+            while alias is not None and number not in output_aliases and self.last_use(number) <= until:
                 output_aliases[number], node = alias, self.tape.nodes[number]
-                if node.primitive not in (reshape, transpose, *fusion.PARTIAL_WRITES):
+                if node.primitive is pick:
+                    owner = self.tape.nodes[until := node.operands[0]]
+                    if (slot := self.updates(until).get(node.params["index"])) is None:
+                        break
+                    number = owner.operands[slot]
+                    continue
+                if node.primitive not in (reshape, transpose, *PARTIAL_WRITES):
                     break
-                number = node.operands[0]
+                until, number = number if node.primitive in PARTIAL_WRITES else until, node.operands[0]
                 shape = self.tape.nodes[number].type.shape
                 if node.primitive is reshape:
                     alias = alias.reshaped(shape)
                 elif node.primitive is transpose:
                     strides = tuple(alias.strides[node.params["axes"].index(axis)] for axis in range(len(shape)))
                     alias = alias._replace(shape=shape, strides=strides)
-                else:
-                    overwritten = True
         return output_aliases
 
     def _preferred_orders(self) -> dict[int, Shape]:
         orders: dict[int, Shape] = {}
         for number in reversed(range(len(self.tape.nodes))):
             node = self.tape.nodes[number]
-            if node.primitive in fusion.PARTIAL_WRITES and number in orders:
+            if node.primitive in PARTIAL_WRITES and number in orders:
                 orders[node.operands[0]] = orders[number]
             elif node.primitive is reshape:
                 shape = self.tape.nodes[node.operands[0]].type.shape

@@ -37,6 +37,14 @@ class View(NamedTuple):
     strides: Shape
     offset: int = 0
 
+    def row(self, index: int) -> "View":
+        return View(self.buffer, self.dtype, self.shape[1:], self.strides[1:], self.offset + index * self.strides[0])
+
+    @property
+    def is_dense(self) -> bool:
+        pairs = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(n == 1 or stride == dense for n, stride, dense in pairs)
+
     def sharded(self, axis: int, shards: int) -> "View":
         """The same elements, with a new first axis over equal `shards` of `axis`."""
         shape = tuple(n // shards if other == axis else n for other, n in enumerate(self.shape))

@@ -4,7 +4,8 @@ import math
 
 from bibun.lowering.blocks import Materialized, Sharded
 from bibun.lowering.expand import duplicate
-from bibun.lowering.fusion import PARTIAL_WRITES, FusionGroup, Member, is_prefix_sum
+from bibun.lowering.fusion import FusionGroup, Member, is_prefix_sum
+from bibun.lowering.in_place import PARTIAL_WRITES, rearranged, snapshot
 from bibun.lowering.indices import Coordinate, Index, address, along, loops_of, outermost_loop, region_index
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Launch, View, allocate
@@ -22,6 +23,7 @@ from bibun.tape.tape import Node, constant
 
 _MOVED = {
     duplicate: slice(1),
+    snapshot: slice(1),
     place: slice(1, 2),
     dynamic_update_slice: slice(1, 2),
     assemble: slice(1, None),
@@ -140,6 +142,8 @@ class NestBuilder:
                 Operation("load", (), dtype, self._read(node.operands[0], indices[0], self._via(node, indices)))
             )
         if primitive in _MOVED:
+            if primitive in (scatter, dynamic_update_slice):
+                self._via(node, indices)  # No other result may overwrite an index unseen.
             return [self._value(moved, member.at) for moved in node.operands[_MOVED[primitive]]][-1]
         operands = tuple(self._value(operand, index) for operand, index in zip(node.operands, indices, strict=True))
         if primitive is contract:
@@ -264,8 +268,9 @@ class NestBuilder:
             else:
                 covers = math.prod(regions[0].shape) == node.type.size
 
-        if base in lowering.materialized and lowering.is_donatable(base, number):
-            value, axes = lowering.materialized[base], {self._sharded_axis(number, index) for index in indices}
+        if lowering.is_donatable(base, number) and not self._overtakes(base, indices, indirect):
+            value, axes = lowering.memory(base), {self._sharded_axis(number, index) for index in indices}
+            lowering.hand_over(value.buffer, number)
             stays = isinstance(value, Sharded) and axes == {value.axis} and value.shards == self.shards
             target: View | None = value.stacked.view if isinstance(value, Sharded) and stays else value.view
         else:
@@ -280,6 +285,26 @@ class NestBuilder:
             # An array that is filled first can as well be filled in another layout.
             access_id = self._write(number, index, target, indirect, whole=self.start is not None and len(indices) == 1)
             self.stores.append(Store(self._value(patch, member.at), access_id, accumulates=accumulates))
+
+    def _overtakes(self, number: int, indices: list[Index], indirect: Indirect) -> bool:
+        """Whether one iteration might write an element of a node that another has yet to read."""
+        base, owner = self.lowering.memory(number), rearranged(self.nodes, number)
+        reads = [(value, at, via) for value, at, via in self.reads if value.buffer is base.buffer]
+        if isinstance(base, Sharded):  # It may also be read through its all-gather, which is the memory to be written.
+            return sum(use.group is self.group for use in self.lowering.uses[owner]) > 1
+        if not reads or len(self.group.lengths) == len(self.group.reduced):
+            return False
+        if self.ordered or len(indices) > 1 or any(loops_of(self.accesses[n].at) for *_, via in reads for _, n in via):
+            return True
+        # Along each axis that is walked they must coincide. If they differ along another, they never meet.
+        return not all(
+            value.view == base.view
+            and all(
+                not (own.steps or other.steps) or (own == other and dict(via).get(axis) == dict(indirect).get(axis))
+                for axis, (own, other) in enumerate(zip(at, indices[0], strict=True))
+            )
+            for value, at, via in reads
+        )
 
     def _is_zero(self, number: int) -> bool:
         node = self.nodes[number]

@@ -1,14 +1,15 @@
 """Lowers a whole tape, with its loops and branches, to steps."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 from bibun.lowering.blocks import Block, Materialized
+from bibun.lowering.in_place import rotation
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Branch, Repeat, View, allocate
 from bibun.lowering.nest_builder import NestBuilder
 from bibun.lowering.sharding import choose_sharding
-from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Node, Tape
 
 _TYPICAL_TRIPS = 16
@@ -42,8 +43,8 @@ def lower(
             continue
         operands = [lowering.memory(each) for each in node.operands]
         if node.primitive.multiple and node.primitive.name in _CONTROL:
-            results = _CONTROL[node.primitive.name](node, operands, block)
-            lowering.results[group.position] = [Materialized(view, block) for view in results]
+            results, continued = lowering.place_results(group.position), lowering.updates(group.position)
+            _CONTROL[node.primitive.name](node, operands, results, continued, block)
         elif block.library and (result := block.library(node, operands, block)):
             lowering.materialized[group.position] = Materialized(result, block)
         else:
@@ -51,56 +52,65 @@ def lower(
     lowering.finish()
 
 
-def _scan(node: Node, operands: list[Materialized], block: Block) -> list[View]:
-    carried, scanned, length = node.params["carried"], node.params["scanned"], node.params["length"]
-    carries = _carries(operands[:carried], node, block)
-    stacks = [_allocate(kind) for kind in node.type[carried:]]
-    if length:
-        body, repeat = block.nested(length), Repeat(length, [])
-
-        def cursor(view: View) -> View:
-            first, step = view._replace(shape=view.shape[1:], strides=view.strides[1:]), view.strides[0]
-            if node.params["reverse"]:
-                first, step = first._replace(offset=first.offset + (length - 1) * step), -step
-            return repeat.cursor(first, step)
-
-        slices = [cursor(value.view) for value in operands[carried : carried + scanned]]
-        inputs = [Materialized(view, body) for view in carries + slices] + operands[carried + scanned :]
-        lower(node.params["body"], inputs, carries + [cursor(view) for view in stacks], body)
-        repeat.body = body.steps
-        block.steps.append(repeat)
-    return carries + stacks
-
-
-def _while(node: Node, operands: list[Materialized], block: Block) -> list[View]:
-    carried = node.params["carried"]
-    carries = _carries(operands[:carried], node, block)
-    flag = _allocate(node.params["test"].output_types[0])
-    test, body = block.nested(_TYPICAL_TRIPS), block.nested(_TYPICAL_TRIPS)
-    for name, inner, targets in (("test", test, [flag]), ("body", body, carries)):
-        lower(node.params[name], [Materialized(view, inner) for view in carries] + operands[carried:], targets, inner)
-    block.steps.append(Branch(flag, body.steps, test=test.steps, loops=True))
-    return carries
+def _scan(
+    node: Node, operands: list[Materialized], results: list[View], continued: dict[int, int], block: Block
+) -> None:
+    body, carried, scanned, length = (node.params[name] for name in ("body", "carried", "scanned", "length"))
+    rounds = _start(node, operands, results, continued, block)
+    arrays = [value.view for value in operands[carried : carried + scanned]] + results[carried:]
+    whole, rest = divmod(length, len(rounds))
+    for done, count, period in ((0, whole, len(rounds)), (length - rest, 1, rest)):
+        if count and period:
+            inner, repeat = block.nested(count), Repeat(count, [])
+            for turn in range(period):
+                row, step = (length - 1 - done - turn, -period) if node.params["reverse"] else (done + turn, period)
+                rows = [repeat.cursor(view.row(row), step * view.strides[0]) for view in arrays]
+                inputs = [Materialized(view, inner) for view in rounds[turn] + rows[:scanned]]
+                targets = rounds[(turn + 1) % len(rounds)] + rows[scanned:]
+                lower(body, inputs + operands[carried + scanned :], targets, inner)
+            repeat.body = inner.steps
+            block.steps.append(repeat)
 
 
-def _cond(node: Node, operands: list[Materialized], block: Block) -> list[View]:
-    results = [_allocate(kind) for kind in node.type]
-    when_true, when_false = block.nested(), block.nested()
-    lower(node.params["when_true"], operands[1:], results, when_true)
-    lower(node.params["when_false"], operands[1:], results, when_false)
-    block.steps.append(Branch(operands[0].view, when_true.steps, when_false.steps))
-    return results
+def _while(
+    node: Node, operands: list[Materialized], results: list[View], continued: dict[int, int], block: Block
+) -> None:
+    rounds, constants = _start(node, operands, results, continued, block), operands[len(results) :]
+    branches: list[Branch] = []
+    for turn, carries in enumerate(rounds):
+        flag = allocate(*node.params["test"].output_types[0][:2])
+        test, inner, leaving = (block.nested(_TYPICAL_TRIPS) for _ in range(3))
+        following = rounds[(turn + 1) % len(rounds)]
+        for name, part, targets in (("test", test, [flag]), ("body", inner, following)):
+            lower(node.params[name], [Materialized(view, part) for view in carries] + constants, targets, part)
+        # A loop that ends in a later round puts the carries back, and its first round's test then fails too.
+        leaving.copy_all(carries, results)
+        branches.append(Branch(flag, inner.steps, leaving.steps, test.steps, loops=not turn))
+    for earlier, later in itertools.pairwise(branches):
+        earlier.when_true.append(later)
+    block.steps.append(branches[0])
 
 
-def _carries(starts: list[Materialized], node: Node, block: Block) -> list[View]:
-    carries = [block.copied(value.view, site=node.site) for value in starts]
-    for view in carries:
+def _cond(
+    node: Node, operands: list[Materialized], results: list[View], continued: dict[int, int], block: Block
+) -> None:
+    sides = {name: block.nested() for name in ("when_true", "when_false")}
+    for name, side in sides.items():
+        # An operand that is overwritten must be copied into another layout where it is read, not ahead of that.
+        inputs = [Materialized(value.view, side) if value.view in results else value for value in operands[1:]]
+        lower(node.params[name], inputs, results, side)
+    block.steps.append(Branch(operands[0].view, sides["when_true"].steps, sides["when_false"].steps))
+
+
+def _start(
+    node: Node, operands: list[Materialized], results: list[View], continued: dict[int, int], block: Block
+) -> list[list[View]]:
+    """Give a loop's carries their first values. Returns where they lie in each round of their rotation."""
+    carries = [results[at] for at in sorted(continued, key=continued.__getitem__)]
+    for value, view in zip(operands, carries, strict=False):
+        block.copy(value.view, view, node.site)
         view.buffer.shard_stride = None  # From the second round on, the body has written it.
-    return carries
-
-
-def _allocate(kind: ArrayType) -> View:
-    return allocate(kind.shape, kind.dtype)
+    return [[carries[slot] for slot in slots] for slots in rotation(node)]
 
 
 _CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

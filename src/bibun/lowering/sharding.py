@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from bibun.lowering.fusion import PARTIAL_WRITES, FusionGroup
+from bibun.lowering.fusion import FusionGroup
+from bibun.lowering.in_place import PARTIAL_WRITES
 from bibun.lowering.indices import Coordinate, Index, identity, region_index
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import dense_strides

@@ -38,6 +38,8 @@ def _gap(a: Value, b: Value) -> Value:
 
 
 add = declare(np.add, 1, 1)
+reorderable_add = Elementwise(np.add, (1, 1), "reorderable_add")
+"""A step of a sum whose terms compiled code may take in any order, as it does those of `np.sum`."""
 subtract = declare(np.subtract, 1, -1)
 negative = declare(np.negative, -1)
 positive = declare(np.positive, 1)

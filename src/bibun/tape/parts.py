@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from bibun.ops import elementwise
 from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice, moved
-from bibun.ops.gathering import INDEX
+from bibun.ops.gathering import INDEX, scatter
 from bibun.ops.windows import Region, Walk, place, window
 from bibun.tape.rewriting import Rewriter
 from bibun.tape.tape import Node
 
 READS, WRITES = (window, dynamic_slice), (place, dynamic_update_slice)
+_LOOK_AHEAD = 500
 
 
 class Part(NamedTuple):
@@ -36,6 +37,14 @@ class Part(NamedTuple):
             return new.add(place, base, value, region=self.region, add=add)
         axes, shifts = zip(*self.shifts, strict=True)
         return new.add(dynamic_update_slice, base, value, *shifts, region=self.region, axes=axes, add=add)
+
+    def is_parallel_to(self, other: "Part") -> bool:
+        """Whether the two are either the same elements in the same order, or have none in common."""
+        walked = {walk.axis for walk in self.region.walks}
+        mine, theirs = dict(self.shifts), dict(other.shifts)
+        return self.region.walks == other.region.walks and all(
+            (self.region.start[axis], mine.get(axis)) == (other.region.start[axis], theirs.get(axis)) for axis in walked
+        )
 
     def inside(self, new: Rewriter, outer: "Part") -> "Part":
         """This part of the part `outer`, as a part of the whole."""
@@ -64,12 +73,26 @@ def fix_known_shifts(new: Rewriter, node: Node) -> int | None:
 
 
 def merge_reads(new: Rewriter, node: Node) -> int | None:
-    """`a[i][j]` is `a[i, j]`, and a part that has just been written is what was written there."""
+    """`a[i][j]` is `a[i, j]`, unless `a` has been updated since: its old value would then have to be kept whole."""
     if node.primitive not in READS:
         return None
     source, part = new.nodes[node.operands[0]], Part.of(node)
-    if source.primitive in READS and dynamic_slice in (node.primitive, source.primitive):
-        return part.inside(new, Part.of(source)).read(new, source.operands[0])
+    if source.primitive not in READS or dynamic_slice not in (node.primitive, source.primitive):
+        return None
+    base = source.operands[0]
+    for user in new.nodes[node.operands[0] : node.operands[0] + _LOOK_AHEAD]:
+        if (user.primitive in (*WRITES, scatter) and user.operands[0] == base) or (
+            user.primitive.has_body and base in user.operands and new.nodes[base].type in user.type
+        ):
+            return None
+    return part.inside(new, Part.of(source)).read(new, base)
+
+
+def forward_writes(new: Rewriter, node: Node) -> int | None:
+    """A part that has just been written is what was written there."""
+    if node.primitive not in READS:
+        return None
+    source, part = new.nodes[node.operands[0]], Part.of(node)
     if source.primitive in WRITES and not source.params["add"] and Part.of(source) == part:
         return source.operands[1]
     if node.primitive is dynamic_slice and (value := new.uniform(node.operands[0])) is not None:

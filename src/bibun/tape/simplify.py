@@ -10,7 +10,7 @@ from bibun.ops.gathering import scatter
 from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, transpose
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import Region, concatenate, place, window
-from bibun.tape.parts import WRITES, Part, fix_known_shifts, merge_reads, merge_writes
+from bibun.tape.parts import WRITES, Part, fix_known_shifts, forward_writes, merge_reads, merge_writes
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.tape import Marker, Node, Tape, constant
 
@@ -156,5 +156,5 @@ def accumulate_slices(new: Rewriter, node: Node) -> int | None:
 
 RULES = (
     *(merge_views, fold_constants, drop_empty, drop_whole_regions, broadcast_late, use_identities, accumulate_slices),
-    *(fix_known_shifts, merge_reads, merge_writes),
+    *(fix_known_shifts, forward_writes, merge_reads, merge_writes),
 )
