@@ -48,6 +48,12 @@ def test_random_programs_equal_their_replay(seed, monkeypatch):
     programs.check_random_program(seed)
 
 
+@pytest.mark.parametrize("seed", range(100 if os.environ.get("BIBUN_TEST_GPU") else 10))
+def test_loops_that_write_in_place_equal_their_replay(seed, monkeypatch):
+    monkeypatch.setattr(programs, "compare", compare)
+    programs.check_random_loops(seed)
+
+
 @pytest.mark.parametrize("sizes", [(67, 515, 131), (101, 1001, 339), (3, 70001, 21)])
 @pytest.mark.parametrize("labels", ["ik,kj->ij", "ik,jk->ij", "ki,kj->ij"])
 def test_tiled_products_keep_single_precision(sizes, labels):
@@ -66,7 +72,7 @@ def test_elementwise_functions_equal_numpys(dtype):
     primitives = [each for each, kinds in NATIVE_ELEMENTWISE.items() if "f" in kinds and each is not elementwise.where]
 
     def apply_all(x, y):
-        return [each(*(x, y)[: getattr(getattr(np, each.name, None), "nin", 1)]) for each in primitives]
+        return [each(*(x, y)[: len(each.slopes)]) for each in primitives]
 
     tape = record(apply_all, [type_of(x)] * 2)[0]
     with np.errstate(all="ignore"):
