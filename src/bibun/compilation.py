@@ -4,7 +4,6 @@ import collections
 import functools
 import sys
 import types
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,10 +16,10 @@ from bibun.capture.modes import needs_eager_call
 from bibun.capture.origins import Transparent
 from bibun.capture.plans import Plan
 from bibun.capture.recording import SET_UP, record_call
-from bibun.capture.segments import MISS, Segment
+from bibun.capture.segments import MISS, Hints, Segment
 from bibun.ops import levels
 from bibun.ops.calling import call_user
-from bibun.tape.tracing import CompileError, NeedsRealCall, user_site
+from bibun.tape.tracing import CompileError, NeedsRealCall, warn
 
 _KEPT_TRACES = 128
 """At each branching of the tree."""
@@ -31,6 +30,7 @@ _REMEDIES = {
     "the contents": "Use it as an array: with np.where for a mask, and without np.asarray.",
     "the result": "Use bb.cond or bb.while_loop for a choice that depends on the data.",
 }
+_FAILED: Any = object()
 _GENERAL_REMEDY = "Use a changing number only in arithmetic, and keep what else changes in an array."
 
 
@@ -134,10 +134,14 @@ class Compiled(Transparent):
         try:
             while True:
                 for segment in candidates:
-                    if (values := segment.guard(*given)) is not None and (result := segment.run(values)) is not MISS:
+                    if (values := segment.guard(*given)) is not None and (
+                        result := _run(segment, values, path)
+                    ) is not MISS:
                         break
                 else:
                     return self._record(candidates, given, args, kwargs, path, log)
+                if result is _FAILED:  # The effects up to the operation that raised have yet to be made.
+                    return record_call(tree, self.__wrapped__, args, kwargs, path, log, Hints(stepwise=True))
                 if segment is not candidates[0]:
                     self._prefer(path[-1] if path else None, segment)
                 if segment.cut is None:
@@ -154,7 +158,7 @@ class Compiled(Transparent):
         has_native_code()  # This starts LLVM on the runtime, while the function is traced.
         self._count_miss(missed, given, bool(path))
         try:
-            result = record_call(self._tree, self.__wrapped__, args, kwargs, path, log)
+            result = record_call(self._tree, self.__wrapped__, args, kwargs, path, log, Hints())
         except NeedsRealCall:
             self._tree.changes["real calls"] += 1
             if path or self._tree.changes["real calls"] > _TRACES_BEFORE_GIVING_UP:
@@ -176,12 +180,12 @@ class Compiled(Transparent):
         tree.late_misses += is_after_cut
         if tree.late_misses > max(_TRACES_BEFORE_GIVING_UP, tree.calls / 4):
             tree.has_given_up = True
-            _warn(f"{self!r} takes a new path on most calls, and will run uncompiled. {_REMEDIES['the result']}")
+            warn(f"{self!r} takes a new path on most calls, and will run uncompiled. {_REMEDIES['the result']}")
         if reasons := [reason for segment in missed[:4] if (reason := segment.explain_miss(*given))]:
             tree.changes[what := max(reasons)[1]] += 1
             if tree.changes[what] == _CHANGES_BEFORE_WARNING:
                 remedy = next((text for start, text in _REMEDIES.items() if what.startswith(start)), _GENERAL_REMEDY)
-                _warn(
+                warn(
                     f"{self!r} has been traced {tree.changes[what] + 1} times, because {what} keeps changing. {remedy}"
                 )
 
@@ -228,6 +232,15 @@ def _from_script(function: Any, name: str) -> Any:
     return compile(function)
 
 
+def _run(segment: Segment, values: tuple, path: list[Segment]) -> Any:
+    try:
+        return segment.run(values)
+    except Exception:
+        if not (path and segment.can_repeat):
+            raise
+    return _FAILED
+
+
 def _entry(segment: Segment, miss: Callable[..., Any]) -> Callable[..., Any]:
     """The quickest way into the usual step, which is one segment."""
     guard, run = segment.guard, segment.run
@@ -240,8 +253,3 @@ def _entry(segment: Segment, miss: Callable[..., Any]) -> Callable[..., Any]:
         return miss(args, kwargs)
 
     return call
-
-
-def _warn(message: str) -> None:
-    site = user_site()
-    warnings.warn_explicit(message, RuntimeWarning, *(site or ("<unknown>", 0)))

@@ -86,6 +86,9 @@ def test_so_is_a_column_on_the_left(combine, way):
 def test_named_axes_on_the_left_give_xarrays_answer():
     rows, columns = xr.DataArray(X, dims="row"), xr.DataArray([1.0, 5.0], dims="column")
     np.testing.assert_array_equal(bb.grad(lambda x: ((rows * x) * columns).data.sum())(X), 6 * X)
+    gaps = xr.DataArray([1.0, np.nan, 3.0], dims="time")
+    value, gradient = bb.value_and_grad(lambda x: (gaps * x).std().data)(X)
+    assert (value, gradient.tolist()) == ((gaps * X).std().data, [-0.5, 0, 1.5])
 
 
 def test_where_numpy_goes_by_position_a_series_still_serves():

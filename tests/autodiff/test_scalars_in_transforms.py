@@ -43,6 +43,26 @@ def test_writes_follow_numpy(f, run):
     np.testing.assert_array_equal(RUNS[run](f), f(X))
 
 
+DERIVATIVES = {
+    "grad": bb.grad,
+    "jvp": lambda f: lambda x: bb.jvp(f, (x,), (1.0,))[1],
+    "vjp": lambda f: lambda x: bb.vjp(f, x)[1](1.0)[0],
+    "jacobian": bb.jacobian,
+    "compiled": lambda f: bb.compile(bb.grad(f)),
+}
+
+
+@pytest.mark.parametrize("derive", DERIVATIVES.values(), ids=DERIVATIVES)
+@pytest.mark.parametrize("make", [float, np.float64, np.array])
+def test_an_argument_is_a_scalar_only_if_it_was_given_as_one(make, derive):
+    def f(x):
+        same = x
+        same *= 3
+        return x * (2 if np.isscalar(x) else 5)
+
+    assert derive(f)(make(1.0)) == f(make(1.0))
+
+
 def test_writing_an_element_of_an_outer_array_names_the_remedy():
     y = np.zeros(3)
 

@@ -1,5 +1,6 @@
 """Calls that capture cannot follow run for real, in their place, once a call."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -426,3 +427,87 @@ def test_a_reshape_of_an_array_with_gaps_is_a_view_only_where_numpys_is(part, in
 def test_a_differentiated_scalar_is_one_as_it_is_eagerly(x):
     slope = bb.grad(lambda a: np.sum(a * (2 if np.isscalar(a) else 3)) * (5 if np.isscalar(np.sum(a)) else 7))
     np.testing.assert_array_equal(bb.compile(slope)(x), slope(x))
+
+
+@pytest.mark.parametrize("fails_first", [True, False])
+def test_a_failure_after_a_cut_has_the_effects_that_came_before_it(fails_first, as_eager):
+    def scenario(compile):
+        log, total, counter = [], np.zeros(3), itertools.count()
+
+        @compile
+        def step(x, at):
+            log.append(next(counter))
+            total[...] += x
+            total[0] += x[at]
+            log.append("done")
+
+        for at in [7] * fails_first + [1, 7, 2]:
+            try:
+                step(X, np.array(at))
+            except IndexError:
+                log.append("failed")
+            yield log, total
+
+    assert len(as_eager(scenario)[0].last_path) == 2
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("name", ["keys", "values", "items"])
+def test_a_view_follows_its_dict_through_cuts_and_after_the_call(name, kind, as_eager):
+    def scenario(compile):
+        table = kind(a=1, b=2, c=3, d=4, e=5)
+        outside = getattr(table, name)()
+
+        @compile
+        def step(x):
+            view = getattr(table, name)()
+            before = list(view)
+            table.popitem()
+            table["a"] += 1
+            return x * len(view), before, list(reversed(view)), repr(view), "c" in view, list(outside), view
+
+        for _ in range(3):
+            *found, view = step(X)
+            table["b"] += 1
+            yield found, list(view)
+
+    as_eager(scenario)
+
+
+def test_thousands_of_cached_calls(as_eager):
+    def scenario(compile):
+        coefficient = functools.cache(lambda n: 1 / (n + 1))
+        series = compile(lambda x: functools.reduce(lambda y, n: y / 2 + coefficient(n), range(1500), x))
+        yield series(X), series(2 * X), tuple(coefficient.cache_info())
+
+    as_eager(scenario)
+
+
+COMPARISONS = {
+    "is": lambda first, second: first is second,
+    "key": lambda first, second: second in {first: 0},
+    "list": lambda first, second: [first].count(second),
+    "write": lambda first, second: (setattr(first, "n", 1), setattr(second, "n", 2), first.n)[2],
+}
+
+
+@pytest.mark.parametrize("compare", COMPARISONS.values(), ids=COMPARISONS)
+def test_the_results_of_two_calls_may_become_one_object(compare, as_eager):
+    class Thing:
+        pass
+
+    def scenario(compile):
+        a, b = Thing(), Thing()
+        take = iter([a, b, a, b, a, a, a, b, b, b]).__next__
+
+        @compile
+        def step(x):
+            first = take()
+            seen = {first}
+            second = take()
+            return x * compare(first, second), compare is COMPARISONS["key"] and second in seen
+
+        for _ in range(5):
+            yield step(X)
+
+    as_eager(scenario)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import operator
 import sys
 import warnings
 
@@ -148,13 +149,13 @@ def test_a_rule_sees_a_setting_that_only_it_reads(kind, in_loop):
         assert w.grad.tolist() == (-value * X).tolist()
 
 
-def test_a_loop_cannot_advance_a_generator_from_outside_it():
+def test_a_loop_that_advances_a_generator_from_outside_it_runs_in_python():
     def function(x):
         rates = (0.5**n for n in range(3))
         return bb.scan(lambda y, _: (y + next(rates), None), x, length=3)[0]
 
-    with pytest.raises(bb.CompileError, match="advances a generator"):
-        bb.compile(function)(X)
+    with pytest.warns(RuntimeWarning, match="advances a generator"):
+        np.testing.assert_array_equal(bb.compile(function)(X), X + 1.75)
 
 
 def test_a_variable_that_has_escaped_at_a_cut_follows_later_changes(as_eager):
@@ -224,3 +225,13 @@ def test_a_view_of_a_dict_follows_clear_and_a_key_that_varies():
         return emptied, sum(values).tolist()
 
     assert [restart(X, key) for key in range(4)] == [(0, [2, 4, 6])] * 4
+
+
+def test_a_method_caller_passes_gradients_on(as_eager):
+    def scenario(compile):
+        w, outside = bb.Parameter(np.ones((2, 3))), operator.methodcaller("sum", axis=0)
+        step = compile(lambda x: operator.methodcaller("dot", x)(outside(w * w)).backward())
+        for scale in (1, 2):
+            yield step(X * scale), w.grad
+
+    assert len(as_eager(scenario)[0].last_path) == 1

@@ -12,14 +12,15 @@ from bibun import compilation, optim
 from bibun.capture import recording
 
 X = np.array([1.0, 2.0, 3.0])
+LONG = np.ones(1001)
 rng, history = np.random.default_rng(0), []
 
 REFUSED = {
     "mask": (lambda x: x[x > 1], "depends on the data"),
-    "draw in a loop": (lambda x: bb.scan(lambda c, _: (c + rng.normal(), None), x, length=3), "only once"),
-    "print in a branch": (lambda x: bb.cond(x[0] > 0, lambda: print("up"), lambda: None), "bb.debug_print"),
-    "append in a loop": (lambda x: bb.scan(lambda c, y: (c, history.append(y)), None, x), "changes history"),
-    "if in a loop": (lambda x: bb.scan(lambda c, y: (c if y > 0 else -c, None), x, x), "np.where or bb.cond"),
+    "draw in a long loop": (lambda x: bb.scan(lambda c, _: (c + rng.normal(), None), x, length=1001), "only once"),
+    "print in a batch": (lambda x: bb.vmap(lambda y: bb.cond(y > 0, lambda: print("up"), tuple))(x), "bb.debug_print"),
+    "append in a long loop": (lambda x: bb.scan(lambda c, y: (c, history.append(y)), None, LONG), "changes history"),
+    "if in a long loop": (lambda x: bb.scan(lambda c, y: (c if y > 0 else -c, None), x, LONG), "np.where or bb.cond"),
     "print in a transform": (lambda x: bb.grad(lambda v: print(v) or v.sum())(x), "bb.debug_print"),
 }
 
@@ -129,7 +130,7 @@ def test_reading_a_gradient_that_a_branch_left_none_raises():
 
 def test_reading_a_captured_array_past_the_limit_names_the_limit():
     def chosen_by(table):
-        return bb.compile(lambda x: bb.scan(lambda c, _: (c if table[0] else -c, None), x, length=2)[0])(np.ones(2))
+        return bb.compile(lambda x: bb.scan(lambda c, _: (c if table[0] else -c, None), x, length=1001)[0])(np.ones(2))
 
     assert chosen_by(np.full(2**17, 3.0)).tolist() == [1, 1]
     with pytest.raises(bb.CompileError, match=r"1,048,584 bytes.* 1 MiB"):
@@ -165,5 +166,28 @@ def test_a_rule_that_cannot_be_traced_may_not_log_its_trial():
             return np.asarray(x.tolist())
 
     with pytest.raises(bb.CompileError, match="changes calls"):
-        bb.compile(lambda x: Logged()(x))(X)
+        bb.compile(lambda x: bb.scan(lambda c, _: (Logged()(c), None), x, length=2))(X)
     assert not calls
+
+
+LARGE = np.array([2**62, 2**62 + 1])
+OVERFLOWS = {
+    "sum": lambda x: x[0].item() + x[1].item(),
+    "difference": lambda x: -x[0].item() - x[1].item(),
+    "builtin sum": lambda x: sum(each.item() for each in x),
+    "product in a loop": lambda x: bb.scan(lambda c, y: (c * y.item(), None), 1, x)[0],
+    "shift in a branch": lambda x: bb.cond(x[0] > 0, lambda: x[0].item() << 2, lambda: 0),
+    "power in a loop": lambda x: bb.scan(lambda c, y: (c, y.item() ** 2), 1, x)[1],
+}
+
+
+@pytest.mark.parametrize("function", OVERFLOWS.values(), ids=OVERFLOWS)
+def test_a_python_integer_never_wraps_round(function):
+    compiled = bb.compile(function)
+    np.testing.assert_array_equal(compiled(LARGE % 2**31 + 2**30), function(LARGE % 2**31 + 2**30))
+    with pytest.raises(OverflowError, match=r"test_refusals\.py, line.* 64 bits"):
+        compiled(LARGE)
+
+
+def test_the_largest_integer_is_no_overflow():
+    assert bb.compile(OVERFLOWS["sum"])(LARGE - 1) == 2**63 - 1

@@ -348,10 +348,10 @@ def test_traced_branches_must_agree():
         thrice(bb.compile(lambda x: bb.cond(x[0] > 0, lambda: x, lambda: x[0])), np.ones(3))
 
 
-def test_python_state_in_a_traced_body_is_refused():
+def test_python_state_in_a_long_loop_is_refused():
     history = []
     with pytest.raises(bb.CompileError, match="history"):
-        thrice(bb.compile(lambda xs: bb.scan(lambda c, x: (c, history.append(x)), None, xs)), np.ones(3))
+        thrice(bb.compile(lambda xs: bb.scan(lambda c, x: (c, history.append(x)), None, xs)), np.ones(1001))
 
 
 def test_overlapping_state_is_refused():
@@ -366,7 +366,7 @@ def test_overlapping_state_is_refused():
         return bb.scan(step, xs, xs)
 
     with pytest.raises(bb.CompileError, match="shares memory"):
-        thrice(bb.compile(run), np.ones(3))
+        thrice(bb.compile(run), np.ones(1001))
 
 
 def test_state_writes_under_vmap_are_refused():

@@ -320,12 +320,15 @@ def test_padding_one_side_and_cropping_the_other(run, mode, pad, expected):
 
 def test_eps_that_would_divide_by_zero_or_worse_is_refused():
     x = np.array([[1, 2], [3, 5]], np.float32)
-    wrong = [nn.BatchNorm1d(2, 0), nn.BatchNorm1d(2, -1e-5), nn.BatchNorm1d(2, -1e-5).eval(), nn.BatchNorm1d(2, np.nan)]
-    for layer in (*wrong, nn.LayerNorm(2, -1e-5), nn.GroupNorm(1, 2, -1e-5), nn.RMSNorm(2, -1e-5)):
+    for eps in (0, -1e-5, np.nan):
+        with pytest.raises(ValueError, match="BatchNorm1d needs eps above 0"):
+            nn.BatchNorm1d(2, eps)
+    changed = nn.BatchNorm1d(2).eval()
+    changed.eps = 0
+    for layer in (changed, nn.LayerNorm(2, -1e-5), nn.GroupNorm(1, 2, -1e-5), nn.RMSNorm(2, -1e-5)):
         with pytest.raises(ValueError, match="Norm needs eps"):
             layer(x)
     normalized = bb.compile(lambda eps: F.batch_norm(x, None, None, training=True, eps=eps))
     normalized(0.5)
     with pytest.raises(ValueError, match="BatchNorm needs eps"):
         normalized(0.0)
-    assert nn.BatchNorm1d(2, 0).eval()(x).tolist() == x.tolist()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.cotangents import Cotangent, Sparse, union
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import Params, Primitive, Shape, Value, Wrapper, placeholder
 
 _clock = itertools.count(-1, -1)
@@ -103,11 +103,8 @@ def keep_references() -> Iterator[None]:
 
     This saves time and memory. In return, do not change those arrays before `backward`.
     """
-    token = _copying.set(False)
-    try:
+    with Setting(_copying, False):
         yield
-    finally:
-        _copying.reset(token)
 
 
 def saved(value: Value, exposed: bool) -> Value:

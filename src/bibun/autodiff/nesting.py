@@ -1,7 +1,6 @@
 """What all transforms share: a level to run at, and a base for the array types that live only there."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -28,14 +27,19 @@ this would turn a differentiated value v into a plain array or number, and lose 
   float(v), for the value  v.item(), v.detach() or v.data"""
 
 
-@contextmanager
-def transform_level() -> Iterator[int]:
-    with levels.new_level() as level:
-        running.add(level)
-        try:
-            yield level
-        finally:
-            running.discard(level)
+class transform_level:
+    """A `with` block in which a transform runs. It gives the level."""
+
+    __slots__ = ("_setting",)
+
+    def __enter__(self) -> int:
+        self._setting = levels.new_level()
+        running.add(self._setting.value)
+        return self._setting.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        running.discard(self._setting.value)
+        self._setting.__exit__()
 
 
 class Transformed(Array):

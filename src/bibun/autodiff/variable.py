@@ -26,7 +26,7 @@ from bibun.ops.conversions import refused_conversion
 from bibun.ops.elementwise import add, divide, multiply, stop_gradient, subtract
 from bibun.ops.levels import paused
 from bibun.ops.nans import detecting
-from bibun.ops.operands import Forwarding, array_operand, ufunc_operand
+from bibun.ops.operands import Forwarding, array_operand, operand, ufunc_operand
 from bibun.ops.primitive import (
     PLAIN,
     ArrayType,
@@ -88,7 +88,7 @@ def _arithmetic(primitive: Primitive) -> tuple[Callable[[Any, Any], Value], Call
                 node = Node(primitive, params, [first, second], kept, z if reads_result else None, wanted)
                 return lead._wrap_result(z, node)
         if isinstance(b, Forwarding):
-            return operator(a, ufunc_operand(b))
+            return operator(a, operand(b))
         return primitive(ufunc_operand(a), ufunc_operand(b))
 
     return operator, lambda self, other: operator(other, self)

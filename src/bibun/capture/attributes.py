@@ -29,8 +29,6 @@ _BOUND_AS_METHODS = (types.FunctionType, types.MethodDescriptorType, types.Wrapp
 class Attributes(Operands):
     def __init__(self, heap: Any) -> None:
         super().__init__(heap)
-        self.viewed: dict[int, list[tuple[Any, dict]]] = {}
-        """By a shared dict's id, the copies of it whose views the code has, each with the heap that made it."""
         self.private_globals: dict[int, Any] = {}
         """By id, the dicts that the traced code made and gave to `eval`."""
 
@@ -270,19 +268,10 @@ class Attributes(Operands):
 
     def set_entry(self, mapping: dict, key: Any, new: Any, base: Any = dict) -> None:
         """With MISSING, delete a key that is there."""
-        for copy in self.viewed_copies(mapping):
-            self.set_entry(copy, self.key(key), new)
         if new is MISSING:
             self.heap.change(Effect(base.pop, (mapping, key, None)))
         else:
             self.heap.set(entry, mapping, key, Effect(base.__setitem__, (mapping, key, new)))
-
-    def viewed_copies(self, mapping: Any) -> list[dict]:
-        return [copy for heap, copy in self.viewed.get(id(mapping), ()) if heap is self.heap]
-
-    def keep_in_step(self, copy: dict, mapping: dict) -> dict:
-        self.viewed.setdefault(id(mapping), []).append((self.heap, copy))
-        return copy
 
     def held_by_variable(self, value: Any) -> Any:
         """A Variable keeps the very array that it is given, so a private one must be ready for traced values."""

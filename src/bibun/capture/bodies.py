@@ -6,6 +6,7 @@ above them: they become operands of the loop, and its own rules differentiate it
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING, same
+from bibun.capture.aliases import Aliasing, Binding
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.bytecode import IS_SUPPORTED
 from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
@@ -26,12 +28,13 @@ from bibun.capture.operands import Interpreted
 from bibun.capture.values import is_varying
 from bibun.control import tapes
 from bibun.control.dependence import may_reach
+from bibun.custom.callbacks import Callback
 from bibun.ops import levels, path_conditions
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.shaping import as_dtype
 from bibun.ops.views import Mutable, family, memory_of
-from bibun.tape.tape import Tape
+from bibun.tape.tape import Tape, subtapes
 from bibun.tape.tracing import CompileError, Trace, Traced, refuse, tracing, user_site
 from bibun.trees import flatten, tree_map, unflatten
 
@@ -66,6 +69,11 @@ class Slot:
 
     def __init__(self, owner: Any, key: Any, path: str) -> None:
         self.owner, self.key, self.path = owner, key, path
+
+    @property
+    def keeps_identity(self) -> bool:
+        """Whether it holds the very array that it is given, which a gradient need not."""
+        return type(self) is _Place or self.key == "data"
 
     def get(self, heap: BodyHeap) -> Any:
         return getattr(heap.adopt(self.owner), self.key)
@@ -132,6 +140,7 @@ class _Run(NamedTuple):
     slots: list[Any]
     """The values of the held slots."""
     nodes: range
+    aliasing: Aliasing
 
 
 @dataclass
@@ -151,6 +160,7 @@ class Recording:
     interpreter: Interpreter
     written: list[Value] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
+    aliasing: Aliasing = field(default_factory=Aliasing)
 
     def finish(self, results: Sequence[Value], looped: bool = True, ran: bool = True) -> list[Value]:
         """Store the state among a primitive's results, and return the rest as the user would have had them."""
@@ -163,18 +173,37 @@ class Recording:
         rest = iter(values[self.carried :])
         for array in self.written:
             self.interpreter.set_item(array, ..., next(rest))
+        state = (self.aliasing.kept.get(at, x) for at, x in enumerate(rest))
         for held in self.held:
-            value = _filled(held.outline, rest)
+            value = _filled(held.outline, state)
             if ran:
                 held.slot.store(self.interpreter.heap, value)
+        self.separate_callbacks()
         return [*values[: self.carried], *rest]
+
+    def separate_callbacks(self) -> None:
+        """Users' code that the tapes call back may read and change any state, so they run in a segment of their own."""
+        if self.interpreter.heap.can_cut() and any(map(_calls_back, self.tapes)):
+            self.interpreter.heap.flush(None)
+
+
+def _calls_back(tape: Tape) -> bool:
+    return any(isinstance(node.primitive, Callback) or any(map(_calls_back, subtapes(node))) for node in tape.nodes)
 
 
 def record_body(job: Job) -> Recording:
+    recording = _record(job)
+    if job.steps is None:  # Which steps are the last is not known.
+        recording.aliasing.require_none(job.name)
+    recording.separate_callbacks()
+    return recording
+
+
+def _record(job: Job) -> Recording:
     if (interpreter := running_interpreter()) is None:
         interpreter = Interpreter(Heap())
         if IS_SUPPORTED:  # Otherwise the body runs natively, and its changes to state happen once, as under `vmap`.
-            return interpreter.run(lambda: record_body(job))
+            return interpreter.run(lambda: _record(job))
     if levels.innermost() <= 0:
         first = _Tracer(job, interpreter, under=True)
         recording = first.settle()
@@ -250,7 +279,7 @@ class _Tracer:
         names[count:count] = ["an array"] * len(written) + self._check_outlines([run.slots for run in runs])
         outputs = [
             [*results[:count], *(arrays.get(key, entries[key]) for key in written), *_values(*slots), *results[count:]]
-            for results, arrays, slots, _ in runs
+            for results, arrays, slots, *_ in runs
         ]
         starts = [*job.carries, *(self.arrays[key] for key in written)]
         starts += _values(*(held.start for held, _ in self.held.values()))
@@ -289,15 +318,18 @@ class _Tracer:
             self.interpreter,
             [self.arrays[key] for key in written],
             [held for held, _ in self.held.values()],
+            runs[0].aliasing.join(runs[-1].aliasing),
         )
 
     def _run(self, trace: Trace, call: Call, dressed: list[Value], heap: BodyHeap, entries: dict[int, Traced]) -> _Run:
         job, start, present = self.job, len(trace.nodes), Node(None, {}, ()).order
         count = len(job.carries) + len(job.arrays)
         rest = iter(dressed[count:])
+        before = [(x, _value(x).index) for x in dressed[count:]]
+        entered = [_filled(_outline(held.start), rest) for held, _ in self.held.values()]
         with self.interpreter.using(heap):
-            for held, _ in self.held.values():
-                held.slot.preset(heap, _filled(_outline(held.start), rest))
+            for (held, _), value in zip(self.held.values(), entered, strict=True):
+                held.slot.preset(heap, value)
             results = list(call([self._adopted(heap, each) for each in job.operands], dressed[:count]))
             slots = [self._tree(held.slot.get(heap)) for held, _ in self.held.values()]
             rebound = self._rebound(heap)
@@ -314,9 +346,23 @@ class _Tracer:
         captured = {state.node for state in heap.variables}
         self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
         results = [self._taken(trace, x) for x in results]
+        overwritten = {id(x) for x, index in before if _value(x).index != index}
+        aliasing = self._aliasing(entered, slots, overwritten, heap)
+        if overwritten:
+            aliasing.require_none(job.name)  # A write would reach only one of the names.
         slots = [_filled(_outline(value), (self._taken(trace, x) for x in _values(value))) for value in slots]
         self._hold(rebound, heap)
-        return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)))
+        return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing)
+
+    def _aliasing(self, entered: list[Any], left: list[Any], overwritten: set[int], heap: BodyHeap) -> Aliasing:
+        bindings = []
+        for (held, _), old, new in zip(self.held.values(), entered, left, strict=True):
+            pairs = itertools.zip_longest(_values(held.start), _values(old))
+            for after in _values(new):
+                start, before = next(pairs, (None, None))
+                before = None if id(before) in overwritten else before
+                bindings.append(Binding(held.slot.path, start, before, after if held.slot.keeps_identity else None))
+        return Aliasing.of(bindings, heap.is_shared)
 
     def _adopted(self, heap: BodyHeap, operand: Any) -> Any:
         """A branch looks for the Variables among its operands natively, and so gets a copy of a tree that has any."""

@@ -72,7 +72,7 @@ class BodyHeap(Overlay):
 
     def writes(self) -> list[tuple[Any, Any, Reader, Effect]]:
         """The owner, key, reader and effect of each place that has been set. Any other change is refused."""
-        for effect in self.effects:
+        for effect in self.effects.values():
             if id(effect.arguments[0]) in self._changed:
                 self.flush(effect.arguments[0])
         return [
@@ -92,6 +92,9 @@ class BodyHeap(Overlay):
         if type(value) is dict:
             self._names[id(value)] = ""
         return self.adopt(self.parent.pin(self.outer(value)))
+
+    def tell_apart(self, value: Any, *, lasting: bool) -> None:
+        self.parent.tell_apart(self.outer(value), lasting=lasting)
 
     def reach(self, value: Any, holder: Heap) -> Any:
         return value if holder is self else self.adopt(self.parent.reach(value, holder))

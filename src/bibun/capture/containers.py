@@ -1,7 +1,6 @@
 """The methods of built-in containers. Each reads no more of a shared one than it must, and changes it by an effect."""
 
 import collections
-import gc
 import itertools
 import operator
 import types
@@ -11,7 +10,7 @@ from typing import Any
 from bibun.backends.guards import MISSING, attribute, entry
 from bibun.capture.frames import Machine
 from bibun.capture.heap import Effect
-from bibun.capture.operands import SEQUENCES, builtin_base, item_reader
+from bibun.capture.operands import SEQUENCES, VIEWS, builtin_base, item_reader, referent, view_name
 from bibun.capture.operators import sliced
 from bibun.capture.values import Symbol, is_varying
 
@@ -27,12 +26,16 @@ _ONLY_MOVE = {"pop", "popleft", "popitem", "__delitem__", "__imul__", "move_to_e
 
 
 def call_method(machine: Machine, method: Any, owner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`method` is written in C, and belongs to a tuple, list, deque, dict, set or mapping proxy."""
+    """`method` is written in C, and belongs to a tuple, list, deque, dict, set, mapping proxy or view."""
     base, name = method.__objclass__, method.__name__
     if base is types.MappingProxyType:
-        return machine.call(machine.get_attribute(machine.heap.query(_proxied, owner), name), args, kwargs)
+        return machine.call(machine.get_attribute(machine.heap.query(referent, owner), name), args, kwargs)
+    if issubclass(base, VIEWS):
+        return _call_view_method(machine, method, owner, args)
     if model := _MODELS.get((base, name)) or _MODELS.get((base.__base__, name)):
         return model(machine, owner, *args, **kwargs)
+    if method is list.pop and not args and machine.heap.appended(owner):
+        return machine.heap.take_back(owner)
     if name in _ONLY_READ and type(owner) is base:
         return machine.pure(method, (owner, *args), kwargs)
     if name in _ONLY_MOVE and not machine.heap.is_shared(owner):
@@ -47,10 +50,6 @@ def call_method(machine: Machine, method: Any, owner: Any, args: Any, kwargs: di
     return machine.unknown(method, (owner, *args), kwargs)
 
 
-def _proxied(proxy: Any) -> Any:
-    return gc.get_referents(proxy)[0]
-
-
 def _models(bases: Any, *names: str) -> Callable[[Any], Any]:
     def register(model: Any) -> Any:
         _MODELS.update(dict.fromkeys(itertools.product(bases, names), model))
@@ -60,8 +59,6 @@ def _models(bases: Any, *names: str) -> Callable[[Any], Any]:
 
 
 def _change(machine: Machine, owner: Any, name: str, *args: Any) -> None:
-    for copy in machine.viewed_copies(owner):
-        machine.call(getattr(dict, name), (copy, *args))
     machine.heap.change(Effect(getattr(builtin_base(owner), name), (owner, *args)))
 
 
@@ -112,6 +109,8 @@ def _start_sequence(machine: Machine, owner: Any, iterable: Any = (), *args: Any
 
 @_models(SEQUENCES, "__getitem__")
 def _get_item(machine: Machine, owner: Any, index: Any) -> Any:
+    if type(index) is int and index < 0 and len(appended := machine.heap.appended(owner)) >= -index:
+        return appended[index]
     if type(index) is not slice:
         return machine.item(owner, index if type(index) is Symbol else _position(machine, index))
     part, base = machine.prepare(index, lift=False), builtin_base(owner)
@@ -343,17 +342,27 @@ def _merge(machine: Machine, owner: Any, other: Any) -> Any:
     return _merge_into(machine, _copy_dict(machine, owner), other) if isinstance(other, dict) else NotImplemented
 
 
-def _view(name: str) -> None:
-    """A view of a shared dict is one of a copy, which follows the code's later writes."""
-
-    def model(machine: Machine, owner: Any) -> Any:
-        if machine.heap.is_shared(owner):
-            copy = dict.fromkeys(machine.members(owner)) if name == "keys" else machine.entries(owner)
-            owner = copy if machine.in_bibun else machine.keep_in_step(copy, owner)
-        return getattr(builtin_base(owner), name)(owner)
-
-    _models([dict], name)(model)
-
-
 for _name in ("keys", "values", "items"):
-    _view(_name)
+    _models([dict], _name)(lambda machine, owner, name=_name: getattr(builtin_base(owner), name)(owner))
+
+
+def _call_view_method(machine: Machine, method: Any, view: Any, args: Any) -> Any:
+    """A view holds nothing of its own: each use of it reads its dict."""
+    mapping, name, shown = machine.heap.query(referent, view), method.__name__, view_name(view)
+    if name == "__len__":
+        return machine.length(mapping)
+    if name == "__contains__" and shown == "keys":
+        return _has_key(machine, mapping, *args)
+    if name not in ("__iter__", "__reversed__"):
+        return machine.pure(method, (view, *args))
+    if not machine.heap.is_shared(mapping):
+        return method(view)
+    keys = machine.members(mapping)[:: 1 if name == "__iter__" else -1]
+    pairs = ((key, _get_entry_again(machine, mapping, key)) for key in keys)
+    return iter(keys) if shown == "keys" else pairs if shown == "items" else (value for _, value in pairs)
+
+
+def _get_entry_again(machine: Machine, mapping: Any, key: Any) -> Any:
+    if (found := machine.heap.get(entry, mapping, key)) is MISSING:
+        raise RuntimeError("dictionary changed size during iteration")
+    return found

@@ -4,9 +4,10 @@ The backward pass is traced straight after the forward one, on the same tape, wh
 also returns the values that the backward half reads, so the gradient is at the values that were used.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import chain, compress
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from bibun.autodiff import paths
 from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.graph import Node, ancestors, leaves, picked
 from bibun.autodiff.variable import Parameter, Variable
+from bibun.backends.guards import same
 from bibun.backends.interface import Executable
 from bibun.backends.selection import backend
 from bibun.capture.frames import Abort
-from bibun.capture.inputs import Inputs
+from bibun.capture.inputs import Inputs, read_path
 from bibun.capture.outputs import Outputs
+from bibun.capture.values import ATOMS
 from bibun.ops import path_conditions
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
@@ -119,13 +122,17 @@ class Backward(Primitive):
         self._steps = steps
         self._compiled: dict[tuple[bool, ...], tuple[Executable, list[bool]]] = {}
 
-    def attach(self, results: Sequence[Variable], parents: list[Any], saved: tuple[np.ndarray, ...]) -> None:
+    def attach(
+        self, results: Sequence[Variable], parents: list[Any], saved: tuple[np.ndarray, ...], reads: tuple
+    ) -> None:
         """Give the results of one call their creator. Among the `parents`, a result stands for its inner gradient."""
         for at, result in enumerate(parents):
             if isinstance(result, Variable):
                 result._own(Node(_RETAINED, {}, [None], [None]))
                 parents[at] = result._node
-        node = Node(self, {"saved": saved}, parents, self._leaf_types, self.types)
+        node = Node(
+            self, {"saved": saved, "state": reads and _RulesState(reads)}, parents, self._leaf_types, self.types
+        )
         for index, result in enumerate(results):
             result._own(picked(node, index))
 
@@ -133,6 +140,8 @@ class Backward(Primitive):
         self, gradient: list[Value], masks: Any, wanted: Any, operands: Any, result: Any, params: Any
     ) -> tuple[list[Value], list[Any]]:
         saved = params["saved"]
+        if params["state"]:
+            params["state"].check()
         if any(isinstance(each, Wrapper) and not isinstance(each, DeviceArray) for each in (*gradient, *operands)):
             raise RuntimeError(
                 "backward(create_graph=True) cannot pass through the result of a compiled function. Take the "
@@ -220,21 +229,61 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
     is_result = set(map(id, results))
     parents = ", ".join(outputs.build(leaf) + "._node" * (id(leaf) not in is_result) for leaf in backward.leaves)
     saved, backward.leaves = "".join(f"s{index}, " for index in backward.saved), []
-    outputs.lines.append(f"{outputs.code.constant(backward.attach)}({outputs.listed(results)}, [{parents}], ({saved}))")
+    arguments = f"{outputs.listed(results)}, [{parents}], ({saved}), ({_rules_reads(outputs)})"
+    outputs.lines.append(f"{outputs.code.constant(backward.attach)}({arguments})")
 
 
 def _trace_backward(heap: Inputs, results: Sequence[Variable], owners: dict[Node, Variable]) -> Backward | Barrier:
     """What users' rules read is guarded with the forward pass. What they change could only be changed too early."""
-    drop_effects, before = heap.mark(), {each: each.twin.index for each in heap.arrays}
+    drop_effects, heap.reads = heap.mark(), []
     try:
         found: Backward | Barrier = Backward(heap.trace, results, owners)
     except (Exception, Abort) as error:
         cause = error.error if isinstance(error, Abort) else error
         found = Barrier(f"{type(cause).__name__}: {cause}")
-    written = [each for each in heap.arrays if each.twin.index != before.get(each, each.start)]
-    for each in written:
-        each.twin.index = before.get(each, each.start)
-    return found if drop_effects() is None and not written else _HAS_EFFECTS
+    return found if drop_effects() is None else _HAS_EFFECTS
+
+
+def _rules_reads(outputs: Outputs) -> str:
+    """An expression for the path, the function and the operands of each read that users' rules have made."""
+    heap, constant, found = outputs.heap, outputs.code.constant, {}
+    for function, operands in heap.reads or ():
+        if heap.is_shared(operands[0]):
+            path = read_path(function, heap.source(operands[0]), operands)
+            found[f"{constant(function)}, {outputs.listed(operands)}"] = path
+    return "".join(f"({path!r}, {read}), " for read, path in found.items())
+
+
+class _RulesState:
+    """What users' rules read, as it was after a call. They were traced with that, so it has to stay."""
+
+    def __init__(self, reads: Sequence[tuple[str, Callable[..., Any], tuple]]) -> None:
+        self._reads, self._values = reads, [_observed(*read[1:]) for read in reads]
+
+    def check(self) -> None:
+        for (path, function, operands), then in zip(self._reads, self._values, strict=True):
+            if len(now := _observed(function, operands)) != len(then) or not all(map(_is_unchanged, now, then)):
+                raise RuntimeError(
+                    f"a derivative rule reads {path}, which has changed since the compiled call that backward() is "
+                    "passing through. Call backward() before changing it, or in the compiled function."
+                )
+
+
+def _observed(function: Callable[..., Any], operands: tuple) -> tuple[Any, ...]:
+    try:
+        value = function(*operands)
+    except Exception as error:
+        return (type(error),)
+    value = value._value if isinstance(value, Variable) else value
+    if isinstance(value, np.ndarray):
+        return str(value.dtype), *value.shape, value.tobytes()
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    return value if type(value) is tuple else (value,)
+
+
+def _is_unchanged(now: Any, then: Any) -> bool:
+    return now is then or (type(then) in ATOMS and same(now, then))
 
 
 def _visible_leaves(outputs: Outputs, variable: Variable) -> dict[Node, Variable]:

@@ -56,7 +56,7 @@ class Guards:
 
     def read(self, function: Callable[..., Any], operands: Sequence[Any], path: str) -> Source:
         """The source that applies `function`. If that raises, so does this, and the guard requires that it does."""
-        operands = [self._as_operand(each) if type(each) is Source else each for each in operands]
+        operands = [self.operand(each) if type(each) is Source else each for each in operands]
         key = (function, *map(_identity, operands))
         if (source := self._known.get(key)) is None:
             slot = len(self.sources)
@@ -83,7 +83,8 @@ class Guards:
         alike = self._places.setdefault(path, {})
         return self.position, path, alike.setdefault(key, len(alike))
 
-    def _as_operand(self, source: Source) -> Any:
+    def operand(self, source: Source) -> Any:
+        """A constant's value, unless the guard has to keep it apart from other objects; otherwise `here`."""
         return source.value if source.position < 0 and not source.distinct else self.here(source)
 
     def here(self, source: Source) -> Source:

@@ -4,7 +4,6 @@ An object that the traced code made itself is private, and is read and written d
 read from it is adopted, and what is written to it is kept aside. A place is a reading function, an owner and a key.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,6 +22,8 @@ from bibun.ops.windows import window
 from bibun.tape.tracing import refuse
 
 Reader = Callable[[Any, Any], Any]
+Read = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function that only reads, and its operands."""
 
 
 class Effect(NamedTuple):
@@ -51,6 +52,9 @@ class Heap:
     def is_pinned(self, value: Any) -> bool:
         """Whether it is known by its identity, rather than by what it holds."""
         return True
+
+    def tell_apart(self, value: Any, *, lasting: bool) -> None:
+        """Note that the code depends on which object it is: just now, or `lasting`, as on a key of a dict."""
 
     def reach(self, value: Any, holder: "Heap") -> Any:
         """What stands here for a value that this heap, or one under it, holds."""
@@ -81,6 +85,14 @@ class Heap:
 
     def has_writes(self, owner: Any) -> bool:
         return False
+
+    def appended(self, owner: Any) -> list[Any]:
+        """The items that have been appended to a shared list, unless it has been changed in another way too."""
+        return []
+
+    def take_back(self, owner: Any) -> Any:
+        """Pop the last of those."""
+        raise NotImplementedError
 
     def flush(self, owner: Any) -> None:
         """Make the effects so far real, because the code reads an object that they change."""
@@ -144,14 +156,17 @@ class Overlay(Heap):
     def __init__(self) -> None:
         super().__init__()
         self._promoted: dict[int, tuple[Any, Value]] = {}
+        self.reads: list[Read] | None = None
+        """Where set, collects each read of a shared object."""
         self.forget()
 
     def forget(self) -> None:
-        self.effects: list[Effect] = []
+        self.effects: dict[int, Effect] = {}
+        """In order, by rising positions."""
         self.written: dict[int, dict[Any, Write]] = {}
         """By the owner's id, and then by the key."""
-        self._changed: set[int] = set()
-        """The ids of objects with changes that reads cannot see through."""
+        self._changed: dict[int, list[int]] = {}
+        """By an object's id, the positions of the changes to it that reads cannot see through."""
         self._loaded: dict[tuple[int, Any], Any] = {}
 
     def load(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -164,8 +179,7 @@ class Overlay(Heap):
     def get(self, read: Reader, owner: Any, key: Any) -> Any:
         if not self.is_shared(owner):
             return read(owner, key)
-        if id(owner) in self._changed:
-            self.flush(owner)
+        self._before_reading(read, owner, key)
         if id(owner) in self.written:
             key = self.fix(key) if type(key) is Symbol else key
             if key in self.written[id(owner)]:
@@ -178,33 +192,49 @@ class Overlay(Heap):
         if not self.is_shared(owner):
             effect.function(*effect.arguments)
         elif id(owner) in self._changed:
-            self.effects.append(effect)
+            self.change(effect)
         elif (write := self.written.get(id(owner), {}).get(key)) is not None:
             self.effects[write.position] = effect
         elif self._loaded.get((id(owner), key), effect) is not effect.arguments[-1]:  # `a += b` stores `a` again.
-            self.written.setdefault(id(owner), {})[key] = Write(read, len(self.effects))
-            self.effects.append(effect)
+            self.written.setdefault(id(owner), {})[key] = Write(read, self._add(effect))
 
     def change(self, effect: Effect) -> None:
         if not self.is_shared(owner := effect.arguments[0]):
             effect.function(*effect.arguments)
         else:
-            self._changed.add(id(owner))
-            self.effects.append(effect)
+            self._changed.setdefault(id(owner), []).append(self._add(effect))
+
+    def _add(self, effect: Effect) -> int:
+        self.effects[position := next(reversed(self.effects), 0) + 1] = effect
+        return position
+
+    def appended(self, owner: Any) -> list[Any]:
+        changes = [self.effects[position] for position in self._changed.get(id(owner), ())]
+        return [each.arguments[1] for each in changes] if all(each.function is list.append for each in changes) else []
+
+    def take_back(self, owner: Any) -> Any:
+        effect = self.effects.pop(self._changed[id(owner)].pop())
+        if not self._changed[id(owner)]:
+            del self._changed[id(owner)]
+        return effect.arguments[1]
 
     def query(self, function: Callable[..., Any], *operands: Any) -> Any:
         if not any(type(each) is Symbol or self.is_shared(each) for each in operands):
             return function(*operands)
+        self._before_reading(function, *operands)
+        return self.load(function, operands)
+
+    def _before_reading(self, function: Callable[..., Any], *operands: Any) -> None:
         for each in operands:
             if id(each) in self._changed:
                 self.flush(each)
-        return self.load(function, operands)
+        if self.reads is not None:
+            self.reads.append((function, operands))
 
     def keys(self, owner: Any, listed: Callable[[Any], tuple]) -> list[Any]:
         if not self.is_shared(owner):
             return list(listed(owner))
-        if id(owner) in self._changed:
-            self.flush(owner)
+        self._before_reading(listed, owner)
         found = self.load_keys(owner, listed)
         if id(owner) in self.written:
             found = list(dict.fromkeys([*found, *self.written[id(owner)]]))
@@ -246,12 +276,13 @@ class Overlay(Heap):
         return self.current(array)
 
     def mark(self) -> Callable[[], Any]:
-        effects, changed = list(self.effects), set(self._changed)
+        effects, changed = dict(self.effects), {owner: list(each) for owner, each in self._changed.items()}
         written = {owner: dict(writes) for owner, writes in self.written.items()}
+        reads, count = [] if self.reads is None else self.reads, len(self.reads or ())
 
         def drop() -> Any:
-            new = [each for each, old in itertools.zip_longest(self.effects, effects) if each is not old]
-            self.effects, self._changed, self.written = effects, changed, written
+            new = [each for position, each in self.effects.items() if each is not effects.get(position)]
+            self.effects, self._changed, self.written, reads[count:] = effects, changed, written, []
             return new[0].arguments[0] if new else None
 
         return drop

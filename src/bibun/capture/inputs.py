@@ -73,11 +73,13 @@ class Inputs(Overlay):
         self.flat_starts: dict[int, int] = {}
         self.stepped: set[int] = set()
         """The ids of the Parameters whose data or gradient the call has set."""
-        self._by_type: dict[type, list[Source]] = {}
-        self._compared: tuple[int, set[type]] = (0, set())
+        self._keys: dict[type, dict[Source, None]] = {}
+        """By their type, the objects that have been told apart by identity."""
+        self._compared: set[tuple[int, type]] = set()
+        """For each segment's position, the types whose `_keys` its guard has."""
         self._sources: dict[int, tuple[Any, Source]] = {}
         self._handles: dict[int, Any] = {}
-        self._lifted: dict[Source, Traced] = {}
+        self._lifted: dict[Source, int] = {}
         self.varying: set[int] = set()
         """What this segment takes to vary: a source by its slot, and an array's contents by `~node`."""
         self.is_replaying = False
@@ -108,8 +110,6 @@ class Inputs(Overlay):
     def share(self, handle: Any, source: Source) -> Any:
         """Have `handle` stand for the source's value. They are one object unless it is a twin, or was made here."""
         self._sources[id(handle)], self._handles[id(source.value)] = (handle, source), handle
-        if source.distinct:
-            self._by_type.setdefault(type(source.value), []).append(source)
         return handle
 
     def pin(self, value: Any) -> Any:
@@ -127,22 +127,24 @@ class Inputs(Overlay):
         path = getattr(value, "__name__", "") if is_fixed else type(value).__name__
         return Source(value, path) if is_fixed else self.guards.read(constant, [value], path)
 
-    def _keep_apart(self, source: Source) -> None:
-        """Require that a new object is none of those that the call has met, in this segment or an earlier one."""
-        if self._compared[0] != self.guards.position:
-            self._compared = (self.guards.position, set())
-        if (kind := type(source.value)) not in self._compared[1]:
-            self._compared[1].add(kind)
-            for earlier in self._by_type.get(kind, ()):
+    def tell_apart(self, value: Any, *, lasting: bool) -> None:
+        """A guard keeps apart the objects that its segment uses, so an earlier segment's only has to join those."""
+        if (source := self.source(value)) is None or not source.distinct:
+            return
+        self.guards.here(source)
+        if lasting:
+            keys, kind = self._keys.setdefault(type(source.value), {}), (self.guards.position, type(source.value))
+            for earlier in () if kind in self._compared else keys:
                 self.guards.here(earlier)
-        source.distinct = True
+            keys[source] = None
+            self._compared.add(kind)
 
     # Reading.
 
     def load(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         sources = list(map(self._operand, operands))
         first = sources[0] if type(sources[0]) is Source else None
-        source = self.guards.read(function, sources, _path(function, first, sources))
+        source = self.guards.read(function, sources, read_path(function, first, sources))
         if source.check is Check.NONE:
             read = [each for each in sources if type(each) is Source]
             source.derived = all(type(each.value) in SCALARS for each in read)
@@ -163,6 +165,8 @@ class Inputs(Overlay):
             return list(source.value)
         keys = self.adopt(source)
         found = [self.load(operator.getitem, (keys, at)) for at in range(self.fix(self.load(len, [keys])))]
+        for key in found:
+            self.tell_apart(key, lasting=True)
         return [self.fix(key) if type(key) is Symbol else key for key in found]
 
     def adopt(self, source: Source) -> Any:
@@ -197,11 +201,11 @@ class Inputs(Overlay):
             source.expect(Check.IS, value)
             pinned = Source(value, getattr(value, "__name__", source.path) if kind is not dict else "")
             if kind is dict or (kind is types.FunctionType and not _is_lasting(value)):
-                self._keep_apart(pinned)
+                pinned.distinct = True
                 self.guards.here(pinned)
             return self.share(value, pinned)
         source.expect(Check.TYPE, kind)
-        self._keep_apart(source)
+        source.distinct = True
         if is_plain_array(value) or isinstance(value, DeviceArray):
             return self.add_array(self.trace.argument(native_type(value)), source)
         if is_users_variable(value):
@@ -237,11 +241,10 @@ class Inputs(Overlay):
         if type(symbol.value) is int:
             symbol = self.load(float if as_float else np.int64, [symbol])
         if (source := symbol.source) not in self._lifted:
-            lifted = self._lifted[source] = self.trace.argument(type_of(symbol.value))
-            lifted.scalar = True
-            self.constants[lifted.index] = source
-            self.trace.sources[lifted.index] = lambda: np.asarray(self.fix(symbol))
-        lifted = self._lifted[source].snapshot()
+            node = self._lifted[source] = self.trace.argument(type_of(symbol.value)).index
+            self.constants[node] = source
+            self.trace.sources[node] = lambda: np.asarray(self.fix(symbol))
+        lifted = Traced(self.trace, self._lifted[source], scalar=True)
         lifted.weak = weak
         return lifted
 
@@ -287,6 +290,19 @@ class Inputs(Overlay):
             lambda: self.adopt(self.guards.read(_GRAD, [source], f"{source.path}.grad")),
         )
 
+    def mark(self) -> Callable[[], Any]:
+        """Writes into twins are dropped too."""
+        drop_effects, before = super().mark(), {each: each.twin.index for each in self.arrays}
+
+        def drop() -> Any:
+            written = [each for each in self.arrays if each.twin.index != before.get(each, each.start)]
+            for each in written:
+                each.twin.index = before.get(each, each.start)
+            owner = drop_effects()
+            return written[0].twin if written else owner
+
+        return drop
+
     def can_slice(self, array: Any) -> bool:
         unwritten = (each for each in self.arrays if each.twin is array and array.index == each.start)
         return any(type(each.source.value) is np.ndarray for each in unwritten)
@@ -329,7 +345,7 @@ def _is_lasting(function: types.FunctionType) -> bool:
     return "<" not in function.__qualname__ or origin_of_function(function) is Origin.ENGINE
 
 
-def _path(function: Callable[..., Any], first: Source | None, operands: Sequence[Any]) -> str:
+def read_path(function: Callable[..., Any], first: Source | None, operands: Sequence[Any]) -> str:
     owner = "" if first is None else first.path
     if function in (attribute, entry, operator.getitem):
         return place_path(function, owner, operands[-1])

@@ -22,7 +22,7 @@ from bibun.capture.bytecode import NULL
 from bibun.capture.frames import Abort, Frame, Generator, Machine, program_of
 from bibun.capture.heap import Heap
 from bibun.capture.models import MODELS, as_python_number, item_of, models
-from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, ArrayMethod, Interpreted, Opaque
+from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, VIEWS, ArrayMethod, Interpreted, Opaque
 from bibun.capture.operators import BINARY, carries_gradient, gives_symbol
 from bibun.capture.origins import FILTERS, Origin, Transparent, is_pure_python, origin_of_class, origin_of_function
 from bibun.capture.segments import call_on_one_line
@@ -37,15 +37,16 @@ from bibun.capture.values import (
 from bibun.custom.function import Function
 from bibun.dialect.table import wrappers_in
 from bibun.ops.calling import calling_through, running_caller
+from bibun.ops.modes import Setting
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.tape.tape import Site
 from bibun.tape.tracing import CompileError, Traced, locating, refuse
 
-_CONTAINERS = (*SEQUENCES, dict, set, frozenset, types.MappingProxyType)
+_CONTAINERS = (*SEQUENCES, *VIEWS, dict, set, frozenset, types.MappingProxyType)
 _PURE_CLASSES: tuple[type, ...] = (
     *(int, float, complex, str, bytes, range, slice, type(None), np.generic, np.dtype, types.UnionType, BaseException),
-    *(type({}.keys()), type({}.values()), type({}.items()), operator.itemgetter, operator.attrgetter),
+    *(operator.itemgetter, operator.attrgetter),
 )
 """Their constructors and methods read nothing but their arguments."""
 _PURE_BUILTINS = {
@@ -90,12 +91,13 @@ class Interpreter(Machine):
     def _call_for_engine(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if type(function) is Interpreted or running_trace() is None or _is_bibuns(function):
             return function(*args, **kwargs)
-        drop_effects, self.attempts = self.heap.mark(), self.attempts + 1
+        drop_effects, can_cut, self.attempts = self.heap.mark(), self.heap.can_cut(), self.attempts + 1
         try:
             holder = self.heap.definitions.get(function) if type(function) is types.FunctionType else None
             return self.call_back(function if holder else self.heap.pin(function), holder or self.heap, args, kwargs)
         except Exception as error:
-            if (owner := drop_effects()) is not None and isinstance(error, CompileError):
+            owner, is_tried = drop_effects(), not can_cut or any(x.level > 0 for x in wrappers_in(args))
+            if owner is not None and is_tried and isinstance(error, CompileError):
                 problem = f"a rule that cannot be traced changes {self.heap.path(owner)}, and would do so in its trial."
                 raise Abort(CompileError(f"{problem} Make that state an input and an output.", self.site())) from None
             raise
@@ -491,7 +493,10 @@ def _is_bibuns(function: Any) -> bool:
 def _is_mode(slots: Sequence[Any]) -> bool:
     """Whether the `__exit__` in one of these slots of a stack is that of `no_grad`, `np.errstate` or the like."""
     manager = next(each for each in reversed(slots) if each is not NULL).__self__
-    return type(manager) is np.errstate or type(getattr(manager, "__dict__", {}).get("gen")) is types.GeneratorType
+    return (
+        isinstance(manager, np.errstate | Setting)
+        or type(getattr(manager, "__dict__", {}).get("gen")) is types.GeneratorType
+    )
 
 
 def _dispatches(function: Any) -> bool:

@@ -83,8 +83,8 @@ class Linker:
 
     def _inputs(self) -> list[Input]:
         heap, found = self.heap, []
-        for node, source in heap.constants.items():
-            if node in self.needed:
+        for node in sorted(self.needed):
+            if (source := heap.constants.get(node)) is not None:
                 kind, on_card = self.nodes[node].type, isinstance(source.value, DeviceArray)
                 is_scalar = isinstance(source.value, np.generic)
                 expression = (

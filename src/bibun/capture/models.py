@@ -353,14 +353,28 @@ def _call_partial(machine: Machine, partial: Any, /, *args: Any, **kwargs: Any) 
 
 @models(operator.itemgetter.__call__, operator.attrgetter.__call__)
 def _call_getter(machine: Machine, getter: Any, value: Any) -> Any:
-    keys = machine.items(
-        machine.heap.query(_arguments_of, getter) if machine.heap.is_shared(getter) else _arguments_of(getter)
-    )
+    keys = machine.items(machine.heap.query(_arguments_of, getter))
     if type(getter) is operator.itemgetter:
         found = [machine.get_item(value, key) for key in keys]
     else:
         found = [functools.reduce(machine.get_attribute, machine.fix(key).split("."), value) for key in keys]
     return tuple(found) if len(found) > 1 else found[0]
+
+
+@models(operator.methodcaller)
+def _method_caller(machine: Machine, name: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return operator.methodcaller(machine.fix(name), *args, **kwargs)
+
+
+@models(operator.methodcaller.__call__)
+def _call_method_caller(machine: Machine, caller: Any, value: Any) -> Any:
+    name, args, kwargs = machine.items(machine.heap.query(_parts_of_caller, caller))
+    return machine.call_unpacking(machine.get_attribute(value, machine.fix(name)), args, kwargs)
+
+
+def _parts_of_caller(caller: Any) -> tuple[Any, ...]:
+    make, args = caller.__reduce__()
+    return (args[0], args[1:], {}) if make is operator.methodcaller else (make.args[0], args, make.keywords)
 
 
 def _arguments_of(getter: Any) -> tuple[Any, ...]:
@@ -441,6 +455,7 @@ def _identity(machine: Machine, value: Any) -> Any:
     """A library only tells objects apart with it. Users' code may also keep it, or look it up."""
     if not machine.in_library and not is_constant(value) and (type(value) is Symbol or machine.heap.is_shared(value)):
         return machine.heap.query(id, value)
+    machine.heap.tell_apart(value, lasting=True)
     return id(value)
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import gc
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -120,6 +121,7 @@ class Operands:
             return value
         if issubclass(kind, tuple):
             return tuple.__new__(kind, map(self.key, self.items(value)))
+        self.heap.tell_apart(value, lasting=True)
         if isinstance(value, Traced):
             if value.is_scalar:
                 refuse("a traced float cannot be looked up in a set or dict.", "Compare it with == instead.")
@@ -239,8 +241,11 @@ class Operands:
             return kind(self.members(value)) if is_shared else value
         if kind is collections.deque:
             return kind([self.prepare(item, lift=lift, for_engine=for_engine) for item in self.items(value)])
-        if kind in VIEWS and not is_shared:
-            return value if kind is VIEWS[0] else [self.prepare(x, lift=lift, for_engine=for_engine) for x in value]
+        if issubclass(kind, VIEWS):
+            mapping, name = self.heap.query(referent, value), view_name(value)
+            pairs = dict.fromkeys(self.members(mapping)) if name == "keys" else self.entries(mapping)
+            base = dict if kind in VIEWS else collections.OrderedDict
+            return getattr(base(self.prepare(pairs, lift=lift, for_engine=for_engine)), name)()
         if for_engine and dataclasses.is_dataclass(kind) and not callable(value) and not is_constant(value):
             return self.copy_for_engine(value)
         return MISSING
@@ -273,6 +278,16 @@ def _has_users_attributes(value: Any) -> bool:
 def builtin_base(container: Any) -> Any:
     """The type written in C that stores a container's items."""
     return next(base for base in type(container).__mro__ if base.__flags__ & IMMUTABLE_TYPE)
+
+
+def referent(view: Any) -> Any:
+    """The mapping that a proxy or a dict's view shows."""
+    return gc.get_referents(view)[0]
+
+
+def view_name(view: Any) -> str:
+    """The method that made it: "keys", "values" or "items"."""
+    return type(view).__name__.rpartition("_")[2]
 
 
 def item_reader(sequence: Any) -> Callable[[Any, Any], Any]:

@@ -17,7 +17,8 @@ from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, SCALARS, SINGLETONS, Sym
 from bibun.dialect.table import wrappers_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.gathering import check_index
+from bibun.ops.gathering import require
+from bibun.ops.modes import Setting
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import Unsupported
@@ -32,6 +33,13 @@ BINARY: dict[Any, tuple[str | None, str, str]] = {
 }
 """For each operator, its methods: in place, plain and reflected."""
 _DIVIDING = {"__truediv__", "__floordiv__", "__mod__", "__pow__"}
+_GROWING = {
+    **{f"__{name}__": getattr(operator, name) for name in ("add", "sub", "mul", "pow")},
+    "__lshift__": lambda number, places: number * 2.0**places,
+}
+"""The operators under which integers can overflow, as functions of floats."""
+_SMALL_STEP = 2**16
+"""A loop that counts by less would not overflow in years, so it is spared the check."""
 _NUMBERS = ATOMS | {Symbol}
 
 
@@ -55,9 +63,9 @@ class Operators(Attributes):
     ) -> Any:
         """Call it on prepared arguments. What only the compiler lacks, the user's own `callee` does at a cut."""
         collected: list[CompileError] = []
-        token = refusals.set(collected)
         try:
-            return function(*args, **kwargs)
+            with Setting(refusals, collected):
+                return function(*args, **kwargs)
         except Unsupported:
             found = wrappers_in([*args, *kwargs.values()])
             if not (found and all(map(stands_for_numpy, found)) and self.heap.can_cut()):
@@ -66,8 +74,6 @@ class Operators(Attributes):
             if collected and not isinstance(error, CompileError):  # NumPy turns some refusals into errors of its own.
                 raise collected[-1] from None
             raise
-        finally:
-            refusals.reset(token)
         return self.unknown(callee or function, args, kwargs)
 
     def writable(self, target: Any, values: Sequence[Any]) -> Any:
@@ -136,8 +142,12 @@ class Operators(Attributes):
         if in_place and isinstance(left, np.ndarray | Wrapper) and not getattr(left, "is_scalar", False):
             left = self.writable(left, [right])
         result = self.natively(function, (left, right))
-        if plain in _DIVIDING and isinstance(result, Traced) and result.weak and not self.in_bibun:
-            _check_division([left == 0, right < 0] if plain == "__pow__" else [right == 0])
+        if isinstance(result, Traced) and result.weak and not self.in_bibun:
+            if plain in _DIVIDING:
+                _check_division([left == 0, right < 0] if plain == "__pow__" else [right == 0])
+            is_counting = plain in ("__add__", "__sub__") and type(right) is int and abs(right) < _SMALL_STEP
+            if plain in _GROWING and result.dtype.kind == "i" and (self.heap.can_cut() or not is_counting):
+                _check_overflow(_GROWING[plain](1.0 * left, 1.0 * right), result)
         return result
 
     def operand(self, value: Any, partner: Any) -> Any:
@@ -171,6 +181,8 @@ class Operators(Attributes):
             left, right = self.heap.current(left), self.heap.current(right)
         if left is right or self._class_of(left) is not self._class_of(right):
             return left is right
+        for each in (left, right):
+            self.heap.tell_apart(each, lasting=False)
         # A guard keeps shared objects apart, but not numbers and strings.
         return Symbol in (type(left), type(right)) and self.heap.query(operator.is_, left, right)
 
@@ -337,7 +349,15 @@ def sliced(sequence: Any, *bounds: Any) -> Any:
 def _check_division(tests: list[Any]) -> None:
     """Python raises on dividing its own numbers by zero, where NumPy would not."""
     if all(test is not False for test in tests):
-        # The check goes on the innermost trace, so that a branch that is not taken skips it.
-        fails = running_trace().lift(np.logical_and(tests[0], tests[-1]))
-        message = f"{user_site()}: division by zero".replace("{", "{{").replace("}", "}}")
-        check_index(np.where(fails, 1, 0), size=1, wrap=False, message=message, error=ZeroDivisionError)
+        _raise_if(np.logical_and(tests[0], tests[-1]), ZeroDivisionError, "division by zero")
+
+
+def _check_overflow(estimate: Any, result: Any) -> None:
+    """An integer that has wrapped round is off by 2**64 or more, which no rounding of the estimate can hide."""
+    problem = "a Python integer needs more than the 64 bits that compiled code gives it. Use floats, or work outside."
+    _raise_if(np.abs(estimate - result) > 2.0**62, OverflowError, problem)
+
+
+def _raise_if(fails: Any, error: type[Exception], problem: str) -> None:
+    """The check goes on the innermost trace, so that a branch that is not taken skips it."""
+    require(~running_trace().lift(fails), f"{user_site()}: {problem}", error)

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import gc
 import operator
 import types
 from typing import Any, NamedTuple
@@ -15,10 +14,10 @@ from bibun.capture.code_text import CodeText
 from bibun.capture.heap import Effect
 from bibun.capture.inputs import Inputs
 from bibun.capture.layouts import owner_of
-from bibun.capture.operands import VIEWS, ArrayMethod, Interpreted
+from bibun.capture.operands import VIEWS, ArrayMethod, Interpreted, builtin_base, referent, view_name
 from bibun.capture.origins import Origin, origin_of_function
 from bibun.capture.twins import Computed, VariableTwin
-from bibun.capture.values import ATOMS, C_METHODS, IMMUTABLE_TYPE, is_constant, is_plain_array
+from bibun.capture.values import ATOMS, C_METHODS, is_constant, is_plain_array
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper, type_of
 from bibun.ops.views import RunTimeView, family
@@ -68,7 +67,7 @@ class Outputs:
         """The computed Variables among the outputs that have already escaped, at a cut."""
 
     def add_effects(self) -> None:
-        for effect in self.heap.effects:
+        for effect in self.heap.effects.values():
             self.lines.append(self._statement(effect))
         for state in self.heap.variables:
             self._update_variable(state)
@@ -148,9 +147,8 @@ class Outputs:
         if (source := self.heap.source(value)) is not None:
             if isinstance(value, Variable) and value.creator is not None:
                 self.escaped_earlier.append(value)
-            return (
-                self.code.constant(source.value) if source.position < 0 else f"r[{self.heap.guards.here(source).slot}]"
-            )
+            found = self.heap.guards.operand(source)
+            return self.code.constant(found) if found is source.value else f"r[{found.slot}]"
         if kind is Interpreted:
             return self.build(value.function)
         if is_constant(value) or kind is ArrayMethod or isinstance(value, _IMMUTABLE):
@@ -214,7 +212,7 @@ class Outputs:
 
     def _build_object(self, name: str, value: Any) -> None:
         kind, constant = type(value), self.code.constant
-        base: Any = next(each for each in kind.__mro__ if each.__flags__ & IMMUTABLE_TYPE)
+        base = builtin_base(value)
         if hasattr(kind, "STANDS_FOR"):
             raise Unbuildable(value)
         if base in (tuple, frozenset):
@@ -227,8 +225,9 @@ class Outputs:
         elif kind is types.FunctionType and origin_of_function(value) is not Origin.ENGINE:
             self._build_function(name, value)
             return
-        elif kind in VIEWS:
-            made = f"{self.build(gc.get_referents(value)[0])}.{kind.__name__.removeprefix('dict_')}()"
+        elif issubclass(kind, VIEWS):
+            mapping = referent(value)
+            made = f"{constant(getattr(builtin_base(mapping), view_name(value)))}({self.build(mapping)})"
         elif kind is types.CellType:
             made = f"{constant(kind)}()"
         elif base is functools.partial:

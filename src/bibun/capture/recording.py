@@ -7,7 +7,7 @@ and unknown calls are answered from the call's log, so that nothing runs twice.
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,7 +36,7 @@ from bibun.ops.windows import place
 from bibun.tape.tape import constant, subtapes
 from bibun.tape.tracing import CompileError, NeedsRealCall, Observer, Trace, Traced, refuse, tracing, user_site
 
-MOST_CUTS = 1000
+MOST_CUTS = 10_000
 _MOST_RESTARTS = 32
 
 SET_UP: Any = object()
@@ -59,9 +59,10 @@ class _Restart(BaseException):
         self.hints = hints
 
 
-def record_call(tree: Tree, function: Any, args: tuple, kwargs: dict[str, Any], path: list[Segment], log: list) -> Any:
+def record_call(
+    tree: Tree, function: Any, args: tuple, kwargs: dict[str, Any], path: list[Segment], log: list, hints: Hints
+) -> Any:
     """Finish a call of which the segments in `path` have run."""
-    hints = Hints()
     for _ in range(_MOST_RESTARTS):
         try:
             with _without_collector(), tracing(under_variables=True) as trace:
@@ -138,7 +139,7 @@ class Recording(Inputs, Observer):
             )
         else:
             self.hints, self.guards = self._new_hints, Guards(inputs, 2 * self._count)
-            self._new_hints = Hints(real_calls=self.hints.real_calls)
+            self._new_hints = Hints(real_calls=self.hints.real_calls, stepwise=self.hints.stepwise)
         self.joins, self.varying = self.hints.joins, set(self.hints.varying)
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
         self.flats, self.flat_starts = {}, {}
@@ -150,7 +151,7 @@ class Recording(Inputs, Observer):
         return self._count > 0
 
     def can_cut(self) -> bool:
-        return running_trace() is self.trace and not self.interpreter.attempts
+        return running_trace() is self.trace and not self.interpreter.attempts and not self._is_building
 
     def check_writeable(self, array: Any) -> None:
         if isinstance(array, Traced) and self.interpreter.has_handler(counting_finally=False):
@@ -171,15 +172,18 @@ class Recording(Inputs, Observer):
 
     def intercepts(self, primitive: Primitive, may_raise: bool) -> bool:
         """An operation runs by itself, in NumPy, where the code could tell at which point it raised."""
-        if self._is_building:
-            return False
         is_trapped = not primitive.views and primitive is not place and needs_eager_call()
-        return (is_trapped or (may_raise and self.interpreter.has_handler(self._count > 0))) and self.can_cut()
+        is_watched = may_raise and (self.hints.stepwise or self.interpreter.has_handler(self._count > 0))
+        return (is_trapped or is_watched) and self.can_cut()
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
-        copies = [x.snapshot() if isinstance(x, Traced) else x for x in operands]
-        result = self.cut(_Operation(primitive, params), copies, {})
-        return self.interpreter.as_arrays(result)
+        return self.call(primitive.name, lambda *arrays: (primitive(*arrays, **params), None), operands)[0]
+
+    def call(self, name: str, function: Callable[..., tuple[Any, Any]], operands: Sequence[Value]) -> tuple[Any, Any]:
+        pair = self.cut(
+            _Operation(name, function), [x.snapshot() if isinstance(x, Traced) else x for x in operands], {}
+        )
+        return self.interpreter.as_arrays(self.interpreter.item(pair, 0)), pair[1]
 
     # Cuts.
 
@@ -336,7 +340,8 @@ class Recording(Inputs, Observer):
             outputs.add_effects()
         refuse_outer_graphs(self)
         last = len(self.trace.nodes)
-        self.interpreter.run(lambda: join_graphs(outputs, self._stored))
+        with self._building():
+            self.interpreter.run(lambda: join_graphs(outputs, self._stored))
         segment, values = self._link(outputs, name, last, None, ())
         if not self._count and self._makes_state():
             return SET_UP
@@ -372,6 +377,8 @@ class Recording(Inputs, Observer):
         try:
             result = self.outside(segment.run, values)
         except BaseException as error:  # It came from an earlier line, so no handler that is active now applies.
+            if self._count and isinstance(error, Exception) and segment.can_repeat and not self.hints.stepwise:
+                raise Abort(_Restart(self.hints._replace(stepwise=True))) from None
             raise Abort(error) from None
         finally:
             self._keep(segment)
@@ -381,7 +388,8 @@ class Recording(Inputs, Observer):
 
     def _keep(self, segment: Segment) -> None:
         segment.link()
-        self.tree.add(self.segments[-1] if self.segments else None, segment)
+        if not self.hints.stepwise:
+            self.tree.add(self.segments[-1] if self.segments else None, segment)
 
 
 def _is_writeable(array: np.ndarray) -> bool:
@@ -389,13 +397,13 @@ def _is_writeable(array: np.ndarray) -> bool:
 
 
 class _Operation:
-    """A primitive with its parameters, as one constant."""
+    """A function of the engine's, as a constant with a name."""
 
-    def __init__(self, primitive: Primitive, params: dict[str, Any]) -> None:
-        self.__name__, self._apply = primitive.name, functools.partial(primitive, **params)
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.__name__, self._function = name, function
 
     def __call__(self, *operands: Value) -> Value:
-        return self._apply(*operands)
+        return self._function(*operands)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,8 @@ class Hints(NamedTuple):
     real_calls: frozenset[Any] = frozenset()
     """The instructions whose results could not be rebuilt, and so have to be made by a cut."""
     carried: Sequence[int] = ()
+    stepwise: bool = False
+    """The tape is known to raise, so each operation that could do that runs by itself. Such segments are not kept."""
 
 
 class Cut:
@@ -92,6 +94,11 @@ class Segment:
 
     def link(self) -> None:
         self.guard = guard_function(self.rows, len(self.paths) - len(self.rows))
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether its tape, having failed, is sure to have done nothing that anyone could see."""
+        return self.plan is not None and self.plan.is_compiled and not self.plan.executable.callbacks
 
     def explain_miss(self, *arguments: Any) -> tuple[int, str] | None:
         """How far its guard gets, and what has changed."""

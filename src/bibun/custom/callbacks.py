@@ -10,10 +10,11 @@ from bibun import dialect
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.nesting import read_only
 from bibun.ops.calling import calling_through
+from bibun.ops.modes import Setting
 from bibun.ops.operands import array_operand, real_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.recording import recording, running_trace
-from bibun.tape.tracing import CompileError, NeedsRealCall, refusals, user_site
+from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, user_site
 
 Result = TypeVar("Result")
 
@@ -28,9 +29,14 @@ class Callback(Primitive):
         self.name, self.function, self.types = f"call {name}", function, tuple(types)
         self.what = name
 
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        """At a cut the function sees all that the call has done so far, and the call sees what it does."""
+        if (observer := cutting_observer(operands)) is None:
+            return super().__call__(*operands)
+        return observer.call(self.what, lambda *arrays: (self.evaluate(*arrays), None), operands)[0]
+
     def evaluate(self, *operands: Value) -> tuple[Value, ...]:
-        # A write into an operand would be lost, or land in a compiled step's own memory.
-        results = [real_array(y).copy() for y in self.function(*map(read_only, operands))]
+        results = _real_results(self.function, operands)
         if (found := tuple(map(type_of, results))) != self.types:
             raise ValueError(
                 f"{self.what} returned {_listed(found)}, where it returned {_listed(self.types)} before. Under "
@@ -67,10 +73,12 @@ class Callback(Primitive):
 def call_anywhere(
     name: str, function: Callable[..., Sequence[Value]], operands: Sequence[Value], examples: "Examples"
 ) -> Sequence[Value]:
-    """Call `function` on the operands as they are or, if it cannot take them, through a `Callback`."""
+    """Call `function` on the operands as they are or, if it cannot take them, on real ones later."""
     if (results := attempt(lambda: function(*operands), operands)) is not None:
         examples.offer(operands)
         return results
+    if (observer := cutting_observer(operands)) is not None:
+        return observer.call(name, lambda *arrays: (_real_results(function, arrays), None), operands)[0]
     types = [type_of(array_operand(y)) for y in examples.try_out(name, function, operands)]
     return Callback(name, function, types)(*operands)
 
@@ -80,14 +88,11 @@ def attempt(call: Callable[[], Result], values: Sequence[Any]) -> Result | None:
     if not any(isinstance(x, Wrapper) for x in values):
         return call()
     refused: list[CompileError] = []
-    token = refusals.set(refused)
     try:
-        with dialect.active(), dialect.noting_draws() as rewind:
+        with Setting(refusals, refused), dialect.active(), dialect.noting_draws() as rewind:
             result = call()
     except Exception:
         result = None  # Code that expects ndarrays fails in any number of ways. A real fault will show again on those.
-    finally:
-        refusals.reset(token)
     if refused or result is None:
         rewind()
         return None
@@ -137,6 +142,11 @@ class Examples:
                 "on real ones now, and then trace again.",
                 user_site(),
             ) from error
+
+
+def _real_results(function: Callable[..., Sequence[Value]], operands: Sequence[Value]) -> list[np.ndarray]:
+    """A write into an operand would be lost, or land in a compiled step's own memory."""
+    return [real_array(y).copy() for y in function(*map(read_only, operands))]
 
 
 def _types(operands: Sequence[Value]) -> tuple[ArrayType, ...]:

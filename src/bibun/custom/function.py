@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from itertools import compress
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
 from bibun.ops.random import refusing_draws
-from bibun.tape.tracing import Traced, record
+from bibun.tape.tracing import Traced, cutting_observer, record
 from bibun.trees import flatten
 
 _examples: "weakref.WeakKeyDictionary[type, Examples]" = weakref.WeakKeyDictionary()
@@ -207,7 +206,7 @@ def _run(function: Function, form: Form, values: Sequence[Value], watched: bool 
 
 
 def _call_back(function: Function, form: Form, values: list[Value]) -> Outcome:
-    """Put a `forward` that cannot take these values behind a primitive that calls it on real arrays."""
+    """Put a `forward` that cannot take these values behind a cut or a primitive that calls it on real arrays."""
     template, count, name = private_copy(function), len(values), f"{type(function).__name__}.forward"
     attributes, settings, _ = take_arrays(vars(template), 0, {}, set(map(id, flatten(vars(template))[0])))
     latest: list[Any] = [None]
@@ -223,13 +222,19 @@ def _call_back(function: Function, form: Form, values: list[Value]) -> Outcome:
         previous = latest[0]
         return previous[1] if previous and all(map(_is_unchanged, previous[0], arrays)) else run(*arrays)
 
-    examples = _examples.setdefault(type(function), Examples())
-    outputs, _, example = examples.try_out(name, partial(run, watched=True), values, settings)
-    latest[0] = None
-    refuse_lasting_changes(function, assigned(example.before, example.after), example.remembered, "it cannot be traced")
-    results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
-    for_backward = attributes.shifted(count + len(outputs))
-    return Outcome(list(results), settings, example._replace(attributes=for_backward, derived=[], rerun=rerun))
+    def run_first(*arrays: Value) -> tuple[list[Value], Call]:
+        outputs, _, call = run(*arrays, watched=True)
+        return list(map(snapshot, outputs)), call._replace(rerun=rerun)
+
+    if (observer := cutting_observer([*values, *settings])) is not None:
+        results, call = observer.call(name, run_first, [*values, *settings])
+    else:
+        outputs, call = _examples.setdefault(type(function), Examples()).try_out(name, run_first, values, settings)
+        latest[0] = None
+        results = Callback(name, lambda *arrays: run(*arrays).outputs, list(map(type_of, outputs)))(*values, *settings)
+    refuse_lasting_changes(function, assigned(call.before, call.after), call.remembered, "it cannot be traced")
+    for_backward = attributes.shifted(count + len(results))
+    return Outcome(list(results), settings, call._replace(attributes=for_backward, derived=[]))
 
 
 def _is_unchanged(x: Value, original: Value) -> bool:

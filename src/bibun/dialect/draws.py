@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 
 _rewinds: ContextVar[tuple[dict[int, Callable[[], None]], ...]] = mode("rewinds", ())
 
@@ -24,11 +24,8 @@ def noting_draws(unseen: bool = False) -> Iterator[Callable[[], None]]:
         for each in reversed(noted.values()):  # Two generators may share their bits.
             each()
 
-    token = _rewinds.set((*_rewinds.get(), noted))
-    try:
+    with Setting(_rewinds, (*_rewinds.get(), noted)):
         yield rewind
-    finally:
-        _rewinds.reset(token)
 
 
 def note_call_on(owner: Any) -> None:

@@ -7,7 +7,7 @@ import sys
 import weakref
 from contextlib import AbstractContextManager, suppress
 from traceback import walk_tb
-from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, TracebackType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from bibun.dialect.scopes import Scope, current_scope
 from bibun.dialect.table import ROWS, Function, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
+from bibun.ops.modes import Setting
 from bibun.ops.operands import resolved
 from bibun.ops.primitive import PLAIN
 from bibun.ops.registry import UFUNCS
@@ -55,16 +56,13 @@ def _caller(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if current_scope() is not None:
         return resolved(followed(function)(*args, **kwargs))
     refused: dict[FrameType, ConversionError] = {}
-    token = refused_in.set(refused)
     try:
-        with Scope((args, kwargs)):
+        with Setting(refused_in, refused), Scope((args, kwargs)):
             return resolved(followed(function)(*args, **kwargs))
     except Exception as error:
         if (cause := _cause(error, refused)) is None:
             raise
         raise cause.with_traceback(_users_part(error.__traceback__)) from None
-    finally:
-        refused_in.reset(token)
 
 
 def _cause(error: Exception, refused: dict[FrameType, ConversionError]) -> ConversionError | None:
@@ -88,21 +86,26 @@ def _users_part(traceback: TracebackType | None) -> TracebackType | None:
 
 def followed(callee: Any, *args: Any) -> Any:
     """What to call in place of `callee`. No frame comes between, since some libraries read their caller's."""
-    if (key := id(callee)) in _UNARY and len(args) == 1 and type(args[0]) is Variable:
-        return _UNARY[key]
+    if (row := ROWS.get(key := id(callee))) is not None:
+        if len(args) == 1 and type(args[0]) is Variable and key in _UNARY:
+            return _UNARY[key]
+        if args and (row.gives_number or key not in _EAGER):
+            # Where the row has nothing to do, leaving it out saves time, and warnings name the user's line.
+            needless = _DISPATCHED if row.dispatches else _PLAIN
+            for x in args:
+                if type(x) not in needless:
+                    break
+            else:
+                return callee
+        return _EAGER.get(key, row.replacement)
     if key in _EAGER:
         return _EAGER[key]
-    if (row := ROWS.get(key)) is not None:
-        # Where the row has nothing to do, leaving it out saves time, and warnings name the user's line.
-        needless = _DISPATCHED if row.dispatches else _PLAIN
-        for x in args:
-            if type(x) not in needless:
-                return row.replacement
-        return callee if args else row.replacement
     kind = type(callee)
     if kind is FunctionType:
         return _function(callee)
     if kind is MethodType or kind is BuiltinMethodType:
+        if type(callee.__self__) is ModuleType and kind is BuiltinMethodType:
+            return callee
         note_call_on(callee.__self__)
     if kind is MethodType:
         function = followed(callee.__func__)

@@ -157,7 +157,7 @@ def promotable(array: Any) -> Any:
 
 def adopted(value: Any) -> Any:
     """`promotable`, if the value that a user's code is about to name proves to be held by nothing else."""
-    if not isinstance(value, _ARRAYS):
+    if type(value) in _NUMBERS or not isinstance(value, _ARRAYS):
         return value
     # From Python 3.14 a local may be a borrowed reference, which is not counted. A list's item always is.
     chain: list[Any] = [value]

@@ -3,8 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +13,7 @@ from bibun.dialect.table import Function, register, register_replacement, wrappe
 from bibun.ops import special
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import require
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 from bibun.ops.operands import array_operand, operand, resolved
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_shape, cast
@@ -23,14 +22,9 @@ _FLOAT, _INT = np.dtype(float), np.dtype(int)
 _raising: ContextVar[bool] = mode("raising", True)
 
 
-@contextmanager
-def nan_outside_domains() -> Iterator[None]:
+def nan_outside_domains() -> Setting[Any]:
     """Let `math` give NaN for traced values too, for a solver that tries a step and rejects it if that happens."""
-    token = _raising.set(False)
-    try:
-        yield
-    finally:
-        _raising.reset(token)
+    return Setting(_raising, False)
 
 
 def _number(x: Any, callee: Function) -> Value:

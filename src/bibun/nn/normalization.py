@@ -34,7 +34,7 @@ def batch_norm(
     x = _with_channels(layer, input)
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ValueError(f"{layer} needs both running_mean and running_var, or neither of them with training=True.")
-    _check_eps(layer, eps, positive=training)
+    _check_eps(layer, eps, positive=True)
     given = {"running_mean": running_mean, "running_var": running_var, "a weight": weight, "a bias": bias}
     mean, variance, weight, bias = (_per_channel(layer, what, value, x) for what, value in given.items())
     if training:
@@ -114,7 +114,7 @@ def _check_eps(layer: str, eps: Any, positive: bool = False) -> None:
     """Zero is of use with fixed statistics, where a network has been folded or exported."""
     if (fits := eps > 0 if positive else eps >= 0) is not True:
         given = "" if isinstance(eps, Wrapper) else f", but got {eps}"
-        require(fits, f"{layer} needs eps {'above 0 when training' if positive else 'of 0 or more'}{given}.")
+        require(fits, f"{layer} needs eps {'above 0' if positive else 'of 0 or more'}{given}.")
 
 
 def _mean(x: Value, axes: Shape) -> Value:
@@ -207,6 +207,7 @@ class _BatchNorm(_Normalization):
         dtype: Any = None,
     ) -> None:
         self.num_features = expect_count(type(self).__name__, "num_features", num_features)
+        _check_eps(type(self).__name__, eps, positive=True)
         super().__init__((num_features,), eps, affine, True, dtype)
         self.momentum, self.affine, self.track_running_stats = momentum, affine, track_running_stats
         for name, start in (

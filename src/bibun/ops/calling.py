@@ -1,11 +1,10 @@
 """The one way in which the engine calls a user's function, so that `compile` can observe what that does."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 
 Caller: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """`caller(function, args, kwargs)` makes the call, and returns its result."""
@@ -24,10 +23,5 @@ def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return function(*args, **kwargs) if caller is None else caller(function, args, kwargs)
 
 
-@contextmanager
-def calling_through(caller: Caller | None) -> Iterator[None]:
-    token = _caller.set(caller)
-    try:
-        yield
-    finally:
-        _caller.reset(token)
+def calling_through(caller: Caller | None) -> Setting[Any]:
+    return Setting(_caller, caller)

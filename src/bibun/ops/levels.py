@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 
 _FLOOR = -(2**62)
 _counter = itertools.count(2, 2)  # The odd levels are for Variables that users make inside a transform.
@@ -23,33 +24,17 @@ paused = _paused.get
 """No derivative is recorded at this level or below it."""
 
 
-@contextmanager
-def new_level(*, under_variables: bool = False) -> Iterator[int]:
-    level = next(_counter) + (_FLOOR if under_variables else 0)
-    token = _innermost.set(level)
-    try:
-        yield level
-    finally:
-        _innermost.reset(token)
+def new_level(*, under_variables: bool = False) -> Setting[int]:
+    return Setting(_innermost, next(_counter) + (_FLOOR if under_variables else 0))
 
 
-@contextmanager
-def outside() -> Iterator[None]:
+def outside() -> Setting[Any]:
     """For real work that is done in the middle of a trace."""
-    token = _innermost.set(0)
-    try:
-        yield
-    finally:
-        _innermost.reset(token)
+    return Setting(_innermost, 0)
 
 
-@contextmanager
-def pause(level: int) -> Iterator[None]:
-    token = _paused.set(level)
-    try:
-        yield
-    finally:
-        _paused.reset(token)
+def pause(level: int) -> Setting[Any]:
+    return Setting(_paused, level)
 
 
 @contextmanager

@@ -2,14 +2,14 @@
 
 import threading
 from contextvars import ContextVar, Token
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from bibun.system import THREADS_INHERIT_CONTEXT
 
-Setting = TypeVar("Setting")
+Held = TypeVar("Held")
 
 
-def mode(name: str, default: Setting) -> ContextVar[Setting]:
+def mode(name: str, default: Held) -> ContextVar[Held]:
     """A context variable that starts at its default in a new thread, on every build of Python."""
     return cast(Any, _OwnedMode(name, default)) if THREADS_INHERIT_CONTEXT else ContextVar(name, default=default)
 
@@ -33,3 +33,19 @@ class _OwnedMode:
 class _PerThread(threading.local):
     def __init__(self, name: str, default: Any) -> None:
         self.variable = ContextVar(name, default=default)
+
+
+class Setting(Generic[Held]):
+    """Gives a mode a value within a `with` block. Each transform enters several, and `contextmanager` is slower."""
+
+    __slots__ = ("_token", "_variable", "value")
+
+    def __init__(self, variable: ContextVar[Any], value: Held) -> None:
+        self._variable, self.value = variable, value
+
+    def __enter__(self) -> Held:
+        self._token = self._variable.set(self.value)
+        return self.value
+
+    def __exit__(self, *_: object) -> None:
+        self._variable.reset(self._token)

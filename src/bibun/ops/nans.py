@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.ops.devices import is_in_memory
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import Value, Wrapper
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__))
@@ -27,13 +27,9 @@ def detect_nan() -> Iterator[None]:
 
     It holds in this thread or task, within a `with` block or a decorated function. It is slow: use it to debug.
     """
-    token = _detecting.set(True)
-    try:
-        # Plain arrays never reach the engine, but NumPy can report on those itself.
-        with np.errstate(invalid="call", call=_on_invalid):
-            yield
-    finally:
-        _detecting.reset(token)
+    # Plain arrays never reach the engine, but NumPy can report on those itself.
+    with Setting(_detecting, True), np.errstate(invalid="call", call=_on_invalid):
+        yield
 
 
 def _on_invalid(kind: str, flags: int) -> NoReturn:

@@ -7,8 +7,7 @@ eager one without the compiler knowing anything of it.
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.functions.taking import take
 from bibun.ops.gathering import require
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
@@ -27,14 +26,9 @@ _LOW_HALF = 0xFFFFFFFF
 _refusal: ContextVar[str | None] = mode("refusal", None)
 
 
-@contextmanager
-def refusing_draws(message: str | None) -> Iterator[None]:
+def refusing_draws(message: str | None) -> Setting[Any]:
     """Make each draw raise `message`, in code that runs once but stands for many runs. None allows draws again."""
-    token = _refusal.set(message)
-    try:
-        yield
-    finally:
-        _refusal.reset(token)
+    return Setting(_refusal, message)
 
 
 class Generator:

@@ -1,13 +1,11 @@
 """Which tape, if any, is being recorded. Prints, loops and branches join it even when no operand is traced."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import Primitive, Value, Wrapper
 
 _running: ContextVar[Any] = mode("running", None)
@@ -16,13 +14,8 @@ running_trace = _running.get
 """The innermost open `Trace`, or None. Its `lift(value)` gives the same value as one of its own traced arrays."""
 
 
-@contextmanager
-def recording(trace: Any) -> Iterator[None]:
-    token = _running.set(trace)
-    try:
-        yield
-    finally:
-        _running.reset(token)
+def recording(trace: Any) -> Setting[Any]:
+    return Setting(_running, trace)
 
 
 class Recorded(Primitive):

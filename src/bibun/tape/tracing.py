@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,9 +16,9 @@ import numpy as np
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
 from bibun.ops.layouts import corner
-from bibun.ops.modes import mode
+from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
-from bibun.ops.recording import recording
+from bibun.ops.recording import recording, running_trace
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Origin, copy_like
@@ -50,14 +51,9 @@ refusals: ContextVar[list[CompileError] | None] = mode("refusals", None)
 _locate: ContextVar[Callable[[], Site | None] | None] = mode("locate", None)
 
 
-@contextmanager
-def locating(locate: Callable[[], Site | None]) -> Iterator[None]:
+def locating(locate: Callable[[], Site | None]) -> Setting[Any]:
     """For an interpreter, whose frames are not Python's."""
-    token = _locate.set(locate)
-    try:
-        yield
-    finally:
-        _locate.reset(token)
+    return Setting(_locate, locate)
 
 
 def user_site() -> Site | None:
@@ -77,11 +73,22 @@ def refuse(problem: str, remedy: str) -> NoReturn:
     raise error
 
 
+def warn(message: str) -> None:
+    warnings.warn_explicit(message, RuntimeWarning, *(user_site() or ("<unknown>", 0)))
+
+
 class Observer:
     """Whoever records a trace that can be cut: run as far as it goes, and then continued."""
 
     def has_run(self) -> bool:
         """Whether there has been a cut, so that the call has had effects."""
+        raise NotImplementedError
+
+    def can_cut(self) -> bool:
+        raise NotImplementedError
+
+    def call(self, name: str, function: Callable[..., tuple[Any, Any]], operands: Sequence[Value]) -> tuple[Any, Any]:
+        """Call it at a cut, on real arrays. It gives arrays, which are then traced, and anything else, which is not."""
         raise NotImplementedError
 
     def evaluate(self, value: "Traced") -> np.ndarray | None:
@@ -401,6 +408,15 @@ def tracing(*, under_variables: bool = False) -> Iterator[Trace]:
         finally:
             trace.open = False
             trace.conditions.clear()
+
+
+def cutting_observer(values: Sequence[Value] = ()) -> Observer | None:
+    """The running trace's observer, if it can make a cut here, at which these values would be NumPy's arrays."""
+    trace = running_trace()
+    if trace is None or trace.observer is None or not trace.observer.can_cut():
+        return None
+    are_plain = all(not isinstance(x, Wrapper) or (x.level < 0 and x.device == "cpu") for x in values)
+    return trace.observer if are_plain else None
 
 
 def record(function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]) -> tuple[Tape, list[Value]]:

@@ -12,6 +12,7 @@ from bibun import dialect
 from bibun.autodiff.boundaries import fresh, is_numeric
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.views import Mutable
 from bibun.trees import Structure, flatten, paths, unflatten
 
 Options = ParamSpec("Options")
@@ -31,6 +32,13 @@ class Partition:
         return unflatten(self.structure, [next(new if flag else others) for flag in self.flags])
 
 
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Wrapper | np.ndarray) and is_numeric(leaf)
+
+
+_NO_AUX = Partition(None, _is_array)
+
+
 class FlatFunction:
     """Calls `function` on the tree of its arguments, and returns the leaves of its output, then the arrays in its aux.
 
@@ -40,10 +48,22 @@ class FlatFunction:
     output: Structure
     aux: Partition
 
-    def __init__(self, function: Callable[[Any], Any], argument: Structure, has_aux: bool, transform: str) -> None:
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        argument: Structure,
+        has_aux: bool,
+        transform: str,
+        arrays: Sequence[int] = (),
+    ) -> None:
         self.function, self.argument, self.has_aux, self.transform = function, argument, has_aux, transform
+        self.arrays = arrays
+        """The positions of the leaves that were given as 0-d arrays. Any other with no axes is a scalar."""
 
     def __call__(self, *leaves: Value) -> list[Value]:
+        for position in self.arrays:
+            if isinstance(leaves[position], Mutable):
+                leaves[position].mark_as_array()
         output, aux = self.function(unflatten(self.argument, leaves)), None
         if self.has_aux:
             if not isinstance(output, tuple | list) or len(output) != 2:
@@ -59,7 +79,7 @@ class FlatFunction:
                     f"{self.transform} needs a function that returns arrays of real numbers, but "
                     f"{paths(self.output, 'its result')[index]} is {described(y)}."
                 )
-        self.aux = Partition(aux, lambda leaf: isinstance(leaf, Wrapper | np.ndarray) and is_numeric(leaf))
+        self.aux = _NO_AUX if aux is None else Partition(aux, _is_array)
         return results + self.aux.chosen
 
     def output_of(self, results: Sequence[Value]) -> Any:
@@ -73,9 +93,9 @@ def select(
     function: Callable[..., Any], argnums: Any, args: tuple, kwargs: dict[str, Any], has_aux: bool, transform: str
 ) -> tuple[FlatFunction, list[Value]]:
     """The function of the arguments at `argnums` alone, and the leaves of those."""
-    several = isinstance(argnums, Sequence)
+    several = type(argnums) is not int and isinstance(argnums, Sequence)
     positions = [operator.index(each) for each in (argnums if several else [argnums])]
-    if not all(-len(args) <= each < len(args) for each in positions):
+    if positions and not -len(args) <= min(positions) <= max(positions) < len(args):
         raise TypeError(
             f"{transform} has argnums={argnums}, but the call has {len(args)} positional arguments. "
             "Pass by position each argument to differentiate."
@@ -85,17 +105,24 @@ def select(
         raise ValueError(f"argnums={argnums} names an argument twice.")
 
     def with_the_rest(chosen: Any) -> Any:
-        replaced = dict(zip(positions, chosen if several else [chosen], strict=True))
-        return dialect.call(function, *(replaced.get(position, x) for position, x in enumerate(args)), **kwargs)
+        given = list(args)
+        for at, position in enumerate(positions):
+            given[position] = chosen[at] if several else chosen
+        return dialect.call(function, *given, **kwargs)
 
-    chosen = tuple(args[each] for each in positions)
-    leaves, structure = float_leaves(chosen if several else chosen[0], transform)
-    return FlatFunction(with_the_rest, structure, has_aux, transform), leaves
+    tree = tuple(args[each] for each in positions) if several else args[positions[0]]
+    return of_floats(with_the_rest, tree, has_aux, transform)
 
 
-def float_leaves(tree: Any, transform: str) -> tuple[list[Value], Structure]:
+def of_floats(
+    function: Callable[[Any], Any], tree: Any, has_aux: bool, transform: str
+) -> tuple[FlatFunction, list[Value]]:
+    """The flat form of a function of `tree`, and the leaves of that, which must be floats."""
     leaves, structure = flatten(tree, hold_integers=True)
+    arrays = []
     for index, x in enumerate(leaves):
+        if isinstance(x, np.ndarray | Mutable) and not x.shape and not getattr(x, "is_scalar", False):
+            arrays.append(index)
         if not isinstance(x, Wrapper | float | int | complex) and not hasattr(x, "__array__"):
             remedy = (
                 "Pass arrays, alone or in tuples, lists, dicts and dataclasses; for a Module, see nn.functional_call."
@@ -109,7 +136,7 @@ def float_leaves(tree: Any, transform: str) -> tuple[list[Value], Structure]:
             f"{transform} differentiates with respect to floats, but {paths(structure, 'the argument')[index]} "
             f"is {described(x)}. {remedy}"
         )
-    return leaves, structure
+    return FlatFunction(function, structure, has_aux, transform, arrays), leaves
 
 
 def described(x: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.capture.bodies import Job, Unsettled, record_body
+from bibun.capture.bodies import Job, Recording, Unsettled, record_body
 from bibun.capture.forms import STEPS, fit, joined, numeric
 from bibun.capture.origins import native
 from bibun.control import branches, while_loops
@@ -23,11 +23,13 @@ from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype, as_shape
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_scalar
-from bibun.tape.tracing import refuse
+from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, refuse, warn
 from bibun.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
 _MOST_STEPS = 2**40
 """Far from where a count of steps or of their cycles overflows."""
+_MOST_UNROLLED = 1000
+"""Of the steps of a scan whose body cannot be traced."""
 
 
 class _Shape:
@@ -76,56 +78,96 @@ def scan(
     The carry, `xs` and `y` may be nested tuples, lists and dicts, or None. Without `xs`, give `length`. `reverse` runs
     from the last `x` to the first, and each `y` stays at its `x`'s position. `unroll` is JAX's hint, and is ignored.
     """
-    carry, row, output = _Shape("scan", "carry"), _Shape("scan", "xs"), _Shape("scan", "y")
-    carries, arrays = carry.leaves(init), list(map(array_operand, row.leaves(xs)))
-    count = _length(arrays, length)
+    run = _Scan(f, init, xs, length, bool(reverse))
+    if running_trace() is not None or not run.left:
+        run.on_tape()
+    run.in_python(run.left)
+    return run.result()
 
-    def step(carries: Sequence[Value], slices: Sequence[Value]) -> tuple[Any, list[Value]]:
-        pair = call_user(f, carry.tree(carries), row.tree(slices))
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(f"scan's function must return (carry, y), but returned {flatten(pair)[1]}; y may be None.")
-        return pair[0], list(map(snapshot, output.leaves(pair[1])))
 
-    size = len(carries)
+class _Scan:
+    """A scan under way. Its steps run in Python or on a tape, in runs of either kind."""
 
-    def call(operands: Sequence[Any], arguments: list[Value]) -> list[Value]:
-        tree, y = step(arguments[:size], arguments[size:])
-        return [*carry.leaves(tree), *y]
+    def __init__(self, f: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool) -> None:
+        self.f, self.reverse = f, reverse
+        self.carry, self.row, self.output = _Shape("scan", "carry"), _Shape("scan", "xs"), _Shape("scan", "y")
+        self.carries, self.arrays = self.carry.leaves(init), list(map(array_operand, self.row.leaves(xs)))
+        self.left = _length(self.arrays, length)
+        """How many steps are still to run. `arrays` has the rows of these alone."""
+        self.stacks: list[list[Value]] = []
+        """For each run, the leaves of its `y`s."""
 
-    def name(at: int) -> str:
-        return carry.path(at) if at < size else output.path(at - size)
+    def result(self) -> tuple[Any, Any]:
+        def joined(runs: Sequence[Value]) -> Value:
+            parts = [as_dtype(each, runs[-1].dtype) for each in runs]
+            return np.concatenate(parts[::-1] if self.reverse else parts) if runs[1:] else runs[0]
 
-    if running_trace() is None and count:
-        rows = [unstack(x) for x in arrays]
-        carries, ys = list(map(snapshot, carries)), list[list[Value]]()
-        for index in reversed(range(count)) if reverse else range(count):
-            tree, y = step(carries, [each[index] for each in rows])
-            carries = carry.advance(carries, tree)
+        return self.carry.tree(self.carries), self.output.tree(list(map(joined, zip(*self.stacks, strict=True))))
+
+    def in_python(self, count: int) -> None:
+        if not count:
+            return
+        arrays, ys = self._advance(self.arrays, count), list[list[Value]]()
+        rows = [unstack(x) if running_trace() is None else [snapshot(x[at]) for at in range(count)] for x in arrays]
+        self.carries = list(map(snapshot, self.carries))
+        for index in reversed(range(count)) if self.reverse else range(count):
+            tree, y = self._step(self.carries, [each[index] for each in rows])
+            self.carries = self.carry.advance(self.carries, tree)
             for each in () if ys else y:
                 np.empty((count, *np.shape(each)), type_of(each).dtype)  # If it cannot fit, say so now.
             ys.append(y)
-        stacks = [_stack(column, reverse, output, at) for at, column in enumerate(zip(*ys, strict=True))]
-        return carry.tree(carries), output.tree(stacks)
+        columns = enumerate(zip(*ys, strict=True))
+        self.stacks.append([_stack(column, self.reverse, self.output, at) for at, column in columns])
 
-    def loop(carries: Sequence[Value], arrays: Sequence[Value], count: int) -> list[Value]:
-        recording = record_body(Job("scan", [call], name, carries, arrays, steps=count))
-        operands = (recording.carries, recording.arrays, recording.constants)
-        return recording.finish(Loop(recording.tapes[0], *operands, count, bool(reverse)).run(), ran=count > 0)
+    def on_tape(self) -> None:
+        """Run all the steps, or all but the last few where the body leaves aliases, which only Python can make."""
+        if (recording := self._record(may_set_up=self.left > 0)) is None:
+            return
+        aliasing, count = recording.aliasing, self.left
+        if aliasing.depth >= count > _MOST_UNROLLED:
+            aliasing.require_none("scan")
+        if count and aliasing.depth + (aliasing.path is not None) >= count:
+            return
+        count -= 0 if aliasing.path is None or not count else int(aliasing.depth) + 1
+        operands = (recording.carries, self._advance(recording.arrays, count), recording.constants)
+        results = recording.finish(Loop(recording.tapes[0], *operands, count, self.reverse).run(), ran=count > 0)
+        self.carries, stacks = results[: len(self.carries)], results[len(self.carries) :]
+        self.stacks.append(stacks)
 
-    try:
-        results = loop(carries, arrays, count)
-    except Unsettled:
-        if not count:
-            raise
-        # A first step on its own makes the lazy state, such as an optimizer's moments, that the others then carry.
-        first, rest = (-1, slice(-1)) if reverse else (0, slice(1, None))
-        arrays = list(map(snapshot, arrays))
-        tree, y = step(list(map(snapshot, carries)), [x[first] for x in arrays])
-        results = loop(carry.advance(carries, tree), [x[rest] for x in arrays], count - 1)
-        for at, head in enumerate(y, size):
-            parts = [as_dtype(head, results[at].dtype)[None], results[at]]
-            results[at] = np.concatenate(parts[::-1] if reverse else parts)
-    return carry.tree(results[:size]), output.tree(results[size:])
+    def _advance(self, arrays: list[Value], count: int) -> list[Value]:
+        """Take some steps off those that are left, and give their rows of `arrays`."""
+        self.left -= count
+        if not (rest := self.left):
+            return arrays
+        now, later = (slice(rest, None), slice(rest)) if self.reverse else (slice(count), slice(count, None))
+        self.arrays = [snapshot(x[later]) for x in self.arrays]
+        return [x[now] for x in arrays]
+
+    def _step(self, carries: Sequence[Value], slices: Sequence[Value]) -> tuple[Any, list[Value]]:
+        pair = call_user(self.f, self.carry.tree(carries), self.row.tree(slices))
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"scan's function must return (carry, y), but returned {flatten(pair)[1]}; y may be None.")
+        return pair[0], list(map(snapshot, self.output.leaves(pair[1])))
+
+    def _record(self, *, may_set_up: bool) -> Recording | None:
+        """None if the steps have to run in Python."""
+        size = len(self.carries)
+
+        def call(operands: Sequence[Any], arguments: list[Value]) -> list[Value]:
+            tree, y = self._step(arguments[:size], arguments[size:])
+            return [*self.carry.leaves(tree), *y]
+
+        def name(at: int) -> str:
+            return self.carry.path(at) if at < size else self.output.path(at - size)
+
+        try:
+            return record_body(Job("scan", [call], name, self.carries, self.arrays, steps=self.left))
+        except CompileError as error:
+            if not (may_set_up and isinstance(error, Unsettled)):
+                _fall_back(error, is_possible=self.left <= _MOST_UNROLLED and bool(self.left or self.stacks))
+                return None
+        self.in_python(1)  # This makes the lazy state, such as an optimizer's moments, that the others then carry.
+        return self._record(may_set_up=False)
 
 
 @native
@@ -137,26 +179,32 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
     def test(carries: Sequence[Value]) -> Value:
         return _truth(call_user(cond_fun, carry.tree(list(map(snapshot, carries)))), "while_loop's condition")
 
+    def advance(carries: Sequence[Value]) -> tuple[list[Value], Value]:
+        later = carry.advance(carries, call_user(body_fun, carry.tree(carries)))
+        return later, test(later)
+
     going = test(carries)
     while running_trace() is None and not isinstance(going, Wrapper):
         if not going:
             return carry.tree(carries)
-        carries = carry.advance(carries, call_user(body_fun, carry.tree(carries)))
-        going = test(carries)
+        carries, going = advance(carries)
 
     # The condition is carried too, so that only the body can write state.
     def call(operands: Sequence[Any], arguments: list[Value]) -> list[Value]:
-        later = carry.advance(arguments[:-1], call_user(body_fun, carry.tree(arguments[:-1])))
-        return [*later, test(later)]
+        later, going = advance(arguments[:-1])
+        return [*later, going]
 
     def name(at: int) -> str:
         return carry.path(at) if at < len(carries) else "condition"
 
     try:
         recording = record_body(Job("while_loop", [call], name, [*carries, going]))
-    except Unsettled as error:
-        if not error.is_grad:
-            raise
+    except CompileError as error:
+        if not (isinstance(error, Unsettled) and error.is_grad):
+            _fall_back(error, is_possible=cutting_observer([going]) is not None)
+            while going:
+                carries, going = advance(carries)
+            return carry.tree(carries)
         if not isinstance(going, Wrapper) and not going:
             return carry.tree(carries)
         # Whether a gradient is None is settled while tracing, so the step that changes that has to be taken.
@@ -178,9 +226,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     """
     chosen = _truth(pred, "cond's predicate")
     if not isinstance(chosen, Wrapper):
-        # A recorded branch cannot hand on an array itself, so this one gives copies too.
-        result = call_user(true_fun if chosen else false_fun, *operands)
-        return tree_map(lambda x: as_scalar(snapshot(x)), result)
+        return _branch_in_python(true_fun if chosen else false_fun, operands)
     output = _Shape("cond", "result")
 
     def branch(function: Callable[..., Any]) -> Callable[[Sequence[Any], list[Value]], list[Value]]:
@@ -199,13 +245,30 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
 
         return call
 
-    recording = record_body(Job("cond", [branch(true_fun), branch(false_fun)], output.path, operands=operands))
+    try:
+        recording = record_body(Job("cond", [branch(true_fun), branch(false_fun)], output.path, operands=operands))
+    except CompileError as error:
+        _fall_back(error, is_possible=cutting_observer([chosen]) is not None)
+        return _branch_in_python(true_fun if chosen else false_fun, operands)
     when_true, when_false = recording.tapes
     results = branches.cond(
         chosen, *recording.carries, *recording.constants, when_true=when_true, when_false=when_false
     )
     # Otherwise the branch that is taken could decide whether a later `+=` reaches the result's aliases.
     return output.tree(list(map(as_scalar, recording.finish(results, looped=False))))
+
+
+def _branch_in_python(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """A recorded branch cannot hand on an array itself, so this one gives copies too."""
+    return tree_map(lambda x: as_scalar(snapshot(x)), call_user(function, *operands))
+
+
+def _fall_back(error: CompileError, *, is_possible: bool) -> None:
+    """Raise the refusal of a body, unless Python can run the loop or branch instead, with cuts."""
+    if not is_possible or isinstance(error, NeedsRealCall) or cutting_observer() is None:
+        raise error
+    (refusals.get() or []).clear()
+    warn(f"{error} As it is, this loop or branch runs in Python, step by step, which is slower.")
 
 
 def _length(arrays: Sequence[Value], length: int | None) -> int:

@@ -15,7 +15,7 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
 from bibun.ops.random import refusing_draws
 from bibun.ops.shaping import transpose
-from bibun.transforms.arguments import FlatFunction, described, float_leaves, function_transform, select
+from bibun.transforms.arguments import FlatFunction, described, function_transform, of_floats, select
 from bibun.transforms.jacobians import hessian, jacobian
 from bibun.trees import Structure, flatten, flatten_like, paths, spread_prefix, unflatten
 
@@ -59,23 +59,21 @@ def jvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
     """`fun(*primals)` and its derivative along `tangents`, in forward mode; then the aux, if it `has_aux`."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp takes a tuple of arguments and a tuple of their tangents: write jvp(f, (x,), (dx,)).")
-    leaves, structure = float_leaves(tuple(primals), "jvp")
-    flat = FlatFunction(lambda arguments: dialect.call(fun, *arguments), structure, has_aux, "jvp")
-    results, pushed = push_forward(flat, leaves, _derivatives(tangents, structure, leaves, "tangents"))
+    flat, leaves = of_floats(lambda arguments: dialect.call(fun, *arguments), tuple(primals), has_aux, "jvp")
+    results, pushed = push_forward(flat, leaves, _derivatives(tangents, flat.argument, leaves, "tangents"))
     tangent = unflatten(flat.output, map(fresh_derivative, pushed, results[: flat.output.size]))
     return (flat.output_of(results), tangent, *([flat.aux_of(results)] if has_aux else []))
 
 
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple:
     """`fun(*primals)`, and a function from its gradient to a tuple of the primals'; then the aux, if it `has_aux`."""
-    leaves, structure = float_leaves(primals, "vjp")
-    flat = FlatFunction(lambda arguments: dialect.call(fun, *arguments), structure, has_aux, "vjp")
+    flat, leaves = of_floats(lambda arguments: dialect.call(fun, *arguments), primals, has_aux, "vjp")
     results, pull = linearize(flat, leaves)
 
     def pull_back(cotangent: Any) -> tuple:
         seeds = _derivatives(cotangent, flat.output, results[: flat.output.size], "cotangent")
         pulled = pull(seeds + [None] * len(flat.aux.chosen))
-        return unflatten(structure, map(fresh_derivative, pulled, leaves))
+        return unflatten(flat.argument, map(fresh_derivative, pulled, leaves))
 
     return (flat.output_of(results), pull_back, *([flat.aux_of(results)] if has_aux else []))
 
