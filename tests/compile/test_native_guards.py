@@ -19,7 +19,7 @@ class Doubled(Settings):
 
 
 def program():
-    settings, weights, offset = Settings(1000), {"a": 2, "b": 3}, 5
+    settings, weights, offset, steps = Settings(1000), {"a": 2, "b": 3}, 5, [1, 2]
 
     def bend(x):
         return x + 1
@@ -27,7 +27,7 @@ def program():
     def f(x):
         for weight in weights.values():
             x = x * weight + offset
-        return bend(x) * settings.scale
+        return bend(x) * settings.scale * len(steps) + steps[1]
 
     def move(value):
         nonlocal offset
@@ -40,6 +40,8 @@ def program():
         "item": lambda: weights.update(a=4),
         "new item": lambda: weights.update(c=4),
         "order": lambda: weights.update(a=weights.pop("a")),
+        "list item": lambda: steps.__setitem__(1, 3),
+        "length": lambda: steps.append(1),
         "cell": lambda: move(6),
         "code": lambda: setattr(bend, "__code__", (lambda x: x - 1).__code__),
     }

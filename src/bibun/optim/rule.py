@@ -27,7 +27,7 @@ class UpdateRule:
         return False
 
     def coefficients(self, group: ParameterGroup, steps: Value) -> dict[str, Value]:
-        """This step's numbers, in float64. Those that depend on `steps` have an entry for each parameter."""
+        """This step's numbers, in float64. `steps`, if it counts them, has an entry for each parameter."""
         raise NotImplementedError
 
     def update(

@@ -39,8 +39,9 @@ def step_group(optimizer: UpdateRule, group: ParameterGroup) -> None:
     present = [each is not None for each in gradients] if is_eager else list(map(path_conditions.of, gradients))
     if not is_eager and all(flag is False for flag in present):
         return
-    steps = group.steps
+    steps = None
     if optimizer.counts_steps(settings):
+        steps = group.steps
         if all(flag is True for flag in present):
             steps += 1
         else:

@@ -1,10 +1,11 @@
 """Runs a guard in native code, through Python's C API.
 
-The rows are a table of words: the kind, the check, the expected value, the number of operands, and the operands. An
-operand is an object's address, or twice a register's slot plus one. Some kinds add words, which count as operands.
+The rows are a table of words: a head that `_Word` describes, and then the operands. An operand is an object's address,
+or twice a register's slot plus one. Most kinds of row are a quick way to what a call would give.
 """
 
 import enum
+import operator
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,18 @@ from typing import Any
 import numpy as np
 
 from bibun.backends.cpu.atomics import exchange_if, release, spinning
-from bibun.backends.cpu.objects import DATA, DICT_VERSION, HAS_DICT_VERSIONS, HEAD, TYPE, slot_offset, tuple_item
+from bibun.backends.cpu.objects import (
+    DATA,
+    DICT_VERSION,
+    FUNCTION_CODE,
+    HAS_DICT_VERSIONS,
+    HEAD,
+    LIST_ITEMS,
+    SIZE,
+    TYPE,
+    slot_offset,
+    tuple_item,
+)
 from bibun.backends.guards import MISSING, Check, Register, Row, attribute, constant, entry, same
 from bibun.codegen import ir
 from bibun.codegen.ir import INT, POINTER, WORD, Function, Phi
@@ -22,20 +34,42 @@ MOST_OPERANDS = 64
 _EQUALS = 2  # Py_EQ
 
 
+class _Word(enum.IntEnum):
+    KIND = 0
+    CHECK = 1
+    EXPECTED = 2
+    COUNT = 3
+    """Of the operands."""
+    NUMBER = 4
+    """An offset, an index, a size or a dict's version, as the kind says."""
+    FOUND = 5
+    OPERANDS = 6
+
+
 class _Kind(enum.IntEnum):
     CALL = 0
-    CONSTANT = 1
-    ENTRY = 2
-    ATTRIBUTE = 3
-    FIELD = 4
-    """An attribute that lies at a known offset, which follows."""
-    REMEMBERED_ENTRY = 5
-    """The version of the dict at the last look-up follows, and then what that found."""
-    REMEMBERED_KEYS = 6
-    """`tuple` of a dict. The last version of it that passed follows."""
+    """The first operand is the function, as it is for the next two."""
+    ITEM = 1
+    """Of a tuple or a list, at a known index."""
+    SIZED = 2
+    """It passes if a tuple, a list or a dict has a known size."""
+    CONSTANT = 3
+    ENTRY = 4
+    ATTRIBUTE = 5
+    FIELD = 6
+    """An attribute that lies at a known offset."""
+    NAMESPACE = 7
+    """An instance's `__dict__`."""
+    REMEMBERED_ENTRY = 8
+    """It keeps the version of the dict at the last look-up, and what that found."""
+    STEADY_ENTRY = 9
+    """One that must be a constant. It keeps the last version of the dict that passed, as does the next."""
+    STEADY_KEYS = 10
 
 
 _KINDS: dict[Any, _Kind] = {constant: _Kind.CONSTANT, entry: _Kind.ENTRY, attribute: _Kind.ATTRIBUTE}
+_FIELDS = {(types.CellType, "cell_contents"): HEAD, (types.FunctionType, "__code__"): FUNCTION_CODE}
+_ITEM_READERS = (operator.getitem, list.__getitem__, tuple.__getitem__)
 
 
 def own_objects(rows: Sequence[Row], arguments: int) -> tuple[Any, ...]:
@@ -55,38 +89,49 @@ def own_objects(rows: Sequence[Row], arguments: int) -> tuple[Any, ...]:
     def is_dict(operand: Any) -> bool:
         return isinstance(kind := known_type(operand), type) and issubclass(kind, dict)
 
+    def quickest(row: Row) -> tuple[_Kind, int]:
+        function, operands, check, expected, _ = row
+        owner, key = (*operands, None, None)[:2]
+        is_known = type(expected) is not Register
+        if function is entry and HAS_DICT_VERSIONS and type(key) is str and is_dict(owner):
+            return _Kind.STEADY_ENTRY if check is Check.IS and is_known else _Kind.REMEMBERED_ENTRY, -1
+        if function is attribute and not IS_FREE_THREADED:  # Another thread could free what has just been loaded.
+            return _attribute_kind(known_type(owner), key)
+        if function in _KINDS or IS_FREE_THREADED:
+            return _KINDS.get(function, _Kind.CALL), 0
+        if function in _ITEM_READERS and type(key) is int and key >= 0:
+            return _Kind.ITEM, key
+        if (function is len and check is Check.SAME) or (function is tuple and check is Check.EQUAL and not expected):
+            return _Kind.SIZED, expected or 0
+        if function is tuple and HAS_DICT_VERSIONS and check is Check.EQUAL and known_type(owner) is dict:
+            return _Kind.STEADY_KEYS, -1
+        return _Kind.CALL, 0
+
     words = [arguments + len(rows)]
-    for function, operands, check, expected, _ in rows:
-        kind = _KINDS.get(function, _Kind.CALL)
-        listed = operands if kind else (function, *operands)
-        more: list[int] = []
-        if kind is _Kind.ENTRY and HAS_DICT_VERSIONS and type(operands[1]) is str and is_dict(operands[0]):
-            kind, more = _Kind.REMEMBERED_ENTRY, [-1, 0]
-        elif kind is _Kind.ATTRIBUTE and (offset := _offset_of(known_type(operands[0]), operands[1])):
-            kind, more = _Kind.FIELD, [offset]
-        elif function is tuple and HAS_DICT_VERSIONS and check is Check.EQUAL and known_type(operands[0]) is dict:
-            kind, listed, more = _Kind.REMEMBERED_KEYS, (*operands, expected), [-1]
-        words += (kind, check, word(expected), len(listed) + len(more), *map(word, listed), *more)
+    for row in rows:
+        kind, number = quickest(row)
+        listed = (row.function, *row.operands) if kind <= _Kind.SIZED else row.operands
+        words += (kind, row.check, word(row.expected), len(listed), number, 0, *map(word, listed))
     slots = [slot for slot, row in enumerate(rows, arguments) if row.distinct]
     distinct = np.array([len(slots), *slots, *[0] * len(slots), 0], np.int64)
-    return np.array(words, np.int64), distinct, None, MISSING, same, Exception, rows
+    return np.array(words, np.int64), distinct, None, MISSING, same, Exception, tuple, list, dict, rows
 
 
-def _offset_of(kind: Any, name: Any) -> int:
-    """Where instances keep the object that is a slot's value or a cell's contents; or 0."""
-    if IS_FREE_THREADED:  # Another thread could free the object between the load and the new reference.
-        return 0
-    if kind is types.CellType:
-        return HEAD if name == "cell_contents" else 0
+def _attribute_kind(kind: Any, name: Any) -> tuple[_Kind, int]:
+    if offset := _FIELDS.get((kind, name)):
+        return _Kind.FIELD, offset
     found = next((vars(base)[name] for base in getattr(kind, "__mro__", ()) if name in vars(base)), None)
-    if type(found) is not types.MemberDescriptorType or not issubclass(kind, found.__objclass__):
-        return 0
-    return slot_offset(found)
+    if type(found) is types.MemberDescriptorType and issubclass(kind, found.__objclass__) and slot_offset(found):
+        return _Kind.FIELD, slot_offset(found)
+    is_plain = type(found) is types.GetSetDescriptorType and name == "__dict__" and not issubclass(kind, type)
+    return _Kind.NAMESPACE if is_plain else _Kind.ATTRIBUTE, 0
 
 
 def define_guard(code: Function) -> None:
     own, given, count = code.parameters
-    table, distinct, none, missing, is_same, error_type = (tuple_item(own, position) for position in range(6))
+    table, distinct, none, missing, is_same, error_type, a_tuple, a_list, a_dict = (
+        tuple_item(own, at) for at in range(9)
+    )
     table, null = table.offset(DATA).load(POINTER), code.literal(0, POINTER)
     size, operands, failed = table.load(WORD), code.scratch(8 * (MOST_OPERANDS + 1)), code.label()
     result = code.call("PyTuple_New", [size], POINTER)
@@ -106,13 +151,34 @@ def define_guard(code: Function) -> None:
             value.store(value.load(WORD) + 1)
         return value
 
-    def operand(word: ir.Register) -> ir.Register:
-        number = word.load(WORD)
-        return (number & 1).differs(0).select(registers.offset(number >> 1, WORD), word).load(POINTER)
+    def word(position: int) -> ir.Register:
+        return row.value.offset(position, WORD)
+
+    def operand(place: ir.Register) -> ir.Register:
+        number = place.load(WORD)
+        return (number & 1).differs(0).select(registers.offset(number >> 1, WORD), place).load(POINTER)
+
+    def nth(position: int) -> ir.Register:
+        return operand(word(_Word.OPERANDS + position))
+
+    def expected() -> ir.Register:
+        return operand(word(_Word.EXPECTED))
+
+    def give(value: ir.Register, then: str) -> None:
+        """End the row's kind with a new reference, and go on to its check or to the next row."""
+        registers.offset(slot, WORD).store(value)
+        code.jump(then)
+        code.enter(code.label())
+
+    def require_equal(value: ir.Register, *, release: bool = False) -> None:
+        equal = code.call("PyObject_RichCompareBool", [value, expected(), code.literal(_EQUALS, INT)], INT)
+        if release:
+            code.call("Py_DecRef", [value])
+        require(equal > 0)
 
     def look_up(entries: ir.Register) -> ir.Register:
         """A new reference. Without the GIL, another thread could free what a borrowed one points to."""
-        key = operand(row.value.offset(5, WORD))
+        key = nth(1)
         if IS_FREE_THREADED:
             require(code.call("PyDict_GetItemRef", [entries, key, operands], INT) >= 0)
             found = operands.load(POINTER)
@@ -128,61 +194,80 @@ def define_guard(code: Function) -> None:
         registers.offset(at, WORD).store(owned(given.offset(at, WORD).load(POINTER)))
     row = Phi(table.offset(1, WORD))
     with code.when(size > count), code.loop(count, size, [row]) as slot:
-        kind, check, length = (row.value.offset(at, WORD).load(WORD) for at in (0, 1, 3))
-        first, value = operand(row.value.offset(4, WORD)), Phi(null)
-        more = row.value.offset(6, WORD)
-        with code.when(kind.equals(_Kind.REMEMBERED_ENTRY), [value]):
-            version = first.offset(DICT_VERSION).load(WORD)
-            with code.when(version.differs(more.load(WORD))):
-                more.offset(1, WORD).store(found := look_up(first))
-                code.call("Py_DecRef", [found])  # The dict keeps it for as long as it has this version.
-                more.store(version)
-            value.value = owned(more.offset(1, WORD).load(POINTER))
-        with code.when(kind.equals(_Kind.REMEMBERED_KEYS), [value]):
-            keys, version = operand(row.value.offset(5, WORD)), first.offset(DICT_VERSION).load(WORD)
-            with code.when(version.differs(more.load(WORD))):
-                require((now := code.call("PySequence_Tuple", [first], POINTER)).differs(0))
-                equal = code.call("PyObject_RichCompareBool", [now, keys, code.literal(_EQUALS, INT)], INT)
-                code.call("Py_DecRef", [now])
-                require(equal > 0)
-                more.store(version)
-            value.value = owned(keys)
-        with code.when(kind.equals(_Kind.ENTRY), [value]):
-            value.value = look_up(first)
-        with code.when(kind.equals(_Kind.FIELD), [value]):
-            found = first.offset(more.load(WORD)).load(POINTER)
-            with code.when(found.differs(0), [value]):
-                value.value = owned(found)
-        with code.when(kind.equals(_Kind.ATTRIBUTE) | kind.equals(_Kind.FIELD) & value.value.equals(0), [value]):
-            value.value = code.call("PyObject_GenericGetAttr", [first, operand(row.value.offset(5, WORD))], POINTER)
-            with code.when(value.value.equals(0), [value]):
-                code.call("PyErr_Clear", [])
-                value.value = owned(missing)
-        with code.when(kind.equals(_Kind.CONSTANT), [value]):
-            value.value = owned(first)
-        with code.when(kind.equals(_Kind.CALL), [value]):
-            with code.when(length > 1), code.loop(1, length) as at:
-                operands.offset(at - 1, WORD).store(operand(row.value.offset(at + 4, WORD)))
-            value.value = code.call("PyObject_Vectorcall", [first, operands, length - 1, null], POINTER)
-            require(value.value.differs(0))
-        registers.offset(slot, WORD).store(value.value)
+        kind, number, checking, passed = word(_Word.KIND).load(WORD), word(_Word.NUMBER), code.label(), code.label()
+        following = word(_Word.OPERANDS).offset(word(_Word.COUNT).load(WORD), WORD)
+        with code.when(kind >= _Kind.REMEMBERED_ENTRY):
+            entries = nth(0)
+            version = entries.offset(DICT_VERSION).load(WORD)
+            with code.when(version.differs(number.load(WORD))):
+                with code.when(kind.equals(_Kind.STEADY_KEYS)):
+                    require((keys := code.call("PySequence_Tuple", [entries], POINTER)).differs(0))
+                    require_equal(keys, release=True)
+                with code.when(kind.differs(_Kind.STEADY_KEYS)):
+                    # The dict keeps it for as long as it has this version.
+                    code.call("Py_DecRef", [found := look_up(entries)])
+                    require(kind.equals(_Kind.REMEMBERED_ENTRY) | found.equals(expected()))
+                    word(_Word.FOUND).store(found)
+                number.store(version)
+            with code.when(kind.differs(_Kind.REMEMBERED_ENTRY)):
+                give(owned(word(_Word.EXPECTED).load(POINTER)), passed)
+            give(owned(word(_Word.FOUND).load(POINTER)), checking)
+        with code.when(kind.equals(_Kind.CONSTANT)):
+            give(owned(nth(0)), checking)
+        with code.when(kind >= _Kind.ATTRIBUTE):
+            owner = nth(0)
+            with (
+                code.when(kind.equals(_Kind.FIELD)),
+                code.when((found := owner.offset(number.load(WORD)).load(POINTER)).differs(0)),
+            ):
+                give(owned(found), checking)
+            with code.when(kind.equals(_Kind.NAMESPACE)):
+                require((found := code.call("PyObject_GenericGetDict", [owner, null], POINTER)).differs(0))
+                give(found, checking)
+            with code.when((found := code.call("PyObject_GenericGetAttr", [owner, nth(1)], POINTER)).differs(0)):
+                give(found, checking)
+            code.call("PyErr_Clear", [])
+            give(owned(missing), checking)
+        with code.when(kind.equals(_Kind.ENTRY)):
+            give(look_up(nth(0)), checking)
+        with code.when(kind.differs(_Kind.CALL)):
+            owner, at = nth(1), number.load(WORD)
+            is_tuple, is_list, is_dict = (owner.offset(TYPE).load(POINTER).equals(x) for x in (a_tuple, a_list, a_dict))
+            with code.when(is_tuple | is_list | is_dict):
+                with code.when(kind.equals(_Kind.SIZED) & at.equals(size := owner.offset(SIZE).load(WORD))):
+                    give(owned(word(_Word.EXPECTED).load(POINTER)), passed)
+                with code.when(kind.equals(_Kind.ITEM) & (at < size) & ~is_dict):
+                    with code.when(is_list):
+                        give(owned(owner.offset(LIST_ITEMS).load(POINTER).offset(at, WORD).load(POINTER)), checking)
+                    give(owned(owner.offset(tuple.__basicsize__).offset(at, WORD).load(POINTER)), checking)
+        with code.when(kind <= _Kind.SIZED):
+            with code.when((length := word(_Word.COUNT).load(WORD)) > 1), code.loop(1, length) as at:
+                operands.offset(at - 1, WORD).store(operand(word(_Word.OPERANDS).offset(at, WORD)))
+            require(
+                (found := code.call("PyObject_Vectorcall", [nth(0), operands, length - 1, null], POINTER)).differs(0)
+            )
+            registers.offset(slot, WORD).store(found)
+        code.jump(checking)
 
-        expected = operand(row.value.offset(2, WORD))
-        actual = check.equals(Check.TYPE).select(value.value.offset(TYPE).load(POINTER), value.value)
-        with code.when(check.differs(Check.NONE) & actual.differs(expected)):
+        code.enter(checking)
+        check, value = word(_Word.CHECK).load(WORD), registers.offset(slot, WORD).load(POINTER)
+        actual = check.equals(Check.TYPE).select(value.offset(TYPE).load(POINTER), value)
+        with code.when(check.differs(Check.NONE) & actual.differs(expected())):
             require(check >= Check.SAME)
             with code.when(check.equals(Check.EQUAL)):
-                equal = code.call("PyObject_RichCompareBool", [actual, expected, code.literal(_EQUALS, INT)], INT)
-                require(equal > 0)
+                require_equal(value)
             with code.when(check.equals(Check.SAME)):
-                operands.store(actual)
-                operands.offset(1, WORD).store(expected)
+                operands.store(value)
+                operands.offset(1, WORD).store(expected())
                 answer = code.call("PyObject_Vectorcall", [is_same, operands, code.literal(2), null], POINTER)
                 require(answer.differs(0))
                 is_true = code.call("PyObject_IsTrue", [answer], INT)
                 code.call("Py_DecRef", [answer])
                 require(is_true > 0)
-        row.value = row.value.offset(length + 4, WORD)
+        code.jump(passed)
+
+        code.enter(passed)
+        row.value = following
     require(_are_distinct(distinct.offset(DATA).load(POINTER), registers))
     code.finish(result)
 

@@ -21,6 +21,9 @@ KIND, BYTE_ORDER, ITEM_SIZE = HEAD + 8, HEAD + 10, HEAD + 24
 """In PyArray_Descr."""
 ALIGNED, WRITEABLE = 0x100, 0x400
 """Among an array's flags."""
+SIZE, LIST_ITEMS = HEAD, HEAD + 8
+"""The first is that of a tuple, a list or a dict."""
+FUNCTION_CODE = HEAD + 32
 DICT_VERSION = HEAD + 8
 HAS_DICT_VERSIONS = sys.version_info < (3, 13)
 """Until then each change to a dict gave it a number that no dict has had (PEP 509)."""
@@ -71,6 +74,10 @@ def _probes() -> Iterator[tuple[str, bool]]:
     count, owner = _read(held, 0), _Slotted()
     owner.held = held
     yield "an object's reference count", _read(held, 0) == count + 1
+    items = [None, held]
+    yield "a container's size", [_read(each, SIZE) for each in (pair, items, dict.fromkeys("abc"))] == [2, 2, 3]
+    yield "a list's item", ctypes.c_ssize_t.from_address(_read(items, LIST_ITEMS) + 8).value == id(held)
+    yield "a function's code", _read(_read, FUNCTION_CODE) == id(_read.__code__)
     yield "a cell's value", _read(types.CellType(held), HEAD) == id(held)
     descriptor = vars(_Slotted)["held"]
     names_slot = _read(descriptor, HEAD + 8) == id(descriptor.__name__) and type(descriptor).__basicsize__ == HEAD + 32
