@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import mmap
 import os
 import re
 import sys
@@ -16,6 +17,7 @@ IS_FREE_THREADED = "free-threading" in sys.version
 """Whether this build of Python can run without the GIL."""
 THREADS_INHERIT_CONTEXT = bool(getattr(sys.flags, "thread_inherit_context", False))
 """Whether a new thread starts with a copy of its maker's context variables, as it does in free-threaded builds."""
+_MAP_NORESERVE = 0x4000
 _SPELLINGS = {"±": "+/-", "µ": "u", "×": "x", "Σ": "sum"}
 
 
@@ -55,6 +57,28 @@ def _sysctl(name: str) -> int:
     size = ctypes.c_size_t(ctypes.sizeof(value))
     ctypes.pythonapi.sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return value.value
+
+
+def reservable_bytes() -> int:
+    """How much to `reserve` for an array that may need any amount: half of the memory, where that costs nothing."""
+    if sys.platform == "win32":  # It counts unused pages against the page file.
+        return 1 << 29
+    import resource
+
+    most, limit = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2, resource.getrlimit(resource.RLIMIT_AS)[0]
+    return most if limit == resource.RLIM_INFINITY else min(most, limit // 16)
+
+
+def reserve(size: int) -> mmap.mmap:
+    """Zeros whose pages take no memory until they are used, and may add up to more than there is."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    if sys.platform != "linux":
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    with contextlib.suppress(OSError):  # A kernel may have no huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def core_quota() -> float:

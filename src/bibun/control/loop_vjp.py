@@ -11,7 +11,6 @@ from bibun.control import tapes
 from bibun.control.structured import Structured
 from bibun.ops.primitive import ArrayType, Params, Value, type_of
 from bibun.tape.masks import marked, read_marks, unmarked
-from bibun.tape.tape import Tape
 
 
 class Looping(Structured):
@@ -24,7 +23,7 @@ class Looping(Structured):
     def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
         given = tuple(each is not None for each in gradient)
         seeds = compress(map(marked, gradient, mask), given)
-        quiet = {name: tapes.silenced(value) if isinstance(value, Tape) else value for name, value in params.items()}
+        quiet = tapes.silenced_params(params)
         found = loop_vjp(*operands, *result, *seeds, loop=self, wanted=tuple(wanted), given=given, **quiet)
         gradients = tapes.scattered(wanted, found)
         return list(map(unmarked, gradients)), list(map(read_marks, gradients))

@@ -22,6 +22,7 @@ from bibun.tape.tape import Tape, constant, is_effectful, subtapes
 SHORTEST_SUM = 8
 """A product that sums fewer terms is cheaper to compute within a step than to store and read back."""
 _MOST_HOISTED_BYTES = 2**26
+MOST_STACKED_BYTES = 2**30
 
 
 class Scan(Looping):
@@ -258,11 +259,19 @@ def _hoist_products(loop: Loop) -> Loop:
 
 def _needs_stack(loop: Loop, wanted: Sequence[bool]) -> bool:
     """Whether `loop_vjp` is to reverse it. Otherwise each residual gets an array, as `scan_reverse` plans."""
-    return loop.length > 0 and _has_while(loop.body)
+    if not loop.length or _is_irregular(loop.body):
+        return loop.length > 0
+    residuals = _reversal(loop, wanted).forward.output_types[len(loop.body.outputs) :]
+    return loop.length * sum(kind.size * kind.dtype.itemsize for kind in residuals) > MOST_STACKED_BYTES
 
 
-def _has_while(tape: Tape) -> bool:
-    return any(node.primitive.name == "while" or any(map(_has_while, subtapes(node))) for node in tape.nodes)
+def _is_irregular(tape: Tape) -> bool:
+    """Whether it holds a `while`, or reads or writes a part at a run-time place."""
+    return any(
+        node.primitive.name in ("while", "dynamic_slice", "dynamic_update_slice")
+        or any(map(_is_irregular, subtapes(node)))
+        for node in tape.nodes
+    )
 
 
 def _reversal(loop: Loop, wanted: Sequence[bool]) -> Reversal:

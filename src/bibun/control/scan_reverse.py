@@ -20,7 +20,7 @@ from bibun.tape.masks import is_used, marked, read_marks
 from bibun.tape.tape import Node, Tape, constant
 
 # Computing one of these again takes less time than storing its result and reading it back.
-_CHEAP = frozenset(
+CHEAP = frozenset(
     {"add", "subtract", "multiply", "negative", "square", "absolute", "sign", "maximum", "minimum", "relu", "where"}
     | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isfinite", "invert", "bitwise_and"}
     | {"cast", "stop_gradient", "reshape", "transpose", "broadcast", "window"}
@@ -96,7 +96,7 @@ class Reversal:
         origins: dict[int, set[int]] = {}
         for index in sorted(known):
             node, origins[index] = nodes[index], {index}
-            if node.primitive.name in _CHEAP and index not in free:
+            if node.primitive.name in CHEAP and index not in free:
                 found = {origin for operand in node.operands for origin in origins.get(operand, ())}
                 origins[index] = found if len(found) <= _MOST_ORIGINS else {index}
         needed = {operand for index in self.backward for operand in nodes[index].operands} & known

@@ -8,7 +8,7 @@ from typing import Any
 from bibun.autodiff.batched import map_where_needed, repeated
 from bibun.autodiff.dual import push_forward
 from bibun.ops.elementwise import power, where
-from bibun.ops.primitive import ArrayType, Value, zeros
+from bibun.ops.primitive import ArrayType, Params, Value, zeros
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import place
@@ -117,13 +117,12 @@ def inputs_read(tape: Tape, outputs: Iterable[int]) -> set[int]:
 
 def silenced(tape: Tape) -> Tape:
     """The tape without its prints, for computing something a second time."""
+    nodes = [node._replace(params=silenced_params(node.params)) if subtapes(node) else node for node in tape.nodes]
+    return section(Tape(tuple(nodes), tape.inputs, tape.outputs), tape.inputs, tape.outputs)
 
-    def silence(node: Node) -> Node:
-        inner = {name: silenced(value) for name, value in node.params.items() if isinstance(value, Tape)}
-        return node._replace(params=node.params | inner) if inner else node
 
-    quiet = Tape(tuple(map(silence, tape.nodes)), tape.inputs, tape.outputs)
-    return section(quiet, quiet.inputs, quiet.outputs)
+def silenced_params(params: Params) -> dict[str, Any]:
+    return {name: silenced(value) if isinstance(value, Tape) else value for name, value in params.items()}
 
 
 def harmless(tape: Tape) -> bool:

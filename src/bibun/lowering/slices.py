@@ -56,7 +56,12 @@ def join_gradients(new: Rewriter, node: Node) -> int | None:
             overlap = any(start < cut < start + length for start, length in spans for cut in cuts)
             if not overlap or (node.type.size >= _LARGE and len(patches) <= _WIDEST_STENCIL):
                 return _assembled(
-                    new, node, [_stretch(new, node, patches, axis, *each) for each in itertools.pairwise(cuts)]
+                    new,
+                    node,
+                    [
+                        _stretch(new, node, patches, axis, new.uniform(below), *each)
+                        for each in itertools.pairwise(cuts)
+                    ],
                 )
     return new.insert(node)
 
@@ -77,9 +82,9 @@ def slice_first(new: Rewriter, node: Node) -> int | None:
 
 
 def _stretch(
-    new: Rewriter, node: Node, patches: list[tuple[int, Region]], axis: int, low: int, high: int
+    new: Rewriter, node: Node, patches: list[tuple[int, Region]], axis: int, zero: float, low: int, high: int
 ) -> tuple[int, Region]:
-    """The sum of the patches between two cuts, and where it goes."""
+    """The sum of the patches between two cuts, and where it goes. The sign of the `zero` under them may be a mask."""
     terms = []
     for patch, region in patches:
         if 0 <= (start := low - region.start[axis]) < region.shape[axis]:
@@ -87,7 +92,7 @@ def _stretch(
             terms.append(patch if whole else _sliced(new, patch, Region.along(region.shape, axis, start, high - low)))
     target = Region.along(node.type.shape, axis, low, high - low)
     if not terms:
-        return new.full(0, node.type._replace(shape=target.shape)), target
+        return new.full(zero, node.type._replace(shape=target.shape)), target
     return functools.reduce(functools.partial(new.add, elementwise.add), terms), target
 
 

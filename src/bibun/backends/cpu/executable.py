@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -31,8 +32,9 @@ from bibun.lowering.memory import (
     callback_names,
 )
 from bibun.lowering.program import lower_function
+from bibun.lowering.reversal import Reservation, with_sweeps
 from bibun.ops.primitive import Shape
-from bibun.system import on_fork
+from bibun.system import on_fork, reservable_bytes
 from bibun.tape.tape import Tape
 
 _LONG_CYCLES = 50_000
@@ -66,7 +68,10 @@ class CpuExecutable(Executable):
         runtime.prepare()
         threads = threads or thread_count()
         block = Block(CpuScheduler(self.machine, threads), library=call_library, threads=threads)
-        targets = lower_function(tape, views, self.writes, block)
+        stacks = Reservation(reservable_bytes())
+        targets = lower_function(with_sweeps(tape, stacks), views, self.writes, block)
+        if stacks.total:
+            workspace = partial(Workspace, reserved=stacks.total)
         steps = list(all_steps(block.steps))
         cycles: dict[Kernel, float] = defaultdict(float)
         _add_cycles(block.steps, 1, cycles)
@@ -92,7 +97,7 @@ class CpuExecutable(Executable):
 
     @property
     def kept_bytes(self) -> int:
-        return self.linked.arena.nbytes
+        return self.linked.workspace.needed
 
 
 def _add_cycles(steps: Sequence[Step], repeats: float, cycles: dict[Kernel, float]) -> None:

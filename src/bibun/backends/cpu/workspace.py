@@ -6,15 +6,20 @@ import numpy as np
 
 from bibun.backends.cpu.records import aligned_zeros
 from bibun.lowering.arena import CACHED
+from bibun.system import reserve
 
 _shared: "weakref.WeakValueDictionary[int, Workspace]" = weakref.WeakValueDictionary()
 
 
 class Workspace:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, reserved: int = 0) -> None:
+        """Of the `size`, `reserved` bytes are room for stacks, most of which is never used."""
+        self.needed = max(size - reserved, 0)
         try:
-            self.memory = aligned_zeros(size)
-        except (MemoryError, ValueError):  # NumPy raises the second for a size beyond 63 bits.
+            self.memory = aligned_zeros(self.needed)
+            if reserved:
+                self.memory = np.frombuffer(reserve(size), np.uint8)
+        except (MemoryError, OSError, ValueError):  # NumPy raises the last for a size beyond 63 bits.
             raise MemoryError(
                 f"compiled code needs {size / 2**30:,.1f} GiB for its intermediate arrays; use smaller arrays."
             ) from None

@@ -20,6 +20,7 @@ from bibun.lowering.blocks import Block
 from bibun.lowering.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View, all_steps, argument_view
 from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store
 from bibun.lowering.program import lower_function
+from bibun.lowering.reversal import Reservation, with_sweeps
 from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Tape
 
@@ -27,6 +28,7 @@ TABLE, ARENA = 1, 2
 """Slots of the table of addresses. Slot 0 halts the kernels when it is set, and the arguments' follow these."""
 _MOST_ARRAYS = 2**SLOT_BITS - ARENA - 1
 _MOST_NODES = 20_000
+_STACK_BYTES = 1 << 29
 _UNSHARED_BYTES = 2**25
 """Up to this size each buffer has memory of its own, since kernels that share memory must wait for one another."""
 _FLAG = BufferAccess((), np.dtype(bool), (), ())
@@ -63,7 +65,7 @@ class Steps:
         if len(views) > _MOST_ARRAYS:
             raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
         block = Block(scheduler, library=add_product)
-        lower_function(tape, views, writes, block)
+        lower_function(with_sweeps(tape, Reservation(_STACK_BYTES)), views, writes, block)
         self.steps = block.steps
         self._offsets, self.arena_size = plan_arena(self.steps)
         sizes = [-(-buffer.size // ALIGNMENT) * ALIGNMENT for buffer in self._offsets]

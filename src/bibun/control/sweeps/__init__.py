@@ -1,0 +1,12 @@
+"""Turns `loop_vjp` into a forward sweep that pushes residuals on a stack, and a backward sweep that pops them.
+
+    building     builds tapes with loops in them, node by node
+    normal_form  leaves one kind of loop to reverse: carries and constants, with no slices or stacks
+    adjoints     the backward pass over one tape, in which the gradient of an array is updated in place
+    residuals    which values the backward sweep stores, and which it computes again
+    stack        push and pop
+    plans        the two sweeps of a tape, a loop and a branch
+    checkpoints  those of the outermost loop, in bounded memory
+
+`lowering/reversal.py` puts them on the tape.
+"""

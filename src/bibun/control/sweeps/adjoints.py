@@ -1,0 +1,205 @@
+"""The backward pass over one tape, in which the gradient of a part is added into that of the whole, in place.
+
+Such a running sum is *signed*: it holds -0.0 where no gradient has come, and 0.0 where a zero has. Since -0.0 is the
+identity of addition, adding to it keeps the cotangent mask up to date for nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.autodiff import activity, graph
+from bibun.control import tapes
+from bibun.ops.cotangents import Mask
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
+from bibun.ops.elementwise import where
+from bibun.ops.gathering import gather, scatter
+from bibun.ops.path_conditions import both, either
+from bibun.ops.primitive import ArrayType, Value
+from bibun.ops.shaping import as_dtype, reshape, sum_to, transpose
+from bibun.ops.slopes import Elementwise
+from bibun.ops.windows import place, window
+from bibun.tape.parts import READS, WRITES
+from bibun.tape.tape import Tape, constant, pick
+from bibun.tape.tracing import Trace, Traced, locating
+
+_WRITE_OF = {window: place, dynamic_slice: dynamic_update_slice}
+_READ_OF = {write: read for read, write in _WRITE_OF.items()}
+
+
+class Cotangent(NamedTuple):
+    value: Value
+    """Unless it is signed, it may hold anything where it is not used. That spares a selection at each operation."""
+    used: Value = True
+    """True, a boolean scalar, or booleans of the value's shape."""
+    is_signed: bool = False
+
+    @classmethod
+    def of_signed(cls, value: Value) -> "Cotangent":
+        return cls(value, (value != 0) | ~np.signbit(value), is_signed=True)
+
+    def signed(self) -> Value:
+        if self.is_signed:
+            return self.value
+        return self.value + 0.0 if self.used is True else where(self.used, self.value + 0.0, -0.0)
+
+    def plain(self) -> Value:
+        return self.value if self.is_signed or self.used is True else where(self.used, self.value, 0)
+
+    def plus(self, other: "Cotangent") -> "Cotangent":
+        if self.used is other.used:
+            return Cotangent(self.value + other.value, self.used, self.is_signed and other.is_signed)
+        if self.used is True or other.used is True:
+            return Cotangent(self.plain() + other.plain())
+        return Cotangent.of_signed(self.signed() + other.signed())
+
+    def fitted(self, kind: ArrayType) -> "Cotangent":
+        """For an operand that was broadcast or cast. An element is used if any of its copies is."""
+        if self.value.dtype != kind.dtype:
+            return Cotangent(as_dtype(self.value, kind.dtype), self.used).fitted(kind)
+        if self.value.shape == kind.shape:
+            return self
+        if not np.shape(self.used):
+            return Cotangent(sum_to(self.value, kind.shape), self.used)
+        return Cotangent(sum_to(self.plain(), kind.shape), sum_to(as_dtype(self.used, kind.dtype), kind.shape) != 0)
+
+
+def unused(kind: ArrayType) -> Value:
+    """A signed gradient to which nothing has been added."""
+    return np.broadcast_to(np.array(-0.0, kind.dtype), kind.shape)
+
+
+class BackwardPass:
+    """Adds to a trace, which starts with the nodes of `tape`, the gradients of those that depend on `wanted` inputs."""
+
+    def __init__(self, trace: Trace, tape: Tape, wanted: Sequence[bool]) -> None:
+        self.trace, self.nodes = trace, tape.nodes
+        self.active = tapes.dependents(tape, wanted, differentiable=True)
+        self.totals: dict[int, Cotangent] = {}
+        self._results: dict[int, dict[int, Cotangent]] = {}
+        """For a node with several results, their gradients by position."""
+        self._graph: dict[int, graph.Node] = {}
+        self._activities: dict[graph.Node, Value] = {}
+
+    def value(self, index: int) -> Value:
+        node = self.nodes[index]
+        if node.primitive is constant:
+            return node.params["value"]
+        return Traced(self.trace, index, scalar=not node.type.shape)
+
+    def add(self, index: int, part: Cotangent) -> None:
+        if index in self.active:
+            part = part.fitted(self.nodes[index].type)
+            self.totals[index] = self.totals[index].plus(part) if index in self.totals else part
+
+    def take(self, index: int) -> Value:
+        """A node's signed gradient so far, which is then no longer its own."""
+        return (
+            self.totals.pop(index).signed() if index in self.totals else self.trace.lift(unused(self.nodes[index].type))
+        )
+
+    def run(self, reverse_nested: Callable[[int, list[Cotangent | None]], bool]) -> None:
+        """`reverse_nested(index, gradients)` may deal with a node that has several results, and says if it has."""
+        for index in reversed(range(len(self.nodes))):
+            node = self.nodes[index]
+            with locating(lambda site=node.site: site):  # type: ignore[misc]
+                if index in self._results:
+                    gradients = list(map(self._results.pop(index).get, range(len(node.type))))
+                    if not reverse_nested(index, gradients):
+                        self._apply_rule(index, gradients)
+                elif index in self.totals and node.operands:
+                    self._reverse(index, self.totals.pop(index))
+
+    def _reverse(self, index: int, gradient: Cotangent) -> None:
+        primitive, operands, params, *_ = self.nodes[index]
+        if primitive is pick:
+            self._results.setdefault(operands[0], {})[params["index"]] = gradient
+        elif primitive in READS:
+            part, shifts = gradient.signed(), list(map(self.value, operands[1:]))
+            self._update(operands[0], lambda total: _WRITE_OF[primitive](total, part, *shifts, add=True, **params))
+        elif primitive is gather:
+            self._update(
+                operands[0], lambda total: scatter(total, self.value(operands[1]), gradient.signed(), add=True)
+            )
+        elif primitive in WRITES:
+            shifts, place_ = list(map(self.value, operands[2:])), {k: v for k, v in params.items() if k != "add"}
+            whole, nothing = gradient.signed(), unused(self.nodes[operands[1]].type)
+            self.add(operands[1], Cotangent.of_signed(_READ_OF[primitive](whole, *shifts, **place_)))
+            self._pass_on(operands[0], whole if params["add"] else primitive(whole, nothing, *shifts, **params))
+        elif primitive is scatter and (params["add"] or self.nodes[operands[1]].type.size == 1):
+            whole, rows, nothing = gradient.signed(), self.value(operands[1]), unused(self.nodes[operands[2]].type)
+            self.add(operands[2], Cotangent.of_signed(gather(whole, rows)))
+            self._pass_on(operands[0], whole if params["add"] else scatter(whole, rows, nothing, add=False))
+        elif primitive in (reshape, transpose) and gradient.is_signed:
+            self._pass_on(operands[0], primitive.transpose(gradient.value, self.nodes[operands[0]].type, **params))
+        elif isinstance(primitive, Elementwise):
+            self._apply_slopes(index, gradient)
+        else:
+            self._apply_rule(index, [gradient])
+
+    def _pass_on(self, index: int, signed: Value) -> None:
+        self.add(index, Cotangent.of_signed(signed))
+
+    def _update(self, index: int, change: Callable[[Value], Value]) -> None:
+        """Change a node's signed gradient. That of a view is its base's, so that no step has to clear it."""
+        primitive, operands, params, *_ = self.nodes[index]
+        if primitive in (reshape, transpose) and index not in self.totals:
+            base = self.nodes[operands[0]].type
+            self._update(operands[0], lambda x: primitive.transpose(change(primitive(x, **params)), base, **params))
+        else:
+            self._pass_on(index, change(self.take(index)))
+
+    def _apply_slopes(self, index: int, gradient: Cotangent) -> None:
+        node = self.nodes[index]
+        wanted, operands = tuple(x in self.active for x in node.operands), list(map(self.value, node.operands))
+        parts, masks = node.primitive.masked_vjp(gradient.value, None, wanted, operands, self.value(index), {})
+        if node.primitive.steep:
+            parts = activity.confine(self._as_graph(index), parts, self._activities)
+        for operand, part, mask in zip(node.operands, parts, masks, strict=True):
+            if part is gradient.value and mask is None:
+                self.add(operand, gradient)
+            elif part is not None:
+                self.add(operand, Cotangent(part, both(gradient.used, True if mask is None else mask())))
+
+    def _apply_rule(self, index: int, gradients: Sequence[Cotangent | None]) -> None:
+        """A primitive's own rule. If no element of its results is used, then Python would not have run it."""
+        primitive, indices, params, kind, _ = self.nodes[index]
+        wanted, operands = tuple(x in self.active for x in indices), list(map(self.value, indices))
+        seeds: Any = [each and each.plain() for each in gradients]
+        masks: Any = [_as_mask(each) for each in gradients]
+        if primitive.multiple:
+            picks = (self.trace.add(pick, [index], {"index": at}, each) for at, each in enumerate(kind))
+            result: Any = tuple(Traced(self.trace, each, scalar=False) for each in picks)
+        else:
+            (seeds,), (masks,), result = seeds, masks, self.value(index)
+        parts, masks = primitive.masked_vjp(seeds, masks, wanted, operands, result, params)
+        given = [each.used for each in gradients if each]
+        is_reached = reduce(either, (np.any(used) if np.shape(used) else used for used in given))
+        for operand, part, mask in zip(indices, parts, masks, strict=True):
+            if part is not None:
+                used = is_reached if mask is None else mask() if all(map(np.shape, given)) else both(is_reached, mask())
+                self.add(operand, Cotangent(self.trace.lift(part), used))
+
+    def _as_graph(self, last: int) -> graph.Node:
+        """The node as activity analysis takes it. That stops at a small part, as it would cost the whole."""
+        if not self._graph:
+            for index in sorted(self.active):
+                primitive, operands, params, *_ = self.nodes[index]
+                self._graph[index] = graph.Node(None, {}, ())
+                if operands and primitive is not pick and not primitive.multiple and not self._is_small_part(index):
+                    parents, values = list(map(self._graph.get, operands)), list(map(self.value, operands))
+                    self._graph[index] = graph.Node(primitive, params, parents, values, self.value(index))
+        return self._graph[last]
+
+    def _is_small_part(self, index: int) -> bool:
+        primitive, operands, *_ = self.nodes[index]
+        if primitive not in (*READS, *WRITES, gather, scatter):
+            return False
+        part = operands[1] if primitive in WRITES else operands[2] if primitive is scatter else index
+        return 4 * self.nodes[part].type.size < self.nodes[operands[0]].type.size
+
+
+def _as_mask(gradient: Cotangent | None) -> Mask | None:
+    return Mask(lambda: gradient.used) if gradient and np.shape(gradient.used) else None
