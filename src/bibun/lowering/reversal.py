@@ -41,9 +41,7 @@ def with_sweeps(tape: Tape, room: Reservation) -> Tape:
         for index, node in enumerate(tape.nodes):
             new.site = node.site
             if index in recorders:
-                reversal = begun[recorders[index]] = _Reversal(
-                    new, tape.nodes[recorders[index]], node, values, room
-                )
+                reversal = begun[recorders[index]] = _Reversal(new, tape.nodes[recorders[index]], node, values, room)
                 values[index] = reversal.results
             elif node.primitive is loop_vjp:
                 reversal = begun.get(index) or _Reversal(new, node, _own_loop(tape, node), values, room)
