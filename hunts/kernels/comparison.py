@@ -10,7 +10,7 @@ from bibun.backends.cpu import loops, parallelism, scheduling
 from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.records import Header, Instruction
 from bibun.codegen.machine import describe, host
-from bibun.lowering import fusion, sharding, slices
+from bibun.lowering import fusion, outlining, sharding, slices
 from hunts.kernels.fences import Fences
 from hunts.native import assert_native
 
@@ -37,6 +37,11 @@ def small_as_large():
         patches.enter_context(mock.patch.object(fusion, "_WORTH_ONE_PASS", 1))
         patches.enter_context(mock.patch.object(fusion, "_WORTH_RECOMPUTING", 2))
         yield
+
+
+def short_as_long():
+    """Make a function of each loop that can be one, however few its trips."""
+    return mock.patch.multiple(outlining, _WORTH_COMPILING=0, _LIGHT=10_000)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from bibun.backends.cpu import linking
 from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.workspace import Workspace
 from bibun.lowering.arena import plan_arena
-from bibun.lowering.memory import Repeat, all_steps
+from bibun.lowering.memory import all_steps, views_of
 
 PAGE = mmap.PAGESIZE
 CANARY = 0x5A
@@ -64,7 +64,7 @@ class Fences:
         workspace = Workspace(0)
 
         def plan_apart(steps):
-            for buffer in {view.buffer for step in all_steps(steps) for view in _views(step)}:
+            for buffer in {view.buffer for step in all_steps(steps) for view in views_of(step)}:
                 if buffer.contents is not None:
                     buffer.contents = self.copy(buffer.contents)
             temporaries = list(plan_arena(steps)[0])
@@ -75,7 +75,3 @@ class Fences:
             executable = CpuExecutable(*arguments, **options, workspace=lambda size: workspace)
         planner.assert_called_once()
         return executable
-
-
-def _views(step):
-    return [view for _, view, _ in step.cursors] if isinstance(step, Repeat) else getattr(step, "views", [])

@@ -11,7 +11,7 @@ from bibun.backends.cpu import regions
 from bibun.lowering import arena
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
-from hunts.kernels.comparison import compare, machines, small_as_large
+from hunts.kernels.comparison import compare, machines, short_as_long, small_as_large
 from hunts.kernels.forms import FORMS
 from hunts.kernels.random_loops import random_loops
 from hunts.kernels.random_tapes import random_program
@@ -67,7 +67,8 @@ class RandomCase(NamedTuple):
 
 
 def _compare_guarded(case, *program):
-    with small_as_large() if case.threads > 1 else contextlib.nullcontext():
+    loops = short_as_long() if case.seed % 7 < 5 else contextlib.nullcontext()
+    with loops, small_as_large() if case.threads > 1 else contextlib.nullcontext():
         return compare(*program, every_buffer=True, machine=machines()[case.instruction_set], threads=case.threads)
 
 

@@ -16,11 +16,13 @@ from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.interpreter import ticks_per_second
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.records import Header, Instruction
+from bibun.backends.cpu.subroutines import subroutine_module
 from bibun.capture.segments import Cut
 from bibun.codegen import jit
+from bibun.codegen.ir import Module
 from bibun.codegen.machine import Machine, host
 from bibun.compilation import Compiled
-from bibun.lowering.memory import Callback, Foreign, Launch
+from bibun.lowering.memory import Callback, Foreign, Launch, Subroutine, all_steps
 from bibun.system import printable
 from bibun.tape.tape import Site
 
@@ -31,7 +33,7 @@ _UNSHOWN = ("load", "literal", "cast")
 
 @dataclass(frozen=True)
 class Row:
-    """A kernel, a call back into Python, or a cut. The figures are for a whole call, however often a loop runs it."""
+    """A kernel, a whole loop of small ones, a call back into Python, or a cut. The figures are for a whole call."""
 
     description: str
     site: Site | None
@@ -42,14 +44,20 @@ class Row:
     bytes: float
     kernel: Kernel | None
     machine: Machine
+    subroutine: Subroutine | None = None
 
     @property
     def ir(self) -> str:
-        return routines.kernel_module([self.kernel] if self.kernel else [], self.machine).text()
+        return self._module().text()
 
     @property
     def assembly(self) -> str:
-        return jit.assembly(routines.kernel_module([self.kernel] if self.kernel else [], self.machine))
+        return jit.assembly(self._module())
+
+    def _module(self) -> Module:
+        if self.subroutine is not None:
+            return subroutine_module(self.subroutine, self.machine)
+        return routines.kernel_module([self.kernel] if self.kernel else [], self.machine)
 
 
 @dataclass(frozen=True, repr=False)
@@ -161,8 +169,11 @@ class _Call:
         return [Row(f"cut: {self.cut.name}", self.cut.site, seconds, 1, 0, 0, None, host())]
 
 
-def _row(step: Launch | Callback | Foreign, ticks: float, runs: float, executable: CpuExecutable) -> Row:
+def _row(step: Launch | Callback | Foreign | Subroutine, ticks: float, runs: float, executable: CpuExecutable) -> Row:
     seconds = ticks / ticks_per_second()
+    if isinstance(step, Subroutine):
+        kernels = [each.kernel for each in all_steps(step.steps) if isinstance(each, Launch)]
+        return Row(f"loop: {_work(kernels) or 'copy'}", step.site, seconds, runs, 0, 0, None, executable.machine, step)
     if not isinstance(step, Launch):
         description = f"{step.name}, in {'Python' if isinstance(step, Callback) else 'a library'}"
         return Row(description, step.site, seconds, runs, 0, 0, None, executable.machine)
@@ -182,6 +193,11 @@ def _walked(kernel: Kernel, loop_strides: tuple[int, ...]) -> int:
     return math.prod(n for n, move in zip(kernel.lengths, loop_strides, strict=True) if move)
 
 
+def _work(kernels: list[Kernel]) -> str:
+    names = (operation.name for kernel in kernels for operation in kernel.operations)
+    return ", ".join(dict.fromkeys(name for name in names if name not in _UNSHOWN))
+
+
 def _describe(kernel: Kernel) -> str:
     """The loops, as in `64/6 × 128/64* × Σ784`: each with its tile, the one along the lanes starred; then the work."""
     loops = [
@@ -191,6 +207,5 @@ def _describe(kernel: Kernel) -> str:
         + "*" * (loop == kernel.vector)
         for loop in (*kernel.outer, *kernel.inner)
     ]
-    names = dict.fromkeys(operation.name for operation in kernel.operations if operation.name not in _UNSHOWN)
-    work = ", ".join(names) or ("copy" if kernel.across is None else "transpose")
+    work = _work([kernel]) or ("copy" if kernel.across is None else "transpose")
     return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.shards} shards)" * (kernel.shards > 1)

@@ -39,3 +39,14 @@ def test_nested_loops_that_write_in_place(seed):
 @pytest.mark.parametrize("seed", range(100, 130))
 def test_nested_loops_that_write_in_place_among_threads(seed, small_is_large):
     check_random_loops(seed, threads=2 + seed % 3)
+
+
+@pytest.mark.parametrize("seed", range(200, 260))
+def test_nested_loops_as_single_functions(seed, short_is_long):
+    machine = list(machines().values())[seed % len(machines())]
+    check_random_loops(seed, threads=1, every_buffer=seed % 4 == 0, machine=machine)
+
+
+@pytest.mark.parametrize("seed", range(4000, 4060))
+def test_loops_of_any_nests_as_single_functions(seed, short_is_long):
+    check_random_program(seed, control=True, threads=1 + seed % 2, every_buffer=seed % 4 == 0)

@@ -60,7 +60,7 @@ class MemRef(NamedTuple):
         pointer, (dtype, loop_strides, _) = self.pointer, self.access
         for loop, counter, step in point.counters:
             if loop_strides[loop]:
-                pointer = pointer.offset(counter * (loop_strides[loop] * step), dtype)
+                pointer = pointer.offset(counter.scaled(loop_strides[loop] * step), dtype)
         return pointer.offset(sum(loop_strides[loop] * distance for loop, distance in point.shifts), dtype)
 
 
@@ -168,7 +168,7 @@ class ElementEmitter:
         for stride, via in indirect:
             positions = self.arrays[via]
             varies = point.vector is not None and positions.access.loop_strides[point.vector] != 0
-            distances = self.load(positions, point if varies else point.along(None, 1, 1)) * stride
+            distances = self.load(positions, point if varies else point.along(None, 1, 1)).scaled(stride)
             if distances.lanes > 1:  # Only an access with a single index has such a one.
                 return pointer.offset(
                     distances + self.code.vector([move * n for n in range(point.lanes)], WORD), dtype

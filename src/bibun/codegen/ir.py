@@ -1,6 +1,6 @@
 """A small builder of LLVM IR text, so that code generation reads like the loops that it builds.
 
-LLVM's optimiser is never run on it: the code comes out already vectorised, tiled and in SSA form.
+A kernel comes out already vectorised, tiled and in SSA form. LLVM's optimiser is run only on a module that asks for it.
 """
 
 import functools
@@ -150,15 +150,23 @@ class Register:
         text = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
         return self.code.compute(self.dtype, lanes, text)
 
+    def scaled(self, factor: int) -> "Register":
+        """This index times a stride, which cannot overflow."""
+        return self.code.compute(self.dtype, self.lanes, f"mul nsw {self}, {self.like(factor).name}")
+
+    def unlikely(self) -> "Register":
+        return self.intrinsic("expect", False)
+
+    def moved(self, size: int) -> "Register":
+        """This pointer, moved by a number of bytes, even out of its array."""
+        return self.code.compute(POINTER, 1, f"getelementptr i8, {self}, i64 {size}") if size else self
+
     def offset(self, count: "Register | int", dtype: np.dtype = BYTE) -> "Register":
         """This pointer, moved by a number of elements. A vector of numbers gives a vector of pointers."""
         if isinstance(count, int):
-            return (
-                self.code.compute(POINTER, 1, f"getelementptr i8, {self}, i64 {count * dtype.itemsize}")
-                if count
-                else self
-            )
-        return self.code.compute(POINTER, count.lanes, f"getelementptr i{8 * dtype.itemsize}, {self}, {count}")
+            return self.moved(count * dtype.itemsize)
+        promise = "inbounds " * (self.code.module.is_optimised and count.lanes == 1)
+        return self.code.compute(POINTER, count.lanes, f"getelementptr {promise}i{8 * dtype.itemsize}, {self}, {count}")
 
     def load(self, dtype: np.dtype, lanes: int = 1, *, pure: bool = False) -> "Register":
         """A `pure` load is of memory that does not change meanwhile, so that an earlier one can stand for it."""
@@ -176,30 +184,46 @@ class Phi:
 
 
 class Module:
-    def __init__(self, machine: Machine, level: int = 1) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, level: int = 1, *, is_optimised: bool = False) -> None:
+        self.machine, self.is_optimised = machine, is_optimised
         self.level = level
         """How hard LLVM's code generator tries, from 0 to 3."""
         self.declarations: dict[str, str] = {}
+        self.constants: list[str] = []
         self.definitions: dict[str, Function] = {}
 
     def text(self) -> str:
         declared = [line for name, line in self.declarations.items() if name not in self.definitions]
         lines = [line for function in self.definitions.values() for line in (*function.head, *function.lines, "}")]
         attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
-        return "\n".join([f'target triple = "{self.machine.triple}"', *declared, *lines, attributes, ""])
+        if self.is_optimised:  # The optimiser may not bring in calls of the C library, which nothing would link.
+            attributes = attributes.replace("nounwind", 'nounwind "no-builtins"')
+        return "\n".join(
+            [f'target triple = "{self.machine.triple}"', *self.constants, *declared, *lines, attributes, ""]
+        )
 
 
 class Function:
     def __init__(
-        self, module: Module, name: str, parameters: Sequence[tuple[np.dtype, int]], returns: str = "void"
+        self,
+        module: Module,
+        name: str,
+        parameters: Sequence[tuple[np.dtype, int]],
+        returns: str = "void",
+        *,
+        noalias: bool = False,
     ) -> None:
+        """With `noalias` it is internal, and what it writes through one pointer it reaches through no other."""
         self.module, self.machine = module, module.machine
         module.definitions[name] = self
         self._numbers = itertools.count()
         self.parameters = [self._fresh(dtype, lanes) for dtype, lanes in parameters]
         self.lines: list[str] = []
-        self.head = [f"define {returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{", "start:"]
+        listed = ", ".join(f"ptr noalias {each.name}" if noalias else str(each) for each in self.parameters)
+        self.head = [
+            f"define {'internal ' * noalias}{returns} @{name}({listed}) {'noinline ' * noalias}#0 {{",
+            "start:",
+        ]
         self.block = "start"
         self._known: dict[str, Register] = {}
 
@@ -234,7 +258,9 @@ class Function:
         """Call a function by name or through a pointer. With no `dtype` it returns nothing."""
         returns = "void" if dtype is None else type_name(dtype, lanes)
         if isinstance(name, str) and name not in self.module.declarations:
-            self.module.declarations[name] = f"declare {returns} @{name}({', '.join(each.type for each in arguments)})"
+            declaration = f"declare {returns} @{name}({', '.join(each.type for each in arguments)})"
+            is_function_of_values = pure and self.module.is_optimised and not name.startswith("llvm.")
+            self.module.declarations[name] = declaration + " nounwind willreturn memory(none)" * is_function_of_values
         text = f"call {returns} {'@' + name if isinstance(name, str) else name.name}({', '.join(map(str, arguments))})"
         return self.emit(text) if dtype is None else self.compute(dtype, lanes, text, pure=pure)
 
@@ -243,6 +269,17 @@ class Function:
         pointer = self._fresh(POINTER, 1)
         self.head.append(f"  {pointer.name} = alloca [{size} x i8], align 64")
         return pointer
+
+    def constant(self, data: bytes) -> Register:
+        """Read-only bytes, whose values the optimiser knows."""
+        name = f"@constant{len(self.module.constants)}"
+        text = "".join(f"\\{byte:02x}" for byte in data)
+        self.module.constants.append(f'{name} = private constant [{len(data)} x i8] c"{text}", align 8')
+        return Register(self, POINTER, 1, name)
+
+    def forget(self) -> None:
+        """Let nothing that has been computed or loaded so far stand for a later instruction."""
+        self._known = {}
 
     def label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -309,7 +346,7 @@ class Function:
             yield current
             # Clearing a bit that is never set hides the count from LLVM's strength reduction, which would take a third
             # of the compile time and gain nothing.
-            counter.value = (current + 1) & ~(1 << 62)
+            counter.value = current + 1 if self.module.is_optimised else (current + 1) & ~(1 << 62)
             again.value = counter.value < stop
 
     def _fresh(self, dtype: np.dtype, lanes: int) -> Register:

@@ -31,7 +31,7 @@ class Translation:
     """A module on its way to machine code. LLVM works in another thread, while this one goes on in Python."""
 
     def __init__(self, module: Module) -> None:
-        self.level, self._text = module.level, module.text()
+        self.level, self._text, self._is_optimised = module.level, module.text(), module.is_optimised
         self._key = f"{_generator()} {module.machine} {module.level}\n{self._text}"
         self._stored = cache.read(self._key)
         self._made: bytes | None = None
@@ -67,8 +67,18 @@ class Translation:
 
     def _generate(self, parsed: Any, cleanup: ExitStack) -> bytes:
         with cleanup:
+            if self._is_optimised:
+                _optimise(parsed, self._target)
             self._made = code = self._target.emit_object(parsed)
         return code
+
+
+def _optimise(parsed: Any, target: Any) -> None:
+    parsed.data_layout = str(target.target_data)
+    options = llvm().create_pipeline_tuning_options(speed_level=2)
+    options.slp_vectorization = False  # LLVM 22's aborts on some straight-line code.
+    with options, llvm().create_pass_builder(target, options) as builder, builder.getModulePassManager() as passes:
+        passes.run(parsed, builder)
 
 
 def _generator() -> str:
@@ -96,7 +106,10 @@ def load(module: Module) -> Any:
 
 def assembly(module: Module) -> str:
     with lock, _parsed(module.text()) as parsed:
-        return _target_machine(module.machine, module.level).emit_assembly(parsed)
+        target = _target_machine(module.machine, module.level)
+        if module.is_optimised:
+            _optimise(parsed, target)
+        return target.emit_assembly(parsed)
 
 
 @contextmanager

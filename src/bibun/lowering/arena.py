@@ -4,7 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bibun.lowering.memory import Branch, Buffer, Repeat, Step, blocks_of
+from bibun.lowering.memory import Buffer, Step, blocks_of, views_of
 
 ALIGNMENT = 64
 CACHED = 1 << 20
@@ -75,11 +75,7 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, list[int]]:
         for step in block:
             now += 1
             began = now
-            if isinstance(step, Repeat):
-                own = [view.buffer for _, view, _ in step.cursors]
-            else:
-                own = [step.flag.buffer] if isinstance(step, Branch) else [view.buffer for view in step.views]
-            own = [buffer for buffer in own if buffer.in_arena]
+            own = [view.buffer for view in views_of(step) if view.buffer.in_arena]
             for buffer in own:
                 lives.setdefault(buffer, [now, now])
             inside = set(own).union(*map(visit, blocks_of(step)))

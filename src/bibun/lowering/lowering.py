@@ -92,7 +92,7 @@ class Lowering:
         if alias is None or (alias.buffer in self.overwritten and position <= self.safe_from):
             return None
         holder = self.holders[alias.buffer]
-        if holder is not None and (self.last_use(holder) > position or clashes(alias)):
+        if (holder is not None and self.last_use(holder) > position) or clashes(alias):
             return None
         self.holders[alias.buffer] = number
         return alias
@@ -104,7 +104,7 @@ class Lowering:
         """Whether the group at `position` may overwrite a node's memory, as no later one will read it."""
         owner = rearranged(self.tape.nodes, number)
         primitive = self.tape.nodes[owner].primitive
-        if primitive in (*VIEWS, constant, uninitialized) or self.last_use(owner) > position:
+        if primitive in (*VIEWS, constant) or self.last_use(owner) > position:
             return False
         if (buffer := self.memory(number).buffer) is not self.memory(owner).buffer:
             return False

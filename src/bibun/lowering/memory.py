@@ -131,6 +131,8 @@ class Repeat:
     count: int
     cursors: list[tuple[Buffer, View, int]]
     body: "list[Step]" = field(default_factory=list)
+    carries: list[View] = field(default_factory=list)
+    """What one round leaves for the next."""
 
     def cursor(self, first: View, step: int) -> View:
         """A view that is `first` on the first round."""
@@ -148,9 +150,37 @@ class Branch:
     when_false: "list[Step]" = field(default_factory=list)
     test: "list[Step]" = field(default_factory=list)
     loops: bool = False
+    carries: list[View] = field(default_factory=list)
+    most_trips: int | None = None
 
 
-Step = Launch | Callback | Foreign | Repeat | Branch
+@dataclass(eq=False)
+class Subroutine:
+    """Runs `steps` as one function, which is given the start of each buffer in `views`. Others are its own.
+
+    If a check fails, it sets `failed`, leaves the check's number in `which` and its operands in `reports`, and ends.
+    """
+
+    steps: "list[Step]"
+    views: list[View]
+    failed: View
+    which: View
+    reports: list[list[View]]
+    site: Site | None
+
+
+Step = Launch | Callback | Foreign | Repeat | Branch | Subroutine
+
+
+def is_loop(step: Step) -> bool:
+    return isinstance(step, Repeat) or (isinstance(step, Branch) and step.loops)
+
+
+def views_of(step: Step) -> list[View]:
+    """Those that it uses itself, and not only through the steps inside it."""
+    if isinstance(step, Repeat):
+        return [view for _, view, _ in step.cursors] + step.carries
+    return [step.flag, *step.carries] if isinstance(step, Branch) else step.views
 
 
 def blocks_of(step: Step) -> list[list[Step]]:

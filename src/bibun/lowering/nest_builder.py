@@ -268,15 +268,14 @@ class NestBuilder:
             else:
                 covers = math.prod(regions[0].shape) == node.type.size
 
-        if lowering.is_donatable(base, number) and not self._overtakes(base, indices, indirect):
+        is_blank = self.nodes[base].primitive is uninitialized
+        if not is_blank and lowering.is_donatable(base, number) and not self._overtakes(base, indices, indirect):
             value, axes = lowering.memory(base), {self._sharded_axis(number, index) for index in indices}
             lowering.hand_over(value.buffer, number)
             stays = isinstance(value, Sharded) and axes == {value.axis} and value.shards == self.shards
             target: View | None = value.stacked.view if isinstance(value, Sharded) and stays else value.view
         else:
-            needless = self.nodes[base].primitive is uninitialized or (
-                covers and (not accumulates or self._is_zero(base))
-            )
+            needless = is_blank or (covers and (not accumulates or self._is_zero(base)))
             accumulates &= not needless
             self.start = None if needless else lowering.memory(base)
             sources = [value.view.buffer for value, _, _ in self.reads] + [self.start and self.start.buffer]

@@ -10,6 +10,7 @@ from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Branch, Repeat, View, allocate
 from bibun.lowering.nest_builder import NestBuilder
 from bibun.lowering.sharding import choose_sharding
+from bibun.lowering.trips import most_trips
 from bibun.tape.tape import Node, Tape
 
 _TYPICAL_TRIPS = 16
@@ -61,7 +62,7 @@ def _scan(
     whole, rest = divmod(length, len(rounds))
     for done, count, period in ((0, whole, len(rounds)), (length - rest, 1, rest)):
         if count and period:
-            inner, repeat = block.nested(count), Repeat(count, [])
+            inner, repeat = block.nested(count), Repeat(count, [], carries=rounds[0])
             for turn in range(period):
                 row, step = (length - 1 - done - turn, -period) if node.params["reverse"] else (done + turn, period)
                 rows = [repeat.cursor(view.row(row), step * view.strides[0]) for view in arrays]
@@ -88,6 +89,7 @@ def _while(
         branches.append(Branch(flag, inner.steps, leaving.steps, test.steps, loops=not turn))
     for earlier, later in itertools.pairwise(branches):
         earlier.when_true.append(later)
+    branches[0].carries, branches[0].most_trips = results, most_trips(node.params["body"], len(results))
     block.steps.append(branches[0])
 
 
@@ -107,7 +109,8 @@ def _start(
 ) -> list[list[View]]:
     """Give a loop's carries their first values. Returns where they lie in each round of their rotation."""
     carries = [results[at] for at in sorted(continued, key=continued.__getitem__)]
-    for value, view in zip(operands, carries, strict=False):
+    # The small ones come last, so that they can start in the function that the loop may become.
+    for value, view in sorted(zip(operands, carries, strict=False), key=lambda pair: -math.prod(pair[1].shape)):
         block.copy(value.view, view, node.site)
         view.buffer.shard_stride = None  # From the second round on, the body has written it.
     return [[carries[slot] for slot in slots] for slots in rotation(node)]

@@ -16,8 +16,10 @@ from bibun.backends.cpu.linking import LinkedProgram
 from bibun.backends.cpu.objects import ALIGNED, WRITEABLE
 from bibun.backends.cpu.records import Argument, Header
 from bibun.backends.cpu.scheduling import CpuScheduler
+from bibun.backends.cpu.subroutines import compile_subroutines
 from bibun.backends.cpu.workspace import Workspace
 from bibun.backends.interface import Executable
+from bibun.codegen.jit import Routine
 from bibun.codegen.machine import Machine, host
 from bibun.lowering.blocks import Block
 from bibun.lowering.memory import (
@@ -25,12 +27,15 @@ from bibun.lowering.memory import (
     Launch,
     Repeat,
     Step,
+    Subroutine,
     View,
     all_steps,
     argument_view,
     blocks_of,
     callback_names,
+    is_loop,
 )
+from bibun.lowering.outlining import outline_loops
 from bibun.lowering.program import lower_function
 from bibun.lowering.reversal import Reservation, with_sweeps
 from bibun.ops.primitive import Shape
@@ -72,21 +77,23 @@ class CpuExecutable(Executable):
         targets = lower_function(with_sweeps(tape, stacks), views, self.writes, block)
         if stacks.total:
             workspace = partial(Workspace, reserved=stacks.total)
-        steps = list(all_steps(block.steps))
+        loops = any(map(is_loop, all_steps(block.steps)))
+        outline_loops(block.steps)
+        subroutines = [step for step in all_steps(block.steps) if isinstance(step, Subroutine)]
         cycles: dict[Kernel, float] = defaultdict(float)
         _add_cycles(block.steps, 1, cycles)
         written = {target.buffer for target in targets}
         records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
         slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
-        self.linked = LinkedProgram(
-            block.steps, routines.compile_kernels(cycles, self.machine), slots, workspace, threads
-        )
+        compiled: dict[Kernel | Subroutine, Routine] = {}
+        compiled.update(routines.compile_kernels(cycles, self.machine).items())
+        compiled.update(compile_subroutines(subroutines, self.machine).items())
+        self.linked = LinkedProgram(block.steps, compiled, slots, workspace, threads)
 
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True
         header[Header.ARGUMENTS], header[Header.COUNT] = records.ctypes.data, len(views)
         header[Header.USER] = self.linked.workspace.user.ctypes.data
-        loops = any(isinstance(step, Repeat) or (isinstance(step, Branch) and step.loops) for step in steps)
         header[Header.IS_LONG] = loops or sum(cycles.values()) > _LONG_CYCLES
         self.run = runtime.builtin(header, records, layouts, [view.dtype for view in views], self.linked.kept)
         _alive.add(self.linked.workspace)

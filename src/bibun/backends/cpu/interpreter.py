@@ -3,31 +3,28 @@
 import ctypes
 import functools
 import time
-from collections.abc import Callable
-
-import numpy as np
 
 from bibun.backends.cpu.records import FOREIGN_OPERANDS, Action, Instruction, operand_address
 from bibun.codegen import jit
 from bibun.codegen.ir import BOOL, BYTE, INT, POINTER, WORD, Function, Module, Phi, Register
 from bibun.codegen.machine import host
+from bibun.codegen.steps import INTERRUPTED, POLL_CYCLES
 
-_POLL_CYCLES = 1 << 25
+
+def is_interrupted(code: Function) -> Register:
+    """Let Python handle its signals. The result says whether a handler has raised."""
+    state = code.call("PyGILState_Ensure", [], INT)
+    status = code.call("PyErr_CheckSignals", [], INT)
+    code.call("PyGILState_Release", [state])
+    return status.differs(0)
 
 
 def define_interpreter(code: Function) -> None:
     first, pool, profile_flag = code.parameters
     current, work, profiling = Phi(first), Phi(code.literal(0)), profile_flag.differs(0)
 
-    def in_python(
-        name: str, arguments: list[Register], dtype: np.dtype, failed: Callable[[Register], Register]
-    ) -> None:
-        state = code.call("PyGILState_Ensure", [], INT)
-        result = code.call(name, arguments, dtype)
-        if dtype == POINTER:
-            code.call("Py_DecRef", [result])
-        code.call("PyGILState_Release", [state])
-        with code.when(failed(result)):
+    def fail_if(condition: Register) -> None:
+        with code.when(condition):
             code.leave(code.literal(False, BOOL))
 
     def clock(instruction: Register, sign: int) -> None:
@@ -56,11 +53,18 @@ def define_interpreter(code: Function) -> None:
             with code.when(action.equals(Action.COUNT), [current]):
                 operand.store(left := operand.load(WORD) - 1)
                 current.value = left.differs(0).select(subject, current.value)
-            with code.when(action.equals(Action.POLL) & (work.value > _POLL_CYCLES), [work]):
+            with code.when(action.equals(Action.POLL) & (work.value > POLL_CYCLES), [work]):
                 work.value = code.literal(0)
-                in_python("PyErr_CheckSignals", [], INT, lambda status: status.differs(0))
+                fail_if(is_interrupted(code))
             with code.when(action.equals(Action.CALL)):
-                in_python("PyObject_CallNoArgs", [subject], POINTER, lambda result: result.equals(0))
+                state = code.call("PyGILState_Ensure", [], INT)
+                code.call("Py_DecRef", [result := code.call("PyObject_CallNoArgs", [subject], POINTER)])
+                code.call("PyGILState_Release", [state])
+                fail_if(result.equals(0))
+            with code.when(action.equals(Action.SUBROUTINE), [work]):
+                cycles = code.call(subject, [Instruction.OPERANDS.of(instruction)], WORD)
+                fail_if(cycles.equals(INTERRUPTED))
+                work.value = work.value + cycles
             with code.when(action.equals(Action.FOREIGN)):
                 pointers = [operand_address(Instruction.OPERANDS.of(instruction), n) for n in range(FOREIGN_OPERANDS)]
                 code.call(subject, pointers)

@@ -1,6 +1,6 @@
 """Writes a program's steps as the table of instructions that the native runtime follows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from bibun.backends.cpu.records import FOREIGN_OPERANDS, WORKER_WORDS, Action, I
 from bibun.backends.cpu.regions import ParallelRegion, in_regions, reorder
 from bibun.backends.cpu.workspace import Workspace
 from bibun.codegen.jit import Routine
+from bibun.codegen.steps import fixed_cycles
 from bibun.lowering.arena import plan_arena
-from bibun.lowering.memory import Branch, Buffer, Callback, Foreign, Launch, Repeat, Step, View
+from bibun.lowering.memory import Branch, Buffer, Callback, Foreign, Launch, Repeat, Step, Subroutine, View
 
 _CALLBACK_CYCLES = 20_000
 
@@ -22,7 +23,7 @@ class LinkedProgram:
     def __init__(
         self,
         steps: list[Step],
-        routines: dict[Kernel, Routine],
+        routines: Mapping[Kernel | Subroutine, Routine],
         argument_slots: Sequence[int],
         workspace: Callable[[int], Workspace],
         threads: int,
@@ -34,7 +35,7 @@ class LinkedProgram:
         self.arena = self.workspace.memory
         self._arena_address = self.arena.ctypes.data
         self.kept: list[Any] = [self.workspace, routines]
-        self.positions: list[tuple[Launch | Callback | Foreign, int]] = []
+        self.positions: list[tuple[Launch | Callback | Foreign | Subroutine, int]] = []
         """The steps that the calling thread runs, each with its instruction's place in the table."""
         self.forks: list[int] = []
         self._words = [0]  # The slot for operands whose offset is a whole address.
@@ -65,6 +66,9 @@ class LinkedProgram:
             elif isinstance(step, Foreign):
                 views = step.views + step.views[-1:] * (FOREIGN_OPERANDS - len(step.views))
                 at = self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES + step.cycles)
+                self.positions.append((step, at))
+            elif isinstance(step, Subroutine):
+                at = self._instruction(Action.SUBROUTINE, self._routines[step].address, step.views, fixed_cycles(step))
                 self.positions.append((step, at))
             else:
                 self._launch(step, shard or 0)

@@ -24,22 +24,26 @@ Extents = dict[int, int]
 def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
     """Define `void name(operands, first, last)`. A sharded kernel runs that range of its outermost loop."""
     code = Function(module, name, [(POINTER, 1), (WORD, 1), (WORD, 1)])
-    emitter = Emitter(code, kernel)
+    emit_loops(code, kernel, [operand_address(code.parameters[0], number) for number in range(len(kernel.accesses))])
+    code.finish()
+
+
+def emit_loops(code: Function, kernel: Kernel, pointers: Sequence[Register], unroll: int = 1) -> None:
+    """Loops of up to `unroll` iterations in all are written out."""
+    emitter = Emitter(code, kernel, pointers, unroll)
     steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
-    for point, extents in emitter.walk(steps, IterationPoint(), is_sharded=kernel.shards > 1):
+    for point, extents in emitter.walk(steps, IterationPoint(), is_sharded=kernel.shards > 1, unroll=unroll):
         if kernel.across is not None:
             emitter.transpose(point, extents)
         elif kernel.inner:
             emitter.reduce(point, extents)
         else:
             emitter.emit_epilogue(emitter.in_lanes(point, extents), {})
-    code.finish()
 
 
 class Emitter:
-    def __init__(self, code: Function, kernel: Kernel) -> None:
-        self.code, self.kernel = code, kernel
-        pointers = [operand_address(code.parameters[0], number) for number in range(len(kernel.accesses))]
+    def __init__(self, code: Function, kernel: Kernel, pointers: Sequence[Register], unroll: int) -> None:
+        self.code, self.kernel, self.unroll = code, kernel, unroll
         self.elements = ElementEmitter(code, kernel.operations, kernel.stores, kernel.accesses, pointers)
         operations = kernel.operations
         self.reductions = [number for number, operation in enumerate(operations) if operation.name in REDUCTIONS]
@@ -117,7 +121,8 @@ class Emitter:
         errors = [{n: Phi(each[n].value) for n in self._compensated_sums(terms)} for each in sums]
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
         phis = [phi for each in sums + errors for phi in each.values()]
-        for point, inner in self.walk(steps, corner, phis, unroll=_UNROLLED // (len(places) * (len(self.body) + 1))):
+        unroll = max(self.unroll, _UNROLLED // (len(places) * (len(self.body) + 1)))
+        for point, inner in self.walk(steps, corner, phis, unroll=unroll):
             if kernel.prefetched and len(point.counters) > len(corner.counters):
                 self._prefetch(corner, tiled, point.counters[-1][1])
             for place, accumulators, lost in zip(places, sums, errors, strict=True):

@@ -17,7 +17,18 @@ from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.threads import SLOT_BITS
 from bibun.lowering.arena import ALIGNMENT, plan_arena
 from bibun.lowering.blocks import Block
-from bibun.lowering.memory import Branch, Buffer, Callback, Launch, Repeat, Step, View, all_steps, argument_view
+from bibun.lowering.memory import (
+    Branch,
+    Buffer,
+    Callback,
+    Launch,
+    Repeat,
+    Step,
+    View,
+    all_steps,
+    argument_view,
+    views_of,
+)
 from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store
 from bibun.lowering.program import lower_function
 from bibun.lowering.reversal import Reservation, with_sweeps
@@ -87,7 +98,7 @@ class Steps:
         device.load([step.kernel for step in every if isinstance(step, Launch)] + [self._record_failure] * self.checks)
         self.table = device.allocate(table_size)
         self._constants = {}
-        for buffer in {view.buffer for step in every for view in _views(step)}:
+        for buffer in {view.buffer for step in every for view in views_of(step)}:
             if buffer.contents is not None:
                 self._constants[buffer] = memory = device.allocate(buffer.contents.nbytes)
                 device.upload(memory.ptr, buffer.contents)
@@ -225,12 +236,6 @@ class Steps:
         else:
             slot, start = (ARENA, self._offsets[buffer]) if buffer.in_arena else self._cursors[buffer]
         return slot, start + view.offset * view.dtype.itemsize
-
-
-def _views(step: Step) -> list[View]:
-    if isinstance(step, Repeat):
-        return [view for _, view, _ in step.cursors]
-    return [step.flag] if isinstance(step, Branch) else step.views
 
 
 def _is_product(step: Step) -> bool:

@@ -1,0 +1,54 @@
+"""Compiles whole loops, each as one function that LLVM optimises."""
+
+import collections
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+
+from bibun.backends.cpu.interpreter import is_interrupted
+from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.loops import emit_loops
+from bibun.backends.cpu.records import operand_address
+from bibun.codegen.elementwise import is_long
+from bibun.codegen.ir import POINTER, WORD, Function, Module, Register
+from bibun.codegen.jit import Routine, Translation, lock
+from bibun.codegen.machine import Machine
+from bibun.codegen.steps import emit_subroutine
+from bibun.lowering.memory import Subroutine
+
+_SCALAR_OPERATIONS = 320
+"""A nest that comes to no more operations than this is written out in scalars, whose arrays can stay in registers."""
+
+_routines: weakref.WeakValueDictionary[tuple[str, Machine], Routine] = weakref.WeakValueDictionary()
+_recent: collections.deque[Routine] = collections.deque(maxlen=64)
+
+
+def compile_subroutines(subroutines: Iterable[Subroutine], machine: Machine) -> dict[Subroutine, Routine]:
+    """Equal ones share their code, also between programs."""
+    modules = {subroutine: subroutine_module(subroutine, machine) for subroutine in subroutines}
+    found = {}
+    with lock:
+        for subroutine, module in modules.items():
+            if (routine := _routines.get(key := (module.text(), machine))) is None:
+                routine = _routines[key] = Routine(Translation(module).engine(), "subroutine")
+                _recent.append(routine)
+            found[subroutine] = routine
+    return found
+
+
+def subroutine_module(subroutine: Subroutine, machine: Machine) -> Module:
+    """Defines `i64 subroutine(operands)`."""
+    module = Module(machine, 2, is_optimised=True)
+    emit_subroutine(module, "steps", subroutine, _emit_nest, is_interrupted)
+    code = Function(module, "subroutine", [(POINTER, 1)], "i64")
+    pointers = [operand_address(code.parameters[0], number) for number in range(len(subroutine.views))]
+    code.finish(code.call("steps", pointers, WORD))
+    return module
+
+
+def _emit_nest(code: Function, kernel: Kernel, pointers: Sequence[Register]) -> None:
+    size, names = math.prod(kernel.lengths), [operation.name for operation in kernel.operations]
+    if size == 1 or (size * len(names) <= _SCALAR_OPERATIONS and size <= 64 and not any(map(is_long, names))):
+        emit_loops(code, kernel._replace(vector=None, lanes=1, tile=(), across=None), pointers, unroll=size)
+    else:
+        emit_loops(code, kernel._replace(prefetched=()), pointers)

@@ -1,0 +1,137 @@
+"""Gathers the loops whose steps are all small into subroutines, each of which becomes one function."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from bibun.lowering.memory import (
+    Branch,
+    Buffer,
+    Callback,
+    Launch,
+    Repeat,
+    Step,
+    Subroutine,
+    View,
+    all_steps,
+    blocks_of,
+    dense_strides,
+    is_loop,
+    views_of,
+)
+
+IN_REGISTERS = 256
+"""The bytes of the largest buffer that a subroutine keeps among its own variables."""
+_WORTH_COMPILING = 200
+"""Fewer launches than this in a call cost too little to be worth the optimiser's time."""
+_UNKNOWN_TRIPS = 200
+_LIGHT = 150
+"""The cycles of a launch beside which that of starting it no longer matters."""
+_MOST_OPERATIONS = 2500
+_PROLOGUE = 24
+"""How many steps in front of a loop go with it, so that the optimiser sees how its counters start."""
+_BYTE, _NUMBER = np.dtype(np.uint8), np.dtype(np.int64)
+
+
+def outline_loops(steps: list[Step]) -> None:
+    """Replace such loops in a program. A launch's kernel must have `shards`, `cycles`, `lengths` and `operations`."""
+    _outline(steps, 1, Counter(_buffers(steps)))
+
+
+def _outline(steps: list[Step], repeats: float, everywhere: Counter[Buffer]) -> None:
+    result: list[Step] = []
+    run: list[Step] = []
+    for step in [*steps, None]:
+        fits = step is not None and _is_small(step)
+        if not fits or _operations([*run, step] if step else run) > _MOST_OPERATIONS:
+            result += _with_subroutine(run, repeats, everywhere)
+            run = []
+        if step is not None and fits:
+            run.append(step)
+            if not any(map(is_loop, all_steps(run[:1]))) and len(run) > _PROLOGUE:
+                result.append(run.pop(0))
+        elif step is not None:
+            for block in blocks_of(step):
+                _outline(block, repeats * _trips(step), everywhere)
+            result.append(step)
+    steps[:] = result
+
+
+def _is_small(step: Step) -> bool:
+    """Whether it can be part of a function, and would gain by that."""
+    for each in all_steps([step]):
+        if isinstance(each, Launch):
+            if each.kernel.shards > 1:
+                return False
+        elif not (isinstance(each, Repeat | Branch) or (isinstance(each, Callback) and each.only_raises)):
+            return False
+    if isinstance(step, Launch):
+        return math.prod(step.kernel.lengths) * _NUMBER.itemsize <= IN_REGISTERS
+    launches, cycles = _total([step], lambda _: 1), _total([step], lambda launch: launch.kernel.cycles)
+    return not isinstance(step, Callback) and cycles <= _LIGHT * launches and _operations([step]) <= _MOST_OPERATIONS
+
+
+def _trips(step: Step) -> int:
+    if isinstance(step, Repeat):
+        return step.count
+    return min(step.most_trips or _UNKNOWN_TRIPS, _UNKNOWN_TRIPS) if isinstance(step, Branch) and step.loops else 1
+
+
+def _total(steps: Sequence[Step], measure: Callable[[Launch], float]) -> float:
+    """A measure of launches, summed over the times that they run."""
+    return sum(
+        measure(step) if isinstance(step, Launch) else _trips(step) * sum(_total(b, measure) for b in blocks_of(step))
+        for step in steps
+    )
+
+
+def _operations(steps: Sequence[Step]) -> int:
+    return sum(len(step.kernel.operations) for step in all_steps(steps) if isinstance(step, Launch))
+
+
+def _buffers(steps: Sequence[Step]) -> Iterator[Buffer]:
+    return (view.buffer for step in all_steps(steps) for view in views_of(step))
+
+
+def _with_subroutine(run: list[Step], repeats: float, everywhere: Counter[Buffer]) -> list[Step]:
+    """The steps, with those up to the last loop in a subroutine, and then the raising of its errors."""
+    end = max((at + 1 for at, step in enumerate(run) if any(map(is_loop, all_steps([step])))), default=0)
+    inside = run[:end]
+    if not inside or repeats * _total(inside, lambda _: 1) < _WORTH_COMPILING:
+        return run
+    every = list(all_steps(inside))
+    cursors = {buffer for step in every if isinstance(step, Repeat) for buffer, _, _ in step.cursors}
+    shared = [
+        buffer
+        for buffer, count in Counter(_buffers(inside)).items()
+        if buffer not in cursors
+        and not (buffer.contents is not None and buffer.contents.nbytes <= IN_REGISTERS)
+        and not (buffer.in_arena and buffer.size <= IN_REGISTERS and count == everywhere[buffer])
+    ]
+    checks = [step for step in every if isinstance(step, Callback)]
+    site = next((step.site for step in reversed(every) if isinstance(step, Launch) and step.site), None)
+    report = Buffer(16)
+    failed, which = View(report, np.dtype(bool), (), ()), View(report, _NUMBER, (), (), 1)
+    operands = [[_appended(report, view) for view in check.views] for check in checks]
+    views = [View(buffer, _BYTE, (), ()) for buffer in (*shared, report)]
+    subroutine = Subroutine(inside, views, failed, which, operands, site)
+    if not checks:
+        return [subroutine, *run[end:]]
+
+    def fail(number: np.ndarray, *arrays: np.ndarray) -> NoReturn:
+        first = sum(map(len, operands[: int(number)]))
+        checks[int(number)].function(*arrays[first : first + len(operands[int(number)])])
+        raise AssertionError("a failed check raised no error.")
+
+    raising = Callback(fail, [which, *(view for each in operands for view in each)], 0, "check", site, only_raises=True)
+    return [subroutine, Branch(failed, [raising]), *run[end:]]
+
+
+def _appended(buffer: Buffer, like: View) -> View:
+    """Room for a copy of a view at the end of a buffer."""
+    start = -(-buffer.size // 8) * 8
+    buffer.size = start + math.prod(like.shape) * like.dtype.itemsize
+    return View(buffer, like.dtype, like.shape, dense_strides(like.shape), start // like.dtype.itemsize)

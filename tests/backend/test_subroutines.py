@@ -1,0 +1,121 @@
+"""Loops of small steps, which become single functions."""
+
+import signal
+
+import numpy as np
+import pytest
+from backend.test_in_place import count, steps
+
+import bibun as bb
+from bibun.lowering.memory import Launch, Subroutine
+from bibun.lowering.trips import most_trips
+from bibun.ops.primitive import ArrayType
+from bibun.tape.tracing import record
+
+
+def table_of(compiled):
+    (executable,) = compiled.executables
+    return [step for step, _ in executable.linked.positions]
+
+
+def kinds_of(compiled):
+    return [type(step) for step in table_of(compiled) if isinstance(step, Launch | Subroutine)]
+
+
+def test_nested_scalar_loops_are_one_function_that_rounds_as_numpy_does():
+    def function(x, n):
+        def outer(i, total):
+            return count(i, lambda j, total: (total * 0.999 + x[j] * x[i],), (total,))
+
+        return count(n, outer, (x[0] * 0,))[0]
+
+    x, compiled = np.random.default_rng(0).normal(size=30), bb.compile(function)
+    assert compiled(x, np.array(30)) == function(x, np.array(30))
+    assert kinds_of(compiled) == [Subroutine]
+    (row,) = (row for row in bb.profile(compiled, x, np.array(30)).rows if row.description.startswith("loop"))
+    assert "multiply" in row.description
+    assert "fmul" in row.ir
+    assert "mul" in row.assembly
+
+
+def test_a_loop_with_large_nests_stays_in_the_table_and_its_scalar_loop_does_not():
+    def function(a):
+        def outer(i, a, total):
+            a = np.tanh(a @ a.T / 100)
+            return a, count(i, lambda j, total: (total + a[j, i],), (total,))[0]
+
+        return steps(20, outer, (a, a[0, 0] * 0))[1]
+
+    a, compiled = np.random.default_rng(0).normal(size=(100, 100)), bb.compile(function)
+    np.testing.assert_allclose(compiled(a), function(a), rtol=1e-10)
+    assert kinds_of(compiled).count(Subroutine) == 1
+    assert any(isinstance(step, Launch) and 100 in step.kernel.lengths for step in table_of(compiled))
+
+
+@pytest.mark.parametrize(
+    ("stop", "picks", "message"),
+    [(9, [0, 1], "index 8 is out of bounds .* size 8"), (5, [1, -12], "index -12 is out of bounds .* size 11")],
+)
+def test_the_check_that_fails_first_raises_its_own_error(stop, picks, message, short_is_long):
+    @bb.compile
+    def function(x, y, stop, picks):
+        return count(stop, lambda i, total: (total + x[i] + np.sum(y[picks * (i == 3)]),), (x[0],))[0]
+
+    x, y = np.ones(8), np.ones(11)
+    with pytest.raises(IndexError, match=message):
+        function(x, y, np.array(stop), np.array(picks))
+    assert function(x, y, np.array(8), np.array([0, 1])) == 25
+    assert Subroutine in kinds_of(function)
+
+
+def endless(x):
+    return bb.while_loop(lambda x: x < 2, lambda x: x * 0.5, x[0])
+
+
+def short_loops_without_end(x):
+    def outer(total):
+        return count(len(x), lambda i, total: (total * 0.5 + x[i] * 0.1,), (total,))[0]
+
+    return bb.while_loop(lambda total: total < 2, outer, x[0])
+
+
+def long_count(x):
+    return bb.scan(lambda total, _: (np.sin(total), None), x[0], length=1 << 40)[0]
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer's signal")
+@pytest.mark.parametrize("function", [endless, short_loops_without_end, long_count])
+def test_a_signal_stops_a_loop_and_nothing_is_written(function):
+    @bb.compile
+    def run(x, runs):
+        x[0] = bb.cond(runs, function, lambda x: x[1] * 1, x)
+
+    x = np.ones(5000)
+    run(x, np.array(False))
+    assert Subroutine in kinds_of(run)
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            run(x, np.array(True))
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("body", "bound"),
+    [
+        (lambda i, x, k: [i + 1, x[i]], 20),
+        (lambda i, x, k: [i - 2, x[k - i]], 20),
+        (lambda i, x, k: [i + 1, x[i - i]], None),
+        (lambda i, x, k: [i + 1, x[i % 10]], None),
+        (lambda i, x, k: [i + k, x[i]], None),
+        (lambda i, x, k: [i + 0, x[i]], None),
+    ],
+)
+def test_a_loop_is_bounded_only_if_it_never_comes_back_to_an_index(body, bound):
+    number = ArrayType((), np.dtype(np.int64))
+    tape, _ = record(body, [number, ArrayType((10,), np.dtype(float)), number])
+    assert most_trips(tape, 1) == bound
