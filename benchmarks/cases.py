@@ -1,7 +1,6 @@
 """What is measured. Each case is sent to the contender's process, where its `measure` runs."""
 
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -87,6 +86,8 @@ class PeakMemory(Steps):
         with tempfile.TemporaryDirectory() as empty:
             os.environ["BIBUN_CACHE_DIR"] = empty  # Compiling takes memory too.
             checks = super().measure(name, contender, budget).checks
+        import resource  # Windows lacks it, and can run the other suites.
+
         unit = 1 if sys.platform == "darwin" else 1024
         return Measurement(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, checks)
 

@@ -186,7 +186,7 @@ def test_the_caller_does_the_part_of_a_worker_that_never_gets_a_core():
     assert exit_code_in_a_fork(without_a_worker) == 0
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 def test_idle_workers_sleep():
     code = """
         import glob, os, time, numpy as np, bibun as bb

@@ -17,7 +17,7 @@ def importable(monkeypatch):
 
 def test_both_forms_of_a_workload_reach_the_same_losses(tmp_path):
     options = "steps -w mlp-s -f bibun bibun-bare-eager -r 1 -b 0.001 --json".split()  # noqa: SIM905
-    command = [sys.executable, "-m", "benchmarks", *options, tmp_path / "out.json"]
+    command = [sys.executable, "-X", "utf8", "-m", "benchmarks", *options, tmp_path / "out.json"]
     assert "| mlp-s |" in subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
     rounds = json.loads((tmp_path / "out.json").read_text())["rounds"]["steps"]["mlp-s"]
     (compiled,), (eager,) = ([losses for _, losses in each] for each in rounds.values())

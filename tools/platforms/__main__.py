@@ -42,7 +42,8 @@ def python_for(name: str, folder: Path) -> Path:
     """It is made again when the requirements have changed."""
     stamp, wanted = folder / name / "ready", "\n".join(requirements())
     if not stamp.exists() or stamp.read_text() != wanted:
-        shutil.rmtree(stamp.parent, ignore_errors=True)
+        if stamp.parent.exists():
+            shutil.rmtree(stamp.parent)
         stamp.parent.mkdir(parents=True)
         _PYTHONS[name](stamp.parent)
         stamp.write_text(wanted)
@@ -63,7 +64,9 @@ def follow(command: list[object], folder: Path, **settings: object) -> tuple[boo
 
 def run_tests(suite: Suite, arguments: list[str], folder: Path) -> tuple[bool, str]:
     command = [python_for(suite.python, folder), "-m", "pytest", "-q", *(f"-p{plugin}" for plugin in suite.plugins)]
-    path = (";" if suite.python == "windows" else ":").join(map(str, [PROJECT / "src", PROJECT]))
+    folders = [PROJECT / "src", PROJECT]
+    # Wine's drive Z: is the root. Without the letter, a path would hold only while the current folder is on that drive.
+    path = ";".join(f"Z:{each}" for each in folders) if suite.python == "windows" else ":".join(map(str, folders))
     return follow([*command, *(arguments or suite.arguments)], PROJECT, PYTHONPATH=path)
 
 
