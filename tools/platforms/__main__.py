@@ -22,18 +22,18 @@ _PYTHONS: dict[str, Callable[[Path], None]] = {
     "newest": lambda folder: pythons.native(folder, "python=3.15"),
     "oldest": lambda folder: pythons.native(folder, "python=3.11", *_LOWEST),
 }
-_ON_ARM = ["tests/backend"]
+_SAMPLE = ["-ptools.platforms.sampling", "tests"]
 
 
 class Suite(NamedTuple):
     python: str
-    arguments: list[str]
-    plugins: tuple[str, ...] = ()
+    usual_tests: list[str]
+    options: tuple[str, ...] = ()
 
 
 _SUITES = {name: Suite(name, []) for name in _PYTHONS} | {
-    "arm": Suite("arm", _ON_ARM),
-    "apple": Suite("arm", _ON_ARM, ("tools.platforms.apple",)),
+    "arm": Suite("arm", _SAMPLE),
+    "apple": Suite("arm", _SAMPLE, ("-ptools.platforms.apple",)),
 }
 
 
@@ -63,27 +63,27 @@ def follow(command: list[object], folder: Path, **settings: object) -> tuple[boo
 
 
 def run_tests(suite: Suite, arguments: list[str], folder: Path) -> tuple[bool, str]:
-    command = [python_for(suite.python, folder), "-m", "pytest", "-q", *(f"-p{plugin}" for plugin in suite.plugins)]
+    command = [python_for(suite.python, folder), "-m", "pytest", "-q", *suite.options]
     folders = [PROJECT / "src", PROJECT]
     # Wine's drive Z: is the root. Without the letter, a path would hold only while the current folder is on that drive.
     path = ";".join(f"Z:{each}" for each in folders) if suite.python == "windows" else ":".join(map(str, folders))
-    return follow([*command, *(arguments or suite.arguments)], PROJECT, PYTHONPATH=path)
+    return follow([*command, *(arguments or suite.usual_tests)], PROJECT, PYTHONPATH=path)
 
 
 def use_wheel(folder: Path) -> dict[str, tuple[bool, str]]:
-    """Linux goes first and last, so that it also reads what the others saved."""
-    systems = {name: python_for(name, folder) for name in ("windows", "arm")}
+    """Each system has a second turn, in which it also reads what those after it saved."""
+    systems = {"linux": sys.executable} | {name: python_for(name, folder) for name in ("windows", "arm")}
     outcomes = {}
     with tempfile.TemporaryDirectory() as shared:
         run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", shared, PROJECT)
-        (wheel,) = Path(shared).glob("*.whl")
-        for system in ("linux", "windows", "arm", "linux"):
-            python, work = systems.get(system, sys.executable), Path(tempfile.mkdtemp(dir=shared))
-            settings = {"PYTHONPATH": work / "site", "BIBUN_CACHE_DIR": work / "キャッシュ 1"}
-            install = [python, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile", "-t", "site"]
-            use = [python, Path(__file__).with_name("installed.py"), PROJECT / "README.md", system, shared]
-            installed = follow([*install, wheel], work, **settings)
-            outcomes[f"wheel, {system}"] = follow(use, work, **settings) if installed[0] else installed
+        install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "-t", "site", *Path(shared).glob("*.whl")]
+        use = [Path(__file__).with_name("installed.py"), PROJECT / "README.md", shared]
+        for arguments in (install, [*use, "first"], [*use, "again"]):
+            for system, python in systems.items():
+                (work := Path(shared, system)).mkdir(exist_ok=True)
+                settings = {"PYTHONPATH": work / "site", "BIBUN_CACHE_DIR": work / "キャッシュ 1"}
+                if outcomes.get(name := f"wheel, {system}", [True])[0]:
+                    outcomes[name] = follow([python, *arguments], work, **settings)
     return outcomes
 
 

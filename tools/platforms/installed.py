@@ -1,6 +1,6 @@
-"""Uses an installed bibun as a newcomer does. It runs in the Python under test, in an empty folder.
+"""Uses an installed bibun as a newcomer does. It runs in the Python under test, in a folder named for its system.
 
-Its arguments are the README, a name for this system, and a folder of checkpoints that the systems pass on.
+Its arguments are the README, a folder of checkpoints that the systems pass on, and "first" or "again".
 """
 
 import json
@@ -51,8 +51,9 @@ def train_and_exchange(readme: Path, system: str, checkpoints: Path) -> list[str
 
 
 if __name__ == "__main__":
-    readme, system, checkpoints = Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+    readme, checkpoints, system = Path(sys.argv[1]), Path(sys.argv[2]), Path.cwd().name
     assert not Path(bb.__file__).is_relative_to(readme.parent / "src"), "this is the clone, not the installed wheel"
-    run_the_commands()
+    if sys.argv[3] == "first":
+        run_the_commands()
     resumed = ", ".join(train_and_exchange(readme, system, checkpoints))
     print(f"demo, peaks --plot and the README's step ran; resumed checkpoints from {resumed}")
