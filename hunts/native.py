@@ -5,11 +5,10 @@ from bibun.backends.numpy import NumpyExecutable
 from bibun.tape.tape import subtapes
 
 MAY_CALL_BACK = {
-    *("argsort", "correlate", "binary_exponent", "ldexp", "logaddexp2", "bitwise_count", "gcd", "lcm", "spacing"),
-    *("beta", "betaln", "erfcx", "erfinv", "gamma", "gammaln", "log_ndtr", "ndtri", "psi", "zeta"),
-    *("cofactors", "completion", "det", "eigh", "of_full_rank", "pinv", "qr", "slogdet", "svd"),
+    *("argsort", "correlate", "binary_exponent", "ldexp", "logaddexp2", "gcd", "lcm", "spacing", "zeta"),
+    *("cofactors", "completion", "of_full_rank", "pinv", "qr", "svd"),
 }
-"""The primitives with no kernel. `power` has none for integers, `contract` for booleans, or any for half precision."""
+"""The primitives with no kernel. `contract` has none for booleans, nor has any for half precision."""
 
 
 def assert_native(*executables):
@@ -20,10 +19,10 @@ def assert_native(*executables):
         nodes = [node for node in _nodes(executable.tape) if not node.primitive.multiple]
         if any(node.type.dtype.char == "e" for node in nodes):
             continue
-        integer_power = {"power" for node in nodes if node.primitive.name == "power" and node.type.dtype.kind != "f"}
         logical = {"contract" for node in nodes if node.primitive.name == "contract" and node.type.dtype == bool}
-        empty = {node.primitive.name for node in nodes if node.primitive in ROUTINES and not node.type.size}
-        unexpected = executable.callbacks - MAY_CALL_BACK - integer_power - logical - empty
+        has_empty = any(not node.type.size for node in nodes)
+        empty = {primitive.name for primitive in ROUTINES if has_empty}
+        unexpected = executable.callbacks - MAY_CALL_BACK - logical - empty
         assert not unexpected, f"{sorted(unexpected)} ran in Python, not in a kernel"
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bibun.codegen import transcendental
-from bibun.codegen.ir import BOOL, Register
-from bibun.codegen.transcendental import from_libm
+from bibun.codegen.ir import BOOL, BYTE, Phi, Register
+from bibun.codegen.transcendental import from_libm, from_scipy
 
 
 class LoweringRule(NamedTuple):
@@ -17,6 +17,8 @@ class LoweringRule(NamedTuple):
     """The kinds of dtype that it handles. For the others, NumPy is called back."""
     cycles: float = 0.4
     """About how long one vector takes."""
+    needs_host: bool = False
+    """It calls a library that only a CPU has."""
 
 
 def is_long(name: str) -> bool:
@@ -73,6 +75,16 @@ def _shift(a: Register, count: Register, *, left: bool) -> Register:
     bits = 8 * a.dtype.itemsize
     beyond = a >> (bits - 1) if a.dtype.kind == "i" and not left else 0
     return (count.viewed("u") < bits).select(a << count if left else a >> count, beyond)
+
+
+def _integer_power(base: Register, exponent: Register) -> Register:
+    """By repeated squaring, with overflow as in NumPy."""
+    phis = result, square, left = Phi(base.like(1)), Phi(base), Phi((exponent > 0).select(exponent, 0))
+    with base.code.repeat(phis) as again:
+        result.value = (left.value & 1).equals(0).select(result.value, result.value * square.value)
+        square.value, left.value = square.value * square.value, left.value >> 1
+        again.value = left.value.differs(0).in_any_lane()
+    return result.value
 
 
 def _log_add_exp(a: Register, b: Register) -> Register:
@@ -137,6 +149,8 @@ LOWERING_RULES = {
     "invert": LoweringRule(lambda x: ~x, INTEGERS),
     "left_shift": LoweringRule(lambda a, count: _shift(a, count, left=True), "iu"),
     "right_shift": LoweringRule(lambda a, count: _shift(a, count, left=False), "iu"),
+    "bitwise_count": LoweringRule(lambda x: abs(x).intrinsic("ctpop").astype(BYTE), "iu", 2),
+    "integer_power": LoweringRule(_integer_power, "iu", 100),
     "exp": LoweringRule(transcendental.exp, cycles=8),
     "expm1": LoweringRule(transcendental.expm1, cycles=9),
     "log": LoweringRule(transcendental.log, cycles=13),
@@ -153,4 +167,8 @@ LOWERING_RULES = {
     "erfc": LoweringRule(transcendental.erfc, cycles=30),
     **{name: _libm(name) for name in ("tan", "sinh", "cosh", "exp2", "cbrt", "hypot", "fmod", "nextafter")},
     **{f"arc{name}": _libm(f"a{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{
+        name: LoweringRule(from_scipy(name), cycles=400, needs_host=True)
+        for name in ("gamma", "gammaln", "psi", "beta", "betaln", "erfcx", "erfinv", "ndtri", "log_ndtr")
+    },
 }

@@ -154,6 +154,9 @@ class Register:
         """This index times a stride, which cannot overflow."""
         return self.code.compute(self.dtype, self.lanes, f"mul nsw {self}, {self.like(factor).name}")
 
+    def in_any_lane(self) -> "Register":
+        return self if self.lanes == 1 else self.code.call(f"llvm.vector.reduce.or.{self.suffix}", [self], BOOL)
+
     def unlikely(self) -> "Register":
         return self.intrinsic("expect", False)
 
@@ -190,6 +193,8 @@ class Module:
         """How hard LLVM's code generator tries, from 0 to 3."""
         self.declarations: dict[str, str] = {}
         self.constants: list[str] = []
+        self.addresses: dict[str, int] = {}
+        """Of the functions that it calls, those that are not the C library's or Python's. A name means one function."""
         self.definitions: dict[str, Function] = {}
 
     def text(self) -> str:

@@ -41,7 +41,7 @@ class Translation:
             # LLVM would leave a symbol that it cannot find to crash when it is called. Here it raises.
             for name in module.declarations.keys() - module.definitions.keys():
                 if not name.startswith("llvm."):
-                    llvm().add_symbol(name, c_address(name))
+                    llvm().add_symbol(name, module.addresses.get(name) or c_address(name))
             if self._stored is None:
                 # Parse here: after each call of LLVM's, the other thread would have to wait for the GIL.
                 self._thread = _started(functools.partial(self._generate, *self._parse()))

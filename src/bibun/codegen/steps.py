@@ -10,8 +10,20 @@ import numpy as np
 
 from bibun.codegen.elements import computed_as
 from bibun.codegen.ir import BOOL, BYTE, POINTER, WORD, Function, Module, Register
-from bibun.lowering.memory import Branch, Buffer, Callback, Launch, Repeat, Step, Subroutine, View, all_steps, views_of
-from bibun.lowering.outlining import IN_REGISTERS
+from bibun.lowering.memory import (
+    Branch,
+    Buffer,
+    Callback,
+    Foreign,
+    Launch,
+    Repeat,
+    Step,
+    Subroutine,
+    View,
+    all_steps,
+    views_of,
+)
+from bibun.lowering.outlining import IN_REGISTERS, cycles_of
 
 POLL_CYCLES = 1 << 25
 INTERRUPTED = -1
@@ -61,8 +73,8 @@ class _StepEmitter:
                 views[view.buffer].append(view)
             if isinstance(step, Repeat):
                 swept |= {view.buffer for _, view, _ in step.cursors}
-            for store in step.kernel.stores if isinstance(step, Launch) else ():
-                buffer: Buffer | None = views_of(step)[store.access_id].buffer
+            for view in _written(step):
+                buffer: Buffer | None = view.buffer
                 while buffer is not None:
                     written.add(buffer)
                     buffer = buffer.within
@@ -89,6 +101,9 @@ class _StepEmitter:
             self.code.forget()  # A kernel takes what it does not write to be constant.
             if isinstance(step, Launch):
                 self.emit_nest(self.code, step.kernel, [self._address(view) for view in step.views])
+            elif isinstance(step, Foreign):
+                self.code.module.addresses[name := f"foreign.{step.name}"] = step.address
+                self.code.call(name, [self._address(view) for view in step.views])
             elif isinstance(step, Repeat):
                 self._repeat(step)
             elif isinstance(step, Branch):
@@ -159,6 +174,12 @@ class _StepEmitter:
             writing.store(reading.load(dtype))
 
 
+def _written(step: Step) -> list[View]:
+    if isinstance(step, Launch):
+        return [step.views[store.access_id] for store in step.kernel.stores]
+    return step.views if isinstance(step, Foreign) else []
+
+
 def _is_one_element(views: Sequence[View]) -> bool:
     return all(math.prod(view.shape) == 1 and view.offset == views[0].offset for view in views)
 
@@ -166,8 +187,8 @@ def _is_one_element(views: Sequence[View]) -> bool:
 def _most_cycles(steps: Sequence[Step]) -> float:
     total = 0.0
     for step in steps:
-        if isinstance(step, Launch):
-            total += 1 + step.kernel.cycles
+        if isinstance(step, Launch | Foreign):
+            total += 1 + cycles_of(step)
         elif isinstance(step, Repeat):
             total += step.count * _most_cycles(step.body)
         elif isinstance(step, Branch):

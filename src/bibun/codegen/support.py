@@ -33,7 +33,7 @@ _STRUCTURAL = (
 )
 
 
-def has_kernel(node: Node, tape: Tape) -> bool:
+def has_kernel(node: Node, tape: Tape, *, on_host: bool = True) -> bool:
     primitive = node.primitive
     if primitive not in NATIVE_ELEMENTWISE and primitive not in _STRUCTURAL and not is_prefix_sum(node):
         return False
@@ -42,4 +42,6 @@ def has_kernel(node: Node, tape: Tape) -> bool:
         return False
     if primitive in _STRUCTURAL or is_prefix_sum(node):
         return primitive is not contract or dtypes[0].kind != "b"
+    if LOWERING_RULES[primitive.name].needs_host and not on_host:
+        return False
     return dtypes[-1].kind in NATIVE_ELEMENTWISE[primitive] and len(set(dtypes[primitive is elementwise.where :])) == 1

@@ -10,7 +10,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from bibun.codegen.ir import BOOL, Function, Phi, Register
+from bibun.codegen.cython import exported
+from bibun.codegen.ir import INT, Function, Phi, Register
 
 _LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910")
@@ -22,22 +23,42 @@ def from_libm(name: str) -> Callable[..., Register]:
 
     def call(*arguments: Register) -> Register:
         x = arguments[0]
-        scalar = name + "f" * _is_single(x)
-        if x.lanes == 1:
-            return x.code.call(scalar, arguments, x.dtype, pure=True)
-        wrapper, module = f"{scalar}.{x.lanes}", x.code.module
-        if wrapper not in module.definitions:
-            code = Function(module, wrapper, [(x.dtype, x.lanes)] * len(arguments), x.type)
-            spills = [code.scratch(x.lanes * x.dtype.itemsize) for _ in arguments]
-            for spill, parameter in zip(spills, code.parameters, strict=True):
-                spill.store(parameter)
-            with code.loop(0, x.lanes) as lane:
-                places = [spill.offset(lane, x.dtype) for spill in spills]
-                places[0].store(code.call(scalar, [place.load(x.dtype) for place in places], x.dtype))
-            code.finish(spills[0].load(x.dtype, x.lanes))
-        return x.code.call(wrapper, arguments, x.dtype, x.lanes, pure=True)
+        return x.code.call(name + "f" * _is_single(x), arguments, x.dtype, pure=True)
 
-    return call
+    return functools.partial(_lane_by_lane, name, call)
+
+
+def from_scipy(name: str) -> Callable[..., Register]:
+    """The C function behind a ufunc of `scipy.special`, called for each lane in turn."""
+
+    def call(*arguments: Register) -> Register:
+        code, start = arguments[0].code, b"double (" + b"double, " * len(arguments)
+        versions = exported("scipy.special.cython_special", name)
+        code.module.addresses[f"scipy.{name}"] = next(at for kind, at in versions.items() if kind.startswith(start))
+        doubles = [x.astype(_DOUBLE) for x in arguments]
+        # Cython adds a flag to the parameters, which these functions ignore.
+        return code.call(f"scipy.{name}", [*doubles, code.literal(0, INT)], _DOUBLE, pure=True).astype(
+            arguments[0].dtype
+        )
+
+    return functools.partial(_lane_by_lane, name, call)
+
+
+def _lane_by_lane(name: str, call: Callable[..., Register], *arguments: Register) -> Register:
+    x = arguments[0]
+    if x.lanes == 1:
+        return call(*arguments)
+    wrapper, module = f"{name}.{x.suffix}", x.code.module
+    if wrapper not in module.definitions:
+        code = Function(module, wrapper, [(x.dtype, x.lanes)] * len(arguments), x.type)
+        spills = [code.scratch(x.lanes * x.dtype.itemsize) for _ in arguments]
+        for spill, parameter in zip(spills, code.parameters, strict=True):
+            spill.store(parameter)
+        with code.loop(0, x.lanes) as lane:
+            places = [spill.offset(lane, x.dtype) for spill in spills]
+            places[0].store(call(*[place.load(x.dtype) for place in places]))
+        code.finish(spills[0].load(x.dtype, x.lanes))
+    return x.code.call(wrapper, arguments, x.dtype, x.lanes, pure=True)
 
 
 def exp(x: Register) -> Register:
@@ -158,8 +179,7 @@ def _circular(x: Register, quarter_turns: int, name: str) -> Register:
 def _unless_any(awkward: Register, usual: Register, name: str, *arguments: Register) -> Register:
     """The usual result, but the C library's in the lanes that are awkward, if there are any."""
     code, result = usual.code, Phi(usual)
-    found = awkward if awkward.lanes == 1 else code.call(f"llvm.vector.reduce.or.{awkward.suffix}", [awkward], BOOL)
-    with code.when(found, [result]):
+    with code.when(awkward.in_any_lane(), [result]):
         result.value = awkward.select(from_libm(name)(*arguments), usual)
     return result.value
 

@@ -44,7 +44,7 @@ class AllReduce(Recorded, Linear):
     def batch(self, batched: Sequence[bool], x: Value, **params: Any) -> Value:
         return self(x, **params)
 
-    def lower_on_cpu(self, node: Node, operands: Sequence[Materialized], block: Block) -> View:
+    def lower_on_cpu(self, node: Node, operands: Sequence[Materialized], block: Block) -> list[View]:
         kind, mpi = node.type, transport.mpi()
         purpose = _described(kind, **node.params)
         source = operands[0].laid_out(dense_strides(kind.shape), node.site)
@@ -61,7 +61,7 @@ class AllReduce(Recorded, Linear):
             Foreign(_caller().address, views, self.name, node.site),
             Branch(status, [Callback(fail, [], 0, self.name, node.site, only_raises=True)]),
         ]
-        return result
+        return [result]
 
 
 reduce_over_ranks = AllReduce()

@@ -30,8 +30,8 @@ class Block:
     steps: list[Step] = field(default_factory=list)
     repeats: float = 1
     """About how often it runs in one call."""
-    library: "Callable[[Node, Sequence[Materialized], Block], View | None] | None" = None
-    """Adds the steps of a node that is no loop nest, if the device has a library for it, and gives its result."""
+    library: "Callable[[Node, Sequence[Materialized], Block], Sequence[View] | None] | None" = None
+    """Adds the steps of a node that is no loop nest, if the device has a library for it, and gives its results."""
     threads: int = 1
     """The most threads that its nests may be sharded over."""
 

@@ -31,7 +31,16 @@ assertion.effectful = assertion.only_raises = assertion.multiple = True
 
 
 def expand(tape: Tape) -> Tape:
-    rules = (slice_first, join_in_place, join_gradients, _split_long_products, _check_natively, _merge_operands, *RULES)
+    rules = (
+        slice_first,
+        join_in_place,
+        join_gradients,
+        _split_long_products,
+        _check_natively,
+        _merge_operands,
+        *RULES,
+        _check_exponents,
+    )
     # Simplifying first makes the runs of additions that `with_last_places` looks for.
     return rewrite(with_last_places(rewrite(tape, (drop_barriers, *RULES))), rules)
 
@@ -113,6 +122,15 @@ def _merge_operands(new: Rewriter, node: Node) -> int | None:
 
     params = {name: merged(tape) for name, tape in node.params.items()}
     return new.insert(node._replace(operands=(chosen, *unique), params=params))
+
+
+def _check_exponents(new: Rewriter, node: Node) -> int | None:
+    if node.primitive is not elementwise.power or node.type.dtype.kind == "f":
+        return None
+    is_negative = new.add(elementwise.less, node.operands[1], new.constant(0, node.type.dtype))
+    message = "Integers to negative integer powers are not allowed."
+    new.add(check_index, new.add(cast, is_negative, dtype=INDEX), size=1, wrap=False, message=message, error=ValueError)
+    return new.add(elementwise.integer_power, *node.operands)
 
 
 def _check_natively(new: Rewriter, node: Node) -> int | None:

@@ -134,7 +134,7 @@ class Lowering:
             if view is None and number in self.output_aliases and self.output_aliases[number].is_dense:
                 view = self.destination(number, position, lambda target: target.buffer in counts)
             views.append(view or allocate(shape, dtype))
-        self.results[position] = [Materialized(view, self.block) for view in views]
+        self.set_results(position, views)
         return views
 
     def call_back(self, position: int) -> None:
@@ -159,8 +159,11 @@ class Lowering:
             return values if primitive.multiple else [values]
 
         block.steps.append(Callback(evaluate, views + results, len(results), primitive.name, site, only_raises))
-        self.results[position] = [Materialized(view, self.block) for view in results]
-        if not node.primitive.multiple:
+        self.set_results(position, results)
+
+    def set_results(self, position: int, views: Sequence[View]) -> None:
+        self.results[position] = [Materialized(view, self.block) for view in views]
+        if not self.tape.nodes[position].primitive.multiple:
             self.materialized[position] = self.results[position][0]
 
     def _output_aliases(self) -> dict[int, View]:

@@ -11,6 +11,7 @@ from bibun.lowering.memory import (
     Branch,
     Buffer,
     Callback,
+    Foreign,
     Launch,
     Repeat,
     Step,
@@ -66,12 +67,16 @@ def _is_small(step: Step) -> bool:
         if isinstance(each, Launch):
             if each.kernel.shards > 1:
                 return False
-        elif not (isinstance(each, Repeat | Branch) or (isinstance(each, Callback) and each.only_raises)):
+        elif not (isinstance(each, Repeat | Branch | Foreign) or (isinstance(each, Callback) and each.only_raises)):
             return False
     if isinstance(step, Launch):
         return math.prod(step.kernel.lengths) * _NUMBER.itemsize <= IN_REGISTERS
-    launches, cycles = _total([step], lambda _: 1), _total([step], lambda launch: launch.kernel.cycles)
-    return not isinstance(step, Callback) and cycles <= _LIGHT * launches and _operations([step]) <= _MOST_OPERATIONS
+    launches, cycles = _total([step], lambda _: 1), _total([step], cycles_of)
+    return isinstance(step, Repeat | Branch) and cycles <= _LIGHT * launches and _operations([step]) <= _MOST_OPERATIONS
+
+
+def cycles_of(step: Launch | Foreign) -> float:
+    return step.kernel.cycles if isinstance(step, Launch) else step.cycles
 
 
 def _trips(step: Step) -> int:
@@ -80,10 +85,12 @@ def _trips(step: Step) -> int:
     return min(step.most_trips or _UNKNOWN_TRIPS, _UNKNOWN_TRIPS) if isinstance(step, Branch) and step.loops else 1
 
 
-def _total(steps: Sequence[Step], measure: Callable[[Launch], float]) -> float:
+def _total(steps: Sequence[Step], measure: Callable[[Launch | Foreign], float]) -> float:
     """A measure of launches, summed over the times that they run."""
     return sum(
-        measure(step) if isinstance(step, Launch) else _trips(step) * sum(_total(b, measure) for b in blocks_of(step))
+        measure(step)
+        if isinstance(step, Launch | Foreign)
+        else _trips(step) * sum(_total(b, measure) for b in blocks_of(step))
         for step in steps
     )
 

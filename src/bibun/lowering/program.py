@@ -46,11 +46,18 @@ def lower(
         if node.primitive.multiple and node.primitive.name in _CONTROL:
             results, continued = lowering.place_results(group.position), lowering.updates(group.position)
             _CONTROL[node.primitive.name](node, operands, results, continued, block)
-        elif block.library and (result := block.library(node, operands, block)):
-            lowering.materialized[group.position] = Materialized(result, block)
+        elif block.library and (views := block.library(node, operands, block)):
+            lowering.set_results(group.position, views)
         else:
             lowering.call_back(group.position)
     lowering.finish()
+
+
+def lower_anew(tape: Tape, inputs: Sequence[Materialized], block: Block) -> list[View]:
+    """Lower a tape whose outputs go to new memory."""
+    results = [allocate(shape, dtype) for shape, dtype, _ in tape.output_types]
+    lower(tape, inputs, results, block)
+    return results
 
 
 def _scan(

@@ -161,6 +161,8 @@ power = Power(
     "power",
 )
 implements(np.power)(power)
+integer_power = Power(lambda a, b: np.power(a, np.maximum(b, 0)), [None, None], "integer_power")
+"""What lowering makes of `power`, behind a check that no exponent is negative."""
 where: Where = Where(
     np.where,
     [

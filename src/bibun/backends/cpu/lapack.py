@@ -1,77 +1,102 @@
 """Calls SciPy's LAPACK straight from native code for the common solvers, where going through Python would dominate."""
 
-import ctypes
-import functools
-import importlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from bibun.codegen.cython import exported
 from bibun.lowering.blocks import Block, Materialized, constant_view
+from bibun.lowering.decompositions import determinant, signed_logarithm
 from bibun.lowering.memory import Branch, Callback, Foreign, Repeat, View, allocate, dense_strides
-from bibun.lowering.program import lower
+from bibun.lowering.program import lower, lower_anew
 from bibun.ops import factorings
 from bibun.ops.primitive import ArrayType, Primitive, Value
 from bibun.tape.tape import Node
 from bibun.tape.tracing import record
 
 _INTEGER, _DOUBLE = np.dtype(np.intc), np.dtype(np.float64)
+_CALL_CYCLES = 400
 
 
-def _cholesky(n: int, columns: int, a: View) -> tuple[str, list[Any]]:
-    return "dpotrf", ["L", n, a, n]
+class Routine(NamedTuple):
+    name: str
+    arguments: Callable[..., list[Any]]
+    """Given the order, the last operand's columns, and a view of each array, these are all but the status."""
+    problem: str | None = None
+    """What a status other than zero means, if that is an error."""
+    finish: Callable[..., Sequence[Value]] | None = None
+    """Makes the results from the arrays. Without it, the last array is the result."""
+    vector: np.dtype | None = None
+    """It has one more array, of this dtype, with an entry for each row."""
 
 
-def _solve(n: int, columns: int, a: View, b: View) -> tuple[str, list[Any]]:
-    return "dgesv", [n, columns, a, n, allocate((n,), _INTEGER), b, n]
+def _eigh_arguments(n: int, columns: int, a: View, values: View, lower: bool) -> list[Any]:
+    numbers, integers = 2 * n * n + 70 * n + 4200, 5 * n + 3  # Enough for the blocked algorithms.
+    work = [allocate((numbers,), _DOUBLE), numbers, allocate((integers,), _INTEGER), integers]
+    return ["V", "L" if lower else "U", n, a, n, values, *work]
 
 
-def _solve_triangular(n: int, columns: int, a: View, b: View, lower: bool) -> tuple[str, list[Any]]:
-    return "dtrtrs", ["L" if lower else "U", "N", "N", n, columns, a, n, b, n]
+def _slogdet(factors: Value, pivots: Value) -> list[Value]:
+    exchanges = np.sum(pivots != np.arange(1, pivots.shape[-1] + 1), -1)
+    return signed_logarithm(np.diagonal(factors, 0, -2, -1), exchanges & 1 == 1)
 
 
-ROUTINES: dict[Primitive, Callable[..., tuple[str, list[Any]]]] = {
-    factorings.cholesky: _cholesky,
-    factorings.solve: _solve,
-    factorings.solve_triangular: _solve_triangular,
+_LU = Routine("dgetrf", lambda n, _, a, pivots: [n, n, a, n, pivots], None, _slogdet, _INTEGER)
+ROUTINES: dict[Primitive, Routine] = {
+    factorings.cholesky: Routine(
+        "dpotrf", lambda n, _, a: ["L", n, a, n], "Matrix is not positive definite", lambda a: [np.tril(a)]
+    ),
+    factorings.solve: Routine(
+        "dgesv", lambda n, columns, a, b: [n, columns, a, n, allocate((n,), _INTEGER), b, n], "Singular matrix"
+    ),
+    factorings.solve_triangular: Routine(
+        "dtrtrs", lambda n, columns, a, b, lower: ["UL"[lower], "N", "N", n, columns, a, n, b, n], "Singular matrix"
+    ),
+    factorings.slogdet: _LU,
+    factorings.det: _LU._replace(finish=lambda *arrays: determinant(*_slogdet(*arrays))),
+    factorings.eigh: Routine(
+        "dsyevd", _eigh_arguments, "Eigenvalues did not converge", lambda vectors, values: [values, vectors], _DOUBLE
+    ),
 }
 
 
-def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> View | None:
+def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> list[View] | None:
     """Add the steps that compute `node`. Like NumPy, they work in double precision."""
-    if not node.type.size or not _takes_c_ints():
+    routine, shape, dtype = ROUTINES[node.primitive], operands[-1].shape, operands[-1].view.dtype
+    if 0 in shape or not _takes_c_ints():
         return None
-    shape, is_cholesky = node.type.shape, node.primitive is factorings.cholesky
-    work = [_computed(lambda x: x.astype(_DOUBLE), value, block) for value in operands]
+    arrays = [_by_columns(value, block) for value in operands]
+    arrays += [allocate(shape[:-1], routine.vector)] if routine.vector else []
     repeat = Repeat(math.prod(shape[:-2]), [])
-    matrices = [repeat.cursor(view, math.prod(view.shape[-2:])) for view in work]
-    name, arguments = ROUTINES[node.primitive](*shape[-2:], *matrices, **node.params)
+    current = [repeat.cursor(view, math.prod(view.shape[len(shape) - 2 :])) for view in arrays]
+    arguments = routine.arguments(*shape[-2:], *current, **node.params)
 
     def fail() -> NoReturn:
-        problem = "Matrix is not positive definite" if is_cholesky else "Singular matrix"
-        raise np.linalg.LinAlgError(f"{problem} ({node.site})")
+        raise np.linalg.LinAlgError(f"{routine.problem} ({node.site})")
 
-    status, cycles = allocate((), _INTEGER), shape[-2] ** 2 * sum(shape[-2:])
-    repeat.body = [
-        Foreign(_exported(name)[1], [*map(_by_reference, arguments), status], name, node.site, cycles),
-        Branch(status, [Callback(fail, [], 0, name, node.site, only_raises=True)]),
-    ]
+    name, status = routine.name, allocate((), _INTEGER)
+    views, cycles = [*map(_by_reference, arguments), status], _CALL_CYCLES + shape[-2] ** 2 * sum(shape[-2:])
+    repeat.body = [Foreign(_exported(name)[1], views, name, node.site, cycles)]
+    if routine.problem:
+        repeat.body.append(Branch(status, [Callback(fail, [], 0, name, node.site, only_raises=True)]))
     block.steps.append(repeat)
-    if not is_cholesky and node.type.dtype == _DOUBLE:
-        return work[-1]
-    return _computed(
-        lambda x: (np.tril(x) if is_cholesky else x).astype(node.type.dtype), Materialized(work[-1], block), block
-    )
+    if routine.finish is None and dtype == _DOUBLE:
+        return arrays[-1:]
+
+    def finished(*values: Value) -> list[Value]:
+        return [x.astype(dtype) for x in (routine.finish(*values) if routine.finish else values[-1:])]
+
+    tape, _ = record(finished, [ArrayType(view.shape, view.dtype) for view in arrays])
+    return lower_anew(tape, [Materialized(view, block) for view in arrays], block)
 
 
-def _computed(function: Callable[[Value], Value], source: Materialized, block: Block) -> View:
-    """A new stack of matrices, each stored column by column as LAPACK wants."""
-    tape, _ = record(lambda x: [function(x)], [ArrayType(source.view.shape, source.view.dtype)])
-    ((shape, dtype, _),) = tape.output_types
-    axes = list(range(len(shape)))
-    target = allocate(shape, dtype, dense_strides(shape, axes[:-2] + axes[:-3:-1]))
+def _by_columns(source: Materialized, block: Block) -> View:
+    """A new stack of matrices in double precision, each stored column by column as LAPACK wants."""
+    tape, _ = record(lambda x: [x.astype(_DOUBLE)], [ArrayType(source.shape, source.view.dtype)])
+    axes = list(range(len(source.shape)))
+    target = allocate(source.shape, _DOUBLE, dense_strides(source.shape, axes[:-2] + axes[:-3:-1]))
     lower(tape, [source], [target], block)
     return target
 
@@ -89,10 +114,6 @@ def _takes_c_ints() -> bool:
     return _exported("dgesv")[0].startswith(b"void (int *, int *,")
 
 
-@functools.cache
 def _exported(name: str) -> tuple[bytes, int]:
     """A routine's C signature and address."""
-    capsule = importlib.import_module("scipy.linalg.cython_lapack").__pyx_capi__[name]
-    signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return signature, unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
+    return next(iter(exported("scipy.linalg.cython_lapack", name).items()))

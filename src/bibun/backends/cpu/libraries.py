@@ -4,14 +4,20 @@ from collections.abc import Callable, Sequence
 
 from bibun.backends.cpu import lapack
 from bibun.lowering.blocks import Block, Materialized
+from bibun.lowering.decompositions import decomposed
 from bibun.lowering.memory import View
-from bibun.ops.primitive import Primitive
+from bibun.lowering.program import lower_anew
+from bibun.ops.primitive import ArrayType, Primitive
 from bibun.tape.tape import Node
 
-LIBRARY_CALLS: dict[Primitive, Callable[[Node, Sequence[Materialized], Block], View | None]]
-"""Each adds a node's steps to a block and returns its result, or None to decline. Higher layers add their own."""
+LIBRARY_CALLS: dict[Primitive, Callable[[Node, Sequence[Materialized], Block], Sequence[View] | None]]
+"""Each adds a node's steps to a block and returns its results, or None to decline. Higher layers add their own."""
 LIBRARY_CALLS = dict.fromkeys(lapack.ROUTINES, lapack.call_lapack)
 
 
-def call_library(node: Node, operands: Sequence[Materialized], block: Block) -> View | None:
+def call_library(node: Node, operands: Sequence[Materialized], block: Block) -> Sequence[View] | None:
+    """In a loop, a small factoring or sort is made of kernels instead, which can join the loop's function."""
+    types = [ArrayType(value.shape, value.view.dtype) for value in operands]
+    if block.repeats > 1 and (tape := decomposed(node, types)):
+        return lower_anew(tape, operands, block)
     return LIBRARY_CALLS[node.primitive](node, operands, block) if node.primitive in LIBRARY_CALLS else None

@@ -50,7 +50,7 @@ def large_sides(node: Node, shapes: Sequence[Shape]) -> Shape | None:
     return sides if fits and math.prod(sides) >= _LEAST_WORK and min(sides[1:]) >= _LEAST_SIDE else None
 
 
-def add_product(node: Node, operands: Sequence[Materialized], block: Block) -> View | None:
+def add_product(node: Node, operands: Sequence[Materialized], block: Block) -> list[View] | None:
     if (sides := large_sides(node, [value.shape for value in operands])) is None:
         return None
     (stack, rows, columns, depth), labels = _roles(node), node.params["labels"]
@@ -60,7 +60,7 @@ def add_product(node: Node, operands: Sequence[Materialized], block: Block) -> V
     result = allocate(node.type.shape, node.type.dtype, dense_strides(node.type.shape, order))
     product = Product(result.dtype, sides[0], sides[1], sides[2], sides[3], first, second)
     block.steps.append(Launch(product, [left, right, result], node.site))
-    return result
+    return [result]
 
 
 def _roles(node: Node) -> tuple[str, str, str, str]:

@@ -66,7 +66,7 @@ class CudaScheduler(NamedTuple):
     to_library: Callable[[Node, Tape], bool]
 
     def is_native(self, node: Node, tape: Tape) -> bool:
-        return has_kernel(node, tape) and not self.to_library(node, tape)
+        return has_kernel(node, tape, on_host=False) and not self.to_library(node, tape)
 
     def schedule(self, nest: LoopNest) -> Schedule:
         return _schedule(nest)
