@@ -13,7 +13,16 @@ from bibun.backends.guards import MISSING, attribute, entry
 from bibun.capture.heap import Effect
 from bibun.capture.operands import ArrayMethod, Operands
 from bibun.capture.origins import Origin, origin_of, origin_of_class, origin_of_function
-from bibun.capture.values import ATOMS, C_FIELDS, C_METHODS, IMMUTABLE_TYPE, Symbol, is_plain_array, stands_for_numpy
+from bibun.capture.values import (
+    ATOMS,
+    C_FIELDS,
+    C_METHODS,
+    CACHE,
+    IMMUTABLE_TYPE,
+    Symbol,
+    is_plain_array,
+    stands_for_numpy,
+)
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
@@ -64,7 +73,7 @@ class Attributes(Operands):
     def bind(self, found: Any, instance: Any, owner: type) -> Any:
         """Apply the descriptor protocol. `instance` is MISSING for an attribute of the class."""
         kind = type(found)
-        if kind.__flags__ & _METHOD_DESCRIPTOR or kind is _CACHED:
+        if kind.__flags__ & _METHOD_DESCRIPTOR or kind is CACHE:
             return found if instance is MISSING else _method(found, instance)
         if kind is staticmethod:
             return self.heap.pin(found.__func__)
@@ -280,7 +289,6 @@ class Attributes(Operands):
         return value
 
 
-_CACHED = type(functools.cache(int))
 _TUPLE_GETTER = type(functools._CacheInfo.hits)
 
 

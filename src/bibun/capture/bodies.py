@@ -17,14 +17,27 @@ from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
-from bibun.backends.guards import MISSING, same
 from bibun.capture.aliases import Aliasing, Binding
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.bytecode import IS_SUPPORTED
 from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
-from bibun.capture.heap import Effect, Heap, Reader, place_path
+from bibun.capture.heap import Heap, place_path
 from bibun.capture.interpreter import Interpreter, running_interpreter
 from bibun.capture.operands import Interpreted
+from bibun.capture.slots import (
+    Held,
+    PathCondition,
+    Place,
+    Slot,
+    are_alike,
+    as_flag,
+    carried_in,
+    described,
+    filled,
+    is_gradient,
+    is_unchanged,
+    outline_of,
+)
 from bibun.capture.values import is_varying
 from bibun.control import tapes
 from bibun.control.dependence import may_reach
@@ -36,7 +49,7 @@ from bibun.ops.shaping import as_dtype
 from bibun.ops.views import Mutable, family, memory_of
 from bibun.tape.tape import Tape, subtapes
 from bibun.tape.tracing import CompileError, Trace, Traced, refuse, tracing, user_site
-from bibun.trees import flatten, tree_map, unflatten
+from bibun.trees import flatten, tree_map
 
 _MOST_PASSES = 32
 
@@ -62,73 +75,6 @@ class Job:
     """Of a loop, where known."""
     operands: Sequence[Any] = ()
     """Trees from outside, which the calls get as the body's own."""
-
-
-class Slot:
-    """Something outside a body that the body rebinds. `owner` is what the enclosing heap holds."""
-
-    def __init__(self, owner: Any, key: Any, path: str) -> None:
-        self.owner, self.key, self.path = owner, key, path
-
-    @property
-    def keeps_identity(self) -> bool:
-        """Whether it holds the very array that it is given, which a gradient need not."""
-        return type(self) is _Place or self.key == "data"
-
-    def get(self, heap: BodyHeap) -> Any:
-        return getattr(heap.adopt(self.owner), self.key)
-
-    def preset(self, heap: BodyHeap, value: Any) -> None:
-        setattr(heap.adopt(self.owner), self.key, value)
-
-    def store(self, heap: Heap, value: Any) -> None:
-        """Set it in the enclosing heap, after the loop or branch."""
-        setattr(self.owner, self.key, value)
-
-
-class _Place(Slot):
-    """An attribute, item, global or cell."""
-
-    def __init__(self, owner: Any, key: Any, path: str, read: Reader, effect: Effect) -> None:
-        super().__init__(owner, key, path)
-        self.read, self.effect = read, effect
-
-    def get(self, heap: BodyHeap) -> Any:
-        return heap.get(self.read, heap.adopt(self.owner), heap.adopt(self.key))
-
-    def preset(self, heap: BodyHeap, value: Any) -> None:
-        heap.preset(heap.adopt(self.owner), heap.adopt(self.key), value)
-
-    def store(self, heap: Heap, value: Any) -> None:
-        heap.set(self.read, self.owner, self.key, self.effect._replace(arguments=(*self.effect.arguments, value)))
-
-
-class _PathCondition(Slot):
-    """Whether a Variable's gradient would be there eagerly, which is carried along with it."""
-
-    def get(self, heap: BodyHeap) -> Value:
-        return _as_flag(path_conditions.of(heap.adopt(self.owner)._grad))
-
-    def preset(self, heap: BodyHeap, value: Value) -> None:
-        _keep_condition(heap.adopt(self.owner), value)
-
-    def store(self, heap: Heap, value: Value) -> None:
-        _keep_condition(self.owner, value)
-
-
-def _keep_condition(variable: Variable, condition: Value) -> None:
-    if variable._grad is not None:
-        path_conditions.keep(variable._grad, condition)
-
-
-@dataclass
-class Held:
-    """The arrays and numbers in a slot's value are carried; the rest must not change."""
-
-    slot: Slot
-    start: Any
-    outline: Any = None
-    """`_outline` of its value afterwards."""
 
 
 class _Run(NamedTuple):
@@ -175,7 +121,7 @@ class Recording:
             self.interpreter.set_item(array, ..., next(rest))
         state = (self.aliasing.kept.get(at, x) for at, x in enumerate(rest))
         for held in self.held:
-            value = _filled(held.outline, state)
+            value = filled(held.outline, state)
             if ran:
                 held.slot.store(self.interpreter.heap, value)
         self.separate_callbacks()
@@ -278,11 +224,16 @@ class _Tracer:
         names = [f"{job.name}'s {job.result_name(at)}" for at in range(len(runs[0].results))]
         names[count:count] = ["an array"] * len(written) + self._check_outlines([run.slots for run in runs])
         outputs = [
-            [*results[:count], *(arrays.get(key, entries[key]) for key in written), *_values(*slots), *results[count:]]
+            [
+                *results[:count],
+                *(arrays.get(key, entries[key]) for key in written),
+                *carried_in(*slots),
+                *results[count:],
+            ]
             for results, arrays, slots, *_ in runs
         ]
         starts = [*job.carries, *(self.arrays[key] for key in written)]
-        starts += _values(*(held.start for held, _ in self.held.values()))
+        starts += carried_in(*(held.start for held, _ in self.held.values()))
         before = [*forms[:count], *(Form.of(self.arrays[key]) for key in written), *forms[count + len(slices) :]]
         after = list(map(Form.of, outputs[-1]))
         others, places = (before, STEPS) if self.looped else (list(map(Form.of, outputs[0])), BRANCHES)
@@ -326,7 +277,7 @@ class _Tracer:
         count = len(job.carries) + len(job.arrays)
         rest = iter(dressed[count:])
         before = [(x, _value(x).index) for x in dressed[count:]]
-        entered = [_filled(_outline(held.start), rest) for held, _ in self.held.values()]
+        entered = [filled(outline_of(held.start), rest) for held, _ in self.held.values()]
         with self.interpreter.using(heap):
             for (held, _), value in zip(self.held.values(), entered, strict=True):
                 held.slot.preset(heap, value)
@@ -336,13 +287,13 @@ class _Tracer:
         changed = {id(x) for key, x in heap.arrays.items() if x.index != entries[key].index}
         self._written = {key for key, x in heap.arrays.items() if id(x) in changed}
         for slot, value in rebound:
-            if not changed.isdisjoint(map(id, _values(value))):
+            if not changed.isdisjoint(map(id, carried_in(value))):
                 refuse(f"{job.name} binds {slot.path} to an array that it also writes into.", "Bind a copy.")
         for state in heap.variables:
             outer = heap.outer(state.twin)
             is_written = id(state.data) in changed if self.under else not _is_same(state.data, outer._value)
             self._note_update(is_written or id(heap.arrays.get(id(outer._value))) in changed)
-        roots = [x._node for x in (*results, *_values(*slots)) if isinstance(x, Variable) and x._node]
+        roots = [x._node for x in (*results, *carried_in(*slots)) if isinstance(x, Variable) and x._node]
         captured = {state.node for state in heap.variables}
         self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
         results = [self._taken(trace, x) for x in results]
@@ -350,15 +301,15 @@ class _Tracer:
         aliasing = self._aliasing(entered, slots, overwritten, heap)
         if overwritten:
             aliasing.require_none(job.name)  # A write would reach only one of the names.
-        slots = [_filled(_outline(value), (self._taken(trace, x) for x in _values(value))) for value in slots]
+        slots = [filled(outline_of(value), (self._taken(trace, x) for x in carried_in(value))) for value in slots]
         self._hold(rebound, heap)
         return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing)
 
     def _aliasing(self, entered: list[Any], left: list[Any], overwritten: set[int], heap: BodyHeap) -> Aliasing:
         bindings = []
         for (held, _), old, new in zip(self.held.values(), entered, left, strict=True):
-            pairs = itertools.zip_longest(_values(held.start), _values(old))
-            for after in _values(new):
+            pairs = itertools.zip_longest(carried_in(held.start), carried_in(old))
+            for after in carried_in(new):
                 start, before = next(pairs, (None, None))
                 before = None if id(before) in overwritten else before
                 bindings.append(Binding(held.slot.path, start, before, after if held.slot.keeps_identity else None))
@@ -382,7 +333,7 @@ class _Tracer:
         found: list[tuple[Slot, Any]] = []
         for owner, key, read, effect in heap.writes():
             template = effect._replace(arguments=heap.outer(effect.arguments[:-1]))
-            place = _Place(heap.outer(owner), heap.outer(key), place_path(read, heap.path(owner), key), read, template)
+            place = Place(heap.outer(owner), heap.outer(key), place_path(read, heap.path(owner), key), read, template)
             found.append((place, self._tree(effect.arguments[-1])))
         for state in heap.variables:
             twin, path = state.twin, heap.path(state.twin)
@@ -411,29 +362,29 @@ class _Tracer:
             self._note_update(type(slot) is Slot)
             if (key := (id(slot.owner), slot.key)) not in self.held:
                 start = self._start(slot, value, heap)
-                if type(slot) is _Place and _is_unchanged(start, value):
+                if type(slot) is Place and is_unchanged(start, value):
                     continue
                 self._check_start(slot, start)
                 self._carry(slot, start)
             start = self.held[key][0].start
-            if _is_grad(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
-                self._carry(_PathCondition(slot.owner, "condition", slot.path), _as_flag(path_conditions.of(start)))
+            if is_gradient(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
+                self._carry(PathCondition(slot.owner, "condition", slot.path), as_flag(path_conditions.of(start)))
 
     def _check_start(self, slot: Slot, start: Any) -> None:
         """A carry is a copy, so only a step apart from the loop can write into the array with which a slot starts."""
-        for array in _values(start):
+        for array in carried_in(start):
             is_seen = self.outside.is_shared(array) or (isinstance(array, Mutable) and len(family(array)) > 1)
             if is_seen and id(array) in self._written:
                 raise Unsettled(f"{user_site()}: {self.job.name} writes into {slot.path} and rebinds it. Do only one.")
 
     def _carry(self, slot: Slot, start: Any) -> None:
-        self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, _values(start)))))
+        self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, carried_in(start)))))
 
     def _start(self, slot: Slot, later: Any, heap: BodyHeap) -> Any:
         """The value with which a body that sets a slot starts. Zeros stand for a gradient that cannot matter."""
-        if isinstance(slot, _Place):
+        if isinstance(slot, Place):
             return self._tree(self.outside.get(slot.read, slot.owner, slot.key))
-        if not _is_grad(slot):
+        if not is_gradient(slot):
             return slot.owner.data
         unread = not heap.has_read_grad(heap.adopt(slot.owner))
         blank = None if later is None else Variable(zeros(slot.owner), requires_grad=False)
@@ -443,16 +394,16 @@ class _Tracer:
         """Refuse slots whose values differ in more than their arrays. Returns a name for each of those arrays."""
         names = []
         for (held, _), *values in zip(self.held.values(), *runs, strict=True):
-            held.outline = _outline(values[-1])
+            held.outline = outline_of(values[-1])
             other, places = (held.start, STEPS) if self.looped else (values[0], BRANCHES)
-            if not _alike(_outline(other), held.outline):
+            if not are_alike(outline_of(other), held.outline):
                 error = Unsettled(
-                    f"{user_site()}: in {self.job.name}, {held.slot.path} is {_described(other)} {places[0]} but "
-                    f"{_described(values[-1])} {places[1]}. Make it an array of one shape in both, such as zeros."
+                    f"{user_site()}: in {self.job.name}, {held.slot.path} is {described(other)} {places[0]} but "
+                    f"{described(values[-1])} {places[1]}. Make it an array of one shape in both, such as zeros."
                 )
-                error.is_grad = _is_grad(held.slot)
+                error.is_grad = is_gradient(held.slot)
                 raise error
-            names += [held.slot.path] * len(_values(values[-1]))
+            names += [held.slot.path] * len(carried_in(values[-1]))
         return names
 
     def _widen(self, forms: list[Form], written: int) -> bool:
@@ -483,55 +434,6 @@ class _Tracer:
                 f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
                 "Keep the changing values in the carry, or in plain arrays.",
             )
-
-
-_GAP: Any = object()
-
-
-def _as_flag(condition: Value) -> Value:
-    return np.bool_(condition) if type(condition) is bool else condition
-
-
-def _is_carried(leaf: Any) -> bool:
-    return is_numeric(leaf) and type(leaf) is not bool  # Python code branches on flags.
-
-
-def _values(*trees: Any) -> list[Value]:
-    return [leaf for leaf in flatten(trees)[0] if _is_carried(leaf)]
-
-
-def _outline(tree: Any) -> tuple[Any, list[Any]]:
-    """A tree with gaps in place of its arrays and numbers."""
-    found, structure = flatten(tree)
-    return structure, [_GAP if _is_carried(leaf) else leaf for leaf in found]
-
-
-def _filled(outline: tuple[Any, list[Any]], values: Any) -> Any:
-    return unflatten(outline[0], [next(values) if leaf is _GAP else leaf for leaf in outline[1]])
-
-
-def _alike(a: tuple[Any, list[Any]], b: tuple[Any, list[Any]]) -> bool:
-    return a[0] == b[0] and all(x is y or (type(x) is str and x == y) for x, y in zip(a[1], b[1], strict=True))
-
-
-def _is_grad(slot: Slot) -> bool:
-    return type(slot) is Slot and slot.key == "_grad"
-
-
-def _is_unchanged(start: Any, value: Any) -> bool:
-    """Whether a slot was set to the constants that it held already."""
-    (old, structure), (new, other) = flatten(start), flatten(value)
-    pairs = zip(old, new, strict=False)
-    return structure == other and all(not isinstance(x, np.ndarray | Wrapper) and same(x, y) for x, y in pairs)
-
-
-def _described(value: Any) -> str:
-    if _is_carried(value):
-        return "an array"
-    if value is MISSING:
-        return "not set"
-    found, structure = flatten(value)
-    return repr(value) if not found or found[0] is value else str(structure)
 
 
 def _value(x: Value) -> Value:

@@ -14,7 +14,7 @@ from bibun.capture.bytecode import NULL, Decoded, Handler
 from bibun.capture.heap import Effect
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.operators import Operators
-from bibun.tape.tracing import CompileError, refuse
+from bibun.tape.tracing import CompileError
 
 _CONTENTS = "cell_contents"
 _FUNCTION_ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__"}
@@ -81,11 +81,18 @@ def is_expression(code: types.CodeType) -> bool:
 class Frame:
     """Each method after `run` is an instruction. One that returns True leaves the frame, with the top of its stack."""
 
-    def __init__(self, machine: Machine, code: types.CodeType, namespace: dict[str, Any], is_library: bool) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        code: types.CodeType,
+        namespace: dict[str, Any],
+        is_library: bool,
+        cells: Sequence[Any] = (),
+    ) -> None:
         self.machine, self.code, self.globals, self.is_library = machine, code, namespace, is_library
         self.decoded, self._program = program_of(code)  # type: ignore[misc]
         self._is_bibuns = is_library and namespace["__name__"].startswith("bibun")
-        self.locals: list[Any] = [NULL] * len(self.decoded.names)
+        self.locals: list[Any] = [*[NULL] * (len(self.decoded.names) - len(cells)), *cells]
         self.stack: list[Any] = []
         self.namespace: dict[str, Any] = {}
         """Of a class's body."""
@@ -527,52 +534,3 @@ class Frame:
                 )
             except AttributeError:
                 return
-
-
-class Generator:
-    """A generator whose frame is interpreted."""
-
-    STANDS_FOR = types.GeneratorType
-
-    def __init__(self, frame: Frame) -> None:
-        self._frame, self._heap = frame, frame.machine.heap
-
-    def __iter__(self) -> "Generator":
-        return self
-
-    def __next__(self) -> Any:
-        return self.send(None)
-
-    def send(self, value: Any) -> Any:
-        return self._resume(value, None)
-
-    def throw(self, error: Any, *legacy: Any) -> Any:
-        error = (legacy[0] if legacy and legacy[0] is not None else error()) if isinstance(error, type) else error
-        if self._frame.is_delegating:
-            self._frame.thrown, error = error, None
-        return self._resume(None, error)
-
-    def close(self) -> None:
-        try:
-            self.throw(GeneratorExit())
-        except (GeneratorExit, StopIteration):
-            return
-        raise RuntimeError("generator ignored GeneratorExit")
-
-    def _resume(self, value: Any, error: BaseException | None) -> Any:
-        frame = self._frame
-        if frame.is_finished:
-            raise error or StopIteration
-        if frame.machine.heap is not self._heap:
-            refuse(
-                "a traced loop or branch advances a generator from outside it, which would happen only once.",
-                "Put its values in an array, and pass that in.",
-            )
-        frame.stack.append(value)
-        try:
-            result = frame.run(error)
-        except StopIteration as stop:
-            raise RuntimeError("generator raised StopIteration") from stop
-        if frame.is_finished:
-            raise StopIteration(*[result] * (result is not None))
-        return result

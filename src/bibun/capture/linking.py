@@ -1,6 +1,6 @@
 """Turns what a segment recorded into its tape, and the Python function that runs that and then repeats its effects."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class Linker:
         self.effects = [index for index in range(first, last) if is_effectful(self.nodes[index])]
         roots = [*self.effects, *outputs.arrays.values(), *(each.node for each in outputs.gradients)]
         roots += [each.twin.index for each in arrays if _is_written(each)] + [x.index for x in heap.flats.values()]
-        self.needed = _ancestors(self.nodes, roots)
+        self.needed = heap.trace.ancestors(roots)
         self.used = [each for each in arrays if each.start in self.needed or _is_written(each) or each.is_read]
         self.array_types: dict[int, Any] = {}
 
@@ -181,14 +181,3 @@ def _runners(plan: Plan, layouts: Sequence[Layout]) -> dict[str, Any]:
 
 def _is_written(array: ArrayInput) -> bool:
     return array.twin.index != array.start
-
-
-def _ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> set[int]:
-    found = set(roots)
-    waiting = list(found)
-    while waiting:
-        for operand in nodes[waiting.pop()].operands:
-            if operand not in found:
-                found.add(operand)
-                waiting.append(operand)
-    return found

@@ -15,7 +15,7 @@ import numpy as np
 from bibun.backends.guards import MISSING, attribute, entry
 from bibun.capture.heap import Heap
 from bibun.capture.origins import Origin, Transparent, origin_of_class, origin_of_function
-from bibun.capture.values import ATOMS, C_FIELDS, IMMUTABLE_TYPE, Symbol, is_constant
+from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, Symbol, builtin_base, is_constant, slot_names
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.tape.tracing import Traced, refuse
@@ -149,13 +149,10 @@ class Operands:
 
     def fields(self, instance: Any) -> dict[str, tuple[Callable[[Any, Any], Any], Any]]:
         """For each of an instance's attributes, the reader and the owner of its place."""
-        bases = [base for base in type(instance).__mro__ if "__slots__" in vars(base)]
-        found = {
-            name: (attribute, instance) for base in bases for name, x in vars(base).items() if type(x) is C_FIELDS[0]
-        }
+        found: dict[str, Any] = dict.fromkeys(slot_names(type(instance)), (attribute, instance))
         if (namespace := self.heap.get(attribute, instance, "__dict__")) is not MISSING:
             return found | dict.fromkeys(self.members(namespace), (entry, namespace))
-        return found  # type: ignore[return-value]
+        return found
 
     # Built-in containers, past any methods of a subclass.
 
@@ -273,11 +270,6 @@ def _has_users_attributes(value: Any) -> bool:
     if isinstance(value, type):
         return origin_of_class(value) is Origin.USER
     return isinstance(value, types.ModuleType | enum.Enum) and not isinstance(value, int | str)
-
-
-def builtin_base(container: Any) -> Any:
-    """The type written in C that stores a container's items."""
-    return next(base for base in type(container).__mro__ if base.__flags__ & IMMUTABLE_TYPE)
 
 
 def referent(view: Any) -> Any:

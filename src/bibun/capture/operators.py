@@ -1,8 +1,9 @@
 """Python's operators, truth and iteration; and the calls of NumPy and the engine that they come down to."""
 
+import itertools
 import operator
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,16 @@ from bibun.capture.attributes import Attributes
 from bibun.capture.bytecode import ARITHMETIC
 from bibun.capture.operands import NO_KEYWORDS, Opaque
 from bibun.capture.origins import Origin, origin_of_class
-from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, SCALARS, SINGLETONS, Symbol, is_varying, stands_for_numpy
+from bibun.capture.values import (
+    ATOMS,
+    IMMUTABLE_TYPE,
+    NUMBERS,
+    SCALARS,
+    SINGLETONS,
+    Symbol,
+    is_varying,
+    stands_for_numpy,
+)
 from bibun.dialect.table import wrappers_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
@@ -40,7 +50,6 @@ _GROWING = {
 """The operators under which integers can overflow, as functions of floats."""
 _SMALL_STEP = 2**16
 """A loop that counts by less would not overflow in years, so it is spared the check."""
-_NUMBERS = ATOMS | {Symbol}
 
 
 class Operators(Attributes):
@@ -90,7 +99,7 @@ class Operators(Attributes):
 
     def binary(self, function: Any, left: Any, right: Any) -> Any:
         first, second = type(left), type(right)
-        if first in _NUMBERS and second in _NUMBERS:
+        if first in NUMBERS and second in NUMBERS:
             return self.pure(function, (left, right)) if Symbol in (first, second) else function(left, right)
         in_place, plain, reflected = BINARY[function]
         if _differs_from_numpy(plain, left, right) and not self.in_bibun and self.heap.can_cut():
@@ -162,7 +171,7 @@ class Operators(Attributes):
 
     def unary(self, function: Any, name: str, value: Any, *more: Any) -> Any:
         """For `-x`, `abs(x)` and the like, where `name` is the method."""
-        if type(value) in _NUMBERS:
+        if type(value) in NUMBERS:
             return self.pure(function, (value, *more))
         if function is not bool and _is_python_number(value) and value.dtype == bool:
             value = self.binary(operator.add, value, 0)  # To Python it is an integer.
@@ -205,7 +214,7 @@ class Operators(Attributes):
         return self.truth(self.call(method, ()))
 
     def contains(self, container: Any, value: Any) -> bool:
-        if self._is_array(container) or type(container) in _NUMBERS:
+        if self._is_array(container) or type(container) in NUMBERS:
             return self.truth(self.pure(operator.contains, (container, value)))
         if (method := self.special(container, "__contains__")) is not MISSING:
             return self.truth(self.call(method, (value,)))
@@ -214,7 +223,7 @@ class Operators(Attributes):
     # Items.
 
     def get_item(self, container: Any, key: Any) -> Any:
-        if type(container) in _NUMBERS:
+        if type(container) in NUMBERS:
             return self.pure(operator.getitem, (container, key))
         if not self._is_array(container):
             name = "__class_getitem__" if isinstance(container, type) and type(container) is type else "__getitem__"
@@ -252,7 +261,7 @@ class Operators(Attributes):
     # Iteration.
 
     def get_iter(self, value: Any) -> Any:
-        if type(value) in _NUMBERS:
+        if type(value) in NUMBERS:
             return iter(self.fix(value))
         if self._is_array(value) and not (isinstance(value, np.ndarray) and self.heap.is_shared(value)):
             return (self.get_item(value, index) for index in range(len(value)))
@@ -260,17 +269,7 @@ class Operators(Attributes):
             return self.call(method, ())
         if method is None or self.special(value, "__getitem__") is MISSING:
             raise TypeError(f"{self.type_of(value).__name__!r} object is not iterable")
-        return self._by_index(value)
-
-    def _by_index(self, value: Any) -> Iterator[Any]:
-        index = 0
-        while True:
-            try:
-                item = self.get_item(value, index)
-            except IndexError:
-                return
-            yield item
-            index += 1
+        return _until(IndexError, (self.get_item(value, index) for index in itertools.count()).__next__)
 
     def next(self, iterator: Any) -> Any:
         if self._is_native_iterator(iterator):
@@ -287,24 +286,25 @@ class Operators(Attributes):
     def iterate(self, value: Any) -> Iterator[Any]:
         """An iterator that native code can use. It yields what the interpreter would hold."""
         iterator = self.get_iter(value)
-        return iterator if self._is_native_iterator(iterator) else self._following(iterator)
-
-    def _following(self, iterator: Any) -> Iterator[Any]:
-        while True:
-            try:
-                item = self.next(iterator)
-            except StopIteration:
-                return
-            yield item
+        return iterator if self._is_native_iterator(iterator) else _until(StopIteration, lambda: self.next(iterator))
 
 
 _AN_INDEX = np.zeros((), np.int64)
 
 
+def _until(end: type[Exception], step: Callable[[], Any]) -> Iterator[Any]:
+    while True:
+        try:
+            item = step()
+        except end:
+            return
+        yield item
+
+
 def gives_symbol(function: Any, args: Sequence[Any]) -> bool:
     """Whether a pure function makes a number or a string of these, of which some are symbols."""
     kinds = set(map(type, args))
-    if Symbol not in kinds or not kinds <= _NUMBERS:
+    if Symbol not in kinds or not kinds <= NUMBERS:
         return False
     try:
         return type(function(*[x.value if type(x) is Symbol else x for x in args])) in SCALARS | SINGLETONS
@@ -339,7 +339,7 @@ def _overrides_operators(kind: type) -> bool:
 
 def _varies(key: slice) -> bool:
     bounds = (key.start, key.stop, key.step)
-    return all(type(x) in _NUMBERS for x in bounds) and any(map(is_varying, bounds))
+    return all(type(x) in NUMBERS for x in bounds) and any(map(is_varying, bounds))
 
 
 def sliced(sequence: Any, *bounds: Any) -> Any:

@@ -14,10 +14,10 @@ from bibun.capture.code_text import CodeText
 from bibun.capture.heap import Effect
 from bibun.capture.inputs import Inputs
 from bibun.capture.layouts import owner_of
-from bibun.capture.operands import VIEWS, ArrayMethod, Interpreted, builtin_base, referent, view_name
+from bibun.capture.operands import VIEWS, ArrayMethod, Interpreted, referent, view_name
 from bibun.capture.origins import Origin, origin_of_function
 from bibun.capture.twins import Computed, VariableTwin
-from bibun.capture.values import ATOMS, C_METHODS, is_constant, is_plain_array
+from bibun.capture.values import ATOMS, C_METHODS, builtin_base, is_constant, is_plain_array, slot_names
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper, type_of
 from bibun.ops.views import RunTimeView, family
@@ -31,6 +31,7 @@ _FILLED_BY = {
     **dict.fromkeys((set, dict, collections.OrderedDict, collections.defaultdict), "update"),
 }
 _IMMUTABLE = (np.dtype, np.generic, operator.itemgetter, operator.attrgetter, types.GenericAlias)
+_C_FIELDS = {collections.defaultdict: "default_factory", types.CellType: "cell_contents"}
 _BY_PARTS = {
     slice: ("start", "stop", "step"),
     types.MethodType: ("__func__", "__self__"),
@@ -274,7 +275,7 @@ class Outputs:
 
     def _fill(self, name: str, value: Any) -> None:
         """Give a new object its attributes."""
-        for key in _slots(type(value)):
+        for key in (*slot_names(type(value)), *(name for base, name in _C_FIELDS.items() if isinstance(value, base))):
             if (item := attribute(value, key)) is not MISSING:
                 self.lines.append(f"object.__setattr__({name}, {key!r}, {self.build(item)})")
         if type(namespace := attribute(value, "__dict__")) is dict and (namespace or not self.is_final):
@@ -284,11 +285,3 @@ class Outputs:
             self.built[id(namespace)] = (namespace, own := f"{name}_dict")
             self.lines.append(f"{own} = object.__getattribute__({name}, '__dict__')")
             self.lines += [f"{own}[{key!r}] = {self.build(item)}" for key, item in namespace.items()]
-
-
-def _slots(kind: type) -> list[str]:
-    """The attributes that instances keep outside their `__dict__`, other than a Variable's own."""
-    bases = [base for base in kind.__mro__ if "__slots__" in vars(base) and base not in Variable.__mro__]
-    names = [name for base in bases for name, each in vars(base).items() if type(each) is types.MemberDescriptorType]
-    special = {collections.defaultdict: "default_factory", types.CellType: "cell_contents"}
-    return names + [name for base, name in special.items() if issubclass(kind, base)]

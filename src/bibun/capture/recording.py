@@ -19,12 +19,13 @@ from bibun.capture.frames import Abort
 from bibun.capture.gradients import join_graphs, refuse_outer_graphs
 from bibun.capture.guards import Guards, History, Source, refuse_to_replay
 from bibun.capture.inputs import Inputs
-from bibun.capture.interpreter import Interpreter, users_part
+from bibun.capture.interpreter import Interpreter
 from bibun.capture.linking import Linker
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
 from bibun.capture.segments import MISS, Cut, Hints, Segment
+from bibun.capture.tracebacks import users_part, with_frames
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import Symbol
 from bibun.ops import levels
@@ -100,7 +101,8 @@ class Recording(Inputs, Observer):
             given = [self._adopt_input(source) for source in self.guards.inputs]
             return self._finish(interpreter.run(lambda: self._call(function, *given)))
         except BaseException as error:
-            raise interpreter.with_users_traceback(error)  # noqa: B904 - it is the same error, or the one that it carries.
+            frames = interpreter.unwound[1] if interpreter.unwound[0] is error else []
+            raise with_frames(error.error if isinstance(error, Abort) else error, frames)  # noqa: B904 - it is no new error.
         finally:  # These cycles would keep the arguments alive.
             self.trace.observer = None
             for part in (self.trace.layouts.given, self.trace.layouts.of_twins, self.trace.sources, vars(interpreter)):

@@ -1,7 +1,6 @@
 """A compiled function is a tree of segments: a guard, a tape and effects, and then the result or an unknown call."""
 
 import contextlib
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from bibun.backends.guards import Row, passing
 from bibun.backends.selection import guard_function
 from bibun.capture.inputs import Join
 from bibun.capture.plans import Plan
+from bibun.capture.tracebacks import caller_at
 from bibun.ops.levels import no_grad
 from bibun.tape.tape import Site
 
@@ -35,12 +35,7 @@ class Cut:
 
     def __init__(self, name: str, frame: Any, site: Site | None, modes: list[Callable[[], Any]]) -> None:
         self.name, self.site, self._modes = name, site, modes
-        code = call_on_one_line.__code__
-        if frame is not None:  # Logging and warnings report their caller's line.
-            code = code.replace(
-                co_filename=frame.code.co_filename, co_name=frame.code.co_name, co_firstlineno=frame.line
-            )
-        self._call = types.FunctionType(code, {} if frame is None else frame.globals)
+        self._call = caller_at(frame, frame and frame.line)  # Logging and warnings report their caller's line.
 
     @staticmethod
     def modes(paused: bool, errors: Any) -> list[Callable[[], Any]]:
@@ -65,9 +60,6 @@ class Cut:
                 raise handled
             except BaseException:
                 return self._call(function, args, kwargs)
-
-
-call_on_one_line = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 - `Cut` renumbers the line.
 
 
 class Segment:

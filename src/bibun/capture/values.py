@@ -1,6 +1,7 @@
 """The kinds of value that the interpreter tells apart."""
 
 import enum
+import functools
 import types
 from typing import Any
 
@@ -22,7 +23,7 @@ ATOMS = SCALARS | SINGLETONS | {range}
 """The types of values that hold no other object and never change."""
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 C_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-DISPATCHER = type(np.sum)
+DISPATCHER, CACHE = type(np.sum), type(functools.cache(int))
 _CONSTANTS = (
     *(type, types.ModuleType, types.CodeType, types.UnionType, np.ufunc, DISPATCHER, enum.Enum, *C_METHODS, *C_FIELDS),
     *(property, staticmethod, classmethod, types.BuiltinFunctionType),
@@ -37,6 +38,21 @@ class Symbol:
 
     def __init__(self, source: Source) -> None:
         self.source, self.value = source, source.value
+
+
+NUMBERS = ATOMS | {Symbol}
+"""The types of what stands for an atom."""
+
+
+def builtin_base(value: Any) -> Any:
+    """The nearest of its classes that is written in C, which is what stores a container's items."""
+    return next(base for base in type(value).__mro__ if base.__flags__ & IMMUTABLE_TYPE)
+
+
+def slot_names(kind: type) -> list[str]:
+    """The attributes that instances keep outside their `__dict__`, other than a Variable's own."""
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base) and base not in Variable.__mro__]
+    return [name for base in bases for name, each in vars(base).items() if type(each) is types.MemberDescriptorType]
 
 
 def is_constant(value: Any) -> bool:

@@ -166,20 +166,20 @@ class Trace:
         lifted.weak = kind.weak
         return lifted
 
-    def _ancestors(self, index: int) -> list[int]:
-        needed, waiting = {index}, [index]
+    def ancestors(self, roots: Sequence[int]) -> set[int]:
+        needed, waiting = set(roots), list(roots)
         while waiting:
             found = set(self.nodes[waiting.pop()].operands) - needed
             needed |= found
             waiting += found
-        return sorted(needed)
+        return needed
 
     def arguments_of(self, index: int) -> list[int]:
-        return [each for each in self._ancestors(index) if self.nodes[each].primitive is argument]
+        return [each for each in sorted(self.ancestors([index])) if self.nodes[each].primitive is argument]
 
     def contents(self, index: int) -> np.ndarray | None:
         """The value of a node, if it follows from constants and `sources` alone."""
-        moved = {each: position for position, each in enumerate(self._ancestors(index))}
+        moved = {each: position for position, each in enumerate(sorted(self.ancestors([index])))}
         inputs = [each for each in moved if self.nodes[each].primitive is argument]
         if not all(each in self.sources for each in inputs):
             return None

@@ -10,9 +10,9 @@ from typing import Any
 from bibun.backends.guards import MISSING, attribute, entry
 from bibun.capture.frames import Machine
 from bibun.capture.heap import Effect
-from bibun.capture.operands import SEQUENCES, VIEWS, builtin_base, item_reader, referent, view_name
+from bibun.capture.operands import SEQUENCES, VIEWS, item_reader, referent, view_name
 from bibun.capture.operators import sliced
-from bibun.capture.values import Symbol, is_varying
+from bibun.capture.values import Symbol, builtin_base, is_varying
 
 _MODELS: dict[tuple[type, str], Callable[..., Any]] = {}
 _SETS = (set, frozenset)

@@ -1,0 +1,176 @@
+"""Operators as functions, conversions to numbers, and the builtins that add and compare."""
+
+import functools
+import itertools
+import operator
+from typing import Any
+
+import numpy as np
+
+from bibun import dialect
+from bibun.autodiff.variable import Variable
+from bibun.backends.guards import MISSING
+from bibun.capture.frames import Machine
+from bibun.capture.models.registry import MODELS, models
+from bibun.capture.operators import BINARY
+from bibun.capture.values import NUMBERS, is_users_variable
+from bibun.ops.calling import call_user
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.primitive import Wrapper
+from bibun.ops.shaping import as_shape, cast
+from bibun.tape.tracing import Traced
+
+_MOST_SUMMED = 32
+
+# Operators.
+
+for _function in BINARY:
+    models(_function)(lambda machine, left, right, function=_function: machine.binary(function, left, right))
+for _function, _name in {operator.neg: "neg", operator.pos: "pos", operator.invert: "invert", abs: "abs"}.items():
+    models(_function)(lambda machine, x, function=_function, name=_name: machine.unary(function, f"__{name}__", x))
+models(operator.abs)(MODELS[id(abs)])
+models(operator.getitem)(Machine.get_item)
+models(operator.setitem)(Machine.set_item)
+models(operator.contains)(Machine.contains)
+models(operator.is_)(Machine.is_same)
+models(operator.is_not)(lambda machine, left, right: not machine.is_same(left, right))
+models(operator.not_)(lambda machine, value: not machine.truth(value))
+models(operator.truth, bool)(lambda machine, value=False: machine.truth(value))
+models(operator.delitem)(lambda machine, owner, key: machine.call(machine.get_attribute(owner, "__delitem__"), (key,)))
+models(operator.call, call_user, dialect.call)(
+    lambda machine, function, /, *args, **named: machine.call(function, args, named)
+)
+models(slice)(lambda machine, *bounds: slice(*bounds))
+models(range)(lambda machine, *bounds: range(*(machine.fix(_index(machine, each)) for each in bounds)))
+
+
+@models(pow)
+def _power(machine: Machine, *args: Any) -> Any:
+    return machine.binary(operator.pow, *args) if len(args) == 2 else machine.pure(pow, args)
+
+
+@models(len)
+def _length(machine: Machine, value: Any) -> Any:
+    if isinstance(value, Wrapper):
+        return len(value)  # type: ignore[arg-type]
+    if type(value) in (tuple, list, dict):
+        return machine.length(value)
+    if machine.special(value, "__len__") is MISSING:
+        raise TypeError(f"object of type {machine.type_of(value).__name__!r} has no len()")
+    return machine.unary(len, "__len__", value)
+
+
+# Numbers.
+
+
+def as_python_number(value: Any, dtype: Any) -> Any:
+    """A traced array of one element as the Python number that it will be, which needs no cut."""
+    if value.size != 1:
+        raise TypeError("only arrays of one element can be converted to Python scalars")
+    number = cast(as_shape(value, ()), dtype=np.dtype(dtype))
+    number.weak = number.scalar = True
+    return number
+
+
+def item_of(machine: Machine, array: Any) -> Any:
+    value = stop_gradient(array)
+    if not isinstance(value, Traced) or value.size != 1 or value.dtype == np.uint64:
+        return machine.natively(type(array).item, (array,))
+    return as_python_number(value, {"f": float, "b": bool}.get(value.dtype.kind, int))
+
+
+@models(operator.index)
+def _index(machine: Machine, value: Any) -> Any:
+    return value if type(value) is int else machine.unary(operator.index, "__index__", value)
+
+
+@models(float)
+def _float(machine: Machine, *args: Any) -> Any:
+    value = machine.heap.current(args[0]) if args else 0.0
+    if not isinstance(value, Wrapper):
+        return _convert(machine, float, args)
+    value = value.concretize() if is_users_variable(value) else value  # type: ignore[attr-defined]
+    if isinstance(value, Traced) and (value.level < 0 or value.eager_type() is not Variable):
+        return as_python_number(value, float)
+    return machine.natively(dialect.replacement(float), (value,))
+
+
+@models(int)
+def _int(machine: Machine, *args: Any, **kwargs: Any) -> Any:
+    value = machine.heap.current(args[0]) if args else 0
+    if isinstance(value, Wrapper) and isinstance(plain := stop_gradient(value), Traced):
+        # Python's `int` raises for a float that is not finite, and has no largest value.
+        is_exact = plain.dtype.kind in "bi" or not machine.heap.can_cut()
+        return as_python_number(plain, int) if is_exact else machine.unknown(int, (plain,))
+    return _convert(machine, int, args, kwargs)
+
+
+def _convert(machine: Machine, kind: type, args: tuple, kwargs: dict[str, Any] | None = None) -> Any:
+    if len(args) == 1 and type(args[0]) not in NUMBERS and not isinstance(args[0], np.ndarray | Wrapper):
+        return machine.unary(kind, f"__{kind.__name__}__", args[0])
+    return machine.pure(kind, args, kwargs or {})
+
+
+@models(round)
+def _round(machine: Machine, number: Any, ndigits: Any = None) -> Any:
+    if isinstance(number, Wrapper) and (ndigits is None or number.weak):
+        return machine.pure(round, (stop_gradient(number), ndigits))
+    return machine.unary(round, "__round__", number, *[ndigits] * (ndigits is not None))
+
+
+@models(sum)
+def _sum(machine: Machine, iterable: Any, /, start: Any = 0) -> Any:
+    items = machine.iterate(iterable)
+    numbers = []
+    for item in itertools.chain([start], items):
+        numbers.append(item)
+        if type(item) not in NUMBERS:
+            return functools.reduce(functools.partial(machine.binary, operator.add), itertools.chain(numbers, items))
+    # Python may add floats more exactly than one by one.
+    return machine.pure(_sum_of, numbers) if len(numbers) < _MOST_SUMMED else _sum_of(*map(machine.fix, numbers))
+
+
+def _sum_of(start: Any, *numbers: Any) -> Any:
+    return sum(numbers, start)
+
+
+def _extremum(function: Any, beats: Any) -> None:
+    @models(function)
+    def model(machine: Machine, *args: Any, key: Any = None, **options: Any) -> Any:
+        items = list(machine.iterate(args[0])) if len(args) == 1 else args
+        if not items:
+            return function(items, **options)
+        if key is None and 1 < len(items) < _MOST_SUMMED and all(type(each) in NUMBERS for each in items):
+            return machine.pure(function, items)
+        are_scalars = all(type(x) in NUMBERS or (isinstance(x, Wrapper) and not x.shape) for x in items)
+        if key is None and are_scalars and not _must_choose(machine, items):
+            numbers = machine.prepare(items, lift=True)
+            result = dialect.replacement(function)(numbers)  # type: ignore[misc]
+            is_python = all(type(each) is float or (isinstance(each, Traced) and each.weak) for each in numbers)
+            return as_python_number(result, result.dtype) if is_python and isinstance(result, Traced) else result
+        best, *others = [(each if key is None else machine.call(key, (each,)), each) for each in items]
+        for other in others:
+            best = other if machine.truth(machine.binary(beats, other[0], best[0])) else best
+        return best[1]
+
+
+def _must_choose(machine: Machine, items: Any) -> bool:
+    """Whether to cut and pick one, because code could tell that from a selection: by its type, or by its graph."""
+    if not machine.heap.can_cut() or machine.in_bibun or any(isinstance(x, Wrapper) and x.level > 0 for x in items):
+        return False
+    kinds = {float if (kind := machine.type_of(x)) is np.float64 else kind for x in items}
+    return len(kinds) > 1 or any(map(is_users_variable, items))
+
+
+_extremum(min, operator.lt)
+_extremum(max, operator.gt)
+models(any)(lambda machine, items: any(map(machine.truth, machine.iterate(items))))
+models(all)(lambda machine, items: all(map(machine.truth, machine.iterate(items))))
+
+
+@models(sorted)
+def _sorted(machine: Machine, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    keyed = [(each if key is None else machine.call(key, (each,)), each) for each in list(machine.iterate(iterable))]
+    # A sort asks only whether one key is less than another.
+    order: Any = functools.cmp_to_key(lambda a, b: -machine.truth(machine.binary(operator.lt, a, b)))
+    return [each for _, each in sorted(keyed, key=lambda pair: order(pair[0]), reverse=machine.truth(reverse))]
