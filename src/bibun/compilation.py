@@ -129,6 +129,7 @@ class Compiled(Transparent):
         tree.calls += 1
         path: list[Segment] = []
         log: list[Any] = []
+        seen: dict[type, list] = {}
         given: tuple[Any, ...] = (args, kwargs)
         candidates = tree.roots
         try:
@@ -148,7 +149,7 @@ class Compiled(Transparent):
                     return result
                 log += (values, segment.cut.perform(result))
                 path.append(segment)
-                candidates, given = segment.children, (log,)
+                candidates, given = segment.children, (log, seen)
         finally:
             log.clear()  # The guards' results refer back to it.
 

@@ -492,18 +492,19 @@ COMPARISONS = {
 
 
 @pytest.mark.parametrize("compare", COMPARISONS.values(), ids=COMPARISONS)
-def test_the_results_of_two_calls_may_become_one_object(compare, as_eager):
+@pytest.mark.parametrize("others", [0, 40])
+def test_the_results_of_two_calls_may_become_one_object(compare, others, as_eager):
     class Thing:
         pass
 
     def scenario(compile):
         a, b = Thing(), Thing()
-        take = iter([a, b, a, b, a, a, a, b, b, b]).__next__
+        take, make = iter([a, b, a, b, a, a, a, b, b, b]).__next__, iter(Thing, None).__next__
 
         @compile
         def step(x):
             first = take()
-            seen = {first}
+            seen = {first, *(make() for _ in range(others))}
             second = take()
             return x * compare(first, second), compare is COMPARISONS["key"] and second in seen
 

@@ -93,9 +93,6 @@ class BodyHeap(Overlay):
             self._names[id(value)] = ""
         return self.adopt(self.parent.pin(self.outer(value)))
 
-    def tell_apart(self, value: Any, *, lasting: bool) -> None:
-        self.parent.tell_apart(self.outer(value), lasting=lasting)
-
     def reach(self, value: Any, holder: Heap) -> Any:
         return value if holder is self else self.adopt(self.parent.reach(value, holder))
 

@@ -10,6 +10,9 @@ from typing import Any, NoReturn
 from bibun.backends.guards import Check, Register, Row, constant, same
 from bibun.tape.tracing import refuse
 
+_MOST_REPEATED = 32
+"""Of the earlier objects that a segment reads again. With no limit, a loop of cuts would take quadratic time."""
+
 
 class Source:
     """Where a value came from. `position` and `slot` say where it lies in the log of a call."""
@@ -127,6 +130,40 @@ class Guards:
                 operands = tuple(map(_operand, source.operands))
                 rows.append(Row(source.function, operands, source.check, _operand(source.expected), source.distinct))
         return rows
+
+
+class Met:
+    """The objects of one type that a call has met, in any of its segments."""
+
+    def __init__(self) -> None:
+        self._sources: list[Source] = []
+        self._places: list[tuple[int, Any]] = []
+        """For each, its position and slot in the log; or -1 and the object, for a constant."""
+        self._position, self._earlier = -1, 0
+        """The segment in which one was last new, and how many had been met until then."""
+
+    def add(self, source: Source) -> None:
+        self._sources.append(source)
+        self._places.append((source.position, source.value if source.position < 0 else source.slot))
+
+    def keep_apart(self, source: Source, guards: Guards) -> None:
+        """Require that a new object is none of them. A guard keeps apart those that it has rows for."""
+        if self._position != guards.position:
+            self._position, self._earlier = guards.position, len(self._sources)
+            for earlier in self._sources if self._earlier <= _MOST_REPEATED else ():
+                guards.here(earlier)
+        source.distinct = True
+        if self._earlier > _MOST_REPEATED and guards.position:
+            operands = [*guards.inputs, self._places, self._earlier, source]
+            guards.read(_is_unseen, operands, source.path).expect(Check.IS, True)
+
+
+def _is_unseen(log: list, seen: dict[type, list], places: list[tuple[int, Any]], count: int, value: Any) -> bool:
+    """`seen` lasts for the call. It has, by type, the ids of the objects that are known so far, and how many."""
+    ids, known = found = seen.setdefault(type(value), [set(), 0])
+    ids.update(id(each if position < 0 else log[position][each]) for position, each in places[known:count])
+    found[1] = count
+    return id(value) not in ids
 
 
 def refuse_to_replay() -> NoReturn:

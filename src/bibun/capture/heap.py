@@ -53,9 +53,6 @@ class Heap:
         """Whether it is known by its identity, rather than by what it holds."""
         return True
 
-    def tell_apart(self, value: Any, *, lasting: bool) -> None:
-        """Note that the code depends on which object it is: just now, or `lasting`, as on a key of a dict."""
-
     def reach(self, value: Any, holder: "Heap") -> Any:
         """What stands here for a value that this heap, or one under it, holds."""
         return value

@@ -1,5 +1,6 @@
 """The heap under `compile`: each read of shared state adds to the guard, and each array gets a private twin."""
 
+import collections
 import functools
 import operator
 import types
@@ -11,7 +12,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.backends.guards import Check, attribute, constant, entry
-from bibun.capture.guards import Guards, History, Source
+from bibun.capture.guards import Guards, History, Met, Source
 from bibun.capture.heap import Overlay, place_path
 from bibun.capture.layouts import Joiner, native_type
 from bibun.capture.origins import Origin, origin_of_function
@@ -73,10 +74,7 @@ class Inputs(Overlay):
         self.flat_starts: dict[int, int] = {}
         self.stepped: set[int] = set()
         """The ids of the Parameters whose data or gradient the call has set."""
-        self._keys: dict[type, dict[Source, None]] = {}
-        """By their type, the objects that have been told apart by identity."""
-        self._compared: set[tuple[int, type]] = set()
-        """For each segment's position, the types whose `_keys` its guard has."""
+        self._met: dict[type, Met] = collections.defaultdict(Met)
         self._sources: dict[int, tuple[Any, Source]] = {}
         self._handles: dict[int, Any] = {}
         self._lifted: dict[Source, int] = {}
@@ -110,6 +108,8 @@ class Inputs(Overlay):
     def share(self, handle: Any, source: Source) -> Any:
         """Have `handle` stand for the source's value. They are one object unless it is a twin, or was made here."""
         self._sources[id(handle)], self._handles[id(source.value)] = (handle, source), handle
+        if source.distinct:
+            self._met[type(source.value)].add(source)
         return handle
 
     def pin(self, value: Any) -> Any:
@@ -126,18 +126,6 @@ class Inputs(Overlay):
         is_fixed = is_constant(value) or type(value) is types.FunctionType
         path = getattr(value, "__name__", "") if is_fixed else type(value).__name__
         return Source(value, path) if is_fixed else self.guards.read(constant, [value], path)
-
-    def tell_apart(self, value: Any, *, lasting: bool) -> None:
-        """A guard keeps apart the objects that its segment uses, so an earlier segment's only has to join those."""
-        if (source := self.source(value)) is None or not source.distinct:
-            return
-        self.guards.here(source)
-        if lasting:
-            keys, kind = self._keys.setdefault(type(source.value), {}), (self.guards.position, type(source.value))
-            for earlier in () if kind in self._compared else keys:
-                self.guards.here(earlier)
-            keys[source] = None
-            self._compared.add(kind)
 
     # Reading.
 
@@ -165,8 +153,6 @@ class Inputs(Overlay):
             return list(source.value)
         keys = self.adopt(source)
         found = [self.load(operator.getitem, (keys, at)) for at in range(self.fix(self.load(len, [keys])))]
-        for key in found:
-            self.tell_apart(key, lasting=True)
         return [self.fix(key) if type(key) is Symbol else key for key in found]
 
     def adopt(self, source: Source) -> Any:
@@ -201,11 +187,11 @@ class Inputs(Overlay):
             source.expect(Check.IS, value)
             pinned = Source(value, getattr(value, "__name__", source.path) if kind is not dict else "")
             if kind is dict or (kind is types.FunctionType and not _is_lasting(value)):
-                pinned.distinct = True
+                self._met[kind].keep_apart(pinned, self.guards)
                 self.guards.here(pinned)
             return self.share(value, pinned)
         source.expect(Check.TYPE, kind)
-        source.distinct = True
+        self._met[kind].keep_apart(source, self.guards)
         if is_plain_array(value) or isinstance(value, DeviceArray):
             return self.add_array(self.trace.argument(native_type(value)), source)
         if is_users_variable(value):

@@ -117,13 +117,6 @@ class Interpreter(Follower):
             )
         return self.heap.cut(function, args, kwargs)
 
-    def as_arrays(self, result: Any) -> Any:
-        """A primitive's real results as the traced arrays that the engine expects."""
-        if isinstance(result, tuple | list):
-            return tuple(map(self.as_arrays, self.items(result)))
-        lifted = self.heap.lift(result) if type(result) is Symbol else running_trace().lift(result)
-        return lifted.snapshot()
-
     # Calls.
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:

@@ -121,7 +121,6 @@ class Operands:
             return value
         if issubclass(kind, tuple):
             return tuple.__new__(kind, map(self.key, self.items(value)))
-        self.heap.tell_apart(value, lasting=True)
         if isinstance(value, Traced):
             if value.is_scalar:
                 refuse("a traced float cannot be looked up in a set or dict.", "Compare it with == instead.")

@@ -190,8 +190,6 @@ class Operators(Attributes):
             left, right = self.heap.current(left), self.heap.current(right)
         if left is right or self._class_of(left) is not self._class_of(right):
             return left is right
-        for each in (left, right):
-            self.heap.tell_apart(each, lasting=False)
         # A guard keeps shared objects apart, but not numbers and strings.
         return Symbol in (type(left), type(right)) and self.heap.query(operator.is_, left, right)
 

@@ -81,6 +81,7 @@ class Recording(Inputs, Observer):
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
         self.interpreter = Interpreter(self)
         self._is_building = False
+        self._seen: dict[type, list] = {}
         self._count = 0
         """Of the segments that have ended."""
         self._stored: list[Variable] = []
@@ -179,13 +180,18 @@ class Recording(Inputs, Observer):
         return (is_trapped or is_watched) and self.can_cut()
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
-        return self.call(primitive.name, lambda *arrays: (primitive(*arrays, **params), None), operands)[0]
+        def function(*arrays: Value) -> tuple[Any, None]:
+            result = primitive(*arrays, **params)
+            return result if primitive.multiple else [result], None
+
+        results = self.call(primitive.name, function, operands)[0]
+        return results if primitive.multiple else results[0]
 
     def call(self, name: str, function: Callable[..., tuple[Any, Any]], operands: Sequence[Value]) -> tuple[Any, Any]:
-        pair = self.cut(
-            _Operation(name, function), [x.snapshot() if isinstance(x, Traced) else x for x in operands], {}
-        )
-        return self.interpreter.as_arrays(self.interpreter.item(pair, 0)), pair[1]
+        copies = [x.snapshot() if isinstance(x, Traced) else x for x in operands]
+        outcome = self.cut(_Operation(name, function), copies, {})
+        found = [self.interpreter.item(outcome, at) for at in range(1, self.fix(self.interpreter.length(outcome)))]
+        return tuple((self.lift(x) if type(x) is Symbol else self.trace.lift(x)).snapshot() for x in found), outcome[0]
 
     # Cuts.
 
@@ -288,7 +294,7 @@ class Recording(Inputs, Observer):
         joined = [self.arrays[position].twin for join in self.joins for position in join.regions]
         spent = set(map(id, self.flats.values()))
         trace.live = [reference for reference in trace.live if id(reference()) not in spent]
-        self._begin({"log": self.log})
+        self._begin({"log": self.log, "seen": self._seen})
         moved = {}
         for node, source in zip(carried, sources[4 + len(escaped) :], strict=False):
             moved[node] = trace.argument(trace.nodes[node].type._replace(weak=False)).index
@@ -399,13 +405,14 @@ def _is_writeable(array: np.ndarray) -> bool:
 
 
 class _Operation:
-    """A function of the engine's, as a constant with a name."""
+    """A function of the engine's, as a constant with a name. It gives the other result first, and then the arrays."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.__name__, self._function = name, function
 
-    def __call__(self, *operands: Value) -> Value:
-        return self._function(*operands)
+    def __call__(self, *operands: Value) -> tuple[Any, ...]:
+        arrays, other = self._function(*operands)
+        return other, *arrays
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ class Cut:
 
 
 class Segment:
-    """`guard` takes the arguments and keywords of a first segment, and the log of a later one.
+    """`guard` takes the arguments and keywords of a first segment, and the log and `seen` of a later one.
 
     The log has two tuples for each segment that has run: its guard's result, and what `Cut.perform` gave.
     """

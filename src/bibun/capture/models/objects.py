@@ -161,7 +161,6 @@ def _identity(machine: Machine, value: Any) -> Any:
     """A library only tells objects apart with it. Users' code may also keep it, or look it up."""
     if not machine.in_library and not is_constant(value) and (type(value) is Symbol or machine.heap.is_shared(value)):
         return machine.heap.query(id, value)
-    machine.heap.tell_apart(value, lasting=True)
     return id(value)
 
 
