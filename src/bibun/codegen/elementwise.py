@@ -139,6 +139,7 @@ LOWERING_RULES = {
     "isinf": LoweringRule(lambda x: abs(x).equals(math.inf)),
     "isfinite": LoweringRule(lambda x: abs(x) < math.inf if x.dtype.kind == "f" else x.equals(x), ALL),
     "signbit": LoweringRule(lambda x: x.viewed("i") < 0),
+    "is_not_minus_zero": LoweringRule(lambda x: x.viewed("i").differs(-(1 << (8 * x.dtype.itemsize - 1)))),
     "logical_and": LoweringRule(lambda a, b: a.astype(BOOL) & b.astype(BOOL), ALL),
     "logical_or": LoweringRule(lambda a, b: a.astype(BOOL) | b.astype(BOOL), ALL),
     "logical_xor": LoweringRule(lambda a, b: a.astype(BOOL) ^ b.astype(BOOL), ALL),

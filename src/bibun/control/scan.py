@@ -258,20 +258,22 @@ def _hoist_products(loop: Loop) -> Loop:
 
 
 def _needs_stack(loop: Loop, wanted: Sequence[bool]) -> bool:
-    """Whether `loop_vjp` is to reverse it. Otherwise each residual gets an array, as `scan_reverse` plans."""
-    if not loop.length or _is_irregular(loop.body):
-        return loop.length > 0
+    """Whether `loop_vjp` is to reverse it. A dense cell is better served by `scan_reverse`, which stacks each residual
+    in an array of its own, and makes one product of those of all steps."""
+    if not loop.length:
+        return False
+    names = _primitive_names(loop.body)
+    if names & {"while", "dynamic_slice", "dynamic_update_slice"}:
+        return True
+    if names & {"cond", "window", "place"} and "contract" not in names:
+        return True
     residuals = _reversal(loop, wanted).forward.output_types[len(loop.body.outputs) :]
     return loop.length * sum(kind.size * kind.dtype.itemsize for kind in residuals) > MOST_STACKED_BYTES
 
 
-def _is_irregular(tape: Tape) -> bool:
-    """Whether it holds a `while`, or reads or writes a part at a run-time place."""
-    return any(
-        node.primitive.name in ("while", "dynamic_slice", "dynamic_update_slice")
-        or any(map(_is_irregular, subtapes(node)))
-        for node in tape.nodes
-    )
+def _primitive_names(tape: Tape) -> set[str]:
+    inner = (_primitive_names(each) for node in tape.nodes for each in subtapes(node))
+    return {node.primitive.name for node in tape.nodes}.union(*inner)
 
 
 def _reversal(loop: Loop, wanted: Sequence[bool]) -> Reversal:

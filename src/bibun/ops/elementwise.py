@@ -138,6 +138,11 @@ class BinaryExponent(Elementwise):
         return [types[0].dtype, np.dtype(np.intc)]
 
 
+class Predicate(Elementwise):
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [types[0].dtype, np.dtype(bool)]
+
+
 def _sigmoid(x: Any) -> Any:
     x = np.asarray(x)
     x = x if x.dtype.kind == "f" else x.astype(float)
@@ -175,6 +180,7 @@ where: Where = Where(
 stop_gradient = KeepsDtype(np.array, [None], "stop_gradient")
 sigmoid: Elementwise = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
 binary_exponent = BinaryExponent(lambda x: np.frexp(x)[1], [None], "binary_exponent")
+is_not_minus_zero = Predicate(lambda x: (x != 0) | ~np.signbit(x), [None], "is_not_minus_zero")
 relu = KeepsDtype(
     lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g), lambda x, y: ~(y <= 0))], "relu"
 )

@@ -2,7 +2,8 @@
 
     building     builds tapes with loops in them, node by node
     normal_form  leaves one kind of loop to reverse: carries and constants, with no slices or stacks
-    adjoints     the backward pass over one tape, in which the gradient of an array is updated in place
+    sums         the gradient of a value as it adds up, in place and with its mask
+    adjoints     the backward pass over one tape
     residuals    which values the backward sweep stores, and which it computes again
     stack        push and pop
     plans        the two sweeps of a tape, a loop and a branch

@@ -1,24 +1,20 @@
-"""The backward pass over one tape, in which the gradient of a part is added into that of the whole, in place.
-
-Such a running sum is *signed*: it holds -0.0 where no gradient has come, and 0.0 where a zero has. Since -0.0 is the
-identity of addition, adding to it keeps the cotangent mask up to date for nothing.
-"""
+"""The backward pass over one tape. Each primitive's own rule serves, unless it reads or writes a part."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bibun.autodiff import activity, graph
 from bibun.control import tapes
+from bibun.control.sweeps.sums import Cotangent, Patches, unused
 from bibun.ops.cotangents import Mask
 from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
-from bibun.ops.elementwise import where
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.path_conditions import both, either
-from bibun.ops.primitive import ArrayType, Value
-from bibun.ops.shaping import as_dtype, reshape, sum_to, transpose
+from bibun.ops.primitive import Value
+from bibun.ops.shaping import reshape, transpose
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import place, window
 from bibun.tape.parts import READS, WRITES
@@ -29,55 +25,15 @@ _WRITE_OF = {window: place, dynamic_slice: dynamic_update_slice}
 _READ_OF = {write: read for read, write in _WRITE_OF.items()}
 
 
-class Cotangent(NamedTuple):
-    value: Value
-    """Unless it is signed, it may hold anything where it is not used. That spares a selection at each operation."""
-    used: Value = True
-    """True, a boolean scalar, or booleans of the value's shape."""
-    is_signed: bool = False
-
-    @classmethod
-    def of_signed(cls, value: Value) -> "Cotangent":
-        return cls(value, (value != 0) | ~np.signbit(value), is_signed=True)
-
-    def signed(self) -> Value:
-        if self.is_signed:
-            return self.value
-        return self.value + 0.0 if self.used is True else where(self.used, self.value + 0.0, -0.0)
-
-    def plain(self) -> Value:
-        return self.value if self.is_signed or self.used is True else where(self.used, self.value, 0)
-
-    def plus(self, other: "Cotangent") -> "Cotangent":
-        if self.used is other.used:
-            return Cotangent(self.value + other.value, self.used, self.is_signed and other.is_signed)
-        if self.used is True or other.used is True:
-            return Cotangent(self.plain() + other.plain())
-        return Cotangent.of_signed(self.signed() + other.signed())
-
-    def fitted(self, kind: ArrayType) -> "Cotangent":
-        """For an operand that was broadcast or cast. An element is used if any of its copies is."""
-        if self.value.dtype != kind.dtype:
-            return Cotangent(as_dtype(self.value, kind.dtype), self.used).fitted(kind)
-        if self.value.shape == kind.shape:
-            return self
-        if not np.shape(self.used):
-            return Cotangent(sum_to(self.value, kind.shape), self.used)
-        return Cotangent(sum_to(self.plain(), kind.shape), sum_to(as_dtype(self.used, kind.dtype), kind.shape) != 0)
-
-
-def unused(kind: ArrayType) -> Value:
-    """A signed gradient to which nothing has been added."""
-    return np.broadcast_to(np.array(-0.0, kind.dtype), kind.shape)
-
-
 class BackwardPass:
     """Adds to a trace, which starts with the nodes of `tape`, the gradients of those that depend on `wanted` inputs."""
 
     def __init__(self, trace: Trace, tape: Tape, wanted: Sequence[bool]) -> None:
         self.trace, self.nodes = trace, tape.nodes
         self.active = tapes.dependents(tape, wanted, differentiable=True)
-        self.totals: dict[int, Cotangent] = {}
+        self._totals: dict[int, Cotangent] = {}
+        self._patches: dict[int, Patches] = {}
+        """A node's gradient is in one of these two."""
         self._results: dict[int, dict[int, Cotangent]] = {}
         """For a node with several results, their gradients by position."""
         self._graph: dict[int, graph.Node] = {}
@@ -89,16 +45,25 @@ class BackwardPass:
             return node.params["value"]
         return Traced(self.trace, index, scalar=not node.type.shape)
 
+    def has_total(self, index: int) -> bool:
+        return index in self._totals or index in self._patches
+
     def add(self, index: int, part: Cotangent) -> None:
         if index in self.active:
             part = part.fitted(self.nodes[index].type)
-            self.totals[index] = self.totals[index].plus(part) if index in self.totals else part
+            self._totals[index] = self._pop(index).plus(part) if self.has_total(index) else part
 
     def take(self, index: int) -> Value:
         """A node's signed gradient so far, which is then no longer its own."""
-        return (
-            self.totals.pop(index).signed() if index in self.totals else self.trace.lift(unused(self.nodes[index].type))
-        )
+        return self._pop(index).signed() if self.has_total(index) else self.trace.lift(unused(self.nodes[index].type))
+
+    def take_all(self, indices: Sequence[int]) -> list[Value]:
+        """Those that wait to be cleared go last, since the others' parts may read what they hold until then."""
+        found = {
+            x: self.take(x)
+            for x in sorted(indices, key=lambda x: x in self._patches and bool(self._patches[x].cleared))
+        }
+        return [found[index] for index in indices]
 
     def run(self, reverse_nested: Callable[[int, list[Cotangent | None]], bool]) -> None:
         """`reverse_nested(index, gradients)` may deal with a node that has several results, and says if it has."""
@@ -109,13 +74,29 @@ class BackwardPass:
                     gradients = list(map(self._results.pop(index).get, range(len(node.type))))
                     if not reverse_nested(index, gradients):
                         self._apply_rule(index, gradients)
-                elif index in self.totals and node.operands:
-                    self._reverse(index, self.totals.pop(index))
+                elif self.has_total(index) and node.operands:
+                    self._reverse(index, self._pop(index))
+
+    def _pop(self, index: int) -> Cotangent:
+        return (
+            Cotangent.of_signed(self._patches.pop(index).applied())
+            if index in self._patches
+            else self._totals.pop(index)
+        )
 
     def _reverse(self, index: int, gradient: Cotangent) -> None:
         primitive, operands, params, *_ = self.nodes[index]
         if primitive is pick:
             self._results.setdefault(operands[0], {})[params["index"]] = gradient
+        elif primitive is window and self.nodes[operands[0]].primitive not in (reshape, transpose):
+            if operands[0] not in self._patches:
+                self._patches[operands[0]] = Patches(self.take(operands[0]))
+            self._patches[operands[0]].add(params["region"], gradient)
+        elif primitive is place and not params["add"] and not self.has_total(operands[0]):
+            whole = gradient.signed()
+            if operands[0] in self.active:
+                self._patches[operands[0]] = Patches(whole, params["region"])
+            self.add(operands[1], Cotangent.of_signed(window(whole, region=params["region"])))
         elif primitive in READS:
             part, shifts = gradient.signed(), list(map(self.value, operands[1:]))
             self._update(operands[0], lambda total: _WRITE_OF[primitive](total, part, *shifts, add=True, **params))
@@ -145,7 +126,7 @@ class BackwardPass:
     def _update(self, index: int, change: Callable[[Value], Value]) -> None:
         """Change a node's signed gradient. That of a view is its base's, so that no step has to clear it."""
         primitive, operands, params, *_ = self.nodes[index]
-        if primitive in (reshape, transpose) and index not in self.totals:
+        if primitive in (reshape, transpose) and not self.has_total(index):
             base = self.nodes[operands[0]].type
             self._update(operands[0], lambda x: primitive.transpose(change(primitive(x, **params)), base, **params))
         else:

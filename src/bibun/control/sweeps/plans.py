@@ -14,10 +14,11 @@ from bibun.control import dependence, tapes
 from bibun.control.branches import Cond
 from bibun.control.loop_vjp import loop_vjp
 from bibun.control.sweeps import residuals
-from bibun.control.sweeps.adjoints import BackwardPass, Cotangent, unused
+from bibun.control.sweeps.adjoints import BackwardPass
 from bibun.control.sweeps.building import Builder, Function, Values, build, split
 from bibun.control.sweeps.normal_form import LOOPS
 from bibun.control.sweeps.stack import Sizes, Stack, bytes_of, sizes_of
+from bibun.control.sweeps.sums import Cotangent, unused
 from bibun.ops import elementwise
 from bibun.ops.gathering import INDEX, check_index
 from bibun.ops.primitive import ArrayType
@@ -80,7 +81,9 @@ class Sweeps:
         self._prices = {tape.inputs[at]: price for at, price in prices.items()}
         self._estimates = self._estimate_prices()
         self._trace_backward_pass(seeded, summed, reached)
-        nodes, live = self.joint.nodes, tapes.ancestors(self.joint, self.joint.outputs)
+        seeds = tapes.dependents(self.joint, [at >= len(tape.inputs) for at in range(len(self.joint.inputs))])
+        self._ends = [*self.joint.outputs, *seeds.intersection(tapes.effects(self.joint))]  # A user's rule may print.
+        nodes, live = self.joint.nodes, tapes.ancestors(self.joint, self._ends)
         late = set(self.joint.inputs[len(tape.inputs) :])
         for index in sorted(live):
             if nodes[index].primitive is backward_sweep or not late.isdisjoint(nodes[index].operands):
@@ -120,7 +123,7 @@ class Sweeps:
         values: Values = {self.tape.inputs[at]: borrowed[at] for at in self.borrowed}
         values |= zip(joint.inputs[len(self.tape.inputs) :], gradients, strict=True)
         values |= zip(self.saved, stack.pop([joint.nodes[index].type for index in self.saved]), strict=True)
-        for index in sorted(tapes.ancestors(joint, joint.outputs, values) - values.keys()):
+        for index in sorted(tapes.ancestors(joint, self._ends, values) - values.keys()):
             node = joint.nodes[index]
             new.site = node.site
             if node.primitive is backward_sweep:
@@ -141,7 +144,7 @@ class Sweeps:
             for index in [*(tape.outputs[at] for at in seeded), *(tape.inputs[at] for at in summed)]:
                 walk.add(index, Cotangent.of_signed(trace.argument(tape.nodes[index].type._replace(weak=False))))
             walk.run(lambda index, gradients: self._reverse_nested(walk, index, gradients))
-            traced = trace.finish([walk.take(tape.inputs[at]) for at in reached])
+            traced = trace.finish(walk.take_all([tape.inputs[at] for at in reached]))
         new, moved = Rewriter(()), list[int]()
         for index, node in enumerate(traced.nodes):
             new.rules, new.site = RULES if index >= len(tape.nodes) else (), node.site
@@ -160,7 +163,7 @@ class Sweeps:
         if node.primitive in LOOPS:
             plan = self._plan_loop(node, wanted, given, prices)
         else:
-            plan = BranchPlan(node, wanted, given, [x in walk.totals for x in node.operands], prices)
+            plan = BranchPlan(node, wanted, given, [walk.has_total(x) for x in node.operands], prices)
         seeds = [each.signed() if (each := gradients[at]) else unused(node.type[at]) for at in plan.seeded]
         sums = [walk.take(node.operands[at]) for at in plan.summed]
         operands = [*(node.operands[at] for at in plan.borrowed), *map(trace.index_of, [*seeds, *sums])]
