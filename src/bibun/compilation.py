@@ -74,6 +74,11 @@ class Compiled(Transparent):
         return [plan.executable for plan in plans if plan is not None and plan.is_compiled]
 
     @property
+    def has_choices(self) -> bool:
+        """Whether a trace holds an `if` or a `while` of the user's that the data decide."""
+        return any(segment.structure.has_choices for segment in self._tree.segments())
+
+    @property
     def last_path(self) -> list[Segment]:
         """The segments of the last call."""
         path = list(self._tree.roots[:1])

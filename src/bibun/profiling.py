@@ -64,6 +64,8 @@ class Row:
 class Profile:
     rows: list[Row]
     """In the order in which they run."""
+    unrolled: dict[Site, str]
+    """By its line, why each long Python loop is not a native one."""
 
     @property
     def seconds(self) -> float:
@@ -77,7 +79,10 @@ class Profile:
             line = "" if row.site is None else f"{os.path.basename(row.site.file)}:{row.site.line}"
             figures = f"{row.seconds * 1e6:9.2f} {row.seconds / (self.seconds or 1):6.1%} {row.runs:6g}"
             lines.append(f"{number:4} {figures} {rate:>14}  {line:<24} {row.description}")
-        return printable("\n".join([*lines, f"{'':>4} {self.seconds * 1e6:9.2f} in all"]))
+        lines.append(f"{'':>4} {self.seconds * 1e6:9.2f} in all")
+        for site, reason in self.unrolled.items():
+            lines.append(f"The loop at {os.path.basename(site.file)}:{site.line} is unrolled: {reason}")
+        return printable("\n".join(lines))
 
 
 def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
@@ -104,7 +109,8 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
             function(*args, **kwargs)
         calls += 1
     in_order = dict.fromkeys(part for each in path for part in (each.plan and each.plan.executable, each.cut) if part)
-    return Profile([row for part in in_order for row in timers[part].rows()])
+    unrolled = {site: reason for each in path for site, reason in each.structure.unrolled.items()}
+    return Profile([row for part in in_order for row in timers[part].rows()], unrolled)
 
 
 class _Kernels:

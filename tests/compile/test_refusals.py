@@ -20,7 +20,7 @@ REFUSED = {
     "draw in a long loop": (lambda x: bb.scan(lambda c, _: (c + rng.normal(), None), x, length=1001), "only once"),
     "print in a batch": (lambda x: bb.vmap(lambda y: bb.cond(y > 0, lambda: print("up"), tuple))(x), "bb.debug_print"),
     "append in a long loop": (lambda x: bb.scan(lambda c, y: (c, history.append(y)), None, LONG), "changes history"),
-    "if in a long loop": (lambda x: bb.scan(lambda c, y: (c if y > 0 else -c, None), x, LONG), "np.where or bb.cond"),
+    "if in a long loop": (lambda x: bb.scan(lambda c, y: (c, "+" if y > 0 else 0), x, LONG), "on one path"),
     "print in a transform": (lambda x: bb.grad(lambda v: print(v) or v.sum())(x), "bb.debug_print"),
 }
 
@@ -130,20 +130,21 @@ def test_reading_a_gradient_that_a_branch_left_none_raises():
 
 def test_reading_a_captured_array_past_the_limit_names_the_limit():
     def chosen_by(table):
-        return bb.compile(lambda x: bb.scan(lambda c, _: (c if table[0] else -c, None), x, length=1001)[0])(np.ones(2))
+        return bb.compile(lambda x: bb.scan(lambda c, _: ([-c, c, c, c][int(table[0])], None), x, length=1001)[0])(X)
 
-    assert chosen_by(np.full(2**17, 3.0)).tolist() == [1, 1]
+    assert chosen_by(np.full(2**17, 3.0)).tolist() == X.tolist()
     with pytest.raises(bb.CompileError, match=r"1,048,584 bytes.* 1 MiB"):
         chosen_by(np.ones(2**17 + 1))
 
 
 def test_too_many_cuts_are_refused(monkeypatch):
-    monkeypatch.setattr(recording, "MOST_CUTS", 5)
+    monkeypatch.setattr(recording, "MOST_CUTS", 10)
 
     @bb.compile
     def halve(x):
         while x.sum() > 1:
             x = x / 2
+            rng.bit_generator.advance(0)
         return x
 
     assert halve(X).sum() == 0.75

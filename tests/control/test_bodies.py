@@ -354,7 +354,7 @@ def test_python_state_in_a_long_loop_is_refused():
         thrice(bb.compile(lambda xs: bb.scan(lambda c, x: (c, history.append(x)), None, xs)), np.ones(1001))
 
 
-def test_overlapping_state_is_refused():
+def test_a_view_follows_a_write_in_the_body():
     def run(xs):
         table = xs * 2
         head = table[:1]
@@ -365,8 +365,7 @@ def test_overlapping_state_is_refused():
 
         return bb.scan(step, xs, xs)
 
-    with pytest.raises(bb.CompileError, match="shares memory"):
-        thrice(bb.compile(run), np.ones(1001))
+    np.testing.assert_equal(bb.compile(run)(np.ones(1001)), run(np.ones(1001)))
 
 
 def test_state_writes_under_vmap_are_refused():

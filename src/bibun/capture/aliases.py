@@ -9,7 +9,11 @@ import numpy as np
 
 from bibun.capture.layouts import owner_of
 from bibun.ops.views import Mutable, family
-from bibun.tape.tracing import refuse
+from bibun.tape.tracing import CompileError, user_site
+
+
+class Aliased(CompileError):
+    """A body gives an array two names, and a tape could not keep them in step."""
 
 
 class Binding(NamedTuple):
@@ -51,7 +55,7 @@ class Aliasing(NamedTuple):
 
     def require_none(self, name: str) -> None:
         if self.path is not None:
-            refuse(f"{name} binds {self.path} to an array that has another name too.", "Bind a copy.")
+            raise Aliased(f"{name} binds {self.path} to an array that has another name too. Bind a copy.", user_site())
 
 
 def _owner(x: Any) -> Any:

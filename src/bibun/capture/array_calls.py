@@ -78,7 +78,7 @@ def call_numpy(machine: Follower, function: Any, args: Sequence[Any], kwargs: di
         return machine.unknown(function, args, kwargs)
     if not (arrays := wrappers_in([*given, *named.values()])):
         return machine.natively(row if function is np.fromiter else function, given, named)
-    if function.__name__ in _WRITE_FIRST_ARGUMENT:
+    if function.__name__ in _WRITE_FIRST_ARGUMENT or (is_method and function.__name__ == "sort"):
         given = [machine.writable(given[0], arrays), *given[1:]]
     if isinstance(out := named.get("out"), np.ndarray | Wrapper):
         named = named | {"out": machine.writable(out, arrays)}

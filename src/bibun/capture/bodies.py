@@ -17,7 +17,7 @@ from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
-from bibun.capture.aliases import Aliasing, Binding
+from bibun.capture.aliases import Aliased, Aliasing, Binding
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.bytecode import IS_SUPPORTED
 from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
@@ -45,6 +45,7 @@ from bibun.custom.callbacks import Callback
 from bibun.ops import levels, path_conditions
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
+from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype
 from bibun.ops.views import Mutable, family, memory_of
 from bibun.tape.tape import Tape, subtapes
@@ -75,6 +76,8 @@ class Job:
     """Of a loop, where known."""
     operands: Sequence[Any] = ()
     """Trees from outside, which the calls get as the body's own."""
+    gather: Callable[[], Sequence[Sequence[Value]]] | None = None
+    """Gives each call's results once all have run, where that is when they are known."""
 
 
 class _Run(NamedTuple):
@@ -168,6 +171,9 @@ class _Tracer:
         """The arrays from outside that the code has used, by id."""
         self.carry_forms = list(map(Form.of, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
+        self._outer_trace = running_trace()
+        self._joined: set[int] = set()
+        """The ids of the arrays whose views the body takes again, since it uses several and writes into one."""
         self._written: set[int] = set()
         """The ids of those arrays that the last run wrote into."""
         self.updates = False
@@ -198,6 +204,7 @@ class _Tracer:
             form = Form.of(self.arrays.setdefault(key := id(array), array))
             if key not in entries:
                 entries[key] = entry = trace.argument(form.strong)
+                trace.inherit_interval(entry.index, array)
                 given[entry.index], trace.layouts.given[entry.index] = array, functools.partial(layout_of, array)
                 trace.sources[entry.index] = functools.partial(self._contents, key, seen)
             twins.append(twin := form.dress(entries[key], as_variable=False))
@@ -205,14 +212,16 @@ class _Tracer:
             return twin
 
         trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
-        known, runs = len(self.held), []
-        for call in job.calls:
+        known, runs, present = len(self.held), [], Node(None, {}, ()).order
+        heaps = [BodyHeap(job.name, self.outside, stand_in, self.under, self._joined) for _ in job.calls]
+        for call, heap in zip(job.calls, heaps, strict=True):
             dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
-            runs.append(
-                self._run(trace, call, dressed, BodyHeap(job.name, self.outside, stand_in, self.under), entries)
-            )
+            runs.append(self._run(trace, call, dressed, heap, entries))
             if len(self.held) > known:
                 return None
+        for at, results in enumerate(job.gather() if job.gather else ()):
+            self._note_graphs(results, heaps[at], present)
+            runs[at] = runs[at]._replace(results=[self._taken(trace, x) for x in results])
 
         # The outputs are the carries, the arrays written, the held slots' values, then the other results.
         written = [key for key, x in entries.items() if any(run.arrays.get(key, x).index != x.index for run in runs)]
@@ -255,7 +264,8 @@ class _Tracer:
         effects = [[index for index in tapes.effects(whole) if index in run.nodes] for run in runs]
         needed = tapes.ancestors(whole, [index for each in (*ends, *effects) for index in each])
         read = [index for index in outer if index in needed]
-        self._check_apart([self.arrays[key] for key in written], [*(outer[index] for index in read)])
+        if self._join_views([self.arrays[key] for key in written], [*(outer[index] for index in read)]):
+            return None
         if self.looped:
             after[len(before) :] = [form._replace(type=form.strong, scalar=False) for form in after[len(before) :]]
         return Recording(
@@ -288,14 +298,13 @@ class _Tracer:
         self._written = {key for key, x in heap.arrays.items() if id(x) in changed}
         for slot, value in rebound:
             if not changed.isdisjoint(map(id, carried_in(value))):
-                refuse(f"{job.name} binds {slot.path} to an array that it also writes into.", "Bind a copy.")
+                problem = f"{job.name} binds {slot.path} to an array that it also writes into. Bind a copy."
+                raise Aliased(problem, user_site())
         for state in heap.variables:
             outer = heap.outer(state.twin)
             is_written = id(state.data) in changed if self.under else not _is_same(state.data, outer._value)
             self._note_update(is_written or id(heap.arrays.get(id(outer._value))) in changed)
-        roots = [x._node for x in (*results, *carried_in(*slots)) if isinstance(x, Variable) and x._node]
-        captured = {state.node for state in heap.variables}
-        self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
+        self._note_graphs([*results, *carried_in(*slots)], heap, present)
         results = [self._taken(trace, x) for x in results]
         overwritten = {id(x) for x, index in before if _value(x).index != index}
         aliasing = self._aliasing(entered, slots, overwritten, heap)
@@ -304,6 +313,11 @@ class _Tracer:
         slots = [filled(outline_of(value), (self._taken(trace, x) for x in carried_in(value))) for value in slots]
         self._hold(rebound, heap)
         return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing)
+
+    def _note_graphs(self, results: Sequence[Value], heap: BodyHeap, present: int) -> None:
+        roots = [x._node for x in results if isinstance(x, Variable) and x._node]
+        captured = {state.node for state in heap.variables}
+        self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
 
     def _aliasing(self, entered: list[Any], left: list[Any], overwritten: set[int], heap: BodyHeap) -> Aliasing:
         bindings = []
@@ -415,14 +429,21 @@ class _Tracer:
             each[:] = new
         return changed
 
-    def _check_apart(self, written: list[Value], read: list[Value]) -> None:
-        for array in written:
-            for other in (*written, *read):
-                if other is not array and _share_memory(array, other):
-                    refuse(
-                        f"{self.job.name} writes a {type_of(array)} that shares memory with another that it uses.",
-                        "Capture only the whole array and take views of it inside the body, or copy one of the two.",
-                    )
+    def _join_views(self, written: list[Value], read: list[Value]) -> bool:
+        """Whether some have turned out to share memory."""
+        known = len(self._joined)
+        shared = [x for x in written if any(other is not x and _share_memory(x, other) for other in (*written, *read))]
+        for array in shared:
+            if isinstance(array, np.ndarray) and self._outer_trace is not None:
+                array = self.outside.promote(array, self._outer_trace.lift(np.False_))
+            if isinstance(array, Mutable):
+                self._joined.add(id(family(array)[0]))
+        if shared and len(self._joined) == known:
+            refuse(
+                f"{self.job.name} writes a {type_of(shared[0])} that shares memory with another that it uses.",
+                "Capture only the whole array and take views of it inside the body, or copy one of the two.",
+            )
+        return bool(shared)
 
     def _operand(self, x: Value, dtype: np.dtype) -> Value:
         return as_dtype(_value(x) if self.under else x, dtype)

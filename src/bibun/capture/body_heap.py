@@ -1,7 +1,7 @@
 """The heap in the body of a traced loop or branch. All that the body did not make is shared, arrays through twins."""
 
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,36 @@ from bibun.capture.values import ATOMS, Symbol, is_plain_array, is_users_variabl
 from bibun.ops import path_conditions
 from bibun.ops.operands import Forwarding, resolved
 from bibun.ops.primitive import Value, Wrapper, snapshot
+from bibun.ops.recording import running_trace
+from bibun.ops.views import Mutable, family, view
 from bibun.tape.tracing import Traced, refuse
+from bibun.trees import flatten
+
+
+def version(x: Value) -> tuple[int, int]:
+    """Changes when a body's array is written into."""
+    array = x._value if isinstance(x, Variable) else x
+    return array.level, getattr(array, "index", -1)
 
 
 class BodyHeap(Overlay):
-    """`stand_in` gives the body's own array for one of the `parent`'s. `under` Variables, their data gets one too."""
+    """`stand_in` gives the body's own array for one of the `parent`'s. `under` Variables, their data gets one too.
 
-    def __init__(self, name: str, parent: Heap, stand_in: Callable[[Value], Traced], under: bool) -> None:
+    A view of an array whose id is among the `joined` is a view of that array's stand-in.
+    """
+
+    def __init__(
+        self, name: str, parent: Heap, stand_in: Callable[[Value], Traced], under: bool, joined: Container[int]
+    ) -> None:
         super().__init__()
         self.job_name, self.parent, self._stand_in, self._under = name, parent, stand_in, under
-        self.definitions = parent.definitions
+        self._joined = joined
+        self.definitions, self._trace = parent.definitions, running_trace()
         self.arrays: dict[int, Traced] = {}
         """By the id of the parent's array."""
         self.variables: list[VariableTwin] = []
+        self.presets: dict[tuple[int, Any], list[tuple[Any, Any]]] = {}
+        """For each place that is carried, its arrays and numbers at the start, each with its `version` then."""
         self._outer: dict[int, Any] = {}
         self._inner: dict[int, Any] = {}
         self._names: dict[int, str] = {}
@@ -61,6 +78,8 @@ class BodyHeap(Overlay):
             if (condition := path_conditions.of(value)) is not True:
                 path_conditions.keep(state.twin, condition)
             return state.twin
+        if isinstance(value, Mutable) and id(family(value)[0]) in self._joined and (origin := value._origin):
+            return view(origin.primitive, self.adopt(origin.parent), **origin.params)
         if isinstance(value, Wrapper | Forwarding) or (is_plain_array(value) and not self.parent.is_shared(value)):
             self.arrays[id(value)] = self._stand_in(value)
             return self.arrays[id(value)]
@@ -79,11 +98,14 @@ class BodyHeap(Overlay):
             (self._inner[id(self._outer[owner])], key, write.read, self.effects[write.position])
             for owner, writes in self.written.items()
             for key, write in writes.items()
+            if (owner, key) in self.presets
+            or self.effects[write.position].arguments[-1] is not self._loaded.get((owner, key), write)
         ]
 
     def preset(self, owner: Any, key: Any, value: Any) -> None:
         """Have a place start with a carried value."""
         self._loaded[id(owner), key] = value
+        self.presets[id(owner), key] = [(x, version(x)) for x in flatten(value)[0] if isinstance(x, Wrapper)]
 
     def is_shared(self, value: Any) -> bool:
         return id(value) in self._outer
@@ -124,7 +146,9 @@ class BodyHeap(Overlay):
         return self.parent.fix(symbol)
 
     def lift(self, symbol: Symbol, as_float: bool = False) -> Value:
-        return self.parent.lift(symbol, as_float)
+        """A check on it belongs to the body, which may never run."""
+        lifted = self.parent.lift(symbol, as_float)
+        return self._trace.lift(lifted)
 
     def path(self, value: Any) -> str:
         return self._names[id(value)] if id(value) in self._names else self.parent.path(self.outer(value))

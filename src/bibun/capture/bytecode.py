@@ -43,7 +43,7 @@ _COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.gt,
 _CONVERSIONS = (None, str, repr, ascii)
 _PUSH_NULL, _POP = ("constant", NULL), ("pop", None)
 _ITERATOR_SLOTS = 2 if _VERSION >= (3, 15) else 1
-_JUMPS = frozenset(["jump", "jump_if_true", "jump_if_false", "for_iter", "for_iter_and_end", "send", "send_and_end"])
+JUMPS = frozenset(["jump", "jump_if_true", "jump_if_false", "for_iter", "for_iter_and_end", "send", "send_and_end"])
 
 _FIXED: dict[str, list[Instruction]] = {
     **{name: [] for name in ("NOP", "RESUME", "PRECALL", "NOT_TAKEN", "COPY_FREE_VARS")},
@@ -123,18 +123,22 @@ class Decoded:
         self.keywords = {self.names[at]: at for at in named}
         self.instructions: list[Instruction] = []
         self._offsets: list[int] = []
-        has_names = False
-        for start, end, name, argument in _operations(code):
+        found: list[Instruction]
+        has_names, operations = False, list(_operations(code))
+        heads = {end - 2 * argument for _, end, name, argument in operations if "BACKWARD" in name}
+        for start, end, name, argument in operations:
             if name == "CALL":
                 found = [("call_kw" if has_names else "call", argument)]
             else:
                 found = _translate(code, name, argument, end)
+            if start in heads:  # A loop is entered at the first of these, and goes round through the second.
+                found = [("enter_loop", None), ("repeat_loop", None), *found]
             has_names = name == "KW_NAMES" or (has_names and name == "PRECALL")
             self.instructions += found
             self._offsets += [start] * len(found)
         for at, (name, target) in enumerate(self.instructions):
-            if name in _JUMPS:
-                self.instructions[at] = (name, self._index(target))
+            if name in JUMPS:
+                self.instructions[at] = (name, self._index(target) + (target <= self._offsets[at]))
         self._lines: dict[int, int] = {}
 
     def line(self, index: int) -> int:

@@ -55,7 +55,7 @@ class Follower(Machine):
                 code = heap.get(attribute, function, "__code__")
         if program_of(code) is None:
             return self.unknown(function, args, kwargs)
-        frame = Frame(self, code, function.__globals__, is_library, cells)
+        frame = self.frame_type(is_library)(self, code, function.__globals__, is_library, cells)
         self._bind_arguments(frame, function, args, kwargs)
         result = frame.run()
         return Generator(frame) if code.co_flags & inspect.CO_GENERATOR else result

@@ -49,6 +49,9 @@ class Machine(Operators):
         found = next((frame.failure for frame in self.frames if frame.failure is not None), None)
         return found.error if isinstance(found, Abort) else found
 
+    def frame_type(self, is_library: bool) -> "type[Frame]":
+        return Frame
+
     def call_unpacking(self, function: Any, args: Any, kwargs: Any) -> Any:
         named = NO_KEYWORDS if kwargs is NULL else self.entries(kwargs)
         return self.call(function, self.items(args) if type(args) is tuple else list(self.iterate(args)), named)
@@ -61,21 +64,25 @@ class Machine(Operators):
 
 
 @functools.lru_cache(maxsize=4096)
-def program_of(code: types.CodeType) -> tuple[Decoded, list[tuple[Any, Any]]] | None:
+def program_of(code: types.CodeType) -> Decoded | None:
     """None for code that cannot be interpreted, such as a coroutine's."""
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE):
         return None
     try:
-        decoded = Decoded(code)
+        return Decoded(code)
     except (KeyError, IndexError):
         return None
-    return decoded, [(getattr(Frame, name), argument) for name, argument in decoded.instructions]
+
+
+@functools.lru_cache(maxsize=4096)
+def _methods(kind: type, decoded: Decoded) -> Sequence[tuple[Any, Any]]:
+    return [(getattr(kind, name), argument) for name, argument in decoded.instructions]
 
 
 def is_expression(code: types.CodeType) -> bool:
     """Whether it can be interpreted, and binds no name outside itself."""
     program = program_of(code)
-    return program is not None and all(name != "store_name" for name, _ in program[0].instructions)
+    return program is not None and all(name != "store_name" for name, _ in program.instructions)
 
 
 class Frame:
@@ -90,7 +97,8 @@ class Frame:
         cells: Sequence[Any] = (),
     ) -> None:
         self.machine, self.code, self.globals, self.is_library = machine, code, namespace, is_library
-        self.decoded, self._program = program_of(code)  # type: ignore[misc]
+        self.decoded: Decoded = program_of(code)  # type: ignore[assignment]
+        self._program = _methods(type(self), self.decoded)  # type: ignore[arg-type]
         self._is_bibuns = is_library and namespace["__name__"].startswith("bibun")
         self.locals: list[Any] = [*[NULL] * (len(self.decoded.names) - len(cells)), *cells]
         self.stack: list[Any] = []
@@ -325,35 +333,34 @@ class Frame:
     def build_string(self, count: int) -> None:
         self.stack.append(functools.reduce(functools.partial(self.machine.binary, operator.add), self._take(count), ""))
 
+    def _fill(self, depth: int, method: Any, *args: Any) -> None:
+        """The container is shared where a loop or branch is traced inside a display or a comprehension."""
+        self.machine.heap.change(Effect(method, (self.stack[-depth], *args)))
+
     def list_append(self, depth: int) -> None:
-        value = self.stack.pop()
-        self.stack[-depth].append(value)
+        self._fill(depth, list.append, self.stack.pop())
 
     def list_extend(self, depth: int) -> None:
-        items = self.machine.iterate(self.stack.pop())
-        self.stack[-depth].extend(items)
+        self._fill(depth, list.extend, list(self.machine.iterate(self.stack.pop())))
 
     def set_add(self, depth: int) -> None:
-        key = self.machine.key(self.stack.pop())
-        self.stack[-depth].add(key)
+        self._fill(depth, set.add, self.machine.key(self.stack.pop()))
 
     def set_update(self, depth: int) -> None:
-        keys = map(self.machine.key, self.machine.iterate(self.stack.pop()))
-        self.stack[-depth].update(keys)
+        self._fill(depth, set.update, list(map(self.machine.key, self.machine.iterate(self.stack.pop()))))
 
     def map_add(self, depth: int) -> None:
         key, value = self._take(2)
-        self.stack[-depth][self.machine.key(key)] = value
+        self._fill(depth, dict.__setitem__, self.machine.key(key), value)
 
     def dict_update(self, depth: int) -> None:
-        pairs = self.machine.pairs(self.stack.pop())
-        self.stack[-depth].update(pairs)
+        self._fill(depth, dict.update, list(self.machine.pairs(self.stack.pop())))
 
     def dict_merge(self, depth: int) -> None:
         for key, value in self.machine.pairs(self.stack.pop()):
             if key in self.stack[-depth]:
                 raise TypeError(f"got multiple values for keyword argument {key!r}")
-            self.stack[-depth][key] = value
+            self._fill(depth, dict.__setitem__, key, value)
 
     def unpack_sequence(self, count: int) -> None:
         items = [item for _, item in zip(range(count + 1), self.machine.iterate(self.stack.pop()), strict=False)]
@@ -380,6 +387,11 @@ class Frame:
     def jump_if_false(self, target: int) -> None:
         if not self.machine.truth(self.stack.pop()):
             self.position = target
+
+    def enter_loop(self, _: None) -> None:
+        pass
+
+    repeat_loop = enter_loop
 
     def get_iter(self, _: None) -> None:
         self._call(iter, [self.stack.pop()], NO_KEYWORDS)

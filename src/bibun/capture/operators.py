@@ -32,6 +32,7 @@ from bibun.ops.modes import Setting
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import Unsupported
+from bibun.tape.intervals import interval_of, is_bounded
 from bibun.tape.tracing import CompileError, Traced, refusals, user_site
 
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
@@ -86,8 +87,12 @@ class Operators(Attributes):
         return self.unknown(callee or function, args, kwargs)
 
     def writable(self, target: Any, values: Sequence[Any]) -> Any:
-        """A private array takes on the kind of what is written into it, as a Variable would from a constant."""
+        """The array into which the values are about to be written."""
         self.heap.check_writeable(target)
+        return self.promoted(target, values)
+
+    def promoted(self, target: Any, values: Sequence[Any]) -> Any:
+        """A private array takes on the kind of what is written into it, as a Variable would from a constant."""
         for value in wrappers_in(values):
             while isinstance(value, Variable) and not carries_gradient(value):
                 value = value._value
@@ -152,12 +157,18 @@ class Operators(Attributes):
             left = self.writable(left, [right])
         result = self.natively(function, (left, right))
         if isinstance(result, Traced) and result.weak and not self.in_bibun:
-            if plain in _DIVIDING:
-                _check_division([left == 0, right < 0] if plain == "__pow__" else [right == 0])
-            is_counting = plain in ("__add__", "__sub__") and type(right) is int and abs(right) < _SMALL_STEP
-            if plain in _GROWING and result.dtype.kind == "i" and (self.heap.can_cut() or not is_counting):
-                _check_overflow(_GROWING[plain](1.0 * left, 1.0 * right), result)
+            self._check_as_python(plain, left, right, result)
         return result
+
+    def _check_as_python(self, method: str, left: Any, right: Any, result: Traced) -> None:
+        if method in _DIVIDING:
+            _check_division([left == 0, right < 0] if method == "__pow__" else [right == 0])
+        if result.dtype.kind == "f" and method == "__pow__":
+            _check_power(left, right, result)
+        elif result.dtype.kind == "i" and method in _GROWING and not is_bounded(result):
+            is_counting = method in ("__add__", "__sub__") and any(map(_is_small, (left, right)))
+            if self.heap.can_cut() or not is_counting:
+                _check_overflow(_GROWING[method](1.0 * left, 1.0 * right), result)
 
     def operand(self, value: Any, partner: Any) -> Any:
         """An integer that varies is lifted only where it could not have overflowed the other's dtype."""
@@ -235,7 +246,7 @@ class Operators(Attributes):
         except Opaque:
             return self.unknown(operator.getitem, (container, key))
         if isinstance(array, np.ndarray) and (found := wrappers_in([index])):
-            array = self.writable(array, [stop_gradient(each) for each in found])
+            array = self.promoted(array, [stop_gradient(each) for each in found])
         return self.natively(operator.getitem, (array, index))
 
     def set_item(self, container: Any, key: Any, value: Any) -> None:
@@ -348,6 +359,17 @@ def _check_division(tests: list[Any]) -> None:
     """Python raises on dividing its own numbers by zero, where NumPy would not."""
     if all(test is not False for test in tests):
         _raise_if(np.logical_and(tests[0], tests[-1]), ZeroDivisionError, "division by zero")
+
+
+def _check_power(base: Any, exponent: Any, result: Any) -> None:
+    if type(exponent) is not int:
+        _raise_if((base < 0) & (exponent != np.floor(exponent)), OverflowError, "a power is complex. Use np.power.")
+    if isinstance(exponent, Wrapper) or not 0 <= exponent <= 1:
+        _raise_if(np.isinf(result) & np.isfinite(base) & np.isfinite(exponent), OverflowError, "result out of range")
+
+
+def _is_small(number: Any) -> bool:
+    return max(map(abs, interval_of(number))) < _SMALL_STEP
 
 
 def _check_overflow(estimate: Any, result: Any) -> None:

@@ -15,16 +15,17 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING, Check
 from bibun.capture.code_text import CodeText
+from bibun.capture.flow.builtins import Structuring
+from bibun.capture.flow.overlaps import refuse_stale_reads
 from bibun.capture.frames import Abort
 from bibun.capture.gradients import join_graphs, refuse_outer_graphs
 from bibun.capture.guards import Guards, History, Source, refuse_to_replay
 from bibun.capture.inputs import Inputs
-from bibun.capture.interpreter import Interpreter
 from bibun.capture.linking import Linker
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
-from bibun.capture.segments import MISS, Cut, Hints, Segment
+from bibun.capture.segments import MISS, Caution, Cut, Hints, Segment, Structure
 from bibun.capture.tracebacks import users_part, with_frames
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import Symbol
@@ -34,8 +35,18 @@ from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast
 from bibun.ops.views import family
 from bibun.ops.windows import place
-from bibun.tape.tape import constant, subtapes
-from bibun.tape.tracing import CompileError, NeedsRealCall, Observer, Trace, Traced, refuse, tracing, user_site
+from bibun.tape.tape import Node, argument, constant, subtapes
+from bibun.tape.tracing import (
+    MOST_NODES,
+    CompileError,
+    NeedsRealCall,
+    Observer,
+    Trace,
+    Traced,
+    refuse,
+    tracing,
+    user_site,
+)
 
 MOST_CUTS = 10_000
 _MOST_RESTARTS = 32
@@ -79,7 +90,7 @@ class Recording(Inputs, Observer):
     def __init__(self, trace: Trace, tree: Tree, path: list[Segment], log: list, hints: Hints) -> None:
         super().__init__(trace, tree.history)
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
-        self.interpreter = Interpreter(self)
+        self.interpreter = Structuring(self)
         self._is_building = False
         self._seen: dict[type, list] = {}
         self._count = 0
@@ -102,6 +113,8 @@ class Recording(Inputs, Observer):
             given = [self._adopt_input(source) for source in self.guards.inputs]
             return self._finish(interpreter.run(lambda: self._call(function, *given)))
         except BaseException as error:
+            if self._may_unroll(error):
+                raise _Restart(self._more_cautious()) from None
             frames = interpreter.unwound[1] if interpreter.unwound[0] is error else []
             raise with_frames(error.error if isinstance(error, Abort) else error, frames)  # noqa: B904 - it is no new error.
         finally:  # These cycles would keep the arguments alive.
@@ -121,12 +134,30 @@ class Recording(Inputs, Observer):
         try:
             return interpreter.call_unpacking(self.pin(function), args, kwargs)
         except Exception as error:
-            if (self._count or error is interpreter.raised_by_user) and not isinstance(error, NeedsRealCall):
+            is_final = not isinstance(error, NeedsRealCall) and not self._may_unroll(error)
+            if (self._count or error is interpreter.raised_by_user) and is_final:
                 unwound = interpreter.unwound
                 with contextlib.suppress(CompileError):
                     self.cut(tuple, (), {})
                 interpreter.unwound = unwound
             raise
+
+    def _may_unroll(self, error: BaseException) -> bool:
+        """Whether it may have failed only because a native loop or branch has made its numbers traced."""
+        interpreter = self.interpreter
+        is_real = (
+            error is interpreter.raised_by_user or isinstance(error, NeedsRealCall) or not isinstance(error, Exception)
+        )
+        return (
+            interpreter.structure.is_native
+            and not is_real
+            and _unrolled_size(self.trace.nodes[self._first :]) < MOST_NODES
+        )
+
+    def _more_cautious(self) -> Hints:
+        return self.hints._replace(
+            caution=Caution.NO_OVERLAPS if self.interpreter.structure.has_overlaps else Caution.UNROLLED
+        )
 
     def _adopt_input(self, source: Source) -> Any:
         source.supplied = True
@@ -142,9 +173,10 @@ class Recording(Inputs, Observer):
             )
         else:
             self.hints, self.guards = self._new_hints, Guards(inputs, 2 * self._count)
-            self._new_hints = Hints(real_calls=self.hints.real_calls, stepwise=self.hints.stepwise)
+            self._new_hints = self.hints._replace(varying=frozenset(), joins=(), carried=())
         self.joins, self.varying = self.hints.joins, set(self.hints.varying)
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
+        self.interpreter.caution, self.interpreter.structure = self.hints.caution, Structure()
         self.flats, self.flat_starts = {}, {}
         self.forget()
 
@@ -162,8 +194,15 @@ class Recording(Inputs, Observer):
             if self.real_type(owner) is not None and not self.query(_is_writeable, owner):
                 raise ValueError(f"{self.path(owner)} is read-only")
 
+    def is_known(self, value: Traced) -> bool:
+        """Whether it is better worked out now, from arrays that a guard compares, than at run time."""
+        nodes = {index: self.trace.nodes[index] for index in sorted(self.trace.ancestors([value.index]))}
+        return all(
+            self.is_steady(at) if x.primitive is argument else not x.primitive.has_body for at, x in nodes.items()
+        )
+
     def evaluate(self, value: Traced) -> Any:
-        if not self.can_cut() or all(map(self.is_steady, self.trace.arguments_of(value.index))):
+        if not self.can_cut() or self.is_known(value):
             return None
         found = self.cut(np.ndarray.item, (self._as_array(value),), {})
         return np.full(value.shape, self.fix(found) if type(found) is Symbol else found, value.dtype)
@@ -208,6 +247,8 @@ class Recording(Inputs, Observer):
                 f"the function has made {MOST_CUTS:,} calls and choices that native code cannot, which is the most.",
                 "Use bb.while_loop, bb.cond and bb.random, or compile the body of its loop instead.",
             )
+        if self.interpreter.structure.has_overlaps and self.interpreter.overlaps:
+            raise Abort(_Restart(self._more_cautious()))
         outputs = Outputs(self, CodeText(), is_final=False)
         with self._building():
             outputs.add_effects()
@@ -373,9 +414,11 @@ class Recording(Inputs, Observer):
         if not {frozenset(join.regions) for join in joins} <= {frozenset(join.regions) for join in self.joins}:
             raise Abort(_Restart(hints._replace(joins=joins)))
         run, plan = linker.link(result, self.tree.known_plan)
+        if plan is not None:
+            refuse_stale_reads(plan.tape)
         sources = self.guards.sources
         segment = Segment(self.guards.rows(), [source.path for source in sources], run, plan, cut, hints)
-        segment.array_types = linker.array_types
+        segment.array_types, segment.structure = linker.array_types, self.interpreter.structure
         if not self._count and cut is None and self._makes_state():
             self._keep(segment)
         return segment, tuple(source.value for source in sources)
@@ -385,6 +428,9 @@ class Recording(Inputs, Observer):
         try:
             result = self.outside(segment.run, values)
         except BaseException as error:  # It came from an earlier line, so no handler that is active now applies.
+            if isinstance(error, OverflowError) and self._may_unroll(error):  # Python's own numbers may do better.
+                self.hints = self.hints._replace(caution=Caution.UNROLLED)
+                raise Abort(_Restart(self.hints)) from None
             if self._count and isinstance(error, Exception) and segment.can_repeat and not self.hints.stepwise:
                 raise Abort(_Restart(self.hints._replace(stepwise=True))) from None
             raise Abort(error) from None
@@ -396,8 +442,12 @@ class Recording(Inputs, Observer):
 
     def _keep(self, segment: Segment) -> None:
         segment.link()
-        if not self.hints.stepwise:
+        if not self.hints.stepwise and self.hints.caution == segment.hints.caution:
             self.tree.add(self.segments[-1] if self.segments else None, segment)
+
+
+def _unrolled_size(nodes: Sequence[Node]) -> int:
+    return len(nodes) + sum(x.params.get("length", 1) * _unrolled_size(y.nodes) for x in nodes for y in subtapes(x))
 
 
 def _is_writeable(array: np.ndarray) -> bool:

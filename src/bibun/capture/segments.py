@@ -1,6 +1,8 @@
 """A compiled function is a tree of segments: a guard, a tape and effects, and then the result or an unknown call."""
 
 import contextlib
+import dataclasses
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,30 @@ MISS: Any = object()
 """What a segment's `run` returns when its arrays do not fit. It has then done nothing."""
 
 
+class Caution(enum.IntEnum):
+    """How much of Python's control flow stays in Python, since a trace with less of it there has failed."""
+
+    NONE = 0
+    NO_OVERLAPS = 1
+    """A branch is a cut if it may give an array a second name."""
+    UNROLLED = 2
+    """Every loop is unrolled, and every branch is a cut."""
+
+
+@dataclasses.dataclass
+class Structure:
+    """What became of Python's loops and branches in one segment."""
+
+    is_native: bool = False
+    """Some are, so the trace is not the one that unrolling and cuts would give."""
+    has_choices: bool = False
+    """The data decide a native branch, or when a native loop ends."""
+    has_overlaps: bool = False
+    """A branch that could have been a cut has left arrays that may be one. After a cut, that could not be undone."""
+    unrolled: dict[Site, str] = dataclasses.field(default_factory=dict)
+    """By its line, why each long loop is not native."""
+
+
 class Hints(NamedTuple):
     """What a segment's recording decided from more than its own reads, and a replay must decide again."""
 
@@ -28,6 +54,7 @@ class Hints(NamedTuple):
     carried: Sequence[int] = ()
     stepwise: bool = False
     """The tape is known to raise, so each operation that could do that runs by itself. Such segments are not kept."""
+    caution: Caution = Caution.NONE
 
 
 class Cut:
@@ -82,6 +109,7 @@ class Segment:
         self.rows, self.paths, self.run, self.plan, self.cut, self.hints = rows, paths, run, plan, cut, hints
         self.array_types: dict[int, Any] = {}
         """By slot, the type of each array that the tape takes."""
+        self.structure = Structure()
         self.children: tuple[Segment, ...] = ()
 
     def link(self) -> None:

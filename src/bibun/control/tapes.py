@@ -18,6 +18,8 @@ from bibun.tape.simplify import RULES, drop_empty, drop_whole_regions, use_ident
 from bibun.tape.tape import Node, Tape, argument, is_effectful, subtapes
 from bibun.tape.tracing import record, refuse
 
+_UNCHECKED = ("while", "dynamic_slice", "dynamic_update_slice")
+
 
 def retrace(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType]) -> Tape:
     """Record a function that uses nothing but its arguments and constants."""
@@ -126,9 +128,9 @@ def silenced_params(params: Params) -> dict[str, Any]:
 
 
 def harmless(tape: Tape) -> bool:
-    """Whether a tape can run on values that were not meant for it: it cannot print, raise or loop for ever."""
+    """Whether a tape can run on values that were not meant for it: it cannot print, raise, stray or loop for ever."""
     return not any(
-        node.primitive.effectful or node.primitive.name == "while" or not all(map(harmless, subtapes(node)))
+        node.primitive.effectful or node.primitive.name in _UNCHECKED or not all(map(harmless, subtapes(node)))
         for node in tape.nodes
     )
 

@@ -87,7 +87,7 @@ def verified(task: Task, solution: Solution) -> Solution:
     if solution.blind is not None:
         doubts = doubts | solution.blind.any(axis=(-2, -1))
     if task.y.ndim == 1:
-        is_doubted = (doubts or not task.model.compiles) and solution.outcome[STATUS] == solver.CONVERGED
+        is_doubted = (doubts or task.model.branches) and solution.outcome[STATUS] == solver.CONVERGED
         return _probed(task, solution) if is_doubted else solution
     blind, is_misleading = solution.blind, False
     for tried, at in enumerate(np.flatnonzero(doubts & (solution.outcome[:, STATUS] == solver.CONVERGED)).tolist()):
@@ -122,7 +122,7 @@ def _probed(task: Task, solution: Solution) -> Solution:
         sizes = np.maximum(np.abs(point), np.abs(task.settings[model.free]))
         sizes, margin = np.where(sizes > 0, sizes, 1), 0.3 * variance + rounding
         lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
-        if lower is None and not model.compiles:  # It branches on its parameters, and each jump may hide a minimum.
+        if lower is None and model.branches:  # Each jump may hide a minimum.
             lower = probing.descend(cost, point, sizes, task.bounds, margin)
             lower = lower if cost(lower) < cost(point) - margin else None
         if lower is None or solution.outcome[STATUS] != solver.CONVERGED:

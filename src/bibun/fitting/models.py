@@ -71,6 +71,11 @@ class Model:
         twin.mends, twin._compiled, twin.shapes = True, {}, set()
         return twin
 
+    @property
+    def branches(self) -> bool:
+        """Whether it takes different ways for different values, and so may jump."""
+        return not self.compiles or any(method.has_choices for method in tuple(self._compiled.values()))
+
     def check_names(self, option: str, names: Any) -> None:
         if unknown := [name for name in names if name not in self.names]:
             raise ValueError(f"{option} names {unknown[0]!r}, but the model's parameters are {', '.join(self.names)}.")

@@ -15,6 +15,7 @@ from bibun.lowering.memory import Branch, Buffer, Callback, View, allocate
 from bibun.lowering.slices import uninitialized
 from bibun.ops.gathering import check_index
 from bibun.ops.primitive import Shape
+from bibun.ops.printing import fail
 from bibun.ops.shaping import reshape, transpose
 from bibun.tape.tape import Tape, argument, constant, pick
 
@@ -141,7 +142,8 @@ class Lowering:
         node = self.tape.nodes[position]
         primitive, params, site, block = node.primitive, node.params, node.site, self.block
         views = [self.memory(operand).view for operand in node.operands]
-        if only_raises := primitive is assertion:
+        only_raises = primitive is assertion or primitive is fail
+        if primitive is assertion:
             primitive, block = check_index, block.nested()
             self.block.steps.append(Branch(views.pop(0), block.steps))
         # A callback's ndarrays are made once, so its operands need fixed addresses.

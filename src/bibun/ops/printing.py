@@ -36,7 +36,26 @@ class Print(Recorded):
         return self(*values, show=show, batches=(tuple(batched), *batches))
 
 
-print_values = Print()
+class Fail(Print):
+    """Its `show` raises."""
+
+    name = "raise"
+    only_raises = True
+
+
+print_values, fail = Print(), Fail()
+
+
+class DelayedCall:
+    """A call whose arguments hold arrays that have no values yet. `make` takes those of its `operands`."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.operands: list[Value] = []
+        self._function, self._fill = function, _with_gaps((args, kwargs), self.operands)
+
+    def make(self, *values: Any) -> Any:
+        args, kwargs = self._fill(values)
+        return self._function(*args, **kwargs)
 
 
 def debug_print(template: Any, /, *values: Any, **named: Any) -> None:
@@ -44,26 +63,27 @@ def debug_print(template: Any, /, *values: Any, **named: Any) -> None:
 
     A template with no fields is followed by the values, as with `print`. Under `vmap` each example prints a line.
     """
-    operands: list[Value] = []
-    fill = _with_gaps((template, values, named), operands)
     has_fields = isinstance(template, str) and any(part[1] is not None for part in string.Formatter().parse(template))
 
-    def show(*arrays: Any) -> None:
-        first, rest, keywords = fill(arrays)
+    def show(first: Any, /, *rest: Any, **keywords: Any) -> None:
         if has_fields:
             print(first.format(*rest, **keywords), flush=True)
         else:
             print(first, *rest, *(f"{name}={value}" for name, value in keywords.items()), flush=True)
 
-    print_values(*operands, show=show, batches=())
+    call = DelayedCall(show, (template, *values), named)
+    print_values(*call.operands, show=call.make, batches=())
 
 
 def _with_gaps(x: Any, operands: list[Value]) -> Callable[[Sequence[Any]], Any]:
     """Move the arrays within `x` to `operands`. The result builds `x` again around their values."""
+    position = len(operands)
+    if isinstance(x, DelayedCall):
+        operands += x.operands
+        return lambda arrays: x.make(*arrays[position : position + len(x.operands)])
     if isinstance(x, Wrapper):
-        position = len(operands)
         operands.append(stop_gradient(x))
-        return lambda arrays: arrays[position]
+        return (lambda arrays: arrays[position].item()) if x.weak else lambda arrays: arrays[position]
     if type(x) in (tuple, list):
         items = [_with_gaps(item, operands) for item in x]
         kind = type(x)

@@ -15,6 +15,7 @@ import numpy as np
 
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
+from bibun.ops.gathering import INDEX, check_index
 from bibun.ops.layouts import corner
 from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
@@ -23,10 +24,12 @@ from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Origin, copy_like
 from bibun.ops.windows import window
+from bibun.tape.intervals import Interval, derive, interval_of, is_within
 from bibun.tape.layouts import Layouts
 from bibun.tape.tape import Node, Site, Tape, argument, constant, is_effectful, pick
 
 _LIBRARIES = ("<bibun", *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__)))
+_COUNTED = (INDEX, np.dtype(bool))
 MOST_NODES = 1_000_000
 MOST_ELEMENTS = 2**40
 """Compiled code need not store an array, so no lack of memory would stop one that takes days to go through."""
@@ -124,6 +127,8 @@ class Trace:
         """By its id, each gradient that a branch may leave out, and the truth of its being there."""
         self.eager_type: Callable[[int], type | None] = lambda index: None
         """Above `Variable`s, the type that a node's value would have eagerly, where that is known."""
+        self.intervals: dict[int, Interval] = {}
+        """By node, the bounds of each int64 or bool scalar."""
         self._captures: dict[int, tuple[Value, int]] = {}
 
     def argument(self, kind: ArrayType) -> "Traced":
@@ -143,7 +148,9 @@ class Trace:
                 f"{primitive} gives a {kind}, but a traced array has at most {MOST_ELEMENTS:,} elements.",
                 "Look for shapes that broadcast by mistake, or work on one part at a time.",
             )
-        self.nodes.append(Node(primitive, tuple(operands), params, kind, user_site()))
+        self.nodes.append(node := Node(primitive, tuple(operands), params, kind, user_site()))
+        if not primitive.multiple and not kind.shape and kind.dtype in _COUNTED:
+            self.intervals[len(self.nodes) - 1] = derive(node, self.intervals)
         return len(self.nodes) - 1
 
     def check_usable(self) -> None:
@@ -174,9 +181,6 @@ class Trace:
             waiting += found
         return needed
 
-    def arguments_of(self, index: int) -> list[int]:
-        return [each for each in sorted(self.ancestors([index])) if self.nodes[each].primitive is argument]
-
     def contents(self, index: int) -> np.ndarray | None:
         """The value of a node, if it follows from constants and `sources` alone."""
         moved = {each: position for position, each in enumerate(sorted(self.ancestors([index])))}
@@ -198,6 +202,11 @@ class Trace:
         indices = tuple(self.index_of(value) for value in outputs)
         return Tape(tuple(self.nodes), (*self.inputs, *(index for _, index in self._captures.values())), indices)
 
+    def inherit_interval(self, index: int, value: Value) -> None:
+        """For an argument that stands for this value of an outer trace."""
+        if index in self.intervals and isinstance(value, Traced):
+            self.intervals[index] = interval_of(value)
+
     def _capture(self, value: Wrapper) -> int:
         if value.level > self.level or (isinstance(value, Traced) and not value.recorder.open):
             refuse("a value has escaped from the transform or trace that made it.", "Return it from there instead.")
@@ -207,6 +216,7 @@ class Trace:
             self.captured.append(snapshot(value))
             self.layouts.given[self._captures[key][1]] = self.captured[-1].layout
             if isinstance(value, Traced):
+                self.inherit_interval(self._captures[key][1], value)
                 self.sources[self._captures[key][1]] = functools.partial(value.recorder.contents, value.index)
         return self._captures[key][1]
 
@@ -252,6 +262,8 @@ class Traced(Array):
         trace.check_usable()
         if primitive is copy_like:
             return self._copy_like(*operands)
+        if primitive is check_index and self.dtype in _COUNTED and is_within(self, params["size"]):
+            return cast(self, dtype=INDEX)
         if (observer := trace.observer) is not None:
             may_raise = primitive.effectful or (primitive.has_body and is_effectful(Node(primitive, (), params, None)))
             if observer.intercepts(primitive, may_raise) and (may_raise or not all(type_of(x).weak for x in operands)):

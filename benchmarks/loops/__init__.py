@@ -1,0 +1,1 @@
+"""Plain Python loops, beside numba and NumPy on the same source: `python -m benchmarks.loops`."""

@@ -1,0 +1,319 @@
+"""Traces both sides of a branch on a computed value, and merges the paths where they meet."""
+
+import contextvars
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bibun.autodiff.batched import Batched
+from bibun.capture import bodies
+from bibun.capture.body_heap import BodyHeap, version
+from bibun.capture.flow import text
+from bibun.capture.flow.frames import Path, UsersFrame
+from bibun.capture.flow.merging import Builder, Merger, entering, is_number
+from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, owner, stale
+from bibun.capture.forms import Form
+from bibun.capture.frames import Frame
+from bibun.capture.heap import Heap
+from bibun.capture.interpreter import Interpreter
+from bibun.capture.modes import needs_eager_call
+from bibun.capture.operands import NO_KEYWORDS
+from bibun.capture.segments import Caution, Structure
+from bibun.capture.slots import Place
+from bibun.control.branches import cond
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.primitive import Primitive, Value, Wrapper
+from bibun.ops.recording import running_trace
+from bibun.ops.shaping import as_shape
+from bibun.tape.intervals import interval_of
+from bibun.tape.tracing import CompileError, Observer, Traced, refusals, refuse, user_site
+from bibun.trees import flatten
+
+_DEEPEST = 24
+_MAKE_TEXT = (format, str, repr, ascii, str.format, str.__mod__, str.join)
+Result = TypeVar("Result")
+
+
+class Branching(Interpreter):
+    def __init__(self, heap: Any) -> None:
+        super().__init__(heap)
+        self.recording = heap
+        self.caution = Caution.NONE
+        self.structure = Structure()
+        """Of the present segment."""
+        self.nesting = 0
+        """How many of Python's loops and branches are being traced."""
+        self.overlaps = Overlaps()
+        self._cut_branches: set[Any] = set()
+
+    @property
+    def is_structuring(self) -> bool:
+        return not (
+            self.caution is Caution.UNROLLED or self.attempts or self.handled or self.in_library or self.failure
+        )
+
+    def frame_type(self, is_library: bool) -> type[Frame]:
+        return Frame if is_library else UsersFrame
+
+    # Truth.
+
+    def condition(self, value: Any) -> Any:
+        """A bool, or an array of one if it is known only at run time."""
+        if not (isinstance(value, Wrapper) and self._is_array(value) and value.size == 1 and self.is_structuring):  # type: ignore[attr-defined]
+            return self.truth(value)
+        value = self.heap.current(value)
+        chosen = stop_gradient(as_shape(value if value.dtype == bool else value != 0, ()))
+        if not isinstance(chosen, Traced):
+            return chosen if isinstance(chosen, Wrapper) else bool(chosen)
+        if len(known := set(interval_of(chosen))) == 1:
+            return bool(known.pop())
+        if chosen.recorder is self.recording.trace and self.recording.is_known(chosen):
+            return bool(chosen)
+        chosen.weak = chosen.scalar = True
+        return chosen
+
+    def negated(self, chosen: Any) -> Any:
+        return not chosen if type(chosen) is bool else self.condition(np.logical_not(chosen))
+
+    # What is done otherwise in a native loop or branch.
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+        if function is operator.not_ or (function is bool and len(args) == 1):
+            return self.condition(args[0]) if function is bool else self.negated(self.condition(args[0]))
+        if function is print and self.nesting and not self.heap.has_writes(self.heap.pin(vars(sys))):
+            return text.print_at_run_time(self, args, kwargs)
+        return super().call(function, args, kwargs)
+
+    def pure(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+        if self.nesting and not self.in_bibun and any(function is each for each in _MAKE_TEXT):
+            found = text.delayed(self, function, args, kwargs)
+            return found if found.operands else found.make()
+        return super().pure(function, args, kwargs)
+
+    def writable(self, target: Any, values: Sequence[Any]) -> Any:
+        for other in self.overlaps.group(self.heap, target)[1:] if self.overlaps else ():
+            self.mark_stale(other)
+        return super().writable(target, values)
+
+    def mark_stale(self, array: Any) -> None:
+        if (array := owner(self.heap, array)) is not None:
+            value = stale(array, site=user_site())
+            self.promoted(array, [value])[...] = value
+
+    # Paths.
+
+    def advance(self, frame: UsersFrame, paths: list[Path], stop: int) -> list[Path]:
+        """Run the paths until each has a rank of `stop` or more."""
+        paths = self.converge(frame, paths, stop)
+        return frame.follow(paths[0], stop) if frame.flow.ranks[paths[0].position] < stop else paths
+
+    def converge(self, frame: UsersFrame, paths: list[Path], stop: int | None = None) -> list[Path]:
+        """The same, but only until they have become one."""
+        ranks, stop = frame.flow.ranks, frame.stop if stop is None else stop
+        while len(paths) > 1:
+            first, *rest = paths = sorted(paths, key=lambda path: ranks[path.position])
+            if ranks[first.position] >= stop and len({path.position for path in paths}) == len(paths):
+                return paths
+            paths = self._branch_or_cut(frame, first, rest, stop)
+        return [paths[0]._replace(flag=True)]
+
+    def _branch_or_cut(self, frame: UsersFrame, first: Path, rest: list[Path], stop: int) -> list[Path]:
+        if type(first.flag) is bool:
+            return [first] if first.flag else rest
+        key, failure = (frame.code, first.position), None
+        if not (self.heap.can_cut() and key in self._cut_branches):
+            commit = self.speculate(lambda: _Branch(self, frame, first, rest, stop).trace())
+            if not isinstance(commit, Exception):
+                self.structure.has_choices = True
+                return commit()
+            failure = commit
+        try:
+            is_taken = self.truth(first.flag)
+        except (CompileError, TypeError):
+            if failure is None:
+                raise
+            raise failure from None
+        self._cut_branches.add(key)
+        return [first] if is_taken else rest
+
+    def speculate(self, attempt: Callable[[], Result]) -> Result | Exception:
+        """What it returns or raises. It has modes of its own, so none that it enters can be left on."""
+        saved = self.unwound, self.raised_by_user
+        self.nesting += 1
+        try:
+            if self.nesting > _DEEPEST:
+                refuse(f"loops and branches are nested over {_DEEPEST} deep.", "")
+            context = contextvars.copy_context()
+            context.run(refusals.set, None)
+            result = context.run(attempt)
+            self.structure.is_native = True
+            return result
+        except Exception as error:
+            return error.with_traceback(None)
+        finally:
+            self.nesting -= 1
+            self.unwound, self.raised_by_user = saved
+
+    @contextmanager
+    def in_body(self) -> Iterator[BodyHeap]:
+        """Around the code that a body's trace runs."""
+        running_trace().observer = _Watcher(self)
+        modes = dict(contextvars.copy_context())
+        yield self.heap  # type: ignore[misc]
+        if any(modes.get(mode, self) is not value for mode, value in contextvars.copy_context().items()):
+            refuse("the code leaves a mode changed, such as no_grad or np.errstate.", "")
+
+    def sharing(self, recording: bodies.Recording, heap: BodyHeap, bindings: list[Binding]) -> Sharing:
+        """For these bindings, and then those of the attributes and items that the body sets."""
+        for held in _places(recording):
+            before = heap.presets[id(heap.adopt(held.slot.owner)), heap.adopt(held.slot.key)]
+            bindings = bindings + [
+                Binding(start, argument, after, version(heap.current(argument)) != old)
+                for start, (argument, old), after in zip(
+                    _arrays(held.start), before, _arrays(held.slot.get(heap)), strict=False
+                )
+            ]
+        return Sharing(self.overlaps, heap, bindings, recording.written)
+
+    def stored(self, recording: bodies.Recording) -> list[Value]:
+        """What the body has left in those attributes and items."""
+        return [
+            x
+            for held in _places(recording)
+            for x in _arrays(self.heap.get(held.slot.read, held.slot.owner, held.slot.key))
+        ]
+
+
+def _places(recording: bodies.Recording) -> list[Any]:
+    return [held for held in recording.held if isinstance(held.slot, Place)]
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return [leaf for leaf in flatten(tree)[0] if is_number(leaf) and type(leaf) is not bool]
+
+
+class _Watcher(Observer):
+    """A native loop or branch cannot be stopped half way for a handler to run."""
+
+    def __init__(self, machine: Branching) -> None:
+        self._machine = machine
+
+    def has_run(self) -> bool:
+        return self._machine.recording.has_run()
+
+    def can_cut(self) -> bool:
+        return False
+
+    def evaluate(self, value: Traced) -> None:
+        return None
+
+    def intercepts(self, primitive: Primitive, may_raise: bool) -> bool:
+        if needs_eager_call() or (may_raise and self._machine.has_handler(self.has_run())):
+            refuse("an operation may raise, and the code would handle that.", "")
+        return False
+
+
+class _Branch:
+    """`first` is the path of the lowest rank. It runs on the true side, and the others catch up on the false one."""
+
+    def __init__(self, machine: Branching, frame: UsersFrame, first: Path, rest: list[Path], stop: int) -> None:
+        self.machine, self.frame, self.first, self.rest, self.stop = machine, frame, first, rest, stop
+        self.outside: Heap = machine.heap
+        self.may_cut = self.outside.can_cut() and not isinstance(first.flag, Batched)
+        """A cut does all that Python would, so then only a branch that does so too is worth having."""
+        self.sides: list[tuple[BodyHeap, list[Path]]] = []
+        self.merged: list[tuple[int, list[Any], Any]] = []
+        """For each position that a side reaches, the skeletons of the values and of the flag."""
+
+    def trace(self) -> Callable[[], list[Path]]:
+        """Returns the function that makes it part of the trace outside."""
+        machine = self.machine
+        job = bodies.Job("a branch", [self._run_first, self._run_rest], lambda at: "variable", gather=self._merge)
+        recording = bodies.record_body(job)
+        if self.may_cut and any(heap.variables for heap, _ in self.sides):
+            refuse("it uses Variables.", "")
+        sharings = [
+            machine.sharing(recording, heap, [Binding(None, None, pair[side]) for pair in self._pairs])
+            for side, (heap, _) in enumerate(self.sides)
+        ]
+        if self.may_cut and any(sharing.has_overlaps for sharing in sharings):
+            if machine.caution is not Caution.NONE:
+                refuse("it gives an array that may have another name.", "")
+            machine.structure.has_overlaps = True
+        when_true, when_false = recording.tapes
+        operands = (self.first.flag, *recording.carries, *recording.constants)
+        results = cond(*operands, when_true=when_true, when_false=when_false)
+
+        def commit() -> list[Path]:
+            values = recording.finish(results, looped=False)
+            for sharing in sharings:
+                for array in sharing.overwritten:
+                    machine.mark_stale(array)
+                sharing.record([*values, *machine.stored(recording)], may_be_skipped=False)
+            build = Builder(values)
+            return [Path(at, list(map(build, each)), self._flag(flag, build)) for at, each, flag in self.merged]
+
+        return commit
+
+    def _flag(self, skeleton: Any, build: Builder) -> Any:
+        if type(skeleton) is bool:
+            return self.first.flag if skeleton else self.machine.negated(self.first.flag)
+        return build(skeleton)
+
+    def _run_first(self, *_: Any) -> list[Value]:
+        flow = self.frame.flow
+        # Stopping at the latch keeps the steps of an unrolled loop side by side, rather than one inside another.
+        latch = flow.latch_around(self.first.position)
+        stop = min(self.stop, flow.ranks[self.rest[0].position], self.stop if latch is None else flow.ranks[latch])
+        self.sides = []
+        if flow.ranks[self.first.position] >= self.stop or self.first.position == self.rest[0].position:
+            return self._run([self.first], lambda paths: paths)
+        return self._run([self.first], lambda paths: self.frame.follow(paths[0], stop))
+
+    def _run_rest(self, *_: Any) -> list[Value]:
+        ranks = self.frame.flow.ranks
+        stop = min([self.stop, *(ranks[path.position] for path in self.sides[0][1])]) if self.sides[0][1] else -1
+        return self._run(self.rest, lambda paths: self.machine.advance(self.frame, paths, stop))
+
+    def _run(self, paths: list[Path], run: Callable[[list[Path]], list[Path]]) -> list[Value]:
+        with self.machine.in_body() as heap:
+            entered = [
+                Path(at, [entering(heap, x) for x in values], len(paths) == 1 or heap.adopt(flag))
+                for at, values, flag in paths
+            ]
+            try:
+                found = run(entered)
+            except Exception as error:
+                if self.may_cut or error is not self.machine.raised_by_user:
+                    raise
+                text.raise_at_run_time(self.machine, error)
+                found = []
+        self.sides.append((heap, found))
+        return []
+
+    def _merge(self) -> Sequence[list[Value]]:
+        merger = Merger(self.machine, self.outside, [heap for heap, _ in self.sides])
+        sides = [{path.position: path for path in paths} for _, paths in self.sides]
+        positions = sorted({*sides[0], *sides[1]}, key=lambda at: (not all(at in side for side in sides), at))
+        self.merged = []
+        for at in positions:
+            first, second = (side[at].values if at in side else None for side in sides)
+            flags = [side[at].flag if at in side else False for side in sides]
+            is_a_side = len(positions) == 1 or all(type(flag) is bool for flag in flags)
+            flag = flags[0] is True if is_a_side else merger.merge(*flags)
+            self.merged.append((at, merger.path(first, second, self.frame.decoded.names), flag))
+        self._pairs = merger.pairs
+        if self.may_cut and not all(map(_is_alike, *merger.columns)):
+            refuse("its sides give different types.", "")
+        return merger.columns
+
+
+def _is_alike(a: Value, b: Value) -> bool:
+    """Whether code could not tell which it has. NumPy's float64 is a Python float."""
+    first, second = Form.of(a), Form.of(b)
+    is_float = first.strong == second.strong and first.type.dtype == float
+    return first.scalar == second.scalar and (is_float or first.type == second.type)

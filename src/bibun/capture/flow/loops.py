@@ -1,0 +1,275 @@
+"""Traces one step of a Python loop, with the variables that it changes as carries."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.capture import bodies
+from bibun.capture.aliases import Aliased
+from bibun.capture.body_heap import BodyHeap, version
+from bibun.capture.bytecode import NULL
+from bibun.capture.flow.branches import Branching
+from bibun.capture.flow.frames import PEELED, Path, UsersFrame
+from bibun.capture.flow.iterators import Cursor, Shifted, Steps
+from bibun.capture.flow.merging import ABSENT, Builder, Fixed, Merger, Mismatch, entering, is_number
+from bibun.capture.flow.overlaps import Binding, owner
+from bibun.capture.forms import Form
+from bibun.capture.values import Symbol
+from bibun.control import tapes
+from bibun.control.scan import Loop
+from bibun.control.while_loops import while_loop
+from bibun.ops.primitive import Value, Wrapper, type_of
+from bibun.ops.recording import recording as recording_on
+from bibun.tape.intervals import interval_of, narrow
+from bibun.tape.tape import Site, Tape
+from bibun.tape.tracing import CompileError, Traced, refuse
+
+_SHORT, _SHORT_AROUND_LOOPS = 8, 3
+"""A loop of up to this many steps is unrolled."""
+_LONGEST_PERIOD = 3
+_MOST_PASSES = 16
+
+
+class Looping(Branching):
+    def loop(self, frame: UsersFrame, latch: int) -> list[Path] | None:
+        """The paths that leave the loop, or None if its next step has to run by itself."""
+        failures, site = frame.failures.get(latch, 0), Site(frame.code.co_filename, frame.decoded.line(latch + 1))
+        frame.failures[latch] = PEELED + 1
+        if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
+            return None
+        commit = self.speculate(loop.trace)
+        if not isinstance(commit, Exception):
+            frame.failures[latch] = failures
+            self.structure.unrolled.pop(site, None)
+            return commit()
+        if not isinstance(commit, _Short):
+            self.structure.unrolled[site] = str(commit).strip()
+            # The first step often differs, as in `if i == 0`. The second is tried apart only if a type has changed.
+            may_settle = (
+                not failures or isinstance(commit, Mismatch | bodies.Unsettled | Aliased) or type(commit) is TypeError
+            )
+            frame.failures[latch] = failures + 1 if may_settle else PEELED + 1
+        return None
+
+
+class _Short(Exception):
+    """The loop is known to end after a few steps."""
+
+
+class _Again(Exception):
+    """More has to be carried."""
+
+
+class _Loop:
+    """Its carries are whether it goes on, the count of its steps, and then the leaves of its variables."""
+
+    def __init__(self, machine: Looping, frame: UsersFrame, latch: int, slot: int | None, count: Any, is_first: bool):
+        self.machine, self.frame, self.latch, self.outside = machine, frame, latch, machine.heap
+        self.slot, self.count, self.is_first = slot, count, is_first
+        """For a `for`, where its iterator lies among the values, and how many items are left."""
+        self.period = 1
+        """How many of Python's steps make one. Buffers that change places are back in theirs after it."""
+        self.runs = slot is None or interval_of(count)[0] > 0 or count is math.inf
+        """It takes a step at least."""
+        frame.hand_over_iterators()
+        self.start = frame.path(latch + 1)
+        # Where a step is certain, what is read only after the loop need not go into it.
+        self.live = frame.flow.live[latch + (3 if slot is not None and self.runs else 1)]
+
+    @classmethod
+    def starting(cls, machine: Looping, frame: UsersFrame, latch: int, is_first: bool) -> "_Loop | None":
+        if not (depth := frame.flow.iterator_depth(latch)):
+            return cls(machine, frame, latch, None, math.inf, is_first)
+        if type(cursor := frame.stack[-depth]) is not Cursor or not cursor.sequence.is_uniform:
+            return None
+        count = Shifted(machine, cursor.sequence, cursor.offset).length()
+        if isinstance(count, Traced) and len(known := set(interval_of(count))) == 1:
+            count = known.pop()
+        is_short = type(count) is int and count <= (
+            _SHORT if frame.flow.loops[latch].is_innermost else _SHORT_AROUND_LOOPS
+        )
+        return None if is_short else cls(machine, frame, latch, -depth, count, is_first)
+
+    def trace(self) -> Callable[[], list[Path]]:
+        """Returns the function that makes it part of the trace outside."""
+        while True:
+            try:
+                return self._trace_period()
+            except Aliased:
+                if self.period == _LONGEST_PERIOD or (type(self.count) is int and self.count <= self.period):
+                    raise
+                self.period += 1
+
+    def _trace_period(self) -> Callable[[], list[Path]]:
+        self._seed()
+        for _ in range(_MOST_PASSES):
+            going = True if self.runs else self.count > 0
+            job = bodies.Job("a loop", [self._step], self._name, [going, 0, *self.starts], steps=self._trips())
+            try:
+                return self._emit(bodies.record_body(job))
+            except _Again:
+                continue
+        refuse("the loop changes something new each time that it is traced.", "")
+
+    def _name(self, at: int) -> str:
+        names = zip(self.frame.decoded.names, self.plan, strict=False)
+        return next((name for name, skeleton in names if skeleton == (at - 2,)), "variable")
+
+    def _trips(self) -> int | None:
+        return self.count // self.period if type(self.count) is int else None
+
+    def _at_head(self, values: Sequence[Any]) -> list[Any]:
+        """Those that go into a step, but for the iterator."""
+        count = len(self.frame.locals)
+        found = [x if at >= count or self.live >> at & 1 else NULL for at, x in enumerate(values)]
+        if self.slot is not None:
+            found[self.slot] = None
+        return found
+
+    def _seed(self) -> None:
+        """Guess that the numbers which the loop binds will change. A flag may well not, and Python branches on it."""
+        merger, stored = (
+            Merger(self.machine, self.outside, [self.outside] * 2),
+            self.frame.flow.loops[self.latch].stored,
+        )
+        self.plan = [
+            merger.leaf(x, ABSENT) if at in stored and _is_scalar(x) and type(x) is not bool else Fixed(x)
+            for at, x in enumerate(self._at_head(self.start.values))
+        ]
+        self.starts = merger.columns[0]
+
+    # One pass.
+
+    def _step(self, _: Any, arguments: list[Value]) -> list[Value]:
+        machine, (_, counter, *leaves) = self.machine, arguments
+        versions = list(map(version, leaves))
+        with machine.in_body() as heap:
+            build = Builder(leaves, lambda value: entering(heap, value))
+            back, exits, more = self._go_round(list(map(build, self.plan)), counter, heap)
+            merger = self._merge(back, exits, heap)
+            if any(len(now) != len(was) or any(map(operator.is_not, now, was)) for now, was in build.mutable()):
+                raise Mismatch("the loop changes a container, and also binds its name anew.")
+            if build.mutable() and not self.runs:
+                raise Mismatch("the loop binds a name to a new container, but may take no step.")
+            going = more if back.flag is True else back.flag if more is True else back.flag & more
+        self.heap, self.pairs = heap, merger.pairs
+        self.bindings = [
+            Binding(None, None, end) if at >= self.inside else Binding(start, x, end, version(heap.current(x)) != old)
+            for at, ((start, end), x, old) in enumerate(zip(merger.pairs, leaves, versions, strict=True))
+        ]
+        return [going, counter + self.period, *merger.columns[1]]
+
+    def _go_round(self, values: list[Any], counter: Traced, heap: BodyHeap) -> tuple[Path, list[Path], Any]:
+        """The path that comes back to the latch, those that leave, and whether there is an item for another step."""
+        machine, frame, trips, more = self.machine, self.frame, self._trips(), True
+        last = self.period * (trips - 1) if trips is not None else interval_of(self.count)[1] - 1
+        narrow(counter, 0, 2**62 if self.count is math.inf else last)
+        if self.slot is not None:
+            cursor = self.start.values[self.slot]
+            rest = Shifted(machine, Shifted(machine, cursor.sequence, cursor.offset), counter)
+            values[self.slot] = cursor.fork(sequence=rest, offset=0, ahead=self.period if trips else 1)
+            if self.count is not math.inf:
+                more = counter + self.period < (heap.adopt(self.count) if trips is None else trips * self.period)
+        paths = [Path(self.latch, values)]
+        for _ in range(self.period):
+            paths[0] = paths[0]._replace(position=self.latch + 1)
+            paths = machine.advance(frame, paths, frame.flow.ranks[self.latch])
+            if paths[0].position != self.latch:
+                raise _Short
+        return paths[0], paths[1:], more
+
+    def _merge(self, back: Path, exits: list[Path], heap: BodyHeap) -> Merger:
+        """Raises `_Again` unless the carries were the right ones."""
+        merger, names = Merger(self.machine, self.outside, [self.outside, heap]), self.frame.decoded.names
+        plan = merger.path(self._at_head(self.start.values), self._at_head(back.values), names)
+        self.inside = len(merger.pairs)
+        """How many leaves go into a step. The others only come out of the last."""
+        moved = [end for _, end in merger.pairs if owner(heap, end) is not None]
+        if moved and all(map(heap.is_shared, moved)) and plan != self.plan and self.period < _LONGEST_PERIOD:
+            raise Aliased("the loop's arrays change places.")
+
+        self.leaving = [(each.position, merger.path(None, each.values, names)) for each in exits]
+        flags = [(False, each.flag) for each in exits]
+        if self.count is not math.inf:
+            values = list(back.values)
+            values[self.slot] = None  # type: ignore[index]
+            self.leaving.append((self.latch + 1, merger.path(None, values, names) if self.runs else plan))
+            flags.append((True, back.flag))
+        self.flags = [merger.merge(*pair) for pair in flags] if len(flags) > 1 else [Fixed(True)]
+        is_settled = plan == self.plan and list(map(type_of, merger.columns[0])) == list(map(type_of, self.starts))
+        self.plan, self.starts = plan, merger.columns[0]
+        if not is_settled:
+            raise _Again
+        return merger
+
+    # The primitive.
+
+    def _emit(self, recording: bodies.Recording) -> Callable[[], list[Path]]:
+        machine, (body,), trips = self.machine, recording.tapes, self._trips()
+        if not self.leaving:
+            refuse("the loop never ends.", "")
+        sharing = machine.sharing(recording, self.heap, self.bindings)
+        starts = [owner(self.outside, x) for x in sharing.overwritten]
+        if self.is_first and any(x is not None and self.outside.is_shared(x) for x in starts):
+            raise Mismatch("the loop writes into the array with which a variable starts, and binds that anew.")
+        if trips is not None and len(self.leaving) == 1:
+            results = Loop(body, recording.carries, [], recording.constants, trips, False).run()
+        else:
+            operands = (*recording.carries, *recording.constants)
+            if self.slot is None and _ends_soon(body, operands, len(recording.carries)):
+                raise _Short
+            machine.structure.has_choices |= self.slot is None or len(self.leaving) > 1
+            test = tapes.retrace(lambda *values: [values[0]], body.input_types)
+            results = while_loop(*operands, test=test, body=body, carried=len(recording.carries))
+
+        def commit() -> list[Path]:
+            values = recording.finish(results)[2:]
+            for array in sharing.overwritten:
+                machine.mark_stale(array)
+            sharing.record([*values, *machine.stored(recording)], may_be_skipped=not self.runs)
+            build = Builder(values)
+            paths = [
+                Path(at, list(map(build, each)), build(flag))
+                for (at, each), flag in zip(self.leaving, self.flags, strict=True)
+            ]
+            if self.count is not math.inf:
+                cursor = self.start.values[self.slot]  # type: ignore[index]
+                rest = (
+                    cursor.fork(sequence=Steps(machine, 0, 0, 1))
+                    if trips is None
+                    else cursor.fork(offset=cursor.offset + trips * self.period)
+                )
+                paths[-1].values[self.slot] = rest  # type: ignore[index]
+            return paths
+
+        return commit
+
+
+def _is_scalar(value: Any) -> bool:
+    return is_number(value) and (type(value) is Symbol or Form.of(value).scalar)
+
+
+def _ends_soon(body: Tape, operands: Sequence[Value], carried: int) -> bool:
+    """Whether constants alone decide that a `while` takes few steps. Unrolled, its numbers then stay Python's."""
+    needed, body = {0}, tapes.silenced(body)
+    while not (read := tapes.inputs_read(body, sorted(at for at in needed if at < carried))) <= needed:
+        needed |= read
+    inputs = sorted(needed)
+    part = tapes.section(body, [body.inputs[at] for at in inputs], [body.outputs[at] for at in inputs if at < carried])
+    values = [operands[at] for at in inputs]
+    if any(isinstance(x, Wrapper) for x in values) or any(
+        node.primitive.name in ("while", "scan") for node in part.nodes
+    ):
+        return False
+    try:
+        with recording_on(None), np.errstate(all="ignore"):
+            for _ in range(_SHORT):
+                values[: len(part.outputs)] = part.replay(list(map(np.asarray, values)))
+                if not values[0]:
+                    return True
+    except (CompileError, ArithmeticError, LookupError, ValueError):
+        return True
+    return False

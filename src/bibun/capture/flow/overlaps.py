@@ -1,0 +1,164 @@
+"""Arrays that may be one array at run time, such as `a` and the result of `a if c else b`.
+
+A tape has them apart, so a write into one would miss the others. Those are marked stale instead, which costs nothing
+unless they are read again. If they are, the function is traced again, with its loops unrolled and its branches cut.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from bibun.capture.aliases import Aliased
+from bibun.capture.body_heap import BodyHeap
+from bibun.capture.heap import Heap
+from bibun.capture.layouts import owner_of
+from bibun.ops.primitive import ArrayType, Linear, Value
+from bibun.ops.recording import Recorded
+from bibun.ops.views import Mutable, family
+from bibun.tape.tape import Site, Tape, subtapes
+from bibun.tape.tracing import CompileError
+
+
+class Stale(Recorded, Linear):
+    name = "stale"
+
+    def evaluate(self, x: Value, site: Site | None) -> NoReturn:
+        raise CompileError(
+            "this writes into an array that a loop or branch may have given another name. Write into a copy.",
+            site,
+        )
+
+    def abstract_eval(self, x: ArrayType, site: Site | None) -> ArrayType:
+        return x
+
+    def transpose(self, gradient: Value, x: ArrayType, site: Site | None) -> Value:
+        return self(gradient, site=site)
+
+    def batch(self, batched: Any, x: Value, site: Site | None) -> Value:
+        return self(x, site=site)
+
+
+stale = Stale()
+
+
+def refuse_stale_reads(tape: Tape) -> None:
+    for node in tape.nodes:
+        if node.primitive is stale:
+            stale.evaluate(None, **node.params)
+        for inner in subtapes(node):
+            refuse_stale_reads(inner)
+
+
+def owner(heap: Heap, value: Any) -> Any:
+    """The array that owns its memory. None for a number, which nothing can write into."""
+    if not isinstance(value, np.ndarray | Mutable):
+        return None
+    if isinstance(value := heap.current(value), Mutable):
+        return None if value.is_scalar else family(value)[0]
+    return heap.current(owner_of(value))
+
+
+class Overlaps:
+    def __init__(self) -> None:
+        self._pairs: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
+
+    def __bool__(self) -> bool:
+        return any(first() is not None and second() is not None for first, second in self._pairs)
+
+    def add(self, heap: Heap, result: Any, others: Iterable[Any]) -> None:
+        found = {id(x): x for other in others for x in self.group(heap, other)}
+        self._pairs += [(weakref.ref(result), weakref.ref(x)) for x in found.values() if x is not result]
+
+    def group(self, heap: Heap, value: Any) -> list[Any]:
+        """The owner of its memory, and then the others that may be the same."""
+        if (own := owner(heap, value)) is None:
+            return []
+        self._pairs = [pair for pair in self._pairs if pair[0]() is not None and pair[1]() is not None]
+        pairs = [(owner(heap, first()), owner(heap, second())) for first, second in self._pairs]
+        return [own, *(b if a is own else a for a, b in pairs if (a is own) != (b is own))]
+
+
+class Binding(NamedTuple):
+    """What one side of a branch, or one step of a loop, does to a place that holds an array."""
+
+    start: Any
+    """What is there in front of a loop."""
+    before: Any
+    """What stands for that in the step."""
+    after: Any
+    is_written: bool = False
+    """The step writes into `before`."""
+
+
+class Sharing:
+    """Which of a body's results may be one array with another, or with an array outside."""
+
+    def __init__(self, overlaps: Overlaps, heap: BodyHeap, bindings: Sequence[Binding], written: Sequence[Any]) -> None:
+        self._overlaps, self._outside, self._bindings = overlaps, heap.parent, bindings
+        outer = {id(twin): heap.outer(twin) for twin in (*heap.arrays.values(), *(x.twin for x in heap.variables))}
+        entered = {id(each.before): at for at, each in enumerate(bindings) if each.before is not None}
+        ends = [set(map(id, overlaps.group(heap, each.after))) for each in bindings]
+        self._sources = [{entered[key] for key in end & entered.keys()} for end in ends]
+        """For each binding, those whose arrays it may be given."""
+        self._outer = [[outer[key] for key in end & outer.keys()] for end in ends]
+        self._together = [pair for pair in itertools.combinations(range(len(ends)), 2) if ends[pair[0]] & ends[pair[1]]]
+        starts = [self._memory([each.start]) for each in bindings]
+        self._together += [(a, b) for a, b in itertools.combinations(range(len(ends)), 2) if starts[a] & starts[b]]
+
+        used, changed = [self._memory([x]) for x in outer.values()], self._memory(written)
+        roots = {id(owner(self._outside, x)) for x in outer.values()}
+        if any(len(self._memory([x]) & roots) > 1 for x in written):
+            raise Aliased("an array is written into while another that may be the same is in use.")
+        self.overwritten: list[Any] = []
+        """The starts that some step may write into."""
+        carried = set(entered.values())
+        together = [pair for pair in self._together if carried.issuperset(pair)]
+        for at in sorted(carried):
+            members = self._connected(at, carried)
+            named = self._memory(x for each in members for x in (bindings[each].start, *self._outer[each]))
+            is_named = any(named & each for each in used) or any(a in members for a, _ in together)
+            if named & changed or (bindings[at].is_written and is_named):
+                raise Aliased("the code writes into an array that has two names, and binds one of them anew.")
+            if bindings[at].is_written:
+                self.overwritten += [bindings[each].start for each in self._reaching(at)]
+
+    @property
+    def has_overlaps(self) -> bool:
+        return bool(self._together or any(self._outer) or any(self._sources))
+
+    def record(self, results: Sequence[Any], may_be_skipped: bool) -> None:
+        for at, result in enumerate(results):
+            if owner(self._outside, result) is None:
+                continue
+            reaching, members = self._reaching(at), self._connected(at, set(range(len(results))))
+            earlier = {source for each in reaching for source in self._sources[each]} | (
+                {at} if may_be_skipped else set()
+            )
+            others = [x for each in reaching for x in self._outer[each]] + [
+                self._bindings[each].start for each in earlier
+            ]
+            if any(a in members for a, _ in self._together):
+                is_moved = any(self._sources[each] - {each} for each in members)
+                near = members if is_moved else {each for pair in self._together if at in pair for each in pair}
+                others += [results[each] for each in near if each < at]
+            self._overlaps.add(self._outside, result, others)
+
+    def _memory(self, arrays: Iterable[Any]) -> set[int]:
+        return {id(each) for x in arrays for each in self._overlaps.group(self._outside, x)}
+
+    def _reaching(self, at: int) -> set[int]:
+        return _closure(at, lambda each: self._sources[each])
+
+    def _connected(self, at: int, among: set[int]) -> set[int]:
+        edges = [*self._together, *((a, b) for a, sources in enumerate(self._sources) for b in sources)]
+        return _closure(at, lambda each: {other for edge in edges if each in edge for other in edge} & among)
+
+
+def _closure(start: int, step: Callable[[int], set[int]]) -> set[int]:
+    found = {start}
+    while not (new := set().union(*map(step, found))) <= found:
+        found |= new
+    return found
