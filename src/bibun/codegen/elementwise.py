@@ -8,7 +8,7 @@ import numpy as np
 
 from bibun.codegen import transcendental
 from bibun.codegen.ir import BOOL, BYTE, Phi, Register
-from bibun.codegen.transcendental import from_libm, from_scipy
+from bibun.codegen.transcendental import from_libm, from_scipy, with_scalar_from_libm
 
 
 class LoweringRule(NamedTuple):
@@ -152,17 +152,17 @@ LOWERING_RULES = {
     "right_shift": LoweringRule(lambda a, count: _shift(a, count, left=False), "iu"),
     "bitwise_count": LoweringRule(lambda x: abs(x).intrinsic("ctpop").astype(BYTE), "iu", 2),
     "integer_power": LoweringRule(_integer_power, "iu", 100),
-    "exp": LoweringRule(transcendental.exp, cycles=8),
+    "exp": LoweringRule(with_scalar_from_libm("exp", transcendental.exp), cycles=8),
     "expm1": LoweringRule(transcendental.expm1, cycles=9),
-    "log": LoweringRule(transcendental.log, cycles=13),
+    "log": LoweringRule(with_scalar_from_libm("log", transcendental.log), cycles=13),
     "log1p": LoweringRule(transcendental.log1p, cycles=18),
     "log2": _libm("log2"),
     "log10": _libm("log10"),
     "logaddexp": LoweringRule(_log_add_exp, cycles=28),
     "tanh": LoweringRule(transcendental.tanh, cycles=11),
     "sigmoid": LoweringRule(transcendental.sigmoid, cycles=11),
-    "sin": LoweringRule(transcendental.sin, cycles=13),
-    "cos": LoweringRule(transcendental.cos, cycles=13),
+    "sin": LoweringRule(with_scalar_from_libm("sin", transcendental.sin), cycles=13),
+    "cos": LoweringRule(with_scalar_from_libm("cos", transcendental.cos), cycles=13),
     "power": LoweringRule(transcendental.power, cycles=100),
     "erf": LoweringRule(transcendental.erf, cycles=30),
     "erfc": LoweringRule(transcendental.erfc, cycles=30),

@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from bibun.codegen.cython import exported
-from bibun.codegen.ir import INT, Function, Phi, Register
+from bibun.codegen.ir import INT, Function, Phi, Register, type_name
 
 _LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910")
@@ -26,6 +26,27 @@ def from_libm(name: str) -> Callable[..., Register]:
         return x.code.call(name + "f" * _is_single(x), arguments, x.dtype, pure=True)
 
     return functools.partial(_lane_by_lane, name, call)
+
+
+def with_scalar_from_libm(name: str, in_vectors: Callable[[Register], Register]) -> Callable[[Register], Register]:
+    """In a scalar loop the C library's version has the shorter latency, and Python's `math` module has its bits.
+
+    The optimiser is told of the vector version, which it takes instead if it can vectorise the loop.
+    """
+
+    def emit(x: Register) -> Register:
+        module = x.code.module
+        if x.lanes > 1 or not module.is_optimised:
+            return in_vectors(x)
+        result, scalar = from_libm(name)(x), name + "f" * _is_single(x)
+        lanes = module.machine.vector_bytes // x.dtype.itemsize
+        if (vector := f"{scalar}.vector") not in module.definitions:
+            code = Function(module, vector, [(x.dtype, lanes)], type_name(x.dtype, lanes))
+            code.finish(in_vectors(code.parameters[0]))
+            module.declarations[scalar] += f' "vector-function-abi-variant"="_ZGV_LLVM_N{lanes}v_{scalar}({vector})"'
+        return result
+
+    return emit
 
 
 def from_scipy(name: str) -> Callable[..., Register]:
