@@ -159,7 +159,7 @@ def _reads_elsewhere(nodes: Sequence[Node], owners: Sequence[int], write: Node, 
         in_step &= node.type.shape == kind.shape
         if node.primitive in READS and write.primitive in WRITES and node.operands[0] == base:
             read, written = Part.of(node), Part.of(write)
-            if not (in_step and read.is_parallel_to(written)):
+            if not ((in_step and read.is_parallel_to(written)) or read.is_apart_from(written, nodes)):
                 return True
         elif owners[number] == owners[base]:
             return True

@@ -18,7 +18,7 @@ from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, broadcast
 from bibun.ops.windows import place
-from bibun.tape.parts import Part
+from bibun.tape.parts import READS, WRITES, Part
 from bibun.tape.tape import Node, constant
 
 _MOVED = {
@@ -41,6 +41,8 @@ class NestBuilder:
         self.reads: dict[tuple[Materialized, Index, Indirect], int] = {}
         self.writes: dict[int, tuple[int, View | None]] = {}
         """For each access that writes: its node, and the view that it must go to, if any."""
+        self.apart: set[int] = set()
+        """The accesses that read none of the elements that the group's partial write replaces."""
         self.stores: list[Store] = []
         self.ordered: list[int] = []
         self.start: Materialized | None = None
@@ -138,9 +140,7 @@ class NestBuilder:
     def _compute(self, node: Node, member: Member) -> int:
         primitive, dtype, indices = node.primitive, node.type.dtype, member.operands
         if primitive in (gather, dynamic_slice):
-            return self._emit(
-                Operation("load", (), dtype, self._read(node.operands[0], indices[0], self._via(node, indices)))
-            )
+            return self._load(node, self._read(node.operands[0], indices[0], self._via(node, indices)))
         if primitive in _MOVED:
             if primitive in (scatter, dynamic_update_slice):
                 self._via(node, indices)  # No other result may overwrite an index unseen.
@@ -154,6 +154,7 @@ class NestBuilder:
 
     def _value(self, number: int, index: Index | None) -> int:
         assert index is not None
+        view = self.nodes[number]
         number, index = self.lowering.resolve(number, index)
         node = self.nodes[number]
         if number in self.computed:
@@ -161,7 +162,14 @@ class NestBuilder:
         if node.primitive is constant and not loops_of(index):
             element = node.params["value"][tuple(at.start for at in index)]
             return self._emit(Operation("literal", (), node.type.dtype, element.tobytes()))
-        return self._emit(Operation("load", (), node.type.dtype, self._read(number, index)))
+        return self._load(view, self._read(number, index))
+
+    def _load(self, node: Node, access_id: int) -> int:
+        root = self.nodes[self.group.position]
+        is_of_base = node.primitive in READS and root.primitive in WRITES and node.operands[0] == root.operands[0]
+        if is_of_base and Part.of(node).is_apart_from(Part.of(root), self.nodes):
+            self.apart.add(access_id)
+        return self._emit(Operation("load", (), node.type.dtype, access_id))
 
     def _via(self, node: Node, indices: list[Index | None]) -> Indirect:
         if node.primitive in (gather, scatter):
@@ -288,7 +296,7 @@ class NestBuilder:
     def _overtakes(self, number: int, indices: list[Index], indirect: Indirect) -> bool:
         """Whether one iteration might write an element of a node that another has yet to read."""
         base, owner = self.lowering.memory(number), rearranged(self.nodes, number)
-        reads = [(value, at, via) for value, at, via in self.reads if value.buffer is base.buffer]
+        reads = [read for read, n in self.reads.items() if read[0].buffer is base.buffer and n not in self.apart]
         if isinstance(base, Sharded):  # It may also be read through its all-gather, which is the memory to be written.
             return sum(use.group is self.group for use in self.lowering.uses[owner]) > 1
         if not reads or len(self.group.lengths) == len(self.group.reduced):

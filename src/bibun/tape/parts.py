@@ -1,5 +1,6 @@
 """Rules that simplify reads and writes of a part of an array, so that one through a view costs only its own size."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bibun.ops import elementwise
@@ -7,7 +8,7 @@ from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice, moved
 from bibun.ops.gathering import INDEX, scatter
 from bibun.ops.windows import Region, Walk, place, window
 from bibun.tape.rewriting import Rewriter
-from bibun.tape.tape import Node
+from bibun.tape.tape import Node, constant
 
 READS, WRITES = (window, dynamic_slice), (place, dynamic_update_slice)
 _LOOK_AHEAD = 500
@@ -46,6 +47,18 @@ class Part(NamedTuple):
             (self.region.start[axis], mine.get(axis)) == (other.region.start[axis], theirs.get(axis)) for axis in walked
         )
 
+    def is_apart_from(self, other: "Part", nodes: Sequence[Node]) -> bool:
+        """Whether the two have no element in common, as along some axis one ends before the other starts."""
+
+        def span(part: Part, axis: int) -> tuple[int | None, int, int]:
+            shift, distance = split_constant(nodes, dict(part.shifts).get(axis))
+            reaches = [step * (n - 1) for along, step, n in part.region.walks if along == axis]
+            start = part.region.start[axis] + distance
+            return shift, start + sum(min(n, 0) for n in reaches), start + sum(max(n, 0) for n in reaches)
+
+        spans = ((span(self, axis), span(other, axis)) for axis in range(len(self.region.start)))
+        return any(a[0] == b[0] and (a[2] < b[1] or b[2] < a[1]) for a, b in spans)
+
     def inside(self, new: Rewriter, outer: "Part") -> "Part":
         """This part of the part `outer`, as a part of the whole."""
         through, start, shifts = outer.region.walks, list(outer.region.start), dict(outer.shifts)
@@ -57,6 +70,19 @@ class Part(NamedTuple):
             shifts[axis] = new.add(elementwise.add, shifts[axis], shift) if axis in shifts else shift
         walks = tuple(Walk(through[own].axis, through[own].step * step, n) for own, step, n in self.region.walks)
         return Part(Region(tuple(start), walks), tuple(sorted(shifts.items())))
+
+
+def split_constant(nodes: Sequence[Node], shift: int | None) -> tuple[int | None, int]:
+    """A shift as another node plus a number."""
+    distance = 0
+    while shift is not None and (node := nodes[shift]).primitive in (elementwise.add, elementwise.subtract):
+        first, second = node.operands
+        if node.primitive is elementwise.add and nodes[first].primitive is constant:
+            first, second = second, first
+        if nodes[second].primitive is not constant or abs(term := int(nodes[second].params["value"])) >= 2**31:
+            break
+        shift, distance = first, distance + (term if node.primitive is elementwise.add else -term)
+    return shift, distance
 
 
 def fix_known_shifts(new: Rewriter, node: Node) -> int | None:
