@@ -25,7 +25,7 @@ def backpropagate(
     The rules run on the saved values. To record them in turn, for a higher order, `attach` gives a node's operands and
     result as `Variable`s that are joined to the graph.
     """
-    sums, conditions, detecting = _Sums(), None, nans.detecting()
+    sums, certain, detecting = _Sums(), None, nans.detecting()
     activities: dict[Node, Value] = {}
     for root, gradient, mask in seeds:
         sums.add([root], [gradient], [mask])
@@ -44,10 +44,10 @@ def backpropagate(
         # Zero times infinity must stay zero for a constant element, and behind a branch that was not taken.
         if primitive.steep:
             parts = activity.confine(node, parts, activities)
-        if primitive.has_body and conditions is None and primitive.has_branches(node.params):
-            conditions = paths.conditions_from([root for root, _, _ in seeds])
-        if conditions and conditions[node] is not True:
-            parts, masks = paths.only_if(conditions[node], parts, masks)
+        if primitive.has_body and certain is None and primitive.has_branches(node.params):
+            certain = paths.certain_from([root for root, _, _ in seeds])
+        if certain and not certain[node]:
+            parts, masks = paths.only_if_used(primitive, gradient, mask, parts, masks)
         if detecting:
             nans.check_gradients(primitive, node.line, parts)
         sums.add(node.parents, parts, masks)

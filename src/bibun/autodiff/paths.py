@@ -11,17 +11,26 @@ from bibun.ops import path_conditions
 from bibun.ops.cotangents import Mask, Sparse
 from bibun.ops.gathering import require
 from bibun.ops.path_conditions import both, either
-from bibun.ops.primitive import Shape, Value
+from bibun.ops.primitive import Primitive, Shape, Value
 from bibun.ops.shaping import spread_to
+from bibun.ops.slopes import Elementwise
 
 
 def conditions(root: Node) -> dict[Node, Value]:
     """The condition of each node behind `root`, for a backward pass. Empty where no gradient can be missing."""
-    return conditions_from([root]) if path_conditions.begin() else {}
+    return _conditions([root], at_run_time=True) if path_conditions.begin() else {}
 
 
-def conditions_from(roots: Sequence[Node]) -> dict[Node, Value]:
-    dependencies = functools.cache(lambda node: node.primitive.dependencies(node.wanted, node.operands, node.params))
+def certain_from(roots: Sequence[Node]) -> dict[Node, bool]:
+    """For each node behind the roots, whether they depend on it whichever branches are taken."""
+    return _conditions(roots, at_run_time=False)
+
+
+def _conditions(roots: Sequence[Node], at_run_time: bool) -> dict[Node, Value]:
+    @functools.cache
+    def dependencies(node: Node) -> list[list[Value]]:
+        return node.primitive.dependencies(node.wanted, node.operands, node.params, at_run_time=at_run_time)
+
     nodes = sorted(ancestors(roots), key=lambda node: node.order)
     found = dict[Node, Value].fromkeys(nodes, False) | dict.fromkeys(roots, True)
     for node in nodes:
@@ -39,12 +48,18 @@ def conditions_from(roots: Sequence[Node]) -> dict[Node, Value]:
     return found
 
 
-def only_if(condition: Value, gradients: Sequence[Value], masks: Sequence[Any]) -> tuple[list[Value], list[Any]]:
-    """What a rule gave, but zero and unused unless the condition holds.
+def only_if_used(
+    primitive: Primitive, seed: Any, mask: Any, gradients: Sequence[Value], masks: Sequence[Any]
+) -> tuple[list[Value], list[Any]]:
+    """What a rule gave, but zero and unused if no element of its results is used, as behind a branch not taken.
 
     Eagerly the rule would then not have run. Here it ran on zeros, which an infinite operand turns into NaN.
     """
     gradients, masks = list(gradients), list(masks)
+    given = [b for a, b in zip(seed, mask, strict=True) if a is not None] if primitive.multiple else [mask]
+    if not all(given) or isinstance(primitive, Elementwise) or primitive.moves or primitive.selects:
+        return gradients, masks  # Those rules follow masks by themselves.
+    condition = functools.reduce(either, (np.any(each()) for each in given))
     for at, gradient in enumerate(gradients):
         if gradient is not None and not isinstance(gradient, Sparse):  # A sparse one has only moved those zeros.
             masks[at] = Mask(functools.partial(_used_if, condition, gradient.shape), masks[at])

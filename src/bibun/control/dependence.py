@@ -36,9 +36,12 @@ class WithPaths(Primitive):
     def has_paths(self, params: Params) -> bool:
         return True
 
-    def dependencies(self, wanted: Sequence[bool], operands: Sequence[Value], params: Params) -> list[list[Value]]:
+    def dependencies(
+        self, wanted: Sequence[bool], operands: Sequence[Value], params: Params, at_run_time: bool = True
+    ) -> list[list[Value]]:
         types, tags = list(map(type_of, operands)), [flag << at for at, flag in enumerate(wanted)]
-        always, ever = (self.static_tags(types, tags, join, params) for join in (operator.and_, operator.or_))
+        always = self.static_tags(types, tags, operator.and_, params)
+        ever = self.static_tags(types, tags, operator.or_, params) if at_run_time else always
         doubts = reduce(operator.or_, map(operator.xor, always, ever), 0)
         places = range(len(operands))
         columns = [at for at in places if doubts >> at & 1]

@@ -1,6 +1,7 @@
 """The counted loop as a primitive, and the passes that move work out of it."""
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -8,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.autodiff.batched import repeated
-from bibun.control import dependence, tapes
+from bibun.control import dependence, rows, tapes
 from bibun.control.loop_vjp import Looping
 from bibun.control.scan_reverse import BackwardLoop, Reversal, reversal
 from bibun.control.unrolled import swap_leading, unstack
 from bibun.ops.contraction import contract
 from bibun.ops.cotangents import Mask
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.primitive import ArrayType, Params, Value, snapshot, type_of
 from bibun.ops.shaping import broadcast, cast
+from bibun.ops.windows import place, window
 from bibun.tape.masks import marked, read_marks, unmarked
 from bibun.tape.tape import Tape, constant, is_effectful, subtapes
 
@@ -46,12 +49,12 @@ class Scan(Looping):
 
     def unrolled(self, operands: Sequence[Value], **params: Any) -> list[Value]:
         loop, direction = Loop.of(operands, **params), -1 if params["reverse"] else 1
-        carries, arrays, rows = list(loop.carries), list(map(unstack, loop.arrays)), []
+        carries, arrays, ys = list(loop.carries), list(map(unstack, loop.arrays)), []
         for step in range(loop.length)[::direction]:
             results = loop.body.replay([*carries, *(x[step] for x in arrays), *loop.constants])
             carries = results[: len(carries)]
-            rows.append(results[len(carries) :])
-        return [*carries, *map(np.stack, zip(*rows[::direction], strict=True))]
+            ys.append(results[len(carries) :])
+        return [*carries, *map(np.stack, zip(*ys[::direction], strict=True))]
 
     def abstract_eval(
         self, *types: ArrayType, body: Tape, length: int, carried: int, **params: Any
@@ -186,6 +189,8 @@ class Loop(NamedTuple):
         if len(moving) < carried:
             results = iter(_fix_carries(self, moving).run())
             return [next(results) if at in moving else snapshot(x) for at, x in enumerate(self.carries)] + [*results]
+        if self.length and _is_dense(body) and (found := _by_rows(self)) is not None:
+            return found
         loop = _hoist_products(_hoist_invariants(self)) if self.length else self
         operands = [*loop.carries, *loop.arrays, *loop.constants]
         params = {"body": loop.body, "length": loop.length, "reverse": loop.reverse}
@@ -213,6 +218,40 @@ def _fix_carries(loop: Loop, moving: Sequence[int]) -> Loop:
     )
     carries, constants = ([loop.carries[at] for at in group] for group in (moving, fixed))
     return loop._replace(body=body, carries=carries, constants=[*loop.constants, *constants])
+
+
+def _is_dense(body: Tape) -> bool:
+    """Whether it multiplies by a matrix of some size, as a recurrent cell does."""
+    operands = [operand for node in body.nodes if node.primitive is contract for operand in node.operands]
+    shapes = [sorted(body.nodes[operand].type.shape) for operand in operands]
+    inner = (each for node in body.nodes for each in subtapes(node))
+    return any(len(shape) > 1 and shape[-2] >= SHORTEST_SUM for shape in shapes) or any(map(_is_dense, inner))
+
+
+def _by_rows(loop: Loop) -> list[Value] | None:
+    """Run it with `xs[t]` of a constant as a slice, and `ys[t] = y` as a stack. None if it has neither."""
+    body = loop.body
+    known, (carries, slices, constants) = rows.progressions(body, loop.carries, loop.length), loop.split(body.inputs)
+    uses = Counter([*body.outputs, *(operand for node in body.nodes for operand in node.operands)])
+    reads, writes = {}, {}
+    for index, node in enumerate(body.nodes):
+        if node.primitive in (dynamic_slice, dynamic_update_slice) and not loop.reverse:
+            whole = node.operands[0]
+            region = rows.swept(node, known, loop.length, body.nodes[whole].type.shape)
+            if region and node.primitive is dynamic_slice and whole in constants:
+                reads[index] = window(loop.constants[constants.index(whole)], region=region)
+            is_next_carry = (whole, index) in zip(carries, body.outputs, strict=False)
+            if region and node.primitive is dynamic_update_slice and is_next_carry and uses[whole] == uses[index] == 1:
+                writes[carries.index(whole)] = (node, region)
+    if not reads and not writes:
+        return None
+    outputs = [carries[at] if at in writes else index for at, index in enumerate(body.outputs)]
+    outputs += [node.operands[1] for node, _ in writes.values()]
+    body = tapes.section(body, [*carries, *slices, *reads, *constants], outputs, tapes.effects(body))
+    results = loop._replace(body=body, arrays=[*loop.arrays, *reads.values()]).run()
+    for (at, (node, region)), stack in zip(writes.items(), results[len(loop.body.outputs) :], strict=True):
+        results[at] = place(results[at], stack, region=region, add=node.params["add"])
+    return results[: len(loop.body.outputs)]
 
 
 def _hoist_invariants(loop: Loop) -> Loop:
@@ -265,7 +304,7 @@ def _needs_stack(loop: Loop, wanted: Sequence[bool]) -> bool:
     names = _primitive_names(loop.body)
     if names & {"while", "dynamic_slice", "dynamic_update_slice"}:
         return True
-    if names & {"cond", "window", "place"} and "contract" not in names:
+    if names & {"cond", "window", "place"} and not _is_dense(loop.body):
         return True
     residuals = _reversal(loop, wanted).forward.output_types[len(loop.body.outputs) :]
     return loop.length * sum(kind.size * kind.dtype.itemsize for kind in residuals) > MOST_STACKED_BYTES

@@ -255,8 +255,13 @@ class Primitive:
         """Whether eagerly each result would have a graph of its own, which need not reach every operand."""
         return False
 
-    def dependencies(self, wanted: Sequence[bool], operands: Sequence[Value], params: Params) -> list[list[Value]]:
-        """For one that `has_paths`: the path condition under which each result depends on each wanted operand."""
+    def dependencies(
+        self, wanted: Sequence[bool], operands: Sequence[Value], params: Params, at_run_time: bool = True
+    ) -> list[list[Value]]:
+        """For one that `has_paths`: the path condition under which each result depends on each wanted operand.
+
+        Unless it is to be found `at_run_time`, one that is in doubt is False.
+        """
         raise NotImplementedError
 
     def depends_on_any(self, given: Sequence[Value], operands: Sequence[Value], params: Params) -> list[Value]:

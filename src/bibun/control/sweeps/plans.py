@@ -13,6 +13,7 @@ from typing import Any
 from bibun.control import dependence, tapes
 from bibun.control.branches import Cond
 from bibun.control.loop_vjp import loop_vjp
+from bibun.control.rows import counter_step
 from bibun.control.sweeps import residuals
 from bibun.control.sweeps.adjoints import BackwardPass
 from bibun.control.sweeps.building import Builder, Function, Values, build, split
@@ -25,7 +26,7 @@ from bibun.ops.primitive import ArrayType
 from bibun.ops.shaping import cast
 from bibun.tape.rewriting import Rewriter
 from bibun.tape.simplify import RULES
-from bibun.tape.tape import Marker, Node, Tape, constant, pick
+from bibun.tape.tape import Marker, Node, Tape, pick
 from bibun.tape.tracing import Traced, tracing
 
 BUDGET = 1 << 28
@@ -202,9 +203,7 @@ class LoopPlan(Plan):
         self.body, self.carried = node.params["body"], node.params["carried"]
         self.reached = _useful(self.body, self.carried, wanted, given)
         self.seeded, self.summed = split(self.reached, sum(at < self.carried for at in self.reached))
-        self._counters = {
-            at: step for at in range(self.carried) if (step := _counter_step(self.body, at, self.carried))
-        }
+        self._counters = {at: step for at in range(self.carried) if (step := counter_step(self.body, at, self.carried))}
         fixed = [*self._counters, *range(self.carried, len(prices))]
         shared = {at: prices[at] / (self.length or _FEW_TRIPS) for at in fixed}
         self.sweeps = sweeps = Sweeps(self.body, self.seeded, self.summed, self.reached, shared)
@@ -372,18 +371,6 @@ def _useful(body: Tape, carried: int, wanted: list[bool], given: list[bool]) -> 
     active = [*dependence.may_reach(body, wanted, carried), *wanted[carried:]]
     sources = dependence.after_any_steps(body, [flag << at for at, flag in enumerate(active)], carried)
     return [at for at in range(len(active)) if any(each >> at & 1 for each in compress(sources, given))]
-
-
-def _counter_step(body: Tape, at: int, carried: int) -> tuple[Any, int] | None:
-    """If a carry is an integer that changes by the same amount at each step: the operation, and that amount's node."""
-    node, own = body.nodes[body.outputs[at]], body.inputs[at]
-    if node.type.shape or node.type.dtype.kind != "i" or node.primitive not in (elementwise.add, elementwise.subtract):
-        return None
-    first, step = (
-        node.operands[::-1] if node.primitive is elementwise.add and node.operands[1] == own else node.operands
-    )
-    is_fixed = body.nodes[step].primitive is constant or step in body.inputs[carried:]
-    return (node.primitive, step) if first == own and is_fixed else None
 
 
 def _unchecked(new: Builder, index: int, check: Node) -> int:
