@@ -173,3 +173,23 @@ def test_a_branch_that_binds_an_alias_runs_in_python():
     with pytest.warns(RuntimeWarning, match=r"binds s\.b .* Bind a copy"):
         bb.compile(lambda x: bb.cond(x > 0, lambda: alias(s), lambda: None))(np.array(1.0))
     assert s.b is s.a
+
+
+def test_only_the_first_step_writes_into_the_array_that_a_place_starts_with(as_eager):
+    def scenario(compile):
+        @compile
+        def run(x):
+            first = x * 2
+            box = [first, first]
+
+            def step(carry, y):
+                box[0] += y
+                seen = box[1][0]
+                box[0], box[1] = box[0] * 2, box[1] * 3
+                return carry, seen
+
+            return bb.scan(step, None, x), first, box
+
+        yield run(X), run(-X)
+
+    as_eager(scenario)

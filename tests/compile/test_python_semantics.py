@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import inspect
 import io
 import operator
+import os
 import sys
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bibun as bb
@@ -235,3 +238,72 @@ def test_a_method_caller_passes_gradients_on(as_eager):
             yield step(X * scale), w.grad
 
     assert len(as_eager(scenario)[0].last_path) == 1
+
+
+def abandons_a_generator(x, state):
+    def counted():
+        try:
+            yield from range(5)
+        finally:
+            state["n"] += 1
+
+    for _ in counted():
+        break
+    return any(n > 1 for n in counted()), x * state["n"]
+
+
+def reads_annotations(x, state):
+    def inner(a: int = 2) -> float:
+        return a
+
+    inner.__doc__ = "Set later."
+    return inner.__annotations__, str(inspect.signature(inner)), inspect.getdoc(inner)
+
+
+def fails_in_a_handler(x, state):
+    try:
+        try:
+            return 1 / 0
+        except ZeroDivisionError:
+            return state["absent"]
+    except KeyError as error:
+        return type(error.__context__)
+
+
+def grows_a_dict_in_its_loop(x, state):
+    try:
+        for key in state:
+            state[key + "x"] = 1
+    except RuntimeError:
+        return "refused"
+
+
+def writes_ahead_of_an_iterator(x, state):
+    state["list"] = items = [1, 2, 3]
+    own = {"a": 1}
+    backwards, values = reversed(items), iter(own.values())
+    state["own"] = own
+    os.getpid()
+    items[0] = own["a"] = state["n"] + 5
+    return list(backwards), list(values)
+
+
+def names_a_local_in_a_query(x, state):
+    X = x[0].item()  # noqa: F841 - It hides the global.
+    return len(pd.DataFrame({"a": [1.0, 2.0, 5.0]}).query("a > @X")), dir()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(abandons_a_generator, reads_annotations, fails_in_a_handler),
+        *(grows_a_dict_in_its_loop, writes_ahead_of_an_iterator, names_a_local_in_a_query),
+    ],
+)
+def test_what_python_does_out_of_sight(function, as_eager):
+    def scenario(compile):
+        state, compiled = {"n": 0}, compile(function)
+        for scale in (1, 2, 3):
+            yield compiled(X * scale, state), state
+
+    as_eager(scenario)

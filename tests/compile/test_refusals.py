@@ -171,24 +171,10 @@ def test_a_rule_that_cannot_be_traced_may_not_log_its_trial():
     assert not calls
 
 
-LARGE = np.array([2**62, 2**62 + 1])
-OVERFLOWS = {
-    "sum": lambda x: x[0].item() + x[1].item(),
-    "difference": lambda x: -x[0].item() - x[1].item(),
-    "builtin sum": lambda x: sum(each.item() for each in x),
-    "product in a loop": lambda x: bb.scan(lambda c, y: (c * y.item(), None), 1, x)[0],
-    "shift in a branch": lambda x: bb.cond(x[0] > 0, lambda: x[0].item() << 2, lambda: 0),
-    "power in a loop": lambda x: bb.scan(lambda c, y: (c, y.item() ** 2), 1, x)[1],
-}
+def test_a_callback_for_floating_point_errors_is_refused():
+    def function(x):
+        with np.errstate(invalid="call", call=print):
+            return np.log(x)
 
-
-@pytest.mark.parametrize("function", OVERFLOWS.values(), ids=OVERFLOWS)
-def test_a_python_integer_never_wraps_round(function):
-    compiled = bb.compile(function)
-    np.testing.assert_array_equal(compiled(LARGE % 2**31 + 2**30), function(LARGE % 2**31 + 2**30))
-    with pytest.raises(OverflowError, match=r"test_refusals\.py, line.* 64 bits"):
-        compiled(LARGE)
-
-
-def test_the_largest_integer_is_no_overflow():
-    assert bb.compile(OVERFLOWS["sum"])(LARGE - 1) == 2**63 - 1
+    with pytest.raises(bb.CompileError, match="around the call"):
+        bb.compile(function)(X)

@@ -74,6 +74,8 @@ class Job:
     arrays: Sequence[Value] = ()
     steps: int | None = None
     """Of a loop, where known."""
+    has_stepped: bool = False
+    """A step of the loop has run apart from it, so the arrays that a step makes have no other names."""
     operands: Sequence[Any] = ()
     """Trees from outside, which the calls get as the body's own."""
     gather: Callable[[], Sequence[Sequence[Value]]] | None = None
@@ -388,7 +390,7 @@ class _Tracer:
         """A carry is a copy, so only a step apart from the loop can write into the array with which a slot starts."""
         for array in carried_in(start):
             is_seen = self.outside.is_shared(array) or (isinstance(array, Mutable) and len(family(array)) > 1)
-            if is_seen and id(array) in self._written:
+            if (is_seen or not self.job.has_stepped) and id(array) in self._written:
                 raise Unsettled(f"{user_site()}: {self.job.name} writes into {slot.path} and rebinds it. Do only one.")
 
     def _carry(self, slot: Slot, start: Any) -> None:

@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bibun.backends.guards import MISSING, attribute, entry
@@ -17,7 +17,7 @@ from bibun.capture.operators import Operators
 from bibun.tape.tracing import CompileError
 
 _CONTENTS = "cell_contents"
-_FUNCTION_ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__"}
+_FUNCTION_ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__", 16: "__annotate__"}
 _MATCHES_SELF = 1 << 22  # _Py_TPFLAGS_MATCH_SELF
 
 
@@ -42,6 +42,8 @@ class Machine(Operators):
         self.makers: dict[int, tuple[Any, Any]] = {}
         """By its id, each iterator or other object in C that an instruction made, and that instruction."""
         self.real_calls: frozenset[Any] = frozenset()
+        self.abandoned: list[Callable[[], None]] = []
+        """For each generator that has been dropped halfway, a function that closes it."""
 
     @property
     def failure(self) -> BaseException | None:
@@ -125,7 +127,7 @@ class Frame:
 
     def run(self, error: BaseException | None = None) -> Any:
         """Go on to the next `return` or `yield`, after raising `error` if there is one."""
-        machine, program = self.machine, self._program
+        machine, program, abandoned = self.machine, self._program, self.machine.abandoned
         outer, depth = (machine.in_library, machine.in_bibun), len(machine.handled)
         machine.in_library, machine.in_bibun = self.is_library, self._is_bibuns
         machine.frames.append(self)
@@ -138,7 +140,10 @@ class Frame:
                     while True:
                         instruction, argument = program[self.position]
                         self.position += 1
-                        if instruction(self, argument):
+                        is_leaving = instruction(self, argument)
+                        while abandoned:
+                            abandoned.pop(0)()
+                        if is_leaving:
                             break
                     if self.failure is None:
                         return self.stack.pop()
@@ -159,6 +164,8 @@ class Frame:
         is_failure = not self.is_library and isinstance(error, Abort | CompileError)
         if machine.unwound[0] is not error:
             machine.unwound = (error, [])
+            if machine.handled and not is_failure and not any(each is error for each in machine.handled):
+                error.__context__ = error.__context__ or machine.handled[-1]
         seen = machine.unwound[1]
         if not self.is_library and not (seen and seen[-1][0] is self) and self.position <= len(self._program):
             seen.append((self, self.line))
@@ -441,7 +448,9 @@ class Frame:
         value, function = self._take(2)
         if flag == 8:  # A closure cannot be assigned. It is set before any other attribute.
             function = types.FunctionType(function.__code__, self.globals, None, None, value)
-        elif flag in _FUNCTION_ATTRIBUTES:
+        elif flag == 4:
+            function.__annotations__ = dict(zip(value[::2], value[1::2], strict=True))
+        else:
             setattr(function, _FUNCTION_ATTRIBUTES[flag], value)
         self.stack.append(function)
 
@@ -485,8 +494,6 @@ class Frame:
             machine.raised_by_user = error
         if count == 2:
             raise error from given[1]
-        if given and machine.handled and machine.handled[-1] is not error and isinstance(error, BaseException):
-            error.__context__ = machine.handled[-1]
         raise error
 
     def reraise(self, _: None) -> None:

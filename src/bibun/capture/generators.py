@@ -4,7 +4,7 @@ import types
 from typing import Any
 
 from bibun.capture.frames import Frame
-from bibun.tape.tracing import refuse
+from bibun.tape.tracing import CompileError, refuse
 
 
 class Generator:
@@ -14,6 +14,22 @@ class Generator:
 
     def __init__(self, frame: Frame) -> None:
         self._frame, self._heap = frame, frame.machine.heap
+        self._abandoned = frame.machine.abandoned
+
+    def __del__(self) -> None:
+        """Python closes a generator as it frees it. Here that waits for the instruction's end, as it may make a cut."""
+        frame = self._frame
+        if not frame.is_finished and (frame.is_delegating or any(x.kind != "internal" for x in frame.handlers())):
+            self._abandoned.append(self._finalize)
+
+    def _finalize(self) -> None:
+        if self._frame.machine.heap is self._heap:
+            try:
+                self.close()
+            except CompileError:
+                raise
+            except Exception:  # Python cannot raise from a finalizer either.
+                return
 
     def __iter__(self) -> "Generator":
         return self

@@ -7,6 +7,8 @@ import functools
 import inspect
 import math
 import operator
+import re
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,12 +26,14 @@ from bibun.capture.models import MODELS, containers, models
 from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, VIEWS, ArrayMethod, Interpreted
 from bibun.capture.operators import BINARY
 from bibun.capture.origins import FILTERS, Origin, Transparent, origin_of_class, origin_of_function
+from bibun.capture.tracebacks import InScope
 from bibun.capture.values import (
     C_METHODS,
     CACHE,
     DISPATCHER,
     IMMUTABLE_TYPE,
     Symbol,
+    is_varying,
 )
 from bibun.custom.function import Function
 from bibun.dialect.table import wrappers_in
@@ -115,7 +119,20 @@ class Interpreter(Follower):
                 f"{self.name_of(function)} is called inside a traced loop or branch, where it would run only once.",
                 "Call it outside and pass in what it gives; or use bb.random, bb.debug_print or a bb.Function.",
             )
+        if named := self._locals_named(function, [*args, *kwargs.values()]):
+            return self.heap.cut(InScope(self.name_of(function), self.frames[-1]), (named, function, *args), kwargs)
         return self.heap.cut(function, args, kwargs)
+
+    def _locals_named(self, function: Any, args: Sequence[Any]) -> dict[str, Any]:
+        """pandas' `query`, numexpr and patsy look the names in an expression up in their caller's frame."""
+        if type(function) is not types.FunctionType or not self.frames or self.in_library:
+            return {}
+        if str(function.__module__).partition(".")[0] in sys.stdlib_module_names:
+            return {}
+        texts = [self.fix(x) for x in args if self.type_of(x) is str and not is_varying(x)]
+        words = {word for text in texts if not text.isidentifier() for word in re.findall(r"\w+", text)}
+        named = {name: x for name, x in self.call(locals, ()).items() if name in words} if words else {}
+        return {name: x for name, x in named.items() if not any(each.level > 0 for each in wrappers_in([x]))}
 
     # Calls.
 

@@ -14,6 +14,7 @@ from bibun.capture.attributes import Attributes
 from bibun.capture.bytecode import ARITHMETIC
 from bibun.capture.operands import NO_KEYWORDS, Opaque
 from bibun.capture.origins import Origin, origin_of_class
+from bibun.capture.python_numbers import check_like_python, is_python_number, needs_python
 from bibun.capture.values import (
     ATOMS,
     IMMUTABLE_TYPE,
@@ -27,13 +28,10 @@ from bibun.capture.values import (
 from bibun.dialect.table import wrappers_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.gathering import require
 from bibun.ops.modes import Setting
 from bibun.ops.primitive import Wrapper
-from bibun.ops.recording import running_trace
 from bibun.ops.registry import Unsupported
-from bibun.tape.intervals import interval_of, is_bounded
-from bibun.tape.tracing import CompileError, Traced, refusals, user_site
+from bibun.tape.tracing import CompileError, Traced, refusals
 
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 BINARY: dict[Any, tuple[str | None, str, str]] = {
@@ -43,14 +41,6 @@ BINARY: dict[Any, tuple[str | None, str, str]] = {
     divmod: (None, "__divmod__", "__rdivmod__"),
 }
 """For each operator, its methods: in place, plain and reflected."""
-_DIVIDING = {"__truediv__", "__floordiv__", "__mod__", "__pow__"}
-_GROWING = {
-    **{f"__{name}__": getattr(operator, name) for name in ("add", "sub", "mul", "pow")},
-    "__lshift__": lambda number, places: number * 2.0**places,
-}
-"""The operators under which integers can overflow, as functions of floats."""
-_SMALL_STEP = 2**16
-"""A loop that counts by less would not overflow in years, so it is spared the check."""
 
 
 class Operators(Attributes):
@@ -107,7 +97,7 @@ class Operators(Attributes):
         if first in NUMBERS and second in NUMBERS:
             return self.pure(function, (left, right)) if Symbol in (first, second) else function(left, right)
         in_place, plain, reflected = BINARY[function]
-        if _differs_from_numpy(plain, left, right) and not self.in_bibun and self.heap.can_cut():
+        if needs_python(plain, left, right) and not self.in_bibun and self.heap.can_cut():
             return self.unknown(function, (left, right))
         if (self._is_array(left) or self._is_array(right)) and not (first is str and plain == "__mod__"):
             try:
@@ -155,20 +145,14 @@ class Operators(Attributes):
         left, right = self.operand(left, right), self.operand(right, left)
         if in_place and isinstance(left, np.ndarray | Wrapper) and not getattr(left, "is_scalar", False):
             left = self.writable(left, [right])
-        result = self.natively(function, (left, right))
-        if isinstance(result, Traced) and result.weak and not self.in_bibun:
-            self._check_as_python(plain, left, right, result)
-        return result
+        return self._checked(plain, function, left, right)
 
-    def _check_as_python(self, method: str, left: Any, right: Any, result: Traced) -> None:
-        if method in _DIVIDING:
-            _check_division([left == 0, right < 0] if method == "__pow__" else [right == 0])
-        if result.dtype.kind == "f" and method == "__pow__":
-            _check_power(left, right, result)
-        elif result.dtype.kind == "i" and method in _GROWING and not is_bounded(result):
-            is_counting = method in ("__add__", "__sub__") and any(map(_is_small, (left, right)))
-            if self.heap.can_cut() or not is_counting:
-                _check_overflow(_GROWING[method](1.0 * left, 1.0 * right), result)
+    def _checked(self, method: str, function: Any, *operands: Any) -> Any:
+        result = self.natively(function, operands)
+        first = result[0] if type(result) is tuple else result
+        if isinstance(first, Traced) and first.weak and not self.in_bibun:
+            check_like_python(method, operands, first, in_body=not self.heap.can_cut())
+        return result
 
     def operand(self, value: Any, partner: Any) -> Any:
         """An integer that varies is lifted only where it could not have overflowed the other's dtype."""
@@ -184,10 +168,10 @@ class Operators(Attributes):
         """For `-x`, `abs(x)` and the like, where `name` is the method."""
         if type(value) in NUMBERS:
             return self.pure(function, (value, *more))
-        if function is not bool and _is_python_number(value) and value.dtype == bool:
+        if function is not bool and is_python_number(value) and value.dtype == bool:
             value = self.binary(operator.add, value, 0)  # To Python it is an integer.
         if self._is_array(value) and not (isinstance(value, np.ndarray) and self.heap.is_shared(value)):
-            return self.natively(function, (self.heap.current(value), *map(self.fix, more)))
+            return self._checked(name, function, self.heap.current(value), *map(self.fix, more))
         method = MISSING if self.is_foreign(value) else self.special(value, name)
         return self.unknown(function, (value, *more)) if method is MISSING else self.call(method, more)
 
@@ -325,21 +309,6 @@ def carries_gradient(variable: Variable) -> bool:
     return variable._node is not None and not variable._spent and variable.level > levels.paused()
 
 
-def _is_python_number(value: Any) -> bool:
-    """Whether it is a traced array that stands for one, such as the result of `item`."""
-    return stands_for_numpy(value) and value.weak
-
-
-def _differs_from_numpy(method: str, left: Any, right: Any) -> bool:
-    """Python's integers never wrap round, its powers may be complex or raise, and its strings can be repeated."""
-    if method not in ("__mul__", "__pow__", "__lshift__") or not any(map(_is_python_number, (left, right))):
-        return False
-    kinds = {
-        x.eager_type() if _is_python_number(x) else type(x.value if type(x) is Symbol else x) for x in (left, right)
-    }
-    return kinds <= {bool, int, str, bytes} or (method == "__pow__" and kinds <= {bool, int, float})
-
-
 def _overrides_operators(kind: type) -> bool:
     own = [vars(base) for base in kind.__mro__ if origin_of_class(base) is Origin.USER]
     names = {name for methods in BINARY.values() for name in methods} | {"__getitem__", "__setitem__"}
@@ -353,31 +322,3 @@ def _varies(key: slice) -> bool:
 
 def sliced(sequence: Any, *bounds: Any) -> Any:
     return sequence[slice(*bounds)]
-
-
-def _check_division(tests: list[Any]) -> None:
-    """Python raises on dividing its own numbers by zero, where NumPy would not."""
-    if all(test is not False for test in tests):
-        _raise_if(np.logical_and(tests[0], tests[-1]), ZeroDivisionError, "division by zero")
-
-
-def _check_power(base: Any, exponent: Any, result: Any) -> None:
-    if type(exponent) is not int:
-        _raise_if((base < 0) & (exponent != np.floor(exponent)), OverflowError, "a power is complex. Use np.power.")
-    if isinstance(exponent, Wrapper) or not 0 <= exponent <= 1:
-        _raise_if(np.isinf(result) & np.isfinite(base) & np.isfinite(exponent), OverflowError, "result out of range")
-
-
-def _is_small(number: Any) -> bool:
-    return max(map(abs, interval_of(number))) < _SMALL_STEP
-
-
-def _check_overflow(estimate: Any, result: Any) -> None:
-    """An integer that has wrapped round is off by 2**64 or more, which no rounding of the estimate can hide."""
-    problem = "a Python integer needs more than the 64 bits that compiled code gives it. Use floats, or work outside."
-    _raise_if(np.abs(estimate - result) > 2.0**62, OverflowError, problem)
-
-
-def _raise_if(fails: Any, error: type[Exception], problem: str) -> None:
-    """The check goes on the innermost trace, so that a branch that is not taken skips it."""
-    require(~running_trace().lift(fails), f"{user_site()}: {problem}", error)

@@ -262,7 +262,8 @@ class Outputs:
             self.lines.append(f"{self.build(cell)} = {constant(types.CellType)}()")
         parts = f"{constant(function.__code__)}, {constant(function.__globals__)}, None, None, {self.listed(cells)}"
         self.lines.append(f"{name} = {constant(types.FunctionType)}({parts})")
-        for key in ("__defaults__", "__kwdefaults__", "__name__", "__qualname__"):
+        annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
+        for key in ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__doc__", "__module__", annotations):
             self.lines.append(f"{name}.{key} = {self.build(getattr(function, key))}")
         for each in (*private, function):
             self._fill(self.build(each), each)

@@ -273,6 +273,8 @@ class Recording(Inputs, Observer):
         if not self.is_replaying:
             names = [*call, *(name for _, name in escaped), *(f"c{node}" for node in carried)]
             errors = np.geterr() if errors_in_force() is not self._errors else None
+            if errors and not {"call", "log"}.isdisjoint(errors.values()):
+                refuse("np.errstate cannot be given a callback in a compiled function.", "Enter it around the call.")
             modes = Cut.modes(levels.paused() >= 0 and not self._paused, errors)
             cut = Cut(self.interpreter.name_of(function), self.interpreter.users_frame(), user_site(), modes)
             segment, values = self._link(outputs, f"({', '.join(names)},)", len(self.trace.nodes), cut, carried)

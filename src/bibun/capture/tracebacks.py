@@ -1,5 +1,6 @@
 """Real frames in place of interpreted ones, so that tracebacks, warnings and logs show the user's lines."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 from bibun.tape.tracing import CompileError
 
 _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+_CALL_IN_SCOPE = compile("__call()", "", "eval")
 
 
 def caller_at(frame: Any, line: int) -> Callable[..., Any]:
@@ -16,6 +18,17 @@ def caller_at(frame: Any, line: int) -> Callable[..., Any]:
         return types.FunctionType(_CALL, {})
     code = _CALL.replace(co_filename=frame.code.co_filename, co_name=frame.code.co_name, co_firstlineno=line)
     return types.FunctionType(code, frame.globals)
+
+
+class InScope:
+    """Makes a call as if from a frame's present line, with some of its local variables."""
+
+    def __init__(self, name: str, frame: Any) -> None:
+        self.__name__, self._globals = name, frame.globals
+        self._code = _CALL_IN_SCOPE.replace(co_filename=frame.code.co_filename, co_firstlineno=frame.line)
+
+    def __call__(self, names: dict[str, Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return eval(self._code, self._globals, {**names, "__call": functools.partial(function, *args, **kwargs)})
 
 
 def with_frames(error: BaseException, frames: Sequence[tuple[Any, int]]) -> BaseException:

@@ -15,7 +15,7 @@ import numpy as np
 
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
-from bibun.ops.gathering import INDEX, check_index
+from bibun.ops.gathering import INDEX, check_index, require
 from bibun.ops.layouts import corner
 from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
@@ -272,6 +272,9 @@ class Traced(Array):
         dtypes = primitive.promote(*types)
         if primitive in _COMPARISONS and any(map(_out_of_range, operands, dtypes)):
             dtypes = [np.dtype(np.int64)] * 2
+        for x, dtype in zip(operands, [params["dtype"]] if primitive is cast else dtypes, strict=True):
+            if _is_narrowed(x, dtype):
+                _check_range(x, dtype)
         indices = [trace.index_of(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
         if 0 < self.level <= levels.paused():
             indices = [trace.add(elementwise.stop_gradient, [index], {}) for index in indices]
@@ -402,7 +405,23 @@ _COMPARISONS = (
 
 def _out_of_range(x: Value, dtype: np.dtype) -> bool:
     """NumPy compares an array with any Python integer, even one that its dtype cannot hold."""
-    return type(x) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+    if type(x) is int and dtype.kind in "iu":
+        return not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+    return _is_narrowed(x, dtype) and dtype != np.uint64
+
+
+def _is_narrowed(x: Value, dtype: np.dtype) -> bool:
+    """Whether it is a traced Python number that may not fit. NumPy raises for those, where its own would wrap round."""
+    if not (isinstance(x, Traced) and x.weak and dtype.kind in "iu" and x.dtype.kind in "if" and x.dtype != dtype):
+        return False
+    low, high = interval_of(x)
+    return x.dtype.kind == "f" or low < np.iinfo(dtype).min or high > np.iinfo(dtype).max
+
+
+def _check_range(x: "Traced", dtype: np.dtype) -> None:
+    whole, limits = np.trunc(x) if x.dtype.kind == "f" else x, np.iinfo(dtype)
+    fits = (whole >= limits.min) & (whole <= min(limits.max, 2**63 - 1))
+    require(fits, f"{user_site()}: a Python number is out of bounds for {dtype}", OverflowError)
 
 
 @contextmanager

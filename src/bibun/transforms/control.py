@@ -161,7 +161,7 @@ class _Scan:
             return self.carry.path(at) if at < size else self.output.path(at - size)
 
         try:
-            return record_body(Job("scan", [call], name, self.carries, self.arrays, steps=self.left))
+            return record_body(Job("scan", [call], name, self.carries, self.arrays, self.left, not may_set_up))
         except CompileError as error:
             if not (may_set_up and isinstance(error, Unsettled)):
                 _fall_back(error, is_possible=self.left <= _MOST_UNROLLED and bool(self.left or self.stacks))

@@ -4,7 +4,7 @@ import collections
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from bibun.backends.guards import MISSING, attribute, entry
@@ -98,6 +98,22 @@ _changes(
 _models((*SEQUENCES, *_SETS, dict), "__len__")(Machine.length)
 
 
+def _size(machine: Machine, owner: Any) -> int:
+    return machine.fix(machine.length(owner))
+
+
+def _while_steady(machine: Machine, owner: Any, items: Iterable[Any]) -> Iterator[Any]:
+    """Python refuses to go on through a dict, a set or a deque that has changed its size. Libraries never try."""
+
+    def checked(size: int) -> Iterator[Any]:
+        for item in items:
+            yield item
+            if _size(machine, owner) != size:
+                raise RuntimeError(f"{type(owner).__name__} changed size during iteration")
+
+    return iter(items) if machine.in_library else checked(_size(machine, owner))
+
+
 # Sequences.
 
 
@@ -135,7 +151,7 @@ def _set_item(machine: Machine, owner: Any, index: Any, value: Any) -> None:
     if is_varying(index) and machine.heap.is_shared(owner) and machine.heap.query(_fits, index, machine.length(owner)):
         _change(machine, owner, "__setitem__", index, value)
     elif type(index) is not slice:
-        at = range(machine.fix(machine.length(owner)))[_position(machine, index)]
+        at = range(_size(machine, owner))[_position(machine, index)]
         machine.heap.set(item_reader(owner), owner, at, Effect(method, (owner, at, value)))
     elif (part := machine.prepare(index, lift=False)).step is None and isinstance(owner, list):
         _change(machine, owner, "__setitem__", part, list(machine.iterate(value)))
@@ -148,15 +164,17 @@ def _iterate(machine: Machine, owner: Any) -> Iterator[Any]:
     """A list may change while it is gone through."""
     if isinstance(owner, tuple):
         return iter(machine.items(owner))
+    if isinstance(owner, collections.deque):
+        return _while_steady(machine, owner, (machine.item(owner, at) for at in range(_size(machine, owner))))
     return (
-        machine.item(owner, at)
-        for at in itertools.takewhile(lambda at: at < machine.fix(machine.length(owner)), itertools.count())
+        machine.item(owner, at) for at in itertools.takewhile(lambda at: at < _size(machine, owner), itertools.count())
     )
 
 
 @_models(_GROWING, "__reversed__")
 def _reverse(machine: Machine, owner: Any) -> Iterator[Any]:
-    return reversed(machine.items(owner))
+    positions = itertools.takewhile(lambda at: at < _size(machine, owner), reversed(range(_size(machine, owner))))
+    return (machine.item(owner, at) for at in positions)
 
 
 @_models([list], "copy")
@@ -209,7 +227,7 @@ def _sort(machine: Machine, owner: Any, **options: Any) -> None:
 def _equals(machine: Machine, owner: Any, other: Any) -> Any:
     if not isinstance(other, dict if isinstance(owner, dict) else builtin_base(owner)):
         return NotImplemented
-    if machine.fix(machine.length(owner)) != machine.fix(machine.length(other)):
+    if _size(machine, owner) != _size(machine, other):
         return False
     if not isinstance(owner, dict):
         return all(map(machine.is_equal, machine.items(owner), machine.items(other)))
@@ -238,7 +256,9 @@ def _start_set(machine: Machine, owner: Any, iterable: Any = ()) -> None:
 
 @_models((*_SETS, dict), "__iter__")
 def _iterate_keys(machine: Machine, owner: Any) -> Iterator[Any]:
-    return iter(machine.members(owner)) if machine.heap.is_shared(owner) else builtin_base(owner).__iter__(owner)
+    if not machine.heap.is_shared(owner):
+        return builtin_base(owner).__iter__(owner)
+    return _while_steady(machine, owner, machine.members(owner))
 
 
 @_models([dict], "__reversed__")
@@ -355,14 +375,9 @@ def _call_view_method(machine: Machine, method: Any, view: Any, args: Any) -> An
         return _has_key(machine, mapping, *args)
     if name not in ("__iter__", "__reversed__"):
         return machine.pure(method, (view, *args))
-    if not machine.heap.is_shared(mapping):
+    if machine.in_library and not machine.heap.is_shared(mapping):  # A user's dict may yet escape, at a cut.
         return method(view)
     keys = machine.members(mapping)[:: 1 if name == "__iter__" else -1]
-    pairs = ((key, _get_entry_again(machine, mapping, key)) for key in keys)
-    return iter(keys) if shown == "keys" else pairs if shown == "items" else (value for _, value in pairs)
-
-
-def _get_entry_again(machine: Machine, mapping: Any, key: Any) -> Any:
-    if (found := machine.heap.get(entry, mapping, key)) is MISSING:
-        raise RuntimeError("dictionary changed size during iteration")
-    return found
+    pairs = ((key, _get_entry(machine, mapping, key)) for key in keys)
+    found = keys if shown == "keys" else pairs if shown == "items" else (value for _, value in pairs)
+    return _while_steady(machine, mapping, found)

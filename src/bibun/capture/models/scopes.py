@@ -67,6 +67,11 @@ def _locals(machine: Machine) -> dict[str, Any]:
     return found
 
 
+@models(dir)
+def _names(machine: Machine, *args: Any) -> Any:
+    return machine.unknown(dir, args) if args else sorted(_locals(machine))
+
+
 @models(vars)
 def _vars(machine: Machine, *args: Any) -> Any:
     if not args:

@@ -1,0 +1,61 @@
+"""A number that comes from `item` is Python's, although a tape computes it."""
+
+import numpy as np
+import pytest
+
+import bibun as bb
+
+LARGE = np.array([2**62, 2**62 + 1])
+OVERFLOWS = {
+    "sum": lambda x: x[0].item() + x[1].item(),
+    "difference": lambda x: -x[0].item() - x[1].item(),
+    "negation": lambda x: -(-x[0].item() - x[0].item()),
+    "builtin sum": lambda x: sum(each.item() for each in x),
+    "product in a loop": lambda x: bb.scan(lambda c, y: (c * y.item(), None), 1, x)[0],
+    "shift in a branch": lambda x: bb.cond(x[0] > 0, lambda: x[0].item() << 2, lambda: 0),
+    "power in a loop": lambda x: bb.scan(lambda c, y: (c, y.item() ** 2), 1, x)[1],
+}
+
+
+@pytest.mark.parametrize("function", OVERFLOWS.values(), ids=OVERFLOWS)
+def test_an_integer_never_wraps_round(function):
+    compiled, small = bb.compile(function), LARGE % 2**31 + 2**30
+    np.testing.assert_array_equal(compiled(small), function(small))
+    with pytest.raises(OverflowError, match=r"test_python_numbers\.py, line.* 64 bits"):
+        compiled(LARGE)
+
+
+def test_the_largest_integer_is_no_overflow():
+    assert bb.compile(OVERFLOWS["sum"])(LARGE - 1) == 2**63 - 1
+
+
+def written(n):
+    small = np.zeros(2, np.int8)
+    small[0] = n
+    return small
+
+
+OPERATIONS = {
+    "shift": lambda n: 64 >> n,
+    "divmod": lambda n: divmod(7, n),
+    "long": lambda n: (n & (2**64 - 1), n + 2**70),
+    "narrow": lambda n: np.ones(2, np.uint8) + n,
+    "fill": lambda n: np.full(2, n, np.int8),
+    "write": written,
+    "compare": lambda n: np.array([3, 44], np.uint8) == n,
+    "sequence": lambda n: (n == [3], n != (3,)),
+    "none": lambda n: np.equal(n, 3) * (np.arange(2) * n == None),  # noqa: E711
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_it_gives_and_raises_what_python_does(operation, as_eager):
+    def scenario(compile):
+        function = compile(lambda x: operation(x.item()))
+        for n in (3, -7, 0, 300):
+            try:
+                yield function(np.array(n))
+            except (ArithmeticError, ValueError) as error:
+                yield type(error)
+
+    as_eager(scenario)
