@@ -6,7 +6,8 @@ from fitting.mixtures import PROFILES
 from scipy import signal, stats
 
 import bibun as bb
-from benchmarks.peaks import NOISES, judge, spectrum
+from benchmarks import crowded_spectra
+from benchmarks.peaks import NOISES, Truth, judge, spectrum
 from bibun.fitting import FitResult
 
 X = np.linspace(0, 100, 1000)
@@ -114,6 +115,7 @@ def test_spikes_are_marked_and_left_out():
     result = FitResult.from_json(bb.fit_peaks(X, y).to_json())
     assert np.flatnonzero(result.spikes).tolist() == [100, 101, 290, 900] and result.omitted == 4
     assert centers(result) == pytest.approx([30, 70], abs=0.05) and "spikes: 4 points" in repr(result)
+    assert result.rss == pytest.approx(len(X) * 0.01**2, rel=0.15)
     assert not bb.fit_peaks(X, y, spikes=False).spikes.any()
 
 
@@ -138,3 +140,62 @@ def test_a_band_that_fills_the_data_does_not_sink_the_baseline(public_data):
     spectra = bb.read_spectra(public_data / "spectra" / "fluor_perkinelmer.txt")
     result = bb.fit_peaks(spectra.x, spectra.y)
     assert result.peaks and result.baseline.min() >= 0
+
+
+@pytest.mark.parametrize("kind", crowded_spectra.NOISES)
+@pytest.mark.parametrize("seed", range(3))
+def test_crowded_spectra(kind, seed):
+    x, y, truths = crowded_spectra.spectrum(seed, kind)
+    assert judge(bb.fit_peaks(x, y).peaks, [Truth(*truth) for truth in truths])[:2] == ([], [])
+
+
+@pytest.mark.parametrize(("apart", "height"), [(0.75, 0.9), (0.8, 0.4), (1, 0.15)])
+def test_a_shoulder_like_its_host_is_a_peak(apart, height):
+    y = line(20, 4) + line(60, 4) + line(60 + 4 * apart, 4, height) + noise(0, 0.002)
+    assert centers(bb.fit_peaks(X, y)) == pytest.approx([20, 60, 60 + 4 * apart], abs=0.1)
+
+
+def test_tailing_peaks_that_overlap():
+    y = sum(area * stats.exponnorm.pdf(X, 1.5, at, 0.8) for at, area in [(20, 3), (50, 3), (53, 1.2), (75, 2)])
+    assert [peak.area for peak in bb.fit_peaks(X, y + noise(0, 0.002)).peaks] == pytest.approx([3, 3, 1.2, 2], rel=0.03)
+
+
+@pytest.mark.parametrize("places", [[], [30, 55, 70]])
+@pytest.mark.parametrize("rise", [0.3, 1])
+def test_a_continuum_behind_an_edge_is_baseline(places, rise):
+    continuum = 20 + 2000 * stats.norm.cdf(X, 6, rise) * np.exp(-X / 25)
+    y = np.random.default_rng(0).poisson(continuum + sum(line(at, 2, 300) for at in places))
+    result = bb.fit_peaks(X, y)
+    assert centers(result) == pytest.approx(places, abs=0.15)
+    assert result.baseline[X > 10] == pytest.approx(continuum[X > 10], rel=0.05)
+
+
+def test_a_lone_edge_is_a_peak_if_one_is_asked_for():
+    (peak,) = bb.fit_peaks(X, 20 * stats.exponnorm.pdf(X, 25, 10, 1) + noise(0), count=1).peaks
+    assert peak.area == pytest.approx(20, rel=0.05)
+
+
+def test_dead_channels_are_left_out():
+    y = np.random.default_rng(0).poisson(3000 * np.exp(-X / 20) + line(40, 3, 400) + 10) * (X > 4)
+    result = bb.fit_peaks(X, y)
+    assert centers(result) == pytest.approx([40], abs=0.1) and result.omitted == np.sum(X <= 4) + 1
+
+
+def test_a_spike_on_a_steep_peak():
+    y = line(30, 1, 1000) + line(70, 1, 100) + noise(0, 0.3)
+    y[[294, 295]] += 50
+    result = bb.fit_peaks(X, y)
+    assert centers(result) == pytest.approx([30, 70], abs=0.01) and result.spikes[[294, 295]].all()
+
+
+def test_a_wrong_phase_makes_no_dips():
+    y = sum(((1 + 0.06j) / (1 - 2j * (X - at) / 0.5)).real for at in (30, 60))
+    assert all(peak.height > 0 for peak in bb.fit_peaks(X, y + noise(0, 1e-4)).peaks)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("raman_tannic_acid.jdx", []), ("uvvis_cary.csv", [219, 335, 612, 678])]
+)
+def test_fluorescence_is_no_peak_and_a_shoulder_is(name, expected, public_data):
+    spectra = bb.read_spectra(public_data / "spectra" / name)
+    assert centers(bb.fit_peaks(spectra.x, spectra.y)) == pytest.approx(expected, abs=8)

@@ -77,3 +77,9 @@ JCAMP = "##FIRSTX=10\n##LASTX=21\n##NPOINTS=12\n##XYDATA=(X++(Y..Y))\n10 1 2 3 4
 def test_doubt_is_an_error(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+def test_a_list_of_regions_does_not_stand_in_for_a_column_of_counts(read):
+    counts, regions = (f"{at * 7 % 11}\n" for at in range(1024)), (f"{at} {at + 9}\n" for at in range(100, 900, 50))
+    with pytest.raises(ValueError, match="only one column"):
+        read("".join(["$DATA:\n0 1023\n", *counts, "$ROI:\n16\n", *regions]))

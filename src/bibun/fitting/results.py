@@ -140,7 +140,7 @@ class FitResult:
     @property
     def rss(self) -> Any:
         """The unweighted sum of squared residuals."""
-        return self._sum_of_squares(self.residuals)
+        return self._sum_of_squares(np.where(self.used, self.residuals, 0))
 
     @property
     def chi_squared(self) -> Any:

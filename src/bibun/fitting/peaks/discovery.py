@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bibun.fitting.peaks.background import is_background, is_clear, usual_width
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.candidates import is_dip, maxima, minima
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
 from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate, least
-from bibun.fitting.peaks.search import Search, is_clear, misfit
-from bibun.fitting.peaks.shapes import Shape
+from bibun.fitting.peaks.search import Search, misfit
+from bibun.fitting.peaks.shapes import SHAPES, Shape
 from bibun.fitting.peaks.spikes import spikes
 
 MAX_PEAKS = 1000
@@ -33,6 +34,8 @@ class Spectrum:
     whole: np.ndarray | None
     """The y of the whole spectrum, if this is a range of it. One full of bands has no quiet stretch of its own."""
     spikes: np.ndarray = field(init=False)
+    needles: np.ndarray = field(init=False)
+    """The spikes that were first fitted as lines, as they may be on a peak."""
     noise: Noise = field(init=False)
     """Of the points that are kept."""
     misfit: np.ndarray = field(init=False)
@@ -42,7 +45,7 @@ class Spectrum:
     """The most that correlated noise can typically amount to. Peaks that are not yet fitted look like more."""
 
     def __post_init__(self) -> None:
-        self.spikes = np.zeros(len(self.x), dtype=bool)
+        self.spikes, self.needles = np.zeros((2, len(self.x)), dtype=bool)
         self.misfit = np.ones(len(self.x))
         self.learn(None)
 
@@ -50,9 +53,9 @@ class Spectrum:
     def kept(self) -> np.ndarray:
         return ~(self.saturated | self.spikes)
 
-    def learn(self, fitted: np.ndarray | None) -> None:
+    def learn(self, fitted: np.ndarray | None, is_early: bool = False) -> None:
         """Estimate the noise and mark the spikes, from the data alone or from a fit's residuals."""
-        self._estimate(fitted)
+        self._estimate(fitted, is_early)
         if not self.drops_spikes:
             return
         # All are judged anew, since the top of a peak that was not yet fitted may have passed for one.
@@ -64,10 +67,12 @@ class Spectrum:
             sharpness = np.convolve(
                 np.abs(np.diff(signal, 2, prepend=signal[0], append=signal[-1])), np.ones(5), "same"
             )
+            found[known] &= ~self.spikes[known] | (np.abs(rest) > 3 * deviation)
             found[known] |= spikes(rest, deviation) & (np.abs(rest) > np.maximum(0.1 * signal, sharpness))
+        found |= self.needles
         if np.any(found != self.spikes):
             self.spikes = found
-            self._estimate(fitted)
+            self._estimate(fitted, is_early)
 
     def with_spikes(self) -> "Spectrum":
         """Take the spikes back, and look for no more."""
@@ -75,10 +80,26 @@ class Spectrum:
         self.learn(None)
         return self
 
-    def _estimate(self, fitted: np.ndarray | None) -> None:
+    def without_needles(self, window: Window, lines: Sequence[Line]) -> list[Line]:
+        """Among wide lines, one as narrow as the sampling allows is a spike."""
+        narrow = [line for line in lines if line.width < 1.3 * window.narrowest]
+        wide = [line for line in lines if line not in narrow and is_clear(line, window.weight)]
+        if (
+            not self.drops_spikes
+            or len(narrow) > len(wide)
+            or (usual_width(wide, window.weight) or 0) < 4 * window.narrowest
+        ):
+            return list(lines)
+        for line in narrow:
+            self.needles[line.within(1)] = True
+        return [line for line in lines if line not in narrow]
+
+    def _estimate(self, fitted: np.ndarray | None, is_early: bool) -> None:
         kept = self.kept
         sigma = None if self.sigma is None else self.sigma[kept]
-        self.noise = estimate(self.sign * self.y[kept], sigma, None if fitted is None else self.sign * fitted[kept])
+        self.noise = estimate(
+            self.sign * self.y[kept], sigma, None if fitted is None else self.sign * fitted[kept], is_early
+        )
         if len(self.noise.correlation) > 1 and (excess := np.median(self.noise.effective) / self.ceiling) > 1:
             self.noise = self.noise._replace(deviation=self.noise.deviation / excess)
 
@@ -86,8 +107,7 @@ class Spectrum:
         """What varies on the scale of the peaks is peaks, so their width limits how supple a spline may be."""
         weight = np.zeros(len(self.x))
         weight[self.kept] = 1 / (self.noise.effective if deviation is None else deviation)
-        widths = [line.width for line in lines if is_clear(line, weight)]
-        width = np.quantile(widths, 0.4, method="lower") if widths else 0.05
+        width = usual_width(lines, weight) or 0.05
         freedom = slack * min(1.5 + 0.6 / width, 6 + 0.07 / width) + self.baseline.sampled
         return Window(self.x, self.y, weight / self.misfit, self.baseline, freedom)
 
@@ -106,20 +126,33 @@ class Spectrum:
             excess = misfit(residuals / self.misfit, line) / tolerated - 1
             if excess > 0 and weight[top].any():
                 usual = np.mean(weight[top] / self.misfit[top])
-                most = _WORST_SHAPE * abs(line.height) * np.sqrt(np.clip((top.stop - top.start) / 3, 1, 9))
+                height = min(abs(line.height), np.ptp(self.y[line.within(2)]) / 0.8)  # A spline may have sunk under it.
+                most = _WORST_SHAPE * height * np.sqrt(np.clip((top.stop - top.start) / 3, 1, 9))
                 spread = 1 / (1 + np.square((self.x[part] - line.center) / (1.2 * line.width)))
                 error = min(1.3 * np.sqrt(excess) / usual, most) * spread
                 self.misfit[part] = np.hypot(self.misfit[part], error * weight[part])
 
-    def follow(self, window: Window, mixture: Mixture) -> None:
+    def take_in(self, window: Window, lines: Sequence[Line], least: int = 0) -> list[Line]:
+        """Add the bands of background to the spline's curves, unless fewer than `least` lines would be left."""
+        bands = [line for line in lines if is_background(window, line, lines)]
+        if not (bands and self.baseline.pieces) or len(lines) - len(bands) < least:
+            return list(lines)
+        known = np.unique(self.x)[None] if self.baseline.step is None else self.baseline.step
+        curves = [line.shape.curve(known[0], line.values) / line.height for line in bands]
+        self.baseline = self.baseline._replace(step=np.vstack([known, *curves]))
+        return [line for line in lines if line not in bands]
+
+    def follow(self, window: Window, mixture: Mixture, is_early: bool) -> None:
         signal = total(mixture.lines, len(self.x))
         self.fitted = signal + window.levels(mixture) @ window.baseline.basis(self.x)
-        self.learn(self.fitted)
+        self.learn(self.fitted, is_early)
         if self.baseline.name == "shirley":
             self.baseline = self.baseline.under(self.x, signal)
 
 
-def discover(spectrum: Spectrum, shape: Shape, has_dips: bool) -> tuple[Search, Mixture]:
+def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expected: bool) -> tuple[Search, Mixture]:
+    """`named` is the shape that was asked for, and `is_expected` says that there is at least one peak."""
+    shape = named or SHAPES["pseudo_voigt"]
     lines = _seeds(spectrum, shape, has_dips)
     if lines and len(spectrum.noise.correlation) > 1:
         # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
@@ -134,46 +167,46 @@ def discover(spectrum: Spectrum, shape: Shape, has_dips: bool) -> tuple[Search, 
     search = Search(spectrum.window(lines, slack=0.7), shape, has_dips)
     mixture = search.polish(search.window.mixture(lines))
     most, before = min(MAX_PEAKS, (int(spectrum.kept.sum()) - 3) // (len(shape.fields) + 1)), np.inf
-    for attempt in range(_ROUNDS if len(lines) < 40 else 2):
-        spectrum.follow(search.window, mixture)
+    for attempt in range(_ROUNDS + 2 * (len(lines) < 15) if len(lines) < 40 else 2):
+        if attempt:
+            mixture = search.window.mixture(spectrum.without_needles(search.window, mixture.lines))
+        spectrum.follow(search.window, mixture, is_early=not attempt)
         if attempt or len(lines) >= 10:  # A few maxima that fit poorly are likelier to be hiding more peaks.
             spectrum.allow_for_misfit(mixture.lines, 3 if attempt else 6)
         noise = np.log(spectrum.noise.effective)
         level = float(noise.mean() + noise.max() / 4 + np.log(spectrum.misfit).mean())
-        if abs(level - before) < 0.12 and abs(len(mixture.lines) - len(lines)) <= len(lines) // 8:
+        is_steady = abs(level - before) < 0.12 and abs(len(mixture.lines) - len(lines)) <= len(lines) // 8
+        following, lines = search, list(mixture.lines)
+        if attempt and named is None and search.shape is shape:
+            following, lines = search.with_family(mixture)
+        if following is search and (is_steady or (attempt >= _ROUNDS and level > before - 0.3)):
             break
-        lines, before = list(mixture.lines), level
-        search = Search(spectrum.window(lines), shape, has_dips, is_exact=bool(spectrum.misfit.max() < 1.3))
+        before, is_exact = level, bool(spectrum.misfit.max() < 1.3)
+        search = replace(following, window=spectrum.window(lines), is_exact=is_exact, settled=set())
         mixture = search.settle(lines, most)
         if spectrum.spikes.any() and _are_like_spikes(search.window, mixture.lines):
-            return discover(spectrum.with_spikes(), shape, has_dips)
+            return discover(spectrum.with_spikes(), named, has_dips, is_expected)
         if mixture.stiffness and 0 < len(mixture.lines) < 10 and min(line.width for line in mixture.lines) > 0.02:
             # A spline under a heap of broad bands is often a local minimum, where the truth is more bands.
             straight = replace(search, window=spectrum.window(lines, slack=0), settled=set())
             other = search.window.mixture(straight.settle(mixture.lines, min(len(mixture.lines) + 4, most)).lines)
             if other.cost < 1.2 * len(spectrum.x):
                 mixture = min(mixture, other, key=search.score)
-    return _without_background(spectrum, search, mixture)
+    if len(lines := spectrum.take_in(search.window, mixture.lines, least=int(is_expected))) < len(mixture.lines):
+        search = replace(search, window=spectrum.window(lines), settled=set())
+        mixture = search.window.mixture(lines)
+        for line in [line for line in lines if line.width > 0.05]:  # The new curves may do its work as well.
+            if line in mixture.lines and len(mixture.lines) > 1:
+                mixture = min(mixture, search.move(mixture, [line], []), key=search.score)
+    return search, mixture
 
 
 def _are_like_spikes(window: Window, lines: Sequence[Line]) -> bool:
     """Whether the spectrum's own lines are so narrow that nothing tells them from spikes."""
     tallest = sorted(lines, key=lambda line: -abs(line.height))[:7]
     widths = [line.width for line in tallest if is_clear(line, window.weight)]
-    return sum(width < 2 * window.narrowest for width in widths) >= 3
-
-
-def _without_background(spectrum: Spectrum, search: Search, mixture: Mixture) -> tuple[Search, Mixture]:
-    """Bands that are only background become curves of the spline."""
-    bands = [line for line in mixture.lines if search.is_background(line, mixture.lines)]
-    if not (bands and spectrum.baseline.pieces):
-        return search, mixture
-    x = np.unique(spectrum.x)
-    curves = [line.shape.curve(x, line.values) / line.height for line in bands]
-    spectrum.baseline = spectrum.baseline._replace(step=np.stack([x, *curves]))
-    lines = [line for line in mixture.lines if line not in bands]
-    search = replace(search, window=spectrum.window(lines), settled=set())
-    return search, search.window.mixture(lines)
+    points = np.array(widths) / window.narrowest
+    return bool(np.sum(points < 2) >= 3 or np.sum(points[:3] < 2.6) >= 2)
 
 
 def _seeds(spectrum: Spectrum, shape: Shape, has_dips: bool) -> list[Line]:

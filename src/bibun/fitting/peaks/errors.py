@@ -26,10 +26,12 @@ def uncertainty_of(
         scale = float(residuals @ residuals) / max(np.count_nonzero(window.weight) - free, 1)
     elif noise is not None:  # The fit has taken up the slowest part of the noise, which counts most.
         scale = 1 / max(1 - 1.5 * free * noise.sharing / len(window.x), 0.4)
-    # What is known beforehand: that the spline is smooth, and that an extra lies between its bounds.
+    # What is known beforehand: that the spline is smooth, and that an extra lies between its bounds and is of its size.
     known = np.append(np.zeros(size), 1 / shrinkage[active] - 1)
     for line, place in zip(lines, places_of(lines), strict=True):
-        known[place[3:]] = [min(scale, 1) * 4 / (extra.upper - extra.lower) ** 2 for extra in line.shape.extras]
+        for at, extra, value in zip(place[3:], line.shape.extras, line.values[3:], strict=True):
+            if np.isfinite(half := (extra.upper - extra.lower) / 2):
+                known[at] = min(scale, 1) / min(half, 1 + abs(value)) ** 2
     directions = np.zeros((len(ties) + active.sum(), len(gram)))
     directions[: len(ties), :size], directions[len(ties) :, size:] = ties, np.eye(active.sum())
     gram, spread = (directions @ (each + np.diag(known)) @ directions.T for each in (gram, spread))

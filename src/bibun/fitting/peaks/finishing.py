@@ -54,13 +54,25 @@ def finish(
         spectrum.misfit[:] = 1
     lines = sorted(lines, key=lambda line: line.center) if anchors is None else list(lines)
     while True:
-        found = _fit(spectrum, lines, constraints, units, anchors, absolute_sigma)
+        found = _fit(spectrum, start := lines, constraints, units, anchors, absolute_sigma)
         lines = list(found.best.lines)
+        if may_drop and len(peaks := spectrum.take_in(found.window, lines)) < len(lines):
+            lines = peaks
+            continue
+        if spectrum.baseline.name == "spline" and not (found.best.stiffness or spectrum.baseline.sampled):
+            spectrum.baseline, lines = baseline_for("linear"), start
+            continue
         if not (may_drop and (unclear := _unclear(found))):
             return _with_hidden_tops(spectrum, found)
         # Most often it is only the wings that are unclear, and a shape with fewer parameters settles those.
-        plainer = [line.reshaped(_plainest(line)) for line in unclear if may_reshape and line.shape.extras]
-        lines = sorted([*plainer, *(line for line in lines if line not in unclear)], key=lambda line: line.center)
+        for line in unclear:
+            band = [other for other in lines if abs(line.center - other.center) < (line.width + other.width) / 2]
+            shaped = [other for other in band if may_reshape and other.shape.extras]
+            # A neighbour's shape is given up only after the line's own, and not if that is much the stronger.
+            shaped = [line] if line in shaped else [other for other in shaped if other.height < 3 * line.height]
+            lines = [other for other in lines if other not in (shaped or [line])]
+            lines += [other.reshaped(_plainest(other)) for other in shaped]
+        lines.sort(key=lambda line: line.center)
 
 
 def _plainest(line: Line) -> Shape:
@@ -96,12 +108,11 @@ def _fit(
         # It may creep along a valley, by amounts far below its errors. That is done on fewer points, and cut short.
         tolerance = 0.1 * max(best.cost / len(spectrum.x), 1) * max(len(lines) / _MANY, 1)
         rough = window.fit(best, lines, steps=500, tolerance=tolerance, is_rough=True, **options)
-        best = window.fit(rough, rough.lines, steps=12, tolerance=tolerance if is_large else 1e-12, **options)
+        best = min(rough, best, key=lambda mixture: mixture.cost)
+        best = window.fit(best, best.lines, steps=12, tolerance=tolerance if is_large else 1e-12, **options)
         best = best._replace(steps=rough.steps + best.steps, converged=rough.converged or best.converged)
         lines, baseline = list(best.lines), spectrum.baseline
-        if baseline.name == "spline" and not (best.stiffness or baseline.sampled):
-            spectrum.baseline = baseline_for("linear")
-        elif baseline.name == "shirley" and attempt < 19:
+        if baseline.name == "shirley" and attempt < 19:
             following = baseline.under(spectrum.x, total(lines, len(spectrum.x)))
             if np.abs(following.step - baseline.step).max() > (1e-3 if is_large else 1e-6):
                 spectrum.baseline = following

@@ -36,15 +36,15 @@ class Line:
         top, tall, wide = self.shape.outline(extras)
         return height * tall, center + width * top, width * wide
 
-    @property
+    @cached_property
     def height(self) -> float:
         return self.outline[0]
 
-    @property
+    @cached_property
     def center(self) -> float:
         return self.outline[1]
 
-    @property
+    @cached_property
     def width(self) -> float:
         return self.outline[2]
 
@@ -61,8 +61,8 @@ class Line:
         return self if shape is self.shape else line_of(self.x, shape, *self.outline)
 
 
-def line_of(x: np.ndarray, shape: Shape, height: float, center: float, width: float) -> Line:
-    extras = [extra.start for extra in shape.extras]
+def line_of(x: np.ndarray, shape: Shape, height: float, center: float, width: float, *extras: float) -> Line:
+    extras = extras or tuple(extra.start for extra in shape.extras)
     top, tall, wide = shape.outline(extras)
     return Line(x, shape, np.array([height / tall, center - top * width / wide, width / wide, *extras]))
 
@@ -132,6 +132,7 @@ class Window:
         self.x, self.y, self.weight, self.baseline = x, y, weight, baseline
         gaps = np.diff(x)
         self.narrowest = min(1.2 * float(np.quantile(gaps[gaps > 0], 0.2)), 0.25)
+        self._usual_weight = float(np.median(weight))
         basis = baseline.basis(x) * weight
         self.to_levels, roughness = _modes(basis @ basis.T, baseline)
         self.modes = self.to_levels.T @ basis
@@ -186,8 +187,10 @@ class Window:
         return np.array(pairs, dtype=float).reshape(-1, 2).T.copy()
 
     def chunks(self, lines: Sequence[Line], reach: float) -> list[tuple[slice, list[int]]]:
-        """Stretches of points, each with the positions of the lines that come within `reach` widths of it."""
-        parts = [line.within(reach) for line in lines]
+        """Stretches of points, each with the positions of the lines that reach it: `reach` widths, or more if tall."""
+        # A Lorentzian's wings fall to the noise only at half the square root of its height.
+        wings = [min(0.3 * (abs(line.height) * self._usual_weight) ** 0.5, line.shape.reach) for line in lines]
+        parts = [line.within(max(reach, wing)) for line, wing in zip(lines, wings, strict=True)]
         first, end = max(min(each.start for each in parts) - 8, 0), max(each.stop for each in parts) + 8
         length = end if len(lines) < 16 else int(np.clip(np.median([p.stop - p.start for p in parts]), 256, _CHUNK))
         chunks = [slice(at, min(at + length, end)) for at in range(first, min(end, len(self.x)), length)]

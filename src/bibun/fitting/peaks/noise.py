@@ -39,10 +39,14 @@ def smoothed(y: np.ndarray, reach: int) -> np.ndarray:
     return (sums[2 * reach + 1 :] - sums[: len(y)]) / (2 * reach + 1)
 
 
-def estimate(y: np.ndarray, sigma: np.ndarray | None = None, fitted: np.ndarray | None = None) -> Noise:
+def estimate(
+    y: np.ndarray, sigma: np.ndarray | None = None, fitted: np.ndarray | None = None, is_early: bool = False
+) -> Noise:
     """From data in order of x, or better from their residuals. `sigma` gives only the pattern from point to point."""
     live = _live(y)
-    found = _estimate(y[live], None if sigma is None else sigma[live], None if fitted is None else fitted[live])
+    found = _estimate(
+        y[live], None if sigma is None else sigma[live], None if fitted is None else fitted[live], is_early
+    )
     return found._replace(deviation=np.interp(np.arange(len(y)), live, found.deviation))
 
 
@@ -59,7 +63,7 @@ def _live(y: np.ndarray) -> np.ndarray:
     return live if len(live) >= 50 else np.arange(len(y))
 
 
-def _estimate(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | None) -> Noise:
+def _estimate(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | None, is_early: bool) -> Noise:
     floor, kind = FLOOR * np.ptp(y) + 1e-13, "constant" if sigma is None else "in proportion to sigma"
     pattern = np.ones(len(y)) if sigma is None else sigma / np.median(sigma)
     if len(y) < 12:
@@ -81,6 +85,7 @@ def _estimate(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | None
     size, correlation = max(_deviation(rough), 1e-100), np.ones(1)
     if is_shared:
         covariance = _autocovariance((_detrended(y) if fitted is None else rest) / pattern)
+        covariance = _without_pedestal(covariance) if is_early else covariance
         if covariance[0] > size * size:
             size, correlation = np.sqrt(covariance[0]), covariance / covariance[0]
     pattern = np.maximum(pattern, least(y) / size)
@@ -169,6 +174,15 @@ def _detrended(y: np.ndarray) -> np.ndarray:
     reach = min(20, len(y) // 8)
     kernel = np.linalg.pinv(np.vander(np.linspace(-1, 1, 2 * reach + 1), 3))[-1]
     return np.pad(y[reach:-reach] - np.convolve(y, kernel, mode="valid"), reach, mode="reflect")
+
+
+def _without_pedestal(covariance: np.ndarray) -> np.ndarray:
+    """Signal that is not yet fitted adds a slow part. The noise's own ends where the variogram stops growing."""
+    variogram = covariance[0] - covariance
+    for lag in range(2, (len(covariance) + 1) // 2):
+        if variogram[2 * lag] < 1.25 * variogram[lag]:
+            return np.maximum(covariance[: 2 * lag] - covariance[2 * lag], 0)
+    return covariance
 
 
 def _autocovariance(rest: np.ndarray) -> np.ndarray:

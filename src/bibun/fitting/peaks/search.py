@@ -4,18 +4,19 @@ One score judges every move: the mixture's cost, which includes the baseline's, 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from bibun.fitting.peaks.background import is_background
 from bibun.fitting.peaks.candidates import Outline, bumps, is_dip
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
 from bibun.fitting.peaks.shapes import SHAPES, Shape
 from bibun.fitting.progress import tick
 
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
-_ANY_PEAK, _DOUBTFUL_PEAK = 0.002, 0.05
+_ANY_PEAK, _TWIN_PEAK, _DOUBTFUL_PEAK = 0.002, 0.007, 0.05
 _FOOT = 1.5  # Times that share, for a low, wider peak under a band's top.
 _MOST_NEIGHBOURS = 6
 _ASYMMETRIC = [SHAPES[name] for name in ("skewed", "emg", "fronting_emg")]
@@ -34,6 +35,8 @@ class Search:
     """Whether peaks may also point the other way."""
     is_exact: bool = True
     """Whether the shapes fit to within the noise. If not, lines must be farther apart to be beyond doubt."""
+    extras: tuple[float, ...] = ()
+    """Those of a new peak, where the others have shown them."""
     settled: set[tuple] = field(default_factory=set)
     """The moves that failed, which are not tried again while their peaks stay much as they are."""
 
@@ -50,7 +53,7 @@ class Search:
 
     def line(self, outline: Sequence[float]) -> Line:
         height, center, width = outline
-        return line_of(self.window.x, self.shape, height, center, max(width, 1.5 * self.window.narrowest))
+        return line_of(self.window.x, self.shape, height, center, max(width, 1.5 * self.window.narrowest), *self.extras)
 
     def move(self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line], steps: int = 25) -> Mixture:
         """Replace some lines with others, and fit those with their neighbours."""
@@ -81,7 +84,7 @@ class Search:
 
     def settle(self, lines: Sequence[Line], most: int) -> Mixture:
         """The best mixture of at most so many lines that moves lead to from these."""
-        grown = self.untangle(self.grow(self.polish(self.window.mixture(lines)), most))
+        grown = self.untangle(self.with_edges(self.grow(self.polish(self.window.mixture(lines)), most)))
         pruned = self.prune(grown)
         if pruned is grown or (untangled := self.untangle(pruned)) is pruned:
             return pruned
@@ -99,6 +102,21 @@ class Search:
                     mixture = self._take(mixture, ("add", *self._key(bump)), self._added(mixture, bump))
             if mixture is before:
                 break
+        return mixture
+
+    def with_edges(self, mixture: Mixture) -> Mixture:
+        """A continuum that is cut off near an end of the data is one edge, where moves make it a heap of peaks."""
+        for sign, shape in zip((1, -1), _ASYMMETRIC[1:], strict=True) if self.window.baseline.pieces else ():
+            near = [line for line in mixture.lines if -0.49 < sign * line.center < -0.35 and line.height > 0]
+            near.sort(key=lambda line: sign * line.center)
+            if not near or near[0].shape is shape:
+                continue
+            first, rise = near[0], min(near[0].width / 2, 0.03)
+            heap = [line for line in near if _distance(first, line) < 0.8 and 1.5 * line.width > first.width]
+            edge = line_of(self.window.x, shape, sum(line.height for line in heap), first.center, 0.2, 0.7 / rise)
+            trial = self.move(mixture, heap, [edge], steps=60)
+            if self.score(trial) < self.score(mixture):
+                mixture = trial
         return mixture
 
     def _key(self, outline: Outline) -> tuple:
@@ -156,6 +174,10 @@ class Search:
     def split(self, mixture: Mixture, line: Line) -> Mixture:
         height, center, width = line.outline
         halves = [self.line((0.7 * height, center + side * width, 0.7 * width)) for side in (-0.25, 0.25)]
+        if line.shape is not self.shape:  # Its longer side is then likely to be a shoulder.
+            low, high = line.shape.curve(center + width * np.array([-0.6, 0.6]), line.values)
+            shoulder = (0.35 * height, center + 0.55 * width * np.sign(high - low), 0.7 * width)
+            halves = [self.line((0.9 * height, center, 0.7 * width)), self.line(shoulder)]
         return self.move(mixture, [line], halves)
 
     def prune(self, mixture: Mixture) -> Mixture:
@@ -174,9 +196,10 @@ class Search:
             if is_close or not is_plain or _is_doubtful(line, mixture.lines, self.is_exact):
                 trials += self._without(mixture, line)
             if line.shape is not self.shape:
-                trials.append(self.move(mixture, [line], [line.reshaped(self.shape)]))
+                trials.append(self.move(mixture, [line], [self.line(line.outline)]))
             for trial in sorted(trials, key=self.score):
                 if not self.is_better(mixture, trial, line):
+                    tried -= {self._key(other.outline) for other in trial.lines if _distance(line, other) < 0.5}
                     mixture = trial
                     break
         return mixture
@@ -247,24 +270,56 @@ class Search:
             odd = len(shapes) - max(map(shapes.count, shapes), default=0)
             lopsided = any(shape in _ASYMMETRIC for shape in shapes)
             extras = sum(len(shape.extras) for shape in shapes)
-            return each.cost + _PRICE_OF_AN_EXTRA * extras + 0.4 * self.penalty * (odd + lopsided)
+            return each.cost + _PRICE_OF_AN_EXTRA * extras + self.penalty * (0.6 * odd + 0.2 * lopsided)
 
         best, present = mixture, {line.shape for line in mixture.lines}
+        strong = [line for line in mixture.lines if self.strength(line) > 100 * self.penalty]
         for shape in _COMMON:
-            if present <= {shape} or (shape in _ASYMMETRIC and shape not in present):
+            if present <= {shape}:
                 continue
-            if shape.name == "skewed" and 2 * sum(line.shape is shape for line in mixture.lines) < len(mixture.lines):
+            if shape.name == "skewed" and 2 * sum(line.shape is shape for line in strong) < max(
+                len(strong), len(mixture.lines) / 2
+            ):
                 continue  # It has too many parameters for weak lines.
             # The strongest line most often settles it, and for far less work.
-            strongest = max(mixture.lines, key=self.strength)
-            probe = self.move(mixture, [strongest], [strongest.reshaped(shape)]).cost - mixture.cost
-            if probe > (-4 if shape.name == "voigt" else merit(mixture) - mixture.cost):
+            band = self._strongest_band(mixture.lines)
+            probe = self.move(mixture, band, [line.reshaped(shape) for line in band]).cost - mixture.cost
+            if probe > (merit(mixture) - mixture.cost if shape in present or not shape.extras else 0.5):
                 continue
             trial = self.polish(self.window.mixture([line.reshaped(shape) for line in mixture.lines]))
             trial = self.polish(trial) if len(trial.lines) > 8 else trial
-            if len(trial.lines) == len(mixture.lines) and merit(trial) < merit(best):
+            if _are_alike(trial.lines, mixture.lines) and merit(trial) < merit(best):
                 best = trial
         return best
+
+    def with_family(self, mixture: Mixture) -> tuple["Search", list[Line]]:
+        """A search whose new peaks have the shape that the strong ones show, and the lines to begin it from."""
+        lines = [line for line in mixture.lines if not is_background(self.window, line, mixture.lines)]
+        strong = [line for line in lines if self.strength(line) > 100 * self.penalty]
+        family, models = self.shape, []
+        for shape, sign in zip(_ASYMMETRIC[1:], (1, -1), strict=True):
+            tails = [line for line in strong if line.shape is shape and line.values[3] < 8]
+            skews = [line for line in strong if line.shape.name == "skewed" and sign * line.values[5] > 0]
+            if tails and 2 * len(tails) + len(skews) >= len(strong):
+                family, models = shape, tails
+        if strong and not models:
+            band = self._strongest_band(strong)
+            plain, voigt = (
+                self.move(mixture, band, [line.reshaped(shape) for line in band])
+                for shape in (self.shape, SHAPES["voigt"])
+            )
+            # A pseudo-Voigt is 1% off a Voigt, which in a strong line would pass for noise and for further peaks.
+            if voigt.cost < min(plain.cost, mixture.cost) - self.penalty:
+                family, models = SHAPES["voigt"], [line for line in voigt.lines if line.shape.name == "voigt"]
+        if family is self.shape:
+            return self, list(mixture.lines)
+        search = replace(self, shape=family, extras=(float(np.median([line.values[3] for line in models])),))
+        kept = {line for line in mixture.lines if line.shape is family or line not in lines}
+        return search, [line if line in kept else search.line(line.outline) for line in mixture.lines]
+
+    def _strongest_band(self, lines: Sequence[Line]) -> list[Line]:
+        top = max(lines, key=self.strength)
+        return [line for line in _neighbours(lines, [top])[:3] if _distance(line, top) < 1]
 
     def strength(self, line: Line) -> float:
         """The χ² of the line alone."""
@@ -293,7 +348,9 @@ class Search:
         part = _about(added, 4)
         change = np.abs(self.window.residuals(larger, part) - self.window.residuals(smaller, part))
         signal = np.abs(total(new, len(self.window.x))[part])
-        if is_doubtful and tried:
+        if is_doubtful and tried and _has_twin(added, larger.lines) and self.misfit(larger, added) < 2.5:
+            signal *= _TWIN_PEAK
+        elif is_doubtful and tried:
             hosts = [line for line in new if abs(line.height) > 2 * abs(added.height) and line.width < added.width]
             feet = [_FOOT * abs(host.height) for host in hosts if abs(host.center - added.center) < 0.65 * added.width]
             if not self.is_exact:  # Then a slight shoulder is likelier to be the band's own shape.
@@ -309,44 +366,32 @@ class Search:
     def _count_unsound(self, lines: Sequence[Line], mixture: Mixture) -> int:
         """Bands of background are welcome only beside a spline, which takes them in when the search is over."""
         strays = () if self.window.baseline.pieces else lines
-        misplaced = sum(self.is_background(line, mixture.lines) for line in strays)
+        misplaced = sum(is_background(self.window, line, mixture.lines) for line in strays)
         return misplaced + sum(self._is_cancelled(line, mixture) for line in lines)
 
     def _is_cancelled(self, line: Line, mixture: Mixture) -> bool:
         """Whether it is a mere valley between peaks, or a peak for which a spline has sunk far below the data."""
         window = self.window
         if line.height < 0:
-            return not is_dip(window.x, window.y, line.outline)
+            peaks = [other for other in mixture.lines if other.height > 0 and other.width < 5 * line.width]
+            # The foot of a far taller line may undershoot, as it does where a phase is slightly wrong.
+            is_foot = any(
+                other.height > -line.height * max(15, 5 * _distance(line, other)) and _distance(line, other) < 20
+                for other in peaks
+            )
+            is_filled = np.interp(line.center, window.x, total(peaks, len(window.x))) > -0.7 * line.height
+            return bool(is_foot or is_filled or not is_dip(window.x, window.y, line.outline))
         if not mixture.stiffness or line.width * window.shrinkage[mixture.stiffness].sum() < 0.4:
             return False
-        if line.width > 0.3 or self.is_background(line, mixture.lines):  # The data do not show where it ends.
+        if line.width > 0.3 or is_background(self.window, line, mixture.lines):  # The data do not show where it ends.
             return False
         part, at = line.within(3), min(int(window.x.searchsorted(line.center)), len(window.x) - 1)
         if not window.weight[at]:
             return False
         rest = window.residuals(mixture, slice(at, at + 1))[0] / window.weight[at]
-        baseline = window.y[at] - rest - total(mixture.lines, len(window.x))[at]
+        peaks = [other for other in mixture.lines if other.width < 3 * line.width]
+        baseline = window.y[at] - rest - total(peaks, len(window.x))[at]
         return bool(np.min((window.y[part] - baseline) / line.height, initial=np.inf) > 0.25)
-
-    def is_background(self, line: Line, lines: Sequence[Line]) -> bool:
-        """Whether it is far broader than the others, and fills the data or runs off them.
-
-        A baseline that cannot bend does without it only if it is low.
-        """
-        room = 0.5 - abs(line.center)
-        if line.width < min(0.2, max(room, 0.04)):
-            return bool(self.window.baseline.pieces) and room < 0.1 * line.width
-        others = [other for other in lines if other is not line and is_clear(other, self.window.weight)]
-        is_broad = bool(others and min(line.width, 0.5) > 6 * np.median([other.width for other in others]))
-        if self.window.baseline.pieces:
-            return is_broad or line.width > 4 * room
-        return is_broad and line.width > room and 4 * abs(line.height) < max(other.height for other in others)
-
-
-def is_clear(line: Line, weight: np.ndarray) -> bool:
-    """Whether it is ten standard errors high. A fainter line does not set the scale that tells peaks from baseline."""
-    part, curve = line.trace
-    return bool(np.sum(np.square(curve * weight[part])) > 100)
 
 
 def misfit(residuals: np.ndarray, line: Line) -> float:
@@ -378,9 +423,21 @@ def _unlikeness(one: Line, other: Line) -> float:
     return 2 * _distance(one, other) + abs(np.log(one.width / other.width))
 
 
+def _are_alike(lines: Sequence[Line], others: Sequence[Line]) -> bool:
+    """Whether they are the same peaks, whatever their shapes."""
+    ordered = (sorted(each, key=lambda line: line.center) for each in (lines, others))
+    return len(lines) == len(others) and all(_unlikeness(*pair) < 1 for pair in zip(*ordered, strict=True))
+
+
 def _neighbours(lines: Sequence[Line], changed: Sequence[Line]) -> list[Line]:
-    near = [(min(_unlikeness(line, each) for each in changed), at) for at, line in enumerate(lines)]
-    return [lines[at] for unlikeness, at in sorted(near)[:_MOST_NEIGHBOURS] if unlikeness < 4]
+    if not lines:
+        return []
+    (_, centers, widths), (_, places, sizes) = (
+        np.array([line.outline for line in each]).T for each in (lines, changed)
+    )
+    centers, widths = centers[:, None], widths[:, None]
+    unlikeness = (2 * np.abs(centers - places) / (widths + sizes) + np.abs(np.log(widths / sizes))).min(axis=1)
+    return [lines[at] for at in np.argsort(unlikeness, kind="stable")[:_MOST_NEIGHBOURS] if unlikeness[at] < 4]
 
 
 def _groups(lines: Sequence[Line]) -> list[list[Line]]:
@@ -395,10 +452,19 @@ def _groups(lines: Sequence[Line]) -> list[list[Line]]:
     return groups
 
 
+def _has_twin(line: Line, lines: Sequence[Line]) -> bool:
+    """Whether its nearest neighbour is a line of its own kind. What mends a wrong shape is seldom so like its host."""
+    host = min((other for other in lines if other is not line), key=lambda other: _distance(line, other))
+    is_alike = line.shape is host.shape and abs(np.log(line.width / host.width)) < 0.35
+    return bool(is_alike and _distance(line, host) > 0.32 and line.height / host.height > 0.1)
+
+
 def _is_doubtful(line: Line, lines: Sequence[Line], is_exact: bool = True) -> bool:
     """Whether it could be part of a neighbour: it is inside one, or small and on its flank, with no valley between."""
     for other in lines:
-        if other is line or abs(line.height) > abs(other.height):
+        if other is line or abs(line.height) > abs(other.height) or abs(other.center) > 0.5 - 0.1 * other.width:
+            continue
+        if line.width > max(0.2, 3 * other.width):  # It is baseline, rather than the foot of a band.
             continue
         apart, (narrower, wider) = abs(line.center - other.center), sorted([line.width, other.width])
         reach = 0.8 if not is_exact else 0.65 if wider > 1.4 * narrower else 0.55

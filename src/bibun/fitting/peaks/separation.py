@@ -9,6 +9,7 @@ import numpy as np
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.inputs import as_floats, checked_data, within
 from bibun.fitting.peaks import noise
+from bibun.fitting.peaks.background import cut_off
 from bibun.fitting.peaks.baselines import Baseline, baseline_for
 from bibun.fitting.peaks.candidates import points_down
 from bibun.fitting.peaks.constraints import Constraints, Units
@@ -160,7 +161,10 @@ def _separate_row(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, 
 def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weight: Any, whole: Any) -> PeakResult:
     shapes, baseline = [shape_for(each) for each in request.shapes], request.baseline
     used = np.flatnonzero(np.isfinite(y if weight is None else y * weight))
-    used = used[np.argsort(x[used], kind="stable")]
+    used, dead = used[np.argsort(x[used], kind="stable")], used[:0]
+    if baseline.name == "auto" and len(used) and request.centers is None:
+        dead = used[cut_off(y[used])]
+        used = used[~np.isin(used, dead)]
     levels = 2 if baseline.name in ("auto", "shirley") else len(baseline.basis(np.zeros(1)))
     needed = max(request.peak_count or 1, 1) * max((len(shape.fields) for shape in shapes), default=4) + levels + 1
     if (distinct := len(np.unique(x[used]))) < needed:
@@ -193,13 +197,13 @@ def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weig
         if not _is_sunken(found):
             break
 
-    if weight is None and (np.ptp(spectrum.noise.deviation) or not spectrum.kept.all()):
+    if weight is None and (np.ptp(spectrum.noise.deviation) or not spectrum.kept.all() or len(dead)):
         weight = np.ones(len(y))
         if np.ptp(spectrum.noise.deviation):
             weight[used[spectrum.kept]] = 1 / (spectrum.noise.deviation * height)
     if weight is not None:
         weight = weight.copy()
-        weight[used[~spectrum.kept]] = np.nan
+        weight[used[~spectrum.kept]] = weight[dead] = np.nan
     model, values, uncertainty = _in_units(found, units)
     model.noise = "as sigma gives it" if request.absolute_sigma else spectrum.noise.describe()
     model.spikes, model.threshold = sorted(used[spectrum.spikes].tolist()), request.threshold
@@ -214,7 +218,7 @@ def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weig
 def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Units) -> tuple[list[Line], Any]:
     """The lines, in their final shapes; and if centres were given, the least and the greatest centre of each."""
     shape = shapes[0] if len(set(shapes)) == 1 else SHAPES["pseudo_voigt"]
-    search, mixture = discover(spectrum, shape, has_dips=request.dips is None)
+    search, mixture = discover(spectrum, shape if shapes else None, request.dips is None, bool(request.peak_count))
     anchors = None
     if request.centers is None and request.peak_count is not None:
         mixture = search.with_count(mixture, request.peak_count)

@@ -15,7 +15,7 @@ from bibun.ops.special import erfc, voigt_profile
 
 _SIGMAS = math.sqrt(8 * math.log(2))  # In a Gaussian's full width at half maximum.
 _GAUSSIAN_AREA = math.sqrt(2 * math.pi) / _SIGMAS
-_OUTLINE_GRID = 0.3 * np.sinh(np.linspace(-6, 6, 481))
+_OUTLINE_GRID = 0.3 * np.sinh(np.linspace(-7.5, 7.5, 601))
 
 
 class Extra(NamedTuple):
@@ -200,7 +200,7 @@ def _fronting_slopes(t: np.ndarray, tail: np.ndarray) -> tuple:
     return value, -slope, by_tail
 
 
-_FRACTION, _TAIL = Extra("fraction", 0.5, 0, 1), Extra("tail", 1, 0.05, 40)
+_FRACTION, _TAIL = Extra("fraction", 0.5, 0, 1), Extra("tail", 1, 0.05, 500)
 _SIDES = (Extra("left_fraction", 0.5, 0, 1), Extra("right_fraction", 0.5, 0, 1), Extra("skew", 0, -0.7, 0.7))
 _SHAPES = [
     Shape("gaussian", _gaussian, (), lambda: _GAUSSIAN_AREA, _gaussian_slopes, reach=4),

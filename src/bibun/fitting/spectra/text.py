@@ -56,7 +56,11 @@ def _main_block(blocks: list[Block], lines: list[str], separator: str) -> Block:
     main = max((block for block in blocks if block.digits and has_points(block)), key=lambda b: b.digits, default=None)
     rows = len(main.rows) if main else 0
     lone = max((block for block in blocks if not block.digits), key=lambda block: len(block.rows), default=None)
-    if lone and (main is None or main.digits < 60) and len(lone.rows) > 5 * rows + 4:
+    if (
+        lone
+        and (main is None or main.digits < 60 or rows < _NEVER_INCIDENTAL <= len(lone.rows) / 5)
+        and len(lone.rows) > 5 * rows + 4
+    ):
         raise NoTableError(
             f"{lone.place} hold only one column of numbers, as in {lines[lone.rows[0]][:60]!r};"
             " a spectrum needs x and y, each a plain number."

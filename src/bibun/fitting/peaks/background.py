@@ -1,0 +1,72 @@
+"""Tells the bands that are only background from peaks. A spline takes them in, as further curves of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bibun.fitting.peaks.mixtures import Line, Window
+
+_EDGE, _TRAILING = 12, 4  # Tails, in standard deviations.
+
+
+def is_clear(line: Line, weight: np.ndarray) -> bool:
+    """Whether it is ten standard errors high. A fainter line does not set the scale that tells peaks from baseline."""
+    part, curve = line.trace
+    return bool(np.sum(np.square(curve * weight[part])) > 100)
+
+
+def usual_width(lines: Sequence[Line], weight: np.ndarray) -> float | None:
+    widths = sorted(line.width for line in lines if is_clear(line, weight))
+    return widths[int(0.4 * (len(widths) - 1))] if widths else None
+
+
+def is_background(window: Window, line: Line, lines: Sequence[Line]) -> bool:
+    """Whether it has no maximum in the data, is a continuum that begins at an edge, or is far broader than the others
+    and fills the data or runs off them.
+
+    A baseline that cannot bend does without it only if it is broad and low.
+    """
+    room, is_supple = 0.5 - abs(line.center), bool(window.baseline.pieces)
+    if is_supple and room < 0.5 * line.width and (room < 0.25 * line.width or not _shows_maximum(window, line)):
+        return True
+    tail = _tail(line) * is_supple
+    is_narrow = line.width < min(0.2, max(room, 0.04))
+    if is_narrow and abs(tail) < _TRAILING and room > 0.6 * line.width:
+        return False
+    usual = usual_width([other for other in lines if other is not line], window.weight) or np.inf
+    if is_supple and line.width > max(2 * usual, room / 0.6):
+        return True
+    if abs(tail) > _EDGE and line.width > min(3 * usual, 0.15):
+        return True
+    if abs(tail) >= _TRAILING and line.width > max(usual, (0.5 + line.center * np.sign(tail)) / 1.5):
+        return True  # The data begin with its rise, as they do at a filter's or a discriminator's threshold.
+    if is_narrow or min(line.width, 0.5) < 6 * usual:
+        return False
+    return is_supple or bool(line.width > room and 4 * abs(line.height) < max(other.height for other in lines))
+
+
+def _tail(line: Line) -> float:
+    """Negative towards low x. For a skewed line, that of an exponentially modified Gaussian that is as lopsided."""
+    return {"emg": 1, "fronting_emg": -1, "skewed": 8}.get(line.shape.name, 0) * float(line.values[-1])
+
+
+def _shows_maximum(window: Window, line: Line) -> bool:
+    """Whether the data fall by five standard errors between its top and their nearer end."""
+    beyond = window.x * np.sign(line.center) > abs(line.center)
+    fall = (line.height - line.shape.curve(window.x[beyond], line.values)) * window.weight[beyond]
+    return bool(fall @ fall > 25)
+
+
+def cut_off(y: np.ndarray) -> np.ndarray:
+    """Which points are dead channels: one value at an end of the data, from which they jump to a lasting level."""
+    dead = np.zeros(len(y), dtype=bool)
+    for values, marks in [(y, dead), (y[::-1], dead[::-1])]:
+        run = int(np.argmax(values != values[0]))
+        rise = values[run : run + max(len(y) // 10, 20)] - values[0]
+        if run < 4 or len(y) - run < 50 or np.ptp(rise[5:]) == 0:
+            continue
+        steps, level = np.diff(rise, prepend=0), rise.max()
+        if np.quantile(rise[5:], 0.1) > 0.05 * level > 0 and steps[:4].max() > 0.1 * level > 0.005 * np.ptp(y):
+            steepest = int(steps[:4].argmax())
+            marks[: run + steepest + int(np.argmax(steps[steepest:] < 0.1 * level))] = True
+    return dead
