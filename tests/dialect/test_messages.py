@@ -40,7 +40,7 @@ def test_it_is_named_for_a_bare_variable_too(expected):
 @pytest.mark.parametrize("method", ["plot", "scatter"])
 def test_plotting_a_result(method):
     draw = getattr(matplotlib.figure.Figure().subplots(), method)
-    with pytest.raises(TypeError, match=r"matplotlib.*`draw\(.*v\.data"):
+    with pytest.raises(TypeError, match=rf"matplotlib\S*\.{method}\b.*`draw\(.*v\.data"):
         draw(np.ones(3), bb.Variable(np.ones(3)) * 2)
 
 

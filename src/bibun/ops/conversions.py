@@ -4,7 +4,7 @@ import linecache
 import os
 import sys
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, FunctionType
 
 import numpy as np
 
@@ -78,6 +78,9 @@ def _module(frame: FrameType) -> str:
 def _public_name(frame: FrameType) -> str:
     """Such as `scipy.optimize.brentq`, `scipy.stats.norm.pdf` or `scipy.sparse.csr_array's @`."""
     module, code = _module(frame).partition("._")[0], frame.f_code
+    closed = (frame.f_locals.get(name) for name in code.co_freevars)
+    if "<locals>" in code.co_qualname and (inner := next((x for x in closed if type(x) is FunctionType), None)):
+        return f"{inner.__module__.partition('._')[0]}.{inner.__qualname__}"  # The frame is a decorator's.
     if code.co_varnames[:1] != ("self",):
         return f"{module}.{code.co_name}"
     owner = type(frame.f_locals.get("self")).__name__.removesuffix("_gen")  # SciPy's `norm` is a `norm_gen`.
