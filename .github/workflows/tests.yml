@@ -25,7 +25,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: python -m pip install ".[test]"
+      - run: python -m pip install "--only-binary=:all:" ".[test]"
       - run: bibun demo
       - run: python -m pytest -q -n auto
 

@@ -65,6 +65,13 @@ def test_code_that_was_generated_with_other_options_is_not_reused(monkeypatch):
     assert again._thread is not None and answer(again) == 42
 
 
+def test_an_abandoned_module_may_be_finalized_after_its_context():
+    """A free-threaded Python's cycle collector finalizes in any order."""
+    with jit._parsed("define void @nothing() { ret void }") as parsed:
+        parsed._context.close()
+    assert parsed.closed
+
+
 def test_the_caller_does_the_work_where_no_thread_can_start():
     with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
         assert answer(translation()) == 42

@@ -73,7 +73,8 @@ def native(folder: Path, python: str, *pinned: str) -> None:
     """One of conda-forge's Pythons for this machine."""
     from_conda_forge(folder / "home", "linux-64", python, "pip")
     _write_launcher(folder, [folder / "home/bin/python"], {})
-    run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile", *requirements(), *pinned)
+    options = ["--quiet", "--no-compile", "--only-binary=:all:"]
+    run(folder / "bin/python", "-m", "pip", "install", *options, *requirements(), *pinned)
 
 
 def _write_launcher(folder: Path, command: list[object], settings: dict[str, object]) -> None:

@@ -114,8 +114,10 @@ def assembly(module: Module) -> str:
 
 @contextmanager
 def _parsed(text: str) -> Iterator[Any]:
-    # In a context of its own, as the global one keeps every constant and type for ever. The module must go first.
+    # In a context of its own, as the global one keeps every constant and type for ever.
     with llvm().create_context() as context, llvm().parse_assembly(text, context) as parsed:
+        # The context deletes its modules. If the module did too, the cycle collector could have both do it.
+        parsed._owned = True
         parsed.verify()
         yield parsed
 
