@@ -34,15 +34,15 @@ def test_the_place_of_a_jump_is_found(start):
     assert result.parameters == pytest.approx([3, 2, 0.1], abs=0.03)
 
 
-def adaptive(times, rate, level):
+def adaptive(times, rate, level, first=0.05, tolerance=0.02):
     """Logistic growth by Heun's method, with steps that halve and double as the error demands."""
-    values, t, y, step = [], 0.0, 0.05, 0.5
+    values, t, y, step = [], 0.0, first, 0.5
     for end in times:
         while t < end - 1e-12:
             h = min(step, end - t)
             first = rate * y * (1 - y / level)
             second = rate * (y + h * first) * (1 - (y + h * first) / level)
-            if abs(h * (second - first) / 2) > 0.02:
+            if abs(h * (second - first) / 2) > tolerance and h > 0.01:
                 step = h / 2
             else:
                 t, y, step = t + h, y + h * (first + second) / 2, 2 * h
@@ -55,6 +55,17 @@ def test_a_model_with_an_adaptive_solver():
     y = adaptive(times, 2, 2) + NOISE[:10] / 100
     best = optimize.least_squares(lambda point: adaptive(times, *point) - y, [2, 2])
     assert bb.fit(adaptive, times, y, [0.6, 1.5]).rss <= 2.1 * best.cost
+
+
+def test_the_jumps_of_a_coarse_solver_do_not_fence_a_fit_in():
+    def coarse(times, rate, level, first):
+        return adaptive(times, rate, level, first, 0.08)
+
+    times, rng = np.linspace(1.5, 12, 8), np.random.default_rng(1)
+    for _ in range(20):
+        truth, errors = rng.uniform([0.7, 1.5, 0.02], [2.5, 2.5, 0.2]), rng.normal(0, 1e-4, 8)
+        result = bb.fit(coarse, times, coarse(times, *truth) + errors, truth * rng.uniform(0.4, 1.6, 3))
+        assert result.rss < 2 * errors @ errors
 
 
 def test_a_default_that_was_held_is_reported():

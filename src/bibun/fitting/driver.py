@@ -123,7 +123,9 @@ def _probed(task: Task, solution: Solution) -> Solution:
         sizes, margin = np.where(sizes > 0, sizes, 1), 0.3 * variance + rounding
         lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
         if lower is None and model.branches:  # Each jump may hide a minimum.
-            lower = probing.descend(cost, point, sizes, task.bounds, margin)
+            starts = probing.around(point, sizes, task.bounds, 60 if model.compiles else 3)
+            ends = [_restarted(task, start) for start in starts]
+            lower = min([probing.descend(cost, point, sizes, task.bounds, margin), *ends], key=cost)
             lower = lower if cost(lower) < cost(point) - margin else None
         if lower is None or solution.outcome[STATUS] != solver.CONVERGED:
             return solution
@@ -134,6 +136,13 @@ def _probed(task: Task, solution: Solution) -> Solution:
         solution.outcome[STEPS] += steps
     solution.outcome[STATUS] = MISLED
     return solution
+
+
+def _restarted(task: Task, start: np.ndarray) -> np.ndarray:
+    try:
+        return solve(task.starting(start)).outcome[:COST]
+    except (ArithmeticError, ValueError):  # It may be outside the model's domain.
+        return start
 
 
 def _needs_mending(task: Task, status: float) -> bool:

@@ -37,6 +37,12 @@ def lower_point(
     return trials[int(np.argmin(costs))] if costs and min(costs) < cost(point) - margin else None
 
 
+def around(point: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, count: int) -> np.ndarray:
+    """Starts up to a third of each size away, one a row: past the jumps that fence a minimum in."""
+    moves = np.random.default_rng(0).uniform(-1, 1, (count, len(point))) * np.geomspace(1 / 3, 0.05, count)[:, None]
+    return np.clip(point + moves * np.where(point == 0, sizes, np.abs(point)), *bounds)
+
+
 def descend(cost: Cost, point: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, margin: float) -> np.ndarray:
     """Nelder and Mead's simplex."""
     from scipy.optimize import minimize
