@@ -13,6 +13,7 @@ import pytest
 
 import bibun as bb
 from bibun.autodiff.graph import Node
+from bibun.system import IS_FREE_THREADED
 
 
 def gradient(f, x):
@@ -282,6 +283,7 @@ def test_a_million_nodes_can_be_deleted():
     assert first() is None
 
 
+@pytest.mark.skipif(IS_FREE_THREADED, reason="this Python leaves functions to the collector, even those in no cycle")
 def test_a_training_loop_makes_no_cycles():
     class Square(bb.Function):
         def forward(self, x):

@@ -23,6 +23,8 @@ def test_random_programs(start):
     "seed", [173, 7547, 7691, 9789, 13136, 28085, 42714, 47103, 64121, 90757, 91078, 94399, 3000501, 3000524]
 )
 def test_programs_that_once_showed_a_fault(seed):
+    if seed == 13136 and np.finfo(np.longdouble).nmant == np.finfo(float).nmant:
+        pytest.skip("its differences need a long double that is wider than a double")
     assert not (fault := checks.examine(seed).fault), fault
 
 

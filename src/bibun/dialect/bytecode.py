@@ -107,12 +107,12 @@ def _operations(instruction: dis.Instruction) -> list[Operation]:
     name, argument = instruction.opname, instruction.arg or 0
     if instruction.opcode in _JUMPS:
         return [Operation(name, 0, instruction.argval)]
-    # Before Python 3.13, only a bound method lies in the same place on the stack as any other callee.
-    null_below = [Operation("PUSH_NULL"), Operation("SWAP", 2)]
+    # A method is always bound, so that the hook sees its owner. Before Python 3.13 the null lies below the callee.
+    null = [Operation("PUSH_NULL"), *[Operation("SWAP", 2)] * (_VERSION < (3, 13))]
     if name == "LOAD_METHOD":
-        return [Operation("LOAD_ATTR", argument), *null_below]
-    if _VERSION == (3, 12) and name in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and argument & 1:
-        return [Operation(name, argument - 1), *null_below]
+        return [Operation("LOAD_ATTR", argument), *null]
+    if _VERSION >= (3, 12) and name in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and argument & 1:
+        return [Operation(name, argument - 1), *null]
     return [Operation(name, argument)]
 
 
