@@ -512,3 +512,45 @@ def test_the_results_of_two_calls_may_become_one_object(compare, others, as_eage
             yield step(X)
 
     as_eager(scenario)
+
+
+def stores_either_type(x, s):
+    s.best = 0.1
+    if x[0] > 1:
+        s.best = x[0].astype(np.float32)
+
+
+def rebinds_on_one_side(x, s):
+    if x[0] > 1:
+        s.a = s.a + 1
+
+
+def returns_either_array(x, s):
+    return s.a if x[0] > 1 else s.b
+
+
+def leaves_a_generator(x, s):
+    def numbers():
+        try:
+            yield from range(9)
+        finally:
+            s.closed += 1
+
+    for n in numbers():
+        if n > x[0]:
+            break
+    return s.closed
+
+
+@pytest.mark.parametrize(
+    "function", [stores_either_type, rebinds_on_one_side, returns_either_array, leaves_a_generator]
+)
+def test_a_branch_is_a_cut_where_the_caller_could_tell_a_native_one(function, as_eager):
+    def scenario(compile):
+        s, compiled = types.SimpleNamespace(a=X.copy(), b=X * 2, closed=0), compile(function)
+        for scale in (1, 2, 1, 3):
+            before = s.a
+            result = compiled(X * scale, s)
+            yield result, vars(s), s.a is before, result is s.a, result is s.b
+
+    as_eager(scenario)

@@ -112,6 +112,8 @@ class Recording:
     written: list[Value] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
     aliasing: Aliasing = field(default_factory=Aliasing)
+    joins_state: bool = False
+    """The two sides of a branch leave numbers of different types in some slot, which gets one type for both."""
 
     def finish(self, results: Sequence[Value], looped: bool = True, ran: bool = True) -> list[Value]:
         """Store the state among a primitive's results, and return the rest as the user would have had them."""
@@ -282,6 +284,7 @@ class _Tracer:
             [self.arrays[key] for key in written],
             [held for held, _ in self.held.values()],
             runs[0].aliasing.join(runs[-1].aliasing),
+            len({tuple(map(type_of, carried_in(*run.slots))) for run in runs}) > 1,
         )
 
     def _run(self, trace: Trace, call: Call, dressed: list[Value], heap: BodyHeap, entries: dict[int, Traced]) -> _Run:

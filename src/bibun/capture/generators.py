@@ -18,9 +18,13 @@ class Generator:
 
     def __del__(self) -> None:
         """Python closes a generator as it frees it. Here that waits for the instruction's end, as it may make a cut."""
-        frame = self._frame
-        if not frame.is_finished and (frame.is_delegating or any(x.kind != "internal" for x in frame.handlers())):
+        if self.needs_closing:
             self._abandoned.append(self._finalize)
+
+    @property
+    def needs_closing(self) -> bool:
+        frame = self._frame
+        return not frame.is_finished and (frame.is_delegating or any(x.kind != "internal" for x in frame.handlers()))
 
     def _finalize(self) -> None:
         if self._frame.machine.heap is self._heap:

@@ -247,8 +247,7 @@ class Recording(Inputs, Observer):
                 f"the function has made {MOST_CUTS:,} calls and choices that native code cannot, which is the most.",
                 "Use bb.while_loop, bb.cond and bb.random, or compile the body of its loop instead.",
             )
-        if self.interpreter.structure.has_overlaps and self.interpreter.overlaps:
-            raise Abort(_Restart(self._more_cautious()))
+        self._require_no_overlaps()
         outputs = Outputs(self, CodeText(), is_final=False)
         with self._building():
             outputs.add_effects()
@@ -283,6 +282,11 @@ class Recording(Inputs, Observer):
             if errors is None:  # The call may have been `np.seterr`.
                 self._errors = errors_in_force()
         return self._resume([value for value, _ in escaped], carried, live)
+
+    def _require_no_overlaps(self) -> None:
+        """Arrays that may be one would leave the segment as two."""
+        if self.interpreter.structure.has_overlaps and self.interpreter.overlaps:
+            raise Abort(_Restart(self._more_cautious()))
 
     def _clean_up(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A `finally` or an `__exit__` runs after a failure, and may have to release what an earlier cut acquired."""
@@ -385,6 +389,7 @@ class Recording(Inputs, Observer):
     # The end of a segment.
 
     def _finish(self, result: Any) -> Any:
+        self._require_no_overlaps()
         outputs = Outputs(self, CodeText(), is_final=True)
         with self._building():
             name = outputs.build(result)

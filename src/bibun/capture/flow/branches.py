@@ -18,6 +18,7 @@ from bibun.capture.flow.merging import Builder, Merger, entering, is_number
 from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, owner, stale
 from bibun.capture.forms import Form
 from bibun.capture.frames import Frame
+from bibun.capture.generators import Generator
 from bibun.capture.heap import Heap
 from bibun.capture.interpreter import Interpreter
 from bibun.capture.modes import needs_eager_call
@@ -125,7 +126,9 @@ class Branching(Interpreter):
         if type(first.flag) is bool:
             return [first] if first.flag else rest
         key, failure = (frame.code, first.position), None
-        if not (self.heap.can_cut() and key in self._cut_branches):
+        # A nested heap would keep a generator alive past the point at which Python closes it.
+        is_open = any(type(x) is Generator and x.needs_closing for x in first.values)
+        if not (self.heap.can_cut() and (is_open or key in self._cut_branches)):
             commit = self.speculate(lambda: _Branch(self, frame, first, rest, stop).trace())
             if not isinstance(commit, Exception):
                 self.structure.has_choices = True
@@ -236,6 +239,8 @@ class _Branch:
         recording = bodies.record_body(job)
         if self.may_cut and any(heap.variables for heap, _ in self.sides):
             refuse("it uses Variables.", "")
+        if self.may_cut and recording.joins_state:
+            refuse("its sides store different types.", "")
         sharings = [
             machine.sharing(recording, heap, [Binding(None, None, pair[side]) for pair in self._pairs])
             for side, (heap, _) in enumerate(self.sides)
