@@ -87,6 +87,16 @@ def _integer_power(base: Register, exponent: Register) -> Register:
     return result.value
 
 
+def _wrap_index(index: Register, size: Register) -> Register:
+    is_outside = (index.viewed("u") >= size.viewed("u")) | (size < 0)
+    if index.lanes > 1 or not index.code.module.is_optimised:
+        return is_outside.select(index + size, index)
+    # As a branch it merges with the check that follows, which leaves one comparison for an index in range.
+    with index.code.when(is_outside.unlikely(), [result := Phi(index)]):
+        result.value = index + size
+    return result.value
+
+
 def _log_add_exp(a: Register, b: Register) -> Register:
     return a.equals(b).select(a + math.log(2), _maximum(a, b) + transcendental.log1p(transcendental.exp(-abs(a - b))))
 
@@ -151,6 +161,7 @@ LOWERING_RULES = {
     "left_shift": LoweringRule(lambda a, count: _shift(a, count, left=True), "iu"),
     "right_shift": LoweringRule(lambda a, count: _shift(a, count, left=False), "iu"),
     "bitwise_count": LoweringRule(lambda x: abs(x).intrinsic("ctpop").astype(BYTE), "iu", 2),
+    "wrap_index": LoweringRule(_wrap_index, "i"),
     "integer_power": LoweringRule(_integer_power, "iu", 100),
     "exp": LoweringRule(with_scalar_from_libm("exp", transcendental.exp), cycles=8),
     "expm1": LoweringRule(transcendental.expm1, cycles=9),

@@ -258,7 +258,7 @@ class Function:
         return Register(self, dtype, len(values), _listed(tuple(values), dtype))
 
     def call(
-        self, name: "str | Register", arguments: Sequence[Any], dtype: Any = None, lanes: int = 1, *, pure: bool = False
+        self, name: "str | Register", arguments: Sequence[Any], dtype: Any = None, lanes: int = 1, *, pure: bool = False, attributes: str = ""
     ) -> Any:
         """Call a function by name or through a pointer. With no `dtype` it returns nothing."""
         returns = "void" if dtype is None else type_name(dtype, lanes)
@@ -267,6 +267,7 @@ class Function:
             is_function_of_values = pure and self.module.is_optimised and not name.startswith("llvm.")
             self.module.declarations[name] = declaration + " nounwind willreturn memory(none)" * is_function_of_values
         text = f"call {returns} {'@' + name if isinstance(name, str) else name.name}({', '.join(map(str, arguments))})"
+        text += attributes
         return self.emit(text) if dtype is None else self.compute(dtype, lanes, text, pure=pure)
 
     def scratch(self, size: int) -> Register:

@@ -38,13 +38,12 @@ def with_scalar_from_libm(name: str, in_vectors: Callable[[Register], Register])
         module = x.code.module
         if x.lanes > 1 or not module.is_optimised:
             return in_vectors(x)
-        result, scalar = from_libm(name)(x), name + "f" * _is_single(x)
-        lanes = module.machine.vector_bytes // x.dtype.itemsize
+        scalar, lanes = name + "f" * _is_single(x), module.machine.vector_bytes // x.dtype.itemsize
         if (vector := f"{scalar}.vector") not in module.definitions:
             code = Function(module, vector, [(x.dtype, lanes)], type_name(x.dtype, lanes))
             code.finish(in_vectors(code.parameters[0]))
-            module.declarations[scalar] += f' "vector-function-abi-variant"="_ZGV_LLVM_N{lanes}v_{scalar}({vector})"'
-        return result
+        variant = f' "vector-function-abi-variant"="_ZGV_LLVM_N{lanes}v_{scalar}({vector})"'
+        return x.code.call(scalar, [x], x.dtype, pure=True, attributes=variant)
 
     return emit
 

@@ -147,9 +147,7 @@ def _check_natively(new: Rewriter, node: Node) -> int | None:
     if node.type.size == 0:
         return positions
     if node.params["wrap"] and source.type.dtype.kind == "i":
-        negative = new.add(elementwise.less, positions, new.constant(0, INDEX))
-        wrapped = new.add(elementwise.add, positions, new.constant(size, INDEX))
-        positions = new.add(elementwise.where, negative, wrapped, positions)
+        positions = new.add(elementwise.wrap_index, positions, new.constant(size, INDEX))
     # Read as unsigned, a negative position is a huge one.
     unsigned = new.add(cast, positions, dtype=np.dtype(np.uint64))
     largest = new.add(reduce_max, unsigned, axes=tuple(range(node.type.ndim)), keepdims=False)

@@ -130,7 +130,7 @@ class Where(Elementwise):
 
 class KeepsDtype(Elementwise):
     def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
-        return [types[0].dtype] * 2
+        return [types[0].dtype] * (len(types) + 1)
 
 
 class BinaryExponent(Elementwise):
@@ -166,6 +166,8 @@ power = Power(
     "power",
 )
 implements(np.power)(power)
+wrap_index = KeepsDtype(lambda at, size: np.where((at >= 0) & (at < size), at, at + size), [None, None], "wrap_index")
+"""Counts a negative index from the end. One that is out of range stays so."""
 integer_power = Power(lambda a, b: np.power(a, np.maximum(b, 0)), [None, None], "integer_power")
 """What lowering makes of `power`, behind a check that no exponent is negative."""
 where: Where = Where(
