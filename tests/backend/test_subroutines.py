@@ -7,9 +7,12 @@ import pytest
 from backend.test_in_place import count, steps
 
 import bibun as bb
-from bibun.lowering.memory import Launch, Subroutine
-from bibun.lowering.trips import most_trips
+from bibun.control.while_loops import while_loop
+from bibun.lowering.expand import plain
+from bibun.lowering.inductions import most_trips
+from bibun.lowering.memory import Callback, Launch, Subroutine, all_steps, is_loop
 from bibun.ops.primitive import ArrayType
+from bibun.tape.tape import Node
 from bibun.tape.tracing import record
 
 
@@ -118,4 +121,54 @@ def test_a_signal_stops_a_loop_and_nothing_is_written(function):
 def test_a_loop_is_bounded_only_if_it_never_comes_back_to_an_index(body, bound):
     number = ArrayType((), np.dtype(np.int64))
     tape, _ = record(body, [number, ArrayType((10,), np.dtype(float)), number])
-    assert most_trips(tape, 1) == bound
+    assert most_trips(Node(while_loop, (), {"body": plain(tape), "carried": 1}, None)) == bound
+
+
+def upwards(x, a, b, c):
+    total = 0.0
+    for i in range(a, b):
+        total = total * 0.5 + x[i + c] - x[2 * i]
+    return total
+
+
+def downwards(x, a, b, c):
+    x = x.copy()
+    for i in range(b, a, -3):
+        x[i] += x[c - i] * x[c]
+    return x
+
+
+def until_found(x, a, b, c):
+    while a <= b and x[a] < 7:
+        x = x + x[a + c] / 100
+        a += 2
+    return x
+
+
+def counted(x, a, b, c):
+    total = 0.0
+    for i in range(9):
+        total = total * 0.5 + x[a + i] * x[b - i]
+    return total + c
+
+
+@pytest.mark.parametrize("function", [upwards, downwards, until_found, counted])
+def test_checks_made_in_front_of_a_loop_let_through_only_what_python_does(function, short_is_long):
+    compiled, rng = bb.compile(lambda x, n: function(x, n[0], n[1], n[2])), np.random.default_rng(0)
+    x, outcomes = rng.permutation(12) * 1.0, set()
+    for numbers in [*rng.integers(-3, 14, (1500, 3)), *rng.choice([0, 5, -(2**61), 2**61], (100, 3))]:
+        try:
+            wanted = function(x, *numbers.tolist())
+        except IndexError as error:
+            with pytest.raises(IndexError, match=str(error).partition(" for ")[0]):
+                compiled(x, numbers)
+            outcomes.add("raised")
+        else:
+            np.testing.assert_array_equal(compiled(x, numbers), wanted)
+            outcomes.add("returned")
+    assert len(outcomes) == 2
+    (whole,) = (step for step in table_of(compiled) if isinstance(step, Subroutine))
+    fast, slow = (step for step in all_steps(whole.steps) if is_loop(step))
+    assert sum(isinstance(s, Callback) for s in all_steps([fast])) < sum(
+        isinstance(s, Callback) for s in all_steps([slow])
+    )

@@ -258,7 +258,14 @@ class Function:
         return Register(self, dtype, len(values), _listed(tuple(values), dtype))
 
     def call(
-        self, name: "str | Register", arguments: Sequence[Any], dtype: Any = None, lanes: int = 1, *, pure: bool = False, attributes: str = ""
+        self,
+        name: "str | Register",
+        arguments: Sequence[Any],
+        dtype: Any = None,
+        lanes: int = 1,
+        *,
+        pure: bool = False,
+        attributes: str = "",
     ) -> Any:
         """Call a function by name or through a pointer. With no `dtype` it returns nothing."""
         returns = "void" if dtype is None else type_name(dtype, lanes)

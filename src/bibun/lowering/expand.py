@@ -42,7 +42,12 @@ def expand(tape: Tape) -> Tape:
         _check_exponents,
     )
     # Simplifying first makes the runs of additions that `with_last_places` looks for.
-    return rewrite(with_last_places(rewrite(tape, (drop_barriers, *RULES))), rules)
+    return rewrite(with_last_places(plain(tape)), rules)
+
+
+def plain(tape: Tape) -> Tape:
+    """Simplified, and without what only matters to derivatives."""
+    return rewrite(tape, (drop_barriers, *RULES))
 
 
 def with_copies(tape: Tape, in_place: Sequence[bool]) -> Tape:

@@ -5,15 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 
 from bibun.lowering.blocks import Block, Materialized
+from bibun.lowering.expand import plain
 from bibun.lowering.in_place import rotation
+from bibun.lowering.inductions import most_trips, versions
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Branch, Repeat, View, allocate
 from bibun.lowering.nest_builder import NestBuilder
 from bibun.lowering.sharding import choose_sharding
-from bibun.lowering.trips import most_trips
 from bibun.tape.tape import Node, Tape
 
 _TYPICAL_TRIPS = 16
+_WORTH_VERSIONS = 200
 _SHARED_STATE = 1 << 15
 """State of more elements than this is assumed to be updated by several threads."""
 
@@ -60,11 +62,33 @@ def lower_anew(tape: Tape, inputs: Sequence[Materialized], block: Block) -> list
     return results
 
 
-def _scan(
+def _loop(
     node: Node, operands: list[Materialized], results: list[View], continued: dict[int, int], block: Block
 ) -> None:
+    carries = [results[at] for at in sorted(continued, key=continued.__getitem__)]
+    # The small ones come last, so that they can start in the function that the loop may become.
+    for value, view in sorted(zip(operands, carries, strict=False), key=lambda pair: -math.prod(pair[1].shape)):
+        block.copy(value.view, view, node.site)
+        view.buffer.shard_stride = None  # From the second round on, the body has written it.
+    rounds = [[carries[slot] for slot in slots] for slots in rotation(node)]
+    add_loop = _while if "test" in node.params else _scan
+    node = node._replace(params={name: plain(x) if isinstance(x, Tape) else x for name, x in node.params.items()})
+    is_long = block.repeats * node.params.get("length", _WORTH_VERSIONS) >= _WORTH_VERSIONS
+    if not (is_long and (found := versions(node))):
+        add_loop(node, operands, results, rounds, block)
+        return
+    guard, unchecked = found
+    (flag,) = lower_anew(guard, [Materialized(view, block) for view in carries] + operands[len(carries) :], block)
+    fast, slow = block.nested(), block.nested()
+    add_loop(unchecked, operands, results, rounds, fast)
+    add_loop(node, operands, results, rounds, slow)
+    block.steps.append(Branch(flag, fast.steps, slow.steps))
+
+
+def _scan(
+    node: Node, operands: list[Materialized], results: list[View], rounds: list[list[View]], block: Block
+) -> None:
     body, carried, scanned, length = (node.params[name] for name in ("body", "carried", "scanned", "length"))
-    rounds = _start(node, operands, results, continued, block)
     arrays = [value.view for value in operands[carried : carried + scanned]] + results[carried:]
     whole, rest = divmod(length, len(rounds))
     for done, count, period in ((0, whole, len(rounds)), (length - rest, 1, rest)):
@@ -81,9 +105,9 @@ def _scan(
 
 
 def _while(
-    node: Node, operands: list[Materialized], results: list[View], continued: dict[int, int], block: Block
+    node: Node, operands: list[Materialized], results: list[View], rounds: list[list[View]], block: Block
 ) -> None:
-    rounds, constants = _start(node, operands, results, continued, block), operands[len(results) :]
+    constants = operands[len(results) :]
     branches: list[Branch] = []
     for turn, carries in enumerate(rounds):
         flag = allocate(*node.params["test"].output_types[0][:2])
@@ -96,7 +120,7 @@ def _while(
         branches.append(Branch(flag, inner.steps, leaving.steps, test.steps, loops=not turn))
     for earlier, later in itertools.pairwise(branches):
         earlier.when_true.append(later)
-    branches[0].carries, branches[0].most_trips = results, most_trips(node.params["body"], len(results))
+    branches[0].carries, branches[0].most_trips = results, most_trips(node)
     block.steps.append(branches[0])
 
 
@@ -111,16 +135,4 @@ def _cond(
     block.steps.append(Branch(operands[0].view, sides["when_true"].steps, sides["when_false"].steps))
 
 
-def _start(
-    node: Node, operands: list[Materialized], results: list[View], continued: dict[int, int], block: Block
-) -> list[list[View]]:
-    """Give a loop's carries their first values. Returns where they lie in each round of their rotation."""
-    carries = [results[at] for at in sorted(continued, key=continued.__getitem__)]
-    # The small ones come last, so that they can start in the function that the loop may become.
-    for value, view in sorted(zip(operands, carries, strict=False), key=lambda pair: -math.prod(pair[1].shape)):
-        block.copy(value.view, view, node.site)
-        view.buffer.shard_stride = None  # From the second round on, the body has written it.
-    return [[carries[slot] for slot in slots] for slots in rotation(node)]
-
-
-_CONTROL = {"scan": _scan, "while": _while, "cond": _cond}
+_CONTROL = {"scan": _loop, "while": _loop, "cond": _cond}
