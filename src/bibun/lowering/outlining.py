@@ -29,7 +29,7 @@ IN_REGISTERS = 256
 _WORTH_COMPILING = 200
 """Fewer launches than this in a call cost too little to be worth the optimiser's time."""
 _UNKNOWN_TRIPS = 200
-_LIGHT = 150
+_LIGHT = 800
 """The cycles of a launch beside which that of starting it no longer matters."""
 _MOST_OPERATIONS = 2500
 _PROLOGUE = 24
