@@ -10,7 +10,7 @@ from bibun.backends.cpu import loops, parallelism, scheduling
 from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.records import Header, Instruction
 from bibun.codegen.machine import describe, host
-from bibun.lowering import fusion, outlining, program, sharding, slices
+from bibun.lowering import fission, fusion, outlining, program, sharding, slices
 from hunts.kernels.fences import Fences
 from hunts.native import assert_native
 
@@ -41,10 +41,11 @@ def small_as_large():
 
 @contextlib.contextmanager
 def short_as_long():
-    """Make a function of each loop that can be one, and hoist its checks, however few its trips."""
+    """Make a function of each loop that can be one, hoist its checks and split it, however few its trips."""
     with (
-        mock.patch.multiple(outlining, _WORTH_COMPILING=0, _LIGHT=10_000),
-        mock.patch.object(program, "_WORTH_VERSIONS", 0),
+        mock.patch.multiple(outlining, _WORTH_COMPILING=0, _LIGHT=100_000),
+        mock.patch.object(program, "_WORTH_MORE_CODE", 0),
+        mock.patch.multiple(fission, _SHORTEST=2, _BLOCK=3),
     ):
         yield
 

@@ -67,6 +67,18 @@ class Writer:
     def accumulate(self, state, counters, depth):
         state[-1] = reorderable_add(state[-1] * self.pick([1, 0.5]), self.value(state, counters, 0) * 0.25)
 
+    def sum_into_element(self, state, counters, depth):
+        """A loop that only reads the other arrays."""
+        at, key = self.rng.integers(len(state) - 1), self.key(counters, 0)
+
+        def body(array, total, counter):
+            others = [counter.recorder.lift(x) for x in state[:-1]]
+            term = self.value([*others, self.pick([total, counter * 0.5])], [*counters, counter, counter], 0)
+            array[key] = self.pick([array[key] + np.cos(term), array[key] * 0.5 + term])
+            return [array, self.pick([total * 0.5 + 1, total + np.tanh(term)]), counter + 1]
+
+        state[at], state[-1] = self.repeat(body, [state[at], state[-1]], counters)
+
     def nested(self, state, counters, depth, counted):
         """A tape of statements over some of the state, which it returns, reading the rest; and which those are."""
         chosen = [at for at in range(len(state)) if self.rng.random() < 0.75]
@@ -81,7 +93,12 @@ class Writer:
 
     def loop(self, state, counters, depth):
         body, chosen = self.nested(state, counters, depth, counted=True)
-        carries = [*(state[at] for at in chosen), np.int64(0)]
+        for at, result in zip(chosen, self.repeat(body, [state[at] for at in chosen], counters), strict=True):
+            state[at] = result
+
+    def repeat(self, body, starts, counters):
+        """Run a body, which also carries a counter, in one kind of loop or the other."""
+        carries = [*starts, np.int64(0)]
         tape, constants = record(body, list(map(type_of, carries)))
         if self.rng.random() < 0.5:
             length = min(self.size, self.pick([0, 1, 2, 3, 4, 5, 7]))
@@ -92,10 +109,9 @@ class Writer:
             constants = [*constants, np.minimum(self.pick(counters), 5)]
             kinds = list(map(type_of, carries + constants))
             padded, _ = record(lambda *given: tape.replay(given[:-1]), kinds)
-            test, _ = record(lambda *given: [given[len(chosen)] < given[-1]], kinds)
+            test, _ = record(lambda *given: [given[len(starts)] < given[-1]], kinds)
             results = while_loop(*carries, *constants, test=test, body=padded, carried=len(carries))
-        for at, result in zip(chosen, results, strict=False):
-            state[at] = result
+        return results[:-1]
 
     def branch(self, state, counters, depth):
         body, chosen = self.nested(state, counters, depth, counted=False)
@@ -112,7 +128,7 @@ class Writer:
 
     def statements(self, state, counters, depth):
         kinds = [self.write] * 4 + [self.write_through_row, self.swap_parts, self.swap_arrays, self.replace]
-        kinds += [self.accumulate] + [self.loop, self.loop, self.branch] * (_DEEPEST - depth)
+        kinds += [self.accumulate, self.sum_into_element] + [self.loop, self.loop, self.branch] * (_DEEPEST - depth)
         for _ in range(self.rng.integers(1, 4)):
             self.pick(kinds)(state, counters, depth)
 

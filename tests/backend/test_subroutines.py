@@ -1,5 +1,6 @@
 """Loops of small steps, which become single functions."""
 
+import math
 import signal
 
 import numpy as np
@@ -172,3 +173,53 @@ def test_checks_made_in_front_of_a_loop_let_through_only_what_python_does(functi
     assert sum(isinstance(s, Callback) for s in all_steps([fast])) < sum(
         isinstance(s, Callback) for s in all_steps([slow])
     )
+
+
+def nests_of(compiled):
+    """The names of the operations in each kernel of the one subroutine, with the number of its elements."""
+    (whole,) = (step for step in table_of(compiled) if isinstance(step, Subroutine))
+    kernels = [step.kernel for step in all_steps(whole.steps) if isinstance(step, Launch)]
+    return [({operation.name for operation in kernel.operations}, math.prod(kernel.lengths)) for kernel in kernels]
+
+
+def likelihood(x):
+    variance, total, terms = 1.0, 0.0, np.zeros(len(x))
+    for i in range(len(x)):
+        terms[i] = math.log(variance) + math.log1p(math.exp(x[i]))
+        total += terms[i]
+        variance = 0.1 + 0.8 * variance + 0.1 * x[i]
+    return total, variance, terms
+
+
+@pytest.mark.parametrize("length", [256, 300, 1031])
+def test_costly_functions_outside_a_recurrence_are_computed_in_vectors(length):
+    x, compiled = np.random.default_rng(0).random(length), bb.compile(likelihood)
+    for got, wanted in zip(compiled(x), likelihood(x), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-13, atol=1e-15)
+    assert all(any(name in names and size > 100 for names, size in nests_of(compiled)) for name in ("log", "exp"))
+
+
+@pytest.mark.parametrize(("first", "second", "error"), [(1e3, -1e9, OverflowError), (-1e3, 1e3, ValueError)])
+def test_the_first_error_of_a_split_loop_is_the_one_raised(first, second, error):
+    x = np.ones(300)
+    x[[20, 23]] = first, second
+    for function in (likelihood, bb.compile(likelihood)):
+        with pytest.raises(error, match="math"):
+            function(x)
+
+
+def test_an_element_that_a_loop_sums_into_is_written_once():
+    def rows(values, starts):
+        y = np.zeros(len(starts) - 1)
+        for row in range(len(y)):
+            for k in range(starts[row], starts[row + 1]):
+                y[row] += values[k]
+        return y
+
+    rng, compiled = np.random.default_rng(0), bb.compile(rows)
+    values, starts = rng.normal(size=90), np.sort(rng.integers(0, 91, 60))
+    np.testing.assert_array_equal(compiled(values, starts), rows(values, starts))
+    (whole,) = (step for step in table_of(compiled) if isinstance(step, Subroutine))
+    _, fast, _ = (step for step in all_steps(whole.steps) if is_loop(step))
+    kernels = [step.kernel for step in all_steps([fast]) if isinstance(step, Launch)]
+    assert not any(kernel.accesses[store.access_id].indirect for kernel in kernels for store in kernel.stores)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -29,50 +29,61 @@ IN_REGISTERS = 256
 _WORTH_COMPILING = 200
 """Fewer launches than this in a call cost too little to be worth the optimiser's time."""
 _UNKNOWN_TRIPS = 200
-_LIGHT = 800
+_LIGHT = 2400
 """The cycles of a launch beside which that of starting it no longer matters."""
-_MOST_OPERATIONS = 2500
+_MOST_INSTRUCTIONS = 12_000
+"""LLVM takes about a second for so many."""
 _PROLOGUE = 24
 """How many steps in front of a loop go with it, so that the optimiser sees how its counters start."""
 _BYTE, _NUMBER = np.dtype(np.uint8), np.dtype(np.int64)
 
 
-def outline_loops(steps: list[Step]) -> None:
-    """Replace such loops in a program. A launch's kernel must have `shards`, `cycles`, `lengths` and `operations`."""
-    _outline(steps, 1, Counter(_buffers(steps)))
+def outline_loops(steps: list[Step], code_size: Callable[[Any], int]) -> None:
+    """Replace such loops in a program. A kernel must have `shards`, `cycles` and `lengths`; `code_size` gives about
+    how many instructions it comes to."""
+    everywhere = Counter(_buffers(steps))
 
+    def size_of(step: Step) -> int:
+        return sum(code_size(each.kernel) for each in all_steps([step]) if isinstance(each, Launch))
 
-def _outline(steps: list[Step], repeats: float, everywhere: Counter[Buffer]) -> None:
-    result: list[Step] = []
-    run: list[Step] = []
-    for step in [*steps, None]:
-        fits = step is not None and _is_small(step)
-        if not fits or _operations([*run, step] if step else run) > _MOST_OPERATIONS:
-            result += _with_subroutine(run, repeats, everywhere)
-            run = []
-        if step is not None and fits:
+    def outline(steps: list[Step], repeats: float) -> None:
+        result: list[Step] = []
+        run: list[Step] = []
+        total = 0
+        for step in steps:
+            fits = _is_small(step, size := size_of(step))
+            if not fits or total + size > _MOST_INSTRUCTIONS:
+                result += _with_subroutine(run, repeats, everywhere)
+                run, total = [], 0
+            if not fits:
+                for block in blocks_of(step):
+                    outline(block, repeats * _trips(step))
+                result.append(step)
+                continue
             run.append(step)
-            if not any(map(is_loop, all_steps(run[:1]))) and len(run) > _PROLOGUE:
+            total += size
+            if len(run) > _PROLOGUE and not any(map(is_loop, all_steps(run[:1]))):
+                total -= size_of(run[0])
                 result.append(run.pop(0))
-        elif step is not None:
-            for block in blocks_of(step):
-                _outline(block, repeats * _trips(step), everywhere)
-            result.append(step)
-    steps[:] = result
+        steps[:] = result + _with_subroutine(run, repeats, everywhere)
+
+    if any(map(is_loop, all_steps(steps))):
+        outline(steps, 1)
 
 
-def _is_small(step: Step) -> bool:
-    """Whether it can be part of a function, and would gain by that."""
+def _is_small(step: Step, size: int) -> bool:
+    """Whether it can be part of a function, and would gain enough by that."""
     for each in all_steps([step]):
-        if isinstance(each, Launch):
-            if each.kernel.shards > 1:
-                return False
-        elif not (isinstance(each, Repeat | Branch | Foreign) or (isinstance(each, Callback) and each.only_raises)):
+        if (isinstance(each, Launch) and each.kernel.shards > 1) or (
+            isinstance(each, Callback) and not each.only_raises
+        ):
             return False
     if isinstance(step, Launch):
         return math.prod(step.kernel.lengths) * _NUMBER.itemsize <= IN_REGISTERS
-    launches, cycles = _total([step], lambda _: 1), _total([step], cycles_of)
-    return isinstance(step, Repeat | Branch) and cycles <= _LIGHT * launches and _operations([step]) <= _MOST_OPERATIONS
+    # The heavier its launches, the less it gains, and so the less code it may have.
+    cycles = _total([step], cycles_of) / max(_total([step], lambda _: 1), 1)
+    most = _MOST_INSTRUCTIONS / max(1, 48 * cycles / _LIGHT)
+    return isinstance(step, Repeat | Branch) and cycles <= _LIGHT and size <= most
 
 
 def cycles_of(step: Launch | Foreign) -> float:
@@ -93,10 +104,6 @@ def _total(steps: Sequence[Step], measure: Callable[[Launch | Foreign], float]) 
         else _trips(step) * sum(_total(b, measure) for b in blocks_of(step))
         for step in steps
     )
-
-
-def _operations(steps: Sequence[Step]) -> int:
-    return sum(len(step.kernel.operations) for step in all_steps(steps) if isinstance(step, Launch))
 
 
 def _buffers(steps: Sequence[Step]) -> Iterator[Buffer]:

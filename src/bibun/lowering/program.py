@@ -6,16 +6,20 @@ from collections.abc import Mapping, Sequence
 
 from bibun.lowering.blocks import Block, Materialized
 from bibun.lowering.expand import plain
+from bibun.lowering.fission import split
 from bibun.lowering.in_place import rotation
 from bibun.lowering.inductions import most_trips, versions
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Branch, Repeat, View, allocate
 from bibun.lowering.nest_builder import NestBuilder
+from bibun.lowering.promotion import promoted
 from bibun.lowering.sharding import choose_sharding
+from bibun.ops.primitive import ArrayType
 from bibun.tape.tape import Node, Tape
 
 _TYPICAL_TRIPS = 16
-_WORTH_VERSIONS = 200
+_WORTH_MORE_CODE = 200
+"""The rounds in a call from which a loop gets a second version, or is split."""
 _SHARED_STATE = 1 << 15
 """State of more elements than this is assumed to be updated by several threads."""
 
@@ -71,17 +75,27 @@ def _loop(
         block.copy(value.view, view, node.site)
         view.buffer.shard_stride = None  # From the second round on, the body has written it.
     rounds = [[carries[slot] for slot in slots] for slots in rotation(node)]
-    add_loop = _while if "test" in node.params else _scan
     node = node._replace(params={name: plain(x) if isinstance(x, Tape) else x for name, x in node.params.items()})
-    is_long = block.repeats * node.params.get("length", _WORTH_VERSIONS) >= _WORTH_VERSIONS
+    is_long = block.repeats * node.params.get("length", _WORTH_MORE_CODE) >= _WORTH_MORE_CODE
+
+    def add_loop(node: Node, block: Block, *, is_usual: bool) -> None:
+        is_tuned = is_long and is_usual and len(rounds) == 1
+        if is_tuned and (tape := promoted(node, [ArrayType(x.shape, x.view.dtype) for x in operands])):
+            lower(tape, [Materialized(view, block) for view in carries] + operands[len(carries) :], results, block)
+        elif "test" in node.params:
+            _while(node, operands, results, rounds, block)
+        else:
+            for part in split(node) if is_tuned else [node]:
+                _scan(part, operands, results, rounds, block)
+
     if not (is_long and (found := versions(node))):
-        add_loop(node, operands, results, rounds, block)
+        add_loop(node, block, is_usual=True)
         return
     guard, unchecked = found
     (flag,) = lower_anew(guard, [Materialized(view, block) for view in carries] + operands[len(carries) :], block)
     fast, slow = block.nested(), block.nested()
-    add_loop(unchecked, operands, results, rounds, fast)
-    add_loop(node, operands, results, rounds, slow)
+    add_loop(unchecked, fast, is_usual=True)
+    add_loop(node, slow, is_usual=False)
     block.steps.append(Branch(flag, fast.steps, slow.steps))
 
 

@@ -16,7 +16,7 @@ from bibun.backends.cpu.linking import LinkedProgram
 from bibun.backends.cpu.objects import ALIGNED, WRITEABLE
 from bibun.backends.cpu.records import Argument, Header
 from bibun.backends.cpu.scheduling import CpuScheduler
-from bibun.backends.cpu.subroutines import compile_subroutines
+from bibun.backends.cpu.subroutines import code_size, compile_subroutines
 from bibun.backends.cpu.workspace import Workspace
 from bibun.backends.interface import Executable
 from bibun.codegen.jit import Routine
@@ -78,7 +78,7 @@ class CpuExecutable(Executable):
         if stacks.total:
             workspace = partial(Workspace, reserved=stacks.total)
         loops = any(map(is_loop, all_steps(block.steps)))
-        outline_loops(block.steps)
+        outline_loops(block.steps, code_size)
         subroutines = [step for step in all_steps(block.steps) if isinstance(step, Subroutine)]
         cycles: dict[Kernel, float] = defaultdict(float)
         _add_cycles(block.steps, 1, cycles)

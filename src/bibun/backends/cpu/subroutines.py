@@ -18,6 +18,7 @@ from bibun.lowering.memory import Subroutine
 
 _SCALAR_OPERATIONS = 320
 """A nest that comes to no more operations than this is written out in scalars, whose arrays can stay in registers."""
+_LONG_OPERATION = 40
 
 _routines: weakref.WeakValueDictionary[tuple[str, Machine], Routine] = weakref.WeakValueDictionary()
 _recent: collections.deque[Routine] = collections.deque(maxlen=64)
@@ -46,9 +47,23 @@ def subroutine_module(subroutine: Subroutine, machine: Machine) -> Module:
     return module
 
 
-def _emit_nest(code: Function, kernel: Kernel, pointers: Sequence[Register]) -> None:
+def code_size(kernel: Kernel) -> int:
+    """About how many instructions a kernel comes to in a subroutine, once its loops are unrolled."""
+    size = math.prod(kernel.lengths)
+    if _in_scalars(kernel):
+        return size * len(kernel.operations)
+    tile = math.prod(-(-step // (kernel.lanes if loop == kernel.vector else 1)) for loop, step in kernel.tile)
+    return (6 + 3 * tile) * sum(_LONG_OPERATION if is_long(each.name) else 1 for each in kernel.operations)
+
+
+def _in_scalars(kernel: Kernel) -> bool:
     size, names = math.prod(kernel.lengths), [operation.name for operation in kernel.operations]
-    if size == 1 or (size * len(names) <= _SCALAR_OPERATIONS and size <= 64 and not any(map(is_long, names))):
-        emit_loops(code, kernel._replace(vector=None, lanes=1, tile=(), across=None), pointers, unroll=size)
+    return size == 1 or (size * len(names) <= _SCALAR_OPERATIONS and size <= 64 and not any(map(is_long, names)))
+
+
+def _emit_nest(code: Function, kernel: Kernel, pointers: Sequence[Register]) -> None:
+    if _in_scalars(kernel):
+        scalar = kernel._replace(vector=None, lanes=1, tile=(), across=None)
+        emit_loops(code, scalar, pointers, unroll=math.prod(kernel.lengths))
     else:
         emit_loops(code, kernel._replace(prefetched=()), pointers)
