@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -193,3 +194,40 @@ def test_only_the_first_step_writes_into_the_array_that_a_place_starts_with(as_e
         yield run(X), run(-X)
 
     as_eager(scenario)
+
+
+def in_a_branch(table, x):
+    return x + table(2) if x[0] > 1 else -x
+
+
+def in_a_loop(table, x):
+    for _ in range(3000):
+        x = x / 2 + table(2)
+    return x
+
+
+CACHED_CALLS = {
+    "if": in_a_branch,
+    "for": in_a_loop,
+    "cond": lambda table, x: bb.cond(x[0] > 1, lambda: x + table(2, 3), lambda: x),
+    "scan": lambda table, x: bb.scan(lambda c, _: (c / 2 + table(2.0), None), x, length=3000)[0],
+    "vmap": lambda table, x: bb.vmap(lambda y: bb.cond(y > 1, lambda: y + table(2), lambda: y))(x),
+}
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache(4), functools.lru_cache(typed=True)])
+@pytest.mark.parametrize("use", CACHED_CALLS.values(), ids=CACHED_CALLS)
+def test_a_cached_function_runs_only_when_a_body_that_runs_calls_it(use, cache, as_eager):
+    def scenario(compile):
+        s = SimpleNamespace(gain=0.0, misses=0)
+
+        @cache
+        def table(*numbers):
+            s.misses += 1
+            return s.gain * sum(numbers)
+
+        run = compile(lambda x: use(table, x))
+        for s.gain in (1.0, 2.0, 3.0, 4.0):
+            yield run(X * s.gain), s.misses
+
+    assert len(as_eager(scenario)[0].last_path) == 1

@@ -21,7 +21,7 @@ from bibun.capture.aliases import Aliased, Aliasing, Binding
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.bytecode import IS_SUPPORTED
 from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
-from bibun.capture.heap import Heap, place_path
+from bibun.capture.heap import Heap, Unsettled, place_path
 from bibun.capture.interpreter import Interpreter, running_interpreter
 from bibun.capture.operands import Interpreted
 from bibun.capture.slots import (
@@ -49,19 +49,13 @@ from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype
 from bibun.ops.views import Mutable, family, memory_of
 from bibun.tape.tape import Tape, subtapes
-from bibun.tape.tracing import CompileError, Trace, Traced, refuse, tracing, user_site
+from bibun.tape.tracing import Trace, Traced, refuse, tracing, user_site
 from bibun.trees import flatten, tree_map
 
 _MOST_PASSES = 32
 
 Call = Callable[[Sequence[Any], list[Value]], Sequence[Value]]
 """Runs the user's code, given the job's operands and its arguments, and returns the leaves of its results."""
-
-
-class Unsettled(CompileError):
-    """State changes its kind in a body, as lazy state does in a first step."""
-
-    is_grad = False
 
 
 @dataclass

@@ -139,6 +139,9 @@ class BodyHeap(Overlay):
             "Keep what changes in an array or a number, or return the value and store it outside.",
         )
 
+    def is_observed(self) -> bool:
+        return self.parent.is_observed()
+
     def is_pinned(self, value: Any) -> bool:
         return self.is_shared(value) and self.parent.is_pinned(self.outer(value))
 

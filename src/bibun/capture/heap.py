@@ -19,11 +19,17 @@ from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.recording import recording
 from bibun.ops.views import Mutable, family, view
 from bibun.ops.windows import window
-from bibun.tape.tracing import refuse
+from bibun.tape.tracing import CompileError, refuse
 
 Reader = Callable[[Any, Any], Any]
 Read = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function that only reads, and its operands."""
+
+
+class Unsettled(CompileError):
+    """State changes its kind in a body, as lazy state does in a first step."""
+
+    is_grad = False
 
 
 class Effect(NamedTuple):
@@ -124,6 +130,10 @@ class Heap:
 
     def check_writeable(self, array: Any) -> None:
         """Raise now, if the code could catch it, what a write into a read-only array would."""
+
+    def is_observed(self) -> bool:
+        """Whether it lies under `compile`, rather than under a body that is traced for one use."""
+        return False
 
     def can_cut(self) -> bool:
         return False

@@ -90,6 +90,9 @@ class Inputs(Overlay):
     def is_shared(self, value: Any) -> bool:
         return id(value) in self._sources
 
+    def is_observed(self) -> bool:
+        return True
+
     def is_pinned(self, value: Any) -> bool:
         return (source := self.source(value)) is not None and source.position < 0
 

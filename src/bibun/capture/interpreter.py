@@ -19,6 +19,7 @@ from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING
 from bibun.capture.array_calls import call_array_method, call_engine, call_numpy, is_pure_numpy
 from bibun.capture.bytecode import NULL
+from bibun.capture.caches import look_up
 from bibun.capture.following import Follower
 from bibun.capture.frames import Abort, Frame
 from bibun.capture.heap import Heap
@@ -196,12 +197,11 @@ class Interpreter(Follower):
             return self.call(self.get_attribute(decorated, "__wrapped__"), args, kwargs)
 
     def _call_cached(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """In a body, where there can be no cut, a guard makes the call instead. It is almost always a look-up."""
         if _is_bibuns(function.__wrapped__):
             return self.library_value(call_engine(self, function, args, kwargs))
         if self.heap.can_cut() or kwargs or wrappers_in(args) or not self.heap.is_shared(function):
             return self.unknown(function, args, kwargs)
-        return self.heap.outside(self.heap.query, operator.call, function, *map(self.key, args))
+        return look_up(self.heap, function, list(map(self.key, args)), self.site())
 
     def _call_builtin(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         owner, name = function.__self__, function.__name__

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.capture.bodies import Job, Recording, Unsettled, record_body
+from bibun.capture.bodies import Job, Recording, record_body
 from bibun.capture.forms import STEPS, fit, joined, numeric
+from bibun.capture.heap import Unsettled
 from bibun.capture.origins import native
 from bibun.control import branches, while_loops
 from bibun.control.scan import Loop
@@ -265,10 +266,11 @@ def _branch_in_python(function: Callable[..., Any], operands: Sequence[Any]) -> 
 
 def _fall_back(error: CompileError, *, is_possible: bool) -> None:
     """Raise the refusal of a body, unless Python can run the loop or branch instead, with cuts."""
-    if not is_possible or isinstance(error, NeedsRealCall) or cutting_observer() is None:
+    if not is_possible or type(error) is NeedsRealCall or cutting_observer() is None:
         raise error
     (refusals.get() or []).clear()
-    warn(f"{error} As it is, this loop or branch runs in Python, step by step, which is slower.")
+    if not isinstance(error, NeedsRealCall):  # The next call will find what this one makes.
+        warn(f"{error} As it is, this loop or branch runs in Python, step by step, which is slower.")
 
 
 def _length(arrays: Sequence[Value], length: int | None) -> int:
