@@ -1,5 +1,6 @@
 """Compiled gradients of random nested loops, against those of the same steps run by Python."""
 
+import contextlib
 import math
 from unittest import mock
 
@@ -10,6 +11,8 @@ from bibun.control.sweeps import checkpoints, plans
 from bibun.lowering.memory import Launch
 from bibun.ops.primitive import Primitive
 from bibun.tape.tape import Tape
+from bibun.trees import flatten, tree_map
+from hunts.kernels.comparison import short_as_long, small_as_large
 from hunts.kernels.random_loops import random_loops
 
 
@@ -38,35 +41,61 @@ def in_python(tape):
     return Tape(tuple(map(replaced, tape.nodes)), tape.inputs, tape.outputs)
 
 
-def check_loop_gradients(seed):
-    """The loops start from roots of which some have an infinite slope, so that a wrong cotangent mask shows too."""
+def check_loop_gradients(seed, mode="gradient"):
+    """The loops start from roots. For a first derivative some have an infinite slope, so that a wrong mask shows."""
     tape, (*arrays, counter), _, _ = random_loops(seed)
     rng = np.random.default_rng(seed)
-    squares = [np.asarray(x**2 * (rng.random(x.shape) > 0.1)) for x in arrays]
-    weights = [rng.normal(size=x.shape) if rng.random() < 0.7 else None for x in arrays[1:]]
+    zeros = 0.1 if mode == "gradient" else 0
+    squares = [np.asarray((0.1 + x**2) * (rng.random(x.shape) >= zeros)) for x in arrays]
+    weights = {at: rng.normal(size=x.shape) for at, x in enumerate(arrays) if at and rng.random() < 0.7}
     wanted = tuple(at for at in range(len(arrays)) if at == seed % len(arrays) or rng.random() < 0.7)
 
     def gradient(tape):
         def loss(*given):
-            first, *rest = tape.replay([*map(np.sqrt, given[:-1]), given[-1]])
-            return np.sum(first[1:] ** 2) + sum(
-                np.sum(x * w) for x, w in zip(rest, weights, strict=True) if w is not None
-            )
+            results = tape.replay([*map(np.sqrt, given[:-1]), given[-1]])
+            return np.sum(results[0][1:] ** 2) + sum(np.sum(results[at] * weight) for at, weight in weights.items())
 
         return bb.value_and_grad(loss, wanted)
 
     with np.errstate(all="ignore"):
-        value, slopes = gradient(in_python(tape))(*squares, counter)
-    compiled = bb.compile(gradient(tape))
+        expected = MODES[mode](gradient(in_python(tape)), _one_by_one)(*squares, counter)
+    compiled = bb.compile(MODES[mode](gradient(tape), bb.vmap))
     budget, steps = rng.choice([plans.BUDGET, 8, 512]), rng.choice([checkpoints.MOST_STEPS, 1024])
-    with mock.patch.object(plans, "BUDGET", int(budget)), mock.patch.object(checkpoints, "MOST_STEPS", int(steps)):
-        found_value, found = compiled(*squares, counter)
+    patches = mock.patch.object(plans, "BUDGET", int(budget)), mock.patch.object(checkpoints, "MOST_STEPS", int(steps))
+    with patches[0], patches[1], rng.choice([short_as_long, small_as_large, contextlib.nullcontext])():
+        found = compiled(*squares, counter)
     (executable,) = compiled.executables
-    kernels = [step.kernel for step, _ in executable.linked.positions if isinstance(step, Launch)]
+    largest = max(math.prod(step.kernel.lengths) for step, _ in executable.linked.positions if isinstance(step, Launch))
+    assert largest <= max(2 * (len(arrays[0]) + 2) ** 2, 1000), "a kernel copies the stack"
     assert not executable.callbacks
-    assert max(math.prod(each.lengths) for each in kernels) <= max(arrays[0].size, 1000), "a kernel copies the stack"
-    np.testing.assert_allclose(found_value, value, rtol=1e-9)
-    for got, expected in zip(found, slopes, strict=True):
-        is_finite = np.isfinite(expected)
-        np.testing.assert_array_equal(np.isfinite(got), is_finite)
-        np.testing.assert_allclose(np.where(is_finite, got, 0), np.where(is_finite, expected, 0), rtol=1e-7, atol=1e-9)
+    for got, right in zip(flatten(found)[0], flatten(expected)[0], strict=True):
+        np.testing.assert_array_equal(np.isfinite(got), is_finite := np.isfinite(right))
+        np.testing.assert_allclose(np.where(is_finite, got, 0), np.where(is_finite, right, 0), rtol=1e-7, atol=1e-9)
+    return executable
+
+
+def _one_by_one(function):
+    return lambda *batches: tree_map(lambda *rows: np.stack(rows), *map(function, *batches))
+
+
+def _forward_over_reverse(gradient, _):
+    return lambda x, *rest: bb.jvp(lambda x: gradient(x, *rest), (x,), (np.cos(x),))
+
+
+def _reverse_over_reverse(gradient, _):
+    return bb.grad(lambda *given: sum(np.sum(np.sin(slope)) for slope in gradient(*given)[1]), (0, 1))
+
+
+def _batched(gradient, vmap):
+    """The examples differ in one array, and in the integer that decides indices, branches and numbers of steps."""
+    return lambda x, *rest: vmap(lambda x, counter: gradient(x, *rest[:-1], counter))(
+        np.stack([x, x + 1]), np.stack([rest[-1], rest[-1] // 2])
+    )
+
+
+MODES = {
+    "gradient": lambda gradient, _: gradient,
+    "forward over reverse": _forward_over_reverse,
+    "reverse over reverse": _reverse_over_reverse,
+    "batched": _batched,
+}

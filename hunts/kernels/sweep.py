@@ -13,6 +13,7 @@ from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare, machines, short_as_long, small_as_large
 from hunts.kernels.forms import FORMS
+from hunts.kernels.loop_gradients import MODES, check_loop_gradients
 from hunts.kernels.random_loops import random_loops
 from hunts.kernels.random_tapes import random_program
 
@@ -61,6 +62,8 @@ class RandomCase(NamedTuple):
     def check(self):
         cached = [arena.CACHED, 0, 1024][self.seed // 6 % 3]  # Above this size, unlike buffers share memory.
         with mock.patch.object(arena, "CACHED", cached), mock.patch.object(regions, "CACHED", cached):
+            if self.form == "gradients of loops":
+                return check_loop_gradients(self.seed, list(MODES)[self.seed % len(MODES)])
             if self.form == "random loops":
                 return _compare_guarded(self, *random_loops(self.seed))
             return _compare_guarded(self, *random_program(self.seed, control=self.seed % 5 < 2))
@@ -105,6 +108,8 @@ def cases(seed):
                 yield RandomCase(instruction_set, threads, int(rng.integers(1 << 30)))
             if count % 24 == 6:
                 yield RandomCase(instruction_set, threads, int(rng.integers(1 << 30)), "random loops")
+            if count % 48 == 18:
+                yield RandomCase(instruction_set, threads, int(rng.integers(1 << 30)), "gradients of loops")
 
 
 def counts_of(case):

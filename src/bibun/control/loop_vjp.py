@@ -10,6 +10,7 @@ from bibun.autodiff.reverse import linearize
 from bibun.control import tapes
 from bibun.control.structured import Structured
 from bibun.ops.primitive import ArrayType, Params, Value, type_of
+from bibun.ops.windows import filled
 from bibun.tape.masks import marked, read_marks, unmarked
 
 
@@ -91,7 +92,7 @@ class LoopVjp(Structured):
 
         def with_tangents(*xs: Value) -> list[Value]:
             results, slopes = push_forward(call.run, xs, directions)
-            return [*results, *slopes]
+            return [*results, *filled(slopes, results)]
 
         masks = list(map(read_marks, seeds))
         found, _ = linearize(with_tangents, primals, call.wanted)[1]([*seed_tangents, *seeds], masks * 2)
@@ -104,7 +105,9 @@ class LoopVjp(Structured):
         call = Call.of(**params)
         (primals, results, seeds), (to_primals, _, to_seeds) = call.split(operands), call.split(wanted)
         directions = tapes.scattered(call.wanted, gradient)
-        slopes, vjp = linearize(lambda *xs: push_forward(call.run, xs, directions)[1], primals, to_primals)
+        slopes, vjp = linearize(
+            lambda *xs: filled(push_forward(call.run, xs, directions)[1], seeds), primals, to_primals
+        )
         found, masks = vjp(seeds, list(map(read_marks, seeds)))
         rest = [None] * len(results) + [slope if flag else None for slope, flag in zip(slopes, to_seeds, strict=True)]
         return [*found, *rest], [*masks, *[None] * len(rest)]

@@ -10,19 +10,16 @@ from bibun.autodiff import activity, graph
 from bibun.control import tapes
 from bibun.control.sweeps.sums import Cotangent, Patches, unused
 from bibun.ops.cotangents import Mask
-from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
+from bibun.ops.dynamic_slices import dynamic_slice
+from bibun.ops.elementwise import where
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.path_conditions import both, either
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import reshape, transpose
 from bibun.ops.slopes import Elementwise
-from bibun.ops.windows import place, window
-from bibun.tape.parts import READS, WRITES
-from bibun.tape.tape import Tape, constant, pick
+from bibun.tape.parts import READS, WRITES, Part
+from bibun.tape.tape import Node, Tape, constant, pick
 from bibun.tape.tracing import Trace, Traced, locating
-
-_WRITE_OF = {window: place, dynamic_slice: dynamic_update_slice}
-_READ_OF = {write: read for read, write in _WRITE_OF.items()}
 
 
 class BackwardPass:
@@ -88,31 +85,22 @@ class BackwardPass:
         primitive, operands, params, *_ = self.nodes[index]
         if primitive is pick:
             self._results.setdefault(operands[0], {})[params["index"]] = gradient
-        elif primitive is window and self.nodes[operands[0]].primitive not in (reshape, transpose):
-            if operands[0] not in self._patches:
-                self._patches[operands[0]] = Patches(self.take(operands[0]))
-            self._patches[operands[0]].add(params["region"], gradient)
-        elif primitive is place and not params["add"] and not self.has_total(operands[0]):
-            whole = gradient.signed()
-            if operands[0] in self.active:
-                self._patches[operands[0]] = Patches(whole, params["region"])
-            self.add(operands[1], Cotangent.of_signed(window(whole, region=params["region"])))
         elif primitive in READS:
-            part, shifts = gradient.signed(), list(map(self.value, operands[1:]))
-            self._update(operands[0], lambda total: _WRITE_OF[primitive](total, part, *shifts, add=True, **params))
+            self._add_term(operands[0], Part.of(self.nodes[index]), gradient)
         elif primitive is gather:
-            self._update(
-                operands[0], lambda total: scatter(total, self.value(operands[1]), gradient.signed(), add=True)
-            )
+            rows, term = self.value(operands[1]), gradient.signed()
+            self._update(operands[0], lambda total: scatter(total, rows, term, add=True))
         elif primitive in WRITES:
-            shifts, place_ = list(map(self.value, operands[2:])), {k: v for k, v in params.items() if k != "add"}
-            whole, nothing = gradient.signed(), unused(self.nodes[operands[1]].type)
-            self.add(operands[1], Cotangent.of_signed(_READ_OF[primitive](whole, *shifts, **place_)))
-            self._pass_on(operands[0], whole if params["add"] else primitive(whole, nothing, *shifts, **params))
-        elif primitive is scatter and (params["add"] or self.nodes[operands[1]].type.size == 1):
-            whole, rows, nothing = gradient.signed(), self.value(operands[1]), unused(self.nodes[operands[2]].type)
-            self.add(operands[2], Cotangent.of_signed(gather(whole, rows)))
-            self._pass_on(operands[0], whole if params["add"] else scatter(whole, rows, nothing, add=False))
+            whole, part = self.trace.lift(gradient.signed()), Part.of(self.nodes[index])
+            shifts, axes = list(map(self.value, operands[2:])), params.get("axes", ())
+            changed = Patches(whole, None if params["add"] else part)
+            if self.has_total(operands[0]):
+                self._pass_on(operands[0], changed.applied())
+            elif operands[0] in self.active:
+                self._patches[operands[0]] = changed
+            self._pass_on(operands[1], dynamic_slice(whole, *shifts, region=part.region, axes=axes))
+        elif primitive is scatter and self.nodes[operands[1]].type.size < 2 ** np.finfo(gradient.value.dtype).nmant:
+            self._reverse_scatter(self.nodes[index], gradient.signed())
         elif primitive in (reshape, transpose) and gradient.is_signed:
             self._pass_on(operands[0], primitive.transpose(gradient.value, self.nodes[operands[0]].type, **params))
         elif isinstance(primitive, Elementwise):
@@ -120,8 +108,35 @@ class BackwardPass:
         else:
             self._apply_rule(index, [gradient])
 
+    def _reverse_scatter(self, node: Node, whole: Value) -> None:
+        (base, index, rows), kind = node.operands, self.nodes[node.operands[2]].type
+        places = self.value(index)
+        term = gather(whole, places)
+        if not node.params["add"]:
+            if places.size > 1:
+                # Of writes to one row only the last stays. The rows that are about to be cleared can find out which.
+                writers = np.arange(places.size, dtype=kind.dtype).reshape(
+                    places.shape + (1,) * (kind.ndim - places.ndim)
+                )
+                whole = scatter(whole, places, np.broadcast_to(writers, kind.shape), add=False)
+                term = where(gather(whole, places) == writers, term, -0.0)
+            whole = scatter(whole, places, unused(kind), add=False)
+        self._pass_on(rows, term)
+        self._pass_on(base, whole)
+
     def _pass_on(self, index: int, signed: Value) -> None:
         self.add(index, Cotangent.of_signed(signed))
+
+    def _add_term(self, index: int, part: Part, term: Cotangent) -> None:
+        def changed(total: Value) -> Patches:
+            return Patches(self.trace.lift(total)).add(part, term)
+
+        if index in self._patches:
+            self._patches[index].add(part, term)
+        elif self.nodes[index].primitive in (reshape, transpose):
+            self._update(index, lambda total: changed(total).applied())
+        else:
+            self._patches[index] = changed(self.take(index))
 
     def _update(self, index: int, change: Callable[[Value], Value]) -> None:
         """Change a node's signed gradient. That of a view is its base's, so that no step has to clear it."""

@@ -37,9 +37,9 @@ class Checkpointed(Plan):
         self.borrowed = sorted({*loop.borrowed, *range(loop.carried, len(loop.body.inputs))})
         self.sizes = loop.sweeps.sizes + sizes_of(loop.body.output_types)
         self.sizes += sizes_of([COUNT] * (2 + len(self.sizes) + 1))
-        self.is_bounded = False
+        self.least, self.is_bounded = 0, False
         self._dtypes = list(self.sizes)
-        self._is_too_long = loop.length is not None and bytes_of(loop.sizes) > plans.BUDGET
+        self._is_too_long = loop.length is not None and loop.least > plans.BUDGET
 
     def forward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
         loop, count = self.loop, len(self._dtypes)

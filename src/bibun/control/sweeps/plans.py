@@ -53,6 +53,8 @@ class Plan:
     """The operands whose gradients it gives."""
     sizes: Sizes
     """The most that it pushes, if each `while` in it takes one step."""
+    least: int
+    """The bytes that it pushes whichever branches are taken, on the same terms."""
     is_bounded: bool
     """No `while` in it pushes."""
 
@@ -98,7 +100,9 @@ class Sweeps:
             for index in sorted(late)
             if nodes[index].primitive is backward_sweep
         }
-        self.sizes = sum((plan.sizes for plan in self.nested.values()), sizes_of(nodes[x].type for x in self.saved))
+        own = sizes_of(nodes[index].type for index in self.saved)
+        self.sizes = sum((plan.sizes for plan in self.nested.values()), own)
+        self.least = sum((plan.least for plan in self.nested.values()), bytes_of(own))
         self.is_bounded = all(plan.is_bounded for plan in self.nested.values())
 
     def forward(self, stack: Stack, arguments: Sequence[int]) -> list[int]:
@@ -211,6 +215,7 @@ class LoopPlan(Plan):
         self.borrowed = sorted({*sweeps.borrowed, *(at for at, x in enumerate(self.body.inputs) if x in steps)})
         self.sizes = Sizes({dtype: count * (self.length or 1) for dtype, count in sweeps.sizes.items()})
         self.sizes += sizes_of([COUNT] if self.test else [])
+        self.least = sweeps.least * (self.length or 1)
         self.is_bounded = sweeps.is_bounded and not (self.test and sweeps.sizes)
 
     def forward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
@@ -295,6 +300,7 @@ class BranchPlan(Plan):
         self.summed, self.reached = [at + 1 for at in sums], [at + 1 for at in reached]
         self.borrowed = sorted({0, *(at + 1 for side in self._sides.values() for at in side.borrowed)})
         self.sizes = operator.or_(*(side.sizes for side in self._sides.values()))
+        self.least = min(side.least for side in self._sides.values())
         self.is_bounded = all(side.is_bounded for side in self._sides.values())
 
     def forward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
@@ -338,7 +344,7 @@ class Rerun(Plan):
         self._node, self._params = node, {"loop": node.primitive, "wanted": tuple(wanted), "given": tuple(given)}
         self.borrowed, self.summed = list(range(len(wanted))), []
         self.seeded, self.reached = (list(compress(range(len(flags)), flags)) for flags in (given, wanted))
-        self.sizes, self.is_bounded = Sizes(), True
+        self.sizes, self.least, self.is_bounded = Sizes(), 0, True
 
     def forward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
         return stack.new.call(self._node.primitive, operands, **self._node.params)

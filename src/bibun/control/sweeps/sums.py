@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bibun.ops.dynamic_slices import dynamic_update_slice
 from bibun.ops.elementwise import add, is_not_minus_zero, where
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.shaping import as_dtype, sum_to
 from bibun.ops.windows import Region, place, window
+from bibun.tape.parts import Part
+from bibun.tape.tracing import Traced
 
 _SMALLEST_STENCIL = 256
 
@@ -62,40 +65,48 @@ def unused(kind: ArrayType) -> Value:
 
 
 class Patches:
-    """A signed gradient with changes that are yet to be made: first a region is `cleared`, then `parts` are added.
+    """A signed gradient with changes that are yet to be made: first a part is `cleared`, then `terms` are added.
 
     The gradient of a stencil so reads the old values before it changes any, and goes over the array few times.
     """
 
-    def __init__(self, base: Value, cleared: Region | None = None) -> None:
+    def __init__(self, base: Traced, cleared: Part | None = None) -> None:
         self.base, self.cleared = base, cleared
-        self.parts: dict[Region, Cotangent] = {}
+        self.terms: dict[Part, Cotangent] = {}
 
-    def add(self, region: Region, part: Cotangent) -> None:
-        self.parts[region] = self.parts[region].plus(part) if region in self.parts else part
+    def add(self, part: Part, term: Cotangent) -> "Patches":
+        self.terms[part] = self.terms[part].plus(term) if part in self.terms else term
+        return self
 
     def applied(self) -> Value:
         total, shape = self.base, self.base.shape
-        alike: dict[tuple[int, int], list[Region]] = defaultdict(list)
-        for region, part in self.parts.items():
-            if region != self.cleared:
-                alike[id(part.value), id(part.used)].append(region)
-        terms = [(regions, self.parts[regions[0]].signed()) for regions in alike.values()]
-        stencils = [_shifted_sum(part, regions, shape) for regions, part in terms if _is_stencil(regions, shape)]
+        alike: dict[tuple[int, int], list[Part]] = defaultdict(list)
+        for part, term in self.terms.items():
+            if part != self.cleared:
+                alike[id(term.value), id(term.used)].append(part)
+        terms = [(parts, self.terms[parts[0]].signed()) for parts in alike.values()]
+        stencils = [
+            _shifted_sum(term, [x.region for x in parts], shape) for parts, term in terms if _is_stencil(parts, shape)
+        ]
         if self.cleared:
-            own = self.parts.get(self.cleared)
-            part = own.signed() if own else unused(ArrayType(self.cleared.shape, total.dtype))
-            total = place(total, part, region=self.cleared, add=False)
-        for regions, part in terms:
-            for region in () if _is_stencil(regions, shape) else regions:
-                total = place(total, part, region=region, add=True)
+            own = self.terms.get(self.cleared)
+            term = own.signed() if own else unused(ArrayType(self.cleared.region.shape, total.dtype))
+            total = self._written(total, term, self.cleared, add=False)
+        for parts, term in terms:
+            for part in () if _is_stencil(parts, shape) else parts:
+                total = self._written(total, term, part, add=True)
         return reduce(add, stencils, total)
 
+    def _written(self, total: Value, term: Value, part: Part, add: bool) -> Value:
+        shifts = [Traced(self.base.recorder, shift, scalar=True) for _, shift in part.shifts]
+        axes = tuple(axis for axis, _ in part.shifts)
+        return dynamic_update_slice(total, term, *shifts, region=part.region, axes=axes, add=add)
 
-def _is_stencil(regions: list[Region], shape: Shape) -> bool:
-    """Whether these are several boxes that each cover most of a large array."""
-    is_large = math.prod(regions[0].shape) >= max(_SMALLEST_STENCIL, 0.7 * math.prod(shape))
-    return len(regions) > 2 and is_large and all(x == Region.box(x.shape, x.start) for x in regions)
+
+def _is_stencil(parts: list[Part], shape: Shape) -> bool:
+    """Whether these are several fixed boxes that each cover most of a large array."""
+    is_large = math.prod(parts[0].region.shape) >= max(_SMALLEST_STENCIL, 0.7 * math.prod(shape))
+    return len(parts) > 2 and is_large and all(x == (Region.box(x.region.shape, x.region.start), ()) for x in parts)
 
 
 def _shifted_sum(part: Value, regions: list[Region], shape: Shape) -> Value:
