@@ -166,7 +166,7 @@ class Program:
         return dynamic_update_slice(x, changed, *shifts, add=self.pick([True, False, False]), **where)
 
     def call_back(self, x):
-        return np.sort(x) if x.ndim else x
+        return self.pick([np.sort, lambda x: np.ldexp(x, -1)])(x) if x.ndim else np.ldexp(x, -1)
 
     def integers(self, x):
         whole = self.new(self.rng.integers(-9, 9, x.shape).astype(self.pick([np.int8, np.int32, np.int64])))

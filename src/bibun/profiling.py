@@ -22,7 +22,7 @@ from bibun.codegen import jit
 from bibun.codegen.ir import Module
 from bibun.codegen.machine import Machine, host
 from bibun.compilation import Compiled
-from bibun.lowering.memory import Callback, Foreign, Launch, Subroutine, all_steps
+from bibun.lowering.memory import Callback, Foreign, Launch, Subroutine, all_steps, callback_names
 from bibun.system import printable
 from bibun.tape.tape import Site
 
@@ -179,7 +179,10 @@ def _row(step: Launch | Callback | Foreign | Subroutine, ticks: float, runs: flo
     seconds = ticks / ticks_per_second()
     if isinstance(step, Subroutine):
         kernels = [each.kernel for each in all_steps(step.steps) if isinstance(each, Launch)]
-        return Row(f"loop: {_work(kernels) or 'copy'}", step.site, seconds, runs, 0, 0, None, executable.machine, step)
+        calls = [f"{each.name}, in a library" for each in all_steps(step.steps) if isinstance(each, Foreign)]
+        calls += [f"{name}, in Python" for name in sorted(callback_names([step]))]
+        description = "; ".join([f"loop: {_work(kernels) or 'copy'}", *dict.fromkeys(calls)])
+        return Row(description, step.site, seconds, runs, 0, 0, None, executable.machine, step)
     if not isinstance(step, Launch):
         description = f"{step.name}, in {'Python' if isinstance(step, Callback) else 'a library'}"
         return Row(description, step.site, seconds, runs, 0, 0, None, executable.machine)

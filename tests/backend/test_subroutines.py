@@ -18,8 +18,7 @@ from bibun.tape.tracing import record
 
 
 def table_of(compiled):
-    (executable,) = compiled.executables
-    return [step for step, _ in executable.linked.positions]
+    return [step for executable in compiled.executables for step, _ in executable.linked.positions]
 
 
 def kinds_of(compiled):
@@ -140,6 +139,7 @@ def downwards(x, a, b, c):
 
 
 def until_found(x, a, b, c):
+    x = x.copy()
     while a <= b and x[a] < 7:
         x = x + x[a + c] / 100
         a += 2
@@ -223,3 +223,22 @@ def test_an_element_that_a_loop_sums_into_is_written_once():
     _, fast, _ = (step for step in all_steps(whole.steps) if is_loop(step))
     kernels = [step.kernel for step in all_steps([fast]) if isinstance(step, Launch)]
     assert not any(kernel.accesses[store.access_id].indirect for kernel in kernels for store in kernel.stores)
+
+
+def test_a_rare_call_of_python_stays_inside_the_function(capsys):
+    def function(a):
+        total = 0.0
+        for i in range(1000):
+            total += a[i % 3, i % 2]
+            if i % 400 == 7:
+                print(i, total)
+                total -= np.linalg.svd(a * total).S[0]
+        return total
+
+    a, compiled = np.arange(6.0).reshape(3, 2) / 64, bb.compile(function)
+    wanted, printed = function(a), capsys.readouterr().out
+    assert compiled(a) == wanted
+    assert capsys.readouterr().out == printed
+    assert kinds_of(compiled) == [Subroutine]
+    assert "svd" in compiled.executables[0].callbacks
+    assert "svd, in Python" in str(bb.profile(compiled, a))

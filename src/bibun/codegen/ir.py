@@ -216,17 +216,21 @@ class Function:
         parameters: Sequence[tuple[np.dtype, int]],
         returns: str = "void",
         *,
-        noalias: bool = False,
+        noalias: int | None = None,
     ) -> None:
-        """With `noalias` it is internal, and what it writes through one pointer it reaches through no other."""
+        """With `noalias` it is internal, and what it writes through each of that many first pointers it reaches
+        through no other."""
         self.module, self.machine = module, module.machine
         module.definitions[name] = self
         self._numbers = itertools.count()
         self.parameters = [self._fresh(dtype, lanes) for dtype, lanes in parameters]
         self.lines: list[str] = []
-        listed = ", ".join(f"ptr noalias {each.name}" if noalias else str(each) for each in self.parameters)
+        listed = ", ".join(
+            f"ptr noalias {each.name}" if at < (noalias or 0) else str(each) for at, each in enumerate(self.parameters)
+        )
+        is_internal = noalias is not None
         self.head = [
-            f"define {'internal ' * noalias}{returns} @{name}({listed}) {'noinline ' * noalias}#0 {{",
+            f"define {'internal ' * is_internal}{returns} @{name}({listed}) {'noinline ' * is_internal}#0 {{",
             "start:",
         ]
         self.block = "start"

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,38 +26,41 @@ from bibun.lowering.memory import (
 from bibun.lowering.outlining import IN_REGISTERS, cycles_of
 
 POLL_CYCLES = 1 << 25
-INTERRUPTED = -1
+RAISED = -1
 _SHORT = 1 << 29
 """A loop that is sure to end within this many cycles is not polled."""
 
 
-def emit_subroutine(
-    module: Module,
-    name: str,
-    subroutine: Subroutine,
-    emit_nest: Callable[[Function, Any, Sequence[Register]], None],
-    poll: Callable[[Function], Register],
-) -> None:
-    """Define `i64 name(a pointer for each view)`. It gives the cycles since its last poll, or `INTERRUPTED`.
+class Device(NamedTuple):
+    """The code that differs between devices."""
 
-    The device supplies the code of a kernel, given its operands, and code that says whether to stop for a signal.
-    """
-    code = Function(module, name, [(POINTER, 1)] * len(subroutine.views), "i64", noalias=True)
-    _StepEmitter(code, subroutine, emit_nest, poll).emit()
+    emit_nest: Callable[[Function, Any, Sequence[Register]], None]
+    """A kernel, given its operands."""
+    poll: Callable[[Function], Register]
+    """Gives whether a signal's handler has raised."""
+    call_back: Callable[[Register, int], Register]
+    """Runs the callback of this number in a table, and gives whether it has raised."""
+
+
+def emit_subroutine(module: Module, name: str, subroutine: Subroutine, device: Device) -> None:
+    """Define `i64 name(a pointer for each view, callbacks)`. It gives the cycles since its last poll, or `RAISED`."""
+    count = len(subroutine.views)
+    code = Function(module, name, [(POINTER, 1)] * (count + 1), "i64", noalias=count - 1)
+    _StepEmitter(code, subroutine, device).emit()
 
 
 class _StepEmitter:
-    def __init__(self, code: Function, subroutine: Subroutine, emit_nest: Callable, poll: Callable) -> None:
-        self.code, self.subroutine, self.emit_nest, self.poll = code, subroutine, emit_nest, poll
-        self.given = {view.buffer: each for view, each in zip(subroutine.views, code.parameters, strict=True)}
+    def __init__(self, code: Function, subroutine: Subroutine, device: Device) -> None:
+        self.code, self.subroutine, self.device = code, subroutine, device
+        *pointers, self.table = code.parameters
+        self.given = {view.buffer: each for view, each in zip(subroutine.views, pointers, strict=True)}
         self.pointers = dict(self.given)
         self.work = code.scratch(WORD.itemsize)
-        self.failures = enumerate(subroutine.reports)
+        self.callbacks = enumerate(subroutine.callbacks)
 
     def emit(self) -> None:
         code, subroutine = self.code, self.subroutine
         self.work.store(code.literal(0))
-        self._address(subroutine.failed).store(code.literal(0, BYTE))
         write_back = self._make_variables()
         self._block(subroutine.steps)
         for view in write_back:
@@ -100,7 +103,7 @@ class _StepEmitter:
         for step in steps:
             self.code.forget()  # A kernel takes what it does not write to be constant.
             if isinstance(step, Launch):
-                self.emit_nest(self.code, step.kernel, [self._address(view) for view in step.views])
+                self.device.emit_nest(self.code, step.kernel, [self._address(view) for view in step.views])
             elif isinstance(step, Foreign):
                 self.code.module.addresses[name := f"foreign.{step.name}"] = step.address
                 self.code.call(name, [self._address(view) for view in step.views])
@@ -110,7 +113,7 @@ class _StepEmitter:
                 self._branch(step)
             else:
                 assert isinstance(step, Callback)
-                self._fail(step)
+                self._call_back(step)
         self.code.forget()
 
     def _repeat(self, step: Repeat) -> None:
@@ -128,8 +131,8 @@ class _StepEmitter:
         code.enter(top)
         self._block(step.test)
         flag = self._address(step.flag).load(step.flag.dtype if step.flag.dtype != BOOL else BYTE).differs(0)
-        raises = any(isinstance(each, Callback) for each in step.when_true)
-        code.branch(flag.unlikely() if raises else flag, when_true, when_false)
+        is_rare = any(isinstance(each, Callback) for each in step.when_true)
+        code.branch(flag.unlikely() if is_rare else flag, when_true, when_false)
         code.enter(when_true)
         self._block(step.when_true)
         if step.loops:
@@ -147,17 +150,19 @@ class _StepEmitter:
         if _most_cycles([loop]) > _SHORT:
             with code.when((work > POLL_CYCLES).unlikely()):
                 self.work.store(code.literal(0))
-                with code.when(self.poll(code)):
-                    code.leave(code.literal(INTERRUPTED))
+                with code.when(self.device.poll(code)):
+                    code.leave(code.literal(RAISED))
 
-    def _fail(self, step: Callback) -> None:
-        """Leave with the number of the check, and the operands from which its error is made."""
-        code, (number, reports) = self.code, next(self.failures)
-        for view, report in zip(step.views, reports, strict=True):
-            self._copy(view, self._address(view), report, self._address(report))
-        self._address(self.subroutine.which).store(code.literal(number))
-        self._address(self.subroutine.failed).store(code.literal(1, BYTE))
-        code.leave(code.literal(0))
+    def _call_back(self, step: Callback) -> None:
+        code, (number, staged) = self.code, next(self.callbacks)
+        pairs, count = list(zip(step.views, staged.views, strict=True)), len(step.views) - step.results
+        for own, copy in pairs[:count]:
+            self._copy(own, self._address(own), copy, self._address(copy))
+        has_raised = self.device.call_back(self.table, number)
+        with code.when(has_raised | step.only_raises):
+            code.leave(code.literal(RAISED))
+        for own, copy in pairs[count:]:
+            self._copy(copy, self._address(copy), own, self._address(own))
 
     def _address(self, view: View, pointers: dict[Buffer, Register] | None = None) -> Register:
         return (pointers or self.pointers)[view.buffer].moved(view.offset * view.dtype.itemsize)
@@ -177,6 +182,8 @@ class _StepEmitter:
 def _written(step: Step) -> list[View]:
     if isinstance(step, Launch):
         return [step.views[store.access_id] for store in step.kernel.stores]
+    if isinstance(step, Callback):
+        return step.views[len(step.views) - step.results :]
     return step.views if isinstance(step, Foreign) else []
 
 

@@ -158,14 +158,12 @@ class Branch:
 class Subroutine:
     """Runs `steps` as one function, which is given the start of each buffer in `views`. Others are its own.
 
-    If a check fails, it sets `failed`, leaves the check's number in `which` and its operands in `reports`, and ends.
+    `callbacks` are those among the steps, in order, but on copies of their arrays in the last view's buffer.
     """
 
     steps: "list[Step]"
     views: list[View]
-    failed: View
-    which: View
-    reports: list[list[View]]
+    callbacks: list[Callback]
     site: Site | None
 
 
@@ -197,4 +195,5 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
 
 
 def callback_names(steps: Iterable[Step]) -> set[str]:
-    return {step.name for step in steps if isinstance(step, Callback) and not step.only_raises}
+    every = [each for step in steps for each in (step.callbacks if isinstance(step, Subroutine) else [step])]
+    return {step.name for step in every if isinstance(step, Callback) and not step.only_raises}

@@ -1,9 +1,10 @@
 """Gathers the loops whose steps are all small into subroutines, each of which becomes one function."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -74,8 +75,10 @@ def outline_loops(steps: list[Step], code_size: Callable[[Any], int]) -> None:
 def _is_small(step: Step, size: int) -> bool:
     """Whether it can be part of a function, and would gain enough by that."""
     for each in all_steps([step]):
-        if (isinstance(each, Launch) and each.kernel.shards > 1) or (
-            isinstance(each, Callback) and not each.only_raises
+        # A call of Python in every round would leave nothing to gain, and has a row of its own in a profile.
+        always = [inner for block in blocks_of(each) for inner in block if is_loop(each)]
+        if any(isinstance(inner, Callback) for inner in always) or (
+            isinstance(each, Launch) and each.kernel.shards > 1
         ):
             return False
     if isinstance(step, Launch):
@@ -111,7 +114,7 @@ def _buffers(steps: Sequence[Step]) -> Iterator[Buffer]:
 
 
 def _with_subroutine(run: list[Step], repeats: float, everywhere: Counter[Buffer]) -> list[Step]:
-    """The steps, with those up to the last loop in a subroutine, and then the raising of its errors."""
+    """The steps, with those up to the last loop in a subroutine."""
     end = max((at + 1 for at, step in enumerate(run) if any(map(is_loop, all_steps([step])))), default=0)
     inside = run[:end]
     if not inside or repeats * _total(inside, lambda _: 1) < _WORTH_COMPILING:
@@ -125,23 +128,15 @@ def _with_subroutine(run: list[Step], repeats: float, everywhere: Counter[Buffer
         and not (buffer.contents is not None and buffer.contents.nbytes <= IN_REGISTERS)
         and not (buffer.in_arena and buffer.size <= IN_REGISTERS and count == everywhere[buffer])
     ]
-    checks = [step for step in every if isinstance(step, Callback)]
     site = next((step.site for step in reversed(every) if isinstance(step, Launch) and step.site), None)
-    report = Buffer(16)
-    failed, which = View(report, np.dtype(bool), (), ()), View(report, _NUMBER, (), (), 1)
-    operands = [[_appended(report, view) for view in check.views] for check in checks]
-    views = [View(buffer, _BYTE, (), ()) for buffer in (*shared, report)]
-    subroutine = Subroutine(inside, views, failed, which, operands, site)
-    if not checks:
-        return [subroutine, *run[end:]]
-
-    def fail(number: np.ndarray, *arrays: np.ndarray) -> NoReturn:
-        first = sum(map(len, operands[: int(number)]))
-        checks[int(number)].function(*arrays[first : first + len(operands[int(number)])])
-        raise AssertionError("a failed check raised no error.")
-
-    raising = Callback(fail, [which, *(view for each in operands for view in each)], 0, "check", site, only_raises=True)
-    return [subroutine, Branch(failed, [raising]), *run[end:]]
+    exchange = Buffer()
+    callbacks = [
+        dataclasses.replace(step, views=[_appended(exchange, view) for view in step.views])
+        for step in every
+        if isinstance(step, Callback)
+    ]
+    views = [View(buffer, _BYTE, (), ()) for buffer in (*shared, exchange)]
+    return [Subroutine(inside, views, callbacks, site), *run[end:]]
 
 
 def _appended(buffer: Buffer, like: View) -> View:

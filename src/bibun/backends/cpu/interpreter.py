@@ -8,7 +8,7 @@ from bibun.backends.cpu.records import FOREIGN_OPERANDS, Action, Instruction, op
 from bibun.codegen import jit
 from bibun.codegen.ir import BOOL, BYTE, INT, POINTER, WORD, Function, Module, Phi, Register
 from bibun.codegen.machine import host
-from bibun.codegen.steps import INTERRUPTED, POLL_CYCLES
+from bibun.codegen.steps import POLL_CYCLES, RAISED
 
 
 def is_interrupted(code: Function) -> Register:
@@ -17,6 +17,15 @@ def is_interrupted(code: Function) -> Register:
     status = code.call("PyErr_CheckSignals", [], INT)
     code.call("PyGILState_Release", [state])
     return status.differs(0)
+
+
+def call_raises(function: Register) -> Register:
+    """Call a Python object. The result says whether it has raised."""
+    code = function.code
+    state = code.call("PyGILState_Ensure", [], INT)
+    code.call("Py_DecRef", [result := code.call("PyObject_CallNoArgs", [function], POINTER)])
+    code.call("PyGILState_Release", [state])
+    return result.equals(0)
 
 
 def define_interpreter(code: Function) -> None:
@@ -57,13 +66,10 @@ def define_interpreter(code: Function) -> None:
                 work.value = code.literal(0)
                 fail_if(is_interrupted(code))
             with code.when(action.equals(Action.CALL)):
-                state = code.call("PyGILState_Ensure", [], INT)
-                code.call("Py_DecRef", [result := code.call("PyObject_CallNoArgs", [subject], POINTER)])
-                code.call("PyGILState_Release", [state])
-                fail_if(result.equals(0))
+                fail_if(call_raises(subject))
             with code.when(action.equals(Action.SUBROUTINE), [work]):
                 cycles = code.call(subject, [Instruction.OPERANDS.of(instruction)], WORD)
-                fail_if(cycles.equals(INTERRUPTED))
+                fail_if(cycles.equals(RAISED))
                 work.value = work.value + cycles
             with code.when(action.equals(Action.FOREIGN)):
                 pointers = [operand_address(Instruction.OPERANDS.of(instruction), n) for n in range(FOREIGN_OPERANDS)]

@@ -68,7 +68,10 @@ class LinkedProgram:
                 at = self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES + step.cycles)
                 self.positions.append((step, at))
             elif isinstance(step, Subroutine):
-                at = self._instruction(Action.SUBROUTINE, self._routines[step].address, step.views, fixed_cycles(step))
+                functions = list(map(self._callback, step.callbacks))
+                self.kept += [functions, table := np.array(list(map(id, functions)), np.int64)]
+                operands: list[View | tuple[int, int]] = [*step.views, (0, table.ctypes.data)]
+                at = self._instruction(Action.SUBROUTINE, self._routines[step].address, operands, fixed_cycles(step))
                 self.positions.append((step, at))
             else:
                 self._launch(step, shard or 0)

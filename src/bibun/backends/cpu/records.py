@@ -42,7 +42,7 @@ class Action(IntEnum):
     FOREIGN = auto()
     """Call the C function at `SUBJECT` with the operands' addresses, and make the last one's int 0 or 1."""
     SUBROUTINE = auto()
-    """Run the function at `SUBJECT` on the operands. It returns its work, or says that a signal's handler raised."""
+    """Run the function at `SUBJECT` on the operands. It returns its work, or says that Python has raised."""
 
 
 FOREIGN_OPERANDS = 11

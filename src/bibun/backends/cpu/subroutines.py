@@ -5,15 +5,15 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 
-from bibun.backends.cpu.interpreter import is_interrupted
+from bibun.backends.cpu.interpreter import call_raises, is_interrupted
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.loops import emit_loops
 from bibun.backends.cpu.records import operand_address
 from bibun.codegen.elementwise import is_long
-from bibun.codegen.ir import POINTER, WORD, Function, Module, Register
+from bibun.codegen.ir import BOOL, POINTER, WORD, Function, Module, Register
 from bibun.codegen.jit import Routine, Translation, lock
 from bibun.codegen.machine import Machine
-from bibun.codegen.steps import emit_subroutine
+from bibun.codegen.steps import Device, emit_subroutine
 from bibun.lowering.memory import Subroutine
 
 _SCALAR_OPERATIONS = 320
@@ -38,13 +38,22 @@ def compile_subroutines(subroutines: Iterable[Subroutine], machine: Machine) -> 
 
 
 def subroutine_module(subroutine: Subroutine, machine: Machine) -> Module:
-    """Defines `i64 subroutine(operands)`."""
+    """Defines `i64 subroutine(operands)`. After its views comes an array of its callbacks' Python objects."""
     module = Module(machine, 2, is_optimised=True)
-    emit_subroutine(module, "steps", subroutine, _emit_nest, is_interrupted)
+    emit_subroutine(module, "steps", subroutine, Device(_emit_nest, is_interrupted, _call_back))
     code = Function(module, "subroutine", [(POINTER, 1)], "i64")
-    pointers = [operand_address(code.parameters[0], number) for number in range(len(subroutine.views))]
+    pointers = [operand_address(code.parameters[0], number) for number in range(len(subroutine.views) + 1)]
     code.finish(code.call("steps", pointers, WORD))
     return module
+
+
+def _call_back(table: Register, number: int) -> Register:
+    """Through a function of its own, since each check has one such call."""
+    code, name = table.code, "call_back"
+    if name not in code.module.definitions:
+        inner = Function(code.module, name, [(POINTER, 1)], "i1", noalias=0)
+        inner.finish(call_raises(inner.parameters[0].load(POINTER)))
+    return code.call(name, [table.offset(number, WORD)], BOOL)
 
 
 def code_size(kernel: Kernel) -> int:
