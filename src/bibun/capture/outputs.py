@@ -214,6 +214,10 @@ class Outputs:
     def _build_object(self, name: str, value: Any) -> None:
         kind, constant = type(value), self.code.constant
         base = builtin_base(value)
+        if hasattr(kind, "STANDS_FOR") and hasattr(kind, "rebuilt"):
+            function, *arguments = value.rebuilt()
+            self.lines.append(f"{name} = {constant(function)}{self.listed(arguments)}")
+            return
         if hasattr(kind, "STANDS_FOR"):
             raise Unbuildable(value)
         if base in (tuple, frozenset):

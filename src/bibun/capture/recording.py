@@ -15,7 +15,7 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING, Check
 from bibun.capture.code_text import CodeText
-from bibun.capture.flow.builtins import Structuring
+from bibun.capture.extents.machine import Machine
 from bibun.capture.flow.overlaps import refuse_stale_reads
 from bibun.capture.frames import Abort
 from bibun.capture.gradients import join_graphs, refuse_outer_graphs
@@ -90,7 +90,7 @@ class Recording(Inputs, Observer):
     def __init__(self, trace: Trace, tree: Tree, path: list[Segment], log: list, hints: Hints) -> None:
         super().__init__(trace, tree.history)
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
-        self.interpreter = Structuring(self)
+        self.interpreter = Machine(self)
         self._is_building = False
         self._seen: dict[type, list] = {}
         self._count = 0

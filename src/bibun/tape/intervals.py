@@ -1,5 +1,6 @@
 """Interval analysis of a trace's integer scalars. It settles comparisons, and spares loops most of their checks."""
 
+import collections
 import itertools
 import math
 import operator
@@ -15,6 +16,13 @@ Interval = tuple[Any, Any]
 """The least and the greatest value."""
 _ANY = (-(2**63), 2**63 - 1)
 _TRUTH = (0, 1)
+_DEEPEST = 10
+_FACTORS: dict[Any, Any] = {
+    elementwise.add: (1, 1),
+    elementwise.subtract: (1, -1),
+    elementwise.negative: (-1,),
+    **dict.fromkeys((cast, reshape, elementwise.stop_gradient), (1,)),
+}
 
 
 def interval_of(value: Any) -> Interval:
@@ -39,6 +47,34 @@ def narrow(value: Any, low: Any, high: Any) -> None:
     """Declare that wherever this traced integer is computed, it lies between the two."""
     known = interval_of(value)
     value.recorder.intervals[value.index] = max(known[0], low), min(known[1], high)
+
+
+def difference(a: Any, b: Any) -> int | None:
+    """`a - b`, if that is a constant: as where one is `2 * i + 3` and the other `2 * i`."""
+    terms: collections.Counter[Any] = collections.Counter()
+    for value, sign in ((a, 1), (b, -1)):
+        if type(value) is int:
+            terms[None] += sign * value
+        elif hasattr(value, "recorder"):
+            _add_terms(terms, value.recorder, value.index, sign, _DEEPEST)
+        else:
+            terms[id(value)] += sign
+    return None if any(factor for term, factor in terms.items() if term is not None) else terms[None]
+
+
+def _add_terms(terms: Any, trace: Any, index: int, factor: int, depth: int) -> None:
+    node, (low, high) = trace.nodes[index], trace.intervals.get(index, _ANY)
+    ends = [trace.intervals.get(operand) for operand in node.operands]
+    factors = _FACTORS.get(node.primitive) if depth and all(ends) else None
+    if node.primitive is elementwise.multiply and depth and all(ends):
+        factors = (ends[1][0], 0) if ends[1][0] == ends[1][1] else (0, ends[0][0]) if ends[0][0] == ends[0][1] else None
+    if low == high:
+        terms[None] += factor * low
+    elif factors is None or node.type.dtype.kind != "i":
+        terms[id(trace), index] += factor
+    else:
+        for operand, each in zip(node.operands, factors, strict=True):
+            _add_terms(terms, trace, operand, factor * each, depth - 1)
 
 
 def derive(node: Node, known: Mapping[int, Interval]) -> Interval:

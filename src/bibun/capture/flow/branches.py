@@ -14,6 +14,7 @@ from bibun.capture import bodies
 from bibun.capture.body_heap import BodyHeap, version
 from bibun.capture.flow import text
 from bibun.capture.flow.frames import Path, UsersFrame
+from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Builder, Merger, entering, is_number
 from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, owner, stale
 from bibun.capture.forms import Form
@@ -59,6 +60,11 @@ class Branching(Interpreter):
 
     def frame_type(self, is_library: bool) -> type[Frame]:
         return Frame if is_library else UsersFrame
+
+    def rows_of(self, value: Any) -> Indexed | None:
+        """What a `for` over a container goes through."""
+        is_array = isinstance(value, Wrapper) or (type(value) is np.ndarray and not self.heap.is_shared(value))
+        return Items(self, value) if type(value) in (tuple, list) or (is_array and value.shape) else None
 
     # Truth.
 

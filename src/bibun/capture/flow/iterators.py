@@ -68,7 +68,8 @@ class Items(Indexed):
         self._container, self.is_uniform = container, type(container) not in (tuple, list)
 
     def length(self) -> Any:
-        return self.machine.fix(self.machine.call(len, (self._own(self._container),)))
+        length = self.machine.call(len, (self._own(self._container),))
+        return length if isinstance(length, Wrapper) else self.machine.fix(length)
 
     def item(self, at: Any) -> Any:
         return self.machine.get_item(self._own(self._container), at)
@@ -194,7 +195,7 @@ class RunTimeRange:
         return iter(self.fixed())
 
 
-def indexed(machine: Machine, value: Any) -> Indexed | None:
+def indexed(machine: Any, value: Any) -> Indexed | None:
     kind = type(value)
     if kind is range:
         return Steps(machine, value.start, value.stop, value.step)
@@ -202,8 +203,7 @@ def indexed(machine: Machine, value: Any) -> Indexed | None:
         return value.steps()
     if kind is Cursor and not machine.heap.is_shared(value):
         return Shifted(machine, value.sequence, value.hand_over().offset)
-    is_array = isinstance(value, Wrapper) or (kind is np.ndarray and not machine.heap.is_shared(value))
-    return Items(machine, value) if kind in (tuple, list) or (is_array and value.shape) else None
+    return machine.rows_of(value)
 
 
 def as_integer(machine: Machine, value: Any) -> Any:
@@ -214,11 +214,13 @@ def as_integer(machine: Machine, value: Any) -> Any:
 
 
 def smaller(a: Any, b: Any) -> Any:
-    return _python_integer(np.minimum(a, b))
+    (low, high), (least, most) = interval_of(a), interval_of(b)
+    return a if high <= least else b if most <= low else _python_integer(np.minimum(a, b))
 
 
 def larger(a: Any, b: Any) -> Any:
-    return _python_integer(np.maximum(a, b)) if isinstance(a, Wrapper) or isinstance(b, Wrapper) else max(a, b)
+    (low, high), (least, most) = interval_of(a), interval_of(b)
+    return a if low >= most else b if least >= high else _python_integer(np.maximum(a, b))
 
 
 def _python_integer(value: Any) -> Any:

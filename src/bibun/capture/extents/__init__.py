@@ -1,0 +1,11 @@
+"""Arrays whose lengths are known only at run time, such as `a[i, :j]` and `x[mask]`.
+
+A tape's shapes are fixed, so these never reach it. Each is a rule for one element, and becomes a native loop where it
+is summed or stored. Any other use needs the lengths themselves, and so makes a cut.
+
+    lengths    a length with its bound, and loops over such lengths
+    ragged     the array, with its arithmetic and its writes
+    indexing   slices, masks and integer arrays
+    functions  NumPy's functions
+    machine    where the interpreter hands over to these
+"""
