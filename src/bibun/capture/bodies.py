@@ -43,6 +43,7 @@ from bibun.control import tapes
 from bibun.control.dependence import may_reach
 from bibun.custom.callbacks import Callback
 from bibun.ops import levels, path_conditions
+from bibun.ops.conversions import ConversionError
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.recording import running_trace
@@ -153,9 +154,14 @@ def _record(job: Job) -> Recording:
             return interpreter.run(lambda: _record(job))
     if levels.innermost() <= 0:
         first = _Tracer(job, interpreter, under=True)
-        recording = first.settle()
-        if first.updates or not first.differentiable:
-            return recording
+        try:
+            recording = first.settle()
+        except ConversionError:  # A Variable was written into a plain array, which can become one only above them.
+            if first.updates:
+                raise
+        else:
+            if first.updates or not first.differentiable:
+                return recording
     return _Tracer(job, interpreter, under=False).settle()
 
 

@@ -345,10 +345,12 @@ class Frame:
         self.machine.heap.change(Effect(method, (self.stack[-depth], *args)))
 
     def list_append(self, depth: int) -> None:
-        self._fill(depth, list.append, self.stack.pop())
+        item = self.stack.pop()
+        self.machine.call(list.append, (self.stack[-depth], item))
 
     def list_extend(self, depth: int) -> None:
-        self._fill(depth, list.extend, list(self.machine.iterate(self.stack.pop())))
+        items = self.stack.pop()
+        self.machine.call(list.extend, (self.stack[-depth], items))
 
     def set_add(self, depth: int) -> None:
         self._fill(depth, set.add, self.machine.key(self.stack.pop()))

@@ -248,7 +248,9 @@ class Outputs:
         else:
             raise Unbuildable(value)
         self.lines.append(f"{name} = {made}")
-        if base in _FILLED_BY:
+        if kind is list and len(value) == 1 and getattr(type(value[0]), "STANDS_FOR", None) is list:
+            self.lines.append(f"{name} += {self.build(value[0])}")  # That stands for all its items.
+        elif base in _FILLED_BY:
             items = self.listed(
                 base.items(value) if issubclass(base, dict) else base.__iter__(value), pairs=issubclass(base, dict)
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.capture.segments import TooLarge
 from bibun.capture.values import Symbol, stands_for_numpy
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
@@ -53,7 +54,7 @@ def check_like_python(method: str, operands: tuple[Any, ...], result: Any, *, in
     elif result.dtype.kind == "i" and method in _ESTIMATES and not _is_safe(method, operands, result, in_body):
         # One that has wrapped is off by 2**64 or more, which no rounding of the estimate can hide.
         has_wrapped = np.abs(_ESTIMATES[method](*(1.0 * x for x in operands)) - result) > 2.0**62
-        _raise_if(has_wrapped, OverflowError, _TOO_LONG)
+        _raise_if(has_wrapped, TooLarge, _TOO_LONG)
 
 
 def _is_safe(method: str, operands: tuple[Any, ...], result: Any, in_body: bool) -> bool:
@@ -66,7 +67,7 @@ def _is_safe(method: str, operands: tuple[Any, ...], result: Any, in_body: bool)
 
 def _check_power(base: Any, exponent: Any, result: Any) -> None:
     if type(exponent) is not int:
-        _raise_if((base < 0) & (exponent != np.floor(exponent)), OverflowError, "a power is complex. Use np.power.")
+        _raise_if((base < 0) & (exponent != np.floor(exponent)), TooLarge, "a power is complex. Use np.power.")
     if isinstance(exponent, Wrapper) or not 0 <= exponent <= 1:
         _raise_if(np.isinf(result) & np.isfinite(base) & np.isfinite(exponent), OverflowError, "result out of range")
 

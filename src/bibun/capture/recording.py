@@ -15,7 +15,7 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING, Check
 from bibun.capture.code_text import CodeText
-from bibun.capture.extents.machine import Machine
+from bibun.capture.extents.listing import Listing
 from bibun.capture.flow.overlaps import refuse_stale_reads
 from bibun.capture.frames import Abort
 from bibun.capture.gradients import join_graphs, refuse_outer_graphs
@@ -25,17 +25,16 @@ from bibun.capture.linking import Linker
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
-from bibun.capture.segments import MISS, Caution, Cut, Hints, Segment, Structure
+from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Retrace, Segment, Structure
 from bibun.capture.tracebacks import users_part, with_frames
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import Symbol
 from bibun.ops import levels
 from bibun.ops.primitive import Primitive, Value
 from bibun.ops.recording import running_trace
-from bibun.ops.shaping import broadcast
 from bibun.ops.views import family
 from bibun.ops.windows import place
-from bibun.tape.tape import Node, argument, constant, subtapes
+from bibun.tape.tape import Node, Tape, argument, subtapes
 from bibun.tape.tracing import (
     MOST_NODES,
     CompileError,
@@ -90,7 +89,7 @@ class Recording(Inputs, Observer):
     def __init__(self, trace: Trace, tree: Tree, path: list[Segment], log: list, hints: Hints) -> None:
         super().__init__(trace, tree.history)
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
-        self.interpreter = Machine(self)
+        self.interpreter = Listing(self)
         self._is_building = False
         self._seen: dict[type, list] = {}
         self._count = 0
@@ -327,11 +326,7 @@ class Recording(Inputs, Observer):
         """The nodes of the private arrays that outlive the cut. Any of them may be needed, on one path or another."""
         others = {*(id(value) for value, _ in escaped), *map(id, self.flats.values())}
         nodes = {x.index for x in live if x._origin is None and id(x) not in others and not self.is_shared(x)}
-        return sorted(node for node in nodes if node not in self.constants and not self._is_constant(node))
-
-    def _is_constant(self, index: int) -> bool:
-        node = self.trace.nodes[index]
-        return (self.trace.nodes[node.operands[0]] if node.primitive is broadcast else node).primitive is constant
+        return sorted(node for node in nodes if node not in self.constants and not self.trace.is_constant(node))
 
     def _resume(self, escaped: list[Any], carried: Sequence[int], live: list[Traced]) -> Any:
         """Start the next segment, in which all that was shared has to be read again."""
@@ -423,6 +418,8 @@ class Recording(Inputs, Observer):
         run, plan = linker.link(result, self.tree.known_plan)
         if plan is not None:
             refuse_stale_reads(plan.tape)
+            if self.interpreter.structure.may_outgrow and _has_effects(plan.tape):
+                refuse("a loop both prints and appends to a list, and may have to run twice.", "Print after the loop.")
         sources = self.guards.sources
         segment = Segment(self.guards.rows(), [source.path for source in sources], run, plan, cut, hints)
         segment.array_types, segment.structure = linker.array_types, self.interpreter.structure
@@ -435,9 +432,9 @@ class Recording(Inputs, Observer):
         try:
             result = self.outside(segment.run, values)
         except BaseException as error:  # It came from an earlier line, so no handler that is active now applies.
-            if isinstance(error, OverflowError) and self._may_unroll(error):  # Python's own numbers may do better.
-                self.hints = self.hints._replace(caution=Caution.UNROLLED)
-                raise Abort(_Restart(self.hints)) from None
+            if isinstance(error, Retrace) and (hints := self._assuming_less(error)) is not None:
+                self.hints = hints
+                raise Abort(_Restart(hints)) from None
             if self._count and isinstance(error, Exception) and segment.can_repeat and not self.hints.stepwise:
                 raise Abort(_Restart(self.hints._replace(stepwise=True))) from None
             raise Abort(error) from None
@@ -447,10 +444,28 @@ class Recording(Inputs, Observer):
             refuse("an array changed its shape or dtype in place while the function was traced.", "Bind a new array.")
         return result
 
+    def _assuming_less(self, error: Retrace) -> Hints | None:
+        if isinstance(error, Outgrown):
+            return self.hints._replace(room=8 * self.hints.room)
+        return self.hints._replace(caution=Caution.UNROLLED) if self._may_unroll(error) else None
+
     def _keep(self, segment: Segment) -> None:
         segment.link()
-        if not self.hints.stepwise and self.hints.caution == segment.hints.caution:
+        if segment.plan is not None and segment.structure.is_native and not _has_effects(segment.plan.tape):
+            segment.miss_on_retrace()
+        if not self.hints.stepwise and (self.hints.caution, self.hints.room) == (
+            segment.hints.caution,
+            segment.hints.room,
+        ):
             self.tree.add(self.segments[-1] if self.segments else None, segment)
+
+
+def _has_effects(tape: Tape) -> bool:
+    """Other than raising."""
+    return any(
+        (x.primitive.effectful and not x.primitive.only_raises) or any(map(_has_effects, subtapes(x)))
+        for x in tape.nodes
+    )
 
 
 def _unrolled_size(nodes: Sequence[Node]) -> int:

@@ -20,6 +20,18 @@ MISS: Any = object()
 """What a segment's `run` returns when its arrays do not fit. It has then done nothing."""
 
 
+class Retrace(Exception):
+    """Raised by native code, which has then done nothing, if the trace has assumed too much of a loop."""
+
+
+class Outgrown(Retrace):
+    """A list has more items than it was given room for."""
+
+
+class TooLarge(Retrace, OverflowError):
+    """One of Python's numbers has become something that no array can hold."""
+
+
 class Caution(enum.IntEnum):
     """How much of Python's control flow stays in Python, since a trace with less of it there has failed."""
 
@@ -40,6 +52,8 @@ class Structure:
     """The data decide a native branch, or when a native loop ends."""
     has_overlaps: bool = False
     """A branch that could have been a cut has left arrays that may be one. After a cut, that could not be undone."""
+    may_outgrow: bool = False
+    """A loop appends to a list whose length has no known bound."""
     unrolled: dict[Site, str] = dataclasses.field(default_factory=dict)
     """By its line, why each long loop is not native."""
 
@@ -55,6 +69,8 @@ class Hints(NamedTuple):
     stepwise: bool = False
     """The tape is known to raise, so each operation that could do that runs by itself. Such segments are not kept."""
     caution: Caution = Caution.NONE
+    room: int = 1
+    """How many times the estimated room the lists get that loops append to."""
 
 
 class Cut:
@@ -119,6 +135,17 @@ class Segment:
     def can_repeat(self) -> bool:
         """Whether its tape, having failed, is sure to have done nothing that anyone could see."""
         return self.plan is not None and self.plan.is_compiled and not self.plan.executable.callbacks
+
+    def miss_on_retrace(self) -> None:
+        run = self.run
+
+        def run_or_miss(values: Any) -> Any:
+            try:
+                return run(values)
+            except Retrace:
+                return MISS
+
+        self.run = run_or_miss
 
     def explain_miss(self, *arguments: Any) -> tuple[int, str] | None:
         """How far its guard gets, and what has changed."""

@@ -181,6 +181,10 @@ class Trace:
             waiting += found
         return needed
 
+    def is_constant(self, index: int) -> bool:
+        node = self.nodes[index]
+        return (self.nodes[node.operands[0]] if node.primitive is broadcast else node).primitive is constant
+
     def contents(self, index: int) -> np.ndarray | None:
         """The value of a node, if it follows from constants and `sources` alone."""
         moved = {each: position for position, each in enumerate(sorted(self.ancestors([index])))}

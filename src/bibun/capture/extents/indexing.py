@@ -153,7 +153,7 @@ def _clipped(machine: Any, part: slice, whole: Length) -> Run:
 
     start, stop = map(clipped, (part.start, part.stop), ends if step > 0 else ends[::-1])
     apart = difference(stop, start)
-    count = Steps(machine, *((start, stop) if apart is None else (0, apart)), step).length()
+    count = (Steps(machine, start, stop, step) if apart is None else Steps(machine, 0, apart, step)).length()
     return Run(start, step, length_of(count, -(-bound_of(whole) // abs(step))))
 
 

@@ -101,7 +101,7 @@ class Machine(Structuring):
             elif in_place and isinstance(left, Ragged | np.ndarray | Wrapper) and not getattr(left, "is_scalar", False):
                 with np.errstate(all="ignore"):
                     function(*map(example, operands))  # It raises if the result does not fit the dtype.
-                write(self, *operands, getattr(operator, plain))
+                write(self, operands[0], operands[1], getattr(operator, plain))
                 return left
             else:
                 result = elementwise(self, getattr(operator, plain), *operands)
@@ -301,7 +301,7 @@ class Machine(Structuring):
         if not all(is_integer) or not any(map(self._is_computed, sizes)) or len(args) > (2 if name == "arange" else 1):
             return NotImplemented
         sizes, dtype = [as_integer(self, each) for each in sizes], self.prepare(dtype, lift=False)
-        steps, own = Steps(self, *(0, *sizes)[-2:], 1), reaching(self)
+        steps, own = Steps(self, (0, *sizes)[-2], sizes[-1], 1), reaching(self)
         lengths = [steps.length()] if name == "arange" else sizes
         if any(interval_of(each)[1] > MOST_STORED for each in lengths):
             return NotImplemented

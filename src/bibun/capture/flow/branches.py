@@ -151,7 +151,7 @@ class Branching(Interpreter):
 
     def speculate(self, attempt: Callable[[], Result]) -> Result | Exception:
         """What it returns or raises. It has modes of its own, so none that it enters can be left on."""
-        saved = self.unwound, self.raised_by_user
+        saved, overlaps = (self.unwound, self.raised_by_user), self.overlaps.copy()
         self.nesting += 1
         try:
             if self.nesting > _DEEPEST:
@@ -162,6 +162,7 @@ class Branching(Interpreter):
             self.structure.is_native = True
             return result
         except Exception as error:
+            self.overlaps = overlaps
             return error.with_traceback(None)
         finally:
             self.nesting -= 1

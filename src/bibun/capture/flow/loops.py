@@ -1,9 +1,10 @@
 """Traces one step of a Python loop, with the variables that it changes as carries."""
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,23 +18,39 @@ from bibun.capture.flow.iterators import Cursor, Shifted, Steps
 from bibun.capture.flow.merging import ABSENT, Builder, Fixed, Merger, Mismatch, entering, is_number
 from bibun.capture.flow.overlaps import Binding, owner
 from bibun.capture.forms import Form
+from bibun.capture.heap import Heap
 from bibun.capture.values import Symbol
 from bibun.control import tapes
 from bibun.control.scan import Loop
 from bibun.control.while_loops import while_loop
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import recording as recording_on
-from bibun.tape.intervals import interval_of, narrow
-from bibun.tape.tape import Site, Tape
+from bibun.tape.intervals import difference, interval_of, narrow
+from bibun.tape.tape import Site, Tape, subtapes
 from bibun.tape.tracing import CompileError, Traced, refuse
 
 _SHORT, _SHORT_AROUND_LOOPS = 8, 3
 """A loop of up to this many steps is unrolled."""
 _LONGEST_PERIOD = 3
+_MOST_CONSTANT_WORK = 2000
 _MOST_PASSES = 16
 
 
+class Counter(Protocol):
+    """Something in the heap that loops step, such as the length of a list."""
+
+    count: Any
+    holder: Heap
+
+
 class Looping(Branching):
+    def __init__(self, heap: Any) -> None:
+        super().__init__(heap)
+        self.bounds: list[float] = []
+        """The most steps of each loop that is being traced."""
+        self.counters: set[Counter] = set()
+        """Those that the present step has changed."""
+
     def loop(self, frame: UsersFrame, latch: int) -> list[Path] | None:
         """The paths that leave the loop, or None if its next step has to run by itself."""
         failures, site = frame.failures.get(latch, 0), Site(frame.code.co_filename, frame.decoded.line(latch + 1))
@@ -105,6 +122,8 @@ class _Loop:
 
     def _trace_period(self) -> Callable[[], list[Path]]:
         self._seed()
+        self.strides: dict[Counter, int | None] = {}
+        """By how much each counter grows in a step, if that is a constant. It is then known in and after the loop."""
         for _ in range(_MOST_PASSES):
             going = True if self.runs else self.count > 0
             job = bodies.Job("a loop", [self._step], self._name, [going, 0, *self.starts], steps=self._trips())
@@ -148,7 +167,8 @@ class _Loop:
         versions = list(map(version, leaves))
         with machine.in_body() as heap:
             build = Builder(leaves, lambda value: entering(heap, value))
-            back, exits, more = self._go_round(list(map(build, self.plan)), counter, heap)
+            with self._counting(counter, heap):
+                back, exits, more = self._go_round(list(map(build, self.plan)), counter, heap)
             merger = self._merge(back, exits, heap)
             if any(len(now) != len(was) or any(map(operator.is_not, now, was)) for now, was in build.mutable()):
                 raise Mismatch("the loop changes a container, and also binds its name anew.")
@@ -162,11 +182,40 @@ class _Loop:
         ]
         return [going, counter + self.period, *merger.columns[1]]
 
+    @contextlib.contextmanager
+    def _counting(self, counter: Traced, heap: BodyHeap) -> Iterator[None]:
+        machine, trips = self.machine, self._trips()
+        most = (
+            math.inf if self.count is math.inf else interval_of(self.count)[1] if trips is None else trips * self.period
+        )
+        narrow(counter, 0, min(most, 2**62) - (1 if trips is None else self.period))
+        before = {}
+        for each, stride in self.strides.items():
+            if stride is not None:
+                each.count = before[each] = heap.adopt(self._start_of(each)) + stride * counter
+        outer, machine.counters = machine.counters, set()
+        machine.bounds.append(most if trips is None else trips)
+        try:
+            yield
+        finally:
+            machine.bounds.pop()
+            stepped, machine.counters = {each for each in machine.counters if _is_outside(each.holder, heap)}, outer
+        outer |= stepped
+        known = dict(self.strides)
+        for each in stepped - {each for each, stride in known.items() if stride is None}:
+            grown = difference(each.count, before.get(each, heap.adopt(self._start_of(each))))
+            is_steady = grown is not None and grown == self.period * known.get(each, grown // self.period)  # type: ignore[operator]
+            self.strides[each] = grown // self.period if is_steady else None  # type: ignore[operator]
+        if self.strides != known:
+            raise _Again
+
+    def _start_of(self, counter: Counter) -> Any:
+        with self.machine.using(self.outside):
+            return counter.count
+
     def _go_round(self, values: list[Any], counter: Traced, heap: BodyHeap) -> tuple[Path, list[Path], Any]:
         """The path that comes back to the latch, those that leave, and whether there is an item for another step."""
         machine, frame, trips, more = self.machine, self.frame, self._trips(), True
-        last = self.period * (trips - 1) if trips is not None else interval_of(self.count)[1] - 1
-        narrow(counter, 0, 2**62 if self.count is math.inf else last)
         if self.slot is not None:
             cursor = self.start.values[self.slot]
             rest = Shifted(machine, Shifted(machine, cursor.sequence, cursor.offset), counter)
@@ -215,8 +264,10 @@ class _Loop:
         starts = [owner(self.outside, x) for x in sharing.overwritten]
         if self.is_first and any(x is not None and self.outside.is_shared(x) for x in starts):
             raise Mismatch("the loop writes into the array with which a variable starts, and binds that anew.")
-        if trips is not None and len(self.leaving) == 1:
-            results = Loop(body, recording.carries, [], recording.constants, trips, False).run()
+        if trips is not None and _is_small_and_constant(body, [*recording.carries, *recording.constants], trips):
+            raise _Short
+        if is_counted := trips is not None and len(self.leaving) == 1:
+            results = Loop(body, recording.carries, [], recording.constants, trips or 0, False).run()
         else:
             operands = (*recording.carries, *recording.constants)
             if self.slot is None and _ends_soon(body, operands, len(recording.carries)):
@@ -226,7 +277,11 @@ class _Loop:
             results = while_loop(*operands, test=test, body=body, carried=len(recording.carries))
 
         def commit() -> list[Path]:
+            steps = self.period * (trips or 0)
+            ends = {each: each.count + x * steps for each, x in self.strides.items() if x and is_counted}
             values = recording.finish(results)[2:]
+            for each, end in ends.items():
+                each.count = end
             for array in sharing.overwritten:
                 machine.mark_stale(array)
             sharing.record([*values, *machine.stored(recording)], may_be_skipped=not self.runs)
@@ -248,8 +303,29 @@ class _Loop:
         return commit
 
 
+def _is_outside(holder: Heap, heap: Heap) -> bool:
+    return isinstance(heap, BodyHeap) and (heap.parent is holder or _is_outside(holder, heap.parent))
+
+
 def _is_scalar(value: Any) -> bool:
     return is_number(value) and (type(value) is Symbol or Form.of(value).scalar)
+
+
+def _is_small_and_constant(body: Tape, operands: Sequence[Value], trips: int) -> bool:
+    """Unrolled, it is worked out in the trace, and its numbers stay Python's."""
+    if any(
+        isinstance(x, Wrapper) and not (isinstance(x, Traced) and x.recorder.is_constant(x.index)) for x in operands
+    ):
+        return False
+    return trips * _work(body) <= _MOST_CONSTANT_WORK
+
+
+def _work(tape: Tape) -> float:
+    """How many operations it runs."""
+    steps = (math.inf if node.primitive is while_loop else node.params.get("length", 1) for node in tape.nodes)
+    return sum(
+        1 + sum(count * _work(each) for each in subtapes(node)) for count, node in zip(steps, tape.nodes, strict=True)
+    )
 
 
 def _ends_soon(body: Tape, operands: Sequence[Value], carried: int) -> bool:

@@ -68,6 +68,10 @@ class Overlaps:
     def __bool__(self) -> bool:
         return any(first() is not None and second() is not None for first, second in self._pairs)
 
+    def copy(self) -> "Overlaps":
+        (copy := Overlaps())._pairs = list(self._pairs)
+        return copy
+
     def add(self, heap: Heap, result: Any, others: Iterable[Any]) -> None:
         found = {id(x): x for other in others for x in self.group(heap, other)}
         self._pairs += [(weakref.ref(result), weakref.ref(x)) for x in found.values() if x is not result]
@@ -104,6 +108,8 @@ class Sharing:
         self._sources = [{entered[key] for key in end & entered.keys()} for end in ends]
         """For each binding, those whose arrays it may be given."""
         self._outer = [[outer[key] for key in end & outer.keys()] for end in ends]
+        self._kept = [[outer[id(x)] for x in overlaps.group(heap, each.before) if id(x) in outer] for each in bindings]
+        """For each binding, the arrays outside that may come to be what the step starts with."""
         self._together = [pair for pair in itertools.combinations(range(len(ends)), 2) if ends[pair[0]] & ends[pair[1]]]
         starts = [self._memory([each.start]) for each in bindings]
         self._together += [(a, b) for a, b in itertools.combinations(range(len(ends)), 2) if starts[a] & starts[b]]
@@ -130,6 +136,9 @@ class Sharing:
         return bool(self._together or any(self._outer) or any(self._sources))
 
     def record(self, results: Sequence[Any], may_be_skipped: bool) -> None:
+        for at, kept in enumerate(self._kept):
+            for start in (owner(self._outside, self._bindings[each].start) for each in self._reaching(at) if kept):
+                self._overlaps.add(self._outside, start, kept) if start is not None else None
         for at, result in enumerate(results):
             if owner(self._outside, result) is None:
                 continue

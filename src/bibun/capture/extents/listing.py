@@ -1,0 +1,325 @@
+"""Turns the lists that native loops append to or index into `Rows`, and stands between those and the code."""
+
+import functools
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bibun.capture.array_calls import is_pure_numpy
+from bibun.capture.body_heap import BodyHeap
+from bibun.capture.extents.lists import InnerRows, ItemType, Nested, Rows, Table, common_type, item_type, items_type
+from bibun.capture.extents.machine import Machine
+from bibun.capture.extents.ragged import Ragged
+from bibun.capture.flow.iterators import Indexed, Items
+from bibun.capture.flow.merging import Mismatch
+from bibun.capture.flow.overlaps import owner
+from bibun.capture.heap import Effect
+from bibun.capture.operands import NO_KEYWORDS
+from bibun.capture.segments import Outgrown
+from bibun.capture.values import DISPATCHER
+from bibun.ops.gathering import require
+from bibun.ops.primitive import ArrayType
+from bibun.tape.intervals import interval_of
+from bibun.tape.tracing import CompileError, user_site
+
+_GUESS = 4096
+"""The room for the items of a loop whose length is not known. The call is traced again if that is too little."""
+_LONGEST = 2**24
+_JOINING = (np.concatenate, np.hstack, np.vstack, np.column_stack, np.dstack, np.block, np.stack)
+
+
+class _Needs(CompileError):
+    """A list from outside a body has to be made into rows of this type, with room for more."""
+
+    def __init__(self, target: list, kind: ItemType, more: int, bounds: Sequence[float] = (), site: Any = None) -> None:
+        super().__init__("a loop changes a list.", user_site())
+        self.target, self.kind, self.more, self.appending = target, kind, more, site
+        self.bounds = tuple(bounds)
+        """The most steps of each loop that was running, by which `more` has yet to be multiplied."""
+
+
+class Listing(Machine):
+    def __init__(self, heap: Any) -> None:
+        super().__init__(heap)
+        self._extending: dict[int, Rows] = {}
+        """By the id of a shared list, what the running loop appends to it."""
+        self._copied = np.zeros(1)
+        """It overlaps each array of which a list has only a copy, so that a write into one is noticed."""
+
+    def rows_in(self, value: Any) -> Rows | None:
+        is_marked = type(value) is list and len(value) == 1 and isinstance(value[0], Rows)
+        return value[0] if is_marked and not self.recording.is_shared(value) else None
+
+    # Making rows.
+
+    def speculate(self, attempt: Callable[[], Any]) -> Any:
+        """Lists become rows in the heap that holds them, and are as they were if the attempt fails."""
+        undoing: list[Callable[[], Any]] = []
+        extending, overlaps, result = set(self._extending), self.overlaps.copy(), None
+        try:
+            while isinstance(result := super().speculate(attempt), _Needs):
+                if self.heap.is_shared(result.target) and self.heap is not self.recording:
+                    if self.nesting:
+                        raise result
+                    break
+                if (failure := super().speculate(functools.partial(self._make_rows, result, undoing))) is not None:
+                    result = failure
+                    break
+        finally:
+            added = [self._extending.pop(key) for key in list(self._extending) if key not in extending]
+            if result is None or isinstance(result, Exception):
+                self.overlaps = overlaps
+                for undo in reversed(undoing):
+                    undo()
+        if isinstance(result, Exception) or not added:
+            return result
+
+        def commit() -> Any:
+            for rows in added:
+                self.heap.change(Effect(list.extend, (rows.target, rows)))
+            return result()
+
+        return commit
+
+    def _make_rows(self, need: _Needs, undoing: list[Callable[[], Any]]) -> None:
+        target, bounds = need.target, need.bounds[len(self.bounds) :]
+        steps = math.prod(int(each) for each in bounds if each < _LONGEST) * (
+            _GUESS if max(bounds, default=0) >= _LONGEST else 1
+        )
+        more = need.more * max(steps, 1) * self.recording.hints.room
+        if (rows := self.rows_in(target) or self._extending.get(id(target))) is not None:
+            undoing.append(functools.partial(vars(rows).update, dict(vars(rows))))
+            rows.enlarge(common_type(need.kind, rows.kind), more)
+        elif not self.heap.is_shared(target):
+            items = list(target)
+            rows = Rows.of(
+                self, items, common_type(need.kind, items_type(self, items)) if items else need.kind, len(items) + more
+            )
+            for at, item in enumerate(() if _is_a_number(rows.kind) else items):
+                self._hand_over(item, rows, at, undoing)
+            _replace(target, rows, undoing)
+        elif more:
+            rows = self._extending[id(target)] = Rows.of(self, [], need.kind, more)
+        else:
+            raise Mismatch("a loop indexes or writes into a list from outside the function.", user_site())
+        rows.target, rows.reserved = target, rows.reserved | {need.appending}
+
+    def _hand_over(self, item: Any, rows: Rows, at: Any, undoing: list[Callable[[], Any]]) -> None:
+        """The rows now hold the item. A list becomes a view of them, and an array must not change."""
+        if type(item) is not list:
+            for leaf in self.items(item) if type(item) is tuple else [item]:
+                self._hand_over(leaf, rows, at, undoing) if type(leaf) is tuple else self._note_copied(leaf)
+            return
+        if self.heap.is_shared(item) or type(old := self.rows_in(item)) is InnerRows:
+            raise Mismatch("a list holds one list twice, or one from outside.", user_site())
+        inner = InnerRows(rows, at)
+        if old is not None:
+            undoing.append(functools.partial(vars(old).update, dict(vars(old))))
+            old.successor = inner
+        for position, each in enumerate(() if old or _is_a_number(inner.kind) else item):
+            self._hand_over(each, inner, position, undoing)
+        _replace(item, inner, undoing)
+
+    def _note_copied(self, array: Any) -> None:
+        heap: Any = self.heap
+        while (array := owner(heap, array)) is not None:
+            self.overlaps.add(heap, array, [heap.reach(self._copied, self.recording)])
+            if not isinstance(heap, BodyHeap) or not heap.is_shared(array):
+                return
+            heap, array = heap.parent, heap.outer(array)
+
+    def mark_stale(self, array: Any) -> None:
+        heap, outer = self.heap, array
+        while isinstance(heap, BodyHeap):
+            outer, heap = heap.outer(outer), heap.parent
+        if outer is self._copied:
+            raise Mismatch("the code writes into an array that it has put in a list.", user_site())
+        super().mark_stale(array)
+
+    # Changes.
+
+    def _append(self, target: list, item: Any) -> None:
+        rows, kind = self.rows_in(target) or self._extending.get(id(target)), item_type(self, item)
+        if type(rows) is InnerRows:
+            raise Mismatch("the code appends to a list that is an item of another.", user_site())
+        here = (self.frames[-1].code, self.frames[-1].position)
+        if rows is None or here not in rows.reserved:
+            raise _Needs(target, kind, 1, self.bounds, here)
+        self._check_type(rows, kind)
+        count = rows.count
+        if (most := interval_of(count)[1]) >= rows.room:
+            if most < _LONGEST:
+                raise _Needs(target, rows.kind, most + 1 - rows.room)
+            self.structure.may_outgrow = True
+            require(count < rows.room, "a list has outgrown its room.", Outgrown)
+        rows.put(count, item)
+        self._hand_over(item, rows, count, [])
+        rows.count = count + 1
+        self.counters.add(rows)
+
+    def _check_type(self, rows: Rows, kind: ItemType) -> None:
+        outermost = rows.holding(wider := common_type(rows.kind, kind))
+        if wider != rows.kind:
+            raise _Needs(*outermost, 0)
+
+    def _call_on_list(self, name: str, target: list, args: Sequence[Any]) -> Any:
+        rows, is_outside = self.rows_in(target), self.heap is not self.recording and self.heap.is_shared(target)
+        if name == "append" and len(args) == 1 and self.bounds and self.nesting and is_outside:
+            return self._append(target, args[0])
+        if id(target) in self._extending:
+            raise Mismatch("a loop reads a list from outside the function, and appends to it.", user_site())
+        if (
+            name == "__setitem__"
+            and type(args[0]) is not slice
+            and (rows or (self.nesting and self._is_computed(args[0])))
+        ):
+            kind = item_type(self, args[1])
+            if rows is None and is_outside:
+                raise _Needs(target, kind, 0)
+            if rows is not None and _is_a_number(rows.kind):
+                self._check_type(rows, kind)
+                return rows.put(rows.position(args[0]), args[1])
+        if rows is None:
+            return NotImplemented
+        if name == "append" and is_outside and self.nesting:
+            return self._append(target, args[0])
+        if name == "__len__":
+            return rows.count
+        if name == "__getitem__" and type(args[0]) is not slice:
+            return rows.item(rows.position(args[0]))
+        if name == "__iter__":
+            return self.get_iter(target)
+        if name == "__getitem__" and not isinstance(rows.kind, Nested):
+            parts = [self.call(np.copy, (self.get_item(each, args[0]),)) for each in rows.filled()]
+            columns = [each.stored().source if type(each) is Ragged else each for each in parts]
+            return Rows(self, rows.kind, columns, self.call(len, (parts[0],))).target if len(columns[0]) else []
+        if self.heap is not rows.holder or type(rows) is InnerRows:
+            if name in _READING:
+                return super().call(getattr(list, name), (self.items(target), *args))
+            raise Mismatch(f"a loop calls {name} on a list that it has made into an array.", user_site())
+        target[:] = self.items(target)
+        return NotImplemented
+
+    # Reading.
+
+    def _table(self, sequence: Any) -> Rows:
+        """Rows to read a list or a tuple from, at a position that is known only at run time."""
+        items = self.items(sequence)
+        if not items:
+            raise Mismatch("the code indexes an empty list.", user_site())
+        kind = items_type(self, items)
+        is_outside = type(sequence) is list and self.heap.is_shared(sequence) and not self.recording.is_shared(sequence)
+        if is_outside and (type(kind) is Nested or not _has_only_numbers(kind)):  # Its items may be written into.
+            raise _Needs(sequence, kind, 0)
+        if not _has_only_numbers(kind):
+            raise Mismatch("the code picks one of some arrays by a computed index.", user_site())
+        return Table.of(self, items, kind, len(items))
+
+    def items(self, sequence: Any) -> list[Any]:
+        if id(sequence) in self._extending:
+            raise Mismatch("a loop reads a list from outside the function, and appends to it.", user_site())
+        if (rows := self.rows_in(sequence)) is None:
+            return super().items(sequence)
+        return [rows.item(at) for at in range(self.fix(rows.count))]
+
+    def item(self, sequence: Any, index: Any) -> Any:
+        rows = self.rows_in(sequence)
+        return super().item(sequence, index) if rows is None else rows.item(rows.position(index))
+
+    def length(self, container: Any) -> Any:
+        if id(container) in self._extending:
+            raise Mismatch("a loop reads a list from outside the function, and appends to it.", user_site())
+        return super().length(container) if (rows := self.rows_in(container)) is None else rows.count
+
+    def prepare(self, value: Any, *, lift: bool, for_engine: bool = False) -> Any:
+        if type(value) is list and self.rows_in(value):
+            value = self.items(value)
+        return super().prepare(value, lift=lift, for_engine=for_engine)
+
+    def get_iter(self, value: Any) -> Any:
+        return iter(self.items(value)) if self.rows_in(value) else super().get_iter(value)
+
+    def rows_of(self, value: Any) -> Indexed | None:
+        found = super().rows_of(value)
+        if isinstance(found, Items) and not found.is_uniform:
+            found.is_uniform = self.rows_in(value) is not None or self._holds_numbers(value)
+        return found
+
+    def _holds_numbers(self, sequence: Any) -> bool:
+        """Judged by its first item alone."""
+        try:
+            return self.truth(sequence) and _has_only_numbers(item_type(self, self.item(sequence, 0)))
+        except (Mismatch, TypeError):
+            return False
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+        if type(function) is types.MethodType and type(function.__self__) in (list, tuple):
+            function, args = function.__func__, (function.__self__, *args)
+        if not args or type(args[0]) not in (list, tuple):
+            return super().call(function, args, kwargs)
+        first, *rest = args
+        if getattr(function, "__objclass__", None) is type(first) and type(function) in _METHODS:
+            name = function.__name__
+            if type(first) is list and (result := self._call_on_list(name, first, rest)) is not NotImplemented:
+                return result
+            if name == "__getitem__" and self.nesting and self._is_computed(rest[0]) and not self.in_library:
+                table = self._table(first)
+                return table.item(table.position(rest[0]))
+        elif (rows := self.rows_in(first)) and (
+            result := self._call_on_rows(function, rows, rest, kwargs)
+        ) is not NotImplemented:
+            return result
+        return super().call(function, args, kwargs)
+
+    def _call_on_rows(self, function: Any, rows: Rows, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Functions that take the list for one array."""
+        kind = rows.kind
+        if function is sum and not args and not kwargs and isinstance(kind, ArrayType) and kind.dtype.kind != "b":
+            return self._as_item(kind, self.call(np.sum, (rows.as_array(), 0)))
+        if (function is min or function is max) and not args and not kwargs and _is_a_number(kind):
+            return self._as_item(kind, self.call(function, (rows.as_array(),)))
+        is_numpys = type(function) in (DISPATCHER, np.ufunc, types.BuiltinFunctionType) and is_pure_numpy(function)
+        if not is_numpys or self.in_library or (type(kind) is tuple and function not in (np.array, np.asarray)):
+            return NotImplemented
+        array = self.call(np.copy, (rows.as_array(),))
+        if function not in _JOINING:
+            return self.call(function, (array, *args), kwargs)
+        axis = self.fix(kwargs.get("axis", args[0] if args else 0))
+        if type(axis) is not int or len(args) + len(kwargs) > 1 or not set(kwargs) <= {"axis"}:
+            return NotImplemented
+        depth = len(array.shape) - 1
+        if (function is np.stack and not axis) or (function is np.vstack and depth == 1):
+            return array
+        if type(array) is Ragged:
+            return NotImplemented
+        if function is np.stack or (function is np.column_stack and depth == 1):
+            return np.moveaxis(array, 0, axis if function is np.stack else 1).copy()
+        if function is np.concatenate and -depth <= axis < depth:
+            moved, axis = np.moveaxis(array, 0, axis % depth), axis % depth
+            return moved.reshape(*moved.shape[:axis], -1, *moved.shape[axis + 2 :]).copy()
+        return NotImplemented
+
+    def _as_item(self, kind: ArrayType, value: Any) -> Any:
+        return self.call(type(kind.dtype.type(0).item()), (value,)) if kind.weak else value
+
+
+_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_READING = ("__getitem__", "__contains__", "__reversed__", "__add__", "__mul__", "__eq__", "copy", "index", "count")
+
+
+def _replace(target: list, rows: Rows, undoing: list[Callable[[], Any]]) -> None:
+    undoing.append(functools.partial(target.__setitem__, slice(None), list(target)))
+    target[:] = [rows]
+
+
+def _is_a_number(kind: ItemType) -> bool:
+    return isinstance(kind, ArrayType) and not kind.shape
+
+
+def _has_only_numbers(kind: ItemType) -> bool:
+    if type(kind) is Nested:
+        return _has_only_numbers(kind.item)
+    return all(map(_has_only_numbers, kind)) if type(kind) is tuple else _is_a_number(kind)
