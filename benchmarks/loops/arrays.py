@@ -35,8 +35,8 @@ def jacobi(source, tolerance):
 
 @program(lambda r, n: (r.normal(size=(n, 2)).cumsum(0),), 14, 10_000)
 def kalman_filter(measurements):
-    move = np.array([[1, 0, 0.1, 0], [0, 1, 0, 0.1], [0, 0, 1, 0], [0, 0, 0, 1.0]])
-    seen = np.array([[1.0, 0, 0, 0], [0, 1, 0, 0]])
+    move = np.eye(4) + 0.1 * np.eye(4, k=2)
+    seen = np.eye(2, 4)
     state, covariance, states = np.zeros(4), np.eye(4), np.zeros((len(measurements), 4))
     for t in range(len(measurements)):
         state = move @ state

@@ -78,7 +78,7 @@ def test_a_finally_undoes_what_a_cut_has_made_real():
         layer.eval()
         try:
             assert np.isfinite(x.sum())
-            return x[x > 1] if refused else x @ weights
+            return {x[0]: 1} if refused else x @ weights
         finally:
             weights[...] = kept
             layer.train()

@@ -16,7 +16,7 @@ LONG = np.ones(1001)
 rng, history = np.random.default_rng(0), []
 
 REFUSED = {
-    "mask": (lambda x: x[x > 1], "depends on the data"),
+    "float as a key": (lambda x: {x[0]: 1}, "Compare it with =="),
     "draw in a long loop": (lambda x: bb.scan(lambda c, _: (c + rng.normal(), None), x, length=1001), "only once"),
     "print in a batch": (lambda x: bb.vmap(lambda y: bb.cond(y > 0, lambda: print("up"), tuple))(x), "bb.debug_print"),
     "append in a long loop": (lambda x: bb.scan(lambda c, y: (c, history.append(y)), None, LONG), "changes history"),
@@ -48,29 +48,29 @@ def test_a_refusal_gives_the_line_and_the_remedy_and_changes_nothing(offence, re
     assert (history, calls, capsys.readouterr().out) == ([], [0], "")
 
 
-def masked(x):
-    return x[x > 1]
+def keyed(x):
+    return {x[0]: 1}
 
 
 def test_a_traceback_is_short_and_has_the_users_frames():
     with pytest.raises(bb.CompileError) as caught:
-        bb.compile(lambda x: masked(x) + 1)(X)
+        bb.compile(lambda x: keyed(x) + 1)(X)
     frames = traceback.extract_tb(caught.value.__traceback__)
-    assert [frame.name for frame in frames[-2:]] == ["<lambda>", "masked"]
-    assert frames[-1].line == "return x[x > 1]"
+    assert [frame.name for frame in frames[-2:]] == ["<lambda>", "keyed"]
+    assert frames[-1].line == "return {x[0]: 1}"
     assert len("".join(traceback.format_exception(caught.value)).splitlines()) < 25
 
 
 def test_the_functions_own_handlers_do_not_hide_a_refusal():
     def excepting(x):
         try:
-            return masked(x)
+            return keyed(x)
         except Exception:
             return x
 
     def suppressing(x):
         with contextlib.suppress(TypeError):
-            return masked(x)
+            return keyed(x)
 
     for function in (excepting, suppressing):
         with pytest.raises(bb.CompileError):
@@ -83,7 +83,7 @@ def test_a_refusal_releases_a_lock_and_leaves_no_mode_on():
     @bb.compile
     def function(x):
         with lock, bb.no_grad(), np.errstate(all="ignore"):
-            return masked(x)
+            return keyed(x)
 
     settings = np.geterr()
     with pytest.raises(bb.CompileError):
@@ -155,7 +155,7 @@ def test_too_many_cuts_are_refused(monkeypatch):
 def test_a_python_with_unknown_bytecode_is_told_so(monkeypatch):
     monkeypatch.setattr(compilation, "IS_SUPPORTED", False)
     with pytest.raises(bb.CompileError, match=r"3\.11 to 3\.15"):
-        bb.compile(masked)
+        bb.compile(keyed)
 
 
 def test_a_rule_that_cannot_be_traced_may_not_log_its_trial():

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import scipy.special
-from ops.runners import WRAPPED, compiled, through_tape
+from ops.runners import WRAPPED, through_tape
 
 import bibun as bb
 
@@ -55,9 +55,7 @@ def test_mistakes_are_named(mistake, error, message, run):
 
 
 @pytest.mark.parametrize("select", [lambda x: x[x > 0], lambda x: np.nonzero(x)[0], lambda x: np.where(x > 0)[0]])
-def test_shapes_cannot_depend_on_traced_or_batched_data(select):
-    with pytest.raises(bb.CompileError, match=r"test_errors.py, line \d+.*depends on the data.*np.where"):
-        compiled(lambda x: select(x * 2), [np.ones(3)])
+def test_shapes_cannot_depend_on_batched_data(select):
     with pytest.raises(TypeError, match="depends on the data"):
         bb.vmap(select)(np.ones((2, 3)))
 

@@ -18,7 +18,7 @@ from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
 from bibun.capture.aliases import Aliased, Aliasing, Binding
-from bibun.capture.body_heap import BodyHeap
+from bibun.capture.body_heap import BodyHeap, WritesGradient
 from bibun.capture.bytecode import IS_SUPPORTED
 from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
 from bibun.capture.heap import Heap, Unsettled, place_path
@@ -43,7 +43,6 @@ from bibun.control import tapes
 from bibun.control.dependence import may_reach
 from bibun.custom.callbacks import Callback
 from bibun.ops import levels, path_conditions
-from bibun.ops.conversions import ConversionError
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.recording import running_trace
@@ -152,29 +151,31 @@ def _record(job: Job) -> Recording:
         interpreter = Interpreter(Heap())
         if IS_SUPPORTED:  # Otherwise the body runs natively, and its changes to state happen once, as under `vmap`.
             return interpreter.run(lambda: _record(job))
+    lifts = False
     if levels.innermost() <= 0:
         first = _Tracer(job, interpreter, under=True)
         try:
             recording = first.settle()
-        except ConversionError:  # A Variable was written into a plain array, which can become one only above them.
-            if first.updates:
-                raise
-        else:
             if first.updates or not first.differentiable:
                 return recording
-    return _Tracer(job, interpreter, under=False).settle()
+        except WritesGradient:
+            if first.updates:
+                raise
+            lifts = True
+    return _Tracer(job, interpreter, under=False, lifts=lifts).settle()
 
 
 class _Tracer:
     """Traces a job until it finds no more slots that are rebound, and the forms of what is carried stay as they are."""
 
-    def __init__(self, job: Job, interpreter: Interpreter, *, under: bool) -> None:
+    def __init__(self, job: Job, interpreter: Interpreter, *, under: bool, lifts: bool = False) -> None:
         self.job, self.interpreter, self.under, self.looped = job, interpreter, under, len(job.calls) == 1
         self.outside = interpreter.heap
         self.arrays: dict[int, Value] = {}
         """The arrays from outside that the code has used, by id."""
         self.carry_forms = list(map(Form.of, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
+        self._lifts = lifts
         self._outer_trace = running_trace()
         self._joined: set[int] = set()
         """The ids of the arrays whose views the body takes again, since it uses several and writes into one."""
@@ -217,7 +218,7 @@ class _Tracer:
 
         trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
         known, runs, present = len(self.held), [], Node(None, {}, ()).order
-        heaps = [BodyHeap(job.name, self.outside, stand_in, self.under, self._joined) for _ in job.calls]
+        heaps = [BodyHeap(job.name, self.outside, stand_in, self.under, self._lifts, self._joined) for _ in job.calls]
         for call, heap in zip(job.calls, heaps, strict=True):
             dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
             runs.append(self._run(trace, call, dressed, heap, entries))
@@ -357,9 +358,10 @@ class _Tracer:
         for state in heap.variables:
             twin, path = state.twin, heap.path(state.twin)
             if twin._node is not state.node:
-                refuse(
-                    f"{self.job.name} cannot follow a change to the graph of a Variable that it captures.",
+                raise WritesGradient(
+                    f"{self.job.name} cannot follow a change to the graph of a Variable that it captures. "
                     "Pass the Variable in and return it, or write to its .data.",
+                    user_site(),
                 )
             if twin._value is not state.data:
                 found.append((Slot(heap.outer(twin), "data", f"{path}.data"), twin.data))

@@ -15,8 +15,12 @@ from bibun.ops.operands import Forwarding, resolved
 from bibun.ops.primitive import Value, Wrapper, snapshot
 from bibun.ops.recording import running_trace
 from bibun.ops.views import Mutable, family, view
-from bibun.tape.tracing import Traced, refuse
+from bibun.tape.tracing import CompileError, Traced, refuse, user_site
 from bibun.trees import flatten
+
+
+class WritesGradient(CompileError):
+    """A write has a gradient, which only a body that is traced above Variables can follow."""
 
 
 def version(x: Value) -> tuple[int, int]:
@@ -28,15 +32,22 @@ def version(x: Value) -> tuple[int, int]:
 class BodyHeap(Overlay):
     """`stand_in` gives the body's own array for one of the `parent`'s. `under` Variables, their data gets one too.
 
+    If it `lifts`, so do the Variables that the function has computed, which can then be written into.
     A view of an array whose id is among the `joined` is a view of that array's stand-in.
     """
 
     def __init__(
-        self, name: str, parent: Heap, stand_in: Callable[[Value], Traced], under: bool, joined: Container[int]
+        self,
+        name: str,
+        parent: Heap,
+        stand_in: Callable[[Value], Traced],
+        under: bool,
+        lifts: bool,
+        joined: Container[int],
     ) -> None:
         super().__init__()
         self.job_name, self.parent, self._stand_in, self._under = name, parent, stand_in, under
-        self._joined = joined
+        self._lifts, self._joined = lifts, joined
         self.definitions, self._trace = parent.definitions, running_trace()
         self.arrays: dict[int, Traced] = {}
         """By the id of the parent's array."""
@@ -67,7 +78,7 @@ class BodyHeap(Overlay):
         return self._inner[id(value)]
 
     def _twin(self, value: Any) -> Any:
-        if is_users_variable(value):
+        if is_users_variable(value) and not (self._lifts and self._is_plain_result(value)):
             self.variables.append(state := VariableTwin(VariableTwin.blank(value)))
             if self._under:
                 state.reset(self.adopt(value.data), value.requires_grad, lambda: self.adopt(value.grad))
@@ -84,6 +95,19 @@ class BodyHeap(Overlay):
             self.arrays[id(value)] = self._stand_in(value)
             return self.arrays[id(value)]
         return value
+
+    def _is_plain_result(self, variable: Variable) -> bool:
+        """Whether it is only an array with a graph behind it, which nothing outside the function holds."""
+        heap, outer = self.parent, variable
+        while isinstance(heap, BodyHeap):
+            outer, heap = heap.outer(outer), heap.parent
+        return not heap.is_shared(outer) and (variable.creator is not None or not variable.requires_grad)
+
+    def promote(self, array: Any, like: Wrapper) -> Any:
+        promoted = super().promote(array, like)
+        if self._under and is_users_variable(like) and not isinstance(promoted, Variable):
+            raise WritesGradient(f"{self.job_name} writes a Variable into a plain array. Write its .data.", user_site())
+        return promoted
 
     def has_read_grad(self, variable: Variable) -> bool:
         grad: Unread = next(state.grad for state in self.variables if state.twin is variable)

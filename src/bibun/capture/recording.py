@@ -113,7 +113,7 @@ class Recording(Inputs, Observer):
             return self._finish(interpreter.run(lambda: self._call(function, *given)))
         except BaseException as error:
             if self._may_unroll(error):
-                raise _Restart(self._more_cautious()) from None
+                raise _Restart(self._more_cautious()._replace(failure=str(error))) from None
             frames = interpreter.unwound[1] if interpreter.unwound[0] is error else []
             raise with_frames(error.error if isinstance(error, Abort) else error, frames)  # noqa: B904 - it is no new error.
         finally:  # These cycles would keep the arguments alive.
@@ -447,7 +447,7 @@ class Recording(Inputs, Observer):
     def _assuming_less(self, error: Retrace) -> Hints | None:
         if isinstance(error, Outgrown):
             return self.hints._replace(room=8 * self.hints.room)
-        return self.hints._replace(caution=Caution.UNROLLED) if self._may_unroll(error) else None
+        return self.hints._replace(caution=Caution.UNROLLED, failure=str(error)) if self._may_unroll(error) else None
 
     def _keep(self, segment: Segment) -> None:
         segment.link()

@@ -69,6 +69,8 @@ class Hints(NamedTuple):
     stepwise: bool = False
     """The tape is known to raise, so each operation that could do that runs by itself. Such segments are not kept."""
     caution: Caution = Caution.NONE
+    failure: str = ""
+    """What made it so cautious."""
     room: int = 1
     """How many times the estimated room the lists get that loops append to."""
 

@@ -22,7 +22,7 @@ from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, sha
 from bibun.ops.recording import recording, running_trace
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.slopes import Elementwise
-from bibun.ops.views import Origin, copy_like
+from bibun.ops.views import Origin, copy_like, view
 from bibun.ops.windows import window
 from bibun.tape.intervals import Interval, derive, interval_of, is_within
 from bibun.tape.layouts import Layouts
@@ -337,7 +337,8 @@ class Traced(Array):
     @property
     def data(self) -> Value:
         """A loop's carry may be a Variable when the loop runs eagerly, so it offers a Variable's `data` here too."""
-        return elementwise.stop_gradient(self)
+        data = elementwise.stop_gradient(self)
+        return view(broadcast, data, shape=self.shape) if self.level > 0 else data  # There a write would be lost.
 
     def detach(self) -> Value:
         return elementwise.stop_gradient(self)

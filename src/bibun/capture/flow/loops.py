@@ -19,6 +19,7 @@ from bibun.capture.flow.merging import ABSENT, Builder, Fixed, Merger, Mismatch,
 from bibun.capture.flow.overlaps import Binding, owner
 from bibun.capture.forms import Form
 from bibun.capture.heap import Heap
+from bibun.capture.segments import Caution
 from bibun.capture.values import Symbol
 from bibun.control import tapes
 from bibun.control.scan import Loop
@@ -55,6 +56,8 @@ class Looping(Branching):
         """The paths that leave the loop, or None if its next step has to run by itself."""
         failures, site = frame.failures.get(latch, 0), Site(frame.code.co_filename, frame.decoded.line(latch + 1))
         frame.failures[latch] = PEELED + 1
+        if self.caution is Caution.UNROLLED:
+            self.structure.unrolled[site] = self.recording.hints.failure
         if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
             return None
         commit = self.speculate(loop.trace)

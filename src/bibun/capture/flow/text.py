@@ -43,7 +43,7 @@ def print_at_run_time(machine: Machine, args: Sequence[Any], kwargs: dict[str, A
 
 
 def raise_at_run_time(machine: Machine, error: BaseException) -> None:
-    if error.__cause__ is not None or error.__context__ is not None:
+    if error.__cause__ is not None:
         refuse("the code raises an exception that has a cause.", "")
     call = delayed(machine, functools.partial(_raise, type(error)), [error.args, vars(error)], {})
     fail(*call.operands, show=call.make, batches=())
