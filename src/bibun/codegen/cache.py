@@ -55,14 +55,13 @@ def write(key: str, code: bytes) -> bytes:
 
 
 def trim(directory: Path) -> None:
-    entries = sorted(
-        ((path.stat(), path) for path in directory.glob("*" + _SUFFIX)), key=lambda entry: -entry[0].st_mtime
-    )
+    with os.scandir(directory) as listing:  # On Windows a listing has each file's status, which is slow to ask for.
+        entries = [(entry.stat(), entry.path) for entry in listing if entry.name.endswith(_SUFFIX)]
     total = 0
-    for status, path in entries:
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
         if total > LIMIT:
-            path.unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)
 
 
 def _entry(key: str) -> tuple[str, Path]:
