@@ -14,6 +14,10 @@ from benchmarks.loops.programs import PROGRAMS
 from benchmarks.timing import median_seconds
 
 
+def loss_of(function):
+    return lambda *arguments: (function(*arguments) ** 2).sum()
+
+
 def compare(names):
     import jax
 
@@ -25,8 +29,8 @@ def compare(names):
         program = PROGRAMS[name]
         arguments = program.arguments(program.large)
         sizes = [at for at, x in enumerate(arguments) if isinstance(x, int)]
-        ours = bb.compile(bb.grad(lambda *xs, f=program.function: np.sum(f(*xs) ** 2)))
-        theirs = jax.jit(jax.grad(lambda *xs, f=getattr(with_scan, name): (f(*xs) ** 2).sum()), static_argnums=sizes)
+        ours = bb.compile(bb.grad(loss_of(program.function)))
+        theirs = jax.jit(jax.grad(loss_of(getattr(with_scan, name))), static_argnums=sizes)
         placed = tuple(jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in arguments)
         expected = np.asarray(theirs(*placed))
         np.testing.assert_allclose(ours(*arguments), expected, atol=1e-6 * abs(expected).max(), err_msg=name)

@@ -233,6 +233,19 @@ def test_transforms_loops_and_branches(wrap):
         np.testing.assert_allclose(np.asarray(got), function(x), 1e-5, 1e-6)
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, bb.compile])
+def test_the_gradient_of_a_while_loop(wrap):
+    def function(x):
+        def step(state):
+            return state[0] + 1, np.sin(state[1]) * x[state[0]]
+
+        return bb.while_loop(lambda state: state[0] < 4, step, (0, x[0]))[1].sum()
+
+    x = normal(4, 3)
+    got = wrap(bb.grad(function))(bb.Variable(x).to("cuda").data)
+    np.testing.assert_allclose(np.asarray(got), bb.grad(function)(x), 1e-5, 1e-6)
+
+
 def test_running_out_of_memory_leaves_the_model_intact():
     model = nn.Sequential(nn.Linear(1, 500_000), nn.Tanh(), nn.Linear(500_000, 4)).to("cuda")
     step, before = bb.compile(training(model, optim.Adam(model.parameters()))), model.state_dict()

@@ -17,6 +17,7 @@ from bibun.ops.path_conditions import both, either
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import reshape, transpose
 from bibun.ops.slopes import Elementwise
+from bibun.ops.windows import concatenate
 from bibun.tape.parts import READS, WRITES, Part
 from bibun.tape.tape import Node, Tape, constant, pick
 from bibun.tape.tracing import Trace, Traced, locating
@@ -101,8 +102,11 @@ class BackwardPass:
             self._pass_on(operands[1], dynamic_slice(whole, *shifts, region=part.region, axes=axes))
         elif primitive is scatter and self.nodes[operands[1]].type.size < 2 ** np.finfo(gradient.value.dtype).nmant:
             self._reverse_scatter(self.nodes[index], gradient.signed())
-        elif primitive in (reshape, transpose) and gradient.is_signed:
-            self._pass_on(operands[0], primitive.transpose(gradient.value, self.nodes[operands[0]].type, **params))
+        elif primitive in (reshape, transpose, concatenate) and np.shape(gradient.used):
+            types = [self.nodes[operand].type for operand in operands]
+            parts = primitive.vjp(gradient.signed(), [True] * len(types), types, None, **params)
+            for operand, signed in zip(operands, parts, strict=True):
+                self._pass_on(operand, signed)
         elif isinstance(primitive, Elementwise):
             self._apply_slopes(index, gradient)
         else:

@@ -36,10 +36,10 @@ class Checkpointed(Plan):
         self.loop, self.seeded, self.summed, self.reached = loop, loop.seeded, loop.summed, loop.reached
         self.borrowed = sorted({*loop.borrowed, *range(loop.carried, len(loop.body.inputs))})
         self.sizes = loop.sweeps.sizes + sizes_of(loop.body.output_types)
-        self.sizes += sizes_of([COUNT] * (2 + len(self.sizes) + 1))
+        self.sizes += sizes_of([COUNT] * (3 + len(self.sizes)))  # Two counts of steps, and a top for each dtype.
         self.least, self.is_bounded = 0, False
         self._dtypes = list(self.sizes)
-        self._is_too_long = loop.length is not None and loop.least > plans.BUDGET
+        self._is_too_long = loop.length is not None and loop.is_bounded and loop.least > plans.BUDGET
 
     def forward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
         loop, count = self.loop, len(self._dtypes)
