@@ -190,6 +190,7 @@ def test_the_caller_does_the_part_of_a_worker_that_never_gets_a_core():
 def test_idle_workers_sleep():
     code = """
         import glob, os, time, numpy as np, bibun as bb
+        before = len(os.listdir("/proc/self/task"))  # An emulator has a thread of its own.
         f = bb.compile(lambda a: a @ a)
         f(np.ones((200, 200)))
         def running():
@@ -198,12 +199,12 @@ def test_idle_workers_sleep():
             time.sleep(0.05)
             if running() == 1:
                 break
-        print(running(), len(os.listdir("/proc/self/task")))
+        print(running(), len(os.listdir("/proc/self/task")) - before)
     """
     environment = {**os.environ, "BIBUN_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
     assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], env=environment).split() == [
         b"1",
-        b"2",
+        b"1",
     ]
 
 
