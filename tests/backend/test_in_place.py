@@ -161,3 +161,21 @@ def test_a_failed_check_leaves_the_array_as_it_was():
     assert not a.any()
     fill(a, np.array(N))
     assert a.all()
+
+
+@pytest.mark.parametrize("marks", [False, True])
+def test_the_best_array_so_far_is_copied_only_when_it_changes(marks):
+    def function(y):
+        y, top, best = y.copy(), -np.inf, y.copy()
+        for i in range(1, len(y)):
+            y[i] += 0.5 * y[i - 1]
+            if y[i] > top:
+                if marks:
+                    y[0] = i
+                top, best = y[i], y.copy()
+        return [best]
+
+    (loop,) = (step for step in lowered(function, np.random.default_rng(0).normal(size=N)) if isinstance(step, Repeat))
+    (branch,) = (step for step in loop.body if isinstance(step, Branch))
+    assert max(sizes(loop.body)) == 1
+    assert sorted(N in sizes(side) for side in (branch.when_true, branch.when_false)) == [False, True]

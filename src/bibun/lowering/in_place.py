@@ -4,7 +4,7 @@ An update is a partial write, a loop's carry, or a branch's result that is one o
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from bibun.lowering.indices import VIEWS
@@ -27,19 +27,23 @@ snapshot = Marker("snapshot")
 """A copy that is stored where it stands on the tape, and never fused into what uses it."""
 
 
-def updates(node: Node) -> dict[int, int]:
+def updates(tape: Tape, position: int) -> dict[int, int]:
     """For the results of a loop or branch that continue an operand, that operand's position."""
+    node = tape.nodes[position]
     name, params = node.primitive.name if node.primitive.has_body else "", node.params
     if name == "scan":
         rounds = rotation(node)
         return dict(enumerate(rounds[params["length"] % len(rounds)]))
     if name == "while":
         return {at: at for at in range(params["carried"])}
-    found: dict[int, int] = {}
-    for tape in (params["when_true"], params["when_false"]) if name == "cond" else ():
-        for at, origin in enumerate(_origins(tape)):
-            if origin is not None and origin + 1 not in found.values():
-                found.setdefault(at, origin + 1)
+    if name != "cond":
+        return {}
+    # Where the sides differ, take the operand that is not needed later, and of two such the older: it is the carry.
+    votes = Counter((at, n + 1) for side in params.values() for at, n in enumerate(_origins(side)) if n is not None)
+    dying, found = tape.last_uses().get(position, ()), dict[int, int]()
+    for at, slot in sorted(votes, key=lambda x: (-votes[x], node.operands[x[1]] not in dying, node.operands[x[1]])):
+        if slot not in found.values():
+            found.setdefault(at, slot)
     return found
 
 
@@ -74,7 +78,7 @@ def _origins(tape: Tape) -> list[int | None]:
         while (node := nodes[number]).primitive is not argument:
             if node.primitive is pick:
                 if (owner := node.operands[0]) not in inner:
-                    inner[owner] = updates(nodes[owner])
+                    inner[owner] = updates(tape, owner)
                 if (slot := inner[owner].get(node.params["index"])) is None:
                     break
                 number = nodes[owner].operands[slot]
@@ -107,7 +111,7 @@ def protect_reads(tape: Tape, read_only: Collection[int]) -> tuple[Tape, dict[in
         if node.primitive not in VIEWS:
             for operand in node.operands:
                 reads[owners[operand]].append((position, operand))
-        for slot in [0] if node.primitive in PARTIAL_WRITES else updates(node).values():
+        for slot in [0] if node.primitive in PARTIAL_WRITES else updates(tape, position).values():
             if owners[operand := node.operands[slot]] == rearranged(nodes, operand):
                 last_updates[owners[operand]] = (position, operand)
     for output in tape.outputs:

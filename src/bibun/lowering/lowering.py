@@ -51,7 +51,7 @@ class Lowering:
         # Inputs may be overwritten only after the last step that can raise: a callback, or a loop that Ctrl-C stops.
         risky = [group.position for group in self.groups if not group.native]
         self.safe_from = max(risky, default=-1) if atomic else -1
-        self.updates = functools.cache(lambda position: updates(tape.nodes[position]))
+        self.updates = functools.cache(functools.partial(updates, tape))
         self.output_aliases = self._output_aliases()
         self.preferred = self._preferred_orders()
 

@@ -56,7 +56,7 @@ class Tape:
     def output_types(self) -> list[ArrayType]:
         return [self.nodes[index].type for index in self.outputs]
 
-    def _last_uses(self) -> dict[int, list[int]]:
+    def last_uses(self) -> dict[int, list[int]]:
         """For a node, the nodes whose values nothing needs after it."""
         # Python 3.11's cached_property takes a lock, which a fork could leave held.
         if not self._uses:
@@ -70,7 +70,7 @@ class Tape:
     def replay(self, arguments: Sequence[Value]) -> list[Value]:
         """Apply the nodes in turn. The arguments may be wrappers, which is how a tape is differentiated or inlined."""
         values: dict[int, Value] = dict(zip(self.inputs, arguments, strict=True))
-        last_uses = self._last_uses()
+        last_uses = self.last_uses()
         for index, (primitive, operands, params, _, _) in enumerate(self.nodes):
             if primitive is constant:
                 values[index] = params["value"]
