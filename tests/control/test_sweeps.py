@@ -48,6 +48,24 @@ def test_a_step_that_writes_one_element_stores_one():
     assert compiled_gradient(recurrence, x).kept_bytes < 8 * x.nbytes
 
 
+def relaxed(x, count):
+    y = x.copy()
+    for i in range(count):
+        y[i] = np.sin(y @ x)
+        y[int(abs(y[i]) * 50)] += np.cos(y).mean()
+        y[:2] = 0.5 * y[1:3]
+    return y
+
+
+def test_a_step_that_reads_all_and_writes_little_stores_what_it_overwrites(monkeypatch):
+    x = RNG.normal(size=400) / 20
+    assert compiled_gradient(relaxed, x, 400).kept_bytes < 30 * x.nbytes
+    compiled_gradient(lambda x: repeat(2, lambda _, y: relaxed(y / 9, 100), x), x)
+    monkeypatch.setattr(plans, "BUDGET", 8)
+    compiled_gradient(relaxed, x, 400)
+    compiled_gradient(relaxed, x, np.array(400))
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 0.02)])
 def test_short_floats(dtype, tolerance):
     compiled_gradient(recurrence, RNG.normal(size=100).astype(dtype), tolerance=tolerance)

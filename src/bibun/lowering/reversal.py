@@ -64,7 +64,9 @@ class _Reversal:
         alone = loop._replace(operands=tuple(range(len(loop.operands))))
         tape = build(lambda inner, xs: normalized(inner, alone, dict(enumerate(xs))), new.types(self._operands))
         seeded, reached = (list(compress(range(len(flags)), flags)) for flags in (call.given, call.wanted))
-        self._sweeps = Sweeps(tape, seeded, [], reached, dict.fromkeys(range(len(tape.inputs)), 0), outermost_loop)
+        self._sweeps = Sweeps(
+            tape, seeded, [], reached, dict.fromkeys(range(len(tape.inputs)), 0), plan_loop=outermost_loop
+        )
         limits = limits_of(self._sweeps, room.most)
         room.total += bytes_of(limits)
         arrays = {dtype: _stack_array(new, size, dtype) for dtype, size in (self._sweeps.sizes + limits).items()}

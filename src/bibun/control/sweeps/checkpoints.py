@@ -35,7 +35,7 @@ class Checkpointed(Plan):
     def __init__(self, loop: LoopPlan) -> None:
         self.loop, self.seeded, self.summed, self.reached = loop, loop.seeded, loop.summed, loop.reached
         self.borrowed = sorted({*loop.borrowed, *range(loop.carried, len(loop.body.inputs))})
-        self.sizes = loop.sweeps.sizes + sizes_of(loop.body.output_types)
+        self.sizes = loop.sweeps.sizes + sizes_of(loop.body.output_types + loop.restored_types)
         self.sizes += sizes_of([COUNT] * (3 + len(self.sizes)))  # Two counts of steps, and a top for each dtype.
         self.least, self.is_bounded = 0, False
         self._dtypes = list(self.sizes)
@@ -64,7 +64,7 @@ class Checkpointed(Plan):
         found = stack.new.loop(segment, lambda new, xs: loop.goes_on(new, xs[3 * count :]), starts, constants)
         arrays, tops, bases, (taken,), results = split(found, count, count, count, 1)
         stack.update(self._dtypes, arrays, tops)
-        stack.push([taken, *bases])
+        stack.push([taken, *bases, *(results[at] for at in loop.sweeps.restored)])
         return results
 
     def backward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
@@ -73,7 +73,7 @@ class Checkpointed(Plan):
 
         def segment(new: Builder, xs: list[int]) -> list[int]:
             (last,), arrays, tops, bases, gradients, (end,), fixed = split(
-                xs, 1, count, count, count, len(self.reached), 1
+                xs, 1, count, count, count, len(self.reached) + len(restored), 1
             )
             inputs = dict(zip(self.borrowed, fixed, strict=True))
             below, inner = (stack.inside(new, self._dtypes, arrays, each) for each in (bases, tops))
@@ -88,12 +88,12 @@ class Checkpointed(Plan):
         def test(new: Builder, xs: list[int]) -> list[int]:
             return [new.add(elementwise.greater, xs[0], new.integer(0))]
 
-        taken, *bases = stack.pop([COUNT] * (1 + count))
-        starts = [taken, *operator.add(*stack.state(self._dtypes)), *bases, *gradients]
+        (taken,), bases, restored = split(stack.pop([COUNT] * (1 + count) + loop.restored_types), 1, count)
+        starts = [taken, *operator.add(*stack.state(self._dtypes)), *bases, *gradients, *restored]
         found = stack.new.loop(segment, test, starts, [taken, *borrowed])
         _, arrays, tops, _, gradients = split(found, 1, count, count, count)
         stack.update(self._dtypes, arrays, tops)
-        return gradients
+        return gradients[: len(self.reached)]
 
     def _plan_rerun(self, stack: Stack, types: list[ArrayType]) -> None:
         """Find the step that only pushes, the carries that it needs, and the length of a segment."""

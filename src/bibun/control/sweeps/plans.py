@@ -24,6 +24,7 @@ from bibun.ops import elementwise
 from bibun.ops.gathering import INDEX, check_index
 from bibun.ops.primitive import ArrayType
 from bibun.ops.shaping import cast
+from bibun.tape.parts import Part
 from bibun.tape.rewriting import Rewriter
 from bibun.tape.simplify import RULES
 from bibun.tape.tape import Marker, Node, Tape, pick
@@ -68,7 +69,7 @@ class Plan:
 class Sweeps:
     """Those of a tape without its repetition. The backward one gives the gradients of the `reached` inputs.
 
-    `prices` has one for each input that can be borrowed.
+    `prices` has one for each input that can be borrowed. Of the first `carried` inputs, it may restore some.
     """
 
     def __init__(
@@ -78,12 +79,13 @@ class Sweeps:
         summed: list[int],
         reached: list[int],
         prices: dict[int, float],
+        carried: int = 0,
         plan_loop: Callable[[Node, list[bool], list[bool], list[float]], Plan] | None = None,
     ) -> None:
         self.tape, self._plan_loop = tape, plan_loop or _inner_loop
         self._prices = {tape.inputs[at]: price for at, price in prices.items()}
         self._estimates = self._estimate_prices()
-        self._trace_backward_pass(seeded, summed, reached)
+        undos = self._trace_backward_pass(seeded, summed, reached, carried)
         seeds = tapes.dependents(self.joint, [at >= len(tape.inputs) for at in range(len(self.joint.inputs))])
         self._ends = [*self.joint.outputs, *seeds.intersection(tapes.effects(self.joint))]  # A user's rule may print.
         nodes, live = self.joint.nodes, tapes.ancestors(self.joint, self._ends)
@@ -92,9 +94,10 @@ class Sweeps:
             if nodes[index].primitive is backward_sweep or not late.isdisjoint(nodes[index].operands):
                 late.add(index)
         needed = {*self.joint.outputs, *(operand for index in late for operand in nodes[index].operands)} - late
-        cut = residuals.minimum_cut(nodes, sorted(needed), self._is_source, self._price)
+        cut, self._undos = residuals.choose(nodes, sorted(needed), self._is_source, self._price, undos)
+        self.restored = [undo.position for undo in self._undos]
         self.borrowed = sorted(at for at in prices if tape.inputs[at] in cut)
-        self.saved = [index for index in cut if index not in self._prices]
+        self.saved = sorted(cut - self._prices.keys())
         self.nested: dict[int, Plan] = {
             nodes[index].params["node"]: nodes[index].params["plan"]
             for index in sorted(late)
@@ -110,9 +113,11 @@ class Sweeps:
         values: Values = dict(zip(self.tape.inputs, arguments, strict=True))
         # Each residual is pushed before a later write can replace it, but above all that nested sweeps push.
         first = max((index for index, plan in self.nested.items() if plan.sizes), default=-1)
-        waiting = self.saved[::-1]
+        waiting, replaced = self.saved[::-1], {key: read for undo in self._undos for key, read in undo.writes.items()}
         for index in sorted({*range(len(self.tape.nodes)), *tapes.ancestors(self.joint, self.saved)}):
             node = nodes[index]
+            if index in replaced:
+                values[replaced[index]] = new.copy(nodes[replaced[index]], values)
             if index in self.nested:
                 new.site = node.site
                 values[index] = self.nested[index].forward(stack, [values[operand] for operand in node.operands])
@@ -123,12 +128,28 @@ class Sweeps:
         return [values[index] for index in self.tape.outputs]
 
     def backward(self, stack: Stack, borrowed: dict[int, int], gradients: Sequence[int]) -> list[int]:
-        """`borrowed` has inputs by their positions. The `gradients` are the seeds, then the running sums."""
+        """`borrowed` has inputs by their positions. The `gradients` are the seeds, then the running sums.
+
+        The `restored` carries follow them, as they are after the step, and follow the results, as they were before it.
+        """
         new, joint = stack.new, self.joint
         values: Values = {self.tape.inputs[at]: borrowed[at] for at in self.borrowed}
+        gradients, arrays = split(gradients, len(joint.inputs) - len(self.tape.inputs))
         values |= zip(joint.inputs[len(self.tape.inputs) :], gradients, strict=True)
         values |= zip(self.saved, stack.pop([joint.nodes[index].type for index in self.saved]), strict=True)
-        for index in sorted(tapes.ancestors(joint, self._ends, values) - values.keys()):
+        for undo, array in zip(self._undos, arrays, strict=True):
+            values[self.tape.outputs[undo.position]] = array
+            for write, read in undo.writes.items():
+                node = joint.nodes[write]
+                self._compute(stack, node.operands[2:], values)
+                part = Part.of(node._replace(operands=tuple(values.get(operand, 0) for operand in node.operands)))
+                values[node.operands[0]] = part.write(new, values[write], values[read], add=False)
+        self._compute(stack, self._ends, values)
+        return [values[index] for index in (*joint.outputs, *(self.tape.inputs[at] for at in self.restored))]
+
+    def _compute(self, stack: Stack, indices: Sequence[int], values: Values) -> None:
+        new, joint = stack.new, self.joint
+        for index in sorted(tapes.ancestors(joint, indices, values) - values.keys()):
             node = joint.nodes[index]
             new.site = node.site
             if node.primitive is backward_sweep:
@@ -137,10 +158,11 @@ class Sweeps:
                 values[index] = _unchecked(new, values[node.operands[0]], node)
             else:
                 values[index] = new.copy(node, values)
-        return [values[index] for index in joint.outputs]
 
-    def _trace_backward_pass(self, seeded: list[int], summed: list[int], reached: list[int]) -> None:
-        """Make `joint`: the tape's nodes, each in its place, and then those that give the gradients."""
+    def _trace_backward_pass(
+        self, seeded: list[int], summed: list[int], reached: list[int], carried: int
+    ) -> list[residuals.Undo]:
+        """Make `joint`: the tape's nodes, each in its place, then those that give the gradients or undo writes."""
         tape = self.tape
         with tracing() as trace:
             trace.nodes += tape.nodes
@@ -155,9 +177,11 @@ class Sweeps:
             new.rules, new.site = RULES if index >= len(tape.nodes) else (), node.site
             moved.append(new.insert(node._replace(operands=tuple(moved[operand] for operand in node.operands))))
         assert moved[: len(tape.nodes)] == list(range(len(tape.nodes))), "a simplified tape has no equal nodes"
-        self.joint = Tape(
-            tuple(new.nodes), *(tuple(moved[x] for x in each) for each in (traced.inputs, traced.outputs))
-        )
+        new.rules = ()
+        undos = [undo for at in range(carried) if (undo := residuals.undo_of(new, tape, at))]
+        inputs, outputs = (tuple(moved[index] for index in each) for each in (traced.inputs, traced.outputs))
+        self.joint = Tape(tuple(new.nodes), inputs, outputs)
+        return undos
 
     def _reverse_nested(self, walk: BackwardPass, index: int, gradients: list[Cotangent | None]) -> bool:
         node, trace = self.tape.nodes[index], walk.trace
@@ -210,11 +234,13 @@ class LoopPlan(Plan):
         self._counters = {at: step for at in range(self.carried) if (step := counter_step(self.body, at, self.carried))}
         fixed = [*self._counters, *range(self.carried, len(prices))]
         shared = {at: prices[at] / (self.length or _FEW_TRIPS) for at in fixed}
-        self.sweeps = sweeps = Sweeps(self.body, self.seeded, self.summed, self.reached, shared)
+        self.sweeps = sweeps = Sweeps(self.body, self.seeded, self.summed, self.reached, shared, self.carried)
+        self.restored_types = [node.type[at] for at in sweeps.restored]
         steps = {self._counters[at][1] for at in sweeps.borrowed if at in self._counters}
         self.borrowed = sorted({*sweeps.borrowed, *(at for at, x in enumerate(self.body.inputs) if x in steps)})
+        self._frame = self.restored_types + [COUNT] * bool(self.test)
         self.sizes = Sizes({dtype: count * (self.length or 1) for dtype, count in sweeps.sizes.items()})
-        self.sizes += sizes_of([COUNT] if self.test else [])
+        self.sizes += sizes_of(self._frame)
         self.least = sweeps.least * (self.length or 1)
         self.is_bounded = sweeps.is_bounded and not (self.test and sweeps.sizes)
 
@@ -222,13 +248,13 @@ class LoopPlan(Plan):
         dtypes, (carries, constants) = self.sweeps.sizes, split([stack.new.integer(0), *operands], 1 + self.carried)
         until = self.length or (lambda new, xs: self.goes_on(new, xs[2 * len(dtypes) :]))
         taken, *results = stack.loop(dtypes, self.step(stack, checks=not self.length), until, carries, constants)
-        stack.push([taken] if self.test else [])
+        stack.push([results[at] for at in self.sweeps.restored] + [taken] * bool(self.test))
         return results
 
     def backward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
-        new = stack.new
-        taken = new.integer(self.length) if self.length else stack.pop([COUNT])[0]
-        return self.steps_back(stack, operands, None if self.length else new.integer(0), taken)
+        new, (arrays, counts) = stack.new, split(stack.pop(self._frame), len(self.restored_types))
+        first, last = (None, new.integer(self.length)) if self.length else (new.integer(0), counts[0])
+        return self.steps_back(stack, [*operands, *arrays], first, last)[: len(self.reached)]
 
     def goes_on(self, new: Builder, state: list[int]) -> list[int]:
         """The loop's test, given the number of steps taken and then the operands."""
@@ -251,16 +277,16 @@ class LoopPlan(Plan):
         return step
 
     def steps_back(self, stack: Stack, operands: Sequence[int], first: int | None, last: int) -> list[int]:
-        """Reverse the steps from `first` up to `last`, or all if there is no `first`."""
+        """Reverse the steps from `first` up to `last`, or all if there is no `first`. The restored carries go last."""
         dtypes, count = list(self.sweeps.sizes), len(self.sweeps.sizes)
         borrowed, gradients = split(operands, len(self.borrowed))
 
         def step(new: Builder, xs: list[int]) -> list[int]:
-            (left,), tops, gradients, arrays, fixed, _ = split(xs, 1, count, len(self.reached), count, len(borrowed))
+            (left,), tops, carries, arrays, fixed, _ = split(xs, 1, count, len(gradients), count, len(borrowed))
             inner, left = stack.inside(new, dtypes, arrays, tops), new.plus(left, -1)
             inputs = dict(zip(self.borrowed, fixed, strict=True))
             inputs |= {at: self._counter(new, at, inputs, left) for at in self._counters if at in inputs}
-            found = self.sweeps.backward(inner, inputs, gradients)
+            found = self.sweeps.backward(inner, inputs, carries)
             return [left, *inner.state(dtypes)[1], *found]
 
         def test(new: Builder, xs: list[int]) -> list[int]:
@@ -269,9 +295,9 @@ class LoopPlan(Plan):
         arrays, tops = stack.state(dtypes)
         until, ends = (self.length or 0, []) if first is None else (test, [first])
         found = stack.new.loop(step, until, [last, *tops, *gradients], [*arrays, *borrowed, *ends])
-        _, tops, gradients = split(found, 1, count)
+        _, tops, results = split(found, 1, count)
         stack.update(dtypes, tops=tops)
-        return gradients
+        return results
 
     def _counter(self, new: Builder, at: int, starts: dict[int, int], taken: int) -> int:
         """A counter's value after some steps, given the operands at the start."""
