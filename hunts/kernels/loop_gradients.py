@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import bibun as bb
-from bibun.control.sweeps import checkpoints, plans
+from bibun.control.sweeps import checkpoints, nested
 from bibun.lowering.memory import Launch
 from bibun.ops.primitive import Primitive
 from bibun.tape.tape import Tape
@@ -60,8 +60,8 @@ def check_loop_gradients(seed, mode="gradient"):
     with np.errstate(all="ignore"):
         expected = MODES[mode](gradient(in_python(tape)), _one_by_one)(*squares, counter)
     compiled = bb.compile(MODES[mode](gradient(tape), bb.vmap))
-    budget, steps = rng.choice([plans.BUDGET, 8, 512]), rng.choice([checkpoints.MOST_STEPS, 1024])
-    patches = mock.patch.object(plans, "BUDGET", int(budget)), mock.patch.object(checkpoints, "MOST_STEPS", int(steps))
+    budget, steps = rng.choice([nested.BUDGET, 8, 512]), rng.choice([checkpoints.MOST_STEPS, 1024])
+    patches = mock.patch.object(nested, "BUDGET", int(budget)), mock.patch.object(checkpoints, "MOST_STEPS", int(steps))
     with patches[0], patches[1], rng.choice([short_as_long, small_as_large, contextlib.nullcontext])():
         found = compiled(*squares, counter)
     (executable,) = compiled.executables

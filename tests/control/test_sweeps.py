@@ -6,7 +6,7 @@ import pytest
 import bibun as bb
 from bibun.backends.cpu import executable
 from bibun.control import scan
-from bibun.control.sweeps import plans
+from bibun.control.sweeps import nested
 from hunts.kernels.loop_gradients import MODES, check_loop_gradients
 
 RNG = np.random.default_rng(0)
@@ -61,7 +61,7 @@ def test_a_step_that_reads_all_and_writes_little_stores_what_it_overwrites(monke
     x = RNG.normal(size=400) / 20
     assert compiled_gradient(relaxed, x, 400).kept_bytes < 30 * x.nbytes
     compiled_gradient(lambda x: repeat(2, lambda _, y: relaxed(y / 9, 100), x), x)
-    monkeypatch.setattr(plans, "BUDGET", 8)
+    monkeypatch.setattr(nested, "BUDGET", 8)
     compiled_gradient(relaxed, x, 400)
     compiled_gradient(relaxed, x, np.array(400))
 
@@ -80,7 +80,7 @@ def reacting(u, steps):
 
 
 def test_checkpoints_take_the_root_of_the_residuals_memory(monkeypatch):
-    monkeypatch.setattr(plans, "BUDGET", 1 << 16)
+    monkeypatch.setattr(nested, "BUDGET", 1 << 16)
     monkeypatch.setattr(executable, "reservable_bytes", lambda: 60 * u.nbytes)
     u = RNG.random((24, 24))
     compiled_gradient(reacting, u, 400)
@@ -90,7 +90,7 @@ def test_checkpoints_take_the_root_of_the_residuals_memory(monkeypatch):
 
 def test_a_dense_scan_that_would_stack_too_much_takes_checkpoints(monkeypatch):
     monkeypatch.setattr(scan, "MOST_STACKED_BYTES", 1 << 16)
-    monkeypatch.setattr(plans, "BUDGET", 1 << 16)
+    monkeypatch.setattr(nested, "BUDGET", 1 << 16)
     xs = RNG.normal(size=(500, 1))
 
     def cell(w):
@@ -123,7 +123,7 @@ def test_of_writes_to_one_row_only_the_last_has_a_gradient():
 
 
 def test_a_loop_prints_once_although_it_runs_again(monkeypatch, capsys):
-    monkeypatch.setattr(plans, "BUDGET", 8)
+    monkeypatch.setattr(nested, "BUDGET", 8)
 
     def step(i, x):
         bb.debug_print("{}", i)

@@ -6,12 +6,12 @@ from itertools import compress
 
 import numpy as np
 
-from bibun.control.branches import Cond
 from bibun.control.loop_vjp import Call, loop_vjp
 from bibun.control.sweeps.building import Builder, Values, build
-from bibun.control.sweeps.checkpoints import limits_of, outermost_loop
-from bibun.control.sweeps.normal_form import LOOPS, normalized
-from bibun.control.sweeps.plans import Sweeps, flip_zeros
+from bibun.control.sweeps.checkpoints import limits_of, plan_outermost
+from bibun.control.sweeps.nested import flip_zeros
+from bibun.control.sweeps.normal_form import is_control, normalized
+from bibun.control.sweeps.plans import Sweeps
 from bibun.control.sweeps.stack import Stack, bytes_of
 from bibun.lowering.slices import uninitialized
 from bibun.ops.primitive import ArrayType
@@ -64,9 +64,7 @@ class _Reversal:
         alone = loop._replace(operands=tuple(range(len(loop.operands))))
         tape = build(lambda inner, xs: normalized(inner, alone, dict(enumerate(xs))), new.types(self._operands))
         seeded, reached = (list(compress(range(len(flags)), flags)) for flags in (call.given, call.wanted))
-        self._sweeps = Sweeps(
-            tape, seeded, [], reached, dict.fromkeys(range(len(tape.inputs)), 0), plan_loop=outermost_loop
-        )
+        self._sweeps = Sweeps(tape, seeded, [], reached, dict.fromkeys(range(len(tape.inputs)), 0), plan_outermost)
         limits = limits_of(self._sweeps, room.most)
         room.total += bytes_of(limits)
         arrays = {dtype: _stack_array(new, size, dtype) for dtype, size in (self._sweeps.sizes + limits).items()}
@@ -103,19 +101,15 @@ def _recorder(tape: Tape, node: Node) -> int | None:
     return index if not others and loop.primitive is call.loop and list(loop.operands) == operands else None
 
 
-def _is_control(node: Node) -> bool:
-    return node.primitive in LOOPS or isinstance(node.primitive, Cond)
-
-
 def _has_reversal(tape: Tape) -> bool:
     return any(
-        node.primitive is loop_vjp or (_is_control(node) and any(map(_has_reversal, subtapes(node))))
+        node.primitive is loop_vjp or (is_control(node) and any(map(_has_reversal, subtapes(node))))
         for node in tape.nodes
     )
 
 
 def _with_inner_sweeps(node: Node, room: Reservation) -> Node:
-    if not _is_control(node):
+    if not is_control(node):
         return node
     inner = {name: with_sweeps(value, room) for name, value in node.params.items() if isinstance(value, Tape)}
     return node._replace(params=node.params | inner)

@@ -6,7 +6,8 @@
     adjoints     the backward pass over one tape
     residuals    which values the backward sweep stores, and which it computes again
     stack        push and pop
-    plans        the two sweeps of a tape, a loop and a branch
+    plans        the two sweeps of a tape
+    nested       those of a loop and of a branch
     checkpoints  those of the outermost loop, in bounded memory
 
 `lowering/reversal.py` puts them on the tape.

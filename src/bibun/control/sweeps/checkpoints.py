@@ -9,9 +9,10 @@ import operator
 from collections.abc import Sequence
 
 from bibun.control import tapes
-from bibun.control.sweeps import plans
+from bibun.control.sweeps import nested
 from bibun.control.sweeps.building import Builder, build, split
-from bibun.control.sweeps.plans import COUNT, LoopPlan, Plan
+from bibun.control.sweeps.nested import COUNT, LoopPlan
+from bibun.control.sweeps.plans import Plan, Sweeps
 from bibun.control.sweeps.stack import Sizes, Stack, bytes_of, sizes_of
 from bibun.ops import elementwise
 from bibun.ops.primitive import ArrayType
@@ -22,9 +23,9 @@ MOST_STEPS = 1 << 20
 """The most steps in a segment, and the most segments. This keeps the stack of a loop over scalars short."""
 
 
-def outermost_loop(node: Node, wanted: list[bool], given: list[bool], prices: list[float]) -> Plan:
+def plan_outermost(node: Node, wanted: list[bool], given: list[bool], summed: list[bool], prices: list[float]) -> Plan:
     plan = LoopPlan(node, wanted, given, prices)
-    fits = bytes_of(plan.sizes) <= max(plans.BUDGET, 2 * bytes_of(sizes_of(node.type)))
+    fits = bytes_of(plan.sizes) <= max(nested.BUDGET, 2 * bytes_of(sizes_of(node.type)))
     return plan if not plan.sweeps.sizes or (plan.is_bounded and fits) else Checkpointed(plan)
 
 
@@ -39,7 +40,7 @@ class Checkpointed(Plan):
         self.sizes += sizes_of([COUNT] * (3 + len(self.sizes)))  # Two counts of steps, and a top for each dtype.
         self.least, self.is_bounded = 0, False
         self._dtypes = list(self.sizes)
-        self._is_too_long = loop.length is not None and loop.is_bounded and loop.least > plans.BUDGET
+        self._is_too_long = loop.length is not None and loop.is_bounded and loop.least > nested.BUDGET
 
     def forward(self, stack: Stack, operands: Sequence[int]) -> list[int]:
         loop, count = self.loop, len(self._dtypes)
@@ -115,7 +116,7 @@ class Checkpointed(Plan):
         self._steps = MOST_STEPS
         if self._is_too_long:
             each, checkpoint = bytes_of(loop.sweeps.sizes), bytes_of(sizes_of(self._kept_types))
-            segment = max(math.isqrt(bytes_of(loop.sizes) * checkpoint), plans.BUDGET >> 8)
+            segment = max(math.isqrt(bytes_of(loop.sizes) * checkpoint), nested.BUDGET >> 8)
             self._steps = min(-(-segment // each), MOST_STEPS)
 
     def _plain_step(self, new: Builder, xs: list[int]) -> list[int]:
@@ -130,7 +131,7 @@ class Checkpointed(Plan):
         """Take steps that push, until the segment ends."""
         dtypes, count, new = list(self.loop.sweeps.sizes), len(self.loop.sweeps.sizes), stack.new
         below = _bytes_below(new, self._dtypes, stack.state(self._dtypes)[1])
-        room = new.add(elementwise.maximum, below, new.integer(plans.BUDGET))
+        room = new.add(elementwise.maximum, below, new.integer(nested.BUDGET))
         limit = new.add(elementwise.add, _bytes_below(new, dtypes, stack.state(dtypes)[1]), room)
 
         def test(new: Builder, xs: list[int]) -> list[int]:
@@ -152,7 +153,7 @@ class Checkpointed(Plan):
         stack.loop(dtypes, lambda new, xs: new.inline(self._pushing_step, xs[:-1]), test, carries, [*constants, last])
 
 
-def limits_of(sweeps: plans.Sweeps, reserved: int) -> Sizes:
+def limits_of(sweeps: Sweeps, reserved: int) -> Sizes:
     """How much room to set aside for the outermost sweeps, beyond their `sizes`, out of `reserved` bytes a dtype."""
     if sweeps.is_bounded:
         return Sizes()

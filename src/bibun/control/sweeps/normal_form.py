@@ -14,9 +14,13 @@ from bibun.tape.tape import Node, Tape
 LOOPS = (scan, while_loop)
 
 
+def is_control(node: Node) -> bool:
+    return node.primitive in LOOPS or isinstance(node.primitive, Cond)
+
+
 def normalized(new: Builder, node: Node, values: Values) -> Any:
     """As `Builder.copy`, but a loop or a branch comes out in normal form, with all that it holds."""
-    if node.primitive not in LOOPS and not isinstance(node.primitive, Cond):
+    if not is_control(node):
         return new.copy(node, values)
     new.site = node.site
     operands = [values[operand] for operand in node.operands]
