@@ -10,8 +10,9 @@ NOISES = ("white", "counts", "smoothed counts", "resampled")
 _SIGMAS = np.sqrt(np.log(256))
 
 
-def _background(rng, u):
+def _background(rng, u, has_peaks):
     kind = rng.choice(["slope", "wave", "step", "decay", "edge"], p=[0.25, 0.25, 0.15, 0.2, 0.15])
+    kind = "step" if kind == "wave" and not has_peaks else kind  # A lone hump is a peak.
     curves = {
         "slope": u if rng.random() < 0.5 else 1 - u,
         "wave": 0.5 + 0.5 * np.sin(2 * np.pi * (rng.uniform(0.4, 1.2) * u + rng.random())),
@@ -68,7 +69,7 @@ def spectrum(seed, noise, has_peaks=True):
     def curve(area, position, width):
         return area / width * _profile(family, (u - position) / width, extra)
 
-    y, deviation = _noisy(rng, _background(rng, u) + sum(curve(*line) for line in lines), noise)
+    y, deviation = _noisy(rng, _background(rng, u, has_peaks) + sum(curve(*line) for line in lines), noise)
     steps = [(line, step) for line in lines for step in np.diag(1e-5 * line[[0, 2, 2]])]
     slopes = [(curve(*(line + step)) - curve(*line)) / 1e-5 for line, step in steps]
     rows = np.vstack([*slopes, np.polynomial.legendre.legvander(2 * u - 1, 8).T]) / deviation

@@ -111,10 +111,10 @@ def test_a_weak_reflection_among_strong_ones():
 
 def test_spikes_are_marked_and_left_out():
     y = line(30, 4) + line(70, 4, 0.5) + noise(0)
-    y[[100, 101, 290, 900]] += [2, 1.5, 0.8, -0.5]
+    y[[0, 100, 101, 290, 900]] += [-1, 2, 1.5, 0.8, -0.5]
     result = FitResult.from_json(bb.fit_peaks(X, y).to_json())
-    assert np.flatnonzero(result.spikes).tolist() == [100, 101, 290, 900] and result.omitted == 4
-    assert centers(result) == pytest.approx([30, 70], abs=0.05) and "spikes: 4 points" in repr(result)
+    assert np.flatnonzero(result.spikes).tolist() == [0, 100, 101, 290, 900] and result.omitted == 5
+    assert centers(result) == pytest.approx([30, 70], abs=0.05) and "spikes: 5 points" in repr(result)
     assert result.rss == pytest.approx(len(X) * 0.01**2, rel=0.15)
     assert not bb.fit_peaks(X, y, spikes=False).spikes.any()
 
@@ -178,7 +178,13 @@ def test_a_lone_edge_is_a_peak_if_one_is_asked_for():
 def test_dead_channels_are_left_out():
     y = np.random.default_rng(0).poisson(3000 * np.exp(-X / 20) + line(40, 3, 400) + 10) * (X > 4)
     result = bb.fit_peaks(X, y)
-    assert centers(result) == pytest.approx([40], abs=0.1) and result.omitted == np.sum(X <= 4) + 1
+    assert centers(result) == pytest.approx([40], abs=0.1) and result.dead[X <= 4].all()
+    assert "dead channels: 41 points" in repr(FitResult.from_json(result.to_json())) and not result.saturated.any()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_step_is_no_peak(seed):
+    assert not bb.fit_peaks(X, 1 + stats.logistic.cdf(X, 55, 10) + noise(seed, 0.02)).peaks
 
 
 def test_a_spike_on_a_steep_peak():

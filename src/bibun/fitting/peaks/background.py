@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bibun.fitting.peaks.mixtures import Line, Window
+from bibun.fitting.peaks.mixtures import Line, Window, total
+from bibun.fitting.peaks.shapes import TAILS
 
 _EDGE, _TRAILING = 12, 4  # Tails, in standard deviations.
 
@@ -34,7 +35,7 @@ def is_background(window: Window, line: Line, lines: Sequence[Line]) -> bool:
     if is_narrow and abs(tail) < _TRAILING and room > 0.6 * line.width:
         return False
     usual = usual_width([other for other in lines if other is not line], window.weight) or np.inf
-    if is_supple and line.width > max(2 * usual, room / 0.6):
+    if is_supple and room < min(0.6 * line.width, 0.15) and line.width > 2 * usual:
         return True
     if abs(tail) > _EDGE and line.width > min(3 * usual, 0.15):
         return True
@@ -45,9 +46,23 @@ def is_background(window: Window, line: Line, lines: Sequence[Line]) -> bool:
     return is_supple or bool(line.width > room and 4 * abs(line.height) < max(other.height for other in lines))
 
 
+def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
+    """With them go the broad bands beside them that make no hump in the data: a step takes several to fit."""
+    bands = [line for line in lines if is_background(window, line, lines)]
+    broad = [line for line in lines if line.width > 0.15 and line not in bands]
+    level = window.y - total([line for line in lines if line not in (*bands, *broad)], len(window.x))
+    for line in broad:
+        places = line.center + line.width * np.array([-0.5, 0, 0.5])
+        left, top, right = (level[np.argsort(np.abs(window.x - at))[: len(level) // 30 + 1]].mean() for at in places)
+        is_beside = any(abs(line.center - band.center) < line.width + band.width / 2 for band in bands)
+        if is_beside and top - max(left, right) < 0.1 * line.height:
+            bands.append(line)
+    return bands
+
+
 def _tail(line: Line) -> float:
     """Negative towards low x. For a skewed line, that of an exponentially modified Gaussian that is as lopsided."""
-    return {"emg": 1, "fronting_emg": -1, "skewed": 8}.get(line.shape.name, 0) * float(line.values[-1])
+    return (TAILS | {"skewed": 8}).get(line.shape.name, 0) * float(line.values[-1])
 
 
 def _shows_maximum(window: Window, line: Line) -> bool:
@@ -60,7 +75,7 @@ def _shows_maximum(window: Window, line: Line) -> bool:
 def cut_off(y: np.ndarray) -> np.ndarray:
     """Which points are dead channels: one value at an end of the data, from which they jump to a lasting level."""
     dead = np.zeros(len(y), dtype=bool)
-    for values, marks in [(y, dead), (y[::-1], dead[::-1])]:
+    for values, marks in [(y, dead), (y[::-1], dead[::-1])] if len(y) > 50 else ():
         run = int(np.argmax(values != values[0]))
         rise = values[run : run + max(len(y) // 10, 20)] - values[0]
         if run < 4 or len(y) - run < 50 or np.ptp(rise[5:]) == 0:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-_HOPELESS = 0.02  # The share of the way to the goal that a step must promise.
+_HOPELESS = 0.04  # The share of the way to the goal that a step must promise.
 
 
 def descend(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bibun.fitting.peaks.background import is_background, is_clear, usual_width
+from bibun.fitting.peaks.background import background_bands, is_clear, usual_width
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.candidates import is_dip, maxima, minima
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
@@ -41,6 +41,8 @@ class Spectrum:
     misfit: np.ndarray = field(init=False)
     """The factor by which each point's error exceeds the noise, because the shapes are not quite right."""
     fitted: np.ndarray = field(init=False)
+    slack: float = 1
+    """By what factor the spline may have more freedom than usual."""
     ceiling: float = np.inf
     """The most that correlated noise can typically amount to. Peaks that are not yet fitted look like more."""
 
@@ -108,7 +110,7 @@ class Spectrum:
         weight = np.zeros(len(self.x))
         weight[self.kept] = 1 / (self.noise.effective if deviation is None else deviation)
         width = usual_width(lines, weight) or 0.05
-        freedom = slack * min(1.5 + 0.6 / width, 6 + 0.07 / width) + self.baseline.sampled
+        freedom = self.slack * slack * min(1.5 + 0.6 / width, 6 + 0.07 / width) + self.baseline.sampled
         return Window(self.x, self.y, weight / self.misfit, self.baseline, freedom)
 
     def allow_for_misfit(self, lines: Sequence[Line], tolerated: float) -> None:
@@ -134,7 +136,7 @@ class Spectrum:
 
     def take_in(self, window: Window, lines: Sequence[Line], least: int = 0) -> list[Line]:
         """Add the bands of background to the spline's curves, unless fewer than `least` lines would be left."""
-        bands = [line for line in lines if is_background(window, line, lines)]
+        bands = background_bands(window, lines)
         if not (bands and self.baseline.pieces) or len(lines) - len(bands) < least:
             return list(lines)
         known = np.unique(self.x)[None] if self.baseline.step is None else self.baseline.step
@@ -167,6 +169,7 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
     search = Search(spectrum.window(lines, slack=0.7), shape, has_dips)
     mixture = search.polish(search.window.mixture(lines))
     most, before = min(MAX_PEAKS, (int(spectrum.kept.sum()) - 3) // (len(shape.fields) + 1)), np.inf
+    may_be_straight = True
     for attempt in range(_ROUNDS + 2 * (len(lines) < 15) if len(lines) < 40 else 2):
         if attempt:
             mixture = search.window.mixture(spectrum.without_needles(search.window, mixture.lines))
@@ -179,17 +182,22 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         following, lines = search, list(mixture.lines)
         if attempt and named is None and search.shape is shape:
             following, lines = search.with_family(mixture)
-        if following is search and (is_steady or (attempt >= _ROUNDS and level > before - 0.3)):
+        if attempt and spectrum.slack == 1 and len(bands := background_bands(search.window, lines)) > 3:
+            # So many only make up for a spline that is too stiff.
+            spectrum.slack, lines = 1.5, [line for line in lines if line not in bands]
+        elif following is search and (is_steady or (attempt >= _ROUNDS and level > before - 0.3)):
             break
         before, is_exact = level, bool(spectrum.misfit.max() < 1.3)
         search = replace(following, window=spectrum.window(lines), is_exact=is_exact, settled=set())
         mixture = search.settle(lines, most)
         if spectrum.spikes.any() and _are_like_spikes(search.window, mixture.lines):
             return discover(spectrum.with_spikes(), named, has_dips, is_expected)
-        if mixture.stiffness and 0 < len(mixture.lines) < 10 and min(line.width for line in mixture.lines) > 0.02:
+        is_heap = 0 < len(mixture.lines) < 10 and min(line.width for line in mixture.lines) > 0.02
+        if may_be_straight and is_heap and mixture.stiffness:
             # A spline under a heap of broad bands is often a local minimum, where the truth is more bands.
             straight = replace(search, window=spectrum.window(lines, slack=0), settled=set())
             other = search.window.mixture(straight.settle(mixture.lines, min(len(mixture.lines) + 4, most)).lines)
+            may_be_straight = other.cost < 2 * len(spectrum.x)
             if other.cost < 1.2 * len(spectrum.x):
                 mixture = min(mixture, other, key=search.score)
     if len(lines := spectrum.take_in(search.window, mixture.lines, least=int(is_expected))) < len(mixture.lines):

@@ -15,9 +15,10 @@ import numpy as np
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.descent import descend
 from bibun.fitting.peaks.quadrature import Points, thinned
-from bibun.fitting.peaks.shapes import Shape
+from bibun.fitting.peaks.shapes import TAILS, Shape
 
 _CHUNK = 2048
+_LONGEST_TAIL = 40
 _PRICE_OF_BENDING = 4  # In χ². It keeps a straight background straight.
 
 
@@ -184,6 +185,9 @@ class Window:
         for line in lines:
             pairs += [(0, np.inf) if line.values[0] >= 0 else (-np.inf, 0), (self.x[0], self.x[-1])]
             pairs += [(self.narrowest, 1), *((extra.lower, extra.upper) for extra in line.shape.extras)]
+            # A longer tail is for a continuum that is cut off near an end. Elsewhere it would be a mere step.
+            if (side := TAILS.get(line.shape.name)) and side * line.center > -0.35:
+                pairs[-1] = pairs[-1][0], max(_LONGEST_TAIL, line.values[3])
         return np.array(pairs, dtype=float).reshape(-1, 2).T.copy()
 
     def chunks(self, lines: Sequence[Line], reach: float) -> list[tuple[slice, list[int]]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.fitting import saving
 from bibun.fitting.covariance import Uncertainty
+from bibun.fitting.peaks.background import cut_off
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.model import PeakModel, measures
 from bibun.fitting.peaks.saturation import saturated
@@ -86,9 +87,17 @@ class PeakResult(FitResult):
         return [self.names[at] for at in self._known_origin().limited]
 
     @property
+    def dead(self) -> np.ndarray:
+        """Which points were left out as dead channels, at an end of the data."""
+        known, dead = np.flatnonzero(np.isfinite(self.y)), np.zeros(len(self.y), dtype=bool)
+        known = known[np.argsort(self.x[known], kind="stable")]
+        dead[known] = cut_off(self.y[known])
+        return dead & ~self.used
+
+    @property
     def saturated(self) -> np.ndarray:
         """Which points were left out because they lie on a flat top."""
-        known = np.flatnonzero(np.isfinite(self.y) & ~self.spikes)
+        known = np.flatnonzero(np.isfinite(self.y) & ~self.spikes & ~self.dead)
         known = known[np.argsort(self.x[known], kind="stable")]
         flat = np.zeros(len(self.y), dtype=bool)
         if not self.used[known].all():
@@ -129,6 +138,8 @@ class PeakResult(FitResult):
                 f"{len(flat)} saturated points, near y = {np.median(flat):g}, were left out. A peak there is"
                 " known only from its flanks, so its height, width and area depend on the line shape."
             )
+        if count := int(self.dead.sum()):
+            report.notes.append(f"Left out as dead channels: {count} points at an end of the data.")
         if count := len(self.origin.spikes):
             places = ", ".join(f"{each:g}" for each in self.x[self.spikes][:6]) + ", ..." * (count > 6)
             report.notes.append(f"Left out as spikes: {count} point{'s' * (count > 1)}, at x = {places}.")

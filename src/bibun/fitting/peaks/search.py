@@ -12,7 +12,7 @@ import numpy as np
 from bibun.fitting.peaks.background import is_background
 from bibun.fitting.peaks.candidates import Outline, bumps, is_dip
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
-from bibun.fitting.peaks.shapes import SHAPES, Shape
+from bibun.fitting.peaks.shapes import SHAPES, TAILS, Shape
 from bibun.fitting.progress import tick
 
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
@@ -106,7 +106,8 @@ class Search:
 
     def with_edges(self, mixture: Mixture) -> Mixture:
         """A continuum that is cut off near an end of the data is one edge, where moves make it a heap of peaks."""
-        for sign, shape in zip((1, -1), _ASYMMETRIC[1:], strict=True) if self.window.baseline.pieces else ():
+        for shape in _ASYMMETRIC[1:] if self.window.baseline.pieces else ():
+            sign = TAILS[shape.name]
             near = [line for line in mixture.lines if -0.49 < sign * line.center < -0.35 and line.height > 0]
             near.sort(key=lambda line: sign * line.center)
             if not near or near[0].shape is shape:
@@ -191,7 +192,7 @@ class Search:
                 mixture = self.move(mixture, [line], [])
                 continue
             is_close = any(other is not line and _distance(line, other) < 0.5 for other in mixture.lines)
-            is_plain = line.width < 0.01 and self.strength(line) > 30 * self.penalty
+            is_plain = line.width * self.window.shrinkage[-1].sum() < 0.3 and self.strength(line) > 20 * self.penalty
             trials: list[Mixture] = []
             if is_close or not is_plain or _is_doubtful(line, mixture.lines, self.is_exact):
                 trials += self._without(mixture, line)
@@ -297,7 +298,8 @@ class Search:
         lines = [line for line in mixture.lines if not is_background(self.window, line, mixture.lines)]
         strong = [line for line in lines if self.strength(line) > 100 * self.penalty]
         family, models = self.shape, []
-        for shape, sign in zip(_ASYMMETRIC[1:], (1, -1), strict=True):
+        for shape in _ASYMMETRIC[1:]:
+            sign = TAILS[shape.name]
             tails = [line for line in strong if line.shape is shape and line.values[3] < 8]
             skews = [line for line in strong if line.shape.name == "skewed" and sign * line.values[5] > 0]
             if tails and 2 * len(tails) + len(skews) >= len(strong):
@@ -348,9 +350,11 @@ class Search:
         part = _about(added, 4)
         change = np.abs(self.window.residuals(larger, part) - self.window.residuals(smaller, part))
         signal = np.abs(total(new, len(self.window.x))[part])
-        if is_doubtful and tried and _has_twin(added, larger.lines) and self.misfit(larger, added) < 2.5:
+        if is_doubtful and (
+            not tried or (_has_twin(added, larger.lines, self.is_exact) and self.misfit(larger, added) < 2.5)
+        ):
             signal *= _TWIN_PEAK
-        elif is_doubtful and tried:
+        elif is_doubtful:
             hosts = [line for line in new if abs(line.height) > 2 * abs(added.height) and line.width < added.width]
             feet = [_FOOT * abs(host.height) for host in hosts if abs(host.center - added.center) < 0.65 * added.width]
             if not self.is_exact:  # Then a slight shoulder is likelier to be the band's own shape.
@@ -374,11 +378,7 @@ class Search:
         window = self.window
         if line.height < 0:
             peaks = [other for other in mixture.lines if other.height > 0 and other.width < 5 * line.width]
-            # The foot of a far taller line may undershoot, as it does where a phase is slightly wrong.
-            is_foot = any(
-                other.height > -line.height * max(15, 5 * _distance(line, other)) and _distance(line, other) < 20
-                for other in peaks
-            )
+            is_foot = any(_undershoots(other, line) for other in peaks)
             is_filled = np.interp(line.center, window.x, total(peaks, len(window.x))) > -0.7 * line.height
             return bool(is_foot or is_filled or not is_dip(window.x, window.y, line.outline))
         if not mixture.stiffness or line.width * window.shrinkage[mixture.stiffness].sum() < 0.4:
@@ -452,11 +452,25 @@ def _groups(lines: Sequence[Line]) -> list[list[Line]]:
     return groups
 
 
-def _has_twin(line: Line, lines: Sequence[Line]) -> bool:
-    """Whether its nearest neighbour is a line of its own kind. What mends a wrong shape is seldom so like its host."""
-    host = min((other for other in lines if other is not line), key=lambda other: _distance(line, other))
+def _undershoots(peak: Line, dip: Line) -> bool:
+    """Whether the dip lies in a far taller peak's wings, which go negative where its phase is slightly wrong."""
+    if peak.height < -15 * dip.height:
+        return False
+    wings = peak.shape.curve(np.array([dip.center, 2 * peak.center - dip.center]), peak.values)
+    return bool(_distance(peak, dip) < 2 or wings.max() > -0.02 * dip.height)
+
+
+def _has_twin(line: Line, lines: Sequence[Line], is_exact: bool) -> bool:
+    """Whether its nearest neighbour is a line of its own kind, and both are as wide as the lines around them.
+
+    What mends a wrong shape is seldom so like its host, and the halves of one band are narrower than whole ones.
+    """
+    others = sorted((other for other in lines if other is not line), key=lambda other: abs(other.center - line.center))
+    host, around = others[0], [other.width for other in others[1:4] if other.width < 3 * line.width]
     is_alike = line.shape is host.shape and abs(np.log(line.width / host.width)) < 0.35
-    return bool(is_alike and _distance(line, host) > 0.32 and line.height / host.height > 0.1)
+    is_whole = not around or line.width + host.width > 1.55 * np.median(around)
+    is_apart = _distance(line, host) > (0.32 if is_exact else 0.38)
+    return bool(is_alike and is_whole and is_apart and line.height / host.height > 0.1)
 
 
 def _is_doubtful(line: Line, lines: Sequence[Line], is_exact: bool = True) -> bool:

@@ -162,7 +162,7 @@ def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weig
     shapes, baseline = [shape_for(each) for each in request.shapes], request.baseline
     used = np.flatnonzero(np.isfinite(y if weight is None else y * weight))
     used, dead = used[np.argsort(x[used], kind="stable")], used[:0]
-    if baseline.name == "auto" and len(used) and request.centers is None:
+    if baseline.name == "auto" and request.centers is None:
         dead = used[cut_off(y[used])]
         used = used[~np.isin(used, dead)]
     levels = 2 if baseline.name in ("auto", "shirley") else len(baseline.basis(np.zeros(1)))

@@ -212,6 +212,8 @@ _SHAPES = [
     Shape("skewed", _skewed, _SIDES, _skewed_area, _skewed_slopes),
 ]
 SHAPES = {shape.name: shape for shape in _SHAPES}
+TAILS = {"emg": 1, "fronting_emg": -1}
+"""The side on which each trails."""
 
 
 def shape_for(choice: str | Callable[..., Any]) -> Shape:

@@ -10,8 +10,11 @@ _LEAST_SHARPNESS = 9  # Height over the curvature of the flanks. A Lorentzian tw
 
 def spikes(y: np.ndarray, deviation: np.ndarray) -> np.ndarray:
     """Which points are spikes, in data or residuals that are in order of x."""
+    if len(y) <= 20:
+        return np.zeros(len(y), dtype=bool)
+    y, deviation = (np.pad(each, _SIDE, mode="reflect") for each in (y, deviation))  # The first point is often 0.
     found = np.zeros(len(y), dtype=bool)
-    for length in (1, 2) if len(y) > 20 else ():
+    for length in (1, 2):
         size = 2 * _SIDE + length
         middle = np.arange(_SIDE, _SIDE + length)
         sides, design = np.delete(np.arange(size), middle), np.vander(np.arange(size), 2)
@@ -31,4 +34,4 @@ def spikes(y: np.ndarray, deviation: np.ndarray) -> np.ndarray:
         has_flanks = rises.min(axis=1) > np.maximum(2 * noise, 0.005 * heights.max(axis=1))
         is_spike &= (heights.max(axis=1) > _LEAST_SHARPNESS * bend) & ~has_flanks
         found[np.flatnonzero(is_spike)[:, None] + middle] = True
-    return found
+    return found[_SIDE:-_SIDE]
