@@ -32,6 +32,10 @@ class TooLarge(Retrace, OverflowError):
     """One of Python's numbers has become something that no array can hold."""
 
 
+class Unequal(Retrace, ValueError):
+    """Two lengths that were taken to agree do not. NumPy may yet broadcast them."""
+
+
 class Caution(enum.IntEnum):
     """How much of Python's control flow stays in Python, since a trace with less of it there has failed."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.capture.flow.iterators import smaller
+from bibun.capture.segments import Unequal
 from bibun.control import tapes
 from bibun.control.scan import Loop
 from bibun.control.while_loops import while_loop
@@ -39,12 +40,12 @@ def bound_of(length: Length) -> int:
     return length.bound if isinstance(length, Extent) else length
 
 
-def common(a: Length, b: Length, error: type[Exception] = ValueError) -> Length:
+def common(a: Length, b: Length, error: type[Exception] = Unequal) -> Length:
     """The length of two axes that must agree. It is the smaller, so no loop strays even if the check comes later."""
     problem = "two arrays have different lengths along an axis on which they must agree"
     if not isinstance(a, Extent) and not isinstance(b, Extent):
         if a != b:
-            raise error(f"{problem}: {a} and {b}.")
+            raise (ValueError if error is Unequal else error)(f"{problem}: {a} and {b}.")
         return a
     bound = min(bound_of(a), bound_of(b))
     if difference(value_of(a), value_of(b)) == 0:
