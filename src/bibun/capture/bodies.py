@@ -18,7 +18,7 @@ from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
 from bibun.capture.aliases import Aliased, Aliasing, Binding
-from bibun.capture.body_heap import BodyHeap, WritesGradient
+from bibun.capture.body_heap import BodyHeap, WritesGradient, lineage
 from bibun.capture.bytecode import IS_SUPPORTED
 from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
 from bibun.capture.heap import Heap, Unsettled, place_path
@@ -38,7 +38,7 @@ from bibun.capture.slots import (
     is_unchanged,
     outline_of,
 )
-from bibun.capture.values import is_varying
+from bibun.capture.values import ATOMS, is_varying
 from bibun.control import tapes
 from bibun.control.dependence import may_reach
 from bibun.custom.callbacks import Callback
@@ -74,6 +74,13 @@ class Job:
     """Trees from outside, which the calls get as the body's own."""
     gather: Callable[[], Sequence[Sequence[Value]]] | None = None
     """Gives each call's results once all have run, where that is when they are known."""
+    is_python: bool = False
+    """It is Python's own loop or branch, and so takes a bool or a computed Variable for a value like any other."""
+    known: dict[Any, tuple[Heap, Place]] = field(default_factory=dict)
+    """The places that earlier traces of the same code have set, each with the heap that holds its owner.
+
+    Finding them takes a pass, and without this the passes would double with each level of nesting.
+    """
 
 
 class _Run(NamedTuple):
@@ -86,6 +93,8 @@ class _Run(NamedTuple):
     """The values of the held slots."""
     nodes: range
     aliasing: Aliasing
+    present: int
+    """The order of a graph's node that was made as the call began."""
 
 
 @dataclass
@@ -151,13 +160,14 @@ def _record(job: Job) -> Recording:
         interpreter = Interpreter(Heap())
         if IS_SUPPORTED:  # Otherwise the body runs natively, and its changes to state happen once, as under `vmap`.
             return interpreter.run(lambda: _record(job))
-    lifts = False
+    lifts = job.is_python
     if levels.innermost() <= 0:
         first = _Tracer(job, interpreter, under=True)
         try:
             recording = first.settle()
             if first.updates or not first.differentiable:
                 return recording
+            lifts |= first.lifts
         except WritesGradient:
             if first.updates:
                 raise
@@ -175,7 +185,7 @@ class _Tracer:
         """The arrays from outside that the code has used, by id."""
         self.carry_forms = list(map(Form.of, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
-        self._lifts = lifts
+        self.lifts = lifts
         self._outer_trace = running_trace()
         self._joined: set[int] = set()
         """The ids of the arrays whose views the body takes again, since it uses several and writes into one."""
@@ -187,6 +197,12 @@ class _Tracer:
         """A result has a graph that leads out of the body."""
 
     def settle(self) -> Recording:
+        heaps = list(lineage(self.outside))
+        for holder, place in self.job.known.values():
+            if holder in heaps:
+                self.outside.reach(place.owner, holder)
+                if carried_in(start := self._tree(self.outside.get(place.read, place.owner, place.key))):
+                    self._carry(place, start)
         for _ in range(_MOST_PASSES):
             with tracing(under_variables=self.under) as trace:
                 recording = self._attempt(trace)
@@ -217,15 +233,15 @@ class _Tracer:
             return twin
 
         trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
-        known, runs, present = len(self.held), [], Node(None, {}, ()).order
-        heaps = [BodyHeap(job.name, self.outside, stand_in, self.under, self._lifts, self._joined) for _ in job.calls]
+        known, runs = len(self.held), []
+        heaps = [BodyHeap(job.name, self.outside, stand_in, self.under, self.lifts, self._joined) for _ in job.calls]
         for call, heap in zip(job.calls, heaps, strict=True):
             dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
             runs.append(self._run(trace, call, dressed, heap, entries))
             if len(self.held) > known:
                 return None
         for at, results in enumerate(job.gather() if job.gather else ()):
-            self._note_graphs(results, heaps[at], present)
+            self._note_graphs(results, heaps[at], runs[at].present)
             runs[at] = runs[at]._replace(results=[self._taken(trace, x) for x in results])
 
         # The outputs are the carries, the arrays written, the held slots' values, then the other results.
@@ -298,7 +314,7 @@ class _Tracer:
             for (held, _), value in zip(self.held.values(), entered, strict=True):
                 held.slot.preset(heap, value)
             results = list(call([self._adopted(heap, each) for each in job.operands], dressed[:count]))
-            slots = [self._tree(held.slot.get(heap)) for held, _ in self.held.values()]
+            slots = [self._flag(held.start, self._tree(held.slot.get(heap)), trace) for held, _ in self.held.values()]
             rebound = self._rebound(heap)
         changed = {id(x) for key, x in heap.arrays.items() if x.index != entries[key].index}
         self._written = {key for key, x in heap.arrays.items() if id(x) in changed}
@@ -309,7 +325,11 @@ class _Tracer:
         for state in heap.variables:
             outer = heap.outer(state.twin)
             is_written = id(state.data) in changed if self.under else not _is_same(state.data, outer._value)
-            self._note_update(is_written or id(heap.arrays.get(id(outer._value))) in changed)
+            is_written |= id(heap.arrays.get(id(outer._value))) in changed
+            if is_written and self.under and not outer.requires_grad and heap.is_plain_result(outer):
+                self.lifts = True
+            else:
+                self._note_update(is_written)
         self._note_graphs([*results, *carried_in(*slots)], heap, present)
         results = [self._taken(trace, x) for x in results]
         overwritten = {id(x) for x, index in before if _value(x).index != index}
@@ -318,7 +338,7 @@ class _Tracer:
             aliasing.require_none(job.name)  # A write would reach only one of the names.
         slots = [filled(outline_of(value), (self._taken(trace, x) for x in carried_in(value))) for value in slots]
         self._hold(rebound, heap)
-        return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing)
+        return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing, present)
 
     def _note_graphs(self, results: Sequence[Value], heap: BodyHeap, present: int) -> None:
         roots = [x._node for x in results if isinstance(x, Variable) and x._node]
@@ -347,6 +367,11 @@ class _Tracer:
             return self.interpreter.heap.lift(value)
         prepared = self.interpreter.prepare(value, lift=True, for_engine=True)
         return tree_map(lambda leaf: leaf.function if type(leaf) is Interpreted else leaf, prepared)
+
+    def _flag(self, other: Any, value: Any, trace: Trace) -> Any:
+        """A Python bool as a traced one, if the same place holds a truth value at another time too."""
+        is_flag = type(value) is bool and is_numeric(other) and type_of(other)[:2] == ((), np.dtype(bool))
+        return trace.lift(value) if is_flag and self.job.is_python else value
 
     def _rebound(self, heap: BodyHeap) -> list[tuple[Slot, Any]]:
         """The slots that the code has set, with their new values."""
@@ -385,7 +410,12 @@ class _Tracer:
                 start = self._start(slot, value, heap)
                 if type(slot) is Place and is_unchanged(start, value):
                     continue
+                if type(slot) is Place:
+                    start = self._flag(value, start, self._outer_trace)
                 self._check_start(slot, start)
+                if type(slot) is Place and type(slot.key) in ATOMS and carried_in(start):
+                    holders = (each for each in lineage(self.outside) if not each.is_shared(slot.owner))
+                    self.job.known[key] = (next(holders, None) or list(lineage(self.outside))[-1], slot)
                 self._carry(slot, start)
             start = self.held[key][0].start
             if is_gradient(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):

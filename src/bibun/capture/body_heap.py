@@ -1,7 +1,7 @@
 """The heap in the body of a traced loop or branch. All that the body did not make is shared, arrays through twins."""
 
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,13 @@ from bibun.trees import flatten
 
 class WritesGradient(CompileError):
     """A write has a gradient, which only a body that is traced above Variables can follow."""
+
+
+def lineage(heap: Heap) -> Iterator[Heap]:
+    """The heap, and those that it is nested in."""
+    yield heap
+    if isinstance(heap, BodyHeap):
+        yield from lineage(heap.parent)
 
 
 def version(x: Value) -> tuple[int, int]:
@@ -78,7 +85,7 @@ class BodyHeap(Overlay):
         return self._inner[id(value)]
 
     def _twin(self, value: Any) -> Any:
-        if is_users_variable(value) and not (self._lifts and self._is_plain_result(value)):
+        if is_users_variable(value) and not (self._lifts and not self._under and self.is_plain_result(value)):
             self.variables.append(state := VariableTwin(VariableTwin.blank(value)))
             if self._under:
                 state.reset(self.adopt(value.data), value.requires_grad, lambda: self.adopt(value.grad))
@@ -96,7 +103,7 @@ class BodyHeap(Overlay):
             return self.arrays[id(value)]
         return value
 
-    def _is_plain_result(self, variable: Variable) -> bool:
+    def is_plain_result(self, variable: Variable) -> bool:
         """Whether it is only an array with a graph behind it, which nothing outside the function holds."""
         heap, outer = self.parent, variable
         while isinstance(heap, BodyHeap):

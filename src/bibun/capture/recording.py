@@ -34,7 +34,7 @@ from bibun.ops.primitive import Primitive, Value
 from bibun.ops.recording import running_trace
 from bibun.ops.views import family
 from bibun.ops.windows import place
-from bibun.tape.tape import Node, Tape, argument, subtapes
+from bibun.tape.tape import Node, acts, argument, subtapes
 from bibun.tape.tracing import (
     MOST_NODES,
     CompileError,
@@ -418,8 +418,8 @@ class Recording(Inputs, Observer):
         run, plan = linker.link(result, self.tree.known_plan)
         if plan is not None:
             refuse_stale_reads(plan.tape)
-            if self.interpreter.structure.may_outgrow and _has_effects(plan.tape):
-                refuse("a loop both prints and appends to a list, and may have to run twice.", "Print after the loop.")
+            if self.interpreter.structure.may_outgrow and any(map(acts, plan.tape.nodes)):
+                refuse("a loop prints or draws, and may have to run twice to make room in a list.", "Bound its steps.")
         sources = self.guards.sources
         segment = Segment(self.guards.rows(), [source.path for source in sources], run, plan, cut, hints)
         segment.array_types, segment.structure = linker.array_types, self.interpreter.structure
@@ -451,21 +451,13 @@ class Recording(Inputs, Observer):
 
     def _keep(self, segment: Segment) -> None:
         segment.link()
-        if segment.plan is not None and segment.structure.is_native and not _has_effects(segment.plan.tape):
+        if segment.plan is not None and segment.structure.is_native and not any(map(acts, segment.plan.tape.nodes)):
             segment.miss_on_retrace()
         if not self.hints.stepwise and (self.hints.caution, self.hints.room) == (
             segment.hints.caution,
             segment.hints.room,
         ):
             self.tree.add(self.segments[-1] if self.segments else None, segment)
-
-
-def _has_effects(tape: Tape) -> bool:
-    """Other than raising."""
-    return any(
-        (x.primitive.effectful and not x.primitive.only_raises) or any(map(_has_effects, subtapes(x)))
-        for x in tape.nodes
-    )
 
 
 def _unrolled_size(nodes: Sequence[Node]) -> int:

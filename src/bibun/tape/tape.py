@@ -107,5 +107,13 @@ def is_effectful(node: Node) -> bool:
     return node.primitive.effectful or any(is_effectful(inner) for tape in subtapes(node) for inner in tape.nodes)
 
 
+def acts(node: Node) -> bool:
+    """Whether it has an effect other than raising, so that running it twice is not the same as running it once."""
+    primitive = node.primitive
+    return (primitive.effectful and not primitive.only_raises) or any(
+        acts(x) for tape in subtapes(node) for x in tape.nodes
+    )
+
+
 def subtapes(node: Node) -> list[Tape]:
     return [value for value in node.params.values() if isinstance(value, Tape)]

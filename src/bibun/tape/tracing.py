@@ -26,7 +26,7 @@ from bibun.ops.views import Origin, copy_like, view
 from bibun.ops.windows import window
 from bibun.tape.intervals import Interval, derive, interval_of, is_within
 from bibun.tape.layouts import Layouts
-from bibun.tape.tape import Node, Site, Tape, argument, constant, is_effectful, pick
+from bibun.tape.tape import Node, Site, Tape, acts, argument, constant, is_effectful, pick
 
 _LIBRARIES = ("<bibun", *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__)))
 _COUNTED = (INDEX, np.dtype(bool))
@@ -189,7 +189,7 @@ class Trace:
         """The value of a node, if it follows from constants and `sources` alone."""
         moved = {each: position for position, each in enumerate(sorted(self.ancestors([index])))}
         inputs = [each for each in moved if self.nodes[each].primitive is argument]
-        if not all(each in self.sources for each in inputs):
+        if not all(each in self.sources for each in inputs) or any(acts(self.nodes[each]) for each in moved):
             return None
         arguments = [self.sources[each]() for each in inputs]
         if any(each is None for each in arguments):

@@ -1,6 +1,8 @@
 """Traces both sides of a branch on a computed value, and merges the paths where they meet."""
 
+import collections
 import contextvars
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -50,6 +52,8 @@ class Branching(Interpreter):
         self.nesting = 0
         """How many of Python's loops and branches are being traced."""
         self.overlaps = Overlaps()
+        self.places: dict[Any, dict] = collections.defaultdict(dict)
+        """What `Job.known` holds for each loop and branch in the outermost one that is being traced."""
         self._cut_branches: set[Any] = set()
 
     @property
@@ -85,6 +89,21 @@ class Branching(Interpreter):
 
     def negated(self, chosen: Any) -> Any:
         return not chosen if type(chosen) is bool else self.condition(np.logical_not(chosen))
+
+    def holds(self, container: Any, value: Any) -> Any:
+        """`value in container`, which for a traced number and a few others is known only at run time."""
+        is_traced = isinstance(value, Wrapper) and not value.shape and self.is_structuring
+        if is_traced and type(container) is range and value.dtype.kind == "i":
+            low, high = sorted((container[0], container[-1])) if container else (1, 0)
+            return self.condition((value >= low) & (value <= high) & ((value - low) % container.step == 0))
+        if (
+            is_traced
+            and type(container) in (tuple, list, set, frozenset)
+            and all(map(_is_a_number, items := list(self.iterate(container))))
+        ):
+            tests = [self.binary(operator.eq, value, item) for item in items]
+            return self.condition(functools.reduce(operator.or_, tests)) if tests else False
+        return self.contains(container, value)
 
     # What is done otherwise in a native loop or branch.
 
@@ -166,6 +185,8 @@ class Branching(Interpreter):
             return error.with_traceback(None)
         finally:
             self.nesting -= 1
+            if not self.nesting:
+                self.places.clear()
             self.unwound, self.raised_by_user = saved
 
     @contextmanager
@@ -196,6 +217,10 @@ class Branching(Interpreter):
             for held in _places(recording)
             for x in _arrays(self.heap.get(held.slot.read, held.slot.owner, held.slot.key))
         ]
+
+
+def _is_a_number(value: Any) -> bool:
+    return is_number(value) and not np.shape(value)
 
 
 def _places(recording: bodies.Recording) -> list[Any]:
@@ -242,7 +267,10 @@ class _Branch:
     def trace(self) -> Callable[[], list[Path]]:
         """Returns the function that makes it part of the trace outside."""
         machine = self.machine
-        job = bodies.Job("a branch", [self._run_first, self._run_rest], lambda at: "variable", gather=self._merge)
+        job = bodies.Job(
+            "a branch", [self._run_first, self._run_rest], lambda at: "variable", gather=self._merge, is_python=True
+        )
+        job.known = machine.places[self.frame.code, self.first.position, self.rest[0].position]
         recording = bodies.record_body(job)
         if self.may_cut and any(heap.variables for heap, _ in self.sides):
             refuse("it uses Variables.", "")

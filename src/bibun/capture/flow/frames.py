@@ -129,6 +129,10 @@ class UsersFrame(Frame):
     def to_bool(self, _: None) -> None:
         self.stack[-1] = self.machine.condition(self.stack[-1])
 
+    def contains_op(self, negated: int) -> None:
+        found = self.machine.holds(self.stack.pop(), self.stack.pop())
+        self.stack.append(self.machine.negated(found) if negated else found)
+
     def jump_if_true(self, target: int) -> Any:
         return self._branch(self.stack.pop(), target, self.position)
 

@@ -10,15 +10,17 @@ import numpy as np
 
 from bibun.capture import bodies
 from bibun.capture.aliases import Aliased
-from bibun.capture.body_heap import BodyHeap, version
+from bibun.capture.body_heap import BodyHeap, lineage, version
 from bibun.capture.bytecode import NULL
 from bibun.capture.flow.branches import Branching
+from bibun.capture.flow.draws import drawn
 from bibun.capture.flow.frames import PEELED, Path, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Shifted, Steps
-from bibun.capture.flow.merging import ABSENT, Builder, Fixed, Merger, Mismatch, entering, is_number
+from bibun.capture.flow.merging import ABSENT, Builder, Built, Fixed, Leaf, Merger, Mismatch, entering, is_number
 from bibun.capture.flow.overlaps import Binding, owner
 from bibun.capture.forms import Form
 from bibun.capture.heap import Heap
+from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.segments import Caution
 from bibun.capture.values import Symbol
 from bibun.control import tapes
@@ -27,7 +29,7 @@ from bibun.control.while_loops import while_loop
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import recording as recording_on
 from bibun.tape.intervals import difference, interval_of, narrow
-from bibun.tape.tape import Site, Tape, subtapes
+from bibun.tape.tape import Site, Tape, acts, subtapes
 from bibun.tape.tracing import CompileError, Traced, refuse
 
 _SHORT, _SHORT_AROUND_LOOPS = 8, 3
@@ -49,8 +51,14 @@ class Looping(Branching):
         super().__init__(heap)
         self.bounds: list[float] = []
         """The most steps of each loop that is being traced."""
+        self.plans: dict[Any, tuple[set[int], list[Value]]] = {}
+        """For each loop, the variables that it carried when it was last traced, and blanks for its other leaves."""
         self.counters: set[Counter] = set()
         """Those that the present step has changed."""
+
+    def unknown(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+        result = drawn(self, function, args, kwargs) if self.bounds else NotImplemented
+        return super().unknown(function, args, kwargs) if result is NotImplemented else result
 
     def loop(self, frame: UsersFrame, latch: int) -> list[Path] | None:
         """The paths that leave the loop, or None if its next step has to run by itself."""
@@ -60,11 +68,13 @@ class Looping(Branching):
             self.structure.unrolled[site] = self.recording.hints.failure
         if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
             return None
+        self.plans = self.plans if self.nesting else {}
         commit = self.speculate(loop.trace)
         if not isinstance(commit, Exception):
             frame.failures[latch] = failures
             self.structure.unrolled.pop(site, None)
             return commit()
+        self.plans = {key: each for key, each in self.plans.items() if key[:2] != (frame.code, latch)}
         if not isinstance(commit, _Short):
             self.structure.unrolled[site] = str(commit).strip()
             # The first step often differs, as in `if i == 0`. The second is tried apart only if a type has changed.
@@ -129,7 +139,10 @@ class _Loop:
         """By how much each counter grows in a step, if that is a constant. It is then known in and after the loop."""
         for _ in range(_MOST_PASSES):
             going = True if self.runs else self.count > 0
-            job = bodies.Job("a loop", [self._step], self._name, [going, 0, *self.starts], steps=self._trips())
+            job = bodies.Job(
+                "a loop", [self._step], self._name, [going, 0, *self.starts], steps=self._trips(), is_python=True
+            )
+            job.known = self.machine.places[self.frame.code, self.latch]
             try:
                 return self._emit(bodies.record_body(job))
             except _Again:
@@ -157,11 +170,15 @@ class _Loop:
             Merger(self.machine, self.outside, [self.outside] * 2),
             self.frame.flow.loops[self.latch].stored,
         )
+        carried, others = self.machine.plans.get((self.frame.code, self.latch, self.period), (None, []))
         self.plan = [
-            merger.leaf(x, ABSENT) if at in stored and _is_scalar(x) and type(x) is not bool else Fixed(x)
+            merger.leaf(x, ABSENT)
+            if is_number(x)
+            and (at in carried if carried is not None else at in stored and _is_scalar(x) and type(x) is not bool)
+            else Fixed(x)
             for at, x in enumerate(self._at_head(self.start.values))
         ]
-        self.starts = merger.columns[0]
+        self.starts = merger.columns[0] + others
 
     # One pass.
 
@@ -202,7 +219,10 @@ class _Loop:
             yield
         finally:
             machine.bounds.pop()
-            stepped, machine.counters = {each for each in machine.counters if _is_outside(each.holder, heap)}, outer
+            stepped, machine.counters = (
+                {each for each in machine.counters if each.holder in lineage(heap.parent)},
+                outer,
+            )
         outer |= stepped
         known = dict(self.strides)
         for each in stepped - {each for each, stride in known.items() if stride is None}:
@@ -251,8 +271,16 @@ class _Loop:
             self.leaving.append((self.latch + 1, merger.path(None, values, names) if self.runs else plan))
             flags.append((True, back.flag))
         self.flags = [merger.merge(*pair) for pair in flags] if len(flags) > 1 else [Fixed(True)]
-        is_settled = plan == self.plan and list(map(type_of, merger.columns[0])) == list(map(type_of, self.starts))
+        is_settled = plan == self.plan and len(self.starts) == len(merger.pairs)
+        for old, new in zip(self.starts[self.inside :], merger.columns[0][self.inside :], strict=False):
+            is_settled &= type_of(old) == type_of(new) and bool(np.shape(old) or old == new)
         self.plan, self.starts = plan, merger.columns[0]
+        if not any(type(each) is Built for each in plan):
+            carried = {at for at, each in enumerate(plan) if type(each) is Leaf}
+            self.machine.plans[self.frame.code, self.latch, self.period] = (
+                carried,
+                self.starts[self.inside :],
+            )
         if not is_settled:
             raise _Again
         return merger
@@ -306,10 +334,6 @@ class _Loop:
         return commit
 
 
-def _is_outside(holder: Heap, heap: Heap) -> bool:
-    return isinstance(heap, BodyHeap) and (heap.parent is holder or _is_outside(holder, heap.parent))
-
-
 def _is_scalar(value: Any) -> bool:
     return is_number(value) and (type(value) is Symbol or Form.of(value).scalar)
 
@@ -320,7 +344,7 @@ def _is_small_and_constant(body: Tape, operands: Sequence[Value], trips: int) ->
         isinstance(x, Wrapper) and not (isinstance(x, Traced) and x.recorder.is_constant(x.index)) for x in operands
     ):
         return False
-    return trips * _work(body) <= _MOST_CONSTANT_WORK
+    return trips * _work(body) <= _MOST_CONSTANT_WORK and not any(map(acts, body.nodes))
 
 
 def _work(tape: Tape) -> float:
@@ -340,7 +364,7 @@ def _ends_soon(body: Tape, operands: Sequence[Value], carried: int) -> bool:
     part = tapes.section(body, [body.inputs[at] for at in inputs], [body.outputs[at] for at in inputs if at < carried])
     values = [operands[at] for at in inputs]
     if any(isinstance(x, Wrapper) for x in values) or any(
-        node.primitive.name in ("while", "scan") for node in part.nodes
+        node.primitive.name in ("while", "scan") or acts(node) for node in part.nodes
     ):
         return False
     try:

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import math
 import operator
 from typing import Any
 
 import numpy as np
 
 from bibun import dialect
+from bibun.autodiff.batched import Batched
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING
 from bibun.capture.frames import Machine
@@ -68,7 +70,8 @@ def as_python_number(value: Any, dtype: Any) -> Any:
     if value.size != 1:
         raise TypeError("only arrays of one element can be converted to Python scalars")
     number = cast(as_shape(value, ()), dtype=np.dtype(dtype))
-    number.weak = number.scalar = True
+    if isinstance(number, Traced):
+        number.weak = number.scalar = True
     return number
 
 
@@ -98,11 +101,15 @@ def _float(machine: Machine, *args: Any) -> Any:
 @models(int)
 def _int(machine: Machine, *args: Any, **kwargs: Any) -> Any:
     value = machine.heap.current(args[0]) if args else 0
-    if isinstance(value, Wrapper) and isinstance(plain := stop_gradient(value), Traced):
-        # Python's `int` raises for a float that is not finite, and has no largest value.
-        is_exact = plain.dtype.kind in "bi" or not machine.heap.can_cut()
-        return as_python_number(plain, int) if is_exact else machine.unknown(int, (plain,))
+    if isinstance(value, Wrapper) and isinstance(plain := stop_gradient(value), Traced | Batched):
+        if plain.dtype.kind not in "bi" and _may_cut(machine, plain):  # Python's integers have no largest value.
+            return machine.unknown(int, (plain,))
+        return as_python_number(plain if plain.dtype.kind in "bi" else dialect.replacement(math.trunc)(plain), int)  # type: ignore[misc]
     return _convert(machine, int, args, kwargs)
+
+
+def _may_cut(machine: Machine, value: Any) -> bool:
+    return isinstance(value, Traced) and machine.heap.can_cut()
 
 
 def _convert(machine: Machine, kind: type, args: tuple, kwargs: dict[str, Any] | None = None) -> Any:
@@ -114,6 +121,8 @@ def _convert(machine: Machine, kind: type, args: tuple, kwargs: dict[str, Any] |
 @models(round)
 def _round(machine: Machine, number: Any, ndigits: Any = None) -> Any:
     if isinstance(number, Wrapper) and (ndigits is None or number.weak):
+        if ndigits is None and not _may_cut(machine, plain := stop_gradient(number)):
+            return _int(machine, np.rint(plain) if plain.dtype.kind == "f" else plain)
         return machine.pure(round, (stop_gradient(number), ndigits))
     return machine.unary(round, "__round__", number, *[ndigits] * (ndigits is not None))
 
