@@ -62,7 +62,7 @@ def _sysctl(name: str) -> int:
 def reservable_bytes() -> int:
     """How much to `reserve` for an array that may need any amount: half of the memory, where that costs nothing."""
     if sys.platform == "win32":  # It counts unused pages against the page file.
-        return 1 << 29
+        return 1 << 30
     import resource
 
     most, limit = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2, resource.getrlimit(resource.RLIMIT_AS)[0]

@@ -7,6 +7,7 @@ import bibun as bb
 from bibun.backends.cpu import executable
 from bibun.control import scan
 from bibun.control.sweeps import nested
+from bibun.tape.tape import subtapes
 from hunts.kernels.loop_gradients import MODES, check_loop_gradients
 
 RNG = np.random.default_rng(0)
@@ -88,6 +89,12 @@ def test_checkpoints_take_the_root_of_the_residuals_memory(monkeypatch):
     compiled_gradient(lambda u, steps: repeat(3, lambda _, u: np.tile(reacting(u, steps), (4, 1)), u), u, 200)
 
 
+def test_segments_are_shorter_where_little_memory_can_be_reserved(monkeypatch):
+    monkeypatch.setattr(executable, "reservable_bytes", lambda: 60 * u.nbytes)
+    u = RNG.random((24, 24))
+    compiled_gradient(reacting, u, np.array(400))
+
+
 def test_a_dense_scan_that_would_stack_too_much_takes_checkpoints(monkeypatch):
     monkeypatch.setattr(scan, "MOST_STACKED_BYTES", 1 << 16)
     monkeypatch.setattr(nested, "BUDGET", 1 << 16)
@@ -138,6 +145,21 @@ def test_an_index_out_of_range_raises_as_it_does_eagerly():
     with pytest.raises(IndexError, match="index 5 is out of bounds"):
         compiled(np.ones(5), np.array(6))
     assert compiled(np.ones(5), np.array(0)).tolist() == [1, 0, 0, 0, 0]
+
+
+def test_a_batch_whose_branches_write_goes_example_by_example():
+    def clipped(x):
+        y = x.copy()
+        for i in range(1, len(y)):
+            if y[i] > y[i - 1]:
+                y[i] = np.sin(y[i - 1])
+        return np.sum(y**2)
+
+    xs = RNG.normal(size=(3, 200))
+    compiled = bb.compile(bb.vmap(bb.grad(clipped)))
+    np.testing.assert_allclose(compiled(xs), list(map(bb.grad(clipped), xs)), 1e-12)
+    for node in compiled.executables[0].tape.nodes:
+        assert not any(each.ndim > 1 for tape in subtapes(node) for each in tape.input_types)
 
 
 def test_a_descent_within_a_loop():

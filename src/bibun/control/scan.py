@@ -86,6 +86,8 @@ class Scan(Looping):
     def batch_where_needed(self, batched: Sequence[bool], *operands: Value, **params: Any) -> tuple:
         loop, size = Loop.of(operands, **params), tapes.batch_size(batched, operands)
         inputs, outputs = tapes.spread(loop.body, batched, len(loop.carries))
+        if tapes.writes_unevenly(loop.body, inputs):
+            return map_by_loop(lambda *xs: self(*xs, **params), batched, operands)
         starts = zip(loop.carries, batched, inputs, strict=False)
         carries = [repeated(x, size) if needed and not flag else x for x, flag, needed in starts]
         arrays = [swap_leading(x) if flag else x for x, flag in zip(loop.arrays, loop.split(batched)[1], strict=True)]
@@ -301,18 +303,13 @@ def _needs_stack(loop: Loop, wanted: Sequence[bool]) -> bool:
     in an array of its own, and makes one product of those of all steps."""
     if not loop.length:
         return False
-    names = _primitive_names(loop.body)
+    names = tapes.primitive_names(loop.body)
     if names & {"while", "dynamic_slice", "dynamic_update_slice"}:
         return True
     if names & {"cond", "window", "place"} and not _is_dense(loop.body):
         return True
     residuals = _reversal(loop, wanted).forward.output_types[len(loop.body.outputs) :]
     return loop.length * sum(kind.size * kind.dtype.itemsize for kind in residuals) > MOST_STACKED_BYTES
-
-
-def _primitive_names(tape: Tape) -> set[str]:
-    inner = (_primitive_names(each) for node in tape.nodes for each in subtapes(node))
-    return {node.primitive.name for node in tape.nodes}.union(*inner)
 
 
 def _reversal(loop: Loop, wanted: Sequence[bool]) -> Reversal:

@@ -135,6 +135,27 @@ def harmless(tape: Tape) -> bool:
     )
 
 
+def primitive_names(tape: Tape) -> set[str]:
+    """Of its nodes, at any depth."""
+    inner = (primitive_names(each) for node in tape.nodes for each in subtapes(node))
+    return {node.primitive.name for node in tape.nodes}.union(*inner)
+
+
+def writes_unevenly(tape: Tape, batched: Sequence[bool]) -> bool:
+    """Whether a branch or `while` that differs across a batch writes a part. It would copy the whole, at each step."""
+    varying = dependents(tape, batched)
+    for node in tape.nodes:
+        flags, name, params = [operand in varying for operand in node.operands], node.primitive.name, node.params
+        if name not in ("scan", "while", "cond") or not any(flags):
+            continue
+        inputs = flags[1:] if name == "cond" else spread(params["body"], flags, params["carried"])[0]
+        is_uneven = flags[0] if name == "cond" else name == "while" and spread(params["test"], inputs)[1][0]
+        for inner in subtapes(node):
+            if "dynamic_update_slice" in primitive_names(inner) and (is_uneven or writes_unevenly(inner, inputs)):
+                return True
+    return False
+
+
 def scattered(flags: Iterable[bool], values: Iterable[Value]) -> list[Value]:
     """The values at the flagged positions, and None elsewhere."""
     source = iter(values)

@@ -57,7 +57,7 @@ class While(Looping):
         size = tapes.batch_size(batched, operands)
         inputs, outputs = tapes.spread(body, batched, carried)
         uneven = tapes.spread(test, inputs)[1][0]
-        if uneven and not (tapes.harmless(test) and tapes.harmless(body)):
+        if (uneven and not (tapes.harmless(test) and tapes.harmless(body))) or tapes.writes_unevenly(body, inputs):
             return map_by_loop(lambda *xs: self(*xs, test=test, body=body, carried=carried), batched, operands)
         if uneven:
             inputs[:carried] = outputs = [True] * carried

@@ -131,7 +131,8 @@ class Checkpointed(Plan):
         """Take steps that push, until the segment ends."""
         dtypes, count, new = list(self.loop.sweeps.sizes), len(self.loop.sweeps.sizes), stack.new
         below = _bytes_below(new, self._dtypes, stack.state(self._dtypes)[1])
-        room = new.add(elementwise.maximum, below, new.integer(nested.BUDGET))
+        budget = min(nested.BUDGET, max(stack.limits[dtype] * dtype.itemsize for dtype in dtypes) // 2)
+        room = new.add(elementwise.maximum, below, new.integer(budget))
         limit = new.add(elementwise.add, _bytes_below(new, dtypes, stack.state(dtypes)[1]), room)
 
         def test(new: Builder, xs: list[int]) -> list[int]:

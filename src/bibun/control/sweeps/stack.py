@@ -38,7 +38,7 @@ class Stack:
 
     def __init__(self, new: Builder, arrays: dict[np.dtype, int], tops: dict[np.dtype, int], limits: Sizes) -> None:
         self.new, self._arrays, self._tops = new, arrays, tops
-        self._limits = limits
+        self.limits = limits
         """Where a top is out of room. The array is longer, by all that can be pushed between two checks."""
         self._above = Sizes()
         """What lies above the nodes of the tops. One addition then serves many pushes."""
@@ -54,7 +54,7 @@ class Stack:
 
     def inside(self, new: Builder, dtypes: Collection[np.dtype], arrays: Sequence[int], tops: Sequence[int]) -> "Stack":
         """The stack on the tape of a loop or a branch, whose arguments these are."""
-        inner = Stack(new, {}, {}, self._limits)
+        inner = Stack(new, {}, {}, self.limits)
         inner.update(dtypes, arrays, tops)
         return inner
 
@@ -93,7 +93,7 @@ class Stack:
         self._move(Sizes())
         params = {"wrap": False, "message": _FULL, "error": MemoryError}
         self._tops = {
-            at: self.new.add(check_index, top, size=self._limits[at], **params) for at, top in self._tops.items()
+            at: self.new.add(check_index, top, size=self.limits[at], **params) for at, top in self._tops.items()
         }
 
     def _move(self, down: Sizes) -> None:
