@@ -93,3 +93,15 @@ def test_the_extremum_of_two_zeros_has_numpys_sign(function, dtype):
     a = np.array([0.0, -0.0] * 32, dtype)
     (got,) = natively(lambda a, b: [function(a, b)], a, -a)
     np.testing.assert_array_equal(np.signbit(got), np.signbit(function(a, -a)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("exponent", [-2.5, -1.5, -0.5, 1.5, 2.5])
+def test_half_integer_powers_are_within_a_few_last_places(exponent, dtype):
+    info = np.finfo(dtype)
+    x = np.concatenate(
+        [samples(np.dtype(dtype)), np.geomspace(info.smallest_subnormal, info.max / 2, 3000, dtype=dtype)]
+    )
+    (got,) = natively(lambda x: [x**exponent], x)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(got, x**exponent, 3 * info.eps, 2 * info.smallest_subnormal)

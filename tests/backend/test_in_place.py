@@ -179,3 +179,15 @@ def test_the_best_array_so_far_is_copied_only_when_it_changes(marks):
     (branch,) = (step for step in loop.body if isinstance(step, Branch))
     assert max(sizes(loop.body)) == 1
     assert sorted(N in sizes(side) for side in (branch.when_true, branch.when_false)) == [False, True]
+
+
+def test_a_temporary_of_run_time_length_is_not_filled_to_its_bound():
+    def function(x, starts):
+        x = x.copy()
+        for k in range(len(starts) - 1):
+            first, last = starts[k], starts[k + 1]
+            x[first:last] += 0.5 * x[first + 1 : last + 1]
+        return [x]
+
+    program = lowered(function, np.random.default_rng(0).normal(size=500), np.arange(0, 490, 7))
+    assert max(sizes(all_steps([step for step in program if not isinstance(step, Launch)]))) == 1

@@ -11,6 +11,7 @@ import numpy as np
 from bibun.codegen.elements import computed_as
 from bibun.codegen.ir import BOOL, BYTE, POINTER, WORD, Function, Module, Register
 from bibun.lowering.memory import (
+    IN_REGISTERS,
     Branch,
     Buffer,
     Callback,
@@ -23,7 +24,7 @@ from bibun.lowering.memory import (
     all_steps,
     views_of,
 )
-from bibun.lowering.outlining import IN_REGISTERS, cycles_of
+from bibun.lowering.outlining import cycles_of
 
 POLL_CYCLES = 1 << 25
 RAISED = -1

@@ -15,7 +15,7 @@ from bibun.control.scan_reverse import BackwardLoop, Reversal, reversal
 from bibun.control.unrolled import swap_leading, unstack
 from bibun.ops.contraction import contract
 from bibun.ops.cotangents import Mask
-from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
+from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice, scratch
 from bibun.ops.primitive import ArrayType, Params, Value, snapshot, type_of
 from bibun.ops.shaping import broadcast, cast
 from bibun.ops.windows import place, window
@@ -262,7 +262,7 @@ def _hoist_invariants(loop: Loop) -> Loop:
     carries, slices, constants = loop.split(body.inputs)
     inside = {*carries, *slices}
     for index, node in enumerate(body.nodes):
-        if is_effectful(node) or not inside.isdisjoint(node.operands):
+        if is_effectful(node) or node.primitive is scratch or not inside.isdisjoint(node.operands):
             inside.add(index)
     # Literals and broadcasts cost nothing where they are, and as operands they would take memory.
     read = {*body.outputs, *(operand for index in inside for operand in body.nodes[index].operands)} - inside

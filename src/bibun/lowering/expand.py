@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from bibun.custom.rules import PassThrough
-from bibun.lowering.slices import join_gradients, join_in_place, slice_first, with_last_places
+from bibun.lowering.memory import IN_REGISTERS
+from bibun.lowering.slices import join_gradients, join_in_place, slice_first, uninitialized, with_last_places
 from bibun.ops import elementwise
 from bibun.ops.cones import Variant
 from bibun.ops.contraction import contract
+from bibun.ops.dynamic_slices import scratch
 from bibun.ops.extrema import reduce_max
 from bibun.ops.gathering import INDEX, check_index
-from bibun.ops.shaping import cast, reduce_sum
+from bibun.ops.shaping import broadcast, cast, reduce_sum
 from bibun.ops.windows import Region, Walk, window
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.simplify import RULES
@@ -31,16 +33,8 @@ assertion.effectful = assertion.only_raises = assertion.multiple = True
 
 
 def expand(tape: Tape) -> Tape:
-    rules = (
-        slice_first,
-        join_in_place,
-        join_gradients,
-        _split_long_products,
-        _check_natively,
-        _merge_operands,
-        *RULES,
-        _check_exponents,
-    )
+    first = (_leave_unfilled, slice_first, join_in_place, join_gradients, _split_long_products, _check_natively)
+    rules = (*first, _merge_operands, *RULES, _check_exponents, _take_roots)
     # Simplifying first makes the runs of additions that `with_last_places` looks for.
     return rewrite(with_last_places(plain(tape)), rules)
 
@@ -127,6 +121,30 @@ def _merge_operands(new: Rewriter, node: Node) -> int | None:
 
     params = {name: merged(tape) for name, tape in node.params.items()}
     return new.insert(node._replace(operands=(chosen, *unique), params=params))
+
+
+def _leave_unfilled(new: Rewriter, node: Node) -> int | None:
+    if node.primitive is not scratch:
+        return None
+    if node.type.size * node.type.dtype.itemsize <= IN_REGISTERS:  # To LLVM an unset variable is undefined behaviour.
+        return new.full(0, node.type)
+    return new.insert(Node(uninitialized, (), {"serial": len(new.nodes)}, node.type, node.site))
+
+
+def _take_roots(new: Rewriter, node: Node) -> int | None:
+    """`r ** 1.5` and the like by a square root. Its derivative would differ at 0, so this is no simplification."""
+    exponent = new.uniform(node.operands[1]) if node.primitive is elementwise.power else None
+    if exponent not in (-2.5, -1.5, -0.5, 1.5, 2.5):
+        return None
+    zero, one, infinity = (new.constant(value, node.type.dtype) for value in (0, 1, np.inf))
+    # Such a power ignores the sign of a zero or an infinity.
+    base = new.add(elementwise.add, node.operands[0], zero)
+    is_lowest = new.add(elementwise.equal, base, new.add(elementwise.negative, infinity))
+    result = new.add(elementwise.sqrt, base := new.add(elementwise.where, is_lowest, infinity, base))
+    result = new.add(elementwise.divide, one, result) if exponent < 0 else result
+    for _ in range(int(abs(exponent))):
+        result = new.add(elementwise.divide if exponent < 0 else elementwise.multiply, result, base)
+    return new.add(broadcast, result, shape=node.type.shape)
 
 
 def _check_exponents(new: Rewriter, node: Node) -> int | None:

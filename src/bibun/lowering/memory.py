@@ -10,6 +10,9 @@ import numpy as np
 from bibun.ops.primitive import ArrayType, Shape
 from bibun.tape.tape import Site
 
+IN_REGISTERS = 256
+"""The bytes of the largest buffer that a subroutine keeps among its own variables."""
+
 
 @dataclass(eq=False)
 class Buffer:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bibun.lowering.memory import (
+    IN_REGISTERS,
     Branch,
     Buffer,
     Callback,
@@ -25,8 +26,6 @@ from bibun.lowering.memory import (
     views_of,
 )
 
-IN_REGISTERS = 256
-"""The bytes of the largest buffer that a subroutine keeps among its own variables."""
 _WORTH_COMPILING = 200
 """Fewer launches than this in a call cost too little to be worth the optimiser's time."""
 _UNKNOWN_TRIPS = 200

@@ -111,7 +111,28 @@ class DynamicUpdateSlice(Primitive):
         return as_shape(scatter(*as_rows(base, True, shifts, region, axes), part, add=add), base.shape)
 
 
-dynamic_slice, dynamic_update_slice = DynamicSlice(), DynamicUpdateSlice()
+class Scratch(Primitive):
+    """Zeros, of which only the elements that are written later will be read, so that compiled code need not fill them.
+
+    Its operands are the integers that say how much will be written. `serial` tells apart those of one tape.
+    """
+
+    name = "scratch"
+
+    def evaluate(self, *lengths: Value, kind: ArrayType, serial: int) -> Value:
+        return np.zeros(kind.shape, kind.dtype)
+
+    def abstract_eval(self, *lengths: ArrayType, kind: ArrayType, serial: int) -> ArrayType:
+        return kind
+
+    def jvp(self, *arguments: Any, **params: Any) -> None:
+        return None
+
+    def batch(self, batched: Sequence[bool], *lengths: Value, kind: ArrayType, serial: int) -> Value:
+        return zeros(kind._replace(shape=(len(batch_all(batched, lengths)[0]), *kind.shape)))
+
+
+dynamic_slice, dynamic_update_slice, scratch = DynamicSlice(), DynamicUpdateSlice(), Scratch()
 
 
 def as_rows(x: Value, is_batched: bool, shifts: Sequence[Value], region: Region, axes: Shape) -> tuple[Value, Value]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
+from bibun.ops.dynamic_slices import scratch
 from bibun.ops.gathering import scatter
 from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, transpose
 from bibun.ops.slopes import Elementwise
@@ -30,7 +31,7 @@ def fold_constants(new: Rewriter, node: Node) -> int | None:
     operands = [new.nodes[index] for index in node.operands]
     if not _is_pure(node) or any(operand.primitive is not constant for operand in operands):
         return None
-    if node.primitive is broadcast or node.type.size > _LARGEST_FOLD:
+    if node.primitive in (broadcast, scratch) or node.type.size > _LARGEST_FOLD:
         return None
     with np.errstate(all="ignore"):
         value = node.primitive.evaluate(*(operand.params["value"] for operand in operands), **node.params)

@@ -10,9 +10,10 @@ import numpy as np
 from bibun.capture.extents.lengths import Extent, Index, Length, bound_of, broadcast, common, fold, is_one, value_of
 from bibun.capture.flow.overlaps import owner
 from bibun.ops import levels
+from bibun.ops.dynamic_slices import scratch
 from bibun.ops.functions.indexing import get_item, written
 from bibun.ops.operands import array_operand, operand
-from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
+from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype
 from bibun.tape.tracing import Traced, refuse
@@ -110,7 +111,8 @@ def evaluated(shape: Sequence[Length], dtype: np.dtype, reader: Reader) -> Value
     """The elements, at the start of a buffer that would hold the most that there can be."""
     if math.prod(bounds := tuple(map(bound_of, shape))) > MOST_STORED:
         refuse(f"an array whose length varies might have over {MOST_STORED:,} elements.", "Give it a fixed length.")
-    blank = running_trace().lift(np.broadcast_to(dtype.type(0), bounds))
+    trace, lengths = running_trace(), [value_of(length) for length in shape]
+    blank = scratch(*map(trace.lift, lengths or [0]), kind=ArrayType(bounds, dtype), serial=len(trace.nodes))
     return fold(shape, lambda index, buffer: [written(buffer, index, reader.read(index))], [blank])[0]
 
 
