@@ -1,6 +1,7 @@
 """Checks that work past a limit is refused, that ordinary work is not, and that costs grow in proportion."""
 
 import cProfile
+import itertools
 import pstats
 import re
 import subprocess
@@ -19,8 +20,9 @@ from bibun.tape import tracing
 
 
 def _unrolled(x: Any, steps: int) -> Any:
-    for _ in range(steps):
-        x = np.tanh(x) + x / x.sum()
+    """No native loop can choose among functions."""
+    for function in itertools.islice(itertools.cycle([np.tanh, np.sin]), steps):
+        x = function(x) + x / x.sum()
     return x.sum()
 
 

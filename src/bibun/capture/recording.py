@@ -265,8 +265,8 @@ class Recording(Inputs, Observer):
         ]
         live = self._live_arrays()
         carried = self._carried(live, escaped)
-        if self.is_replaying and carried != self.hints.carried:
-            refuse_to_replay()
+        if self.is_replaying:  # The recording may have held on to more, in the traceback of an exception.
+            carried = list(self.hints.carried) if set(carried) <= set(self.hints.carried) else refuse_to_replay()
         outputs.arrays |= {f"c{node}": node for node in carried}
         if not self.is_replaying:
             names = [*call, *(name for _, name in escaped), *(f"c{node}" for node in carried)]
