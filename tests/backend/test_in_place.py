@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from backend.loops import count, steps
 
 import bibun as bb
 from bibun.backends.cpu.scheduling import CpuScheduler
@@ -13,15 +14,6 @@ from bibun.lowering.memory import Branch, Launch, Repeat, all_steps, argument_vi
 from bibun.lowering.program import lower_function
 
 N = 40
-
-
-def count(stop, body, state):
-    """`for i in range(stop): state = body(i, *state)`."""
-    return bb.while_loop(lambda c: c[0] < stop, lambda c: (c[0] + 1, body(c[0], *c[1])), (0, state))[1]
-
-
-def steps(length, body, state):
-    return bb.scan(lambda state, i: (body(i, *state), None), state, np.arange(length))[0]
 
 
 def swap_elements(a, b):

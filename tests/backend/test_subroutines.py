@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from backend.test_in_place import count, steps
+from backend.loops import count, steps
 
 import bibun as bb
 from bibun.control.while_loops import while_loop

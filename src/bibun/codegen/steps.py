@@ -28,7 +28,7 @@ from bibun.lowering.outlining import cycles_of
 
 POLL_CYCLES = 1 << 25
 RAISED = -1
-_SHORT = 1 << 29
+_SHORT = 1 << 27
 """A loop that is sure to end within this many cycles is not polled."""
 
 
