@@ -12,13 +12,22 @@ import numpy as np
 from bibun.fitting.peaks.background import is_background
 from bibun.fitting.peaks.candidates import Outline, bumps, is_dip
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
+from bibun.fitting.peaks.overlap import (
+    are_alike,
+    could_be_part,
+    distance,
+    groups_of,
+    has_twin,
+    neighbours_of,
+    undershoots,
+    unlikeness_of,
+)
 from bibun.fitting.peaks.shapes import SHAPES, TAILS, Shape
 from bibun.fitting.progress import tick
 
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
 _ANY_PEAK, _TWIN_PEAK, _DOUBTFUL_PEAK = 0.002, 0.007, 0.05
 _FOOT = 1.5  # Times that share, for a low, wider peak under a band's top.
-_MOST_NEIGHBOURS = 6
 _ASYMMETRIC = [SHAPES[name] for name in ("skewed", "emg", "fronting_emg")]
 _COMMON = [
     SHAPES[name] for name in ("gaussian", "lorentzian", "pseudo_voigt", "emg", "fronting_emg", "skewed", "voigt")
@@ -58,7 +67,7 @@ class Search:
     def move(self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line], steps: int = 25) -> Mixture:
         """Replace some lines with others, and fit those with their neighbours."""
         start = self.window.replaced(mixture, old, new)
-        near = _neighbours([line for line in mixture.lines if line not in old], [*old, *new])
+        near = neighbours_of([line for line in mixture.lines if line not in old], [*old, *new])
         goal = mixture.cost + sum(map(self.price, old)) - sum(map(self.price, new))
         return self._fit(start, [*near, *new], steps, goal)
 
@@ -67,7 +76,7 @@ class Search:
         options = {"tolerance": 7.5 / steps, "goal": goal, "is_rough": True}
         found = self.window.fit(mixture, free, steps=steps, **options)
         moved = found.lines[len(found.lines) - len(free) :]
-        if any(_unlikeness(before, after) > 0.7 for before, after in zip(free, moved, strict=True)):
+        if any(unlikeness_of(before, after) > 0.7 for before, after in zip(free, moved, strict=True)):
             found = self.window.fit(found, moved, **options)  # It has left the points that were chosen for it.
         if gone := [line for line in found.lines if not line.values[0]]:
             return self.window.replaced(found, gone, [])
@@ -78,7 +87,7 @@ class Search:
         lines = sorted(mixture.lines, key=lambda line: line.center)
         while lines:
             ends = range(3, 9) if len(lines) > 8 else ()
-            end = max(ends, key=lambda at: _distance(lines[at - 1], lines[at]), default=8)
+            end = max(ends, key=lambda at: distance(lines[at - 1], lines[at]), default=8)
             mixture, lines = self._fit(mixture, lines[:end]), lines[end:]
         return mixture
 
@@ -113,7 +122,7 @@ class Search:
             if not near or near[0].shape is shape:
                 continue
             first, rise = near[0], min(near[0].width / 2, 0.03)
-            heap = [line for line in near if _distance(first, line) < 0.8 and 1.5 * line.width > first.width]
+            heap = [line for line in near if distance(first, line) < 0.8 and 1.5 * line.width > first.width]
             edge = line_of(self.window.x, shape, sum(line.height for line in heap), first.center, 0.2, 0.7 / rise)
             trial = self.move(mixture, heap, [edge], steps=60)
             if self.score(trial) < self.score(mixture):
@@ -191,16 +200,16 @@ class Search:
             if self._count_unsound([line], mixture):
                 mixture = self.move(mixture, [line], [])
                 continue
-            is_close = any(other is not line and _distance(line, other) < 0.5 for other in mixture.lines)
+            is_close = any(other is not line and distance(line, other) < 0.5 for other in mixture.lines)
             is_plain = line.width * self.window.shrinkage[-1].sum() < 0.3 and self.strength(line) > 20 * self.penalty
             trials: list[Mixture] = []
-            if is_close or not is_plain or _is_doubtful(line, mixture.lines, self.is_exact):
+            if is_close or not is_plain or could_be_part(line, mixture.lines, self.is_exact):
                 trials += self._without(mixture, line)
             if line.shape is not self.shape:
                 trials.append(self.move(mixture, [line], [self.line(line.outline)]))
             for trial in sorted(trials, key=self.score):
                 if not self.is_better(mixture, trial, line):
-                    tried -= {self._key(other.outline) for other in trial.lines if _distance(line, other) < 0.5}
+                    tried -= {self._key(other.outline) for other in trial.lines if distance(line, other) < 0.5}
                     mixture = trial
                     break
         return mixture
@@ -209,16 +218,16 @@ class Search:
         """Fits in which a line is removed, or is merged with the neighbour that it overlaps most."""
         yield self.move(mixture, [line], [])
         others = [other for other in mixture.lines if other is not line and other.height * line.height > 0]
-        host = min(others, key=lambda other: _distance(line, other), default=None)
-        if host is None or _distance(line, host) > 1:
+        host = min(others, key=lambda other: distance(line, other), default=None)
+        if host is None or distance(line, host) > 1:
             return
         heights, centers, widths = np.array([line.outline, host.outline]).T
         shares = heights * widths / (heights @ widths)
         width = np.sqrt(shares @ (widths**2 + 4 * (centers - shares @ centers) ** 2))
         merged = self.line((heights @ widths / width, shares @ centers, width))
-        if _distance(line, host) < 0.5 and shares[0] > 0.1:
+        if distance(line, host) < 0.5 and shares[0] > 0.1:
             yield self.move(mixture, [line, host], [merged])
-        if _is_doubtful(line, [host], self.is_exact):
+        if could_be_part(line, [host], self.is_exact):
             yield from self._reshaped(self.window.replaced(mixture, [line, host], [merged]), merged)
 
     def untangle(self, mixture: Mixture) -> Mixture:
@@ -226,10 +235,10 @@ class Search:
 
         def merit(each: Mixture) -> float:
             # Between fits that the data can hardly tell apart, the one with distinct peaks is the likelier.
-            return self.score(each) + sum(_is_doubtful(line, each.lines) for line in each.lines) * self.penalty / 3
+            return self.score(each) + sum(could_be_part(line, each.lines) for line in each.lines) * self.penalty / 3
 
-        for group in _groups(mixture.lines) if self.is_exact else ():
-            odd = any(line.shape is not self.shape or _is_doubtful(line, group) for line in group)
+        for group in groups_of(mixture.lines) if self.is_exact else ():
+            odd = any(line.shape is not self.shape or could_be_part(line, group) for line in group)
             if not (odd and 1 < len(group) < 10 and set(group) <= set(mixture.lines)):
                 continue
             if min(line.height for line in group) < 0 or max(self.misfit(mixture, line) for line in group) > 20:
@@ -289,7 +298,7 @@ class Search:
                 continue
             trial = self.polish(self.window.mixture([line.reshaped(shape) for line in mixture.lines]))
             trial = self.polish(trial) if len(trial.lines) > 8 else trial
-            if _are_alike(trial.lines, mixture.lines) and merit(trial) < merit(best):
+            if are_alike(trial.lines, mixture.lines) and merit(trial) < merit(best):
                 best = trial
         return best
 
@@ -321,7 +330,7 @@ class Search:
 
     def _strongest_band(self, lines: Sequence[Line]) -> list[Line]:
         top = max(lines, key=self.strength)
-        return [line for line in _neighbours(lines, [top])[:3] if _distance(line, top) < 1]
+        return [line for line in neighbours_of(lines, [top])[:3] if distance(line, top) < 1]
 
     def strength(self, line: Line) -> float:
         """The χ² of the line alone."""
@@ -343,15 +352,15 @@ class Search:
             return False
         if len(new) <= len(old):
             return True
-        added = tried or max(new, key=lambda line: min((_unlikeness(line, other) for other in old), default=0))
-        needed, is_doubtful = max(price, self.penalty / 2), _is_doubtful(added, larger.lines, self.is_exact)
+        added = tried or max(new, key=lambda line: min((unlikeness_of(line, other) for other in old), default=0))
+        needed, is_doubtful = max(price, self.penalty / 2), could_be_part(added, larger.lines, self.is_exact)
         if is_doubtful and gain < needed * self.misfit(larger, added) / (2 if tried else 8):
             return False
         part = _about(added, 4)
         change = np.abs(self.window.residuals(larger, part) - self.window.residuals(smaller, part))
         signal = np.abs(total(new, len(self.window.x))[part])
         if is_doubtful and (
-            not tried or (_has_twin(added, larger.lines, self.is_exact) and self.misfit(larger, added) < 2.5)
+            not tried or (has_twin(added, larger.lines, self.is_exact) and self.misfit(larger, added) < 2.5)
         ):
             signal *= _TWIN_PEAK
         elif is_doubtful:
@@ -378,7 +387,7 @@ class Search:
         window = self.window
         if line.height < 0:
             peaks = [other for other in mixture.lines if other.height > 0 and other.width < 5 * line.width]
-            is_foot = any(_undershoots(other, line) for other in peaks)
+            is_foot = any(undershoots(other, line) for other in peaks)
             is_filled = np.interp(line.center, window.x, total(peaks, len(window.x))) > -0.7 * line.height
             return bool(is_foot or is_filled or not is_dip(window.x, window.y, line.outline))
         if not mixture.stiffness or line.width * window.shrinkage[mixture.stiffness].sum() < 0.4:
@@ -413,80 +422,3 @@ def _binned_power(residuals: np.ndarray) -> float:
 def _difference(mixture: Mixture, other: Mixture) -> list[Line]:
     shared = set(other.lines)
     return [line for line in mixture.lines if line not in shared]
-
-
-def _distance(one: Line, other: Line) -> float:
-    return abs(one.center - other.center) / (one.width + other.width)
-
-
-def _unlikeness(one: Line, other: Line) -> float:
-    return 2 * _distance(one, other) + abs(np.log(one.width / other.width))
-
-
-def _are_alike(lines: Sequence[Line], others: Sequence[Line]) -> bool:
-    """Whether they are the same peaks, whatever their shapes."""
-    ordered = (sorted(each, key=lambda line: line.center) for each in (lines, others))
-    return len(lines) == len(others) and all(_unlikeness(*pair) < 1 for pair in zip(*ordered, strict=True))
-
-
-def _neighbours(lines: Sequence[Line], changed: Sequence[Line]) -> list[Line]:
-    if not lines:
-        return []
-    (_, centers, widths), (_, places, sizes) = (
-        np.array([line.outline for line in each]).T for each in (lines, changed)
-    )
-    centers, widths = centers[:, None], widths[:, None]
-    unlikeness = (2 * np.abs(centers - places) / (widths + sizes) + np.abs(np.log(widths / sizes))).min(axis=1)
-    return [lines[at] for at in np.argsort(unlikeness, kind="stable")[:_MOST_NEIGHBOURS] if unlikeness[at] < 4]
-
-
-def _groups(lines: Sequence[Line]) -> list[list[Line]]:
-    """Runs of lines that overlap."""
-    groups: list[list[Line]] = []
-    end = -np.inf
-    for line in sorted(lines, key=lambda line: line.center - 0.7 * line.width):
-        if line.center - 0.7 * line.width > end:
-            groups.append([])
-        groups[-1].append(line)
-        end = max(end, line.center + 0.7 * line.width)
-    return groups
-
-
-def _undershoots(peak: Line, dip: Line) -> bool:
-    """Whether the dip lies in a far taller peak's wings, which go negative where its phase is slightly wrong."""
-    if peak.height < -15 * dip.height:
-        return False
-    wings = peak.shape.curve(np.array([dip.center, 2 * peak.center - dip.center]), peak.values)
-    return bool(_distance(peak, dip) < 2 or wings.max() > -0.02 * dip.height)
-
-
-def _has_twin(line: Line, lines: Sequence[Line], is_exact: bool) -> bool:
-    """Whether its nearest neighbour is a line of its own kind, and both are as wide as the lines around them.
-
-    What mends a wrong shape is seldom so like its host, and the halves of one band are narrower than whole ones.
-    """
-    others = sorted((other for other in lines if other is not line), key=lambda other: abs(other.center - line.center))
-    host, around = others[0], [other.width for other in others[1:4] if other.width < 3 * line.width]
-    is_alike = line.shape is host.shape and abs(np.log(line.width / host.width)) < 0.35
-    is_whole = not around or line.width + host.width > 1.55 * np.median(around)
-    is_apart = _distance(line, host) > (0.32 if is_exact else 0.38)
-    return bool(is_alike and is_whole and is_apart and line.height / host.height > 0.1)
-
-
-def _is_doubtful(line: Line, lines: Sequence[Line], is_exact: bool = True) -> bool:
-    """Whether it could be part of a neighbour: it is inside one, or small and on its flank, with no valley between."""
-    for other in lines:
-        if other is line or abs(line.height) > abs(other.height) or abs(other.center) > 0.5 - 0.1 * other.width:
-            continue
-        if line.width > max(0.2, 3 * other.width):  # It is baseline, rather than the foot of a band.
-            continue
-        apart, (narrower, wider) = abs(line.center - other.center), sorted([line.width, other.width])
-        reach = 0.8 if not is_exact else 0.65 if wider > 1.4 * narrower else 0.55
-        is_inside = apart < reach * wider and wider < 8 * narrower and 5 * line.width > other.width
-        is_small = abs(line.height) < 0.25 * abs(other.height) and 0.4 * other.width < line.width < 5 * other.width
-        if is_inside or (is_small and apart < line.width + other.width):
-            between = np.linspace(line.center, other.center, 9)
-            both = np.abs(line.shape.curve(between, line.values) + other.shape.curve(between, other.values))
-            if both.min() > 0.95 * both[0]:
-                return True
-    return False
