@@ -66,6 +66,8 @@ def merge_views(new: Rewriter, node: Node) -> int | None:
             return node.operands[0]
     elif primitive is not window and source.type == node.type:
         return node.operands[0]
+    elif primitive is cast and source.primitive is elementwise.trunc and node.type.dtype.kind == "i":
+        return new.add(cast, *source.operands, **node.params)  # It truncates anyway.
     elif primitive in (reshape, broadcast) and source.primitive is primitive:
         return new.add(primitive, *source.operands, **node.params)
     value = new.uniform(node.operands[0]) if primitive is not cast and source.type.shape else None
