@@ -14,7 +14,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -q -n 2
 
-# It needs x86-64 Debian and micromamba, and takes about an hour.
+# It needs x86-64 Debian and micromamba.
 test-platforms: .venv/ready
 	$(BIN)/python -m tools.platforms $(ARGS)
 

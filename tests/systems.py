@@ -4,10 +4,11 @@ import os
 
 import pytest
 
-from bibun.system import set_permissions
+from bibun.system import IS_FREE_THREADED, set_permissions
 
 on_windows = pytest.mark.skipif(os.name != "nt", reason="needs Windows")
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+counts_functions = pytest.mark.skipif(IS_FREE_THREADED, reason="only the cycle collector frees functions in this build")
 
 
 def forks(test):

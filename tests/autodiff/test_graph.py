@@ -10,10 +10,10 @@ import weakref
 
 import numpy as np
 import pytest
+from systems import counts_functions
 
 import bibun as bb
 from bibun.autodiff.graph import Node
-from bibun.system import IS_FREE_THREADED
 
 
 def gradient(f, x):
@@ -283,7 +283,7 @@ def test_a_million_nodes_can_be_deleted():
     assert first() is None
 
 
-@pytest.mark.skipif(IS_FREE_THREADED, reason="this Python leaves functions to the collector, even those in no cycle")
+@counts_functions
 def test_a_training_loop_makes_no_cycles():
     class Square(bb.Function):
         def forward(self, x):

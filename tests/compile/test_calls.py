@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from systems import counts_functions
 
 import bibun as bb
 from bibun import nn, optim
@@ -257,6 +258,7 @@ def test_pickling_and_introspection():
     assert (decorated.__name__, decorated.__doc__) == ("decorated", "Twice x.")
 
 
+@counts_functions
 def test_a_discarded_function_frees_its_code_without_the_cycle_collector():
     gc.disable()
     try:
