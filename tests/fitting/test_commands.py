@@ -1,5 +1,4 @@
 import csv
-import errno
 import json
 import os
 import subprocess
@@ -36,7 +35,9 @@ def run(*arguments):
 def test_peaks_goes_on_past_bad_files(tmp_path):
     result = run("peaks", "empty.txt", "absent.txt", "peak.csv", "--json", "--csv", "out.csv", "--plot", "out.png")
     empty, absent, good = json.loads(result.stdout)
-    assert result.exit_code == 1 and "empty" in empty["error"] and os.strerror(errno.ENOENT) in absent["error"]
+    with pytest.raises(FileNotFoundError) as missing:  # Each system has its own words for it.
+        os.stat("absent.txt")
+    assert result.exit_code == 1 and "empty" in empty["error"] and missing.value.strerror in absent["error"]
     assert [peak["center"] for peak in good["peaks"]] == pytest.approx([20], abs=0.02)
     assert "x: shift" in result.stderr and (tmp_path / "out-3.png").exists()
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
