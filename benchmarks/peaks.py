@@ -1,4 +1,4 @@
-"""How often `fit_peaks` is right with its defaults, on made-up spectra: `python -m benchmarks.peaks --first 5000`.
+"""How often `fit_peaks` is right with its defaults, on made-up spectra: `python -m benchmarks.peaks --first 7000`.
 
 The spectra have curved backgrounds, tails, spikes and heights over three decades, under each kind of noise.
 """
