@@ -204,7 +204,7 @@ def test_the_first_error_of_a_split_loop_is_the_one_raised(first, second, error)
     x = np.ones(300)
     x[[20, 23]] = first, second
     for function in (likelihood, bb.compile(likelihood)):
-        with pytest.raises(error, match="math|positive input"):  # The second is from Python 3.14 on.
+        with pytest.raises(error, match=r"math|positive input"):  # The second is from Python 3.14 on.
             function(x)
 
 
