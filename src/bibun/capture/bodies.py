@@ -32,6 +32,7 @@ from bibun.capture.slots import (
     are_alike,
     as_flag,
     carried_in,
+    containers_in,
     described,
     filled,
     is_gradient,
@@ -50,7 +51,7 @@ from bibun.ops.shaping import as_dtype
 from bibun.ops.views import Mutable, family, memory_of
 from bibun.tape.tape import Tape, subtapes
 from bibun.tape.tracing import Trace, Traced, refuse, tracing, user_site
-from bibun.trees import flatten, tree_map
+from bibun.trees import flatten, items_of, tree_map
 
 _MOST_PASSES = 32
 
@@ -225,7 +226,8 @@ class _Tracer:
             form = Form.of(self.arrays.setdefault(key := id(array), array))
             if key not in entries:
                 entries[key] = entry = trace.argument(form.strong)
-                trace.inherit_interval(entry.index, array)
+                if form.scalar:  # Any other may be written into.
+                    trace.inherit_interval(entry.index, array)
                 given[entry.index], trace.layouts.given[entry.index] = array, functools.partial(layout_of, array)
                 trace.sources[entry.index] = functools.partial(self._contents, key, seen)
             twins.append(twin := form.dress(entries[key], as_variable=False))
@@ -265,9 +267,14 @@ class _Tracer:
         starts = [*job.carries, *(self.arrays[key] for key in written)]
         starts += carried_in(*(held.start for held, _ in self.held.values()))
         before = [*forms[:count], *(Form.of(self.arrays[key]) for key in written), *forms[count + len(slices) :]]
+        if job.is_python:
+            _check_passed([*starts, *(given.get(_index(x), x) for each in outputs for x in each)], job.name)
         after = list(map(Form.of, outputs[-1]))
         others, places = (before, STEPS) if self.looped else (list(map(Form.of, outputs[0])), BRANCHES)
         after[: len(others)] = [a.join(b, name, places) for a, b, name in zip(others, after, names, strict=False)]
+        if job.is_python and any(form.was_scalar for form in after):
+            raise Unsettled(f"{job.name} turns an array with no axes into a number.", user_site())
+        self.differentiable |= job.is_python and any(form.graph for form in after)
         if self.looped and after[: len(before)] != before and self._widen(after, len(written)):
             return None
 
@@ -310,12 +317,15 @@ class _Tracer:
         rest = iter(dressed[count:])
         before = [(x, _value(x).index) for x in dressed[count:]]
         entered = [filled(outline_of(held.start), rest) for held, _ in self.held.values()]
+        made = [tuple(map(id, items_of(x))) for x in containers_in(entered)[1:]]
         with self.interpreter.using(heap):
             for (held, _), value in zip(self.held.values(), entered, strict=True):
                 held.slot.preset(heap, value)
             results = list(call([self._adopted(heap, each) for each in job.operands], dressed[:count]))
             slots = [self._flag(held.start, self._tree(held.slot.get(heap)), trace) for held, _ in self.held.values()]
             rebound = self._rebound(heap)
+            if job.is_python:
+                self._check_containers(entered, made, heap)
         changed = {id(x) for key, x in heap.arrays.items() if x.index != entries[key].index}
         self._written = {key for key, x in heap.arrays.items() if id(x) in changed}
         for slot, value in rebound:
@@ -340,9 +350,22 @@ class _Tracer:
         self._hold(rebound, heap)
         return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing, present)
 
+    def _check_containers(self, entered: list[Any], made: list[tuple[int, ...]], heap: BodyHeap) -> None:
+        """A carried slot gets copies of its lists, dicts and dataclasses, so nothing else may have a name for them."""
+        slots, copies = [held for held, _ in self.held.values()], containers_in(entered)[1:]
+        starts = [self.interpreter.original(x) for held in slots for x in containers_in(held.start)]
+        left = [x for held in slots for x in containers_in(held.slot.get(heap))]
+        is_changed = made != [tuple(map(id, items_of(x))) for x in copies]
+        is_kept = len({*map(id, left + copies)}) < len(left + copies)
+        if is_changed or is_kept or any(map(heap.is_shared, starts + left)):
+            paths = " or ".join(held.slot.path for held in slots if containers_in(held.start))
+            raise Unsettled(f"{self.job.name} binds {paths} anew, and its container may have two names.", user_site())
+
     def _note_graphs(self, results: Sequence[Value], heap: BodyHeap, present: int) -> None:
         roots = [x._node for x in results if isinstance(x, Variable) and x._node]
         captured = {state.node for state in heap.variables}
+        if self.job.is_python and any(not x.parents and x.order < present and x not in captured for x in roots):
+            raise Unsettled(f"{self.job.name} makes a Variable that has a gradient of its own.", user_site())
         self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
 
     def _aliasing(self, entered: list[Any], left: list[Any], overwritten: set[int], heap: BodyHeap) -> Aliasing:
@@ -483,6 +506,8 @@ class _Tracer:
         return bool(shared)
 
     def _operand(self, x: Value, dtype: np.dtype) -> Value:
+        if self.job.is_python and type(x) is int and dtype.kind == "f" and float(x) != x:
+            raise Unsettled(f"{self.job.name} would have to round {x} to a float.", user_site())
         return as_dtype(_value(x) if self.under else x, dtype)
 
     def _note_update(self, is_update: bool) -> None:
@@ -492,6 +517,16 @@ class _Tracer:
                 f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
                 "Keep the changing values in the carry, or in plain arrays.",
             )
+
+
+def _check_passed(values: Sequence[Value], name: str) -> None:
+    """Under `no_grad` a primitive's results have no graph, but a value that Python only passes on keeps its own."""
+    if any(isinstance(x, Variable) and x.requires_grad and x.level <= levels.paused() for x in values):
+        raise Unsettled(f"under no_grad, {name} may pass on a Variable that has a gradient.", user_site())
+
+
+def _index(x: Value) -> int:
+    return x.index if isinstance(x, Traced) else -1
 
 
 def _value(x: Value) -> Value:

@@ -108,7 +108,7 @@ class BodyHeap(Overlay):
         heap, outer = self.parent, variable
         while isinstance(heap, BodyHeap):
             outer, heap = heap.outer(outer), heap.parent
-        return not heap.is_shared(outer) and (variable.creator is not None or not variable.requires_grad)
+        return not heap.is_shared(outer) and (outer.creator is not None or not outer.requires_grad)
 
     def promote(self, array: Any, like: Wrapper) -> Any:
         promoted = super().promote(array, like)
@@ -137,6 +137,10 @@ class BodyHeap(Overlay):
         """Have a place start with a carried value."""
         self._loaded[id(owner), key] = value
         self.presets[id(owner), key] = [(x, version(x)) for x in flatten(value)[0] if isinstance(x, Wrapper)]
+
+    def first_value(self, owner: Any, key: Any) -> Any:
+        """What a place held as the body began, if the body has read it."""
+        return self._loaded.get((id(owner), key))
 
     def is_shared(self, value: Any) -> bool:
         return id(value) in self._outer

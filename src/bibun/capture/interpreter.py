@@ -265,6 +265,8 @@ class Interpreter(Follower):
     def construct(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`type.__call__`."""
         origin = origin_of_class(kind)
+        if kind is np.ndarray and len(args) <= 2 and set(kwargs) <= {"shape", "dtype"}:  # It has no buffer to view.
+            return self.call(np.empty, args, kwargs)
         if is_pure_numpy(kind) and kind is not np.ndarray:
             return call_numpy(self, kind, args, kwargs)
         if origin is Origin.ENGINE and not issubclass(kind, Variable):

@@ -14,7 +14,7 @@ from bibun.capture.attributes import Attributes
 from bibun.capture.bytecode import ARITHMETIC
 from bibun.capture.operands import NO_KEYWORDS, Opaque
 from bibun.capture.origins import Origin, origin_of_class
-from bibun.capture.python_numbers import check_like_python, is_python_number, needs_python
+from bibun.capture.python_numbers import check_like_python, exponent_like_python, is_python_number, needs_python
 from bibun.capture.values import (
     ATOMS,
     IMMUTABLE_TYPE,
@@ -44,6 +44,9 @@ BINARY: dict[Any, tuple[str | None, str, str]] = {
 
 
 class Operators(Attributes):
+    has_huge = False
+    """As in `Hints`."""
+
     # Native calls.
 
     def pure(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
@@ -145,13 +148,15 @@ class Operators(Attributes):
         left, right = self.operand(left, right), self.operand(right, left)
         if in_place and isinstance(left, np.ndarray | Wrapper) and not getattr(left, "is_scalar", False):
             left = self.writable(left, [right])
+        if plain == "__pow__" and not self.in_bibun:
+            right = exponent_like_python(left, right)
         return self._checked(plain, function, left, right)
 
     def _checked(self, method: str, function: Any, *operands: Any) -> Any:
         result = self.natively(function, operands)
         first = result[0] if type(result) is tuple else result
         if isinstance(first, Traced) and first.weak and not self.in_bibun:
-            check_like_python(method, operands, first, in_body=not self.heap.can_cut())
+            check_like_python(method, operands, first, in_body=not (self.heap.can_cut() or self.has_huge))
         return result
 
     def operand(self, value: Any, partner: Any) -> Any:

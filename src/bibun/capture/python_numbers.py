@@ -1,6 +1,7 @@
 """Where a traced array that stands for a Python number, such as the result of `item`, would not act as one."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.tape.intervals import interval_of, is_bounded
+from bibun.tape.tape import Node, constant, subtapes
 from bibun.tape.tracing import user_site
 
 _DIVIDING = ("__truediv__", "__floordiv__", "__mod__", "__divmod__")
@@ -40,6 +42,17 @@ def needs_python(method: str, left: Any, right: Any) -> bool:
     return method in ("__mul__", "__lshift__") and kinds <= {bool, int, str, bytes}
 
 
+def exponent_like_python(base: Any, exponent: Any) -> Any:
+    """Python gives a float for an integer to a negative power, where NumPy raises."""
+    are_integers = all(type(x) is int or (is_python_number(x) and x.dtype.kind == "i") for x in (base, exponent))
+    if not are_integers or interval_of(exponent)[0] >= 0:
+        return exponent
+    if interval_of(exponent)[1] <= 0:
+        return 1.0 * exponent
+    _raise_if(exponent < 0, TooLarge, "an integer is raised to a negative power. Make it a float.")
+    return abs(exponent)
+
+
 def check_like_python(method: str, operands: tuple[Any, ...], result: Any, *, in_body: bool) -> None:
     """Raise at run time where Python would, and where an integer has wrapped round."""
     left, right = operands[0], operands[-1]
@@ -63,6 +76,13 @@ def _is_safe(method: str, operands: tuple[Any, ...], result: Any, in_body: bool)
         return in_body or interval_of(operands[1])[0] >= 0
     is_step = method in ("__add__", "__sub__") and any(max(map(abs, interval_of(x))) < _SMALL_STEP for x in operands)
     return is_bounded(result) or (in_body and (is_step or len(operands) == 1))
+
+
+def holds_huge(nodes: Sequence[Node]) -> bool:
+    """Whether a constant is so near the largest integer that a loop's small steps could overflow it."""
+    values = (node.params["value"] for node in nodes if node.primitive is constant and node.type.dtype == np.int64)
+    is_huge = any(each.size and max(int(each.max()), -int(each.min())) > 2**62 for each in values)
+    return is_huge or any(holds_huge(tape.nodes) for node in nodes for tape in subtapes(node))
 
 
 def _check_power(base: Any, exponent: Any, result: Any) -> None:

@@ -25,13 +25,14 @@ from bibun.capture.linking import Linker
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
-from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Retrace, Segment, Structure
+from bibun.capture.python_numbers import holds_huge
+from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Segment, Structure
 from bibun.capture.tracebacks import users_part, with_frames
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import Symbol
 from bibun.ops import levels
 from bibun.ops.primitive import Primitive, Value
-from bibun.ops.recording import running_trace
+from bibun.ops.recording import Retrace, running_trace
 from bibun.ops.views import family
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, acts, argument, subtapes
@@ -176,6 +177,7 @@ class Recording(Inputs, Observer):
         self.joins, self.varying = self.hints.joins, set(self.hints.varying)
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
         self.interpreter.caution, self.interpreter.structure = self.hints.caution, Structure()
+        self.interpreter.has_huge = self.hints.has_huge
         self.flats, self.flat_starts = {}, {}
         self.forget()
 
@@ -275,6 +277,7 @@ class Recording(Inputs, Observer):
                 refuse("np.errstate cannot be given a callback in a compiled function.", "Enter it around the call.")
             modes = Cut.modes(levels.paused() >= 0 and not self._paused, errors)
             cut = Cut(self.interpreter.name_of(function), self.interpreter.users_frame(), user_site(), modes)
+            cut.watched = [at for at, x in enumerate(args) if len(self.interpreter.overlaps.group(self, x)) > 1]
             segment, values = self._link(outputs, f"({', '.join(names)},)", len(self.trace.nodes), cut, carried)
             self.log += [values, self.outside(cut.perform, self._execute(segment, values))]
             self.segments.append(segment)
@@ -384,11 +387,12 @@ class Recording(Inputs, Observer):
     # The end of a segment.
 
     def _finish(self, result: Any) -> Any:
-        self._require_no_overlaps()
-        outputs = Outputs(self, CodeText(), is_final=True)
+        outputs, overlaps = Outputs(self, CodeText(), is_final=True), self.interpreter.overlaps
         with self._building():
             name = outputs.build(result)
             outputs.add_effects()
+        if overlaps.joins_any(self, [value for value, _ in outputs.built.values()]):
+            self._require_no_overlaps()
         refuse_outer_graphs(self)
         last = len(self.trace.nodes)
         with self._building():
@@ -415,6 +419,8 @@ class Recording(Inputs, Observer):
         joins = linker.joins_needed()
         if not {frozenset(join.regions) for join in joins} <= {frozenset(join.regions) for join in self.joins}:
             raise Abort(_Restart(hints._replace(joins=joins)))
+        if self.interpreter.structure.is_native and not hints.has_huge and holds_huge(self.trace.nodes[self._first :]):
+            raise Abort(_Restart(self.hints._replace(has_huge=True)))
         run, plan = linker.link(result, self.tree.known_plan)
         if plan is not None:
             refuse_stale_reads(plan.tape)
@@ -432,7 +438,7 @@ class Recording(Inputs, Observer):
         try:
             result = self.outside(segment.run, values)
         except BaseException as error:  # It came from an earlier line, so no handler that is active now applies.
-            if isinstance(error, Retrace) and (hints := self._assuming_less(error)) is not None:
+            if isinstance(error, Retrace) and not _acts(segment) and (hints := self._assuming_less(error)) is not None:
                 self.hints = hints
                 raise Abort(_Restart(hints)) from None
             if self._count and isinstance(error, Exception) and segment.can_repeat and not self.hints.stepwise:
@@ -451,13 +457,18 @@ class Recording(Inputs, Observer):
 
     def _keep(self, segment: Segment) -> None:
         segment.link()
-        if segment.plan is not None and segment.structure.is_native and not any(map(acts, segment.plan.tape.nodes)):
+        if segment.plan is not None and segment.structure.is_native and not _acts(segment):
             segment.miss_on_retrace()
         if not self.hints.stepwise and (self.hints.caution, self.hints.room) == (
             segment.hints.caution,
             segment.hints.room,
         ):
             self.tree.add(self.segments[-1] if self.segments else None, segment)
+
+
+def _acts(segment: Segment) -> bool:
+    """Whether it prints or draws, and so cannot be run again."""
+    return segment.plan is not None and any(map(acts, segment.plan.tape.nodes))
 
 
 def _unrolled_size(nodes: Sequence[Node]) -> int:

@@ -14,14 +14,12 @@ from bibun.capture.inputs import Join
 from bibun.capture.plans import Plan
 from bibun.capture.tracebacks import caller_at
 from bibun.ops.levels import no_grad
+from bibun.ops.recording import Retrace
 from bibun.tape.tape import Site
+from bibun.tape.tracing import CompileError
 
 MISS: Any = object()
 """What a segment's `run` returns when its arrays do not fit. It has then done nothing."""
-
-
-class Retrace(Exception):
-    """Raised by native code, which has then done nothing, if the trace has assumed too much of a loop."""
 
 
 class Outgrown(Retrace):
@@ -77,6 +75,8 @@ class Hints(NamedTuple):
     """What made it so cautious."""
     room: int = 1
     """How many times the estimated room the lists get that loops append to."""
+    has_huge: bool = False
+    """There are integers such as `sys.maxsize`, so even a small step may overflow."""
 
 
 class Cut:
@@ -85,6 +85,8 @@ class Cut:
     def __init__(self, name: str, frame: Any, site: Site | None, modes: list[Callable[[], Any]]) -> None:
         self.name, self.site, self._modes = name, site, modes
         self._call = caller_at(frame, frame and frame.line)  # Logging and warnings report their caller's line.
+        self.watched: Sequence[int] = ()
+        """The arguments that may be one array with another, which a write into them would miss."""
 
     @staticmethod
     def modes(paused: bool, errors: Any) -> list[Callable[[], Any]]:
@@ -93,9 +95,14 @@ class Cut:
     def perform(self, built: tuple[Any, ...]) -> tuple[Any, ...]:
         """`built` starts with the callee, its arguments and the exception being handled. Add result and error."""
         try:
-            if not self._modes and built[3] is None:
+            if not self._modes and not self.watched and built[3] is None:
                 return (*built, self._call(built[0], built[1], built[2]), None)
-            return (*built, self._perform_in_modes(*built[:4]), None)
+            before = [built[1][at].copy() for at in self.watched]
+            result = self._perform_in_modes(*built[:4])
+            if not all(np.array_equal(x, built[1][at], True) for at, x in zip(self.watched, before, strict=True)):
+                problem = f"{self.name} writes into an array that a loop or branch may have given another name."
+                raise CompileError(f"{problem} Pass it a copy.", self.site)
+            return (*built, result, None)
         except BaseException as error:
             return (*built, None, error)
 

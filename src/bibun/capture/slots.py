@@ -12,7 +12,7 @@ from bibun.capture.body_heap import BodyHeap
 from bibun.capture.heap import Effect, Heap, Reader
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Value, Wrapper
-from bibun.trees import flatten, unflatten
+from bibun.trees import flatten, items_of, unflatten
 
 
 class Slot:
@@ -95,6 +95,16 @@ def _is_carried(leaf: Any) -> bool:
 
 def carried_in(*trees: Any) -> list[Value]:
     return [leaf for leaf in flatten(trees)[0] if _is_carried(leaf)]
+
+
+def containers_in(tree: Any) -> list[Any]:
+    """The lists, dicts and dataclasses in it, itself first. Unlike a tuple, each can be told from a copy."""
+    found, waiting = dict[int, Any](), [tree]
+    for each in waiting:
+        if id(each) not in found and (items_of(each) or type(each) in (list, dict)):
+            found[id(each)] = each
+            waiting += items_of(each)
+    return [each for each in found.values() if not isinstance(each, tuple)]
 
 
 def outline_of(tree: Any) -> tuple[Any, list[Any]]:

@@ -14,16 +14,20 @@ import numpy as np
 
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Value
-from bibun.ops.recording import running_trace
+from bibun.ops.recording import Retrace, running_trace
 
 _IN_DOUBT = (
     "a gradient is all zeros, and the compiled function cannot tell whether it should be None: it comes through a "
     "derivative of a bb.cond that uses a value in one branch only. Let the other branch use it too, as in 0 * x."
 )
 _ABSENT = (
-    "the compiled function reads a .grad that is None on this call, as the branch of bb.cond that uses the Variable "
+    "the compiled function reads a .grad that is None on this call, as the branch that uses the Variable "
     "was not taken. Let a bibun optimizer update it, or let both branches use it, as in y + 0 * w.sum()."
 )
+
+
+class AbsentGradientError(Retrace, ValueError):
+    """A trace that leaves Python's branches to Python can give None."""
 
 
 @dataclass
@@ -98,4 +102,4 @@ def vouch(gradient: Value, condition: Value) -> None:
 def insist(gradient: Any) -> None:
     """Have the call raise if the gradient would be None. Call it when users' code reads `grad`, and so gets zeros."""
     if gradient is not None and (condition := of(gradient)) is not True:
-        require(condition, _ABSENT)
+        require(condition, _ABSENT, AbsentGradientError)

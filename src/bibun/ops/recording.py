@@ -18,6 +18,10 @@ def recording(trace: Any) -> Setting[Any]:
     return Setting(_running, trace)
 
 
+class Retrace(Exception):
+    """Raised by native code, which has then done nothing, if the trace has assumed too much of a loop."""
+
+
 class Recorded(Primitive):
     """A primitive that joins the running trace even when its operands are constants, or belong to an outer one."""
 

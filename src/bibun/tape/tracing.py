@@ -73,7 +73,10 @@ def refuse(problem: str, remedy: str) -> NoReturn:
     error = CompileError(f"{problem} {remedy}", user_site())
     if (collected := refusals.get()) is not None:
         collected.append(error)
-    raise error
+    try:
+        raise error
+    finally:
+        del error  # This cycle would keep the callers' variables alive, and a generator among them from closing.
 
 
 def warn(message: str) -> None:

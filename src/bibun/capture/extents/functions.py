@@ -243,6 +243,11 @@ def transposed(machine: Any, a: Any) -> Any:
     return Ragged(machine, a.shape[::-1], a.dtype, View(a, lambda index: index[::-1], np.transpose, ()))
 
 
+@_named("flip")
+def _flipped(machine: Any, m: Any, axis: Any = None) -> Any:
+    return select(machine, m, [slice(None, None, -1) if at in _axes(m, axis) else _ALL for at in range(len(m.shape))])
+
+
 @_named("reshape")
 def _reshaped(machine: Any, a: Any, *shape: Any) -> Any:
     """Only as a way to add axes of length 1 to a vector."""

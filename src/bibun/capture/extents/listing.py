@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from bibun.capture.flow.merging import Mismatch
 from bibun.capture.flow.overlaps import owner
 from bibun.capture.heap import Effect
 from bibun.capture.operands import NO_KEYWORDS
-from bibun.capture.segments import Outgrown
+from bibun.capture.segments import Outgrown, TooLarge, Unequal
 from bibun.capture.values import DISPATCHER
 from bibun.ops.gathering import require
 from bibun.ops.primitive import ArrayType
@@ -53,11 +54,15 @@ class Listing(Machine):
         is_marked = type(value) is list and len(value) == 1 and isinstance(value[0], Rows)
         return value[0] if is_marked and not self.recording.is_shared(value) else None
 
+    def is_view(self, container: Any) -> bool:
+        return type(self.rows_in(container)) is InnerRows
+
     # Making rows.
 
     def speculate(self, attempt: Callable[[], Any]) -> Any:
         """Lists become rows in the heap that holds them, and are as they were if the attempt fails."""
         undoing: list[Callable[[], Any]] = []
+        targets = []
         extending, overlaps, result = set(self._extending), self.overlaps.copy(), None
         try:
             while isinstance(result := super().speculate(attempt), _Needs):
@@ -65,10 +70,13 @@ class Listing(Machine):
                     if self.nesting:
                         raise result
                     break
+                targets.append(result.target)
                 if (failure := super().speculate(functools.partial(self._make_rows, result, undoing))) is not None:
                     result = failure
                     break
         finally:
+            for rows in filter(None, map(self.rows_in, targets)):
+                rows.reserved = frozenset()  # The next loop makes room for itself.
             added = [self._extending.pop(key) for key in list(self._extending) if key not in extending]
             if result is None or isinstance(result, Exception):
                 self.overlaps = overlaps
@@ -278,12 +286,19 @@ class Listing(Machine):
         """Functions that take the list for one array."""
         kind = rows.kind
         if function is sum and not args and not kwargs and isinstance(kind, ArrayType) and kind.dtype.kind != "b":
+            if kind.shape:
+                _require_items(rows)
+            elif kind.weak and kind.dtype.kind == "i":
+                estimate = self.call(np.sum, (self.binary(operator.mul, rows.as_array(), 1.0),))
+                require(abs(estimate) < 2.0**62, "a sum of Python's integers needs over 64 bits.", TooLarge)
             return self._as_item(kind, self.call(np.sum, (rows.as_array(), 0)))
         if (function is min or function is max) and not args and not kwargs and _is_a_number(kind):
             return self._as_item(kind, self.call(function, (rows.as_array(),)))
         is_numpys = type(function) in (DISPATCHER, np.ufunc, types.BuiltinFunctionType) and is_pure_numpy(function)
         if not is_numpys or self.in_library or (type(kind) is tuple and function not in (np.array, np.asarray)):
             return NotImplemented
+        if function in _JOINING or not _is_a_number(kind):
+            _require_items(rows)
         array = self.call(np.copy, (rows.as_array(),))
         if function not in _JOINING:
             return self.call(function, (array, *args), kwargs)
@@ -308,6 +323,11 @@ class Listing(Machine):
 
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _READING = ("__getitem__", "__contains__", "__reversed__", "__add__", "__mul__", "__eq__", "copy", "index", "count")
+
+
+def _require_items(rows: Rows) -> None:
+    if interval_of(rows.count)[0] <= 0:
+        require(rows.count > 0, "a list is empty, so it has no items to take a shape from.", Unequal)
 
 
 def _replace(target: list, rows: Rows, undoing: list[Callable[[], Any]]) -> None:

@@ -11,6 +11,7 @@ from bibun.capture.flow.iterators import as_integer
 from bibun.capture.flow.merging import Mismatch, is_number
 from bibun.capture.forms import STEPS, joined
 from bibun.capture.values import Symbol, is_users_variable
+from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
@@ -18,7 +19,7 @@ from bibun.ops.primitive import ArrayType, Value, Wrapper, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast
 from bibun.ops.views import view
-from bibun.tape.intervals import interval_of, is_within
+from bibun.tape.intervals import difference, interval_of, is_within
 from bibun.tape.tracing import Traced, user_site
 
 
@@ -31,6 +32,17 @@ class Nested(NamedTuple):
 
 ItemType = Any
 """An `ArrayType`, a `Nested`, or a tuple of such types."""
+
+
+def _moving(method: Any) -> Any:
+    """A list only passes its items on, so they keep their gradients even under `no_grad`."""
+
+    @functools.wraps(method)
+    def run(*args: Any) -> Any:
+        with levels.pause(-1):
+            return method(*args)
+
+    return run
 
 
 class Rows:
@@ -53,12 +65,14 @@ class Rows:
         self._state = {"count": count}  # As a place of the heap, loops and branches carry it.
 
     @classmethod
+    @_moving
     def of(cls, machine: Any, items: Sequence[Any], kind: ItemType, room: int) -> "Rows":
         rows = cls(machine, kind, _blank(kind, room), len(items))
         for column, part in zip(rows.columns, _columns_of(machine, items, kind) if items else (), strict=False):
             machine.set_item(column, slice(len(items)), part)
         return rows
 
+    @_moving
     def enlarge(self, kind: ItemType, more: int) -> None:
         old, room = self.columns, self.room
         self._kind, self._columns = kind, _blank(kind, room + more)
@@ -85,6 +99,10 @@ class Rows:
     def count(self, count: Any) -> None:
         self.machine.set_entry(self._own(self._state), "count", count)
 
+    def growth(self) -> int | None:
+        """How many items the present body has appended, if that is a constant."""
+        return difference(self.count, self.machine.heap.first_value(self._own(self._state), "count"))
+
     def holding(self, kind: ItemType) -> tuple[list[Any], ItemType]:
         """The outermost list, and the type that its items need for this one's to have that type."""
         return self.target, kind
@@ -98,11 +116,13 @@ class Rows:
             require((at >= 0) & (at < count), "list index out of range", IndexError)
         return at
 
+    @_moving
     def item(self, at: Any) -> Any:
         if type(self.kind) is Nested:
             return InnerRows(self, at).target
         return _assembled(self.kind, iter([self.machine.get_item(each, at) for each in self.columns]))
 
+    @_moving
     def put(self, at: Any, item: Any) -> None:
         for column, leaf in zip(self.columns, leaves_of(self.machine, item, self.kind), strict=True):
             self.machine.set_item(column, at, leaf)

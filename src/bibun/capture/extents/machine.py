@@ -3,7 +3,7 @@
 import inspect
 import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from bibun.capture.extents.indexing import is_mask, nonzero, select, selection
 from bibun.capture.extents.lengths import length_of, value_of
 from bibun.capture.extents.ragged import (
     MOST_STORED,
+    NeedsMemory,
     Ragged,
     Reader,
     View,
@@ -26,6 +27,7 @@ from bibun.capture.extents.ragged import (
 )
 from bibun.capture.flow.builtins import Structuring
 from bibun.capture.flow.iterators import Cursor, Indexed, Items, Steps, as_integer
+from bibun.capture.modes import needs_eager_call
 from bibun.capture.operands import NO_KEYWORDS, ArrayMethod, Opaque
 from bibun.capture.operators import BINARY
 from bibun.capture.values import Symbol
@@ -51,7 +53,17 @@ class Machine(Structuring):
 
     @property
     def _allows_ragged(self) -> bool:
-        return not (self.in_library or self.attempts)
+        return not (self.in_library or self.attempts or needs_eager_call())
+
+    def speculate(self, attempt: Callable[[], Any]) -> Any:
+        while isinstance(result := super().speculate(attempt), NeedsMemory):
+            if result.array.holder is self.heap:
+                result.array.stored()
+            elif self.nesting:
+                raise result
+            else:
+                break
+        return result
 
     # The way back to an ordinary array.
 

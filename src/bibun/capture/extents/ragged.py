@@ -16,7 +16,7 @@ from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype
-from bibun.tape.tracing import Traced, refuse
+from bibun.tape.tracing import CompileError, Traced, refuse, user_site
 
 MOST_STORED = 2**28
 """The most elements that a buffer may have to be given for a length that could be so large."""
@@ -39,6 +39,14 @@ class View(NamedTuple):
     """`function(source, *arguments)` is the view, as NumPy takes it."""
 
 
+class NeedsMemory(CompileError):
+    """An array from outside a body has to be stored, in front of that."""
+
+    def __init__(self, array: "Ragged") -> None:
+        super().__init__("a loop or branch writes into a computed array whose length varies.", user_site())
+        self.array = array
+
+
 class Ragged:
     """It is a `View` of another array, or else its elements are computed where they are read.
 
@@ -49,7 +57,9 @@ class Ragged:
 
     def __init__(self, machine: Any, shape: Sequence[Length], dtype: np.dtype, contents: Reader | View) -> None:
         self.machine, self._shape, self.dtype, self.contents = machine, shape, dtype, contents
-        self.own, self._holder = reaching(machine), machine.heap
+        self.own, self.holder = reaching(machine), machine.heap
+        self._paused = levels.paused()
+        """It has a gradient or none by where it was made, not by where it is stored."""
 
     @property
     def shape(self) -> tuple[Length, ...]:
@@ -64,10 +74,11 @@ class Ragged:
     def stored(self) -> View:
         """Give it memory, if it has none."""
         if isinstance(self.contents, Reader):
-            if self.machine.heap is not self._holder:
-                refuse("a loop or branch writes into a computed array whose length varies.", "Copy that first.")
+            if self.machine.heap is not self.holder:
+                raise NeedsMemory(self)
             key = tuple(slice(value_of(length)) for length in self._shape)
-            buffer = evaluated(self._shape, self.dtype, self.contents)
+            with levels.pause(self._paused):
+                buffer = evaluated(self._shape, self.dtype, self.contents)
             self.contents = View(buffer, lambda index: index, operator.getitem, (key,))
         return self.contents
 

@@ -7,13 +7,13 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from bibun.autodiff.batched import Batched
 from bibun.capture import bodies
-from bibun.capture.body_heap import BodyHeap, version
+from bibun.capture.body_heap import BodyHeap, lineage, version
 from bibun.capture.flow import text
 from bibun.capture.flow.frames import Path, UsersFrame
 from bibun.capture.flow.iterators import Indexed, Items
@@ -42,6 +42,16 @@ _MAKE_TEXT = (format, str, repr, ascii, str.format, str.__mod__, str.join)
 Result = TypeVar("Result")
 
 
+class Counter(Protocol):
+    """The length of a list that loops append to."""
+
+    count: Any
+    holder: Heap
+    target: list[Any]
+
+    def growth(self) -> int | None: ...
+
+
 class Branching(Interpreter):
     def __init__(self, heap: Any) -> None:
         super().__init__(heap)
@@ -54,6 +64,8 @@ class Branching(Interpreter):
         self.overlaps = Overlaps()
         self.places: dict[Any, dict] = collections.defaultdict(dict)
         """What `Job.known` holds for each loop and branch in the outermost one that is being traced."""
+        self.counters: set[Counter] = set()
+        """Those that the present step or side has changed."""
         self._cut_branches: set[Any] = set()
 
     @property
@@ -70,7 +82,23 @@ class Branching(Interpreter):
         is_array = isinstance(value, Wrapper) or (type(value) is np.ndarray and not self.heap.is_shared(value))
         return Items(self, value) if type(value) in (tuple, list) or (is_array and value.shape) else None
 
+    def is_view(self, container: Any) -> bool:
+        """Whether it is a list whose items lie elsewhere."""
+        return False
+
     # Truth.
+
+    def is_same(self, left: Any, right: Any) -> bool:
+        if super().is_same(left, right):
+            return True
+        if self.is_view(left) and self.is_view(right):
+            refuse("the code asks whether two lists are one, but a loop has made them into an array.", "")
+        (first, *others), second = self.overlaps.group(self.heap, left) or [None], owner(self.heap, right)
+        if first is not None and second is not None and not self.in_library:
+            is_carried = self.nesting and not (self.heap.is_shared(first) and self.heap.is_shared(second))
+            if is_carried or any(each is second for each in others):
+                refuse("the code asks whether two arrays are one, which a native loop or branch cannot tell.", "")
+        return False
 
     def condition(self, value: Any) -> Any:
         """A bool, or an array of one if it is known only at run time."""
@@ -116,7 +144,7 @@ class Branching(Interpreter):
 
     def pure(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
         if self.nesting and not self.in_bibun and any(function is each for each in _MAKE_TEXT):
-            found = text.delayed(self, function, args, kwargs)
+            found = text.delayed(self, function, args, kwargs, text.Text)
             return found if found.operands else found.make()
         return super().pure(function, args, kwargs)
 
@@ -198,6 +226,17 @@ class Branching(Interpreter):
         if any(modes.get(mode, self) is not value for mode, value in contextvars.copy_context().items()):
             refuse("the code leaves a mode changed, such as no_grad or np.errstate.", "")
 
+    @contextmanager
+    def stepping(self, heap: BodyHeap) -> Iterator[dict[Counter, int | None]]:
+        """Yields a dict that gets the counters from outside that the code steps, with their growth if it is fixed."""
+        outer, self.counters, grown = self.counters, set(), dict[Counter, int | None]()
+        try:
+            yield grown
+            grown |= {each: each.growth() for each in self.counters if each.holder in lineage(heap.parent)}
+        finally:
+            self.counters = outer
+        outer.update(grown)
+
     def sharing(self, recording: bodies.Recording, heap: BodyHeap, bindings: list[Binding]) -> Sharing:
         """For these bindings, and then those of the attributes and items that the body sets."""
         for held in _places(recording):
@@ -261,6 +300,8 @@ class _Branch:
         self.may_cut = self.outside.can_cut() and not isinstance(first.flag, Batched)
         """A cut does all that Python would, so then only a branch that does so too is worth having."""
         self.sides: list[tuple[BodyHeap, list[Path]]] = []
+        self._grown: list[dict[Counter, Any]] = []
+        """For each side, by how much it has stepped each counter, or None if that is not a constant."""
         self.merged: list[tuple[int, list[Any], Any]] = []
         """For each position that a side reaches, the skeletons of the values and of the flag."""
 
@@ -289,7 +330,9 @@ class _Branch:
         results = cond(*operands, when_true=when_true, when_false=when_false)
 
         def commit() -> list[Path]:
+            starts = {counter: counter.count for counter in self._grown[0]}
             values = recording.finish(results, looped=False)
+            self._settle_counters(starts)
             for sharing in sharings:
                 for array in sharing.overwritten:
                     machine.mark_stale(array)
@@ -298,6 +341,12 @@ class _Branch:
             return [Path(at, list(map(build, each)), self._flag(flag, build)) for at, each, flag in self.merged]
 
         return commit
+
+    def _settle_counters(self, starts: dict[Counter, Any]) -> None:
+        """One that both sides have stepped alike is as well known as it was before."""
+        for counter, start in starts.items():
+            if len(grown := {side.get(counter, 0) for side in self._grown}) == 1 and None not in grown:
+                counter.count = start + grown.pop()
 
     def _flag(self, skeleton: Any, build: Builder) -> Any:
         if type(skeleton) is bool:
@@ -309,7 +358,7 @@ class _Branch:
         # Stopping at the latch keeps the steps of an unrolled loop side by side, rather than one inside another.
         latch = flow.latch_around(self.first.position)
         stop = min(self.stop, flow.ranks[self.rest[0].position], self.stop if latch is None else flow.ranks[latch])
-        self.sides = []
+        self.sides, self._grown = [], []
         if flow.ranks[self.first.position] >= self.stop or self.first.position == self.rest[0].position:
             return self._run([self.first], lambda paths: paths)
         return self._run([self.first], lambda paths: self.frame.follow(paths[0], stop))
@@ -320,7 +369,7 @@ class _Branch:
         return self._run(self.rest, lambda paths: self.machine.advance(self.frame, paths, stop))
 
     def _run(self, paths: list[Path], run: Callable[[list[Path]], list[Path]]) -> list[Value]:
-        with self.machine.in_body() as heap:
+        with self.machine.in_body() as heap, self.machine.stepping(heap) as stepped:
             entered = [
                 Path(at, [entering(heap, x) for x in values], len(paths) == 1 or heap.adopt(flag))
                 for at, values, flag in paths
@@ -333,6 +382,7 @@ class _Branch:
                 text.raise_at_run_time(self.machine, error)
                 found = []
         self.sides.append((heap, found))
+        self._grown.append(stepped)
         return []
 
     def _merge(self) -> Sequence[list[Value]]:

@@ -30,6 +30,9 @@ class Structuring(Looping):
                 return result
         return super().call(function, args, kwargs)
 
+    def type_of(self, value: Any) -> type:
+        return value.kind if type(value) is Cursor else super().type_of(value)
+
 
 def _models(*callees: Any) -> Callable[[Any], Any]:
     def register(model: Any) -> Any:
@@ -76,33 +79,35 @@ def _zip(machine: Structuring, *iterables: Any, strict: Any = False) -> Any:
         return NotImplemented
     lengths = [part.length() for part in parts] if strict is not False else [0]
     is_even = all(type(each) is int and each == lengths[0] for each in lengths)
-    return Cursor(Zipped(machine, parts)) if is_even else NotImplemented
+    return Cursor(Zipped(machine, parts), zip) if is_even else NotImplemented
 
 
 @_models(enumerate)
 def _enumerate(machine: Structuring, iterable: Any, start: Any = 0) -> Any:
     if (parts := _all_indexed(machine, [iterable])) is None:
         return NotImplemented
-    return Cursor(Zipped(machine, [Steps(machine, as_integer(machine, start), None, 1), *parts]))
+    return Cursor(Zipped(machine, [Steps(machine, as_integer(machine, start), None, 1), *parts]), enumerate)
 
 
 @_models(reversed)
 def _reversed(machine: Structuring, sequence: Any) -> Any:
     if type(sequence) in (Cursor, list) or (whole := indexed(machine, sequence)) is None:
         return NotImplemented
-    return Cursor(Reversed(machine, whole))
+    return Cursor(Reversed(machine, whole), reversed)
 
 
 @_models(itertools.count)
 def _count(machine: Structuring, start: Any = 0, step: Any = 1) -> Any:
-    return Cursor(Steps(machine, start, None, step)) if type(start) is type(step) is int else NotImplemented
+    are_integers = type(start) is type(step) is int
+    return Cursor(Steps(machine, start, None, step), itertools.count) if are_integers else NotImplemented
 
 
 @_models(itertools.product)
 def _product(machine: Structuring, *iterables: Any, repeat: Any = 1) -> Any:
     if type(repeat) is not int or not iterables or any(type(each) is not range for each in iterables):
         return NotImplemented
-    return Cursor(Product(machine, [indexed(machine, each) for each in iterables * repeat]))  # type: ignore[misc]
+    parts = [Steps(machine, each.start, each.stop, each.step) for each in iterables * repeat]
+    return Cursor(Product(machine, parts), itertools.product)
 
 
 @_models(np.ndindex)

@@ -11,6 +11,7 @@ import numpy as np
 from bibun.autodiff.boundaries import is_numeric
 from bibun.capture.flow.text import delayed
 from bibun.capture.frames import Machine
+from bibun.capture.values import ATOMS
 from bibun.ops.primitive import ArrayType, Value, type_of
 from bibun.ops.recording import Recorded, running_trace
 
@@ -29,7 +30,9 @@ class Draw(Recorded):
     multiple = effectful = True
 
     def evaluate(self, *values: Value, call: Any, kind: ArrayType) -> tuple[Value]:
-        return (np.asarray(call.make(*(np.asarray(x)[()] for x in values)), kind.dtype),)
+        if (found := type_of(result := call.make(*(np.asarray(x)[()] for x in values))))[:2] != kind[:2]:
+            raise TypeError(f"a draw in a compiled loop is {found}, but was {kind}. Draw from values of one type.")
+        return (np.asarray(result, kind.dtype),)
 
     def abstract_eval(self, *types: ArrayType, call: Any, kind: ArrayType) -> tuple[ArrayType]:
         return (kind._replace(weak=False),)
@@ -60,6 +63,8 @@ def drawn(machine: Machine, function: Any, args: Sequence[Any], kwargs: dict[str
         return NotImplemented
     if getattr(type(args[0]), name, None) is not getattr(function, "__func__", function) and owner is not args[0]:
         return NotImplemented
+    if type(args[0]) is random.Random and not all(_are_like_numbers(machine, each) for each in args[1:]):
+        return NotImplemented
     call = delayed(machine, drawer := _Drawer(name), args[1:], kwargs)
     drawer.see(_FRESH[type(args[0])](0))
     # Two trials show whether a traced argument, such as a size, decides the type. They rise, as bounds do.
@@ -71,6 +76,12 @@ def drawn(machine: Machine, function: Any, args: Sequence[Any], kwargs: dict[str
     (result,) = draw(*call.operands, call=call, kind=kind)
     result.weak = kind.weak
     return result
+
+
+def _are_like_numbers(machine: Machine, choices: Any) -> bool:
+    """`random.choice` gives the item itself, whose type must not vary, and which must not be open to writes."""
+    kinds = set(map(machine.type_of, machine.items(choices) if type(choices) in (list, tuple) else [choices]))
+    return len(kinds) == 1 and kinds <= ATOMS
 
 
 def _example(x: Value, size: int) -> Value:

@@ -31,6 +31,10 @@ class Indexed:
     def item(self, at: Any) -> Any:
         raise NotImplementedError
 
+    def containers(self) -> list[Any]:
+        """Those whose lengths, as they are at each step, decide when it ends."""
+        return []
+
     def _own(self, value: Any) -> Any:
         return self.machine.heap.reach(value, self._holder)
 
@@ -74,6 +78,9 @@ class Items(Indexed):
     def item(self, at: Any) -> Any:
         return self.machine.get_item(self._own(self._container), at)
 
+    def containers(self) -> list[Any]:
+        return [self._container]
+
 
 class Zipped(Indexed):
     def __init__(self, machine: Machine, parts: Sequence[Indexed]) -> None:
@@ -86,6 +93,9 @@ class Zipped(Indexed):
 
     def item(self, at: Any) -> Any:
         return tuple(part.item(at) for part in self._parts)
+
+    def containers(self) -> list[Any]:
+        return [each for part in self._parts for each in part.containers()]
 
 
 class Product(Zipped):
@@ -116,6 +126,9 @@ class Shifted(Indexed):
         count = self._own(self._count)
         return self._whole.item(count if type(at) is int and not at else count + at)
 
+    def containers(self) -> list[Any]:
+        return self._whole.containers()
+
 
 class Reversed(Indexed):
     def __init__(self, machine: Machine, whole: Indexed) -> None:
@@ -137,15 +150,17 @@ class Cursor:
 
     STANDS_FOR = type(iter(range(0)))
 
-    def __init__(self, sequence: Indexed) -> None:
+    def __init__(self, sequence: Indexed, kind: type = STANDS_FOR) -> None:
         self.sequence, self.offset, self.ahead = sequence, 0, 0
+        self.kind = kind
+        """Its type, to the code."""
         self.loop: tuple[Any, int, int] | None = None
         """The code and the latch of the loop that steps it, and its place on the stack there."""
         self._heap: Any = sequence.machine.heap
 
     def fork(self, **changes: Any) -> "Cursor":
         """A copy for the present heap."""
-        vars(copy := Cursor(self.sequence)).update(offset=self.offset, ahead=self.ahead, loop=self.loop)
+        vars(copy := Cursor(self.sequence, self.kind)).update(offset=self.offset, ahead=self.ahead, loop=self.loop)
         vars(copy).update(changes)
         return copy
 
@@ -210,7 +225,8 @@ def as_integer(machine: Machine, value: Any) -> Any:
     """A Python integer, or a traced one. A symbol that the trace has come to depend on is a constant."""
     if type(value) is Symbol and machine.may_lift(value) and not value.source.is_fixed:
         return machine.heap.lift(machine.call(operator.index, (value,)))
-    return machine.call(int, (value,)) if isinstance(value, Wrapper) else operator.index(machine.fix(value))
+    value = machine.call(int, (value,)) if isinstance(value, Wrapper) else value
+    return value if isinstance(value, Wrapper) else operator.index(machine.fix(value))
 
 
 def smaller(a: Any, b: Any) -> Any:

@@ -4,24 +4,24 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from bibun.capture import bodies
 from bibun.capture.aliases import Aliased
-from bibun.capture.body_heap import BodyHeap, lineage, version
+from bibun.capture.body_heap import BodyHeap, version
 from bibun.capture.bytecode import NULL
-from bibun.capture.flow.branches import Branching
+from bibun.capture.flow.branches import Branching, Counter
 from bibun.capture.flow.draws import drawn
 from bibun.capture.flow.frames import PEELED, Path, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Shifted, Steps
 from bibun.capture.flow.merging import ABSENT, Builder, Built, Fixed, Leaf, Merger, Mismatch, entering, is_number
 from bibun.capture.flow.overlaps import Binding, owner
 from bibun.capture.forms import Form
-from bibun.capture.heap import Heap
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.segments import Caution
+from bibun.capture.slots import containers_in
 from bibun.capture.values import Symbol
 from bibun.control import tapes
 from bibun.control.scan import Loop
@@ -39,13 +39,6 @@ _MOST_CONSTANT_WORK = 2000
 _MOST_PASSES = 16
 
 
-class Counter(Protocol):
-    """Something in the heap that loops step, such as the length of a list."""
-
-    count: Any
-    holder: Heap
-
-
 class Looping(Branching):
     def __init__(self, heap: Any) -> None:
         super().__init__(heap)
@@ -53,8 +46,6 @@ class Looping(Branching):
         """The most steps of each loop that is being traced."""
         self.plans: dict[Any, tuple[set[int], list[Value]]] = {}
         """For each loop, the variables that it carried when it was last traced, and blanks for its other leaves."""
-        self.counters: set[Counter] = set()
-        """Those that the present step has changed."""
 
     def unknown(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
         result = drawn(self, function, args, kwargs) if self.bounds else NotImplemented
@@ -192,6 +183,8 @@ class _Loop:
             merger = self._merge(back, exits, heap)
             if any(len(now) != len(was) or any(map(operator.is_not, now, was)) for now, was in build.mutable()):
                 raise Mismatch("the loop changes a container, and also binds its name anew.")
+            if any(map(heap.is_shared, merger.copied)):
+                raise Mismatch("the loop uses a container under two names, and binds one of them anew.")
             if build.mutable() and not self.runs:
                 raise Mismatch("the loop binds a name to a new container, but may take no step.")
             going = more if back.flag is True else back.flag if more is True else back.flag & more
@@ -209,32 +202,28 @@ class _Loop:
             math.inf if self.count is math.inf else interval_of(self.count)[1] if trips is None else trips * self.period
         )
         narrow(counter, 0, min(most, 2**62) - (1 if trips is None else self.period))
-        before = {}
-        for each, stride in self.strides.items():
-            if stride is not None:
-                each.count = before[each] = heap.adopt(self._start_of(each)) + stride * counter
-        outer, machine.counters = machine.counters, set()
+        with machine.using(self.outside):
+            starts = {each: each.count for each, stride in self.strides.items() if stride is not None}
+        steady = {each: heap.adopt(start) + self.strides[each] * counter for each, start in starts.items()}
+        for each, count in steady.items():
+            each.count = count
         machine.bounds.append(most if trips is None else trips)
         try:
-            yield
+            with machine.stepping(heap) as stepped:
+                yield
         finally:
             machine.bounds.pop()
-            stepped, machine.counters = (
-                {each for each in machine.counters if each.holder in lineage(heap.parent)},
-                outer,
-            )
-        outer |= stepped
+        lists = [] if self.slot is None else self.start.values[self.slot].sequence.containers()
+        if any(each.target is x for each in stepped for x in lists):
+            refuse("the loop appends to the list that it goes through.", "")
         known = dict(self.strides)
-        for each in stepped - {each for each, stride in known.items() if stride is None}:
-            grown = difference(each.count, before.get(each, heap.adopt(self._start_of(each))))
-            is_steady = grown is not None and grown == self.period * known.get(each, grown // self.period)  # type: ignore[operator]
-            self.strides[each] = grown // self.period if is_steady else None  # type: ignore[operator]
+        for each, grown in stepped.items():
+            if each in steady and difference(each.count, steady[each]) != self.period * known[each]:  # type: ignore[operator]
+                self.strides[each] = None
+            elif each not in known:
+                self.strides[each] = None if grown is None or grown % self.period else grown // self.period
         if self.strides != known:
             raise _Again
-
-    def _start_of(self, counter: Counter) -> Any:
-        with self.machine.using(self.outside):
-            return counter.count
 
     def _go_round(self, values: list[Any], counter: Traced, heap: BodyHeap) -> tuple[Path, list[Path], Any]:
         """The path that comes back to the latch, those that leave, and whether there is an item for another step."""
@@ -291,6 +280,8 @@ class _Loop:
         machine, (body,), trips = self.machine, recording.tapes, self._trips()
         if not self.leaving:
             refuse("the loop never ends.", "")
+        if not self.runs and any(containers_in(held.start) for held in recording.held):
+            raise Mismatch("the loop stores a new container, but may take no step.")
         sharing = machine.sharing(recording, self.heap, self.bindings)
         starts = [owner(self.outside, x) for x in sharing.overwritten]
         if self.is_first and any(x is not None and self.outside.is_shared(x) for x in starts):

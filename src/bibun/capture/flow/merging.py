@@ -15,8 +15,8 @@ from bibun.capture.bytecode import NULL
 from bibun.capture.flow.iterators import Cursor
 from bibun.capture.forms import Form
 from bibun.capture.heap import Heap
-from bibun.capture.interpreter import Interpreter
 from bibun.capture.origins import Origin, origin_of_class
+from bibun.capture.slots import containers_in
 from bibun.capture.values import ATOMS, Symbol, is_constant
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.tape.tracing import CompileError, user_site
@@ -62,13 +62,15 @@ class Built(NamedTuple):
 class Merger:
     """The two sides are heaps nested in `outside`, or that heap itself. Each gets a column of numbers and arrays."""
 
-    def __init__(self, machine: Interpreter, outside: Heap, heaps: Sequence[Heap]) -> None:
+    def __init__(self, machine: Any, outside: Heap, heaps: Sequence[Heap]) -> None:
         self.machine, self.outside, self.heaps = machine, outside, heaps
         self.columns: tuple[list[Value], list[Value]] = ([], [])
         self.pairs: list[tuple[Any, Any]] = []
         """For each result, its two values, or ABSENT."""
         self._known: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
         self._opened: set[int] = set()
+        self.copied: list[Any] = []
+        """The containers from outside that are taken apart. Their copies cannot follow changes to them."""
 
     def path(self, first: Sequence[Any] | None, second: Sequence[Any] | None, names: Sequence[str] = ()) -> list[Any]:
         """The skeletons of one path's values, on one side or both."""
@@ -145,6 +147,10 @@ class Merger:
             is_made = not heap.is_shared(value) or heap is self.outside
             if not (is_made and (kind in (list, dict) or _is_plain_instance(kind))) or id(value) in self._opened:
                 raise Mismatch(f"is {_described(value)} on one path, and not the same on another")
+            if heap is self.outside:
+                self.copied.append(value)
+            elif machine.is_view(value) or any(value is each for each in _stored_containers(heap)):
+                raise Mismatch(f"is {_described(value)} that is also kept elsewhere")
             self._opened.add(id(value))
         with machine.using(heap):
             if issubclass(kind, tuple | list):
@@ -217,6 +223,11 @@ def blank(like: Value) -> Value:
     form = Form.of(like)
     zero = form.type.dtype.type(0)
     return zero.item() if form.type.weak else zero if form.scalar else zeros(like)
+
+
+def _stored_containers(heap: Any) -> list[Any]:
+    """Those that a body has bound to attributes and items."""
+    return containers_in(tuple(effect.arguments[-1] for effect in heap.effects.values()))
 
 
 def _as_maybe(value: Any) -> tuple[Any, Any]:

@@ -76,6 +76,12 @@ class Overlaps:
         found = {id(x): x for other in others for x in self.group(heap, other)}
         self._pairs += [(weakref.ref(result), weakref.ref(x)) for x in found.values() if x is not result]
 
+    def joins_any(self, heap: Heap, arrays: Iterable[Any]) -> bool:
+        """Whether one of these may be the same as another, or as an array from outside."""
+        groups = [group for each in arrays if (group := self.group(heap, each))]
+        owners = {id(group[0]) for group in groups}
+        return any(id(other) in owners or heap.is_shared(other) for group in groups for other in group[1:])
+
     def group(self, heap: Heap, value: Any) -> list[Any]:
         """The owner of its memory, and then the others that may be the same."""
         if (own := owner(heap, value)) is None:

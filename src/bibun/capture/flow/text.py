@@ -29,12 +29,14 @@ class Text(DelayedCall):
     __bool__ = __len__ = __eq__ = __ne__ = __hash__ = __iter__ = __contains__ = __str__ = __repr__ = _refuse
 
 
-def delayed(machine: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Text:
+def delayed(
+    machine: Machine, function: Any, args: Sequence[Any], kwargs: dict[str, Any], kind: type[DelayedCall] = DelayedCall
+) -> DelayedCall:
     given, named = _prepared(machine, (tuple(args), kwargs))
     is_a_number = function is format and len(given) == 2 and given[1]
     if not is_a_number and any(map(is_users_variable, wrappers_in([*given, *named.values()]))):
         refuse("the code writes a Variable as text.", "")
-    return Text(function, given, named)
+    return kind(function, given, named)
 
 
 def print_at_run_time(machine: Machine, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
