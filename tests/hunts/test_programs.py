@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from hunts.programs import __main__ as hunt
+from hunts import workers as hunt
 from hunts.programs import checks
+from hunts.programs.__main__ import source_of
 from hunts.programs.writing import Program
 
 
@@ -52,9 +53,11 @@ def test_a_lost_derivative_is_noticed():
 
 
 @pytest.mark.skipif(hunt.multiprocessing.get_start_method() != "fork", reason="only a fork inherits the patch")
-def test_a_crash_costs_one_program(monkeypatch):
-    monkeypatch.setattr(hunt, "examine", lambda seed: os._exit(3) if seed == 1 else checks.Verdict(["fine"]))
-    found = dict(hunt.verdicts(range(4), 1))
+def test_a_crash_costs_one_program():
+    def examine(seed):
+        return os._exit(3) if seed == 1 else checks.Verdict(["fine"])
+
+    found = dict(hunt.verdicts(examine, source_of, range(4), 1))
     assert [verdict.outcomes for verdict in found.values()] == [["fine"], ["FAULT"], ["fine"], ["fine"]]
     assert "exit code 3" in found[1].fault and "def model" in found[1].fault
 
@@ -64,6 +67,5 @@ def test_a_hang_is_a_fault_unless_the_program_is_in_plain_numpy(monkeypatch):
     sources = ["np.fromfunction(sleep_in_c, ())", "np.fromfunction(sleep_in_python, ())"]
     scope = {"np": np, "sleep_in_c": functools.partial(time.sleep, 60), "sleep_in_python": lambda: time.sleep(60)}
     monkeypatch.setattr(hunt, "_PATIENCE", 0.3)
-    monkeypatch.setattr(hunt, "examine", lambda seed: exec(sources[seed], scope))
-    found = dict(hunt.verdicts(range(2), 1))
+    found = dict(hunt.verdicts(lambda seed: exec(sources[seed], scope), source_of, range(2), 1))
     assert [verdict.outcomes for verdict in found.values()] == [["skipped, as plain NumPy hangs"], ["FAULT"]]
