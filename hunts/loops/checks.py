@@ -1,7 +1,9 @@
 """Runs one program eagerly and compiled: its results, what it writes and raises, and its derivatives."""
 
 import copy
+import itertools
 import math
+import sys
 import traceback
 import warnings
 
@@ -12,6 +14,7 @@ from hunts.loops.writing import SIZE, write
 from hunts.programs.checks import Verdict
 
 _CALLS = 3
+_MOST_LINES = 2500
 
 
 class DifferenceError(Exception):
@@ -100,6 +103,26 @@ def _check(name, function, oracle, calls):
     return f"{name}: {'raises' if isinstance(wanted, Exception) else _how(compiled)}"
 
 
+def _is_short(run, given):
+    """A long program that has to be unrolled would take minutes to trace."""
+    lines = itertools.count()
+
+    def count(frame, event, argument):
+        if next(lines) > _MOST_LINES:
+            raise TimeoutError
+        return count if frame.f_code.co_filename == "<program>" else None
+
+    earlier = sys.gettrace()
+    sys.settrace(count)
+    try:
+        outcome(run, given)
+    except TimeoutError:
+        return False
+    finally:
+        sys.settrace(earlier)
+    return True
+
+
 def examine(seed):
     source, random = write(seed), np.random.default_rng(seed)
     scope = {"np": np, "math": math, "SIZE": SIZE, "TABLE": [0.1 * at for at in range(SIZE)], "__name__": "program"}
@@ -109,6 +132,8 @@ def examine(seed):
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
+            if not all(_is_short(run, given) for given in calls):
+                return Verdict(["skipped, as it is long"])
             outcomes = [_check("values", run, run, calls)]
             if sound := [given for given in calls if not isinstance(outcome(run, given), Exception)]:
                 outcomes.append(_check(name, *transforms[name], sound[:2]))

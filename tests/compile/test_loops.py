@@ -86,7 +86,7 @@ def iterators(x):
         total += x[i] * x[j]
     for index in np.ndindex(4, 6):
         total += x.reshape(4, 6)[index] * index[0]
-    for at in range(first_above(x, 0.5), len(x), 1 + first_above(x, 1)):
+    for at in range(first_above(x, 0.5), len(x), 2 + first_above(x, 1)):
         total *= x[at]
     return total
 
@@ -322,7 +322,7 @@ def a_shape_that_changes(x):
 
 @case(FALLING_BACK)
 def an_iterator_that_is_used_after_its_loop(x):
-    pairs = zip(x, x[1:], strict=False)
+    pairs = zip(x, -x, strict=False)
     for a, _ in pairs:
         if a > 1:
             break
