@@ -123,7 +123,8 @@ def evaluated(shape: Sequence[Length], dtype: np.dtype, reader: Reader) -> Value
     if math.prod(bounds := tuple(map(bound_of, shape))) > MOST_STORED:
         refuse(f"an array whose length varies might have over {MOST_STORED:,} elements.", "Give it a fixed length.")
     trace, lengths = running_trace(), [value_of(length) for length in shape]
-    blank = scratch(*map(trace.lift, lengths or [0]), kind=ArrayType(bounds, dtype), serial=len(trace.nodes))
+    lengths = [x if isinstance(x, Wrapper) and x.level > trace.level else trace.lift(x) for x in lengths or [0]]
+    blank = scratch(*lengths, kind=ArrayType(bounds, dtype), serial=len(trace.nodes))
     return fold(shape, lambda index, buffer: [written(buffer, index, reader.read(index))], [blank])[0]
 
 
