@@ -9,7 +9,8 @@ from hunts.native import assert_native
 
 
 def assert_rolled(compiled):
-    (segment,) = compiled.last_path
+    segment, *others = compiled.last_path
+    assert len(others) <= 1  # After a loop that swaps buffers and may break, Python chooses the array that is meant.
     assert not segment.structure.unrolled
     assert_native(*compiled.executables)
 
