@@ -31,6 +31,7 @@ _HOMES = {
     "compilation": ["compile"],
     "profiling": ["profile"],
     "data.checkpoints": ["save", "load"],
+    "backends.dlpack": ["from_dlpack"],
     "fitting": ["fit", "fit_peaks", "read_spectra", "FitError"],
     "viz": ["draw", "formula"],
 }

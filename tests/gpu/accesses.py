@@ -4,13 +4,16 @@ That is a race between threads, a read outside all arrays, or an address that a 
 """
 
 import re
+from collections import Counter
 
 import numpy as np
 
 READ, WRITE, ATOMIC = 1, 2, 4
+BARRIER = "call void @llvm.nvvm.barrier0()"
 _CAPACITY = 2**16
 """Of a longer launch, only this many accesses are checked."""
 _SHARED_BYTES = 2**16
+_STACK_BYTES = 2**16
 _COLUMNS = ("address", "size", "kind", "block", "thread", "phase")
 _SIZES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8}
 _ACCESSES = {
@@ -24,11 +27,17 @@ _STORES = "\n".join(
 )
 _FUNCTIONS = f"""
 define internal void @note(ptr %at, i64 %size, i64 %kind) {{
-  %log = load ptr, ptr @log
+  %log = load ptr, ptr @accesses
   %counted = getelementptr i8, ptr %log, i64 {_SHARED_BYTES}
   %count = load i64, ptr %counted
   %has_room = icmp ult i64 %count, {_CAPACITY}
-  br i1 %has_room, label %add, label %done
+  %here = alloca i8
+  %beyond = getelementptr i8, ptr %here, i64 {_STACK_BYTES}
+  %below = icmp ult ptr %at, %here
+  %above = icmp ugt ptr %at, %beyond
+  %is_not_private = or i1 %below, %above
+  %is_wanted = and i1 %has_room, %is_not_private
+  br i1 %is_wanted, label %add, label %done
 add:
   %next = add i64 %count, 1
   store i64 %next, ptr %counted
@@ -54,6 +63,12 @@ define internal void @barrier() {{
 
 def logging_accesses(text):
     """The IR of kernels, with each access noted, and with their shared memory at the start of the log."""
+    ends = Counter()
+    for symbol, kernel, size in re.findall(r"(@(\w+)_shared\d+) = .*\[(\d+) x i8\]", text):
+        start, ends[kernel] = ends[kernel], ends[kernel] + -(-int(size) // 16) * 16
+        assert ends[kernel] <= 48 * 1024, "too much shared memory"
+        moved = rf"\1.log = load ptr, ptr @accesses\n  \1 = getelementptr i8, ptr \1.log, i64 {start}"
+        text = re.sub(rf"(%v\d+) = addrspacecast ptr addrspace\(3\) {symbol} to ptr", moved, text)
     for kind, pattern in _ACCESSES.items():
         text = re.sub(
             pattern,
@@ -62,8 +77,7 @@ def logging_accesses(text):
         )
     # Threads may see the flag that halts them change, since all results are then thrown away.
     text = text.replace(f"call void @note(ptr %v0, i64 1, i64 {READ})", "")
-    text = re.sub(r"addrspacecast ptr addrspace\(3\) \S+ to ptr", "load ptr, ptr @log", text)
-    return text.replace("call void @llvm.nvvm.barrier0()", "call void @barrier()") + _FUNCTIONS
+    return text.replace(BARRIER, "call void @barrier()") + _FUNCTIONS
 
 
 class Log:

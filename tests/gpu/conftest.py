@@ -18,9 +18,9 @@ BLAS = Blas(CUDA)
 EMULATED = driver.Driver(CUDA.cupy, CUDA.functions)
 
 
-def translate(grids):
+def translate(grids, machine):
     if MODE:
-        assemble(grids)
+        assemble(grids, machine)
     return CUDA.translate(grids)
 
 

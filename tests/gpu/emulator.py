@@ -126,13 +126,13 @@ class Cuda(Library):
         work()
 
     def _kernel(self, function, shape, parameters, extra):
-        (run, count), (blocks, threads) = self.objects[function], (shape[0], shape[3])
+        (run, count, threads), blocks = self.objects[function], shape[0]
         assert list(shape) == [blocks, 1, 1, threads, 1, 1, 0] and 0 < threads <= 1024 and 0 < blocks < 2**31
         assert extra is None and 8 * count <= 4096
         words = (ctypes.c_int64 * count)(*(ctypes.c_int64.from_address(each).value for each in parameters[:count]))
 
         def work():
-            run(words, blocks, threads, self._log.address)
+            run(words, blocks, self._log.address)
             self._log.check([*self.pool.blocks, self._host] if self._log else [])
 
         return work
@@ -154,6 +154,14 @@ class Cuda(Library):
     @exported(c_void_p)
     def cuCtxSetCurrent(self, context):
         assert self.objects[context] == "context"
+
+    @exported(POINTER(c_int))
+    def cuCtxGetDevice(self, device):
+        device[0] = 0
+
+    @exported(POINTER(c_int), c_int, c_int)
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value[0] = {75: 9}[attribute]
 
     @exported(HANDLE, c_uint)
     def cuEventCreate(self, event, flags):
@@ -188,8 +196,7 @@ class Cuda(Library):
     @exported(HANDLE, c_char_p)
     def cuModuleLoadData(self, module, image):
         grids = self._images.pop(image)
-        kernels = zip(compile_for_host(grids, self.watching), (1 + len(grid.accesses) for grid in grids), strict=True)
-        self.give(module, {f"kernel{number}": kernel for number, kernel in enumerate(kernels)})
+        self.give(module, {f"kernel{n}": kernel for n, kernel in enumerate(compile_for_host(grids, self.watching))})
 
     @exported(HANDLE, c_void_p, c_char_p)
     def cuModuleGetFunction(self, function, module, name):
@@ -207,6 +214,8 @@ class Cuda(Library):
     @exported(c_void_p)
     def cuStreamSynchronize(self, stream):
         self.enqueue(stream, lambda: None)
+
+    cuStreamQuery = cuStreamSynchronize
 
     @exported(c_void_p, c_int)
     def cuStreamBeginCapture_v2(self, stream, mode):
@@ -239,6 +248,13 @@ class Cuda(Library):
     def cuGraphAddEventRecordNode(self, node, graph, needs, count, event):
         assert self.objects[event] == "event"
         self._add(node, graph, needs, count, lambda: None)
+
+    @exported(c_void_p, HANDLE, HANDLE, c_void_p, c_size_t)
+    def cuGraphAddDependencies_v2(self, graph, sources, targets, edges, count):
+        nodes = self.objects[graph]
+        assert count == 1 and targets[0] == max(nodes) and ctypes.string_at(edges, 8) == bytes([1, 0, 1, 0, 0, 0, 0, 0])
+        depth, work = nodes[targets[0]]
+        nodes[targets[0]] = max(depth, nodes[sources[0]][0] + 1), work
 
     @exported(HANDLE, c_void_p, c_uint64)
     def cuGraphInstantiateWithFlags(self, ready, graph, flags):

@@ -8,7 +8,7 @@ from backend import programs
 from gpu.host_kernels import assemble
 
 import bibun as bb
-from bibun.backends.cuda import scheduling
+from bibun.backends.cuda import ptx, scheduling
 from bibun.backends.cuda.arrays import upload
 from bibun.backends.cuda.executable import CudaExecutable
 from bibun.codegen.ir import Module
@@ -119,12 +119,15 @@ def test_empty_arrays():
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="NVIDIA's assembler is not installed")
-def test_kernels_assemble():
-    x, index = np.ones((300, 200), np.float32), np.arange(7)
+@pytest.mark.parametrize("machine", [ptx.TARGET, ptx.OVERLAPPING], ids=lambda machine: machine.name)
+def test_kernels_assemble(machine):
+    def assembled(function):
+        steps = CudaExecutable(tape_of(function, np.ones((300, 200), np.float32), np.arange(7)), {}).steps
+        return assemble([step.kernel for step in all_steps(steps.steps) if isinstance(step, Launch)], machine)
 
-    steps = CudaExecutable(tape_of(lambda x, i: np.sin(x @ x.T).sum() + np.tan(x[i]).max(axis=0), x, index), {}).steps
-    text = assemble([step.kernel for step in all_steps(steps.steps) if isinstance(step, Launch)])
-    assert b"fma.rn.f32" in text
-    # An instruction with no rounding named may be fused with its neighbour, and the others are less exact.
-    own = b"".join(re.findall(rb"\.entry.*?\n}\n", text, re.DOTALL))
-    assert b"add.rn.f32" in own and not re.search(rb"\.approx|\.ftz|\.full|\b(add|sub|mul)\.f(32|64)", own)
+    assembled(lambda x, i: np.sin(x) + np.tan(x[i]).max(axis=0))
+    text = assembled(lambda x, i: np.tanh(x @ x.T).sum() + np.sqrt(x[i] * x[0] + 1).max(axis=0))
+    assert b"fma.rn.f32" in text and (b"griddepcontrol.wait" in text) == (machine == ptx.OVERLAPPING)
+    # An instruction with no rounding named may be fused with its neighbour, and the others are less exact. A load that
+    # takes its memory to be constant could be made before the kernel that writes it has ended.
+    assert b"add.rn.f32" in text and not re.search(rb"\.approx|\.ftz|\.full|\b(add|sub|mul)\.f(32|64)|\.nc\b", text)

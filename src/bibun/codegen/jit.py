@@ -68,12 +68,12 @@ class Translation:
     def _generate(self, parsed: Any, cleanup: ExitStack) -> bytes:
         with cleanup:
             if self._is_optimised:
-                _optimise(parsed, self._target)
+                optimise(parsed, self._target)
             self._made = code = self._target.emit_object(parsed)
         return code
 
 
-def _optimise(parsed: Any, target: Any) -> None:
+def optimise(parsed: Any, target: Any) -> None:
     parsed.data_layout = str(target.target_data)
     options = llvm().create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = False  # LLVM 22's aborts on some straight-line code.
@@ -108,7 +108,7 @@ def assembly(module: Module) -> str:
     with lock, _parsed(module.text()) as parsed:
         target = _target_machine(module.machine, module.level)
         if module.is_optimised:
-            _optimise(parsed, target)
+            optimise(parsed, target)
         return target.emit_assembly(parsed)
 
 

@@ -77,7 +77,7 @@ class _StepEmitter:
                 views[view.buffer].append(view)
             if isinstance(step, Repeat):
                 swept |= {view.buffer for _, view, _ in step.cursors}
-            for view in _written(step):
+            for view in written_views(step):
                 buffer: Buffer | None = view.buffer
                 while buffer is not None:
                     written.add(buffer)
@@ -180,7 +180,7 @@ class _StepEmitter:
             writing.store(reading.load(dtype))
 
 
-def _written(step: Step) -> list[View]:
+def written_views(step: Step) -> list[View]:
     if isinstance(step, Launch):
         return [step.views[store.access_id] for store in step.kernel.stores]
     if isinstance(step, Callback):

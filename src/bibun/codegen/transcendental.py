@@ -39,6 +39,8 @@ def with_scalar_from_libm(name: str, in_vectors: Callable[[Register], Register])
         if x.lanes > 1 or not module.is_optimised:
             return in_vectors(x)
         scalar, lanes = name + "f" * _is_single(x), module.machine.vector_bytes // x.dtype.itemsize
+        if lanes < 2:
+            return from_libm(name)(x)
         if (vector := f"{scalar}.vector") not in module.definitions:
             code = Function(module, vector, [(x.dtype, lanes)], type_name(x.dtype, lanes))
             code.finish(in_vectors(code.parameters[0]))

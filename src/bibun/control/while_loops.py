@@ -1,17 +1,19 @@
 """The loop whose trip count is known only when it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from bibun.autodiff.batched import repeated
+from bibun.autodiff.variable import Variable
 from bibun.control import dependence, tapes
 from bibun.control.loop_vjp import Looping
 from bibun.control.scan import map_by_loop
+from bibun.ops.devices import suits_a_thread
 from bibun.ops.elementwise import where
-from bibun.ops.primitive import ArrayType, Params, Value, type_of
+from bibun.ops.primitive import ArrayType, Params, Value, Wrapper, type_of
 from bibun.ops.shaping import align_batch
 from bibun.tape.tape import Tape
 
@@ -57,8 +59,15 @@ class While(Looping):
         size = tapes.batch_size(batched, operands)
         inputs, outputs = tapes.spread(body, batched, carried)
         uneven = tapes.spread(test, inputs)[1][0]
-        if (uneven and not (tapes.harmless(test) and tapes.harmless(body))) or tapes.writes_unevenly(body, inputs):
-            return map_by_loop(lambda *xs: self(*xs, test=test, body=body, carried=carried), batched, operands)
+
+        def alone(*xs: Value) -> Sequence[Value]:
+            return self(*xs, test=test, body=body, carried=carried)
+
+        is_harmless = tapes.harmless(test) and tapes.harmless(body)
+        if tapes.writes_unevenly(body, inputs) or (
+            uneven and (not is_harmless or _has_threads(alone, body, operands, size))
+        ):
+            return map_by_loop(alone, batched, operands)
         if uneven:
             inputs[:carried] = outputs = [True] * carried
         goes_on, step = tapes.with_batch(test, inputs, [uneven], size), tapes.with_batch(body, inputs, outputs, size)
@@ -94,6 +103,15 @@ class While(Looping):
 
 
 while_loop = While()
+
+
+def _has_threads(loop: Callable[..., Sequence[Value]], body: Tape, operands: Sequence[Value], size: int) -> bool:
+    """Whether each example can run the loop in a thread of a GPU. A loop over examples would have a slow derivative."""
+    wrappers = [x for x in operands if isinstance(x, Wrapper)]
+    if not all(x.level < 0 or (isinstance(x, Variable) and not x.level and not x.requires_grad) for x in wrappers):
+        return False
+    tests = [suits_a_thread[x.device] for x in wrappers if x.device in suits_a_thread]
+    return bool(tests) and tests[0](tapes.retrace(loop, body.input_types), size)
 
 
 def _until_all_end(test: Tape, body: Tape) -> tuple[Tape, Tape]:

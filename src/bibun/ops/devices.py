@@ -13,6 +13,8 @@ LEVEL = -(2**63)
 
 uploaders: dict[str, Callable[[Value], Value]] = {}
 """For each device but the CPU, what copies an array to it. The back ends, which stand above, are entered here."""
+suits_a_thread: dict[str, Callable[[Any, int], bool]] = {}
+"""For each device that is in use: whether it would give a thread of its own to each of a number of runs of a tape."""
 
 
 class DeviceArray(Array):

@@ -2,19 +2,38 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from bibun.backends.cuda import driver
+from bibun.backends.cuda import driver, members
 from bibun.backends.cuda.launcher import Launcher, lock
 from bibun.backends.cuda.trials import library_wins
-from bibun.ops.devices import DeviceArray
-from bibun.ops.operands import real_array
+from bibun.ops.devices import DeviceArray, suits_a_thread
+from bibun.ops.operands import real_array, real_dtype
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, type_of
 from bibun.tape.tracing import Traced, tracing
+
+_DLPACK_CUDA = 2
+
+suits_a_thread["cuda"] = members.suits_a_thread
+
+
+class Borrowed:
+    """The memory of another library's array. Nothing of bibun's writes into it."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self.ptr = owner, owner.data.ptr
+        weakref.finalize(self, _give_back, driver.current(), owner).atexit = False
+
+
+def _give_back(device: driver.Driver, _: Any) -> None:
+    """The owner may hand the memory straight to work on another stream, so bibun's kernels must be done with it."""
+    device.enter()
+    device.wait()
 
 
 class CudaArray(DeviceArray):
@@ -83,6 +102,17 @@ class CudaArray(DeviceArray):
         shown = np.array2string(self.concretize(), separator=", ", prefix="CudaArray(")
         return f"CudaArray({shown}, dtype={self.dtype})"
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """The consumer holds `memory` as a snapshot does, so bibun's later writes go elsewhere."""
+        cupy = driver.current().cupy
+        with cupy.cuda.Stream.null:  # The consumer's stream is made to wait for this one.
+            if isinstance(self.memory, Borrowed):
+                return self.memory.owner.view().__dlpack__(**options)
+            return cupy.ndarray(self.shape, self.dtype, self.memory).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, driver.current().ordinal
+
     def __reduce__(self) -> tuple[Any, ...]:
         return upload, (self.concretize(),)
 
@@ -98,6 +128,20 @@ def upload(data: Any) -> CudaArray:
     device.enter()
     device.upload(array.memory.ptr, data)
     return array
+
+
+def borrow(source: Any) -> CudaArray:
+    """Another library's array on this GPU. It is copied only if it is not in C order."""
+    device, place = driver.current(), tuple(map(int, source.__dlpack_device__()))
+    if place != (_DLPACK_CUDA, device.ordinal):
+        raise ValueError(
+            f"the array is on DLPack's device {place}, but bibun uses the CPU and CUDA's GPU {device.ordinal}; move it."
+        )
+    device.enter()
+    with device.cupy.cuda.Stream.null:  # This stream is made to wait for the producer's.
+        array = device.cupy.from_dlpack(source)
+        dtype = real_dtype(array.dtype)
+        return CudaArray(Borrowed(device.cupy.asarray(array, order="C")), array.shape, dtype)
 
 
 @functools.lru_cache(maxsize=4096)

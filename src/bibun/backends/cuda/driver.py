@@ -15,6 +15,7 @@ import numpy as np
 
 from bibun.backends.cuda import ptx
 from bibun.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
+from bibun.backends.cuda.members import Members
 from bibun.backends.cuda.products import Product
 from bibun.backends.cuda.scheduling import Grid
 
@@ -23,6 +24,10 @@ _NO_TIMING = 2
 _NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
 _MEMORY_TYPE = 2
+_MAJOR_VERSION = 75
+_NOT_READY = 600
+_OVERLAPPING_EDGE = struct.pack("3B5x", 1, 0, 1)
+"""A CUgraphEdgeData from the programmatic port, and of the programmatic type."""
 
 
 class Driver:
@@ -30,13 +35,18 @@ class Driver:
         # CuPy's default pool could hand a block that our kernels still use to the user's work on another stream.
         self._pool = cupy.cuda.MemoryPool()
         self._exhausted = cupy.cuda.memory.OutOfMemoryError
-        self._cuda = cuda
+        self.cupy, self._cuda = cupy, cuda
         self._cublas: Any = None
         self._context = self._new("cuCtxGetCurrent")
         self._checked = self._new("cuEventCreate", _NO_TIMING)
-        self._functions: dict[Grid, c_void_p] = {}
+        self._functions: dict[Grid | bytes, c_void_p] = {}
+        self.ordinal = self._new("cuCtxGetDevice").value or 0
+        self._call("cuDeviceGetAttribute", byref(major := c_uint()), _MAJOR_VERSION, self.ordinal)
+        self._machine = ptx.OVERLAPPING if major.value >= 9 else ptx.TARGET
         self.failure_flag = ctypes.c_uint8.from_address(self._new("cuMemAllocHost_v2", c_size_t(8)).value or 0)
         """A byte of the host's that kernels can write."""
+        self.stop_flag = ctypes.c_uint8.from_address(ctypes.addressof(self.failure_flag) + 1)
+        """One that stops the loops in a kernel."""
 
     def enter(self) -> None:
         """Let this thread use the GPU."""
@@ -76,13 +86,31 @@ class Driver:
         if len(grids) < len(kernels) and self._cublas is None:
             self._cublas = Cublas(self.allocate(WORKSPACE_BYTES))
         if missing := [grid for grid in dict.fromkeys(grids) if grid not in self._functions]:
-            module = self._new("cuModuleLoadData", ptx.translate(missing))
+            module = self._new("cuModuleLoadData", ptx.translate(missing, self._machine))
             for number, grid in enumerate(missing):
                 self._functions[grid] = self._new("cuModuleGetFunction", module, f"kernel{number}".encode())
 
     def launch(self, grid: Grid, words: list[int]) -> None:
         shape = (grid.blocks, 1, 1, grid.threads, 1, 1)
         self._call("cuLaunchKernel", self._functions[grid], *shape, 0, None, _parameters(words), None)
+
+    def members(self, members: Members) -> Callable[[list[int]], None]:
+        """The function that runs this kernel and waits for it. Ctrl-C stops its threads."""
+        if (code := ptx.translate([members], self._machine)) not in self._functions:
+            self._functions[code] = self._new("cuModuleGetFunction", self._new("cuModuleLoadData", code), b"kernel0")
+        function, shape = self._functions[code], (members.blocks, 1, 1, members.threads, 1, 1)
+
+        def run(words: list[int]) -> None:
+            self.stop_flag.value = 0
+            try:
+                self._call("cuLaunchKernel", function, *shape, 0, None, _parameters(words), None)
+                while self._cuda.cuStreamQuery(None) == _NOT_READY:
+                    pass
+            finally:
+                self.stop_flag.value = 1
+                self.wait()
+
+        return run
 
     def multiply(self, product: Product, addresses: list[int]) -> None:
         self._cublas.multiply(product, addresses, None)
@@ -95,11 +123,17 @@ class Driver:
         nodes: list[c_void_p] = []
         try:
             for (kernel, words), earlier in zip(launches, waits, strict=True):
-                place = graph, (c_void_p * len(earlier))(*(nodes[each] for each in earlier)), c_size_t(len(earlier))
+                overlaps = self._machine == ptx.OVERLAPPING and isinstance(kernel, Grid)
+                early = [each for each in earlier if overlaps and isinstance(launches[each][0], Grid)]
+                whole = [nodes[each] for each in earlier if each not in early]
+                place = graph, (c_void_p * len(whole))(*whole), c_size_t(len(whole))
                 if isinstance(kernel, Product):
                     nodes.append(self._add_product(place, kernel, words))
                 else:
                     nodes.append(self._add_grid(place, kernel, words))
+                for each in early:
+                    ends = byref(nodes[each]), byref(nodes[-1])
+                    self._call("cuGraphAddDependencies_v2", graph, *ends, _OVERLAPPING_EDGE, c_size_t(1))
             if marked is not None:
                 self._new("cuGraphAddEventRecordNode", graph, byref(nodes[marked]), c_size_t(1), self._checked)
             ready = self._new("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.backends.cuda.arrays import CudaArray, empty
+from bibun.backends.cuda.arrays import Borrowed, CudaArray, empty
 from bibun.backends.cuda.launcher import Launcher, lock
 from bibun.backends.cuda.trials import library_wins
 from bibun.backends.interface import Executable
@@ -65,7 +65,7 @@ class CudaExecutable(Executable):
                 array = arrays[position]
                 if repeats or array._views or array._origin:
                     return self._run_on_copies(arrays)
-                if sys.getrefcount(array.memory) > 2:  # A snapshot shares it.
+                if sys.getrefcount(array.memory) > 2 or type(array.memory) is Borrowed:  # Something shares it.
                     array.memory = array.duplicate().memory
             self._launcher.launch(arrays)
         return None

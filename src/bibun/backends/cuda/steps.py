@@ -4,6 +4,7 @@ import bisect
 import ctypes
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bibun.backends.cuda import driver
+from bibun.backends.cuda.members import Members, as_members, buffer_uses
 from bibun.backends.cuda.ordering import Ordering
 from bibun.backends.cuda.products import Product, add_product
 from bibun.backends.cuda.scheduling import CudaScheduler
@@ -27,6 +29,7 @@ from bibun.lowering.memory import (
     View,
     all_steps,
     argument_view,
+    blocks_of,
     views_of,
 )
 from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store
@@ -39,6 +42,7 @@ TABLE, ARENA = 1, 2
 """Slots of the table of addresses. Slot 0 halts the kernels when it is set, and the arguments' follow these."""
 _MOST_ARRAYS = 2**SLOT_BITS - ARENA - 1
 _MOST_NODES = 20_000
+_MANY_LAUNCHES = 1000
 _STACK_BYTES = 1 << 29
 _UNSHARED_BYTES = 2**25
 """Up to this size each buffer has memory of its own, since kernels that share memory must wait for one another."""
@@ -78,6 +82,7 @@ class Steps:
         block = Block(scheduler, library=add_product)
         lower_function(with_sweeps(tape, Reservation(_STACK_BYTES)), views, writes, block)
         self.steps = block.steps
+        _spread_loops(self.steps, buffer_uses(self.steps))
         self._offsets, self.arena_size = plan_arena(self.steps)
         sizes = [-(-buffer.size // ALIGNMENT) * ALIGNMENT for buffer in self._offsets]
         if sum(sizes) <= _UNSHARED_BYTES:
@@ -95,7 +100,9 @@ class Steps:
         self._fixed: _FixedArena | None = None
         self._graphs: dict[int, Callable[[], None]] = {}
         device.enter()
-        device.load([step.kernel for step in every if isinstance(step, Launch)] + [self._record_failure] * self.checks)
+        self._members = {step: device.members(step) for step in every if isinstance(step, Members)}
+        self._first_failed = device.allocate(8) if self._members else None
+        device.load(_kernels(self.steps) + [self._record_failure] * self.checks)
         self.table = device.allocate(table_size)
         self._constants = {}
         for buffer in {view.buffer for step in every for view in views_of(step)}:
@@ -166,6 +173,8 @@ class Steps:
                 self.driver.multiply(step.kernel, self._addresses(step, slots[ARENA]))
             elif isinstance(step, Launch):
                 self.driver.launch(step.kernel, self._words(map(self._locate, step.views)))
+            elif isinstance(step, Members):
+                self._run_members(step, slots)
             elif isinstance(step, Branch):
                 self._branch(step, slots)
             else:
@@ -175,13 +184,29 @@ class Steps:
     def _unrolled(self, steps: Sequence[Step]) -> Iterator[Step]:
         """The steps with their counted loops written out. The cursors move as it goes."""
         for step in steps:
-            if not isinstance(step, Repeat):
+            if type(step) is not Repeat:
                 yield step
                 continue
             for trip in range(step.count):
-                for buffer, view, stride in step.cursors:
-                    self._cursors[buffer] = self._locate(view._replace(offset=view.offset + trip * stride))
+                self._move_cursors(step, trip)
                 yield from self._unrolled(step.body)
+
+    def _move_cursors(self, step: Repeat, trip: int) -> None:
+        for buffer, view, stride in step.cursors:
+            self._cursors[buffer] = self._locate(view._replace(offset=view.offset + trip * stride))
+
+    def _run_members(self, step: Members, slots: Sequence[int]) -> None:
+        assert self._first_failed is not None
+        device, address, failed = self.driver, self._first_failed.ptr, np.array([step.count], np.int64)
+        flags = [(TABLE, each - self.table.ptr) for each in (address, ctypes.addressof(device.stop_flag))]
+        device.upload(address, failed)
+        self._members[step](self._words([*map(self._locate, step.operands), *flags]))
+        device.download(failed, address)
+        if failed[0] < step.count:  # Step by step, the same check raises its error.
+            self._move_cursors(step, int(failed[0]))
+            device.load(_kernels(step.body))
+            self.run(slots, step.body)
+            raise RuntimeError(f"a check failed on the GPU for row {failed[0]} of a batch, but not for that row alone.")
 
     def _memory_keys(self, buffer: Buffer) -> list[object]:
         """Keys for dependence tracking: the buffer itself, or the intervals of the arena that it covers."""
@@ -238,6 +263,22 @@ class Steps:
         return slot, start + view.offset * view.dtype.itemsize
 
 
+def _spread_loops(steps: list[Step], uses: Counter[Buffer]) -> None:
+    """Replace each loop over independent rows that would need the host or many launches, if it can be one kernel."""
+    for at, step in enumerate(steps):
+        if isinstance(step, Repeat) and _count([step]) > _MANY_LAUNCHES and (members := as_members(step, uses)):
+            steps[at] = members
+        else:
+            for block in blocks_of(step):
+                _spread_loops(block, uses)
+
+
+def _kernels(steps: Sequence[Step]) -> list[Any]:
+    """Those that the host launches itself."""
+    inner = [block for step in steps if not isinstance(step, Members) for block in blocks_of(step)]
+    return [step.kernel for step in steps if isinstance(step, Launch)] + [k for block in inner for k in _kernels(block)]
+
+
 def _is_product(step: Step) -> bool:
     return isinstance(step, Launch) and isinstance(step.kernel, Product)
 
@@ -253,7 +294,7 @@ def _count(steps: Sequence[Step]) -> float:
     """How many kernels run; infinite if the host has to take part."""
     return sum(
         step.count * _count(step.body)
-        if isinstance(step, Repeat)
+        if type(step) is Repeat
         else 1
         if isinstance(step, Launch) or _is_check(step)
         else np.inf

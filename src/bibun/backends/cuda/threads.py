@@ -1,162 +1,216 @@
-"""Emits what one GPU thread does for a nest. The code for single elements is the CPU's, with one lane."""
+"""Emits what one GPU thread does for a nest that is spread over many."""
 
-import contextlib
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from bibun.backends.cuda.nests import NestEmitter, Sums
 from bibun.backends.cuda.scheduling import Grid
-from bibun.codegen.elements import ElementEmitter, IterationPoint
-from bibun.codegen.elementwise import LOWERING_RULES
+from bibun.codegen.elements import IterationPoint
 from bibun.codegen.ir import BOOL, BYTE, POINTER, WORD, Function, Module, Phi, Register
-from bibun.lowering.nest import REDUCTIONS, needed
 
 SLOT_BITS = 16
 """An operand is one word: its low bits pick the table's slot that holds a base address, the rest is an offset."""
-_RADIX = 8
 _COUNT = np.dtype(np.uint32)
+_ONE_STAGE = 16
+_AT_ONCE = 4
+"""A thread loads for this many results before it stores them."""
+
+
+def begin_kernel(module: Module, name: str, count: int) -> tuple[Function, list[Register]]:
+    """Begin `void name(table, *operands)`, and give the operands' addresses."""
+    code = Function(module, name, [(POINTER, 1)] + [(WORD, 1)] * count)
+    table, *words = code.parameters
+    pointers = []
+    for word in words:
+        address = table.offset(word & (2**SLOT_BITS - 1), WORD).load(WORD) + (word >> SLOT_BITS)
+        pointer = code.compute(POINTER, 1, f"inttoptr {address} to ptr addrspace(1)")
+        pointers.append(code.compute(POINTER, 1, f"addrspacecast ptr addrspace(1) {pointer.name} to ptr"))
+    # In a graph, a kernel may start while those before it still run, and gets this far.
+    code.call("llvm.nvvm.griddepcontrol.wait", [])
+    code.call("llvm.nvvm.griddepcontrol.launch.dependents", [])
+    return code, pointers
+
+
+def thread_and_block(code: Function) -> list[Register]:
+    return [code.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", [], _COUNT) for name in ("tid", "ctaid")]
 
 
 def emit_grid(module: Module, name: str, grid: Grid) -> None:
-    """Define `void name(table, *operands)`. It does nothing if the table's first byte says that a check has failed."""
-    code = Function(module, name, [(POINTER, 1)] + [(WORD, 1)] * len(grid.accesses))
-    thread = Thread(code, name, grid)
-    with code.when(code.parameters[0].load(BYTE).equals(0)):
-        thread.run()
+    """The kernel writes nothing if the table's first byte says that a check has failed."""
+    code, pointers = begin_kernel(module, name, len(grid.accesses))
+    Thread(code, name, grid, pointers).run()
     code.finish()
 
 
 class Thread:
-    def __init__(self, code: Function, name: str, grid: Grid) -> None:
+    """A member of a team sums its share of the terms for a whole tile, and then finishes its share of the results."""
+
+    def __init__(self, code: Function, name: str, grid: Grid, pointers: Sequence[Register]) -> None:
         self.code, self.name, self.grid = code, name, grid
-        table, *words = code.parameters
-        bases = [table.offset(word & (2**SLOT_BITS - 1), WORD).load(POINTER) for word in words]
-        pointers = [base.offset(word >> SLOT_BITS) for base, word in zip(bases, words, strict=True)]
-        self.elements = ElementEmitter(code, grid.operations, grid.stores, grid.accesses, pointers)
-        self.reductions = [number for number, each in enumerate(grid.operations) if each.name in REDUCTIONS]
-        self.inner_stores = [store for store in grid.stores if store.inner]
-        self.outer_stores = [store for store in grid.stores if not store.inner]
-        self.thread, self.block = (code.call(f"llvm.nvvm.read.ptx.sreg.{n}.x", [], _COUNT) for n in ("tid", "ctaid"))
+        self.running = code.parameters[0].load(BYTE).equals(0)
+        self.nest = NestEmitter(code, grid, pointers)
+        self.thread, block = thread_and_block(code)
         self.member = self.thread % grid.team if grid.adjacent else self.thread / grid.teams
+        self.counters, self.active = self._tile(block)
+        # Elsewhere only the last stores wait for the flag, so that the loads need not.
+        if self.nest.inner_stores or any(access.indirect for access in grid.accesses):
+            self.active &= self.running
+        self.size = math.prod(size for _, size in grid.tile)
+        self.finishers = min(grid.team, self.size)
 
     def run(self) -> None:
-        code, grid = self.code, self.grid
+        code, grid, nest = self.code, self.grid, self.nest
+        with nest.loops(grid.serial, IterationPoint()) as serial:
+            first = self.member % self.finishers
+            own = [self._place(first + step, serial) for step in range(0, self.size, self.finishers)]
+            finishes = self.active & (self.member < self.finishers)
+            loaded = self._load_early(own[0][0], finishes) if grid.team > 1 and len(own) == 1 else {}
+            sums = self._reduce([self._place(first.like(step), serial)[0] for step in range(self.size)])
+            if grid.team > 1 and nest.reductions:
+                sums = self._combine(sums)
+            with code.when(finishes):
+                for start in range(0, len(own), _AT_ONCE):
+                    part = list(zip(own, sums, strict=True))[start : start + _AT_ONCE]
+                    results = [nest.elements.compute(nest.epilogue, p, loaded | nest.totals(s)) for (p, _), s in part]
+                    for ((point, inside), _), values in zip(part, results, strict=True):
+                        with code.when(inside & self.running):
+                            self._store(point, values)
+
+    def _store(self, point: IterationPoint, values: dict[int, Register]) -> None:
+        elements = self.nest.elements
+        for store in self.nest.outer_stores:
+            if self.grid.atomic and store.accumulates:
+                elements.add_atomically(elements.arrays[store.access_id], point, values[store.operation])
+            else:
+                elements.write([store], point, values)
+
+    def _load_early(self, point: IterationPoint, wanted: Register) -> dict[int, Register]:
+        """What the epilogue reads arrives while the sums are made."""
+        operations = self.grid.operations
+        loads = [n for n in self.nest.epilogue if operations[n].name == "load" and operations[n].dtype.char != "e"]
+        phis = {number: Phi(self.code.literal(0, operations[number].dtype)) for number in loads}
+        with self.code.when(wanted, list(phis.values())):
+            for number, value in self.nest.elements.compute(loads, point, {}).items():
+                phis[number].value = value
+        return {number: phi.value for number, phi in phis.items()}
+
+    def _tile(self, block: Register) -> tuple[dict[int, Register], Register]:
+        """Which tile the thread's team has along each loop, and whether that exists."""
+        grid = self.grid
         # The GPU divides 32-bit numbers much faster.
         counted = _COUNT if grid.blocks * grid.teams < 2**31 else WORD
-        team = self.thread / grid.team if grid.adjacent else self.thread % grid.teams
-        number = self.block.astype(counted) * grid.teams + team.astype(counted)
-        active = number < grid.tiles
-        places = self._places(self._counters(number, grid.parallel))
-        epilogue = needed(grid.operations, [store.operation for store in self.outer_stores], inner=False)
-        with self._loops(grid.serial, IterationPoint(), []) as serial:
-            points = [IterationPoint(serial.counters + point.counters) for point, _ in places]
-            totals = self._reduce(points, active)
-            with code.when(active & self.member.equals(0)):
-                # Every load comes before any store, so that they can all be under way at once.
-                results = [self.elements.compute(epilogue, *each) for each in zip(points, totals, strict=True)]
-                for point, (_, inside), values in zip(points, places, results, strict=True):
-                    with code.when(inside):
-                        for store in self.outer_stores:
-                            if grid.atomic and store.accumulates:
-                                self.elements.add_atomically(
-                                    self.elements.arrays[store.access_id], point, values[store.operation]
-                                )
-                            else:
-                                self.elements.write([store], point, values)
+        team = (self.thread / grid.team if grid.adjacent else self.thread % grid.teams).astype(counted)
+        if not grid.patch:
+            number = block.astype(counted) * grid.teams + team
+            return _digits(number, {loop: grid.trips(loop) for loop in grid.parallel}), number < grid.tiles
+        counters, exists = _digits(block, grid.patches), self.code.literal(True, BOOL)
+        for (loop, size), digit in zip(grid.patch, _digits(team, dict(grid.patch)).values(), strict=True):
+            counters[loop] = counters[loop] * size + digit
+            exists &= counters[loop] < grid.trips(loop)
+        return counters, exists
 
-    def _counters(self, number: Register, loops: Sequence[int]) -> dict[int, Register]:
-        counters = {}
-        for loop in loops:
-            trips = self.grid.trips(loop)
-            counters[loop] = (number if loop == loops[-1] else number % trips).astype(WORD)
-            number = number / trips
-        return counters
+    def _place(self, number: Register, serial: IterationPoint) -> tuple[IterationPoint, Register]:
+        """A result of the tile, and whether it exists. One that does not stands on the tile's first."""
+        grid, own, inside = self.grid, dict(self.counters), self.code.literal(True, BOOL)
+        for loop, size in grid.tile:
+            step, number = _divided(number, size)
+            # Neighbouring threads are to touch neighbouring elements.
+            first = own[loop] * size if grid.adjacent else own[loop]
+            own[loop] = first + step.astype(WORD) * (1 if grid.adjacent else grid.trips(loop))
+            if grid.lengths[loop] % size:
+                fits = own[loop] < grid.lengths[loop]
+                own[loop], inside = fits.select(own[loop], first), inside & fits
+        return IterationPoint(serial.counters + tuple((loop, counter, 1) for loop, counter in own.items())), inside
 
-    def _places(self, counters: dict[int, Register]) -> list[tuple[IterationPoint, Register]]:
-        """Each result of the tile, and whether it exists. One that does not stands on the thread's first."""
-        grid, places = self.grid, []
-        for steps in itertools.product(*(range(size) for _, size in grid.tile)):
-            own, inside = dict(counters), self.code.literal(True, BOOL)
-            for (loop, _), step in zip(grid.tile, steps, strict=True):
-                own[loop] = own[loop] + step * grid.trips(loop)
-                if (step + 1) * grid.trips(loop) > grid.lengths[loop]:
-                    fits = own[loop] < grid.lengths[loop]
-                    own[loop], inside = fits.select(own[loop], counters[loop]), inside & fits
-            places.append((IterationPoint(tuple((loop, counter, 1) for loop, counter in own.items())), inside))
-        return places
-
-    @contextlib.contextmanager
-    def _loops(self, loops: Sequence[int], point: IterationPoint, phis: Sequence[Phi]) -> Iterator[IterationPoint]:
-        with contextlib.ExitStack() as stack:
-            for loop in loops:
-                point = point.counting(loop, stack.enter_context(self.code.loop(0, self.grid.lengths[loop], phis)), 1)
-            yield point
-
-    def _reduce(self, points: list[IterationPoint], active: Register) -> list[dict[int, Register]]:
-        code, grid = self.code, self.grid
+    def _reduce(self, points: list[IterationPoint]) -> list[Sums]:
+        code, grid, nest = self.code, self.grid, self.nest
         if not grid.spread and not grid.inner:
             return [{} for _ in points]
-        length = math.prod(grid.lengths[loop] for loop in grid.spread)
-        rounds, rest = divmod(length, grid.team)
-        terms = (rounds + 1) * math.prod(grid.lengths[loop] for loop in grid.inner)
-        sums = [{n: Phi(self.elements.neutral(n, terms)) for n in self.reductions} for _ in points]
+        lengths = {loop: grid.lengths[loop] for loop in grid.spread}
+        rounds, rest = divmod(length := math.prod(lengths.values()), grid.team)
+        sums = [nest.start((rounds + 1) * math.prod(grid.lengths[loop] for loop in grid.inner)) for _ in points]
         phis = [phi for each in sums for phi in each.values()]
-        counted = _COUNT if length < 2**31 else WORD
+        member = self.member.astype(_COUNT if length < 2**31 and len(lengths) > 1 else WORD)
 
-        def take(turn: Register) -> None:
-            counters = self._counters(turn.astype(counted) * grid.team + self.member.astype(counted), grid.spread)
-            with self._loops(grid.inner, IterationPoint(tuple((*each, 1) for each in counters.items())), phis) as inner:
-                for point, accumulators in zip(points, sums, strict=True):
-                    self._accumulate(IterationPoint(point.counters + inner.counters), accumulators)
+        def take(number: Register) -> None:
+            counters = tuple((*each, 1) for each in _digits(number, lengths).items())
+            nest.reduce(grid.inner, grid.unroll, [IterationPoint(each.counters + counters) for each in points], sums)
 
-        with code.when(active, phis):
-            if rounds:
-                with code.loop(0, rounds, phis) as turn:
-                    take(turn)
-            if rest:
-                with code.when(self.member < rest, phis):
-                    take(code.literal(rounds))
-        if grid.team > 1 and phis:
-            self._combine([(grid.operations[n].name, phi) for each in sums for n, phi in each.items()])
-        return [{n: phi.value.astype(grid.operations[n].dtype) for n, phi in each.items()} for each in sums]
+        def take_round(base: Register, step: int) -> None:
+            take(base.astype(member.dtype) * grid.team + member + step * grid.team)
 
-    def _accumulate(self, point: IterationPoint, accumulators: dict[int, Phi]) -> None:
-        operations = self.grid.operations
-        roots = [*self.reductions, *(store.operation for store in self.inner_stores)]
-        body = [number for number in needed(operations, roots, inner=True) if number not in self.reductions]
-        values = self.elements.compute(body, point, {})
-        for number, phi in accumulators.items():
-            name, (first, *others) = operations[number].name, (values[each] for each in operations[number].operands)
-            if name == "dot":
-                phi.value = first.multiply_add(others[0], phi.value)
-            else:
-                phi.value = LOWERING_RULES[REDUCTIONS[name]].emit(phi.value, first.astype(phi.value.dtype))
-            values[number] = phi.value
-        self.elements.write(self.inner_stores, point, values)
+        with code.when(self.active, phis):
+            nest.unrolled(rounds, 1 if grid.inner else grid.unroll, phis, take_round)
+            has_more, last = member < rest, member + rounds * grid.team
+            if rest and (nest.inner_stores or grid.inner):
+                with code.when(has_more, phis):
+                    take(last)
+            elif rest:  # A branch would keep these loads from starting with the others.
+                before = [phi.value for phi in phis]
+                take(has_more.select(last, 0))
+                for phi, old in zip(phis, before, strict=True):
+                    phi.value = has_more.select(phi.value, old)
+        return sums
 
-    def _combine(self, sums: list[tuple[str, Phi]]) -> None:
-        """Leave the team's totals with its first member. Each member reads only what later ones have written."""
-        code, grid, symbol = self.code, self.grid, f"{self.name}_shared"
-        size = 8 * grid.threads
-        code.module.declarations[symbol] = (
-            f"@{symbol} = internal addrspace(3) global [{size * len(sums)} x i8] undef, align 8"
-        )
-        shared = code.compute(POINTER, 1, f"addrspacecast ptr addrspace(3) @{symbol} to ptr")
-        own = [
-            shared.offset(size * n).offset(self.thread.astype(WORD), phi.value.dtype) for n, (_, phi) in enumerate(sums)
-        ]
-        holders, apart = grid.team, 1 if grid.adjacent else grid.teams
-        while holders > 1:
-            readers = max(1, holders // _RADIX)
-            with code.when((self.member >= readers) & (self.member < holders)):
-                for place, (_, phi) in zip(own, sums, strict=True):
-                    place.store(phi.value)
+    def _combine(self, sums: list[Sums]) -> list[Sums]:
+        """The totals of the thread's own results. In a large team, groups of finishers each add some members' sums."""
+        code, grid, nest, finishers = self.code, self.grid, self.nest, self.finishers
+        apart = 1 if grid.adjacent else grid.teams
+        row = grid.threads + apart  # The gap keeps the finishers on different banks.
+        share = grid.team if grid.team <= _ONE_STAGE else max(finishers, 1 << grid.team.bit_length() // 2)
+        groups, thread, member = grid.team // share, self.thread.astype(WORD), self.member.astype(WORD)
+        dtypes = {number: phi.value.dtype for number, phi in sums[0].items()}
+        stored = {number: BYTE if dtype == BOOL else dtype for number, dtype in dtypes.items()}
+        shared = {n: self._shared(n, (self.size + (groups > 1)) * row * stored[n].itemsize) for n in dtypes}
+
+        def put(own: Sums, at: Register) -> None:
+            for number, phi in own.items():
+                shared[number].offset(at, stored[number]).store(phi.value.astype(stored[number]))
+
+        def add(own: Sums, at: Register, count: int, step: int) -> None:
+            for number, phi in own.items():
+                first, kind = shared[number].offset(at, stored[number]), stored[number]
+                parts = [first.offset(n * step, kind).load(kind).astype(dtypes[number]) for n in range(count)]
+                while len(parts) > 1:
+                    parts = [nest.combined(number, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+                phi.value = parts[0]
+
+        for result, own in enumerate(sums):
+            put(own, thread + result * row)
+        code.call("llvm.nvvm.barrier0", [])
+        sums = sums[: self.size // finishers]
+        phis = [phi for each in sums for phi in each.values()]
+        with code.when(member < finishers * groups, phis):
+            start = thread + (member / finishers * share - member) * apart + member % finishers * row
+            for turn, own in enumerate(sums):
+                add(own, start + turn * finishers * row, share, apart)
+            if groups > 1:
+                put(sums[0], thread + self.size * row)
+        if groups > 1:
             code.call("llvm.nvvm.barrier0", [])
-            with code.when(self.member < readers, [phi for _, phi in sums]):
-                for place, (name, phi) in zip(own, sums, strict=True):
-                    for other in range(readers, holders, readers):
-                        part = place.offset(other * apart, phi.value.dtype).load(phi.value.dtype)
-                        phi.value = LOWERING_RULES[REDUCTIONS[name]].emit(phi.value, part)
-            holders = readers
+            with code.when(member < finishers, phis):
+                add(sums[0], thread + self.size * row, groups, finishers * apart)
+        return sums
+
+    def _shared(self, number: int, size: int) -> Register:
+        symbol = f"{self.name}_shared{number}"
+        self.code.module.constants.append(f"@{symbol} = internal addrspace(3) global [{size} x i8] undef, align 16")
+        return self.code.compute(POINTER, 1, f"addrspacecast ptr addrspace(3) @{symbol} to ptr")
+
+
+def _divided(number: Register, size: int) -> tuple[Register, Register]:
+    """The remainder and the quotient. Those of a literal are literals, so that equal loads are seen to be equal."""
+    if number.name.isdigit():
+        return number.like(int(number.name) % size), number.like(int(number.name) // size)
+    return number % size, number / size
+
+
+def _digits(number: Register, bases: dict[int, int]) -> dict[int, Register]:
+    """A counter for each loop, from the one that changes fastest."""
+    counters = {}
+    for position, (loop, base) in enumerate(bases.items(), 1):
+        counters[loop] = (number if position == len(bases) else number % base).astype(WORD)
+        number = number / base
+    return counters
