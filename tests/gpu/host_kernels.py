@@ -73,7 +73,7 @@ def compile_for_host(grids, logged):
         text,
     )
     text = logging_accesses(text) if logged else text
-    text = re.sub(r".*llvm.nvvm.*\n", "", text).replace(' syncscope("device")', "")
+    text = re.sub(r".*(llvm.nvvm|griddepcontrol).*\n", "", text).replace(' syncscope("device")', "")
     text = re.sub(r"addrspacecast ptr addrspace\(3\) (\S+) to ptr", r"getelementptr i8, ptr \1, i64 0", text)
     text = text.replace(" addrspace(3)", "")
     text += "".join(f"@{name} = internal global {kind} zeroinitializer\n" for name, kind in STATE.items())

@@ -91,7 +91,7 @@ def watched(cuda, gpu, monkeypatch):
 
 
 def test_a_ragged_tile_updates_its_state_without_a_race(watched, monkeypatch):
-    monkeypatch.setattr(scheduling, "_TILES", ((1, 4),))
+    monkeypatch.setattr(scheduling, "_TILES", ((4, 4),))
     arrays = [np.random.default_rng(0).standard_normal(shape) for shape in ((13, 11), (40, 13), (40, 11))]
     compare(tape_of(lambda weight, x, slope: weight - x.T @ slope, *arrays), arrays, {0: 0}, 1e-14)
 

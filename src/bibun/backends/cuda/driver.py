@@ -15,9 +15,9 @@ import numpy as np
 
 from bibun.backends.cuda import ptx
 from bibun.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
+from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.members import Members
 from bibun.backends.cuda.products import Product
-from bibun.backends.cuda.scheduling import Grid
 
 _OUT_OF_MEMORY = 2
 _NO_TIMING = 2

@@ -74,7 +74,7 @@ class CudaExecutable(Executable):
         kind = self.argument_types[position]
         if kind.weak:
             return type(value) is float
-        is_array = isinstance(value, np.ndarray) and computes_as_ndarray(type(value))
+        is_array = type(value) is np.ndarray or (isinstance(value, np.ndarray) and computes_as_ndarray(type(value)))
         if position in self._written and not (is_array and value.flags.writeable):
             return False
         plain = is_array or isinstance(value, np.generic)

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.nests import emit_serially
-from bibun.backends.cuda.scheduling import CudaScheduler, Grid
+from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.threads import begin_kernel, thread_and_block
 from bibun.codegen.ir import BOOL, BYTE, WORD, Function, Module, Register
 from bibun.codegen.steps import RAISED, Device, emit_subroutine, written_views

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from bibun.backends.cuda.scheduling import Grid
+from bibun.backends.cuda.grids import Grid
 from bibun.codegen.elements import ElementEmitter, IterationPoint
 from bibun.codegen.elementwise import LOWERING_RULES
 from bibun.codegen.ir import Function, Phi, Register
@@ -28,7 +28,7 @@ class NestEmitter:
         self.outer_stores = [store for store in grid.stores if not store.inner]
         roots = [*self.reductions, *(store.operation for store in self.inner_stores)]
         self.body = [number for number in needed(operations, roots, inner=True) if number not in self.reductions]
-        self.epilogue = needed(operations, [store.operation for store in self.outer_stores], inner=False)
+        self.epilogue = grid.epilogue
 
     @contextlib.contextmanager
     def loops(self, loops: Sequence[int], point: IterationPoint, phis: Sequence[Phi] = ()) -> Iterator[IterationPoint]:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.members import Members, emit_members
-from bibun.backends.cuda.scheduling import Grid
 from bibun.backends.cuda.threads import emit_grid
 from bibun.codegen import cache, jit
 from bibun.codegen.ir import Module
@@ -43,7 +43,9 @@ def translate(kernels: Sequence[Kernel], machine: Machine) -> bytes:
         text = re.sub(r".*griddepcontrol.*\n", "", text)
     for number, kernel in enumerate(kernels):
         head = rf"define (void @kernel{number}\(.*\)) #0"
-        text = re.sub(head, rf'define ptx_kernel \1 #0 "nvvm.maxntid"="{kernel.threads}"', text, count=1)
+        # Left to itself, the assembler saves registers by making loads wait for one another.
+        bounds = f'"nvvm.maxntid"="{kernel.threads}" "nvvm.minctasm"="1"'
+        text = re.sub(head, rf"define ptx_kernel \1 #0 {bounds}", text, count=1)
     declared = module.declarations.keys() - module.definitions.keys()
     borrowed = [name for name in declared if "." not in name]
     for name in borrowed:
@@ -56,8 +58,7 @@ def translate(kernels: Sequence[Kernel], machine: Machine) -> bytes:
 
 def _assembly(text: str, target: Machine, borrows: bool) -> bytes:
     context, machine = llvm().create_context(), _target_machine(target)
-    parsed = llvm().parse_assembly(text, context)
-    parsed.data_layout = str(machine.target_data)
+    parsed = llvm().parse_assembly(f'target datalayout = "{machine.target_data}"\n{text}', context)
     parsed.verify()
     if borrows:
         library = llvm().parse_bitcode(math_library().read_bytes(), context)

@@ -3,78 +3,26 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from bibun.backends.cuda.grids import Grid
 from bibun.codegen.elements import StridedAccess
 from bibun.codegen.support import has_kernel
 from bibun.lowering.indices import address
 from bibun.lowering.memory import dense_strides
-from bibun.lowering.nest import REDUCTIONS, LoopNest, Operation, Schedule, Store, needed
+from bibun.lowering.nest import REDUCTIONS, LoopNest, Schedule, needed
 from bibun.ops.primitive import Shape
 from bibun.tape.tape import Node, Tape
 
-_BUSY = 2**16
-"""About this many threads keep a large GPU busy."""
-_TERMS = 4
-"""A team grows until each member has at most this many terms."""
+_THREADS = 128
+_TILES = ((1, 1), (1, 4), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8))
+_MOST_TILED_OPERATIONS = 1024
+_RESIDENT = 270_000
+"""A large GPU holds about this many threads at once, in this many processors."""
+_PROCESSORS = 132
 _SHARED_BYTES = 44 * 1024
 _UNROLL, _UNROLLED_OPERATIONS = 8, 400
-_TILES = ((2**25, 4), (2**20, 2))
-"""From this many multiplications on, a thread takes this many rows and columns of a product."""
-
-
-class Grid(NamedTuple):
-    """A nest with its schedule. A team of threads shares the reduced loops of one tile of results."""
-
-    lengths: Shape
-    operations: tuple[Operation, ...]
-    stores: tuple[Store, ...]
-    accesses: tuple[StridedAccess, ...]
-    parallel: Shape
-    """The loops that teams share out, from the one along which they are neighbours."""
-    serial: Shape
-    """Loops whose steps may overwrite one another, which each thread takes in order."""
-    spread: Shape
-    """The reduced loops that a team's members share out."""
-    inner: Shape
-    """The reduced loops that each member runs whole."""
-    tile: tuple[tuple[int, int], ...]
-    atomic: bool
-    """Several threads may add to one element."""
-    team: int
-    teams: int
-    """How many teams a block has."""
-    adjacent: bool
-    """A team's members are neighbouring threads, as the reduced loop is the one that is contiguous in memory."""
-    unroll: int = 1
-    """How many terms a thread loads at once."""
-    patch: tuple[tuple[int, int], ...] = ()
-    """How many tiles a block has along two loops, so that they share their operands in its cache. Else it has a run."""
-
-    @property
-    def cycles(self) -> int:
-        """About how long one thread would take for all of it."""
-        return 4 * math.prod(self.lengths) * len(self.operations)
-
-    @property
-    def patches(self) -> dict[int, int]:
-        return {loop: -(-self.trips(loop) // dict(self.patch).get(loop, 1)) for loop in self.parallel}
-
-    def trips(self, loop: int) -> int:
-        return -(-self.lengths[loop] // dict(self.tile).get(loop, 1))
-
-    @property
-    def tiles(self) -> int:
-        return math.prod(map(self.trips, self.parallel))
-
-    @property
-    def blocks(self) -> int:
-        return math.prod(self.patches.values()) if self.patch else -(-self.tiles // self.teams)
-
-    @property
-    def threads(self) -> int:
-        return self.team * self.teams
 
 
 class CudaScheduler(NamedTuple):
@@ -98,52 +46,79 @@ def _schedule(nest: LoopNest) -> Schedule:
     atomic = bool(nest.ordered) and any(dtype.itemsize >= 4 for dtype in added)
     serial = () if atomic else tuple(sorted(nest.ordered))
     nest, merged = _merge_loops(nest, accesses)
-    order = [loop for loop in _by_contiguity(nest, accesses) if loop not in merged]
-    parallel = tuple(loop for loop in order if loop not in nest.reduced and loop not in serial)
-    reduced = tuple(loop for loop in order if loop in nest.reduced)
-    adjacent = bool(reduced) and order[0] == reduced[0]
     grid = Grid(
-        nest.lengths, nest.operations, nest.stores, accesses, parallel, serial, reduced, (), (), atomic, 1, 1, adjacent
+        nest.lengths, nest.operations, nest.stores, accesses, (), serial, (), (), (), atomic, 1, _THREADS, False
     )
-    return Schedule(strides, _tuned(grid))
+    order = [loop for loop in _by_contiguity(grid, nest.reduced) if loop not in merged]
+    grid = grid._replace(
+        parallel=tuple(loop for loop in order if loop not in nest.reduced and loop not in serial),
+        spread=tuple(loop for loop in order if loop in nest.reduced),
+        adjacent=bool(order) and order[0] in nest.reduced,
+    )
+    return Schedule(strides, min(_candidates(grid), key=_nanoseconds) if grid.spread else grid)
 
 
-def _tuned(grid: Grid) -> Grid:
-    """Choose the sizes for a grid whose reduced loops are all still in `spread`."""
-    size = next((size for least, size in _TILES if math.prod(grid.lengths) >= least), 1)
-    grid = tiled(grid, (size, size))
-    depth, team = math.prod(grid.lengths[loop] for loop in grid.spread), 1
-    if not grid.serial and not any(each.name == "cumsum" for each in grid.operations):
-        most = 256 if grid.tile else 512
-        most = most if grid.adjacent or grid.tiles < 512 else min(most, 32)
-        while team < most and depth > _TERMS * team and (grid.tiles * team < _BUSY or (grid.adjacent and team < 8)):
-            team *= 2
-    return sized(grid, team, max(team, 128 if grid.adjacent or team < 16 else 256), 1)
-
-
-def tiled(grid: Grid, sizes: Shape) -> Grid:
-    """In a product, each element that a thread loads serves a whole row or column of its tile."""
-    pairs = zip(product_loops(grid), sizes, strict=False)
-    tile = [(loop, min(size, 1 << grid.lengths[loop].bit_length() - 1)) for loop, size in pairs]
-    return grid._replace(tile=tuple(each for each in tile if each[1] > 1))
-
-
-def sized(grid: Grid, team: int, threads: int, fold: int) -> Grid:
-    """With these sizes, or smaller ones if shared memory is short. A block has `fold` tiles along the second loop."""
-    size = math.prod(size for _, size in grid.tile)
+def _candidates(grid: Grid) -> Iterator[Grid]:
+    """The ways to run a grid whose reduced loops are all still in `spread`."""
+    depth, loops = math.prod(grid.lengths[loop] for loop in grid.spread), _product_loops(grid)
+    is_serial = grid.serial or any(each.name == "cumsum" for each in grid.operations)
     widths = [8 if each.name == "sum" else each.dtype.itemsize for each in grid.operations if each.name in REDUCTIONS]
-    while team > 1 and (size + 1) * sum(widths) * (threads + threads // team) > _SHARED_BYTES:
-        threads //= 2
-        team = min(team, threads)
-    reduced, spread = list(grid.spread), list[int]()
-    while team > 1 and reduced and math.prod(grid.lengths[loop] for loop in spread) < 4 * team:
-        spread.append(reduced.pop(0))
-    teams, loops = threads // team, sorted(product_loops(grid), key=grid.parallel.index)
-    patch = tuple(zip(loops, (teams // fold, fold), strict=True)) if 1 < fold <= teams and len(loops) == 2 else ()
-    unroll = max(1, min(_UNROLL, _UNROLLED_OPERATIONS // (size * len(_body(grid.operations)) or 1)))
-    return grid._replace(
-        spread=tuple(spread), inner=tuple(reversed(reduced)), team=team, teams=teams, unroll=unroll, patch=patch
+    term = len(grid.term)
+    for sizes in _TILES if len(loops) == 2 else _TILES[:1]:
+        tile = [(loop, min(n, 1 << grid.lengths[loop].bit_length() - 1)) for loop, n in zip(loops, sizes, strict=False)]
+        tiled = grid._replace(tile=tuple(each for each in tile if each[1] > 1))
+        size, tiles = tiled.tile_size, tiled.tiles
+        if size > 1 and (size * term > _MOST_TILED_OPERATIONS or size * sum(widths) > 256):
+            continue
+        unroll = max(1, min(_UNROLL, _UNROLLED_OPERATIONS // max(size * term, 1)))
+        for team in (1 << power for power in range(10)):
+            if team > 1 and (is_serial or 2 * team > depth or (tiles * team > _RESIDENT and team > 32 * grid.adjacent)):
+                break
+            count = 0
+            while (
+                team > 1
+                and count < len(grid.spread)
+                and math.prod(grid.lengths[n] for n in grid.spread[:count]) < 4 * team
+            ):
+                count += 1
+            shared = tiled._replace(
+                spread=grid.spread[:count], inner=grid.spread[count:][::-1], team=team, unroll=unroll
+            )
+            for threads in (128, 256, 512)[: 2 + (team >= 32 and size <= 8)]:
+                if team == 1 or (
+                    team <= threads and (size + 1) * sum(widths) * (threads + threads // team) <= _SHARED_BYTES
+                ):
+                    yield shared._replace(teams=threads // team)
+
+
+def _nanoseconds(grid: Grid) -> float:
+    """About how long it takes, beyond any kernel's least. The weights are fitted to timings on an H200."""
+    blocks, size, tile = -(-grid.blocks // _PROCESSORS), grid.tile_size, dict(grid.tile)
+    warps, finishers = blocks * grid.threads / 32, min(size, grid.team)
+    terms = -(-math.prod(grid.lengths[n] for n in grid.spread) // grid.team) * math.prod(
+        grid.lengths[n] for n in grid.inner
     )
+    members = min(grid.team, 32) if grid.adjacent else 32 // min(grid.teams, 32)
+
+    def touched(access: StridedAccess, unit: int, along: int) -> float:
+        """How many aligned runs of `unit` bytes one warp's access touches."""
+        count = 1.0
+        for loops, lanes in ((grid.spread, float(along)), (grid.parallel, 32 / members)):
+            for loop in loops:
+                run = min(lanes, grid.trips(loop))
+                stride = abs(access.loop_strides[loop]) * (tile.get(loop, 1) if grid.adjacent else 1)
+                count, lanes = count * (1 + min(stride * access.dtype.itemsize / unit, 1) * (run - 1)), lanes / run
+        return count
+
+    lines = sum(
+        math.prod(n for loop, n in grid.tile if access.loop_strides[loop]) * touched(access, 128, members)
+        for access in grid.loaded(grid.term)
+    )
+    finishing = size / finishers * len(grid.epilogue)
+    rows = max(1, min(members, size) / 4) if grid.adjacent else min(members, size)
+    sectors = touched(grid.accesses[grid.stores[-1].access_id], 32, 1) * rows * finishers / grid.team
+    in_a_warp = 0.59 * terms * lines + size * (grid.team > 1) + 0.088 * finishing * sectors
+    return warps * in_a_warp + 43 * blocks + 0.92 * terms * size + 10 * finishing
 
 
 def _merge_loops(nest: LoopNest, accesses: tuple[StridedAccess, ...]) -> tuple[LoopNest, set[int]]:
@@ -158,29 +133,24 @@ def _merge_loops(nest: LoopNest, accesses: tuple[StridedAccess, ...]) -> tuple[L
     return nest._replace(lengths=tuple(lengths)), gone
 
 
-def _body(operations: tuple[Operation, ...]) -> list[int]:
-    return needed(operations, [n for n, each in enumerate(operations) if each.name in REDUCTIONS], inner=True)
-
-
-def _by_contiguity(nest: LoopNest, accesses: tuple[StridedAccess, ...]) -> list[int]:
+def _by_contiguity(grid: Grid, reduced: Shape) -> list[int]:
     """The loops, from the one along which neighbouring threads would touch the fewest lines of memory."""
-    operations = nest.operations
-    repeated = {operations[n].detail for n in _body(operations) if operations[n].name == "load"}
-    depth = math.prod(nest.lengths[loop] for loop in nest.reduced)
+    repeated = {grid.operations[n].detail for n in grid.term if grid.operations[n].name == "load"}
+    depth = math.prod(grid.lengths[loop] for loop in reduced)
 
     def lines(loop: int) -> float:
-        run = min(nest.lengths[loop], 32)
+        run = min(grid.lengths[loop], 32)
         return sum(
             (depth if access_id in repeated else 1)
             * (1 + min(abs(access.loop_strides[loop]), 32) * (run - 1) / 32)
             / run
-            for access_id, access in enumerate(accesses)
+            for access_id, access in enumerate(grid.accesses)
         )
 
-    return sorted(range(len(nest.lengths)), key=lambda loop: (lines(loop), -loop))
+    return sorted(range(len(grid.lengths)), key=lambda loop: (lines(loop), -loop))
 
 
-def product_loops(grid: Grid) -> list[int]:
+def _product_loops(grid: Grid) -> list[int]:
     """For each factor of a product, a loop along which only it changes; from the one along which results are nearer."""
     operations, accesses = grid.operations, grid.accesses
     product = next((each for each in operations if each.name == "dot"), None)

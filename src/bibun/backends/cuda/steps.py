@@ -46,6 +46,7 @@ _MANY_LAUNCHES = 1000
 _STACK_BYTES = 1 << 29
 _UNSHARED_BYTES = 2**25
 """Up to this size each buffer has memory of its own, since kernels that share memory must wait for one another."""
+_KEPT_BYTES = 2**16
 _FLAG = BufferAccess((), np.dtype(bool), (), ())
 _RECORD_FAILURE = LoopNest((), (), (Operation("load", (), _FLAG.dtype, 0),), (Store(0, 1), Store(0, 2)), (_FLAG,) * 3)
 """Copies an assertion's flag to the slot that halts later kernels and, for the last one, to the host's flag."""
@@ -98,6 +99,7 @@ class Steps:
         self.driver = device = driver.current()
         self._multiplies = any(map(_is_product, every))
         self._fixed: _FixedArena | None = None
+        self._kept: Any = None
         self._graphs: dict[int, Callable[[], None]] = {}
         device.enter()
         self._members = {step: device.members(step) for step in every if isinstance(step, Members)}
@@ -113,7 +115,9 @@ class Steps:
     def arena(self) -> Any:
         """The memory for one replay."""
         if not self._multiplies:
-            return self.driver.allocate(self.arena_size)
+            memory = self._kept or self.driver.allocate(self.arena_size)
+            self._kept = memory if self.arena_size <= _KEPT_BYTES else None
+            return memory
         self._fixed = fixed = self._fixed or _fixed_arenas.setdefault(self.driver, _FixedArena())
         if fixed.size < self.arena_size:
             fixed.size, fixed.memory = 0, None  # The old one makes room first.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.nests import NestEmitter, Sums
-from bibun.backends.cuda.scheduling import Grid
 from bibun.codegen.elements import IterationPoint
 from bibun.codegen.ir import BOOL, BYTE, POINTER, WORD, Function, Module, Phi, Register
 
@@ -28,8 +28,8 @@ def begin_kernel(module: Module, name: str, count: int) -> tuple[Function, list[
         pointer = code.compute(POINTER, 1, f"inttoptr {address} to ptr addrspace(1)")
         pointers.append(code.compute(POINTER, 1, f"addrspacecast ptr addrspace(1) {pointer.name} to ptr"))
     # In a graph, a kernel may start while those before it still run, and gets this far.
-    code.call("llvm.nvvm.griddepcontrol.wait", [])
-    code.call("llvm.nvvm.griddepcontrol.launch.dependents", [])
+    # LLVM would move loads across its own intrinsics for these.
+    code.emit('call void asm sideeffect "griddepcontrol.wait; griddepcontrol.launch_dependents;", "~{memory}"()')
     return code, pointers
 
 
@@ -57,7 +57,7 @@ class Thread:
         # Elsewhere only the last stores wait for the flag, so that the loads need not.
         if self.nest.inner_stores or any(access.indirect for access in grid.accesses):
             self.active &= self.running
-        self.size = math.prod(size for _, size in grid.tile)
+        self.size = grid.tile_size
         self.finishers = min(grid.team, self.size)
 
     def run(self) -> None:
@@ -102,14 +102,8 @@ class Thread:
         # The GPU divides 32-bit numbers much faster.
         counted = _COUNT if grid.blocks * grid.teams < 2**31 else WORD
         team = (self.thread / grid.team if grid.adjacent else self.thread % grid.teams).astype(counted)
-        if not grid.patch:
-            number = block.astype(counted) * grid.teams + team
-            return _digits(number, {loop: grid.trips(loop) for loop in grid.parallel}), number < grid.tiles
-        counters, exists = _digits(block, grid.patches), self.code.literal(True, BOOL)
-        for (loop, size), digit in zip(grid.patch, _digits(team, dict(grid.patch)).values(), strict=True):
-            counters[loop] = counters[loop] * size + digit
-            exists &= counters[loop] < grid.trips(loop)
-        return counters, exists
+        number = block.astype(counted) * grid.teams + team
+        return _digits(number, {loop: grid.trips(loop) for loop in grid.parallel}), number < grid.tiles
 
     def _place(self, number: Register, serial: IterationPoint) -> tuple[IterationPoint, Register]:
         """A result of the tile, and whether it exists. One that does not stands on the tile's first."""
