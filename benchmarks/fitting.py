@@ -79,7 +79,7 @@ def with_lmfit():
     return fit
 
 
-def with_optimistix():
+def with_optimistix(**options):
     import jax
     import jax.numpy as jnp
     import optimistix
@@ -90,7 +90,7 @@ def with_optimistix():
         return two_gaussians(X, *point, exp=jnp.exp) - y
 
     def one(y):
-        solver = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8)
+        solver = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8, **options)
         point = optimistix.least_squares(residuals, solver, jnp.asarray(START), y, throw=False).value
         slopes, variance = jax.jacfwd(residuals)(point, y), jnp.sum(residuals(point, y) ** 2) / (len(X) - len(point))
         return point, jnp.sqrt(jnp.diag(jnp.linalg.inv(slopes.T @ slopes)) * variance)

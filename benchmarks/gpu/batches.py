@@ -47,8 +47,10 @@ def fits_on_bibun(count, device="cuda"):
 
 def fits_on_jax(count):
     import jax
+    import lineax
 
-    one = fitting.with_optimistix()
+    # Optimistix's default is a QR factoring, which a GPU does for one spectrum after another.
+    one = fitting.with_optimistix(linear_solver=lineax.Normal(lineax.Cholesky()))
     y = jax.device_put(fitting.spectra(count))
     many = jax.jit(lambda y: jax.lax.map(one, y, batch_size=min(FITS_A_CALL, count)))
     return lambda: [column for each in jax.device_get(many(y)) for column in each.T]

@@ -9,7 +9,7 @@ import pytest
 from scipy.optimize import curve_fit
 
 import bibun as bb
-from bibun.fitting import driver
+from bibun.fitting import blocks, driver
 
 X = np.linspace(0, 4, 30)
 START = [1.0, 1.0, 0.1]
@@ -124,3 +124,15 @@ def test_a_cupy_array(monkeypatch):
     wanted = bb.fit(decay, X, y, START).parameters
     monkeypatch.setattr(driver, "_run_on_cores", None)
     np.testing.assert_allclose(bb.fit(decay, cupy.asarray(X), cupy.asarray(y), START).parameters, wanted, 1e-6)
+
+
+def test_a_batch_in_many_pieces_equals_one_in_a_single_piece(monkeypatch):
+    y, sigma = spectra(150), np.linspace(0.01, 0.02, len(X))
+    y[77, 3] = np.nan
+    wanted = bb.fit(decay, X, y, START, sigma=sigma)
+    statistics = wanted.chi_squared, wanted.points, wanted.fitted
+    monkeypatch.setattr(driver, "_CARD_CHUNK", 64 * 4 * len(X))
+    monkeypatch.setattr(blocks, "_BLOCK", 7 * len(X))
+    got = bb.fit(decay, X, on_gpu(y), START, sigma=sigma)
+    for one, other in zip((got.chi_squared, got.points, got.fitted), statistics, strict=True):
+        np.testing.assert_allclose(one, other, 1e-7)

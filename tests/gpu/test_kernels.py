@@ -131,3 +131,20 @@ def test_kernels_assemble(machine):
     # An instruction with no rounding named may be fused with its neighbour, and the others are less exact. A load that
     # takes its memory to be constant could be made before the kernel that writes it has ended.
     assert b"add.rn.f32" in text and not re.search(rb"\.approx|\.ftz|\.full|\b(add|sub|mul)\.f(32|64)|\.nc\b", text)
+
+
+@pytest.mark.parametrize("reduce", [np.sum, np.max, np.min])
+@pytest.mark.parametrize(("shape", "axis"), [((2**17,), None), ((70001, 3), 0), ((41, 2, 43, 47), (0, 2, 3))])
+def test_a_long_reduction_is_shared_among_blocks(reduce, shape, axis):
+    x = np.random.default_rng(0).standard_normal(shape)
+    tape = tape_of(lambda x: reduce(np.sin(x), axis, keepdims=len(shape) > 2), x)
+    assert max(step.kernel.blocks for step in compare(tape, [x], tolerance=1e-13).steps.steps if step.kernel.term) > 1
+
+
+def test_neighbouring_kernels_merge_unless_threads_would_share_elements():
+    def halves(x, read):
+        return np.concatenate([np.sin(y := np.exp(x)), read(y) * x], axis=1), y + 1
+
+    x = np.random.default_rng(0).standard_normal((9, 40))
+    tapes = [record(lambda x, f=f: halves(x, f), [type_of(x)])[0] for f in (lambda y: y, lambda y: y[::-1])]
+    assert [len(compare(tape, [x], tolerance=1e-14).steps.steps) for tape in tapes] == [1, 2]

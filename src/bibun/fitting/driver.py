@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.backends.cpu.cores import thread_count
 from bibun.fitting import probing, solver
+from bibun.fitting.blocks import by_blocks
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.losses import robust_variance, spread
 from bibun.fitting.models import Model
@@ -32,7 +33,7 @@ _MOST_LOST = 1e7  # Past this, the normal equations give fewer than about eight 
 _PROBED_ROWS = 8
 _CHUNK = 2**14  # Points in one native call of a batch.
 _CARD_CHUNK = 2**26  # Derivatives in one call on a GPU.
-_CARD_ROUNDS = (40, 400)  # There all rows wait for the slowest, so those are stopped early, and begun again apart.
+_CARD_ROUNDS = (40, 400)  # There rows wait for slower ones, so those are stopped early, and begun again apart.
 
 
 class Task(NamedTuple):
@@ -83,7 +84,12 @@ def solve(task: Task, device: str = "cpu") -> Solution:
 
 def verified(task: Task, solution: Solution) -> Solution:
     """Probing costs more than a fit, so only a solution whose residuals or parameters raise a doubt gets it."""
-    doubts = probing.has_structure((task.y - solution.curve) * task.weight)
+
+    def is_missed(y: np.ndarray, curve: np.ndarray, weight: np.ndarray) -> Any:
+        return probing.has_structure((y - curve) * weight)
+
+    arrays = task.y, solution.curve, task.weight
+    doubts = by_blocks(is_missed, *arrays) if task.y.ndim == 2 else is_missed(*arrays)
     if solution.blind is not None:
         doubts = doubts | solution.blind.any(axis=(-2, -1))
     if task.y.ndim == 1:
@@ -352,13 +358,16 @@ def _run_on_card(task: Task, results: list[np.ndarray]) -> None:
         size = min(1 << (max(len(pending), 64) - 1).bit_length(), most)
         for first in range(0, len(pending), size):
             part = pending[first : first + size]
-            padded = np.resize(part, size)
-            limited = settings[padded]
+            is_run = part[-1] - part[0] == len(part) - 1  # Then rows go to the GPU and back with no other copy.
+            rows = slice(part[0], part[-1] + 1) if is_run else part
+            padded = rows if len(part) == size else np.resize(part, size)
+            limited = settings[padded].copy()
             limited[:, -2] = np.minimum(limited[:, -2], limit)
             given = x, bounds, y[padded], weight[padded] if weight.ndim == 2 else weight, limited
             found = model.native("solve_abreast", x.shape)(*(to_device(each, "cuda") for each in given))
             for result, each in zip(results, found, strict=True):
-                result[part] = np.asarray(each)[: len(part)]
+                each.fetch_into(fetched := result[rows])
+                result[rows] = fetched
         pending = pending[(outcomes[pending, STATUS] == solver.EXHAUSTED) & (settings[pending, -2] > limit)]
         outcomes[pending, STATUS] = solver.RUNNING
 

@@ -23,9 +23,13 @@ def as_floats(name: str, given: Any) -> np.ndarray:
         return given.astype(np.float64, order="C")
     if is_on_card(given):
         given = given.data if isinstance(given, Variable) else given
-        return as_floats(name, np.asarray(given) if isinstance(given, DeviceArray) else given.get())
+        if not isinstance(given, DeviceArray):
+            return as_floats(name, given.get())
+        array: Any = np.empty(given.shape, given.dtype)
+        given.fetch_into(array)
+        return array.astype(np.float64, copy=False)
     try:
-        array: Any = np.ma.asarray(given)
+        array = np.ma.asarray(given)
         if array.dtype.kind not in "cmM":
             return np.array(array.astype(np.float64).filled(np.nan), order="C")
         problem = f"it holds {array.dtype}"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.fitting import saving
+from bibun.fitting.blocks import by_blocks
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.derivatives import derivatives, mended_derivatives
 from bibun.fitting.inputs import as_floats
@@ -130,7 +131,10 @@ class FitResult:
 
     @property
     def points(self) -> Any:
-        return self.used.sum(axis=1) if self.is_batch else int(np.count_nonzero(self.used))
+        if not self.is_batch:
+            return int(np.count_nonzero(self.used))
+        weight = np.ones(1) if self.weight is None else self.weight
+        return by_blocks(lambda y, weight: np.isfinite(y * weight).sum(axis=1), self.y, weight)
 
     @property
     def omitted(self) -> Any:
@@ -144,6 +148,9 @@ class FitResult:
 
     @property
     def chi_squared(self) -> Any:
+        if self.is_batch:
+            weight = np.ones(1) if self.weight is None else self.weight
+            return np.where(self.converged, by_blocks(_chi_squared, self.y, self.fitted, weight), np.nan)
         return self._sum_of_squares(self.residuals if self.weight is None else self.residuals * self.weight)
 
     @property
@@ -333,3 +340,8 @@ class FitResult:
         if self.is_batch:
             raise ValueError(f"this is a batch of {len(self.y)} spectra; choose one, as in result[0].{method}().")
         return self
+
+
+def _chi_squared(y: np.ndarray, fitted: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    residuals = np.where(np.isfinite(y * weight), (y - fitted) * weight, 0)
+    return np.einsum("ij,ij->i", residuals, residuals)

@@ -27,6 +27,10 @@ class DeviceArray(Array):
     def device(self) -> str:
         return "cuda"
 
+    def fetch_into(self, array: np.ndarray) -> None:
+        """Fill a C-ordered array of the same dtype with the first elements."""
+        raise NotImplementedError
+
     def adopt(self, array: np.ndarray) -> Value:
         return to_device(array, self.device)
 

@@ -79,10 +79,14 @@ class CudaArray(DeviceArray):
     def rebind(self, value: "CudaArray") -> None:
         self.memory = value.memory
 
-    def concretize(self) -> np.ndarray:
-        device, array = driver.current(), np.empty(self.shape, self.dtype)
+    def fetch_into(self, array: np.ndarray) -> None:
+        assert array.dtype == self.dtype and array.flags.c_contiguous and array.size <= self.size
+        device = driver.current()
         device.enter()
         device.download(array, self.memory.ptr)
+
+    def concretize(self) -> np.ndarray:
+        self.fetch_into(array := np.empty(self.shape, self.dtype))
         array.flags.writeable = False  # A write into this copy would be lost.
         return array
 

@@ -46,6 +46,10 @@ def _schedule(nest: LoopNest) -> Schedule:
     atomic = bool(nest.ordered) and any(dtype.itemsize >= 4 for dtype in added)
     serial = () if atomic else tuple(sorted(nest.ordered))
     nest, merged = _merge_loops(nest, accesses)
+    accesses = tuple(
+        each._replace(loop_strides=tuple(0 if n in merged else x for n, x in enumerate(each.loop_strides)))
+        for each in accesses
+    )
     grid = Grid(
         nest.lengths, nest.operations, nest.stores, accesses, (), serial, (), (), (), atomic, 1, _THREADS, False
     )

@@ -13,8 +13,10 @@ import numpy as np
 
 from bibun.backends.cuda import driver
 from bibun.backends.cuda.members import Members, as_members, buffer_uses
+from bibun.backends.cuda.merging import merge_kernels
 from bibun.backends.cuda.ordering import Ordering
 from bibun.backends.cuda.products import Product, add_product
+from bibun.backends.cuda.reductions import split_long_reductions
 from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.threads import SLOT_BITS
 from bibun.lowering.arena import ALIGNMENT, plan_arena
@@ -36,6 +38,7 @@ from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store
 from bibun.lowering.program import lower_function
 from bibun.lowering.reversal import Reservation, with_sweeps
 from bibun.ops.primitive import ArrayType
+from bibun.tape.rewriting import rewrite
 from bibun.tape.tape import Tape
 
 TABLE, ARENA = 1, 2
@@ -81,8 +84,10 @@ class Steps:
         if len(views) > _MOST_ARRAYS:
             raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
         block = Block(scheduler, library=add_product)
-        lower_function(with_sweeps(tape, Reservation(_STACK_BYTES)), views, writes, block)
+        tape = rewrite(with_sweeps(tape, Reservation(_STACK_BYTES)), [split_long_reductions])
+        lower_function(tape, views, writes, block)
         self.steps = block.steps
+        merge_kernels(self.steps)
         _spread_loops(self.steps, buffer_uses(self.steps))
         self._offsets, self.arena_size = plan_arena(self.steps)
         sizes = [-(-buffer.size // ALIGNMENT) * ALIGNMENT for buffer in self._offsets]
