@@ -47,7 +47,7 @@ def test_a_program_of_python_loops_equals_numpy(name):
 @pytest.mark.parametrize("name", names_in(scalars))
 def test_a_batch_of_such_programs_equals_numpy(name):
     function, (first, *others) = PROGRAMS[name].function, PROGRAMS[name].arguments(PROGRAMS[name].small)
-    rows = np.stack([first * scale for scale in (1, 0.9, 1.1)])
+    rows = np.stack([first * scale for scale in (1, 0.9, 0.8)])
     many = bb.compile(bb.vmap(lambda row: function(row, *others)))
     wanted = [function(row.copy(), *others) for row in rows]
     np.testing.assert_allclose(np.asarray(many(batches.placed(rows, "cuda"))), wanted, 1e-8, 1e-10)

@@ -126,7 +126,7 @@ def test_kernels_assemble(machine):
         return assemble([step.kernel for step in all_steps(steps.steps) if isinstance(step, Launch)], machine)
 
     assembled(lambda x, i: np.sin(x) + np.tan(x[i]).max(axis=0))
-    text = assembled(lambda x, i: np.tanh(x @ x.T).sum() + np.sqrt(x[i] * x[0] + 1).max(axis=0))
+    text = assembled(lambda x, i: (1 / (x @ x.T)).sum() + np.sqrt(x[i] * x[0] + 1).max(axis=0))
     assert b"fma.rn.f32" in text and (b"griddepcontrol.wait" in text) == (machine == ptx.OVERLAPPING)
     # An instruction with no rounding named may be fused with its neighbour, and the others are less exact. A load that
     # takes its memory to be constant could be made before the kernel that writes it has ended.

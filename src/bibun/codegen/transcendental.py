@@ -102,12 +102,20 @@ def tanh(x: Register) -> Register:
     power, rest = _split_exponential(_clamp(abs(x) * 2, None, 40))
     scale = _two_to(power)
     grown = scale.multiply_add(rest, scale - 1)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    return _divide(grown, grown + 2).intrinsic("copysign", x)
+
+
+def _divide(a: Register, b: Register) -> Register:
+    """For a divisor far from zero and infinity. A GPU's own division branches, so no two could overlap."""
+    if not (a.code.machine.triple.startswith("nvptx") and _is_single(a)):
+        return a / b
+    inverse = a.code.call("llvm.nvvm.rcp.approx.ftz.f", [b], b.dtype, pure=True)
+    return (-(a * inverse)).multiply_add(b, a).multiply_add(inverse, a * inverse)
 
 
 def sigmoid(x: Register) -> Register:
     small = exp(-abs(x))
-    return (x >= 0).select(1, small) / (small + 1)
+    return _divide((x >= 0).select(1, small), small + 1)
 
 
 def log(x: Register) -> Register:

@@ -1,4 +1,4 @@
-"""Goes through a large batch a few rows at a time, on all cores, so that no temporary array leaves the cache."""
+"""Goes through a large batch some rows at a time, on all cores, so that its temporary arrays stay small."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from bibun.backends.cpu.cores import thread_count
 
-_BLOCK = 2**17
+_BLOCK = 2**19
 
 
 def by_blocks(function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
