@@ -8,7 +8,7 @@ from backend import programs
 from gpu.host_kernels import assemble
 
 import bibun as bb
-from bibun.backends.cuda import ptx, scheduling
+from bibun.backends.cuda import epilogues, ptx, scheduling
 from bibun.backends.cuda.arrays import upload
 from bibun.backends.cuda.executable import CudaExecutable
 from bibun.codegen.ir import Module
@@ -148,3 +148,28 @@ def test_neighbouring_kernels_merge_unless_threads_would_share_elements():
     x = np.random.default_rng(0).standard_normal((9, 40))
     tapes = [record(lambda x, f=f: halves(x, f), [type_of(x)])[0] for f in (lambda y: y, lambda y: y[::-1])]
     assert [len(compare(tape, [x], tolerance=1e-14).steps.steps) for tape in tapes] == [1, 2]
+
+
+def test_a_heavy_epilogue_gets_a_kernel_of_its_own(monkeypatch):
+    monkeypatch.setattr(scheduling, "_TILES", ((2, 4),))
+    monkeypatch.setattr(epilogues, "_MANY_RESULTS", 1)
+    shapes = [(3, 17, 21)] * 3 + [(3, 9, 17), (3, 9, 21)]
+    arrays = [np.random.default_rng(seed).standard_normal(shape) for seed, shape in enumerate(shapes)]
+    tape = tape_of(lambda weight, a, b, x, slope: weight - a * (x.mT @ slope) + b, *arrays)
+    assert len(compare(tape, arrays, {0: 0}, 1e-14).steps.steps) == 2
+
+
+@pytest.mark.parametrize("labels", ["k,k->", "k,ki->i", "ik,kj->ji"])
+def test_a_long_product_with_few_results_is_shared_among_blocks(labels):
+    rng, lengths = np.random.default_rng(0), {"i": 3, "j": 2, "k": 70001}
+    arrays = [rng.standard_normal([lengths[n] for n in each]) for each in labels.split("->")[0].split(",")]
+    steps = compare(tape_of(lambda a, b: np.einsum(labels, a, b), *arrays), arrays, tolerance=1e-13).steps.steps
+    assert max(step.kernel.blocks for step in steps if step.kernel.term) > 1
+
+
+@pytest.mark.parametrize("shape", [(1003,), (7, 150), (3, 401)])
+def test_a_thread_takes_several_elements_of_a_large_array(shape, monkeypatch):
+    monkeypatch.setattr(scheduling, "_RESIDENT", 100)
+    x = np.random.default_rng(0).standard_normal(shape)
+    (step,) = compare(tape_of(lambda x, y: x * y[..., ::-1] + 1, x, x), [x, x], {0: 0}).steps.steps
+    assert step.kernel.tile

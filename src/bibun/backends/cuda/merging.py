@@ -26,7 +26,7 @@ def merge_kernels(steps: list[Step]) -> None:
 def _merged(first: Launch, second: Launch) -> Launch | None:
     """One kernel for both, if each thread would depend only on its own elements."""
     one, other = first.kernel, second.kernel
-    if not (_is_elementwise(one) and _is_elementwise(other) and one.tiles == other.tiles):
+    if not (_is_elementwise(one) and _is_elementwise(other) and math.prod(one.lengths) == math.prod(other.lengths)):
         return None
     finer = max(one, other, key=lambda grid: len(grid.parallel))
     if len(one.operations + other.operations) > _MOST_OPERATIONS or any(

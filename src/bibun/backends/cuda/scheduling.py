@@ -16,6 +16,8 @@ from bibun.ops.primitive import Shape
 from bibun.tape.tape import Node, Tape
 
 _THREADS = 128
+_EACH = 4
+"""The elements that a thread takes of a large array. With one, blocks would end faster than they can be started."""
 _TILES = ((1, 1), (1, 4), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8))
 _MOST_TILED_OPERATIONS = 1024
 _RESIDENT = 270_000
@@ -59,11 +61,20 @@ def _schedule(nest: LoopNest) -> Schedule:
         spread=tuple(loop for loop in order if loop in nest.reduced),
         adjacent=bool(order) and order[0] in nest.reduced,
     )
-    return Schedule(strides, min(_candidates(grid), key=_nanoseconds) if grid.spread else grid)
+    return Schedule(strides, fastest(grid))
+
+
+def fastest(grid: Grid) -> Grid:
+    """The sizes for a grid whose reduced loops are all still in `spread`."""
+    if grid.spread:
+        return min(_candidates(grid), key=_nanoseconds)
+    loops = [loop for loop in grid.parallel if grid.lengths[loop] >= _EACH]
+    if grid.tiles > 2 * _RESIDENT and loops and len(grid.epilogue) * _EACH <= _MOST_TILED_OPERATIONS // 4:
+        return grid._replace(tile=((loops[-1], _EACH),), teams=2 * _THREADS)
+    return grid._replace(teams=_THREADS)
 
 
 def _candidates(grid: Grid) -> Iterator[Grid]:
-    """The ways to run a grid whose reduced loops are all still in `spread`."""
     depth, loops = math.prod(grid.lengths[loop] for loop in grid.spread), _product_loops(grid)
     is_serial = grid.serial or any(each.name == "cumsum" for each in grid.operations)
     widths = [8 if each.name == "sum" else each.dtype.itemsize for each in grid.operations if each.name in REDUCTIONS]

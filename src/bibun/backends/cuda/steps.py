@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bibun.backends.cuda import driver
+from bibun.backends.cuda.epilogues import split_epilogues
 from bibun.backends.cuda.members import Members, as_members, buffer_uses
 from bibun.backends.cuda.merging import merge_kernels
 from bibun.backends.cuda.ordering import Ordering
@@ -88,6 +89,7 @@ class Steps:
         lower_function(tape, views, writes, block)
         self.steps = block.steps
         merge_kernels(self.steps)
+        split_epilogues(self.steps)
         _spread_loops(self.steps, buffer_uses(self.steps))
         self._offsets, self.arena_size = plan_arena(self.steps)
         sizes = [-(-buffer.size // ALIGNMENT) * ALIGNMENT for buffer in self._offsets]
