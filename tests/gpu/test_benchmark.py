@@ -1,4 +1,4 @@
-"""bibun's side of benchmarks/gpu. It runs only with BIBUN_TEST_GPU set, and nothing is timed."""
+"""bibun's side of benchmarks/gpu and benchmarks/loops. It runs only with BIBUN_TEST_GPU set, and nothing is timed."""
 
 import os
 
@@ -38,9 +38,7 @@ def test_a_batch_equals_the_cpus(name, count, tolerance):
 
 
 @pytest.mark.parametrize("name", [*names_in(scalars), *names_in(arrays)])
-def test_a_program_of_python_loops_equals_numpy(name, request):
-    if name == "jacobi":
-        request.applymarker(pytest.mark.xfail(raises=bb.CompileError, strict=False, reason="its branch needs a cut"))
+def test_a_program_of_python_loops_equals_numpy(name):
     function, arguments = PROGRAMS[name].function, lambda: PROGRAMS[name].arguments(PROGRAMS[name].small)
     on_gpu = [batches.placed(x, "cuda") if isinstance(x, np.ndarray) else x for x in arguments()]
     np.testing.assert_allclose(np.asarray(bb.compile(function)(*on_gpu)), function(*arguments()), 1e-8, 1e-10)

@@ -173,3 +173,11 @@ def test_a_thread_takes_several_elements_of_a_large_array(shape, monkeypatch):
     x = np.random.default_rng(0).standard_normal(shape)
     (step,) = compare(tape_of(lambda x, y: x * y[..., ::-1] + 1, x, x), [x, x], {0: 0}).steps.steps
     assert step.kernel.tile
+
+
+@pytest.mark.parametrize("seed", range(40 if os.environ.get("BIBUN_TEST_GPU") else 2))
+def test_the_code_for_older_gpus_gives_the_same(seed, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "_machine", ptx.TARGET)
+    monkeypatch.setattr(gpu, "_functions", {})
+    monkeypatch.setattr(programs, "compare", compare)
+    programs.check_random_program(seed)

@@ -7,6 +7,7 @@ from typing import Any
 from bibun.ops import elementwise
 from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max, reduce_min
+from bibun.ops.primitive import Primitive
 from bibun.ops.shaping import reduce_sum, reshape
 from bibun.ops.windows import Region, Walk, window
 from bibun.tape.rewriting import Rewriter
@@ -28,6 +29,7 @@ def split_long_reductions(new: Rewriter, node: Node) -> int | None:
     shapes = [new.nodes[operand].type.shape for operand in node.operands]
     summed: list[tuple[int, ...]]
     params: dict[str, Any]
+    total: Primitive
     if node.primitive is contract:
         left, right, out = labels = node.params["labels"]
         summed = [(axis, right.index(letter)) for axis, letter in enumerate(left) if letter not in out]
