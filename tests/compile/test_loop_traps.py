@@ -12,6 +12,7 @@ from bibun.trees import flatten
 
 MIXED = np.random.default_rng(1).normal(size=12)
 TRAPS, NATIVE = {}, {}
+KEY, POSITION, STORE = "level", 1, {}
 
 
 def trap(function):
@@ -157,6 +158,46 @@ def test_a_write_by_an_unknown_call_cannot_miss_another_name():
 
     with pytest.raises(bb.CompileError, match="shuffle writes into an array"):
         bb.compile(shuffle_the_chosen)(MIXED)
+
+
+# One place by two keys.
+
+
+@native
+def last_item_by_two_indices(x):
+    pair, total = [0.0, 0.0], 0.0
+    for value in x:
+        total += pair[-1] + pair[POSITION]
+        pair[1] = value
+    return total
+
+
+@native
+def entry_by_a_global_key(x):
+    STORE["level"], total = 0.0, 0.0
+    for value in x:
+        total += STORE[KEY]
+        STORE["level"] = value
+    return total
+
+
+@native
+def default_for_a_global_key(x):
+    weights = {"level": 2.0}
+    return sum(value * weights.get(KEY, 1.0) for value in x)
+
+
+def test_a_slice_sees_what_earlier_steps_wrote_when_lengths_vary():
+    @bb.compile
+    def bubble_sort(items):
+        for _ in range(len(items)):
+            for at, following in enumerate(items[1:]):
+                if items[at] > following:
+                    items[at], items[at + 1] = following, items[at]
+        return items
+
+    for length in (6, 9):
+        assert bubble_sort(list(range(length, 0, -1))) == list(range(1, length + 1))
 
 
 # Numbers.

@@ -61,6 +61,7 @@ class BodyHeap(Overlay):
         self.variables: list[VariableTwin] = []
         self.presets: dict[tuple[int, Any], list[tuple[Any, Any]]] = {}
         """For each place that is carried, its arrays and numbers at the start, each with its `version` then."""
+        self._preset_owners: set[int] = set()
         self._outer: dict[int, Any] = {}
         self._inner: dict[int, Any] = {}
         self._names: dict[int, str] = {}
@@ -136,6 +137,7 @@ class BodyHeap(Overlay):
     def preset(self, owner: Any, key: Any, value: Any) -> None:
         """Have a place start with a carried value."""
         self._loaded[id(owner), key] = value
+        self._preset_owners.add(id(owner))
         self.presets[id(owner), key] = [(x, version(x)) for x in flatten(value)[0] if isinstance(x, Wrapper)]
 
     def first_value(self, owner: Any, key: Any) -> Any:
@@ -166,7 +168,13 @@ class BodyHeap(Overlay):
         return list(map(self.adopt, self.parent.keys(self.outer(owner), listed)))
 
     def has_writes(self, owner: Any) -> bool:
-        return super().has_writes(owner) or (self.is_shared(owner) and self.parent.has_writes(self.outer(owner)))
+        """An earlier step's count too, for a place that is carried."""
+        is_written = super().has_writes(owner) or id(owner) in self._preset_owners
+        return is_written or (self.is_shared(owner) and self.parent.has_writes(self.outer(owner)))
+
+    def get(self, read: Reader, owner: Any, key: Any) -> Any:
+        is_open = type(key) is Symbol and id(owner) in self._preset_owners
+        return super().get(read, owner, self.fix(key) if is_open else key)
 
     def flush(self, owner: Any) -> None:
         refuse(

@@ -184,8 +184,8 @@ class Overlay(Heap):
         return self.load(read, (owner, key))
 
     def get(self, read: Reader, owner: Any, key: Any) -> Any:
-        if not self.is_shared(owner):
-            return read(owner, key)
+        if not self.is_shared(owner):  # A body takes it for shared, and so may pass a symbol down.
+            return read(owner, self.fix(key) if type(key) is Symbol else key)
         self._before_reading(read, owner, key)
         if id(owner) in self.written:
             key = self.fix(key) if type(key) is Symbol else key

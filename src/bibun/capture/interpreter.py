@@ -140,6 +140,8 @@ class Interpreter(Follower):
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
         while (kind := type(function)) is types.MethodType:
             function, args = function.__func__, (function.__self__, *args)
+        if (result := self.intercept(function, args, kwargs)) is not NotImplemented:
+            return result
         if (model := MODELS.get(id(function))) is not None:
             return model(self, *args, **kwargs)
         if kind is types.FunctionType:
@@ -171,6 +173,10 @@ class Interpreter(Follower):
             return self.unknown(function, args, kwargs)
         return self.call(self.bind(method, function, kind), args, kwargs)
 
+    def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call that a subclass makes in its own way, or NotImplemented."""
+        return NotImplemented
+
     def _call_function(self, function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         origin = origin_of_function(function)
         if origin is Origin.ENGINE:
@@ -197,7 +203,7 @@ class Interpreter(Follower):
             return self.call(self.get_attribute(decorated, "__wrapped__"), args, kwargs)
 
     def _call_cached(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if _is_bibuns(function.__wrapped__):
+        if _is_bibuns(getattr(function, "__wrapped__", None)):  # Setting that may be an effect still to come.
             return self.library_value(call_engine(self, function, args, kwargs))
         if self.heap.can_cut() or kwargs or wrappers_in(args) or not self.heap.is_shared(function):
             return self.unknown(function, args, kwargs)

@@ -18,7 +18,6 @@ from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.flow.overlaps import owner
 from bibun.capture.heap import Effect
-from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.segments import Outgrown, TooLarge, Unequal
 from bibun.capture.values import DISPATCHER
 from bibun.ops.gathering import require
@@ -177,8 +176,7 @@ class Listing(Machine):
         rows, is_outside = self.rows_in(target), self.heap is not self.recording and self.heap.is_shared(target)
         if name == "append" and len(args) == 1 and self.bounds and self.nesting and is_outside:
             return self._append(target, args[0])
-        if id(target) in self._extending:
-            raise Mismatch("a loop reads a list from outside the function, and appends to it.", user_site())
+        self._check_readable(target)
         if (
             name == "__setitem__"
             and type(args[0]) is not slice
@@ -206,12 +204,16 @@ class Listing(Machine):
             return Rows(self, rows.kind, columns, self.call(len, (parts[0],))).target if len(columns[0]) else []
         if self.heap is not rows.holder or type(rows) is InnerRows:
             if name in _READING:
-                return super().call(getattr(list, name), (self.items(target), *args))
+                return self.call(getattr(list, name), (self.items(target), *args))
             raise Mismatch(f"a loop calls {name} on a list that it has made into an array.", user_site())
         target[:] = self.items(target)
         return NotImplemented
 
     # Reading.
+
+    def _check_readable(self, container: Any) -> None:
+        if id(container) in self._extending:
+            raise Mismatch("a loop reads a list from outside the function, and appends to it.", user_site())
 
     def _table(self, sequence: Any) -> Rows:
         """Rows to read a list or a tuple from, at a position that is known only at run time."""
@@ -227,8 +229,7 @@ class Listing(Machine):
         return Table.of(self, items, kind, len(items))
 
     def items(self, sequence: Any) -> list[Any]:
-        if id(sequence) in self._extending:
-            raise Mismatch("a loop reads a list from outside the function, and appends to it.", user_site())
+        self._check_readable(sequence)
         if (rows := self.rows_in(sequence)) is None:
             return super().items(sequence)
         return [rows.item(at) for at in range(self.fix(rows.count))]
@@ -238,8 +239,7 @@ class Listing(Machine):
         return super().item(sequence, index) if rows is None else rows.item(rows.position(index))
 
     def length(self, container: Any) -> Any:
-        if id(container) in self._extending:
-            raise Mismatch("a loop reads a list from outside the function, and appends to it.", user_site())
+        self._check_readable(container)
         return super().length(container) if (rows := self.rows_in(container)) is None else rows.count
 
     def prepare(self, value: Any, *, lift: bool, for_engine: bool = False) -> Any:
@@ -263,24 +263,22 @@ class Listing(Machine):
         except (Mismatch, TypeError):
             return False
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
-        if type(function) is types.MethodType and type(function.__self__) in (list, tuple):
-            function, args = function.__func__, (function.__self__, *args)
-        if not args or type(args[0]) not in (list, tuple):
-            return super().call(function, args, kwargs)
-        first, *rest = args
-        if getattr(function, "__objclass__", None) is type(first) and type(function) in _METHODS:
-            name = function.__name__
-            if type(first) is list and (result := self._call_on_list(name, first, rest)) is not NotImplemented:
-                return result
-            if name == "__getitem__" and self.nesting and self._is_computed(rest[0]) and not self.in_library:
-                table = self._table(first)
-                return table.item(table.position(rest[0]))
-        elif (rows := self.rows_in(first)) and (
-            result := self._call_on_rows(function, rows, rest, kwargs)
-        ) is not NotImplemented:
+    def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = NotImplemented
+        if args and type(first := args[0]) in (list, tuple):
+            if type(function) in _METHODS and function.__objclass__ is type(first):
+                result = self._call_method(function.__name__, first, args[1:])
+            elif rows := self.rows_in(first):
+                result = self._call_on_rows(function, rows, args[1:], kwargs)
+        return super().intercept(function, args, kwargs) if result is NotImplemented else result
+
+    def _call_method(self, name: str, sequence: Any, args: Sequence[Any]) -> Any:
+        if type(sequence) is list and (result := self._call_on_list(name, sequence, args)) is not NotImplemented:
             return result
-        return super().call(function, args, kwargs)
+        if name == "__getitem__" and self.nesting and self._is_computed(args[0]) and not self.in_library:
+            table = self._table(sequence)
+            return table.item(table.position(args[0]))
+        return NotImplemented
 
     def _call_on_rows(self, function: Any, rows: Rows, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Functions that take the list for one array."""

@@ -28,7 +28,7 @@ from bibun.capture.extents.ragged import (
 from bibun.capture.flow.builtins import Structuring
 from bibun.capture.flow.iterators import Cursor, Indexed, Items, Steps, as_integer
 from bibun.capture.modes import needs_eager_call
-from bibun.capture.operands import NO_KEYWORDS, ArrayMethod, Opaque
+from bibun.capture.operands import ArrayMethod, Opaque
 from bibun.capture.operators import BINARY
 from bibun.capture.values import Symbol
 from bibun.ops.elementwise import stop_gradient, where
@@ -241,14 +241,12 @@ class Machine(Structuring):
 
     # Calls.
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
-        if type(function) is types.MethodType and type(function.__func__) is ArrayMethod:
-            function, args = function.__func__, (function.__self__, *args)
+    def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if args and self._allows_ragged and (result := self._call_ragged(function, args, kwargs)) is not NotImplemented:
             return result
         if type(function) is ArrayMethod and type(args[0]) is Ragged:
-            args = (self.settled(args[0]), *args[1:])
-        return super().call(function, args, kwargs)
+            return self.call(function, (self.settled(args[0]), *args[1:]), kwargs)
+        return super().intercept(function, args, kwargs)
 
     def _call_ragged(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function is len or function is sum or function is min or function is max:

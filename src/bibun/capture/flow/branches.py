@@ -135,12 +135,12 @@ class Branching(Interpreter):
 
     # What is done otherwise in a native loop or branch.
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+    def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function is operator.not_ or (function is bool and len(args) == 1):
             return self.condition(args[0]) if function is bool else self.negated(self.condition(args[0]))
         if function is print and self.nesting and not self.heap.has_writes(self.heap.pin(vars(sys))):
             return text.print_at_run_time(self, args, kwargs)
-        return super().call(function, args, kwargs)
+        return super().intercept(function, args, kwargs)
 
     def pure(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
         if self.nesting and not self.in_bibun and any(function is each for each in _MAKE_TEXT):

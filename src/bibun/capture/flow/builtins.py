@@ -13,7 +13,6 @@ from bibun.capture.flow.frames import Fold, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Product, Reversed, RunTimeRange, Steps, Zipped, as_integer, indexed
 from bibun.capture.flow.loops import Looping
 from bibun.capture.generators import Generator
-from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.values import Symbol
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
@@ -23,12 +22,12 @@ _MODELS: dict[int, Callable[..., Any]] = {}
 
 
 class Structuring(Looping):
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+    def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (model := _MODELS.get(id(function))) is not None and self.is_structuring:
             result = model(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return super().call(function, args, kwargs)
+        return super().intercept(function, args, kwargs)
 
     def type_of(self, value: Any) -> type:
         return value.kind if type(value) is Cursor else super().type_of(value)
