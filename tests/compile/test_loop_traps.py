@@ -288,6 +288,38 @@ def both_sides_append(x):
     return table
 
 
+@native
+def draws_beside_a_short_list(x):
+    total = 0.0
+    for value in x:
+        moves = [0.0]
+        if value > 0:
+            moves.append(value)
+        if value < 0.5:
+            moves.append(-value)
+        total += moves[random.randrange(len(moves))]
+    return total
+
+
+@trap
+@np.errstate(over="ignore")
+def sum_of_bytes_wraps_round(x):
+    return sum([value + 1 for value in (abs(x) * 100).astype(np.uint8)])
+
+
+def test_a_loop_over_many_arrays_is_reported_as_unrolled():
+    @bb.compile
+    def total(arrays):
+        found = 0.0
+        for each in arrays:
+            found += each.sum()
+        return found
+
+    assert total([MIXED * at for at in range(10)]) == pytest.approx(45 * MIXED.sum())
+    (reason,) = total.last_path[0].structure.unrolled.values()
+    assert "list or tuple" in reason
+
+
 @trap
 def types_of_iterators(x):
     return isinstance(zip(x, x, strict=True), zip), isinstance(enumerate(x), enumerate)

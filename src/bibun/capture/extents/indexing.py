@@ -35,7 +35,8 @@ def nonzero(machine: Any, mask: Any) -> Ragged:
     most = math.prod(map(bound_of, shape))
 
     def step(index: Index, places: Value, count: Any) -> list[Value]:
-        narrow(count, 0, most - 1) if isinstance(count, Traced) else None
+        if isinstance(count, Traced):
+            narrow(count, 0, most - 1)
         for axis, at in enumerate(index):  # Writing each, and counting only some, needs no branch.
             places = written(places, (count, axis), at)
         return [places, count + (reader.read(index) != 0)]
@@ -142,13 +143,10 @@ def _clipped(machine: Any, part: slice, whole: Length) -> Run:
         if bound is None:
             return default
         low, high = interval_of(bound)
-        bound = (
-            bound
-            if low >= 0
-            else bound + size
-            if high < 0
-            else as_integer(machine, where(bound < 0, bound + size, bound))
-        )
+        if high < 0:
+            bound = bound + size
+        elif low < 0:
+            bound = as_integer(machine, where(bound < 0, bound + size, bound))
         return smaller(larger(bound, ends[0]), ends[1])
 
     start, stop = map(clipped, (part.start, part.stop), ends if step > 0 else ends[::-1])

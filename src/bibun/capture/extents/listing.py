@@ -93,9 +93,8 @@ class Listing(Machine):
 
     def _make_rows(self, need: _Needs, undoing: list[Callable[[], Any]]) -> None:
         target, bounds = need.target, need.bounds[len(self.bounds) :]
-        steps = math.prod(int(each) for each in bounds if each < _LONGEST) * (
-            _GUESS if max(bounds, default=0) >= _LONGEST else 1
-        )
+        known = [int(each) for each in bounds if each < _LONGEST]
+        steps = math.prod(known) * (_GUESS if len(known) < len(bounds) else 1)
         more = need.more * max(steps, 1) * self.recording.hints.room
         if (rows := self.rows_in(target) or self._extending.get(id(target))) is not None:
             undoing.append(functools.partial(vars(rows).update, dict(vars(rows))))
@@ -117,8 +116,7 @@ class Listing(Machine):
     def _hand_over(self, item: Any, rows: Rows, at: Any, undoing: list[Callable[[], Any]]) -> None:
         """The rows now hold the item. A list becomes a view of them, and an array must not change."""
         if type(item) is not list:
-            for leaf in self.items(item) if type(item) is tuple else [item]:
-                self._hand_over(leaf, rows, at, undoing) if type(leaf) is tuple else self._note_copied(leaf)
+            self._note_copied(item)
             return
         if self.heap.is_shared(item) or type(old := self.rows_in(item)) is InnerRows:
             raise Mismatch("a list holds one list twice, or one from outside.", user_site())
@@ -131,6 +129,8 @@ class Listing(Machine):
         _replace(item, inner, undoing)
 
     def _note_copied(self, array: Any) -> None:
+        for each in self.items(array) if type(array) is tuple else ():
+            self._note_copied(each)
         heap: Any = self.heap
         while (array := owner(heap, array)) is not None:
             self.overlaps.add(heap, array, [heap.reach(self._copied, self.recording)])
@@ -283,7 +283,8 @@ class Listing(Machine):
     def _call_on_rows(self, function: Any, rows: Rows, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Functions that take the list for one array."""
         kind = rows.kind
-        if function is sum and not args and not kwargs and isinstance(kind, ArrayType) and kind.dtype.kind != "b":
+        keeps_dtype = isinstance(kind, ArrayType) and (kind.dtype.kind == "f" or kind.dtype == np.int64)
+        if function is sum and not args and not kwargs and keeps_dtype:
             if kind.shape:
                 _require_items(rows)
             elif kind.weak and kind.dtype.kind == "i":

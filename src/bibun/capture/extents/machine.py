@@ -316,7 +316,8 @@ class Machine(Structuring):
         if any(interval_of(each)[1] > MOST_STORED for each in lengths):
             return NotImplemented
         for each in lengths:
-            require(each >= 0, "negative dimensions are not allowed") if interval_of(each)[0] < 0 else None
+            if interval_of(each)[0] < 0:
+                require(each >= 0, "negative dimensions are not allowed")
         shape = [length_of(each, MOST_STORED) for each in lengths]
         if name != "arange":
             return functions.filled(self, shape, _FILLERS[name], dtype or float)

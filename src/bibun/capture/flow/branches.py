@@ -33,7 +33,7 @@ from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Primitive, Value, Wrapper
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_shape
-from bibun.tape.intervals import interval_of
+from bibun.tape.intervals import interval_of, narrow
 from bibun.tape.tracing import CompileError, Observer, Traced, refusals, refuse, user_site
 from bibun.trees import flatten
 
@@ -330,7 +330,7 @@ class _Branch:
         results = cond(*operands, when_true=when_true, when_false=when_false)
 
         def commit() -> list[Path]:
-            starts = {counter: counter.count for counter in self._grown[0]}
+            starts = {counter: counter.count for side in self._grown for counter in side}
             values = recording.finish(results, looped=False)
             self._settle_counters(starts)
             for sharing in sharings:
@@ -343,10 +343,13 @@ class _Branch:
         return commit
 
     def _settle_counters(self, starts: dict[Counter, Any]) -> None:
-        """One that both sides have stepped alike is as well known as it was before."""
+        """A branch's results have no intervals, but what its sides add to a counter bounds that."""
         for counter, start in starts.items():
-            if len(grown := {side.get(counter, 0) for side in self._grown}) == 1 and None not in grown:
+            grown, (low, high) = {side.get(counter, 0) for side in self._grown}, interval_of(start)
+            if None not in grown and len(grown) == 1:
                 counter.count = start + grown.pop()
+            elif None not in grown and isinstance(count := counter.count, Traced):
+                narrow(count, low + min(grown), high + max(grown))
 
     def _flag(self, skeleton: Any, build: Builder) -> Any:
         if type(skeleton) is bool:

@@ -35,9 +35,7 @@ class Flow:
         places = range(len(self.instructions))
         self._normal = [self._successors(at) for at in places]
         caught = (next(decoded.handlers(at), None) for at in places)
-        self._edges = [
-            each + [x.target] * (x is not None) if x else each for each, x in zip(self._normal, caught, strict=True)
-        ]
+        self._edges = [[*each, x.target] if x else each for each, x in zip(self._normal, caught, strict=True)]
         self.loops = self._find_loops()
         returns = [at for at in places if self.instructions[at][0] == "return_value"]
         self.end = min(returns, default=len(places))

@@ -57,6 +57,8 @@ class Looping(Branching):
         frame.failures[latch] = PEELED + 1
         if self.caution is Caution.UNROLLED:
             self.structure.unrolled[site] = self.recording.hints.failure
+        if self.is_structuring and not failures and _has_many_objects(frame, latch):
+            self.structure.unrolled[site] = "the loop goes through a list or tuple of things other than numbers."
         if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
             return None
         self.plans = self.plans if self.nesting else {}
@@ -74,6 +76,14 @@ class Looping(Branching):
             )
             frame.failures[latch] = failures + 1 if may_settle else PEELED + 1
         return None
+
+
+def _has_many_objects(frame: UsersFrame, latch: int) -> bool:
+    """Whether it is a long `for`, whose items a traced integer cannot pick."""
+    cursor = frame.stack[-depth] if (depth := frame.flow.iterator_depth(latch)) else None
+    return (
+        type(cursor) is Cursor and not cursor.sequence.is_uniform and interval_of(cursor.sequence.length())[1] > _SHORT
+    )
 
 
 class _Short(Exception):
@@ -157,17 +167,12 @@ class _Loop:
 
     def _seed(self) -> None:
         """Guess that the numbers which the loop binds will change. A flag may well not, and Python branches on it."""
-        merger, stored = (
-            Merger(self.machine, self.outside, [self.outside] * 2),
-            self.frame.flow.loops[self.latch].stored,
-        )
-        carried, others = self.machine.plans.get((self.frame.code, self.latch, self.period), (None, []))
+        merger, values = Merger(self.machine, self.outside, [self.outside] * 2), self._at_head(self.start.values)
+        stored = self.frame.flow.loops[self.latch].stored
+        guessed = {at for at, x in enumerate(values) if at in stored and _is_scalar(x) and type(x) is not bool}
+        carried, others = self.machine.plans.get((self.frame.code, self.latch, self.period), (guessed, []))
         self.plan = [
-            merger.leaf(x, ABSENT)
-            if is_number(x)
-            and (at in carried if carried is not None else at in stored and _is_scalar(x) and type(x) is not bool)
-            else Fixed(x)
-            for at, x in enumerate(self._at_head(self.start.values))
+            merger.leaf(x, ABSENT) if at in carried and is_number(x) else Fixed(x) for at, x in enumerate(values)
         ]
         self.starts = merger.columns[0] + others
 
@@ -266,10 +271,7 @@ class _Loop:
         self.plan, self.starts = plan, merger.columns[0]
         if not any(type(each) is Built for each in plan):
             carried = {at for at, each in enumerate(plan) if type(each) is Leaf}
-            self.machine.plans[self.frame.code, self.latch, self.period] = (
-                carried,
-                self.starts[self.inside :],
-            )
+            self.machine.plans[self.frame.code, self.latch, self.period] = carried, self.starts[self.inside :]
         if not is_settled:
             raise _Again
         return merger

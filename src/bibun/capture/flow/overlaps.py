@@ -144,17 +144,17 @@ class Sharing:
     def record(self, results: Sequence[Any], may_be_skipped: bool) -> None:
         for at, kept in enumerate(self._kept):
             for start in (owner(self._outside, self._bindings[each].start) for each in self._reaching(at) if kept):
-                self._overlaps.add(self._outside, start, kept) if start is not None else None
+                if start is not None:
+                    self._overlaps.add(self._outside, start, kept)
         for at, result in enumerate(results):
             if owner(self._outside, result) is None:
                 continue
             reaching, members = self._reaching(at), self._connected(at, set(range(len(results))))
-            earlier = {source for each in reaching for source in self._sources[each]} | (
-                {at} if may_be_skipped else set()
-            )
-            others = [x for each in reaching for x in self._outer[each]] + [
-                self._bindings[each].start for each in earlier
-            ]
+            earlier = {source for each in reaching for source in self._sources[each]}
+            if may_be_skipped:
+                earlier.add(at)
+            others = [x for each in reaching for x in self._outer[each]]
+            others += [self._bindings[each].start for each in earlier]
             if any(a in members for a, _ in self._together):
                 is_moved = any(self._sources[each] - {each} for each in members)
                 near = members if is_moved else {each for pair in self._together if at in pair for each in pair}
