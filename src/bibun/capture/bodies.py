@@ -217,6 +217,11 @@ class _Tracer:
         forms = [*self.carry_forms, *slices, *(form for _, each in self.held.values() for form in each)]
         arguments = [trace.argument(form.strong) for form in forms]
         given = dict(zip([x.index for x in arguments], [*job.carries, *job.arrays], strict=False))
+        if not self.looped:  # What a branch carries is what lay in front of it.
+            starts = carried_in(*(held.start for held, _ in self.held.values()))
+            for x, start in zip(arguments[count + len(slices) :], starts, strict=True):
+                if Form.of(start).scalar:
+                    trace.inherit_interval(x.index, start)
         answer_as_eager(trace, given, [x.index for x in arguments[:count]])
         entries: dict[int, Traced] = {}
         twins: list[Traced] = []  # Their layouts are kept by id, so they must stay alive.

@@ -211,7 +211,7 @@ class Trace:
 
     def inherit_interval(self, index: int, value: Value) -> None:
         """For an argument that stands for this value of an outer trace."""
-        if index in self.intervals and isinstance(value, Traced):
+        if index in self.intervals and (isinstance(value, Traced) or type(value) is int):
             self.intervals[index] = interval_of(value)
 
     def _capture(self, value: Wrapper) -> int:

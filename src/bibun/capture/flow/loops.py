@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from bibun.control.scan import Loop
 from bibun.control.while_loops import while_loop
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import recording as recording_on
+from bibun.ops.recording import running_trace
 from bibun.tape.intervals import difference, interval_of, narrow
 from bibun.tape.tape import Site, Tape, acts, subtapes
 from bibun.tape.tracing import CompileError, Traced, refuse
@@ -46,6 +48,11 @@ class Looping(Branching):
         """The most steps of each loop that is being traced."""
         self.plans: dict[Any, tuple[set[int], list[Value]]] = {}
         """For each loop, the variables that it carried when it was last traced, and blanks for its other leaves."""
+
+    def is_worth_following(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Python's generator is written in Python, but is better drawn from than traced."""
+        is_a_draw = self.bounds and args and type(args[0]) is random.Random and running_trace().level < 0
+        return not is_a_draw and super().is_worth_following(function, args, kwargs)
 
     def unknown(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
         result = drawn(self, function, args, kwargs) if self.bounds else NotImplemented
