@@ -32,7 +32,7 @@ def run_the_commands() -> None:
 def train_and_exchange(readme: Path, system: str, checkpoints: Path) -> list[str]:
     """Run the README's step and save its state. Then resume each system's checkpoint, and get that system's losses."""
     page: dict = {"__name__": "readme"}
-    exec(re.search(r"```python\n(.*?)```", readme.read_text("utf-8"), re.DOTALL)[1], page)
+    exec("".join(re.findall(r"```python\n(.*?)```", readme.read_text("utf-8"), re.DOTALL)), page)
     assert page["step"].executables and page["loss"] < 1
     batch = page["images"][::-1].copy(), page["labels"]
 
