@@ -72,6 +72,7 @@ def test_without_a_start(model, truth):
     assert bb.fit(model, X, model(X, *truth) + NOISE).rss <= NOISE @ NOISE
 
 
+@pytest.mark.filterwarnings("error")
 def test_without_a_start_or_compiling():
     assert_as_scipy(bb.fit(branching, X, Y), decay, [1, 1, 0])
 

@@ -24,7 +24,7 @@ from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype, as_shape
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_scalar
-from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, refuse, warn
+from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, refuse, user_site, warn
 from bibun.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
 _MOST_STEPS = 2**40
@@ -265,8 +265,11 @@ def _branch_in_python(function: Callable[..., Any], operands: Sequence[Any]) -> 
 
 
 def _fall_back(error: CompileError, *, is_possible: bool) -> None:
-    """Raise the refusal of a body, unless Python can run the loop or branch instead, with cuts."""
-    if not is_possible or type(error) is NeedsRealCall or cutting_observer() is None:
+    """Raise the refusal of a body, unless Python can run the loop or branch instead, with cuts.
+
+    A loop with no user's code around it, as a fit's, is left to the part of bibun that compiled it.
+    """
+    if not is_possible or type(error) is NeedsRealCall or cutting_observer() is None or user_site() is None:
         raise error
     (refusals.get() or []).clear()
     if not isinstance(error, NeedsRealCall):  # The next call will find what this one makes.
