@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from gpu.accesses import Log
-from gpu.host_kernels import compile_for_host
+from gpu.host_kernels import CONSTANTS, compile_for_host
 
 MARGIN = 256
 INVALID_VALUE, OUT_OF_MEMORY, UNKNOWN = 1, 2, 999
@@ -133,7 +133,7 @@ class Cuda(Library):
 
         def work():
             run(words, blocks, self._log.address)
-            self._log.check([*self.pool.blocks, self._host] if self._log else [])
+            self._log.check([*self.pool.blocks, self._host, *CONSTANTS] if self._log else [])
 
         return work
 

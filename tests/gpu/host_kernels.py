@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from gpu.accesses import BARRIER, logging_accesses
 
@@ -13,6 +14,8 @@ from bibun.codegen import jit
 from bibun.codegen.machine import host
 
 ENGINES = []
+CONSTANTS = []
+"""Where the arrays lie that are part of the code."""
 
 # At its first barrier a thread starts the next one, so all have got there before any goes on. They then finish from the
 # last to the first. After a second barrier a thread reads only what later ones have shared.
@@ -75,7 +78,7 @@ def compile_for_host(grids, logged):
     text = logging_accesses(text) if logged else text
     text = re.sub(r".*(llvm.nvvm|griddepcontrol).*\n", "", text).replace(' syncscope("device")', "")
     text = re.sub(r"addrspacecast ptr addrspace\(3\) (\S+) to ptr", r"getelementptr i8, ptr \1, i64 0", text)
-    text = text.replace(" addrspace(3)", "")
+    text = text.replace(" addrspace(3)", "").replace("= private constant", "= constant")
     text += "".join(f"@{name} = internal global {kind} zeroinitializer\n" for name, kind in STATE.items())
     counts = [len(module.definitions[f"kernel{number}"].parameters) for number in range(len(grids))]
     for number, grid in enumerate(grids):
@@ -85,6 +88,8 @@ def compile_for_host(grids, logged):
         text += LAUNCHER.format(number=number, threads=grid.threads, loads=loads, operands=operands)
     module.text, module.is_optimised = lambda: text, False
     ENGINES.append(engine := jit.load(module))
+    for name, size in re.findall(r"@(\w+) = constant \[(\d+)", text):
+        CONSTANTS.append(SimpleNamespace(ptr=engine.get_global_value_address(name), size=int(size)))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p)
     return [(signature(engine.get_function_address(f"launch{n}")), counts[n], x.threads) for n, x in enumerate(grids)]
 

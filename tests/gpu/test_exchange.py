@@ -95,3 +95,8 @@ def test_the_host_may_reuse_an_array_while_its_upload_is_queued(size):
         sent = upload(x)
         x[:] = -1
         assert (np.asarray(sent) == value).all()
+
+
+def test_a_large_array_comes_back_whole():
+    x = np.arange(2**20 + 3, dtype=float).reshape(-1, 7)
+    np.testing.assert_array_equal(np.asarray(upload(x)), x)

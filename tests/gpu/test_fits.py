@@ -9,6 +9,7 @@ import pytest
 from scipy.optimize import curve_fit
 
 import bibun as bb
+from bibun.backends.cuda.steps import Steps
 from bibun.fitting import blocks, driver
 
 X = np.linspace(0, 4, 30)
@@ -136,3 +137,22 @@ def test_a_batch_in_many_pieces_equals_one_in_a_single_piece(monkeypatch):
     got = bb.fit(decay, X, on_gpu(y), START, sigma=sigma)
     for one, other in zip((got.chi_squared, got.points, got.fitted), statistics, strict=True):
         np.testing.assert_allclose(one, other, 1e-7)
+
+
+@SLOW
+def test_long_spectra_have_a_thread_each(monkeypatch):
+    x, steps, run = np.linspace(0, 4, 3000), [], Steps._run_members
+    y = decay(x, np.linspace(1, 2, 70)[:, None], 1.5, 0.2) + np.random.default_rng(0).normal(0, 0.01, (70, len(x)))
+    monkeypatch.setattr(Steps, "_run_members", lambda self, step, slots: steps.append(step) or run(self, step, slots))
+    np.testing.assert_allclose(*(bb.fit(decay, x, each, START).parameters for each in (on_gpu(y), y)), 1e-7)
+    assert steps[-1].count >= len(y)
+
+
+@SLOW
+def test_a_model_that_needs_the_host_is_fitted_on_the_cpus_cores(monkeypatch):
+    def sorted_decay(x, height, rate, floor):
+        return np.sort(decay(x, height, rate, floor))[::-1]
+
+    runs, run = [], driver._run_on_cores
+    monkeypatch.setattr(driver, "_run_on_cores", lambda *arguments: runs.append(1) or run(*arguments))
+    assert assert_like_the_cpu(sorted_decay, spectra(5), START).converged.all() and len(runs) == 2

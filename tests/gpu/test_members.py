@@ -8,6 +8,7 @@ import pytest
 from gpu.conftest import ON_GPU
 
 import bibun as bb
+from bibun.backends.cuda import members
 from bibun.backends.cuda.arrays import upload
 from bibun.backends.cuda.members import Members
 from bibun.lowering.memory import all_steps
@@ -55,10 +56,16 @@ def test_members_that_are_large_or_need_the_host_go_in_step():
     compare(bb.vmap(lambda x: shrink(x, np.sort)), rng.normal(size=(9, 3)), in_threads=False)
 
 
+def test_large_members_that_cannot_go_in_step_take_turns_in_a_workspace(monkeypatch):
+    monkeypatch.setattr(members, "_WORKSPACE_BYTES", 2**21)
+    x = np.random.default_rng(0).lognormal(-4, 1, (70, 1)) * np.linspace(0, 1, 5000)
+    compare(bb.vmap(lambda x: shrink(x, lambda x: shrink(x[::-1] * 2) / 2 + x / 2)), x)
+
+
 def test_a_gradient_passes_through_the_members_loops():
-    compare_to = bb.grad(lambda x: bb.vmap(shrink)(x).sum())
+    gradient = bb.grad(lambda x: bb.vmap(shrink)(x).sum())
     x = np.random.default_rng(0).normal(size=(9, 3))
-    np.testing.assert_allclose(np.asarray(bb.compile(compare_to)(upload(x))), compare_to(x), 1e-12)
+    np.testing.assert_allclose(np.asarray(bb.compile(gradient)(upload(x))), gradient(x), 1e-12)
 
 
 def test_the_first_member_whose_check_fails_raises_its_error():

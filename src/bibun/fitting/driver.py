@@ -33,6 +33,7 @@ _MOST_LOST = 1e7  # Past this, the normal equations give fewer than about eight 
 _PROBED_ROWS = 8
 _CHUNK = 2**14  # Points in one native call of a batch.
 _CARD_CHUNK = 2**26  # Derivatives in one call on a GPU.
+_CARD_ROWS = 64  # The fewest in such a call.
 _CARD_ROUNDS = (40, 400)  # There rows wait for slower ones, so those are stopped early, and begun again apart.
 
 
@@ -352,19 +353,27 @@ def _run_on_card(task: Task, results: list[np.ndarray]) -> None:
     """The rows that outlast all rounds are left as not yet run."""
     (model, x, bounds, y, weight, settings), outcomes = task, results[0]
     width, pending = len(model.free) + 1, np.arange(len(y))
+    method: Any = model.native("solve_abreast", x.shape)
+
+    def solved(rows: Any, limit: int) -> Any:
+        limited = settings[rows].copy()
+        limited[:, -2] = np.minimum(limited[:, -2], limit)
+        given = x, bounds, y[rows], weight[rows] if weight.ndim == 2 else weight, limited
+        return method(*(to_device(each, "cuda") for each in given))
+
+    if not method.executables:
+        solved(np.zeros(_CARD_ROWS, int), 1)
+    if any(each.callbacks for each in method.executables):
+        raise TypeError("the model needs the host, so a GPU would fit one spectrum after another.")
     # Calls take a power of two of rows, so that few sizes are compiled.
     most = 1 << (max(_CARD_CHUNK // (max(y.shape[1], width) * width), 1).bit_length() - 1)
     for limit in _CARD_ROUNDS:
-        size = min(1 << (max(len(pending), 64) - 1).bit_length(), most)
+        size = min(1 << (max(len(pending), _CARD_ROWS) - 1).bit_length(), most)
         for first in range(0, len(pending), size):
             part = pending[first : first + size]
             is_run = part[-1] - part[0] == len(part) - 1  # Then rows go to the GPU and back with no other copy.
             rows = slice(part[0], part[-1] + 1) if is_run else part
-            padded = rows if len(part) == size else np.resize(part, size)
-            limited = settings[padded].copy()
-            limited[:, -2] = np.minimum(limited[:, -2], limit)
-            given = x, bounds, y[padded], weight[padded] if weight.ndim == 2 else weight, limited
-            found = model.native("solve_abreast", x.shape)(*(to_device(each, "cuda") for each in given))
+            found = solved(rows if len(part) == size else np.resize(part, size), limit)
             for result, each in zip(results, found, strict=True):
                 each.fetch_into(fetched := result[rows])
                 result[rows] = fetched

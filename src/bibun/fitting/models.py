@@ -136,7 +136,7 @@ class Model:
         return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]
 
     def solve_abreast(self, x: Value, bounds: Value, y: Value, weight: Value, settings: Value) -> Any:
-        """The same with all rows in step, which suits a GPU. They may share their weights."""
+        """The same for a GPU, which gives each row a thread. They may share their weights."""
         return vmap(self.solve, (None, None, 0, 0 if weight.ndim == 2 else None, 0))(x, bounds, y, weight, settings)
 
     def padded_length(self, shape: Shape) -> int:

@@ -5,9 +5,11 @@ Launches skip CuPy's argument handling, since a small step lasts only microsecon
 
 import ctypes
 import functools
+import mmap
 import struct
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_char_p, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -25,6 +27,7 @@ _NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
 _MEMORY_TYPE = 2
 _MAJOR_VERSION = 75
+_LARGE_BYTES, _MAPPERS = 2**23, 8
 _NOT_READY = 600
 _OVERLAPPING_EDGE = struct.pack("3B5x", 1, 0, 1)
 """A CUgraphEdgeData from the programmatic port, and of the programmatic type."""
@@ -74,6 +77,10 @@ class Driver:
             self.wait()
 
     def download(self, array: np.ndarray, address: int) -> None:
+        if array.nbytes >= _LARGE_BYTES:  # Mapping fresh pages takes longer than the copy, but threads can share it.
+            with ThreadPoolExecutor(_MAPPERS) as pool:
+                pages = array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE]
+                list(pool.map(lambda part: part.fill(0), np.array_split(pages, _MAPPERS)))
         if array.size:
             self._call("cuMemcpyDtoH_v2", c_void_p(array.ctypes.data), c_void_p(address), c_size_t(array.nbytes))
 

@@ -12,6 +12,7 @@ from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.threads import begin_kernel, thread_and_block
 from bibun.codegen.ir import BOOL, BYTE, WORD, Function, Module, Register
 from bibun.codegen.steps import RAISED, Device, emit_subroutine, written_views
+from bibun.lowering.arena import ALIGNMENT
 from bibun.lowering.blocks import Block
 from bibun.lowering.memory import (
     Buffer,
@@ -22,6 +23,7 @@ from bibun.lowering.memory import (
     Subroutine,
     View,
     all_steps,
+    allocate,
     argument_view,
     views_of,
 )
@@ -29,8 +31,10 @@ from bibun.lowering.outlining import IN_REGISTERS
 from bibun.lowering.program import lower_function
 from bibun.tape.tape import Tape
 
-_PRIVATE_BYTES = 2**15
-"""The most memory of its own that a thread may have. The driver sets that aside for every thread that the GPU holds."""
+_LOCAL_BYTES = 2**15
+"""The most local memory for a thread. The driver sets that aside for every thread that the GPU can hold."""
+_WORKSPACE_BYTES = 2**30
+"""Beyond it each thread has a slice of a workspace, and takes several members in turn if that would be larger."""
 _LAUNCH = 2048
 """A thread does about this many steps of a nest in the time that it takes to launch one."""
 _MOST_OPERATIONS = 8000
@@ -41,6 +45,7 @@ _MOST_OPERANDS = 500
 class Members(Repeat):
     """A loop whose rounds are independent, as a kernel.
 
+    Its one carry, if it has any, is the workspace, with a row for each thread.
     Its operands are `operands`; then a word that takes the least number of a member whose check fails; then a byte
     that stops the threads when it is set.
     """
@@ -52,12 +57,29 @@ class Members(Repeat):
     __eq__ = object.__eq__
 
     @property
+    def width(self) -> int:
+        """How many members run at once."""
+        return self.carries[0].shape[0] if self.carries else self.count
+
+    @property
     def blocks(self) -> int:
-        return -(-self.count // self.threads)
+        return -(-self.width // self.threads)
 
     @property
     def operands(self) -> list[View]:
-        return [view for _, view, _ in self.cursors] + [View(buffer, BYTE, (), ()) for buffer in self.shared]
+        shared = [View(buffer, BYTE, (), ()) for buffer in self.shared]
+        return [view for _, view, _ in self.cursors] + shared + self.carries
+
+    @property
+    def large(self) -> dict[Buffer, int]:
+        """The private buffers that are not variables, and the bytes that each takes."""
+        return {each: -(-each.size // ALIGNMENT) * ALIGNMENT for each in self.private if each.size > IN_REGISTERS}
+
+    @property
+    def mean_steps(self) -> float:
+        """Of one member's nests."""
+        sizes = [math.prod(step.kernel.lengths) for step in all_steps(self.body) if isinstance(step, Launch)]
+        return sum(sizes) / max(len(sizes), 1)
 
 
 def as_members(loop: Repeat, uses: Counter[Buffer]) -> Members | None:
@@ -80,13 +102,11 @@ def as_members(loop: Repeat, uses: Counter[Buffer]) -> Members | None:
             buffer = swept[buffer]
         if buffer in shared:
             return None
-    fits = (
-        sum(buffer.size for buffer in private) <= _PRIVATE_BYTES
-        and sum(len(kernel.operations) for kernel in kernels) <= _MOST_OPERATIONS
-        and len(loop.cursors) + len(shared) <= _MOST_OPERANDS
-    )
-    pays = sum(math.prod(kernel.lengths) for kernel in kernels) <= len(kernels) * (_LAUNCH + loop.count)
-    return Members(loop.count, loop.cursors, loop.body, [], shared, private) if fits and pays else None
+    members = Members(loop.count, loop.cursors, loop.body, [], shared, private)
+    if (size := sum(members.large.values())) > _LOCAL_BYTES:
+        members.carries = [allocate((max(1, min(loop.count, _WORKSPACE_BYTES // size)), size), BYTE)]
+    fits = sum(len(each.operations) for each in kernels) <= _MOST_OPERATIONS and len(members.operands) <= _MOST_OPERANDS
+    return members if fits and members.mean_steps <= _LAUNCH * members.width else None
 
 
 def buffer_uses(steps: Sequence[Step]) -> Counter[Buffer]:
@@ -94,12 +114,13 @@ def buffer_uses(steps: Sequence[Step]) -> Counter[Buffer]:
 
 
 def suits_a_thread(tape: Tape, count: int) -> bool:
-    """Whether a loop that runs this tape on `count` rows would become one kernel."""
+    """Whether a loop that runs this tape on `count` rows would become one kernel, and beat all rows going in step."""
     views = [argument_view(position, kind) for position, kind in enumerate(tape.input_types + tape.output_types)]
     block, loop = Block(CudaScheduler(lambda *_: False), repeats=count), Repeat(count, [])
     lower_function(tape, [loop.cursor(view, 0) for view in views], {}, block)
     loop.body = block.steps
-    return as_members(loop, buffer_uses([loop])) is not None
+    members = as_members(loop, buffer_uses([loop]))
+    return members is not None and not members.carries and members.mean_steps <= _LAUNCH + count
 
 
 def emit_members(module: Module, name: str, members: Members) -> None:
@@ -109,23 +130,26 @@ def emit_members(module: Module, name: str, members: Members) -> None:
         for step in all_steps(members.body)
         if isinstance(step, Callback)
     ]
-    large = [buffer for buffer in members.private if buffer.size > IN_REGISTERS]
-    given = [*(buffer for buffer, _, _ in members.cursors), *members.shared, *large, sink]
+    given = [*(buffer for buffer, _, _ in members.cursors), *members.shared, *members.large, sink]
     subroutine = Subroutine(members.body, [View(buffer, BYTE, (), ()) for buffer in given], callbacks, None)
     device = Device(emit_serially, _is_stopped, lambda table, _: table.code.literal(True, BOOL))
     emit_subroutine(module, f"{name}_member", subroutine, device)
 
     code, (*pointers, failed, stop) = begin_kernel(module, name, len(members.operands) + 2)
     thread, block = (each.astype(WORD) for each in thread_and_block(code))
-    member = block * members.threads + thread
-    for at, (_, view, stride) in enumerate(members.cursors):
-        pointers[at] = pointers[at].offset(member.scaled(stride), view.dtype)
-    pointers += [code.scratch(size) for size in (*(buffer.size for buffer in large), WORD.itemsize)]
-    with (
-        code.when(member < members.count),
-        code.when(code.call(f"{name}_member", [*pointers, stop], WORD).equals(RAISED)),
-    ):
-        code.compute(WORD, 1, f'atomicrmw min {failed}, {member} syncscope("device") monotonic', pure=False)
+    own, sizes = block * members.threads + thread, list(members.large.values())
+    if members.carries:
+        row = pointers.pop().offset(own.scaled(sum(sizes)))
+        pointers += [row.offset(sum(sizes[:at])) for at in range(len(sizes))]
+    else:
+        pointers += map(code.scratch, sizes)
+    with code.when(own < members.width), code.loop(0, -(-members.count // members.width)) as turn:
+        member, arguments = turn * members.width + own, [*pointers, code.scratch(WORD.itemsize), stop]
+        for at, (_, view, stride) in enumerate(members.cursors):
+            arguments[at] = pointers[at].offset(member.scaled(stride), view.dtype)
+        with code.when(member < members.count), code.when(code.call(f"{name}_member", arguments, WORD).equals(RAISED)):
+            code.compute(WORD, 1, f'atomicrmw min {failed}, {member} syncscope("device") monotonic', pure=False)
+            code.leave()
     code.finish()
 
 
