@@ -251,6 +251,19 @@ def range_from_an_unsigned_integer(x):
     return sum(at for at in range((x > 0).sum().astype(np.uint8), 20))
 
 
+def test_a_second_trace_finds_overlapping_arrays_for_itself():
+    def step(x, views):
+        product = 1
+        for value in x:
+            if value > -9:
+                product *= 1000
+        views[0][0] += 1
+        return product, views[1][0]
+
+    memory = np.zeros(3)
+    assert bb.compile(step)(MIXED, [memory[1:], memory[1:2]]) == (1000**12, 1.0)
+
+
 # Lists and iterators.
 
 

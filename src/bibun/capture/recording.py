@@ -155,9 +155,11 @@ class Recording(Inputs, Observer):
         )
 
     def _more_cautious(self) -> Hints:
-        return self.hints._replace(
-            caution=Caution.NO_OVERLAPS if self.interpreter.structure.has_overlaps else Caution.UNROLLED
-        )
+        return self._with_caution(Caution.NO_OVERLAPS if self.interpreter.structure.has_overlaps else Caution.UNROLLED)
+
+    def _with_caution(self, caution: Caution) -> Hints:
+        """The segment may then end elsewhere, and so has to find its joins anew."""
+        return self.hints._replace(caution=caution, joins=(), carried=())
 
     def _adopt_input(self, source: Source) -> Any:
         source.supplied = True
@@ -453,7 +455,7 @@ class Recording(Inputs, Observer):
     def _assuming_less(self, error: Retrace) -> Hints | None:
         if isinstance(error, Outgrown):
             return self.hints._replace(room=8 * self.hints.room)
-        return self.hints._replace(caution=Caution.UNROLLED, failure=str(error)) if self._may_unroll(error) else None
+        return self._with_caution(Caution.UNROLLED)._replace(failure=str(error)) if self._may_unroll(error) else None
 
     def _keep(self, segment: Segment) -> None:
         segment.link()
