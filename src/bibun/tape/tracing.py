@@ -144,7 +144,7 @@ class Trace:
         if len(self.nodes) >= MOST_NODES:
             refuse(
                 f"the function has over {MOST_NODES:,} operations, which is the most that can be traced.",
-                "A Python loop is recorded once for each pass: use bb.scan or bb.while_loop, or compile only its body.",
+                "An unrolled loop counts once for each step. With fewer steps, bb.profile says why it is unrolled.",
             )
         if not primitive.multiple and kind.size > MOST_ELEMENTS:
             refuse(
