@@ -381,6 +381,16 @@ def gradient_through_a_bare_ndarray(x):
     return bb.grad(total)(x)
 
 
+def test_an_argument_is_sliced_by_a_varying_bound_and_written():
+    @bb.compile
+    def add_head(x, count):
+        x[4] += x[:count].sum()
+
+    for count in (1, 2, 3, 6, 7, 6):
+        add_head(x := np.ones(9), count)
+        assert x[4] == 1 + count
+
+
 def test_a_masked_array_does_not_slip_past_errstate():
     def logarithms(x):
         with np.errstate(all="raise"):

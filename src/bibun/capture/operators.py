@@ -228,7 +228,7 @@ class Operators(Attributes):
             if name == "__class_getitem__" or (method := self.special(container, name)) is MISSING:
                 return self.pure(operator.getitem, (container, key))
             return self.call(method, (key,))
-        if type(key) is slice and self.heap.can_slice(container) and _varies(key):
+        if type(key) is slice and _varies(key) and self.heap.can_slice(container):
             return self.heap.query(sliced, container, key.start, key.stop, key.step)[...]  # A new view each time.
         try:
             array, index = self.prepare(container, lift=False), self._index(key)

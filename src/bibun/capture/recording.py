@@ -180,7 +180,7 @@ class Recording(Inputs, Observer):
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
         self.interpreter.caution, self.interpreter.structure = self.hints.caution, Structure()
         self.interpreter.has_huge = self.hints.has_huge
-        self.flats, self.flat_starts = {}, {}
+        self.flats, self.flat_starts, self._has_sliced = {}, {}, False
         self.forget()
 
     # What the engine asks of its observer.
@@ -190,6 +190,10 @@ class Recording(Inputs, Observer):
 
     def can_cut(self) -> bool:
         return running_trace() is self.trace and not self.interpreter.attempts and not self._is_building
+
+    def can_slice(self, array: Any) -> bool:
+        self._has_sliced |= (found := self.hints.may_slice and super().can_slice(array))
+        return found
 
     def check_writeable(self, array: Any) -> None:
         if isinstance(array, Traced) and self.interpreter.has_handler(counting_finally=False):
@@ -420,7 +424,8 @@ class Recording(Inputs, Observer):
         hints = self.hints._replace(varying=frozenset(self.varying), carried=carried)
         joins = linker.joins_needed()
         if not {frozenset(join.regions) for join in joins} <= {frozenset(join.regions) for join in self.joins}:
-            raise Abort(_Restart(hints._replace(joins=joins)))
+            again = hints._replace(may_slice=False, joins=()) if self._has_sliced else hints._replace(joins=joins)
+            raise Abort(_Restart(again))
         if self.interpreter.structure.is_native and not hints.has_huge and holds_huge(self.trace.nodes[self._first :]):
             raise Abort(_Restart(self.hints._replace(has_huge=True)))
         run, plan = linker.link(result, self.tree.known_plan)

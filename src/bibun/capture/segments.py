@@ -75,6 +75,8 @@ class Hints(NamedTuple):
     """What made it so cautious."""
     room: int = 1
     """How many times the estimated room the lists get that loops append to."""
+    may_slice: bool = True
+    """A guard may take a slice whose bounds vary, as an array of its own. It cannot once that array needs a join."""
     has_huge: bool = False
     """There are integers such as `sys.maxsize`, so even a small step may overflow."""
 
