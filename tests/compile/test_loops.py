@@ -386,7 +386,7 @@ def test_forward_mode_second_order_and_batches(function):
     np.testing.assert_allclose(bb.compile(bb.vmap(loss))(batch), list(map(loss, batch)), 1e-11)
 
 
-@pytest.mark.parametrize("function", [branches, state_in_attributes, comprehensions, householder])
+@pytest.mark.parametrize("function", [branches, insertion_sort, state_in_attributes, comprehensions, householder])
 def test_backward_through_a_loop(function):
     w = bb.Parameter(X.copy())
     step = bb.compile(lambda: loss_of(function)(w).backward())
