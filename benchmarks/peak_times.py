@@ -1,4 +1,4 @@
-"""The processor time that `fit_peaks` takes: `python -m benchmarks.peak_times [FILE...]`.
+"""The time that `fit_peaks` takes: `python -m benchmarks.peak_times [FILE...]`.
 
 Without files it takes the spectra under `BIBUN_TEST_DATA`. Two made-up patterns of 80 peaks follow.
 """
@@ -36,9 +36,9 @@ def main():
     if not paths and (folder := os.environ.get("BIBUN_TEST_DATA")):
         paths = [path for path in sorted(Path(folder, "spectra").iterdir()) if not path.name.startswith("eis")]
     for name, x, y, sigma in spectra(paths):
-        begun = time.process_time()
+        begun = time.perf_counter()
         count = len(bb.fit_peaks(x, y, sigma=sigma).peaks)
-        print(f"{name:32}{len(x):7} points{count:5} peaks{time.process_time() - begun:7.2f} s", flush=True)
+        print(f"{name:32}{len(x):7} points{count:5} peaks{time.perf_counter() - begun:7.2f} s", flush=True)
 
 
 if __name__ == "__main__":
