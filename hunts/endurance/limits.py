@@ -43,7 +43,7 @@ def refusals(count: int, rng: np.random.Generator) -> str:
     circular.append(circular)
     memory = (MemoryError, " [GT]iB")
     cases: list[tuple[Any, str, Callable[[], Any]]] = [
-        (bb.CompileError, "bb.scan", lambda: bb.compile(_unrolled)(few, 10**9)),
+        (bb.CompileError, "unrolled loop", lambda: bb.compile(_unrolled)(few, 10**9)),
         (bb.CompileError, "elements", lambda: bb.compile(lambda x: (x[:, None, None] * x[:, None] * x).sum())(x)),
         (ValueError, "contains itself", lambda: bb.grad(lambda tree: tree[0].sum())(circular)),
         (ValueError, "max_nodes", lambda: bb.draw(_recurrent(1000), "large.svg", max_nodes=10**6)),
