@@ -45,7 +45,8 @@ def compare(found, wanted, what):
         return
     for at, (x, y) in enumerate(zip(found, wanted, strict=True)):
         is_alike = np.shape(x) == np.shape(y) and np.asarray(x).dtype.kind == np.asarray(y).dtype.kind
-        if not (is_alike and np.allclose(x, y, 1e-7, 1e-9, equal_nan=True)):
+        is_long = np.asarray(y).dtype == object  # An integer of over 64 bits.
+        if not (is_alike and (np.array_equal(x, y) if is_long else np.allclose(x, y, 1e-7, 1e-9, equal_nan=True))):
             raise DifferenceError(f"{what} gives {x!r} for {y!r}, at position {at}")
 
 
