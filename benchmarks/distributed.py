@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import with_layers
+from benchmarks.frameworks import training_step
 from benchmarks.processes import environment
 from benchmarks.workloads import BATCHES, WORKLOADS
 
@@ -36,17 +37,6 @@ def _seconds(function, arguments):
     return statistics.median(times[2:])
 
 
-def _step(model, optimizer, criterion):
-    def step(x, y):
-        optimizer.zero_grad()
-        loss = criterion(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return step
-
-
 def _batches(workload, rank):
     batches = workload.batches()
     return batches[rank:] + batches[:rank]
@@ -65,7 +55,7 @@ def _on_bibun(workload, folder):
         model = with_layers.build(workload.model, weights, with_layers.Toolkit(nn, bb.Parameter, None, None, None))
         model.load_state_dict(weights)
         optimizer = wrap(optim.Adam(model.parameters(), lr=workload.rate))
-        return bb.compile(_step(model, optimizer, nn.functional.cross_entropy))
+        return bb.compile(training_step(model, optimizer, nn.functional.cross_entropy))
 
     step, batches = make(distributed.data_parallel), _batches(workload, distributed.rank())
     loss = [float(step(*batch).data) for batch in batches][-1]
@@ -93,7 +83,7 @@ def _on_torch(workload, folder):
     model.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
     optimizer = torch.optim.Adam(model.parameters(), lr=workload.rate, fused=True)
     parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    step = _step(parallel, optimizer, nn.functional.cross_entropy)
+    step = training_step(parallel, optimizer, nn.functional.cross_entropy)
     batches = [tuple(map(torch.from_numpy, batch)) for batch in _batches(workload, rank)]
     loss = [step(*batch).item() for batch in batches][-1]
     return rank, {

@@ -32,3 +32,16 @@ CONTENDERS = {
     "numpy": Contender("numpy"),
     "steps-alone": Contender("bibun"),
 }
+
+
+def training_step(model, optimizer, criterion):
+    """It reads the same in bibun and in PyTorch."""
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = criterion(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step

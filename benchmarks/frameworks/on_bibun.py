@@ -4,6 +4,7 @@ import numpy as np
 
 import bibun as bb
 from benchmarks import with_arrays, with_layers
+from benchmarks.frameworks import training_step
 from bibun import nn, optim
 from bibun.nn import functional
 
@@ -45,18 +46,11 @@ def step(workload, contender):
     optimizer = getattr(optim, workload.optimizer)(parameters, lr=workload.rate)
     criterion = functional.cross_entropy if workload.model.classifies else functional.mse_loss
 
-    def train(x, y):
-        optimizer.zero_grad()
-        loss = criterion(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
     def infer(x, y):
         with bb.no_grad():
             return model(x)
 
-    function = infer if workload.inference else train
+    function = infer if workload.inference else training_step(model, optimizer, criterion)
     return bb.compile(function) if contender.compiled else function
 
 

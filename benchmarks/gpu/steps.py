@@ -3,7 +3,7 @@
 import functools
 
 from benchmarks import with_layers
-from benchmarks.frameworks import Contender
+from benchmarks.frameworks import Contender, training_step
 from benchmarks.timing import median_seconds
 
 QUEUED = 64
@@ -19,16 +19,7 @@ def on_bibun(workload, device="cuda"):
     model.to(device)
     optimizer = getattr(optim, workload.optimizer)(parameters, lr=workload.rate)
     criterion = nn.functional.cross_entropy if workload.model.classifies else nn.functional.mse_loss
-
-    @bb.compile
-    def step(x, y):
-        optimizer.zero_grad()
-        loss = criterion(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return step, lambda x: bb.Variable(x).to(device).data
+    return bb.compile(training_step(model, optimizer, criterion)), lambda x: bb.Variable(x).to(device).data
 
 
 def on_torch(workload):
