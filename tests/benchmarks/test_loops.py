@@ -1,4 +1,4 @@
-"""Each program of benchmarks/loops is one native call, with the eager result and a right gradient. None is timed."""
+"""Each program of benchmarks/loops stays native, with the eager result and a right gradient. None is timed."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,10 @@ from benchmarks.loops.__main__ import PROGRAMS
 from hunts.native import assert_native
 
 
-def assert_rolled(compiled):
-    segment, *others = compiled.last_path
-    assert len(others) <= 1  # After a loop that swaps buffers and may break, Python chooses the array that is meant.
-    assert not segment.structure.unrolled
+def assert_rolled(compiled, name):
+    # jacobi swaps its buffers and may break, so after its loop a cut chooses the array that is meant.
+    assert len(compiled.last_path) <= (2 if name == "jacobi" else 1)
+    assert not any(segment.structure.unrolled for segment in compiled.last_path)
     assert_native(*compiled.executables)
 
 
@@ -28,5 +28,5 @@ def test_values_and_gradients(name):
     direction = 1e-6 * np.random.default_rng(1).normal(size=first.shape)
     difference = (loss(first + direction) - loss(first - direction)) / 2
     assert np.vdot(slope(first), direction) == pytest.approx(difference, rel=1e-5, abs=1e-13)
-    assert_rolled(compiled)
-    assert_rolled(slope)
+    assert_rolled(compiled, name)
+    assert_rolled(slope, name)
