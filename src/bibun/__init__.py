@@ -10,6 +10,7 @@ from bibun.autodiff.graph import keep_references
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.old_pickles import OldModuleFinder
 from bibun.ops import devices as _devices
+from bibun.ops import registry as _registry
 from bibun.ops.levels import no_grad
 from bibun.ops.nans import detect_nan
 from bibun.tape.tracing import CompileError
@@ -36,7 +37,7 @@ _HOMES = {
     "viz": ["draw", "formula"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "distributed", "dezero"]
+_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "distributed", "dezero", "scipy"]
 # What someone who comes from PyTorch or JAX looks for here.
 _INSTEAD = {
     "manual_seed": "bb.seed",
@@ -66,6 +67,7 @@ def _upload(data: Any) -> Any:
 
 
 _devices.uploaders["cuda"] = _upload
+_registry.LOADERS["scipy"] = lambda name: getattr(importlib.import_module("bibun.scipy"), name, None)
 
 
 def __getattr__(name: str) -> Any:

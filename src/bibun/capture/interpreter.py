@@ -23,6 +23,7 @@ from bibun.capture.caches import look_up
 from bibun.capture.following import Follower
 from bibun.capture.frames import Abort, Frame
 from bibun.capture.heap import Heap
+from bibun.capture.libraries import call_library
 from bibun.capture.models import MODELS, containers, models
 from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, VIEWS, ArrayMethod, Interpreted
 from bibun.capture.operators import BINARY
@@ -37,7 +38,7 @@ from bibun.capture.values import (
     is_varying,
 )
 from bibun.custom.function import Function
-from bibun.dialect.table import wrappers_in
+from bibun.dialect.table import library_row, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.modes import Setting
 from bibun.ops.recording import running_trace
@@ -144,6 +145,8 @@ class Interpreter(Follower):
             return result
         if (model := MODELS.get(id(function))) is not None:
             return model(self, *args, **kwargs)
+        if (row := library_row(function)) is not None:
+            return call_library(self, row, args, kwargs)
         if kind is types.FunctionType:
             return self._call_function(function, args, kwargs)
         if kind is ArrayMethod:

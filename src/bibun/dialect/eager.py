@@ -20,7 +20,7 @@ from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted, is_data, promote_for
 from bibun.dialect.scopes import Scope, current_scope
-from bibun.dialect.table import ROWS, Function, wrappers_in
+from bibun.dialect.table import ROWS, Function, library_row, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.modes import Setting
@@ -101,8 +101,9 @@ def followed(callee: Any, *args: Any) -> Any:
     if key in _EAGER:
         return _EAGER[key]
     kind = type(callee)
-    if kind is FunctionType:
-        return _function(callee)
+    function: Any
+    if kind is FunctionType and (function := _function(callee)) is not callee:
+        return function
     if kind is MethodType or kind is BuiltinMethodType:
         if type(callee.__self__) is ModuleType and kind is BuiltinMethodType:
             return callee
@@ -117,9 +118,11 @@ def followed(callee: Any, *args: Any) -> Any:
         return callee if function is method else MethodType(function, callee.__self__)
     if kind is functools.partial:
         return functools.partial(followed(callee.func), *callee.args, **callee.keywords)
+    if (row := library_row(callee)) is not None:
+        return row.replacement
     if kind.__call__ is type.__call__:
         return _constructor(callee)
-    if type(method := kind.__call__) is FunctionType and (function := _function(method)) is not method:
+    if type(method := kind.__call__) is FunctionType and (function := followed(method)) is not method:
         return MethodType(function, callee) if _is_instance_method(kind, method) else callee
     return callee
 

@@ -1,10 +1,13 @@
 """The dialect's table: for each callee that would not hand bibun's arrays to bibun, a function that does."""
 
+import functools
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from bibun.ops.operands import resolved
 from bibun.ops.primitive import Wrapper
+from bibun.ops.registry import LOADERS
 
 Function = Callable[..., Any]
 
@@ -18,6 +21,10 @@ class Row(NamedTuple):
     gives_number: bool
     dispatches: bool
     """The callee itself sees to bibun's arrays, unless they are in lists."""
+    implementation: Function | None = None
+    """For another library's callee: what `compile` calls, making the replacement's other choices itself."""
+    is_followed: bool = False
+    """The implementation reads more than its arguments' values, and so gets every call, and is interpreted."""
 
 
 ROWS: dict[int, Row] = {}
@@ -31,6 +38,23 @@ def replacement(callee: Any) -> Function | None:
     """
     row = ROWS.get(id(callee))
     return None if row is None else row.replacement
+
+
+def library_row(callee: Any) -> Row | None:
+    """The row of another library's function or class. The rows of its subpackage are added when that is first met."""
+    kind = type(callee)
+    # SciPy's FFTs are instances of a class in C. Any other object's attributes might run its own code.
+    if kind is FunctionType or issubclass(kind, type) or kind.__module__ == "uarray":
+        _load_rows(str(callee.__module__))
+    row = ROWS.get(id(callee))
+    return row if row is not None and row.implementation is not None else None
+
+
+@functools.cache
+def _load_rows(module: str) -> None:
+    library, subpackage, *_ = f"{module}.".split(".")
+    if library in LOADERS:
+        LOADERS[library](subpackage)
 
 
 def gives_number(callee: Any) -> bool:

@@ -11,6 +11,9 @@ UFUNCS: dict[str, Callable[..., Any]] = {}
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 MAKERS: set[Callable[..., Any]] = set()
 
+LOADERS: dict[str, Callable[[str], Any]] = {}
+"""By another library's name, a function that imports bibun's counterpart of one of its subpackages, if it has one."""
+
 
 def implements(*functions: Callable[..., Any]) -> Callable[[Implementation], Implementation]:
     """Declare a function as the meaning of these NumPy functions or ufuncs for bibun's arrays."""

@@ -1,0 +1,9 @@
+"""`scipy.integrate` for bibun's arrays."""
+
+import scipy.integrate
+
+from bibun.scipy.integrate.samples import cumulative_trapezoid, simpson, trapezoid
+from bibun.scipy.rows import the_rest_of
+
+__all__ = ["cumulative_trapezoid", "simpson", "trapezoid"]
+__getattr__ = the_rest_of(scipy.integrate)
