@@ -101,11 +101,11 @@ def test_where_numpy_goes_by_position_a_series_still_serves():
     np.testing.assert_array_equal(bb.Variable(series).data, series.to_numpy())
 
 
-@pytest.mark.parametrize("other", [np.array([1j]), np.array(["a"]), np.array([1], object)])
-def test_a_constant_that_is_not_plain_and_real_is_refused(other):
+@pytest.mark.parametrize("other", [np.array(["a"]), np.array([1], object)])
+def test_a_constant_that_is_not_numbers_is_refused(other):
     x = bb.Variable(np.ones(1))
     for operation in (lambda: x * other, lambda: other * x):
-        with pytest.raises(TypeError, match=r"complex|real numbers|masked"):
+        with pytest.raises(TypeError, match="expected numbers"):
             operation()
 
 

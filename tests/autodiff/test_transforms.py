@@ -104,7 +104,7 @@ class TestLevels:
 
     def test_a_conversion_that_loses_the_derivative_raises(self, outer, inner):
         with pytest.raises(TypeError, match="lose its gradient"):
-            outer(inner(complex))(1.0)
+            outer(inner(lambda x: x.__complex__()))(1.0)
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,7 @@ ON_ARGUMENTS = {
     "members": (lambda x, it: x * dict(inspect.getmembers(it))["label"], [Scaler(1), Scaler(2)]),
     "identity": (lambda x, p: x * (p is np.inf), [np.inf, float("inf"), np.inf]),
     "complex": (lambda x, z: x * (z * x).real, [X * 1j + 1, X * 1j + 2]),
-    "unsupported": (lambda x, n: np.fft.fft(x * n).real + 1, [1.0, 2.0]),
+    "unsupported": (lambda x, n: np.i0(x * n) + 1, [1.0, 2.0]),
 }
 
 

@@ -145,8 +145,8 @@ def test_every_truncation_and_flipped_byte_is_caught(npz, path):
 
 
 def test_a_later_version_and_an_unknown_dtype_are_named(path):
-    safetensors.numpy.save_file({}, path, {"bibun.version": "2"})
-    with pytest.raises(ValueError, match="version 2"):
+    safetensors.numpy.save_file({}, path, {"bibun.version": "3"})
+    with pytest.raises(ValueError, match="version 3"):
         bb.load(path)
     write_raw(path, "F8_E4M3", [1], b"\0")
     with pytest.raises(ValueError, match="F8_E4M3"):

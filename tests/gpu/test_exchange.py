@@ -36,8 +36,7 @@ def test_an_array_on_the_cpu_is_shared():
     assert np.shares_memory(bb.from_dlpack(x), x)
     with pytest.raises(TypeError, match="list does not support DLPack"):
         bb.from_dlpack([1.0])
-    with pytest.raises(TypeError, match="complex"):
-        bb.from_dlpack(x * 1j)
+    assert bb.from_dlpack(np.full(2, 1j)).tolist() == [1j, 1j]
 
 
 @real

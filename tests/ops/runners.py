@@ -40,7 +40,7 @@ def assert_same(actual, expected, dtype=np.float64):
     assert len(actual) == len(expected)
     for position, (ours, theirs) in enumerate(zip(map(np.asarray, actual), map(np.asarray, expected), strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"result {position}"
-        tolerance = 2e-5 if np.float32 in (dtype, theirs.dtype) else 1e-12
+        tolerance = 2e-5 if {np.dtype(dtype).char, theirs.dtype.char} & set("fF") else 1e-12
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance / 10, err_msg=f"result {position}")
 
 

@@ -29,6 +29,7 @@ def changed(x, change):
 NAMES = {
     "np": np,
     "la": np.linalg,
+    "fft": np.fft,
     "special": scipy.special,
     "sliding_window_view": sliding_window_view,
     "assigned": assigned,
@@ -189,6 +190,11 @@ np.zeros_like(A, subok=False), np.array(A, copy=True, like=A), A.astype(float, o
 np.polyval(u, A), np.polyval([2, 0, 1], s), np.polyval(v, knots), np.polyval(A, v)
 np.ediff1d(A), np.ediff1d(v, u, 0), np.geomspace(p, vp, 4), np.geomspace(-2, -p, 3, False), special.beta(cp, P)
 A.flat[::4], A.T.flat[i], A.flat[3], list(c.flat), changed(Q, lambda x: x.T.flat.__setitem__(at[1:4], u))
+np.angle(A + 0.3j), np.angle(v, True), np.sort_complex(v), np.abs(np.exp(1j * A) + c) ** 2, (A + 1j * c).imag
+fft.fft(A), fft.ifft(A, 4, 0, "ortho"), fft.rfft(A, 6), fft.irfft(A), fft.irfft(A, 5, 0, "forward"), fft.hfft(v)
+fft.ihfft(v), fft.fft2(T), fft.ifft2(A, (4, 2)), fft.rfft2(A), fft.irfft2(A), fft.fftshift(A), fft.ifftshift(A, 1)
+fft.fftn(T, axes=(0, 2)), fft.ifftn(A), fft.rfftn(T, (2, 4), (2, 0)), fft.irfftn(T, norm="ortho"), fft.fft(s[None])
+la.eigvals(Q + 1j * shift), la.eig(R + 1j * Q)
 np.piecewise(u, [mask], [np.sin, 2]), np.piecewise(A, [grid, ~grid], [lambda x: x - x.mean(), np.exp])
 """
 
@@ -196,6 +202,7 @@ np.piecewise(u, [mask], [np.sin, 2]), np.piecewise(A, [grid, ~grid], [lambda x: 
 EAGER_LINES = r"""
 A[A > 0], np.nonzero(np.round(A)), np.flatnonzero(np.round(A)), np.argwhere(np.round(A)), np.where(np.round(v))
 assigned(A, A > 0, 2 * A[A > 0]), np.repeat(u, n), np.round(v).nonzero(), A.compress(u > 0, 0)
+la.eig(R), la.eigvals(Q + Q.T), np.real_if_close(A + 0j), np.real_if_close(A + 1j)
 """
 
 SAMPLES = [
@@ -226,12 +233,14 @@ class Sample:
         self.integers = [name for name in INTEGERS if name in words]
 
     def arguments(self, dtype=np.float64, seed=0):
-        """The float arrays, then the integer ones."""
+        """The float or complex arrays, then the integer ones."""
         arrays = []
         for name in self.floats:
             rng = np.random.default_rng([seed, *name.encode()])
             signs = 1 if "p" in name.lower() else rng.choice([-1, 1], SHAPES[name])
             arrays.append(np.array(rng.uniform(0.1, 0.9, SHAPES[name]) * signs, dtype))
+            if arrays[-1].dtype.kind == "c":
+                arrays[-1].imag = rng.uniform(-0.9, 0.9, SHAPES[name])
         return arrays + [INTEGERS[name].copy() for name in self.integers]
 
     def __call__(self, *arrays):

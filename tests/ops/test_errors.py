@@ -11,7 +11,7 @@ from ops.runners import WRAPPED, through_tape
 import bibun as bb
 
 MISTAKES = [
-    (lambda x: np.fft.fft(x), TypeError, "numpy.fft.fft"),
+    (lambda x: np.i0(x), TypeError, "numpy.i0"),
     (lambda x: scipy.special.jv(1, x), TypeError, "jv"),
     (lambda x: np.add.reduceat(x, [0]), TypeError, "np.add.reduceat"),
     (lambda x: np.multiply.at(x, [0], 2), TypeError, "np.multiply.at"),
@@ -21,9 +21,9 @@ MISTAKES = [
     (lambda x: np.cov(x, fweights=[1, 2, 3]), TypeError, "numpy.cov with the keyword 'fweights'"),
     (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), TypeError, "reflect_type='odd'"),
     (lambda x: np.pad(x, 1, "edge", constant_values=1), ValueError, "constant_values"),
-    (lambda x: x * 1j, TypeError, "complex"),
-    (lambda x: x.astype(complex), TypeError, "complex"),
-    (lambda x: x.mean(dtype=complex), TypeError, "complex"),
+    (lambda x: np.fft.rfft(x * 1j), TypeError, "real numbers, but got complex128"),
+    (lambda x: np.fft.fft(x, 0), ValueError, "at least one point"),
+    (lambda x: np.quantile(x * 1j, 0.5), TypeError, "real numbers, but got complex128"),
     (lambda x: x * np.ma.masked_less([1, 2, 3], 2), TypeError, "masked"),
     (lambda x: x + np.ones(2), ValueError, r"\(2, ?3\).*\(2,\)"),
     (lambda x: x @ x, ValueError, r"\(2, 3\) and \(2, 3\)"),

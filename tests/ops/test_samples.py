@@ -32,10 +32,12 @@ def as_loss(sample, integers):
     """One curved number that depends on every element of every float result."""
 
     def loss(floats):
-        total = 0 * np.sum(floats[0])
+        total = 0 * np.sum(floats[0]).real
         for position, result in enumerate(sample(*floats, *integers)):
+            if np.result_type(result).kind == "c":
+                result = np.real(result * (0.8 + 0.6j))
             if np.result_type(result).kind == "f":
-                weights = np.random.default_rng(position).uniform(0.5, 1.5, np.shape(result)).astype(floats[0].dtype)
+                weights = np.random.default_rng(position).uniform(0.5, 1.5, np.shape(result)).astype(total.dtype)
                 total = total + np.sum(np.arctan(result) * weights)
         return total
 
@@ -49,7 +51,7 @@ def problem(sample, dtype=np.float64):
 
 
 def along(gradients, direction):
-    return sum(np.sum(gradient * step) for gradient, step in zip(gradients, direction, strict=True))
+    return sum(np.sum(gradient.conj() * step).real for gradient, step in zip(gradients, direction, strict=True))
 
 
 def difference(function, point, direction):
@@ -58,7 +60,7 @@ def difference(function, point, direction):
 
 
 def test_every_registered_function_has_a_sample():
-    names = re.findall(r"\b(?:np|la|special)\.\w+|sliding_window_view", " ".join(SAMPLES + EAGER_SAMPLES))
+    names = re.findall(r"\b(?:np|la|fft|special)\.\w+|sliding_window_view", " ".join(SAMPLES + EAGER_SAMPLES))
     sampled = {eval(name, dict(NAMES)) for name in names} - {np.nan, np.inf}
     assert FUNCTIONS.keys() - sampled == set()
     assert UFUNCS.keys() - {function.__name__ for function in sampled if isinstance(function, np.ufunc)} == set()

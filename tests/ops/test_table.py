@@ -12,7 +12,7 @@ from bibun.ops.registry import FUNCTIONS, UFUNCS
 PAGE = Path(__file__).parents[2] / "docs" / "numpy.md"
 TABLE = re.compile(r"(?<=\| Family \| Functions \|\n\|---\|---\|\n)(\|.*\n)*")
 FAMILIES = {
-    "Ufuncs": ["slopes", "cones", "elementwise", "ufuncs"],
+    "Ufuncs": ["slopes", "cones", "elementwise", "complex_parts", "ufuncs"],
     "Other elementwise": ["selection"],
     "`scipy.special`": ["special"],
     "Reductions and scans": ["reductions", "statistics"],
@@ -24,14 +24,19 @@ FAMILIES = {
     "Making": ["makers"],
     "Products": ["products", "einsum"],
     "Linear algebra": ["linalg"],
+    "Fourier transforms": ["fft"],
     "Signals": ["signals"],
     "Questions": ["queries"],
 }
 
 
+def name_of(function):
+    return "".join(f"{name}." for name in ("linalg", "fft") if name in function.__module__) + function.__name__
+
+
 def table():
     family_of = {module: family for family, modules in FAMILIES.items() for module in modules}
-    functions = [("linalg." * ("linalg" in key.__module__) + key.__name__, value) for key, value in FUNCTIONS.items()]
+    functions = [(name_of(key), value) for key, value in FUNCTIONS.items()]
     rows = {family: [] for family in FAMILIES}
     for name, implementation in [*UFUNCS.items(), *functions]:
         rows[family_of[implementation.__module__.rpartition(".")[2]]].append(f"`{name}`")

@@ -12,7 +12,7 @@ from bibun.autodiff.graph import Node
 from bibun.ops import nans
 from bibun.ops.cotangents import Cotangent, Mask, Sparse, union
 from bibun.ops.primitive import Shape, Value
-from bibun.ops.shaping import as_dtype, sum_to
+from bibun.ops.shaping import as_dtype, derivative_as, sum_to
 
 
 def backpropagate(
@@ -83,7 +83,7 @@ class _Sums:
             if part.shape != node.shape:
                 part, mask = sum_to(part, node.shape), mask and Mask(partial(_any_to, node.shape), mask)
             if part.dtype is not node.dtype:
-                part = as_dtype(part, node.dtype)
+                part = derivative_as(part, node.dtype)
             totals[node] = (part, mask) if total is None else (total[0] + part, union(total[1], mask))
 
     def _writable(self, node: Node, array: np.ndarray) -> np.ndarray:

@@ -8,15 +8,15 @@ from bibun.autodiff import nesting
 from bibun.autodiff.variable import Variable
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
-from bibun.ops.shaping import as_dtype, cast, row_major, spread_to
+from bibun.ops.shaping import as_dtype, cast, derivative_as, row_major, spread_to
 from bibun.ops.views import as_array
 
 
 def is_numeric(x: Any) -> bool:
     """Whether it is an array or a number that primitives take."""
     if isinstance(x, np.ndarray | np.generic):
-        return x.dtype.kind in "fiub"
-    return isinstance(x, Wrapper | float | int)
+        return x.dtype.kind in "fciub"
+    return isinstance(x, Wrapper | float | int | complex)
 
 
 def entering(x: Any) -> Value:
@@ -52,4 +52,4 @@ def fresh_derivative(derivative: Value, like: Value) -> Value:
 def fitted(derivative: Value, like: Value) -> Value:
     """The derivative, in the shape and dtype of the value that it belongs to."""
     shape, dtype, _ = type_of(like)
-    return None if derivative is None or dtype.kind != "f" else spread_to(as_dtype(derivative, dtype), shape)
+    return None if derivative is None or dtype.kind not in "fc" else spread_to(derivative_as(derivative, dtype), shape)

@@ -99,7 +99,7 @@ class Dual(nesting.Transformed):
         return results if primitive.multiple else results[0]
 
     def _sum_of_parts(self, parts: Sequence[tuple[Value, Value]]) -> Value:
-        live = [(y, flag) for y, flag in parts if y.dtype.kind == "f" and y.tangent is not None]
+        live = [(y, flag) for y, flag in parts if y.dtype.kind in "fc" and y.tangent is not None]
         if not live:
             return parts[0][0]
         tangent = reduce(np.add, (y.tangent if flag is True else np.where(flag, y.tangent, 0) for y, flag in live))

@@ -26,7 +26,7 @@ def linearize(
         arguments = list(primals)
         leaves: dict[Node, int] = {}
         for position, x in enumerate(primals):
-            if (wanted is None or wanted[position]) and type_of(x).dtype.kind == "f":
+            if (wanted is None or wanted[position]) and type_of(x).dtype.kind in "fc":
                 arguments[position] = Variable.wrap(entering(x), level)
                 arguments[position]._own(leaf := Node(None, {}, ()))
                 leaves[leaf] = position

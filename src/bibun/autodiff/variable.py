@@ -21,6 +21,7 @@ from bibun.autodiff.backward import backpropagate
 from bibun.autodiff.graph import Node, picked, record, saved
 from bibun.ops import devices, levels, nans, path_conditions
 from bibun.ops.array import Array
+from bibun.ops.complex_parts import conj
 from bibun.ops.cones import MAGNITUDES, squared_magnitude
 from bibun.ops.conversions import refused_conversion
 from bibun.ops.elementwise import add, divide, multiply, stop_gradient, subtract
@@ -44,7 +45,7 @@ from bibun.ops.views import Origin, RunTimeView, as_array, family
 from bibun.ops.windows import Region, place
 
 _new = object.__new__
-_CONSTANTS = PLAIN | {float, int}
+_CONSTANTS = PLAIN | {float, int, complex}
 
 
 class LazyGradient:
@@ -79,7 +80,7 @@ def _arithmetic(primitive: Primitive) -> tuple[Callable[[Any, Any], Value], Call
                 z = evaluate(x, y)
             except TypeError:  # `operand` has a clearer error for a constant of the wrong kind.
                 z = None
-            if type(z) in PLAIN and z.dtype.kind == "f":
+            if type(z) in PLAIN and z.dtype.kind in "fc":
                 reads_left, reads_right, reads_result, wanted = plan
                 kept = [
                     saved(x, x is a or a._exposed) if reads_left else first or placeholder(x),
@@ -97,7 +98,7 @@ def _arithmetic(primitive: Primitive) -> tuple[Callable[[Any, Any], Value], Call
 class Variable(Array):
     """An array that remembers how it was computed, so that `backward` can find gradients.
 
-    Float data is differentiable unless `requires_grad=False`. An ndarray is wrapped, not copied.
+    Float and complex data is differentiable unless `requires_grad=False`. An ndarray is wrapped, not copied.
     """
 
     __slots__ = ("_computed", "_exposed", "_grad", "_name", "_node", "_spent", "_value", "level")
@@ -130,7 +131,7 @@ class Variable(Array):
             self._value, self.level = data.snapshot(), innermost + 1
         else:
             self.data = data
-        self.requires_grad = self.dtype.kind == "f" if requires_grad is None else requires_grad
+        self.requires_grad = self.dtype.kind in "fc" if requires_grad is None else requires_grad
         if inside and self.requires_grad:
             self.level = innermost + 1
 
@@ -167,7 +168,7 @@ class Variable(Array):
             node.result = node.result or tuple(map(type_of, result))
         else:
             result = primitive.evaluate(*values, **params) if plain else primitive(*values, **params)
-            if recording and result.dtype.kind == "f" and primitive is not stop_gradient:
+            if recording and result.dtype.kind in "fc" and primitive is not stop_gradient:
                 node = record(primitive, operands, params, values, parents, result, wanted)
         if detecting():
             nans.check_result(primitive, operands, result)
@@ -232,7 +233,7 @@ class Variable(Array):
         for index, result in enumerate(results):
             if isinstance(result, ArrayType) or result.dtype.kind == "b":
                 wrapped.append(snapshot(result))
-            elif node is not None and result.dtype.kind == "f":
+            elif node is not None and result.dtype.kind in "fc":
                 wrapped.append(self._wrap_result(result, picked(node, index)))
             else:
                 wrapped.append(constant := self.wrap(result, self.level))
@@ -269,9 +270,11 @@ class Variable(Array):
     def _new_gradients(self, root: Node, retain_grad: bool, create_graph: bool) -> dict["Variable", "Variable"]:
         level, preset = self.level, self.grad
         if preset is None:
+            if self.dtype.kind == "c":
+                raise TypeError("backward() needs a real loss, but this is complex; take its .real, or its abs.")
             seed = np.ones(root.shape, self.dtype) if root.shape else np.array(1, self.dtype)
         else:
-            seed = preset.snapshot() if create_graph else snapshot(preset._value)
+            seed = conj(preset.snapshot() if create_graph else snapshot(preset._value))
         conditions = paths.conditions(root) if isinstance(self._value, Wrapper) and not level else {}
         walk = backpropagate(
             [(root, self._adopted(seed), None)], self._attach if create_graph else None, not retain_grad
@@ -282,6 +285,8 @@ class Variable(Array):
             owner = None if node.owner is None else node.owner()
             if owner is None or owner._node is None or (conditions and conditions[node] is False):
                 continue
+            if node.dtype.kind == "c":
+                gradient = conj(gradient)
             # A Variable that was frozen and thawed between two uses has two leaves.
             earlier = found.get(owner, None if node is root and owner is self else owner.grad)
             if earlier is not None:
@@ -348,7 +353,7 @@ class Variable(Array):
     def requires_grad(self, required: bool) -> None:
         if not required:
             self._node = None
-        elif self.dtype.kind != "f":
+        elif self.dtype.kind not in "fc":
             raise TypeError(f"only float data has gradients, but this is {self.dtype}; convert it with astype.")
         elif self._node is None:
             self._computed = False
@@ -398,7 +403,7 @@ class Variable(Array):
         node = self._node  # It keeps its place in the graph, unless its type changes.
         if node is not None and (node.shape != data.shape or node.dtype != data.dtype):
             node.owner = self._node = self._grad = None
-            self.requires_grad = data.dtype.kind == "f"
+            self.requires_grad = data.dtype.kind in "fc"
 
     def concretize(self) -> Value:
         ended = self._in_transform and self.level not in nesting.running
@@ -554,7 +559,7 @@ class Variable(Array):
             shown = repr(self._value)
         else:
             shown = np.array2string(np.asarray(self._value), separator=", ", prefix=prefix)
-            shown += "" if self.dtype in (np.float64, np.int64, bool) else f", dtype={self.dtype}"
+            shown += "" if self.dtype in (np.float64, np.complex128, np.int64, bool) else f", dtype={self.dtype}"
         return prefix + shown + ("" if self._name is None else f", name={self._name!r}") + ")"
 
     def __format__(self, spec: str) -> str:

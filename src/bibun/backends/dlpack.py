@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.operands import real_array
+from bibun.ops.operands import numeric_array
 
 _CPU, _PINNED = 1, 3
 
@@ -17,7 +17,7 @@ def from_dlpack(array: Any) -> Any:
     if not hasattr(array, "__dlpack_device__"):
         raise TypeError(f"a {type(array).__name__} does not support DLPack; pass an array, or a Variable's .data.")
     if array.__dlpack_device__()[0] in (_CPU, _PINNED):
-        return real_array(np.from_dlpack(array))
+        return numeric_array(np.from_dlpack(array))
     from bibun.backends.cuda.arrays import borrow  # Most programs never need the GPU's modules.
 
     return borrow(array)

@@ -146,7 +146,7 @@ class Backward(Primitive):
                 used.add(index)
             elif index in unused or not unused.isdisjoint(step.operands):
                 unused.add(index)
-                if not step.primitive.multiple and step.type.dtype.kind == "f":
+                if not step.primitive.multiple and step.type.dtype.kind in "fc":
                     steps[index] = Step(constant, (), {"value": np.zeros(*step.type[:2])}, step.type)
         reached = [index not in unused for index in self._gradients]
         flags = [index for each in self._conditions.values() for index in compress(each, given)]

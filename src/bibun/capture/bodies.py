@@ -511,7 +511,7 @@ class _Tracer:
         return bool(shared)
 
     def _operand(self, x: Value, dtype: np.dtype) -> Value:
-        if self.job.is_python and type(x) is int and dtype.kind == "f" and float(x) != x:
+        if self.job.is_python and type(x) is int and dtype.kind in "fc" and float(x) != x:
             raise Unsettled(f"{self.job.name} would have to round {x} to a float.", user_site())
         return as_dtype(_value(x) if self.under else x, dtype)
 

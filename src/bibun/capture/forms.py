@@ -89,7 +89,7 @@ def answer_as_eager(trace: Trace, given: Mapping[int, Value], carries: Sequence[
 
     `given` has what each argument stands for, by its node. A carry may become a Variable in a later step.
     """
-    weak, floats = weakref.proxy(trace), {index for index in carries if trace.nodes[index].type.dtype.kind == "f"}
+    weak, floats = weakref.proxy(trace), {index for index in carries if trace.nodes[index].type.dtype.kind in "fc"}
 
     def eager_type(index: int) -> type | None:
         tape = weak.finish([])
@@ -109,7 +109,7 @@ def numeric(leaves: Sequence[Any], name: str) -> list[Value]:
     for leaf in leaves:
         if not is_numeric(leaf):
             raise TypeError(
-                f"{name} must be real arrays or numbers, in tuples, lists or dicts, but holds a {type(leaf).__name__}"
+                f"{name} must be arrays or numbers, in tuples, lists or dicts, but holds a {type(leaf).__name__}"
                 f"{f' of dtype {leaf.dtype}' if isinstance(leaf, np.ndarray) else ''}. Let the function capture it."
             )
     return list(leaves)

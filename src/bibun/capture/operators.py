@@ -163,8 +163,8 @@ class Operators(Attributes):
         """An integer that varies is lifted only where it could not have overflowed the other's dtype."""
         if type(value) is Symbol and self.may_lift(value) and isinstance(value.value, int | np.integer):
             dtype = getattr(partner, "dtype", None) if isinstance(partner, np.ndarray | Wrapper) else None
-            if dtype is not None and (dtype.kind == "f" or dtype == np.int64) and abs(int(value.value)) < 2**53:
-                return self.heap.lift(value, as_float=dtype.kind == "f")
+            if dtype is not None and (dtype.kind in "fc" or dtype == np.int64) and abs(int(value.value)) < 2**53:
+                return self.heap.lift(value, as_float=dtype.kind in "fc")
         if isinstance(value, int | float) and self.heap.is_shared(value) and not _overrides_operators(type(value)):
             value = self.heap.query(float.__float__ if isinstance(value, float) else int.__int__, value)
         return self.prepare(value, lift=True)

@@ -69,7 +69,7 @@ def is_constant(value: Any) -> bool:
 def is_plain_array(value: Any) -> bool:
     """Whether it is an ndarray of real numbers, or of a subclass that computes as ndarrays do."""
     kind = type(value)
-    if not issubclass(kind, np.ndarray) or value.dtype.char not in "?bBhHiIlLqQefd":
+    if not issubclass(kind, np.ndarray) or value.dtype.char not in "?bBhHiIlLqQefdFD":
         return False
     return kind is np.ndarray or computes_as_ndarray(kind)
 

@@ -126,7 +126,7 @@ def _walk(tape: Tape, tags: Sequence[Any], within: Callable[[Any, list[Any]], Se
         if node.primitive.has_paths(node.params):
             # It may have no operands, or be there only to print or raise.
             found[index] = within(node, given) if given and node.type else [blank] * len(node.type)
-        elif not node.primitive.multiple and node.type.dtype.kind != "f":
+        elif not node.primitive.multiple and node.type.dtype.kind not in "fc":
             found[index] = blank
         elif node.primitive is pick and (whole := tape.nodes[node.operands[0]]).primitive.has_paths(whole.params):
             found[index] = given[0][node.params["index"]]

@@ -145,7 +145,7 @@ class BackwardLoop:
         inputs = [*self.carries, *self.slices, *plan.inputs[plan.carried + plan.scanned :]]
         # A seed that is not given is zero, and so is all that comes from such seeds alone.
         idle = [index for index in sorted(plan.backward - self.live) if not nodes[index].primitive.multiple]
-        idle = [index for index in idle if nodes[index].type.dtype.kind == "f"]
+        idle = [index for index in idle if nodes[index].type.dtype.kind in "fc"]
         carries = list(compress(self.cotangents[: plan.carried], self.seeded))
         ends = [*carries, *(term for terms in self.running.values() for term in terms), *self.rows]
         part = tapes.section(plan.joint, [*inputs, *idle], ends, self.live.intersection(tapes.effects(plan.joint)))

@@ -58,7 +58,7 @@ def dependents(tape: Tape, flags: Iterable[bool], *, differentiable: bool = Fals
     found = set(compress(tape.inputs, flags))
     for index, node in enumerate(tape.nodes):
         operands: Iterable[int] = node.operands
-        if differentiable and not node.primitive.multiple and node.type.dtype.kind != "f":
+        if differentiable and not node.primitive.multiple and node.type.dtype.kind not in "fc":
             continue
         if differentiable and isinstance(node.primitive, Elementwise):
             operands = compress(operands, (slope is not None for slope in node.primitive.slopes))

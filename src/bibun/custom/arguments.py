@@ -62,4 +62,4 @@ def _is_sequence(x: Any) -> bool:
 
 
 def _is_numbers(x: Any) -> bool:
-    return all(map(_is_numbers, x)) if type(x) in (tuple, list) else type(x) in (float, int, bool)
+    return all(map(_is_numbers, x)) if type(x) in (tuple, list) else type(x) in (float, int, bool, complex)

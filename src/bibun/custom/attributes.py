@@ -62,7 +62,7 @@ def take_arrays(
         elif is_taken(x):
             is_users = isinstance(x, Variable) and not x._in_transform
             leaves[index] = Slot(start + len(arrays), Variable if is_users else type(x))
-            if id(x) not in old and (type(x) is float or x.dtype.kind == "f"):
+            if id(x) not in old and (type(x) is float or x.dtype.kind in "fc"):
                 new_floats.append(len(arrays))
             arrays.append(np.float64(x) if type(x) is float else operand(x) if isinstance(x, Forwarding) else x)
     return Attributes(structure, leaves), arrays, new_floats

@@ -11,7 +11,7 @@ from bibun.autodiff.batched import Batched
 from bibun.autodiff.nesting import read_only
 from bibun.ops.calling import calling_through
 from bibun.ops.modes import Setting
-from bibun.ops.operands import array_operand, real_array, without_derivatives
+from bibun.ops.operands import array_operand, numeric_array, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
 from bibun.ops.recording import recording, running_trace
 from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, user_site
@@ -146,7 +146,7 @@ class Examples:
 
 def _real_results(function: Callable[..., Sequence[Value]], operands: Sequence[Value]) -> list[np.ndarray]:
     """A write into an operand would be lost, or land in a compiled step's own memory."""
-    return [real_array(y).copy() for y in function(*map(read_only, operands))]
+    return [numeric_array(y).copy() for y in function(*map(read_only, operands))]
 
 
 def _types(operands: Sequence[Value]) -> tuple[ArrayType, ...]:
@@ -159,7 +159,7 @@ def _example(x: Value) -> np.ndarray:
         return _example(x.value)[0]
     if not isinstance(x, Wrapper):
         return x
-    if x.dtype.kind != "f":
+    if x.dtype.kind not in "fc":
         return np.zeros(x.shape, x.dtype)
     # They rise, as a grid would; and a square matrix is symmetric and positive definite.
     values = np.linspace(0.25, 0.75, type_of(x).size).reshape(x.shape)

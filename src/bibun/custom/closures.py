@@ -39,7 +39,7 @@ def closes_over_values(outputs: Sequence[Value], inputs: Sequence[Value], settin
 def converted(name: str, both: Both, inputs: Sequence[Value], outputs: Sequence[Value]) -> Sequence[Value] | None:
     """The outputs with all their derivatives, or None if the user's code cannot be traced or does not repeat itself."""
     count, width = len(inputs), len(outputs)
-    floats = [x.dtype.kind == "f" for x in inputs]
+    floats = [x.dtype.kind in "fc" for x in inputs]
 
     def on_stand_ins(*values: Value) -> list[Value]:
         again, gradients = both(values[:count], values[count : count + width], values[count + width :])

@@ -12,7 +12,7 @@ from bibun.custom.closures import closes_over_values, converted
 from bibun.custom.rules import PassThrough, first_order_only, users_name
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.operands import array_operand, float_operand, operand
+from bibun.ops.operands import array_operand, inexact_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of
 from bibun.ops.shaping import as_dtype, batch_all
 from bibun.ops.slopes import Elementwise, Slope, common_dtype
@@ -80,11 +80,11 @@ def _floats(arguments: Sequence[Any]) -> list[Value]:
     """The operands in one float dtype, which is also the result's."""
     operands = list(map(operand, arguments))
     dtype = common_dtype(*map(type_of, operands))
-    return [float_operand(as_dtype(x, dtype)) for x in operands]
+    return [inexact_operand(as_dtype(x, dtype)) for x in operands]
 
 
 def _as_slope(slope: Any, count: int, label: str) -> Slope:
-    if slope is None or isinstance(slope, int | float):
+    if slope is None or isinstance(slope, int | float | complex):
         return slope
     if not callable(slope):
         raise TypeError(f"the slope of {label} must be a function or a number, but is {slope!r}.")

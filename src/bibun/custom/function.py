@@ -18,9 +18,10 @@ from bibun.custom.callbacks import Callback, Examples, attempt
 from bibun.custom.closures import closes_over_values, converted, is_differentiated, repeats
 from bibun.custom.instances import assigned, call_method, keep_changes, private_copy, refuse_lasting_changes
 from bibun.custom.rules import CustomRule, Rematerialized, filled, users_name
+from bibun.ops.complex_parts import conj
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of
+from bibun.ops.primitive import NUMBERS, ArrayType, Value, Wrapper, snapshot, type_of
 from bibun.ops.random import refusing_draws
 from bibun.tape.tracing import Traced, cutting_observer, record
 from bibun.trees import flatten
@@ -122,13 +123,14 @@ class Call(NamedTuple):
         nested = any(isinstance(x, Wrapper) and x.level >= 0 for x in values)
         with nesting.transform_level() if nested else nullcontext(-1) as level:
             function, count = private_copy(self.after), self.input_count
-            variables = [Variable.wrap(x, level + 1) for x in values[: 2 * output_count + count]]
+            given = [*map(conj, values[:output_count]), *values[output_count : 2 * output_count + count]]
+            variables = [Variable.wrap(x, level + 1) for x in given]
             vars(function).update(self.attributes.filled(values[output_count:], _wrapper(level + 1)))
             inputs, outputs = variables[output_count : output_count + count], variables[output_count + count :]
             vars(function).update(inputs=self.inputs.filled(inputs), outputs=self.outputs.filled(outputs))
             returned = call_method(function, "backward", self.outputs.filled(variables[:output_count]))
             parts = self.inputs.gradients_in(returned, f"{self.name}.backward")
-            parts = [None if x is None else snapshot(leaving(x, level)) for x in parts]
+            parts = [None if x is None else conj(snapshot(leaving(x, level))) for x in parts]
         for position, (part, x) in enumerate(zip(parts, values[output_count:], strict=False)):
             if part is not None and not _broadcasts_to(x.shape, part.shape):
                 raise ValueError(
@@ -196,7 +198,7 @@ def _run(function: Function, form: Form, values: Sequence[Value], watched: bool 
     if not outputs or any(tree is None for tree in trees):
         raise TypeError(f"{type(function).__name__}.forward must return an array or a tuple of them, not {returned}.")
     held = set(map(id, flatten(vars(after))[0]))
-    known = {id(y): len(values) + index for index, y in enumerate(outputs) if type(y) not in (bool, int, float)}
+    known = {id(y): len(values) + index for index, y in enumerate(outputs) if type(y) not in NUMBERS}
     known |= {id(x): index for index, x in enumerate(given) if id(x) in held and _is_unchanged(x, values[index])}
     attributes, kept, derived = take_arrays(vars(after), len(values) + len(outputs), known, set(map(id, old)))
     stateful = bool(held.difference(map(id, old)) or assigned(before, after))

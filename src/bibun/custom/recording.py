@@ -60,7 +60,7 @@ class Recorded(nesting.Transformed):
         if primitive is stop_gradient:
             return result
         varies = any(x.index is not None if recording.owns(x) else isinstance(x, Wrapper) for x in operands)
-        floats = any(y.dtype.kind == "f" for y in (result if primitive.multiple else [result]))
+        floats = any(y.dtype.kind in "fc" for y in (result if primitive.multiple else [result]))
         if varies and floats and self.level > paused():
             index = recording.add(primitive, list(map(recording.index_of, operands)), params)
         if not primitive.multiple:
@@ -70,7 +70,7 @@ class Recorded(nesting.Transformed):
 
     def _wrap(self, value: Value, index: int | None) -> Value:
         kind = value.dtype.kind
-        return value if kind == "b" else Recorded(value, index if kind == "f" else None, self.recording)
+        return value if kind == "b" else Recorded(value, index if kind in "fc" else None, self.recording)
 
     def sources(self) -> Sequence[Value]:
         return self.recording.operands

@@ -15,7 +15,7 @@ from bibun.autodiff.reverse import linearize
 from bibun.control import dependence, tapes
 from bibun.ops.primitive import ArrayType, Params, Primitive, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.registry import UFUNCS
-from bibun.ops.shaping import as_dtype, reduce_sum, sum_to
+from bibun.ops.shaping import derivative_as, reduce_sum, sum_to
 from bibun.tape.tracing import record
 
 Rule = Callable[[Sequence[Value], Sequence[bool], Sequence[Value], Sequence[Value]], Sequence[Value]]
@@ -125,7 +125,7 @@ class CustomRule(CustomDerivative):
 
         def try_rule(*values: Value) -> list[Value]:
             results, inputs = values[:count], values[count:]
-            gradients = self.rule(results, [x.dtype.kind == "f" for x in inputs], inputs, results)
+            gradients = self.rule(results, [x.dtype.kind in "fc" for x in inputs], inputs, results)
             found.extend(gradient is not None for gradient in gradients)
             return []
 
@@ -181,7 +181,9 @@ def first_order_only(name: str, derivative: Value, inputs: Sequence[Value]) -> V
 def filled(gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value]) -> list[Value]:
     """The wanted gradients alone, each with its operand's shape and dtype."""
     pairs = compress(zip(gradients, operands, strict=True), wanted)
-    return [zeros(x) if gradient is None else as_dtype(sum_to(gradient, x.shape), x.dtype) for gradient, x in pairs]
+    return [
+        zeros(x) if gradient is None else derivative_as(sum_to(gradient, x.shape), x.dtype) for gradient, x in pairs
+    ]
 
 
 def users_name(name: str) -> str:

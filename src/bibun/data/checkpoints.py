@@ -12,9 +12,11 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.data.array_files import STORABLE, read_arrays
 from bibun.data.replacing import replacing
+from bibun.ops.complex_parts import join
 from bibun.ops.devices import DeviceArray
 
-VERSION = 1
+VERSION = 2
+"""It added complex numbers. A file without them is written as version 1."""
 _FIELDS = ("bibun.version", "bibun.structure", "bibun.crc32")
 
 
@@ -32,7 +34,8 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         structure = json.dumps(_describe(state, (), arrays), separators=(",", ":"))
     except RecursionError:
         raise ValueError("the state contains itself, or is nested hundreds of levels deep.") from None
-    metadata = dict(zip(_FIELDS, (str(VERSION), structure, _checksum(structure, arrays)), strict=True))
+    version = VERSION if '{"complex":' in structure else 1
+    metadata = dict(zip(_FIELDS, (str(version), structure, _checksum(structure, arrays)), strict=True))
     with replacing(path) as draft:
         try:
             safetensors.numpy.save_file(arrays, draft, metadata)
@@ -50,7 +53,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     version, structure, checksum = (metadata.get(field, "") for field in _FIELDS)
     if version.isdecimal() and int(version) > VERSION:
         raise ValueError(f"{path} has format version {version}, but this bibun reads up to {VERSION}; upgrade bibun.")
-    if version != str(VERSION) or checksum != _checksum(structure, arrays):
+    if version not in ("1", "2") or checksum != _checksum(structure, arrays):
         raise ValueError(f"{path} is corrupt: its contents do not match the checksum and version saved with them.")
     try:
         return _rebuild(json.loads(structure), arrays)
@@ -64,6 +67,9 @@ def _describe(value: Any, keys: tuple[Any, ...], arrays: dict[str, np.ndarray]) 
         value = value.data
     if isinstance(value, DeviceArray):
         value = np.asarray(value)
+    if isinstance(value, complex | np.ndarray | np.number) and np.iscomplexobj(value) and not hasattr(value, "mask"):
+        form = "array" if isinstance(value, np.ndarray) else "scalar" if isinstance(value, np.generic) else "number"
+        return {"complex": _set_aside(np.stack([value.real, value.imag], -1), keys, arrays), "as": form}
     if isinstance(value, np.ndarray | np.number | np.bool_):
         return {"array" if isinstance(value, np.ndarray) else "scalar": _set_aside(value, keys, arrays)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -88,7 +94,7 @@ def _describe(value: Any, keys: tuple[Any, ...], arrays: dict[str, np.ndarray]) 
 def _set_aside(value: Any, keys: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> str:
     if value.dtype.name not in STORABLE.values() or hasattr(value, "mask"):
         kind = "a masked array" if hasattr(value, "mask") else f"an array of dtype {value.dtype}"
-        raise ValueError(f"cannot save {_place(keys)}, {kind}; convert it to an array of real numbers, or to a list.")
+        raise ValueError(f"cannot save {_place(keys)}, {kind}; convert it to an array of numbers, or to a list.")
     name = path = ".".join(map(str, keys))
     while name in arrays or name == "__metadata__":
         name = f"{path}#{len(arrays)}" if name == path else name + "#"
@@ -103,6 +109,9 @@ def _rebuild(node: Any, arrays: dict[str, np.ndarray]) -> Any:
             return arrays[name]
         case {"scalar": name}:
             return arrays[name][()]
+        case {"complex": name, "as": form}:
+            whole = np.asarray(join(*np.unstack(arrays[name], axis=-1)))
+            return whole if form == "array" else whole[()] if form == "scalar" else whole.item()
         case {"dict": items}:
             return {key: _rebuild(item, arrays) for key, item in items}
         case {"tuple": items}:

@@ -4,7 +4,7 @@ One table serves eager transforms and `compile`:
 
     table      the replacement of each callee, by its identity
     arrays     NumPy's rows
-    scalars    the rows of `math` and the builtins
+    scalars    the rows of `math` and the builtins; `complex_scalars` has those of `cmath` and `complex`
 
 The rest is for eager transforms, which do not interpret:
 
@@ -16,7 +16,7 @@ The rest is for eager transforms, which do not interpret:
     draws      rewinds the generators that a trial run has used
 """
 
-from bibun.dialect import arrays  # noqa: F401
+from bibun.dialect import arrays, complex_scalars  # noqa: F401
 from bibun.dialect.draws import noting_draws
 from bibun.dialect.eager import active, call
 from bibun.dialect.promotion import promotable

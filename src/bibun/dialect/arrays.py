@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bibun.dialect.table import Function, innermost_in, register, register_replacement, wrappers_in
+from bibun.ops import shaping
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import get_item
 from bibun.ops.operands import array_operand, operand
@@ -51,7 +52,7 @@ def _stacking_lists(function: Function) -> Function:
 def _stacked(argument: Any, position: int) -> Any:
     found = wrappers_in(argument) if isinstance(argument, list | tuple) else []
     # After the first argument, a tuple of integers is a shape or axes.
-    is_data = position == 0 or any(each.dtype.kind == "f" for each in found)
+    is_data = position == 0 or any(each.dtype.kind in "fc" for each in found)
     return operand(argument) if found and is_data else argument
 
 
@@ -69,7 +70,7 @@ def _lifting_first(function: Function) -> Function:
 
 def _scalar_type(kind: type) -> Function:
     def converted(x: Any) -> Any:
-        return cast(array_operand(x), dtype=np.dtype(kind))
+        return cast(shaping.converted(array_operand(x), np.dtype(kind)), dtype=np.dtype(kind))
 
     return converted
 
@@ -121,7 +122,7 @@ register(np.ndarray.__getitem__, _item)
 register(type(np.r_).__getitem__, _joined)
 register(np.ndarray.take, _lifting_first(np.take))
 
-for _kind in {np.dtype(code).type for code in "?efdbhilqBHILQ"}:
+for _kind in {np.dtype(code).type for code in "?efdFDbhilqBHILQ"}:
     register(_kind, _scalar_type(_kind))
 register(np.isscalar, lambda element: isinstance(element, Wrapper) and element.is_scalar)
 register_replacement(np.fromiter, _fromiter)

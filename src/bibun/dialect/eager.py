@@ -31,7 +31,7 @@ from bibun.ops.registry import UFUNCS
 # Their code checks for real ndarrays throughout, so it could not carry bibun's arrays anyway.
 _LIBRARIES = ("bibun", "numpy", "scipy", "pandas", "matplotlib")
 _STANDARD_FILES = (os.path.dirname(functools.__file__), "<frozen")
-_PLAIN = PLAIN | {float, int, bool, str, type(None)}
+_PLAIN = PLAIN | {float, int, complex, bool, str, type(None)}
 _DISPATCHED = _PLAIN | {Variable, Dual, Batched}
 _INDEXED_BY_NUMPY = (np.ndarray, type(np.r_), type(np.c_))
 

@@ -25,7 +25,7 @@ from bibun.ops.recording import running_trace
 from bibun.ops.views import Mutable, view
 from bibun.ops.windows import Region, Walk, window
 
-_NUMBERS = frozenset([float, int, np.float64, np.float32])
+_NUMBERS = frozenset([float, int, complex, np.float64, np.float32, np.complex128])
 _ARRAYS = (np.ndarray, Mutable)
 _set_item = np.ndarray.__setitem__
 
@@ -140,7 +140,7 @@ for _name in _ARITHMETIC:
 def promotable(array: Any) -> Any:
     """An array that nothing else holds, in a form that the running transform's values can be written into."""
     scope = current_scope()
-    if scope is None or not isinstance(array, _ARRAYS) or type(array) is Promoted or array.dtype.kind != "f":
+    if scope is None or not isinstance(array, _ARRAYS) or type(array) is Promoted or array.dtype.kind not in "fc":
         return array
     if isinstance(array, Mutable):
         lifted = _lifted(array, scope)

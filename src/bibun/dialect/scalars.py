@@ -27,18 +27,18 @@ def nan_outside_domains() -> Setting[Any]:
     return Setting(_raising, False)
 
 
-def _number(x: Any, callee: Function) -> Value:
+def one_number(x: Any, callee: Function) -> Value:
     """An argument as `math` takes it: one double."""
     if not isinstance(x := resolved(x), Wrapper | list | tuple):
         return np.float64(math.ldexp(x, 0))  # Not `float`, which would parse a string.
     x = array_operand(x)
     if x.size != 1:
-        name = callee.__name__ if callee is float else f"math.{callee.__name__}"
+        name = callee.__name__ if callee is float else f"{callee.__module__}.{callee.__name__}"
         raise TypeError(f"{name} takes one number, but got an array of shape {x.shape}; use NumPy's function.")
     return cast(as_shape(x, ()), dtype=_FLOAT)
 
 
-def _is_python_eagerly(values: Iterable[Value]) -> bool:
+def is_python_eagerly(values: Iterable[Value]) -> bool:
     """Whether these are only traced, so that without the compiler `math` itself would run, and might raise.
 
     Under differentiation and batching, a value outside the domain gives NaN, as in NumPy.
@@ -52,9 +52,9 @@ def _declare(callee: Function, function: Function, infinity: type[Exception] | N
     def on_numbers(*args: Any) -> Value:
         if len(args) != getattr(function, "nin", len(args)):  # A ufunc would take a further one for its output.
             raise TypeError(f"math.{callee.__name__} cannot take {len(args)} arguments.")
-        numbers = [_number(x, callee) for x in args]
+        numbers = [one_number(x, callee) for x in args]
         result = function(*numbers)
-        if infinity is not None and _is_python_eagerly(numbers):
+        if infinity is not None and is_python_eagerly(numbers):
             given_nan = functools.reduce(operator.or_, map(np.isnan, numbers))
             given_finite = functools.reduce(operator.and_, map(np.isfinite, numbers))
             require(given_nan | ~np.isnan(result), "math domain error")
@@ -74,14 +74,14 @@ def _hypot(*sides: Value) -> Value:
 
 
 def _pow(x: Value, y: Value) -> Value:
-    if _is_python_eagerly([x, y]):
+    if is_python_eagerly([x, y]):
         require(~((x == 0) & (y < 0) & np.isfinite(y)), "math domain error")
     return np.power(x, y)
 
 
 def _with_poles(function: Function) -> Function:
     def checked(x: Value) -> Value:
-        if _is_python_eagerly([x]):
+        if is_python_eagerly([x]):
             require(~((x <= 0) & (x == np.floor(x)) & np.isfinite(x)), "math domain error")
         return function(x)
 
@@ -90,9 +90,9 @@ def _with_poles(function: Function) -> Function:
 
 def _rounding(callee: Function, ufunc: np.ufunc) -> Function:
     def rounded(x: Any) -> Value:
-        if isinstance(x, Wrapper) and x.dtype.kind != "f" and not x.shape:
+        if isinstance(x, Wrapper) and x.dtype.kind not in "fc" and not x.shape:
             return cast(x, dtype=_INT)
-        x = stop_gradient(_number(x, callee))
+        x = stop_gradient(one_number(x, callee))
         require(~np.isnan(x), "cannot convert float NaN to integer")
         require(np.abs(x) < 2.0**63, f"the result of math.{callee.__name__} does not fit 64 bits", OverflowError)
         return cast(ufunc(x), dtype=_INT)
@@ -101,7 +101,7 @@ def _rounding(callee: Function, ufunc: np.ufunc) -> Function:
 
 
 def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Value:
-    a, b = (stop_gradient(_number(x, math.isclose)) for x in (a, b))
+    a, b = (stop_gradient(one_number(x, math.isclose)) for x in (a, b))
     with np.errstate(invalid="ignore"):
         near = np.abs(a - b) <= np.maximum(rel_tol * np.maximum(np.abs(a), np.abs(b)), abs_tol)
     return (a == b) | (near & np.isfinite(a) & np.isfinite(b))
@@ -110,7 +110,7 @@ def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Valu
 def _vector(items: Any, callee: Function) -> Value:
     if isinstance(items, Wrapper) and len(items.shape) == 1:
         return cast(items, dtype=_FLOAT)
-    return np.stack([_number(x, callee) for x in items])
+    return np.stack([one_number(x, callee) for x in items])
 
 
 def _fsum(items: Any) -> Value:
@@ -144,7 +144,7 @@ def _on_iterable(callee: Function, function: Function) -> Function:
 def _float(*args: Any) -> Any:
     """A user's own Variable gives its value, or its error. What stands for plain data stays what it is."""
     if len(args) == 1 and isinstance(x := resolved(args[0]), Wrapper) and x.level != 0:
-        return _number(x, float)
+        return one_number(x, float)
     return float(*args)
 
 
@@ -187,7 +187,7 @@ _declare(math.gamma, _with_poles(special.gamma), OverflowError)
 _declare(math.lgamma, _with_poles(special.gammaln), OverflowError)
 for _name in ("floor", "ceil", "trunc"):
     register(getattr(math, _name), _rounding(getattr(math, _name), getattr(np, _name)), gives_number=True)
-register(math.ldexp, lambda x, i: np.ldexp(_number(x, math.ldexp), i), gives_number=True)
+register(math.ldexp, lambda x, i: np.ldexp(one_number(x, math.ldexp), i), gives_number=True)
 register(math.isclose, _isclose, gives_number=True)
 register(math.dist, _dist, gives_number=True)
 register_replacement(math.fsum, _on_iterable(math.fsum, _fsum), gives_number=True)

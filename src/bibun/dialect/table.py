@@ -11,7 +11,7 @@ from bibun.ops.registry import LOADERS
 
 Function = Callable[..., Any]
 
-_NUMBERS = frozenset([float, int, bool])
+_NUMBERS = frozenset([float, int, bool, complex])
 
 
 class Row(NamedTuple):

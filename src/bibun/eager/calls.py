@@ -62,7 +62,7 @@ class Call(Primitive):
         primitives = {node.primitive for each in (tape, *_inner(tape)) for node in each.nodes}
         self.selects = any(primitive.selects for primitive in primitives)
         self._has_slopes = any(callable(slope) for each in primitives for slope in getattr(each, "slopes", ()))
-        self._floats = [kind.dtype.kind == "f" for kind in tape.input_types]
+        self._floats = [kind.dtype.kind in "fc" for kind in tape.input_types]
         self._reads = (*[True] * len(tape.inputs), False)
         self._all_used = [None] * len(tape.inputs)
         self._mask_readers = [

@@ -14,7 +14,7 @@ from bibun.capture.origins import container_filter
 from bibun.nn.checks import float_dtype, refuse_differentiated
 from bibun.ops.calling import call_user
 from bibun.ops.devices import checked_device, device_of, to_device
-from bibun.ops.operands import array_operand, real_array
+from bibun.ops.operands import array_operand, numeric_array
 from bibun.ops.primitive import Wrapper
 
 _COLLECTIONS = (list, tuple, dict, deque, set, frozenset)
@@ -397,16 +397,18 @@ def _owner(array: np.ndarray) -> Any:
 
 def _fitted(value: Any, target: np.ndarray) -> np.ndarray:
     """`value` as an array that can be written into `target` with no error and no loss of range."""
-    array = real_array(_contents(value))
+    array = numeric_array(_contents(value))
     if array.shape != target.shape:
         raise ValueError(f"expected shape {target.shape}, but got shape {array.shape}")
     if not target.flags.writeable:
         raise ValueError("the module's own array is read-only")
     if array.dtype == target.dtype:
         return array
+    if array.dtype.kind == "c" and target.dtype.kind != "c":
+        raise ValueError(f"its {array.dtype} values do not fit in {target.dtype}")
     with np.errstate(all="ignore"):
         converted = array.astype(target.dtype)
-    lost = np.isinf(converted) & np.isfinite(array) if target.dtype.kind == "f" else converted != array
+    lost = np.isinf(converted) & np.isfinite(array) if target.dtype.kind in "fc" else converted != array
     if lost.any():
         raise ValueError(f"its {array.dtype} values do not fit in {target.dtype}")
     return converted

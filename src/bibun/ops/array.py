@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.ops import elementwise
+from bibun.ops.complex_parts import conj
 from bibun.ops.functions import shapes
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import Flat, get_item, set_item
@@ -64,12 +65,23 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: call_function(function, self, (self, *args), kwargs)
 
 
+def _component(function: Any) -> property:
+    def assign_to(self: "Array", value: Any) -> None:
+        if self.is_scalar:
+            raise AttributeError(f"the .{function.__name__} of a scalar cannot be set.")
+        if function is np.imag and self.dtype.kind != "c":
+            raise TypeError(f"a {self.dtype} array has no imaginary part to set.")
+        function(self)[...] = value
+
+    return property(_method(function), assign_to)
+
+
 def _unary(function: Callable[[Value], Value]) -> Callable[[Any], Any]:
     return lambda self: function(self)
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    if type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
+    if type(exponent) is float and exponent == 0.5 and base.dtype.kind in "fc":
         return elementwise.sqrt(base)
     return elementwise.square(base) if type(exponent) is int and exponent == 2 else elementwise.power(base, exponent)
 
@@ -125,6 +137,9 @@ class Array(Mutable):
     def __float__(self) -> float:
         return float(np.asarray(self).item())
 
+    def __complex__(self) -> complex:
+        return complex(np.asarray(self).item())
+
     def __int__(self) -> int:
         return int(self.item())
 
@@ -177,9 +192,14 @@ class Array(Mutable):
     clip, round, nonzero, take, repeat = map(_method, (np.clip, np.round, np.nonzero, np.take, np.repeat))
     ravel, squeeze, swapaxes, diagonal = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.diagonal))
     dot, trace, choose, astype = map(_method, (np.dot, np.trace, np.choose, np.astype))
-    T, mT, real, imag = (property(_method(each)) for each in (np.transpose, np.matrix_transpose, np.real, np.imag))
+    T, mT = (property(_method(each)) for each in (np.transpose, np.matrix_transpose))
+    real, imag = _component(np.real), _component(np.imag)
     flat = property(Flat)
-    conj = conjugate = _method(np.real)
+
+    def conjugate(self) -> Any:
+        return conj(self)
+
+    conj = conjugate
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
@@ -210,7 +230,7 @@ class Array(Mutable):
 
     def tolist(self) -> Any:
         """Nested lists of Python numbers; but inside a transform, of scalars that keep their derivatives."""
-        if self._in_transform and self.dtype.kind == "f":
+        if self._in_transform and self.dtype.kind in "fc":
             return [row.tolist() for row in self] if self.shape else self.copy()
         return np.asarray(without_derivatives(self)).tolist()
 

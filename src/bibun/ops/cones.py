@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.complex_parts import conj
 from bibun.ops.elementwise import absolute, fabs, hypot, multiply, power, square, where
 from bibun.ops.primitive import ArrayType, Params, Primitive, Shape, Value, Wrapper
 from bibun.ops.registry import implements
@@ -64,6 +65,15 @@ implements(np.hypot)(Cone(hypot))
 _size = Cone(absolute)
 
 
+class SquaredModulus(Elementwise):
+    """The square of its first operand, which is `abs` of the second. The derivative goes straight to that one."""
+
+    def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
+        return [types[0].dtype, types[1].dtype, types[0].dtype]
+
+
+squared_modulus = SquaredModulus(lambda size, z: size * size, [None, lambda size, z, y: conj(z + z)], "squared_modulus")
+
 MAGNITUDES = (absolute, fabs)
 
 
@@ -80,6 +90,8 @@ def squared_magnitude(
         count = int(not isinstance(exponent, Wrapper) and not np.shape(exponent) and exponent == 2)
     else:
         count = 1 if primitive is square else 2 * (primitive is multiply and is_same(operands[1]))
+    if count and signed.dtype.kind == "c" and (primitive is not power or type(operands[1]) in (int, float)):
+        return squared_modulus(operands[0], signed)
     if not count or operands[0].dtype != signed.dtype:
         return None
     tip = signed == 0

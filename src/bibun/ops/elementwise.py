@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.primitive import ArrayType, Value
+from bibun.ops.complex_parts import conj, imag, join, real, real_part
+from bibun.ops.primitive import NUMBERS, ArrayType, Value, is_complex
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import Elementwise, Gate, Slope, common_dtype, loop_dtypes
@@ -16,6 +17,12 @@ from bibun.ops.slopes import Elementwise, Gate, Slope, common_dtype, loop_dtypes
 def declare(ufunc: np.ufunc, *slopes: Slope) -> Elementwise:
     """A ufunc with a slope for each operand, or with none if it is piecewise constant."""
     return implements(ufunc)(Elementwise(ufunc, slopes or [None] * ufunc.nin))
+
+
+def _for_complex(primitive: Elementwise, function: Callable[[Value], Value] | None = None, slope: Slope = None) -> None:
+    """Give a ufunc another meaning for complex numbers, or just another slope."""
+    other = function or Elementwise(primitive.evaluate, [slope])
+    implements(primitive.evaluate)(lambda x: other(x) if is_complex(x) else primitive(x))
 
 
 def _share(wins: Callable[[Value, Value], Value]) -> tuple[Gate, Gate]:
@@ -28,7 +35,14 @@ def _share(wins: Callable[[Value, Value], Value]) -> tuple[Gate, Gate]:
 
 def _inverse(x: Value) -> Value:
     # A Python number stays one, and so stays weak; but Python refuses to divide by zero.
-    return float(np.divide(1, x)) if type(x) in (bool, int, float) else 1 / x
+    return np.divide(1, x).item() if type(x) in NUMBERS else 1 / x
+
+
+def _direction(z: Value) -> Value:
+    """`np.sign` of a complex number, which has a derivative."""
+    size = np.abs(z)
+    size = size + (size == 0)
+    return join(real(z) / size, imag(z) / size)
 
 
 def _gap(a: Value, b: Value) -> Value:
@@ -73,7 +87,7 @@ arctanh = declare(np.arctanh, lambda x, y: 1 / ((1 - x) * (1 + x)))
 arctan2 = declare(
     np.arctan2, lambda a, b, y: b / (r := np.hypot(a, b)) / r, lambda a, b, y: -(a / (r := np.hypot(a, b))) / r
 )
-absolute = declare(np.absolute, lambda x, y: np.sign(x))
+absolute = declare(np.absolute, lambda x, y: conj(_direction(x)) if is_complex(x) else np.sign(x))
 fabs = declare(np.fabs, lambda x, y: np.sign(x))
 # Like abs, hypot has the slope 0 at the tip of its cone. NumPy's name for it is taken in cones.py.
 hypot = Elementwise(np.hypot, [lambda a, b, y: a / (y + (y == 0)), lambda a, b, y: b / (y + (y == 0))])
@@ -111,6 +125,13 @@ bitwise_and, bitwise_or, bitwise_xor, invert, left_shift, right_shift = map(
     declare, (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift)
 )
 
+# Written in the result, these slopes are right on either side of a branch cut, and on it.
+_for_complex(arcsin, slope=lambda x, y: 1 / np.cos(y))
+_for_complex(arccos, slope=lambda x, y: -1 / np.sin(y))
+_for_complex(arcsinh, slope=lambda x, y: 1 / np.cosh(y))
+_for_complex(arccosh, slope=lambda x, y: 1 / np.sinh(y))
+_for_complex(sign, lambda z: where(np.isinf(z), sign(z), _direction(z))[()])
+
 
 class Power(Elementwise):
     def dtypes(self, *types: ArrayType) -> Sequence[np.dtype]:
@@ -145,7 +166,7 @@ class Predicate(Elementwise):
 
 def _sigmoid(x: Any) -> Any:
     x = np.asarray(x)
-    x = x if x.dtype.kind == "f" else x.astype(float)
+    x = x if x.dtype.kind == "f" else as_dtype(x, np.dtype(float))
     zero, one = _zero_and_one(x.dtype)
     return np.exp(np.minimum(x, zero)) / (one + np.exp(-abs(x)))
 
@@ -160,7 +181,7 @@ def _zero_and_one(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
 power = Power(
     _power,
     [
-        lambda a, b, y: b * a ** (b - 1 + (b == 0) * (1 if type(b) in (int, float) else a == 0)),
+        lambda a, b, y: b * a ** (b - 1 + (b == 0) * (1 if type(b) in NUMBERS else a == 0)),
         lambda a, b, y: y * np.log(as_dtype(a + (a == 0), y.dtype)),
     ],
     "power",
@@ -182,7 +203,7 @@ where: Where = Where(
 stop_gradient = KeepsDtype(np.array, [None], "stop_gradient")
 sigmoid: Elementwise = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
 binary_exponent = BinaryExponent(lambda x: np.frexp(x)[1], [None], "binary_exponent")
-is_not_minus_zero = Predicate(lambda x: (x != 0) | ~np.signbit(x), [None], "is_not_minus_zero")
+is_not_minus_zero = Predicate(lambda x: (x != 0) | ~np.signbit(real_part(x)), [None], "is_not_minus_zero")
 relu = KeepsDtype(
     lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g), lambda x, y: ~(y <= 0))], "relu"
 )

@@ -1,7 +1,9 @@
 """LAPACK's factorings and solvers, as primitives.
 
-Each takes stacks of float32 or float64 matrices, with the same leading axes on every operand. As in NumPy, those for
-symmetric matrices read only one triangle; their derivatives are those of the function of that triangle.
+Each takes stacks of real or complex matrices, with the same leading axes on every operand. As in NumPy, those for
+Hermitian matrices read only one triangle; their derivatives are those of the function of that triangle.
+
+A `vjp` that is written with adjoints works on conjugated gradients: see `complex_parts`.
 """
 
 import importlib
@@ -10,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.complex_parts import adjoint, complex_counterpart, conj, real_counterpart, real_part
 from bibun.ops.elementwise import stop_gradient, where
-from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
+from bibun.ops.primitive import ArrayType, Primitive, Value, is_complex, zeros
 from bibun.ops.shaping import batch_all
 from bibun.ops.slopes import common_dtype
+from bibun.ops.windows import filled
 
 
 class Lapack(Primitive):
@@ -89,11 +93,11 @@ class Cholesky(Lapack):
 
     def jvp(self, tangents: Sequence[Value], operands: Any, factor: Value) -> Value:
         half = solve_triangular(factor, _mirror(tangents[0]), lower=True)
-        return factor @ _lower_half(solve_triangular(factor, half.mT, lower=True))
+        return factor @ _lower_half(solve_triangular(factor, adjoint(half), lower=True))
 
     def vjp(self, gradient: Value, wanted: Any, operands: Any, factor: Value) -> list[Value]:
         half = solve_triangular(factor.mT, _lower_half(factor.mT @ gradient), lower=False)
-        return [_fold(solve_triangular(factor.mT, half.mT, lower=False))]
+        return [_fold(solve_triangular(factor.mT, adjoint(half), lower=False))]
 
 
 class Slogdet(Lapack):
@@ -107,16 +111,17 @@ class Slogdet(Lapack):
         return tuple(np.linalg.slogdet(a))
 
     def abstract_eval(self, a: ArrayType) -> tuple[ArrayType, ...]:
-        return (ArrayType(a.shape[:-2], a.dtype),) * 2
-
-    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
-        return (True, False)
+        return ArrayType(a.shape[:-2], a.dtype), ArrayType(a.shape[:-2], real_counterpart(a.dtype))
 
     def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Any) -> list[Value]:
-        return [None, np.sum(inverse(operands[0]).mT * tangents[0], (-2, -1))]
+        rate = np.sum(inverse(operands[0]).mT * tangents[0], (-2, -1))
+        return [1j * rate.imag * result[0] if is_complex(rate) else None, real_part(rate)]
 
     def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Sequence[Value], result: Any) -> list[Value]:
-        return [None if gradients[1] is None else gradients[1][..., None, None] * inverse(operands[0]).mT]
+        (to_sign, to_rate), (a,) = gradients, operands
+        if to_sign is not None and is_complex(a):
+            to_rate = 1j * (to_sign * result[0]).imag + (0 if to_rate is None else to_rate)
+        return [None if to_rate is None else to_rate[..., None, None] * inverse(a).mT]
 
 
 class Det(Lapack):
@@ -152,7 +157,7 @@ class Cofactors(Lapack):
         u, s, vh = np.linalg.svd(np.where(finite, a, 0))
         others = np.where(np.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
         sign = np.sign(np.linalg.det(u) * np.linalg.det(vh))
-        return np.where(finite, (u * (sign[..., None] * others)[..., None, :]) @ vh, np.nan)
+        return np.where(finite, (conj(u) * (sign[..., None] * others)[..., None, :]) @ conj(vh), np.nan)
 
     def abstract_eval(self, a: ArrayType) -> ArrayType:
         return ArrayType(a.shape, a.dtype)
@@ -175,23 +180,57 @@ class Eigh(Lapack):
         return tuple(np.linalg.eigh(a, "L" if lower else "U"))
 
     def abstract_eval(self, a: ArrayType, lower: bool) -> tuple[ArrayType, ...]:
-        return ArrayType(a.shape[:-1], a.dtype), ArrayType(a.shape, a.dtype)
+        return ArrayType(a.shape[:-1], real_counterpart(a.dtype)), ArrayType(a.shape, a.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True)
 
     def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value], lower: bool) -> list[Value]:
         values, vectors = result
-        turned = _turned(vectors, _mirror(tangents[0] if lower else tangents[0].mT), vectors)
-        return [_diagonal(turned), vectors @ _over_gaps(turned, values)]
+        turned = _turned(adjoint(vectors), _mirror(tangents[0] if lower else adjoint(tangents[0])), vectors)
+        moves = _in_phase([vectors @ _over_gaps(turned, values)], [vectors], _row(vectors, 0 if lower else -1))
+        return [real_part(_diagonal(turned)), *moves]
 
     def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value], lower: bool) -> list:
         (to_values, to_vectors), (values, vectors) = gradients, result
         left = zeros(vectors) if to_values is None else vectors * to_values[..., None, :]
         if to_vectors is not None:
-            left = left + vectors @ _over_gaps(vectors.mT @ to_vectors, values)
-        folded = _fold(left @ vectors.mT)
-        return [folded if lower else folded.mT]
+            (to_vectors,) = _through_phases([to_vectors], [vectors], _row(vectors, 0 if lower else -1))
+            left = left + vectors @ _over_gaps(adjoint(vectors) @ conj(to_vectors), values)
+        folded = _fold(left @ adjoint(vectors))
+        return [conj(folded) if lower else folded.mT]
+
+
+class Eig(Lapack):
+    """Eigenvalues and eigenvectors, always complex. Each vector has length 1, and its largest entry is real."""
+
+    name = "eig"
+    multiple = True
+
+    def evaluate(self, a: Value) -> tuple[Value, ...]:
+        return tuple(x.astype(complex_counterpart(a.dtype), copy=False) for x in np.linalg.eig(a))
+
+    def abstract_eval(self, a: ArrayType) -> tuple[ArrayType, ...]:
+        return tuple(ArrayType(shape, complex_counterpart(a.dtype)) for shape in (a.shape[:-1], a.shape))
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (False, True)
+
+    def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
+        values, vectors = result
+        turned = _turned(inverse(vectors), tangents[0], vectors)
+        move = vectors @ _over_gaps(turned, values)
+        move = move - vectors * np.sum(conj(vectors) * move, -2, keepdims=True).real
+        return [_diagonal(turned), *_in_phase([move], [vectors], _largest_real(vectors))]
+
+    def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value]) -> list[Value]:
+        (to_values, to_vectors), (values, vectors) = gradients, result
+        right = zeros(vectors) if to_values is None else to_values[..., None] * vectors.mT
+        if to_vectors is not None:
+            (to_move,) = _through_phases([to_vectors], [vectors], _largest_real(vectors))
+            to_move = to_move - conj(vectors) * np.sum(vectors * to_move, -2, keepdims=True).real
+            right = right + _over_gaps(vectors.mT @ to_move, values) @ vectors.mT
+        return [solve(vectors.mT, right)]
 
 
 class Qr(Lapack):
@@ -213,14 +252,13 @@ class Qr(Lapack):
     def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
         q, r = result
         scaled = solve_triangular(r.mT, tangents[0].mT, lower=True).mT
-        turned = q.mT @ scaled
-        upper = np.triu(turned) + np.triu(turned.mT, 1)
+        upper = adjoint(_fold(adjoint(q) @ scaled))
         return [scaled - q @ upper, upper @ r]
 
     def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value]) -> list[Value]:
         q, r = result
         to_q, to_r = (zeros(x) if gradient is None else gradient for gradient, x in zip(gradients, result, strict=True))
-        to_scaled = to_q + q @ _mirror(r @ to_r.mT - to_q.mT @ q)
+        to_scaled = to_q + conj(q @ _mirror(r @ to_r.mT - to_q.mT @ q))
         return [solve_triangular(r, to_scaled.mT, lower=False).mT]
 
 
@@ -236,30 +274,41 @@ class Svd(Lapack):
     def abstract_eval(self, a: ArrayType) -> tuple[ArrayType, ...]:
         *stack, m, n = a.shape
         k = min(m, n)
-        return tuple(ArrayType((*stack, *shape), a.dtype) for shape in ((m, k), (k,), (k, n)))
+        values = ArrayType((*stack, k), real_counterpart(a.dtype))
+        return ArrayType((*stack, m, k), a.dtype), values, ArrayType((*stack, k, n), a.dtype)
 
     def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         return (False, True)
 
     def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
         (da,), (u, s, vh) = tangents, result
-        turned, row = _turned(u, da, vh.mT), s[..., None, :]
-        du = u @ _over_gaps(_plus_transpose(turned * row), s * s)
-        dv = vh.mT @ _over_gaps(_plus_transpose(turned.mT * row), s * s)
+        v, row = adjoint(vh), s[..., None, :]
+        turned = _turned(adjoint(u), da, v)
+        du = u @ _over_gaps(_plus_adjoint(turned * row), s * s)
+        dv = v @ _over_gaps(_plus_adjoint(adjoint(turned) * row), s * s)
         if u.shape[-2] > s.shape[-1]:
-            du = du + _divided(da @ vh.mT - u @ turned, row)
-        if vh.shape[-1] > s.shape[-1]:
-            dv = dv + _divided(da.mT @ u - vh.mT @ turned.mT, row)
-        return [du, _diagonal(turned), dv.mT]
+            du = du + _divided(da @ v - u @ turned, row)
+        if v.shape[-2] > s.shape[-1]:
+            dv = dv + _divided(adjoint(da) @ u - v @ adjoint(turned), row)
+        if is_complex(da):
+            du = du + 1j * u * _divided(_diagonal(turned).imag, s)[..., None, :]
+            order = 1 if u.shape[-2] < v.shape[-2] else -1
+            du, dv = _in_phase([du, dv][::order], [u, v][::order], _row([u, v][::order][0], 0))[::order]
+        return [du, real_part(_diagonal(turned)), adjoint(dv)]
 
     def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Any, result: Sequence[Value]) -> list[Value]:
         (to_u, to_s, to_vh), (u, s, vh) = gradients, result
+        v, to_v = adjoint(vh), None if to_vh is None else adjoint(to_vh)
         terms = [] if to_s is None else [(u * to_s[..., None, :]) @ vh]
+        if is_complex(u) and (to_u is not None or to_v is not None):
+            order, given = 1 if u.shape[-2] < v.shape[-2] else -1, filled([to_u, to_v], [u, v])
+            to_u, to_v = _through_phases(given[::order], [u, v][::order], _row([u, v][::order][0], 0))[::order]
+            terms.append(-1j * u * _divided(np.sum(to_u * u, -2).imag, s)[..., None, :] @ vh)
         if to_u is not None:
-            terms.append(_through_singular_vectors(to_u, u, s) @ vh)
-        if to_vh is not None:
-            terms.append(u @ _through_singular_vectors(to_vh.mT, vh.mT, s).mT)
-        return [sum(terms[1:], terms[0])]
+            terms.append(_through_singular_vectors(conj(to_u), u, s) @ vh)
+        if to_v is not None:
+            terms.append(u @ adjoint(_through_singular_vectors(conj(to_v), v, s)))
+        return [conj(sum(terms[1:], terms[0]))]
 
 
 class Pinv(Lapack):
@@ -277,15 +326,16 @@ class Pinv(Lapack):
         (da,), (a,) = tangents, operands
         if a.shape[-2] < a.shape[-1]:  # The products below are ordered for tall matrices.
             return self.jvp([da.mT], [a.mT], p.mT, cutoff).mT
-        outside_rows, outside_columns = da.mT - (da.mT @ a) @ p, da.mT - (p @ a) @ da.mT
-        return (p @ p.mT) @ outside_rows + (outside_columns @ p.mT - p @ da) @ p
+        turned = adjoint(da)
+        outside_rows, outside_columns = turned - (turned @ a) @ p, turned - (p @ a) @ turned
+        return (p @ adjoint(p)) @ outside_rows + (outside_columns @ adjoint(p) - p @ da) @ p
 
     def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], p: Value, cutoff: float) -> list[Value]:
         (a,), g = operands, gradient
         if a.shape[-2] < a.shape[-1]:
             return [self.vjp(g.mT, wanted, [a.mT], p.mT, cutoff)[0].mT]
         inner = p @ g.mT
-        return [(g.mT - a @ inner) @ (p @ p.mT) + p.mT @ (inner - inner @ (p @ a) - inner.mT)]
+        return [conj((g.mT - a @ inner) @ (p @ adjoint(p)) + adjoint(p) @ (inner - inner @ (p @ a) - adjoint(inner)))]
 
 
 class Completion(Lapack):
@@ -317,7 +367,7 @@ class Completion(Lapack):
 
 
 solve, solve_triangular, cholesky, eigh, qr, svd = Solve(), SolveTriangular(), Cholesky(), Eigh(), Qr(), Svd()
-slogdet, det, cofactors, pinv, completion = Slogdet(), Det(), Cofactors(), Pinv(), Completion()
+eig, slogdet, det, cofactors, pinv, completion = Eig(), Slogdet(), Det(), Cofactors(), Pinv(), Completion()
 
 
 def inverse(a: Value) -> Value:
@@ -343,18 +393,19 @@ def _diagonal(a: Value) -> Value:
     return np.diagonal(a, 0, -2, -1).copy()
 
 
-def _plus_transpose(a: Value) -> Value:
-    return a + a.mT
+def _plus_adjoint(a: Value) -> Value:
+    return a + adjoint(a)
 
 
 def _mirror(a: Value) -> Value:
-    """The symmetric matrix with this lower triangle."""
-    return where(np.tri(a.shape[-1], dtype=bool), a, a.mT)
+    """The Hermitian matrix with this lower triangle."""
+    mirrored = where(np.tri(a.shape[-1], dtype=bool), a, adjoint(a))
+    return where(np.eye(a.shape[-1], dtype=bool), a.real, mirrored) if is_complex(a) else mirrored
 
 
 def _fold(a: Value) -> Value:
     """The transpose of `_mirror`."""
-    return _lower_half(a + a.mT)
+    return _lower_half(_plus_adjoint(a))
 
 
 def _lower_half(a: Value) -> Value:
@@ -368,10 +419,10 @@ def _divided(a: Value, b: Value) -> Value:
 
 
 def _turned(left: Value, a: Value, right: Value) -> Value:
-    """`left.mT @ a @ right`, with 0 for what is only rounding, which the gap between repeated values would blow up."""
-    product = left.mT @ a @ right
+    """`left @ a @ right`, with 0 for what is only rounding, which the gap between repeated values would blow up."""
+    product = left @ a @ right
     plain, left, a, right = map(stop_gradient, (product, left, a, right))
-    noise = abs(left.mT) @ abs(a) @ abs(right) * float(sum(a.shape[-2:]) * np.finfo(a.dtype).eps)
+    noise = abs(left) @ abs(a) @ abs(right) * float(sum(a.shape[-2:]) * np.finfo(a.dtype).eps)
     return product - where(abs(plain) < noise, plain, 0)
 
 
@@ -380,7 +431,43 @@ def _over_gaps(a: Value, values: Value) -> Value:
     return _divided(where(np.eye(a.shape[-1], dtype=bool), 0, a), values[..., None, :] - values[..., None])
 
 
+# A complex vector of a factoring could have any phase. LAPACK chooses the one that makes one entry, its anchor, real.
+
+
+def _row(vectors: Value, index: int) -> Value:
+    rows = np.arange(vectors.shape[-2])[:, None]
+    return rows == index % max(len(rows), 1)
+
+
+def _largest_real(vectors: Value) -> Value:
+    plain = stop_gradient(vectors)
+    largest = np.argmax(where(plain.imag == 0, abs(plain.real), 0), -2, keepdims=True)
+    return np.arange(vectors.shape[-2])[:, None] == largest
+
+
+def _anchor_weights(vectors: Value, is_anchor: Value) -> Value:
+    """Where an anchor all but vanishes, the phase spins so fast that it would swamp the rest. It is held still."""
+    counts = is_anchor & (abs(stop_gradient(vectors)) > np.cbrt(np.finfo(vectors.dtype).eps))
+    return where(counts, 1 / where(counts, vectors, 1), 0)
+
+
+def _in_phase(moves: list[Value], bases: list[Value], is_anchor: Value) -> list[Value]:
+    """Tangents of the columns of some `bases`, all turned alike so that the first one's anchors stay real."""
+    if not is_complex(bases[0]):
+        return moves
+    spin = 1j * np.sum(_anchor_weights(bases[0], is_anchor) * moves[0], -2, keepdims=True).imag
+    return [move - spin * vectors for move, vectors in zip(moves, bases, strict=True)]
+
+
+def _through_phases(gradients: list[Value], bases: list[Value], is_anchor: Value) -> list[Value]:
+    """The transpose of `_in_phase`."""
+    if not is_complex(bases[0]):
+        return gradients
+    to_spin = sum(np.sum(g * vectors, -2, keepdims=True).imag for g, vectors in zip(gradients, bases, strict=True))
+    return [gradients[0] - 1j * to_spin * _anchor_weights(bases[0], is_anchor), *gradients[1:]]
+
+
 def _through_singular_vectors(gradient: Value, vectors: Value, s: Value) -> Value:
-    turned, row = vectors.mT @ gradient, s[..., None, :]
-    result = vectors @ (_plus_transpose(_over_gaps(turned, s * s)) * row)
+    turned, row = adjoint(vectors) @ gradient, s[..., None, :]
+    result = vectors @ (_plus_adjoint(_over_gaps(turned, s * s)) * row)
     return result + _divided(gradient - vectors @ turned, row) if vectors.shape[-2] > s.shape[-1] else result

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.primitive import NUMBERS, Value, Wrapper
 from bibun.ops.shaping import cast
 
 
@@ -24,19 +24,19 @@ def resolved(x: Any) -> Any:
 
 
 def operand(x: Any) -> Value:
-    """A wrapper, a real array, or a Python number, which stays one so that it stays weak."""
-    if isinstance(x, Wrapper) or type(x) in (float, int, bool):
+    """A wrapper, an array of numbers, or a Python number, which stays one so that it stays weak."""
+    if isinstance(x, Wrapper) or type(x) in NUMBERS:
         return x
     if isinstance(x, Forwarding):
         return np.asarray(x) if (target := x.resolved()) is x else target
     if isinstance(x, (list, tuple)) and _holds_wrapper(x):
         return np.stack([array_operand(item) for item in x])
-    return real_array(x)
+    return numeric_array(x)
 
 
 def ufunc_operand(x: Any) -> Value:
     """An operand of an operator or a ufunc, whose meaning NumPy lets other libraries' arrays decide."""
-    if isinstance(x, Wrapper) or type(x) in (float, int, bool):
+    if isinstance(x, Wrapper) or type(x) in NUMBERS:
         return x
     if not isinstance(x, np.ndarray | np.generic) and getattr(type(x), "__array_ufunc__", None) is not None:
         library = type(x).__module__.partition(".")[0]
@@ -57,9 +57,15 @@ def array_operand(x: Any) -> Value:
 
 
 def float_operand(x: Any) -> Value:
-    """An array operand, in float64 if it held integers or booleans."""
+    """An array operand, in float64 if it held integers or booleans. Complex numbers are refused."""
     x = array_operand(x)
     return x if x.dtype.kind == "f" else cast(x, dtype=np.dtype(float))
+
+
+def inexact_operand(x: Any) -> Value:
+    """As `float_operand`, for a function that takes complex numbers too."""
+    x = array_operand(x)
+    return x if x.dtype.kind in "fc" else cast(x, dtype=np.dtype(float))
 
 
 def without_derivatives(x: Any) -> Value:
@@ -68,17 +74,17 @@ def without_derivatives(x: Any) -> Value:
     return stop_gradient(x) if isinstance(x, Wrapper) else x
 
 
-def contents(x: Any, need: str, remedy: str) -> np.ndarray:
-    """The values of an operand on which a shape depends."""
+def contents(x: Any, need: str, remedy: str, of: str = "shape") -> np.ndarray:
+    """The values of an operand on which a shape, or else a dtype, depends."""
     x = array_operand(x)
     try:
-        return np.asarray(without_derivatives(x) if x.dtype.kind == "f" else x)
+        return np.asarray(without_derivatives(x) if x.dtype.kind in "fc" else x)
     except (TypeError, RuntimeError):
-        problem = f"{need} gives a shape that depends on the data, which is not known under compile, vmap or a loop."
+        problem = f"{need} gives a {of} that depends on the data, which is not known under compile, vmap or a loop."
     return x.refuse(problem, remedy)
 
 
-def real_array(x: Any) -> np.ndarray:
+def numeric_array(x: Any) -> np.ndarray:
     if type(x) is not np.ndarray:
         if hasattr(x, "filled") and hasattr(x, "mask"):
             raise TypeError("masked arrays are not supported, and the mask would be lost; pass array.filled(value).")
@@ -90,9 +96,8 @@ def real_array(x: Any) -> np.ndarray:
         array = np.asarray(x)
     else:
         array = x
-    if array.dtype.kind not in "fiub":
-        kind = "complex numbers are not supported yet" if array.dtype.kind == "c" else "expected real numbers"
-        raise TypeError(f"{kind}, but got {type(x).__name__} with dtype {array.dtype}.")
+    if array.dtype.kind not in "fciub":
+        raise TypeError(f"expected numbers, but got {type(x).__name__} with dtype {array.dtype}.")
     return array
 
 
@@ -102,11 +107,10 @@ def computes_as_ndarray(kind: type) -> bool:
     return all(getattr(kind, name) is getattr(np.ndarray, name) for name in special)
 
 
-def real_dtype(dtype: Any) -> np.dtype:
+def numeric_dtype(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
-    if dtype.kind not in "fiub":
-        kind = "complex numbers are not supported" if dtype.kind == "c" else "only numbers can carry a gradient"
-        raise TypeError(f"{kind}, but got the dtype {dtype}.")
+    if dtype.kind not in "fciub":
+        raise TypeError(f"only numbers can carry a gradient, but got the dtype {dtype}.")
     return dtype
 
 

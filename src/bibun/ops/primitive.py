@@ -14,8 +14,10 @@ Value: TypeAlias = Any
 """An ndarray, a NumPy or Python scalar, or a `Wrapper`."""
 Params: TypeAlias = Mapping[str, Any]
 
-PLAIN = frozenset([np.ndarray, np.float32, np.float64])
+PLAIN = frozenset([np.ndarray, np.float32, np.float64, np.complex128])
 """The usual types of values that NumPy alone computes with."""
+NUMBERS = frozenset([bool, int, float, complex])
+"""Python's, which are weak."""
 
 
 class ArrayType(NamedTuple):
@@ -89,11 +91,15 @@ class Wrapper:
 def type_of(value: Value) -> ArrayType:
     if type(value) is np.ndarray:
         return tuple.__new__(ArrayType, (value.shape, value.dtype, False))  # In a third of the constructor's time.
-    if type(value) in (bool, int, float):
+    if type(value) in NUMBERS:
         return ArrayType((), np.dtype(type(value)), weak=True)
     if type(value) is ArrayType:
         return value
     return ArrayType(value.shape, value.dtype, isinstance(value, Wrapper) and value.weak)
+
+
+def is_complex(value: Value) -> bool:
+    return type(value) is complex if type(value) in NUMBERS else value.dtype.kind == "c"
 
 
 def snapshot(value: Value) -> Value:
@@ -104,7 +110,7 @@ def snapshot(value: Value) -> Value:
 
 def placeholder(value: Value) -> Value:
     """What a graph keeps of a constant that no rule reads: a single number, which drawings show, or else its type."""
-    return value if type(value) in (float, int, bool) else type_of(value) if value.shape else snapshot(value)
+    return value if type(value) in NUMBERS else type_of(value) if value.shape else snapshot(value)
 
 
 def zeros(like: Value) -> np.ndarray:
@@ -176,7 +182,7 @@ class Primitive:
     def value_and_jvp(self, tangents: Sequence[Value], operands: Sequence[Value], params: Params) -> tuple[Any, Any]:
         """The result and its tangent. A loop overrides this, to compute both in one pass."""
         result = self(*operands, **params)
-        if all(each.dtype.kind != "f" for each in (result if self.multiple else [result])):
+        if all(each.dtype.kind not in "fc" for each in (result if self.multiple else [result])):
             return result, None
         with np.errstate(all="ignore"):
             return result, self.jvp(tangents, operands, result, **params)

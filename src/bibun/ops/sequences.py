@@ -52,6 +52,7 @@ class Correlate(Primitive):
 
     It equals a contraction with a sliding window, but its derivatives never hold that window's elements. With
     another `mode`, `a` is padded for it, and the padding takes no part: its zeros would turn an infinity into NaN.
+    Nothing is conjugated.
     """
 
     name = "correlate"
@@ -60,7 +61,7 @@ class Correlate(Primitive):
         result = np.empty(*self.abstract_eval(a, kernel)[:2])
         before, after = margins(kernel.shape[-1], mode)
         for index in np.ndindex(a.shape[:-1]):
-            result[index] = np.correlate(a[index][before : a.shape[-1] - after], kernel[index], mode)
+            result[index] = np.correlate(a[index][before : a.shape[-1] - after], kernel[index].conj(), mode)
         return result
 
     def abstract_eval(self, a: ArrayType, kernel: ArrayType, mode: str = "valid") -> ArrayType:

@@ -3,13 +3,15 @@
 import functools
 import math
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.exceptions import ComplexWarning
 
 from bibun.ops.cotangents import Mask
-from bibun.ops.primitive import ArrayType, Linear, Params, Primitive, Shape, Value, Wrapper
+from bibun.ops.primitive import NUMBERS, ArrayType, Linear, Params, Primitive, Shape, Value, Wrapper, is_complex
 
 _LONG_SUM = 2048
 
@@ -97,19 +99,23 @@ class Broadcast(Linear):
 
 
 class Cast(Linear):
-    """A copy in another dtype, or in the same one."""
+    """A copy in another dtype, or in the same one. It never drops an imaginary part."""
 
     name = "cast"
 
     def evaluate(self, x: Value, dtype: np.dtype) -> Value:
         x = np.asarray(x)
+        if x.dtype.kind == "c":
+            self.abstract_eval(x, dtype)
         return x.astype(dtype, "C" if 0 in x.strides else "K")
 
     def abstract_eval(self, x: ArrayType, dtype: np.dtype) -> ArrayType:
+        if x.dtype.kind == "c" and dtype.kind not in "cb":
+            raise TypeError(f"this takes real numbers, but got {x.dtype}; pass the .real, the .imag or the abs of it.")
         return ArrayType(x.shape, dtype)
 
     def transpose(self, gradient: Value, x: ArrayType, dtype: np.dtype) -> Value:
-        return as_dtype(gradient, x.dtype)
+        return derivative_as(gradient, x.dtype)
 
     def batch(self, batched: Any, x: Value, dtype: np.dtype) -> Value:
         return cast(x, dtype=dtype)
@@ -184,9 +190,22 @@ def as_shape(x: Value, shape: Shape) -> Value:
 
 
 def as_dtype(x: Value, dtype: np.dtype) -> Value:
-    if type(x) in (bool, int, float):
+    if type(x) in NUMBERS:
         return np.asarray(x, dtype)
     return x if x.dtype == dtype and not (isinstance(x, Wrapper) and x.weak) else cast(x, dtype=dtype)
+
+
+def derivative_as(x: Value, dtype: np.dtype) -> Value:
+    """A derivative in the dtype of the value that it belongs to. A real value has only its real part."""
+    return as_dtype(np.real(x) if dtype.kind == "f" and is_complex(x) else x, dtype)
+
+
+def converted(x: Value, dtype: np.dtype) -> Value:
+    """What users' code asks for with `astype` or a write. Like NumPy, it warns if an imaginary part is lost."""
+    if type(x) not in NUMBERS and x.dtype.kind == "c" and dtype.kind not in "cb":
+        warnings.warn("Casting complex values to real discards the imaginary part", ComplexWarning, stacklevel=2)
+        return cast(np.real(x), dtype=dtype)
+    return as_dtype(x, dtype)
 
 
 def as_order(x: Value, axes: Sequence[int]) -> Value:
@@ -199,7 +218,7 @@ def row_major(x: Value) -> Value:
 
 
 def spread_to(x: Value, shape: Shape) -> Value:
-    return x if type(x) not in (bool, int, float) and x.shape == shape else broadcast(x, shape=shape)
+    return x if type(x) not in NUMBERS and x.shape == shape else broadcast(x, shape=shape)
 
 
 def sum_to(x: Value, shape: Shape) -> Value:

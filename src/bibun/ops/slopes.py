@@ -31,7 +31,7 @@ class Gate:
         return spread_to(passes, kind.shape) if used is None else used & passes
 
 
-Slope: TypeAlias = Callable[..., Value] | Gate | float | None
+Slope: TypeAlias = Callable[..., Value] | Gate | complex | None
 """A function of the operands and the result, a gate, a constant, or None where the derivative is zero."""
 
 _SINGULAR_POINTS = (-1.0, 0.0, 0.5, 1.0)
@@ -52,7 +52,7 @@ class Elementwise(Primitive):
         if isinstance(self.evaluate, np.ufunc):
             return loop_dtypes(self.evaluate, types)
         common = common_dtype(*types)
-        return [common if common.kind == "f" else np.dtype(float)] * (len(types) + 1)
+        return [common if common.kind in "fc" else np.dtype(float)] * (len(types) + 1)
 
     def promote(self, *types: ArrayType) -> Sequence[np.dtype]:
         return self.dtypes(*types)[:-1]
@@ -162,7 +162,7 @@ def loop_dtypes(ufunc: np.ufunc, types: Iterable[ArrayType], result: np.dtype | 
 @functools.cache
 def _resolve(ufunc: np.ufunc, operands: tuple[tuple[str, bool], ...], result: str | None) -> tuple[np.dtype, ...]:
     # Among Python's numbers alone nothing yields, and NumPy would compare two of its integers as objects.
-    python_types = {} if all(weak for _, weak in operands) else {"f": float, "i": int}
+    python_types = {} if all(weak for _, weak in operands) else {"f": float, "i": int, "c": complex}
     dtypes = [(python_types.get(np.dtype(char).kind) if weak else None) or np.dtype(char) for char, weak in operands]
     if result is None:
         return ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout))

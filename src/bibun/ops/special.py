@@ -46,7 +46,7 @@ def _declare(name: str, *slopes: Slope) -> Elementwise:
 
 def _in_floats(*operands: Value) -> list[Value]:
     dtype = common_dtype(*map(type_of, operands))
-    return [as_dtype(x, dtype if dtype.kind == "f" else np.dtype(float)) for x in operands]
+    return [as_dtype(x, dtype if dtype.kind in "fc" else np.dtype(float)) for x in operands]
 
 
 def _erfcx_slope(x: Value, y: Value) -> Value:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from bibun.ops.complex_parts import Component
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.recording import running_trace
-from bibun.ops.shaping import Reshape, as_dtype, broadcast, cast, reshape, spread_to
+from bibun.ops.shaping import Reshape, broadcast, cast, converted, reshape, spread_to
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import Region, place, window
 
@@ -61,6 +62,8 @@ class Origin(NamedTuple):
     def example(self, memory: np.ndarray) -> np.ndarray:
         if self.primitive is ravel:
             return memory.ravel()
+        if isinstance(self.primitive, Component):
+            return memory
         return self.primitive.example(memory) if isinstance(self.primitive, RunTimeView) else self.apply(memory)
 
     def may_copy(self) -> bool:
@@ -124,7 +127,7 @@ class Mutable(Wrapper):
 
 
 def view(primitive: Any, x: Value, **params: Any) -> Value:
-    """Apply `reshape`, `transpose`, `broadcast` or `window` where NumPy would give a view."""
+    """Apply `reshape`, `transpose`, `broadcast`, `window`, `real` or `imag` where NumPy would give a view."""
     result = primitive(x, **params)
     if isinstance(x, Mutable) and isinstance(result, Mutable) and result.level == x.level:
         result.follow(Origin(x, primitive, params))
@@ -228,7 +231,7 @@ def assign(target: Mutable, value: Value) -> None:
     """Do `target[...] = value`."""
     while isinstance(value, Mutable) and value.level > target.level:
         value = value.concretize()
-    value = spread_to(as_dtype(value, target.dtype), target.shape)
+    value = spread_to(converted(value, target.dtype), target.shape)
     if not (isinstance(value, Wrapper) and value.level == target.level):
         value = target.lift(value)
     root, *views = family(target, writing=True)
@@ -240,7 +243,7 @@ def assign(target: Mutable, value: Value) -> None:
             )
         if primitive is window:
             value = place(target, value, add=False, **params)
-        elif isinstance(primitive, RunTimeView):
+        elif isinstance(primitive, RunTimeView | Component):
             value = primitive.written(target, value)
         else:
             value = primitive.transpose(value, target, **params)  # A permutation's transpose is its inverse.

@@ -143,6 +143,6 @@ def _leaf(item: Any) -> Variable:
         raise TypeError(f"an optimizer updates Parameters, but got a {type(item).__name__}; wrap it in bb.Parameter.")
     if item.creator is not None:
         raise ValueError("a computed Variable gets no .grad, so it cannot be optimized; use bb.Parameter(value.data).")
-    if item.dtype.kind != "f":
+    if item.dtype.kind not in "fc":
         raise TypeError(f"an optimizer updates float parameters, but got one of dtype {item.dtype}.")
     return item

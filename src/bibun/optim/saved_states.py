@@ -50,7 +50,7 @@ def _entry_misfits(where: str, entry: Mapping[str, Any], needed: Mapping, allowe
     for name, value in entry.items():
         if name not in allowed:
             problems.append(f"extra: {where}[{name!r}]")
-        elif np.asarray(value).dtype.kind not in "fiu":
+        elif np.asarray(value).dtype.kind not in "fciu":
             problems.append(f"not numbers: {where}[{name!r}]")
         elif np.shape(value) != allowed[name]:
             problems.append(f"misshapen: {where}[{name!r}] is {np.shape(value)}, expected {allowed[name]}")

@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.ops import levels, path_conditions
+from bibun.ops.complex_parts import real_counterpart
 from bibun.ops.devices import DeviceArray
 from bibun.ops.primitive import Value, Wrapper
 from bibun.optim.groups import ParameterGroup, working_dtype
@@ -73,7 +74,7 @@ def _update_each(
     for index, (value, gradient, state) in zip(indices, arrays, strict=True):
         dtype = working_dtype(value.dtype)
         if (own := by_dtype.get(dtype)) is None:
-            own = by_dtype[dtype] = {name: _cast(each, dtype) for name, each in coefficients.items()}
+            own = by_dtype[dtype] = {name: _cast(each, real_counterpart(dtype)) for name, each in coefficients.items()}
         if counted:
             own = own | {name: own[name][index] for name in counted}
         if gradient.dtype != dtype:
@@ -84,7 +85,12 @@ def _update_each(
             gradient = gradient + value * own["penalty"]
         is_certain = not present or present[index] is True
         kept = [] if is_certain else [(array, array.copy()) for array in (value, *state.values())]
-        optimizer.update(value, gradient, state, settings, own)
+        if dtype.kind == "c":  # Each part is a parameter of its own, as in PyTorch.
+            for part in (np.real, np.imag):
+                buffers = {name: part(buffer) for name, buffer in state.items()}
+                optimizer.update(part(value), part(gradient), buffers, settings, own)
+        else:
+            optimizer.update(value, gradient, state, settings, own)
         for array, earlier in kept:
             array[...] = np.where(present[index], array, earlier)
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from bibun.ops.complex_parts import real_part
 from bibun.ops.cotangents import Mask
 from bibun.ops.elementwise import where
 from bibun.ops.primitive import Value
@@ -19,7 +20,7 @@ def marked(gradient: Value, mask: Mask | None) -> Value:
 
 def is_used(gradient: Value) -> Value:
     """The booleans of the mask in a gradient that is `marked`."""
-    return (gradient != 0) | np.signbit(gradient)
+    return (gradient != 0) | np.signbit(real_part(gradient))
 
 
 def read_marks(gradient: Value) -> Mask | None:

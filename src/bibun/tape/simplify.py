@@ -108,7 +108,7 @@ def use_identities(new: Rewriter, node: Node) -> int | None:
         same = operands[1 if condition else 2]
     for other, known in (operands[:2], operands[1::-1]):
         value = new.uniform(known)
-        if primitive is elementwise.multiply and value == 1:
+        if primitive is elementwise.multiply and value == 1 and not isinstance(value, complex):
             same = other
         elif primitive is elementwise.bitwise_and and isinstance(value, bool):
             same = other if value else known
@@ -117,7 +117,7 @@ def use_identities(new: Rewriter, node: Node) -> int | None:
         fraction, exponent = math.frexp(value)
         if abs(fraction) == 0.5 and abs(exponent) < -np.finfo(node.type.dtype).minexp:  # Its inverse is exact.
             same = new.add(elementwise.multiply, operands[0], new.constant(1 / value, node.type.dtype))
-    elif value is not None and primitive is elementwise.power and not _has_array_of_halves(new, node):
+    elif isinstance(value, int | float) and primitive is elementwise.power and not _has_array_of_halves(new, node):
         same = _small_power(new, operands[0], value)
     return None if same is None else new.add(broadcast, same, shape=node.type.shape)
 

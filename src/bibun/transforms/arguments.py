@@ -76,7 +76,7 @@ class FlatFunction:
         for index, y in enumerate(results):
             if not is_numeric(y):
                 raise TypeError(
-                    f"{self.transform} needs a function that returns arrays of real numbers, but "
+                    f"{self.transform} needs a function that returns arrays of numbers, but "
                     f"{paths(self.output, 'its result')[index]} is {described(y)}."
                 )
         self.aux = _NO_AUX if aux is None else Partition(aux, _is_array)
@@ -127,7 +127,7 @@ def of_floats(
             remedy = (
                 "Pass arrays, alone or in tuples, lists, dicts and dataclasses; for a Module, see nn.functional_call."
             )
-        elif (x := array_operand(x)).dtype.kind != "f":
+        elif (x := array_operand(x)).dtype.kind not in "fc":
             remedy = "Write 3.0 for 3, or convert it with astype(float)."
         else:
             leaves[index] = x

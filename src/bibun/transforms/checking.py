@@ -10,8 +10,9 @@ from bibun.autodiff.boundaries import fresh_derivative, is_numeric
 from bibun.autodiff.graph import leaves
 from bibun.autodiff.reverse import linearize
 from bibun.autodiff.variable import Variable
+from bibun.ops.complex_parts import join
 from bibun.ops.operands import without_derivatives
-from bibun.ops.primitive import Value, type_of
+from bibun.ops.primitive import Value, is_complex, type_of
 from bibun.ops.random import random
 from bibun.transforms.arguments import FlatFunction, Partition
 from bibun.trees import flatten, paths
@@ -33,22 +34,29 @@ def gradcheck(
     """Compare the derivatives of `fun(*inputs)`, up to `order`, with central differences in float64.
 
     The inputs may also be given as one tuple. Every float array among them is checked. It returns True if all agree;
-    otherwise it raises an error that names the worst entry or, without `raise_exception`, returns False.
+    otherwise it raises an error that names the worst entry or, without `raise_exception`, returns False. A complex
+    array counts as a real one with a first axis over its two parts.
     """
     if len(inputs) == 1 and type(inputs[0]) is tuple:
         inputs = inputs[0]
-    tree = Partition(inputs, lambda x: is_numeric(x) and type_of(x).dtype.kind == "f")
+    tree = Partition(inputs, lambda x: is_numeric(x) and type_of(x).dtype.kind in "fc")
     if not tree.chosen or order < 1:
         raise ValueError("gradcheck needs at least one float input, and an order of at least 1: gradcheck(f, x).")
     names = [name for name, flag in zip(paths(tree.structure, "inputs"), tree.flags, strict=True) if flag]
-    arrays = [np.array(without_derivatives(x), np.float64) for x in tree.chosen]
-    flat = FlatFunction(lambda floats: dialect.call(fun, *tree.rebuild(floats)), flatten(arrays)[1], False, "gradcheck")
+    are_complex = list(map(is_complex, tree.chosen))
+    arrays = [np.array(_in_parts(without_derivatives(x)), np.float64) for x in tree.chosen]
+
+    def on_parts(floats: Sequence[Value]) -> Any:
+        values = [join(x[0], x[1]) if flag else x for x, flag in zip(floats, are_complex, strict=True)]
+        return dialect.call(fun, *tree.rebuild(values))
+
+    flat = FlatFunction(on_parts, flatten(arrays)[1], False, "gradcheck")
     draws = random.state_dict()
     _refuse_bypass(flat(*map(Variable.wrap, map(np.copy, arrays))), tree.chosen, names)
 
     def same_draws(*values: Value) -> list[Value]:
         random.load_state_dict(draws)
-        return flat(*values)
+        return list(map(_in_parts, flat(*values)))
 
     function: Callable[..., list[Value]] = same_draws
     for current in range(1, order + 1):
@@ -59,6 +67,10 @@ def gradcheck(
             return False
         function = _weighted_gradient(function, current)
     return True
+
+
+def _in_parts(x: Value) -> Value:
+    return np.stack([np.real(x), np.imag(x)]) if is_complex(x) else x
 
 
 def _refuse_bypass(results: Sequence[Value], inputs: Sequence[Value], names: Sequence[str]) -> None:

@@ -25,7 +25,7 @@ def checkpoint(fun: Callable[..., Any], *, static_argnums: int | Sequence[int] =
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         tree = Partition(
-            (args, kwargs), lambda x: is_array(x) and x.dtype.kind == "f" and not getattr(x, "weak", False)
+            (args, kwargs), lambda x: is_array(x) and x.dtype.kind in "fc" and not getattr(x, "weak", False)
         )
 
         def on_floats(floats: list[Any]) -> Any:

@@ -11,6 +11,7 @@ from bibun.autodiff.batched import map_where_needed, repeated
 from bibun.autodiff.boundaries import entering, fresh_derivative, is_numeric
 from bibun.autodiff.dual import push_forward
 from bibun.autodiff.reverse import linearize
+from bibun.ops.complex_parts import conj
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
 from bibun.ops.random import refusing_draws
@@ -72,8 +73,8 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple:
 
     def pull_back(cotangent: Any) -> tuple:
         seeds = _derivatives(cotangent, flat.output, results[: flat.output.size], "cotangent")
-        pulled = pull(seeds + [None] * len(flat.aux.chosen))
-        return unflatten(flat.argument, map(fresh_derivative, pulled, leaves))
+        pulled = pull([*map(conj, seeds), *[None] * len(flat.aux.chosen)])
+        return unflatten(flat.argument, map(fresh_derivative, map(conj, pulled), leaves))
 
     return (flat.output_of(results), pull_back, *([flat.aux_of(results)] if has_aux else []))
 
@@ -116,11 +117,13 @@ def _differentiate(
         problem = f"the structure {flat.output}. To return more than the loss, use has_aux=True."
     elif results[0].shape != ():
         problem = f"an array of shape {results[0].shape}. Sum it, or use bb.jacobian or bb.vmap."
+    elif results[0].dtype.kind == "c":
+        problem = "a complex number. Take its .real or its abs; bb.jvp gives a holomorphic function's derivative."
     elif results[0].dtype.kind != "f":
         problem = f"a value {described(results[0])}. Write 0.0 for 0, or convert it with astype(float)."
     else:
         pulled = pull([np.ones((), results[0].dtype), *[None] * len(flat.aux.chosen)])
-        return flat, results, unflatten(flat.argument, map(fresh_derivative, pulled, leaves))
+        return flat, results, unflatten(flat.argument, map(fresh_derivative, map(conj, pulled), leaves))
     raise TypeError(f"{transform} needs a function that returns one float, but it returned {problem}")
 
 
@@ -133,6 +136,8 @@ def _derivatives(tree: Any, structure: Structure, values: Sequence[Value], name:
                 f"{paths(structure, name)[index]} has shape {x.shape}, but belongs to a value of shape {value.shape}; "
                 "the two must match."
             )
+        if x is not None and x.dtype.kind == "c" and value.dtype.kind != "c":
+            raise TypeError(f"{paths(structure, name)[index]} is complex, but belongs to a value that is real.")
     return leaves
 
 

@@ -12,6 +12,7 @@ from bibun.autodiff.boundaries import fresh
 from bibun.autodiff.dual import push_forward
 from bibun.autodiff.reverse import linearize
 from bibun.custom.recording import run_recording
+from bibun.ops.complex_parts import complex_counterpart, join
 from bibun.ops.operands import without_derivatives
 from bibun.ops.primitive import Value, zeros
 from bibun.ops.shaping import as_dtype, as_shape, transpose
@@ -50,6 +51,11 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
         def replay(*arguments: Value) -> list[Value]:
             return tape.replay([*arguments, *others])
 
+        if any(x.dtype.kind == "c" for x in inputs):
+            raise TypeError(
+                f"{transform} takes real arguments, since one matrix does not hold the derivatives in both parts of a "
+                "complex one. Pass the parts x and y, and write x + 1j * y inside; or use bb.jvp or bb.vjp."
+            )
         is_wide = _size(outputs) < max(_size(inputs), 2)
         first, second = (_by_rows, _by_columns) if is_wide else (_by_columns, _by_rows)
         try:
@@ -66,6 +72,14 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
 
 
 def _by_rows(function: Callable[..., list[Value]], inputs: list[Value], outputs: list[Value]) -> Blocks:
+    if any(y.dtype.kind == "c" for y in outputs):
+        first, second = (
+            _by_rows(lambda *xs, part=part: list(map(part, function(*xs))), inputs, list(map(part, outputs)))
+            for part in (np.real, np.imag)
+        )
+        return [
+            list(map(join, a, b)) if y.dtype.kind == "c" else a for y, a, b in zip(outputs, first, second, strict=True)
+        ]
     _, pull = linearize(lambda *xs: function(*xs)[: len(outputs)], inputs)
     rows = _on_basis(pull, outputs, inputs)
     return [[as_shape(rows[i][j], y.shape + x.shape) for j, x in enumerate(inputs)] for i, y in enumerate(outputs)]
@@ -76,7 +90,9 @@ def _by_columns(function: Callable[..., list[Value]], inputs: list[Value], outpu
 
     def block(column: Value, y: Value, x: Value) -> Value:
         moved = transpose(column, axes=(*range(1, len(column.shape)), 0))
-        return as_dtype(as_shape(moved, y.shape + x.shape), x.dtype)
+        return as_dtype(
+            as_shape(moved, y.shape + x.shape), complex_counterpart(x.dtype) if y.dtype.kind == "c" else x.dtype
+        )
 
     return [[block(columns[j][i], y, x) for j, x in enumerate(inputs)] for i, y in enumerate(outputs)]
 

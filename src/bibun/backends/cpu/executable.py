@@ -22,6 +22,7 @@ from bibun.backends.interface import Executable
 from bibun.codegen.jit import Routine
 from bibun.codegen.machine import Machine, host
 from bibun.lowering.blocks import Block
+from bibun.lowering.complex_pairs import interleaved, without_complex
 from bibun.lowering.memory import (
     Branch,
     Launch,
@@ -65,7 +66,7 @@ class CpuExecutable(Executable):
         self.machine, types = machine or host(), self.argument_types
         for node in tape.nodes:
             if not node.primitive.multiple and not (
-                node.type.dtype.char in "?bBhHiIlLqQefd" and node.type.dtype.isnative
+                node.type.dtype.char in "?bBhHiIlLqQefdFD" and node.type.dtype.isnative
             ):
                 raise TypeError(f"{node.site}: {node.type.dtype} arrays cannot be compiled; convert them with astype.")
         views = [argument_view(position, kind, self.strides.get(position)) for position, kind in enumerate(types)]
@@ -74,7 +75,8 @@ class CpuExecutable(Executable):
         threads = threads or thread_count()
         block = Block(CpuScheduler(self.machine, threads), library=call_library, threads=threads)
         stacks = Reservation(reservable_bytes())
-        targets = lower_function(with_sweeps(tape, stacks), views, self.writes, block)
+        in_reals = without_complex(with_sweeps(tape, stacks))
+        targets = lower_function(in_reals, list(map(interleaved, views)), self.writes, block)
         if stacks.total:
             workspace = partial(Workspace, reserved=stacks.total)
         loops = any(map(is_loop, all_steps(block.steps)))

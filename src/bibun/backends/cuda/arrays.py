@@ -13,7 +13,7 @@ from bibun.backends.cuda import driver, members
 from bibun.backends.cuda.launcher import Launcher, lock
 from bibun.backends.cuda.trials import library_wins
 from bibun.ops.devices import DeviceArray, suits_a_thread
-from bibun.ops.operands import real_array, real_dtype
+from bibun.ops.operands import numeric_array, numeric_dtype
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, type_of
 from bibun.tape.tracing import Traced, tracing
 
@@ -125,8 +125,14 @@ def empty(shape: Shape, dtype: np.dtype) -> CudaArray:
     return CudaArray(driver.current().allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
 
 
+def refuse_complex(dtype: np.dtype) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"a GPU holds no {dtype} arrays; keep complex numbers on the CPU, or move their two parts.")
+
+
 def upload(data: Any) -> CudaArray:
-    data = real_array(data)
+    data = numeric_array(data)
+    refuse_complex(data.dtype)
     data = np.asarray(data, data.dtype.newbyteorder("="), order="C")
     device, array = driver.current(), empty(data.shape, data.dtype)
     device.enter()
@@ -144,7 +150,7 @@ def borrow(source: Any) -> CudaArray:
     device.enter()
     with device.cupy.cuda.Stream.null:  # This stream is made to wait for the producer's.
         array = device.cupy.from_dlpack(source)
-        dtype = real_dtype(array.dtype)
+        refuse_complex(dtype := numeric_dtype(array.dtype))
         return CudaArray(Borrowed(device.cupy.asarray(array, order="C")), array.shape, dtype)
 
 

@@ -283,7 +283,7 @@ class Listing(Machine):
     def _call_on_rows(self, function: Any, rows: Rows, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Functions that take the list for one array."""
         kind = rows.kind
-        keeps_dtype = isinstance(kind, ArrayType) and (kind.dtype.kind == "f" or kind.dtype == np.int64)
+        keeps_dtype = isinstance(kind, ArrayType) and (kind.dtype.kind in "fc" or kind.dtype == np.int64)
         if function is sum and not args and not kwargs and keeps_dtype:
             if kind.shape:
                 _require_items(rows)

@@ -79,7 +79,7 @@ def item_of(machine: Machine, array: Any) -> Any:
     value = stop_gradient(array)
     if not isinstance(value, Traced) or value.size != 1 or value.dtype == np.uint64:
         return machine.natively(type(array).item, (array,))
-    return as_python_number(value, {"f": float, "b": bool}.get(value.dtype.kind, int))
+    return as_python_number(value, {"f": float, "c": complex, "b": bool}.get(value.dtype.kind, int))
 
 
 @models(operator.index)

@@ -14,7 +14,7 @@ import numpy as np
 from bibun.ops.dynamic_slices import dynamic_update_slice
 from bibun.ops.elementwise import add, is_not_minus_zero, where
 from bibun.ops.primitive import ArrayType, Shape, Value
-from bibun.ops.shaping import as_dtype, sum_to
+from bibun.ops.shaping import as_dtype, derivative_as, sum_to
 from bibun.ops.windows import Region, place, window
 from bibun.tape.parts import Part
 from bibun.tape.tracing import Traced
@@ -51,7 +51,7 @@ class Cotangent(NamedTuple):
     def fitted(self, kind: ArrayType) -> "Cotangent":
         """For an operand that was broadcast or cast. An element is used if any of its copies is."""
         if self.value.dtype != kind.dtype:
-            return Cotangent(as_dtype(self.value, kind.dtype), self.used).fitted(kind)
+            return Cotangent(derivative_as(self.value, kind.dtype), self.used).fitted(kind)
         if self.value.shape == kind.shape:
             return self
         if not np.shape(self.used):

@@ -3,6 +3,7 @@
 from bibun.ops import special  # noqa: F401
 from bibun.ops.functions import (  # noqa: F401
     einsum,
+    fft,
     indexing,
     joining,
     linalg,

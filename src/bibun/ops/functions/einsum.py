@@ -12,7 +12,7 @@ import numpy as np
 from bibun.ops.contraction import contract
 from bibun.ops.functions.taking import diagonal
 from bibun.ops.layouts import laid_out_by, on_corners
-from bibun.ops.operands import array_operand, real_dtype
+from bibun.ops.operands import array_operand, numeric_dtype
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_order, as_shape, reduce_sum, spread_to
@@ -30,7 +30,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Value:
     common = np.result_type(*(x.dtype for x in arrays))
     if dtype is not None and not np.can_cast(common, dtype):
         raise TypeError(f"np.einsum cannot compute {common} operands in {np.dtype(dtype)}; convert them with astype.")
-    arrays = [as_dtype(x, common if dtype is None else real_dtype(dtype)) for x in arrays]
+    arrays = [as_dtype(x, common if dtype is None else numeric_dtype(dtype)) for x in arrays]
     for at, term in enumerate(terms):
         while repeated := next((letter for letter in term if term.count(letter) > 1), None):
             first, last = term.index(repeated), term.rindex(repeated)

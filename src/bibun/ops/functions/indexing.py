@@ -14,7 +14,7 @@ from bibun.ops.gathering import INDEX, check_index, gather, scatter
 from bibun.ops.layouts import laid_out_by
 from bibun.ops.operands import array_operand, contents, operand
 from bibun.ops.primitive import Shape, Value, Wrapper
-from bibun.ops.shaping import as_dtype, as_order, as_shape, reshape, spread_to
+from bibun.ops.shaping import as_order, as_shape, converted, reshape, spread_to
 from bibun.ops.views import Mutable, RunTimeView, assign, copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, place, window
 
@@ -230,7 +230,7 @@ def _flat_index(indices: list[Value], lengths: list[int]) -> Value:
 
 def _fit(value: Any, dtype: np.dtype, shape: Shape) -> Value:
     """A value as it is assigned to a selection."""
-    value = as_dtype(operand(value), dtype)
+    value = converted(operand(value), dtype)
     given = value.shape
     if given == shape:
         return value
@@ -272,7 +272,7 @@ def written(x: Value, key: Any, value: Any, add: bool = False) -> Value:
     if basic:
         region, shape = _region(x, items)
         return place(x, as_shape(_fit(value, x.dtype, shape), region.shape), region=region, add=add)
-    value = as_dtype(operand(value), x.dtype)
+    value = converted(operand(value), x.dtype)
     if DynamicIndex.fits(x, items):
         return DynamicIndex(x, items).written(x, value, add)
     arrays = [item for item in items if type(item) not in _BASIC]

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from bibun.ops import windows
 from bibun.ops.functions.indexing import get_item
-from bibun.ops.operands import array_operand, contents, operand, real_dtype
+from bibun.ops.operands import array_operand, contents, numeric_dtype, operand
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_shape
@@ -27,7 +27,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = Non
     if dtype is not None:
         if lossy := [part.dtype for part in parts if not np.can_cast(part.dtype, dtype, "same_kind")]:
             raise TypeError(f"cannot join {lossy[0]} arrays as {np.dtype(dtype)}; convert them with astype.")
-        parts = [as_dtype(part, real_dtype(dtype)) for part in parts]
+        parts = [as_dtype(part, numeric_dtype(dtype)) for part in parts]
     if axis is None:
         parts = [as_shape(part, (part.size,)) for part in parts]
     if not all(part.shape for part in parts):

@@ -9,15 +9,22 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bibun.ops import factorings
+from bibun.ops.complex_parts import adjoint, real_counterpart, real_part, squared_size
 from bibun.ops.cones import cone_root
 from bibun.ops.elementwise import absolute, where
 from bibun.ops.functions.reductions import axes_of, max_, merged_first
 from bibun.ops.layouts import laid_out_by, on_corners
-from bibun.ops.operands import float_operand, without_derivatives
+from bibun.ops.operands import inexact_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
+from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, row_major, spread_to
 from bibun.ops.slopes import Elementwise
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Value
+    eigenvectors: Value
 
 
 class EighResult(NamedTuple):
@@ -42,22 +49,22 @@ class SlogdetResult(NamedTuple):
 
 
 def _matrices(a: Any, name: str, *, square: bool = False) -> Value:
-    a = float_operand(a)
+    a = inexact_operand(a)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         raise np.linalg.LinAlgError(f"np.linalg.{name} takes {'square ' * square}matrices, but got shape {a.shape}.")
-    if a.dtype not in (np.float32, np.float64):
-        raise TypeError(f"np.linalg.{name} takes float32 or float64, but got {a.dtype}; convert it with astype.")
+    if a.dtype.char not in "fdFD":
+        raise TypeError(f"np.linalg.{name} takes single or double precision, but got {a.dtype}; use astype.")
     return a
 
 
 @implements(np.linalg.norm)
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
-    x = float_operand(x)
+    x = inexact_operand(x)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if (ord is not None or axis is not None) and len(axes) not in (1, 2):
         raise ValueError(f"np.linalg.norm works over one axis or two, but got {len(axes)} of shape {x.shape}.")
     if ord is None or (ord in ("fro", "f") if len(axes) == 2 else ord == 2):
-        return cone_root(np.sum(np.square(x), axes, keepdims=keepdims), x, axes_of(x, axes))
+        return cone_root(np.sum(squared_size(x), axes, keepdims=keepdims), x, axes_of(x, axes))
     result = _vector_norm(x, ord, axes[0]) if len(axes) == 1 else _matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord)
     return as_shape(result, reduced_shape(x.shape, axes, keepdims))
 
@@ -66,7 +73,7 @@ def _vector_norm(x: Value, order: Any, axis: int) -> Value:
     if isinstance(order, str):
         raise ValueError(f"{order!r} is no norm of a vector.")
     if order == 0:
-        return np.sum(x != 0, axis, x.dtype)
+        return np.sum(x != 0, axis, real_counterpart(x.dtype))
     sizes = absolute(x) if 2 < order < np.inf else np.abs(x)  # Such a power has no curvature at 0 to lose.
     if order in (np.inf, -np.inf):
         return np.min(sizes, axis) if order < 0 else max_(sizes, axis, initial=None if x.shape[axis] else 0)
@@ -96,7 +103,7 @@ def matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Value:
 
 def _system(a: Value, b: Any, name: str) -> tuple[Value, Value, bool]:
     """Both sides as matrices of one dtype, and whether `b` was a vector."""
-    b = float_operand(b)
+    b = inexact_operand(b)
     columns = as_shape(b, (b.size, 1)) if b.ndim == 1 else b
     if columns.shape[-2:-1] != a.shape[-2:-1]:
         raise ValueError(f"np.linalg.{name}: a right side of shape {b.shape} does not fit a matrix of shape {a.shape}.")
@@ -146,6 +153,35 @@ def eigvalsh(a: Value, UPLO: str = "L") -> Value:
     return eigh(a, UPLO).eigenvalues
 
 
+@implements(np.linalg.eig)
+def eig(a: Value) -> EigResult:
+    a = _matrices(a, "eig", square=True)
+    values, vectors = factorings.eig(a)
+    if a.dtype.kind == "f" and _gives_real_eigenvalues() and _is_known_real(values):
+        return EigResult(real_part(values).copy(), real_part(vectors).copy())
+    return EigResult(values, vectors)
+
+
+@implements(np.linalg.eigvals)
+def eigvals(a: Value) -> Value:
+    return eig(a).eigenvalues
+
+
+@functools.cache
+def _gives_real_eigenvalues() -> bool:
+    """Whether this NumPy drops imaginary parts that are all zero."""
+    return np.linalg.eigvals(np.ones((1, 1))).dtype.kind == "f"
+
+
+def _is_known_real(values: Value) -> bool:
+    """`compile` finds out with a cut. Nothing can under `vmap` or in a traced body, whose dtypes are fixed."""
+    is_real = np.all(without_derivatives(values).imag == 0)
+    if isinstance(is_real, Wrapper):
+        observer = getattr(running_trace(), "observer", None)
+        return is_real.level < 0 and observer is not None and observer.can_cut() and bool(is_real)
+    return bool(is_real)
+
+
 @implements(np.linalg.qr)
 def qr(a: Value, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
@@ -154,7 +190,7 @@ def qr(a: Value, mode: str = "reduced") -> Any:
     rows, columns = a.shape[-2:]
     q, r = factorings.qr(a[..., :rows] if columns > rows else a)
     if columns > rows:
-        r = np.concatenate([r, q.mT @ a[..., rows:]], -1)
+        r = np.concatenate([r, adjoint(q) @ a[..., rows:]], -1)
     elif mode == "complete" and rows > columns:
         q = np.concatenate([q, factorings.completion(a, of="q")], -1)
         r = np.concatenate([r, np.zeros((*a.shape[:-2], rows - columns, columns), a.dtype)], -2)
@@ -230,17 +266,17 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Value, Value, Val
     # NumPy solves in float64 whatever it is given.
     epsilon = np.finfo(float).eps
     cutoff = float(epsilon * max(rows, columns) if rcond is None else epsilon if rcond < 0 else rcond)
-    wide = as_dtype(a, np.dtype(float))
+    wide = as_dtype(a, np.promote_types(a.dtype, float))
     x, s = as_dtype(factorings.pinv(wide, cutoff=cutoff) @ b, a.dtype), svdvals(wide)
     sizes = without_derivatives(s)
     rank = np.sum(sizes > cutoff * sizes[..., :1], -1, np.intc)
-    residuals = np.sum(np.square(b - a @ x), -2)
+    residuals = np.sum(squared_size(b - a @ x), -2)
     # NumPy gives none for a deficient rank.
     if rows <= columns or (not isinstance(rank, Wrapper) and np.any(rank < columns)):
         residuals = residuals[..., :0]
     elif isinstance(rank, Wrapper):
         residuals = _of_full_rank(residuals, rank == columns)
-    return as_shape(x, x.shape[:-1]) if vector else x, residuals, rank, as_dtype(s, a.dtype)
+    return as_shape(x, x.shape[:-1]) if vector else x, residuals, rank, as_dtype(s, real_counterpart(a.dtype))
 
 
 @implements(np.linalg.matrix_power)

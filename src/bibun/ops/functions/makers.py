@@ -8,11 +8,11 @@ import numpy as np
 from bibun.ops.elementwise import where
 from bibun.ops.functions.shapes import transpose
 from bibun.ops.gathering import require
-from bibun.ops.operands import array_operand, operand, real_dtype, without_derivatives
+from bibun.ops.operands import array_operand, numeric_dtype, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, implements_maker, unsupported
-from bibun.ops.shaping import as_dtype, as_order, as_shape, cast, row_major, spread_to
+from bibun.ops.shaping import as_dtype, as_order, as_shape, cast, converted, row_major, spread_to
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_array, copy, is_contiguous, laid_out_like
 from bibun.ops.windows import Region, Walk, window
@@ -20,7 +20,7 @@ from bibun.ops.windows import Region, Walk, window
 
 def _like(model: Value, value: Value) -> Value:
     """A copy of `value` that is traced or batched where `model` is, and that can take up its derivatives."""
-    real_dtype(value.dtype)
+    numeric_dtype(value.dtype)
     nothing = window(model, region=Region((0,) * model.ndim, (Walk(0, 1, 0),))) if model.shape else model
     result = value
     for layer in (without_derivatives(nothing), model):
@@ -50,7 +50,7 @@ def _in_order(new: Value, order: str | None, source: Value = None) -> Value:
 def full(like: Value, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", device: Any = None) -> Value:
     if device not in (None, "cpu"):
         raise ValueError(f"NumPy's only device is 'cpu', not {device!r}.")
-    value = array_operand(fill_value) if dtype is None else as_dtype(operand(fill_value), real_dtype(dtype))
+    value = array_operand(fill_value) if dtype is None else converted(operand(fill_value), numeric_dtype(dtype))
     return _in_order(_like(like, spread_to(value, np.broadcast_shapes(shape))), order)
 
 
@@ -88,7 +88,7 @@ def array(like: Value, object: Any, dtype: Any = None, *, copy: Any = True, orde
         raise unsupported("numpy.array without a copy (use np.asarray)")
     value = array_operand(object)
     value = as_shape(value, (1,) * (ndmin - value.ndim) + value.shape)
-    return _in_order(_like(like, value if dtype is None else as_dtype(value, real_dtype(dtype))), order, value)
+    return _in_order(_like(like, value if dtype is None else converted(value, numeric_dtype(dtype))), order, value)
 
 
 @implements_maker(np.asarray, np.asanyarray)
@@ -113,7 +113,9 @@ def copy_of(a: Value, order: str = "K") -> Value:
 
 @implements(np.astype)
 def astype(x: Value, dtype: Any, order: str = "K", *, copy: bool = True) -> Value:
-    result = as_dtype(x, real_dtype(dtype)) if not copy and _has_order(x, order) else cast(x, dtype=real_dtype(dtype))
+    result = converted(x, numeric_dtype(dtype))
+    if result is x and (copy or not _has_order(x, order)):
+        result = cast(x, dtype=x.dtype)
     if order != "K" and result is not x:
         result = _in_order(result, order, x)
     return result if x.is_scalar else as_array(result)
@@ -136,15 +138,15 @@ def linspace(
     if num < 0:
         raise ValueError(f"np.linspace needs a count that is not negative, but got {num}.")
     common = common_dtype(type_of(start), type_of(stop))
-    start, stop = (as_dtype(x, common if common.kind == "f" else np.dtype(float)) for x in (start, stop))
+    start, stop = (as_dtype(x, common if common.kind in "fc" else np.dtype(float)) for x in (start, stop))
     intervals = num - 1 if endpoint else num
     step = (stop - start) / max(intervals, 1)
-    counts = np.arange(num, dtype=step.dtype).reshape(num, *(1,) * step.ndim)
+    counts = np.arange(num, dtype=step.real.dtype).reshape(num, *(1,) * step.ndim)
     points = counts * step + start
     if endpoint and num > 1:
         points = where(counts == num - 1, stop, points)
     if dtype is not None:
-        points = as_dtype(np.floor(points) if real_dtype(dtype).kind in "iu" else points, np.dtype(dtype))
+        points = as_dtype(np.floor(points) if numeric_dtype(dtype).kind in "iu" else points, np.dtype(dtype))
     points = np.moveaxis(points, 0, axis) if axis else points
     return (points, step if intervals > 0 else np.nan) if retstep else points
 
@@ -156,12 +158,13 @@ def logspace(
     if np.ndim(base):
         raise ValueError(f"np.logspace takes one base here, but got shape {np.shape(base)}.")
     points = np.power(base, linspace(start, stop, num, endpoint, axis=axis))
-    return points if dtype is None else as_dtype(points, real_dtype(dtype))
+    return points if dtype is None else as_dtype(points, numeric_dtype(dtype))
 
 
 @implements(np.geomspace)
 def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Value:
-    start, stop = (as_dtype(array_operand(x), np.dtype(float)) for x in (start, stop))
+    start, stop = array_operand(start), array_operand(stop)
+    start, stop = (as_dtype(x, np.result_type(start, stop, float)) for x in (start, stop))
     require((start != 0) & (stop != 0), "a geometric sequence cannot include zero.")
     fractions = np.linspace(0, 1, num, endpoint).reshape(-1, *(1,) * max(start.ndim, stop.ndim))
     return np.where(fractions == 1, stop, start * (stop / start) ** fractions)

@@ -10,7 +10,7 @@ from bibun.ops.functions.reductions import axes_of, merged_first
 from bibun.ops.functions.taking import one_axis, take, take_along_axis
 from bibun.ops.gathering import INDEX, gather, require
 from bibun.ops.layouts import by_rows, laid_out_by
-from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
+from bibun.ops.operands import array_operand, float_operand, inexact_operand, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reduced_shape
@@ -47,6 +47,11 @@ def argsort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable:
 def sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
     result = take_along_axis(a, argsort(a, axis, stable=True), axis)
     return laid_out_like(a, result) if isinstance(a, Mutable) and axis is not None else result
+
+
+@implements(np.sort_complex)
+def sort_complex(a: Value) -> Value:
+    return as_dtype(sort(a), np.sort_complex(np.zeros(0, a.dtype)).dtype)
 
 
 @implements(np.searchsorted)
@@ -100,7 +105,7 @@ def percentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Value:
 
 @implements(np.median)
 def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    a = float_operand(a)
+    a = inexact_operand(a)
     axes = axes_of(a, axis)
     rows = sort(merged_first(a, axes), 0)
     length = len(rows)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bibun.ops.complex_parts import conj
 from bibun.ops.contraction import contract
 from bibun.ops.functions.einsum import contract_all
 from bibun.ops.layouts import laid_out_by, on_corners
@@ -73,19 +74,19 @@ def inner(a: Any, b: Any) -> Value:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Value:
-    return matmul(np.ravel(array_operand(a)), np.ravel(array_operand(b)))
+    return matmul(np.ravel(conj(array_operand(a))), np.ravel(array_operand(b)))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(a: Any, b: Any, *, axis: int = -1) -> Value:
     a, b = (np.moveaxis(array_operand(x), axis, -1) for x in (a, b))
-    product = matmul(a[..., None, :], b[..., None])
+    product = matmul(conj(a)[..., None, :], b[..., None])
     return laid_out_by(as_shape(product, product.shape[:-2]), on_corners(np.vecdot), a, b)
 
 
 if hasattr(np, "matvec"):  # NumPy 2.2 has these.
     implements(np.matvec)(lambda a, b: np.squeeze(matmul(a, b[..., None]), -1))
-    implements(np.vecmat)(lambda a, b: np.squeeze(matmul(a[..., None, :], b), -2))
+    implements(np.vecmat)(lambda a, b: np.squeeze(matmul(conj(a)[..., None, :], b), -2))
 
 
 @implements(np.outer, np.linalg.outer)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.operands import array_operand, contents
-from bibun.ops.primitive import Value, Wrapper, zeros
+from bibun.ops.primitive import Value, Wrapper, is_complex, zeros
 from bibun.ops.registry import implements
 
 
@@ -25,12 +25,22 @@ def _asks_of_contents(function: Any) -> None:
 
 
 _function: Any
-for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.iscomplex, np.isreal):
+for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
     _asks_of_types(_function)
 for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):
     _asks_of_types(_function)
 for _function in (np.nonzero, np.flatnonzero, np.argwhere):
     _asks_of_contents(_function)
+
+
+@implements(np.iscomplex)
+def iscomplex(x: Value) -> Value:
+    return np.imag(x) != 0 if is_complex(x) else np.iscomplex(zeros(x))
+
+
+@implements(np.isreal)
+def isreal(x: Value) -> Value:
+    return ~iscomplex(x)
 
 
 def _verdict(everywhere: Value) -> Any:

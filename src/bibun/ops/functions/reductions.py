@@ -12,7 +12,7 @@ from bibun.ops import sequences
 from bibun.ops.extrema import reduce_max, reduce_min
 from bibun.ops.functions.taking import one_axis
 from bibun.ops.layouts import alike, laid_out_by
-from bibun.ops.operands import array_operand, operand, real_dtype
+from bibun.ops.operands import array_operand, numeric_dtype, operand
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_order, as_shape, reduce_sum, reduced_shape, spread_to
@@ -43,7 +43,7 @@ def merged_first(a: Value, axes: Shape) -> Value:
 def _in_working_dtype(ufunc: Any, a: Value, dtype: Any) -> Value:
     if dtype is None:
         dtype = ufunc.reduce(np.ones(1, a.dtype)).dtype
-    return as_dtype(a, real_dtype(dtype))
+    return as_dtype(a, numeric_dtype(dtype))
 
 
 def reduce(
@@ -60,7 +60,7 @@ def reduce(
     axes, primitive = axes_of(a, axis), _PRIMITIVES.get(ufunc)
     if 0 in a.shape:  # As a selection, so that what led here counts as unused, whatever its slope.
         a = slice_along(a, 0, 0)
-    if primitive is None or dtype is not None or a.dtype.kind != "f":
+    if primitive is None or dtype is not None or a.dtype.kind not in "fc":
         a = _in_working_dtype(ufunc, a, dtype)
     if primitive is not None and initial is None and where is True:
         return primitive(a, axes=axes, keepdims=bool(keepdims))
@@ -205,7 +205,7 @@ def nanmin(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
 
 
 def _nan_extremum(extremum: Any, loser: float, a: Value, axis: Any, keepdims: bool) -> Value:
-    if a.dtype.kind != "f":
+    if a.dtype.kind not in "fc":
         return extremum(a, axis, keepdims=keepdims)
     best = extremum(np.where(a != a, loser, a), axis, keepdims=keepdims)
     return np.where(np.all(a != a, axis, keepdims=keepdims), np.nan, best)[()]

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops import elementwise
+from bibun.ops import complex_parts, elementwise
 from bibun.ops.gathering import check_index
 from bibun.ops.layouts import by_rows, laid_out_by
-from bibun.ops.operands import array_operand, float_operand, operand, ufunc_operand, without_derivatives
-from bibun.ops.primitive import Value, type_of
+from bibun.ops.operands import array_operand, contents, inexact_operand, operand, ufunc_operand, without_derivatives
+from bibun.ops.primitive import Value, is_complex, type_of
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import common_dtype
-from bibun.ops.views import as_array, copy
+from bibun.ops.views import as_array, copy, view
 
 
 @implements(np.where)
@@ -86,7 +86,9 @@ def choose(a: Any, choices: Sequence[Any]) -> Value:
 @implements(np.nan_to_num)
 def nan_to_num(x: Value, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
     result = x
-    if x.dtype.kind == "f":
+    if is_complex(x):
+        result = complex_parts.join(*(nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag)))
+    elif x.dtype.kind == "f":
         limits = np.finfo(x.dtype)
         high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
         for found, stand_in in ((x != x, nan), (x == np.inf, high), (x == -np.inf, low)):
@@ -99,7 +101,7 @@ def nan_to_num(x: Value, copy: bool = True, nan: Any = 0.0, posinf: Any = None, 
 
 @implements(np.sinc)
 def sinc(x: Value) -> Value:
-    angle = float_operand(x) * math.pi
+    angle = inexact_operand(x) * math.pi
     # Near 0 the quotient's derivatives cancel, while those of the series do not.
     near = np.abs(angle) < 0.5
     square, far = np.square(elementwise.where(near, angle, 0)), elementwise.where(near, 1, angle)
@@ -111,7 +113,7 @@ def sinc(x: Value) -> Value:
 
 @implements(np.round, np.around)
 def round_(a: Value, decimals: int = 0) -> Value:
-    if a.dtype.kind != "f" and decimals >= 0:
+    if a.dtype.kind not in "fc" and decimals >= 0:
         return copy(a)
     scale = 10.0 ** abs(decimals)
     return as_dtype(np.rint(a * scale) / scale if decimals >= 0 else np.rint(a / scale) * scale, a.dtype)
@@ -122,14 +124,36 @@ def fix(x: Value) -> Value:
     return np.trunc(x)
 
 
+def _component(part: complex_parts.Component, z: Value) -> Value:
+    """A view, unless it is a scalar's."""
+    return elementwise.positive(part(z)) if z.is_scalar else view(part, z)
+
+
 @implements(np.real)
 def real(val: Value) -> Value:
-    return val
+    return _component(complex_parts.real, val) if is_complex(val) else val
 
 
 @implements(np.imag)
 def imag(val: Value) -> Value:
-    return np.zeros_like(val)
+    return _component(complex_parts.imag, val) if is_complex(val) else np.zeros_like(val)
+
+
+@implements(np.angle)
+def angle(z: Value, deg: bool = False) -> Value:
+    """Its gradient at zero is zero, as that of `abs` is."""
+    x, y = (complex_parts.real(z), complex_parts.imag(z)) if is_complex(z) else (z, 0)
+    radians = np.arctan2(y, elementwise.where(z == 0, np.copysign(np.ones((), x.dtype), x), x))
+    radians = elementwise.where(z == 0, without_derivatives(radians), radians)[()]
+    return radians * (180 / math.pi) if deg else radians
+
+
+@implements(np.real_if_close)
+def real_if_close(a: Value, tol: float = 100) -> Value:
+    if not is_complex(a):
+        return a
+    values = contents(a, "np.real_if_close", "Take the .real, or keep the array complex.", "dtype")
+    return a if np.iscomplexobj(np.real_if_close(values, tol)) else real(a)
 
 
 @implements(np.isposinf)

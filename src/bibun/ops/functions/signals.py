@@ -9,10 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bibun.ops import sequences
+from bibun.ops.complex_parts import conj
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.functions.taking import take
 from bibun.ops.layouts import alike, laid_out_by
-from bibun.ops.operands import array_operand, float_operand, operand
+from bibun.ops.operands import array_operand, float_operand, inexact_operand, operand
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
@@ -47,7 +48,7 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Value:
 
 @implements(np.gradient)
 def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    f = float_operand(f)
+    f = inexact_operand(f)
     axes = tuple(range(f.ndim)) if axis is None else normalize_axis_tuple(axis, f.ndim)
     if not spacings or (len(spacings) == 1 and not np.ndim(spacings[0])):
         spacings = (spacings or (1.0,)) * len(axes)
@@ -64,7 +65,7 @@ def _gradient_along(f: Value, axis: int, spacing: Any, edge_order: int) -> Value
 
     It is a weighted sum of the three, as in NumPy: another arrangement gives NaN for inf where a step is zero.
     """
-    y, spacing = np.moveaxis(f, axis, -1), float_operand(spacing)
+    y, spacing = np.moveaxis(f, axis, -1), inexact_operand(spacing)
     if spacing.shape not in ((), y.shape[-1:]):
         raise ValueError(f"np.gradient got coordinates of shape {spacing.shape} for an axis of length {y.shape[-1]}.")
     if spacing.shape:
@@ -133,7 +134,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Value:
-    x, xp, fp = (as_dtype(array_operand(each), np.dtype(float)) for each in (x, xp, fp))
+    x, xp = (as_dtype(array_operand(each), np.dtype(float)) for each in (x, xp))
+    fp = as_dtype(fp := array_operand(fp), np.result_type(fp, float))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError(f"np.interp needs xp and fp to be vectors of one length, but got {xp.shape} and {fp.shape}.")
     if period is not None:
@@ -169,8 +171,11 @@ def _signals(a: Any, v: Any, mode: str) -> tuple[Value, Value]:
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
     a, v = _signals(a, v, mode)
-    if len(v) > len(a):
-        return correlate(v, a, mode)[::-1]
+    return _sliding_products(conj(v), a, mode)[::-1] if len(v) > len(a) else _sliding_products(a, conj(v), mode)
+
+
+def _sliding_products(a: Value, v: Value, mode: str) -> Value:
+    """The correlation with a kernel that is no longer, and that is not conjugated."""
     n = len(v)
     before, after = margins = sequences.margins(n, mode)
     padded = np.pad(a, margins) if before else a
@@ -182,14 +187,14 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
     # The padding must meet nothing of the kernel, or its zeros would turn an infinity there into NaN.
     inside = sliding_window_view(np.pad(np.ones(len(a), bool), margins), n)
     ends = (slice(before), slice(len(windows) - after, None))
-    first, last = (np.vecdot(windows[end], where(inside[end], v, np.zeros((), v.dtype))) for end in ends)
+    first, last = (np.vecdot(conj(windows[end]), where(inside[end], v, np.zeros((), v.dtype))) for end in ends)
     return np.concatenate([first, sliding_window_view(a, n) @ v, last])
 
 
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Value:
     a, v = _signals(a, v, mode)
-    return correlate(v, a[::-1], mode) if len(v) > len(a) else correlate(a, v[::-1], mode)
+    return _sliding_products(v, a[::-1], mode) if len(v) > len(a) else _sliding_products(a, v[::-1], mode)
 
 
 @implements(np.polyval)
@@ -224,7 +229,7 @@ def polyint(p: Value, m: int = 1, k: Any = None) -> Value:
 
 @implements(np.polyfit)
 def polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Value:
-    x, y = float_operand(x), float_operand(y)
+    x, y = inexact_operand(x), inexact_operand(y)
     powers = np.vander(x, deg + 1)
     if w is not None:
         w = float_operand(w)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bibun.ops.complex_parts import adjoint, squared_size
 from bibun.ops.cones import cone_root
 from bibun.ops.elementwise import where
 from bibun.ops.functions.reductions import axes_of, sum_
-from bibun.ops.operands import array_operand, float_operand, real_dtype
+from bibun.ops.operands import array_operand, inexact_operand, numeric_dtype
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_order, as_shape, reduce_sum, spread_to
@@ -24,7 +25,7 @@ def _count(a: Value, axis: Any, keepdims: bool, mask: Any) -> Value:
 
 @implements(np.mean)
 def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
-    a = float_operand(a) if dtype is None else as_dtype(array_operand(a), real_dtype(dtype))
+    a = inexact_operand(a) if dtype is None else as_dtype(array_operand(a), numeric_dtype(dtype))
     if a.dtype.char == "e":  # A float16 total would overflow.
         return as_dtype(mean(a, axis, np.float32, keepdims=keepdims, where=where), a.dtype)
     if where is True:
@@ -48,15 +49,15 @@ def _spread(
     """The variance, and the deviations from the mean."""
     if correction is not None and ddof:
         raise ValueError(f"give ddof or correction, not both: got {ddof} and {correction}.")
-    a = float_operand(a if dtype is None else as_dtype(array_operand(a), real_dtype(dtype)))
+    a = inexact_operand(a if dtype is None else as_dtype(array_operand(a), numeric_dtype(dtype)))
     # Subtract the mean first: E[x²] - E[x]² cancels to nothing in float32.
     deviations = a - mean(a, axis, keepdims=True, where=where)
     if where is not True:
         deviations = np.where(where, deviations, 0)
-    freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
-    total = sum_(np.square(deviations), axis, keepdims=keepdims)
+    freedom = _count(a.real, axis, keepdims, where) - (ddof if correction is None else correction)
+    total = sum_(squared_size(deviations), axis, keepdims=keepdims)
     freedom = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)
-    return as_dtype(total / freedom, a.dtype), deviations
+    return as_dtype(total / freedom, total.dtype), deviations
 
 
 @implements(np.var)
@@ -81,7 +82,7 @@ _skips_nan(np.nanstd, std)
 
 @implements(np.average)
 def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
-    a = float_operand(a)
+    a = inexact_operand(a)
     if weights is None:
         result = mean(a, axis, keepdims=keepdims)
         total = np.asarray(_count(a, axis, keepdims, True), result.dtype)
@@ -104,9 +105,10 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: in
     tables = [array_operand(table) for table in (m, y) if table is not None]
     if any(table.ndim > 2 for table in tables):
         raise ValueError(f"np.cov takes vectors or matrices, but got shapes {[table.shape for table in tables]}.")
-    rows = np.concatenate([np.atleast_2d(table if rowvar else table.T) for table in tables], dtype=float)
+    dtype = np.result_type(*tables, float)
+    rows = np.concatenate([np.atleast_2d(table if rowvar else table.T) for table in tables], dtype=dtype)
     rows = rows - np.mean(rows, 1, keepdims=True)
-    return np.squeeze(rows @ rows.T / max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0))
+    return np.squeeze(rows @ adjoint(rows) / max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0))
 
 
 @implements(np.corrcoef)
@@ -114,6 +116,6 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Value:
     covariance = cov(x, y, rowvar)
     if not covariance.shape:
         return covariance / covariance
-    spread = np.sqrt(np.diagonal(covariance))
+    spread = np.sqrt(np.diagonal(covariance).real)
     ratio = covariance / spread[:, None] / spread
     return where(np.abs(ratio) > 1, np.sign(ratio), ratio)

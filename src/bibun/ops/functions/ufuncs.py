@@ -8,12 +8,12 @@ import numpy as np
 from bibun.ops import elementwise
 from bibun.ops.functions.indexing import written
 from bibun.ops.functions.reductions import accumulate, reduce
-from bibun.ops.operands import Forwarding, array_operand, operand, real_dtype, ufunc_operand
-from bibun.ops.primitive import Value, type_of
+from bibun.ops.operands import Forwarding, array_operand, numeric_dtype, operand, ufunc_operand
+from bibun.ops.primitive import Value, is_complex, type_of
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape
 from bibun.ops.slopes import loop_dtypes
-from bibun.ops.views import Mutable, assign, copy
+from bibun.ops.views import Mutable, assign
 
 
 def write(target: Any, result: Value) -> Any:
@@ -52,7 +52,7 @@ def apply_ufunc(
     if unknown := options.keys() - ({"axis"} if ufunc is np.vecdot else set()):
         raise unsupported(f"{name} with {', '.join(sorted(unknown))}=")
     if dtype is not None:
-        operands = list(map(as_dtype, operands, loop_dtypes(ufunc, map(type_of, operands), real_dtype(dtype))))
+        operands = list(map(as_dtype, operands, loop_dtypes(ufunc, map(type_of, operands), numeric_dtype(dtype))))
     targets = out or (None,) * ufunc.nout
     if mask is True:
         result = function(*operands, **options)
@@ -70,14 +70,10 @@ def apply_ufunc(
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
-@implements(np.conjugate)
-def conjugate(x: Value) -> Value:
-    return copy(array_operand(x))
-
-
 @implements(np.float_power)
 def float_power(a: Value, b: Value) -> Value:
-    return elementwise.power(as_dtype(a, np.dtype(float)), as_dtype(b, np.dtype(float)))
+    wide = np.dtype(complex if is_complex(a) or is_complex(b) else float)
+    return elementwise.power(as_dtype(a, wide), as_dtype(b, wide))
 
 
 @implements(np.divmod)
