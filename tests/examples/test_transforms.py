@@ -57,3 +57,23 @@ def test_per_example_gradients():
 
 def test_physics_informed():
     assert load("physics_informed").main() < 0.01
+
+
+def test_thin_film():
+    example = load("thin_film")
+    index = np.sqrt(example.GLASS)  # A quarter wave of this reflects nothing, and half a wave is as if absent.
+    quarter, half = (example.mean_reflectance([500 / n / index], [index], np.array([500.0])) for n in (4, 2))
+    assert (quarter, half) == pytest.approx((0, (0.52 / 2.52) ** 2))
+    assert example.main() < 0.002
+
+
+def test_phase_retrieval():
+    assert load("phase_retrieval").main() < 1e-9
+
+
+def test_navier_stokes():
+    example = load("navier_stokes")
+    wave = np.sin(np.arange(16) * np.pi / 8)
+    cells, decay = np.outer(wave, wave), np.exp(-2 * example.VISCOSITY * example.DT * 50)  # Taylor and Green's.
+    np.testing.assert_allclose(bb.compile(example.evolve)(cells, 50), decay * cells, atol=1e-9)
+    assert example.main(16, 20) < 1e-3

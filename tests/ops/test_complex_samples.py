@@ -55,12 +55,14 @@ def test_values_and_derivatives(sample):
     assert along(bb.grad(by_reverse)(point), direction) == pytest.approx(curvature, rel=1e-9, abs=1e-9)
 
 
-@pytest.mark.parametrize("first", range(0, len(TRACEABLE), 8), ids=lambda first: repr(TRACEABLE[first]))
-def test_compiled_matches_eager(first):
-    samples, dtype = TRACEABLE[first : first + 8], np.complex128
+@pytest.mark.parametrize("first", range(4))
+def test_compiled_and_batched_match_eager(first):
+    """Compiling is slow, so this takes every sixth line. Each ufunc's code is tested in tests/backend."""
+    samples = TRACEABLE[6 * first :: 24]
     eager = functools.partial(values_and_gradients, samples)
-    compiled = bb.compile(eager)
-    for _ in range(2):  # The first call may run eagerly.
-        compiled([sample.arguments(dtype, seed=1) for sample in samples])
-    arguments = [sample.arguments(dtype) for sample in samples]
-    assert_same(compiled(arguments), eager(arguments), dtype)
+    arguments = [sample.arguments(complex) for sample in samples]
+    compiled, expected = bb.compile(eager), eager(arguments)
+    assert_same(compiled(arguments), expected)
+    assert compiled.executables
+    stacks = [[x[None] for x in arrays] for arrays in arguments]
+    assert_same([y[0] for y in bb.vmap(eager)(stacks)], expected)

@@ -27,6 +27,10 @@ class StridedAccess(NamedTuple):
     def of(cls, access: BufferAccess, strides: Shape, loop_strides: Shape) -> "StridedAccess":
         return cls(access.dtype, loop_strides, tuple((strides[axis], via) for axis, via in access.indirect))
 
+    def is_shuffled(self, loop: int) -> bool:
+        """Whether a vector along this loop can be picked from two plain loads, as one part of a complex array can."""
+        return self.loop_strides[loop] in (2, -1) and not self.indirect
+
 
 class IterationPoint(NamedTuple):
     """A point in a nest's iteration space, and the vector of lanes that starts there."""
@@ -124,6 +128,13 @@ class ElementEmitter:
     def load(self, array: MemRef, point: IterationPoint) -> Register:
         dtype, lanes = computed_as(array.access.dtype), point.lanes
         stored = BYTE if dtype == BOOL else dtype
+        if point.vector is not None and point.filled == lanes > 1 and array.access.is_shuffled(point.vector):
+            # The two vectors start at the first element and end at the last, so nothing beyond those is read.
+            first, move = array.address(point), array.access.loop_strides[point.vector]
+            low, high = (first.offset(at, stored) for at in ((0, lanes - 1) if move == 2 else (1 - lanes,) * 2))
+            picks = [2 * n + (2 * n >= lanes) for n in range(lanes)] if move == 2 else range(lanes)[::-1]
+            low, high = (each.load(stored, lanes, pure=array.invariant) for each in (low, high))
+            return low.shuffle(high, picks).astype(dtype)
         pointer, contiguous = self._locate(array, point)
         if pointer.lanes == 1 and not contiguous:
             return pointer.load(stored, pure=array.invariant).astype(dtype).splat(lanes)

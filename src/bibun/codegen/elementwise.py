@@ -174,11 +174,12 @@ LOWERING_RULES = {
     "sigmoid": LoweringRule(transcendental.sigmoid, cycles=11),
     "sin": LoweringRule(with_scalar_from_libm("sin", transcendental.sin), cycles=13),
     "cos": LoweringRule(with_scalar_from_libm("cos", transcendental.cos), cycles=13),
+    "arctan2": LoweringRule(transcendental.arctan2, cycles=24),
     "power": LoweringRule(transcendental.power, cycles=100),
     "erf": LoweringRule(transcendental.erf, cycles=30),
     "erfc": LoweringRule(transcendental.erfc, cycles=30),
     **{name: _libm(name) for name in ("tan", "sinh", "cosh", "exp2", "cbrt", "hypot", "fmod", "nextafter")},
-    **{f"arc{name}": _libm(f"a{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{f"arc{name}": _libm(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{
         name: LoweringRule(from_scipy(name), cycles=400, needs_host=True)
         for name in ("gamma", "gammaln", "psi", "beta", "betaln", "erfcx", "erfinv", "ndtri", "log_ndtr")

@@ -149,6 +149,20 @@ def cos(x: Register) -> Register:
     return _circular(x, 1, "cos")
 
 
+def arctan2(y: Register, x: Register) -> Register:
+    if x.lanes == 1:
+        return from_libm("atan2")(y, x)
+    is_steep = abs(y) > abs(x)
+    small, large = is_steep.select(abs(x), abs(y)), is_steep.select(abs(y), abs(x))
+    ratio = small.equals(large).select(large.equals(0).select(x.like(0), 1), small / large)
+    is_wide = ratio > math.sqrt(2) - 1  # Then measure from the diagonal.
+    t = is_wide.select((ratio - 1) / (ratio + 1), ratio)
+    series = _polynomial(t * t, [-((-1) ** k) / (2 * k + 3) for k in range(9 if _is_single(x) else 20)])
+    angle = (t * (t * t)).multiply_add(series, t) + is_wide.select(x.like(math.pi / 4), 0)
+    angle = is_steep.select(math.pi / 2 - angle, angle)
+    return (x.viewed("i") < 0).select(math.pi - angle, angle).intrinsic("copysign", y)
+
+
 def power(base: Register, exponent: Register) -> Register:
     if not _is_single(base) or base.lanes == 1:
         return from_libm("pow")(base, exponent)

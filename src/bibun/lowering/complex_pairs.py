@@ -18,12 +18,13 @@ from bibun.ops.cones import squared_modulus
 from bibun.ops.contraction import contract
 from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice, scratch
 from bibun.ops.gathering import gather, scatter
+from bibun.ops.modes import Setting
 from bibun.ops.primitive import ArrayType, Primitive, Value, zeros
 from bibun.ops.sequences import correlate, cumsum
 from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, spread_to, transpose
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import concatenate, place, window
-from bibun.tape.tape import Node, Tape, constant, pick, subtapes
+from bibun.tape.tape import Node, PairSite, Tape, constant, pick, subtapes
 from bibun.tape.tracing import Trace, Traced, locating, tracing
 
 _PART_BY_PART = {
@@ -51,12 +52,12 @@ def without_complex(tape: Tape, *, interleaved: bool = True) -> Tape:
                 values[index] = Pair(*map(trace.argument, _split_types([kind])))
         for index, node in enumerate(tape.nodes):
             if index not in values:
-                with locating(lambda node=node: node.site):  # type: ignore[misc]
+                with _at(node):
                     values[index] = _split(trace, node, [values[each] for each in node.operands])
-        outputs = [values[index] for index in tape.outputs]
-        if interleaved:
-            outputs = [np.stack(y, -1) if type(y) is Pair else y for y in outputs]
-        return trace.finish(_flat(outputs))
+        for index in filter(lambda index: interleaved and type(values[index]) is Pair, tape.outputs):
+            with _at(tape.nodes[index]):
+                values[index] = np.stack(values[index], -1)
+        return trace.finish(_flat(values[index] for index in tape.outputs))
 
 
 def interleaved(view: View) -> View:
@@ -87,6 +88,11 @@ class OnPairs(Primitive):
         found = self.whole.evaluate(*map(np.asarray, operands), **params)
         pairs = zip(found if self.whole.multiple else [found], results, strict=True)
         return tuple(_flat(Pair(np.real(y), np.imag(y)) if kind.dtype.kind == "c" else y for y, kind in pairs))
+
+
+def _at(node: Node) -> Setting[Any]:
+    site = PairSite(*node.site) if node.site and _gives_complex(node) else node.site
+    return locating(lambda: site)
 
 
 def _split(trace: Trace, node: Node, operands: list[Any]) -> Any:

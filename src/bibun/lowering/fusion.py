@@ -30,7 +30,7 @@ from bibun.ops.elementwise import ARITHMETIC
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, reduce_sum
 from bibun.ops.windows import place
-from bibun.tape.tape import Node, Tape, argument, constant, pick
+from bibun.tape.tape import Node, PairSite, Tape, argument, constant, pick
 
 _WORTH_RECOMPUTING = 1024
 _WORTH_ONE_PASS = 1 << 15
@@ -110,12 +110,16 @@ def fuse(
             # So do sums over large arrays of one shape: those are often the same array, which is then read once.
             if is_sum := node.primitive is reduce_sum and not is_light and math.prod(shapes[0]) >= _WORTH_ONE_PASS:
                 key = (shapes[0], node.params["axes"])
-            placement = _placement(node, shapes, users, siblings.get(key) if is_light or is_sum else None, deadline)
+            # And so do the two parts of a complex value, which are made from the same arrays.
+            if is_part := type(node.site) is PairSite and not (is_light or is_sum or _must_be_root(node)):
+                key = (node.site, key)
+            sibling = siblings.get(key) if is_light or is_sum or is_part else None
+            placement = _placement(node, shapes, users, sibling, deadline)
             if placement is None:
                 shape = _loop_shape(node, shapes)
                 groups.append(FusionGroup(position, [n for n in shape if n != 1]))
                 placement = Use(groups[-1], identity(shape))
-                if is_light:
+                if is_light or is_part:
                     siblings[key] = groups[-1]
             if is_sum:
                 siblings[key] = placement.group

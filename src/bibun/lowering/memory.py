@@ -125,6 +125,14 @@ class Foreign:
     site: Site | None
     cycles: int = 0
     """Roughly how long it takes, by which a loop knows when to look for Ctrl-C."""
+    shards: int = 1
+    """It is called this many times at once, on different threads."""
+    moves: Sequence[int] = ()
+    """By how many elements each view moves from one shard to the next."""
+
+    def views_for(self, shard: int) -> list[View]:
+        moves = self.moves or [0] * len(self.views)
+        return [view._replace(offset=view.offset + shard * n) for view, n in zip(self.views, moves, strict=True)]
 
 
 @dataclass
@@ -171,6 +179,11 @@ class Subroutine:
 
 
 Step = Launch | Callback | Foreign | Repeat | Branch | Subroutine
+
+
+def shards_of(step: Step) -> int:
+    """Not counting the steps inside it."""
+    return step.kernel.shards if isinstance(step, Launch) else step.shards if isinstance(step, Foreign) else 1
 
 
 def is_loop(step: Step) -> bool:

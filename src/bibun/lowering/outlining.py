@@ -23,6 +23,7 @@ from bibun.lowering.memory import (
     blocks_of,
     dense_strides,
     is_loop,
+    shards_of,
     views_of,
 )
 
@@ -76,9 +77,7 @@ def _is_small(step: Step, size: int) -> bool:
     for each in all_steps([step]):
         # A call of Python in every round would leave nothing to gain, and has a row of its own in a profile.
         always = [inner for block in blocks_of(each) for inner in block if is_loop(each)]
-        if any(isinstance(inner, Callback) for inner in always) or (
-            isinstance(each, Launch) and each.kernel.shards > 1
-        ):
+        if any(isinstance(inner, Callback) for inner in always) or shards_of(each) > 1:
             return False
     if isinstance(step, Launch):
         return math.prod(step.kernel.lengths) * _NUMBER.itemsize <= IN_REGISTERS

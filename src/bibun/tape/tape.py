@@ -31,6 +31,12 @@ class Site(NamedTuple):
         return f"{self.file}, line {self.line}"
 
 
+class PairSite(Site):
+    """That of a node which computes one part of a complex value. Its twin, for the other part, lies close by."""
+
+    __slots__ = ()
+
+
 class Node(NamedTuple):
     primitive: Primitive
     operands: tuple[int, ...]

@@ -103,6 +103,8 @@ def _access(kernel: Kernel, access_id: int, written: bool) -> float:
         not any(kernel.accesses[via].loop_strides[vector] for _, via in access.indirect)
     ):
         return _VECTOR_LOAD if access.loop_strides[vector] else _SPLAT
+    if access.is_shuffled(vector) and not written:
+        return 2 * _VECTOR_LOAD
     return 8 + kernel.lanes * (SCATTER if written else GATHER)
 
 

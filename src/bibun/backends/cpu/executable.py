@@ -25,6 +25,7 @@ from bibun.lowering.blocks import Block
 from bibun.lowering.complex_pairs import interleaved, without_complex
 from bibun.lowering.memory import (
     Branch,
+    Foreign,
     Launch,
     Repeat,
     Step,
@@ -92,11 +93,12 @@ class CpuExecutable(Executable):
         compiled.update(compile_subroutines(subroutines, self.machine).items())
         self.linked = LinkedProgram(block.steps, compiled, slots, workspace, threads)
 
+        in_libraries = sum(step.cycles for step in all_steps(block.steps) if isinstance(step, Foreign))
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True
         header[Header.ARGUMENTS], header[Header.COUNT] = records.ctypes.data, len(views)
         header[Header.USER] = self.linked.workspace.user.ctypes.data
-        header[Header.IS_LONG] = loops or sum(cycles.values()) > _LONG_CYCLES
+        header[Header.IS_LONG] = loops or sum(cycles.values()) + in_libraries > _LONG_CYCLES
         self.run = runtime.builtin(header, records, layouts, [view.dtype for view in views], self.linked.kept)
         _alive.add(self.linked.workspace)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bibun.backends.cpu.kernel import Kernel
-from bibun.lowering.memory import Branch, Buffer, Launch, Repeat, Step, View, blocks_of
+from bibun.lowering.memory import Branch, Buffer, Launch, Repeat, Step, View, blocks_of, shards_of
 from bibun.ops.primitive import Shape
 
 _EVERYTHING = 1 << 60
@@ -42,7 +42,7 @@ def effects_of(step: Step) -> list[MemoryEffect]:
             _swept(effect, step.count, *cursors[effect.buffer]) if effect.buffer in cursors else effect
             for effect in inner
         ]
-    whole = (Footprint(-_EVERYTHING, ((1, 2 * _EVERYTHING),)),)
+    whole = (Footprint(-_EVERYTHING, ((1, 2 * _EVERYTHING),)),) * shards_of(step)
     views = [step.flag] if isinstance(step, Branch) else getattr(step, "views", [])
     return inner + [MemoryEffect(view.buffer, 0, whole, True) for view in views]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from bibun.backends.cpu import lapack
+from bibun.backends.cpu.fourier.plans import TRANSFORMS, call_fourier
 from bibun.lowering.blocks import Block, Materialized
 from bibun.lowering.decompositions import decomposed
 from bibun.lowering.memory import View
@@ -12,7 +13,7 @@ from bibun.tape.tape import Node
 
 LIBRARY_CALLS: dict[Primitive, Callable[[Node, Sequence[Materialized], Block], Sequence[View] | None]]
 """Each adds a node's steps to a block and returns its results, or None to decline. Higher layers add their own."""
-LIBRARY_CALLS = dict.fromkeys(lapack.ROUTINES, lapack.call_lapack)
+LIBRARY_CALLS = dict.fromkeys(lapack.ROUTINES, lapack.call_lapack) | dict.fromkeys(TRANSFORMS, call_fourier)
 
 
 def call_library(node: Node, operands: Sequence[Materialized], block: Block) -> Sequence[View] | None:

@@ -64,9 +64,7 @@ class LinkedProgram:
                 self.kept.append(function := self._callback(step))
                 self.positions.append((step, self._instruction(Action.CALL, id(function), cycles=_CALLBACK_CYCLES)))
             elif isinstance(step, Foreign):
-                views = step.views + step.views[-1:] * (FOREIGN_OPERANDS - len(step.views))
-                at = self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES + step.cycles)
-                self.positions.append((step, at))
+                self._foreign(step, shard or 0)
             elif isinstance(step, Subroutine):
                 functions = list(map(self._callback, step.callbacks))
                 self.kept += [functions, table := np.array(list(map(id, functions)), np.int64)]
@@ -81,6 +79,14 @@ class LinkedProgram:
         if shard < kernel.shards:
             at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
             self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.bounds(shard)
+            if shard % self._threads == 0:
+                self.positions.append((step, at))
+
+    def _foreign(self, step: Foreign, shard: int) -> None:
+        if shard < step.shards:
+            views = step.views_for(shard)
+            views += views[-1:] * (FOREIGN_OPERANDS - len(views))
+            at = self._instruction(Action.FOREIGN, step.address, views, _CALLBACK_CYCLES + step.cycles)
             if shard % self._threads == 0:
                 self.positions.append((step, at))
 

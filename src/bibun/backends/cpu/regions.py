@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from bibun.backends.cpu.footprints import MemoryEffect, effects_of, shards_overlap
 from bibun.lowering.arena import CACHED
-from bibun.lowering.memory import Buffer, Launch, Repeat, Step, all_steps, blocks_of
+from bibun.lowering.memory import Buffer, Foreign, Launch, Repeat, Step, all_steps, blocks_of, shards_of
+from bibun.lowering.outlining import cycles_of
 
 _LOOK_BACK = 4
 """How many phases early a step may run. Running it earlier keeps its result in memory for longer."""
@@ -29,7 +30,7 @@ def reorder(steps: list[Step]) -> None:
     for step in steps:
         for block in blocks_of(step):
             reorder(block)
-    if not any(isinstance(step, Launch) and step.kernel.shards > 1 for step in all_steps(steps)):
+    if not any(shards_of(step) > 1 for step in all_steps(steps)):
         return
     history: dict[Buffer, list[tuple[MemoryEffect, int]]] = defaultdict(list)
     phases: list[int] = []
@@ -76,8 +77,8 @@ def in_regions(steps: Sequence[Step], offsets: dict[Buffer, int]) -> list[Step |
 
 def _shards(step: Step, offsets: dict[Buffer, int] | None) -> int:
     """How many shards a step has. A loop is sharded as a whole if no two shards race, in any of its iterations."""
-    if isinstance(step, Launch):
-        return step.kernel.shards
+    if isinstance(step, Launch | Foreign):
+        return shards_of(step)
     if not isinstance(step, Repeat) or not all(
         isinstance(each, Launch) and each.kernel.shards > 1 for each in step.body
     ):
@@ -93,7 +94,7 @@ def _shards(step: Step, offsets: dict[Buffer, int] | None) -> int:
 def _cycles(step: Step) -> float:
     if isinstance(step, Repeat):
         return step.count * sum(map(_cycles, step.body))
-    return step.kernel.cycles if isinstance(step, Launch) else 0
+    return cycles_of(step) if isinstance(step, Launch | Foreign) else 0
 
 
 def _needs_checks(step: Launch, own: list[MemoryEffect]) -> bool:

@@ -171,7 +171,9 @@ def _vectorised(
                 40 + size * (costs.TRANSPOSE + (crosses or streams) * access.dtype.itemsize * REMOTE_BYTE_CYCLES / 2)
             ) * (access.copy_weight or 0)
             touches = math.prod(n for loop, n in enumerate(nest.lengths) if multiplies or loop in loops_of(access.at))
-            if copy + 200 < touches * (costs.SCATTER if number in written else costs.GATHER):
+            is_shuffled = address(access.at, own, len(order))[1][vector or 0] in (2, -1) and not access.indirect
+            each = costs.SCATTER if number in written else costs.TRANSPOSE if is_shuffled else costs.GATHER
+            if copy + 200 < touches * each:
                 own, copying = turned, copying + copy
         strides.append(own)
 

@@ -1,0 +1,1 @@
+"""Scientific programs in NumPy and SciPy, compiled with their gradients, against JAX."""
