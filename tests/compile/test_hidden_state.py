@@ -179,3 +179,39 @@ def test_a_scan_that_is_too_long_is_not_run_eagerly(length, message):
 
     with pytest.raises((bb.CompileError, ValueError), match=message):
         bb.compile(lambda x: bb.scan(body, x, length=length))(X)
+
+
+def test_print_options_are_state(as_eager):
+    def scenario(compile):
+        @compile
+        def show(x):
+            with np.printoptions(precision=1):
+                short = str(x)
+            return str(np.array([1 / 3])), np.array2string(np.array([2 / 3])), short
+
+        for digits in (2, 4, 2):
+            with np.printoptions(precision=digits):
+                yield show(np.array([1 / 7]))
+
+    as_eager(scenario)
+
+
+def test_what_a_keys_methods_read_is_state(as_eager):
+    def scenario(compile):
+        settings = {"tolerance": 0}
+
+        class Key:
+            def __init__(self, value):
+                self.value = value
+
+            def __hash__(self):
+                return 0
+
+            def __eq__(self, other):
+                return abs(self.value - other.value) <= settings["tolerance"]
+
+        scaled = compile(lambda x: x * len({Key(1), Key(2), Key(4)}))
+        for settings["tolerance"] in (0, 1, 3, 0):
+            yield scaled(np.ones(2))
+
+    as_eager(scenario)

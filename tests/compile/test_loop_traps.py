@@ -36,7 +36,8 @@ def test_compiled_equals_eager(name):
         (structure, found), (expected, wanted) = outcome(compiled, x), outcome(TRAPS[name], x)
         assert structure == expected
         for ours, theirs in zip(found, wanted, strict=True):
-            assert np.shape(ours) == np.shape(theirs)
+            assert (type(ours), np.shape(ours)) == (type(theirs), np.shape(theirs))
+            assert np.asarray(ours).dtype == np.asarray(theirs).dtype
             assert ours == (theirs if isinstance(theirs, int) else pytest.approx(theirs, rel=1e-12))
         if name in NATIVE:
             (segment,) = compiled.last_path
@@ -320,15 +321,15 @@ def sum_of_bytes_wraps_round(x):
     return sum([value + 1 for value in (abs(x) * 100).astype(np.uint8)])
 
 
-def test_a_loop_over_many_arrays_is_reported_as_unrolled():
+def test_a_loop_over_many_objects_is_reported_as_unrolled():
     @bb.compile
-    def total(arrays):
+    def total(samples):
         found = 0.0
-        for each in arrays:
-            found += each.sum()
+        for each in samples:
+            found += each.x.sum()
         return found
 
-    assert total([MIXED * at for at in range(10)]) == pytest.approx(45 * MIXED.sum())
+    assert total([SimpleNamespace(x=MIXED * at) for at in range(10)]) == pytest.approx(45 * MIXED.sum())
     (reason,) = total.last_path[0].structure.unrolled.values()
     assert "list or tuple" in reason
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import heapq
 import inspect
 import io
 import operator
@@ -307,3 +308,29 @@ def test_what_python_does_out_of_sight(function, as_eager):
             yield compiled(X * scale, state), state
 
     as_eager(scenario)
+
+
+def test_an_iterator_from_before_a_cut_goes_to_an_unknown_call(as_eager):
+    def scenario(compile):
+        @compile
+        def merged(x):
+            first, second, pairs = reversed([5, 3, 1]), reversed(range(8, 0, -2)), zip(range(3), x, strict=True)
+            next(second)
+            print("a cut")
+            return next(heapq.merge(first, second)), list(first), list(second), list(heapq.merge(pairs, enumerate(x)))
+
+        yield merged(np.arange(3.0))
+        yield merged(np.ones(3))
+
+    as_eager(scenario)
+
+
+def test_recursion_goes_as_deep_as_it_does_eagerly():
+    def grown(x, depth):
+        return grown(x + 1, depth - 1) if depth else x
+
+    limit = sys.getrecursionlimit()
+    assert bb.compile(grown)(np.zeros(1), 600) == 600
+    with pytest.raises(RecursionError):
+        bb.compile(grown)(np.zeros(1), 2 * limit)
+    assert sys.getrecursionlimit() == limit

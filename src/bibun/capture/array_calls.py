@@ -34,6 +34,7 @@ _NUMPY_FILES_AND_SETTINGS = (
     "open_memmap",
     "set",
     "get",
+    "printoptions",
 )
 _WRITE_FIRST_ARGUMENT = ("at", "copyto", "put", "putmask", "place", "put_along_axis", "fill_diagonal", "fill")
 

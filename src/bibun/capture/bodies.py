@@ -39,6 +39,7 @@ from bibun.capture.slots import (
     is_unchanged,
     outline_of,
 )
+from bibun.capture.unions import TAG, Union, mark, tag_of, tagged, tagged_like
 from bibun.capture.values import ATOMS, is_varying
 from bibun.control import tapes
 from bibun.control.dependence import may_reach
@@ -59,6 +60,31 @@ Call = Callable[[Sequence[Any], list[Value]], Sequence[Value]]
 """Runs the user's code, given the job's operands and its arguments, and returns the leaves of its results."""
 
 
+class Rules:
+    """Those of `scan`, `while_loop` and `cond`, which pass values. Each check raises if the body breaks a rule."""
+
+    lifts = False
+    """A computed Variable is a value like any other, which the body may write into."""
+    is_certain = False
+    """The body runs once at least."""
+
+    def form(self, value: Value) -> Form:
+        return Form.of(value)
+
+    def flag(self, value: Any, other: Any, trace: Trace) -> Any:
+        """What is carried for a slot's value, given what the slot holds at another time."""
+        return value
+
+    def converted(self, value: Value, dtype: np.dtype) -> Value:
+        return as_dtype(value, dtype)
+
+    def check_operands(self, values: Sequence[Value]) -> None: ...
+    def check_containers(self, slots: Sequence[Held], copies: list[Any], is_changed: bool, heap: BodyHeap) -> None: ...
+    def check_roots(self, roots: Sequence[Node]) -> None: ...
+    def check_passed(self, values: Sequence[Value]) -> None: ...
+    def check_join(self, first: Form, second: Form, joined: Form, *, under: bool) -> None: ...
+
+
 @dataclass
 class Job:
     name: str
@@ -75,8 +101,7 @@ class Job:
     """Trees from outside, which the calls get as the body's own."""
     gather: Callable[[], Sequence[Sequence[Value]]] | None = None
     """Gives each call's results once all have run, where that is when they are known."""
-    is_python: bool = False
-    """It is Python's own loop or branch, and so takes a bool or a computed Variable for a value like any other."""
+    rules: Rules = field(default_factory=Rules)
     known: dict[Any, tuple[Heap, Place]] = field(default_factory=dict)
     """The places that earlier traces of the same code have set, each with the heap that holds its owner.
 
@@ -104,11 +129,11 @@ class Recording:
 
     tapes: list[Tape]
     carries: list[Value]
-    """With the state after them."""
+    """With the state after them, and then the tags of those that are unions."""
     arrays: list[Value]
     constants: list[Value]
     forms: list[Form]
-    """Of the tapes' outputs."""
+    """Of the tapes' outputs, but for the tags, which come last."""
     carried: int
     """How many carries are the user's."""
     under: bool
@@ -116,8 +141,8 @@ class Recording:
     written: list[Value] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
     aliasing: Aliasing = field(default_factory=Aliasing)
-    joins_state: bool = False
-    """The two sides of a branch leave numbers of different types in some slot, which gets one type for both."""
+    ends: Sequence[Form] = ()
+    """Of the outputs too, with the types that they may have once the loop or branch is over."""
 
     def finish(self, results: Sequence[Value], looped: bool = True, ran: bool = True) -> list[Value]:
         """Store the state among a primitive's results, and return the rest as the user would have had them."""
@@ -126,7 +151,10 @@ class Recording:
             flags = [isinstance(x, Wrapper) and x.level >= 0 for x in (*self.carries, *self.arrays, *self.constants)]
             found = [may_reach(tape, flags, len(self.carries) * looped) for tape in self.tapes]
             results = [x if any(live) else stop_gradient(x) for x, *live in zip(results, *found, strict=True)]
-        values = [form.dress(x, as_variable=self.under) for form, x in zip(self.forms, results, strict=True)]
+        values = [form.dress(x, as_variable=self.under) for form, x in zip(self.forms, results, strict=False)]
+        tags = iter(results[len(values) :])
+        for at in (at for at, form in enumerate(self.forms) if form.is_union):
+            values[at] = tagged(values[at], self.ends[at].kinds, next(tags))
         rest = iter(values[self.carried :])
         for array in self.written:
             self.interpreter.set_item(array, ..., next(rest))
@@ -161,7 +189,7 @@ def _record(job: Job) -> Recording:
         interpreter = Interpreter(Heap())
         if IS_SUPPORTED:  # Otherwise the body runs natively, and its changes to state happen once, as under `vmap`.
             return interpreter.run(lambda: _record(job))
-    lifts = job.is_python
+    lifts = job.rules.lifts
     if levels.innermost() <= 0:
         first = _Tracer(job, interpreter, under=True)
         try:
@@ -181,10 +209,11 @@ class _Tracer:
 
     def __init__(self, job: Job, interpreter: Interpreter, *, under: bool, lifts: bool = False) -> None:
         self.job, self.interpreter, self.under, self.looped = job, interpreter, under, len(job.calls) == 1
+        self.rules = job.rules
         self.outside = interpreter.heap
         self.arrays: dict[int, Value] = {}
         """The arrays from outside that the code has used, by id."""
-        self.carry_forms = list(map(Form.of, job.carries))
+        self.carry_forms = list(map(self.rules.form, job.carries))
         self.held: dict[Any, tuple[Held, list[Form]]] = {}
         self.lifts = lifts
         self._outer_trace = running_trace()
@@ -212,7 +241,7 @@ class _Tracer:
         refuse(f"{self.job.name} sets something new each time that it is traced.", "Keep its state in the carry.")
 
     def _attempt(self, trace: Trace) -> Recording | None:
-        job, count = self.job, len(self.job.carries)
+        job, count, rules = self.job, len(self.job.carries), self.rules
         slices = [Form.of(x)._replace(type=ArrayType(x.shape[1:], x.dtype), scalar=x.ndim == 1) for x in job.arrays]
         forms = [*self.carry_forms, *slices, *(form for _, each in self.held.values() for form in each)]
         arguments = [trace.argument(form.strong) for form in forms]
@@ -223,6 +252,7 @@ class _Tracer:
                 if Form.of(start).scalar:
                     trace.inherit_interval(x.index, start)
         answer_as_eager(trace, given, [x.index for x in arguments[:count]])
+        tags = {at: trace.argument(TAG) for at, form in enumerate(forms) if form.is_union}
         entries: dict[int, Traced] = {}
         twins: list[Traced] = []  # Their layouts are kept by id, so they must stay alive.
         seen: set[int] = set()
@@ -244,6 +274,8 @@ class _Tracer:
         heaps = [BodyHeap(job.name, self.outside, stand_in, self.under, self.lifts, self._joined) for _ in job.calls]
         for call, heap in zip(job.calls, heaps, strict=True):
             dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
+            for at, tag in tags.items():
+                mark(dressed[at], Union(forms[at].kinds, tag))
             runs.append(self._run(trace, call, dressed, heap, entries))
             if len(self.held) > known:
                 return None
@@ -271,15 +303,15 @@ class _Tracer:
         ]
         starts = [*job.carries, *(self.arrays[key] for key in written)]
         starts += carried_in(*(held.start for held, _ in self.held.values()))
-        before = [*forms[:count], *(Form.of(self.arrays[key]) for key in written), *forms[count + len(slices) :]]
-        if job.is_python:
-            _check_passed([*starts, *(given.get(_index(x), x) for each in outputs for x in each)], job.name)
-        after = list(map(Form.of, outputs[-1]))
-        others, places = (before, STEPS) if self.looped else (list(map(Form.of, outputs[0])), BRANCHES)
-        after[: len(others)] = [a.join(b, name, places) for a, b, name in zip(others, after, names, strict=False)]
-        if job.is_python and any(form.was_scalar for form in after):
-            raise Unsettled(f"{job.name} turns an array with no axes into a number.", user_site())
-        self.differentiable |= job.is_python and any(form.graph for form in after)
+        before = [*forms[:count], *(rules.form(self.arrays[key]) for key in written), *forms[count + len(slices) :]]
+        rules.check_passed([*starts, *(given.get(_index(x), x) for each in outputs for x in each)])
+        last = list(map(rules.form, outputs[-1]))
+        others, places = (before, STEPS) if self.looped else (list(map(rules.form, outputs[0])), BRANCHES)
+        after = list(last)
+        for at, (other, name) in enumerate(zip(others, names, strict=False)):
+            after[at] = other.join(last[at], name, places)
+            rules.check_join(other, last[at], after[at], under=self.under)
+        self.differentiable |= rules.lifts and any(form.graph for form in after)
         if self.looped and after[: len(before)] != before and self._widen(after, len(written)):
             return None
 
@@ -289,9 +321,11 @@ class _Tracer:
             [trace.index_of(self._operand(x, form.type.dtype)) for x, form in zip(each, after, strict=True)]
             for each in outputs
         ]
+        for indices, each in zip(ends, outputs, strict=True):
+            indices += [trace.index_of(tag_of(x)) for x, form in zip(each, after, strict=True) if form.is_union]
         whole = trace.finish([])
         state = [*arguments[:count], *(entries[key] for key in written), *arguments[count + len(slices) :]]
-        leading = [x.index for x in (*state, *arguments[count : count + len(slices)])]
+        leading = [x.index for x in (*state, *tags.values(), *arguments[count : count + len(slices)])]
         outer = {x.index: self.arrays[key] for key, x in entries.items() if key not in written}
         outer |= dict(zip(whole.inputs[len(trace.inputs) :], trace.captured, strict=True))
         effects = [[index for index in tapes.effects(whole) if index in run.nodes] for run in runs]
@@ -301,9 +335,12 @@ class _Tracer:
             return None
         if self.looped:
             after[len(before) :] = [form._replace(type=form.strong, scalar=False) for form in after[len(before) :]]
+        rules.check_operands([*starts, *(outer[index] for index in read)])
+        carries = [self._operand(x, form.type.dtype) for x, form in zip(starts, before, strict=True)]
+        carries += [tag_of(x) for x, form in zip(starts, before, strict=True) if form.is_union]
         return Recording(
             [tapes.tidied(tapes.section(whole, [*leading, *read], *each)) for each in zip(ends, effects, strict=True)],
-            [self._operand(x, form.type.dtype) for x, form in zip(starts, before, strict=True)],
+            carries,
             [self._operand(x, x.dtype) for x in job.arrays],
             [self._operand(outer[index], outer[index].dtype) for index in read],
             after,
@@ -313,7 +350,7 @@ class _Tracer:
             [self.arrays[key] for key in written],
             [held for held, _ in self.held.values()],
             runs[0].aliasing.join(runs[-1].aliasing),
-            len({tuple(map(type_of, carried_in(*run.slots))) for run in runs}) > 1,
+            last if rules.is_certain else after,
         )
 
     def _run(self, trace: Trace, call: Call, dressed: list[Value], heap: BodyHeap, entries: dict[int, Traced]) -> _Run:
@@ -322,15 +359,17 @@ class _Tracer:
         rest = iter(dressed[count:])
         before = [(x, _value(x).index) for x in dressed[count:]]
         entered = [filled(outline_of(held.start), rest) for held, _ in self.held.values()]
-        made = [tuple(map(id, items_of(x))) for x in containers_in(entered)[1:]]
+        copies = containers_in(entered)[1:]
+        made = [tuple(map(id, items_of(x))) for x in copies]
         with self.interpreter.using(heap):
             for (held, _), value in zip(self.held.values(), entered, strict=True):
                 held.slot.preset(heap, value)
             results = list(call([self._adopted(heap, each) for each in job.operands], dressed[:count]))
-            slots = [self._flag(held.start, self._tree(held.slot.get(heap)), trace) for held, _ in self.held.values()]
+            places = [held for held, _ in self.held.values()]
+            slots = [self.rules.flag(self._tree(held.slot.get(heap)), held.start, trace) for held in places]
             rebound = self._rebound(heap)
-            if job.is_python:
-                self._check_containers(entered, made, heap)
+            is_changed = made != [tuple(map(id, items_of(x))) for x in copies]
+            self.rules.check_containers(places, copies, is_changed, heap)
         changed = {id(x) for key, x in heap.arrays.items() if x.index != entries[key].index}
         self._written = {key for key, x in heap.arrays.items() if id(x) in changed}
         for slot, value in rebound:
@@ -355,22 +394,10 @@ class _Tracer:
         self._hold(rebound, heap)
         return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing, present)
 
-    def _check_containers(self, entered: list[Any], made: list[tuple[int, ...]], heap: BodyHeap) -> None:
-        """A carried slot gets copies of its lists, dicts and dataclasses, so nothing else may have a name for them."""
-        slots, copies = [held for held, _ in self.held.values()], containers_in(entered)[1:]
-        starts = [self.interpreter.original(x) for held in slots for x in containers_in(held.start)]
-        left = [x for held in slots for x in containers_in(held.slot.get(heap))]
-        is_changed = made != [tuple(map(id, items_of(x))) for x in copies]
-        is_kept = len({*map(id, left + copies)}) < len(left + copies)
-        if is_changed or is_kept or any(map(heap.is_shared, starts + left)):
-            paths = " or ".join(held.slot.path for held in slots if containers_in(held.start))
-            raise Unsettled(f"{self.job.name} binds {paths} anew, and its container may have two names.", user_site())
-
     def _note_graphs(self, results: Sequence[Value], heap: BodyHeap, present: int) -> None:
         roots = [x._node for x in results if isinstance(x, Variable) and x._node]
         captured = {state.node for state in heap.variables}
-        if self.job.is_python and any(not x.parents and x.order < present and x not in captured for x in roots):
-            raise Unsettled(f"{self.job.name} makes a Variable that has a gradient of its own.", user_site())
+        self.rules.check_roots([x for x in roots if x.order < present and x not in captured])
         self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
 
     def _aliasing(self, entered: list[Any], left: list[Any], overwritten: set[int], heap: BodyHeap) -> Aliasing:
@@ -395,11 +422,6 @@ class _Tracer:
             return self.interpreter.heap.lift(value)
         prepared = self.interpreter.prepare(value, lift=True, for_engine=True)
         return tree_map(lambda leaf: leaf.function if type(leaf) is Interpreted else leaf, prepared)
-
-    def _flag(self, other: Any, value: Any, trace: Trace) -> Any:
-        """A Python bool as a traced one, if the same place holds a truth value at another time too."""
-        is_flag = type(value) is bool and is_numeric(other) and type_of(other)[:2] == ((), np.dtype(bool))
-        return trace.lift(value) if is_flag and self.job.is_python else value
 
     def _rebound(self, heap: BodyHeap) -> list[tuple[Slot, Any]]:
         """The slots that the code has set, with their new values."""
@@ -429,7 +451,7 @@ class _Tracer:
         return x.recorder.contents(x.index) if isinstance(x, Traced) else None if isinstance(x, Wrapper) else x.copy()
 
     def _taken(self, trace: Trace, x: Value) -> Value:
-        return snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level))
+        return tagged_like(snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level)), x)
 
     def _hold(self, rebound: list[tuple[Slot, Any]], heap: BodyHeap) -> None:
         for slot, value in rebound:
@@ -439,7 +461,7 @@ class _Tracer:
                 if type(slot) is Place and is_unchanged(start, value):
                     continue
                 if type(slot) is Place:
-                    start = self._flag(value, start, self._outer_trace)
+                    start = self.rules.flag(start, value, self._outer_trace)
                 self._check_start(slot, start)
                 if type(slot) is Place and type(slot.key) in ATOMS and carried_in(start):
                     holders = (each for each in lineage(self.outside) if not each.is_shared(slot.owner))
@@ -457,7 +479,9 @@ class _Tracer:
                 raise Unsettled(f"{user_site()}: {self.job.name} writes into {slot.path} and rebinds it. Do only one.")
 
     def _carry(self, slot: Slot, start: Any) -> None:
-        self.held.setdefault((id(slot.owner), slot.key), (Held(slot, start), list(map(Form.of, carried_in(start)))))
+        self.held.setdefault(
+            (id(slot.owner), slot.key), (Held(slot, start), list(map(self.rules.form, carried_in(start))))
+        )
 
     def _start(self, slot: Slot, later: Any, heap: BodyHeap) -> Any:
         """The value with which a body that sets a slot starts. Zeros stand for a gradient that cannot matter."""
@@ -511,9 +535,7 @@ class _Tracer:
         return bool(shared)
 
     def _operand(self, x: Value, dtype: np.dtype) -> Value:
-        if self.job.is_python and type(x) is int and dtype.kind in "fc" and float(x) != x:
-            raise Unsettled(f"{self.job.name} would have to round {x} to a float.", user_site())
-        return as_dtype(_value(x) if self.under else x, dtype)
+        return self.rules.converted(_value(x) if self.under else x, dtype)
 
     def _note_update(self, is_update: bool) -> None:
         self.updates |= is_update
@@ -522,12 +544,6 @@ class _Tracer:
                 f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
                 "Keep the changing values in the carry, or in plain arrays.",
             )
-
-
-def _check_passed(values: Sequence[Value], name: str) -> None:
-    """Under `no_grad` a primitive's results have no graph, but a value that Python only passes on keeps its own."""
-    if any(isinstance(x, Variable) and x.requires_grad and x.level <= levels.paused() for x in values):
-        raise Unsettled(f"under no_grad, {name} may pass on a Variable that has a gradient.", user_site())
 
 
 def _index(x: Value) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.capture.heap import Effect, Heap, Overlay, Reader, place_path
 from bibun.capture.twins import Unread, VariableTwin
+from bibun.capture.unions import UNIONS, Union, kinds_of, mark, tag_of
 from bibun.capture.values import ATOMS, Symbol, is_plain_array, is_users_variable
 from bibun.ops import path_conditions
 from bibun.ops.operands import Forwarding, resolved
@@ -83,6 +84,8 @@ class BodyHeap(Overlay):
         if id(value) not in self._inner:
             self._inner[id(value)] = inner = self._twin(value)
             self._outer[id(inner)] = value
+            if id(value) in UNIONS:
+                mark(inner, Union(kinds_of(value), self.adopt(tag_of(value))))
         return self._inner[id(value)]
 
     def _twin(self, value: Any) -> Any:
@@ -110,6 +113,9 @@ class BodyHeap(Overlay):
         while isinstance(heap, BodyHeap):
             outer, heap = heap.outer(outer), heap.parent
         return not heap.is_shared(outer) and (outer.creator is not None or not outer.requires_grad)
+
+    def is_leaf(self, value: Any) -> bool:
+        return self.parent.is_leaf(self.outer(value)) if self.is_shared(value) else super().is_leaf(value)
 
     def promote(self, array: Any, like: Wrapper) -> Any:
         promoted = super().promote(array, like)

@@ -1,9 +1,12 @@
 """Enters a Python function or a class's body: binds its arguments, and runs its frame."""
 
 import builtins
+import contextlib
 import inspect
+import sys
+import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bibun.backends.guards import MISSING, attribute
@@ -15,6 +18,34 @@ from bibun.capture.values import (
     C_METHODS,
 )
 from bibun.dialect.table import wrappers_in
+
+_STRIDE, _FRAMES_PER_CALL = 32, 16
+_lent, _lending = [0], threading.Lock()
+"""By how much running traces have raised Python's limit on recursion."""
+
+
+def recursion_limit() -> int:
+    """As the user has set it."""
+    with _lending:
+        return sys.getrecursionlimit() - _lent[0]
+
+
+def _lend(count: int) -> None:
+    with _lending:
+        sys.setrecursionlimit(sys.getrecursionlimit() + count)
+        _lent[0] += count
+
+
+@contextlib.contextmanager
+def _more_stack(depth: int) -> Iterator[None]:
+    """An interpreted call takes several of Python's frames, but only counts as one against the limit."""
+    if depth > recursion_limit():
+        raise RecursionError("maximum recursion depth exceeded")
+    _lend(_STRIDE * _FRAMES_PER_CALL)
+    try:
+        yield
+    finally:
+        _lend(-_STRIDE * _FRAMES_PER_CALL)
 
 
 class Follower(Machine):
@@ -57,7 +88,11 @@ class Follower(Machine):
             return self.unknown(function, args, kwargs)
         frame = self.frame_type(is_library)(self, code, function.__globals__, is_library, cells)
         self._bind_arguments(frame, function, args, kwargs)
-        result = frame.run()
+        if (depth := len(self.frames) + 1) % _STRIDE:
+            result = frame.run()
+        else:
+            with _more_stack(depth):
+                result = frame.run()
         return Generator(frame) if code.co_flags & inspect.CO_GENERATOR else result
 
     def _bind_arguments(self, frame: Frame, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

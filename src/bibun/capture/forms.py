@@ -31,6 +31,8 @@ class Form(NamedTuple):
     graph: bool
     was_scalar: bool = False
     """It is a scalar after some step of a loop. If it is an array after a later one, it stays that."""
+    kinds: frozenset[ArrayType] = frozenset()
+    """The types that a number has in Python, on one path or another, where those are kept."""
 
     @classmethod
     def of(cls, x: Value) -> "Form":
@@ -42,13 +44,19 @@ class Form(NamedTuple):
     def strong(self) -> ArrayType:
         return self.type._replace(weak=False)
 
+    @property
+    def is_union(self) -> bool:
+        return self.scalar and not self.kinds <= {self.type}
+
     def join(self, other: "Form", name: str, places: tuple[str, str]) -> "Form":
         kind = joined(self.type, other.type, name, places)
         # A 0-d array that starts a loop is a scalar from the first step that computes it anew.
         turns_scalar = places == STEPS and not self.was_scalar
         scalar = other.scalar and (self.scalar or turns_scalar)
         variable, graph = self.variable or other.variable, self.graph or other.graph
-        return Form(kind, scalar, variable, graph, self.was_scalar or (scalar and not self.scalar))
+        return Form(
+            kind, scalar, variable, graph, self.was_scalar or (scalar and not self.scalar), self.kinds | other.kinds
+        )
 
     def dress(self, x: Value, *, as_variable: bool) -> Value:
         """A new object for an argument or result of a tape, which behaves as a value of this form does eagerly."""

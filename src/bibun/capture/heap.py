@@ -12,7 +12,7 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import attribute
 from bibun.capture.layouts import owner_of, region_in
-from bibun.capture.values import Symbol
+from bibun.capture.values import Symbol, is_users_variable
 from bibun.ops import levels
 from bibun.ops.calling import calling_through
 from bibun.ops.primitive import Value, Wrapper
@@ -62,6 +62,10 @@ class Heap:
     def reach(self, value: Any, holder: "Heap") -> Any:
         """What stands here for a value that this heap, or one under it, holds."""
         return value
+
+    def is_leaf(self, value: Any) -> bool:
+        """Whether it is a Variable that has a gradient of its own, which a copy of it would not get."""
+        return is_users_variable(value) and value.requires_grad and value.creator is None
 
     def real_type(self, array: Any) -> type | None:
         """The class of the array that a twin stands for."""
@@ -252,6 +256,10 @@ class Overlay(Heap):
 
     def has_writes(self, owner: Any) -> bool:
         return id(owner) in self.written or id(owner) in self._changed
+
+    def is_changed(self, owner: Any) -> bool:
+        """Whether reading it would need a cut."""
+        return id(owner) in self._changed
 
     def current(self, array: Any) -> Any:
         if not self._promoted:

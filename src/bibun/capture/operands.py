@@ -132,9 +132,14 @@ class Operands:
             return frozenset(self.members(value))
         if not kind.__flags__ & IMMUTABLE_TYPE:
             self._fix_fields(value)
+            self.follow_key(value)
         elif self.heap.is_shared(value):
             self.fix(self.heap.query(repr, value))
         return value
+
+    def follow_key(self, instance: Any) -> None:
+        """Guard all else that its own `__hash__` and `__eq__` read."""
+        raise NotImplementedError
 
     def _fix_fields(self, instance: Any) -> None:
         """Its own `__hash__` and `__eq__` are about to run natively, and may read any of its attributes."""

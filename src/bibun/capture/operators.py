@@ -1,5 +1,6 @@
 """Python's operators, truth and iteration; and the calls of NumPy and the engine that they come down to."""
 
+import contextlib
 import itertools
 import operator
 import types
@@ -13,8 +14,14 @@ from bibun.backends.guards import MISSING
 from bibun.capture.attributes import Attributes
 from bibun.capture.bytecode import ARITHMETIC
 from bibun.capture.operands import NO_KEYWORDS, Opaque
-from bibun.capture.origins import Origin, origin_of_class
-from bibun.capture.python_numbers import check_like_python, exponent_like_python, is_python_number, needs_python
+from bibun.capture.origins import Origin, origin_of_class, origin_of_function
+from bibun.capture.python_numbers import (
+    check_like_python,
+    comparable,
+    exponent_like_python,
+    is_python_number,
+    needs_python,
+)
 from bibun.capture.values import (
     ATOMS,
     IMMUTABLE_TYPE,
@@ -25,13 +32,14 @@ from bibun.capture.values import (
     is_varying,
     stands_for_numpy,
 )
-from bibun.dialect.table import wrappers_in
+from bibun.dialect.table import replacement, wrappers_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.modes import Setting
 from bibun.ops.primitive import Wrapper
 from bibun.ops.registry import Unsupported
 from bibun.tape.tracing import CompileError, Traced, refusals
+from bibun.trees import flatten
 
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 BINARY: dict[Any, tuple[str | None, str, str]] = {
@@ -46,6 +54,12 @@ BINARY: dict[Any, tuple[str | None, str, str]] = {
 class Operators(Attributes):
     has_huge = False
     """As in `Hints`."""
+
+    def __init__(self, heap: Any) -> None:
+        super().__init__(heap)
+        self._keys: dict[int, dict[int, tuple[Any, Any]]] = {}
+        """By hash and then id, each key that has methods of the user's, with the heap that met it."""
+        self._following: list[Any] = []
 
     # Native calls.
 
@@ -68,7 +82,10 @@ class Operators(Attributes):
         collected: list[CompileError] = []
         try:
             with Setting(refusals, collected):
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            if type(result) is str and self.heap.is_observed() and any(map(_is_numpys, flatten((args, kwargs))[0])):
+                self.fix(self.heap.query(_print_options, self.heap.pin(np)))
+            return result
         except Unsupported:
             found = wrappers_in([*args, *kwargs.values()])
             if not (found and all(map(stands_for_numpy, found)) and self.heap.can_cut()):
@@ -92,6 +109,10 @@ class Operators(Attributes):
             if isinstance(value, Wrapper) and (not isinstance(target, Wrapper) or target.level < value.level):
                 target = self.heap.promote(target, value)
         return target
+
+    def extremum(self, function: Any, numbers: Sequence[Any]) -> Any:
+        """`min` or `max` of some numbers, as a selection."""
+        return replacement(function)(numbers)  # type: ignore[misc]
 
     # Operators.
 
@@ -150,12 +171,14 @@ class Operators(Attributes):
             left = self.writable(left, [right])
         if plain == "__pow__" and not self.in_bibun:
             right = exponent_like_python(left, right)
+        if plain[2:-2] in _MIRRORED and not self.in_bibun:
+            left, right = comparable(left, right)
         return self._checked(plain, function, left, right)
 
     def _checked(self, method: str, function: Any, *operands: Any) -> Any:
         result = self.natively(function, operands)
         first = result[0] if type(result) is tuple else result
-        if isinstance(first, Traced) and first.weak and not self.in_bibun:
+        if isinstance(first, Traced) and not self.in_bibun:
             check_like_python(method, operands, first, in_body=not (self.heap.can_cut() or self.has_huge))
         return result
 
@@ -164,7 +187,7 @@ class Operators(Attributes):
         if type(value) is Symbol and self.may_lift(value) and isinstance(value.value, int | np.integer):
             dtype = getattr(partner, "dtype", None) if isinstance(partner, np.ndarray | Wrapper) else None
             if dtype is not None and (dtype.kind in "fc" or dtype == np.int64) and abs(int(value.value)) < 2**53:
-                return self.heap.lift(value, as_float=dtype.kind in "fc")
+                return self.heap.lift(value, as_float=dtype.kind in "fc" and not getattr(partner, "weak", False))
         if isinstance(value, int | float) and self.heap.is_shared(value) and not _overrides_operators(type(value)):
             value = self.heap.query(float.__float__ if isinstance(value, float) else int.__int__, value)
         return self.prepare(value, lift=True)
@@ -196,6 +219,19 @@ class Operators(Attributes):
     def is_equal(self, left: Any, right: Any) -> bool:
         """As containers compare their items."""
         return left is right or self.truth(self.binary(operator.eq, left, right)) or self.is_same(left, right)
+
+    def follow_key(self, instance: Any) -> None:
+        if not any(_is_handwritten(getattr(type(instance), name)) for name in ("__hash__", "__eq__")):
+            return
+        if not any(each is instance for each in self._following):
+            with contextlib.ExitStack() as stack:
+                self._following.append(instance)
+                stack.callback(self._following.pop)
+                alike = self._keys.setdefault(self.fix(self.call(self.special(instance, "__hash__"), ())), {})
+                alike.setdefault(id(instance), (instance, self.heap))
+                for other, heap in list(alike.values()):
+                    if heap is self.heap or self.heap.is_shared(other):
+                        self.truth(self.binary(operator.eq, other, instance))
 
     def truth(self, value: Any) -> bool:
         kind = type(value)
@@ -312,6 +348,20 @@ def gives_symbol(function: Any, args: Sequence[Any]) -> bool:
 
 def carries_gradient(variable: Variable) -> bool:
     return variable._node is not None and not variable._spent and variable.level > levels.paused()
+
+
+def _is_numpys(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic | Variable)
+
+
+def _is_handwritten(method: Any) -> bool:
+    """Those of a dataclass read only its fields."""
+    is_users = type(method) is types.FunctionType and origin_of_function(method) is Origin.USER
+    return is_users and "__create_fn__" not in method.__code__.co_qualname
+
+
+def _print_options(_: Any) -> str:
+    return repr(np.get_printoptions())
 
 
 def _overrides_operators(kind: type) -> bool:

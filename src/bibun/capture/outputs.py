@@ -17,6 +17,7 @@ from bibun.capture.layouts import owner_of
 from bibun.capture.operands import VIEWS, ArrayMethod, Interpreted, referent, view_name
 from bibun.capture.origins import Origin, origin_of_function
 from bibun.capture.twins import Computed, VariableTwin
+from bibun.capture.unions import UNIONS, restored, tag_of
 from bibun.capture.values import ATOMS, C_METHODS, builtin_base, is_constant, is_plain_array, slot_names
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper, type_of
@@ -186,7 +187,10 @@ class Outputs:
             self._build_variable(name, value)
             return
         family(value)  # Reshapes that NumPy would have copied stop being views.
-        if (origin := value._origin) is None or value.is_scalar:
+        if id(value) in UNIONS:
+            self.arrays |= {name: self._node(value), f"{name}_tag": self._node(tag_of(value))}
+            self.lines.append(f"{name} = {self.code.constant(restored)}({name}_tag.item(), {name}.item())")
+        elif (origin := value._origin) is None or value.is_scalar:
             self.arrays[name] = self._node(value)
             self.lines += [f"{name} = {name}.item()" if value.weak else f"{name} = {name}[()]"] * value.is_scalar
         elif isinstance(origin.primitive, RunTimeView):
@@ -214,9 +218,12 @@ class Outputs:
     def _build_object(self, name: str, value: Any) -> None:
         kind, constant = type(value), self.code.constant
         base = builtin_base(value)
-        if hasattr(kind, "STANDS_FOR") and hasattr(kind, "rebuilt"):
-            function, *arguments = value.rebuilt()
+        is_marked = kind is list and len(value) == 1 and getattr(type(value[0]), "STANDS_FOR", None) is list
+        if is_marked or (hasattr(kind, "STANDS_FOR") and hasattr(kind, "rebuilt")):
+            function, *arguments = (value[0] if is_marked else value).rebuilt()
             self.lines.append(f"{name} = {constant(function)}{self.listed(arguments)}")
+            for child in value[0].children.values() if is_marked and not self.is_final else ():
+                self.build(child)  # The code may go on using it.
             return
         if hasattr(kind, "STANDS_FOR"):
             raise Unbuildable(value)
@@ -248,9 +255,7 @@ class Outputs:
         else:
             raise Unbuildable(value)
         self.lines.append(f"{name} = {made}")
-        if kind is list and len(value) == 1 and getattr(type(value[0]), "STANDS_FOR", None) is list:
-            self.lines.append(f"{name} += {self.build(value[0])}")  # That stands for all its items.
-        elif base in _FILLED_BY:
+        if base in _FILLED_BY:
             items = self.listed(
                 base.items(value) if issubclass(base, dict) else base.__iter__(value), pairs=issubclass(base, dict)
             )

@@ -7,6 +7,7 @@ and unknown calls are answered from the call's log, so that nothing runs twice.
 import contextlib
 import functools
 import gc
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -131,6 +132,7 @@ class Recording(Inputs, Observer):
         Dropping them could keep a change but lose the `finally` that undoes it. Any other failure has no effect.
         """
         interpreter = self.interpreter
+        interpreter.root = function.__code__ if type(function) is types.FunctionType else None
         try:
             return interpreter.call_unpacking(self.pin(function), args, kwargs)
         except Exception as error:
@@ -180,6 +182,7 @@ class Recording(Inputs, Observer):
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
         self.interpreter.caution, self.interpreter.structure = self.hints.caution, Structure()
         self.interpreter.has_huge = self.hints.has_huge
+        self.interpreter.begin_segment()
         self.flats, self.flat_starts, self._has_sliced = {}, {}, False
         self.forget()
 
@@ -261,7 +264,7 @@ class Recording(Inputs, Observer):
             stored = [value for value, _ in outputs.built.values() if isinstance(value, Variable) and value.creator]
             handled = self.interpreter.handled[-1] if self.interpreter.handled else None
             call = [outputs.build(function), outputs.listed(args), outputs.keywords(kwargs), outputs.build(handled)]
-        refuse_outer_graphs(self)
+        self._check_graphs(outputs)
         join_graphs(outputs, None)
         self._stored += stored
         for state in self.variables:
@@ -290,6 +293,13 @@ class Recording(Inputs, Observer):
             if errors is None:  # The call may have been `np.seterr`.
                 self._errors = errors_in_force()
         return self._resume([value for value, _ in escaped], carried, live)
+
+    def _check_graphs(self, outputs: Outputs) -> None:
+        refuse_outer_graphs(self)
+        with self._building():
+            for value, _ in outputs.built.values():
+                if isinstance(value, Variable) and not value._spent:
+                    self.interpreter.require_graph(value)
 
     def _require_no_overlaps(self) -> None:
         """Arrays that may be one would leave the segment as two."""
@@ -399,7 +409,7 @@ class Recording(Inputs, Observer):
             outputs.add_effects()
         if overlaps.joins_any(self, [value for value, _ in outputs.built.values()]):
             self._require_no_overlaps()
-        refuse_outer_graphs(self)
+        self._check_graphs(outputs)
         last = len(self.trace.nodes)
         with self._building():
             self.interpreter.run(lambda: join_graphs(outputs, self._stored))

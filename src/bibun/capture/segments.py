@@ -34,6 +34,14 @@ class Unequal(Retrace, ValueError):
     """Two lengths that were taken to agree do not. NumPy may yet broadcast them."""
 
 
+class Ungraphed(Retrace, TypeError):
+    """A value that was taken for a Variable with a graph has none, on the path that the call has taken."""
+
+
+class Absent(Retrace, TypeError):
+    """A value that a native loop or branch goes on to use is None."""
+
+
 class Caution(enum.IntEnum):
     """How much of Python's control flow stays in Python, since a trace with less of it there has failed."""
 

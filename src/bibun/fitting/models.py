@@ -21,7 +21,7 @@ from bibun.fitting.parameters import Function, ordered_ties, read_parameters, ta
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
-from bibun.transforms.control import scan
+from bibun.transforms.control import only_natively, scan
 from bibun.transforms.derivatives import vmap
 
 _MOST_METHODS = 256
@@ -133,7 +133,8 @@ class Model:
         return np.concatenate([state.point, outcome]), covariance, curve
 
     def solve_rows(self, x: Value, bounds: Value, *rows: Value) -> Any:
-        return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]
+        with only_natively():
+            return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]
 
     def solve_abreast(self, x: Value, bounds: Value, y: Value, weight: Value, settings: Value) -> Any:
         """The same for a GPU, which gives each row a thread. They may share their weights."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.ops.primitive import Value
-from bibun.transforms.control import scan, while_loop
+from bibun.transforms.control import only_natively, scan, while_loop
 
 RUNNING, CONVERGED, EXHAUSTED, BLOCKED, UNDEFINED = 0.0, 1.0, 2.0, 3.0, 4.0
 _EPSILON = float(np.finfo(float).eps)
@@ -187,7 +187,7 @@ def advance(state: State, problem: Problem, algebra: Algebra) -> State:
 
 def minimize(problem: Problem, start: Value) -> State:
     """The whole iteration as one loop, to be compiled."""
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), only_natively():
         return while_loop(lambda state: state.status == RUNNING, lambda s: advance(s, problem, NORMAL), begin(start))
 
 

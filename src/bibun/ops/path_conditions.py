@@ -96,7 +96,11 @@ def end(gradients: Iterable[Any]) -> None:
 def vouch(gradient: Value, condition: Value) -> None:
     """Have the call raise if the condition may be true only because of padding, which gives nothing but zeros."""
     if _paddings.get(running_trace(), _Padding()).found and gradient.size and condition is not False:
-        require(either(np.logical_not(condition), np.any(running_trace().lift(gradient) != 0)), _IN_DOUBT)
+        require(
+            either(np.logical_not(condition), np.any(running_trace().lift(gradient) != 0)),
+            _IN_DOUBT,
+            AbsentGradientError,
+        )
 
 
 def insist(gradient: Any) -> None:

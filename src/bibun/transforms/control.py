@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,29 @@ from bibun.control.unrolled import unstack
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
+from bibun.ops.modes import Setting, mode
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype, as_shape
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_scalar
-from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, refuse, user_site, warn
+from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, refuse, warn
 from bibun.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
 _MOST_STEPS = 2**40
 """Far from where a count of steps or of their cycles overflows."""
 _MOST_UNROLLED = 1000
 """Of the steps of a scan whose body cannot be traced."""
+
+
+_may_fall_back: ContextVar[bool] = mode("may_fall_back", True)
+
+
+@native
+def only_natively() -> Setting[Any]:
+    """Have a loop or branch whose body is refused raise, for a caller that has a better way than cuts to run it."""
+    return Setting(_may_fall_back, False)
 
 
 class _Shape:
@@ -265,11 +276,8 @@ def _branch_in_python(function: Callable[..., Any], operands: Sequence[Any]) -> 
 
 
 def _fall_back(error: CompileError, *, is_possible: bool) -> None:
-    """Raise the refusal of a body, unless Python can run the loop or branch instead, with cuts.
-
-    A loop with no user's code around it, as a fit's, is left to the part of bibun that compiled it.
-    """
-    if not is_possible or type(error) is NeedsRealCall or cutting_observer() is None or user_site() is None:
+    """Raise the refusal of a body, unless Python can run the loop or branch instead, with cuts."""
+    if not (is_possible and _may_fall_back.get()) or type(error) is NeedsRealCall or cutting_observer() is None:
         raise error
     (refusals.get() or []).clear()
     if not isinstance(error, NeedsRealCall):  # The next call will find what this one makes.

@@ -17,7 +17,7 @@ from bibun.capture.extents.ragged import Ragged, Reader, View, elementwise, exam
 from bibun.ops.elementwise import reorderable_add, stop_gradient, where
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_dtype
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -136,7 +136,20 @@ def _extremum(name: str, combine: Callable[[Value, Value], Value], beats: Callab
 
     @_named(name, f"a{name}")
     def value(machine: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        return reduce(machine, a, axis, keepdims, lambda x, _, best: [combine(best, x)], [worst(a, axis)])
+        def step(x: Value, _: Value, ties: Value, best: Value) -> list[Value]:
+            """The running mean of the tied elements, so that they share the gradient evenly."""
+            is_tie = (x == best) & np.isfinite(x)
+            ties = where(is_tie, ties + 1, where(beats(x, best), 1, ties))
+            return [ties, where(is_tie, best + where(is_tie, x - best, 0) / ties, combine(best, x))]
+
+        found = reduce(machine, a, axis, keepdims, lambda x, _, best: [combine(best, x)], [worst(a, axis)])
+        held = found
+        while type(held) is Ragged:
+            held = held.own(held.stored().source)
+        may_have_gradient = a.dtype.kind == "f" and isinstance(held, Wrapper) and held.level >= 0
+        return (
+            reduce(machine, a, axis, keepdims, step, [a.dtype.type(1), worst(a, axis)]) if may_have_gradient else found
+        )
 
     @_named(f"arg{name}")
     def position(machine: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """Turns the lists that native loops append to or index into `Rows`, and stands between those and the code."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -11,7 +12,18 @@ import numpy as np
 
 from bibun.capture.array_calls import is_pure_numpy
 from bibun.capture.body_heap import BodyHeap
-from bibun.capture.extents.lists import InnerRows, ItemType, Nested, Rows, Table, common_type, item_type, items_type
+from bibun.capture.extents.items import (
+    Either,
+    ItemType,
+    Nested,
+    common_type,
+    has_only_numbers,
+    is_a_number,
+    leaf_types,
+    packed,
+    refill,
+)
+from bibun.capture.extents.lists import Borrowed, InnerRows, Rows, Table, item_type, items_type
 from bibun.capture.extents.machine import Machine
 from bibun.capture.extents.ragged import Ragged
 from bibun.capture.flow.iterators import Indexed, Items
@@ -19,26 +31,35 @@ from bibun.capture.flow.merging import Mismatch
 from bibun.capture.flow.overlaps import owner
 from bibun.capture.heap import Effect
 from bibun.capture.segments import Outgrown, TooLarge, Unequal
-from bibun.capture.values import DISPATCHER
+from bibun.capture.unions import INT, as_kind, as_sum, code_of, tagged
+from bibun.capture.values import DISPATCHER, is_users_variable
+from bibun.dialect.table import wrappers_in
+from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
-from bibun.ops.primitive import ArrayType
+from bibun.ops.primitive import ArrayType, Value
 from bibun.tape.intervals import interval_of
 from bibun.tape.tracing import CompileError, user_site
 
 _GUESS = 4096
 """The room for the items of a loop whose length is not known. The call is traced again if that is too little."""
 _LONGEST = 2**24
+_LARGEST_STACKED = 2**14
+"""A `for` over arrays of more elements is unrolled, since stacking them would cost more than that saves."""
 _JOINING = (np.concatenate, np.hstack, np.vstack, np.column_stack, np.dstack, np.block, np.stack)
 
 
 class _Needs(CompileError):
     """A list from outside a body has to be made into rows of this type, with room for more."""
 
-    def __init__(self, target: list, kind: ItemType, more: int, bounds: Sequence[float] = (), site: Any = None) -> None:
+    def __init__(self, target: Any, kind: ItemType, more: int, bounds: Sequence[float] = (), site: Any = None) -> None:
         super().__init__("a loop changes a list.", user_site())
         self.target, self.kind, self.more, self.appending = target, kind, more, site
         self.bounds = tuple(bounds)
         """The most steps of each loop that was running, by which `more` has yet to be multiplied."""
+
+
+class _NeedsToRead(_Needs):
+    """It is only indexed, and so can be as it was once the loop has ended."""
 
 
 class Listing(Machine):
@@ -46,15 +67,29 @@ class Listing(Machine):
         super().__init__(heap)
         self._extending: dict[int, Rows] = {}
         """By the id of a shared list, what the running loop appends to it."""
+        self._held: dict[int, Rows] = {}
+        """By its id, the rows of a list that stays as it is: one that is shared, or that a loop has borrowed."""
         self._copied = np.zeros(1)
         """It overlaps each array of which a list has only a copy, so that a write into one is noticed."""
 
     def rows_in(self, value: Any) -> Rows | None:
+        if id(value) in self._held:
+            return self._held[id(value)]
         is_marked = type(value) is list and len(value) == 1 and isinstance(value[0], Rows)
         return value[0] if is_marked and not self.recording.is_shared(value) else None
 
     def is_view(self, container: Any) -> bool:
         return type(self.rows_in(container)) is InnerRows
+
+    def begin_segment(self) -> None:
+        self._held = {}
+
+    def note_picked(self, rows: Rows) -> None:
+        """An item that is taken from rows has the graph of them all."""
+        if any(map(any, rows.graphs)):
+            self.blur_graphs()
+        elif len(rows.graphs) > 1:
+            raise Mismatch("a list holds both Variables and other arrays.", user_site())
 
     # Making rows.
 
@@ -62,7 +97,7 @@ class Listing(Machine):
         """Lists become rows in the heap that holds them, and are as they were if the attempt fails."""
         undoing: list[Callable[[], Any]] = []
         targets = []
-        extending, overlaps, result = set(self._extending), self.overlaps.copy(), None
+        extending, held, overlaps, result = set(self._extending), dict(self._held), self.overlaps.copy(), None
         try:
             while isinstance(result := super().speculate(attempt), _Needs):
                 if self.heap.is_shared(result.target) and self.heap is not self.recording:
@@ -77,41 +112,92 @@ class Listing(Machine):
             for rows in filter(None, map(self.rows_in, targets)):
                 rows.reserved = frozenset()  # The next loop makes room for itself.
             added = [self._extending.pop(key) for key in list(self._extending) if key not in extending]
+            taken = [rows for key, rows in self._held.items() if key not in held and type(rows) is not InnerRows]
             if result is None or isinstance(result, Exception):
-                self.overlaps = overlaps
+                self.overlaps, self._held = overlaps, held
                 for undo in reversed(undoing):
                     undo()
-        if isinstance(result, Exception) or not added:
+        if isinstance(result, Exception) or not (added or taken):
             return result
 
         def commit() -> Any:
+            paths = result()
             for rows in added:
                 self.heap.change(Effect(list.extend, (rows.target, rows)))
-            return result()
+            for rows in taken:
+                self._release(rows)
+            return paths
 
         return commit
+
+    def _release(self, rows: Rows) -> None:
+        """After the loop for which they were made. Rows that stand for a changed list are held until the next cut."""
+        if type(rows) is Borrowed:
+            rows.give_back()
+        elif rows.is_written:
+            self.heap.change(Effect(refill, (rows.target, rows)))
+            return
+        waiting = [rows]
+        for each in waiting:
+            del self._held[id(each.target)]
+            waiting += (self._held[id(child)] for child in each.children.values())
 
     def _make_rows(self, need: _Needs, undoing: list[Callable[[], Any]]) -> None:
         target, bounds = need.target, need.bounds[len(self.bounds) :]
         known = [int(each) for each in bounds if each < _LONGEST]
         steps = math.prod(known) * (_GUESS if len(known) < len(bounds) else 1)
         more = need.more * max(steps, 1) * self.recording.hints.room
+        if type(self.rows_in(target)) is Borrowed:
+            del self._held[id(target)]
         if (rows := self.rows_in(target) or self._extending.get(id(target))) is not None:
             undoing.append(functools.partial(vars(rows).update, dict(vars(rows))))
             rows.enlarge(common_type(need.kind, rows.kind), more)
+        elif type(need) is _NeedsToRead and type(need.kind) is not Nested:
+            items = self.items(target)
+            rows = self._held[id(target)] = Borrowed.of(self, items, need.kind, len(items))
+            rows.lend(items)
         elif not self.heap.is_shared(target):
             items = list(target)
             rows = Rows.of(
                 self, items, common_type(need.kind, items_type(self, items)) if items else need.kind, len(items) + more
             )
-            for at, item in enumerate(() if _is_a_number(rows.kind) else items):
+            for at, item in enumerate(() if is_a_number(rows.kind) else items):
                 self._hand_over(item, rows, at, undoing)
             _replace(target, rows, undoing)
         elif more:
             rows = self._extending[id(target)] = Rows.of(self, [], need.kind, more)
         else:
-            raise Mismatch("a loop indexes or writes into a list from outside the function.", user_site())
+            rows = self._shared_rows(target, Rows)
+            rows.enlarge(common_type(need.kind, rows.kind), 0)  # This copies what the guard has made.
+            self._hold(target, rows)
         rows.target, rows.reserved = target, rows.reserved | {need.appending}
+
+    def _shared_rows(self, sequence: Any, kind: type[Rows]) -> Rows:
+        """Rows for a list from outside the function. The guard packs it, unless writes to it are waiting."""
+        lists = self._lists_in(sequence)
+        if not any(map(self.heap.has_writes, lists)):
+            with contextlib.suppress(Mismatch):
+                packing, *columns = self.items(self.heap.query(packed, sequence))
+                return kind(self, packing.kind, columns, len(columns[0]))
+        if not (items := self.items(sequence)) or not has_only_numbers(found := items_type(self, items)):
+            raise Mismatch("a loop binds an item of a list of arrays from outside the function.", user_site())
+        return kind.of(self, items, found, len(items))
+
+    def _lists_in(self, sequence: Any) -> list[Any]:
+        """Itself, and the lists that it holds if its first item is one."""
+        if self.recording.is_changed(sequence) or id(sequence) in self._extending:
+            raise Mismatch("a loop indexes a list from outside the function, whose length that changes.", user_site())
+        if not (self.truth(sequence) and type(self.item(sequence, 0)) is list):
+            return [sequence]
+        return [sequence, *(each for row in self.items(sequence) for each in self._lists_in(row))]
+
+    def _hold(self, target: list, rows: Rows) -> None:
+        if id(target) in self._held or not self.heap.is_shared(target):
+            raise Mismatch("a list from outside the function holds a new list, or one that another does.", user_site())
+        for at, child in enumerate(self.items(target) if type(rows.kind) is Nested else ()):
+            rows.children[at] = child
+            self._hold(child, InnerRows(rows, at))
+        self._held[id(target)], rows.target = rows, target
 
     def _hand_over(self, item: Any, rows: Rows, at: Any, undoing: list[Callable[[], Any]]) -> None:
         """The rows now hold the item. A list becomes a view of them, and an array must not change."""
@@ -121,10 +207,13 @@ class Listing(Machine):
         if self.heap.is_shared(item) or type(old := self.rows_in(item)) is InnerRows:
             raise Mismatch("a list holds one list twice, or one from outside.", user_site())
         inner = InnerRows(rows, at)
+        inner.target, inner.children = item, {} if old is None else old.children
+        if type(at) is int and self.heap is rows.holder:
+            rows.children[at] = item
         if old is not None:
             undoing.append(functools.partial(vars(old).update, dict(vars(old))))
             old.successor = inner
-        for position, each in enumerate(() if old or _is_a_number(inner.kind) else item):
+        for position, each in enumerate(() if old or is_a_number(inner.kind) else item):
             self._hand_over(each, inner, position, undoing)
         _replace(item, inner, undoing)
 
@@ -152,6 +241,8 @@ class Listing(Machine):
         rows, kind = self.rows_in(target) or self._extending.get(id(target)), item_type(self, item)
         if type(rows) is InnerRows:
             raise Mismatch("the code appends to a list that is an item of another.", user_site())
+        if type(rows) is not Borrowed and id(target) in self._held:
+            raise Mismatch("a loop indexes a list from outside the function, and appends to it.", user_site())
         here = (self.frames[-1].code, self.frames[-1].position)
         if rows is None or here not in rows.reserved:
             raise _Needs(target, kind, 1, self.bounds, here)
@@ -169,8 +260,23 @@ class Listing(Machine):
 
     def _check_type(self, rows: Rows, kind: ItemType) -> None:
         outermost = rows.holding(wider := common_type(rows.kind, kind))
-        if wider != rows.kind:
+        if wider != rows.kind and self.nesting:
             raise _Needs(*outermost, 0)
+        if wider != rows.kind:
+            self._make_rows(_Needs(*outermost, 0), [])
+
+    def _set_row(self, rows: Rows, index: Any, item: Any) -> Any:
+        kind, at = item_type(self, item), rows.position(index)
+        if type(rows) is Borrowed:
+            if not rows.holds(at, item):
+                raise _Needs(rows.target, kind, 0)
+        elif type(rows.kind) is Nested or not (self.nesting or is_a_number(rows.kind)):
+            return NotImplemented
+        else:
+            self._check_type(rows, kind)
+            rows.put(at, item)
+            self._note_copied(item)
+        return None
 
     def _call_on_list(self, name: str, target: list, args: Sequence[Any]) -> Any:
         rows, is_outside = self.rows_in(target), self.heap is not self.recording and self.heap.is_shared(target)
@@ -182,12 +288,10 @@ class Listing(Machine):
             and type(args[0]) is not slice
             and (rows or (self.nesting and self._is_computed(args[0])))
         ):
-            kind = item_type(self, args[1])
             if rows is None and is_outside:
-                raise _Needs(target, kind, 0)
-            if rows is not None and _is_a_number(rows.kind):
-                self._check_type(rows, kind)
-                return rows.put(rows.position(args[0]), args[1])
+                raise _Needs(target, item_type(self, args[1]), 0)
+            if rows is not None and self._set_row(rows, *args) is None:
+                return None
         if rows is None:
             return NotImplemented
         if name == "append" and is_outside and self.nesting:
@@ -199,14 +303,20 @@ class Listing(Machine):
         if name == "__iter__":
             return self.get_iter(target)
         if name == "__getitem__" and not isinstance(rows.kind, Nested):
+            if type(rows) is Borrowed:
+                return self.items(target)[self.prepare(args[0], lift=False)]
+            self.note_picked(rows)
             parts = [self.call(np.copy, (self.get_item(each, args[0]),)) for each in rows.filled()]
             columns = [each.stored().source if type(each) is Ragged else each for each in parts]
             return Rows(self, rows.kind, columns, self.call(len, (parts[0],))).target if len(columns[0]) else []
-        if self.heap is not rows.holder or type(rows) is InnerRows:
+        if self.heap is not rows.holder or (type(rows) is InnerRows and id(target) not in self._held):
             if name in _READING:
                 return self.call(getattr(list, name), (self.items(target), *args))
             raise Mismatch(f"a loop calls {name} on a list that it has made into an array.", user_site())
-        target[:] = self.items(target)
+        if id(target) not in self._held:
+            target[:], rows.target = self.items(target), [rows]
+        elif name not in _READING:
+            self.heap.flush(target)
         return NotImplemented
 
     # Reading.
@@ -217,16 +327,21 @@ class Listing(Machine):
 
     def _table(self, sequence: Any) -> Rows:
         """Rows to read a list or a tuple from, at a position that is known only at run time."""
-        items = self.items(sequence)
-        if not items:
+        if not self.truth(sequence):
             raise Mismatch("the code indexes an empty list.", user_site())
-        kind = items_type(self, items)
-        is_outside = type(sequence) is list and self.heap.is_shared(sequence) and not self.recording.is_shared(sequence)
-        if is_outside and (type(kind) is Nested or not _has_only_numbers(kind)):  # Its items may be written into.
+        is_outside, kind = self.heap.is_shared(sequence), item_type(self, self.item(sequence, 0))
+        if self.recording.is_shared(sequence) and has_only_numbers(kind) and type(kind) is not Nested:
+            return self._shared_rows(sequence, Table)
+        if self.recording.is_shared(sequence) and has_only_numbers(kind) and type(sequence) is list:
+            raise _NeedsToRead(sequence, kind, 0)
+        kind = items_type(self, items := self.items(sequence))
+        if is_outside and type(sequence) is list and type(kind) is Nested:  # Its items may be written into.
             raise _Needs(sequence, kind, 0)
-        if not _has_only_numbers(kind):
+        if has_only_numbers(kind):
+            return Table.of(self, items, kind, len(items))
+        if type(kind) is Nested or not is_outside or any(map(is_users_variable, wrappers_in(items))):
             raise Mismatch("the code picks one of some arrays by a computed index.", user_site())
-        return Table.of(self, items, kind, len(items))
+        raise _NeedsToRead(sequence, kind, 0)
 
     def items(self, sequence: Any) -> list[Any]:
         self._check_readable(sequence)
@@ -253,15 +368,18 @@ class Listing(Machine):
     def rows_of(self, value: Any) -> Indexed | None:
         found = super().rows_of(value)
         if isinstance(found, Items) and not found.is_uniform:
-            found.is_uniform = self.rows_in(value) is not None or self._holds_numbers(value)
+            found.is_uniform = self.rows_in(value) is not None or self._may_be_rows(value)
         return found
 
-    def _holds_numbers(self, sequence: Any) -> bool:
+    def _may_be_rows(self, sequence: Any) -> bool:
         """Judged by its first item alone."""
         try:
-            return self.truth(sequence) and _has_only_numbers(item_type(self, self.item(sequence, 0)))
+            if not self.truth(sequence):
+                return False
+            kind = item_type(self, self.item(sequence, 0))
         except (Mismatch, TypeError):
             return False
+        return has_only_numbers(kind) or max(each.size for each in leaf_types(kind)) <= _LARGEST_STACKED
 
     def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = NotImplemented
@@ -276,27 +394,19 @@ class Listing(Machine):
         if type(sequence) is list and (result := self._call_on_list(name, sequence, args)) is not NotImplemented:
             return result
         if name == "__getitem__" and self.nesting and self._is_computed(args[0]) and not self.in_library:
-            table = self._table(sequence)
+            table = self.rows_in(sequence) or self._table(sequence)
             return table.item(table.position(args[0]))
         return NotImplemented
 
     def _call_on_rows(self, function: Any, rows: Rows, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Functions that take the list for one array."""
         kind = rows.kind
-        keeps_dtype = isinstance(kind, ArrayType) and (kind.dtype.kind in "fc" or kind.dtype == np.int64)
-        if function is sum and not args and not kwargs and keeps_dtype:
-            if kind.shape:
-                _require_items(rows)
-            elif kind.weak and kind.dtype.kind == "i":
-                estimate = self.call(np.sum, (self.binary(operator.mul, rows.as_array(), 1.0),))
-                require(abs(estimate) < 2.0**62, "a sum of Python's integers needs over 64 bits.", TooLarge)
-            return self._as_item(kind, self.call(np.sum, (rows.as_array(), 0)))
-        if (function is min or function is max) and not args and not kwargs and _is_a_number(kind):
-            return self._as_item(kind, self.call(function, (rows.as_array(),)))
+        if function in (sum, min, max) and not args and not kwargs:
+            return self._sum(rows) if function is sum else self._extremum(function, rows)
         is_numpys = type(function) in (DISPATCHER, np.ufunc, types.BuiltinFunctionType) and is_pure_numpy(function)
         if not is_numpys or self.in_library or (type(kind) is tuple and function not in (np.array, np.asarray)):
             return NotImplemented
-        if function in _JOINING or not _is_a_number(kind):
+        if function in _JOINING or not is_a_number(kind) or leaf_types(kind)[0].dtype != float:
             _require_items(rows)
         array = self.call(np.copy, (rows.as_array(),))
         if function not in _JOINING:
@@ -316,8 +426,39 @@ class Listing(Machine):
             return moved.reshape(*moved.shape[:axis], -1, *moved.shape[axis + 2 :]).copy()
         return NotImplemented
 
-    def _as_item(self, kind: ArrayType, value: Any) -> Any:
-        return self.call(type(kind.dtype.type(0).item()), (value,)) if kind.weak else value
+    def _sum(self, rows: Rows) -> Any:
+        kind, widest = rows.kind, leaf_types(rows.kind)[0]
+        if not isinstance(kind, ArrayType | Either) or not (widest.dtype.kind in "fc" or widest.dtype == np.int64):
+            return NotImplemented
+        if widest.shape:
+            _require_items(rows)
+            return self.call(np.sum, (rows.as_array(), 0))
+        values, *tags = rows.filled()
+        kinds = kind.kinds if type(kind) is Either else {kind}
+        tag: Value = np.int64(code_of(widest))
+        if INT in kinds:
+            estimate = self.call(np.sum, (self.call(np.abs, (self.binary(operator.mul, values, 1.0),)),))
+        for each in sorted(kinds, key=code_of, reverse=True)[1:]:
+            tag = where(
+                self.call(np.all, (self.binary(operator.le, tags[0], code_of(each)),)),
+                max(code_of(each), code_of(INT)),
+                tag,
+            )
+        if INT in kinds:
+            most = 2.0**62 if widest.dtype.kind == "i" else 2.0 ** np.finfo(widest.dtype).nmant
+            require((estimate < most) | (tag != code_of(INT)), "a sum of Python's integers is too large.", TooLarge)
+        return as_sum(tagged(self.call(np.sum, (values,)), {*kinds, INT}, tag), rows.count)
+
+    def _extremum(self, function: Any, rows: Rows) -> Any:
+        if not is_a_number(kind := rows.kind):
+            return NotImplemented
+        self.note_picked(rows)
+        values, *tags = rows.filled()
+        found = self.call(function, (values,))
+        if not tags:
+            return as_kind(found, kind)
+        first = self.call(np.argmax, (self.binary(operator.eq, values, found),))
+        return tagged(found, kind.kinds, self.get_item(tags[0], first))
 
 
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -332,13 +473,3 @@ def _require_items(rows: Rows) -> None:
 def _replace(target: list, rows: Rows, undoing: list[Callable[[], Any]]) -> None:
     undoing.append(functools.partial(target.__setitem__, slice(None), list(target)))
     target[:] = [rows]
-
-
-def _is_a_number(kind: ItemType) -> bool:
-    return isinstance(kind, ArrayType) and not kind.shape
-
-
-def _has_only_numbers(kind: ItemType) -> bool:
-    if type(kind) is Nested:
-        return _has_only_numbers(kind.item)
-    return all(map(_has_only_numbers, kind)) if type(kind) is tuple else _is_a_number(kind)

@@ -1,37 +1,32 @@
 """A Python list of numbers or arrays that a native loop appends to or indexes. Its items are then rows of arrays."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.capture.body_heap import version
+from bibun.capture.extents.items import Either, ItemType, Nested, common_type, leaf_types, unpacked, widened
 from bibun.capture.extents.ragged import MOST_STORED, reaching
 from bibun.capture.flow.iterators import as_integer
 from bibun.capture.flow.merging import Mismatch, is_number
-from bibun.capture.forms import STEPS, joined
+from bibun.capture.flow.overlaps import owner
+from bibun.capture.python_numbers import require_exact
+from bibun.capture.segments import Unequal
+from bibun.capture.unions import UNIONS, code_of, kinds_of, tag_of, tagged
 from bibun.capture.values import Symbol, is_users_variable
 from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import ArrayType, Value, Wrapper, type_of
+from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast
-from bibun.ops.views import view
+from bibun.ops.views import assign, is_contiguous, view
 from bibun.tape.intervals import difference, interval_of, is_within
-from bibun.tape.tracing import Traced, user_site
-
-
-class Nested(NamedTuple):
-    """The type of a list that is an item of another."""
-
-    length: int
-    item: Any
-
-
-ItemType = Any
-"""An `ArrayType`, a `Nested`, or a tuple of such types."""
+from bibun.tape.tracing import Traced, refuse, user_site
 
 
 def _moving(method: Any) -> Any:
@@ -57,10 +52,16 @@ class Rows:
         self.machine, self._kind, self._columns = machine, kind, columns
         self.target: list[Any] = [self]
         """The real list."""
+        self.children: dict[int, list[Any]] = {}
+        """By position, the lists among its items that the code has had in hand."""
+        self.graphs: set[tuple[bool, ...]] = set()
+        """For each item that it has been given, which of the Variables in that have a graph."""
         self.reserved: frozenset[Any] = frozenset()
         """The appending instructions for which it has room."""
         self.successor: Rows | None = None
         """What has taken over its items, once the list has become an item of another."""
+        self._versions: list[Any] = []
+        """Of its columns, when they were last made."""
         self.holder, self._own = machine.heap, reaching(machine)
         self._state = {"count": count}  # As a place of the heap, loops and branches carry it.
 
@@ -68,16 +69,24 @@ class Rows:
     @_moving
     def of(cls, machine: Any, items: Sequence[Any], kind: ItemType, room: int) -> "Rows":
         rows = cls(machine, kind, _blank(kind, room), len(items))
-        for column, part in zip(rows.columns, _columns_of(machine, items, kind) if items else (), strict=False):
+        parts = _columns_of(machine, items, kind) if items else []
+        for column, part in zip(rows.columns, parts, strict=False):
             machine.set_item(column, slice(len(items)), part)
+        for item in items if any(map(is_users_variable, parts)) else items[:1]:
+            rows._note_graphs(leaves_of(machine, item, kind))
         return rows
+
+    def _note_graphs(self, leaves: Sequence[Value]) -> None:
+        if not any(isinstance(x, Wrapper) and x.level > 0 for x in leaves):  # Those do not show what they stand for.
+            self.graphs.add(tuple(x.requires_grad for x in leaves if is_users_variable(x)))
 
     @_moving
     def enlarge(self, kind: ItemType, more: int) -> None:
-        old, room = self.columns, self.room
+        old, room = widened(self.kind, kind, iter(self.columns)), self.room
         self._kind, self._columns = kind, _blank(kind, room + more)
         for column, part in zip(self.columns, old, strict=True):
             self.machine.set_item(column, slice(room), part)
+        self._versions = list(map(version, self.columns))
 
     @property
     def kind(self) -> ItemType:
@@ -99,6 +108,15 @@ class Rows:
     def count(self, count: Any) -> None:
         self.machine.set_entry(self._own(self._state), "count", count)
 
+    @property
+    def has_left(self) -> bool:
+        """Whether the list has become a real one, at a cut."""
+        return self.machine.rows_in(self.target) is not self and self.machine.recording.is_shared(self.target)
+
+    @property
+    def is_written(self) -> bool:
+        return self._versions != list(map(version, self.columns))
+
     def growth(self) -> int | None:
         """How many items the present body has appended, if that is a constant."""
         return difference(self.count, self.machine.heap.first_value(self._own(self._state), "count"))
@@ -118,13 +136,26 @@ class Rows:
 
     @_moving
     def item(self, at: Any) -> Any:
-        if type(self.kind) is Nested:
-            return InnerRows(self, at).target
-        return _assembled(self.kind, iter([self.machine.get_item(each, at) for each in self.columns]))
+        if type(self.kind) is not Nested:
+            self.machine.note_picked(self)
+            return _assembled(self.kind, iter([self.machine.get_item(each, at) for each in self.columns]), self._handed)
+        if type(at) is int and at not in self.children and self.machine.heap is self.holder:
+            self.children[at] = InnerRows(self, at).target
+        return self._own(self.children[at]) if type(at) is int and at in self.children else InnerRows(self, at).target
+
+    def _handed(self, row: Value) -> Value:
+        """It is a copy of the item, so a write into it must fail."""
+        return (
+            view(broadcast, snapshot(row), shape=row.shape)
+            if isinstance(row, Wrapper)
+            else np.broadcast_to(row.copy(), row.shape)
+        )
 
     @_moving
     def put(self, at: Any, item: Any) -> None:
-        for column, leaf in zip(self.columns, leaves_of(self.machine, item, self.kind), strict=True):
+        self._note_graphs(leaves := leaves_of(self.machine, item, self.kind))
+        for column, leaf in zip(self.columns, leaves, strict=True):
+            require_exact(leaf, column.dtype)
             self.machine.set_item(column, at, leaf)
 
     def filled(self) -> list[Any]:
@@ -133,10 +164,33 @@ class Rows:
 
     def as_array(self) -> Any:
         """What `np.array` makes of the list, as a view."""
-        return self.machine.get_item(_stacked(self.kind, iter(self.columns), 1), slice(self.count))
+        return self.machine.get_item(self._stacked(self.kind, iter(self.columns), 1), slice(self.count))
+
+    def _stacked(self, kind: ItemType, columns: Iterator[Value], depth: int) -> Value:
+        if type(kind) is tuple:
+            return np.stack([self._stacked(each, columns, depth) for each in kind], depth)
+        if type(kind) is Nested:
+            return self._stacked(kind.item, columns, depth + 1)
+        values = next(columns)
+        if type(kind) is Either:
+            self._require_dtype(kind, self.machine.get_item(next(columns), slice(self.count)))
+        return values
+
+    def _require_dtype(self, kind: Either, tags: Any) -> None:
+        """NumPy takes an array's dtype from the items that there are."""
+        machine, dtypes = self.machine, {each.dtype for each in kind.kinds}
+        if len(dtypes) > 1:
+            least = min(code_of(each) for each in kind.kinds if each.dtype == kind.type.dtype)
+            if np.result_type(*dtypes) == kind.type.dtype:
+                fits = machine.call(np.any, (machine.binary(operator.ge, tags, least),))
+            else:
+                fits = machine.call(np.all, (machine.binary(operator.ge, tags, least),))
+            require(fits, "the items of a list do not have the type that was expected.", Unequal)
 
     def rebuilt(self) -> tuple[Any, ...]:
-        return functools.partial(_real_list, self.kind), self.count, *self.columns
+        if len(self.graphs) > 1:
+            raise Mismatch("a list holds both Variables and other arrays.", user_site())
+        return functools.partial(unpacked, self.kind), self.count, *self.columns
 
 
 class InnerRows(Rows):
@@ -144,7 +198,7 @@ class InnerRows(Rows):
 
     def __init__(self, outer: Rows, at: Any) -> None:
         super().__init__(outer.machine, None, (), outer.kind.length)
-        self._first_outer, self._at = outer, at
+        self._first_outer, self._at, self.graphs = outer, at, outer.graphs
 
     @property
     def _outer(self) -> Rows:
@@ -156,10 +210,23 @@ class InnerRows(Rows):
 
     @property
     def columns(self) -> list[Value]:
+        if self._outer.has_left:
+            refuse(
+                "a list that a computed index picked from another is used after a cut.", "Index the outer list again."
+            )
         return [self.machine.get_item(each, self._own(self._at)) for each in self._outer.columns]
+
+    @property
+    def has_left(self) -> bool:
+        return self._outer.has_left
 
     def holding(self, kind: ItemType) -> tuple[list[Any], ItemType]:
         return self._outer.holding(self._outer.kind._replace(item=kind))
+
+    def rebuilt(self) -> tuple[Any, ...]:
+        outer = self._outer
+        is_real = self.machine.recording.is_shared(outer.target)
+        return operator.getitem, tuple(outer.children.values()) if is_real else outer.target, self._at
 
 
 class Table(Rows):
@@ -169,10 +236,43 @@ class Table(Rows):
         raise Mismatch("the code writes into a list that it has picked by a computed index.", user_site())
 
 
+class Borrowed(Rows):
+    """The arrays in a list, stacked for the time of one loop. What that writes into them is then written back."""
+
+    def lend(self, items: Sequence[Any]) -> None:
+        machine = self.machine
+        self._parts = list(zip(*(leaves_of(machine, each, self.kind) for each in items), strict=True))
+        self._versions = list(map(version, self.columns))
+        arrays = [x for part in self._parts for x in part if np.shape(x)]
+        are_apart = len(set(map(id, arrays))) == len(arrays)
+        self._is_writable = are_apart and all(owner(machine.heap, x) is x and is_contiguous(x) for x in arrays)
+        for column, part in zip(self.columns, self._parts, strict=True):
+            machine.overlaps.add(machine.heap, column, part)
+
+    def _handed(self, row: Value) -> Value:
+        if self._is_writable:
+            return row
+        return view(broadcast, row, shape=row.shape)
+
+    def holds(self, at: Any, item: Any) -> bool:
+        """Whether it is the very item at this position, which `items[at] += x` ends by storing again."""
+        origin = getattr(self.machine.heap.current(item), "_origin", None)
+        if origin is None or origin.parent is not self.columns[0] or item.shape != self.kind.shape:
+            return False
+        index = getattr(origin.primitive, "items", None)
+        return index is not None and len(index) == 1 and difference(index[0], at) == 0
+
+    @_moving
+    def give_back(self) -> None:
+        for column, part, old in zip(self.columns, self._parts, self._versions, strict=True):
+            for at, array in enumerate(part if version(column) != old else ()):
+                assign(self.machine.promoted(self.machine.heap.current(array), [column]), column[at])
+
+
 def _blank(kind: ItemType, room: int) -> list[Value]:
-    if room * max(each.size for each in _leaf_types(kind)) > MOST_STORED:
+    if room * max(each.size for each in leaf_types(kind)) > MOST_STORED:
         raise Mismatch(f"a list would need over {MOST_STORED:,} elements.", user_site())
-    return [running_trace().lift(np.broadcast_to(x.dtype.type(0), (room, *x.shape))) for x in _leaf_types(kind)]
+    return [running_trace().lift(np.broadcast_to(x.dtype.type(0), (room, *x.shape))) for x in leaf_types(kind)]
 
 
 def _are_constants(items: Sequence[Any]) -> bool:
@@ -195,75 +295,46 @@ def item_type(machine: Any, item: Any) -> ItemType:
         raise Mismatch(
             f"a list holds a {machine.type_of(item).__name__} that is not made of numbers and arrays.", user_site()
         )
-    if is_users_variable(item) and item.requires_grad and item.creator is None:
+    if machine.heap.is_leaf(item):
         raise Mismatch("a list holds a Variable that has a gradient of its own.", user_site())
     kind = type_of(item.value if type(item) is Symbol else item)
     if not kind.shape and (isinstance(item, np.ndarray) or not getattr(item, "is_scalar", True)):
         raise Mismatch("a list holds an array with no axes.", user_site())
-    return kind
-
-
-def common_type(a: ItemType, b: ItemType) -> ItemType:
-    if isinstance(a, ArrayType) and isinstance(b, ArrayType):
-        return joined(a, b, "an item of a list", STEPS)
-    if type(a) is type(b) is Nested and a.length == b.length:
-        return Nested(a.length, common_type(a.item, b.item))
-    if type(a) is type(b) is tuple and len(a) == len(b):
-        return tuple(map(common_type, a, b))
-    raise Mismatch("the items of a list are not all alike.", user_site())
+    return Either(kind, kinds_of(item)) if id(item) in UNIONS else kind
 
 
 def leaves_of(machine: Any, item: Any, kind: ItemType) -> list[Value]:
     if type(kind) is tuple:
         return [leaf for pair in zip(machine.items(item), kind, strict=True) for leaf in leaves_of(machine, *pair)]
     if type(kind) is not Nested:
-        return [machine.prepare(item, lift=True)]
+        is_lifted = type(item) is Symbol and machine.may_lift(item) and abs(item.value) < 2**53
+        leaf = machine.heap.lift(item) if is_lifted else machine.prepare(item, lift=True)
+        if type(kind) is Either and type(leaf) is int and kind.type.dtype.type(leaf).item() != leaf:
+            raise Mismatch(f"a list would have to round {leaf}.", user_site())
+        return [leaf, tag_of(leaf)] if type(kind) is Either else [leaf]
     if (rows := machine.rows_in(item)) is not None:
-        return rows.filled()
+        columns = widened(rows.kind, kind.item, iter(rows.filled()))
+        return [np.full(x.shape, y) if type(y) is int else y for x, y in zip(leaf_types(kind), columns, strict=True)]
     return _columns_of(machine, machine.items(item), kind.item)
 
 
 def _columns_of(machine: Any, items: Sequence[Any], kind: ItemType) -> list[Value]:
     if _are_constants(items):
-        return [np.array(items, kind.dtype)]
+        own = type_of(items[0])
+        tags = [np.full(len(items), code_of(own))] * (type(kind) is Either)
+        return [np.array(items, leaf_types(kind)[0].dtype), *tags]
     parts = [leaves_of(machine, each, kind) for each in items]
     return [array_operand(list(column)) for column in zip(*parts, strict=True)]
 
 
-def _leaf_types(kind: ItemType) -> list[ArrayType]:
-    if type(kind) is Nested:
-        return [ArrayType((kind.length, *each.shape), each.dtype) for each in _leaf_types(kind.item)]
-    return [leaf for each in kind for leaf in _leaf_types(each)] if type(kind) is tuple else [kind]
-
-
-def _assembled(kind: ItemType, leaves: Iterator[Value]) -> Any:
+def _assembled(kind: ItemType, leaves: Iterator[Value], handed: Callable[[Value], Value]) -> Any:
     if type(kind) is tuple:
-        return tuple(_assembled(each, leaves) for each in kind)
+        return tuple(_assembled(each, leaves, handed) for each in kind)
+    if type(kind) is Either:
+        return tagged(_assembled(kind.type, leaves, handed), kind.kinds, next(leaves))
     leaf = next(leaves)
-    if kind.shape:  # It is a copy of the item, so a write into it must fail.
-        return (
-            view(broadcast, leaf, shape=leaf.shape) if isinstance(leaf, Wrapper) else np.broadcast_to(leaf, leaf.shape)
-        )
+    if kind.shape:
+        return handed(leaf)
     if isinstance(leaf, Traced):
         leaf.weak = kind.weak
     return leaf.item() if kind.weak and not isinstance(leaf, Wrapper) else leaf
-
-
-def _stacked(kind: ItemType, columns: Iterator[Value], depth: int) -> Value:
-    if type(kind) is tuple:
-        return np.stack([_stacked(each, columns, depth) for each in kind], depth)
-    return _stacked(kind.item, columns, depth + 1) if type(kind) is Nested else next(columns)
-
-
-def _real_list(kind: ItemType, count: int, *columns: Any) -> list[Any]:
-    columns = tuple(each[:count] for each in columns)
-    if type(kind) is Nested:
-        return [_real_list(kind.item, kind.length, *row) for row in zip(*columns, strict=True)]
-    if type(kind) is not tuple:
-        return columns[0].tolist() if kind.weak and isinstance(columns[0], np.ndarray) else list(columns[0])
-    ends = np.cumsum([len(_leaf_types(each)) for each in kind]).tolist()
-    parts = (
-        _real_list(each, count, *columns[end - len(_leaf_types(each)) : end])
-        for each, end in zip(kind, ends, strict=True)
-    )
-    return list(zip(*parts, strict=True))

@@ -30,6 +30,7 @@ from bibun.capture.flow.iterators import Cursor, Indexed, Items, Steps, as_integ
 from bibun.capture.modes import needs_eager_call
 from bibun.capture.operands import ArrayMethod, Opaque
 from bibun.capture.operators import BINARY
+from bibun.capture.unions import as_sum
 from bibun.capture.values import Symbol
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import require
@@ -129,7 +130,7 @@ class Machine(Structuring):
 
     def _operands(self, values: Sequence[Any]) -> list[Any] | None:
         try:
-            return [as_operand(self, each) for each in values] if self._allows_ragged else None
+            return self.agreed([as_operand(self, each) for each in values]) if self._allows_ragged else None
         except (Opaque, TypeError):
             return None
 
@@ -290,7 +291,8 @@ class Machine(Structuring):
         array = self._array(array)
         if function is sum:
             start = (0 + example(array)[0]).dtype.type(0)
-            return functions.reduce(self, array, 0, False, lambda x, _, total: [total + x], [start])
+            total = functions.reduce(self, array, 0, False, lambda x, _, total: [total + x], [start])
+            return as_sum(total, value_of(shape_of(array)[0]))
         require(value_of(shape_of(array)[0]) > 0, f"{function.__name__}() iterable argument is empty")
         beats = operator.gt if function is max else operator.lt
         return functions.reduce(

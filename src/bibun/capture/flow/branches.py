@@ -17,19 +17,20 @@ from bibun.capture.body_heap import BodyHeap, lineage, version
 from bibun.capture.flow import text
 from bibun.capture.flow.frames import Path, UsersFrame
 from bibun.capture.flow.iterators import Indexed, Items
-from bibun.capture.flow.merging import Builder, Merger, entering, is_number
+from bibun.capture.flow.merging import Builder, Merger, Optional, entering, is_number
+from bibun.capture.flow.narrowing import Narrowing
 from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, owner, stale
-from bibun.capture.forms import Form
+from bibun.capture.flow.rules import PythonRules
 from bibun.capture.frames import Frame
 from bibun.capture.generators import Generator
 from bibun.capture.heap import Heap
-from bibun.capture.interpreter import Interpreter
 from bibun.capture.modes import needs_eager_call
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.segments import Caution, Structure
 from bibun.capture.slots import Place
 from bibun.control.branches import cond
 from bibun.ops.elementwise import stop_gradient
+from bibun.ops.path_conditions import both
 from bibun.ops.primitive import Primitive, Value, Wrapper
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_shape
@@ -52,10 +53,12 @@ class Counter(Protocol):
     def growth(self) -> int | None: ...
 
 
-class Branching(Interpreter):
+class Branching(Narrowing):
     def __init__(self, heap: Any) -> None:
         super().__init__(heap)
         self.recording = heap
+        self.root: Any = None
+        """The code of the compiled function, if that is a plain one."""
         self.caution = Caution.NONE
         self.structure = Structure()
         """Of the present segment."""
@@ -102,6 +105,8 @@ class Branching(Interpreter):
 
     def condition(self, value: Any) -> Any:
         """A bool, or an array of one if it is known only at run time."""
+        if type(value) is Optional:
+            return self.condition(both(value.is_given, self.condition(value.value)))
         if not (isinstance(value, Wrapper) and self._is_array(value) and value.size == 1 and self.is_structuring):  # type: ignore[attr-defined]
             return self.truth(value)
         value = self.heap.current(value)
@@ -206,7 +211,7 @@ class Branching(Interpreter):
             context = contextvars.copy_context()
             context.run(refusals.set, None)
             result = context.run(attempt)
-            self.structure.is_native = True
+            self.structure.is_native = self.has_joined = True
             return result
         except Exception as error:
             self.overlaps = overlaps
@@ -308,15 +313,12 @@ class _Branch:
     def trace(self) -> Callable[[], list[Path]]:
         """Returns the function that makes it part of the trace outside."""
         machine = self.machine
-        job = bodies.Job(
-            "a branch", [self._run_first, self._run_rest], lambda at: "variable", gather=self._merge, is_python=True
-        )
+        job = bodies.Job("a branch", [self._run_first, self._run_rest], lambda at: "variable", gather=self._merge)
+        job.rules = PythonRules(machine, job.name, may_cut=self.may_cut)
         job.known = machine.places[self.frame.code, self.first.position, self.rest[0].position]
         recording = bodies.record_body(job)
         if self.may_cut and any(heap.variables for heap, _ in self.sides):
             refuse("it uses Variables.", "")
-        if self.may_cut and recording.joins_state:
-            refuse("its sides store different types.", "")
         sharings = [
             machine.sharing(recording, heap, [Binding(None, None, pair[side]) for pair in self._pairs])
             for side, (heap, _) in enumerate(self.sides)
@@ -398,15 +400,6 @@ class _Branch:
             flags = [side[at].flag if at in side else False for side in sides]
             is_a_side = len(positions) == 1 or all(type(flag) is bool for flag in flags)
             flag = flags[0] is True if is_a_side else merger.merge(*flags)
-            self.merged.append((at, merger.path(first, second, self.frame.decoded.names), flag))
+            self.merged.append((at, merger.path(first, second, self.frame, at), flag))
         self._pairs = merger.pairs
-        if self.may_cut and not all(map(_is_alike, *merger.columns)):
-            refuse("its sides give different types.", "")
         return merger.columns
-
-
-def _is_alike(a: Value, b: Value) -> bool:
-    """Whether code could not tell which it has. NumPy's float64 is a Python float."""
-    first, second = Form.of(a), Form.of(b)
-    is_float = first.strong == second.strong and first.type.dtype == float
-    return first.scalar == second.scalar and (is_float or first.type == second.type)

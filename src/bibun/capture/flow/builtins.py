@@ -13,6 +13,7 @@ from bibun.capture.flow.frames import Fold, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Product, Reversed, RunTimeRange, Steps, Zipped, as_integer, indexed
 from bibun.capture.flow.loops import Looping
 from bibun.capture.generators import Generator
+from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.values import Symbol
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
@@ -28,6 +29,12 @@ class Structuring(Looping):
             if result is not NotImplemented:
                 return result
         return super().intercept(function, args, kwargs)
+
+    def unknown(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+        """An iterator that was made before a cut cannot be made again by a real call, as any other is."""
+        if self.heap.can_cut() and self.recording.has_run():
+            args = [each.real() if type(each) is Cursor else each for each in args]
+        return super().unknown(function, args, kwargs)
 
     def type_of(self, value: Any) -> type:
         return value.kind if type(value) is Cursor else super().type_of(value)
@@ -90,7 +97,7 @@ def _enumerate(machine: Structuring, iterable: Any, start: Any = 0) -> Any:
 
 @_models(reversed)
 def _reversed(machine: Structuring, sequence: Any) -> Any:
-    if type(sequence) in (Cursor, list) or (whole := indexed(machine, sequence)) is None:
+    if type(sequence) is Cursor or (whole := indexed(machine, sequence)) is None:
         return NotImplemented
     return Cursor(Reversed(machine, whole), reversed)
 

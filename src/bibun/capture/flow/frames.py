@@ -8,9 +8,10 @@ from bibun.backends.guards import MISSING, attribute
 from bibun.capture.bytecode import NULL
 from bibun.capture.flow.graph import flow_of
 from bibun.capture.flow.iterators import Cursor, indexed
-from bibun.capture.flow.merging import Maybe
+from bibun.capture.flow.merging import Maybe, Optional, entering
 from bibun.capture.frames import Abort, Frame
 from bibun.capture.heap import Effect
+from bibun.capture.segments import Absent
 from bibun.ops.gathering import require
 from bibun.tape.tracing import CompileError, refuse
 
@@ -51,6 +52,10 @@ class UsersFrame(Frame):
         """By its latch, how often a running loop has failed to become native."""
         self.fold: Fold | None = None
         self.is_copy = False
+        self.awaited: types.CodeType | None = None
+        """The code of the function that it is calling, if that may return an `Optional`."""
+        self._tested: tuple[Any, Optional, bool] | None = None
+        """The result of the latest `is None` on an `Optional`, that, and whether the result is true for a value."""
 
     # Paths.
 
@@ -144,24 +149,71 @@ class UsersFrame(Frame):
             self.position = when_true if chosen is True else when_false
             return False
         self.hand_over_iterators()
-        return self.go_on([self.path(when_true, chosen), self.path(when_false, self.machine.negated(chosen))])
+        paths = [self.path(when_true, chosen), self.path(when_false, self.machine.negated(chosen))]
+        if self._tested is not None and self._tested[0] is value:  # Each side knows which it has.
+            (_, tested, is_given), self._tested = self._tested, None
+            for path, known in zip(paths, (tested.value, None)[:: 1 if is_given else -1], strict=True):
+                path.values[:] = [known if x is tested else x for x in path.values]  # type: ignore[index]
+        return self.go_on(paths)
+
+    def is_op(self, negated: int) -> None:
+        if type(tested := self.stack[-2]) is not Optional:
+            return super().is_op(negated)
+        self.stack[-2:] = [
+            self.machine.condition(tested.is_given) if negated else self.machine.negated(tested.is_given)
+        ]
+        self._tested = self.stack[-1], tested, bool(negated)
+
+    # Variables that only some paths have bound, or have left None.
 
     def load_fast(self, index: int) -> None:
         super().load_fast(index)
-        if type(self.stack[-1]) is Maybe:
-            self.stack[-1] = self.locals[index] = self._bound(self.stack[-1], index)
+        if type(self.stack[-1]) in (Maybe, Optional):
+            self.locals[index] = self._loaded("load_fast", index)
 
     def load_deref(self, index: int) -> None:
         super().load_deref(index)
-        if type(self.stack[-1]) is Maybe:
-            self.stack[-1] = self._bound(self.stack[-1], index)
+        if type(self.stack[-1]) in (Maybe, Optional):
+            self._loaded("load_deref", index)
 
-    def _bound(self, variable: Maybe, index: int) -> Any:
-        adopt = getattr(self.machine.heap, "adopt", None) if self.machine.heap.is_shared(variable) else None
-        value, is_bound = (adopt(x) if adopt else x for x in (variable.value, variable.is_bound))
-        problem = f"cannot access local variable {self.decoded.names[index]!r} where it is not associated with a value"
-        require(is_bound, problem, UnboundLocalError)
-        return value
+    def _loaded(self, instruction: str, index: int) -> Any:
+        heap, value = self.machine.heap, self.stack[-1]
+        value = entering(heap, value) if heap.is_shared(value) else value
+        if type(value) is Maybe:
+            name = self.decoded.names[index]
+            problem = f"cannot access local variable {name!r} where it is not associated with a value"
+            require(value.is_bound, problem, UnboundLocalError)
+            value = value.value
+        is_running = self.decoded.instructions[self.position - 1] == (instruction, index)  # `locals()` loads them too.
+        self.stack[-1] = value if is_running and self.takes_optional(self.position) else self._decided(value)
+        return self.stack[-1]
+
+    def takes_optional(self, position: int) -> bool:
+        """Whether the instruction there only passes on the top of the stack, or tests it."""
+        name, argument = self.decoded.instructions[position]
+        if name == "jump":
+            return self.takes_optional(argument)
+        if name == "constant":
+            return argument is None and self.decoded.instructions[position + 1][0] == "is_op"
+        return name in ("store_fast", "return_value", "pop", "to_bool", "jump_if_true", "jump_if_false")
+
+    def _decided(self, value: Any) -> Any:
+        """Where no cut can tell, a value that is about to be used is taken not to be None."""
+        if type(value) is not Optional:
+            return value
+        if self.machine.heap.can_cut():
+            return value.value if self.machine.truth(value.is_given) else None
+        require(value.is_given, f"{self.machine.site()}: a value is None, which a native loop cannot pass on.", Absent)
+        return value.value
+
+    def _call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        callee = function.__func__ if type(function) is types.MethodType else function
+        is_taken = type(callee) is types.FunctionType and self.takes_optional(self.position)
+        self.awaited = callee.__code__ if is_taken else None
+        try:
+            super()._call(function, args, kwargs)
+        finally:
+            self.awaited = None
 
     # Loops.
 
@@ -232,6 +284,12 @@ class UsersFrame(Frame):
     def return_value(self, _: None) -> bool:
         if self.fold is not None:
             self.stack[-1] = self.locals[-1]
+        if type(self.stack[-1]) is Optional:
+            awaited = (
+                getattr(self.machine.frames[-2], "awaited", None) if self.machine.frames[1:] else self.machine.root
+            )
+            if awaited is not self.code:
+                self.stack[-1] = self._decided(self.stack[-1])
         return super().return_value(None)
 
 

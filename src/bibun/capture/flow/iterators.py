@@ -1,6 +1,7 @@
 """What a `for` goes through, as a length and a function from a position to an item. Either may be traced."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,13 @@ class Indexed:
 
     def item(self, at: Any) -> Any:
         raise NotImplementedError
+
+    def real(self) -> Any:
+        """An iterable of Python's own with the same items, which may take a cut to make."""
+        raise NotImplementedError
+
+    def has(self, at: int) -> bool:
+        return self.machine.fix(self.length()) > at
 
     def containers(self) -> list[Any]:
         """Those whose lengths, as they are at each step, decide when it ends."""
@@ -63,6 +71,10 @@ class Steps(Indexed):
             narrow(item, *((first, high - 1) if step > 0 else (low + 1, last)))
         return item
 
+    def real(self) -> Any:
+        start, stop, step = (self.machine.fix(self._own(each)) for each in self._bounds)
+        return self.machine.unknown(itertools.count, (start, step)) if stop is None else range(start, stop, step)
+
 
 class Items(Indexed):
     """The rows of an array, or the items of a tuple or of a list, which may change while it is gone through."""
@@ -78,8 +90,30 @@ class Items(Indexed):
     def item(self, at: Any) -> Any:
         return self.machine.get_item(self._own(self._container), at)
 
+    def real(self) -> Any:
+        return self._own(self._container)
+
     def containers(self) -> list[Any]:
         return [self._container]
+
+
+class Rest(Indexed):
+    """What a real iterator has left. Its items can only be taken in turn."""
+
+    is_uniform = False
+
+    def __init__(self, machine: Machine, iterator: Any) -> None:
+        super().__init__(machine)
+        self._iterator = iterator
+
+    def length(self) -> Any:
+        return math.inf
+
+    def item(self, at: Any) -> Any:
+        return self.machine.next(self.real())
+
+    def real(self) -> Any:
+        return self._own(self._iterator)
 
 
 class Zipped(Indexed):
@@ -92,7 +126,10 @@ class Zipped(Indexed):
         return functools.reduce(smaller, lengths) if lengths else math.inf
 
     def item(self, at: Any) -> Any:
-        return tuple(part.item(at) for part in self._parts)
+        return tuple([part.item(at) for part in self._parts])  # A generator would not pass StopIteration on.
+
+    def real(self) -> Any:
+        return self.machine.unknown(zip, [part.real() for part in self._parts])
 
     def containers(self) -> list[Any]:
         return [each for part in self._parts for each in part.containers()]
@@ -111,6 +148,9 @@ class Product(Zipped):
             at = at // part.length()
         return tuple(reversed(items))
 
+    def real(self) -> Any:
+        return self.machine.unknown(itertools.product, [part.real() for part in self._parts])
+
 
 class Shifted(Indexed):
     """What is left after `count` items."""
@@ -125,6 +165,9 @@ class Shifted(Indexed):
     def item(self, at: Any) -> Any:
         count = self._own(self._count)
         return self._whole.item(count if type(at) is int and not at else count + at)
+
+    def real(self) -> Any:
+        return self.machine.unknown(itertools.islice, (self._whole.real(), self._own(self._count), None))
 
     def containers(self) -> list[Any]:
         return self._whole.containers()
@@ -143,6 +186,18 @@ class Reversed(Indexed):
         if isinstance(place, Traced):
             narrow(place, 0, math.inf)
         return self._whole.item(place)
+
+    def has(self, at: int) -> bool:
+        """A list may have shrunk."""
+        return super().has(at) and self._whole.has(self.machine.fix(self.length()) - 1 - at)
+
+    def real(self) -> Any:
+        return self.machine.unknown(_backwards, (self._whole.real(), self.length()))
+
+
+def _backwards(sequence: Any, length: int) -> Iterator[Any]:
+    positions = itertools.takewhile(lambda at: at < len(sequence), reversed(range(length)))
+    return map(sequence.__getitem__, positions)
 
 
 class Cursor:
@@ -170,6 +225,14 @@ class Cursor:
         self._heap = None
         return self.fork()
 
+    def real(self) -> Any:
+        """An iterator of Python's own, through which this one goes from now on."""
+        self._check()
+        if type(self.sequence) is not Rest:
+            machine = self.sequence.machine
+            self.sequence, self.offset = Rest(machine, Shifted(machine, self.sequence, self.offset).real()), 0
+        return self.sequence.real()
+
     def has_next(self) -> Any:
         return self.ahead > 0 or self.sequence.length() > self.offset
 
@@ -178,7 +241,7 @@ class Cursor:
 
     def __next__(self) -> Any:
         self._check()
-        if not self.ahead and self.sequence.machine.fix(self.sequence.length()) <= self.offset:
+        if not self.ahead and not self.sequence.has(self.offset):
             self.sequence = Steps(self.sequence.machine, 0, 0, 1)  # A list may grow, but its iterator has ended.
             raise StopIteration
         self.offset, self.ahead = self.offset + 1, max(self.ahead - 1, 0)

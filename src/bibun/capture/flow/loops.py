@@ -17,8 +17,20 @@ from bibun.capture.flow.branches import Branching, Counter
 from bibun.capture.flow.draws import drawn
 from bibun.capture.flow.frames import PEELED, Path, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Shifted, Steps
-from bibun.capture.flow.merging import ABSENT, Builder, Built, Fixed, Leaf, Merger, Mismatch, entering, is_number
+from bibun.capture.flow.merging import (
+    ABSENT,
+    Builder,
+    Built,
+    Fixed,
+    Leaf,
+    Merger,
+    Mismatch,
+    Optional,
+    entering,
+    is_number,
+)
 from bibun.capture.flow.overlaps import Binding, owner
+from bibun.capture.flow.rules import PythonRules
 from bibun.capture.forms import Form
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.segments import Caution
@@ -65,7 +77,9 @@ class Looping(Branching):
         if self.caution is Caution.UNROLLED:
             self.structure.unrolled[site] = self.recording.hints.failure
         if self.is_structuring and not failures and _has_many_objects(frame, latch):
-            self.structure.unrolled[site] = "the loop goes through a list or tuple of things other than numbers."
+            self.structure.unrolled[site] = (
+                "the loop goes through a list or tuple of things other than numbers and small arrays."
+            )
         if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
             return None
         self.plans = self.plans if self.nesting else {}
@@ -147,9 +161,8 @@ class _Loop:
         """By how much each counter grows in a step, if that is a constant. It is then known in and after the loop."""
         for _ in range(_MOST_PASSES):
             going = True if self.runs else self.count > 0
-            job = bodies.Job(
-                "a loop", [self._step], self._name, [going, 0, *self.starts], steps=self._trips(), is_python=True
-            )
+            job = bodies.Job("a loop", [self._step], self._name, [going, 0, *self.starts], steps=self._trips())
+            job.rules = PythonRules(self.machine, job.name, is_certain=self.runs)
             job.known = self.machine.places[self.frame.code, self.latch]
             try:
                 return self._emit(bodies.record_body(job))
@@ -179,7 +192,8 @@ class _Loop:
         guessed = {at for at, x in enumerate(values) if at in stored and _is_scalar(x) and type(x) is not bool}
         carried, others = self.machine.plans.get((self.frame.code, self.latch, self.period), (guessed, []))
         self.plan = [
-            merger.leaf(x, ABSENT) if at in carried and is_number(x) else Fixed(x) for at, x in enumerate(values)
+            merger.leaf(x, ABSENT) if at in carried and is_number(x) and not self.outside.is_leaf(x) else Fixed(x)
+            for at, x in enumerate(values)
         ]
         self.starts = merger.columns[0] + others
 
@@ -256,20 +270,25 @@ class _Loop:
 
     def _merge(self, back: Path, exits: list[Path], heap: BodyHeap) -> Merger:
         """Raises `_Again` unless the carries were the right ones."""
-        merger, names = Merger(self.machine, self.outside, [self.outside, heap]), self.frame.decoded.names
-        plan = merger.path(self._at_head(self.start.values), self._at_head(back.values), names)
+        merger, frame, head = Merger(self.machine, self.outside, [self.outside, heap]), self.frame, self.latch + 1
+        starts, ends = self._at_head(self.start.values), self._at_head(back.values)
+        if self.is_first and any(
+            a is None and not (b is None or type(b) is Optional) for a, b in zip(starts, ends, strict=True)
+        ):
+            raise Mismatch("a variable is None only in the loop's first step.")
+        plan = merger.path(starts, ends, frame, head)
         self.inside = len(merger.pairs)
         """How many leaves go into a step. The others only come out of the last."""
         moved = [end for _, end in merger.pairs if owner(heap, end) is not None]
         if moved and all(map(heap.is_shared, moved)) and plan != self.plan and self.period < _LONGEST_PERIOD:
             raise Aliased("the loop's arrays change places.")
 
-        self.leaving = [(each.position, merger.path(None, each.values, names)) for each in exits]
+        self.leaving = [(each.position, merger.path(None, each.values, frame, each.position)) for each in exits]
         flags = [(False, each.flag) for each in exits]
         if self.count is not math.inf:
             values = list(back.values)
             values[self.slot] = None  # type: ignore[index]
-            self.leaving.append((self.latch + 1, merger.path(None, values, names) if self.runs else plan))
+            self.leaving.append((self.latch + 1, merger.path(None, values, frame, head) if self.runs else plan))
             flags.append((True, back.flag))
         self.flags = [merger.merge(*pair) for pair in flags] if len(flags) > 1 else [Fixed(True)]
         is_settled = plan == self.plan and len(self.starts) == len(merger.pairs)
@@ -292,6 +311,8 @@ class _Loop:
         if not self.runs and any(containers_in(held.start) for held in recording.held):
             raise Mismatch("the loop stores a new container, but may take no step.")
         sharing = machine.sharing(recording, self.heap, self.bindings)
+        if sharing.changes_layout:  # It may do so only once, or be back after a period.
+            raise (Mismatch if self.is_first else Aliased)("a step changes the order in memory of an array.")
         starts = [owner(self.outside, x) for x in sharing.overwritten]
         if self.is_first and any(x is not None and self.outside.is_shared(x) for x in starts):
             raise Mismatch("the loop writes into the array with which a variable starts, and binds that anew.")

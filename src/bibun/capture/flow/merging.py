@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric
-from bibun.autodiff.variable import Parameter
 from bibun.backends.guards import same
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.bytecode import NULL
@@ -34,6 +33,22 @@ class Maybe:
 
     def __init__(self, value: Any, is_bound: Any) -> None:
         self.value, self.is_bound = value, is_bound
+
+
+class Optional:
+    """A value that is None on some paths. It lies only in variables, and on its way to one or to a test."""
+
+    STANDS_FOR = object
+
+    def __init__(self, value: Any, is_given: Any) -> None:
+        self.value, self.is_given = value, is_given
+
+    def rebuilt(self) -> tuple[Any, ...]:
+        return _value_or_none, self.value, self.is_given
+
+
+def _value_or_none(value: Any, is_given: bool) -> Any:
+    return value if is_given else None
 
 
 # A skeleton says how to make a value from the results. It is one of these three.
@@ -72,14 +87,27 @@ class Merger:
         self.copied: list[Any] = []
         """The containers from outside that are taken apart. Their copies cannot follow changes to them."""
 
-    def path(self, first: Sequence[Any] | None, second: Sequence[Any] | None, names: Sequence[str] = ()) -> list[Any]:
-        """The skeletons of one path's values, on one side or both."""
+    def path(self, first: Sequence[Any] | None, second: Sequence[Any] | None, frame: Any, position: int) -> list[Any]:
+        """The skeletons of the values of a frame's path, on one side or both."""
+        names, takes_none = frame.decoded.names, frame.takes_optional(position)
         count, skeletons = len(first or second or ()), []
         self._opened = set()
         for at, pair in enumerate(zip(first or [ABSENT] * count, second or [ABSENT] * count, strict=True)):
             with _named(names[at] if at < len(names) else "a value"):
-                skeletons.append(self.merge(*pair))
+                is_open = at < len(names) or (takes_none and at == count - 1)
+                skeletons.append((self._merge_variable if is_open else self.merge)(*pair))
         return skeletons
+
+    def _merge_variable(self, a: Any, b: Any) -> Any:
+        if all(x is NULL or x is ABSENT for x in (a, b)):
+            return Fixed(NULL)
+        if any(x is NULL or type(x) is Maybe for x in (a, b)):
+            (first, is_first), (second, is_second) = _as_maybe(a), _as_maybe(b)
+            return Built(Maybe, (), (self._merge_variable(first, second), self.merge(is_first, is_second)))
+        is_mixed = (a is None) != (b is None) and a is not ABSENT and b is not ABSENT
+        if is_mixed or Optional in (type(a), type(b)):
+            return Built(Optional, (), tuple(map(self.merge, _as_optional(a), _as_optional(b))))
+        return self.merge(a, b)
 
     def merge(self, first: Any, second: Any) -> Any:
         a, b = (heap.current(x) if isinstance(x, np.ndarray | Wrapper) else x for heap, x in self._sides(first, second))
@@ -92,8 +120,8 @@ class Merger:
         return self._known[id(a), id(b)][0]
 
     def leaf(self, a: Any, b: Any) -> Leaf:
-        if isinstance(b, Parameter) or (isinstance(a, Parameter) and self.heaps[0] is not self.outside):
-            raise Mismatch("is one Parameter or another")
+        if any(heap.is_leaf(x) for heap, x in self._sides(a, b)):
+            raise Mismatch("is a Variable that has a gradient of its own, on one path only")
         first, second = (x if x is ABSENT else self._number(heap, x) for heap, x in self._sides(a, b))
         self.pairs.append((first, second))
         self.columns[0].append(blank(second) if first is ABSENT else first)
@@ -108,8 +136,8 @@ class Merger:
         outer = [self._outer(heap, x) for heap, x in present]
         if outer[0] is not ABSENT and _is_same(outer[0], outer[-1]):
             return Fixed(outer[0])
-        if any(x is NULL or type(x) is Maybe for x in (a, b)):
-            return Built(Maybe, (), tuple(map(self.merge, _as_maybe(a), _as_maybe(b))))
+        if any(x is NULL or type(x) is Maybe for x in (a, b)):  # An inlined comprehension keeps one on the stack.
+            return self._merge_variable(a, b)
         if all(is_number(x) for _, x in present):
             return self.leaf(a, b)
         opened = [None if x is ABSENT else self._open(heap, x) for heap, x in self._sides(a, b)]
@@ -122,7 +150,7 @@ class Merger:
     def _outer(self, heap: Any, value: Any) -> Any:
         """The object outside that this is, or ABSENT for one that the side has made."""
         kind = type(value)
-        if kind is Maybe:
+        if kind is Maybe or kind is Optional:
             return ABSENT
         if heap is self.outside or kind in ATOMS or kind in (Symbol, Cursor) or value is NULL:
             return value
@@ -186,7 +214,7 @@ class Builder:
 
     def mutable(self) -> list[tuple[list[Any], list[Any]]]:
         """For each container that can change, what it holds now and what it was made with."""
-        found = [(x, parts) for x, parts in self.made.values() if not isinstance(x, (tuple, Maybe, *_FIELDS))]
+        found = [(x, parts) for x, parts in self.made.values() if not isinstance(x, (tuple, Maybe, Optional, *_FIELDS))]
         return [
             (x if type(x) is list else [*(x if type(x) is dict else vars(x)).values()], parts) for x, parts in found
         ]
@@ -195,6 +223,8 @@ class Builder:
 def _assembled(kind: Any, keys: Sequence[Any], parts: list[Any]) -> Any:
     if kind is Maybe:
         return parts[0] if parts[1] is True else Maybe(*parts)
+    if kind is Optional:
+        return _value_or_none(*parts) if type(parts[1]) is bool else Optional(*parts)
     if issubclass(kind, tuple):
         return tuple.__new__(kind, parts)
     if kind is list or kind in _FIELDS:
@@ -209,7 +239,9 @@ def _assembled(kind: Any, keys: Sequence[Any], parts: list[Any]) -> Any:
 def entering(heap: BodyHeap, value: Any) -> Any:
     """A frame's value in a nested heap."""
     if type(value) is Maybe:
-        return Maybe(heap.adopt(value.value), heap.adopt(value.is_bound))
+        return Maybe(entering(heap, value.value), heap.adopt(value.is_bound))
+    if type(value) is Optional:
+        return Optional(heap.adopt(value.value), heap.adopt(value.is_given))
     return value if value is NULL else value.fork() if type(value) is Cursor else heap.adopt(value)
 
 
@@ -234,6 +266,12 @@ def _as_maybe(value: Any) -> tuple[Any, Any]:
     if type(value) is Maybe:
         return value.value, value.is_bound
     return (ABSENT, ABSENT) if value is ABSENT else (ABSENT, False) if value is NULL else (value, True)
+
+
+def _as_optional(value: Any) -> tuple[Any, Any]:
+    if type(value) is Optional:
+        return value.value, value.is_given
+    return (ABSENT, ABSENT) if value is ABSENT else (ABSENT, False) if value is None else (value, True)
 
 
 def _is_same(a: Any, b: Any) -> bool:

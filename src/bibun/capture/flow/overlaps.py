@@ -17,7 +17,7 @@ from bibun.capture.heap import Heap
 from bibun.capture.layouts import owner_of
 from bibun.ops.primitive import ArrayType, Linear, Value
 from bibun.ops.recording import Recorded
-from bibun.ops.views import Mutable, family
+from bibun.ops.views import Mutable, family, memory_of
 from bibun.tape.tape import Site, Tape, subtapes
 from bibun.tape.tracing import CompileError
 
@@ -138,6 +138,12 @@ class Sharing:
                 self.overwritten += [bindings[each].start for each in self._reaching(at)]
 
     @property
+    def changes_layout(self) -> bool:
+        """Whether a step leaves an array in another order in memory than it found it, as a transpose does."""
+        pairs = [each[1:3] for each in self._bindings if len(getattr(each.before, "shape", ())) > 1]
+        return any(_order(before) != _order(after) for before, after in pairs)
+
+    @property
     def has_overlaps(self) -> bool:
         return bool(self._together or any(self._outer) or any(self._sources))
 
@@ -170,6 +176,11 @@ class Sharing:
     def _connected(self, at: int, among: set[int]) -> set[int]:
         edges = [*self._together, *((a, b) for a, sources in enumerate(self._sources) for b in sources)]
         return _closure(at, lambda each: {other for edge in edges if each in edge for other in edge} & among)
+
+
+def _order(array: Value) -> list[int]:
+    """Its axes from the slowest to the fastest. A broadcast one counts as a copy would have it."""
+    return np.argsort(np.empty_like(memory_of(array), bool).squeeze().strides, kind="stable").tolist()
 
 
 def _closure(start: int, step: Callable[[int], set[int]]) -> set[int]:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from bibun.capture.frames import Machine
 from bibun.capture.operands import Opaque
+from bibun.capture.unions import UNIONS, restored, tag_of
 from bibun.capture.values import IMMUTABLE_TYPE, is_users_variable
 from bibun.dialect.table import wrappers_in
 from bibun.ops.printing import DelayedCall, fail, print_values
@@ -70,4 +71,5 @@ def _prepared(machine: Machine, value: Any) -> Any:
         found = refuse(f"the code writes a {type(value).__name__} as text.", "")
     if isinstance(found, tuple | list | dict):
         refuse(f"the code writes a {type(value).__name__} as text.", "")
-    return found
+    is_union = id(found) in UNIONS and not is_users_variable(found)
+    return DelayedCall(restored, (tag_of(found), found), {}) if is_union else found

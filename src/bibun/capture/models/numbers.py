@@ -15,10 +15,12 @@ from bibun.backends.guards import MISSING
 from bibun.capture.frames import Machine
 from bibun.capture.models.registry import MODELS, models
 from bibun.capture.operators import BINARY
-from bibun.capture.values import NUMBERS, is_users_variable
+from bibun.capture.python_numbers import require_room
+from bibun.capture.unions import are_held_exactly
+from bibun.capture.values import NUMBERS, Symbol, is_users_variable
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
-from bibun.ops.primitive import Wrapper
+from bibun.ops.primitive import Wrapper, type_of
 from bibun.ops.shaping import as_shape, cast
 from bibun.tape.tracing import Traced
 
@@ -79,7 +81,14 @@ def item_of(machine: Machine, array: Any) -> Any:
     value = stop_gradient(array)
     if not isinstance(value, Traced) or value.size != 1 or value.dtype == np.uint64:
         return machine.natively(type(array).item, (array,))
-    return as_python_number(value, {"f": float, "c": complex, "b": bool}.get(value.dtype.kind, int))
+    return _from_array(machine, value, {"f": float, "c": complex, "b": bool}.get(value.dtype.kind, int))
+
+
+def _from_array(machine: Machine, array: Any, kind: type) -> Any:
+    number = as_python_number(array, kind)
+    if array.dtype == np.int64 and not array.weak and not machine.heap.can_cut():
+        require_room(number)
+    return number
 
 
 @models(operator.index)
@@ -104,7 +113,9 @@ def _int(machine: Machine, *args: Any, **kwargs: Any) -> Any:
     if isinstance(value, Wrapper) and isinstance(plain := stop_gradient(value), Traced | Batched):
         if plain.dtype.kind not in "bi" and _may_cut(machine, plain):  # Python's integers have no largest value.
             return machine.unknown(int, (plain,))
-        return as_python_number(plain if plain.dtype.kind in "bi" else dialect.replacement(math.trunc)(plain), int)  # type: ignore[misc]
+        if plain.dtype.kind in "bi":
+            return _from_array(machine, plain, int)
+        return as_python_number(dialect.replacement(math.trunc)(plain), int)  # type: ignore[misc]
     return _convert(machine, int, args, kwargs)
 
 
@@ -153,10 +164,7 @@ def _extremum(function: Any, beats: Any) -> None:
             return machine.pure(function, items)
         are_scalars = all(type(x) in NUMBERS or (isinstance(x, Wrapper) and not x.shape) for x in items)
         if key is None and are_scalars and not _must_choose(machine, items):
-            numbers = machine.prepare(items, lift=True)
-            result = dialect.replacement(function)(numbers)  # type: ignore[misc]
-            is_python = all(type(each) is float or (isinstance(each, Traced) and each.weak) for each in numbers)
-            return as_python_number(result, result.dtype) if is_python and isinstance(result, Traced) else result
+            return machine.extremum(function, machine.prepare(items, lift=True))
         best, *others = [(each if key is None else machine.call(key, (each,)), each) for each in items]
         for other in others:
             best = other if machine.truth(machine.binary(beats, other[0], best[0])) else best
@@ -167,8 +175,12 @@ def _must_choose(machine: Machine, items: Any) -> bool:
     """Whether to cut and pick one, because code could tell that from a selection: by its type, or by its graph."""
     if not machine.heap.can_cut() or machine.in_bibun or any(isinstance(x, Wrapper) and x.level > 0 for x in items):
         return False
-    kinds = {float if (kind := machine.type_of(x)) is np.float64 else kind for x in items}
-    return len(kinds) > 1 or any(map(is_users_variable, items))
+    kinds = {type_of(x.value if type(x) is Symbol else x) for x in items}
+    return (
+        any(map(is_users_variable, items))
+        or not are_held_exactly(kinds)
+        or any(isinstance(x, Wrapper) and not x.is_scalar for x in items)
+    )
 
 
 _extremum(min, operator.lt)

@@ -13,6 +13,7 @@ import numpy as np
 
 from bibun.backends.guards import MISSING
 from bibun.capture.bytecode import NULL
+from bibun.capture.following import recursion_limit
 from bibun.capture.frames import Machine
 from bibun.capture.models.registry import models
 from bibun.capture.values import Symbol, is_constant, is_users_variable
@@ -43,7 +44,7 @@ models(types.SimpleNamespace.__init__)(
     lambda machine, owner, *args, **named: vars(owner).update(*map(machine.pairs, args), **named)
 )
 models(weakref.ref.__call__)(lambda machine, reference: machine.heap.query(weakref.ref.__call__, reference))
-models(sys.getrecursionlimit)(lambda machine: sys.getrecursionlimit())
+models(sys.getrecursionlimit)(lambda machine: recursion_limit())
 
 
 def attribute_or(machine: Machine, value: Any, name: Any, default: Any) -> Any:

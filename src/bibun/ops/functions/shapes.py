@@ -12,7 +12,7 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
-from bibun.ops.views import copy, is_contiguous, view
+from bibun.ops.views import as_array, copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, window
 
 
@@ -90,6 +90,7 @@ for _function in (np.moveaxis, np.rollaxis):
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Value, shape: Any) -> Value:
+    array = as_array(array.snapshot()) if getattr(array, "is_scalar", False) else array  # A scalar has no views.
     return view(shaping.broadcast, array, shape=np.broadcast_shapes(shape))
 
 
