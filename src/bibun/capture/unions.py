@@ -92,9 +92,9 @@ def as_sum(total: Value, count: Value) -> Value:
 def as_kind(value: Value, kind: ArrayType) -> Value:
     if type_of(value) == kind:
         return value
-    if not isinstance(value, Wrapper):
+    if not issubclass(type(value), Wrapper):
         return restored(code_of(kind), value)
-    value = np.real(value) if value.dtype.kind == "c" and kind.dtype.kind != "c" else value
+    value = value.real if value.dtype.kind == "c" and kind.dtype.kind != "c" else value
     value = cast(value if kind.dtype.kind in "fc" else stop_gradient(value), dtype=kind.dtype)
     if isinstance(value, Traced):
         value.weak = kind.weak

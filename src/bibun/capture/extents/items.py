@@ -14,7 +14,7 @@ from bibun.capture.values import NUMPY_SCALARS
 from bibun.ops.primitive import ArrayType, Value, type_of
 from bibun.tape.tracing import user_site
 
-_NUMBERS = {kind: type_of(kind(0)) for kind in (bool, int, float, complex, *NUMPY_SCALARS)}
+_NUMBERS = {type(x): type_of(x) for x in (False, 0, 0.0, 0j, *(kind(0) for kind in NUMPY_SCALARS))}
 
 
 class Nested(NamedTuple):
@@ -37,7 +37,7 @@ ItemType = Any
 
 def common_type(a: ItemType, b: ItemType) -> ItemType:
     if isinstance(a, ArrayType | Either) and isinstance(b, ArrayType | Either):
-        first, second = (x if type(x) is Either else Either(x, frozenset([x])) for x in (a, b))
+        first, second = (x if isinstance(x, Either) else Either(x, frozenset([x])) for x in (a, b))
         widest = joined(first.type, second.type, "an item of a list", STEPS)
         return a if a == b else Either(widest, first.kinds | second.kinds)
     if type(a) is type(b) is Nested and a.length == b.length:

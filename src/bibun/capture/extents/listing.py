@@ -434,7 +434,7 @@ class Listing(Machine):
             _require_items(rows)
             return self.call(np.sum, (rows.as_array(), 0))
         values, *tags = rows.filled()
-        kinds = kind.kinds if type(kind) is Either else {kind}
+        kinds = kind.kinds if isinstance(kind, Either) else {kind}
         tag: Value = np.int64(code_of(widest))
         if INT in kinds:
             estimate = self.call(np.sum, (self.call(np.abs, (self.binary(operator.mul, values, 1.0),)),))

@@ -86,7 +86,8 @@ class Narrowing(Interpreter):
         if not (is_arithmetic and not kwargs and all(is_numeric(x) and not np.shape(x) for x in args)):
             if is_arithmetic and not kwargs and all(map(is_numeric, args)) and _has_one_dtype(rule, args):
                 return super().natively(function, args, kwargs, callee)
-            return super().natively(function, *self.agreed((args, kwargs)), callee)
+            args, kwargs = self.agreed((args, kwargs))
+            return super().natively(function, args, kwargs, callee)
         outcomes = {} if UNIONS.keys().isdisjoint(map(id, args)) else dict(_outcomes(rule, args))
         result = super().natively(function, args, kwargs, callee)
         if not outcomes or any(result is x for x in args):
