@@ -22,6 +22,10 @@ _FLOAT, _INT = np.dtype(float), np.dtype(int)
 _raising: ContextVar[bool] = mode("raising", True)
 
 
+is_raising = _raising.get
+"""False within `nan_outside_domains`."""
+
+
 def nan_outside_domains() -> Setting[Any]:
     """Let `math` give NaN for traced values too, for a solver that tries a step and rejects it if that happens."""
     return Setting(_raising, False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from bibun.dialect.promotion import is_data
 from bibun.dialect.table import ROWS, Function, Row, wrappers_in
+from bibun.ops.conversions import ConversionError
 from bibun.ops.operands import resolved
 from bibun.ops.registry import Unsupported, unsupported
 
@@ -29,10 +30,14 @@ def stands_for(callee: Function, *, followed: bool = False) -> Callable[[Functio
             try:
                 if found or followed:
                     result = implementation(*map(resolved, args), **{name: resolved(x) for name, x in kwargs.items()})
-            except Unsupported:
+            except Unsupported as error:
                 held = [x for value in (*args, *kwargs.values()) for x in getattr(value, "__dict__", {}).values()]
                 if not all(map(is_data, found + wrappers_in(held))):
                     raise
+                try:
+                    return callee(*args, **kwargs)
+                except ConversionError:  # A function among the arguments holds a value that needs a derivative.
+                    raise error from None
             return callee(*args, **kwargs) if result is NotImplemented else result
 
         replaced.__doc__ = implementation.__doc__ or f"SciPy's `{callee.__name__}`, for bibun's arrays too."

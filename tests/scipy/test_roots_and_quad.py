@@ -1,0 +1,73 @@
+"""Roots and integrals, against closed forms and SciPy."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import optimize
+from scipy.integrate import quad
+
+import bibun as bb
+
+CUBE_ROOTS = {
+    "brentq": lambda a: optimize.brentq(lambda x, a: x**3 - a, 0, 5, args=(a,)),
+    "secant": lambda a: optimize.newton(lambda x: x**3 - a, 1),
+    "halley": lambda a: optimize.root_scalar(lambda x: (x**3 - a, 3 * x * x, 6 * x), x0=1, fprime2=True).root,
+    "fixed_point": lambda a: optimize.fixed_point(lambda x: np.sqrt(a / x), 1.0),
+    "fsolve": lambda a: optimize.fsolve(lambda v: [v[0] * v[1] - a, v[1] - v[0] ** 2], [1, 1])[0],
+}
+
+
+@pytest.mark.parametrize("name", CUBE_ROOTS)
+def test_a_root_has_derivatives_of_every_order(name):
+    root = CUBE_ROOTS[name]
+    found = bb.compile(lambda a: (root(a), bb.grad(root)(a), bb.jvp(bb.grad(root), (a,), (1.0,))[1]))
+    assert found(8.0) == pytest.approx([2, 1 / 12, -1 / 144])
+    assert [each.callbacks for each in found.executables] == [set()]
+
+
+def test_the_root_is_the_one_that_scipy_finds():
+    def roots(shift):
+        return optimize.brentq(lambda x: np.sin(x) + shift, -2, 27), optimize.newton(lambda x: np.sin(x) + shift, 0.9)
+
+    compiled = bb.compile(roots)
+    for shift in np.linspace(-0.8, 0.8, 9).tolist():
+        assert compiled(shift) == pytest.approx(roots(shift), abs=1e-9)
+
+
+def test_newton_solves_each_element_of_a_long_array():
+    def anomalies(mean):
+        return optimize.newton(lambda x: x - 0.5 * np.sin(x) - mean, mean)
+
+    mean = np.linspace(0, 6, 50_000)
+    assert np.allclose(bb.grad(lambda m: anomalies(m).sum())(mean), 1 / (1 - 0.5 * np.cos(anomalies(mean))))
+
+
+def test_a_failure_raises_or_is_flagged():
+    def root(a):
+        return optimize.brentq(lambda x: x * x - a, 0, 3)
+
+    with pytest.raises(ValueError, match="different signs"):
+        bb.grad(root)(-1.0)
+    assert bb.vmap(root)(np.array([4.0, -1])) == pytest.approx([2, np.nan], nan_ok=True)
+    found = bb.compile(lambda a: optimize.root(lambda x: x * x - a, [1.0]))(-1.0)
+    assert not found.success and np.isnan(found["x"][0])
+
+
+@pytest.mark.parametrize(
+    ("integral", "value", "slope"),
+    [
+        (lambda p: quad(lambda x: math.exp(-p * x * x), -np.inf, np.inf), (np.pi / 2) ** 0.5, -((np.pi / 32) ** 0.5)),
+        (lambda p: quad(lambda x: x**3 / np.expm1(p * x), 0, np.inf), np.pi**4 / 240, -(np.pi**4) / 120),
+        (lambda p: quad(lambda x: x**-0.5, p, 0), -(8**0.5), -(0.5**0.5)),
+        (lambda p: quad(lambda x, p: p * (1 - x) ** -0.75, 0, 1, args=p), 8, 4),
+        (lambda p: quad(lambda x: 3 * x if x < p else 1.0, 0, 3, points=[2.5]), 7, 5),
+    ],
+)
+def test_quad(integral, value, slope):
+    assert bb.value_and_grad(lambda p: integral(p)[0])(2.0) == pytest.approx([value, slope], rel=1e-6)
+
+
+def test_a_divergent_integral_raises():
+    with pytest.raises(RuntimeError, match="diverge"):
+        bb.compile(lambda p: quad(lambda x: x**-p, 0, 1))(1.5)
