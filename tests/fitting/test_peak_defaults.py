@@ -204,8 +204,10 @@ def test_fluorescence_is_no_peak(public_data):
     assert not bb.fit_peaks(spectra.x, spectra.y).peaks
 
 
-def test_a_shoulder_is_a_peak(public_data):
-    """Below 320 nm several models fit alike, and the host's rounding decides between them."""
+def test_a_shoulder_is_a_peak_whatever_the_last_digits(public_data):
     spectra = bb.read_spectra(public_data / "spectra" / "uvvis_cary.csv")
-    found = centers(bb.fit_peaks(spectra.x, spectra.y))
-    assert [center for center in found if center > 320] == pytest.approx([335, 612, 678], abs=8)
+    first = bb.fit_peaks(spectra.x, spectra.y)
+    assert centers(first) == pytest.approx([219, 335, 612, 678], abs=8)
+    for rounding in np.random.default_rng(0).normal(1, 1e-15, (3, len(spectra.y))):
+        areas = [peak.area for peak in bb.fit_peaks(spectra.x, spectra.y * rounding).peaks]
+        assert areas == pytest.approx([peak.area for peak in first.peaks], rel=1e-4)

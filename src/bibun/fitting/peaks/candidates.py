@@ -3,6 +3,7 @@
 import numpy as np
 
 from bibun.fitting.peaks.noise import smoothed
+from bibun.fitting.peaks.quadrature import PAST_TIES
 
 Outline = tuple[float, float, float]
 """A height, a centre and a full width at half maximum."""
@@ -53,7 +54,7 @@ def minima(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> list[Outline]:
 def is_dip(x: np.ndarray, y: np.ndarray, outline: Outline) -> bool:
     """Whether the data there go below their lower level on both sides, as they do not in a valley between peaks."""
     height, center, width = outline
-    ends = x.searchsorted(center + width * np.array([-7, -1, -0.3, 0.3, 1, 7]))
+    ends = x.searchsorted(center + width * PAST_TIES * np.array([-7, -1, -0.3, 0.3, 1, 7]))
     left, top, right = (y[first:end] for first, end in ends.reshape(3, 2))
     if width > 0.15 or not (len(left) and len(top) and len(right)):
         return False
@@ -97,6 +98,6 @@ def bumps(x: np.ndarray, residuals: np.ndarray, weight: np.ndarray, least: float
     while table.size and len(found) < most:
         _, height, center, width = table[:, table[0].argmax()].tolist()
         found.append((height, center, width))
-        apart = np.abs(table[2] - center) > np.maximum(table[3], width) * 0.75
-        table = table[:, apart | (5 * table[3] < width)]
+        apart = np.abs(table[2] - center) > np.maximum(table[3], width) * 0.75 * PAST_TIES
+        table = table[:, apart | (5 * PAST_TIES * table[3] < width)]
     return found

@@ -10,6 +10,7 @@ from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.candidates import is_dip, maxima, minima
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
 from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate, least
+from bibun.fitting.peaks.quadrature import PAST_TIES
 from bibun.fitting.peaks.search import Search, misfit
 from bibun.fitting.peaks.shapes import SHAPES, Shape
 from bibun.fitting.peaks.spikes import spikes
@@ -221,7 +222,7 @@ def _seeds(spectrum: Spectrum, shape: Shape, has_dips: bool) -> list[Line]:
     x, y, noise = spectrum.x[spectrum.kept], spectrum.y[spectrum.kept], spectrum.noise.effective
     dips = [line_of(spectrum.x, shape, *each) for each in minima(x, y, noise) if has_dips and is_dip(x, y, each)]
     for dip in dips:  # Filled in, since a dip's rims would pass for maxima.
-        near = np.abs(x - dip.center) < 1.5 * dip.width
+        near = np.abs(x - dip.center) < 1.5 * PAST_TIES * dip.width
         y[near] = np.maximum(y[near], np.interp(x[near], x[~near], y[~near]))
     return [*dips, *(line_of(spectrum.x, shape, *each) for each in maxima(x, y, noise))]
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.descent import descend
-from bibun.fitting.peaks.quadrature import Points, thinned
+from bibun.fitting.peaks.quadrature import PAST_TIES, Points, thinned
 from bibun.fitting.peaks.shapes import TAILS, Shape
 
 _CHUNK = 2048
@@ -51,7 +51,8 @@ class Line:
 
     def within(self, widths: float) -> slice:
         """The points within so many widths of its centre."""
-        return slice(*self.x.searchsorted([self.center - widths * self.width, self.center + widths * self.width]))
+        reach = widths * self.width * PAST_TIES
+        return slice(*self.x.searchsorted([self.center - reach, self.center + reach]))
 
     @cached_property
     def trace(self) -> tuple[slice, np.ndarray]:
@@ -269,7 +270,10 @@ class Window:
             return cost, gram - across * self.shrinkage[stiffness] @ across.T
 
         if ties is None:
-            yield from descend(evaluate, start, lower, upper, steps, tolerance, goal)
+            # The slopes hold only within a line's width. A weak line that leaps farther lands by chance.
+            widths = np.concatenate([np.full(len(place), place[2]) for place in places])
+            shares = np.concatenate([[np.inf, 0.5, 0.5, *[np.inf] * (len(place) - 3)] for place in places])
+            yield from descend(evaluate, start, lower, upper, steps, tolerance, goal, lambda at: shares * at[widths])
             return
         bordered = np.pad(ties, (0, 1))
         bordered[-1, -1] = 1

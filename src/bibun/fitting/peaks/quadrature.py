@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+PAST_TIES = 1.0001
+"""Widths begin as multiples of the sampling. Times this, their ends miss the points, and rounding decides nothing."""
 _RUNS_IN_A_WIDTH = 4
 _LONGEST_RUN = 1 / 80  # Half a piece of the finest spline.
 _WORTHWHILE = 150  # Points saved.
@@ -27,7 +29,7 @@ def thinned(points: Points, centers: np.ndarray, widths: np.ndarray) -> Points:
     if len(x) <= _WORTHWHILE:
         return points
     scales = np.maximum(np.abs(x - centers[:, None]) - widths[:, None] / 2, widths[:, None]).min(axis=0)
-    steps = np.diff(x, prepend=x[0]) / np.minimum(scales / _RUNS_IN_A_WIDTH, _LONGEST_RUN)
+    steps = np.diff(x, prepend=x[0]) * PAST_TIES / np.minimum(scales / _RUNS_IN_A_WIDTH, _LONGEST_RUN)
     # Two nodes are exact for a run of two points, so none need be shorter.
     runs = np.floor(np.cumsum(np.where(steps > 2, 1, np.minimum(steps, 0.5))))
     if 2 * runs[-1] > len(x) - _WORTHWHILE:
