@@ -161,7 +161,7 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
         top = max(lines, key=lambda line: abs(line.height)).within(0.5)
         y = spectrum.y[spectrum.kept] if spectrum.whole is None else spectrum.whole
-        ripples = min(6 * at_scale(y, (top.stop - top.start) // 2), 200 * at_scale(y, 2))
+        ripples = min(6 * at_scale(y, max((top.stop - top.start) // 2, 4)), 200 * at_scale(y, 2))
         spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), least(y), FLOOR)
         spectrum.learn(None)
         lines = _seeds(spectrum, shape, has_dips)

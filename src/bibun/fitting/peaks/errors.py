@@ -17,10 +17,10 @@ def uncertainty_of(
 
     Without `noise`, the weights are trusted as they are.
     """
-    lines, size, shrinkage = mixture.lines, ties.shape[1], window.shrinkage[mixture.stiffness]
+    lines, size, shrinkage = mixture.lines, ties.shape[1], window.shrinkage[window.supplest(mixture)]
     active = shrinkage > 1e-9
     gram, spread = _products(window, mixture, active, noise)
-    free = len(ties) + float(shrinkage.sum())
+    free = len(ties) + float(window.shrinkage[mixture.stiffness].sum())
     scale, residuals = 1.0, window.residuals(mixture)
     if noise is not None and len(noise.correlation) == 1:
         scale = float(residuals @ residuals) / max(np.count_nonzero(window.weight) - free, 1)

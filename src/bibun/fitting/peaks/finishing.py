@@ -10,8 +10,9 @@ from bibun.fitting.peaks.baselines import baseline_for
 from bibun.fitting.peaks.constraints import Constraints, Units
 from bibun.fitting.peaks.discovery import Spectrum
 from bibun.fitting.peaks.errors import uncertainty_of
-from bibun.fitting.peaks.mixtures import Line, Mixture, Window, places_of, point_of, total
+from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, places_of, point_of, total
 from bibun.fitting.peaks.model import measures
+from bibun.fitting.peaks.overlap import groups_of
 from bibun.fitting.peaks.saturation import cost_of_doubling
 from bibun.fitting.peaks.shapes import SHAPES, Shape
 from bibun.fitting.progress import tick
@@ -55,6 +56,13 @@ def finish(
     lines = sorted(lines, key=lambda line: line.center) if anchors is None else list(lines)
     while True:
         found = _fit(spectrum, start := lines, constraints, units, anchors, absolute_sigma)
+        if may_reshape and len(lines) <= _MANY and (bands := _bands_of(found.best.lines)):
+            alike = _fit(
+                spectrum, _with_one_profile(found.best.lines, bands), constraints, units, anchors, absolute_sigma, bands
+            )
+            saved = len(found.ties) - len(alike.ties)
+            if alike.best.converged and alike.best.cost < found.best.cost + 2 * saved + _LEAST_RISE / 2:
+                found = alike
         lines = list(found.best.lines)
         if may_drop and len(peaks := spectrum.take_in(found.window, lines)) < len(lines):
             lines = peaks
@@ -75,6 +83,21 @@ def finish(
         lines.sort(key=lambda line: line.center)
 
 
+def _bands_of(lines: Sequence[Line]) -> list[list[int]]:
+    """The positions of overlapping lines of one shape. Each one's tail or wings could stand in for its neighbour's area."""
+    groups = [group for group in groups_of(lines) if len({line.shape for line in group}) == 1 < len(group)]
+    return [[lines.index(line) for line in group] for group in groups if group[0].shape.extras]
+
+
+def _with_one_profile(lines: Sequence[Line], bands: Sequence[Sequence[int]]) -> list[Line]:
+    lines = list(lines)
+    for band in bands:
+        extras = np.median([lines[at].values[3:] for at in band], axis=0)
+        for at in band:
+            lines[at] = line_of(lines[at].x, lines[at].shape, *lines[at].outline, *extras)
+    return lines
+
+
 def _plainest(line: Line) -> Shape:
     fractions = [value for name, value in zip(line.shape.fields, line.values, strict=True) if "fraction" in name]
     return SHAPES["lorentzian" if fractions and np.mean(fractions) > 0.5 else "gaussian"]
@@ -87,7 +110,9 @@ def _fit(
     units: Units,
     anchors: np.ndarray | None,
     absolute_sigma: bool,
+    bands: Sequence[Sequence[int]] = (),
 ) -> Finished:
+    """The lines of each of `bands` share their extras."""
     trusted = spectrum.sigma[spectrum.kept] if absolute_sigma and spectrum.sigma is not None else None
     window = spectrum.window(lines, trusted)
     limits = window.limits(lines)
@@ -99,6 +124,10 @@ def _fit(
             limits[:, place[1]] = np.clip(line.values[1] + np.array([-0.7, 0.7]) * line.width, *limits[:, place[1]])
             limits[1, place[2]] = min(max(3 * line.width, window.narrowest), 1)
     start, limits, ties = constraints.apply(lines, limits, units)
+    places = places_of(lines)
+    for shared in (each for band in bands for each in np.array([places[at][3:] for at in band]).T):
+        rows = ties[:, shared].any(axis=1)
+        ties = np.vstack([ties[~rows], ties[rows].sum(axis=0)])
     is_tied, is_large = len(ties) < ties.shape[1], len(lines) > _MANY
     lines = start
     for attempt in range(20):

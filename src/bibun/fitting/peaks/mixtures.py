@@ -19,6 +19,7 @@ from bibun.fitting.peaks.shapes import TAILS, Shape
 
 _CHUNK = 2048
 _LONGEST_TAIL = 40
+_RULED_OUT = 4  # In χ²: two standard errors.
 _PRICE_OF_BENDING = 4  # In χ². It keeps a straight background straight.
 
 
@@ -170,6 +171,11 @@ class Window:
         costs = self.prices - self.shrinkage @ (projection * projection)
         best = int(costs.argmin())
         return float(squares + costs[best]), best
+
+    def supplest(self, mixture: Mixture) -> int:
+        """The least stiffness that the data do not rule out. It was chosen from them, and errors must allow for that."""
+        costs = self.prices - self.shrinkage @ np.square(mixture.projection)
+        return int(np.flatnonzero(costs <= costs.min() + _RULED_OUT)[-1])
 
     def residuals(self, mixture: Mixture, part: slice = slice(None)) -> np.ndarray:
         """Weighted."""

@@ -80,7 +80,8 @@ def _estimate(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | None
             pattern = np.minimum(pattern, np.sqrt(np.maximum(level / quiet, 1)))
         rough = rough / pattern
     if np.ndim(stretches := _noisy_stretches(rough)):
-        stretches = np.minimum(stretches, 3 if is_shared else np.inf)
+        # In smoothed data sharp peaks roughen a stretch more than noise does, and must not come to hide themselves.
+        stretches = np.minimum(stretches, 1.5 if is_shared else np.inf)
         pattern, rough, kind = pattern * stretches, rough / stretches, f"{kind}, greater in some stretches"
     size, correlation = max(_deviation(rough), 1e-100), np.ones(1)
     if is_shared:

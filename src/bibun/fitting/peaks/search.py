@@ -32,7 +32,8 @@ _ASYMMETRIC = [SHAPES[name] for name in ("skewed", "emg", "fronting_emg")]
 _COMMON = [
     SHAPES[name] for name in ("gaussian", "lorentzian", "pseudo_voigt", "emg", "fronting_emg", "skewed", "voigt")
 ]
-_PRICE_OF_AN_EXTRA = 3
+_PRICE_OF_AN_EXTRA = 2
+_FEW = 16
 
 
 @dataclass
@@ -314,22 +315,52 @@ class Search:
             if tails and 2 * len(tails) + len(skews) >= len(strong):
                 family, models = shape, tails
         if strong and not models:
-            band = self._strongest_band(strong)
-            plain, voigt = (
-                self.move(mixture, band, [line.reshaped(shape) for line in band])
-                for shape in (self.shape, SHAPES["voigt"])
-            )
-            # A pseudo-Voigt is 1% off a Voigt, which in a strong line would pass for noise and for further peaks.
-            if voigt.cost < min(plain.cost, mixture.cost) - self.penalty:
-                family, models = SHAPES["voigt"], [line for line in voigt.lines if line.shape.name == "voigt"]
+            family, models = self._shown_shape(mixture, strong)
         if family is self.shape:
             return self, list(mixture.lines)
-        search = replace(self, shape=family, extras=(float(np.median([line.values[3] for line in models])),))
+        search = self._like(models)
         kept = {line for line in mixture.lines if line.shape is family or line not in lines}
         return search, [line if line in kept else search.line(line.outline) for line in mixture.lines]
 
+    def _shown_shape(self, mixture: Mixture, strong: Sequence[Line]) -> tuple[Shape, list[Line]]:
+        """The shape that the strongest band plainly has, with its lines in that shape. A tail must also be the rule."""
+
+        def refitted(band: Sequence[Line], shape: Shape) -> Mixture:
+            return self.move(mixture, band, [line.reshaped(shape) for line in band])
+
+        band = self._strongest_band(strong)
+        trials = {shape: refitted(band, shape) for shape in (SHAPES["voigt"], *_ASYMMETRIC[1:] * self.is_exact)}
+        shape, plain = min(trials, key=lambda shape: trials[shape].cost), refitted(band, self.shape).cost
+        # A pseudo-Voigt is 1% off a Voigt, which in a strong line would pass for noise and for further peaks.
+        if not trials[shape].cost < min(plain - self.penalty, mixture.cost + self.penalty / 4):
+            return self.shape, []
+        if shape in _ASYMMETRIC:
+            others = sorted(set(strong) - set(band), key=self.strength)[-4:]
+            bands = [self._band_of(line, strong) for line in others]
+            if 2 * sum(refitted(each, shape).cost < refitted(each, self.shape).cost for each in bands) < len(bands):
+                return self.shape, []
+        models = [line for line in _difference(trials[shape], mixture) if line.shape is shape]
+        return shape if models else self.shape, models
+
+    def _like(self, models: Sequence[Line]) -> "Search":
+        """A search whose new peaks have the shape of these."""
+        extras = np.median([line.values[3:] for line in models], axis=0)
+        return replace(self, shape=models[0].shape, extras=tuple(extras.tolist()), settled=set())
+
+    def in_one_shape(self, mixture: Mixture) -> Mixture:
+        """A shape that is known leaves less room for doubt, so the search may get farther in the commonest one."""
+        shapes = [line.shape for line in mixture.lines]
+        if not (self.is_exact and 1 < len(shapes) <= _FEW):
+            return mixture
+        commonest = max(shapes, key=shapes.count)
+        search = self._like([line for line in mixture.lines if line.shape is commonest])
+        alike = [line if line.shape is commonest else search.line(line.outline) for line in mixture.lines]
+        return min(mixture, search.settle(alike, len(shapes) + 2), key=search.score)
+
     def _strongest_band(self, lines: Sequence[Line]) -> list[Line]:
-        top = max(lines, key=self.strength)
+        return self._band_of(max(lines, key=self.strength), lines)
+
+    def _band_of(self, top: Line, lines: Sequence[Line]) -> list[Line]:
         return [line for line in neighbours_of(lines, [top])[:3] if distance(line, top) < 1]
 
     def strength(self, line: Line) -> float:
@@ -383,13 +414,14 @@ class Search:
         return misplaced + sum(self._is_cancelled(line, mixture) for line in lines)
 
     def _is_cancelled(self, line: Line, mixture: Mixture) -> bool:
-        """Whether it is a mere valley between peaks, or a peak for which a spline has sunk far below the data."""
+        """Whether it is a mere valley or a low point, or a peak for which a spline has sunk far below the data."""
         window = self.window
         if line.height < 0:
             peaks = [other for other in mixture.lines if other.height > 0 and other.width < 5 * line.width]
             is_foot = any(undershoots(other, line) for other in peaks)
             is_filled = np.interp(line.center, window.x, total(peaks, len(window.x))) > -0.7 * line.height
-            return bool(is_foot or is_filled or not is_dip(window.x, window.y, line.outline))
+            is_glitch = line.width < 1.3 * window.narrowest
+            return bool(is_foot or is_filled or is_glitch or not is_dip(window.x, window.y, line.outline))
         if not mixture.stiffness or line.width * window.shrinkage[mixture.stiffness].sum() < 0.4:
             return False
         if line.width > 0.3 or is_background(self.window, line, mixture.lines):  # The data do not show where it ends.

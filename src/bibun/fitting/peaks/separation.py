@@ -224,6 +224,7 @@ def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Un
         mixture = search.with_count(mixture, request.peak_count)
     if not shapes:
         mixture = search.with_common_shape(mixture)
+        mixture = search.in_one_shape(mixture) if request.peak_count is None else mixture
     lines = sorted(mixture.lines, key=lambda line: line.center)
     if request.centers is not None:
         centers = (request.centers - units.middle) / units.span
