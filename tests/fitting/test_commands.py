@@ -129,3 +129,19 @@ def test_formulas_follow_the_usual_precedence():
 def test_bad_formulas(formula, message):
     result = run("fit", "decay.csv", "--model", formula)
     assert result.exit_code == 1 and message in result.stderr
+
+
+def test_a_global_fit_of_counts_with_intervals():
+    for name, height, length in [("one.csv", 90, 300), ("two.csv", 30, 200)]:
+        counts = np.random.default_rng(length).poisson(height * np.exp(-X[:length] / 7))
+        np.savetxt(name, np.column_stack([X[:length], counts]), delimiter=",", header="time,counts", comments="")
+    words = ["fit", "one.csv", "two.csv", "--model", "a*exp(-x/tau)", "--start", "a=9,tau=1", "--noise", "poisson"]
+    words += ["--shared", "tau", "--intervals"]
+    text = CliRunner().invoke(app, [*words, "--csv", "out.csv"]).stdout
+    assert "Set 1 is two.csv" in text and "95% interval" in text and "Poisson deviance" in text
+    first, second = json.loads(CliRunner().invoke(app, [*words, "--json"]).stdout)
+    low, high = first["intervals"]["tau"]
+    assert low < first["values"]["tau"] == second["values"]["tau"] < high and low < 7 < high
+    with open("out.csv", encoding="utf-8-sig") as table:
+        assert [float(row["tau high"]) for row in csv.DictReader(table)] == [high, high]
+    assert CliRunner().invoke(app, [*words, "empty.txt"]).exit_code == 1

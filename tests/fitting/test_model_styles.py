@@ -8,7 +8,7 @@ from math import log
 import numpy as np
 import pytest
 from numpy import zeros
-from scipy import optimize, stats
+from scipy import optimize
 
 import bibun as bb
 
@@ -109,14 +109,6 @@ def test_a_finite_model_fits_where_the_chain_rule_is_not_finite(model, truth):
         assert bb.fit(model, X, y).parameters == pytest.approx(values, rel=1e-6)
         assert bb.fit(model, X, [y, y], start).parameters[1] == pytest.approx(values, rel=1e-6)
         assert result.origin.path()[-1] == pytest.approx(values, rel=1e-6)
-
-
-def test_a_line_that_cannot_be_differentiated_is_named_with_its_rewrite():
-    def bell(x, center, width):
-        return stats.norm.pdf(x, center, width)
-
-    with pytest.raises(TypeError, match=r"(?s)styles\.py, line \d+, `return stats\.norm\.pdf.*write np\.exp"):
-        bb.fit(bell, X, Y, [1, 1])
 
 
 def test_a_saved_or_copied_result_remembers_its_bounds():

@@ -33,8 +33,8 @@ def on_gpu(array):
 @pytest.fixture
 def on_cpu(monkeypatch):
     """The spectra that were fitted one by one."""
-    rows, solve = [], driver._attempt
-    monkeypatch.setattr(driver, "_attempt", lambda task: rows.append(task.y) or solve(task))
+    rows, solve = [], driver.attempt
+    monkeypatch.setattr(driver, "attempt", lambda task: rows.append(task.y) or solve(task))
     return rows
 
 

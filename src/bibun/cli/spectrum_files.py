@@ -6,7 +6,7 @@ import io
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -47,6 +47,7 @@ class Fitted(NamedTuple):
     result: Any = None
     error: str | None = None
     position: Any = None
+    intervals: Mapping[str, Any] = {}
 
 
 class Method(NamedTuple):
@@ -56,6 +57,10 @@ class Method(NamedTuple):
     """Whether many spectra are worth sharing among processes."""
     mapped: tuple[str, float] | None = None
     """A measure and an x, if the figure is to show that peak over all of a file's spectra."""
+    fit_all: Callable[[list[tuple[Any, ...]]], Any] | None = None
+    """If given, it takes the place of `fit`. It gives one global result for a list of what that takes."""
+    profiled: Sequence[str] = ()
+    """The parameters whose profile intervals are wanted."""
 
 
 def command(choose: Callable[..., Method]) -> Callable[..., None]:
@@ -116,20 +121,26 @@ class Job:
         picture = picture and self._output(picture, force)
         if table is not None and picture is not None and table.resolve() == picture.resolve():
             fail(f"--csv and --plot both name {table}; give each its own file.")
-        fits = list(self._fits())
+        whole, fits = self._fit_all() if self.method.fit_all else (None, list(self._fits()))
         good = [each for each in fits if each.error is None]
         if as_json:
             print_json(
                 [
                     {"file": str(each.file), "spectrum": each.label, "columns": each.columns}
                     | (saving.summary(each.result) if each.error is None else {"converged": False, "error": each.error})
+                    | ({"intervals": saving.plain(each.intervals)} if each.intervals else {})
                     for each in fits
                 ]
             )
         elif piped:
             typer.echo(self._csv(good), nl=False)
+        elif whole is not None:
+            sets = (_printable(f"Set {at} is {each.file}: {each.label}") for at, each in enumerate(fits))
+            typer.echo("\n".join([*sets, _described(whole, good[0].intervals)]))
         elif good:
-            typer.echo("\n\n".join(f"{_printable(f'{each.file}: {each.label}')}\n{each.result}" for each in good))
+            titles = (_printable(f"{each.file}: {each.label}") for each in good)
+            texts = (_described(each.result, each.intervals) for each in good)
+            typer.echo("\n\n".join(map("{}\n{}".format, titles, texts)))
         if table is not None and good:
             write(table, self._csv(good).encode("utf-8-sig", "replace"), force)  # Spreadsheets need the mark for UTF-8.
         if picture is not None:
@@ -155,10 +166,38 @@ class Job:
                 bar.advance()
 
     def _fits_in(self, file: Path) -> Iterator[Fitted]:
+        from bibun.fitting.peaks.maps import each_on_cores
+
+        found, spectra = self._read(file)
+        if not spectra:
+            yield from found
+            return
+        rows = [(self.method.fit, self.method.profiled, *each) for each in spectra]
+        outcomes = each_on_cores(_attempt, rows, may_share=self.method.is_slow)
+        for each, (result, intervals, problem) in zip(found, outcomes, strict=True):
+            yield each._replace(
+                result=result, intervals=intervals, error=problem and f"{file}: {each.label}: {problem}"
+            )
+
+    def _fit_all(self) -> tuple[Any, list[Fitted]]:
+        """Without one of the files it would be another fit, so a bad file stops it."""
+        read = [self._read(file) for file in self.files]
+        found, spectra = ([each for pair in read for each in pair[side]] for side in (0, 1))
+        if errors := [each.error for each in found if each.error]:
+            fail(errors[0])
+        whole, intervals, problem = _attempt(self.method.fit_all, self.method.profiled, spectra)
+        if problem:
+            fail(problem)
+        return whole, [
+            each._replace(result=result, intervals=intervals, error=None if result.converged else result.message)
+            for each, result in zip(found, whole, strict=True)
+        ]
+
+    def _read(self, file: Path) -> tuple[list[Fitted], list[Any]]:
+        """What names each spectrum, and what the method takes for it. For a bad file, its error and no spectra."""
         import numpy as np
 
         from bibun.fitting import read_spectra
-        from bibun.fitting.peaks.maps import each_on_cores
 
         try:
             spectra = read_spectra(file, **self.reading)
@@ -169,21 +208,20 @@ class Job:
             message = f"{file}: {error.strerror}." if isinstance(error, OSError) else str(error)
             for keyword, flag in _FLAGS.items():
                 message = message.replace(f" {keyword}", f" {flag}").replace(f"{flag}.", f"{flag.strip()}.")
-            yield Fitted(file, error=message)
-            return
+            return [Fitted(file, error=message)], []
         _say(f"{file}: {spectra.describe()}")
         ys = np.atleast_2d(spectra.y)
         sigmas = [None] * len(ys) if spectra.sigma is None else np.atleast_2d(spectra.sigma)
-        rows = [(self.method.fit, spectra.x, y, sigma, self.x_range) for y, sigma in zip(ys, sigmas, strict=True)]
-        outcomes = each_on_cores(_attempt, rows, may_share=self.method.is_slow)
-        for at, (label, (result, problem)) in enumerate(zip(spectra.labels, outcomes, strict=True)):
-            position = None if spectra.positions is None else spectra.positions[at]
-            failure = problem and f"{file}: {label}: {problem}"
-            yield Fitted(file, spectra.describe(), spectra.x_label, label, result, failure, position)
+        positions = [None] * len(ys) if spectra.positions is None else spectra.positions
+        found = [
+            Fitted(file, spectra.describe(), spectra.x_label, label, position=position)
+            for label, position in zip(spectra.labels, positions, strict=True)
+        ]
+        return found, [(spectra.x, y, sigma, self.x_range) for y, sigma in zip(ys, sigmas, strict=True)]
 
     def _csv(self, fits: list[Fitted]) -> str:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        rows = [(each, row) for each in fits for row in each.result.to_rows()]
+        rows = [(each, row | _ends(each.intervals)) for each in fits for row in each.result.to_rows()]
         writer.writerow(["file", "spectrum", *(rows[0][1] if rows else ())])
         for each, row in rows:
             numbers = ["" if isinstance(value, float) and math.isnan(value) else value for value in row.values()]
@@ -213,13 +251,24 @@ class Job:
         return [None if each.error else self._output(path, force) for each, path in zip(fits, paths, strict=True)]
 
 
-def _attempt(fit: Callable[..., Any], *data: Any) -> tuple[Any, str | None]:
+def _attempt(fit: Any, profiled: Sequence[str], *data: Any) -> tuple[Any, dict[str, Any], str | None]:
     from bibun.fitting import FitError
 
     try:
-        return fit(*data), None
+        result = fit(*data)
+        return result, {name: result.interval(name) for name in profiled}, None
     except (FitError, ValueError) as error:
-        return None, str(error)
+        return None, {}, str(error)
+
+
+def _described(result: Any, intervals: Mapping[str, Any]) -> str:
+    from bibun.fitting import reports
+
+    return reports.as_text(reports.with_intervals(result.report(), intervals))
+
+
+def _ends(intervals: Mapping[str, Any]) -> dict[str, float]:
+    return {f"{name} {side}": end for name, pair in intervals.items() for side, end in pair._asdict().items()}
 
 
 def _save(figure: Any, path: Path, force: bool) -> None:

@@ -3,19 +3,21 @@
 import importlib
 from typing import Any
 
+from bibun.fitting.joint_results import GlobalResult
 from bibun.fitting.peaks.results import Peak, PeakResult
 from bibun.fitting.results import FitError, FitResult
 
 # Each other name is imported on first use, so that a fit does not wait for the file readers or the peak search.
 _HOMES = {
     "fit": "curves",
+    "DifferentiableResult": "implicit",
     "fit_peaks": "peaks.separation",
     "PeakMap": "peaks.maps",
     "read_spectra": "spectra",
     "Spectra": "spectra",
 }
 
-__all__ = ["FitError", "FitResult", "Peak", "PeakResult", *_HOMES]
+__all__ = ["FitError", "FitResult", "GlobalResult", "Peak", "PeakResult", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -31,8 +31,11 @@ class Uncertainty(NamedTuple):
         return Uncertainty(slopes @ self.finite @ across, None if self.blind is None else self.blind @ across)
 
 
-def invert(matrix: np.ndarray, *, squared: bool = False) -> Uncertainty:
-    """The inverse of JᵀJ, from J or a triangular factor of it, or if `squared` from JᵀJ itself."""
+def invert(matrix: np.ndarray, *, squared: bool = False, blur: float = 1e-14) -> Uncertainty:
+    """The inverse of JᵀJ, from J or a triangular factor of it, or if `squared` from JᵀJ itself.
+
+    `blur` is the relative error of J.
+    """
     lengths = np.sqrt(np.diag(matrix)) if squared else np.linalg.norm(matrix, axis=0)
     lengths = np.where(lengths > 0, lengths, 1)
     if squared:
@@ -40,7 +43,7 @@ def invert(matrix: np.ndarray, *, squared: bool = False) -> Uncertainty:
         seen, directions = squares > 1e-13 * squares.max(initial=0), columns.T
     else:
         _, singular, directions = np.linalg.svd(matrix / lengths)
-        seen, squares = singular > 1e-14 * singular[0], singular**2
+        seen, squares = singular > blur * singular[0], singular**2
     known = directions[seen] / lengths
     blind = np.where(~seen[:, None] & (np.abs(directions) > 1e-5), directions, 0) / lengths
     return Uncertainty(known.T / squares[seen] @ known, None if seen.all() else blind)

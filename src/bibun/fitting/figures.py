@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bibun.data.replacing import replacing
+from bibun.fitting.calling import is_array
 from bibun.fitting.fonts import add_fallback_fonts
 from bibun.fitting.peaks.model import PeakModel
 
@@ -24,6 +25,8 @@ _FALLING = re.compile(
 )
 _RAMAN = re.compile(r"raman", re.IGNORECASE)
 _SCALES = ("linear", "log")
+# Labels come from users' files, so a dollar sign in one must not begin a formula.
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 class _Figure(Figure):
@@ -55,7 +58,7 @@ def plot(
     spans_decades = along[-1] > 100 * along[0] > 0 and np.median(along) < along[-1] / 5
     top.set(xscale=xscale or _SCALES[bool(spans_decades)], yscale=yscale)
     style: dict[str, Any] = {"marker": ".", "linestyle": "", "markersize": 6 if len(along) < 200 else 2.5}
-    top.plot(along, result.y[order], color=_DATA, label="data", **style)
+    _draw_parts(top, along, result.y[order], color=_DATA, label="data", **style)
     line = along, result.fitted[order]
     if isinstance(result.origin, PeakModel):
         # Bands only a few points wide would be drawn as polygons.
@@ -64,19 +67,18 @@ def plot(
         _draw_peaks(top, result, fine)
         if result.spikes.any():
             top.plot(result.x[result.spikes], result.y[result.spikes], "x", color="black", ms=4, label="spikes")
-    elif result.origin and result.converged and result.x.ndim == 1 and result.degrees_of_freedom > 0:
-        top.fill_between(along, *(edge[order] for edge in result.band()), color=_FIT, alpha=0.2, lw=0, label="95% band")
-    top.plot(*line, color=_FIT, lw=1.2, label="fit" if result.converged else "not converged")
+    elif result.origin and result.converged and _has_axis(result) and result.degrees_of_freedom > 0:
+        for at, edges in enumerate(zip(*(_parts(edge[order]) for edge in result.band()), strict=True)):
+            top.fill_between(along, *edges, color=_FIT, alpha=0.2, lw=0, label="95% band" * (at == 0))
+    _draw_parts(top, *line, color=_FIT, lw=1.2, label="fit" if result.converged else "not converged")
     if ax is None:
         top.legend(frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
         bottom.axhline(0, color=_FIT, lw=0.8)
-        bottom.plot(along, np.where(result.used, result.residuals, np.nan)[order], color=_DATA, **style)
+        _draw_parts(bottom, along, np.where(result.used, result.residuals, np.nan)[order], color=_DATA, **style)
         bottom.set_ylabel("residual")
-    # Labels come from users' files, so a dollar sign in one must not begin a formula.
-    plain: dict[str, Any] = {"parse_math": False, "usetex": False}
-    title_text = top.set_title(title, loc="left", fontsize=10, **plain)
-    top.set_ylabel(ylabel, **plain)
-    bottom.set_xlabel(xlabel if result.x.ndim == 1 else "point", **plain)
+    title_text = top.set_title(title, loc="left", fontsize=10, **_PLAIN)
+    top.set_ylabel(ylabel, **_PLAIN)
+    bottom.set_xlabel(xlabel if _has_axis(result) else "point", **_PLAIN)
     add_fallback_fonts(title_text, top.yaxis.label, bottom.xaxis.label)
     if reverse_x is None:
         reverse_x = bool(_FALLING.search(xlabel)) and not _RAMAN.search(f"{title} {xlabel} {ylabel}")
@@ -84,6 +86,27 @@ def plot(
         top.invert_xaxis()
     if isinstance(result.origin, PeakModel):
         _label_peaks(top, result)
+    if path is not None:
+        _save(figure, path)
+    return figure
+
+
+def plot_sets(results: Sequence[Any], path: Path | None, title: str, xlabel: str, ylabel: str) -> Figure:
+    figure = _Figure(figsize=(10, 6), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+    for at, result in enumerate(results):
+        (along, order), color = _axis(result), f"C{at % 10}"
+        dots: dict[str, Any] = {"marker": ".", "linestyle": "", "markersize": 4, "color": color}
+        _draw_parts(top, along, result.y[order], **dots)
+        _draw_parts(top, along, result.fitted[order], color=color, lw=1.2)
+        _draw_parts(bottom, along, result.residuals[order], **dots)
+    bottom.axhline(0, color=_DATA, lw=0.8)
+    bottom.set_ylabel("residual")
+    add_fallback_fonts(
+        top.set_title(title, loc="left", fontsize=10, **_PLAIN),
+        top.set_ylabel(ylabel, **_PLAIN),
+        bottom.set_xlabel(xlabel, **_PLAIN),
+    )
     if path is not None:
         _save(figure, path)
     return figure
@@ -126,8 +149,23 @@ def _save(figure: Figure, path: Any) -> None:
         figure.savefig(draft, dpi=130)
 
 
+def _parts(values: np.ndarray) -> list[np.ndarray]:
+    return [values.real, values.imag] if np.iscomplexobj(values) else [values]
+
+
+def _draw_parts(axes: Any, along: np.ndarray, values: np.ndarray, label: str = "", **style: Any) -> None:
+    """An imaginary part is paler."""
+    axes.plot(along, values.real, label=label, **style)
+    if np.iscomplexobj(values):
+        axes.plot(along, values.imag, label=label and f"imaginary {label}", alpha=0.4, **style)
+
+
+def _has_axis(result: Any) -> bool:
+    return is_array(result.x) and result.x.shape == result.y.shape
+
+
 def _axis(result: Any) -> tuple[np.ndarray, np.ndarray]:
-    along = result.x if result.x.ndim == 1 else np.arange(len(result.y))
+    along = result.x if _has_axis(result) else np.arange(len(result.y))
     order = np.argsort(along, kind="stable")
     return along[order], order
 
@@ -183,13 +221,14 @@ def animate(result: Any, curves: Sequence[np.ndarray], path: Path | None) -> Any
     curves = [*curves, result.fitted]
     figure = Figure(figsize=(7, 4))
     axes, (along, order) = figure.subplots(), _axis(result)
-    axes.plot(along, result.y[order], ".", color=_DATA, markersize=3)
-    (line,) = axes.plot(along, result.fitted[order], color=_FIT)
+    _draw_parts(axes, along, result.y[order], marker=".", linestyle="", color=_DATA, markersize=3)
+    lines = [axes.plot(along, part, color=_FIT)[0] for part in _parts(result.fitted[order])]
 
     def show(step: int) -> list[Any]:
-        line.set_ydata(curves[step][order])
-        axes.set_title(f"step {step}: rss {np.nansum(np.square(result.y - curves[step])):.5g}")
-        return [line]
+        for line, part in zip(lines, _parts(curves[step][order]), strict=True):
+            line.set_ydata(part)
+        axes.set_title(f"step {step}: rss {np.nansum(np.square(np.abs(result.y - curves[step]))):.5g}")
+        return lines
 
     # Early steps change the most, so a long path is thinned towards its end.
     frames = np.unique(np.rint(np.geomspace(1, len(curves), _MOST_FRAMES)).astype(int) - 1)

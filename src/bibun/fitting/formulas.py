@@ -1,5 +1,6 @@
 """Turns text such as "a*exp(-x/tau)" into a model. The text is parsed as arithmetic, and never run as Python."""
 
+import functools
 import inspect
 import math
 import operator
@@ -9,9 +10,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.fitting.peaks.shapes import SHAPES, Shape
 from bibun.ops import special
 
 MAX_LENGTH, MAX_DEPTH, MAX_PARAMETERS, MAX_NUMBER = 10_000, 100, 200, 1e300
+
+
+def _line(shape: Shape) -> tuple[Callable[..., Any], int]:
+    """It takes x, and then the parameters that `fit_peaks` gives a peak of this shape."""
+    return lambda x, *peak: shape.curve(x, peak), 1 + len(shape.fields)
+
 
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     name: (getattr(np, name), getattr(np, name).nin)
@@ -23,6 +31,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
 }
 FUNCTIONS |= {"erf": (special.erf, 1), "erfc": (special.erfc, 1), "ln": (np.log, 1), "pow": (np.power, 2)}
 FUNCTIONS |= {"asin": (np.arcsin, 1), "acos": (np.arccos, 1), "atan": (np.arctan, 1)}
+LINES = {name: _line(shape) for name, shape in SHAPES.items()}
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _TOKEN = re.compile(r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[^\W\d_]\w*|\*\*|\S")
 
@@ -109,19 +118,21 @@ class _Parser:
         return self.tokens[self.at + 1][0] in ("^", "**") and not self.tokens[self.at + 2][0][:1].isdigit()
 
     def call(self, name: str, depth: int) -> None:
-        if name not in FUNCTIONS:
-            self.refuse(f"{name[:20]} is not a function; write a product with *, or use {', '.join(FUNCTIONS)}")
+        if name not in (known := FUNCTIONS | LINES):
+            self.refuse(f"{name[:20]} is not a function; write a product with *, or use {', '.join(known)}")
         self.at += 2
         given = 0
         while not given or self.take(","):
             self.sum(depth + 1)
             given += 1
-        if given != FUNCTIONS[name][1]:
-            self.refuse(f"{name} takes {FUNCTIONS[name][1]} argument(s), not {given}")
+        if given != known[name][1]:
+            wanted = f": x, {', '.join(SHAPES[name].fields)}" if name in LINES else ""
+            self.refuse(f"{name} takes {known[name][1]} argument(s), not {given}{wanted}")
         self.expect(")")
-        self.steps.append(FUNCTIONS[name])
+        self.steps.append(known[name])
 
 
+@functools.lru_cache(maxsize=64)  # The same function then finds its compiled code.
 def parse(text: str) -> Callable[..., Any]:
     """A model of `x`. Every other name but `pi` is a parameter, in order of appearance."""
     if len(text) > MAX_LENGTH:
@@ -143,6 +154,7 @@ def parse(text: str) -> Callable[..., Any]:
 
     kind = inspect.Parameter.POSITIONAL_ONLY  # These may be named `lambda`, as a wavelength often is.
     model.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])  # type: ignore[attr-defined]
+    model.formula = text  # type: ignore[attr-defined]
     return model
 
 

@@ -33,9 +33,13 @@ def spread(residuals: np.ndarray) -> float:
     return 1.4826 * float(np.median(np.abs(residuals)))
 
 
-def robust_variance(loss: Loss, residuals: np.ndarray, scale: float, freedom: int) -> float:
-    """What takes the place of the reduced χ² in a robust fit's covariance, by Huber's formula."""
+def robust_variance(loss: Loss, residuals: np.ndarray, scale: float, freedom: int) -> tuple[float, float, float]:
+    """What takes the place of the reduced χ² in a robust fit's covariance, by Huber's formula.
+
+    Then the mean of the weights that the loss gives, and the mean of its curvature.
+    """
     (pull,), (slope,) = push_forward(
         lambda r: [r * loss.weight(np.square(r / scale))], [residuals], [np.ones_like(residuals)]
     )
-    return float(np.sum(pull**2) / freedom / np.mean(slope) ** 2) if freedom > 0 else np.nan
+    variance = float(np.sum(pull**2) / freedom / np.mean(slope) ** 2) if freedom > 0 else np.nan
+    return variance, float(np.mean(loss.weight(np.square(residuals / scale)))), float(np.mean(slope))

@@ -7,17 +7,18 @@ import math
 import types
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun import dialect
 from bibun.compilation import compile as compiled
 from bibun.fitting import solver
-from bibun.fitting.calling import call
-from bibun.fitting.derivatives import derivatives, mended_derivatives
+from bibun.fitting.calling import call, call_plainly
+from bibun.fitting.derivatives import Differentiate, derivatives
+from bibun.fitting.likelihoods import NORMAL, POISSON, Normal
 from bibun.fitting.losses import LOSSES
-from bibun.fitting.parameters import Function, ordered_ties, read_parameters, taking
+from bibun.fitting.parameters import Function, gathered, ordered_ties, places_of, read_parameters, taking
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
@@ -31,110 +32,171 @@ _with_code: "weakref.WeakValueDictionary[int, Model]" = weakref.WeakValueDiction
 """By id. Unlike a weak set, it can be listed while another thread adds to it."""
 
 
+class Form(NamedTuple):
+    """All that a model's code depends on, but for the user's functions."""
+
+    given: int | tuple[str, ...]
+    """How many starting values there are, or their names."""
+    vectors: tuple[tuple[int | str, int], ...]
+    """The position or the name of each argument that is a vector, with its length."""
+    fixed: tuple[str, ...]
+    loss: str
+    likelihood: Normal
+    is_complex: bool
+    """Then y holds the real parts, and after them the imaginary parts."""
+
+
 class Model:
     """Its `values` are one number for each name, and its `point` is those of them that are free."""
 
-    def __init__(
-        self,
-        function: Function,
-        given: int | tuple[str, ...],
-        fixed: Sequence[str],
-        tied: Mapping[str, Function],
-        loss: str,
-    ) -> None:
-        self.names, self.defaults = read_parameters(function, given)
-        self.function, self.tied, self.loss = taking(function, self.names), dict(tied), LOSSES[loss]
-        self.held = {name: value for name, value in self.defaults.items() if name not in self.names}
-        self.fixed = list(fixed)
-        self.check_names("fixed", fixed)
-        self.check_names("tied", tied)
-        if both := set(fixed) & set(tied):
+    def __init__(self, function: Function, tied: Mapping[str, Function], form: Form) -> None:
+        arguments, self.defaults = read_parameters(function, form.given)
+        lengths = {arguments[key] if isinstance(key, int) else key: length for key, length in form.vectors}
+        self.names = [
+            each
+            for name in arguments
+            for each in ([f"{name}[{at}]" for at in range(lengths[name])] if name in lengths else [name])
+        ]
+        self.places = places_of(self.names)
+        self.formula: str | None = getattr(function, "formula", None)
+        self.function, self.tied, self.loss = taking(function, self.names), dict(tied), LOSSES[form.loss]
+        self.likelihood, self.is_complex = form.likelihood, form.is_complex
+        self.held = {name: value for name, value in self.defaults.items() if name not in self.places}
+        self.fixed = [self.names[at] for name in form.fixed for at in self.positions("fixed", name)]
+        for name in tied:
+            if self.positions("tied", name) != [self.places.get(name)]:
+                raise ValueError(f"{name} is a vector or part of one, so it cannot be tied; compute it in the model.")
+        if both := set(self.fixed) & set(tied):
             raise ValueError(f"{', '.join(sorted(both))} cannot be both fixed and tied.")
-        self.ties = ordered_ties(self.tied, self.names)
-        self.free = [at for at, name in enumerate(self.names) if name not in fixed and name not in tied]
+        self.ties = ordered_ties(self.tied, arguments)
+        self.free = [at for at, name in enumerate(self.names) if name not in self.fixed and name not in tied]
         if not self.free:
             raise ValueError("every parameter is fixed or tied, so there is nothing to fit; free one.")
         self.unbounded = np.repeat([[-np.inf], [np.inf]], len(self.free), axis=1)
         self._compiled: dict[Hashable, Any] = {}
+        self._twins: dict[Hashable, Model] = {}
         self.shapes: set[Shape] = set()
         """The shapes of x for which `solve` has been compiled."""
-        self.pointwise: bool | None = None
+        self.pointwise: bool | None = None if self.likelihood in (NORMAL, POISSON) and not self.is_complex else False
         self.compiles = True
-        self.mends = False
+        self.differentiate: Differentiate = derivatives
+        self.obstacle: str | None = None
+        """Why it cannot be differentiated, if it takes difference quotients."""
+        self.gives_gram = False
+        """Whether a solution holds `rows @ rows.T` in place of the inverse, as a part of a global fit does."""
 
-    @functools.cached_property
-    def mended(self) -> "Model":
-        """A twin that uses `mended_derivatives`. It has code of its own, so that other fits do not pay for that."""
-        if self.mends:
+    def twin(self, **changes: Any) -> "Model":
+        """A variant with code of its own, so that other fits do not pay for it."""
+        if all(getattr(self, name) == value for name, value in changes.items()):
             return self
-        twin = copy.copy(self)
-        twin.mends, twin._compiled, twin.shapes = True, {}, set()
-        return twin
+        if (key := tuple(changes.items())) not in self._twins:
+            twin = copy.copy(self)
+            vars(twin).update(changes, _compiled={}, _twins={}, shapes=set())
+            self._twins[key] = twin
+        return self._twins[key]
+
+    @property
+    def tolerance(self) -> float:
+        """The least share of the cost that is worth a step. Difference quotients cannot lead to the last digits."""
+        return 1e-16 if self.obstacle is None else 2e-8
 
     @property
     def branches(self) -> bool:
         """Whether it takes different ways for different values, and so may jump."""
         return not self.compiles or any(method.has_choices for method in tuple(self._compiled.values()))
 
-    def check_names(self, option: str, names: Any) -> None:
-        if unknown := [name for name in names if name not in self.names]:
-            raise ValueError(f"{option} names {unknown[0]!r}, but the model's parameters are {', '.join(self.names)}.")
+    def positions(self, option: str, name: str) -> list[int]:
+        """Those of a parameter, or of all the elements of a vector."""
+        place = self.places.get(name, self.names.index(name) if name in self.names else None)
+        if place is None:
+            raise ValueError(f"{option} names {name!r}, but the model's parameters are {', '.join(self.places)}.")
+        return [place] if isinstance(place, int) else list(range(place.start, place.stop))
 
     def complete(self, point: Sequence[Value], values: Value) -> list[Value]:
         """Every parameter, given the free ones and an array in which the fixed ones are right."""
         free = dict(zip(self.free, point, strict=True))
-        named = {name: free[at] if at in free else values[at] for at, name in enumerate(self.names)}
+        whole = [free[at] if at in free else values[at] for at in range(len(self.names))]
         for name, sources in self.ties:
-            named[name] = dialect.call(self.tied[name], *(named[source] for source in sources))
-        return list(named.values())
+            arguments = [gathered(whole, self.places[source]) for source in sources]
+            tie = self.tied[name]
+            whole[self.names.index(name)] = tie(*arguments) if self.obstacle else dialect.call(tie, *arguments)
+        return whole
 
     def curve(self, x: Value, values: Sequence[Value], count: int | None = None) -> Value:
-        curve = call(self.function, x, values)
-        if curve is None or np.iscomplexobj(curve):
-            raise TypeError("the model must return real numbers; join real and imaginary parts into one long array.")
-        if count is not None and np.shape(curve) not in ((), (1,), (count,)):
+        """Given `count`, it is laid out as y is."""
+        curve = (call_plainly if self.obstacle else call)(self.function, x, values)
+        if curve is None or (np.iscomplexobj(curve) and not self.is_complex):
+            raise TypeError("y is real, so the model must return real numbers; take a part of it, or give a complex y.")
+        if self.is_complex and not np.iscomplexobj(curve):
+            raise ValueError("y is complex, but the model returns real numbers; fit y.real or np.abs(y).")
+        if count is None:
+            return curve
+        count //= 1 + self.is_complex
+        if np.shape(curve) not in ((), (1,), (count,)):
             raise ValueError(f"the model returns shape {np.shape(curve)}, but y has {count} points; they must match.")
-        return curve if count is None else np.broadcast_to(curve, (count,)) * np.float64(1)
+        curve = np.broadcast_to(curve, (count,)) * np.float64(1)
+        return np.concatenate([np.real(curve), np.imag(curve)]) if self.is_complex else curve
 
-    def linearize(self, point: Value, x: Value, y: Value, weight: Value, values: Value, scale: Value) -> tuple:
+    def whiten(self, point: Value, x: Value, y: Value, weight: Value, settings: Value, spread: Value = None) -> tuple:
+        """What `linearize` gives, before any robust loss."""
+
+        def curve(x: Value, free: Sequence[Value]) -> Value:
+            return self.curve(x, self.complete(free, settings), len(y))
+
+        return self.likelihood.linearize(self.differentiate, curve, list(point), x, y, weight, spread)
+
+    def linearize(self, point: Value, x: Value, y: Value, weight: Value, settings: Value, spread: Value = None) -> Any:
         """The cost, and the weighted derivatives with the residual as the last row. A NaN weight leaves a point out."""
-        differentiate = mended_derivatives if self.mends else derivatives
-        curve, slopes = differentiate(lambda free: self.curve(x, self.complete(free, values), len(y)), list(point))
-        used = weight == weight
+        cost, rows = self.whiten(point, x, y, weight, settings, spread)
         if self.loss is None:
-            rows = np.stack([np.where(used, row * weight, 0) for row in (*slopes, y - curve)])
-            return None, rows
-        squares = np.where(used, np.square((y - curve) * weight / scale), 0)
-        weight = weight * np.sqrt(self.loss.weight(squares))
-        rows = np.stack([np.where(used, row * weight, 0) for row in (*slopes, y - curve)])
-        return scale * scale * np.sum(self.loss.cost(squares)), rows
+            return cost, rows
+        scale = settings[-1]
+        squares = np.square(rows[-1] / scale)
+        return scale * scale * np.sum(self.loss.cost(squares)), rows * np.sqrt(self.loss.weight(squares))
 
-    def solve(self, x: Value, bounds: Value, y: Value, weight: Value, settings: Value) -> tuple[Value, Value, Value]:
+    def solve(
+        self,
+        x: Value,
+        bounds: Value,
+        y: Value,
+        weight: Value,
+        settings: Value,
+        spread: Value = None,
+        damping: Value = solver.DAMPING,
+    ) -> tuple:
         """One whole fit. `settings` are the starting values, the limit of steps and the loss's scale.
 
-        Returns the free parameters followed by the cost, the steps, the status and the worst loss of digits; then
-        the inverse of JᵀJ; then the fitted curve.
+        Returns the free parameters followed by the cost, the steps, the status, the worst loss of digits and the
+        gradient's pull; then the inverse of JᵀJ; then the fitted curve.
         """
         weight = np.where(np.isfinite(y), weight, np.nan)
 
         def evaluate(point: Value) -> tuple[Value, Value]:
-            cost, rows = self.linearize(point, x, y, weight, settings, settings[-1])
+            cost, rows = self.linearize(point, x, y, weight, settings, spread)
             gram = rows @ rows.T
             return gram[-1, -1] if cost is None else cost, gram
 
         size = np.sum(np.where(weight == weight, np.square(y * weight), 0))
         start = settings[:-2] if len(self.free) == len(self.names) else settings[self.free]
-        state = solver.minimize(solver.Problem(evaluate, bounds[0], bounds[1], size, settings[-2]), start)
+        problem = solver.Problem(evaluate, bounds[0], bounds[1], size, settings[-2])
+        state = solver.minimize(problem, start, damping)
         with np.errstate(all="ignore"):
-            inverse, factor = solver.unit_inverse(state.matrix), 1 / np.sqrt(solver.diagonal(state.matrix))
-            covariance = inverse * factor[:, None] * factor
+            matrix, lost = state.matrix, np.float64(1)
+            if not self.gives_gram:
+                inverse, factor = solver.unit_inverse(matrix), 1 / np.sqrt(solver.diagonal(matrix))
+                matrix, lost = inverse * factor[:, None] * factor, np.max(np.abs(inverse))
             curve = self.curve(x, self.complete(list(state.point), settings), len(y))
-        outcome = np.stack([state.cost, state.steps, state.status, np.max(np.abs(inverse))])
-        return np.concatenate([state.point, outcome]), covariance, curve
+            outcome = np.stack(
+                [state.cost, state.steps, state.status, lost, solver.pull(state, problem, solver.NORMAL)]
+            )
+        return np.concatenate([state.point, outcome]), matrix, curve
 
-    def solve_rows(self, x: Value, bounds: Value, *rows: Value) -> Any:
+    def solve_rows(self, x: Value, bounds: Value, spread: Value, y: Value, weight: Value, settings: Value) -> Any:
+        def solve(_: None, row: tuple) -> tuple:
+            return None, self.solve(x, bounds, row[0], row[1], row[2], spread)
+
         with only_natively():
-            return scan(lambda _, row: (None, self.solve(x, bounds, *row)), None, rows)[1]
+            return scan(solve, None, (y, weight, settings))[1]
 
     def solve_abreast(self, x: Value, bounds: Value, y: Value, weight: Value, settings: Value) -> Any:
         """The same for a GPU, which gives each row a thread. They may share their weights."""
@@ -215,17 +277,15 @@ class _Same:
         return bool(self.key == other.key)
 
 
-def model_for(
-    function: Function, given: int | tuple[str, ...], fixed: tuple[str, ...], tied: Mapping[str, Function], loss: str
-) -> Model:
-    """`given` is how many starting values there are, or their names. Recent models are kept, with their code."""
-    return _recent(_Same(function), given, fixed, tuple([(name, _Same(tie)) for name, tie in tied.items()]), loss)
+def model_for(function: Function, tied: Mapping[str, Function], form: Form) -> Model:
+    """Recent models are kept, with their code."""
+    return _recent(_Same(function), tuple([(name, _Same(tie)) for name, tie in tied.items()]), form)
 
 
 @functools.lru_cache(maxsize=64)
-def _recent(same: _Same, given: Any, fixed: tuple[str, ...], tied: tuple[tuple[str, _Same], ...], loss: str) -> Model:
-    if loss not in LOSSES:
-        raise ValueError(f"loss is {loss!r}; choose one of {', '.join(LOSSES)}.")
+def _recent(same: _Same, tied: tuple[tuple[str, _Same], ...], form: Form) -> Model:
+    if form.loss not in LOSSES:
+        raise ValueError(f"loss is {form.loss!r}; choose one of {', '.join(LOSSES)}.")
     if _make_room():
         _recent.cache_clear()  # The models of large fits may have captured arrays as large.
-    return Model(same.function, given, fixed, {name: tie.function for name, tie in tied}, loss)
+    return Model(same.function, {name: tie.function for name, tie in tied}, form)

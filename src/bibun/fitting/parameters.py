@@ -41,8 +41,24 @@ def read_parameters(function: Function, given: int | tuple[str, ...]) -> tuple[l
     return names, defaults
 
 
+def places_of(names: Sequence[str]) -> dict[str, int | slice]:
+    """Where each of the model's arguments is among the parameters. A vector `c` is there as `c[0]`, `c[1]`, ..."""
+    places: dict[str, int | slice] = {}
+    for at, name in enumerate(names):
+        whole, _, index = name.partition("[")
+        places[whole] = slice(at - int(index[:-1]), at + 1) if index else at
+    return places
+
+
+def gathered(values: Sequence[Any], place: int | slice) -> Any:
+    return values[place] if isinstance(place, int) else np.stack(values[place], axis=-1)
+
+
 def taking(function: Function, names: Sequence[str]) -> Function:
     """The model as a function of x and these parameters in turn, though it may have other arguments between them."""
+    if list(wholes := places_of(names)) != list(names):
+        inner, parts = taking(function, list(wholes)), list(wholes.values())
+        return lambda x, *values: inner(x, *[gathered(values, place) for place in parts])
     arguments = list(inspect.signature(function).parameters.values())[1:]
     places = {each.name: at for at, each in enumerate(arguments)}
     if not places.keys() >= set(names) or not any(

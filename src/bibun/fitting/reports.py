@@ -2,11 +2,14 @@
 
 import html
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.system import printable
+
+_MOST_SETS = 12
 
 
 class Report(NamedTuple):
@@ -28,12 +31,24 @@ def with_error(value: float, error: float) -> str:
     return f"{value:z.{min(size - place, 11)}e} ± {error:.1e}"
 
 
+def with_intervals(report: Report, intervals: Mapping[str, Any]) -> Report:
+    """With a column of 95% profile intervals, each to the third digit of its length."""
+
+    def text(low: float, high: float) -> str:
+        size = max(abs(low), abs(high)) / (high - low) if 0 < high - low < math.inf else 1
+        return " to ".join(f"{end:z.{3 + max(int(math.log10(size)), 0)}g}" for end in (low, high))
+
+    rows = [[*row[:-1], text(*intervals[row[0]]) if row[0] in intervals else "", row[-1]] for row in report.rows]
+    return report._replace(heads=[*report.heads[:-1], "95% interval", ""], rows=rows) if intervals else report
+
+
 def of_fit(result: Any) -> Report:
     bounded = result.at_bounds
     remarks = {"fixed": result.fixed, "tied": result.tied, "undetermined": result.undetermined, "at a bound": bounded}
+    columns = zip(result.names, result.parameters, np.sqrt(result.covariance.diagonal()), strict=True)
     rows = [
-        [name, with_error(value, result.stderr[name]), ", ".join(key for key in remarks if name in remarks[key])]
-        for name, value in result.values.items()
+        [name, with_error(value, error), ", ".join(key for key in remarks if name in remarks[key])]
+        for name, value, error in columns
     ]
     correlation = result.correlation
     free = [at for at, name in enumerate(result.names) if name not in result.tied]
@@ -41,7 +56,7 @@ def of_fit(result: Any) -> Report:
     strong = [
         f"{result.names[a]} and {result.names[b]} ({r:+.3f})" for r, a, b in sorted(pairs, key=lambda p: -abs(p[0]))
     ]
-    notes = _notes(result) + [f"Strongly correlated: {', '.join(strong[:5])}."] * bool(strong)
+    notes = _notes(result) + [f"Strongly correlated: {', '.join(strong[:5])}."] * bool(strong) + _method(result)
     if result.held:
         held = ", ".join(f"{name} = {value:g}" for name, value in result.held.items())
         notes.append(f"Held at the model's default, since start has no value for it: {held}.")
@@ -78,14 +93,43 @@ def of_peaks(result: Any) -> Report:
 def of_batch(result: Any) -> Report:
     good = result.converged
     rows = [
-        [name, *(f"{each:.6g}" for each in (np.median(values[good]), values[good].min(), values[good].max()))]
-        for name, values in result.values.items()
+        [name, *_range(values[good])]
+        for name, values in zip(result.names, result.parameters.T, strict=True)
         if good.any()
     ]
-    failed = np.flatnonzero(~good)
-    notes = [f"Row {at} failed: {result.message[at]}." for at in failed[:5]]
-    notes += [f"So did {len(failed) - 5} more; see result.converged."] * (len(failed) > 5)
+    notes = _failures(result, np.flatnonzero(~good), "Row", "converged") + _method(result)
     return Report(f"{good.sum()} of {len(good)} fits converged", ["parameter", "median", "least", "most"], rows, notes)
+
+
+def of_global(result: Any) -> Report:
+    """The shared parameters with their errors; and the others so too if the sets are few, or else their range."""
+    good, first = np.flatnonzero(~result.failed), result.parts[0]
+    errors, rows = np.sqrt(result.covariance.diagonal(0, -2, -1)), []
+    for name, values, error in zip(result.names, result.parameters.T, errors.T, strict=True) if len(good) else ():
+        remark = ", ".join(["fixed"] * (name in first.fixed) + ["at a bound"] * (name in result.at_bounds))
+        if name in result.shared:
+            rows.append([name, "all", with_error(values[good[0]], error[good[0]]), remark])
+        elif len(result) <= _MOST_SETS:
+            rows += [[name, str(at), with_error(values[at], error[at]), remark * (name in first.fixed)] for at in good]
+        else:
+            rows.append([name, "each", "median {}, from {} to {}".format(*_range(values[good])), remark])
+    notes = _notes(result) + _failures(result, np.flatnonzero(result.failed), "Set", "failed") + _method(first)
+    title = _outcome(result, f"Converged in {result.iterations} steps, over {len(result)} data sets")
+    return Report(title, ["parameter", "set", "value", ""], rows, notes)
+
+
+def _range(values: np.ndarray) -> list[str]:
+    return [f"{each:.6g}" for each in (np.median(values), values.min(), values.max())]
+
+
+def _failures(result: Any, failed: np.ndarray, noun: str, flags: str) -> list[str]:
+    notes = [f"{noun} {at} failed: {result[at].message}." for at in failed[:5]]
+    return notes + [f"So did {len(failed) - 5} more; see result.{flags}."] * (len(failed) > 5)
+
+
+def _method(result: Any) -> list[str]:
+    note = "The model could not be differentiated, so the fit took difference quotients; result.obstacle says why."
+    return [note] * bool(result.obstacle)
 
 
 def _outcome(result: Any, success: str) -> str:
@@ -94,10 +138,12 @@ def _outcome(result: Any, success: str) -> str:
 
 def _notes(result: Any) -> list[str]:
     counts = f"{result.points} points" + f" ({result.omitted} left out)" * bool(result.omitted)
+    misfit = f"reduced chi-square {result.reduced_chi_squared:.6g}"
+    if result.likelihood == "poisson":
+        misfit = f"Poisson deviance {result.deviance:.6g} on {result.degrees_of_freedom} degrees of freedom"
     notes = [
         f"{counts}, {result.free} free parameters",
-        f"rss {result.rss:.6g}, reduced chi-square {result.reduced_chi_squared:.6g}, "
-        f"AIC {result.aic:.6g}, BIC {result.bic:.6g}",
+        f"rss {result.rss:.6g}, {misfit}, R-squared {result.r_squared:.6g}, AIC {result.aic:.6g}, BIC {result.bic:.6g}",
     ]
     return notes + [f"The data cannot determine {', '.join(result.undetermined)}."] * bool(result.undetermined)
 

@@ -7,16 +7,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bibun.fitting import saving
 from bibun.fitting.blocks import by_blocks
+from bibun.fitting.calling import is_array
 from bibun.fitting.covariance import Uncertainty
-from bibun.fitting.derivatives import derivatives, mended_derivatives
+from bibun.fitting.derivatives import Differentiate, derivatives, mended_derivatives, quotients
 from bibun.fitting.inputs import as_floats
-from bibun.fitting.parameters import argument_names
+from bibun.fitting.parameters import argument_names, gathered, places_of
 
 Path = str | os.PathLike[str]
 
@@ -39,16 +40,72 @@ class Band(NamedTuple):
     upper: np.ndarray
 
 
+class Interval(NamedTuple):
+    low: Any
+    high: Any
+
+
+class Statistics:
+    """What follows from a fit's sums, whether it has one data set or many."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def reduced_chi_squared(self) -> Any:
+        if isinstance(freedom := self.degrees_of_freedom, np.ndarray):
+            return self.chi_squared / np.where(freedom > 0, freedom, np.nan)
+        return self.chi_squared / freedom if freedom > 0 else np.nan * self.chi_squared
+
+    @property
+    def deviance(self) -> Any:
+        """Twice the log-likelihood by which the fit falls short of a perfect one. It is the same as `chi_squared`."""
+        return self.chi_squared
+
+    @property
+    def r_squared(self) -> Any:
+        """1 - rss / `total_squares`."""
+        with np.errstate(all="ignore"):
+            return 1 - np.divide(self.rss, self.total_squares)
+
+    @property
+    def aic(self) -> Any:
+        """n ln(χ²/n) + 2k, for n points and k free parameters. For counts, the deviance + 2k."""
+        return self._misfit() + 2 * self.free
+
+    @property
+    def bic(self) -> Any:
+        """The same with k ln n."""
+        return self._misfit() + self.free * np.log(np.maximum(self.observations, 1))
+
+    def _misfit(self) -> Any:
+        if self.likelihood == "poisson":
+            return self.chi_squared
+        with np.errstate(all="ignore"):
+            return self.observations * np.log(np.divide(self.chi_squared, self.observations))
+
+    def __repr__(self) -> str:
+        from bibun.fitting import reports
+
+        return reports.as_text(self.report())
+
+    def _repr_html_(self) -> str:
+        from bibun.fitting import reports
+
+        return reports.as_html(self.report())
+
+
 @saving.loaded_as("curve")
 @dataclass(eq=False, repr=False)
-class FitResult:
+class FitResult(Statistics):
     """For a batch, each number becomes an array with one entry a spectrum, and `result[i]` is one spectrum's result."""
 
     names: list[str]
     parameters: np.ndarray
     """The values as an array, in the order of `names`."""
     unscaled: Uncertainty
-    x: np.ndarray
+    x: Any
     y: np.ndarray
     weight: np.ndarray | None
     """1 / sigma, if that was given."""
@@ -69,6 +126,15 @@ class FitResult:
     """The lower and the upper bounds of the free parameters."""
     held: dict[str, float] | None = None
     """The arguments that a short list of starting values left at their defaults."""
+    likelihood: str = "normal"
+    """Or "poisson", "correlated" for a covariance matrix, or "orthogonal" for errors in x."""
+    scores: np.ndarray | None = None
+    """The standardized residuals whose squares add up to `chi_squared`, where those are not `residuals * weight`."""
+    obstacle: str | None = None
+    """Why the model could not be differentiated, if the fit took difference quotients."""
+    formula: str | None = None
+    pooled_freedom: int | None = None
+    """The degrees of freedom of the global fit of which this is a part."""
 
     @property
     def is_batch(self) -> bool:
@@ -94,7 +160,7 @@ class FitResult:
 
     @cached_property
     def uncertainty(self) -> Uncertainty:
-        scale = self.reduced_chi_squared if self.variance is None else self.variance
+        scale = self.scale
         if self.is_batch:
             scale = np.where(self.converged, scale, np.nan)[:, None, None]
         elif not self.converged:
@@ -110,15 +176,20 @@ class FitResult:
     @property
     def undetermined(self) -> list[str]:
         """The parameters that the data cannot determine; for a batch, in any row."""
-        return [name for name, error in self.stderr.items() if np.isinf(error).any()]
+        variances = self.covariance.diagonal(0, -2, -1).T
+        return [name for name, each in zip(self.names, variances, strict=True) if np.isinf(each).any()]
 
     @property
     def at_bounds(self) -> list[str]:
         """The parameters that ended on a bound; for a batch, in any row."""
         if self.bounds is None:
             return []
-        free = [name for name in self.names if name not in self.fixed + self.tied]
-        return [name for name, pair in zip(free, self.bounds.T, strict=True) if np.isin(self.values[name], pair).any()]
+        free = [
+            (name, each)
+            for name, each in zip(self.names, self.parameters.T, strict=True)
+            if name not in self.fixed + self.tied
+        ]
+        return [name for (name, each), pair in zip(free, self.bounds.T, strict=True) if np.isin(each, pair).any()]
 
     @property
     def residuals(self) -> np.ndarray:
@@ -137,6 +208,11 @@ class FitResult:
         return by_blocks(lambda y, weight: np.isfinite(y * weight).sum(axis=1), self.y, weight)
 
     @property
+    def observations(self) -> Any:
+        """The points, of which a complex one counts twice."""
+        return self.points * (1 + (self.y.dtype.kind == "c"))
+
+    @property
     def omitted(self) -> Any:
         """How many points were left out for lack of an x, a y or a sigma."""
         return self.y.shape[-1] - self.points + self.without_x
@@ -144,10 +220,14 @@ class FitResult:
     @property
     def rss(self) -> Any:
         """The unweighted sum of squared residuals."""
-        return self._sum_of_squares(np.where(self.used, self.residuals, 0))
+        return self._sum_of_squares(np.where(self.used, np.abs(self.residuals), 0))
 
     @property
     def chi_squared(self) -> Any:
+        """The weighted sum of squared residuals; for counts, the deviance."""
+        if self.scores is not None:
+            squares = np.nansum(np.square(self.scores), axis=-1)
+            return np.where(self.converged, squares, np.nan) if self.is_batch else float(squares)
         if self.is_batch:
             weight = np.ones(1) if self.weight is None else self.weight
             return np.where(self.converged, by_blocks(_chi_squared, self.y, self.fitted, weight), np.nan)
@@ -156,24 +236,20 @@ class FitResult:
     @property
     def degrees_of_freedom(self) -> Any:
         blind = self.unscaled.blind
-        return self.points - self.free + (0 if blind is None else blind.any(axis=-1).sum(axis=-1))
+        return self.observations - self.free + (0 if blind is None else blind.any(axis=-1).sum(axis=-1))
 
     @property
-    def reduced_chi_squared(self) -> Any:
-        freedom = self.degrees_of_freedom
-        if self.is_batch:
-            return self.chi_squared / np.where(freedom > 0, freedom, np.nan)
-        return self.chi_squared / freedom if freedom > 0 else np.nan
+    def total_squares(self) -> Any:
+        """The sum of squares of y about its mean, unweighted."""
+        y = np.where(self.used, self.y, 0)
+        return self._sum_of_squares(
+            np.abs(y - y.sum(axis=-1, keepdims=True) / np.maximum(self.used.sum(axis=-1, keepdims=True), 1)) * self.used
+        )
 
     @property
-    def aic(self) -> Any:
-        """n ln(χ²/n) + 2k, for n points and k free parameters."""
-        return self._deviance() + 2 * self.free
-
-    @property
-    def bic(self) -> Any:
-        """n ln(χ²/n) + k ln n."""
-        return self._deviance() + self.free * np.log(np.maximum(self.points, 1))
+    def scale(self) -> Any:
+        """What the covariance is scaled by: the reduced χ², or 1 where the errors of y are known."""
+        return self.reduced_chi_squared if self.variance is None else self.variance
 
     def predict(self, x: Any = None) -> np.ndarray:
         """The fitted model at `x`, or at the data's own x."""
@@ -181,34 +257,61 @@ class FitResult:
             return self.fitted.copy()
         if self.is_batch:
             return np.stack([self[at].predict(x) for at in range(len(self.y))])
-        return np.array(self._curve(as_floats("x", x), list(self.parameters)))
+        return np.array(self._curve(self._as_x(x), list(self.parameters)))
 
-    def band(self, x: Any = None, level: float = 0.95) -> Band:
-        """The confidence band of the fitted curve, at `x` or the data's own."""
-        from scipy import special
+    def band(self, x: Any = None, level: float = 0.95, *, prediction: bool = False, sigma: Any = None) -> Band:
+        """The confidence band of the fitted curve, at `x` or the data's own. A complex curve has one for each part.
 
-        if not 0 < level < 1:
-            raise ValueError(f"level is {level}, but must be a probability such as 0.95.")
+        With `prediction` it is the band for new measurements. A new `x` needs `sigma`, if the data's varied.
+        """
+        reach = self._reach(level)
+        if sigma is not None and not prediction:
+            raise ValueError("sigma is the error of new measurements, so it needs prediction=True.")
         if self.is_batch:
-            return Band(*map(np.stack, zip(*(self[at].band(x, level) for at in range(len(self.y))), strict=True)))
-        x = self.x if x is None else as_floats("x", x)
-        with np.errstate(all="ignore"):
-            value, error = self._propagate(lambda values: self._curve(x, values))
-            if not np.isfinite(error).all():
-                value, error = self._propagate(lambda values: self._curve(x, values), mended_derivatives)
-        absolute = isinstance(self.variance, float) and self.variance == 1
-        reach = (
-            special.ndtri(0.5 + level / 2) if absolute else special.stdtrit(self.degrees_of_freedom, 0.5 + level / 2)
-        )
+            rows = (self[at].band(x, level, prediction=prediction, sigma=sigma) for at in range(len(self.y)))
+            return Band(*map(np.stack, zip(*rows, strict=True)))
+        at = self.x if x is None else self._as_x(x)
+        value, error = self._propagate(lambda values: self._curve(at, values), quotients if self.obstacle else None)
+        if prediction and self.likelihood == "poisson":
+            return _counted_band(value, error, level)
+        if prediction:
+            noise = self._new_sigma(sigma, x is None) * np.sqrt(self.scale)
+            imaginary = 1j * np.hypot(error.imag, noise.imag if np.iscomplexobj(noise) else noise)
+            error = np.hypot(error.real, noise.real) + (imaginary if np.iscomplexobj(error) else 0)
         return Band(value - reach * error, value + reach * error)
+
+    def interval(self, name: str, level: float = 0.95) -> Interval:
+        """A parameter's profile interval: its values at which the best fit of the others is not significantly worse.
+
+        The test is by F where the errors are scaled, and else by χ². An end that the data do not set is the parameter's
+        bound, or infinite.
+        """
+        reach, place = self._reach(level), places_of(self.names).get(name)
+        if self.is_batch or isinstance(place, slice):
+            rows = (self[at] for at in range(len(self.y))) if self.is_batch else [self]
+            names = [name] if self.is_batch else self.names[place]  # type: ignore[index]
+            return Interval(
+                *map(np.array, zip(*(row.interval(each, level) for row in rows for each in names), strict=True))
+            )
+        if name not in self.names:
+            raise ValueError(f"no parameter is named {name!r}; they are {', '.join(self.names)}.")
+        if name in self.tied:
+            raise ValueError(f"{name} is tied; free it and tie another to it, or use result.stderr[{name!r}].")
+        if name in self.fixed or not self.converged:
+            return Interval(*[self.parameters[self.names.index(name)].item() if self.converged else math.nan] * 2)
+        return Interval(*self._known_origin().interval(self, name, reach))
+
+    def arguments_of(self, function: Callable[..., Any]) -> list[str]:
+        """The names of the parameters that a function takes."""
+        return argument_names(function, list(places_of(self.names)), "the function")
 
     def propagate(self, function: Callable[..., Any]) -> Estimate:
         """The value and standard error of a function of parameters, taken by name: `lambda a, b: a / b`."""
-        wanted = argument_names(function, self.names, "the function")
+        wanted, places = self.arguments_of(function), places_of(self.names)
         if self.is_batch:
             rows = (self[at].propagate(function) for at in range(len(self.y)))
             return Estimate(*map(np.array, zip(*rows, strict=True)))
-        return self._propagate(lambda values: function(**{name: values[self.names.index(name)] for name in wanted}))
+        return self._propagate(lambda values: function(**{name: gathered(values, places[name]) for name in wanted}))
 
     def plot(
         self,
@@ -242,11 +345,8 @@ class FitResult:
         """Rows for `pandas.DataFrame` or `csv.DictWriter`: one a spectrum, with each value and its standard error."""
         if self.is_batch:
             return [row for at in range(len(self.y)) for row in self[at].to_rows()]
-        cells = [
-            (name + end, part[name])
-            for name in self.names
-            for end, part in (("", self.values), ("_stderr", self.stderr))
-        ]
+        columns = zip(self.names, self.parameters.tolist(), np.sqrt(self.covariance.diagonal()).tolist(), strict=True)
+        cells = [cell for name, value, error in columns for cell in ((name, value), (f"{name}_stderr", error))]
         row: dict[str, Any] = {}
         for key, value in [*cells, ("rss", self.rss if self.converged else math.nan)]:
             while key in row:  # A parameter may itself be named rss.
@@ -258,8 +358,8 @@ class FitResult:
         return json.dumps(saving.to_dict(self), allow_nan=False)
 
     @staticmethod
-    def from_json(text: str | bytes, model: Callable[..., Any] | None = None) -> "FitResult":
-        """Load what `to_json` wrote. Code is not saved, so `predict` and `band` need the `model` again."""
+    def from_json(text: str | bytes, model: Callable[..., Any] | None = None) -> Any:
+        """Load what `to_json` wrote. Code is not saved, so `predict` and `band` need a function as `model` again."""
         return saving.from_json(text, model)
 
     def __getitem__(self, at: int) -> "FitResult":
@@ -273,6 +373,7 @@ class FitResult:
             y=self.y[at],
             weight=self.weight if self.weight is None or self.weight.ndim == 1 else self.weight[at],
             fitted=self.fitted[at],
+            scores=None if self.scores is None else self.scores[at],
             converged=bool(self.converged[at]),
             message=self.message[at],
             iterations=int(self.iterations[at]),
@@ -291,23 +392,18 @@ class FitResult:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "origin": None}  # Compiled code and lambdas cannot be pickled.
 
-    def __repr__(self) -> str:
-        from bibun.fitting import reports
-
-        return reports.as_text(self.report())
-
-    def _repr_html_(self) -> str:
-        from bibun.fitting import reports
-
-        return reports.as_html(self.report())
-
     def report(self) -> Any:
         from bibun.fitting import reports
 
         return reports.of_batch(self) if self.is_batch else reports.of_fit(self)
 
     def _by_name(self, array: np.ndarray) -> dict[str, Any]:
-        return dict(zip(self.names, array.T.copy() if self.is_batch else array.tolist(), strict=True))
+        places = places_of(self.names) if "[" in "".join(self.names) else None
+        if places is None:
+            return dict(zip(self.names, array.T.copy() if self.is_batch else array.tolist(), strict=True))
+        return {
+            name: each.copy() if (each := array[..., place]).ndim else float(each) for name, place in places.items()
+        }
 
     def _sum_of_squares(self, residuals: np.ndarray) -> Any:
         if not self.is_batch and math.isfinite(total := residuals.dot(residuals)):  # No point was left out.
@@ -317,19 +413,49 @@ class FitResult:
             return np.where(self.converged, np.einsum("ij,ij->i", residuals, residuals), np.nan)
         return float(residuals.dot(residuals))
 
-    def _deviance(self) -> Any:
+    def _reach(self, level: float) -> Any:
+        """In standard errors."""
+        from scipy import special
+
+        if not 0 < level < 1:
+            raise ValueError(f"level is {level}, but must be a probability such as 0.95.")
+        if type(self.variance) is float and self.variance == 1:
+            return special.ndtri(0.5 + level / 2)
+        return special.stdtrit(self.pooled_freedom or self.degrees_of_freedom, 0.5 + level / 2)
+
+    def _new_sigma(self, sigma: Any, is_at_data: bool) -> np.ndarray:
+        if sigma is not None or self.weight is None:
+            return np.asarray(1.0 if sigma is None else sigma)
+        own = 1 / self.weight.real + (1j / self.weight.imag if np.iscomplexobj(self.weight) else 0)
+        if is_at_data:
+            return own
+        if len(distinct := np.unique(own[self.used])) > 1:
+            raise ValueError("the data's sigma varies, so a prediction band at a new x needs the sigma there.")
+        return distinct[0]
+
+    def _propagate(self, function: Callable[..., Any], differentiate: Differentiate | None = None) -> Estimate:
+        point = list(self.parameters)
         with np.errstate(all="ignore"):
-            return self.points * np.log(np.divide(self.chi_squared, self.points))
-
-    def _propagate(self, function: Callable[..., Any], differentiate: Callable[..., Any] = derivatives) -> Estimate:
-        value, slopes = differentiate(function, list(self.parameters))
+            try:
+                value, slopes = (differentiate or derivatives)(function, point)
+                if differentiate is None and not all(np.isfinite(slope).all() for slope in slopes):
+                    value, slopes = mended_derivatives(function, point)
+            except TypeError:  # It cannot be differentiated.
+                value, slopes = quotients(function, point)
         stacked = np.stack([np.broadcast_to(slope, np.shape(value)) for slope in slopes], axis=-1)
-        variance = self.uncertainty.variance(stacked.reshape(-1, len(slopes))).reshape(np.shape(value))
-        return Estimate(np.asarray(value)[()], np.sqrt(variance)[()])
 
-    def _curve(self, x: np.ndarray, values: Any) -> Any:
+        def error(slopes: np.ndarray) -> np.ndarray:
+            return np.sqrt(self.uncertainty.variance(slopes.reshape(-1, len(point))).reshape(np.shape(value)))
+
+        errors = error(stacked.real) + 1j * error(stacked.imag) if np.iscomplexobj(value) else error(stacked)
+        return Estimate(np.asarray(value)[()], errors[()])
+
+    def _as_x(self, x: Any) -> Any:
+        return as_floats("x", x) if is_array(self.x) else x
+
+    def _curve(self, x: Any, values: Any) -> Any:
         curve = self._known_origin().curve(x, values)
-        return curve if np.ndim(curve) else np.broadcast_to(curve, x.shape[-1:])
+        return curve if np.ndim(curve) or not is_array(x) else np.broadcast_to(curve, x.shape[-1:])
 
     def _known_origin(self) -> Any:
         if self.origin is None:
@@ -340,6 +466,15 @@ class FitResult:
         if self.is_batch:
             raise ValueError(f"this is a batch of {len(self.y)} spectra; choose one, as in result[0].{method}().")
         return self
+
+
+def _counted_band(mean: np.ndarray, error: np.ndarray, level: float) -> Band:
+    """Counts whose mean has a gamma distribution are negative binomial."""
+    from scipy import stats
+
+    mean = np.maximum(mean, 1e-12)
+    shape = np.square(mean / np.maximum(error, 1e-4 * mean))
+    return Band(*stats.nbinom.interval(level, shape, shape / (shape + mean)))
 
 
 def _chi_squared(y: np.ndarray, fitted: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bibun.fitting.calling import call
+from bibun.fitting import formulas
+from bibun.fitting.calling import call, call_plainly, is_array
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.parameters import taking
 from bibun.fitting.peaks.baselines import Baseline
@@ -30,10 +31,15 @@ _SUMMARY = (
     "reduced_chi_squared",
     "aic",
     "bic",
+    "r_squared",
     "undetermined",
 )
 _ARRAYS = ("parameters", "x", "y", "weight", "fitted", "bounds")
 _OTHERS = ("names", "free", "variance", "without_x", "fixed", "tied")
+_ADDED = {"likelihood": "normal", "scores": None, "obstacle": None, "formula": None, "pooled_freedom": None}
+"""The fields that version 2 added, with their values in version 1."""
+_COMPLEX = ("y", "weight", "fitted")
+_GLOBAL = ("shared", "free", "message", "iterations")
 _PEAK_MODEL = ("middle", "span", "limited", "noise", "spikes", "threshold", "chose_shapes")
 _CLASSES: dict[str, Any] = {}
 
@@ -49,19 +55,36 @@ def loaded_as(kind: str) -> Callable[[_Class], _Class]:
 def summary(result: Result) -> dict[str, Any]:
     """What people read of a result, without its data."""
     found = {name: getattr(result, name) for name in _SUMMARY}
-    if isinstance(result.origin, PeakModel):
+    if isinstance(getattr(result, "origin", None), PeakModel):
         found["peaks"] = [asdict(peak) for peak in result.peaks]
         found["chosen"] = result.chosen
-    return _plain(found)
+    return plain(found)
 
 
 def to_dict(result: Result) -> dict[str, Any]:
     state = {name: getattr(result, name) for name in _ARRAYS + _OTHERS} | result.unscaled._asdict()
+    added = {
+        name: each
+        for name, usual in _ADDED.items()
+        if (each := getattr(result, name)) is not None and not (usual and each == usual)
+    }
+    if np.iscomplexobj(result.y):
+        parts = {name: state[name] for name in _COMPLEX if state[name] is not None}
+        state |= {name: each.real for name, each in parts.items()}
+        added["imaginary"] = {name: each.imag for name, each in parts.items()}
+    if not (is_array(result.x) and result.x.shape[-1] == result.y.shape[-1]):
+        added |= {"x": result.x if is_array(result.x) else None, "x_is_free": True}
     if isinstance(model := result.origin, PeakModel):
-        state["model"] = {name: getattr(model, name) for name in _PEAK_MODEL}
-        state["model"] |= {"shapes": [shape.name for shape in model.shapes], "baseline": model.baseline._asdict()}
-    # Only peaks have changed since version 1, so earlier releases may go on reading the rest.
-    return {"format": FORMAT, "version": VERSION if "model" in state else 1, **summary(result), "state": _plain(state)}
+        added["model"] = {name: getattr(model, name) for name in _PEAK_MODEL}
+        added["model"] |= {"shapes": [shape.name for shape in model.shapes], "baseline": model.baseline._asdict()}
+    # Earlier releases may go on reading the results that they would not mistake.
+    is_new = added.keys() - {"formula", "obstacle"} or list(result.values) != result.names
+    return {"format": FORMAT, "version": VERSION if is_new else 1, **summary(result), "state": plain(state | added)}
+
+
+def global_to_dict(result: Result) -> dict[str, Any]:
+    state = {name: getattr(result, name) for name in _GLOBAL} | {"parts": [to_dict(part) for part in result.parts]}
+    return {"format": FORMAT, "version": VERSION, **summary(result), "state": state}
 
 
 def from_json(text: str | bytes, function: Callable[..., Any] | None) -> Result:
@@ -79,32 +102,46 @@ def from_json(text: str | bytes, function: Callable[..., Any] | None) -> Result:
     if (version := saved.get("version")) not in range(1, VERSION + 1):
         raise ValueError(f"the result has version {version}, but this bibun reads up to {VERSION}; upgrade bibun.")
     try:
-        state = saved["state"]
-        fields = {name: _array(state[name]) for name in _ARRAYS} | {name: state[name] for name in _OTHERS}
-        fields |= {name: saved[name] for name in _OUTCOME}
-        count = len(state["names"])
-        finite = _array(state["finite"]).reshape(*fields["y"].shape[:-1], count, count)
-        fields["unscaled"] = Uncertainty(finite, _array(state["blind"]))
-        if fields["y"].ndim == 2:
-            fields |= {
-                "converged": np.array(saved["converged"], bool),
-                "iterations": np.array(saved["iterations"], int),
-            }
-        if isinstance(fields["variance"], list):
-            fields["variance"] = _array(fields["variance"]).reshape(fields["y"].shape[:-1])
-        if "model" in state:
-            result = _CLASSES["peaks"](**fields, origin=_peak_model(state["model"], function, count))
+        if "parts" in (state := saved["state"]):
+            parts = [_loaded(part, function) for part in state["parts"]]
+            result = _CLASSES["global"](parts, *(state[name] for name in _GLOBAL))
+            result.report()
         else:
-            result = _CLASSES["curve"](**fields, origin=function and _Given(taking(function, state["names"])))
-        with np.errstate(all="ignore"):
-            _check_state(result, saved)
+            parts = [result := _loaded(saved, function)]
     except _NeedsShape:
         raise ValueError("these peaks have a shape of your own; use FitResult.from_json(text, shape).") from None
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise ValueError(
             f"the saved result is incomplete or damaged ({error!r}); save it again with to_json()."
         ) from None
-    _check_model(result)
+    for part in parts:
+        _check_model(part)
+    return result
+
+
+def _loaded(saved: dict[str, Any], function: Callable[..., Any] | None) -> Result:
+    state = saved["state"]
+    fields = {name: _array(state[name]) for name in _ARRAYS} | {name: state[name] for name in _OTHERS}
+    fields |= {name: saved[name] for name in _OUTCOME} | {
+        name: state.get(name, usual) for name, usual in _ADDED.items()
+    }
+    fields |= {name: fields[name] + 1j * _array(each) for name, each in state.get("imaginary", {}).items()}
+    count, rows = len(state["names"]), fields["y"].shape[:-1]
+    fields["unscaled"] = Uncertainty(_array(state["finite"]).reshape(*rows, count, count), _array(state["blind"]))
+    fields["scores"] = _array(fields["scores"])
+    if rows:
+        fields |= {"converged": np.array(saved["converged"], bool), "iterations": np.array(saved["iterations"], int)}
+    if isinstance(fields["variance"], list):
+        fields["variance"] = _array(fields["variance"]).reshape(rows)
+    if "model" in state:
+        result = _CLASSES["peaks"](**fields, origin=_peak_model(state["model"], function, count))
+    else:
+        model: Any = function or fields["formula"]
+        model = formulas.parse(model) if isinstance(model, str) else model
+        origin = model and _Given(taking(model, state["names"]), call_plainly if fields["obstacle"] else call)
+        result = _CLASSES["curve"](**fields, origin=origin)
+    with np.errstate(all="ignore"):
+        _check_state(result, saved)
     return result
 
 
@@ -134,7 +171,8 @@ def _check_state(result: Result, saved: dict[str, Any]) -> None:
     rows, points = result.y.shape[:-1], result.y.shape[-1:]
     blind, weight, table = result.unscaled.blind, result.weight, (*rows, len(result.names))
     if (
-        (result.parameters.shape, result.fitted.shape, result.x.shape[-1:]) != (table, result.y.shape, points)
+        (result.parameters.shape, result.fitted.shape) != (table, result.y.shape)
+        or not (saved["state"].get("x_is_free") or result.x.shape[-1:] == points)
         or (blind is not None and blind.shape[:-2] + blind.shape[-1:] != table)
         or (weight is not None and weight.shape not in (points, result.y.shape))
     ):
@@ -147,9 +185,9 @@ def _check_state(result: Result, saved: dict[str, Any]) -> None:
     if result.is_batch and len(result.y):
         result[-1].report()
     for key in ("values", "stderr", "rss", "points"):
-        found, written = _plain(getattr(result, key)), saved[key]
+        found, written = plain(getattr(result, key)), saved[key]
         if isinstance(found, dict):
-            found, written = list(found.values()), [written[name] for name in found]
+            found, written = ([x for name in result.values for x in np.ravel(each[name])] for each in (found, written))
         if not np.allclose(np.array(found, float), np.array(written, float), rtol=1e-6, atol=0, equal_nan=True):
             raise ValueError(f"its state does not give the {key} saved with it")
 
@@ -158,7 +196,7 @@ def _check_model(result: Result) -> None:
     """Code is not saved, so only the fitted curve can show that another model was given."""
     if result.is_batch and result.converged.any():
         result = result[int(result.converged.argmax())]
-    if result.origin is None or result.is_batch or not result.converged:
+    if result.origin is None or result.x is None or result.is_batch or not result.converged:
         return
     problem = f"the model does not give the saved curve from {', '.join(result.names[:12])}"
     try:
@@ -174,11 +212,11 @@ def _check_model(result: Result) -> None:
 class _Given:
     """The origin of a loaded result, of which only the model is known."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], call: Callable[..., Any]) -> None:
+        self.function, self.call = function, call
 
     def curve(self, x: np.ndarray, values: Any) -> Any:
-        return call(self.function, x, values)
+        return self.call(self.function, x, values)
 
     def row(self, at: int) -> "_Given":
         return self
@@ -186,17 +224,20 @@ class _Given:
     def path(self) -> Any:
         raise ValueError("a result that was loaded does not have the steps of its fit; fit again to animate it.")
 
+    def interval(self, *_: Any) -> Any:
+        raise ValueError("a result that was loaded cannot be fitted anew; fit again for a profile interval.")
+
 
 def _array(values: Any) -> Any:
     return None if values is None else np.array(values, dtype=float)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, np.ndarray | np.generic):
         return np.where(np.isfinite(value), np.asarray(value).astype(object), None).tolist()  # type: ignore[call-overload]
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [plain(each) for each in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

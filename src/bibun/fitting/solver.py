@@ -14,6 +14,8 @@ from bibun.ops.primitive import Value
 from bibun.transforms.control import only_natively, scan, while_loop
 
 RUNNING, CONVERGED, EXHAUSTED, BLOCKED, UNDEFINED = 0.0, 1.0, 2.0, 3.0, 4.0
+DAMPING, CAUTIOUS_DAMPING = np.array(1e-3), np.array(100.0)
+"""At the first step. The second keeps a fit from leaping out of the valley in which it starts."""
 _EPSILON = float(np.finfo(float).eps)
 
 
@@ -114,7 +116,7 @@ def factored(rows: np.ndarray) -> np.ndarray:
     return triangle
 
 
-def begin(start: Value, damping: float = 1e-3) -> State:
+def begin(start: Value, damping: Value = DAMPING) -> State:
     count = len(start)
     return State(
         point=start,
@@ -123,7 +125,7 @@ def begin(start: Value, damping: float = 1e-3) -> State:
         scale=np.zeros(count),
         trial=start,
         promise=np.float64(0),
-        damping=np.float64(damping),
+        damping=np.float64(1) * damping,
         growth=np.float64(2),
         idle=np.float64(0),
         walls=np.float64(0),
@@ -185,10 +187,20 @@ def advance(state: State, problem: Problem, algebra: Algebra) -> State:
     return State(point, cost, matrix, scale, trial, promise, damping, growth, idle, walls, state.steps + 1, status)
 
 
-def minimize(problem: Problem, start: Value) -> State:
+def pull(state: State, problem: Problem, algebra: Algebra) -> Value:
+    """The greatest share of the cost that a move of one parameter still promises. At a smooth minimum it is nothing."""
+    gram = algebra.gram(state.matrix)
+    downhill, lengths = gram[-1, :-1], diagonal(gram)
+    is_free = (lengths > 0) & np.where(downhill < 0, state.point > problem.lower, state.point < problem.upper)
+    return np.max(np.where(is_free, downhill * downhill / lengths, 0)) / (state.cost + 1e-18 * problem.size + 1e-300)
+
+
+def minimize(problem: Problem, start: Value, damping: Value) -> State:
     """The whole iteration as one loop, to be compiled."""
     with np.errstate(all="ignore"), only_natively():
-        return while_loop(lambda state: state.status == RUNNING, lambda s: advance(s, problem, NORMAL), begin(start))
+        return while_loop(
+            lambda state: state.status == RUNNING, lambda s: advance(s, problem, NORMAL), begin(start, damping)
+        )
 
 
 def iterate(problem: Problem, start: np.ndarray, algebra: Algebra, **options: Any) -> Iterator[State]:

@@ -84,7 +84,7 @@ def finish(
 
 
 def _bands_of(lines: Sequence[Line]) -> list[list[int]]:
-    """The positions of overlapping lines of one shape. Each one's tail or wings could stand in for its neighbour's area."""
+    """The positions of overlapping lines of one shape. One's tail could stand in for its neighbour's area."""
     groups = [group for group in groups_of(lines) if len({line.shape for line in group}) == 1 < len(group)]
     return [[lines.index(line) for line in group] for group in groups if group[0].shape.extras]
 

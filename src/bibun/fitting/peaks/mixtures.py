@@ -173,7 +173,7 @@ class Window:
         return float(squares + costs[best]), best
 
     def supplest(self, mixture: Mixture) -> int:
-        """The least stiffness that the data do not rule out. It was chosen from them, and errors must allow for that."""
+        """The least stiffness that the data do not rule out. Errors must allow for its being their choice."""
         costs = self.prices - self.shrinkage @ np.square(mixture.projection)
         return int(np.flatnonzero(costs <= costs.min() + _RULED_OUT)[-1])
 

@@ -61,6 +61,9 @@ class PeakModel:
             raise ValueError("a result that was loaded does not have the steps of its fit; fit again to animate it.")
         return self.steps()
 
+    def interval(self, *_: Any) -> Any:
+        raise ValueError("peaks have no profile intervals; use each peak's stderr, or fit their sum with bb.fit.")
+
 
 def measures(shapes: Sequence[Shape], places: Sequence[Any], point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each peak's `MEASURES`, and their derivatives in all the values."""

@@ -1,0 +1,96 @@
+"""Decides which claims of convergence to doubt, probes those, and goes on from any lower point."""
+
+from typing import Any
+
+import numpy as np
+
+from bibun.fitting import driver, probing, solver
+from bibun.fitting.blocks import by_blocks
+from bibun.fitting.likelihoods import POISSON
+from bibun.fitting.tasks import COST, MISLED, PULL, STATUS, STEPS, Solution, Task
+
+PROBED_ROWS = 8
+_MOST_PULL = 1e-6
+
+
+def doubts(task: Task, solution: Solution) -> Any:
+    """Probing costs more than a fit, so it is for a solution with a gradient left, on a bound, with a parameter that is
+    undetermined, or whose neighbouring residuals are alike."""
+    outcome = solution.outcome
+    found = _is_missed(task, solution) | (outcome.T[PULL] > _MOST_PULL)
+    if task.bounds is not task.model.unbounded:
+        found |= ((outcome[..., None, :COST] == task.bounds) & (task.bounds[0] < task.bounds[1])).any(axis=(-2, -1))
+    return found if solution.blind is None else found | solution.blind.any(axis=(-2, -1))
+
+
+def verified(task: Task, solution: Solution) -> Solution:
+    doubted = doubts(task, solution)
+    if task.y.ndim == 1:
+        is_doubted = (doubted or task.model.branches) and solution.outcome[STATUS] == solver.CONVERGED
+        return _probed(task, solution) if is_doubted else solution
+    blind, is_misleading = solution.blind, False
+    for tried, at in enumerate(worst_first(solution, doubted)):
+        if tried == PROBED_ROWS and not is_misleading:  # The rows share a model, and it is only an imperfect one.
+            break
+        row = Solution(solution.outcome[at], solution.inverse[at], solution.curve[at])
+        if (better := _probed(task.row(at), row)) is not row:
+            is_misleading, blind = True, np.zeros_like(solution.inverse) if blind is None else blind
+            solution.outcome[at], solution.inverse[at], solution.curve[at] = better[:3]
+            blind[at] = 0 if better.blind is None else better.blind
+    return solution._replace(blind=blind)
+
+
+def worst_first(solution: Solution, doubted: np.ndarray) -> list[int]:
+    rows = np.flatnonzero(doubted & (solution.outcome[:, STATUS] == solver.CONVERGED))
+    return rows[np.argsort(-solution.outcome[rows, COST], kind="stable")].tolist()
+
+
+def sizes_of(point: np.ndarray, start: np.ndarray) -> np.ndarray:
+    sizes = np.maximum(np.abs(point), np.abs(start))
+    return np.where(sizes > 0, sizes, 1)
+
+
+def _is_missed(task: Task, solution: Solution) -> Any:
+    def has_structure(y: np.ndarray, curve: np.ndarray, weight: np.ndarray) -> Any:
+        is_counted = task.model.likelihood is POISSON
+        return probing.has_structure((y - curve) * (weight / np.sqrt(np.abs(curve) + 1) if is_counted else weight))
+
+    arrays = task.y, solution.curve, task.weight
+    return by_blocks(has_structure, *arrays) if task.y.ndim == 2 else has_structure(*arrays)
+
+
+def _probed(task: Task, solution: Solution) -> Solution:
+    model, cost, points = task.model, task.cost, task.points
+    # Data that are all 0 have no size of their own, and then the cost at the start gives one.
+    rounding = 1e-20 * (task.size or cost(task.settings[model.free]))
+    for attempt in range(5):
+        point = solution.outcome[:COST]
+        variance = solution.outcome[COST] / max(points - len(point), 1)
+        sizes, margin = sizes_of(point, task.settings[model.free]), 0.3 * variance + rounding
+        lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
+        if lower is None and not attempt and _is_missed(task, solution):  # A long step may have left the right valley.
+            cautious = _restarted(task._replace(damping=solver.CAUTIOUS_DAMPING), task.settings[model.free])
+            lower = cautious if cost(cautious) < solution.outcome[COST] - margin else None
+        # Nothing shows whether a model that is not differentiated branches, so there the residuals decide.
+        may_jump = _is_missed(task, solution) if model.obstacle else model.branches
+        if lower is None and (may_jump or solution.outcome[PULL] > _MOST_PULL):  # Each jump may hide a minimum.
+            starts = probing.around(point, sizes, task.bounds, 60 if model.compiles else 3)
+            ends = [_restarted(task, start) for start in starts]
+            lower = min([probing.descend(cost, point, sizes, task.bounds, margin), *ends], key=cost)
+            lower = lower if cost(lower) < cost(point) - margin else None
+        if lower is None or solution.outcome[STATUS] != solver.CONVERGED:
+            return solution
+        if attempt:  # The derivatives have led astray twice.
+            lower = probing.descend(cost, lower, sizes, task.bounds, margin)
+        steps = solution.outcome[STEPS]
+        solution = driver.solve(task.starting(lower))
+        solution.outcome[STEPS] += steps
+    solution.outcome[STATUS] = MISLED
+    return solution
+
+
+def _restarted(task: Task, start: np.ndarray) -> np.ndarray:
+    try:
+        return driver.solve(task.starting(start)).outcome[:COST]
+    except (ArithmeticError, ValueError):  # It may be outside the model's domain.
+        return start
