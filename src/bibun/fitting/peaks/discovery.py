@@ -159,9 +159,8 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
     lines = _seeds(spectrum, shape, has_dips)
     if lines and len(spectrum.noise.correlation) > 1:
         # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
-        top = max(lines, key=lambda line: abs(line.height)).within(0.5)
         y = spectrum.y[spectrum.kept] if spectrum.whole is None else spectrum.whole
-        ripples = min(6 * at_scale(y, max((top.stop - top.start) // 2, 4)), 200 * at_scale(y, 2))
+        ripples = min(6 * at_scale(y, _points_across(spectrum.y, lines) // 2), 200 * at_scale(y, 2))
         spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), least(y), FLOOR)
         spectrum.learn(None)
         lines = _seeds(spectrum, shape, has_dips)
@@ -208,6 +207,13 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
             if line in mixture.lines and len(mixture.lines) > 1:
                 mixture = min(mixture, search.move(mixture, [line], []), key=search.score)
     return search, mixture
+
+
+def _points_across(y: np.ndarray, lines: Sequence[Line]) -> int:
+    """The width of the tallest band. A seed's own is measured from the nearest valley, which in a doublet is high up."""
+    top = max(lines, key=lambda line: abs(line.height))
+    near, own = y[top.within(4)] * np.sign(top.height), top.within(0.5)
+    return max(own.stop - own.start, int(np.sum(2 * near > near.min() + near.max())))
 
 
 def _are_like_spikes(window: Window, lines: Sequence[Line]) -> bool:
