@@ -5,7 +5,18 @@ from bibun.backends.numpy import NumpyExecutable
 from bibun.tape.tape import subtapes
 
 MAY_CALL_BACK = {
-    *("argsort", "correlate", "binary_exponent", "ldexp", "logaddexp2", "gcd", "lcm", "spacing", "zeta"),
+    *(
+        "argsort",
+        "argpartition",
+        "correlate",
+        "binary_exponent",
+        "ldexp",
+        "logaddexp2",
+        "gcd",
+        "lcm",
+        "spacing",
+        "zeta",
+    ),
     *("cofactors", "completion", "eig", "of_full_rank", "pinv", "qr", "svd"),
 }
 """The primitives with no kernel. `contract` has none for booleans, nor has any for half precision."""

@@ -37,7 +37,7 @@ _HOMES = {
     "viz": ["draw", "formula"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "distributed", "dezero", "scipy"]
+_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "distributed", "dezero", "polynomial", "scipy"]
 # What someone who comes from PyTorch or JAX looks for here.
 _INSTEAD = {
     "manual_seed": "bb.seed",
@@ -68,6 +68,8 @@ def _upload(data: Any) -> Any:
 
 _devices.uploaders["cuda"] = _upload
 _registry.LOADERS["scipy"] = lambda name: getattr(importlib.import_module("bibun.scipy"), name, None)
+_registry.LOADERS["numpy"] = lambda name: name == "polynomial" and importlib.import_module("bibun.polynomial")
+_registry.LOADERS["einops"] = lambda name: importlib.import_module("bibun.einops")
 
 
 def __getattr__(name: str) -> Any:

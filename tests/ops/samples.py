@@ -30,6 +30,7 @@ NAMES = {
     "np": np,
     "la": np.linalg,
     "fft": np.fft,
+    "emath": np.emath,
     "special": scipy.special,
     "sliding_window_view": sliding_window_view,
     "assigned": assigned,
@@ -51,7 +52,7 @@ BINARY = """add subtract multiply divide floor_divide remainder fmod divmod maxi
 ON_INTEGERS = "bitwise_and bitwise_or bitwise_xor left_shift right_shift gcd lcm floor_divide remainder power divide"
 SPECIAL = "erf erfc erfcx erfinv expit logit log_expit gamma gammaln psi ndtr ndtri log_ndtr"
 REDUCTIONS = "sum prod mean var std max min amax amin ptp median average any all count_nonzero"
-NAN_REDUCTIONS = "nansum nanprod nanmean nanvar nanstd nanmax nanmin"
+NAN_REDUCTIONS = "nansum nanprod nanmean nanvar nanstd nanmax nanmin nanmedian nanargmax nanargmin"
 
 LINES = r"""
 np.arccosh(1 + P), np.spacing(n), np.invert(n), np.bitwise_count(n), np.ldexp(A, j), np.exp(E), np.add(E, u)
@@ -194,6 +195,19 @@ np.angle(A + 0.3j), np.angle(v, True), np.sort_complex(v), np.abs(np.exp(1j * A)
 fft.fft(A), fft.ifft(A, 4, 0, "ortho"), fft.rfft(A, 6), fft.irfft(A), fft.irfft(A, 5, 0, "forward"), fft.hfft(v)
 fft.ihfft(v), fft.fft2(T), fft.ifft2(A, (4, 2)), fft.rfft2(A), fft.irfft2(A), fft.fftshift(A), fft.ifftshift(A, 1)
 fft.fftn(T, axes=(0, 2)), fft.ifftn(A), fft.rfftn(T, (2, 4), (2, 0)), fft.irfftn(T, norm="ortho"), fft.fft(s[None])
+np.partition(A, 2), np.argpartition(A, (0, 2), 0), np.partition(T, -3, None), np.lexsort((v, np.round(w)))
+np.lexsort(A)
+np.nanquantile(np.where(grid, np.nan, A), cp[:, 0], 1), np.nanpercentile(np.where(grid, np.nan, A), 30)
+np.nanmedian(T, 1)
+np.isin(A, A[0]), np.isin(T[0], T, invert=True), np.isin(i, [0, 5]), np.unravel_index(n, (2, 5)), np.ix_(i, [1, 0])
+np.unravel_index(np.argmax(A), A.shape, "F"), np.ravel_multi_index((j, n), (2, 10)), A[np.ix_(j[:, 0], i)]
+np.histogram(A, 4, (-1, 1), weights=P), np.histogram(v, knots), np.histogram(A, 3, density=True)
+np.histogram_bin_edges(n)
+np.histogram2d(v, w, 2, weights=vp), np.histogramdd(B, (1, 2, knots), [(-1, 1)] * 3, density=True), np.histogram(s, 3)
+np.polyadd(u, v), np.polysub(v, s), np.polymul(u, v), np.polydiv(v, np.append(1.0, u)), np.polydiv(u, v), np.poly(u)
+np.roots(v + 1j * w), np.poly(Q + 1j * shift), emath.sqrt(A - 1), emath.log(v - 1), emath.arcsin(u + 2)
+emath.power(s - 1, p)
+emath.log2(-vp), emath.log10(-p), emath.logn(2, -vp), emath.arccos(u - 2), emath.arctanh(u + 2)
 la.eigvals(Q + 1j * shift), la.eig(R + 1j * Q)
 np.piecewise(u, [mask], [np.sin, 2]), np.piecewise(A, [grid, ~grid], [lambda x: x - x.mean(), np.exp])
 """
@@ -202,6 +216,9 @@ np.piecewise(u, [mask], [np.sin, 2]), np.piecewise(A, [grid, ~grid], [lambda x: 
 EAGER_LINES = r"""
 A[A > 0], np.nonzero(np.round(A)), np.flatnonzero(np.round(A)), np.argwhere(np.round(A)), np.where(np.round(v))
 assigned(A, A > 0, 2 * A[A > 0]), np.repeat(u, n), np.round(v).nonzero(), A.compress(u > 0, 0)
+np.unique(A), np.unique(np.round(A), True, True, True, 1), np.unique_all(v), np.unique_counts(i)
+np.unique_inverse(u), np.sort(np.unique_values(v)), np.histogram(A, "sturges")[0], np.roots(v), np.poly(Q)
+emath.sqrt(P)
 la.eig(R), la.eigvals(Q + Q.T), np.real_if_close(A + 0j), np.real_if_close(A + 1j)
 """
 

@@ -15,7 +15,7 @@ import bibun as bb
 
 def takes_complex(expression):
     sample = Sample(expression)
-    if not sample.floats or "special." in expression:
+    if not sample.floats or "special." in expression or "histogramdd" in expression:
         return False
     with warnings.catch_warnings(action="error"):
         try:

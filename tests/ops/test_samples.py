@@ -60,7 +60,7 @@ def difference(function, point, direction):
 
 
 def test_every_registered_function_has_a_sample():
-    names = re.findall(r"\b(?:np|la|fft|special)\.\w+|sliding_window_view", " ".join(SAMPLES + EAGER_SAMPLES))
+    names = re.findall(r"\b(?:np|la|fft|emath|special)\.\w+|sliding_window_view", " ".join(SAMPLES + EAGER_SAMPLES))
     sampled = {eval(name, dict(NAMES)) for name in names} - {np.nan, np.inf}
     assert FUNCTIONS.keys() - sampled == set()
     assert UFUNCS.keys() - {function.__name__ for function in sampled if isinstance(function, np.ufunc)} == set()

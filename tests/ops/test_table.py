@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "numpy.md"
 TABLE = re.compile(r"(?<=\| Family \| Functions \|\n\|---\|---\|\n)(\|.*\n)*")
 FAMILIES = {
     "Ufuncs": ["slopes", "cones", "elementwise", "complex_parts", "ufuncs"],
-    "Other elementwise": ["selection"],
+    "Other elementwise": ["selection", "emath"],
     "`scipy.special`": ["special"],
     "Reductions and scans": ["reductions", "statistics"],
     "Order": ["ordering"],
@@ -26,12 +26,17 @@ FAMILIES = {
     "Linear algebra": ["linalg"],
     "Fourier transforms": ["fft"],
     "Signals": ["signals"],
+    "Polynomials": ["polynomials"],
+    "Sets and histograms": ["sets"],
     "Questions": ["queries"],
 }
 
 
 def name_of(function):
-    return "".join(f"{name}." for name in ("linalg", "fft") if name in function.__module__) + function.__name__
+    return (
+        "".join(f"{name}." for name in ("linalg", "fft", "emath") if name in function.__module__.replace("scim", "em"))
+        + function.__name__
+    )
 
 
 def table():

@@ -9,8 +9,9 @@ from bibun.dialect.table import Function, innermost_in, register, register_repla
 from bibun.ops import shaping
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import get_item
+from bibun.ops.functions.polynomials import Poly1d
 from bibun.ops.operands import array_operand, operand
-from bibun.ops.primitive import Wrapper
+from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS, unsupported
 from bibun.ops.shaping import as_dtype, broadcast, cast
 from bibun.ops.views import view
@@ -22,6 +23,7 @@ _GIVE_BOOLS = (np.allclose, np.array_equal, np.array_equiv)
 _TAKE_SEQUENCES = (
     *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block),
     *(np.select, np.piecewise, np.choose, np.linalg.multi_dot),
+    *(np.lexsort, np.ravel_multi_index, np.histogram, np.histogram2d, np.histogramdd),
 )
 """To these a list is several arrays, which need not have one shape."""
 
@@ -92,14 +94,21 @@ def _item(array: Any, key: Any) -> Any:
 def _joined(joiner: Any, key: Any) -> Any:
     """`np.r_[...]` and `np.c_[...]`. Their slices are ranges, which NumPy works out."""
     items = key if isinstance(key, tuple) else (key,)
-    if (joiner is not np.r_ and joiner is not np.c_) or any(isinstance(item, str) for item in items):
-        raise unsupported("np.r_ or np.c_ with a directive")
+    directive, items = (items[0], items[1:]) if isinstance(items[0], str) else ("", items)
+    if joiner.matrix or directive in ("r", "c"):
+        raise unsupported("np.r_ or np.c_ for an np.matrix")
+    settings = [int(each) for each in directive.split(",") if directive]
+    axis, least, last = settings + [joiner.axis, joiner.ndmin, joiner.trans1d][len(settings) :]
     parts = [np.r_[item] if isinstance(item, slice) else operand(item) for item in items]
     dtype = np.result_type(*parts)
-    parts = [np.atleast_1d(as_dtype(part, dtype)) for part in parts]
-    if joiner is np.r_:
-        return np.concatenate(parts)
-    return np.concatenate([part[:, None] if part.ndim == 1 else part for part in parts], -1)
+
+    def raised(part: Value) -> Value:
+        """With enough axes, among which its own start at `last`, or end there if that is negative."""
+        extra = max(least - part.ndim, 0)
+        before = min(last if last >= 0 else last + extra + 1, extra)
+        return part.reshape((1,) * before + part.shape + (1,) * (extra - before))
+
+    return np.concatenate([raised(as_dtype(part, dtype)) for part in parts], axis)
 
 
 def _ufuncs() -> Iterator[np.ufunc]:
@@ -124,5 +133,6 @@ register(np.ndarray.take, _lifting_first(np.take))
 
 for _kind in {np.dtype(code).type for code in "?efdFDbhilqBHILQ"}:
     register(_kind, _scalar_type(_kind))
+register(np.poly1d, Poly1d)
 register(np.isscalar, lambda element: isinstance(element, Wrapper) and element.is_scalar)
 register_replacement(np.fromiter, _fromiter)

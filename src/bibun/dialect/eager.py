@@ -169,6 +169,7 @@ class _Answer:
 def _function(function: FunctionType) -> FunctionType:
     code = function.__code__
     if (key := id(code)) not in _codes:
+        library_row(function)  # Its library may have a counterpart to load.
         _codes[key] = weakref.ref(code, functools.partial(_codes.pop, key)), _instrumented(function)
     if (new := _codes[key][1]) is None:
         return function

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.ops import elementwise
+from bibun.ops import elementwise, namespace
 from bibun.ops.complex_parts import conj
 from bibun.ops.functions import shapes
 from bibun.ops.functions.calls import call_function
@@ -162,6 +162,10 @@ class Array(Mutable):
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: Any) -> Any:
         return call_function(function, self, args, kwargs)
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        np.zeros(()).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return namespace
+
     __getitem__ = get_item
     __setitem__ = set_item
     __hash__ = object.__hash__
@@ -194,6 +198,7 @@ class Array(Mutable):
     dot, trace, choose, astype = map(_method, (np.dot, np.trace, np.choose, np.astype))
     T, mT = (property(_method(each)) for each in (np.transpose, np.matrix_transpose))
     real, imag = _component(np.real), _component(np.imag)
+    argpartition = _method(np.argpartition)
     flat = property(Flat)
 
     def conjugate(self) -> Any:
@@ -223,6 +228,9 @@ class Array(Mutable):
 
     def sort(self, axis: int = -1, kind: Any = None, *, stable: bool | None = None) -> None:
         self[...] = np.sort(self, axis)
+
+    def partition(self, kth: Any, axis: int = -1) -> None:
+        self[...] = np.partition(self, kth, axis)
 
     def item(self) -> Any:
         """The only element, as a Python number."""

@@ -171,6 +171,12 @@ def _sigmoid(x: Any) -> Any:
     return np.exp(np.minimum(x, zero)) / (one + np.exp(-abs(x)))
 
 
+def _relu(x: Any) -> Any:
+    if (y := np.maximum(x, 0)).dtype.kind == "c":
+        raise TypeError(f"relu takes real numbers, but got {y.dtype}; apply it to the .real and the .imag.")
+    return y
+
+
 @functools.cache
 def _zero_and_one(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """NumPy takes as long to convert a Python number as to go through hundreds of elements."""
@@ -204,9 +210,7 @@ stop_gradient = KeepsDtype(np.array, [None], "stop_gradient")
 sigmoid: Elementwise = Elementwise(_sigmoid, [lambda x, y: y * (1 - y)], "sigmoid")
 binary_exponent = BinaryExponent(lambda x: np.frexp(x)[1], [None], "binary_exponent")
 is_not_minus_zero = Predicate(lambda x: (x != 0) | ~np.signbit(real_part(x)), [None], "is_not_minus_zero")
-relu = KeepsDtype(
-    lambda x: np.maximum(x, 0), [Gate(lambda g, x, y: where(y <= 0, 0, g), lambda x, y: ~(y <= 0))], "relu"
-)
+relu = KeepsDtype(_relu, [Gate(lambda g, x, y: where(y <= 0, 0, g), lambda x, y: ~(y <= 0))], "relu")
 
 
 def _is_below_normal(x: Value) -> Value:

@@ -120,7 +120,7 @@ class Slogdet(Lapack):
     def vjp(self, gradients: Sequence[Value], wanted: Any, operands: Sequence[Value], result: Any) -> list[Value]:
         (to_sign, to_rate), (a,) = gradients, operands
         if to_sign is not None and is_complex(a):
-            to_rate = 1j * (to_sign * result[0]).imag + (0 if to_rate is None else to_rate)
+            to_rate = (to_sign * result[0]).imag * 1j + (0 if to_rate is None else to_rate)
         return [None if to_rate is None else to_rate[..., None, None] * inverse(a).mT]
 
 

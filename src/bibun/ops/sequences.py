@@ -1,6 +1,6 @@
 """Primitives that run along one axis: the running sum, the sorting order and long correlations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,22 @@ class Argsort(Primitive):
         return None
 
     def batch(self, batched: Any, x: Value, axis: int, kind: Any) -> Value:
-        return argsort(x, axis=axis + 1, kind=kind)
+        return self(x, axis=axis + 1, kind=kind)
+
+
+class Argpartition(Argsort):
+    """NumPy leaves the order within the parts open, and `partition` may settle it otherwise than `argpartition`."""
+
+    name = "argpartition"
+
+    def evaluate(self, x: Value, axis: int, kind: tuple[Callable[..., Any], tuple[int, ...]]) -> Value:
+        """`kind` is the one of those two to follow, and the places that it puts right."""
+        function, places = kind
+        found = function(x, places[0] if len(places) == 1 else places, axis)
+        if function is np.partition:
+            ranks = np.argsort(np.argsort(found, axis, stable=True), axis)
+            found = np.take_along_axis(np.argsort(x, axis, stable=True), ranks, axis)
+        return found.astype(INDEX, copy=False)
 
 
 class Correlate(Primitive):
@@ -95,4 +110,4 @@ def margins(length: int, mode: str) -> tuple[int, int]:
     return {"valid": (0, 0), "same": (length // 2, (length - 1) // 2), "full": (length - 1, length - 1)}[mode]
 
 
-cumsum, argsort, correlate = Cumsum(), Argsort(), Correlate()
+cumsum, argsort, argpartition, correlate = Cumsum(), Argsort(), Argpartition(), Correlate()

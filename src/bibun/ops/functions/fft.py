@@ -75,7 +75,7 @@ def irfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None)
     return laid_out_by(fourier.irfft(x, axis=axis, power=power_of(norm, inverse=True), length=n), alike, a)
 
 
-def opposite(norm: str | None) -> str:
+def opposite(norm: str | None) -> Any:
     """The norm under which the transform in the other direction divides by as much."""
     return {0.0: "forward", 0.5: "ortho", 1.0: "backward"}[power_of(norm)]
 

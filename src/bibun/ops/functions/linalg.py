@@ -12,11 +12,11 @@ from bibun.ops import factorings
 from bibun.ops.complex_parts import adjoint, real_counterpart, real_part, squared_size
 from bibun.ops.cones import cone_root
 from bibun.ops.elementwise import absolute, where
+from bibun.ops.functions.queries import is_known_true
 from bibun.ops.functions.reductions import axes_of, max_, merged_first
 from bibun.ops.layouts import laid_out_by, on_corners
 from bibun.ops.operands import inexact_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
-from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, row_major, spread_to
 from bibun.ops.slopes import Elementwise
@@ -157,7 +157,7 @@ def eigvalsh(a: Value, UPLO: str = "L") -> Value:
 def eig(a: Value) -> EigResult:
     a = _matrices(a, "eig", square=True)
     values, vectors = factorings.eig(a)
-    if a.dtype.kind == "f" and _gives_real_eigenvalues() and _is_known_real(values):
+    if a.dtype.kind == "f" and _gives_real_eigenvalues() and is_known_true(values.imag == 0):
         return EigResult(real_part(values).copy(), real_part(vectors).copy())
     return EigResult(values, vectors)
 
@@ -171,15 +171,6 @@ def eigvals(a: Value) -> Value:
 def _gives_real_eigenvalues() -> bool:
     """Whether this NumPy drops imaginary parts that are all zero."""
     return np.linalg.eigvals(np.ones((1, 1))).dtype.kind == "f"
-
-
-def _is_known_real(values: Value) -> bool:
-    """`compile` finds out with a cut. Nothing can under `vmap` or in a traced body, whose dtypes are fixed."""
-    is_real = np.all(without_derivatives(values).imag == 0)
-    if isinstance(is_real, Wrapper):
-        observer = getattr(running_trace(), "observer", None)
-        return is_real.level < 0 and observer is not None and observer.can_cut() and bool(is_real)
-    return bool(is_real)
 
 
 @implements(np.linalg.qr)

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.operands import array_operand, contents
+from bibun.ops.operands import array_operand, contents, operand
 from bibun.ops.primitive import Value, Wrapper, is_complex, zeros
-from bibun.ops.registry import implements
+from bibun.ops.recording import running_trace
+from bibun.ops.registry import implements, unsupported
 
 
 def _stand_in(x: Any) -> Any:
@@ -41,6 +42,28 @@ def iscomplex(x: Value) -> Value:
 @implements(np.isreal)
 def isreal(x: Value) -> Value:
     return ~iscomplex(x)
+
+
+def is_known_true(everywhere: Value) -> bool:
+    """For a result that is real where it can be, and otherwise complex.
+
+    `compile` finds out with a cut. Nothing can under `vmap` or in a traced body, whose dtypes are fixed.
+    """
+    answer = np.all(everywhere)
+    if not isinstance(answer, Wrapper):
+        return bool(answer)
+    return _can_cut([answer]) and bool(answer)
+
+
+def leave_to_numpy(name: str, *operands: Any) -> None:
+    """For a function whose shape NumPy takes from the data: have `compile` call that at a cut, if it can."""
+    if _can_cut([x for x in map(operand, operands) if isinstance(x, Wrapper)]):
+        raise unsupported(f"{name} of traced arrays")
+
+
+def _can_cut(values: list[Wrapper]) -> bool:
+    observer = getattr(running_trace(), "observer", None)
+    return bool(values) and all(x.level < 0 for x in values) and observer is not None and observer.can_cut()
 
 
 def _verdict(everywhere: Value) -> Any:

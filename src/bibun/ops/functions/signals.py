@@ -1,4 +1,4 @@
-"""Differences, integrals, interpolation, convolution and polynomials."""
+"""Differences, integrals, interpolation and convolution."""
 
 import operator
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from bibun.ops.complex_parts import conj
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.functions.taking import take
 from bibun.ops.layouts import alike, laid_out_by
-from bibun.ops.operands import array_operand, float_operand, inexact_operand, operand
-from bibun.ops.primitive import Value, Wrapper, zeros
+from bibun.ops.operands import array_operand, inexact_operand, operand
+from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
 from bibun.ops.windows import slice_along
@@ -195,44 +195,3 @@ def _sliding_products(a: Value, v: Value, mode: str) -> Value:
 def convolve(a: Any, v: Any, mode: str = "full") -> Value:
     a, v = _signals(a, v, mode)
     return _sliding_products(v, a[::-1], mode) if len(v) > len(a) else _sliding_products(a, v[::-1], mode)
-
-
-@implements(np.polyval)
-def polyval(p: Any, x: Any) -> Value:
-    p, x = array_operand(p), array_operand(x)
-    if not len(p):
-        return np.zeros_like(x)
-    result = zeros(x)
-    for coefficient in p:
-        result = result * x + coefficient
-    return result
-
-
-@implements(np.polyder)
-def polyder(p: Value, m: int = 1) -> Value:
-    if m < 0:
-        raise ValueError(f"np.polyder needs an order that is not negative, but got {m}.")
-    for _ in range(m):
-        p = p[:-1] * np.arange(len(p) - 1, 0, -1)
-    return p
-
-
-@implements(np.polyint)
-def polyint(p: Value, m: int = 1, k: Any = None) -> Value:
-    constants = np.atleast_1d(array_operand(0.0 if k is None else k))
-    if m < 0 or 1 != len(constants) < m:
-        raise ValueError(f"np.polyint needs m >= 0 and one constant or m of them, but got {m} and {len(constants)}.")
-    for order in range(m):
-        p = np.append(p / np.arange(len(p), 0, -1), constants[order % len(constants)])
-    return p
-
-
-@implements(np.polyfit)
-def polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Value:
-    x, y = inexact_operand(x), inexact_operand(y)
-    powers = np.vander(x, deg + 1)
-    if w is not None:
-        w = float_operand(w)
-        powers, y = powers * w[:, None], (y.T * w).T
-    scales = np.linalg.norm(powers, axis=0)
-    return (np.linalg.lstsq(powers / scales, y, len(x) * np.finfo(x.dtype).eps)[0].T / scales).T

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from bibun.ops.elementwise import where
 from bibun.ops.functions.indexing import get_item, set_item, written
-from bibun.ops.gathering import INDEX
+from bibun.ops.gathering import INDEX, check_index
 from bibun.ops.layouts import by_columns_or_rows, laid_out_by
 from bibun.ops.operands import array_operand, contents, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
@@ -87,6 +87,41 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Value:
 
 def _constant_places(places: Any, name: str) -> Any:
     return contents(places, name, "Give the positions as Python integers.") if isinstance(places, Wrapper) else places
+
+
+@implements(np.ix_)
+def ix_(*args: Any) -> tuple[Value, ...]:
+    vectors = [np.flatnonzero(x) if x.dtype.kind == "b" else x for x in map(array_operand, args)]
+    if any(x.ndim != 1 for x in vectors):
+        raise ValueError(f"np.ix_ takes vectors, but got shapes {[x.shape for x in vectors]}.")
+    return tuple(x.reshape([len(x) if own == at else 1 for own in range(len(args))]) for at, x in enumerate(vectors))
+
+
+def _places(index: Any, size: int) -> Value:
+    if (index := without_derivatives(index)).dtype.kind not in "iub":
+        raise TypeError(f"indices must be integers, but their dtype is {index.dtype}.")
+    message = "index {index} is out of bounds for size {size}."
+    return check_index(as_dtype(index, INDEX), size=size, wrap=False, message=message, error=ValueError)
+
+
+def _steps(shape: Any, order: str) -> list[tuple[int, int]]:
+    """The length and the stride of each axis."""
+    if order not in ("C", "F"):
+        raise ValueError(f"the order is 'C' or 'F', not {order!r}.")
+    shape = tuple(shape) if np.iterable(shape) else (shape,)
+    return [(n, math.prod(shape[axis + 1 :] if order == "C" else shape[:axis])) for axis, n in enumerate(shape)]
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Value, ...]:
+    steps = _steps(shape, order)
+    places = _places(indices, math.prod(n for n, _ in steps))
+    return tuple(places // stride % n for n, stride in steps)
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, *, order: str = "C") -> Value:
+    return sum(_places(index, n) * stride for index, (n, stride) in zip(multi_index, _steps(dims, order), strict=True))
 
 
 @implements(np.diagonal)

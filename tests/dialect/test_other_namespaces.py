@@ -1,0 +1,65 @@
+"""einops, `np.r_`'s directives, `np.poly1d`, and functions whose shapes NumPy takes from the data."""
+
+import numpy as np
+import pytest
+from ops.runners import assert_same
+
+import bibun as bb
+
+X, V = np.random.default_rng(0).uniform(0.1, 0.9, (2, 4, 6))
+WAYS = pytest.mark.parametrize("wrap", [lambda f: f, bb.compile])
+
+
+def assert_follows(function, wrap):
+    found, slopes = wrap(lambda x: bb.jvp(function, (x,), (V,)))(X)
+    assert_same(found, function(X))
+    for slope, ahead, behind in zip(slopes, function(X + 1e-6 * V), function(X - 1e-6 * V), strict=True):
+        np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, 1e-6, 1e-7)
+
+
+@WAYS
+@pytest.mark.parametrize("module", ["einops", "einops.array_api"])
+def test_einops(module, wrap):
+    einops = pytest.importorskip(module)
+
+    def results(x):
+        moved = einops.rearrange([x, x * x], "k (a b) c -> b (c a k)", a=2)
+        return [moved, einops.reduce(x, "a (b c) -> a b", "max", c=2), einops.pack([x, x[:, 0]], "a *")[0]]
+
+    assert_follows(results, wrap)
+
+
+def test_the_namespace_keeps_derivatives():
+    x = bb.Variable(X)
+    xp = x.__array_namespace__()
+    assert xp.asarray(x) is x
+    xp.sum(xp.asarray(x, dtype=xp.float32) * xp.asarray([2])).backward()
+    assert np.all(x.grad.data == 2)
+    with pytest.raises(ValueError, match="1999"):
+        x.__array_namespace__(api_version="1999.12")
+
+
+@WAYS
+def test_directives_and_poly1d(wrap):
+    def results(x):
+        fitted = np.poly1d(np.polyfit(x[0], x[1], 2))
+        joined = [np.r_["0,2", x[0], x[1]], np.r_["1,2,0", x[0], x[1]], np.r_["-1", x, x], np.r_["0,3,1", x[0], x[1]]]
+        return [
+            *joined,
+            np.c_[x.T, x[0]],
+            np.c_[x[0, 0], 1],
+            fitted(x),
+            fitted.deriv().integ(1, 2)(0.5),
+            np.poly1d(V[0])(x),
+        ]
+
+    assert_follows(results, wrap)
+
+
+def test_compiled_data_gets_numpys_shapes():
+    def results(x):
+        return [np.unique(x), np.polymul(x, x), np.polynomial.legendre.legsub(x, x), np.histogram(x, "auto")[0]]
+
+    compiled = bb.compile(results)
+    for x in (np.array([0.0, 1, 1]), np.array([3.0, 2, 1])):
+        assert_same(compiled(x), results(x))
