@@ -210,7 +210,7 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
 
 
 def _points_across(y: np.ndarray, lines: Sequence[Line]) -> int:
-    """The width of the tallest band. A seed's own is measured from the nearest valley, which in a doublet is high up."""
+    """The width of the tallest band. A seed's own is taken from the nearest valley, which is high in a doublet."""
     top = max(lines, key=lambda line: abs(line.height))
     near, own = y[top.within(4)] * np.sign(top.height), top.within(0.5)
     return max(own.stop - own.start, int(np.sum(2 * near > near.min() + near.max())))
