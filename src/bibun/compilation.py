@@ -191,6 +191,8 @@ class Compiled(Transparent):
             tree.changes[what := max(reasons)[1]] += 1
             if tree.changes[what] == _CHANGES_BEFORE_WARNING:
                 remedy = next((text for start, text in _REMEDIES.items() if what.startswith(start)), _GENERAL_REMEDY)
+                if tree.history.failure and what.startswith("the shape"):
+                    remedy = f"Its lengths cannot share code, as {tree.history.failure}. {remedy}"
                 warn(
                     f"{self!r} has been traced {tree.changes[what] + 1} times, because {what} keeps changing. {remedy}"
                 )

@@ -7,7 +7,7 @@ import numpy as np
 from bibun.autodiff import nesting
 from bibun.autodiff.variable import Variable
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
+from bibun.ops.primitive import Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.shaping import as_dtype, cast, derivative_as, row_major, spread_to
 from bibun.ops.views import as_array
 
@@ -46,7 +46,7 @@ def fresh(x: Value, order: Literal["C", "K"] = "C") -> Value:
 
 def fresh_derivative(derivative: Value, like: Value) -> Value:
     """As `fresh`, with zeros for None."""
-    return np.zeros(like.shape, like.dtype) if derivative is None else fresh(derivative)
+    return fresh(zeros(like) if derivative is None else derivative)
 
 
 def fitted(derivative: Value, like: Value) -> Value:

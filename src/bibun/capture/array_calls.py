@@ -20,7 +20,10 @@ from bibun.capture.values import (
     stands_for_numpy,
 )
 from bibun.dialect.table import wrappers_in
+from bibun.ops.functions.calls import call_function
 from bibun.ops.primitive import Wrapper
+from bibun.ops.registry import FUNCTIONS
+from bibun.ops.sizes import Size, sizes_in
 from bibun.tape.tracing import Traced
 
 _NUMPY_PACKAGES = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib", "numpy.polynomial", "numpy._core", "numpy.dtypes")
@@ -77,6 +80,11 @@ def call_numpy(machine: Follower, function: Any, args: Sequence[Any], kwargs: di
         if type(function) is types.FunctionType and machine.is_worth_following(function, args, kwargs):
             return machine.follow(function, args, kwargs, is_library=False)
         return machine.unknown(function, args, kwargs)
+    if (sizes := sizes_in((given, named))) and function in FUNCTIONS and not wrappers_in([*given, *named.values()]):
+        given = [machine.promoted(x, [sizes[0].traced()]) if type(x) is np.ndarray else x for x in given]
+        return machine.natively(call_function, [function, sizes[0].traced(), given, named])
+    if sizes and dialect.gives_number(function):
+        given = [x.traced() if type(x) is Size else x for x in given]
     if not (arrays := wrappers_in([*given, *named.values()])):
         return machine.natively(row if function is np.fromiter else function, given, named)
     if function.__name__ in _WRITE_FIRST_ARGUMENT or (is_method and function.__name__ == "sort"):

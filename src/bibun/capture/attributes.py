@@ -26,6 +26,7 @@ from bibun.capture.values import (
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
+from bibun.ops.sizes import Size
 
 _GET_ATTRIBUTE_SLOT = 58  # Py_tp_getattro
 _METHOD_DESCRIPTOR = 1 << 17  # Py_TPFLAGS_METHOD_DESCRIPTOR
@@ -68,7 +69,7 @@ class Attributes(Operands):
         return found if found is MISSING or found is None else self.bind(found, value, kind)
 
     def _class_of(self, value: Any) -> type:
-        return type(value.value if type(value) is Symbol else value)
+        return type(value.value if type(value) is Symbol else self.fix(value) if type(value) is Size else value)
 
     def bind(self, found: Any, instance: Any, owner: type) -> Any:
         """Apply the descriptor protocol. `instance` is MISSING for an attribute of the class."""

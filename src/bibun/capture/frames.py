@@ -14,6 +14,7 @@ from bibun.capture.bytecode import NULL, Decoded, Handler
 from bibun.capture.heap import Effect
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.operators import Operators
+from bibun.ops.sizes import NeedsSize
 from bibun.tape.tracing import CompileError
 
 _CONTENTS = "cell_contents"
@@ -161,7 +162,7 @@ class Frame:
     def _unwind(self, error: BaseException) -> bool:
         """Go to the handler for an exception, if there is one. A refusal runs only those that clean up."""
         machine = self.machine
-        is_failure = not self.is_library and isinstance(error, Abort | CompileError)
+        is_failure = not self.is_library and isinstance(error, Abort | CompileError | NeedsSize)
         if machine.unwound[0] is not error:
             machine.unwound = (error, [])
             if machine.handled and not is_failure and not any(each is error for each in machine.handled):
@@ -180,6 +181,7 @@ class Frame:
             self.push_exc_info(None)
             self.position += 1  # Raise it again from inside the handler, as when no clause matches.
             return self._unwind(error)
+        machine.has_caught |= handler.kind == "except" and not self.is_library
         return True
 
     # The stack and local variables.

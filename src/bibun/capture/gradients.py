@@ -10,6 +10,7 @@ from bibun.capture.frames import Abort
 from bibun.capture.inputs import Inputs, read_path
 from bibun.capture.outputs import Outputs
 from bibun.ops.primitive import ArrayType, Primitive, Value
+from bibun.ops.sizes import sizes_in
 from bibun.tape.tracing import refuse
 
 
@@ -79,6 +80,8 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
             owners |= found
     if not results:
         return
+    if heap.shapes:
+        heap.shapes.lengths.fail("a result keeps its graph for a later backward()")
     if isinstance(backward := _trace_backward(heap, results, owners), Barrier):
         for variable in results:  # The forward pass is sound, and may be all that the caller wants.
             _bar(outputs, variable, backward)
@@ -122,5 +125,6 @@ def _visible_leaves(outputs: Outputs, variable: Variable) -> dict[Node, Variable
 
 
 def _bar(outputs: Outputs, variable: Variable, barrier: Barrier) -> None:
-    node = barrier.node(ArrayType(variable.shape, variable.dtype))
-    outputs.lines.append(f"{outputs.build(variable)}._node = {outputs.code.constant(node)}")
+    kind, constant = ArrayType(variable.shape, variable.dtype), outputs.code.constant
+    node = f"{constant(barrier.node)}({outputs.sized(kind)})" if sizes_in(kind) else constant(barrier.node(kind))
+    outputs.lines.append(f"{outputs.build(variable)}._node = {node}")

@@ -8,10 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from bibun.backends.guards import Check, Register, Row, constant, same
+from bibun.ops.sizes import COINCIDENCE
 from bibun.tape.tracing import refuse
 
 _MOST_REPEATED = 32
 """Of the earlier objects that a segment reads again. With no limit, a loop of cuts would take quadratic time."""
+_EXACT_LENGTHS = 2
+"""An axis gets code of its own for each of its first lengths, which is fastest if there are no more."""
+_SHARED_TRACES = 24
 
 
 class Source:
@@ -193,6 +197,24 @@ class History:
     def __init__(self) -> None:
         self._values: dict[Any, Any] = {}
         self._varying: set[Any] = set()
+        self._lengths: dict[Any, dict[int, None]] = {}
+        self.tries = _SHARED_TRACES
+        """How many more traces may be made with sizes. One that fails counts several times."""
+        self.failure = ""
+        """Why the last such trace failed."""
+
+    def changes(self, place: tuple[int, str, int], shape: tuple[int, ...]) -> list[int | None]:
+        """Note a shape. For each axis that keeps varying: by how much it differs from its first length."""
+        found: list[int | None] = []
+        for axis, length in enumerate(shape):
+            seen = self._lengths.setdefault((place, len(shape), axis), {})
+            seen[length] = None
+            found.append(length - next(iter(seen)) if len(seen) > _EXACT_LENGTHS and length > 1 else None)
+        return found
+
+    def note_failure(self, reason: str) -> None:
+        if reason != COINCIDENCE:
+            self.tries, self.failure = self.tries - _SHARED_TRACES // 3, reason
 
     def varies(self, place: tuple[int, str, int], value: Any) -> bool:
         """Note a value, and say whether this place has had another."""

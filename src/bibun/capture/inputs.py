@@ -16,6 +16,7 @@ from bibun.capture.guards import Guards, History, Met, Source
 from bibun.capture.heap import Overlay, place_path
 from bibun.capture.layouts import Joiner, native_type
 from bibun.capture.origins import Origin, origin_of_function
+from bibun.capture.shapes import VaryingShapes
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import SCALARS, SINGLETONS, Symbol, is_constant, is_plain_array, is_users_variable
 from bibun.ops.devices import DeviceArray
@@ -81,6 +82,7 @@ class Inputs(Overlay):
         self.varying: set[int] = set()
         """What this segment takes to vary: a source by its slot, and an array's contents by `~node`."""
         self.is_replaying = False
+        self.shapes, self.may_share = VaryingShapes(), False
 
     # Provenance.
 
@@ -196,7 +198,7 @@ class Inputs(Overlay):
         source.expect(Check.TYPE, kind)
         self._met[kind].keep_apart(source, self.guards)
         if is_plain_array(value) or isinstance(value, DeviceArray):
-            return self.add_array(self.trace.argument(native_type(value)), source)
+            return self.add_array(self.trace.argument(self._type_of_array(source)), source)
         if is_users_variable(value):
             twin = self.share(VariableTwin.blank(value), source)
             self.variables.append(VariableTwin(twin))
@@ -205,6 +207,13 @@ class Inputs(Overlay):
         if isinstance(value, Wrapper):
             refuse(f"{source.path} has escaped from the transform or trace that made it.", "Return it from there.")
         return self.share(value, source)
+
+    def _type_of_array(self, source: Source) -> ArrayType:
+        kind = native_type(source.value)
+        if self.is_replaying or not source.supplied or isinstance(source.value, DeviceArray):
+            return kind
+        changes = self.history.changes(self.guards.place(source.path, source.slot), kind.shape)
+        return self.shapes.of(source, kind, changes) if self.may_share and self.history.tries > 0 else kind
 
     def _varies(self, key: int, path: str, value: Callable[[], Any]) -> bool:
         """A replay must decide as its recording did, whatever has been learnt since."""
@@ -294,7 +303,7 @@ class Inputs(Overlay):
 
     def can_slice(self, array: Any) -> bool:
         unwritten = (each for each in self.arrays if each.twin is array and array.index == each.start)
-        return any(type(each.source.value) is np.ndarray for each in unwritten)
+        return not self.shapes and any(type(each.source.value) is np.ndarray for each in unwritten)
 
     def is_steady(self, node: int) -> bool:
         """Whether guarding the contents of an argument is likely to cost less than a cut."""

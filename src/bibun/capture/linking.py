@@ -14,8 +14,10 @@ from bibun.capture.layouts import Joiner, Layout, overlapping, run_adapted, span
 from bibun.capture.outputs import Outputs
 from bibun.capture.plans import Plan
 from bibun.capture.segments import MISS
+from bibun.capture.shared_plans import SharedPlan
 from bibun.ops.devices import DeviceArray, refuse_mixture
 from bibun.ops.primitive import ArrayType
+from bibun.ops.sizes import sizes_in
 from bibun.tape.rewriting import prune
 from bibun.tape.tape import Node, Tape, argument, is_effectful
 from bibun.tape.tracing import refuse
@@ -68,16 +70,27 @@ class Linker:
         """The segment's `run`, which takes its guard's result."""
         code, outputs, inputs = self.code, self.outputs, self._inputs()
         device = "cuda" if any(each.layout.on_card for each in inputs) else "cpu"
-        plan = None
+        plan, shapes = None, self.heap.shapes
+        if shapes:
+            lengths = shapes.guard(self.heap.guards)
+            code.lines.append(f"unknowns = {code.constant(shapes.lengths.unknowns)}({self._name(lengths)})")
         if self.needed:
             executable = backend(device)
             code.namespace |= {"empty": executable.empty, "array": executable.array_type, "MISS": MISS}
             inputs += self._buffers(device)
             code.lines += [f"{name} = {self._empty(node)}" for name, node in outputs.arrays.items()]
-            plan = known_plan(Plan(self._tape(inputs), [each.layout for each in inputs]))
+            tape, layouts = self._tape(inputs), [each.layout for each in inputs]
             passed = ", ".join([*(each.expression for each in inputs), *outputs.arrays])
-            code.lines.append(f"if execute[0]({passed}) is not None and retry({passed}) is not None: return MISS")
-            code.namespace |= _runners(plan, [each.layout for each in inputs])
+            if shapes:
+                plan = SharedPlan(tape, layouts, shapes.lengths, lengths.value)
+                declines = f"{code.constant(plan.run)}({self._name(lengths)}, {passed}) is not None"
+            else:
+                plan = known_plan(Plan(tape, layouts))
+                declines = f"execute[0]({passed}) is not None and retry({passed}) is not None"
+                code.namespace |= _runners(plan, layouts)
+            code.lines.append(f"if {declines}: return MISS")
+        if shapes.lengths.failure is not None:
+            shapes.lengths.fail(shapes.lengths.failure)
         code.lines += [*outputs.lines, f"return {result}"]
         return code.function("r"), plan
 
@@ -111,12 +124,13 @@ class Linker:
         copyable = source.supplied and not written and not array.laid_out
         kind, on_card = self.nodes[array.start].type, isinstance(real, DeviceArray)
         layout = Layout(kind, None if copyable else strides_of(real), written, copyable, on_card)
-        self.array_types[self.heap.guards.here(source).slot] = (real.shape, real.dtype)
+        if source not in self.heap.shapes:
+            self.array_types[self.heap.guards.here(source).slot] = (real.shape, real.dtype)
         return Input(array.start, self._name(source), layout, array.twin.index if written else None)
 
     def _guard_unused(self, array: ArrayInput) -> None:
         """The back end checks the arrays that it takes. The code may have asked the others for their shapes."""
-        for name in ("shape", "dtype", *["strides"] * array.laid_out):
+        for name in ("dtype", *["shape"] * (array.source not in self.heap.shapes), *["strides"] * array.laid_out):
             source = self.heap.guards.read(getattr, [array.source, name], f"the shape or dtype of {array.source.path}")
             source.expect(Check.EQUAL, source.value)
 
@@ -134,11 +148,14 @@ class Linker:
         used = {operand for index in self.needed for operand in self.nodes[index].operands}
         for name, node, owner in self.outputs.gradients:
             # A gradient that the step does not use itself is what the caller wants from it.
-            factors = factors_of(self.nodes, node) if node in used and device == "cpu" else None
+            factors = (
+                factors_of(self.nodes, node) if node in used and device == "cpu" and not self.heap.shapes else None
+            )
             self.code.lines.append(f"{name} = {owner}._grad")
             if factors is None:
                 kind = self.nodes[node].type
-                self.code.lines.append(f"if type({name}) is not array: {name} = {self._empty(node)}")
+                is_unfit = "True" if sizes_in(kind) else f"type({name}) is not array"
+                self.code.lines.append(f"if {is_unfit}: {name} = {self._empty(node)}")
                 found.append(
                     Input(-1, name, Layout(kind._replace(weak=False), written=True, on_card=device == "cuda"), node)
                 )
@@ -165,7 +182,7 @@ class Linker:
 
     def _empty(self, node: int) -> str:
         kind = self.nodes[node].type
-        return f"empty({kind.shape}, {self.code.constant(kind.dtype)})"
+        return f"empty({self.outputs.sized(kind.shape)}, {self.code.constant(kind.dtype)})"
 
 
 def _runners(plan: Plan, layouts: Sequence[Layout]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from bibun.capture.origins import Origin, Transparent, origin_of_class, origin_o
 from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, Symbol, builtin_base, is_constant, slot_names
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
+from bibun.ops.sizes import Size
 from bibun.tape.tracing import Traced, refuse
 
 SEQUENCES = (tuple, list, collections.deque)
@@ -68,6 +69,8 @@ class Operands:
         """It is bibun's, or that of one of Python's building blocks."""
         self.attempts = 0
         """How many custom rules are running. The engine has its own way with those that cannot be traced."""
+        self.has_caught = False
+        """An `except` of the user's has been reached."""
         self._originals: dict[int, tuple[Any, Any]] = {}
         """For the copy of a container that the engine was given, the container."""
 
@@ -110,6 +113,8 @@ class Operands:
         """The number or string behind a symbol or a traced integer. Anything else stays as it is."""
         if type(value) is Symbol:
             return self.heap.fix(value)
+        if type(value) is Size:
+            return operator.index(value)
         if isinstance(value, Traced) and value.is_scalar and value.dtype.kind in "biu":
             return value.item() if value.weak else value.dtype.type(value.item())
         return value
@@ -197,7 +202,7 @@ class Operands:
         is given, so it can take any; for other code, such an object raises `Opaque`.
         """
         kind = type(value)
-        if kind in ATOMS:
+        if kind in ATOMS or kind is Size:
             return value
         if kind is Symbol:
             is_lifted = lift and self.may_lift(value) and isinstance(value.value, float | np.floating)
@@ -232,7 +237,8 @@ class Operands:
                 return value
             return new if kind is list else tuple.__new__(kind, new)
         if kind is slice:
-            return slice(*(self.fix(self.heap.get(attribute, value, name)) for name in ("start", "stop", "step")))
+            bounds = (self.heap.get(attribute, value, name) for name in ("start", "stop", "step"))
+            return slice(*(each if type(each) is Size else self.fix(each) for each in bounds))
         if kind in _DICTS:
             pairs = {key: self.prepare(x, lift=lift, for_engine=for_engine) for key, x in self.entries(value).items()}
             if not is_shared and all(map(operator.is_, pairs.values(), value.values())):

@@ -38,6 +38,7 @@ from bibun.ops.elementwise import stop_gradient
 from bibun.ops.modes import Setting
 from bibun.ops.primitive import Wrapper
 from bibun.ops.registry import Unsupported
+from bibun.ops.sizes import Size, sizes_in
 from bibun.tape.tracing import CompileError, Traced, refusals
 from bibun.trees import flatten
 
@@ -49,6 +50,7 @@ BINARY: dict[Any, tuple[str | None, str, str]] = {
     divmod: (None, "__divmod__", "__rdivmod__"),
 }
 """For each operator, its methods: in place, plain and reflected."""
+_OF_SIZES = {f"__{name}__" for name in ("add", "sub", "mul", "floordiv", "mod", *_MIRRORED)}
 
 
 class Operators(Attributes):
@@ -121,6 +123,8 @@ class Operators(Attributes):
         if first in NUMBERS and second in NUMBERS:
             return self.pure(function, (left, right)) if Symbol in (first, second) else function(left, right)
         in_place, plain, reflected = BINARY[function]
+        if Size in (first, second):
+            return self._on_sizes(function, left, right)
         if needs_python(plain, left, right) and not self.in_bibun and self.heap.can_cut():
             return self.unknown(function, (left, right))
         if (self._is_array(left) or self._is_array(right)) and not (first is str and plain == "__mod__"):
@@ -144,6 +148,15 @@ class Operators(Attributes):
             return self.unknown(function, (left, right))
         names = " and ".join(repr(self.type_of(each).__name__) for each in (left, right))
         raise TypeError(f"unsupported operand type(s) for {function.__name__}: {names}")
+
+    def _on_sizes(self, function: Any, *operands: Any) -> Any:
+        """Among steady integers a size stays one, so that it can make a shape. Otherwise it is a traced number."""
+        are_integers = all(
+            self.type_of(x) in (int, bool) and type(x) is not Traced and not is_varying(x) for x in operands
+        )
+        if are_integers and BINARY[function][1] in _OF_SIZES:
+            return function(*(x if type(x) is Size else self.fix(x) for x in operands))
+        return self.binary(function, *(x.traced() if type(x) is Size else x for x in operands))
 
     def _is_array(self, value: Any) -> bool:
         kind = type(value)
@@ -196,6 +209,8 @@ class Operators(Attributes):
         """For `-x`, `abs(x)` and the like, where `name` is the method."""
         if type(value) in NUMBERS:
             return self.pure(function, (value, *more))
+        if type(value) is Size and function in (abs, operator.neg, operator.pos, operator.index, int):
+            return function(value) if function in (abs, operator.neg) else value
         if function is not bool and is_python_number(value) and value.dtype == bool:
             value = self.binary(operator.add, value, 0)  # To Python it is an integer.
         if self._is_array(value) and not (isinstance(value, np.ndarray) and self.heap.is_shared(value)):
@@ -211,6 +226,8 @@ class Operators(Attributes):
             return left is right
         if isinstance(left, np.ndarray | Wrapper) and isinstance(right, np.ndarray | Wrapper):
             left, right = self.heap.current(left), self.heap.current(right)
+        if Size in (type(left), type(right)) and self.type_of(left) is not self.type_of(right):
+            return False
         if left is right or self._class_of(left) is not self._class_of(right):
             return left is right
         # A guard keeps shared objects apart, but not numbers and strings.
@@ -235,7 +252,7 @@ class Operators(Attributes):
 
     def truth(self, value: Any) -> bool:
         kind = type(value)
-        if kind in ATOMS:
+        if kind in ATOMS or kind is Size:
             return bool(value)
         if kind is Symbol:
             return self.heap.query(bool, value)
@@ -272,6 +289,8 @@ class Operators(Attributes):
             return self.unknown(operator.getitem, (container, key))
         if isinstance(array, np.ndarray) and (found := wrappers_in([index])):
             array = self.promoted(array, [stop_gradient(each) for each in found])
+        elif isinstance(array, np.ndarray) and (sizes := sizes_in(index)):
+            array = self.promoted(array, [sizes[0].traced()])
         return self.natively(operator.getitem, (array, index))
 
     def set_item(self, container: Any, key: Any, value: Any) -> None:
@@ -285,7 +304,10 @@ class Operators(Attributes):
         except Opaque:
             self.unknown(operator.setitem, (container, key, value))
         else:
-            self.natively(operator.setitem, (self.writable(array, [index, value]), index, value))
+            self.natively(
+                operator.setitem,
+                (self.writable(array, [index, value, *(x.traced() for x in sizes_in((index, value)))]), index, value),
+            )
 
     def _index(self, key: Any) -> Any:
         if type(key) is tuple:

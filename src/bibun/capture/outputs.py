@@ -21,6 +21,7 @@ from bibun.capture.unions import UNIONS, restored, tag_of
 from bibun.capture.values import ATOMS, C_METHODS, builtin_base, is_constant, is_plain_array, slot_names
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper, type_of
+from bibun.ops.sizes import Size, sizes_in, substituted
 from bibun.ops.views import RunTimeView, family
 from bibun.tape.tracing import Traced, refuse
 
@@ -141,6 +142,8 @@ class Outputs:
         kind = type(value)
         if kind in ATOMS or (kind is tuple and not value):
             return self.code.constant(value)
+        if kind is Size:
+            return self.sized(value)
         for each in (value, kind) if self.heap.definitions else ():
             if isinstance(each, type) and each in self.heap.definitions:
                 raise Unbuildable(each)
@@ -162,6 +165,11 @@ class Outputs:
             else:
                 self._build_object(name, value)
         return self.built[id(value)][1]
+
+    def sized(self, value: Any) -> str:
+        """An expression for a constant, with the call's lengths in place of any sizes in it."""
+        name = self.code.constant(value)
+        return f"{self.code.constant(substituted)}({name}, unknowns)" if sizes_in(value) else name
 
     def _bound_builtin(self, method: Any) -> str:
         is_bound = not (method.__self__ is None or is_constant(method.__self__))
@@ -196,8 +204,7 @@ class Outputs:
         elif isinstance(origin.primitive, RunTimeView):
             self.lines.append(f"{name} = {self.build(origin.parent)}[{self.build(origin.primitive.items)}]")
         else:
-            step = self.code.constant(origin._replace(parent=None).apply)
-            self.lines.append(f"{name} = {step}({self.build(origin.parent)})")
+            self.lines.append(f"{name} = {self.sized(origin._replace(parent=None))}.apply({self.build(origin.parent)})")
 
     def _build_variable(self, name: str, variable: Variable) -> None:
         constant = self.code.constant

@@ -34,6 +34,7 @@ from bibun.capture.values import Symbol
 from bibun.ops import levels
 from bibun.ops.primitive import Primitive, Value
 from bibun.ops.recording import Retrace, running_trace
+from bibun.ops.sizes import NeedsSize, sizes_in
 from bibun.ops.views import family
 from bibun.ops.windows import place
 from bibun.tape.tape import Node, acts, argument, subtapes
@@ -92,7 +93,7 @@ class Recording(Inputs, Observer):
         super().__init__(trace, tree.history)
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
         self.interpreter = Listing(self)
-        self._is_building = False
+        self._is_building = self._has_ended = False
         self._seen: dict[type, list] = {}
         self._count = 0
         """Of the segments that have ended."""
@@ -114,12 +115,15 @@ class Recording(Inputs, Observer):
             given = [self._adopt_input(source) for source in self.guards.inputs]
             return self._finish(interpreter.run(lambda: self._call(function, *given)))
         except BaseException as error:
+            if self._may_be_exact(error):
+                self.history.note_failure(self.shapes.lengths.failure or str(error))
+                raise _Restart(self._first_hints._replace(may_share=False)) from None
             if self._may_unroll(error):
                 raise _Restart(self._more_cautious()._replace(failure=str(error))) from None
             frames = interpreter.unwound[1] if interpreter.unwound[0] is error else []
             raise with_frames(error.error if isinstance(error, Abort) else error, frames)  # noqa: B904 - it is no new error.
         finally:  # These cycles would keep the arguments alive.
-            self.trace.observer = None
+            self.trace.observer, self.shapes.lengths.is_open = None, False
             for part in (self.trace.layouts.given, self.trace.layouts.of_twins, self.trace.sources, vars(interpreter)):
                 part.clear()
             for state in self.variables:
@@ -136,13 +140,17 @@ class Recording(Inputs, Observer):
         try:
             return interpreter.call_unpacking(self.pin(function), args, kwargs)
         except Exception as error:
-            is_final = not isinstance(error, NeedsRealCall) and not self._may_unroll(error)
+            is_final = not (isinstance(error, NeedsRealCall) or self._may_unroll(error) or self.shapes)
             if (self._count or error is interpreter.raised_by_user) and is_final:
                 unwound = interpreter.unwound
                 with contextlib.suppress(CompileError):
                     self.cut(tuple, (), {})
                 interpreter.unwound = unwound
             raise
+
+    def _may_be_exact(self, error: BaseException) -> bool:
+        """Whether it may have failed only because its shapes hold sizes, and has done nothing."""
+        return bool(self.shapes) and isinstance(error, Exception | NeedsSize | Abort) and not self._has_ended
 
     def _may_unroll(self, error: BaseException) -> bool:
         """Whether it may have failed only because a native loop or branch has made its numbers traced."""
@@ -181,8 +189,9 @@ class Recording(Inputs, Observer):
         self.joins, self.varying = self.hints.joins, set(self.hints.varying)
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
         self.interpreter.caution, self.interpreter.structure = self.hints.caution, Structure()
-        self.interpreter.has_huge = self.hints.has_huge
+        self.interpreter.has_huge, self.may_share = self.hints.has_huge, self.hints.may_share
         self.interpreter.begin_segment()
+        self._first_hints = self.hints
         self.flats, self.flat_starts, self._has_sliced = {}, {}, False
         self.forget()
 
@@ -207,6 +216,8 @@ class Recording(Inputs, Observer):
     def is_known(self, value: Traced) -> bool:
         """Whether it is better worked out now, from arrays that a guard compares, than at run time."""
         nodes = {index: self.trace.nodes[index] for index in sorted(self.trace.ancestors([value.index]))}
+        if self.shapes and sizes_in([(x.params, x.type) for x in nodes.values()]):
+            return False
         return all(
             self.is_steady(at) if x.primitive is argument else not x.primitive.has_body for at, x in nodes.items()
         )
@@ -250,6 +261,8 @@ class Recording(Inputs, Observer):
         self.cut(tuple, (), {})
 
     def cut(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.shapes:
+            self.shapes.lengths.fail(f"the call of {self.interpreter.name_of(function)} at {user_site()} is a cut")
         if self.interpreter.failure is not None:
             return self._clean_up(function, args, kwargs)
         if self._count >= MOST_CUTS:
@@ -414,6 +427,7 @@ class Recording(Inputs, Observer):
         with self._building():
             self.interpreter.run(lambda: join_graphs(outputs, self._stored))
         segment, values = self._link(outputs, name, last, None, ())
+        self._has_ended = True
         if not self._count and self._makes_state():
             return SET_UP
         return self._execute(segment, values)
@@ -438,6 +452,8 @@ class Recording(Inputs, Observer):
             raise Abort(_Restart(again))
         if self.interpreter.structure.is_native and not hints.has_huge and holds_huge(self.trace.nodes[self._first :]):
             raise Abort(_Restart(self.hints._replace(has_huge=True)))
+        if self.shapes and self.interpreter.has_caught:
+            self.shapes.lengths.fail("the code handles an exception")
         run, plan = linker.link(result, self.tree.known_plan)
         if plan is not None:
             refuse_stale_reads(plan.tape)

@@ -87,6 +87,8 @@ class Hints(NamedTuple):
     """A guard may take a slice whose bounds vary, as an array of its own. It cannot once that array needs a join."""
     has_huge: bool = False
     """There are integers such as `sys.maxsize`, so even a small step may overflow."""
+    may_share: bool = True
+    """Lengths that keep varying are sizes, so that the segment serves many."""
 
 
 class Cut:

@@ -15,6 +15,7 @@ from bibun.ops.elementwise import stop_gradient
 from bibun.ops.operands import array_operand, inexact_operand, operand
 from bibun.ops.primitive import ArrayType, Value, type_of
 from bibun.ops.shaping import as_dtype, batch_all
+from bibun.ops.sizes import broadcast_shapes
 from bibun.ops.slopes import Elementwise, Slope, common_dtype
 
 
@@ -61,7 +62,7 @@ def elementwise(f: Callable[..., Any], slope: Any, name: str | None = None) -> C
         known = entering(
             call_anywhere(label, lambda *xs: [call_user(f, *xs)], list(map(stop_gradient, operands)), examples)[0]
         )
-        if known.shape != (shape := np.broadcast_shapes(*(x.shape for x in operands))):
+        if known.shape != (shape := broadcast_shapes(*(x.shape for x in operands))):
             raise ValueError(
                 f"{label} is not elementwise: it gave shape {known.shape} for operands of shape {shape}. "
                 "Write it as a bb.Function."

@@ -13,11 +13,12 @@ from bibun.lowering.in_place import PARTIAL_WRITES, protect_reads, rearranged, u
 from bibun.lowering.indices import VIEWS, Index, identity, loops_of, through, visits_each_once
 from bibun.lowering.memory import Branch, Buffer, Callback, View, allocate
 from bibun.lowering.slices import uninitialized
+from bibun.ops.dynamic_slices import dynamic_slice
 from bibun.ops.gathering import check_index
 from bibun.ops.primitive import Shape
 from bibun.ops.printing import fail
 from bibun.ops.shaping import reshape, transpose
-from bibun.tape.tape import Tape, argument, constant, pick
+from bibun.tape.tape import Node, Tape, argument, constant, pick
 
 
 class Lowering:
@@ -199,10 +200,21 @@ class Lowering:
             node = self.tape.nodes[number]
             if node.primitive in PARTIAL_WRITES and number in orders:
                 orders[node.operands[0]] = orders[number]
-            elif node.primitive is reshape:
-                shape = self.tape.nodes[node.operands[0]].type.shape
-                if through(node, shape, identity(node.type.shape)) is None:
-                    source, index = self.resolve(node.operands[0], identity(shape))
-                    if visits_each_once(index, self.tape.nodes[source].type.shape, [n for n in shape if n != 1]):
-                        orders[source] = tuple(sorted(range(len(index)), key=lambda axis: loops_of((index[axis],))))
+            for operand in self._read_by_rows(node):
+                source, index = self.resolve(operand, identity(shape := self.tape.nodes[operand].type.shape))
+                if visits_each_once(index, self.tape.nodes[source].type.shape, [n for n in shape if n != 1]):
+                    orders[source] = tuple(sorted(range(len(index)), key=lambda axis: loops_of((index[axis],))))
         return orders
+
+    def _read_by_rows(self, node: Node) -> Sequence[int]:
+        """The operands that are best row-major: that of a reshape which merges axes, and those that a loop slices."""
+        if node.primitive is reshape:
+            merges = through(node, self.tape.nodes[node.operands[0]].type.shape, identity(node.type.shape)) is None
+            return node.operands * merges
+        if (body := node.params.get("body")) is None:
+            return ()
+        sliced = {
+            each.operands[0] for each in body.nodes if each.primitive is dynamic_slice and each.params["axes"] == (0,)
+        }
+        sliced.update(body.inputs[node.params["carried"] :][: node.params.get("scanned", 0)])
+        return [operand for operand, inner in zip(node.operands, body.inputs, strict=True) if inner in sliced]

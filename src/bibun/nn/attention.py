@@ -22,6 +22,7 @@ from bibun.ops.extrema import reduce_max
 from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
 from bibun.ops.shaping import as_dtype, as_shape, reduce_sum, spread_to
+from bibun.ops.sizes import broadcast_shapes
 from bibun.ops.windows import Region, Walk, window
 
 _LAYER = "MultiheadAttention"
@@ -50,7 +51,7 @@ def scaled_dot_product_attention(
     if enable_gqa:
         k, v = (_shared_heads(name, x, q.shape[-3]) for x in (k, v))
     try:
-        leading = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+        leading = broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     except ValueError:
         shapes = f"{q.shape}, {k.shape} and {v.shape}"
         raise ValueError(f"{name} expects the same leading axes in query, key and value, but got {shapes}.") from None

@@ -12,6 +12,7 @@ from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand, resolved, without_derivatives
 from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.shaping import as_dtype
+from bibun.ops.sizes import lengths_in
 from bibun.ops.views import Mutable
 
 Pattern: TypeAlias = Sequence[int | str | EllipsisType]
@@ -30,6 +31,11 @@ def expect_shape(layer: str, what: str, x: Any, *patterns: Pattern) -> Value:
             return x
     expected = " or ".join(map(_spell, patterns))
     raise ValueError(f"{layer} expects {what} of shape {expected}, but got shape {shape}.")
+
+
+def on_input(layer: str, x: Value) -> str:
+    """For a message. A trace whose shapes hold sizes never shows one, since it is made again with numbers."""
+    return layer if lengths_in(x.shape) else f"{layer} on input of shape {x.shape}"
 
 
 def expect_broadcast(layer: str, what: str, x: Any, shape: Shape) -> Value:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from bibun.autodiff.variable import Parameter
 from bibun.eager.fused import LARGE, fused
 from bibun.nn import init
-from bibun.nn.checks import expect_count, expect_shape, float_dtype, integers
+from bibun.nn.checks import expect_count, expect_shape, float_dtype, integers, on_input
 from bibun.nn.module import Module
 from bibun.ops.contraction import contract
 from bibun.ops.elementwise import stop_gradient, where
@@ -116,7 +116,7 @@ class Flatten(Module):
 
     def forward(self, input: Any) -> Value:
         x = array_operand(input)
-        name = f"Flatten on input of shape {x.shape}"
+        name = on_input("Flatten", x)
         start, end = (normalize_axis_index(axis, x.ndim, name) for axis in (self.start_dim, self.end_dim))
         if start > end:
             raise ValueError(f"{name}: start_dim {self.start_dim} comes after end_dim {self.end_dim}.")
@@ -132,7 +132,7 @@ class Unflatten(Module):
 
     def forward(self, input: Any) -> Value:
         x = array_operand(input)
-        axis = normalize_axis_index(self.dim, x.ndim, f"Unflatten on input of shape {x.shape}")
+        axis = normalize_axis_index(self.dim, x.ndim, on_input("Unflatten", x))
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         if -1 not in self.unflattened_size:
             expect_shape("Unflatten", "input", x, (*before, math.prod(self.unflattened_size), *after))

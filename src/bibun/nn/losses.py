@@ -6,7 +6,16 @@ import numpy as np
 
 from bibun.eager.fused import fused
 from bibun.nn.activations import below_peak, log_softmax
-from bibun.nn.checks import expect_broadcast, expect_choice, expect_fraction, expect_shape, integers, is_off, setting
+from bibun.nn.checks import (
+    expect_broadcast,
+    expect_choice,
+    expect_fraction,
+    expect_shape,
+    integers,
+    is_off,
+    on_input,
+    setting,
+)
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32
 from bibun.ops.elementwise import stop_gradient, where
@@ -194,7 +203,7 @@ def _class_weights(name: str, weight: Any, x: Value, axis: int) -> Value:
 def _labels(name: str, target: Any, x: Value, axis: int, ignore_index: int | None) -> tuple[Value, Value]:
     """The checked labels, with 0 for those that are ignored, and which ones count: None if all must."""
     shape = x.shape[:axis] + x.shape[axis + 1 :]
-    labels = integers(name, "labels", expect_shape(f"{name} on input of shape {x.shape}", "labels", target, shape))
+    labels = integers(name, "labels", expect_shape(on_input(name, x), "labels", target, shape))
     counted = None
     if ignore_index is not None and (ignore_index >= 0 or labels.dtype.kind == "i"):
         counted = labels != ignore_index

@@ -7,7 +7,17 @@ import numpy as np
 
 from bibun.eager.fused import fused
 from bibun.nn import init
-from bibun.nn.checks import Pattern, Size, as_tuple, expect_count, expect_multiple, expect_shape, float_dtype, setting
+from bibun.nn.checks import (
+    Pattern,
+    Size,
+    as_tuple,
+    expect_count,
+    expect_multiple,
+    expect_shape,
+    float_dtype,
+    on_input,
+    setting,
+)
 from bibun.nn.dense import new_parameter
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32
@@ -93,9 +103,9 @@ def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None
     """Standardise each example over each group of channels."""
     layer = "GroupNorm"
     x = _with_channels(layer, input)
-    expect_multiple(layer, f"the channels of input of shape {x.shape}", x.shape[1], "num_groups", num_groups)
+    expect_multiple(on_input(layer, x), "the channels", x.shape[1], "num_groups", num_groups)
     _check_eps(layer, eps)
-    groups = as_shape(x, (len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    groups = as_shape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     settings = (_per_channel(layer, "a weight", weight, x), _per_channel(layer, "a bias", bias, x))
     weight, bias = (
         each if each is None else as_shape(each, (*groups.shape[1:3], *each.shape[1:])) for each in settings
@@ -157,7 +167,7 @@ def _with_channels(layer: str, input: Any, channels: int | str = "channels") -> 
 def _per_channel(layer: str, what: str, values: Any, x: Value) -> Value:
     if values is None:
         return None
-    values = expect_shape(f"{layer} on input of shape {x.shape}", what, values, x.shape[1:2])
+    values = expect_shape(on_input(layer, x), what, values, x.shape[1:2])
     return as_shape(values, values.shape + (1,) * (x.ndim - 2))
 
 

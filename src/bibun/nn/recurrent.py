@@ -8,7 +8,7 @@ import numpy as np
 from bibun.control.scan import SHORTEST_SUM
 from bibun.eager.fused import LARGE, fused
 from bibun.nn import init
-from bibun.nn.checks import expect_choice, expect_count, expect_fraction, expect_shape
+from bibun.nn.checks import expect_choice, expect_count, expect_fraction, expect_shape, on_input
 from bibun.nn.dense import linear, new_parameter
 from bibun.nn.dropping import dropout
 from bibun.nn.module import Module
@@ -126,7 +126,7 @@ class _Recurrence(Module):
 
     def _start(self, hx: Any, leading: Shape, x: Value, weights: _Weights) -> State:
         """The first state, in the dtype that all later ones will have."""
-        layer = f"{type(self).__name__} on input of shape {x.shape}"
+        layer = on_input(type(self).__name__, x)
         shapes = {"a hidden state": (*leading, self.proj_size or self.hidden_size)}
         if self.mode == "lstm":
             shapes["a cell state"] = (*leading, self.hidden_size)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.nn.checks import Size, as_tuple, expect_choice, per_axis
+from bibun.nn.checks import Size, as_tuple, expect_choice, on_input, per_axis
 from bibun.nn.module import Module
 from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
@@ -27,7 +27,7 @@ def interpolate(
     axes = x.ndim - 2
     if not 1 <= axes <= 3 or 0 in x.shape[2:]:
         raise ValueError(f"{_LAYER} expects batch, channels and 1 to 3 axes that are not empty, but got {x.shape}.")
-    expect_choice(f"{_LAYER} on input of shape {x.shape}", "a mode", mode, ("nearest", _LINEAR_MODES[axes - 1]))
+    expect_choice(on_input(_LAYER, x), "a mode", mode, ("nearest", _LINEAR_MODES[axes - 1]))
     if mode == "nearest" and align_corners is not None:
         raise ValueError(f"{_LAYER} has no corners to align in the mode 'nearest'; leave align_corners out.")
     if (size is None) == (scale_factor is None):

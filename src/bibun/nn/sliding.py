@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from bibun.nn.checks import expect_shape
 from bibun.ops.primitive import Shape, Value
-from bibun.ops.shaping import as_dtype
+from bibun.ops.shaping import as_dtype, spread_to
 from bibun.ops.windows import Region, Walk, place
 
 _AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
@@ -62,6 +60,6 @@ def with_margins(x: Value, margins: Margins, fill: Any = 0) -> Value:
     if not any(map(any, margins)):
         return x
     margins = [(0, 0)] * (x.ndim - len(margins)) + list(margins)
-    base = np.broadcast_to(as_dtype(fill, x.dtype), [n + sum(each) for n, each in zip(x.shape, margins, strict=True)])
+    base = spread_to(as_dtype(fill, x.dtype), tuple(n + sum(each) for n, each in zip(x.shape, margins, strict=True)))
     walks = tuple(Walk(axis, 1, n) for axis, n in enumerate(x.shape))
     return place(base, x, region=Region(tuple(before for before, _ in margins), walks), add=False)

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from bibun.ops.sizes import spread
+
 
 class Mask:
     """The booleans `rule(*values of the sources)`. Few masks are ever needed, so each is computed on its first call.
@@ -44,7 +46,7 @@ def union(first: Mask | None, second: Mask | None) -> Mask | None:
 def indicator(used: Any, like: Any) -> Any:
     """A cotangent of `like`'s type with ones where a mask's value is true. A rule that only moves elements maps it to
     the indicator of its operand's mask."""
-    return np.broadcast_to(np.ones((), like.dtype), like.shape) if used is None else used.astype(like.dtype)
+    return spread(np.ones((), like.dtype), like.shape) if used is None else used.astype(like.dtype)
 
 
 Cotangent: TypeAlias = tuple[Any, Any]

@@ -7,6 +7,7 @@ import numpy as np
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import NUMBERS, Value, Wrapper
 from bibun.ops.shaping import cast
+from bibun.ops.sizes import Size
 
 
 class Forwarding(np.ndarray):
@@ -27,6 +28,8 @@ def operand(x: Any) -> Value:
     """A wrapper, an array of numbers, or a Python number, which stays one so that it stays weak."""
     if isinstance(x, Wrapper) or type(x) in NUMBERS:
         return x
+    if type(x) is Size:
+        return x.traced()
     if isinstance(x, Forwarding):
         return np.asarray(x) if (target := x.resolved()) is x else target
     if isinstance(x, (list, tuple)) and _holds_wrapper(x):
@@ -38,7 +41,7 @@ def ufunc_operand(x: Any) -> Value:
     """An operand of an operator or a ufunc, whose meaning NumPy lets other libraries' arrays decide."""
     if isinstance(x, Wrapper) or type(x) in NUMBERS:
         return x
-    if not isinstance(x, np.ndarray | np.generic) and getattr(type(x), "__array_ufunc__", None) is not None:
+    if not isinstance(x, np.ndarray | np.generic | Size) and getattr(type(x), "__array_ufunc__", None) is not None:
         library = type(x).__module__.partition(".")[0]
         conversion = "its .to_numpy()" if hasattr(x, "to_numpy") else "np.asarray of it"
         raise TypeError(
@@ -115,4 +118,6 @@ def numeric_dtype(dtype: Any) -> np.dtype:
 
 
 def _holds_wrapper(items: list | tuple) -> bool:
-    return any(_holds_wrapper(x) if isinstance(x, list | tuple) else isinstance(resolved(x), Wrapper) for x in items)
+    return any(
+        _holds_wrapper(x) if isinstance(x, list | tuple) else isinstance(resolved(x), Wrapper | Size) for x in items
+    )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from bibun.ops.cotangents import Mask, indicator
+from bibun.ops.sizes import Size, lengths_in, spread
 
 Shape: TypeAlias = tuple[int, ...]
 Value: TypeAlias = Any
@@ -95,6 +96,8 @@ def type_of(value: Value) -> ArrayType:
         return ArrayType((), np.dtype(type(value)), weak=True)
     if type(value) is ArrayType:
         return value
+    if type(value) is Size:
+        return type_of(0)
     return ArrayType(value.shape, value.dtype, isinstance(value, Wrapper) and value.weak)
 
 
@@ -110,12 +113,16 @@ def snapshot(value: Value) -> Value:
 
 def placeholder(value: Value) -> Value:
     """What a graph keeps of a constant that no rule reads: a single number, which drawings show, or else its type."""
-    return value if type(value) in NUMBERS else type_of(value) if value.shape else snapshot(value)
+    return (
+        value if type(value) in NUMBERS or type(value) is Size else type_of(value) if value.shape else snapshot(value)
+    )
 
 
-def zeros(like: Value) -> np.ndarray:
+def zeros(like: Value) -> Value:
     """Read-only zeros that take no memory."""
     shape, dtype, _ = type_of(like)
+    if lengths_in(shape):
+        return spread(np.zeros((), dtype), shape)
     return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import ArrayType, Value, Wrapper
 from bibun.ops.recording import Recorded
+from bibun.ops.sizes import Size
 
 
 class Print(Recorded):
@@ -77,7 +78,7 @@ def debug_print(template: Any, /, *values: Any, **named: Any) -> None:
 
 def _with_gaps(x: Any, operands: list[Value]) -> Callable[[Sequence[Any]], Any]:
     """Move the arrays within `x` to `operands`. The result builds `x` again around their values."""
-    position = len(operands)
+    position, x = len(operands), x.traced() if type(x) is Size else x
     if isinstance(x, DelayedCall):
         operands += x.operands
         return lambda arrays: x.make(*arrays[position : position + len(x.operands)])

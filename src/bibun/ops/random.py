@@ -6,13 +6,13 @@ eager one without the compiler knowing anything of it.
 
 import functools
 import math
-import operator
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from bibun.ops.counting import count_to
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.functions.taking import take
 from bibun.ops.gathering import require
@@ -20,6 +20,7 @@ from bibun.ops.modes import Setting, mode
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import ArrayType, Shape, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
+from bibun.ops.sizes import as_length, broadcast_shapes
 from bibun.ops.slopes import Elementwise
 
 _LOW_HALF = 0xFFFFFFFF
@@ -220,8 +221,8 @@ class Generator:
         mixed = mixed ^ (mixed >> 31)
         # Positions as rows plus columns, so that a tape holds two short constants rather than a long one.
         width = shape[-1] if shape else 1
-        rows = np.arange(math.prod(shape[:-1]), dtype=np.uint32)[:, None] * (width * 0x9E3779B9 & _LOW_HALF)
-        first = _mix(rows + mixed.astype(np.uint32) + np.arange(width, dtype=np.uint32) * 0x9E3779B9)
+        rows = (count_to(math.prod(shape[:-1])) * width).reshape(*shape[:-1], 1).astype(np.uint32) * 0x9E3779B9
+        first = _mix(rows + mixed.astype(np.uint32) + count_to(width).astype(np.uint32) * 0x9E3779B9)
         bits = _mix(first ^ (mixed >> 32).astype(np.uint32))
         bits += first  # Each round is one-to-one, and alone would never repeat a value within a draw.
         return bits.reshape(shape)
@@ -261,11 +262,11 @@ def _scale(words: list[Value], span: Value) -> Value:
 def _shape(size: Any, *parameters: Value) -> Shape:
     shapes = [type_of(x).shape for x in parameters]
     if size is None:
-        return np.broadcast_shapes(*shapes) if any(shapes) else ()
-    shape = tuple(map(operator.index, size if isinstance(size, tuple | list) or np.ndim(size) else [size]))
+        return broadcast_shapes(*shapes) if any(shapes) else ()
+    shape = tuple(map(as_length, [size] if isinstance(size, int) or not np.iterable(size) else size))
     if any(n < 0 for n in shape):
         raise ValueError(f"size must not be negative, but is {size}.")
-    if any(shapes) and np.broadcast_shapes(shape, *shapes) != shape:
+    if any(shapes) and broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"parameters of shapes {shapes} do not fit size {shape}; leave size out, or enlarge it.")
     return shape
 

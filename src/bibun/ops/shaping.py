@@ -12,6 +12,7 @@ from numpy.exceptions import ComplexWarning
 
 from bibun.ops.cotangents import Mask
 from bibun.ops.primitive import NUMBERS, ArrayType, Linear, Params, Primitive, Shape, Value, Wrapper, is_complex
+from bibun.ops.sizes import Size, broadcast_shapes, lengths_in, spread
 
 _LONG_SUM = 2048
 
@@ -68,7 +69,7 @@ class Transpose(TransposesToView):
 
 @functools.lru_cache(maxsize=1024)
 def _spread_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
-    if 0 in target or np.broadcast_shapes(shape, target) != target:
+    if lengths_in(target) or 0 in target or broadcast_shapes(shape, target) != target:
         return None
     return (0,) * (len(target) - len(shape)) + tuple(step * (n > 1) for step, n in zip(strides, shape, strict=True))
 
@@ -81,13 +82,13 @@ class Broadcast(Linear):
         x = np.asarray(x)
         strides = _spread_strides(x.shape, x.strides, shape)
         if strides is None or not x.flags.forc:
-            return np.broadcast_to(x, shape)
+            return spread(x, shape)
         result = np.ndarray(shape, x.dtype, x, 0, strides)  # Several times quicker than np.broadcast_to.
         result.setflags(write=False)
         return result
 
     def abstract_eval(self, x: ArrayType, shape: Shape) -> ArrayType:
-        if np.broadcast_shapes(x.shape, shape) != shape:
+        if broadcast_shapes(x.shape, shape) != shape:
             raise ValueError(f"cannot broadcast an array of shape {x.shape} to shape {shape}.")
         return ArrayType(shape, x.dtype)
 
@@ -192,6 +193,8 @@ def as_shape(x: Value, shape: Shape) -> Value:
 def as_dtype(x: Value, dtype: np.dtype) -> Value:
     if type(x) in NUMBERS:
         return np.asarray(x, dtype)
+    if type(x) is Size:
+        x = x.traced()
     return x if x.dtype == dtype and not (isinstance(x, Wrapper) and x.weak) else cast(x, dtype=dtype)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from bibun.ops.cotangents import Mask, indicator
 from bibun.ops.primitive import ArrayType, Params, Primitive, Value, Wrapper, type_of
 from bibun.ops.shaping import align_batch, spread_to
+from bibun.ops.sizes import broadcast_shapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class Elementwise(Primitive):
     def abstract_eval(self, *types: ArrayType) -> ArrayType:
         shapes = {each.shape for each in types if each.shape} or {()}
         try:
-            shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+            shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*shapes)
         except ValueError:
             listed = " and ".join(str(each.shape) for each in types)
             raise ValueError(f"{self.name}: operands of shapes {listed} could not be broadcast together.") from None

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from bibun.ops.cotangents import Cotangent, Mask, Sparse, union
 from bibun.ops.primitive import ArrayType, Linear, Params, Primitive, Shape, Value, Wrapper, type_of, zeros
 from bibun.ops.shaping import batch_all
+from bibun.ops.sizes import lengths_in, sliced
 from bibun.ops.slopes import common_dtype
 
 
@@ -147,7 +148,7 @@ class Window(Linear):
         return place(zeros(x), gradient, region=region, add=True)
 
     def masked_vjp(self, gradient: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
-        if isinstance(gradient, Wrapper) or _overlaps(params["region"]):
+        if isinstance(gradient, Wrapper) or lengths_in(operands[0].shape) or _overlaps(params["region"]):
             return super().masked_vjp(gradient, mask, wanted, operands, result, params)
         masks = self.operand_masks(gradient, mask, wanted, operands, result, params)
         return [_Patch(gradient, params["region"], operands[0])], masks
@@ -263,8 +264,8 @@ window, place, concatenate = Window(), Place(), Concatenate()
 
 def slice_along(x: Value, axis: int, start: int | None, stop: int | None = None, step: int = 1) -> Value:
     """`x[start:stop:step]` along one axis, as a value rather than a live view."""
-    steps = range(x.shape[axis])[start:stop:step]
-    return window(x, region=Region.along(x.shape, axis, steps.start if steps else 0, len(steps), step))
+    first, count, _ = sliced(x.shape[axis], slice(start, stop, step))
+    return window(x, region=Region.along(x.shape, axis, first if count else 0, count, step))
 
 
 def filled(tangents: Sequence[Value], operands: Sequence[Value]) -> list[Value]:

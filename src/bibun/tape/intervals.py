@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bibun.ops import elementwise
+from bibun.ops.counting import size_value
 from bibun.ops.gathering import check_index
 from bibun.ops.shaping import broadcast, cast, reshape
+from bibun.ops.sizes import Size
 from bibun.tape.tape import Node, constant
 
 Interval = tuple[Any, Any]
@@ -27,7 +29,7 @@ _FACTORS: dict[Any, Any] = {
 
 def interval_of(value: Any) -> Interval:
     """Of a Python integer, or of any kind of array that holds one integer."""
-    if type(value) in (int, bool):
+    if type(value) in (int, bool, Size):
         return value, value
     return value.recorder.intervals.get(value.index, _ANY) if hasattr(value, "recorder") else _ANY
 
@@ -53,7 +55,7 @@ def difference(a: Any, b: Any) -> int | None:
     """`a - b`, if that is a constant: as where one is `2 * i + 3` and the other `2 * i`."""
     terms: collections.Counter[Any] = collections.Counter()
     for value, sign in ((a, 1), (b, -1)):
-        if type(value) is int:
+        if type(value) in (int, Size):
             terms[None] += sign * value
         elif hasattr(value, "recorder"):
             _add_terms(terms, value.recorder, value.index, sign, _DEEPEST)
@@ -82,6 +84,8 @@ def derive(node: Node, known: Mapping[int, Interval]) -> Interval:
     operands = [known.get(index) for index in node.operands]
     if node.primitive is constant:
         return (int(node.params["value"]),) * 2
+    if node.primitive is size_value:
+        return (node.params["size"],) * 2
     if node.primitive is check_index and node.params["size"]:
         return 0, node.params["size"] - 1
     if node.primitive is elementwise.where:
@@ -97,7 +101,7 @@ def _at_corners(function: Callable[..., Any]) -> Callable[..., Interval]:
     """For a function that is monotonic in each operand."""
 
     def rule(*operands: Interval) -> Interval:
-        corners = [int(function(*corner)) for corner in itertools.product(*operands)]
+        corners = [+function(*corner) for corner in itertools.product(*operands)]
         return min(corners), max(corners)
 
     return rule

@@ -9,6 +9,7 @@ from bibun.ops.contraction import contract
 from bibun.ops.dynamic_slices import scratch
 from bibun.ops.gathering import scatter
 from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, transpose
+from bibun.ops.sizes import sizes_in
 from bibun.ops.slopes import Elementwise
 from bibun.ops.windows import Region, concatenate, place, window
 from bibun.tape.parts import WRITES, Part, fix_known_shifts, forward_writes, merge_reads, merge_writes
@@ -31,7 +32,7 @@ def fold_constants(new: Rewriter, node: Node) -> int | None:
     operands = [new.nodes[index] for index in node.operands]
     if not _is_pure(node) or any(operand.primitive is not constant for operand in operands):
         return None
-    if node.primitive in (broadcast, scratch) or node.type.size > _LARGEST_FOLD:
+    if node.primitive in (broadcast, scratch) or sizes_in((node.type, node.params)) or node.type.size > _LARGEST_FOLD:
         return None
     with np.errstate(all="ignore"):
         value = node.primitive.evaluate(*(operand.params["value"] for operand in operands), **node.params)

@@ -15,12 +15,14 @@ import numpy as np
 
 from bibun.ops import elementwise, levels
 from bibun.ops.array import Array
+from bibun.ops.counting import size_value
 from bibun.ops.gathering import INDEX, check_index, require
 from bibun.ops.layouts import corner
 from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, shape_property, snapshot, type_of
 from bibun.ops.recording import recording, running_trace
 from bibun.ops.shaping import broadcast, cast
+from bibun.ops.sizes import Size, broadcast_shapes, sizes_in
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Origin, copy_like, view
 from bibun.ops.windows import window
@@ -162,6 +164,9 @@ class Trace:
 
     def index_of(self, value: Value, dtype: np.dtype | None = None) -> int:
         """The node that holds `value`, converted to `dtype` if one is given."""
+        if type(value) is Size:
+            index = self.add(size_value, (), {"size": value})
+            return index if dtype is None else self.add(cast, [index], {"dtype": dtype})
         if not isinstance(value, Wrapper):
             return self._constant(np.asarray(value, dtype))
         index = value.index if isinstance(value, Traced) and value.recorder is self else self._capture(value)
@@ -193,6 +198,8 @@ class Trace:
         moved = {each: position for position, each in enumerate(sorted(self.ancestors([index])))}
         inputs = [each for each in moved if self.nodes[each].primitive is argument]
         if not all(each in self.sources for each in inputs) or any(acts(self.nodes[each]) for each in moved):
+            return None
+        if any(sizes_in((self.nodes[each].params, self.nodes[each].type)) for each in moved):
             return None
         arguments = [self.sources[each]() for each in inputs]
         if any(each is None for each in arguments):
@@ -299,7 +306,7 @@ class Traced(Array):
         """The model is no operand on the tape, since its contents are not read."""
         trace = self.recorder
         source = trace.index_of(model)  # Layouts are derived in the tape's order, so it comes first.
-        copy = self.apply(broadcast, [value], {"shape": np.broadcast_shapes(value.shape, model.shape)})
+        copy = self.apply(broadcast, [value], {"shape": broadcast_shapes(value.shape, model.shape)})
         if model.shape == copy.shape:
             trace.layouts.models[copy.index] = source
         return copy

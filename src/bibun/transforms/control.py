@@ -1,6 +1,5 @@
 """Loops and branches: as plain Python when run eagerly, and one primitive each when a tape is being recorded."""
 
-import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -24,6 +23,7 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_dtype, as_shape
+from bibun.ops.sizes import as_length
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_scalar
 from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, refuse, warn
@@ -287,8 +287,8 @@ def _fall_back(error: CompileError, *, is_possible: bool) -> None:
 def _length(arrays: Sequence[Value], length: int | None) -> int:
     if any(not x.shape for x in arrays):
         raise ValueError("scan runs along axis 0 of each array in xs, but one is a scalar; for a list, use np.array.")
-    lengths = {x.shape[0] for x in arrays} | (set() if length is None else {operator.index(length)})
-    if len(lengths) != 1 or min(lengths) < 0:
+    lengths = [x.shape[0] for x in arrays] + ([] if length is None else [as_length(length)])
+    if not lengths or lengths[0] < 0 or any(each != lengths[0] for each in lengths):
         raise ValueError(
             f"scan needs one number of steps, but xs has lengths {[x.shape[0] for x in arrays]} and length is {length}."
         )

@@ -160,15 +160,15 @@ def _move_batches_first(
                 "to share it between examples; to map a list of numbers, make it an array."
             )
         operands[index], sizes[index] = _move_axis(x, axis % x.ndim, 0), x.shape[axis]
-    distinct = {*sizes.values(), *([] if size is None else [size])}
-    if not distinct:
+    counts = [*sizes.values(), *([] if size is None else [size])]
+    if not counts:
         raise ValueError("vmap has nothing to map: give at least one argument an axis in in_axes, or give axis_size.")
-    if len(distinct) > 1:
+    if any(count != counts[0] for count in counts):
         listed = [f"{name(index)} has {n}" for index, n in sizes.items()] + [f"axis_size is {size}"] * (
             size is not None
         )
         raise ValueError(f"vmap needs the same number of examples in each mapped argument, but {', '.join(listed)}.")
-    return distinct.pop(), operands
+    return counts[0], operands
 
 
 def _move_axis(x: Value, source: int, destination: int) -> Value:

@@ -162,6 +162,9 @@ def _vectorised(
         own = access.strides
         if own is None:
             own = _new_layout(access, order, padded=multiplies)
+            long = [axis for axis in access.preferred or () if access.shape[axis] > 1]
+            if long and own[long[-1]] != 1:  # Its reader will have to turn it.
+                copying += math.prod(access.shape) * costs.TRANSPOSE
         elif not is_copy and (turned := _transposed_strides(access, vector)) is not None:
             # Is a copy cheaper than gathering or scattering each time?
             size = math.prod(access.shape)

@@ -14,7 +14,7 @@ from bibun.capture.flow.iterators import Steps, as_integer, larger, smaller
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.functions.indexing import DynamicIndex, positions, written
 from bibun.ops.gathering import INDEX, require
-from bibun.ops.primitive import Value, Wrapper, type_of
+from bibun.ops.primitive import ArrayType, Value, Wrapper, type_of, zeros
 from bibun.ops.shaping import as_dtype
 from bibun.ops.views import view
 from bibun.tape.intervals import difference, interval_of, narrow
@@ -41,7 +41,7 @@ def nonzero(machine: Any, mask: Any) -> Ragged:
             places = written(places, (count, axis), at)
         return [places, count + (reader.read(index) != 0)]
 
-    blank = np.broadcast_to(np.int64(0), (most, len(shape)))
+    blank = zeros(ArrayType((most, len(shape)), INDEX))
     places, count = map(stop_gradient, fold(shape, step, [blank, np.int64(0)]))
     count = as_integer(machine, count)
     if isinstance(count, Traced):

@@ -144,7 +144,7 @@ class Listing(Machine):
 
     def _make_rows(self, need: _Needs, undoing: list[Callable[[], Any]]) -> None:
         target, bounds = need.target, need.bounds[len(self.bounds) :]
-        known = [int(each) for each in bounds if each < _LONGEST]
+        known = [each if isinstance(each, int) else int(each) for each in bounds if each < _LONGEST]
         steps = math.prod(known) * (_GUESS if len(known) < len(bounds) else 1)
         more = need.more * max(steps, 1) * self.recording.hints.room
         if type(self.rows_in(target)) is Borrowed:

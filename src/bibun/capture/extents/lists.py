@@ -21,7 +21,7 @@ from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import Value, Wrapper, snapshot, type_of
+from bibun.ops.primitive import Value, ArrayType, Wrapper, snapshot, type_of, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast
 from bibun.ops.views import assign, is_contiguous, view
@@ -272,7 +272,7 @@ class Borrowed(Rows):
 def _blank(kind: ItemType, room: int) -> list[Value]:
     if room * max(each.size for each in leaf_types(kind)) > MOST_STORED:
         raise Mismatch(f"a list would need over {MOST_STORED:,} elements.", user_site())
-    return [running_trace().lift(np.broadcast_to(x.dtype.type(0), (room, *x.shape))) for x in leaf_types(kind)]
+    return [running_trace().lift(zeros(ArrayType((room, *x.shape), x.dtype))) for x in leaf_types(kind)]
 
 
 def _are_constants(items: Sequence[Any]) -> bool:

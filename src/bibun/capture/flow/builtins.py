@@ -17,6 +17,7 @@ from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.values import Symbol
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
+from bibun.ops.sizes import Size
 
 _MODELS: dict[int, Callable[..., Any]] = {}
 """By the callee's id. One that returns NotImplemented has done nothing, and leaves the call to the usual model."""
@@ -55,10 +56,10 @@ def _models(*callees: Any) -> Callable[[Any], Any]:
 def _range(machine: Structuring, *bounds: Any, **others: Any) -> Any:
     kinds = [type(x.value if type(x) is Symbol else x) for x in bounds]
     are_integers = all(
-        not x.shape and x.dtype.kind in "iu" if isinstance(x, Wrapper) else issubclass(kind, int | np.integer)
+        not x.shape and x.dtype.kind in "iu" if isinstance(x, Wrapper) else issubclass(kind, int | np.integer | Size)
         for x, kind in zip(bounds, kinds, strict=True)
     )
-    varies = any(isinstance(x, Wrapper) or (type(x) is Symbol and machine.may_lift(x)) for x in bounds)
+    varies = any(isinstance(x, Wrapper | Size) or (type(x) is Symbol and machine.may_lift(x)) for x in bounds)
     if others or not (are_integers and varies and 0 < len(bounds) < 4):
         return NotImplemented
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -84,7 +85,7 @@ def _zip(machine: Structuring, *iterables: Any, strict: Any = False) -> Any:
     if (strict is not False and Cursor in map(type, iterables)) or (parts := _all_indexed(machine, iterables)) is None:
         return NotImplemented
     lengths = [part.length() for part in parts] if strict is not False else [0]
-    is_even = all(type(each) is int and each == lengths[0] for each in lengths)
+    is_even = all(isinstance(each, int) and each == lengths[0] for each in lengths)
     return Cursor(Zipped(machine, parts), zip) if is_even else NotImplemented
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from bibun.capture.frames import Machine
 from bibun.capture.values import Symbol
 from bibun.ops.primitive import Wrapper
+from bibun.ops.sizes import Size, as_length
 from bibun.tape.intervals import interval_of, narrow
 from bibun.tape.tracing import Traced, refuse
 
@@ -85,7 +86,7 @@ class Items(Indexed):
 
     def length(self) -> Any:
         length = self.machine.call(len, (self._own(self._container),))
-        return length if isinstance(length, Wrapper) else self.machine.fix(length)
+        return length if isinstance(length, Wrapper) else _known(self.machine, length)
 
     def item(self, at: Any) -> Any:
         return self.machine.get_item(self._own(self._container), at)
@@ -289,7 +290,12 @@ def as_integer(machine: Machine, value: Any) -> Any:
     if type(value) is Symbol and machine.may_lift(value) and not value.source.is_fixed:
         return machine.heap.lift(machine.call(operator.index, (value,)))
     value = machine.call(int, (value,)) if isinstance(value, Wrapper) else value
-    return value if isinstance(value, Wrapper) else operator.index(machine.fix(value))
+    return value if isinstance(value, Wrapper) else as_length(_known(machine, value))
+
+
+def _known(machine: Machine, value: Any) -> Any:
+    """An integer that Python can compare."""
+    return value if type(value) is Size else machine.fix(value)
 
 
 def smaller(a: Any, b: Any) -> Any:

@@ -42,6 +42,7 @@ from bibun.control.while_loops import while_loop
 from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import recording as recording_on
 from bibun.ops.recording import running_trace
+from bibun.ops.sizes import Size
 from bibun.tape.intervals import difference, interval_of, narrow
 from bibun.tape.tape import Site, Tape, acts, subtapes
 from bibun.tape.tracing import CompileError, Traced, refuse
@@ -140,7 +141,7 @@ class _Loop:
         count = Shifted(machine, cursor.sequence, cursor.offset).length()
         if isinstance(count, Traced) and len(known := set(interval_of(count))) == 1:
             count = known.pop()
-        is_short = type(count) is int and count <= (
+        is_short = isinstance(count, int) and count <= (
             _SHORT if frame.flow.loops[latch].is_innermost else _SHORT_AROUND_LOOPS
         )
         return None if is_short else cls(machine, frame, latch, -depth, count, is_first)
@@ -151,7 +152,7 @@ class _Loop:
             try:
                 return self._trace_period()
             except Aliased:
-                if self.period == _LONGEST_PERIOD or (type(self.count) is int and self.count <= self.period):
+                if self.period == _LONGEST_PERIOD or (isinstance(self.count, int) and self.count <= self.period):
                     raise
                 self.period += 1
 
@@ -175,7 +176,7 @@ class _Loop:
         return next((name for name, skeleton in names if skeleton == (at - 2,)), "variable")
 
     def _trips(self) -> int | None:
-        return self.count // self.period if type(self.count) is int else None
+        return self.count // self.period if isinstance(self.count, int) else None
 
     def _at_head(self, values: Sequence[Any]) -> list[Any]:
         """Those that go into a step, but for the iterator."""
@@ -356,7 +357,7 @@ class _Loop:
 
 
 def _is_scalar(value: Any) -> bool:
-    return is_number(value) and (type(value) is Symbol or Form.of(value).scalar)
+    return is_number(value) and (type(value) in (Symbol, Size) or Form.of(value).scalar)
 
 
 def _is_small_and_constant(body: Tape, operands: Sequence[Value], trips: int) -> bool:

@@ -18,6 +18,8 @@ from bibun.capture.origins import Origin, origin_of_class
 from bibun.capture.slots import containers_in
 from bibun.capture.values import ATOMS, Symbol, is_constant
 from bibun.ops.primitive import Value, Wrapper, zeros
+from bibun.ops.recording import recording
+from bibun.ops.sizes import Size, is_same
 from bibun.tape.tracing import CompileError, user_site
 
 ABSENT: Any = object()
@@ -152,7 +154,7 @@ class Merger:
         kind = type(value)
         if kind is Maybe or kind is Optional:
             return ABSENT
-        if heap is self.outside or kind in ATOMS or kind in (Symbol, Cursor) or value is NULL:
+        if heap is self.outside or kind in ATOMS or kind in (Symbol, Size, Cursor) or value is NULL:
             return value
         if heap.is_shared(value):
             return heap.outer(value)
@@ -163,6 +165,9 @@ class Merger:
         )
 
     def _number(self, heap: Heap, value: Any) -> Value:
+        if type(value) is Size:
+            with recording(self.machine.recording.trace):  # Any body can capture it from there.
+                return value.traced()
         if type(value) is not Symbol:
             return value
         return heap.lift(value) if self.machine.may_lift(value) else heap.fix(value)
@@ -279,7 +284,7 @@ def _is_same(a: Any, b: Any) -> bool:
         return (a.sequence, a.offset, a.ahead) == (b.sequence, b.offset, b.ahead)
     if type(a) is type(b) is Symbol:
         return a.source is b.source
-    return a is b or (type(a) in ATOMS and same(a, b))
+    return a is b or (type(a) in ATOMS and same(a, b)) or (type(a) is Size and is_same(a, b))
 
 
 def _is_plain_instance(kind: type) -> bool:

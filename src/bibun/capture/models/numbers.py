@@ -22,6 +22,7 @@ from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Wrapper, type_of
 from bibun.ops.shaping import as_shape, cast
+from bibun.ops.sizes import Size
 from bibun.tape.tracing import Traced
 
 _MOST_SUMMED = 32
@@ -56,7 +57,7 @@ def _power(machine: Machine, *args: Any) -> Any:
 @models(len)
 def _length(machine: Machine, value: Any) -> Any:
     if isinstance(value, Wrapper):
-        return len(value)  # type: ignore[arg-type]
+        return value.__len__()  # type: ignore[attr-defined]  # It may be a size, which `len` would refuse.
     if type(value) in (tuple, list, dict):
         return machine.length(value)
     if machine.special(value, "__len__") is MISSING:
@@ -98,7 +99,7 @@ def _index(machine: Machine, value: Any) -> Any:
 
 @models(float)
 def _float(machine: Machine, *args: Any) -> Any:
-    value = machine.heap.current(args[0]) if args else 0.0
+    value = 0.0 if not args else args[0].traced() if type(args[0]) is Size else machine.heap.current(args[0])
     if not isinstance(value, Wrapper):
         return _convert(machine, float, args)
     value = value.concretize() if is_users_variable(value) else value  # type: ignore[attr-defined]

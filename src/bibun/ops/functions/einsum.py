@@ -56,9 +56,12 @@ def _parse(subscripts: str, arrays: Sequence[Value]) -> tuple[list[str], str]:
     """A letter for each axis of each operand and of the result."""
     inputs, arrow, out = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
-    mismatch = ValueError(f"np.einsum's subscripts {subscripts!r} do not fit shapes {[x.shape for x in arrays]}.")
+
+    def mismatch() -> ValueError:
+        return ValueError(f"np.einsum's subscripts {subscripts!r} do not fit shapes {[x.shape for x in arrays]}.")
+
     if len(terms) != len(arrays):
-        raise mismatch
+        raise mismatch()
     unnamed = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, arrays, strict=True)]
     spare = "".join(letter for letter in _LETTERS if letter not in subscripts)[: max(unnamed)]
     terms = [term.replace("...", spare[len(spare) - n :], 1) for term, n in zip(terms, unnamed, strict=True)]
@@ -70,7 +73,7 @@ def _parse(subscripts: str, arrays: Sequence[Value]) -> tuple[list[str], str]:
         or not set(spare) <= set(out) <= used <= set(_LETTERS)
         or len(set(out)) < len(out)
     ):
-        raise mismatch
+        raise mismatch()
     return terms, out
 
 

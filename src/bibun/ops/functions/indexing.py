@@ -15,11 +15,12 @@ from bibun.ops.layouts import laid_out_by
 from bibun.ops.operands import array_operand, contents, operand
 from bibun.ops.primitive import Shape, Value, Wrapper
 from bibun.ops.shaping import as_order, as_shape, converted, reshape, spread_to
+from bibun.ops.sizes import Size, broadcast_shapes, sliced
 from bibun.ops.views import Mutable, RunTimeView, assign, copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, place, window
 
 _OUT_OF_BOUNDS = "index {index} is out of bounds for an axis with size {size}."
-_BASIC = frozenset([int, slice, type(None), type(...)])
+_BASIC = frozenset([int, Size, slice, type(None), type(...)])
 _ALL = slice(None)
 
 
@@ -76,7 +77,7 @@ def _region(x: Value, items: tuple[Any, ...]) -> tuple[Region, Shape]:
     """The region that a basic index names, and the shape that NumPy gives it."""
     shape = x.shape
     if len(items) == len(shape) == 1 and type(items[0]) is int and -shape[0] <= items[0] < shape[0]:
-        return Region((items[0] % shape[0],), ()), ()  # One element of a vector, as loops take them.
+        return Region((items[0] + shape[0] * (items[0] < 0),), ()), ()  # One element of a vector, as loops take them.
     if ... not in items:
         items = (*items, ...)
     spare = len(shape) - len(items) + 1 + items.count(None)
@@ -94,13 +95,12 @@ def _region(x: Value, items: tuple[Any, ...]) -> tuple[Region, Shape]:
                 walks.append(Walk(each, 1, shape[each]))
                 result.append(shape[each])
         elif type(item) is slice:
-            steps = range(shape[axis])[item]
-            length = len(steps)
-            start.append(steps.start if length else 0)
-            walks.append(Walk(axis, steps.step if length > 1 else 1, length))
+            first, length, step = sliced(shape[axis], item)
+            start.append(first if length else 0)
+            walks.append(Walk(axis, step if length > 1 else 1, length))
             result.append(length)
         elif -shape[axis] <= item < shape[axis]:
-            start.append(item % shape[axis])
+            start.append(item + shape[axis] * (item < 0))
         else:
             raise IndexError(f"index {item} is out of bounds for axis {axis} with size {shape[axis]}.")
     return Region(tuple(start), tuple(walks)), tuple(result)
@@ -195,7 +195,7 @@ def _separate(x: Value, items: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[i
         used = spare if item is ... else _axes_used(item)
         if type(item) in _BASIC:
             basic.append(item)
-            axis += 0 if type(item) is int else 1 if item is None else used
+            axis += 0 if isinstance(item, int) else 1 if item is None else used
         else:
             arrays = [item]
             if _is_mask(item):
@@ -218,7 +218,7 @@ def _check_mask(mask: Value, shape: Shape) -> None:
 def _flat_index(indices: list[Value], lengths: list[int]) -> Value:
     if len(indices) > 1:
         try:
-            np.broadcast_shapes(*(index.shape for index in indices))
+            broadcast_shapes(*(index.shape for index in indices))
         except ValueError:
             shapes = ", ".join(str(index.shape) for index in indices)
             raise IndexError(f"index arrays of shapes {shapes} could not be broadcast together.") from None
@@ -287,7 +287,7 @@ def _written_under_mask(x: Value, items: tuple[Any, ...], value: Value) -> Value
     """Where each chosen place gets the same value, the mask's contents need not be known."""
     spare = _spare_axes(x.shape, items)
     at, mask = next((at, item) for at, item in enumerate(items) if _is_mask(item))
-    first = sum(spare if item is ... else 0 if type(item) is int else 1 for item in items[:at])
+    first = sum(spare if item is ... else 0 if isinstance(item, int) else 1 for item in items[:at])
     region, shape = _region(x, (*items[:at], *[_ALL] * mask.ndim, *items[at + 1 :]))
     _check_mask(mask, shape[first : first + mask.ndim])
     rest = shape[first + mask.ndim :]

@@ -19,6 +19,7 @@ from bibun.ops.operands import inexact_operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, row_major, spread_to
+from bibun.ops.sizes import broadcast_shapes
 from bibun.ops.slopes import Elementwise
 
 
@@ -114,7 +115,7 @@ def _system(a: Value, b: Any, name: str) -> tuple[Value, Value, bool]:
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Value:
     a, b, vector = _system(_matrices(a, "solve", square=True), b, "solve")
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     x = factorings.solve(spread_to(a, stack + a.shape[-2:]), spread_to(b, stack + b.shape[-2:]))
     return as_shape(x, x.shape[:-1]) if vector else x
 

@@ -1,10 +1,10 @@
 """Functions that make arrays. What they make can be written into with values of the kind that it is made like."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
+from bibun.ops.counting import count_to
 from bibun.ops.elementwise import where
 from bibun.ops.functions.shapes import transpose
 from bibun.ops.gathering import require
@@ -13,6 +13,7 @@ from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, implements_maker, unsupported
 from bibun.ops.shaping import as_dtype, as_order, as_shape, cast, converted, row_major, spread_to
+from bibun.ops.sizes import as_length, broadcast_shapes, sizes_in, sliced
 from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_array, copy, is_contiguous, laid_out_like
 from bibun.ops.windows import Region, Walk, window
@@ -51,7 +52,7 @@ def full(like: Value, shape: Any, fill_value: Any, dtype: Any = None, order: str
     if device not in (None, "cpu"):
         raise ValueError(f"NumPy's only device is 'cpu', not {device!r}.")
     value = array_operand(fill_value) if dtype is None else converted(operand(fill_value), numeric_dtype(dtype))
-    return _in_order(_like(like, spread_to(value, np.broadcast_shapes(shape))), order)
+    return _in_order(_like(like, spread_to(value, broadcast_shapes(shape))), order)
 
 
 @implements(np.full_like)
@@ -70,16 +71,43 @@ def ones_like(a: Value, dtype: Any = None, order: str = "K", *, shape: Any = Non
     return full_like(a, 1, dtype, order, shape=shape)
 
 
-def _makes_constant(function: Any, maker: Any) -> None:
+def _arange(like: Value, *bounds: Any, dtype: Any = int) -> Value:
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    count = sliced(max(stop - start if step > 0 else start - stop, 0), slice(None, None, abs(step)))[1]
+    return _like(like, as_dtype(count_to(count) * step + start, np.dtype(dtype or int)))
+
+
+def _diagonals(compare: Any) -> Any:
+    def make(like: Value, N: int, M: int | None = None, k: int = 0, dtype: Any = float) -> Value:
+        return _like(
+            like, as_dtype(compare(count_to(N)[:, None] + k, count_to(N if M is None else M)), np.dtype(dtype or float))
+        )
+
+    return make
+
+
+def _makes_constant(function: Any, maker: Any, of_sizes: Any) -> None:
+    """`of_sizes` makes it with primitives, for a shape that is not known yet."""
+
     @implements_maker(function)
     def make(like: Value, *args: Any, **kwargs: Any) -> Value:
+        if sizes_in((args, kwargs)):
+            return of_sizes(like, *args, **kwargs)
         made = maker(*args, **kwargs)
         return _in_order(_like(like, made), None if made.flags.c_contiguous else "F")
 
 
-for _function in (np.zeros, np.ones, np.eye, np.identity, np.arange, np.tri):
-    _makes_constant(_function, _function)
-_makes_constant(np.empty, np.zeros)
+def _filled(value: float) -> Any:
+    return lambda like, shape, dtype=None, order="C": full(like, shape, value, dtype or float, order)
+
+
+_makes_constant(np.zeros, np.zeros, _filled(0))
+_makes_constant(np.empty, np.zeros, _filled(0))
+_makes_constant(np.ones, np.ones, _filled(1))
+_makes_constant(np.arange, np.arange, _arange)
+_makes_constant(np.tri, np.tri, _diagonals(np.greater_equal))
+_makes_constant(np.eye, np.eye, _diagonals(np.equal))
+_makes_constant(np.identity, np.identity, lambda like, n, dtype=None: np.eye(n, dtype=dtype or float, like=like))
 
 
 @implements_maker(np.array)
@@ -134,14 +162,14 @@ def copyto(dst: Value, src: Any, casting: Any = "same_kind", where: Any = True) 
 def linspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
 ) -> Any:
-    start, stop, num = operand(start), operand(stop), operator.index(num)
+    start, stop, num = operand(start), operand(stop), as_length(num)
     if num < 0:
         raise ValueError(f"np.linspace needs a count that is not negative, but got {num}.")
     common = common_dtype(type_of(start), type_of(stop))
     start, stop = (as_dtype(x, common if common.kind in "fc" else np.dtype(float)) for x in (start, stop))
     intervals = num - 1 if endpoint else num
     step = (stop - start) / max(intervals, 1)
-    counts = np.arange(num, dtype=step.real.dtype).reshape(num, *(1,) * step.ndim)
+    counts = as_shape(as_dtype(count_to(num), step.real.dtype), (num, *(1,) * step.ndim))
     points = counts * step + start
     if endpoint and num > 1:
         points = where(counts == num - 1, stop, points)

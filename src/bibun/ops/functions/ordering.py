@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.ops import sequences
+from bibun.ops.counting import count_to
 from bibun.ops.elementwise import where
 from bibun.ops.functions.reductions import axes_of, merged_first
 from bibun.ops.functions.taking import one_axis, take, take_along_axis
@@ -27,7 +28,7 @@ def _position_of(function: Any, extremum: Any) -> None:
             return function(values, axis, keepdims=keepdims)
         x, along = one_axis(values, axis)
         length = x.shape[along]
-        places = np.arange(length, dtype=INDEX).reshape(length, *(1,) * (x.ndim - along - 1))
+        places = as_shape(count_to(length), (length, *(1,) * (x.ndim - along - 1)))
         winners = (x == extremum(x, along, keepdims=True)) | (x != x)
         first = np.min(where(winners, places, length), along)
         return laid_out_by(as_shape(first, reduced_shape(a.shape, axes_of(a, axis), keepdims)), by_rows)
@@ -178,7 +179,7 @@ def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     a = inexact_operand(a)
     axes = axes_of(a, axis)
     rows = sort(merged_first(a, axes), 0)
-    length = len(rows)
+    length = rows.shape[0]
     middle = np.mean(rows[(length - 1) // 2 : length // 2 + 1], 0)
     return copy(as_shape(_nan_if_last(rows, middle) if length else middle, reduced_shape(a.shape, axes, keepdims)))
 

@@ -15,6 +15,7 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_shape, row_major, spread_to
+from bibun.ops.sizes import broadcast_shapes
 from bibun.ops.views import as_array
 
 
@@ -26,7 +27,7 @@ def matmul(a: Value, b: Value) -> Value:
     if not left or not right:
         raise ValueError(f"@ needs at least one axis on each side, but got shapes {left} and {right}; use *.")
     try:
-        stack = np.broadcast_shapes(left[:-2], right[:-2])
+        stack = broadcast_shapes(left[:-2], right[:-2])
     except ValueError:
         raise ValueError(f"cannot multiply stacks of shapes {left} and {right}: their leading axes differ.") from None
     letters = string.ascii_uppercase[: len(stack)]

@@ -10,14 +10,13 @@ from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
 
 
-def _stand_in(x: Any) -> Any:
-    if not isinstance(x, Wrapper):
-        return x
-    return x.dtype.type(0).item() if x.weak else zeros(x)
+def _asks_of_types(function: Any, *, of_shapes: bool = False) -> None:
+    def stand_in(x: Any) -> Any:
+        if not isinstance(x, Wrapper):
+            return x
+        return x.dtype.type(0).item() if x.weak else np.broadcast_to(np.zeros((), x.dtype), x.shape * of_shapes)
 
-
-def _asks_of_types(function: Any) -> None:
-    implements(function)(lambda *args, **kwargs: function(*map(_stand_in, args), **kwargs))
+    implements(function)(lambda *args, **kwargs: function(*map(stand_in, args), **kwargs))
 
 
 def _asks_of_contents(function: Any) -> None:
@@ -29,7 +28,7 @@ _function: Any
 for _function in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
     _asks_of_types(_function)
 for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):
-    _asks_of_types(_function)
+    _asks_of_types(_function, of_shapes=True)
 for _function in (np.nonzero, np.flatnonzero, np.argwhere):
     _asks_of_contents(_function)
 

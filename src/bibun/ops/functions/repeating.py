@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bibun.ops.counting import count_to
 from bibun.ops.functions.taking import one_axis, take
 from bibun.ops.layouts import alike, by_columns_or_rows, laid_out_by
 from bibun.ops.operands import array_operand, contents
@@ -49,7 +50,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     for step, each in zip((shifts[index] for index in which), along.tolist(), strict=True):
         length = a.shape[each]
         if isinstance(step, Wrapper):
-            a = take(a, np.arange(length) - step, each, mode="wrap")
+            a = take(a, count_to(length) - step, each, mode="wrap")
         else:
             cut = -int(step) % max(length, 1)
             a = concatenate(slice_along(a, each, cut), slice_along(a, each, 0, cut), axis=each)
@@ -85,7 +86,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", **kwargs: Any) -> 
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"np.pad's widths must be integers that are not negative, but got {pad_width}.")
     if mode == "constant" and (values := array_operand(0 if option is None else option)).size == 1:
-        shape = tuple((widths.sum(1) + array.shape).tolist())
+        shape = tuple(n + more for n, more in zip(array.shape, widths.sum(1).tolist(), strict=True))
         inside = Region.box(array.shape, tuple(widths[:, 0].tolist()))
         border = spread_to(as_dtype(as_shape(values, ()), array.dtype), shape)
         return as_array(laid_out_by(place(border, array, region=inside, add=False), by_columns_or_rows, array))

@@ -1,5 +1,6 @@
 """Views that reshape an array, move its axes or walk over it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,21 +10,39 @@ from numpy.lib.stride_tricks import sliding_window_view
 from bibun.ops import shaping, views
 from bibun.ops.functions.indexing import get_item
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import Value, zeros
+from bibun.ops.primitive import Shape, Value, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.views import as_array, copy, is_contiguous, view
+from bibun.ops.sizes import as_length, broadcast_shapes, sizes_in
 from bibun.ops.windows import Region, Walk, window
 
 
 @implements(np.reshape)
 def reshape(a: Value, shape: Any, order: str = "C") -> Value:
-    shape = zeros(a).reshape(shape).shape
+    shape = _completed(shape, a.size) if sizes_in((a.shape, shape)) else zeros(a).reshape(shape).shape
     if order == "F":
         return transpose(view(shaping.reshape, transpose(a), shape=shape[::-1]))
     if order != "C":
         raise unsupported(f"order={order!r}, which depends on the layout in memory")
     return view(shaping.reshape, a, shape=shape)
+
+
+def _completed(shape: Any, size: int) -> Shape:
+    """With the length that -1 stands for. A shape that does not fit is left for the primitive to refuse."""
+    lengths = list(map(as_length, shape if isinstance(shape, tuple | list) else [shape]))
+    if len(unknown := [axis for axis, n in enumerate(lengths) if n < 0]) > 1:
+        raise ValueError("can only specify one unknown dimension")
+    for axis in unknown:
+        lengths[axis] = size // math.prod(lengths[:axis] + lengths[axis + 1 :])
+    return tuple(lengths)
+
+
+def _rearranged(function: Any, a: Value, *args: Any) -> Shape:
+    """The shape that a function of NumPy's gives, if it only adds or drops axes of length one."""
+    long = iter([n for n in a.shape if n != 1])
+    model = np.broadcast_to(False, [1 if n == 1 else 0 for n in a.shape])
+    return tuple(1 if n else next(long) for n in function(model, *args).shape)
 
 
 @implements(np.ravel)
@@ -36,18 +55,18 @@ def ravel(a: Value, order: str = "C") -> Value:
 
 @implements(np.expand_dims)
 def expand_dims(a: Value, axis: Any) -> Value:
-    return view(shaping.reshape, a, shape=np.expand_dims(zeros(a), axis).shape)
+    return view(shaping.reshape, a, shape=_rearranged(np.expand_dims, a, axis))
 
 
 @implements(np.squeeze)
 def squeeze(a: Value, axis: Any = None) -> Value:
-    return view(shaping.reshape, a, shape=zeros(a).squeeze(axis).shape)
+    return view(shaping.reshape, a, shape=_rearranged(np.squeeze, a, axis))
 
 
 def _at_least(function: Any) -> None:
     @implements(function)
     def at_least(*arrays: Any) -> Any:
-        shaped = [(a, function(zeros(a)).shape) for a in map(array_operand, arrays)]
+        shaped = [(a, _rearranged(function, a)) for a in map(array_operand, arrays)]
         results = tuple(a if a.shape == shape else reshape(a, shape) for a, shape in shaped)
         return results[0] if len(results) == 1 else results
 
@@ -91,13 +110,13 @@ for _function in (np.moveaxis, np.rollaxis):
 @implements(np.broadcast_to)
 def broadcast_to(array: Value, shape: Any) -> Value:
     array = as_array(array.snapshot()) if getattr(array, "is_scalar", False) else array  # A scalar has no views.
-    return view(shaping.broadcast, array, shape=np.broadcast_shapes(shape))
+    return view(shaping.broadcast, array, shape=broadcast_shapes(shape))
 
 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     arrays = [array_operand(a) for a in args]
-    shape = np.broadcast_shapes(*(a.shape for a in arrays))
+    shape = broadcast_shapes(*(a.shape for a in arrays))
     return tuple(a if a.shape == shape else broadcast_to(a, shape) for a in arrays)
 
 
@@ -126,8 +145,15 @@ def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
 
 @implements(sliding_window_view)
 def sliding_windows(x: Value, window_shape: Any, axis: Any = None) -> Value:
-    shape = sliding_window_view(zeros(x), window_shape, axis).shape
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    shape, widths = list(x.shape), list(map(as_length, [window_shape] if np.ndim(window_shape) == 0 else window_shape))
+    if len(widths) != len(axes):
+        raise ValueError(f"a window of shape {window_shape} needs as many axes to slide along, but has {len(axes)}.")
+    for each, width in zip(axes, widths, strict=True):
+        if not 0 <= width <= shape[each]:
+            raise ValueError(f"a window of shape {window_shape} does not fit into an array of shape {x.shape}.")
+        shape[each] -= width - 1
+    shape += widths
     walks = tuple(Walk(each, 1, n) for each, n in zip([*range(x.ndim), *axes], shape, strict=True))
     return view(window, x, region=Region((0,) * x.ndim, walks))
 
@@ -144,4 +170,4 @@ def ndim_of(a: Value) -> int:
 
 @implements(np.size)
 def size_of(a: Value, axis: Any = None) -> int:
-    return np.size(zeros(a), axis)
+    return a.size if axis is None else math.prod(a.shape[each] for each in normalize_axis_tuple(axis, a.ndim))

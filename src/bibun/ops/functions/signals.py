@@ -171,15 +171,15 @@ def _signals(a: Any, v: Any, mode: str) -> tuple[Value, Value]:
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
     a, v = _signals(a, v, mode)
-    return _sliding_products(conj(v), a, mode)[::-1] if len(v) > len(a) else _sliding_products(a, conj(v), mode)
+    return _sliding_products(conj(v), a, mode)[::-1] if v.size > a.size else _sliding_products(a, conj(v), mode)
 
 
 def _sliding_products(a: Value, v: Value, mode: str) -> Value:
     """The correlation with a kernel that is no longer, and that is not conjugated."""
-    n = len(v)
+    n = v.size
     before, after = margins = sequences.margins(n, mode)
     padded = np.pad(a, margins) if before else a
-    if (len(padded) - n + 1) * n > _LARGEST_WINDOW:
+    if (padded.size - n + 1) * n > _LARGEST_WINDOW:
         return sequences.correlate(padded, v, mode=mode)
     windows = sliding_window_view(padded, n)
     if not before or (not isinstance(v, Wrapper) and np.isfinite(v).all()):
@@ -194,4 +194,4 @@ def _sliding_products(a: Value, v: Value, mode: str) -> Value:
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Value:
     a, v = _signals(a, v, mode)
-    return _sliding_products(v, a[::-1], mode) if len(v) > len(a) else _sliding_products(a, v[::-1], mode)
+    return _sliding_products(v, a[::-1], mode) if v.size > a.size else _sliding_products(a, v[::-1], mode)

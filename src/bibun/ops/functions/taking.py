@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from bibun.ops.counting import count_to
 from bibun.ops.elementwise import where
 from bibun.ops.functions.indexing import get_item, set_item, written
 from bibun.ops.gathering import INDEX, check_index
@@ -14,6 +15,7 @@ from bibun.ops.operands import array_operand, contents, operand, without_derivat
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reshape, row_major, transpose
+from bibun.ops.sizes import broadcast_shapes
 from bibun.ops.views import copy, memory_of, view
 from bibun.ops.windows import Region, window
 
@@ -47,7 +49,8 @@ def _along_axis(a: Value, indices: Any, axis: int) -> tuple[Value, ...]:
         raise ValueError(f"indices of shape {index.shape} need as many axes as the array of shape {a.shape}.")
     if index.dtype.kind not in "iu":
         raise IndexError(f"indices must be integers, but their dtype is {index.dtype}.")
-    return tuple(index if each == axis else grid for each, grid in enumerate(np.indices(a.shape, sparse=True)))
+    grids = (as_shape(count_to(n), (n, *(1,) * (a.ndim - 1 - each))) for each, n in enumerate(a.shape))
+    return tuple(index if each == axis else grid for each, grid in enumerate(grids))
 
 
 @implements(np.take_along_axis)
@@ -175,19 +178,24 @@ def fill_diagonal(a: Value, val: Any, wrap: bool = False) -> None:
     set_item(a, (steps,) * a.ndim, take(val, steps, mode="wrap"))
 
 
+def _below(m: Value, k: int) -> Value:
+    """The mask of the elements on or below diagonal `k`."""
+    return count_to(m.shape[-2:][0])[:, None] + k >= count_to(m.shape[-1])
+
+
 @implements(np.tril)
 def tril(m: Value, k: int = 0) -> Value:
-    return where(np.tri(m.shape[-2:][0], m.shape[-1], k, bool), m, m.dtype.type(0))
+    return where(_below(m, k), m, m.dtype.type(0))
 
 
 @implements(np.triu)
 def triu(m: Value, k: int = 0) -> Value:
-    return where(np.tri(m.shape[-2:][0], m.shape[-1], k - 1, bool), m.dtype.type(0), m)
+    return where(_below(m, k - 1), m.dtype.type(0), m)
 
 
 @implements(np.resize)
 def resize(a: Value, new_shape: Any) -> Value:
-    shape = np.broadcast_shapes(new_shape)
+    shape = broadcast_shapes(new_shape)
     if not a.size:
         return np.zeros_like(a, shape=shape)
     return take(a, np.arange(math.prod(shape)).reshape(shape), mode="wrap")

@@ -12,13 +12,14 @@ from bibun.ops.operands import Forwarding, array_operand, numeric_dtype, operand
 from bibun.ops.primitive import Value, is_complex, type_of
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape
+from bibun.ops.sizes import broadcast_shapes
 from bibun.ops.slopes import loop_dtypes
 from bibun.ops.views import Mutable, assign
 
 
 def write(target: Any, result: Value) -> Any:
     """Store a result as `out=` and the in-place operators do."""
-    if result.shape != target.shape and np.broadcast_shapes(result.shape, target.shape) != target.shape:
+    if result.shape != target.shape and broadcast_shapes(result.shape, target.shape) != target.shape:
         raise ValueError(f"cannot write a result of shape {result.shape} into an array of shape {target.shape}.")
     if result.dtype != target.dtype and not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise TypeError(f"cannot write a {result.dtype} result into a {target.dtype} array; convert it with astype.")
