@@ -294,6 +294,12 @@ class Function:
         self.module.constants.append(f'{name} = private constant [{len(data)} x i8] c"{text}", align 8')
         return Register(self, POINTER, 1, name)
 
+    def free_vector_registers(self) -> None:
+        """Keep no value in one past this point. It emits no instruction."""
+        if self.machine.is_x86:
+            clobbers = ",".join(f"~{{xmm{number}}}" for number in range(self.machine.registers))
+            self.emit(f'call void asm sideeffect "", "{clobbers}"()')
+
     def forget(self) -> None:
         """Let nothing that has been computed or loaded so far stand for a later instruction."""
         self._known = {}

@@ -122,6 +122,9 @@ class Emitter:
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
         phis = [phi for each in sums + errors for phi in each.values()]
         unroll = max(self.unroll, _UNROLLED // (len(places) * (len(self.body) + 1)))
+        if len(phis) > self.code.machine.registers // 2 and self.epilogue:
+            # LLVM hoists the epilogue's constants out of all loops, and then spills accumulators to make room for them.
+            self.code.free_vector_registers()
         for point, inner in self.walk(steps, corner, phis, unroll=unroll):
             if kernel.prefetched and len(point.counters) > len(corner.counters):
                 self._prefetch(corner, tiled, point.counters[-1][1])
