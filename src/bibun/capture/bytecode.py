@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from bibun.capture.rotation import Placed, rotated
+
 _VERSION = sys.version_info[:2]
 IS_SUPPORTED = sys.implementation.name == "cpython" and _VERSION <= (3, 15)
 
@@ -122,23 +124,22 @@ class Decoded:
         named = range(code.co_posonlyargcount, code.co_argcount + code.co_kwonlyargcount)
         self.keywords = {self.names[at]: at for at in named}
         self.instructions: list[Instruction] = []
+        self._places: list[float] = []
         self._offsets: list[int] = []
-        found: list[Instruction]
-        has_names, operations = False, list(_operations(code))
-        heads = {end - 2 * argument for _, end, name, argument in operations if "BACKWARD" in name}
-        for start, end, name, argument in operations:
-            if name == "CALL":
-                found = [("call_kw" if has_names else "call", argument)]
-            else:
-                found = _translate(code, name, argument, end)
-            if start in heads:  # A loop is entered at the first of these, and goes round through the second.
-                found = [("enter_loop", None), ("repeat_loop", None), *found]
-            has_names = name == "KW_NAMES" or (has_names and name == "PRECALL")
+        placed = _placed(code)
+        if _VERSION >= (3, 14):  # Earlier ones rotate loops themselves.
+            placed = rotated(placed, JUMPS, self._handler_at)
+        heads = {each.argument for each in placed if each.name in JUMPS and each.argument <= each.place}
+        for place, offset, *instruction in placed:
+            # A loop is entered at the first of these, and goes round through the second.
+            found = [("enter_loop", None), ("repeat_loop", None)] * (place in heads) + [tuple(instruction)]
+            heads.discard(place)
             self.instructions += found
-            self._offsets += [start] * len(found)
+            self._places += [place] * len(found)
+            self._offsets += [offset] * len(found)
         for at, (name, target) in enumerate(self.instructions):
             if name in JUMPS:
-                self.instructions[at] = (name, self._index(target) + (target <= self._offsets[at]))
+                self.instructions[at] = (name, self._index(target) + (target <= self._places[at]))
         self._lines: dict[int, int] = {}
 
     def line(self, index: int) -> int:
@@ -154,10 +155,16 @@ class Decoded:
             index = handler.target
 
     @functools.cached_property
+    def _entries(self) -> list[Any]:
+        return dis.Bytecode(self.code).exception_entries if self.code.co_exceptiontable else []  # type: ignore[attr-defined]
+
+    def _handler_at(self, offset: int) -> int | None:
+        return next((each.target for each in self._entries if each.start <= offset < each.end), None)
+
+    @functools.cached_property
     def _table(self) -> list[Handler]:
-        entries = dis.Bytecode(self.code).exception_entries if self.code.co_exceptiontable else []  # type: ignore[attr-defined]
         found: list[Any] = [
-            (*map(self._index, (each.start, each.end, each.target)), each.depth, each.lasti) for each in entries
+            (*map(self._index, (each.start, each.end, each.target)), each.depth, each.lasti) for each in self._entries
         ]
         return [Handler(*each, self._kind(each[2])) for each in found]  # type: ignore[call-arg]
 
@@ -170,8 +177,25 @@ class Decoded:
         ends = ("check_exc_match", "pop", "store", "set_item", "jump", "reraise", "return")
         return "except" if next(name for name in names if name.startswith(ends)) == ends[0] else "finally"
 
-    def _index(self, offset: int) -> int:
-        return bisect.bisect_left(self._offsets, offset)
+    def _index(self, place: float) -> int:
+        return bisect.bisect_left(self._places, place)
+
+
+def _placed(code: CodeType) -> list[Placed]:
+    placed: list[Placed] = []
+    has_names, operations = False, list(_operations(code))
+    heads = {end - 2 * argument for _, end, name, argument in operations if "BACKWARD" in name}
+    for start, end, name, argument in operations:
+        found = (
+            [("call_kw" if has_names else "call", argument)]
+            if name == "CALL"
+            else _translate(code, name, argument, end)
+        )
+        has_names = name == "KW_NAMES" or (has_names and name == "PRECALL")
+        if not found and start in heads:  # It keeps two loops apart that would start at one instruction.
+            found = [("jump", end)]
+        placed += [Placed(start, start, *each) for each in found]
+    return placed
 
 
 def _local_names(code: CodeType) -> tuple[str, ...]:
@@ -206,7 +230,9 @@ def _translate(code: CodeType, name: str, argument: int, end: int) -> list[Instr
         case "RETURN_CONST":
             return [("constant", code.co_consts[argument]), ("return_value", None)]
         case "LOAD_COMMON_CONSTANT":
-            return [("constant", opcode._common_constants[argument])]  # type: ignore[attr-defined]
+            found = opcode._common_constants[argument]  # type: ignore[attr-defined]
+            # Where `any` is the builtin, Python runs its own loop in place of the call. The call can be a native loop.
+            return [("constant", NULL if found is any or found is all else found)]
         case "LOAD_GLOBAL":
             found = [("load_global", code.co_names[argument >> 1]), *[_PUSH_NULL] * (argument & 1)]
             return found if _VERSION >= (3, 13) else found[::-1]

@@ -97,6 +97,8 @@ class Looping(Branching):
                 not failures or isinstance(commit, Mismatch | bodies.Unsettled | Aliased) or type(commit) is TypeError
             )
             frame.failures[latch] = failures + 1 if may_settle else PEELED + 1
+            if self.recording.shapes and frame.failures[latch] > PEELED:
+                self.recording.shapes.lengths.fail(f"the loop at {site} is unrolled")
         return None
 
 
