@@ -19,18 +19,22 @@ from bibun.autodiff.variable import Variable
 from bibun.backends.guards import same
 from bibun.backends.interface import Executable
 from bibun.backends.selection import backend
+from bibun.capture.layouts import Layout
+from bibun.capture.shared_plans import SharedPlan
 from bibun.capture.values import ATOMS
 from bibun.ops import path_conditions
 from bibun.ops.devices import DeviceArray
-from bibun.ops.primitive import ArrayType, Primitive, Value, Wrapper, type_of
+from bibun.ops.primitive import ArrayType, Primitive, Shape, Value, Wrapper, type_of
 from bibun.ops.shaping import broadcast, reshape, transpose
+from bibun.ops.sizes import Lengths, substituted
 from bibun.tape.masks import marked, read_marks, unmarked
-from bibun.tape.rewriting import prune
+from bibun.tape.rewriting import Rewriter, prune, rewrite
+from bibun.tape.tape import Marker, Tape, argument, constant, is_effectful
 from bibun.tape.tape import Node as Step
-from bibun.tape.tape import Tape, argument, constant, is_effectful
 from bibun.tape.tracing import Trace
 
 _FREE = (constant, broadcast, reshape, transpose)
+_ZEROS = Marker("zeros")
 
 
 class _Retained(Primitive):
@@ -92,19 +96,26 @@ class Backward(Primitive):
                 steps[index] = Step(argument, (), {}, kind)
                 self.saved += [index] * (index in live)
         self._steps = steps
-        self._compiled: dict[tuple[bool, ...], tuple[Executable, list[bool]]] = {}
+        self._compiled: dict[tuple[bool, ...], tuple[Any, list[bool]]] = {}
+        self._lengths: Lengths | None = None
+
+    def share(self, lengths: Lengths) -> None:
+        """For a trace whose shapes hold sizes. It has to be known now that the tape can be padded."""
+        self._lengths, given = lengths, (True,) * len(self._seeds)
+        self._compiled[given] = self._compile(given)
 
     def attach(
-        self, results: Sequence[Variable], parents: list[Any], saved: tuple[np.ndarray, ...], reads: tuple
+        self, results: Sequence[Variable], parents: list[Any], saved: tuple, reads: tuple, lengths: Shape = ()
     ) -> None:
         """Give the results of one call their creator. Among the `parents`, a result stands for its inner gradient."""
         for at, result in enumerate(parents):
             if isinstance(result, Variable):
                 result._own(Node(_RETAINED, {}, [None], [None]))
                 parents[at] = result._node
-        node = Node(
-            self, {"saved": saved, "state": reads and _RulesState(reads)}, parents, self._leaf_types, self.types
-        )
+        types = tuple(self._leaf_types), self.types
+        if self._lengths is not None:
+            types = substituted(types, self._lengths.unknowns(lengths))
+        node = Node(self, {"saved": saved, "state": reads and _RulesState(reads), "lengths": lengths}, parents, *types)
         for index, result in enumerate(results):
             result._own(picked(node, index))
 
@@ -127,7 +138,8 @@ class Backward(Primitive):
         if any(isinstance(each, DeviceArray) for each in (*saved, *seeds)):
             pulled = iter(executable.tape.replay([*saved, *seeds]))
         else:
-            pulled = iter(executable([*saved, *(np.require(each, None, ["C", "A"]) for each in seeds)]))
+            inputs = [*saved, *(np.require(each, None, ["C", "A"]) for each in seeds)]
+            pulled = iter(executable(params["lengths"], inputs) if params["lengths"] else executable(inputs))
         found = [next(pulled) if flag else None for flag in reached]
         for at in self._conditions:
             is_reached = [next(pulled) for _ in seeds]
@@ -136,7 +148,7 @@ class Backward(Primitive):
             read_marks(x) if flag else None for x, flag in zip(found, self._marks, strict=True)
         ]
 
-    def _compile(self, given: tuple[bool, ...]) -> tuple[Executable, list[bool]]:
+    def _compile(self, given: tuple[bool, ...]) -> tuple[Executable | SharedPlan, list[bool]]:
         """Leave out what follows only from unused results: it is zero, even where a slope is infinite."""
         seeds = [index for index, flag in zip(self._seeds, given, strict=True) if flag]
         used, unused, steps = set(seeds), set(self._seeds) - set(seeds), list(self._steps)
@@ -147,11 +159,20 @@ class Backward(Primitive):
             elif index in unused or not unused.isdisjoint(step.operands):
                 unused.add(index)
                 if not step.primitive.multiple and step.type.dtype.kind in "fc":
-                    steps[index] = Step(constant, (), {"value": np.zeros(*step.type[:2])}, step.type)
+                    steps[index] = Step(_ZEROS, (), {"type": step.type}, step.type)
         reached = [index not in unused for index in self._gradients]
         flags = [index for each in self._conditions.values() for index in compress(each, given)]
         outputs = (*(index for index in self._gradients if index not in unused), *flags)
-        return backend()(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs))), reached
+        tape = rewrite(prune(Tape(tuple(steps), (*self.saved, *seeds), outputs)), [_spread_zero])
+        if self._lengths is None:
+            return backend()(tape), reached
+        return SharedPlan(tape, [Layout(kind, copyable=True) for kind in tape.input_types], self._lengths), reached
+
+
+def _spread_zero(new: Rewriter, step: Step) -> int | None:
+    if step.primitive is not _ZEROS:
+        return None
+    return new.insert(Step(broadcast, (new.constant(0, step.type.dtype),), {"shape": step.type.shape}, step.type))
 
 
 class _RulesState:

@@ -80,8 +80,6 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
             owners |= found
     if not results:
         return
-    if heap.shapes:
-        heap.shapes.lengths.fail("a result keeps its graph for a later backward()")
     if isinstance(backward := _trace_backward(heap, results, owners), Barrier):
         for variable in results:  # The forward pass is sound, and may be all that the caller wants.
             _bar(outputs, variable, backward)
@@ -91,6 +89,9 @@ def join_graphs(outputs: Outputs, stored: Sequence[Variable] | None) -> None:
     parents = ", ".join(outputs.build(leaf) + "._node" * (id(leaf) not in is_result) for leaf in backward.leaves)
     saved, backward.leaves = "".join(f"s{index}, " for index in backward.saved), []
     arguments = f"{outputs.listed(results)}, [{parents}], ({saved}), ({_rules_reads(outputs)})"
+    if heap.shapes:
+        backward.share(heap.shapes.lengths)
+        arguments += ", lengths"
     outputs.lines.append(f"{outputs.code.constant(backward.attach)}({arguments})")
 
 

@@ -72,8 +72,8 @@ class Linker:
         device = "cuda" if any(each.layout.on_card for each in inputs) else "cpu"
         plan, shapes = None, self.heap.shapes
         if shapes:
-            lengths = shapes.guard(self.heap.guards)
-            code.lines.append(f"unknowns = {code.constant(shapes.lengths.unknowns)}({self._name(lengths)})")
+            code.lines.append(f"lengths = {self._name(shapes.guard(self.heap.guards))}")
+            code.lines.append(f"unknowns = {code.constant(shapes.lengths.unknowns)}(lengths)")
         if self.needed:
             executable = backend(device)
             code.namespace |= {"empty": executable.empty, "array": executable.array_type, "MISS": MISS}
@@ -82,8 +82,8 @@ class Linker:
             tape, layouts = self._tape(inputs), [each.layout for each in inputs]
             passed = ", ".join([*(each.expression for each in inputs), *outputs.arrays])
             if shapes:
-                plan = SharedPlan(tape, layouts, shapes.lengths, lengths.value)
-                declines = f"{code.constant(plan.run)}({self._name(lengths)}, {passed}) is not None"
+                plan = SharedPlan(tape, layouts, shapes.lengths)
+                declines = f"{code.constant(plan.run)}(lengths, {passed}) is not None"
             else:
                 plan = known_plan(Plan(tape, layouts))
                 declines = f"execute[0]({passed}) is not None and retry({passed}) is not None"

@@ -55,8 +55,8 @@ class SharedPlan(Plan):
     The costs are estimates and not timings, so the same calls take the same code in each run.
     """
 
-    def __init__(self, tape: Tape, layouts: Sequence[Layout], lengths: Lengths, first: Shape) -> None:
-        """It pads the tape for the `first` lengths, and raises `NeedsSize` if that cannot be done."""
+    def __init__(self, tape: Tape, layouts: Sequence[Layout], lengths: Lengths) -> None:
+        """It pads the tape for the call that was traced, and raises `NeedsSize` if that cannot be done."""
         self.tape, self.layouts, self.lengths, self.on_card = tape, layouts, lengths, False
         outputs = tape.output_types[sum(layout.written for layout in layouts) :]
         types = [*tape.input_types, *outputs]
@@ -70,6 +70,7 @@ class SharedPlan(Plan):
         self._excesses: collections.Counter[Any] = collections.Counter()
         self._exact = 0
         self._last: Plan | None = None
+        first = lengths.first
         if any(x.on_card or (x.strides is not None and sizes_in(x.type)) for x in layouts):
             lengths.fail("an array is on the GPU, or is written and not row-major")
         if not any(
@@ -119,6 +120,15 @@ class SharedPlan(Plan):
                     arrays[at][...] = given[at][corner]
             return None
         return failure.raise_original(calls.unknowns)
+
+    def __call__(self, lengths: Shape, inputs: Sequence[Any]) -> list[np.ndarray]:
+        """As an `Executable` is called."""
+        results = [
+            np.empty(*kind[:2]) for kind in substituted(tuple(self.tape.output_types), self.lengths.unknowns(lengths))
+        ]
+        if self.run(lengths, *inputs, *results) is NotImplemented:
+            raise ValueError("the arrays do not have the types and layouts for which this tape was compiled.")
+        return results
 
     def _run(self, plan: Any, arrays: Sequence[Any]) -> Any:
         run, self._last = plan.executable.run, plan

@@ -51,6 +51,11 @@ class Lengths:
         self.failure = self.failure or reason
         raise NeedsSize(reason)
 
+    @property
+    def first(self) -> tuple[int, ...]:
+        """The lengths in the call that is being traced."""
+        return tuple(value for value, each in zip(self.values, self.quotients, strict=True) if each is None)
+
     def unknowns(self, lengths: Iterable[Any]) -> list[Any]:
         """All of them, given the lengths. Those may be traced."""
         values: list[Any] = []
