@@ -200,9 +200,9 @@ def test_it_inlines_inside_transforms():
 
 def test_executables_lists_the_last_used_first():
     function = bb.compile(lambda x: x + 1)
-    for size in (1, 2, 3, 2):
-        function(np.zeros(size))
-    assert [each.tape.input_types[0].shape for each in function.executables] == [(2,), (3,), (1,)]
+    for ndim in (1, 2, 3, 2):
+        function(np.ones((2,) * ndim))
+    assert [each.tape.input_types[0].ndim for each in function.executables] == [2, 3, 1]
 
 
 def test_threads_with_different_shapes():

@@ -28,7 +28,6 @@ CASES = [
     (lambda x: [np.polyval([2, 0, 1], x)], [[-np.inf, 3]]),
     (lambda x: [np.linalg.cond(x, p) for p in (1, "fro", np.inf)], [[[[1, 2], [2, 4]], [[1, 2], [3, 4]]]]),
     (lambda x: [np.linalg.cond(x)], [np.zeros((2, 2))]),
-    (lambda x: [np.linalg.svdvals(x), np.linalg.cond(x)], [[np.eye(3), [[np.inf, 1, 2], [3, 4, 5], [6, 7, 9]]]]),
     (_flat_written, [[1, 2, 3, 4, 5, 6]]),
 ]
 
@@ -38,6 +37,23 @@ CASES = [
 def test_as_in_numpy(run, function, operands):
     arrays = [np.array(each, float) for each in operands]
     assert_same(run(function, arrays), function(*arrays))
+
+
+@EVERY_WAY
+def test_singular_values_of_an_infinite_matrix(run):
+    """NumPy gives NaN or raises, according to its version."""
+
+    def function(x):
+        return [np.linalg.svdvals(x), np.linalg.cond(x)]
+
+    stack = np.array([np.eye(3), [[np.inf, 1, 2], [3, 4, 5], [6, 7, 9]]])
+    try:
+        expected = function(stack)
+    except np.linalg.LinAlgError:
+        with pytest.raises(np.linalg.LinAlgError):
+            run(function, [stack])
+    else:
+        assert_same(run(function, [stack]), expected)
 
 
 def test_an_array_of_halves_is_no_square_root():

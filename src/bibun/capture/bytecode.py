@@ -130,9 +130,9 @@ class Decoded:
         if _VERSION >= (3, 14):  # Earlier ones rotate loops themselves.
             placed = rotated(placed, JUMPS, self._handler_at)
         heads = {each.argument for each in placed if each.name in JUMPS and each.argument <= each.place}
-        for place, offset, *instruction in placed:
+        for place, offset, name, argument in placed:
             # A loop is entered at the first of these, and goes round through the second.
-            found = [("enter_loop", None), ("repeat_loop", None)] * (place in heads) + [tuple(instruction)]
+            found = [*[("enter_loop", None), ("repeat_loop", None)] * (place in heads), (name, argument)]
             heads.discard(place)
             self.instructions += found
             self._places += [place] * len(found)

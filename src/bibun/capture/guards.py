@@ -197,19 +197,17 @@ class History:
     def __init__(self) -> None:
         self._values: dict[Any, Any] = {}
         self._varying: set[Any] = set()
-        self._lengths: dict[Any, dict[int, None]] = {}
+        self._lengths: dict[Any, list[int]] = {}
         self.tries = _SHARED_TRACES
         """How many more traces may be made with sizes. One that fails counts several times."""
         self.failure = ""
         """Why the last such trace failed."""
 
-    def changes(self, place: tuple[int, str, int], shape: tuple[int, ...]) -> list[int | None]:
-        """Note a shape. For each axis that keeps varying: by how much it differs from its first length."""
-        found: list[int | None] = []
-        for axis, length in enumerate(shape):
-            seen = self._lengths.setdefault((place, len(shape), axis), {})
-            seen[length] = None
-            found.append(length - next(iter(seen)) if len(seen) > _EXACT_LENGTHS and length > 1 else None)
+    def first_lengths(self, place: tuple[int, str, int], shape: tuple[int, ...]) -> list[list[int]]:
+        """Note a shape. For each axis, the lengths that get code of their own."""
+        found = [self._lengths.setdefault((place, len(shape), axis), []) for axis in range(len(shape))]
+        for seen, length in zip(found, shape, strict=True):
+            seen += [length] * (len(seen) < _EXACT_LENGTHS and length not in seen)
         return found
 
     def note_failure(self, reason: str) -> None:

@@ -212,8 +212,8 @@ class Inputs(Overlay):
         kind = native_type(source.value)
         if self.is_replaying or not source.supplied or isinstance(source.value, DeviceArray):
             return kind
-        changes = self.history.changes(self.guards.place(source.path, source.slot), kind.shape)
-        return self.shapes.of(source, kind, changes) if self.may_share and self.history.tries > 0 else kind
+        exact = self.history.first_lengths(self.guards.place(source.path, source.slot), kind.shape)
+        return self.shapes.of(source, kind, exact) if self.may_share and self.history.tries > 0 else kind
 
     def _varies(self, key: int, path: str, value: Callable[[], Any]) -> bool:
         """A replay must decide as its recording did, whatever has been learnt since."""

@@ -70,7 +70,8 @@ class Linker:
         """The segment's `run`, which takes its guard's result."""
         code, outputs, inputs = self.code, self.outputs, self._inputs()
         device = "cuda" if any(each.layout.on_card for each in inputs) else "cpu"
-        plan, shapes = None, self.heap.shapes
+        plan: Plan | None = None
+        shapes = self.heap.shapes
         if shapes:
             code.lines.append(f"lengths = {self._name(shapes.guard(self.heap.guards))}")
             code.lines.append(f"unknowns = {code.constant(shapes.lengths.unknowns)}(lengths)")
@@ -82,8 +83,8 @@ class Linker:
             tape, layouts = self._tape(inputs), [each.layout for each in inputs]
             passed = ", ".join([*(each.expression for each in inputs), *outputs.arrays])
             if shapes:
-                plan = SharedPlan(tape, layouts, shapes.lengths)
-                declines = f"{code.constant(plan.run)}(lengths, {passed}) is not None"
+                plan = shared = SharedPlan(tape, layouts, shapes.lengths)
+                declines = f"{code.constant(shared.run)}(lengths, {passed}) is not None"
             else:
                 plan = known_plan(Plan(tape, layouts))
                 declines = f"execute[0]({passed}) is not None and retry({passed}) is not None"

@@ -93,7 +93,7 @@ class Recording(Inputs, Observer):
         super().__init__(trace, tree.history)
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
         self.interpreter = Listing(self)
-        self._is_building = self._has_ended = False
+        self._is_building = False
         self._seen: dict[type, list] = {}
         self._count = 0
         """Of the segments that have ended."""
@@ -150,7 +150,9 @@ class Recording(Inputs, Observer):
 
     def _may_be_exact(self, error: BaseException) -> bool:
         """Whether it may have failed only because its shapes hold sizes, and has done nothing."""
-        return bool(self.shapes) and isinstance(error, Exception | NeedsSize | Abort) and not self._has_ended
+        lengths = self.shapes.lengths
+        is_possible = lengths.failure is not None or (bool(self.shapes) and lengths.is_open)
+        return is_possible and isinstance(error, Exception | NeedsSize | Abort)
 
     def _may_unroll(self, error: BaseException) -> bool:
         """Whether it may have failed only because a native loop or branch has made its numbers traced."""
@@ -427,7 +429,7 @@ class Recording(Inputs, Observer):
         with self._building():
             self.interpreter.run(lambda: join_graphs(outputs, self._stored))
         segment, values = self._link(outputs, name, last, None, ())
-        self._has_ended = True
+        self.shapes.lengths.is_open = False
         if not self._count and self._makes_state():
             return SET_UP
         return self._execute(segment, values)
@@ -489,6 +491,8 @@ class Recording(Inputs, Observer):
         return self._with_caution(Caution.UNROLLED)._replace(failure=str(error)) if self._may_unroll(error) else None
 
     def _keep(self, segment: Segment) -> None:
+        if self.shapes.lengths.failure is not None:  # A callback has met a size in its closure.
+            return
         segment.link()
         if segment.plan is not None and segment.structure.is_native and not _acts(segment):
             segment.miss_on_retrace()

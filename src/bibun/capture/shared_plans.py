@@ -67,7 +67,7 @@ class SharedPlan(Plan):
         self._compiling = _COMPILING * len(nodes)
         self._calls: dict[Shape, _Calls] = {}
         self._padded: dict[Shape, Plan] = {}
-        self._excesses: collections.Counter[Any] = collections.Counter()
+        self._excesses: dict[Shape | None, float] = collections.defaultdict(float)
         self._exact = 0
         self._last: Plan | None = None
         first = lengths.first
@@ -86,7 +86,7 @@ class SharedPlan(Plan):
         return self._last is not None
 
     @property
-    def executable(self) -> Any:  # type: ignore[override]
+    def executable(self) -> Any:
         """That of the last call."""
         return self._last and self._last.executable
 
@@ -158,7 +158,7 @@ class SharedPlan(Plan):
     def _calls_with(self, lengths: Shape) -> _Calls:
         if (calls := self._calls.get(lengths)) is None:
             if len(self._calls) >= _KEPT_CALLS:
-                self._calls = {key: each for key, each in list(self._calls.items()) if each.bounds is None}
+                self._calls, self._exact = {}, 0
             unknowns = self.lengths.unknowns(lengths)
             types = list(substituted(tuple(self._types.values()), unknowns))
             calls = self._calls[lengths] = _Calls(unknowns, types, self._nearest(lengths))

@@ -21,7 +21,7 @@ from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand
-from bibun.ops.primitive import Value, ArrayType, Wrapper, snapshot, type_of, zeros
+from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast
 from bibun.ops.views import assign, is_contiguous, view

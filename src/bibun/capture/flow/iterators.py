@@ -38,7 +38,7 @@ class Indexed:
         raise NotImplementedError
 
     def has(self, at: int) -> bool:
-        return self.machine.fix(self.length()) > at
+        return _known(self.machine, self.length()) > at
 
     def containers(self) -> list[Any]:
         """Those whose lengths, as they are at each step, decide when it ends."""
@@ -190,7 +190,7 @@ class Reversed(Indexed):
 
     def has(self, at: int) -> bool:
         """A list may have shrunk."""
-        return super().has(at) and self._whole.has(self.machine.fix(self.length()) - 1 - at)
+        return super().has(at) and self._whole.has(_known(self.machine, self.length()) - 1 - at)
 
     def real(self) -> Any:
         return self.machine.unknown(_backwards, (self._whole.real(), self.length()))

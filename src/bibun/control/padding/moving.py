@@ -38,7 +38,7 @@ def _reshape(padding: Padding, node: Node, types: Sequence[ArrayType], x: Value)
     return as_shape(as_order(gather(table, rows), [1, 0, 2]), padding.bound(node.type.shape))
 
 
-def _without_fixed_end(shape: Sequence[int]) -> tuple[Sequence[int], int]:
+def _without_fixed_end(shape: list[int]) -> tuple[list[int], int]:
     """The axes up to the last padded one, and the size of those after it."""
     end = max((axis + 1 for axis, n in enumerate(shape) if type(n) is Size), default=0)
     return shape[:end], math.prod(shape[end:])
@@ -87,8 +87,8 @@ class _Part(NamedTuple):
         for axis, start in enumerate(region.start):
             if type(start) is Size:
                 found[axis] = found.get(axis, 0) + padding.actual(start) - fixed.start[axis]
-        start = tuple(first + margin for first, margin in zip(fixed.start, margins, strict=True))
-        return cls(fixed._replace(start=start), dict(sorted(found.items())), tuple(margins))
+        moved = tuple(first + margin for first, margin in zip(fixed.start, margins, strict=True))
+        return cls(fixed._replace(start=moved), dict(sorted(found.items())), tuple(margins))
 
     def read(self, x: Value) -> Value:
         return self._call(window, dynamic_slice, self._with_margins(x))

@@ -13,8 +13,8 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Shape, Value, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
-from bibun.ops.views import as_array, copy, is_contiguous, view
 from bibun.ops.sizes import as_length, broadcast_shapes, sizes_in
+from bibun.ops.views import as_array, copy, is_contiguous, view
 from bibun.ops.windows import Region, Walk, window
 
 
