@@ -132,7 +132,7 @@ def test_a_bad_state_lists_every_fault_and_changes_nothing():
         "unexpected: spare",
         "heads.a.weight: expected shape (2, 2), but got shape (2,)",
         "count: its float64 values do not fit in int64",
-        "blocks.1.0.bias: expected real numbers",
+        "blocks.1.0.bias: expected numbers",
         "blocks.1.0.weight: its float64 values do not fit in float32",
     ):
         assert part in str(caught.value)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.ops.primitive import ArrayType, Params, Value, is_complex
+from bibun.ops.primitive import ArrayType, Params, Value, is_complex, type_of
 from bibun.ops.registry import implements
+from bibun.ops.shaping import cast
 from bibun.ops.slopes import Elementwise, common_dtype
 from bibun.ops.windows import filled
 
@@ -74,7 +75,11 @@ imag: Component = Component(np.imag, "imag", lambda g: join(0.0, -g))
 join: Join = Join(_join, "complex", real, lambda g: -imag(g))
 """`x + 1j * y`, but exact where a part is infinite or a signed zero."""
 _conjugate: RealLinear = RealLinear(np.conjugate, "conjugate", lambda g: _conjugate(g))
-implements(np.conjugate)(_conjugate)
+
+
+@implements(np.conjugate)
+def conjugate(x: Value) -> Value:
+    return _conjugate(x) if is_complex(x) else cast(x, dtype=_conjugate.dtypes(type_of(x))[-1])
 
 
 def conj(x: Value) -> Value:

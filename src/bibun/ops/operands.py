@@ -6,6 +6,7 @@ import numpy as np
 
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import NUMBERS, Value, Wrapper
+from bibun.ops.registry import Unsupported
 from bibun.ops.shaping import cast
 from bibun.ops.sizes import Size
 
@@ -92,7 +93,7 @@ def numeric_array(x: Any) -> np.ndarray:
         if hasattr(x, "filled") and hasattr(x, "mask"):
             raise TypeError("masked arrays are not supported, and the mask would be lost; pass array.filled(value).")
         if isinstance(x, np.ndarray) and not computes_as_ndarray(type(x)):
-            raise TypeError(
+            raise Unsupported(
                 f"a {type(x).__name__} has arithmetic of its own, which would be lost; pass np.asarray of it, and "
                 "write @ for a matrix product."
             )
