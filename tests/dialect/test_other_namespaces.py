@@ -1,4 +1,4 @@
-"""einops, `np.r_`'s directives, `np.poly1d`, and functions whose shapes NumPy takes from the data."""
+"""einops, the array API, and forms that NumPy does not dispatch or whose shapes it takes from the data."""
 
 import numpy as np
 import pytest
@@ -63,3 +63,14 @@ def test_compiled_data_gets_numpys_shapes():
     compiled = bb.compile(results)
     for x in (np.array([0.0, 1, 1]), np.array([3.0, 2, 1])):
         assert_same(compiled(x), results(x))
+
+
+def test_a_plain_array_takes_writes_into_its_parts():
+    def results(x):
+        z = np.ones(x.shape, complex)
+        earlier = z.imag[1:]
+        z.real, z.imag = x, x * x
+        z.real[0] += x[1]
+        return [z, earlier * 2]
+
+    assert_follows(results, lambda f: f)

@@ -18,6 +18,7 @@ from bibun.autodiff.nesting import Transformed, refuse_concretization
 from bibun.autodiff.variable import Variable
 from bibun.dialect.scopes import Scope, current_scope
 from bibun.dialect.table import wrappers_in
+from bibun.ops.complex_parts import real_counterpart
 from bibun.ops.levels import innermost
 from bibun.ops.operands import Forwarding
 from bibun.ops.primitive import Value
@@ -39,12 +40,18 @@ class Memory:
         self.owner, self.scope, self.arrays = owner, scope, {id(first): weakref.ref(first)}
 
 
+def _component(name: str) -> property:
+    """Setting it is a write like any other."""
+    return property(getattr(np.ndarray, name).__get__, lambda self, value: getattr(self, name).__setitem__(..., value))
+
+
 class Promotable(Forwarding):
     __slots__ = ("_memory", "_target")
     _memory: Memory | None
     """None for a copy that NumPy has made of one, which is just a plain array."""
     _target: Any
     __array_priority__ = -1.0  # What is computed from it is an ordinary ndarray.
+    real, imag = _component("real"), _component("imag")
 
     def __array_finalize__(self, parent: Any) -> None:
         base = self.base
@@ -214,7 +221,9 @@ def promote_for(array: Any, *values: Any) -> bool:
         raise ValueError("assignment destination is read-only")
     arrays = [each for reference in memory.arrays.values() if (each := reference()) is not None]
     # `memory` holds the owner, and so does the first array as its base. Anything else is a view that is not ours.
-    if sys.getrefcount(memory.owner) > 3 or any(each.dtype != memory.owner.dtype for each in arrays):
+    if sys.getrefcount(memory.owner) > 3 or not all(
+        each.dtype == memory.owner.dtype or component_of(each, memory.owner) for each in arrays
+    ):
         raise TypeError(
             "a differentiated or batched value cannot be written into this array, because other code holds a view of "
             "its memory and would not see the write. Hand that code a .copy(), or write into a copy."
@@ -235,7 +244,15 @@ def promote_for(array: Any, *values: Any) -> bool:
 def _same_part(part: np.ndarray, owner: np.ndarray, whole: Any) -> Value:
     """The view of `whole` that `part` is of `owner`, which lies row by row."""
     start = (part.ctypes.data - owner.ctypes.data) // owner.itemsize
-    if (start, part.shape, part.strides) == (0, owner.shape, owner.strides):
+    if (start, part.shape, part.strides, part.dtype) == (0, owner.shape, owner.strides, owner.dtype):
         return whole
     walks = tuple(Walk(0, stride // owner.itemsize, n) for stride, n in zip(part.strides, part.shape, strict=True))
-    return view(window, whole.reshape(-1), region=Region((start,), walks))
+    found = view(window, whole.reshape(-1), region=Region((start,), walks))
+    return found if part.dtype == owner.dtype else getattr(found, str(component_of(part, owner)))
+
+
+def component_of(part: np.ndarray, owner: np.ndarray) -> str | None:
+    """Whether a view in another dtype is the "real" or the "imag" of some of its owner's elements."""
+    if part.dtype != real_counterpart(owner.dtype) or any(stride % owner.itemsize for stride in part.strides):
+        return None
+    return {0: "real", part.itemsize: "imag"}.get((part.ctypes.data - owner.ctypes.data) % owner.itemsize)
