@@ -34,10 +34,23 @@ _HOMES = {
     "data.checkpoints": ["save", "load"],
     "backends.dlpack": ["from_dlpack"],
     "fitting": ["fit", "fit_peaks", "read_spectra", "FitError"],
+    "sampling": ["sample"],
     "viz": ["draw", "formula"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_SUBMODULES = ["nn", "optim", "data", "models", "fitting", "viz", "distributed", "dezero", "polynomial", "scipy"]
+_SUBMODULES = [
+    "nn",
+    "optim",
+    "data",
+    "models",
+    "fitting",
+    "sampling",
+    "viz",
+    "distributed",
+    "dezero",
+    "polynomial",
+    "scipy",
+]
 # What someone who comes from PyTorch or JAX looks for here.
 _INSTEAD = {
     "manual_seed": "bb.seed",

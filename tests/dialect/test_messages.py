@@ -11,8 +11,8 @@ import bibun as bb
 
 SPARSE = sparse.csr_array(np.array([[1.0, 0, 2], [0, 0, 3], [0, 0, 0]]))
 CALLS = {
-    r"scipy\.optimize\.brentq.*Newton": lambda v: optimize.brentq(lambda x: x * x - v[0], 0, 9),
-    r"scipy\.integrate\.quad.*leggauss": lambda v: integrate.quad(lambda x: x * v[0], 0, 1)[0],
+    r"scipy\.optimize\.leastsq.*Newton": lambda v: optimize.leastsq(lambda x: x * x - v[0], 1.0),
+    r"scipy\.integrate\.dblquad.*Use quad": lambda v: integrate.dblquad(lambda x, y: x * v[0], 0, 1, 0, 1)[0],
     r"scipy\.stats\.norm\.pdf.*np\.exp": lambda v: stats.norm.pdf(1.0, v),
     r"scipy\.stats\.gamma\.logpdf.*formula": lambda v: stats.gamma.logpdf(1.0, v),
     r"scipy\.sparse\.csr_array's @.*toarray": lambda v: SPARSE @ v,
@@ -50,7 +50,7 @@ def test_a_solver_that_drops_the_error_is_still_named():
         return x * x - v * type("Fresh", (), {"scale": 1.0})().scale
 
     with pytest.raises(TypeError, match=r"scipy\.optimize\.brentq"):
-        bb.grad(lambda v: optimize.brentq(residual, 0, 9, (v,)))(4.0)
+        optimize.brentq(residual, 0, 9, (bb.Variable(4.0),))
 
 
 def test_the_remedies_work():

@@ -8,7 +8,7 @@ from fitting.mixtures import PROFILES
 from scipy import optimize
 
 import bibun as bb
-from bibun.fitting import progress
+from bibun.display import progress
 from bibun.fitting.peaks import maps
 
 X = np.linspace(0, 100, 600)

@@ -155,7 +155,7 @@ class Job:
         return choose_path(path, path, force)
 
     def _fits(self) -> Iterator[Fitted]:
-        from bibun.fitting.progress import progress
+        from bibun.display.progress import progress
 
         with progress("Fitting", len(self.files) if self.files[1:] else None) as bar:
             for file in self.files:

@@ -11,15 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from bibun.backends.cpu.libraries import LIBRARY_CALLS
 from bibun.backends.interface import Executable
 from bibun.backends.selection import backend
 from bibun.control import tapes
 from bibun.control.scan import map_by_loop
-from bibun.lowering.program import lower_anew
+from bibun.lowering.inlining import Inlined
 from bibun.ops import levels
 from bibun.ops.primitive import ArrayType, Params, Value, type_of
-from bibun.ops.recording import Recorded, recording
+from bibun.ops.recording import recording
 from bibun.tape.tape import Tape
 
 _KEPT = 128
@@ -51,9 +50,8 @@ class Algorithm:
         return dataclasses.replace(self, raises=False)
 
 
-class RunAlgorithm(Recorded):
+class RunAlgorithm(Inlined):
     name = "algorithm"
-    multiple = True
 
     def evaluate(self, *operands: Value, algorithm: Algorithm) -> tuple[Value, ...]:
         arrays = [np.require(x, None, ["C", "A", "E"]) for x in operands]
@@ -61,8 +59,8 @@ class RunAlgorithm(Recorded):
             results = _executable(algorithm, tuple(map(type_of, arrays)))(arrays)
         return tuple(y if y.ndim else y[()] for y in results)
 
-    def abstract_eval(self, *types: ArrayType, algorithm: Algorithm) -> tuple[ArrayType, ...]:
-        return tuple(tape_of(algorithm, _strong(types)).output_types)
+    def tape(self, types: Sequence[ArrayType], **params: Any) -> Tape:
+        return _tape(params["algorithm"], tuple(kind._replace(weak=False) for kind in types))
 
     def value_and_jvp(self, tangents: Sequence[Value], operands: Sequence[Value], params: Params) -> tuple[Any, Any]:
         return params["algorithm"].value_and_jvp(tangents, operands)
@@ -78,20 +76,11 @@ run_algorithm = RunAlgorithm()
 
 
 @functools.lru_cache(maxsize=_KEPT)
-def tape_of(algorithm: Algorithm, types: tuple[ArrayType, ...]) -> Tape:
+def _tape(algorithm: Algorithm, types: tuple[ArrayType, ...]) -> Tape:
     with np.errstate(all="ignore"):
         return tapes.retrace(algorithm.run, types)
 
 
 @functools.lru_cache(maxsize=_KEPT)
 def _executable(algorithm: Algorithm, types: tuple[ArrayType, ...]) -> Executable:
-    return backend()(tape_of(algorithm, types))
-
-
-def _strong(types: Sequence[Any]) -> tuple[ArrayType, ...]:
-    return tuple(ArrayType(kind.shape, kind.dtype) for kind in types)
-
-
-LIBRARY_CALLS[run_algorithm] = lambda node, operands, block: lower_anew(
-    tape_of(node.params["algorithm"], _strong([x.view for x in operands])), operands, block
-)
+    return backend()(_tape(algorithm, types))

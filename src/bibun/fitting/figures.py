@@ -1,17 +1,16 @@
 """Figures and animations of fits. They use no global state of matplotlib's, and need no screen."""
 
-import io
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from bibun.data.replacing import replacing
+from bibun.display.figures import Figure, save
+from bibun.display.fonts import add_fallback_fonts
 from bibun.fitting.calling import is_array
-from bibun.fitting.fonts import add_fallback_fonts
 from bibun.fitting.peaks.model import PeakModel
 
 Path = str | os.PathLike[str]
@@ -29,13 +28,6 @@ _SCALES = ("linear", "log")
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-class _Figure(Figure):
-    def _repr_png_(self) -> bytes:
-        """A notebook shows it even where pyplot was never imported."""
-        self.savefig(buffer := io.BytesIO(), format="png")
-        return buffer.getvalue()
-
-
 def plot(
     result: Any,
     path: Path | None,
@@ -51,7 +43,7 @@ def plot(
         raise ValueError(f'the scales of x and y are {xscale!r} and {yscale!r}; give "linear" or "log".')
     if not (path is None or isinstance(path, str | os.PathLike) or hasattr(path, "write")):
         raise TypeError(f"plot takes a file name, not a {type(path).__name__}; to draw on your own axes, give ax=.")
-    figure = _Figure(figsize=(10, 6), layout="constrained") if ax is None else ax.figure
+    figure = Figure(figsize=(10, 6), layout="constrained") if ax is None else ax.figure
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1]) if ax is None else (ax, ax)
     along, order = _axis(result)
     # Evenly spaced points from 1 to 1000 span decades too, but would be crowded at one end of a log axis.
@@ -87,12 +79,12 @@ def plot(
     if isinstance(result.origin, PeakModel):
         _label_peaks(top, result)
     if path is not None:
-        _save(figure, path)
+        save(figure, path)
     return figure
 
 
 def plot_sets(results: Sequence[Any], path: Path | None, title: str, xlabel: str, ylabel: str) -> Figure:
-    figure = _Figure(figsize=(10, 6), layout="constrained")
+    figure = Figure(figsize=(10, 6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     for at, result in enumerate(results):
         (along, order), color = _axis(result), f"C{at % 10}"
@@ -108,13 +100,13 @@ def plot_sets(results: Sequence[Any], path: Path | None, title: str, xlabel: str
         bottom.set_xlabel(xlabel, **_PLAIN),
     )
     if path is not None:
-        _save(figure, path)
+        save(figure, path)
     return figure
 
 
 def plot_map(values: np.ndarray, label: str, positions: Any, path: Path | None) -> Figure:
     """A line for a series of spectra, and colours for a plane of them."""
-    figure = _Figure(figsize=(7, 5.5), layout="constrained")
+    figure = Figure(figsize=(7, 5.5), layout="constrained")
     axes, places = figure.subplots(), None if positions is None else np.array(positions, dtype=float)
     if values.ndim > 2 or (places is not None and places.size not in (values.size, 2 * values.size)):
         raise ValueError(
@@ -136,17 +128,8 @@ def plot_map(values: np.ndarray, label: str, positions: Any, path: Path | None) 
         axes.plot(np.arange(values.size) if places is None else places.ravel(), values.ravel(), ".-", color=_FIT)
         axes.set(xlabel="spectrum" if places is None else "position", ylabel=label)
     if path is not None:
-        _save(figure, path)
+        save(figure, path)
     return figure
-
-
-def _save(figure: Figure, path: Any) -> None:
-    if not isinstance(path, str | os.PathLike):  # An open file.
-        figure.savefig(path, dpi=130)
-        return
-    suffix = "" if os.path.splitext(path)[1] else f".{figure.canvas.get_default_filetype()}"  # As matplotlib adds.
-    with replacing(os.fspath(path) + suffix) as draft:
-        figure.savefig(draft, dpi=130)
 
 
 def _parts(values: np.ndarray) -> list[np.ndarray]:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.display.progress import progress, tick
 from bibun.fitting import driver, probing, profiles, robust, solver, starts, verifying
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.joint_results import GlobalResult
 from bibun.fitting.origins import Origin, result_of
-from bibun.fitting.progress import progress, tick
 from bibun.fitting.results import FitError
 from bibun.fitting.tasks import COST, MISLED, REASONS, STATUS, STEPS, TOO_FEW, Solution, Task
 

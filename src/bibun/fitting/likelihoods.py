@@ -33,6 +33,10 @@ class Normal:
         """Residuals whose squares add up to the cost, in each spectrum. None if they need the model."""
         return (y - curve) * weight
 
+    def cost(self, curve: Value, y: Value, weight: Value, spread: Any) -> Value:
+        """Of one spectrum, with a derivative everywhere. Here a point that is left out is finite, with weight 0."""
+        return np.sum(np.square(self.scores(curve, y, weight, spread)))
+
 
 class Correlated(Normal):
     """`spread` is the inverse of the Cholesky factor of the points' correlations."""
@@ -63,6 +67,9 @@ class Poisson(Normal):
 
     def scores(self, curve: Value, y: Value, weight: Value, spread: Any) -> Value:
         return np.sqrt(np.maximum(_deviances(curve, y), 0)) * np.where(y < curve, -weight, weight)
+
+    def cost(self, curve: Value, y: Value, weight: Value, spread: Any) -> Value:
+        return np.sum(_deviances(curve, y) * weight**2)
 
 
 class Orthogonal(Normal):

@@ -301,6 +301,25 @@ class FitResult(Statistics):
             return Interval(*[self.parameters[self.names.index(name)].item() if self.converged else math.nan] * 2)
         return Interval(*self._known_origin().interval(self, name, reach))
 
+    def sample(
+        self,
+        draws: int = 1000,
+        warmup: int = 1000,
+        chains: int = 4,
+        *,
+        seed: Any = None,
+        target_accept: float = 0.8,
+        max_depth: int = 10,
+    ) -> Any:
+        """The parameters' posterior, by `bb.sample`, under priors that are flat within their bounds.
+
+        Where the errors are scaled, the size of the noise is unknown too, and is integrated out.
+        """
+        from bibun.fitting.posteriors import posterior_of  # Most fits never need the sampler.
+
+        task = getattr(self._single("sample")._known_origin(), "task", None)
+        return posterior_of(self, task, (draws, warmup, chains, seed, target_accept, max_depth)).checked()
+
     def arguments_of(self, function: Callable[..., Any]) -> list[str]:
         """The names of the parameters that a function takes."""
         return argument_names(function, list(places_of(self.names)), "the function")

@@ -19,11 +19,10 @@ _REMEDIES = {
     "matplotlib": "Pass the values alone, as in plt.plot(v.data).",
     "pandas": f"Take the columns out with .to_numpy(), and compute with NumPy. {_FOR_VALUES}",
     "xarray": f"Take the array out with .to_numpy(), and compute with NumPy. {_FOR_VALUES}",
-    "scipy.optimize.brent": (
-        "Find the root x with v.data in place of v, and then take one Newton step with v itself, x - f(x, v) / slope, "
-        "which has the root's gradient."
+    "scipy.optimize": (
+        "For a root of a bare Variable, import the solver from bibun.scipy. Otherwise solve with v.data in place of v, "
+        "and then take one Newton step in NumPy with v itself."
     ),
-    "scipy.optimize": "Solve with v.data in place of v, and then take one Newton step in NumPy with v itself.",
     "scipy.stats.norm.pdf": "For pdf(x, m, s) write np.exp(-0.5 * ((x - m) / s) ** 2) / (s * np.sqrt(2 * np.pi)).",
     "scipy.stats.norm.cdf": "For cdf(x, m, s) write scipy.special.ndtr((x - m) / s).",
     "scipy.stats": "Write its formula with NumPy's functions and the ufuncs of scipy.special.",
@@ -33,8 +32,7 @@ _REMEDIES = {
     ),
     "scipy.linalg": "Use np.linalg's functions.",
     "scipy.special.logsumexp": "Use np.logaddexp.reduce.",
-    "scipy.integrate.quad": "Sum the integrand over fixed nodes, such as those of np.polynomial.legendre.leggauss.",
-    "scipy.integrate": "Write the steps in NumPy.",
+    "scipy.integrate": "Use quad, solve_ivp or odeint; for a bare Variable, import them from bibun.scipy.integrate.",
     "": f"Write it with NumPy's functions, or as a bb.Function with its own derivative. {_FOR_VALUES}",
 }
 """By how the function's name begins. The first that matches is given."""

@@ -1,5 +1,6 @@
 """A tape as native code to call."""
 
+import copy
 import math
 import weakref
 from collections import defaultdict
@@ -23,6 +24,7 @@ from bibun.codegen.jit import Routine
 from bibun.codegen.machine import Machine, host
 from bibun.lowering.blocks import Block
 from bibun.lowering.complex_pairs import interleaved, without_complex
+from bibun.lowering.inlining import inlined
 from bibun.lowering.memory import (
     Branch,
     Foreign,
@@ -76,7 +78,7 @@ class CpuExecutable(Executable):
         threads = threads or thread_count()
         block = Block(CpuScheduler(self.machine, threads), library=call_library, threads=threads)
         stacks = Reservation(reservable_bytes())
-        in_reals = without_complex(with_sweeps(tape, stacks))
+        in_reals = without_complex(with_sweeps(inlined(tape), stacks))
         targets = lower_function(in_reals, list(map(interleaved, views)), self.writes, block)
         if stacks.total:
             workspace = partial(Workspace, reserved=stacks.total)
@@ -86,19 +88,29 @@ class CpuExecutable(Executable):
         cycles: dict[Kernel, float] = defaultdict(float)
         _add_cycles(block.steps, 1, cycles)
         written = {target.buffer for target in targets}
-        records, layouts = _describe(views, [kind.weak for kind in types], [view.buffer in written for view in views])
-        slots = [records.ctypes.data + records.strides[0] * position for position in range(len(views))]
         compiled: dict[Kernel | Subroutine, Routine] = {}
         compiled.update(routines.compile_kernels(cycles, self.machine).items())
         compiled.update(compile_subroutines(subroutines, self.machine).items())
-        self.linked = LinkedProgram(block.steps, compiled, slots, workspace, threads)
-
         in_libraries = sum(step.cycles for step in all_steps(block.steps) if isinstance(step, Foreign))
+        self._is_long = loops or sum(cycles.values()) + in_libraries > _LONG_CYCLES
+        self._arguments = views, [kind.weak for kind in types], [view.buffer in written for view in views]
+        self._program = partial(LinkedProgram, block.steps, compiled, workspace=workspace, threads=threads)
+        self._link()
+
+    def twin(self) -> "CpuExecutable":
+        """The same code with memory of its own, so that another thread can run it at the same time."""
+        twin = copy.copy(self)
+        twin._link()
+        return twin
+
+    def _link(self) -> None:
+        views, (records, layouts) = self._arguments[0], _describe(*self._arguments)
+        self.linked = self._program([records.ctypes.data + records.strides[0] * at for at in range(len(views))])
         self.header = header = np.zeros(len(Header), np.int64)
         header[Header.FIRST], header[Header.UNCHECKED] = self.linked.first, True
         header[Header.ARGUMENTS], header[Header.COUNT] = records.ctypes.data, len(views)
         header[Header.USER] = self.linked.workspace.user.ctypes.data
-        header[Header.IS_LONG] = loops or sum(cycles.values()) + in_libraries > _LONG_CYCLES
+        header[Header.IS_LONG] = self._is_long
         self.run = runtime.builtin(header, records, layouts, [view.dtype for view in views], self.linked.kept)
         _alive.add(self.linked.workspace)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bibun.display.progress import tick
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.peaks.baselines import baseline_for
 from bibun.fitting.peaks.constraints import Constraints, Units
@@ -15,7 +16,6 @@ from bibun.fitting.peaks.model import measures
 from bibun.fitting.peaks.overlap import groups_of
 from bibun.fitting.peaks.saturation import cost_of_doubling
 from bibun.fitting.peaks.shapes import SHAPES, Shape
-from bibun.fitting.progress import tick
 
 _LEAST_RISE = 9  # In χ²: three standard errors.
 _MANY = 16

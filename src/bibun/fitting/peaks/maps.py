@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.backends.cpu.cores import thread_count
-from bibun.fitting.progress import progress
+from bibun.display.progress import progress
 from bibun.fitting.results import Path
 
 MAPPED = ("center", "height", "fwhm", "area", "area_percent")

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bibun.display.progress import tick
 from bibun.fitting.peaks.background import is_background
 from bibun.fitting.peaks.candidates import Outline, bumps, is_dip
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
@@ -23,7 +24,6 @@ from bibun.fitting.peaks.overlap import (
     unlikeness_of,
 )
 from bibun.fitting.peaks.shapes import SHAPES, TAILS, Shape
-from bibun.fitting.progress import tick
 
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
 _ANY_PEAK, _TWIN_PEAK, _DOUBTFUL_PEAK = 0.002, 0.007, 0.05

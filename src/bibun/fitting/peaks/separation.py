@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.display.progress import progress
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.inputs import as_floats, checked_data, within
 from bibun.fitting.peaks import noise
@@ -21,7 +22,6 @@ from bibun.fitting.peaks.model import PeakModel
 from bibun.fitting.peaks.results import PeakResult
 from bibun.fitting.peaks.saturation import saturated
 from bibun.fitting.peaks.shapes import SHAPES, Shape, shape_for
-from bibun.fitting.progress import progress
 from bibun.fitting.results import FitError
 
 ShapeChoice = str | Callable[..., Any]

@@ -1,0 +1,1 @@
+"""What fits and samplers show: progress bars and figures."""
