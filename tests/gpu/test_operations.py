@@ -31,6 +31,15 @@ def test_values_and_gradients_equal_the_cpus(sample, dtype, compiled):
     assert_same(run([[to_device(x, "cuda") for x in arrays]]), function([arrays]), dtype)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, bb.compile])
+def test_complex_numbers_equal_the_cpus(wrap):
+    def loss(z):
+        return np.sum(np.abs(np.fft.fft(np.exp(1j * z) @ z.conj().T)))
+
+    z = np.arange(6).reshape(2, 3) * (0.1 + 0.2j)
+    assert_same(wrap(bb.value_and_grad(loss))(to_device(z, "cuda")), bb.value_and_grad(loss)(z))
+
+
 @pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
 def test_compiled_layers_equal_the_cpus(case):
     bb.seed(0)

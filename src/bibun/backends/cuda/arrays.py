@@ -125,14 +125,8 @@ def empty(shape: Shape, dtype: np.dtype) -> CudaArray:
     return CudaArray(driver.current().allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
 
 
-def refuse_complex(dtype: np.dtype) -> None:
-    if dtype.kind == "c":
-        raise TypeError(f"a GPU holds no {dtype} arrays; keep complex numbers on the CPU, or move their two parts.")
-
-
 def upload(data: Any) -> CudaArray:
     data = numeric_array(data)
-    refuse_complex(data.dtype)
     data = np.asarray(data, data.dtype.newbyteorder("="), order="C")
     device, array = driver.current(), empty(data.shape, data.dtype)
     device.enter()
@@ -150,7 +144,7 @@ def borrow(source: Any) -> CudaArray:
     device.enter()
     with device.cupy.cuda.Stream.null:  # This stream is made to wait for the producer's.
         array = device.cupy.from_dlpack(source)
-        refuse_complex(dtype := numeric_dtype(array.dtype))
+        dtype = numeric_dtype(array.dtype)
         return CudaArray(Borrowed(device.cupy.asarray(array, order="C")), array.shape, dtype)
 
 

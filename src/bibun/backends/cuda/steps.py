@@ -22,7 +22,7 @@ from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.threads import SLOT_BITS
 from bibun.lowering.arena import ALIGNMENT, plan_arena
 from bibun.lowering.blocks import Block
-from bibun.lowering.complex_pairs import without_complex
+from bibun.lowering.complex_pairs import interleaved, without_complex
 from bibun.lowering.memory import (
     Branch,
     Buffer,
@@ -87,7 +87,7 @@ class Steps:
             raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
         block = Block(scheduler, library=add_product)
         tape = rewrite(without_complex(with_sweeps(tape, Reservation(_STACK_BYTES))), [split_long_reductions])
-        lower_function(tape, views, writes, block)
+        lower_function(tape, list(map(interleaved, views)), writes, block)
         self.steps = block.steps
         merge_kernels(self.steps)
         split_epilogues(self.steps)
