@@ -104,10 +104,11 @@ class _Plan:
 
     def complex_to_complex(self, length: int, scale: float, inverse: bool) -> None:
         """With its two parts exchanged before and after, a transform is its inverse."""
-        for part in range(2):
+        reads, writes = (self._is_across(side) and len(radices_of(length)) > 1 for side in range(2))
+        for part in range(0 if reads else 2):
             self._copy(part, 2 * np.arange(length) + (part ^ inverse))
-        order = self._transform(length)
-        for part in range(2):
+        order = self._transform(length, inverse if reads else None, 2 + inverse if writes else None, scale)
+        for part in range(0 if writes else 2):
             self._copy(2 + part, order + (part ^ inverse), scale)
 
     def real_to_complex(self, half: int, scale: float) -> None:
@@ -128,34 +129,52 @@ class _Plan:
         self._copy(2, (self._transform(half)[:, None] + [1, 0]).ravel(), scale)
 
     def words(self, blocks: int) -> np.ndarray:
-        """The counts, the stages, and then the tables of slots that stand among their arguments."""
+        """The counts, the stages, and then the tables that stand among their arguments."""
         words = np.zeros(3 + STAGE_WORDS * len(self._stages), np.int64)
         words[:3], tables = (len(self._stages), blocks, lanes_of(self.dtype)), [words]
         for number, stage in enumerate(self._stages):
             for at, argument in enumerate(stage, 3 + STAGE_WORDS * number):
                 words[at] = sum(map(len, tables)) if np.ndim(argument) else argument
-                tables += [argument * self.vector] if np.ndim(argument) else []
+                tables += [argument] if np.ndim(argument) else []
         return np.concatenate(tables)
 
-    def _transform(self, length: int) -> np.ndarray:
-        """Gives the slot in which each frequency ends."""
+    def _transform(
+        self, length: int, source: int | None = None, target: int | None = None, scale: float = 1
+    ) -> np.ndarray:
+        """Gives the slot in which each frequency ends. The real parts may come straight from, or go to, an array."""
         span, order = length, np.zeros(1, np.int64)
         for radix in radices_of(length):
             groups, span = length // span, span // radix
-            factors = self._held(roots(np.outer(np.arange(span), np.arange(1, radix)), span * radix))
-            self._add(routines.butterflies, (radix, span == 1), 0, groups, span, factors)
+            if span == 1 and target is not None:
+                rows, factor = np.argsort(order), self._held(np.array(scale, float))
+                self._add(routines.butterflies, (radix, True, True), target, groups, rows, factor, self.strides[1])
+            else:
+                factors = self._held(roots(np.outer(np.arange(span), np.arange(1, radix)), span * radix))
+                options = (radix, span == 1, groups == 1 and source is not None)
+                self._add(routines.butterflies, options, source or 0, groups, span, factors, self.strides[0])
             order = np.add.outer(2 * span * np.arange(radix), order).ravel()
         return order
 
+    def _is_across(self, side: int) -> bool:
+        return bool(np.all(np.diff(self.lines[:, side]) == 1))
+
     def _mirror(self, slots: list[np.ndarray], factors: np.ndarray) -> None:
-        self._add(routines.mirrored, (), 0, len(factors), np.stack(slots, -1).ravel(), self._held(factors))
+        self._add(
+            routines.mirrored, (), 0, len(factors), np.stack(slots, -1).ravel() * self.vector, self._held(factors)
+        )
 
     def _copy(self, array: int, slots: np.ndarray, scale: float = 1) -> None:
         side = array // 2
-        is_across, stride = bool(np.all(np.diff(self.lines[:, side]) == 1)), self.strides[side]
+        is_across, stride = self._is_across(side), self.strides[side]
         layout = "across" if is_across else "along" if stride == 1 and len(slots) >= lanes_of(self.dtype) else "neither"
         self._add(
-            routines.copied, (layout, bool(side)), array, len(slots), stride, slots, self._held(np.array(scale, float))
+            routines.copied,
+            (layout, bool(side)),
+            array,
+            len(slots),
+            stride,
+            slots * self.vector,
+            self._held(np.array(scale, float)),
         )
 
     def _held(self, values: np.ndarray) -> int:

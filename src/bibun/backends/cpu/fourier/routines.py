@@ -79,13 +79,18 @@ def _weighted(terms: Sequence[Number], weights: np.ndarray, total: Number) -> Nu
 
 
 class Stage:
-    """A routine being defined. It takes its arguments, the plan, the plan's numbers, the scratch buffer, one part's
-    array, and the offset of each lane's line in that."""
+    """A routine being defined. It takes its arguments, the plan, the plan's numbers, the scratch buffer, the arrays
+    of the operand's and the result's parts, and the offset of each lane's line in those."""
 
     def __init__(self, code: Function, dtype: np.dtype) -> None:
         self.code, self.dtype, self.lanes = code, dtype, lanes_of(dtype)
-        given, self.plan, self.numbers, self.scratch, self.array, self.lines = code.parameters
-        self.arguments = [_word(given, at) for at in range(STAGE_WORDS - 2)]
+        given, self.plan, self.numbers, self.scratch, self.arrays, self.lines = code.parameters
+        self.part, *self.arguments = [_word(given, at) for at in range(STAGE_WORDS - 1)]
+
+    def line(self, part: Register, lane: int = 0) -> Register:
+        """Where a lane's line starts in one of the four arrays."""
+        array = self.arrays.offset(part, WORD).load(POINTER)
+        return array.offset(_word(self.lines, (part >> 1) * self.lanes + lane), self.dtype)
 
     def number(self, index: Register) -> Register:
         return self.numbers.offset(index, self.dtype).load(self.dtype).splat(self.lanes)
@@ -98,28 +103,43 @@ class Stage:
         return pointer.load(self.dtype, self.lanes)
 
 
-def butterflies(stage: Stage, radix: int, is_last: bool) -> None:
-    """In each of some groups, transform the points that lie a span apart, and multiply them by twiddle factors."""
-    code, (groups, span, factors, _) = stage.code, stage.arguments
-    half = stage.lanes * stage.dtype.itemsize
-    gap = code.literal(2 * half) if is_last else span * (2 * half)
+def butterflies(stage: Stage, radix: int, is_last: bool, is_direct: bool) -> None:
+    """In each of some groups, transform the points that lie a span apart, and multiply them by twiddle factors.
 
-    def butterfly(first: Register, factor: Register | None) -> None:
-        places = [first.offset(gap * at) for at in range(radix)]
-        results = _transformed([Number(stage.load(each), stage.load(each.moved(half))) for each in places])
-        for at, (place, result) in enumerate(zip(places, results, strict=True)):
-            if at and factor is not None:
-                result = result.times(stage.number(factor + (2 * at - 2)), stage.number(factor + (2 * at - 1)))
-            place.store(result.x)
-            place.moved(half).store(result.y)
+    Where the lanes are neighbours in memory, a first round reads the arrays directly and a last one writes them, so
+    that arithmetic hides the wait. That last one is given a table of each group's first row, and a scale.
+    """
+    code, (groups, span, factors, stride) = stage.code, stage.arguments
+    half = stage.lanes * stage.dtype.itemsize
+    parts = [stage.line(stage.part), stage.line(stage.part ^ 1)] if is_direct else []
+
+    def slots(first: Register, gap: Register | int) -> list[list[Register]]:
+        points = [stage.scratch.offset((first + gap * at) * (2 * half)) for at in range(radix)]
+        return [[each, each.moved(half)] for each in points]
+
+    def rows(first: Register, gap: Register) -> list[list[Register]]:
+        starts = [part.offset(first * stride, stage.dtype) for part in parts]
+        return [[start.offset(gap * stride * at, stage.dtype) for start in starts] for at in range(radix)]
+
+    def transformed(places: list[list[Register]]) -> list[Number]:
+        return _transformed([Number(*map(stage.load, each)) for each in places])
+
+    def store(places: list[Register], result: Sequence[Register]) -> None:
+        for place, vector in zip(places, result, strict=True):
+            place.store(vector)
 
     with code.loop(0, groups) as group:
-        start = stage.scratch.offset(group * gap * radix)
         if is_last:
-            butterfly(start, None)
-        else:
-            with code.loop(0, span) as step:
-                butterfly(start.offset(step * (2 * half)), factors + step * (2 * radix - 2))
+            places = slots(group * radix, 1)
+            targets = rows(_word(stage.plan, span + group), groups) if is_direct else places
+            for target, result in zip(targets, transformed(places), strict=True):
+                store(target, [each * stage.number(factors) for each in result] if is_direct else result)
+            return
+        with code.loop(0, span) as step:
+            places, factor = slots(group * span * radix + step, span), factors + step * (2 * radix - 2)
+            for at, result in enumerate(transformed(rows(step, span) if is_direct else places)):
+                turned = result.times(*(stage.number(factor + (2 * at - n)) for n in (2, 1))) if at else result
+                store(places[at], turned)
 
 
 def mirrored(stage: Stage) -> None:
@@ -140,7 +160,7 @@ def mirrored(stage: Stage) -> None:
 def copied(stage: Stage, layout: str, is_store: bool) -> None:
     """To or from the scratch buffer. In the array, neighbours lie "across" the lines, "along" them, or neither."""
     code, lanes, dtype, (count, stride, table, factor) = stage.code, stage.lanes, stage.dtype, stage.arguments
-    starts = [stage.array.offset(_word(stage.lines, lane), dtype) for lane in range(lanes)]
+    starts = [stage.line(stage.part, lane) for lane in range(lanes)]
     scale = stage.number(factor)
     if layout == "along":
         with code.loop(0, (count + (lanes - 1)) >> (lanes.bit_length() - 1)) as tile:
@@ -209,10 +229,8 @@ def driver() -> jit.Routine:
     scratch.moved(-32).store(code.literal(0, WORD, 4))
     with code.loop(0, blocks) as block, code.loop(0, stages) as number:
         stage = plan.offset(number * STAGE_WORDS + 3, WORD)
-        part = _word(stage, 1)
-        own = lines.offset((block * 2 + (part >> 1)) * lanes, WORD)
-        array = arrays.offset(part, WORD).load(POINTER)
-        code.call(stage.load(POINTER), [stage.offset(2, WORD), plan, numbers, scratch, array, own])
+        own = lines.offset(block * 2 * lanes, WORD)
+        code.call(stage.load(POINTER), [stage.offset(1, WORD), plan, numbers, scratch, arrays, own])
     status.store(code.literal(0, INT))
     code.finish()
     return jit.Routine(jit.load(code.module), "fourier")
