@@ -1,5 +1,9 @@
 """einops, the array API, and forms that NumPy does not dispatch or whose shapes it takes from the data."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from ops.runners import assert_same
@@ -37,6 +41,19 @@ def test_the_namespace_keeps_derivatives():
     assert np.all(x.grad.data == 2)
     with pytest.raises(ValueError, match="1999"):
         x.__array_namespace__(api_version="1999.12")
+
+
+def test_scipys_array_api_mode():
+    program = """
+import numpy as np, bibun as bb
+from scipy import special
+x = np.array([0.2, 0.5])
+slope = bb.grad(lambda y: np.sum(special.erf(y) + special.xlogy(x, y)))
+assert np.allclose([slope(x), bb.compile(slope)(x)], 2 / np.sqrt(np.pi) * np.exp(-x * x) + 1)
+special.expit(v := bb.Variable(0.0)).backward()
+assert v.grad.item() == 0.25
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"SCIPY_ARRAY_API": "1"})
 
 
 @WAYS

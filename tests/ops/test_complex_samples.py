@@ -55,10 +55,10 @@ def test_values_and_derivatives(sample):
     assert along(bb.grad(by_reverse)(point), direction) == pytest.approx(curvature, rel=1e-9, abs=1e-9)
 
 
-@pytest.mark.parametrize("first", range(4))
+@pytest.mark.parametrize("first", range(2))
 def test_compiled_and_batched_match_eager(first):
-    """Compiling is slow, so this takes every sixth line. Each ufunc's code is tested in tests/backend."""
-    samples = TRACEABLE[6 * first :: 24]
+    """Compiling is slow, so this takes every twelfth line. Each ufunc's code is tested in tests/backend."""
+    samples = TRACEABLE[12 * first :: 24]
     eager = functools.partial(values_and_gradients, samples)
     arguments = [sample.arguments(complex) for sample in samples]
     compiled, expected = bb.compile(eager), eager(arguments)

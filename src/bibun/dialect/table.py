@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bibun.ops.operands import resolved
 from bibun.ops.primitive import Wrapper
 from bibun.ops.registry import LOADERS
@@ -46,8 +48,15 @@ def library_row(callee: Any) -> Row | None:
     # SciPy's FFTs are instances of a class in C. Any other object's attributes might run its own code.
     if kind is FunctionType or issubclass(kind, type) or kind.__module__ == "uarray":
         _load_rows(str(callee.__module__))
+    if kind is FunctionType and type(ufunc := vars(callee).get("__wrapped__")) is np.ufunc and _is_scipys(callee):
+        ROWS[id(callee)] = Row(callee, ufunc, False, False, ufunc)
     row = ROWS.get(id(callee))
     return row if row is not None and row.implementation is not None else None
+
+
+def _is_scipys(function: FunctionType) -> bool:
+    """SCIPY_ARRAY_API wraps each ufunc in a function, which would refuse bibun's arrays beside NumPy's."""
+    return str(function.__globals__.get("__name__")).startswith("scipy.special")
 
 
 @functools.cache

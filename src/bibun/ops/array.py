@@ -1,6 +1,7 @@
 """The base of bibun's array types: it turns NumPy's operators, methods and functions into primitives."""
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,9 @@ _HOMES_OF_UFUNCS = ("numpy", "numpy._core.umath", "scipy.special")
 def _implementation(ufunc: np.ufunc) -> Callable[..., Any]:
     """The registry goes by name, which another library's ufunc may share."""
     name = ufunc.__name__
-    if name not in UFUNCS or all(getattr(sys.modules.get(home), name, None) is not ufunc for home in _HOMES_OF_UFUNCS):
+    if name not in UFUNCS or all(
+        inspect.unwrap(getattr(sys.modules.get(home), name, len)) is not ufunc for home in _HOMES_OF_UFUNCS
+    ):
         raise unsupported(f"the ufunc {name}")
     return UFUNCS[name]
 

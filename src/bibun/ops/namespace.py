@@ -1,13 +1,12 @@
 """The array API's namespace for bibun's arrays. It is NumPy's, but for a conversion that keeps derivatives."""
 
-import importlib
-import inspect
 from typing import Any
 
 import numpy as np
 
 from bibun.ops.operands import operand
 from bibun.ops.primitive import Wrapper
+from bibun.ops.special import scipy_ufunc
 
 __array_api_version__ = np.__array_api_version__
 
@@ -23,8 +22,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
 
 class _Ufuncs:
     def __getattr__(self, name: str) -> Any:
-        found = inspect.unwrap(getattr(importlib.import_module("scipy.special"), name))
-        return found if isinstance(found, np.ufunc) else None
+        return found if isinstance(found := scipy_ufunc(name), np.ufunc) else None
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,8 @@
 """The ufuncs of `scipy.special`. SciPy is imported when one of its functions is first evaluated."""
 
+import functools
 import importlib
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +21,18 @@ _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
+@functools.cache
+def scipy_ufunc(name: str) -> Any:
+    """With SCIPY_ARRAY_API set, SciPy wraps its ufuncs in functions."""
+    return inspect.unwrap(getattr(importlib.import_module("scipy.special"), name))
+
+
 def _stands_for(name: str) -> Callable[[Implementation], Implementation]:
     """Register a function for SciPy's ufunc, whose choice of dtypes it then follows. Called directly, it does not."""
 
     def register(function: Implementation) -> Implementation:
         def dispatched(*operands: Value) -> Value:
-            ufunc = getattr(importlib.import_module("scipy.special"), name)
-            return function(*map(as_dtype, operands, loop_dtypes(ufunc, map(type_of, operands))))
+            return function(*map(as_dtype, operands, loop_dtypes(scipy_ufunc(name), map(type_of, operands))))
 
         UFUNCS[name] = dispatched
         return function
@@ -35,7 +42,7 @@ def _stands_for(name: str) -> Callable[[Implementation], Implementation]:
 
 def _from_scipy(name: str, *slopes: Slope) -> Elementwise:
     def evaluate(*operands: Any) -> Any:
-        return getattr(importlib.import_module("scipy.special"), name)(*_in_floats(*operands))
+        return scipy_ufunc(name)(*_in_floats(*operands))
 
     return Elementwise(evaluate, slopes, name)
 

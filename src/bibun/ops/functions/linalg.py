@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -22,31 +22,9 @@ from bibun.ops.shaping import as_dtype, as_shape, reduced_shape, row_major, spre
 from bibun.ops.sizes import broadcast_shapes
 from bibun.ops.slopes import Elementwise
 
-
-class EigResult(NamedTuple):
-    eigenvalues: Value
-    eigenvectors: Value
-
-
-class EighResult(NamedTuple):
-    eigenvalues: Value
-    eigenvectors: Value
-
-
-class QRResult(NamedTuple):
-    Q: Value
-    R: Value
-
-
-class SVDResult(NamedTuple):
-    U: Value
-    S: Value
-    Vh: Value
-
-
-class SlogdetResult(NamedTuple):
-    sign: Value
-    logabsdet: Value
+EigResult, EighResult, QRResult, SVDResult, SlogdetResult = (
+    type(getattr(np.linalg, name)(np.ones((0, 1, 1)))) for name in ("eig", "eigh", "qr", "svd", "slogdet")
+)
 
 
 def _matrices(a: Any, name: str, *, square: bool = False) -> Value:
@@ -131,7 +109,7 @@ def det(a: Value) -> Value:
 
 
 @implements(np.linalg.slogdet)
-def slogdet(a: Value) -> SlogdetResult:
+def slogdet(a: Value) -> Any:
     return SlogdetResult(*factorings.slogdet(_matrices(a, "slogdet", square=True)))
 
 
@@ -142,7 +120,7 @@ def cholesky(a: Value, *, upper: bool = False) -> Value:
 
 
 @implements(np.linalg.eigh)
-def eigh(a: Value, UPLO: str = "L") -> EighResult:
+def eigh(a: Value, UPLO: str = "L") -> Any:
     a = _matrices(a, "eigh", square=True)
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO is 'L' or 'U', not {UPLO!r}.")
@@ -155,7 +133,7 @@ def eigvalsh(a: Value, UPLO: str = "L") -> Value:
 
 
 @implements(np.linalg.eig)
-def eig(a: Value) -> EigResult:
+def eig(a: Value) -> Any:
     a = _matrices(a, "eig", square=True)
     values, vectors = factorings.eig(a)
     if a.dtype.kind == "f" and _gives_real_eigenvalues() and is_known_true(values.imag == 0):
