@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 
 import bibun as bb
+from bibun.trees import flatten
 from hunts.loops.writing import SIZE, write
 from hunts.programs.checks import Verdict
 
@@ -23,7 +24,8 @@ class DifferenceError(Exception):
 
 def arguments(random):
     a, b, m = (random.uniform(-1, 1, shape) for shape in (SIZE, SIZE, (SIZE, SIZE)))
-    return [a, b, m, random.integers(0, SIZE, SIZE), int(random.choice([0, 1, 9, SIZE])), float(random.uniform(-1, 1))]
+    numbers = random.integers(0, SIZE, SIZE), int(random.choice([0, 1, 9, SIZE])), float(random.uniform(-1, 1))
+    return [a, b, m, *numbers, random.uniform(-1, 1, (SIZE, 2)).tolist(), [random.uniform(-1, 1, SIZE) for _ in a]]
 
 
 def outcome(function, given):
@@ -41,10 +43,14 @@ def compare(found, wanted, what):
         if isinstance(found, Exception) != isinstance(wanted, Exception) or (
             type(found) is type(wanted) is AssertionError and found.args != wanted.args
         ):
-            raise DifferenceError(f"{what} gives {found!r} for {wanted!r}")
+            raise DifferenceError(f"{what} gives {found!r:.300} for {wanted!r:.300}")
         return
+    (found, structure), (wanted, expected) = flatten(found), flatten(wanted)
+    if structure != expected:
+        raise DifferenceError(f"{what} gives {structure} for {expected}")
     for at, (x, y) in enumerate(zip(found, wanted, strict=True)):
         is_alike = np.shape(x) == np.shape(y) and np.asarray(x).dtype.kind == np.asarray(y).dtype.kind
+        is_alike &= what != "values" or type(x) is type(y)
         is_long = np.asarray(y).dtype == object  # An integer of over 64 bits.
         if not (is_alike and (np.array_equal(x, y) if is_long else np.allclose(x, y, 1e-7, 1e-9, equal_nan=True))):
             raise DifferenceError(f"{what} gives {x!r} for {y!r}, at position {at}")
@@ -53,8 +59,9 @@ def compare(found, wanted, what):
 def modes(run):
     """By name, functions that must give the same whether they are compiled or not."""
 
-    def loss(a, b, m, *others):
-        return sum(np.sum(np.sin(1.0 * each)) for each in run(a * 1, b * 1, m * 1, *others))
+    def loss(a, b, m, k, n, r, grid, rows):
+        results = run(a * 1, b * 1, m * 1, k, n, r, [list(each) for each in grid], [each + 0 * a for each in rows])
+        return sum(np.sum(np.sin(1.0 * each)) for each in flatten(results)[0] if each is not None)
 
     def gradient(*given):
         return bb.grad(loss, (0, 1, 2))(*given)

@@ -1,4 +1,4 @@
-"""Writes a function `run(a, b, m, k, n, r)` from a seed: two vectors, a matrix, integers, a count and a float.
+"""Writes a function `run` from a seed. It takes two vectors, a matrix, integers, a count, a float and two lists.
 
 Names are used again for the same kind of value, so that they come to share arrays, and may be unbound or out of range.
 """
@@ -31,14 +31,20 @@ def nudge(values, at):
     values[at] *= 0.75
     return values
 
-def run(a, b, m, k, n, r):
+def index_above(values, level):
+    for at, value in enumerate(values):
+        if value > level:
+            return at
+
+def run(a, b, m, k, n, r, grid, rows):
+    p = None
     s, t, c, d, found = 0.25, a[0], 0, 3, False
     u, v, w = a * 0.5, np.zeros(SIZE), b
     box, items, vectors = Box(), [0.5], [b * 1.0]
     box.level, box.hits, box.u = 0.0, 0, b + 1.0
 """
 _RESULTS = ["s", "t", "c", "d", "found", "u", "v", "w", "box.level", "box.hits", "box.u", "np.array(items)"]
-_RESULTS += ["np.stack(vectors)", "len(items)"]
+_RESULTS += ["np.stack(vectors)", "len(items)", "p", "items"]
 
 _GRAMMAR = {
     "F": [
@@ -54,6 +60,7 @@ _GRAMMAR = {
         ),
         *("V[J:].max()", "V[:J + 1].mean()", "m[S, S].sum()", "sum(V[q] * F for q in range(J))", "sum(items) / 9"),
         *("sum([x * x for x in V if x > 0.11])", "vectors[-1][I]", "TABLE[J]", "np.sum(m[M] * V)", "V[J:].var()"),
+        *("grid[J][1]", "rows[J][I]", "(0.3 if p is None else p)", "max(0, F + 0.013)"),
     ],
     "J": ["@", "@", "@", "2", "c % SIZE", "k[@]", "(@ + d) % SIZE"],
     "I": [
@@ -95,12 +102,14 @@ _STATEMENTS = [
     *("N = A", "N = A", "N = A", "N *= 0.9", "N[1:-1] = 0.5 * (V[2:] + V[:-2])", "items.append(np.sin(F))"),
     *("V[S] *= 0.9", "V[S] = np.sin(F)", "j = J; V[:j] = np.sin(V[:j])", "V[M] = 0.3", "m[S, S] += 0.01 * np.sin(F)"),
     *("mask = V > 0.07; u[mask] = np.sin(v[mask])", "vectors.append(np.cos(V))", "z = np.sin(F); t = z * 0.5"),
+    *("X = 0", "p = np.sin(F)", "p = None", "p = index_above(V, 0.57)", "grid[J][J % 2] = np.sin(F)", "rows[J] *= 0.9"),
 ]
 _TRAPS = [
     *("u, v = v, u", "u, v = v, u", "u, v, w = v, w, u", "N = V", "N = V", "N = nudge(V, I)", "N = V if C else A"),
     *("vectors.append(V)", "box.u, v = v, box.u", "z = F", "t = np.sin(z)", "assert F < 2.5, f'at {J}'"),
     *("V[J + 1] = 0.1", "c = c * 3 + 1", "t = 1 / (J - 7)", "t = math.sqrt(F + 1.5)", "items[0] = np.sin(F)"),
     *("t = items[J % len(items)]", "row = m[J]; row[I] = 0.2; t = m[I, I]", "w = A; w[I] = 0.1; u = w"),
+    *("N = rows[J]", "rows[J] = A", "items.append(1)", "t = 1 / s", "grid[0], grid[J] = grid[J], grid[0]"),
 ]
 
 
@@ -156,6 +165,7 @@ class Writer:
         self.names += 1
         name = f"i{self.names}"
         heads = [[f"for {name} in R:"]] * 5 + [[f"for {name}, t in enumerate(V):"], [f"for {name}, s in zip(k, V):"]]
+        heads += [[f"for {name}, v in enumerate(rows):"]]
         heads += [[f"{name} = -1", f"while {name} < SIZE - 1{test}:", f"    {name} += 1"] for test in ("", " and (C)")]
         heads += [[f"{name} = J", "while True:", f"    {name} -= 1", f"    if {name} < 0:", "        break"]]
         lines = [self.expand(line, counters) for line in self.random.choice(heads)]

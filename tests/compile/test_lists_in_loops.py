@@ -143,6 +143,56 @@ def one_array_many_times(positions, _):
         each += 1
 
 
+@case(vectors)
+def made_by_a_loop_and_written(positions, speeds):
+    forces, moved = [np.zeros(3) for _ in positions], [each + 1 for each in positions]
+    for i in range(len(forces)):
+        for j in range(i):
+            forces[i] += moved[j]
+            forces[j][0] -= speeds[i][1]
+    moved[0] *= 2
+    return forces, moved
+
+
+@case(vectors, is_native=False)
+def appended_twice_and_written(positions, _):
+    found = []
+    for each in positions:
+        found.append(twice := each * 2)
+        found.append(twice)
+    found[0] += 1
+    return found
+
+
+@case(vectors, is_native=False)
+def written_through_the_list_while_carried(positions, _):
+    found, last, total = [np.zeros(3) for _ in positions], np.ones(3), 0.0
+    for each in positions:
+        found[-1] += 1
+        total += last[0]
+        last = each * 2
+        found.append(last)
+    return total
+
+
+@case(vectors, is_native=False)
+def arguments_stay_themselves(positions, _):
+    return [each for each in positions if each[0] > -9]
+
+
+def test_a_returned_list_holds_the_arrays_that_it_was_given():
+    def path(start):
+        found = [start]
+        for _ in range(20):
+            found.append(found[-1] * 2)
+        return found
+
+    compiled, (positions, _) = bb.compile(path), vectors(np.random.default_rng(0))
+    assert compiled(positions[0])[0] is positions[0]
+    assert not compiled.last_path[0].structure.unrolled
+    assert bb.compile(arguments_stay_themselves)(positions, None)[3] is positions[3]
+
+
 def test_a_gradient_reaches_each_array_of_a_list():
     given = vectors(np.random.default_rng(0))
     compiled = bb.compile(bb.grad(nearest, (0, 1)))

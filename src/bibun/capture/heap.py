@@ -42,6 +42,9 @@ class Effect(NamedTuple):
 class Heap:
     """The real memory, in which everything counts as private. It lies under a body that is traced outside `compile`."""
 
+    version = 0
+    """Changes whenever another array may have come to own an array's memory."""
+
     def __init__(self) -> None:
         self.definitions: dict[Any, Heap] = {}
         """Each class that the traced code has defined, with its methods, and the heap in which it did."""
@@ -172,6 +175,7 @@ class Overlay(Heap):
         self.forget()
 
     def forget(self) -> None:
+        self.version += 1
         self.effects: dict[int, Effect] = {}
         """In order, by rising positions."""
         self.written: dict[int, dict[Any, Write]] = {}
@@ -287,6 +291,7 @@ class Overlay(Heap):
             return array
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             return np.array(array, like=like)  # type: ignore[call-overload]
+        self.version += 1
         self._promoted[id(owner)] = (owner, np.array(owner, like=like))  # type: ignore[call-overload]
         return self.current(array)
 

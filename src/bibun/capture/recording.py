@@ -318,7 +318,7 @@ class Recording(Inputs, Observer):
 
     def _require_no_overlaps(self) -> None:
         """Arrays that may be one would leave the segment as two."""
-        if self.interpreter.structure.has_overlaps and self.interpreter.overlaps:
+        if self.interpreter.structure.has_overlaps and self.interpreter.overlaps.are_any(self):
             raise Abort(_Restart(self._more_cautious()))
 
     def _clean_up(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -5,13 +5,13 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.capture.array_calls import is_pure_numpy
-from bibun.capture.body_heap import BodyHeap
+from bibun.capture.body_heap import BodyHeap, lineage
 from bibun.capture.extents.items import (
     Either,
     ItemType,
@@ -23,9 +23,10 @@ from bibun.capture.extents.items import (
     packed,
     refill,
 )
-from bibun.capture.extents.lists import Borrowed, InnerRows, Rows, Table, item_type, items_type
+from bibun.capture.extents.lists import Borrowed, Copies, InnerRows, Rows, Table, item_type, items_type
 from bibun.capture.extents.machine import Machine
 from bibun.capture.extents.ragged import Ragged
+from bibun.capture.flow.branches import Counter
 from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.flow.overlaps import owner
@@ -45,6 +46,7 @@ _GUESS = 4096
 _LONGEST = 2**24
 _LARGEST_STACKED = 2**14
 """A `for` over arrays of more elements is unrolled, since stacking them would cost more than that saves."""
+_TWO_NAMES = "the code writes into an array that is in a list, and that has another name."
 _JOINING = (np.concatenate, np.hstack, np.vstack, np.column_stack, np.dstack, np.block, np.stack)
 
 
@@ -62,6 +64,10 @@ class _NeedsToRead(_Needs):
     """It is only indexed, and so can be as it was once the loop has ended."""
 
 
+class _NeedsToReplace(_Needs):
+    """An array in it is bound anew, which those who hold the old one must not see."""
+
+
 class Listing(Machine):
     def __init__(self, heap: Any) -> None:
         super().__init__(heap)
@@ -69,8 +75,9 @@ class Listing(Machine):
         """By the id of a shared list, what the running loop appends to it."""
         self._held: dict[int, Rows] = {}
         """By its id, the rows of a list that stays as it is: one that is shared, or that a loop has borrowed."""
-        self._copied = np.zeros(1)
-        """It overlaps each array of which a list has only a copy, so that a write into one is noticed."""
+        self._tokens: dict[int, Copies] = {}
+        self._columns: dict[int, tuple[Any, Rows]] = {}
+        """By its id, each column that has held arrays in place of a list."""
 
     def rows_in(self, value: Any) -> Rows | None:
         if id(value) in self._held:
@@ -163,6 +170,7 @@ class Listing(Machine):
             )
             for at, item in enumerate(() if is_a_number(rows.kind) else items):
                 self._hand_over(item, rows, at, undoing)
+            rows.copies.first = () if has_only_numbers(rows.kind) or type(rows.kind) is Nested else items
             _replace(target, rows, undoing)
         elif more:
             rows = self._extending[id(target)] = Rows.of(self, [], need.kind, more)
@@ -170,6 +178,10 @@ class Listing(Machine):
             rows = self._shared_rows(target, Rows)
             rows.enlarge(common_type(need.kind, rows.kind), 0)  # This copies what the guard has made.
             self._hold(target, rows)
+        if type(rows) is Rows and not has_only_numbers(rows.kind):
+            self._columns |= {id(each): (each, rows) for each in rows.own_columns if each.ndim > 1}
+            undoing.append(functools.partial(setattr, rows.copies, "are_replaced", rows.copies.are_replaced))
+            rows.copies.are_replaced |= type(need) is _NeedsToReplace
         rows.target, rows.reserved = target, rows.reserved | {need.appending}
 
     def _shared_rows(self, sequence: Any, kind: type[Rows]) -> Rows:
@@ -202,7 +214,7 @@ class Listing(Machine):
     def _hand_over(self, item: Any, rows: Rows, at: Any, undoing: list[Callable[[], Any]]) -> None:
         """The rows now hold the item. A list becomes a view of them, and an array must not change."""
         if type(item) is not list:
-            self._note_copied(item)
+            self._note_copied(item, rows.copies)
             return
         if self.heap.is_shared(item) or type(old := self.rows_in(item)) is InnerRows:
             raise Mismatch("a list holds one list twice, or one from outside.", user_site())
@@ -217,23 +229,76 @@ class Listing(Machine):
             self._hand_over(each, inner, position, undoing)
         _replace(item, inner, undoing)
 
-    def _note_copied(self, array: Any) -> None:
+    def _note_copied(self, array: Any, copies: Copies) -> None:
         for each in self.items(array) if type(array) is tuple else ():
-            self._note_copied(each)
+            self._note_copied(each, copies)
         heap: Any = self.heap
+        self._tokens[id(copies.token)] = copies
+        for other in self.overlaps.group(heap, array)[1:]:
+            for each in (copies, self._tokens.get(id(self._outermost(other)), copies)):
+                self._note_named(each)
         while (array := owner(heap, array)) is not None:
-            self.overlaps.add(heap, array, [heap.reach(self._copied, self.recording)])
+            if id(self._outermost(array, heap)) in self._columns:
+                self._note_named(copies)
+                self._note_named(self._columns[id(self._outermost(array, heap))][1].copies)
+            self.overlaps.add(heap, array, [heap.reach(copies.token, self.recording)])
             if not isinstance(heap, BodyHeap) or not heap.is_shared(array):
                 return
             heap, array = heap.parent, heap.outer(array)
 
-    def mark_stale(self, array: Any) -> None:
-        heap, outer = self.heap, array
+    def _note_named(self, copies: Copies) -> None:
+        copies.are_named = True
+        if copies.are_written:
+            raise Mismatch(_TWO_NAMES, user_site())
+
+    def _has_names(self, copies: Copies, heap: Any) -> bool:
+        return len(self.overlaps.group(heap, heap.reach(copies.token, self.recording))) > 1
+
+    def _outermost(self, array: Any, heap: Any = None) -> Any:
+        heap = heap or self.heap
         while isinstance(heap, BodyHeap):
-            outer, heap = heap.outer(outer), heap.parent
-        if outer is self._copied:
-            raise Mismatch("the code writes into an array that it has put in a list.", user_site())
+            array, heap = heap.outer(array), heap.parent
+        return array
+
+    def is_foreign_array(self, item: Any) -> bool:
+        """Whether the item has memory that the function did not make, or that a list has lent to a loop."""
+        heap, found = self.heap, self.items(item) if type(item) is tuple else [item]
+        while found := [x for each in found if (x := owner(heap, each)) is not None]:
+            if any(x is column for x in found for rows in self._held.values() for column in rows.own_columns):
+                return True
+            if not isinstance(heap, BodyHeap):
+                break
+            heap, found = heap.parent, [heap.outer(x) for x in found if heap.is_shared(x)]
+        return any(map(heap.is_shared, found))
+
+    def mark_stale(self, array: Any) -> None:
+        if id(self._outermost(array)) in self._tokens:
+            raise Mismatch(_TWO_NAMES, user_site())
         super().mark_stale(array)
+
+    def writable(self, target: Any, values: Sequence[Any]) -> Any:
+        if self._columns and (whole := owner(self.heap, target)) is not self.heap.current(target):
+            self._check_item_write(whole)
+        return super().writable(target, values)
+
+    def _check_item_write(self, whole: Any) -> None:
+        heaps = list(lineage(self.heap))
+        for first, rows in self._columns.values():
+            if rows.holder in heaps and whole is self.heap.current(self.heap.reach(first, rows.holder)):
+                copies, own = rows.copies, set(map(id, rows.own_columns))
+                former = [x for x, each in self._columns.values() if each is rows and id(x) not in own]
+                has_views = any(rows.holder.current(x).children() for x in former)  # They would miss the write.
+                if has_views or copies.are_named or any(self._has_names(copies, heap) for heap in heaps):
+                    raise Mismatch(_TWO_NAMES, user_site())
+                copies.are_written = True
+
+    @contextlib.contextmanager
+    def stepping(self, heap: BodyHeap) -> Iterator[dict[Counter, int | None]]:
+        with super().stepping(heap) as stepped:
+            yield stepped
+            for copies in self._tokens.values():
+                if self._has_names(copies, heap):
+                    self._note_named(copies)
 
     # Changes.
 
@@ -253,6 +318,7 @@ class Listing(Machine):
                 raise _Needs(target, rows.kind, most + 1 - rows.room)
             self.structure.may_outgrow = True
             require(count < rows.room, "a list has outgrown its room.", Outgrown)
+        rows.copies.are_foreign |= self.is_foreign_array(item)
         rows.put(count, item)
         self._hand_over(item, rows, count, [])
         rows.count = count + 1
@@ -267,15 +333,16 @@ class Listing(Machine):
 
     def _set_row(self, rows: Rows, index: Any, item: Any) -> Any:
         kind, at = item_type(self, item), rows.position(index)
-        if type(rows) is Borrowed:
-            if not rows.holds(at, item):
-                raise _Needs(rows.target, kind, 0)
-        elif type(rows.kind) is Nested or not (self.nesting or is_a_number(rows.kind)):
+        if rows.holds(at, item):
+            return None
+        if type(rows.kind) is Nested or not (self.nesting or is_a_number(rows.kind)):
             return NotImplemented
-        else:
-            self._check_type(rows, kind)
-            rows.put(at, item)
-            self._note_copied(item)
+        if not (has_only_numbers(rows.kind) or rows.copies.are_replaced):
+            raise _NeedsToReplace(*rows.holding(kind), 0)
+        self._check_type(rows, kind)
+        rows.copies.are_foreign |= self.is_foreign_array(item)
+        rows.put(at, item)
+        self._note_copied(item, rows.copies)
         return None
 
     def _call_on_list(self, name: str, target: list, args: Sequence[Any]) -> Any:
@@ -289,7 +356,7 @@ class Listing(Machine):
             and (rows or (self.nesting and self._is_computed(args[0])))
         ):
             if rows is None and is_outside:
-                raise _Needs(target, item_type(self, args[1]), 0)
+                raise _NeedsToReplace(target, item_type(self, args[1]), 0)
             if rows is not None and self._set_row(rows, *args) is None:
                 return None
         if rows is None:

@@ -24,7 +24,7 @@ from bibun.ops.operands import array_operand
 from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.shaping import broadcast
-from bibun.ops.views import assign, is_contiguous, view
+from bibun.ops.views import RunTimeView, assign, is_contiguous, view
 from bibun.tape.intervals import difference, interval_of, is_within
 from bibun.tape.tracing import Traced, refuse, user_site
 
@@ -40,6 +40,20 @@ def _moving(method: Any) -> Any:
     return run
 
 
+class Copies:
+    """Whether the rows may stand for the arrays that they are copies of. They may while those have no other names."""
+
+    def __init__(self) -> None:
+        self.token = np.zeros(1)
+        """It overlaps each of those arrays, so that a write into one is noticed."""
+        self.first: Sequence[Any] = ()
+        """The items with which the list began."""
+        self.are_named = self.are_foreign = False
+        """Some array has outlived the step that put it in the list; some is from outside the function."""
+        self.are_written = self.are_replaced = False
+        """The code writes into items; it binds items anew."""
+
+
 class Rows:
     """A list's items. Each number or array in an item has a column, with a row for each item that there is room for.
 
@@ -49,13 +63,14 @@ class Rows:
     STANDS_FOR = list
 
     def __init__(self, machine: Any, kind: ItemType, columns: Sequence[Value], count: Any) -> None:
-        self.machine, self._kind, self._columns = machine, kind, columns
+        self.machine, self._kind, self.own_columns = machine, kind, columns
         self.target: list[Any] = [self]
         """The real list."""
         self.children: dict[int, list[Any]] = {}
         """By position, the lists among its items that the code has had in hand."""
         self.graphs: set[tuple[bool, ...]] = set()
         """For each item that it has been given, which of the Variables in that have a graph."""
+        self.copies = Copies()
         self.reserved: frozenset[Any] = frozenset()
         """The appending instructions for which it has room."""
         self.successor: Rows | None = None
@@ -83,7 +98,7 @@ class Rows:
     @_moving
     def enlarge(self, kind: ItemType, more: int) -> None:
         old, room = widened(self.kind, kind, iter(self.columns)), self.room
-        self._kind, self._columns = kind, _blank(kind, room + more)
+        self._kind, self.own_columns = kind, _blank(kind, room + more)
         for column, part in zip(self.columns, old, strict=True):
             self.machine.set_item(column, slice(room), part)
         self._versions = list(map(version, self.columns))
@@ -94,11 +109,11 @@ class Rows:
 
     @property
     def room(self) -> int:
-        return self._columns[0].shape[0]
+        return self.own_columns[0].shape[0]
 
     @property
     def columns(self) -> list[Value]:
-        return [self.machine.heap.current(self._own(each)) for each in self._columns]
+        return [self.machine.heap.current(self._own(each)) for each in self.own_columns]
 
     @property
     def count(self) -> Any:
@@ -144,12 +159,17 @@ class Rows:
         return self._own(self.children[at]) if type(at) is int and at in self.children else InnerRows(self, at).target
 
     def _handed(self, row: Value) -> Value:
-        """It is a copy of the item, so a write into it must fail."""
-        return (
-            view(broadcast, snapshot(row), shape=row.shape)
-            if isinstance(row, Wrapper)
-            else np.broadcast_to(row.copy(), row.shape)
-        )
+        """A view, unless another item may take its place. A write into a copy must fail."""
+        return _read_only(snapshot(row)) if self.copies.are_replaced or type(self) is InnerRows else row
+
+    def holds(self, at: Any, item: Any) -> bool:
+        """Whether it is the very item at this position, which `items[at] += x` ends by storing again."""
+        origin = getattr(self.machine.heap.current(item), "_origin", None)
+        if origin is None or origin.parent is not self.columns[0] or type_of(item) != self.kind:
+            return False
+        if not isinstance(origin.primitive, RunTimeView):
+            return type(at) is int and origin.params == self.machine.get_item(origin.parent, at)._origin.params
+        return len(index := origin.primitive.items) == 1 and difference(index[0], at) == 0
 
     @_moving
     def put(self, at: Any, item: Any) -> None:
@@ -190,7 +210,12 @@ class Rows:
     def rebuilt(self) -> tuple[Any, ...]:
         if len(self.graphs) > 1:
             raise Mismatch("a list holds both Variables and other arrays.", user_site())
-        return functools.partial(unpacked, self.kind), self.count, *self.columns
+        if self.copies.are_foreign or (
+            self.copies.are_replaced and any(map(self.machine.is_foreign_array, self.copies.first))
+        ):
+            raise Mismatch("a list holds arrays from outside the function.", user_site())
+        first = () if self.copies.are_replaced else tuple(self.copies.first)
+        return functools.partial(_with_first, self.kind), first, self.count, *self.columns
 
 
 class InnerRows(Rows):
@@ -198,7 +223,7 @@ class InnerRows(Rows):
 
     def __init__(self, outer: Rows, at: Any) -> None:
         super().__init__(outer.machine, None, (), outer.kind.length)
-        self._first_outer, self._at, self.graphs = outer, at, outer.graphs
+        self._first_outer, self._at, self.graphs, self.copies = outer, at, outer.graphs, outer.copies
 
     @property
     def _outer(self) -> Rows:
@@ -250,23 +275,21 @@ class Borrowed(Rows):
             machine.overlaps.add(machine.heap, column, part)
 
     def _handed(self, row: Value) -> Value:
-        if self._is_writable:
-            return row
-        return view(broadcast, row, shape=row.shape)
-
-    def holds(self, at: Any, item: Any) -> bool:
-        """Whether it is the very item at this position, which `items[at] += x` ends by storing again."""
-        origin = getattr(self.machine.heap.current(item), "_origin", None)
-        if origin is None or origin.parent is not self.columns[0] or item.shape != self.kind.shape:
-            return False
-        index = getattr(origin.primitive, "items", None)
-        return index is not None and len(index) == 1 and difference(index[0], at) == 0
+        return row if self._is_writable else _read_only(row)
 
     @_moving
     def give_back(self) -> None:
         for column, part, old in zip(self.columns, self._parts, self._versions, strict=True):
             for at, array in enumerate(part if version(column) != old else ()):
                 assign(self.machine.promoted(self.machine.heap.current(array), [column]), column[at])
+
+
+def _read_only(row: Value) -> Value:
+    return view(broadcast, row, shape=row.shape)
+
+
+def _with_first(kind: ItemType, first: tuple[Any, ...], count: int, *columns: Any) -> list[Any]:
+    return [*first, *unpacked(kind, count, *columns)[len(first) :]]
 
 
 def _blank(kind: ItemType, room: int) -> list[Value]:

@@ -154,7 +154,7 @@ class Branching(Narrowing):
         return super().pure(function, args, kwargs)
 
     def writable(self, target: Any, values: Sequence[Any]) -> Any:
-        for other in self.overlaps.group(self.heap, target)[1:] if self.overlaps else ():
+        for other in self.overlaps.group(self.heap, target)[1:]:
             self.mark_stale(other)
         return super().writable(target, values)
 

@@ -1,5 +1,6 @@
 """Traces one step of a Python loop, with the variables that it changes as carries."""
 
+import collections
 import contextlib
 import math
 import operator
@@ -52,6 +53,7 @@ _SHORT, _SHORT_AROUND_LOOPS = 8, 3
 _LONGEST_PERIOD = 3
 _MOST_CONSTANT_WORK = 2000
 _MOST_PASSES = 16
+_MOST_DEFEATS = 2
 
 
 class Looping(Branching):
@@ -61,6 +63,8 @@ class Looping(Branching):
         """The most steps of each loop that is being traced."""
         self.plans: dict[Any, tuple[set[int], list[Value]]] = {}
         """For each loop, the variables that it carried when it was last traced, and blanks for its other leaves."""
+        self._defeats: collections.Counter[Any] = collections.Counter()
+        """How often each loop has had to be unrolled in the outermost one. Every pass over that would try it again."""
 
     def is_worth_following(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Python's generator is written in Python, but is better drawn from than traced."""
@@ -83,7 +87,10 @@ class Looping(Branching):
             )
         if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
             return None
-        self.plans = self.plans if self.nesting else {}
+        if not self.nesting:
+            self.plans, self._defeats = {}, collections.Counter()
+        if self._defeats[frame.code, latch] >= _MOST_DEFEATS:
+            return None
         commit = self.speculate(loop.trace)
         if not isinstance(commit, Exception):
             frame.failures[latch] = failures
@@ -99,6 +106,7 @@ class Looping(Branching):
             frame.failures[latch] = failures + 1 if may_settle else PEELED + 1
             if self.recording.shapes and frame.failures[latch] > PEELED:
                 self.recording.shapes.lengths.fail(f"the loop at {site} is unrolled")
+            self._defeats[frame.code, latch] += frame.failures[latch] > PEELED
         return None
 
 

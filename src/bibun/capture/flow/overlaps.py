@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from bibun.capture.aliases import Aliased
+
 from bibun.capture.body_heap import BodyHeap
+from bibun.capture.flow.merging import Mismatch
 from bibun.capture.heap import Heap
 from bibun.capture.layouts import owner_of
 from bibun.ops.primitive import ArrayType, Linear, Value
@@ -61,20 +62,31 @@ def owner(heap: Heap, value: Any) -> Any:
     return heap.current(owner_of(value))
 
 
-class Overlaps:
-    def __init__(self) -> None:
-        self._pairs: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
+_Reference = weakref.ref[Any]
 
-    def __bool__(self) -> bool:
-        return any(first() is not None and second() is not None for first, second in self._pairs)
+
+class Overlaps:
+    """Pairs of arrays, for each heap. A body's stand-ins start with none."""
+
+    def __init__(self) -> None:
+        self._pairs: weakref.WeakKeyDictionary[Heap, tuple[tuple[_Reference, _Reference], ...]]
+        self._pairs = weakref.WeakKeyDictionary()
+        self._indexed: tuple[Any, int] = (), 0
+        self._index: dict[int, list[tuple[_Reference, _Reference]]] = {}
+        """By the id of each array's owner, for those pairs and that version of their heap."""
+
+    def are_any(self, heap: Heap) -> bool:
+        return any(first() is not None and second() is not None for first, second in self._pairs.get(heap, ()))
 
     def copy(self) -> "Overlaps":
-        (copy := Overlaps())._pairs = list(self._pairs)
+        (copy := Overlaps())._pairs = self._pairs.copy()
         return copy
 
     def add(self, heap: Heap, result: Any, others: Iterable[Any]) -> None:
         found = {id(x): x for other in others for x in self.group(heap, other)}
-        self._pairs += [(weakref.ref(result), weakref.ref(x)) for x in found.values() if x is not result]
+        if new := [(weakref.ref(result), weakref.ref(x)) for x in found.values() if x is not result]:
+            alive = (pair for pair in self._pairs.get(heap, ()) if pair[0]() is not None and pair[1]() is not None)
+            self._pairs[heap] = (*alive, *new)
 
     def joins_any(self, heap: Heap, arrays: Iterable[Any]) -> bool:
         """Whether one of these may be the same as another, or as an array from outside."""
@@ -86,9 +98,12 @@ class Overlaps:
         """The owner of its memory, and then the others that may be the same."""
         if (own := owner(heap, value)) is None:
             return []
-        self._pairs = [pair for pair in self._pairs if pair[0]() is not None and pair[1]() is not None]
-        pairs = [(owner(heap, first()), owner(heap, second())) for first, second in self._pairs]
-        return [own, *(b if a is own else a for a, b in pairs if (a is own) != (b is own))]
+        if self._indexed[0] is not (pairs := self._pairs.get(heap, ())) or self._indexed[1] != heap.version:
+            self._indexed, self._index = (pairs, heap.version), {}
+            for pair in (*pairs, *(pair[::-1] for pair in pairs)):
+                self._index.setdefault(id(owner(heap, pair[0]())), []).append(pair)
+        found = (owner(heap, other()) for one, other in self._index.get(id(own), ()) if one() is not None)
+        return [own, *{id(each): each for each in found if each is not None and each is not own}.values()]
 
 
 class Binding(NamedTuple):
@@ -123,7 +138,7 @@ class Sharing:
         used, changed = [self._memory([x]) for x in outer.values()], self._memory(written)
         roots = {id(owner(self._outside, x)) for x in outer.values()}
         if any(len(self._memory([x]) & roots) > 1 for x in written):
-            raise Aliased("an array is written into while another that may be the same is in use.")
+            raise Mismatch("an array is written into while another that may be the same is in use.")
         self.overwritten: list[Any] = []
         """The starts that some step may write into."""
         carried = set(entered.values())
@@ -133,7 +148,7 @@ class Sharing:
             named = self._memory(x for each in members for x in (bindings[each].start, *self._outer[each]))
             is_named = any(named & each for each in used) or any(a in members for a, _ in together)
             if named & changed or (bindings[at].is_written and is_named):
-                raise Aliased("the code writes into an array that has two names, and binds one of them anew.")
+                raise Mismatch("the code writes into an array that has two names, and binds one of them anew.")
             if bindings[at].is_written:
                 self.overwritten += [bindings[each].start for each in self._reaching(at)]
 
