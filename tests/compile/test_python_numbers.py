@@ -59,3 +59,9 @@ def test_it_gives_and_raises_what_python_does(operation, as_eager):
                 yield type(error)
 
     as_eager(scenario)
+
+
+def test_one_trace_serves_a_gradient_at_each_of_numpys_floats():
+    slope = bb.compile(bb.grad(lambda x: x * x))
+    assert [slope(x) for x in np.arange(12.0)] == list(range(0, 24, 2))
+    assert len(slope.executables) == 1

@@ -96,6 +96,8 @@ class Attributes(Operands):
         name = field.__name__
         if name == "__class__":
             return self.type_of(instance)
+        if type(instance) is Symbol and name in ("dtype", "shape", "ndim", "size"):  # Its type alone decides these.
+            return getattr(instance.value, name)
         if type(instance) is Symbol:
             return (
                 self.call(field.__get__, (instance,)) if name in ("real", "imag") else getattr(self.fix(instance), name)

@@ -235,9 +235,11 @@ class Inputs(Overlay):
         return symbol.value
 
     def lift(self, symbol: Symbol, as_float: bool = False) -> Value:
-        weak = type(symbol.value) in (int, float)
+        weak = type(symbol.value) in (int, float, complex)
         if type(symbol.value) is int:
             symbol = self.load(float if as_float else np.int64, [symbol])
+        elif type(symbol.value) is complex:
+            symbol = self.load(np.complex128, [symbol])
         if (source := symbol.source) not in self._lifted:
             node = self._lifted[source] = self.trace.argument(type_of(symbol.value)).index
             self.constants[node] = source

@@ -1,6 +1,7 @@
 """Decides what a call is: followed instruction by instruction, modelled, run natively, or unknown and so a cut."""
 
 import builtins
+import cmath
 import collections
 import contextlib
 import functools
@@ -224,9 +225,9 @@ class Interpreter(Follower):
             return self.call(found, (owner, *args), kwargs)
         if owner is not None and not isinstance(owner, type | types.ModuleType):
             return self.call(getattr(type(owner), name), (owner, *args), kwargs)
-        if owner is math or is_pure_numpy(function):
+        if owner is math or owner is cmath or is_pure_numpy(function):
             return call_numpy(self, function, args, kwargs)
-        if id(function) in _PURE_BUILTINS or function.__module__ == "cmath":
+        if id(function) in _PURE_BUILTINS:
             return self.pure(function, args, kwargs)
         if name == "__new__" and isinstance(owner, type) and issubclass(owner, _PURE_CLASSES):
             return function(args[0], *self.prepare(tuple(args[1:]), lift=False, for_engine=True))

@@ -205,7 +205,7 @@ class Operands:
         if kind in ATOMS or kind is Size:
             return value
         if kind is Symbol:
-            is_lifted = lift and self.may_lift(value) and isinstance(value.value, float | np.floating)
+            is_lifted = lift and self.may_lift(value) and isinstance(value.value, float | complex | np.inexact)
             return self.heap.lift(value) if is_lifted else self.heap.fix(value)
         if issubclass(kind, Wrapper) or (issubclass(kind, np.ndarray) and not self.heap.is_shared(value)):
             return self.heap.current(value)

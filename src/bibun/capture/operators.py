@@ -16,6 +16,7 @@ from bibun.capture.bytecode import ARITHMETIC
 from bibun.capture.operands import NO_KEYWORDS, Opaque
 from bibun.capture.origins import Origin, origin_of_class, origin_of_function
 from bibun.capture.python_numbers import (
+    as_complex_takes_it,
     check_like_python,
     comparable,
     exponent_like_python,
@@ -182,6 +183,7 @@ class Operators(Attributes):
         left, right = self.operand(left, right), self.operand(right, left)
         if in_place and isinstance(left, np.ndarray | Wrapper) and not getattr(left, "is_scalar", False):
             left = self.writable(left, [right])
+        right = right if self.in_bibun else as_complex_takes_it(left, right)
         if plain == "__pow__" and not self.in_bibun:
             right = exponent_like_python(left, right)
         if plain[2:-2] in _MIRRORED and not self.in_bibun:

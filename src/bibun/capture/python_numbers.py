@@ -13,7 +13,7 @@ from bibun.capture.values import Symbol, stands_for_numpy
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
 from bibun.ops.path_conditions import both
-from bibun.ops.primitive import Wrapper, type_of
+from bibun.ops.primitive import Wrapper, is_complex, type_of
 from bibun.ops.recording import running_trace
 from bibun.tape.intervals import interval_of, is_bounded
 from bibun.tape.tape import Node, constant, subtapes
@@ -48,6 +48,15 @@ def needs_python(method: str, left: Any, right: Any) -> bool:
     return method in ("__mul__", "__lshift__") and kinds <= {bool, int, str, bytes}
 
 
+def as_complex_takes_it(left: Any, right: Any) -> Any:
+    """NumPy's float64 scalar is a `float`, so a Python complex number to its left gives a Python number."""
+    is_pythons = type(left) is complex or (is_python_number(left) and left.dtype.kind == "c")
+    if is_pythons and stands_for_numpy(right) and right.is_scalar and right.dtype == np.float64:
+        right = right.snapshot()
+        right.weak = True
+    return right
+
+
 def exponent_like_python(base: Any, exponent: Any) -> Any:
     """Python gives a float for an integer to a negative power, where NumPy raises."""
     are_integers = all(type(x) is int or (is_python_number(x) and x.dtype.kind == "i") for x in (base, exponent))
@@ -70,6 +79,8 @@ def check_like_python(method: str, operands: tuple[Any, ...], result: Any, *, in
 
 def _failures(method: str, operands: tuple[Any, ...], result: Any, in_body: bool) -> Iterator[_Failure]:
     left, right = operands[0], operands[-1]
+    if method in ("__lt__", "__le__", "__gt__", "__ge__") and any(map(is_complex, operands)):
+        raise TypeError("Python's complex numbers have no order; compare their .real or their abs.")
     if method in _DIVIDING:
         yield right == 0, ZeroDivisionError, "division by zero"
     elif method == "__pow__" and (left == 0) is not False and (right < 0) is not False:

@@ -17,7 +17,7 @@ from bibun.capture.models.registry import MODELS, models
 from bibun.capture.operators import BINARY
 from bibun.capture.python_numbers import require_room
 from bibun.capture.unions import are_held_exactly
-from bibun.capture.values import NUMBERS, Symbol, is_users_variable
+from bibun.capture.values import NUMBERS, Symbol, is_users_variable, is_varying, stands_for_numpy
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Wrapper, type_of
@@ -106,6 +106,16 @@ def _float(machine: Machine, *args: Any) -> Any:
     if isinstance(value, Traced) and (value.level < 0 or value.eager_type() is not Variable):
         return as_python_number(value, float)
     return machine.natively(dialect.replacement(float), (value,))
+
+
+@models(complex)
+def _complex(machine: Machine, *args: Any, **kwargs: Any) -> Any:
+    if not any(isinstance(machine.heap.current(x), Wrapper) or is_varying(x) for x in (*args, *kwargs.values())):
+        return _convert(machine, complex, args, kwargs)
+    given, named = machine.prepare((list(args), kwargs), lift=True)
+    given = [x.concretize() if is_users_variable(x) else x for x in given]
+    result = machine.natively(dialect.replacement(complex), given, named)
+    return as_python_number(result, complex) if stands_for_numpy(result) else result
 
 
 @models(int)
