@@ -71,6 +71,21 @@ def eliminate(a, b):
     return a[2]
 
 
+@case(matrix)
+def rows_change_places(a, b):
+    own, third = [[2 * x for x in row] for row in a], a[3]
+    for at in range(1, len(a)):
+        a[0][at] += a[0][at - 1]
+    for k in range(len(a)):
+        for i in range(k + 1, len(a)):
+            if a[i][0] > a[k][0]:
+                a[i], a[k] = a[k], a[i]
+                own[k], own[i] = own[i], own[k]
+        own[k][1] += b[k]
+    third[1] = 7.0
+    return own, own[2], a[2], np.array(own)
+
+
 @case(matrix, is_native=False)
 def written_before_and_after(a, b):
     first = a[1]

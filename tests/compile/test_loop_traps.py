@@ -1,5 +1,6 @@
 """Programs in which a native loop or branch could lose something that Python keeps. Each must do as it does eagerly."""
 
+import math
 import random
 import sys
 from types import SimpleNamespace
@@ -506,3 +507,25 @@ def graph_that_only_a_skipped_loop_keeps(x):
         state = np.full(2, x[at])
     (state.sum() + weights.sum()).backward()
     return weights.grad
+
+
+def test_code_that_may_raise_is_native_until_it_does():
+    def roots(x, log):
+        log.append(len(x))
+        if x[0] > 9:
+            raise ValueError("too large")
+        for at in range(len(x)):
+            try:
+                x[at] = math.sqrt(x[at])
+            except ValueError:
+                x[at] = -1
+        return x
+
+    compiled, log = bb.compile(roots), []
+    np.testing.assert_array_equal(compiled(abs(MIXED), log), np.sqrt(abs(MIXED)))
+    (segment,) = compiled.last_path
+    assert not segment.structure.unrolled
+    with pytest.raises(ValueError, match="too large"):
+        compiled(MIXED + 20, log)
+    np.testing.assert_array_equal(compiled(MIXED.copy(), log), roots(MIXED.copy(), []))
+    assert log == [12] * 3

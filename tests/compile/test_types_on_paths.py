@@ -204,6 +204,23 @@ def none_from_a_call_in_a_loop(x):
     return total
 
 
+def bracket(x, level):
+    for at in range(1, len(x)):
+        if x[at - 1] < level < x[at]:
+            return at, x[at]
+    return None, None
+
+
+@native
+def pair_or_nones(x):
+    total = 0.0
+    for level in x:
+        at, value = bracket(x, level)
+        if at is not None:
+            total += at * value
+    return bracket(x, total / 99)
+
+
 @program
 def none_is_passed_on(x):
     found, count = None, 0

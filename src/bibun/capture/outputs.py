@@ -226,7 +226,7 @@ class Outputs:
         kind, constant = type(value), self.code.constant
         base = builtin_base(value)
         is_marked = kind is list and len(value) == 1 and getattr(type(value[0]), "STANDS_FOR", None) is list
-        if is_marked or (hasattr(kind, "STANDS_FOR") and hasattr(kind, "rebuilt")):
+        if is_marked or (hasattr(kind, "STANDS_FOR") and hasattr(value, "rebuilt")):
             function, *arguments = (value[0] if is_marked else value).rebuilt()
             self.lines.append(f"{name} = {constant(function)}{self.listed(arguments)}")
             for child in value[0].children.values() if is_marked and not self.is_final else ():

@@ -27,7 +27,7 @@ from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
 from bibun.capture.python_numbers import holds_huge
-from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Segment, Structure
+from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Raises, Segment, Structure
 from bibun.capture.tracebacks import users_part, with_frames
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import Symbol
@@ -167,7 +167,7 @@ class Recording(Inputs, Observer):
         )
 
     def _more_cautious(self) -> Hints:
-        return self._with_caution(Caution.NO_OVERLAPS if self.interpreter.structure.has_overlaps else Caution.UNROLLED)
+        return self._with_caution(Caution.CUT if self.interpreter.structure.has_overlaps else Caution.UNROLLED)
 
     def _with_caution(self, caution: Caution) -> Hints:
         """The segment may then end elsewhere, and so has to find its joins anew."""
@@ -238,7 +238,8 @@ class Recording(Inputs, Observer):
     def intercepts(self, primitive: Primitive, may_raise: bool) -> bool:
         """An operation runs by itself, in NumPy, where the code could tell at which point it raised."""
         is_trapped = not primitive.views and primitive is not place and needs_eager_call()
-        is_watched = may_raise and (self.hints.stepwise or self.interpreter.has_handler(self._count > 0))
+        is_handled = may_raise and not self.interpreter.nesting and self.interpreter.has_handler(self._count > 0)
+        is_watched = is_handled or (may_raise and self.hints.stepwise)
         return (is_trapped or is_watched) and self.can_cut()
 
     def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
@@ -459,8 +460,8 @@ class Recording(Inputs, Observer):
         run, plan = linker.link(result, self.tree.known_plan)
         if plan is not None:
             refuse_stale_reads(plan.tape)
-            if self.interpreter.structure.may_outgrow and any(map(acts, plan.tape.nodes)):
-                refuse("a loop prints or draws, and may have to run twice to make room in a list.", "Bound its steps.")
+            if any(map(acts, plan.tape.nodes)):
+                self._require_one_run()
         sources = self.guards.sources
         segment = Segment(self.guards.rows(), [source.path for source in sources], run, plan, cut, hints)
         segment.array_types, segment.structure = linker.array_types, self.interpreter.structure
@@ -468,12 +469,23 @@ class Recording(Inputs, Observer):
             self._keep(segment)
         return segment, tuple(source.value for source in sources)
 
+    def _require_one_run(self) -> None:
+        """Of a tape that prints or draws."""
+        structure = self.interpreter.structure
+        if structure.may_outgrow:
+            refuse("a loop prints or draws, and may have to run twice to make room in a list.", "Bound its steps.")
+        if structure.has_handlers:
+            refuse("a loop prints or draws, and the code would handle an error in it.", "Narrow the try block.")
+        if structure.may_raise:
+            raise Abort(_Restart(self._with_caution(Caution.CUT)))
+
     def _execute(self, segment: Segment, values: tuple) -> Any:
         """The guard's values are at hand, and stand even if another thread has changed the state since."""
         try:
             result = self.outside(segment.run, values)
         except BaseException as error:  # It came from an earlier line, so no handler that is active now applies.
-            if isinstance(error, Retrace) and not _acts(segment) and (hints := self._assuming_less(error)) is not None:
+            is_assumed = isinstance(error, Exception if segment.structure.has_handlers else Retrace)
+            if is_assumed and not _acts(segment) and (hints := self._assuming_less(error)) is not None:
                 self.hints = hints
                 raise Abort(_Restart(hints)) from None
             if self._count and isinstance(error, Exception) and segment.can_repeat and not self.hints.stepwise:
@@ -485,7 +497,9 @@ class Recording(Inputs, Observer):
             refuse("an array changed its shape or dtype in place while the function was traced.", "Bind a new array.")
         return result
 
-    def _assuming_less(self, error: Retrace) -> Hints | None:
+    def _assuming_less(self, error: BaseException) -> Hints | None:
+        if isinstance(error, Raises):
+            return self._with_caution(Caution.CUT)
         if isinstance(error, Outgrown):
             return self.hints._replace(room=8 * self.hints.room)
         return self._with_caution(Caution.UNROLLED)._replace(failure=str(error)) if self._may_unroll(error) else None

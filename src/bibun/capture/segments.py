@@ -42,12 +42,16 @@ class Absent(Retrace, TypeError):
     """A value that a native loop or branch goes on to use is None."""
 
 
+class Raises(Retrace):
+    """The code takes a branch that raises, after effects that native code has not made."""
+
+
 class Caution(enum.IntEnum):
     """How much of Python's control flow stays in Python, since a trace with less of it there has failed."""
 
     NONE = 0
-    NO_OVERLAPS = 1
-    """A branch is a cut if it may give an array a second name."""
+    CUT = 1
+    """A branch is a cut if it may give an array a second name, or raise."""
     UNROLLED = 2
     """Every loop is unrolled, and every branch is a cut."""
 
@@ -62,6 +66,10 @@ class Structure:
     """The data decide a native branch, or when a native loop ends."""
     has_overlaps: bool = False
     """A branch that could have been a cut has left arrays that may be one. After a cut, that could not be undone."""
+    may_raise: bool = False
+    """A branch that could have been a cut is taken not to raise."""
+    has_handlers: bool = False
+    """The code would handle an error in a native loop or branch. One is taken not to come."""
     may_outgrow: bool = False
     """A loop appends to a list whose length has no known bound."""
     unrolled: dict[Site, str] = dataclasses.field(default_factory=dict)
@@ -162,12 +170,12 @@ class Segment:
         return self.plan is not None and self.plan.is_compiled and not self.plan.executable.callbacks
 
     def miss_on_retrace(self) -> None:
-        run = self.run
+        run, errors = self.run, Exception if self.structure.has_handlers else Retrace
 
         def run_or_miss(values: Any) -> Any:
             try:
                 return run(values)
-            except Retrace:
+            except errors:
                 return MISS
 
         self.run = run_or_miss

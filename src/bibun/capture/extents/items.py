@@ -128,10 +128,22 @@ def unpacked(kind: ItemType, count: int, *columns: Any) -> list[Any]:
     return list(zip(*(unpacked(x, count, *itertools.islice(rest, len(leaf_types(x)))) for x in kind), strict=True))
 
 
-def refill(target: list[Any], items: list[Any]) -> None:
-    """Give a real list these items in place of its own. The lists in it stay the same objects."""
+def reordered(items: list[Any], order: np.ndarray | None) -> list[Any]:
+    return list(items) if order is None else [items[at] for at in order[: len(items)].tolist()]
+
+
+class Contents(NamedTuple):
+    """What a list from outside the function is to hold."""
+
+    items: list[Any]
+    order: np.ndarray | None = None
+
+
+def refill(target: list[Any], contents: Contents) -> None:
+    """The lists in it stay the same objects."""
+    items, order = contents
     if items and type(items[0]) is list:
         for row, new in zip(target, items, strict=False):
-            refill(row, new)
-    else:
-        target[: len(items)] = items
+            refill(row, Contents(new))
+        items = target[: len(items)]
+    target[: len(items)] = reordered(items, order)

@@ -13,6 +13,7 @@ import numpy as np
 from bibun.capture.array_calls import is_pure_numpy
 from bibun.capture.body_heap import BodyHeap, lineage
 from bibun.capture.extents.items import (
+    Contents,
     Either,
     ItemType,
     Nested,
@@ -23,7 +24,7 @@ from bibun.capture.extents.items import (
     packed,
     refill,
 )
-from bibun.capture.extents.lists import Borrowed, Copies, InnerRows, Rows, Table, item_type, items_type
+from bibun.capture.extents.lists import Borrowed, Copies, InnerRows, Late, Rows, Table, item_type, items_type
 from bibun.capture.extents.machine import Machine
 from bibun.capture.extents.ragged import Ragged
 from bibun.capture.flow.branches import Counter
@@ -38,6 +39,7 @@ from bibun.dialect.table import wrappers_in
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
 from bibun.ops.primitive import ArrayType, Value
+from bibun.ops.recording import running_trace
 from bibun.tape.intervals import interval_of
 from bibun.tape.tracing import CompileError, user_site
 
@@ -66,6 +68,10 @@ class _NeedsToRead(_Needs):
 
 class _NeedsToReplace(_Needs):
     """An array in it is bound anew, which those who hold the old one must not see."""
+
+
+class _NeedsToReorder(_Needs):
+    """The lists in it change places."""
 
 
 class Listing(Machine):
@@ -132,22 +138,23 @@ class Listing(Machine):
             for rows in added:
                 self.heap.change(Effect(list.extend, (rows.target, rows)))
             for rows in taken:
-                self._release(rows)
+                self._release(rows, held)
             return paths
 
         return commit
 
-    def _release(self, rows: Rows) -> None:
+    def _release(self, rows: Rows, earlier: dict[int, Rows]) -> None:
         """After the loop for which they were made. Rows that stand for a changed list are held until the next cut."""
         if type(rows) is Borrowed:
             rows.give_back()
         elif rows.is_written:
-            self.heap.change(Effect(refill, (rows.target, rows)))
+            self.heap.change(Effect(refill, (rows.target, Late(lambda: (Contents, rows.unordered, rows.order)))))
             return
         waiting = [rows]
         for each in waiting:
-            del self._held[id(each.target)]
             waiting += (self._held[id(child)] for child in each.children.values())
+            if self._held.pop(key := id(each.target)) and key in earlier:
+                self._held[key] = earlier[key]
 
     def _make_rows(self, need: _Needs, undoing: list[Callable[[], Any]]) -> None:
         target, bounds = need.target, need.bounds[len(self.bounds) :]
@@ -159,6 +166,8 @@ class Listing(Machine):
         if (rows := self.rows_in(target) or self._extending.get(id(target))) is not None:
             undoing.append(functools.partial(vars(rows).update, dict(vars(rows))))
             rows.enlarge(common_type(need.kind, rows.kind), more)
+            if type(need) is _NeedsToReorder:
+                rows.order = running_trace().lift(np.arange(rows.room))
         elif type(need) is _NeedsToRead and type(need.kind) is not Nested:
             items = self.items(target)
             rows = self._held[id(target)] = Borrowed.of(self, items, need.kind, len(items))
@@ -176,7 +185,14 @@ class Listing(Machine):
             rows = self._extending[id(target)] = Rows.of(self, [], need.kind, more)
         else:
             rows = self._shared_rows(target, Rows)
-            rows.enlarge(common_type(need.kind, rows.kind), 0)  # This copies what the guard has made.
+            changed = {
+                at: row for at, row in self._rows_of(target) if any(map(self.heap.has_writes, self._lists_in(row)))
+            }
+            kinds = [need.kind, *(item_type(self, row) for row in changed.values())]
+            rows.enlarge(functools.reduce(common_type, kinds, rows.kind), 0)  # This copies what the guard has made.
+            for at, row in changed.items():
+                rows.put(at, row)
+            rows.mark_unwritten()
             self._hold(target, rows)
         if type(rows) is Rows and not has_only_numbers(rows.kind):
             self._columns |= {id(each): (each, rows) for each in rows.own_columns if each.ndim > 1}
@@ -186,8 +202,8 @@ class Listing(Machine):
 
     def _shared_rows(self, sequence: Any, kind: type[Rows]) -> Rows:
         """Rows for a list from outside the function. The guard packs it, unless writes to it are waiting."""
-        lists = self._lists_in(sequence)
-        if not any(map(self.heap.has_writes, lists)):
+        self._lists_in(sequence)
+        if not self.heap.has_writes(sequence):
             with contextlib.suppress(Mismatch):
                 packing, *columns = self.items(self.heap.query(packed, sequence))
                 return kind(self, packing.kind, columns, len(columns[0]))
@@ -197,14 +213,18 @@ class Listing(Machine):
 
     def _lists_in(self, sequence: Any) -> list[Any]:
         """Itself, and the lists that it holds if its first item is one."""
+        if id(sequence) in self._held:
+            return [sequence]
         if self.recording.is_changed(sequence) or id(sequence) in self._extending:
             raise Mismatch("a loop indexes a list from outside the function, whose length that changes.", user_site())
-        if not (self.truth(sequence) and type(self.item(sequence, 0)) is list):
-            return [sequence]
-        return [sequence, *(each for row in self.items(sequence) for each in self._lists_in(row))]
+        return [sequence, *(each for _, row in self._rows_of(sequence) for each in self._lists_in(row))]
+
+    def _rows_of(self, sequence: Any) -> list[tuple[int, Any]]:
+        is_nested = self.truth(sequence) and type(self.item(sequence, 0)) is list
+        return list(enumerate(self.items(sequence))) if is_nested else []
 
     def _hold(self, target: list, rows: Rows) -> None:
-        if id(target) in self._held or not self.heap.is_shared(target):
+        if self.is_view(target) or not self.heap.is_shared(target):
             raise Mismatch("a list from outside the function holds a new list, or one that another does.", user_site())
         for at, child in enumerate(self.items(target) if type(rows.kind) is Nested else ()):
             rows.children[at] = child
@@ -216,7 +236,7 @@ class Listing(Machine):
         if type(item) is not list:
             self._note_copied(item, rows.copies)
             return
-        if self.heap.is_shared(item) or type(old := self.rows_in(item)) is InnerRows:
+        if self.heap.is_shared(item) or type(old := self.rows_in(item)) is InnerRows or (old and old.order is not None):
             raise Mismatch("a list holds one list twice, or one from outside.", user_site())
         inner = InnerRows(rows, at)
         inner.target, inner.children = item, {} if old is None else old.children
@@ -335,6 +355,11 @@ class Listing(Machine):
         kind, at = item_type(self, item), rows.position(index)
         if rows.holds(at, item):
             return None
+        if type(rows) is Rows and type(moved := self.rows_in(item)) is InnerRows and moved.is_in(rows):
+            if rows.order is None and self.nesting:
+                raise _NeedsToReorder(rows.target, kind, 0)
+            if rows.order is not None:
+                return rows.place(at, moved)
         if type(rows.kind) is Nested or not (self.nesting or is_a_number(rows.kind)):
             return NotImplemented
         if not (has_only_numbers(rows.kind) or rows.copies.are_replaced):

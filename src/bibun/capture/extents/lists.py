@@ -8,7 +8,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.capture.body_heap import version
-from bibun.capture.extents.items import Either, ItemType, Nested, common_type, leaf_types, unpacked, widened
+from bibun.capture.extents.items import (
+    Either,
+    ItemType,
+    Nested,
+    common_type,
+    leaf_types,
+    reordered,
+    unpacked,
+    widened,
+)
 from bibun.capture.extents.ragged import MOST_STORED, reaching
 from bibun.capture.flow.iterators import as_integer
 from bibun.capture.flow.merging import Mismatch, is_number
@@ -71,12 +80,15 @@ class Rows:
         self.graphs: set[tuple[bool, ...]] = set()
         """For each item that it has been given, which of the Variables in that have a graph."""
         self.copies = Copies()
+        self.order: Value = None
+        """For each position, the row that holds its list, once lists have changed places."""
+        self.unordered = Late(self._rebuilt_rows)
         self.reserved: frozenset[Any] = frozenset()
         """The appending instructions for which it has room."""
         self.successor: Rows | None = None
         """What has taken over its items, once the list has become an item of another."""
         self._versions: list[Any] = []
-        """Of its columns, when they were last made."""
+        """Of its columns, when they held what the list does."""
         self.holder, self._own = machine.heap, reaching(machine)
         self._state = {"count": count}  # As a place of the heap, loops and branches carry it.
 
@@ -97,10 +109,14 @@ class Rows:
 
     @_moving
     def enlarge(self, kind: ItemType, more: int) -> None:
+        if more and self.order is not None:
+            raise Mismatch("the code appends to a list whose rows have changed places.", user_site())
         old, room = widened(self.kind, kind, iter(self.columns)), self.room
         self._kind, self.own_columns = kind, _blank(kind, room + more)
         for column, part in zip(self.columns, old, strict=True):
             self.machine.set_item(column, slice(room), part)
+
+    def mark_unwritten(self) -> None:
         self._versions = list(map(version, self.columns))
 
     @property
@@ -130,7 +146,7 @@ class Rows:
 
     @property
     def is_written(self) -> bool:
-        return self._versions != list(map(version, self.columns))
+        return self.order is not None or self._versions != list(map(version, self.columns))
 
     def growth(self) -> int | None:
         """How many items the present body has appended, if that is a constant."""
@@ -154,6 +170,7 @@ class Rows:
         if type(self.kind) is not Nested:
             self.machine.note_picked(self)
             return _assembled(self.kind, iter([self.machine.get_item(each, at) for each in self.columns]), self._handed)
+        at = at if self.order is None else self.machine.get_item(self._own(self.order), at)
         if type(at) is int and at not in self.children and self.machine.heap is self.holder:
             self.children[at] = InnerRows(self, at).target
         return self._own(self.children[at]) if type(at) is int and at in self.children else InnerRows(self, at).target
@@ -178,13 +195,19 @@ class Rows:
             require_exact(leaf, column.dtype)
             self.machine.set_item(column, at, leaf)
 
+    def place(self, at: Any, inner: "InnerRows") -> None:
+        self.machine.set_item(self._own(self.order), at, inner.row)
+
+    def _in_order(self) -> list[Value]:
+        return [x if self.order is None else self.machine.get_item(x, self._own(self.order)) for x in self.columns]
+
     def filled(self) -> list[Any]:
         """The columns, without their spare rows."""
-        return [self.machine.get_item(each, slice(self.count)) for each in self.columns]
+        return [self.machine.get_item(each, slice(self.count)) for each in self._in_order()]
 
     def as_array(self) -> Any:
         """What `np.array` makes of the list, as a view."""
-        return self.machine.get_item(self._stacked(self.kind, iter(self.columns), 1), slice(self.count))
+        return self.machine.get_item(self._stacked(self.kind, iter(self._in_order()), 1), slice(self.count))
 
     def _stacked(self, kind: ItemType, columns: Iterator[Value], depth: int) -> Value:
         if type(kind) is tuple:
@@ -208,6 +231,9 @@ class Rows:
             require(fits, "the items of a list do not have the type that was expected.", Unequal)
 
     def rebuilt(self) -> tuple[Any, ...]:
+        return reordered, self.unordered, self.order
+
+    def _rebuilt_rows(self) -> tuple[Any, ...]:
         if len(self.graphs) > 1:
             raise Mismatch("a list holds both Variables and other arrays.", user_site())
         if self.copies.are_foreign or (
@@ -216,6 +242,15 @@ class Rows:
             raise Mismatch("a list holds arrays from outside the function.", user_site())
         first = () if self.copies.are_replaced else tuple(self.copies.first)
         return functools.partial(_with_first, self.kind), first, self.count, *self.columns
+
+
+class Late:
+    """An object that is made once the tape has run, from what the rows hold when the segment ends."""
+
+    STANDS_FOR = object
+
+    def __init__(self, rebuilt: Callable[[], tuple[Any, ...]]) -> None:
+        self.rebuilt = rebuilt
 
 
 class InnerRows(Rows):
@@ -242,6 +277,13 @@ class InnerRows(Rows):
         return [self.machine.get_item(each, self._own(self._at)) for each in self._outer.columns]
 
     @property
+    def row(self) -> Any:
+        return self._own(self._at)
+
+    def is_in(self, rows: Rows) -> bool:
+        return self._outer is rows
+
+    @property
     def has_left(self) -> bool:
         return self._outer.has_left
 
@@ -251,7 +293,15 @@ class InnerRows(Rows):
     def rebuilt(self) -> tuple[Any, ...]:
         outer = self._outer
         is_real = self.machine.recording.is_shared(outer.target)
-        return operator.getitem, tuple(outer.children.values()) if is_real else outer.target, self._at
+        return (
+            operator.getitem,
+            tuple(outer.children.values())
+            if is_real
+            else outer.target
+            if type(outer) is InnerRows
+            else outer.unordered,
+            self._at,
+        )
 
 
 class Table(Rows):

@@ -26,10 +26,11 @@ from bibun.capture.generators import Generator
 from bibun.capture.heap import Heap
 from bibun.capture.modes import needs_eager_call
 from bibun.capture.operands import NO_KEYWORDS
-from bibun.capture.segments import Caution, Structure
+from bibun.capture.segments import Caution, Raises, Structure
 from bibun.capture.slots import Place
 from bibun.control.branches import cond
 from bibun.ops.elementwise import stop_gradient
+from bibun.ops.gathering import require
 from bibun.ops.path_conditions import both
 from bibun.ops.primitive import Primitive, Value, Wrapper
 from bibun.ops.recording import running_trace
@@ -69,6 +70,7 @@ class Branching(Narrowing):
         """What `Job.known` holds for each loop and branch in the outermost one that is being traced."""
         self.counters: set[Counter] = set()
         """Those that the present step or side has changed."""
+        self.speculations = 0
         self._cut_branches: set[Any] = set()
 
     @property
@@ -204,7 +206,7 @@ class Branching(Narrowing):
     def speculate(self, attempt: Callable[[], Result]) -> Result | Exception:
         """What it returns or raises. It has modes of its own, so none that it enters can be left on."""
         saved, overlaps = (self.unwound, self.raised_by_user), self.overlaps.copy()
-        self.nesting += 1
+        self.nesting, self.speculations = self.nesting + 1, self.speculations + 1
         try:
             if self.nesting > _DEEPEST:
                 refuse(f"loops and branches are nested over {_DEEPEST} deep.", "")
@@ -291,8 +293,10 @@ class _Watcher(Observer):
         return None
 
     def intercepts(self, primitive: Primitive, may_raise: bool) -> bool:
-        if needs_eager_call() or (may_raise and self._machine.has_handler(self.has_run())):
-            refuse("an operation may raise, and the code would handle that.", "")
+        if needs_eager_call():
+            refuse("an operation may raise a floating-point error, which native code does not look for.", "")
+        if may_raise and self._machine.has_handler(self.has_run()):
+            self._machine.structure.has_handlers = True
         return False
 
 
@@ -304,6 +308,8 @@ class _Branch:
         self.outside: Heap = machine.heap
         self.may_cut = self.outside.can_cut() and not isinstance(first.flag, Batched)
         """A cut does all that Python would, so then only a branch that does so too is worth having."""
+        self._may_guess = self.may_cut and not (machine.caution or machine.has_handler(machine.recording.has_run()))
+        """That a side which raises is not taken. If it is, the call is traced again with a cut here."""
         self.sides: list[tuple[BodyHeap, list[Path]]] = []
         self._grown: list[dict[Counter, Any]] = []
         """For each side, by how much it has stepped each counter, or None if that is not a constant."""
@@ -317,6 +323,8 @@ class _Branch:
         job.rules = PythonRules(machine, job.name, may_cut=self.may_cut)
         job.known = machine.places[self.frame.code, self.first.position, self.rest[0].position]
         recording = bodies.record_body(job)
+        if self.may_cut and not any(paths for _, paths in self.sides):
+            refuse("both its sides raise.", "")
         if self.may_cut and any(heap.variables for heap, _ in self.sides):
             refuse("it uses Variables.", "")
         sharings = [
@@ -334,6 +342,10 @@ class _Branch:
         def commit() -> list[Path]:
             starts = {counter: counter.count for side in self._grown for counter in side}
             values = recording.finish(results, looped=False)
+            for side, (_, paths) in enumerate(self.sides):
+                if self.may_cut and not paths:
+                    machine.structure.may_raise = True
+                    require(self.first.flag if side else machine.negated(self.first.flag), "it raises.", Raises)
             self._settle_counters(starts)
             for sharing in sharings:
                 for array in sharing.overwritten:
@@ -382,9 +394,10 @@ class _Branch:
             try:
                 found = run(entered)
             except Exception as error:
-                if self.may_cut or error is not self.machine.raised_by_user:
+                if error is not self.machine.raised_by_user or (self.may_cut and not self._may_guess):
                     raise
-                text.raise_at_run_time(self.machine, error)
+                if not self.may_cut:
+                    text.raise_at_run_time(self.machine, error)
                 found = []
         self.sides.append((heap, found))
         self._grown.append(stepped)

@@ -53,7 +53,7 @@ class UsersFrame(Frame):
         self.fold: Fold | None = None
         self.is_copy = False
         self.awaited: types.CodeType | None = None
-        """The code of the function that it is calling, if that may return an `Optional`."""
+        """The code of the function that it is calling, which may then return an `Optional`."""
         self._tested: tuple[Any, Optional, bool] | None = None
         """The result of the latest `is None` on an `Optional`, that, and whether the result is true for a value."""
 
@@ -197,6 +197,13 @@ class UsersFrame(Frame):
             return argument is None and self.decoded.instructions[position + 1][0] == "is_op"
         return name in ("store_fast", "return_value", "pop", "to_bool", "jump_if_true", "jump_if_false")
 
+    def unpacks(self) -> bool:
+        """Whether it binds the items of the result that it is waiting for to variables, or returns that."""
+        (name, count), *stores = self.decoded.instructions[self.position :]
+        return name == "return_value" or (
+            name == "unpack_sequence" and all(x == "store_fast" for x, _ in stores[:count])
+        )
+
     def _decided(self, value: Any) -> Any:
         """Where no cut can tell, a value that is about to be used is taken not to be None."""
         if type(value) is not Optional:
@@ -208,8 +215,7 @@ class UsersFrame(Frame):
 
     def _call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         callee = function.__func__ if type(function) is types.MethodType else function
-        is_taken = type(callee) is types.FunctionType and self.takes_optional(self.position)
-        self.awaited = callee.__code__ if is_taken else None
+        self.awaited = callee.__code__ if type(callee) is types.FunctionType else None
         try:
             super()._call(function, args, kwargs)
         finally:
@@ -284,12 +290,13 @@ class UsersFrame(Frame):
     def return_value(self, _: None) -> bool:
         if self.fold is not None:
             self.stack[-1] = self.locals[-1]
-        if type(self.stack[-1]) is Optional:
-            awaited = (
-                getattr(self.machine.frames[-2], "awaited", None) if self.machine.frames[1:] else self.machine.root
-            )
-            if awaited is not self.code:
-                self.stack[-1] = self._decided(self.stack[-1])
+        result, callers = self.stack[-1], self.machine.frames[:-1]
+        is_root = not callers and self.machine.root is self.code
+        caller = callers[-1] if callers and getattr(callers[-1], "awaited", None) is self.code else None
+        if type(result) is Optional and not (is_root or (caller and caller.takes_optional(caller.position))):
+            self.stack[-1] = self._decided(result)
+        elif type(result) is tuple and Optional in map(type, result) and not (is_root or (caller and caller.unpacks())):
+            self.stack[-1] = tuple(map(self._decided, result))
         return super().return_value(None)
 
 

@@ -53,7 +53,7 @@ _SHORT, _SHORT_AROUND_LOOPS = 8, 3
 _LONGEST_PERIOD = 3
 _MOST_CONSTANT_WORK = 2000
 _MOST_PASSES = 16
-_MOST_DEFEATS = 2
+_MOST_WASTED = 40
 
 
 class Looping(Branching):
@@ -63,8 +63,8 @@ class Looping(Branching):
         """The most steps of each loop that is being traced."""
         self.plans: dict[Any, tuple[set[int], list[Value]]] = {}
         """For each loop, the variables that it carried when it was last traced, and blanks for its other leaves."""
-        self._defeats: collections.Counter[Any] = collections.Counter()
-        """How often each loop has had to be unrolled in the outermost one. Every pass over that would try it again."""
+        self._wasted: collections.Counter[Any] = collections.Counter()
+        """For each loop, the attempts that were made inside it in vain. With no limit they multiply with the nesting."""
 
     def is_worth_following(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Python's generator is written in Python, but is better drawn from than traced."""
@@ -87,10 +87,10 @@ class Looping(Branching):
             )
         if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
             return None
-        if not self.nesting:
-            self.plans, self._defeats = {}, collections.Counter()
-        if self._defeats[frame.code, latch] >= _MOST_DEFEATS:
+        if self._wasted[frame.code, latch] > _MOST_WASTED:
+            self.structure.unrolled.setdefault(site, "the loop has failed to become native too often.")
             return None
+        self.plans, before = self.plans if self.nesting else {}, self.speculations
         commit = self.speculate(loop.trace)
         if not isinstance(commit, Exception):
             frame.failures[latch] = failures
@@ -98,15 +98,18 @@ class Looping(Branching):
             return commit()
         self.plans = {key: each for key, each in self.plans.items() if key[:2] != (frame.code, latch)}
         if not isinstance(commit, _Short):
+            is_repeated = failures and self.structure.unrolled.get(site) == str(commit).strip()
             self.structure.unrolled[site] = str(commit).strip()
             # The first step often differs, as in `if i == 0`. The second is tried apart only if a type has changed.
             may_settle = (
                 not failures or isinstance(commit, Mismatch | bodies.Unsettled | Aliased) or type(commit) is TypeError
             )
+            may_settle &= not (is_repeated and self.speculations - before > _MOST_WASTED)
             frame.failures[latch] = failures + 1 if may_settle else PEELED + 1
-            if self.recording.shapes and frame.failures[latch] > PEELED:
-                self.recording.shapes.lengths.fail(f"the loop at {site} is unrolled")
-            self._defeats[frame.code, latch] += frame.failures[latch] > PEELED
+            if frame.failures[latch] > PEELED:
+                self._wasted[frame.code, latch] += (failures + 1) * (self.speculations - before)
+                if self.recording.shapes:
+                    self.recording.shapes.lengths.fail(f"the loop at {site} is unrolled")
         return None
 
 

@@ -97,8 +97,20 @@ class Merger:
         for at, pair in enumerate(zip(first or [ABSENT] * count, second or [ABSENT] * count, strict=True)):
             with _named(names[at] if at < len(names) else "a value"):
                 is_open = at < len(names) or (takes_none and at == count - 1)
-                skeletons.append((self._merge_variable if is_open else self.merge)(*pair))
+                is_returned = at == count - 1 and frame.decoded.instructions[position][0] == "return_value"
+                merge = self._merge_result if is_returned else self._merge_variable if is_open else self.merge
+                skeletons.append(merge(*pair))
         return skeletons
+
+    def _merge_result(self, a: Any, b: Any) -> Any:
+        """The items of a tuple that is returned may be None on one path, as in `return None, None`."""
+        sides = [(heap, x) for heap, x in self._sides(a, b) if x is not ABSENT]
+        if all(type(x) is tuple for _, x in sides) and len({len(x) for _, x in sides}) == 1:
+            count = len(sides[0][1])
+            columns = [[ABSENT] * count if x is ABSENT else self._open(heap, x).parts for heap, x in self._sides(a, b)]
+            if any(x is None or type(x) is Optional for column in columns for x in column):
+                return Built(tuple, (), tuple(map(self._merge_variable, *columns)))
+        return self._merge_variable(a, b)
 
     def _merge_variable(self, a: Any, b: Any) -> Any:
         if all(x is NULL or x is ABSENT for x in (a, b)):
@@ -245,6 +257,8 @@ def entering(heap: BodyHeap, value: Any) -> Any:
     """A frame's value in a nested heap."""
     if type(value) is Maybe:
         return Maybe(entering(heap, value.value), heap.adopt(value.is_bound))
+    if type(value) is tuple and Optional in map(type, value):
+        return tuple(entering(heap, each) for each in value)
     if type(value) is Optional:
         return Optional(heap.adopt(value.value), heap.adopt(value.is_given))
     return value if value is NULL else value.fork() if type(value) is Cursor else heap.adopt(value)

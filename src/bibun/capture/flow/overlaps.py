@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.heap import Heap
