@@ -82,7 +82,8 @@ def test_compiled_data_gets_numpys_shapes():
         assert_same(compiled(x), results(x))
 
 
-def test_a_plain_array_takes_writes_into_its_parts():
+@WAYS
+def test_a_plain_array_takes_writes_into_its_parts(wrap):
     def results(x):
         z = np.ones(x.shape, complex)
         earlier = z.imag[1:]
@@ -90,4 +91,4 @@ def test_a_plain_array_takes_writes_into_its_parts():
         z.real[0] += x[1]
         return [z, earlier * 2]
 
-    assert_follows(results, lambda f: f)
+    assert_follows(results, wrap)

@@ -233,6 +233,8 @@ class Attributes(Operands):
                 self.heap.set(
                     entry, self._class_dict(value, namespace), name, Effect(type.__setattr__, (value, name, new))
                 )
+        elif name in ("real", "imag") and not is_deleted and _is_complex_array(value):
+            self.call(self.get_attribute(self.get_attribute(value, name), "__setitem__"), (..., new))
         elif kind is types.ModuleType:
             self.set_entry(self.heap.pin(vars(value)), name, new)
         elif _has_plain_attributes(setter.__objclass__) and not (
@@ -310,6 +312,11 @@ def _is_frozen(value: Any) -> bool:
     if kind is types.FunctionType:
         return value.__closure__ is None or origin_of_function(value) is Origin.ENGINE
     return kind in _NEVER_CHANGE or issubclass(kind, (type, types.ModuleType, types.BuiltinFunctionType, np.dtype))
+
+
+def _is_complex_array(value: Any) -> bool:
+    is_array = type(value) is np.ndarray or (stands_for_numpy(value) and not value.is_scalar)
+    return is_array and value.dtype.kind == "c"
 
 
 @functools.lru_cache(maxsize=512)

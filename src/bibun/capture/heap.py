@@ -11,8 +11,9 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import attribute
-from bibun.capture.layouts import owner_of, region_in
+from bibun.capture.layouts import owner_of, region_in, region_of_parts
 from bibun.capture.values import Symbol, is_users_variable
+from bibun.dialect.promotion import component_of
 from bibun.ops import levels
 from bibun.ops.calling import calling_through
 from bibun.ops.primitive import Value, Wrapper
@@ -274,7 +275,10 @@ class Overlay(Heap):
                     return array
                 order = np.argsort(owner.strides, kind="stable")[::-1].tolist()
                 flat = self.current(owner).transpose(order).reshape(-1)
-                found = view(window, flat, region=region_in(owner, array) or _refuse_view())
+                if part := array.dtype != owner.dtype and component_of(array, owner):
+                    found = getattr(view(window, flat, region=region_of_parts(owner, array)), part)
+                else:
+                    found = view(window, flat, region=region_in(owner, array) or _refuse_view())
             elif isinstance(array, Mutable) and (origin := getattr(array, "_origin", None)) is not None:
                 family(array)  # Reshapes that NumPy would have copied stop being views.
                 if array._origin is None or (parent := self.current(origin.parent)) is origin.parent:

@@ -77,9 +77,15 @@ def region_in(owner: np.ndarray, array: np.ndarray) -> Region | None:
     return _region(owner.ctypes.data, array) if array.dtype == owner.dtype else None
 
 
-def _region(start: int, array: np.ndarray) -> Region:
-    walks = [Walk(0, stride // array.itemsize, n) for stride, n in zip(array.strides, array.shape, strict=True)]
-    return Region(((array.ctypes.data - start) // array.itemsize,), tuple(walks))
+def region_of_parts(owner: np.ndarray, parts: np.ndarray) -> Region:
+    """Where the complex elements lie of which a view shows the real or the imaginary parts."""
+    return _region(owner.ctypes.data, parts, owner.itemsize)
+
+
+def _region(start: int, array: np.ndarray, itemsize: int = 0) -> Region:
+    itemsize = itemsize or array.itemsize
+    walks = [Walk(0, stride // itemsize, n) for stride, n in zip(array.strides, array.shape, strict=True)]
+    return Region(((array.ctypes.data - start) // itemsize,), tuple(walks))
 
 
 class Joiner:

@@ -282,7 +282,8 @@ class Listing(Machine):
 
     def is_foreign_array(self, item: Any) -> bool:
         """Whether the item has memory that the function did not make, or that a list has lent to a loop."""
-        heap, found = self.heap, self.items(item) if type(item) is tuple else [item]
+        heap: Any = self.heap
+        found = self.items(item) if type(item) is tuple else [item]
         while found := [x for each in found if (x := owner(heap, each)) is not None]:
             if any(x is column for x in found for rows in self._held.values() for column in rows.own_columns):
                 return True

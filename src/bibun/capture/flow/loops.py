@@ -64,7 +64,7 @@ class Looping(Branching):
         self.plans: dict[Any, tuple[set[int], list[Value]]] = {}
         """For each loop, the variables that it carried when it was last traced, and blanks for its other leaves."""
         self._wasted: collections.Counter[Any] = collections.Counter()
-        """For each loop, the attempts that were made inside it in vain. With no limit they multiply with the nesting."""
+        """For each loop, the attempts made inside it in vain. With no limit they multiply with the nesting."""
 
     def is_worth_following(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Python's generator is written in Python, but is better drawn from than traced."""
