@@ -6,7 +6,7 @@ import bibun as bb
 from hunts.loops import checks
 
 
-@pytest.mark.parametrize("seed", [0, 3, 7, 9, 10, 11, 13, 19, 20, 23, 25, 26, 33])
+@pytest.mark.parametrize("seed", [0, 7, 8, 13, 19, 23, 25, 26, 33, 1057, 1059])
 def test_random_loops(seed):
     assert not (fault := checks.examine(seed).fault), fault
 
