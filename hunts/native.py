@@ -22,7 +22,7 @@ MAY_CALL_BACK = {
 """The primitives with no kernel. `contract` has none for booleans, nor has any for half precision."""
 
 
-def assert_native(*executables):
+def assert_native(*executables, allowed=frozenset()):
     """There is an executable, and each leaves to Python only what has no kernel."""
     assert executables, "nothing was compiled"
     for executable in executables:
@@ -33,7 +33,7 @@ def assert_native(*executables):
         logical = {"contract" for node in nodes if node.primitive.name == "contract" and node.type.dtype == bool}
         has_empty = any(not node.type.size for node in nodes)
         empty = {primitive.name for primitive in ROUTINES if has_empty}
-        unexpected = executable.callbacks - MAY_CALL_BACK - logical - empty
+        unexpected = executable.callbacks - MAY_CALL_BACK - logical - empty - allowed
         assert not unexpected, f"{sorted(unexpected)} ran in Python, not in a kernel"
 
 

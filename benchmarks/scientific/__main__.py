@@ -14,7 +14,7 @@ import sys
 import numpy as np
 
 from benchmarks.processes import environment
-from benchmarks.scientific import waves  # noqa: F401
+from benchmarks.scientific import on_scipy, waves  # noqa: F401
 from benchmarks.scientific.problems import PROBLEMS
 from benchmarks.timing import median_seconds
 

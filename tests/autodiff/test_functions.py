@@ -15,6 +15,15 @@ import bibun as bb
 X = np.array([0.3, 0.8, 1.1])
 
 
+def opaque(x):
+    """SciPy's `struve` has no rule, so no transform can trace it."""
+    return scipy.special.struve(0, x)
+
+
+def slope_of_opaque(x):
+    return scipy.special.struve(-1, x)
+
+
 class Cube(bb.Function):
     def forward(self, x):
         self.square = x * x
@@ -24,15 +33,15 @@ class Cube(bb.Function):
         return 3 * self.square * gradient
 
 
-class Bessel(bb.Function):
+class Struve(bb.Function):
     """Neither rule can be traced."""
 
     def forward(self, x):
         self.x = x
-        return scipy.special.j0(x)
+        return opaque(x)
 
     def backward(self, gradient):
-        return -scipy.special.j1(self.x) * gradient
+        return slope_of_opaque(self.x) * gradient
 
 
 class Solve(bb.Function):
@@ -92,11 +101,11 @@ CONTEXTS = {
 }
 CASES = {
     "state": (lambda x, f=Cube(): f(f(x)), lambda x: x**9, X),  # noqa: B008
-    "untraceable": (lambda x, f=Bessel(): f(f(x)), lambda x: scipy.special.j0(scipy.special.j0(x)), X),  # noqa: B008
+    "untraceable": (lambda x, f=Struve(): f(f(x)), lambda x: opaque(opaque(x)), X),  # noqa: B008
     "objects": (lambda x: Solve()(x), lambda x: np.linalg.solve(x, [1, 1]) + x.max(), np.array([[1, 3], [2.5, 0.5]])),
     "settings": (lambda x: Scaled(X)(x), lambda x: x * X, X),
     "opaque settings": (lambda x: OpaqueScaled(X)(x), lambda x: x * X, X),
-    "elementwise": (bb.elementwise(scipy.special.j0, lambda x: -scipy.special.j1(x)), scipy.special.j0, X),
+    "elementwise": (bb.elementwise(opaque, lambda x: slope_of_opaque(x)), opaque, X),
 }
 
 
@@ -120,7 +129,7 @@ def test_the_users_rule_is_used_rather_than_the_true_derivative(context):
         assert bb.jvp(each, (X,), (X,))[1].tolist() == X.tolist()
 
 
-@pytest.mark.parametrize("function", [Cube(), Bessel()])
+@pytest.mark.parametrize("function", [Cube(), Struve()])
 def test_a_compiled_training_step_follows_the_eager_one(function):
     def train(wrap):
         w = bb.Parameter(X.copy())
@@ -251,14 +260,14 @@ def test_an_untraceable_forward_that_closes_over_a_value_has_first_derivatives()
     def f(x):
         class Weighted(bb.Function):
             def forward(self, t):
-                return scipy.special.j0(t) * x[0]
+                return opaque(t) * x[0]
 
             def backward(self, gradient):
-                return -scipy.special.j1(self.inputs[0].data) * gradient * x[0]
+                return slope_of_opaque(self.inputs[0].data) * gradient * x[0]
 
         return Weighted()(x[1])
 
-    assert_close(bb.grad(f)(X), [scipy.special.j0(X[1]), -scipy.special.j1(X[1]) * X[0], 0])
+    assert_close(bb.grad(f)(X), [opaque(X[1]), slope_of_opaque(X[1]) * X[0], 0])
     with pytest.raises(TypeError, match="Weighted"):
         bb.grad(lambda x: bb.grad(f)(x)[0])(X)
 
@@ -338,7 +347,7 @@ def test_trying_a_rule_out_uses_up_no_random_numbers(source):
 
         class Noisy(StraightThrough):
             def forward(self, x):
-                return draw() + scipy.special.j0(x)
+                return draw() + opaque(x)
 
         return mapped(Noisy())(X)
 
@@ -374,9 +383,9 @@ def test_what_the_rules_do_not_allow_is_named():
             self.square = np.asarray(x).view(float) * generator.random()
             return self.square
 
-    assert_close(bb.jvp(Bessel(), (X,), (X,))[1], -scipy.special.j1(X) * X)
-    with pytest.raises(TypeError, match=r"Bessel\.backward"):
-        bb.hessian(Bessel())(X)
+    assert_close(bb.jvp(Struve(), (X,), (X,))[1], slope_of_opaque(X) * X)
+    with pytest.raises(TypeError, match=r"Struve\.backward"):
+        bb.hessian(Struve())(X)
     with pytest.raises(TypeError, match=r"self\.inputs"):
         bb.hessian(Hidden())(X)
     with pytest.raises(RuntimeError, match="other values"):
@@ -454,13 +463,13 @@ def test_gradcheck_refuses_a_function_that_captures_its_input():
 
 
 def test_state_in_a_container_is_never_that_of_the_example_call():
-    class Cached(Bessel):
+    class Cached(Struve):
         def __init__(self):
             self.cache = {}
 
         def forward(self, x):
-            y = scipy.special.j0(x)
-            self.cache["slope"] = -scipy.special.j1(x)
+            y = opaque(x)
+            self.cache["slope"] = slope_of_opaque(x)
             return y
 
         def backward(self, gradient):
@@ -468,8 +477,8 @@ def test_state_in_a_container_is_never_that_of_the_example_call():
 
     f = Cached()
     f(X)
-    assert_close(bb.vmap(bb.grad(f))(X), -scipy.special.j1(X))
-    assert_close(bb.vmap(bb.jacobian(f))(np.stack([X + 1, X]))[1], np.diag(-scipy.special.j1(X)))
+    assert_close(bb.vmap(bb.grad(f))(X), slope_of_opaque(X))
+    assert_close(bb.vmap(bb.jacobian(f))(np.stack([X + 1, X]))[1], np.diag(slope_of_opaque(X)))
 
 
 @pytest.mark.parametrize("kind", ["function", "elementwise"])

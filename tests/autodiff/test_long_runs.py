@@ -13,6 +13,11 @@ import bibun as bb
 generator = np.random.default_rng(0)
 
 
+def opaque(x):
+    """SciPy's `struve` has no rule, so no transform can trace it."""
+    return scipy.special.struve(0, x)
+
+
 def history(start, steps):
     rows = np.zeros((steps, len(start)), like=start)
     rows[0] = start
@@ -75,7 +80,7 @@ class CalledBackSmoother(Smoother):
         self.last = None
 
     def forward(self, x):
-        return super().forward(scipy.special.j0(x))
+        return super().forward(opaque(x))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +98,7 @@ class Noisy(bb.Function):
         self.own = np.random.default_rng(1)
 
     def forward(self, x):
-        return (self.own.random() + generator.random() + np.random.random()) * scipy.special.j0(x)
+        return (self.own.random() + generator.random() + np.random.random()) * opaque(x)
 
 
 @pytest.mark.parametrize("transform", [bb.vmap, bb.compile])

@@ -33,13 +33,13 @@ def samples(dtype):
 
 
 def test_each_lowering_rule_belongs_to_a_primitive():
-    assert PRIMITIVES.keys() == LOWERING_RULES.keys()
+    assert {primitive.name for primitive in NATIVE_ELEMENTWISE} == LOWERING_RULES.keys()
 
 
 @pytest.mark.parametrize("dtype", list(map(np.dtype, ["f4", "f8", "i8", "i1", "u4", "?"])), ids=str)
 def test_special_values_come_out_as_in_numpy(dtype):
     a, b = np.array(list(itertools.product(samples(dtype), repeat=2)), dtype).T.copy()
-    chosen = [PRIMITIVES[name] for name, rule in LOWERING_RULES.items() if dtype.kind in rule.kinds]
+    chosen = [primitive for name, primitive in PRIMITIVES.items() if dtype.kind in LOWERING_RULES[name].kinds]
 
     def everything(a, b):
         return [primitive(*(a > b, a, b)[-len(primitive.slopes) :]) for primitive in chosen]

@@ -276,7 +276,7 @@ def test_a_constant_that_is_used_and_then_written_keeps_both_values():
 
 
 @pytest.mark.parametrize(
-    "use", [scipy.linalg.expm, lambda y: scipy.linalg.lu_factor(y, check_finite=False), lambda y: MATRIX.__iadd__(y)]
+    "use", [scipy.linalg.logm, lambda y: scipy.linalg.schur(y, check_finite=False), lambda y: MATRIX.__iadd__(y)]
 )
 def test_c_code_never_sees_stale_values(use):
     def f(x):

@@ -5,18 +5,16 @@ import traceback
 import matplotlib.figure
 import numpy as np
 import pytest
-from scipy import integrate, optimize, sparse, special, stats
+from scipy import integrate, linalg, optimize, signal, sparse
 
 import bibun as bb
 
-SPARSE = sparse.csr_array(np.array([[1.0, 0, 2], [0, 0, 3], [0, 0, 0]]))
 CALLS = {
     r"scipy\.optimize\.leastsq.*Newton": lambda v: optimize.leastsq(lambda x: x * x - v[0], 1.0),
     r"scipy\.integrate\.dblquad.*Use quad": lambda v: integrate.dblquad(lambda x, y: x * v[0], 0, 1, 0, 1)[0],
-    r"scipy\.stats\.norm\.pdf.*np\.exp": lambda v: stats.norm.pdf(1.0, v),
-    r"scipy\.stats\.gamma\.logpdf.*formula": lambda v: stats.gamma.logpdf(1.0, v),
-    r"scipy\.sparse\.csr_array's @.*toarray": lambda v: SPARSE @ v,
-    r"scipy\.special\.logsumexp.*logaddexp": lambda v: special.logsumexp(v),
+    r"scipy\.linalg\.hessenberg.*bb\.Function": lambda v: linalg.hessenberg(np.diag(v)),
+    r"scipy\.signal\.medfilt.*v\.data": lambda v: signal.medfilt(v),
+    r"scipy\.sparse\.lil_array.*coo_array": lambda v: sparse.lil_array((3, 3)).setdiag(v),
 }
 
 
@@ -63,8 +61,5 @@ def test_the_remedies_work():
         y[1] = v
         return y
 
-    c = SPARSE.tocoo()
     assert bb.grad(root)(4.0) == pytest.approx(0.25)
-    product = bb.jacobian(lambda v: np.bincount(c.row, c.data * v[c.col], c.shape[0]))(np.ones(3))
-    assert product.tolist() == SPARSE.toarray().tolist()
     assert filled(2.0).tolist() == filled(bb.Variable(2.0)).tolist() == [0, 2, 0]

@@ -77,3 +77,14 @@ def test_navier_stokes():
     cells, decay = np.outer(wave, wave), np.exp(-2 * example.VISCOSITY * example.DT * 50)  # Taylor and Green's.
     np.testing.assert_allclose(bb.compile(example.evolve)(cells, 50), decay * cells, atol=1e-9)
     assert example.main(16, 20) < 1e-3
+
+
+def test_mixture_model():
+    assert load("mixture_model").main() < 0.2
+
+
+def test_beam_design():
+    example = load("beam_design")
+    slender = example.compliance(np.ones((60, 6)), example.make_mesh(60, 6))
+    assert slender == pytest.approx(4 * (60 / 6) ** 3, rel=0.02)  # Euler and Bernoulli's deflection.
+    assert example.main(24, 8, 15) < 0.5

@@ -72,7 +72,7 @@ def test_elementwise_functions_equal_numpys(dtype):
     primitives = [each for each, kinds in NATIVE_ELEMENTWISE.items() if "f" in kinds and each is not elementwise.where]
 
     def apply_all(x, y):
-        return [each(*(x, y)[: len(each.slopes)]) for each in primitives]
+        return [each(*(x, y, x)[: len(each.slopes)]) for each in primitives]
 
     tape = record(apply_all, [type_of(x)] * 2)[0]
     with np.errstate(all="ignore"):

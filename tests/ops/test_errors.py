@@ -12,7 +12,7 @@ import bibun as bb
 
 MISTAKES = [
     (lambda x: np.i0(x), TypeError, "numpy.i0"),
-    (lambda x: scipy.special.jv(1, x), TypeError, "jv"),
+    (lambda x: scipy.special.struve(1, x), TypeError, "scipy.special.struve"),
     (lambda x: np.add.reduceat(x, [0]), TypeError, "np.add.reduceat"),
     (lambda x: np.multiply.at(x, [0], 2), TypeError, "np.multiply.at"),
     (lambda x: np.add(x, 1, casting="unsafe"), TypeError, "np.add with casting="),

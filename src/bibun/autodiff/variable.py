@@ -27,7 +27,7 @@ from bibun.ops.conversions import refused_conversion
 from bibun.ops.elementwise import add, divide, multiply, stop_gradient, subtract
 from bibun.ops.levels import paused
 from bibun.ops.nans import detecting
-from bibun.ops.operands import Forwarding, array_operand, operand, ufunc_operand
+from bibun.ops.operands import Forwarding, array_operand, operand, takes_operators, ufunc_operand
 from bibun.ops.primitive import (
     PLAIN,
     ArrayType,
@@ -90,7 +90,7 @@ def _arithmetic(primitive: Primitive) -> tuple[Callable[[Any, Any], Value], Call
                 return lead._wrap_result(z, node)
         if isinstance(b, Forwarding):
             return operator(a, operand(b))
-        return primitive(ufunc_operand(a), ufunc_operand(b))
+        return NotImplemented if takes_operators(b) else primitive(ufunc_operand(a), ufunc_operand(b))
 
     return operator, lambda self, other: operator(other, self)
 

@@ -91,7 +91,7 @@ def call_numpy(machine: Follower, function: Any, args: Sequence[Any], kwargs: di
         given = [machine.writable(given[0], arrays), *given[1:]]
     if isinstance(out := named.get("out"), np.ndarray | Wrapper):
         named = named | {"out": machine.writable(out, arrays)}
-    elif type(function) is np.ufunc and len(given) == function.nin + 1:
+    elif type(function) is np.ufunc and len(given) == function.nin + 1 and given[-1] is not None:
         given = [*given[:-1], machine.writable(given[-1], arrays)]
     is_plain_method = is_method and not isinstance(given[0], Wrapper)
     if (

@@ -24,7 +24,7 @@ from bibun.capture.caches import look_up
 from bibun.capture.following import Follower
 from bibun.capture.frames import Abort, Frame
 from bibun.capture.heap import Heap
-from bibun.capture.libraries import call_library
+from bibun.capture.libraries import call_library, follow_without_row, is_in_library, needs_plain_data
 from bibun.capture.models import MODELS, containers, models
 from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, VIEWS, ArrayMethod, Interpreted
 from bibun.capture.operators import BINARY
@@ -122,6 +122,8 @@ class Interpreter(Follower):
                 f"{self.name_of(function)} is called inside a traced loop or branch, where it would run only once.",
                 "Call it outside and pass in what it gives; or use bb.random, bb.debug_print or a bb.Function.",
             )
+        if is_in_library(function) and any(x.level > 0 for x in wrappers_in([*args, *kwargs.values()])):
+            raise needs_plain_data(function, self.site())
         if named := self._locals_named(function, [*args, *kwargs.values()]):
             return self.heap.cut(InScope(self.name_of(function), self.frames[-1]), (named, function, *args), kwargs)
         return self.heap.cut(function, args, kwargs)
@@ -198,6 +200,8 @@ class Interpreter(Follower):
                 return call_numpy(self, function, args, kwargs)
             elif not self.is_worth_following(function, args, kwargs):
                 return self.unknown(function, args, kwargs)
+            elif is_in_library(function):
+                return follow_without_row(self, function, args, kwargs)
         return self.follow(function, args, kwargs, origin is Origin.LIBRARY)
 
     def _call_in_errstate(self, decorated: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,16 +1,20 @@
 """Calls of another library's functions, such as SciPy's, that have a row in the dialect."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.capture.following import Follower
+from bibun.capture.frames import Abort
 from bibun.capture.operands import Opaque
 from bibun.capture.operators import carries_gradient
 from bibun.dialect.table import Row, wrappers_in
-from bibun.ops.registry import Unsupported
+from bibun.ops.registry import LOADERS, Unsupported
+from bibun.tape.tape import Site
+from bibun.tape.tracing import CompileError, user_site
 
 
 def call_library(machine: Follower, row: Row, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -27,6 +31,33 @@ def call_library(machine: Follower, row: Row, args: Sequence[Any], kwargs: dict[
             raise
         result = NotImplemented
     return machine.unknown(row.callee, args, kwargs) if result is NotImplemented else result
+
+
+def is_in_library(function: Any) -> bool:
+    """Whether it is a function or a class of a library that has rows."""
+    return isinstance(function, FunctionType | type) and str(function.__module__).partition(".")[0] in LOADERS
+
+
+def needs_plain_data(function: Any, site: Site | None) -> CompileError:
+    return CompileError(
+        f"{function.__module__.partition('._')[0]}.{function.__qualname__} needs plain data, so it cannot take a value "
+        "that is differentiated, batched or inside a native loop. Write it with NumPy's functions, or as a bb.Function "
+        "with its own derivative.",
+        site,
+    )
+
+
+def follow_without_row(machine: Follower, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Some of the library's other functions are plain NumPy. The rest fail deep inside, and are then named."""
+    site = user_site()
+    try:
+        return machine.follow(function, args, kwargs, is_library=False)
+    except (Abort, CompileError, Unsupported) as caught:
+        if type(error := caught.error if isinstance(caught, Abort) else caught) not in (CompileError, Unsupported):
+            raise
+        named = needs_plain_data(function, site)
+        named.__cause__ = error
+        raise (Abort(named) if isinstance(caught, Abort) else named) from error
 
 
 def _call_natively(machine: Follower, row: Row, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -33,7 +33,7 @@ from bibun.capture.values import (
     is_varying,
     stands_for_numpy,
 )
-from bibun.dialect.table import replacement, wrappers_in
+from bibun.dialect.table import operator_row, replacement, wrappers_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.modes import Setting
@@ -128,6 +128,8 @@ class Operators(Attributes):
             return self._on_sizes(function, left, right)
         if needs_python(plain, left, right) and not self.in_bibun and self.heap.can_cut():
             return self.unknown(function, (left, right))
+        if (result := self._by_row(function, left, right)) is not NotImplemented:
+            return result
         if (self._is_array(left) or self._is_array(right)) and not (first is str and plain == "__mod__"):
             try:
                 return self._on_arrays(function, left, right)
@@ -158,6 +160,15 @@ class Operators(Attributes):
         if are_integers and BINARY[function][1] in _OF_SIZES:
             return function(*(x if type(x) is Size else self.fix(x) for x in operands))
         return self.binary(function, *(x.traced() if type(x) is Size else x for x in operands))
+
+    def _by_row(self, function: Any, left: Any, right: Any) -> Any:
+        """An operator of another library's object, such as a sparse matrix, if the dialect has a row for it."""
+        in_place, plain, reflected = BINARY[function]
+        tries = [(left, plain, right), (right, reflected, left)]
+        for owner, name, other in [(left, in_place, right)] if in_place and hasattr(type(left), in_place) else tries:
+            if (row := operator_row(owner, name)) is not None:
+                return self.call(row.callee, (owner, other))
+        return NotImplemented
 
     def _is_array(self, value: Any) -> bool:
         kind = type(value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,18 @@ def take_arrays(
                 new_floats.append(len(arrays))
             arrays.append(np.float64(x) if type(x) is float else operand(x) if isinstance(x, Forwarding) else x)
     return Attributes(structure, leaves), arrays, new_floats
+
+
+def hides_arrays(value: Any) -> bool:
+    """Whether it is, or is a method of, one of bibun's own objects that holds a transform's or a trace's arrays.
+
+    A sparse matrix or its factors may. Unlike a tree's, such arrays cannot be taken out.
+    """
+    owner = value.__self__ if type(value) is MethodType else value
+    if isinstance(owner, Wrapper) or not type(owner).__module__.startswith("bibun."):
+        return False
+    held = flatten([x for x in getattr(owner, "__dict__", {}).values() if not callable(x)])[0]
+    return any(x.level != 0 if isinstance(x, Wrapper) else hides_arrays(x) for x in held)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from bibun.autodiff.batched import Batched
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.autodiff.variable import Variable
 from bibun.custom.arguments import Form, take_operands
-from bibun.custom.attributes import Attributes, noting_reads, take_arrays
+from bibun.custom.attributes import Attributes, hides_arrays, noting_reads, take_arrays
 from bibun.custom.callbacks import Callback, Examples, attempt
 from bibun.custom.closures import closes_over_values, converted, is_differentiated, repeats
 from bibun.custom.instances import assigned, call_method, keep_changes, private_copy, refuse_lasting_changes
@@ -178,7 +178,7 @@ class Outcome(NamedTuple):
 def _forward(function: Function, form: Form, values: list[Value]) -> Outcome:
     watched = any(isinstance(x, Wrapper) and x.level > 0 for x in values)
     outcome = attempt(lambda: _run(function, form, values, watched), [*values, *flatten(vars(function))[0]])
-    if outcome is None:
+    if outcome is None or any(map(hides_arrays, flatten(assigned(outcome.call.before, outcome.call.after))[0])):
         return _call_back(function, form, values)
     if type(function) in _examples:
         _examples[type(function)].offer(values)

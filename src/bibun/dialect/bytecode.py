@@ -13,6 +13,8 @@ IS_KNOWN = sys.implementation.name == "cpython" and (3, 11) <= _VERSION <= (3, 1
 
 _JUMPS = frozenset(dis.hasjrel)
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST")
+OPERATORS = {"*": "mul", "/": "truediv", "@": "matmul"}
+"""Those at which a sparse matrix would convert the other operand, rather than let that answer."""
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
@@ -40,6 +42,8 @@ class Hooks(NamedTuple):
     """It is given the key too."""
     owner: Callable[[Any, str], Any]
     """It is given the name of the attribute that will be read."""
+    operand: Callable[[Any, Any, str], Any]
+    """For the left operand of one of the `OPERATORS`. It is given the right one too, and the method's short name."""
     written: Callable[[Any], Any]
     """For a value that is bound to a name which the code writes into, as `y` in `y[i] = v`."""
 
@@ -47,8 +51,8 @@ class Hooks(NamedTuple):
 def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
     """The same code with calls of the hooks, and with the same lines and columns. The hooks are its last constants."""
     constants = [instrumented(each, hooks) if _is_comprehension(each) else each for each in code.co_consts]
-    names, start = len(constants), len(constants) + len(code.co_names)
-    on_callee, on_indexed, on_owner, on_written = range(start, start + len(hooks))
+    names, start = len(constants), len(constants) + len(words := [*code.co_names, *OPERATORS.values()])
+    on_callee, on_indexed, on_owner, on_operand, on_written = range(start, start + len(hooks))
     instructions = list(_instructions(code))
     written = _written_names(instructions)
     groups = [Group(each.offset, each.positions, _operations(each)) for each in instructions]
@@ -60,13 +64,25 @@ def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
             groups[at].operations[:0] = _replacing_callee(instruction, depth, on_callee)
         elif instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]"):
             operations[:0] = _replacing(2, on_indexed, Operation("COPY", 3))
+        elif (
+            instruction.opname == "BINARY_OP"
+            and instruction.argrepr in OPERATORS
+            and not _is_by_constant(instructions, at)
+        ):
+            name = Operation("LOAD_CONST", names + words.index(OPERATORS[instruction.argrepr]))
+            operations[:0] = _replacing(2, on_operand, Operation("COPY", 3), name)
         elif _reads_attribute(instruction) and before != "LOAD_GLOBAL":  # That is nearly always a module.
             name = Operation("LOAD_CONST", names + code.co_names.index(instruction.argval))
             operations[:0] = _replacing(1, on_owner, name)
         elif instruction.opname in _STORES:
             for depth, stored in enumerate(_names(instruction)[: instruction.opname.count("STORE")], 1):
                 operations[:0] = _replacing(depth, on_written) if stored in written else []
-    return _assembled(code, groups).replace(co_consts=(*constants, *code.co_names, *hooks))
+    return _assembled(code, groups).replace(co_consts=(*constants, *words, *hooks))
+
+
+def _is_by_constant(instructions: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether an operator's right operand is sure to be a literal."""
+    return instructions[at - 1].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and not instructions[at].is_jump_target
 
 
 def _is_comprehension(constant: Any) -> bool:

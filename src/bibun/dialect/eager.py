@@ -20,7 +20,7 @@ from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted, is_data, promote_for
 from bibun.dialect.scopes import Scope, current_scope
-from bibun.dialect.table import ROWS, Function, library_row, wrappers_in
+from bibun.dialect.table import ROWS, Function, library_row, operator_row, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.modes import Setting
@@ -138,6 +138,16 @@ def _indexed(container: Any, key: Any) -> Any:
     return _Answer(followed(type(container).__getitem__)(container, key))
 
 
+def _operand(left: Any, right: Any, name: str) -> Any:
+    """An operator is a call too, where another library's object meets one of bibun's arrays."""
+    if (type(left) in _DISPATCHED and type(right) in _DISPATCHED) or not wrappers_in([left, right]):
+        return left
+    for owner, method, other in ((left, f"__{name}__", right), (right, f"__r{name}__", left)):
+        if (row := operator_row(owner, method)) is not None:
+            return _Answer(row.replacement(owner, other))
+    return left
+
+
 def _owner(instance: Any, name: str) -> Any:
     """A property is a call too."""
     kind: Any = type(instance)
@@ -155,7 +165,7 @@ def _users_properties(kind: type) -> frozenset[str]:
 
 
 class _Answer:
-    """Gives one value, whatever item or attribute it is asked for."""
+    """Gives one value, whatever item, attribute or product it is asked for."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -163,7 +173,7 @@ class _Answer:
     def __getattribute__(self, _: Any) -> Any:
         return object.__getattribute__(self, "value")
 
-    __getitem__ = __getattribute__
+    __getitem__ = __mul__ = __truediv__ = __matmul__ = __getattribute__
 
 
 def _function(function: FunctionType) -> FunctionType:
@@ -184,7 +194,7 @@ def _instrumented(function: FunctionType) -> CodeType | None:
     if bytecode.IS_KNOWN and package not in _LIBRARIES and not is_standard and not _is_instrumented(code):
         # Code that another tool has written may not have the compiler's form. It still runs, without the dialect.
         with suppress(LookupError, ValueError):
-            return bytecode.instrumented(code, bytecode.Hooks(followed, _indexed, _owner, adopted))
+            return bytecode.instrumented(code, bytecode.Hooks(followed, _indexed, _owner, _operand, adopted))
     return None
 
 

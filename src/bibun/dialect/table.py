@@ -59,6 +59,12 @@ def _is_scipys(function: FunctionType) -> bool:
     return str(function.__globals__.get("__name__")).startswith("scipy.special")
 
 
+def operator_row(owner: Any, name: str) -> Row | None:
+    """The row of an operator's method, where another library's object is an operand, such as a sparse matrix."""
+    kind = type(owner)
+    return library_row(getattr(kind, name, None)) if str(kind.__module__).partition(".")[0] in LOADERS else None
+
+
 @functools.cache
 def _load_rows(module: str) -> None:
     library, subpackage, *_ = f"{module}.".split(".")

@@ -17,9 +17,9 @@ from bibun.ops.functions.indexing import Flat, get_item, set_item
 from bibun.ops.functions.makers import astype
 from bibun.ops.functions.products import matmul
 from bibun.ops.functions.ufuncs import apply_ufunc, divmod_, write
-from bibun.ops.operands import ufunc_operand, without_derivatives
+from bibun.ops.operands import takes_operators, ufunc_operand, without_derivatives
 from bibun.ops.primitive import Value
-from bibun.ops.registry import UFUNCS, unsupported
+from bibun.ops.registry import LOADERS, SCIPY_UFUNCS, UFUNCS, unsupported
 from bibun.ops.views import Mutable
 
 _HOMES_OF_UFUNCS = ("numpy", "numpy._core.umath", "scipy.special")
@@ -29,11 +29,15 @@ _HOMES_OF_UFUNCS = ("numpy", "numpy._core.umath", "scipy.special")
 def _implementation(ufunc: np.ufunc) -> Callable[..., Any]:
     """The registry goes by name, which another library's ufunc may share."""
     name = ufunc.__name__
-    if name not in UFUNCS or all(
-        inspect.unwrap(getattr(sys.modules.get(home), name, len)) is not ufunc for home in _HOMES_OF_UFUNCS
-    ):
+    homes = [home for home in _HOMES_OF_UFUNCS if inspect.unwrap(getattr(sys.modules.get(home), name, len)) is ufunc]
+    if homes and name in UFUNCS:
+        return UFUNCS[name]
+    if homes != ["scipy.special"]:
         raise unsupported(f"the ufunc {name}")
-    return UFUNCS[name]
+    LOADERS["scipy"]("special")
+    if name not in SCIPY_UFUNCS:
+        raise unsupported(f"scipy.special.{name}")
+    return SCIPY_UFUNCS[name]
 
 
 def _operators(function: Callable[[Value, Value], Value]) -> tuple[Callable[[Any, Any], Any], ...]:
@@ -41,6 +45,8 @@ def _operators(function: Callable[[Value, Value], Value]) -> tuple[Callable[[Any
     counts = function in (elementwise.add, elementwise.subtract)
 
     def plain(self: "Array", other: Any) -> Value:
+        if takes_operators(other):
+            return NotImplemented
         return function(_counted(self) if counts and self.weak else self, ufunc_operand(other))
 
     def reflected(self: "Array", other: Any) -> Value:
@@ -48,7 +54,7 @@ def _operators(function: Callable[[Value, Value], Value]) -> tuple[Callable[[Any
 
     def in_place(self: "Array", other: Any) -> Value:
         result = plain(self, other)
-        return result if self.is_scalar else write(self, result)
+        return result if self.is_scalar or result is NotImplemented else write(self, result)
 
     return plain, reflected, in_place
 

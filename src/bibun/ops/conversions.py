@@ -23,16 +23,13 @@ _REMEDIES = {
         "For a root of a bare Variable, import the solver from bibun.scipy. Otherwise solve with v.data in place of v, "
         "and then take one Newton step in NumPy with v itself."
     ),
-    "scipy.stats.norm.pdf": "For pdf(x, m, s) write np.exp(-0.5 * ((x - m) / s) ** 2) / (s * np.sqrt(2 * np.pi)).",
-    "scipy.stats.norm.cdf": "For cdf(x, m, s) write scipy.special.ndtr((x - m) / s).",
-    "scipy.stats": "Write its formula with NumPy's functions and the ufuncs of scipy.special.",
-    "scipy.sparse": (
-        "Use the dense matrix, a.toarray() @ v; or for a vector, with c = a.tocoo(), "
-        "np.bincount(c.row, c.data * v[c.col], c.shape[0])."
-    ),
-    "scipy.linalg": "Use np.linalg's functions.",
-    "scipy.special.logsumexp": "Use np.logaddexp.reduce.",
     "scipy.integrate": "Use quad, solve_ivp or odeint; for a bare Variable, import them from bibun.scipy.integrate.",
+    "scipy.sparse.lil": "Collect the rows, columns and values in lists, and make a coo_array of them.",
+    **dict.fromkeys(
+        [f"scipy.{name}" for name in ("special", "stats", "linalg", "sparse", "signal", "ndimage", "interpolate")],
+        "For a bare Variable, import it from bibun.scipy. If that lacks it, write it with NumPy's functions, or as a "
+        f"bb.Function with its own derivative. {_FOR_VALUES}",
+    ),
     "": f"Write it with NumPy's functions, or as a bb.Function with its own derivative. {_FOR_VALUES}",
 }
 """By how the function's name begins. The first that matches is given."""

@@ -38,6 +38,11 @@ def operand(x: Any) -> Value:
     return numeric_array(x)
 
 
+def takes_operators(x: Any) -> bool:
+    """Whether it asks, by NumPy's protocol, that an array on its left leave the operator to it."""
+    return type(x) not in NUMBERS and getattr(x, "__array_ufunc__", True) is None
+
+
 def ufunc_operand(x: Any) -> Value:
     """An operand of an operator or a ufunc, whose meaning NumPy lets other libraries' arrays decide."""
     if isinstance(x, Wrapper) or type(x) in NUMBERS:

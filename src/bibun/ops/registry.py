@@ -8,6 +8,9 @@ Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 UFUNCS: dict[str, Callable[..., Any]] = {}
 """By name, so that SciPy's can be listed without importing SciPy."""
 
+SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}
+"""Those that `bibun.scipy.special` adds, which is loaded when one that is not in `UFUNCS` is first met."""
+
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 MAKERS: set[Callable[..., Any]] = set()
 

@@ -72,13 +72,13 @@ ndtri = _declare("ndtri", lambda x, y: _ROOT_TWO_PI * np.exp(0.5 * y * y))
 log_ndtr = _declare("log_ndtr", lambda x, y: np.exp(-0.5 * x * x - y) / _ROOT_TWO_PI)
 gamma = _declare("gamma", lambda x, y: y * digamma(x))
 gammaln = _declare("gammaln", lambda x, y: digamma(x))
-digamma: Elementwise = _declare("psi", lambda x, y: _hurwitz_zeta(2, x))
+digamma: Elementwise = _declare("psi", lambda x, y: hurwitz_zeta(2, x))
 betaln = _declare("betaln", lambda a, b, y: digamma(a) - digamma(a + b), lambda a, b, y: digamma(b) - digamma(a + b))
 beta = _declare(
     "beta", lambda a, b, y: y * (digamma(a) - digamma(a + b)), lambda a, b, y: y * (digamma(b) - digamma(a + b))
 )
 # It is here for digamma's derivatives, in which the order is a constant.
-_hurwitz_zeta: Elementwise = _from_scipy("zeta", None, lambda order, x, y: -order * _hurwitz_zeta(order + 1, x))
+hurwitz_zeta: Elementwise = _from_scipy("zeta", None, lambda order, x, y: -order * hurwitz_zeta(order + 1, x))
 _stands_for("expit")(sigmoid)
 
 

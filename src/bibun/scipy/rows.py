@@ -5,10 +5,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from bibun.capture.origins import native
 from bibun.dialect.promotion import is_data
 from bibun.dialect.table import ROWS, Function, Row, wrappers_in
 from bibun.ops.conversions import ConversionError
-from bibun.ops.operands import resolved
+from bibun.ops.operands import array_operand, float_operand, resolved
+from bibun.ops.primitive import Value
+from bibun.ops.recording import running_trace
 from bibun.ops.registry import Unsupported, unsupported
 
 
@@ -45,6 +50,22 @@ def stands_for(callee: Function, *, followed: bool = False) -> Callable[[Functio
         return replaced
 
     return register
+
+
+@native
+def is_ours(*values: Any) -> bool:
+    """For a `followed` implementation: whether to take a call with these values, or leave it to SciPy.
+
+    Under `compile` a call on constants is taken too, since SciPy's would be a cut.
+    """
+    return running_trace() is not None or bool(wrappers_in(values))
+
+
+def real_operand(x: Any, function: str) -> Value:
+    """An array of floats, for a function whose rules are for real numbers alone."""
+    if np.iscomplexobj(x := array_operand(x)):
+        raise unsupported(f"scipy.{function} of complex numbers")
+    return float_operand(x)
 
 
 def refuse_options(function: str, **is_given: Any) -> None:

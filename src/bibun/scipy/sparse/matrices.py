@@ -1,0 +1,342 @@
+"""The class that stands for SciPy's sparse arrays and matrices. `compile` interprets it, but not `entries`."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from bibun.capture.origins import native
+from bibun.dialect.promotion import is_data
+from bibun.dialect.table import wrappers_in
+from bibun.ops.operands import array_operand, resolved
+from bibun.ops.primitive import Value
+from bibun.ops.recording import running_trace
+from bibun.ops.registry import unsupported
+from bibun.scipy.sparse import entries
+from bibun.scipy.sparse.entries import Entries
+from bibun.tape.tracing import cutting_observer
+
+_TRANSPOSED = {"csr": "csc", "csc": "csr"}
+_SCIPYS = (scipy.sparse.sparray, scipy.sparse.spmatrix)
+
+
+def is_sparse(x: Any) -> bool:
+    return isinstance(x, (SparseArray, *_SCIPYS))
+
+
+def adopted(x: Any) -> "SparseArray":
+    """One of SciPy's matrices, or a dense one, in this form. Its values are shared, not copied."""
+    if isinstance(x, SparseArray):
+        return x
+    if not is_sparse(x):
+        return SparseArray(entries.from_dense(x), "coo", False)
+    if len(x.shape) != 2:
+        raise unsupported(f"sparse arrays of {len(x.shape)} axes")
+    is_matrix = isinstance(x, scipy.sparse.spmatrix)
+    if x.format in _TRANSPOSED:
+        found = entries.from_compressed(x.data, x.indices, x.indptr, x.shape, x.format == "csr")
+    elif x.format == "dia":
+        found = entries.from_diagonals(x.data, x.offsets, x.shape)
+    else:
+        stored = x if x.format == "coo" else x.tocoo()
+        found = entries.from_triplets(stored.data, stored.coords[0], stored.coords[1], x.shape)
+    return SparseArray(found, x.format, is_matrix, is_stored=x.format in ("csr", "csc", "coo"))
+
+
+def _stored_property(name: str, formats: tuple[str, ...], read: Any) -> property:
+    def getter(self: "SparseArray") -> Any:
+        if self.format not in formats:
+            raise unsupported(f"the .{name} of a sparse matrix in the {self.format} format")
+        return read(self.stored(), self.format == "csr")
+
+    return property(getter)
+
+
+class SparseArray:
+    """A sparse array or matrix whose values may be bibun's arrays. Whatever its format, it is a list of entries.
+
+    It has SciPy's arithmetic, slicing and conversions. `to_scipy` gives SciPy's own, where no derivative would be lost.
+    """
+
+    __array_ufunc__ = None
+    """So that dense arrays leave their operators to this class."""
+    ndim = 2
+
+    def __init__(self, entries: Entries, format: str, is_matrix: bool, *, is_stored: bool = False) -> None:
+        self.entries, self.format, self.is_matrix = entries, format, is_matrix
+        self.is_stored = is_stored
+        """The entries are those that SciPy would hold, in its order."""
+
+    def __repr__(self) -> str:
+        return f"<{self.format} sparse {'matrix' if self.is_matrix else 'array'} of {self.dtype}, shape {self.shape}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(
+            scipy.sparse.csr_matrix if self.is_matrix else scipy.sparse.csr_array, name
+        ):
+            raise AttributeError(f"a sparse array has no attribute {name!r}")
+        if name in ("resize", "prune", "rows") or not self.can_be_scipys():
+            raise unsupported(f"scipy.sparse's {name} for a matrix that holds its arrays")
+        return getattr(self.to_scipy(), name)
+
+    def _like(self, found: Entries, format: str | None = None) -> "SparseArray":
+        return SparseArray(found, format or self.format, self.is_matrix)
+
+    def _with(self, values: Value) -> "SparseArray":
+        return SparseArray(
+            entries.with_values(self.entries, values), self.format, self.is_matrix, is_stored=self.is_stored
+        )
+
+    def _compressed(self, found: Entries) -> "SparseArray":
+        return self._like(found, "csc" if self.format == "csc" else "csr")
+
+    # What it holds.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.entries.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.entries.values.dtype
+
+    def stored(self) -> Entries:
+        if not self.is_stored:
+            self.entries, self.is_stored = entries.canonical(self.entries, self.format != "csc"), True
+        return self.entries
+
+    def _set_data(self, values: Any) -> None:
+        self.entries = entries.with_values(self.stored(), values)
+
+    data = _stored_property("data", ("csr", "csc", "coo"), lambda a, by_rows: a.values).setter(_set_data)
+    nnz = size = _stored_property("nnz", ("csr", "csc", "coo", "dia"), lambda a, by_rows: len(a.values))
+    row = _stored_property("row", ("coo",), lambda a, by_rows: _read_only(a.rows))
+    col = _stored_property("col", ("coo",), lambda a, by_rows: _read_only(a.columns))
+    coords = _stored_property("coords", ("coo",), lambda a, by_rows: (_read_only(a.rows), _read_only(a.columns)))
+    indices = _stored_property(
+        "indices", ("csr", "csc"), lambda a, by_rows: _read_only(a.columns if by_rows else a.rows)
+    )
+    indptr = _stored_property(
+        "indptr",
+        ("csr", "csc"),
+        lambda a, by_rows: _read_only(entries.pointers_of(a.rows if by_rows else a.columns, a.shape[not by_rows])),
+    )
+
+    def sum_duplicates(self) -> None:
+        self.is_stored = False
+
+    sort_indices = eliminate_zeros = sum_duplicates
+
+    # Conversions.
+
+    def asformat(self, format: str | None, copy: bool = False) -> "SparseArray":
+        if format in (None, self.format):
+            return self.copy() if copy else self
+        if format not in ("csr", "csc", "coo", "dia", "bsr", "lil", "dok"):
+            raise ValueError(f"Format {format} is unknown.")
+        converted = self.copy()
+        converted.format, converted.is_stored = format, self.is_stored and format == "coo"
+        return converted
+
+    def tocsr(self, copy: bool = False) -> "SparseArray":
+        return self.asformat("csr", copy)
+
+    def tocsc(self, copy: bool = False) -> "SparseArray":
+        return self.asformat("csc", copy)
+
+    def tocoo(self, copy: bool = False) -> "SparseArray":
+        return self.asformat("coo", copy)
+
+    def tolil(self, copy: bool = False) -> "SparseArray":
+        return self.asformat("lil", copy)
+
+    def copy(self) -> "SparseArray":
+        return self._with(self.entries.values.copy())
+
+    def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> "SparseArray":
+        held = self.entries if np.dtype(dtype).kind in "fc" else self.stored()
+        return self._with(held.values.astype(dtype, casting=casting, copy=copy))
+
+    def toarray(self, order: str | None = None) -> Value:
+        return entries.dense(entries.transposed(self.entries)).T if order == "F" else entries.dense(self.entries)
+
+    def todense(self, order: str | None = None) -> Value:
+        if self.is_matrix:
+            raise unsupported("the np.matrix that scipy.sparse's todense gives; toarray gives an array")
+        return self.toarray(order)
+
+    def can_be_scipys(self) -> bool:
+        return _can_be_plain(self.entries)
+
+    def to_scipy(self) -> Any:
+        values, rows, columns = (np.asarray(x) for x in self.entries[:3])
+        kind = scipy.sparse.coo_matrix if self.is_matrix else scipy.sparse.coo_array
+        # A plain call of the class would come back here under `compile`.
+        return type.__call__(kind, (values, (rows, columns)), self.shape).asformat(self.format)
+
+    def transpose(self, axes: Any = None, copy: bool = False) -> "SparseArray":
+        if axes not in (None, (1, 0)):
+            raise ValueError("a sparse matrix's axes can only be swapped.")
+        found = entries.transposed((self.copy() if copy else self).entries)
+        return SparseArray(found, _TRANSPOSED.get(self.format, self.format), self.is_matrix, is_stored=self.is_stored)
+
+    T = property(transpose)
+
+    def conjugate(self, copy: bool = True) -> "SparseArray":
+        return self._with(np.conjugate(self.entries.values))
+
+    conj = conjugate
+
+    # Parts and sums.
+
+    def diagonal(self, k: int = 0) -> Value:
+        return entries.diagonal(self.entries, k)
+
+    def trace(self, offset: int = 0) -> Value:
+        return self.diagonal(offset).sum()
+
+    def sum(self, axis: int | None = None) -> Value:
+        sums = entries.total(self.entries, axis)
+        return np.expand_dims(sums, axis) if self.is_matrix and axis is not None else sums
+
+    def mean(self, axis: int | None = None) -> Value:
+        return self.sum(axis) / (self.shape[0] * self.shape[1] if axis is None else self.shape[axis])
+
+    def __getitem__(self, key: Any) -> Any:
+        rows, columns = key if isinstance(key, tuple) else (key, slice(None))
+        ranks = _rank(rows), _rank(columns)
+        if ranks == (0, 0):
+            return entries.total(entries.submatrix(self.entries, rows, columns), None)
+        if not _is_outer(rows, columns) or (0 in ranks and not self.is_matrix):
+            raise unsupported("this index of a sparse matrix; it takes slices, rows or columns, np.ix_ and one element")
+        return self._compressed(entries.submatrix(self.entries, rows, columns))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        rows, columns = key if isinstance(key, tuple) else (key, slice(None))
+        if is_sparse(value) or (None in (_rank(rows), _rank(columns)) and not _is_outer(rows, columns)):
+            raise unsupported("this assignment to a sparse matrix")
+        assign = entries.with_block if _is_outer(rows, columns) else entries.with_points
+        self.entries, self.is_stored = assign(self.entries, rows, columns, value), False
+
+    def setdiag(self, values: Any, k: int = 0) -> None:
+        length = min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0))
+        steps = np.arange(min(length, len(values)) if _rank(values) else length)
+        self[steps - min(k, 0), steps + max(k, 0)] = values[: len(steps)] if _rank(values) else values
+
+    # Arithmetic.
+
+    def __neg__(self) -> "SparseArray":
+        return self._with(-self.entries.values)
+
+    def __abs__(self) -> "SparseArray":
+        self.sum_duplicates()
+        return self._with(np.abs(self.stored().values))
+
+    def power(self, n: Any) -> "SparseArray":
+        if not np.isscalar(n) or n == 0:
+            raise NotImplementedError("a sparse matrix's power must be a scalar other than zero.")
+        self.sum_duplicates()
+        return self._with(self.stored().values ** n)
+
+    def __pow__(self, n: Any) -> "SparseArray":
+        if not self.is_matrix:
+            return self.power(n)
+        if operator.index(n) < 1:
+            raise unsupported("this power of a sparse matrix")
+        return self.copy() if n == 1 else self @ self ** (n - 1)
+
+    def __add__(self, other: Any) -> Any:
+        if is_sparse(other):
+            return self._compressed(entries.added(self.entries, adopted(other).entries))
+        if _rank(other):
+            return self.todense() + other
+        if wrappers_in([other]) or other != 0:
+            raise NotImplementedError("adding a nonzero scalar to a sparse array is not supported")
+        return self.copy()
+
+    def __radd__(self, other: Any) -> Any:
+        return adopted(other) + self if is_sparse(other) else self + other
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -(adopted(other) if is_sparse(other) else other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return (-self).__radd__(other)
+
+    def multiply(self, other: Any) -> "SparseArray":
+        if is_sparse(other):
+            return self._compressed(entries.multiplied(self.entries, adopted(other).entries))
+        product = self._with(entries.combined(np.multiply, self.entries, other).values)
+        return product.tocoo() if _rank(other) else product
+
+    def __mul__(self, other: Any) -> Any:
+        return self @ other if self.is_matrix and _rank(other) != 0 else self.multiply(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        if is_sparse(other):
+            return adopted(other) * self
+        return self.__rmatmul__(other) if self.is_matrix and _rank(other) != 0 else self.multiply(other)
+
+    def __truediv__(self, other: Any) -> "SparseArray":
+        if is_sparse(other):
+            raise unsupported("dividing by a sparse matrix")
+        quotient = self._with(entries.combined(np.divide, self.entries, other).values)
+        return quotient.tocoo() if _rank(other) else quotient
+
+    def __imul__(self, other: Any) -> Any:
+        return NotImplemented if _rank(other) != 0 else self._become(self.multiply(other))
+
+    def __itruediv__(self, other: Any) -> Any:
+        return NotImplemented if _rank(other) != 0 else self._become(self / other)
+
+    def _become(self, other: "SparseArray") -> "SparseArray":
+        self.entries = other.entries
+        return self
+
+    def __matmul__(self, other: Any) -> Any:
+        if is_sparse(other):
+            return self._compressed(entries.times_sparse(self.entries, adopted(other).entries))
+        return entries.times_dense(self.entries, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return adopted(other) @ self if is_sparse(other) else (self.T @ array_operand(other).T).T
+
+    def dot(self, other: Any) -> Any:
+        return self.multiply(other) if _rank(other) == 0 else self @ other
+
+    def __eq__(self, other: Any) -> Any:
+        raise unsupported("comparing sparse matrices")
+
+    __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _rank(x: Any) -> int | None:
+    """None for a slice."""
+    return None if isinstance(x, slice) else 2 if is_sparse(x) else _ndim(x)
+
+
+def _is_outer(rows: Any, columns: Any) -> bool:
+    """Whether two indices choose the crossings of rows and columns, rather than pairs."""
+    ranks = _rank(rows), _rank(columns)
+    if 2 not in ranks:
+        return ranks != (1, 1)
+    return ranks[0] == 2 and ranks[1] is not None and np.shape(rows)[1] == 1 and np.shape(columns)[:-1] in ((), (1,))
+
+
+@native
+def _can_be_plain(held: Entries) -> bool:
+    found = wrappers_in(held)
+    return all(map(is_data, found)) if running_trace() is None else cutting_observer(found) is not None
+
+
+@native
+def _ndim(x: Any) -> int:
+    return array_operand(resolved(x)).ndim
+
+
+@native
+def _read_only(index: Value) -> Value:
+    """A write to it could leave the matrix with an index out of range."""
+    return np.broadcast_to(index, index.shape)

@@ -1,0 +1,118 @@
+"""Sparse matrices beyond the samples: patterns that vary, solvers, loops, and the types that come back."""
+
+import numpy as np
+import pytest
+from scipy import linalg, signal, sparse, stats
+from scipy.sparse.linalg import MatrixRankWarning, cg, eigsh, spsolve
+
+import bibun as bb
+from hunts.native import assert_native
+
+BOTH_WAYS = pytest.mark.parametrize("wrap", [lambda f: f, bb.compile], ids=["eager", "compiled"])
+
+
+def laplacian(n):
+    return sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(n, n)).tocsr()
+
+
+def arrow(n):
+    """No order makes it a narrow band."""
+    edge = sparse.coo_array((np.full(n, 0.01), (np.zeros(n, int), np.arange(n))))
+    return sparse.vstack([edge, sparse.coo_array((n - 1, n))]) + 3 * sparse.eye_array(n)
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [laplacian(30), laplacian(30) - sparse.eye_array(30) / 2, arrow(30) + laplacian(30), arrow(400), 1j * arrow(9)],
+    ids=["definite", "indefinite", "unsymmetric", "wide", "complex"],
+)
+def test_each_way_to_factor_agrees_with_a_dense_solve(matrix):
+    matrix, b = matrix.tocoo(), np.cos(np.arange(matrix.shape[0]))
+
+    def loss(scales, solve):
+        return np.sum(abs(solve(sparse.coo_array((matrix.data * scales, matrix.coords)).tocsr())) ** 2)
+
+    found = bb.value_and_grad(loss)(np.ones(matrix.nnz), lambda a: spsolve(a, b))
+    expected = bb.value_and_grad(loss)(np.ones(matrix.nnz), lambda a: np.linalg.solve(a.toarray(), b))
+    assert np.append(*found) == pytest.approx(np.append(*expected), rel=1e-8)
+
+
+def test_nothing_is_made_dense():
+    n = 100_000  # A dense one would take 80 GB.
+    stiffness = laplacian(n)
+
+    def mean_response(shift):
+        matrix = stiffness + shift * sparse.eye_array(n)
+        return spsolve(matrix[1:, 1:], np.ones(n - 1))[n // 2]
+
+    assert bb.grad(mean_response)(2.0) == pytest.approx(-1 / 4)
+
+
+def test_a_pattern_may_change_between_calls():
+    def loss(values, rows, columns):
+        matrix = sparse.csr_array((values, (rows, columns)), (4, 4))
+        return np.sum((matrix @ matrix).data ** 2) + spsolve(matrix + 9 * sparse.eye_array(4), np.ones(4))[0]
+
+    rng, compiled = np.random.default_rng(0), bb.compile(bb.grad(loss))
+    for _ in range(3):
+        arguments = rng.normal(size=6), *rng.integers(4, size=(2, 6))
+        assert compiled(*arguments) == pytest.approx(bb.grad(loss)(*arguments))
+    with pytest.raises(ValueError, match="out of bounds"):
+        compiled(arguments[0], arguments[1] + 4, arguments[2])
+
+
+def test_a_captured_matrix_is_read_anew():
+    matrix = laplacian(3)
+    product = bb.compile(lambda x: matrix @ x)
+    assert product(np.ones(3)).tolist() == [1, 0, 1]
+    matrix.data *= 2
+    assert product(np.ones(3)).tolist() == [2, 0, 2]
+    matrix = sparse.eye_array(3, k=1, format="csc")
+    assert product(np.ones(3)).tolist() == [1, 1, 0]
+
+
+def test_a_compiled_function_returns_scipys_own_matrix():
+    made = bb.compile(lambda x: (sparse.diags_array(x) @ laplacian(3)).tocsc())(np.ones(3))
+    assert type(made) is sparse.csc_array and (made != laplacian(3)).nnz == 0
+
+
+@BOTH_WAYS
+def test_other_functions_take_constants_and_name_themselves_otherwise(wrap):
+    largest = wrap(bb.grad(lambda x: x * eigsh(laplacian(5) * 2, 1)[0][0]))(1.0)
+    assert largest == pytest.approx(4 + 2 * np.sqrt(3))
+    with pytest.raises(TypeError, match=r"scipy\.sparse\.linalg\.eigsh"):
+        wrap(bb.grad(lambda x: eigsh(laplacian(5) * x, 1)[0][0]))(1.0)
+
+
+@BOTH_WAYS
+def test_failures_of_the_solvers(wrap):
+    with pytest.warns(MatrixRankWarning):
+        assert np.isnan(
+            wrap(bb.grad(lambda x: spsolve(sparse.diags_array(x).tocsr(), np.ones(2))[0]))(np.zeros(2))
+        ).all()
+    with pytest.raises(np.linalg.LinAlgError, match="did not converge"):
+        wrap(bb.grad(lambda b: cg(laplacian(9), b, maxiter=2)[0][0]))(np.ones(9))
+
+
+def test_bare_variables():
+    scale, x = bb.Variable(2.0), bb.Variable(np.ones(3))
+    matrix = bb.scipy.sparse.csr_array(laplacian(3))
+    (x @ (scale * matrix) @ x).backward()
+    assert (scale.grad, x.grad.tolist()) == (2, [4, 0, 4])
+
+
+def test_a_python_loop_over_scipy_is_one_native_loop():
+    stiffness, bands = laplacian(5), np.array([[-0.1], [1.2], [-0.1]]) * np.ones(5)
+
+    def simulate(rate, steps):
+        u, total = np.arange(5.0), 0.0
+        for _ in range(steps):
+            u = linalg.solve_banded((1, 1), bands, u - (rate * stiffness).T @ u)
+            u = signal.lfilter([1], [1, -rate], u)
+            total += stats.norm(rate, 2).logpdf(u).sum()
+        return total
+
+    slope = bb.compile(bb.grad(simulate))
+    assert slope(0.01, 100) == pytest.approx((simulate(0.01 + 1e-7, 100) - simulate(0.01 - 1e-7, 100)) / 2e-7, rel=1e-6)
+    assert_native(*slope.executables)
+    assert len(slope.executables) == 1 and len(slope.executables[0].tape.nodes) < 500
