@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import optimize
+from scipy import integrate, optimize
 
 import bibun as bb
 from bibun.fitting.reports import with_error
@@ -93,3 +93,13 @@ def test_a_parameter_after_an_argument_that_defaults_to_none():
 )
 def test_sensible_digits(value, error, text):
     assert with_error(value, error) == text
+
+
+@pytest.mark.parametrize("noise", [0, 0.03])
+def test_a_solvers_own_error_neither_stalls_a_fit_nor_fails_it(noise):
+    def growth(times, rate, level):
+        return integrate.solve_ivp(lambda _, y: rate * y * (1 - y / level), (0, 10), [0.05], t_eval=times).y[0]
+
+    result = bb.fit(growth, T, 2 / (1 + 39 * np.exp(-T)) + 100 * noise * NOISE, [0.7, 1.5])
+    assert result.parameters == pytest.approx([1, 2], abs=0.001 + noise / 3)
+    assert result.obstacle is None and result.iterations < 20

@@ -1,11 +1,13 @@
 """A function's derivative in each of a few numbers: by forward mode, or else by difference quotients."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from bibun.autodiff.dual import push_forward
 from bibun.ops.primitive import Value
+from bibun.transforms.derivatives import vmap
 
 Differentiate = Callable[[Callable[[Sequence[Value]], Value], Sequence[Value]], tuple[Value, list[Value]]]
 
@@ -21,6 +23,17 @@ def derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Va
         (value,), (slope,) = push_forward(lambda *arguments: [function(arguments)], point, tangents)
         slopes.append(np.zeros(np.shape(value)) if slope is None else slope)
     return (value if slopes else function(point)), slopes
+
+
+def derivatives_abreast(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list]:
+    """The same in one pass, for numbers. A solver then runs once, and not once for each."""
+
+    def pushed(direction: Value) -> tuple[Value, Value]:
+        (value,), (slope,) = push_forward(lambda *arguments: [function(arguments)], point, list(direction))
+        return value, np.zeros(np.shape(value)) if slope is None else slope
+
+    value, slopes = vmap(pushed, out_axes=(None, 0))(np.eye(len(point)))
+    return value, list(slopes)
 
 
 def mended_derivatives(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list]:
@@ -40,6 +53,21 @@ def mended_derivatives(function: Callable[[Sequence[Value]], Value], point: Sequ
     return value, slopes
 
 
+class _Quotient(NamedTuple):
+    error: float
+    """Roughly, as a share of the slope: how far the function is from straight over the step."""
+    change: float
+    """As a share of the function."""
+    slope: Value
+
+
+def _may_go_on(last: _Quotient, step: float, size: float, is_longer: bool) -> bool:
+    """A model may take very long at far values, so only a parameter that hardly moves it gets over 1% of its size."""
+    if not is_longer:
+        return not last.change < 1e-8 and step > 1e-15 * size + 1e-30
+    return step < 0.01 * size or (last.change < 1e-8 and step < (1e30 if last.change else 0.3 * max(size, 1)))
+
+
 def quotients(function: Callable[[Sequence[Value]], Value], point: Sequence[Value]) -> tuple[Value, list[Value]]:
     """The same from plain numbers alone, to second order in the step."""
     value = function(point)
@@ -50,8 +78,7 @@ def quotients(function: Callable[[Sequence[Value]], Value], point: Sequence[Valu
         except (ArithmeticError, ValueError):  # It is outside the model's domain.
             return value * np.nan
 
-    def quotient(at: int, step: float) -> tuple[float, Value]:
-        """How far the function is from straight over the step, and its slope."""
+    def quotient(at: int, step: float) -> _Quotient:
         step = (point[at] + step) - point[at]
         ahead, behind = change(at, step), change(at, -step)
         first, second = ahead - behind, ahead + behind
@@ -60,7 +87,10 @@ def quotients(function: Callable[[Sequence[Value]], Value], point: Sequence[Valu
                 far = change(at, 2 * sign * step)
                 first, second = np.where(lost, sign * (4 * near - far), first), np.where(lost, far - 2 * near, second)
         size, bend, whole = (np.linalg.norm(np.extract(np.isfinite(first), each)) for each in (first, second, value))
-        return (bend + 1e-11 * whole) / size if 0 < size < np.inf else np.inf, first / (2 * step)
+        error = (bend + 1e-11 * whole) / size if 0 < size < np.inf else np.inf
+        return _Quotient(
+            error, (size + bend) / (whole + 1e-300) if np.isfinite(first).any() else np.inf, first / (2 * step)
+        )
 
     def slope(at: int) -> Value:
         """A longer step sees past rounding and a solver's noise; a shorter one suits a narrow line far from 0."""
@@ -68,16 +98,13 @@ def quotients(function: Callable[[Sequence[Value]], Value], point: Sequence[Valu
         best = begun = quotient(at, _STEP * (size or 1))
         for rung in (_RUNG, 1 / _RUNG):
             step, last = _STEP * (size or 1), begun
-            while best[0] > _STRAIGHT and 1e-15 * size + 1e-30 * (not size) < step < 1e30:
-                # Where a step shows nothing, as it is lost in rounding or leaps the whole feature, the next may.
-                is_lost = not np.any(last[1])
-                is_blind = last[0] > 0.3 and (is_lost and step < 0.01 * max(size, 1) if rung > 1 else not is_lost)
-                step *= rung
-                trial = quotient(at, step)
-                if not (trial[0] < last[0] or is_blind):
+            while best.error > _STRAIGHT and _may_go_on(last, step * rung, size, rung > 1):
+                trial = quotient(at, step := step * rung)
+                # A step that is lost in rounding, or leaps over the whole feature, says nothing of the next.
+                if not (trial.error < last.error or last.error > 0.3):
                     break
-                best, last = min(best, trial, key=lambda each: each[0]), trial
-        return best[1]
+                best, last = min(best, trial, key=lambda each: each.error), trial
+        return best.slope
 
     with np.errstate(all="ignore"):
         return value, [slope(at) for at in range(len(point))]

@@ -49,7 +49,9 @@ def attempt(task: Task) -> Solution:
 def steps(task: Task, memory: float = 0.9) -> Iterator[solver.State]:
     """The iteration from Python, on a QR factoring."""
     model = task.model
-    algebra = solver.FACTORED._replace(negligible_damping=1e-10) if model.obstacle else solver.FACTORED
+    algebra = (
+        solver.FACTORED._replace(negligible_damping=1e-10) if model.obstacle or model.has_solver else solver.FACTORED
+    )
     problem = _problem(task)._replace(memory=memory)
     return solver.iterate(problem, task.settings[model.free], algebra, damping=task.damping)
 
@@ -73,7 +75,7 @@ def _problem(task: Task) -> solver.Problem:
             return np.nan, np.full((len(point) + 1,) * 2, np.nan)
         return rows[-1] @ rows[-1] if cost is None else cost, solver.factored(rows)
 
-    return solver.Problem(evaluate, bounds[0], bounds[1], task.size, settings[-2], model.tolerance)
+    return solver.Problem(evaluate, bounds[0], bounds[1], task.size, settings[-2], model.tolerance(len(y)))
 
 
 def _solve_natively(task: Task) -> Solution:

@@ -118,7 +118,13 @@ class Joint(NamedTuple):
             found = self.solve_sets(np.zeros(0), points)
             return found, solver.CONVERGED if found.cost < np.inf else solver.UNDEFINED, 0
         size, limit = sum(task.size for task in self.tasks), first.settings[..., -2].max()
-        problem = solver.Problem(evaluate, *self.bounds, size, limit, max(first.model.tolerance, 1e-13))  # type: ignore[call-arg]
+        problem = solver.Problem(
+            evaluate,
+            *self.bounds,
+            size,
+            limit,
+            max(first.model.tolerance(sum(task.y.size for task in self.tasks)), 1e-13),
+        )  # type: ignore[call-arg]
         state = solver.last(solver.iterate(problem, points[0, self.shared], solver.DENSE, damping=1e-4))
         assert best is not None
         return best, float(state.status), int(state.steps)

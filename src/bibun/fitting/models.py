@@ -13,9 +13,10 @@ import numpy as np
 
 from bibun import dialect
 from bibun.compilation import compile as compiled
+from bibun.eager.algorithms import run_algorithm
 from bibun.fitting import solver
 from bibun.fitting.calling import call, call_plainly
-from bibun.fitting.derivatives import Differentiate, derivatives
+from bibun.fitting.derivatives import Differentiate, derivatives, derivatives_abreast
 from bibun.fitting.likelihoods import NORMAL, POISSON, Normal
 from bibun.fitting.losses import LOSSES
 from bibun.fitting.parameters import Function, gathered, ordered_ties, places_of, read_parameters, taking
@@ -82,6 +83,8 @@ class Model:
         self.differentiate: Differentiate = derivatives
         self.obstacle: str | None = None
         """Why it cannot be differentiated, if it takes difference quotients."""
+        self.has_solver: bool | None = None
+        """Whether it solves an equation or an integral, once that is known."""
         self.gives_gram = False
         """Whether a solution holds `rows @ rows.T` in place of the inverse, as a part of a global fit does."""
 
@@ -95,10 +98,21 @@ class Model:
             self._twins[key] = twin
         return self._twins[key]
 
-    @property
-    def tolerance(self) -> float:
-        """The least share of the cost that is worth a step. Difference quotients cannot lead to the last digits."""
-        return 1e-16 if self.obstacle is None else 2e-8
+    def tolerance(self, points: int) -> float:
+        """The least share of the cost that is worth a step.
+
+        Difference quotients cannot lead to the last digits, and a solver's choices of steps roughen the cost.
+        """
+        return max(1e-5 / points, 2e-8) if self.has_solver else 2e-8 if self.obstacle else 1e-16
+
+    def look_for_solver(self, x: Any) -> None:
+        types = [ArrayType((), np.dtype(float))] * len(self.names)
+        try:
+            with np.errstate(all="ignore"):
+                tape, _ = record(lambda *values: [call(self.function, x, values)], types)
+            self.has_solver = any(node.primitive is run_algorithm for node in tape.nodes)
+        except Exception:  # The fit itself will meet the same error, and deal with it.
+            self.has_solver = False
 
     @property
     def branches(self) -> bool:
@@ -143,7 +157,10 @@ class Model:
         def curve(x: Value, free: Sequence[Value]) -> Value:
             return self.curve(x, self.complete(free, settings), len(y))
 
-        return self.likelihood.linearize(self.differentiate, curve, list(point), x, y, weight, spread)
+        differentiate = (
+            derivatives_abreast if self.has_solver and self.differentiate is derivatives else self.differentiate
+        )
+        return self.likelihood.linearize(differentiate, curve, list(point), x, y, weight, spread)
 
     def linearize(self, point: Value, x: Value, y: Value, weight: Value, settings: Value, spread: Value = None) -> Any:
         """The cost, and the weighted derivatives with the residual as the last row. A NaN weight leaves a point out."""
@@ -178,7 +195,7 @@ class Model:
 
         size = np.sum(np.where(weight == weight, np.square(y * weight), 0))
         start = settings[:-2] if len(self.free) == len(self.names) else settings[self.free]
-        problem = solver.Problem(evaluate, bounds[0], bounds[1], size, settings[-2])
+        problem = solver.Problem(evaluate, bounds[0], bounds[1], size, settings[-2], self.tolerance(len(y)))
         state = solver.minimize(problem, start, damping)
         with np.errstate(all="ignore"):
             matrix, lost = state.matrix, np.float64(1)

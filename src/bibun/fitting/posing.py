@@ -178,6 +178,8 @@ def task_of(request: Request, data: Data, rows: tuple[int, ...]) -> Task:
     if named or fixed or vectors or rows or model.tied or not _fill_quickly(settings[:-2], start):
         _fill(settings[..., :-2], model, start, fixed, named)
     bounds = model.unbounded if request.bounds is None else _bounds(model, request.bounds, settings)
+    if model.has_solver is None:
+        model.look_for_solver(data.x)
     if not is_array(data.x):
         model = model.twin(compiles=False)
     return Task(model, data.x, bounds, data.y, data.weight, settings, data.spread)

@@ -43,6 +43,14 @@ def around(point: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, count: int)
     return np.clip(point + moves * np.where(point == 0, sizes, np.abs(point)), *bounds)
 
 
+def along_valley(point: np.ndarray, covariance: np.ndarray, bounds: np.ndarray, count: int) -> np.ndarray:
+    """Starts from one to thirty standard errors away, one a row, in the directions that the data leave most open."""
+    errors = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
+    sizes, axes = np.linalg.eigh(np.nan_to_num(covariance / errors / errors[:, None]))
+    moves = np.random.default_rng(0).normal(size=(count, len(point))) * np.sqrt(np.maximum(sizes, 0)) @ axes.T
+    return np.clip(point + moves * errors * np.geomspace(1, 30, count)[:, None], *bounds)
+
+
 def descend(cost: Cost, point: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, margin: float) -> np.ndarray:
     """Nelder and Mead's simplex."""
     from scipy.optimize import minimize

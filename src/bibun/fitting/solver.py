@@ -34,7 +34,7 @@ class Problem(NamedTuple):
     size: Value
     """The weighted sum of the squares of the data, which sets the level of rounding errors."""
     limit: Value
-    tolerance: Value = 1e-16
+    tolerance: float = 1e-16
     """It has converged when a step promises to lower the cost by less than this fraction."""
     memory: float = 0.9
     """How much of its scale a parameter keeps at each step, when the model comes to depend on it less."""
@@ -179,8 +179,10 @@ def advance(state: State, problem: Problem, algebra: Algebra) -> State:
     )
 
     settled = (np.abs(hope) <= problem.tolerance * cost + grain) & (damping <= algebra.negligible_damping)
+    if problem.tolerance > 1e-8:  # The cost is then rough, and may reject the last small steps for ever.
+        settled |= ~kept & (np.abs(state.promise) <= 10 * problem.tolerance * cost) & (state.damping <= 1e-4)
     status = np.where(state.steps + 1 >= problem.limit, EXHAUSTED, RUNNING)
-    patience = np.where(problem.tolerance > 1e-8, 7, 24)  # The last digits may come slowly, unseen by the cost.
+    patience = 7 if problem.tolerance > 1e-8 else 24  # The last digits may come slowly, unseen by the cost.
     status = np.where(idle >= patience, np.where(walls > 0, BLOCKED, CONVERGED), status)
     status = np.where(first & ~finite, UNDEFINED, np.where(settled, CONVERGED, status))
     growth = np.where(kept, 2, 2 * state.growth)

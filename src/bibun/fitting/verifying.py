@@ -1,5 +1,6 @@
 """Decides which claims of convergence to doubt, probes those, and goes on from any lower point."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ def doubts(task: Task, solution: Solution) -> Any:
     """Probing costs more than a fit, so it is for a solution with a gradient left, on a bound, with a parameter that is
     undetermined, or whose neighbouring residuals are alike."""
     outcome = solution.outcome
-    found = _is_missed(task, solution) | (outcome.T[PULL] > _MOST_PULL)
+    found = _is_missed(task, solution) | _is_pulled(task, solution)
     if task.bounds is not task.model.unbounded:
         found |= ((outcome[..., None, :COST] == task.bounds) & (task.bounds[0] < task.bounds[1])).any(axis=(-2, -1))
     return found if solution.blind is None else found | solution.blind.any(axis=(-2, -1))
@@ -50,6 +51,10 @@ def sizes_of(point: np.ndarray, start: np.ndarray) -> np.ndarray:
     return np.where(sizes > 0, sizes, 1)
 
 
+def _is_pulled(task: Task, solution: Solution) -> Any:
+    return solution.outcome.T[PULL] > max(_MOST_PULL, 100 * task.model.tolerance(task.y.shape[-1]))
+
+
 def _is_missed(task: Task, solution: Solution) -> Any:
     def has_structure(y: np.ndarray, curve: np.ndarray, weight: np.ndarray) -> Any:
         is_counted = task.model.likelihood is POISSON
@@ -60,33 +65,53 @@ def _is_missed(task: Task, solution: Solution) -> Any:
 
 
 def _probed(task: Task, solution: Solution) -> Solution:
-    model, cost, points = task.model, task.cost, task.points
+    model, points = task.model, task.points
+    cost = (
+        functools.partial(_solvers_cost, task) if model.has_solver or (model.compiles and model.branches) else task.cost
+    )
     # Data that are all 0 have no size of their own, and then the cost at the start gives one.
     rounding = 1e-20 * (task.size or cost(task.settings[model.free]))
     for attempt in range(5):
         point = solution.outcome[:COST]
         variance = solution.outcome[COST] / max(points - len(point), 1)
         sizes, margin = sizes_of(point, task.settings[model.free]), 0.3 * variance + rounding
+        if model.has_solver:  # It takes other steps for derivatives, and a change within its error means nothing.
+            margin += abs(task.cost(point) - cost(point))
         lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
         if lower is None and not attempt and _is_missed(task, solution):  # A long step may have left the right valley.
             cautious = _restarted(task._replace(damping=solver.CAUTIOUS_DAMPING), task.settings[model.free])
             lower = cautious if cost(cautious) < solution.outcome[COST] - margin else None
         # Nothing shows whether a model that is not differentiated branches, so there the residuals decide.
-        may_jump = _is_missed(task, solution) if model.obstacle else model.branches
-        if lower is None and (may_jump or solution.outcome[PULL] > _MOST_PULL):  # Each jump may hide a minimum.
+        may_jump = _is_missed(task, solution) if model.obstacle else model.branches or _is_pulled(task, solution)
+        if lower is None and may_jump:  # Each jump may hide a minimum.
             starts = probing.around(point, sizes, task.bounds, 60 if model.compiles else 3)
             ends = [_restarted(task, start) for start in starts]
+            if model.compiles and np.median([cost(end) for end in ends]) > cost(point) + margin:  # There are many.
+                starts = probing.along_valley(point, solution.inverse * variance, task.bounds, 240)
+                ends += [_restarted(task, start) for start in starts]
             lower = min([probing.descend(cost, point, sizes, task.bounds, margin), *ends], key=cost)
             lower = lower if cost(lower) < cost(point) - margin else None
         if lower is None or solution.outcome[STATUS] != solver.CONVERGED:
             return solution
         if attempt:  # The derivatives have led astray twice.
             lower = probing.descend(cost, lower, sizes, task.bounds, margin)
-        steps = solution.outcome[STEPS]
-        solution = driver.solve(task.starting(lower))
-        solution.outcome[STEPS] += steps
+        before, solution = solution, driver.solve(task.starting(lower))
+        solution.outcome[STEPS] += before.outcome[STEPS]
+        is_near = np.square(solution.outcome[:COST] - point) <= 9 * variance * before.inverse.diagonal()
+        if (model.obstacle or model.has_solver) and is_near.all():  # A solver's noise always leaves a lower point.
+            return solution
     solution.outcome[STATUS] = MISLED
     return solution
+
+
+def _solvers_cost(task: Task, point: np.ndarray) -> float:
+    """That of a fit which takes no step. Loops then run natively, and an equation is solved as in the fit."""
+    task = task.starting(point)
+    task.settings[-2] = 0
+    try:
+        return float(driver.attempt(task).outcome[COST])
+    except (ArithmeticError, ValueError):
+        return np.inf
 
 
 def _restarted(task: Task, start: np.ndarray) -> np.ndarray:
