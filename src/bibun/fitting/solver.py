@@ -34,7 +34,7 @@ class Problem(NamedTuple):
     size: Value
     """The weighted sum of the squares of the data, which sets the level of rounding errors."""
     limit: Value
-    tolerance: float = 1e-16
+    tolerance: Value = 1e-16
     """It has converged when a step promises to lower the cost by less than this fraction."""
     memory: float = 0.9
     """How much of its scale a parameter keeps at each step, when the model comes to depend on it less."""
