@@ -114,6 +114,19 @@ def test_an_optimizer_treats_the_parts_as_two_parameters(wrap, tmp_path):
     assert np.all(z.data != Z)
 
 
+def test_clipping():
+    z = bb.Parameter(Z[:1])
+    z.grad = Z[:1].copy()
+    assert bb.nn.utils.clip_grad_norm_([z], 2.5) == 5
+    bb.nn.utils.clip_grad_value_([z], 1.75)
+    assert z.grad.item() == pytest.approx(1.5 + 1.75j)
+
+
+def test_a_long_sum_in_single_precision_does_not_drift():
+    z = bb.Variable(np.full((10**5, 2), 0.1 + 0.1j, np.complex64))
+    np.testing.assert_allclose(z.sum(0).data, 1e4 + 1e4j, 1e-6)
+
+
 def test_a_checkpoint_keeps_each_form(tmp_path):
     state = [Z.astype(np.complex64), np.array(1j), np.complex64(2j), complex(np.inf, -0.0), np.zeros((0, 2), complex)]
     bb.save(state, tmp_path / "state")

@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.ops import ranks
+from bibun.ops.complex_parts import squared_size
 from bibun.ops.primitive import Value
 
 
@@ -27,7 +28,7 @@ def clip_grad_norm_(
     if order == math.inf:
         norm = functools.reduce(np.maximum, [np.max(np.abs(gradient)) for gradient in wide])
     elif order == 2:
-        norm = np.sqrt(sum(np.sum(np.square(gradient)) for gradient in wide))
+        norm = np.sqrt(sum(np.sum(squared_size(gradient)) for gradient in wide))
     else:
         norm = sum(np.sum(np.abs(gradient) ** order) for gradient in wide) ** (1 / order)
     if error_if_nonfinite and not np.isfinite(norm):
@@ -39,10 +40,11 @@ def clip_grad_norm_(
 
 
 def clip_grad_value_(parameters: Variable | Iterable[Variable], clip_value: float) -> None:
-    """Limit each element of each gradient to [-clip_value, clip_value]."""
+    """Limit each element of each gradient, or both parts of a complex one, to [-clip_value, clip_value]."""
     _check_bound("clip_value", clip_value)
     for gradient in _gradients(parameters):
-        gradient[...] = np.minimum(np.maximum(gradient, -clip_value), clip_value)
+        for part in (gradient.real, gradient.imag) if gradient.dtype.kind == "c" else [gradient]:
+            part[...] = np.minimum(np.maximum(part, -clip_value), clip_value)
 
 
 def _gradients(parameters: Variable | Iterable[Variable]) -> list[Value]:

@@ -153,8 +153,9 @@ class Sum(TransposesToView, Reduction):
 
     def evaluate(self, x: Value, axes: Shape, keepdims: bool) -> Value:
         # NumPy adds pairwise only along a contiguous axis. Along any other, a long float32 sum drifts.
-        if x.size > _LONG_SUM and x.dtype == np.float32 and math.prod(x.shape[axis] for axis in axes) > _LONG_SUM:
-            return self.combine.reduce(_with_long_rows(x, axes), axes, np.float64, keepdims=keepdims).astype(np.float32)
+        if x.size > _LONG_SUM and x.dtype.char in "fF" and math.prod(x.shape[axis] for axis in axes) > _LONG_SUM:
+            wide = np.promote_types(x.dtype, np.float64)
+            return self.combine.reduce(_with_long_rows(x, axes), axes, wide, keepdims=keepdims).astype(x.dtype.type)
         return self.combine.reduce(_with_long_rows(x, axes), axes, x.dtype, None, keepdims)
 
     def transpose(self, gradient: Value, x: ArrayType, axes: Shape, keepdims: bool) -> Value:
