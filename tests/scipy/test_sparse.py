@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import linalg, signal, sparse, stats
+from scipy import interpolate, linalg, signal, sparse, stats
 from scipy.sparse.linalg import MatrixRankWarning, cg, eigsh, spsolve
 
 import bibun as bb
@@ -71,9 +71,29 @@ def test_a_captured_matrix_is_read_anew():
     assert product(np.ones(3)).tolist() == [1, 1, 0]
 
 
-def test_a_compiled_function_returns_scipys_own_matrix():
-    made = bb.compile(lambda x: (sparse.diags_array(x) @ laplacian(3)).tocsc())(np.ones(3))
-    assert type(made) is sparse.csc_array and (made != laplacian(3)).nnz == 0
+def test_what_leaves_a_compiled_function_is_scipys_own():
+    def make(x):
+        matrix = (sparse.diags_array(x) @ laplacian(3)).tocsc()
+        return (
+            matrix,
+            stats.norm(x[0]),
+            interpolate.interp1d(np.arange(3), x),
+            interpolate.make_interp_spline([0, 1, 2], x, 1),
+        )
+
+    compiled = bb.compile(make)
+    made = compiled(np.ones(3))
+    assert list(map(type, made)) == list(map(type, make(np.ones(3)))) and (made[0] != laplacian(3)).nnz == 0
+    assert len(compiled.executables) == 1
+
+
+def test_an_unknown_call_gets_scipys_own_matrix_and_may_change_it():
+    def doubled(x):
+        matrix = sparse.csr_array((x, ([0, 1], [1, 0])))
+        sparse.csr_array.__imul__(matrix, 2)
+        return matrix @ x, matrix.max(), (matrix > 3).nnz, sparse.csr_matrix(np.diag(x)).sum(1).A1
+
+    np.testing.assert_equal(bb.compile(doubled)(np.array([1.0, 2])), doubled(np.array([1.0, 2])))
 
 
 @BOTH_WAYS

@@ -39,7 +39,7 @@ from bibun.capture.values import (
     is_varying,
 )
 from bibun.custom.function import Function
-from bibun.dialect.table import library_row, wrappers_in
+from bibun.dialect.table import StandIn, library_row, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.modes import Setting
 from bibun.ops.recording import running_trace
@@ -124,9 +124,21 @@ class Interpreter(Follower):
             )
         if is_in_library(function) and any(x.level > 0 for x in wrappers_in([*args, *kwargs.values()])):
             raise needs_plain_data(function, self.site())
+        if found := [x for x in (*args, *kwargs.values()) if issubclass(type(x), StandIn)]:
+            return self._unknown_with_restored(function, args, kwargs, found)
         if named := self._locals_named(function, [*args, *kwargs.values()]):
             return self.heap.cut(InScope(self.name_of(function), self.frames[-1]), (named, function, *args), kwargs)
         return self.heap.cut(function, args, kwargs)
+
+    def _unknown_with_restored(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], found: list[Any]
+    ) -> Any:
+        own = {id(x): self.heap.cut(type(x).restored, (x,), NO_KEYWORDS) for x in found}
+        given, named = [own.get(id(x), x) for x in args], {name: own.get(id(x), x) for name, x in kwargs.items()}
+        result = self.heap.cut(function, given, named)
+        for x in found:
+            self.call(type(x).resume, (x, own[id(x)]))
+        return result
 
     def _locals_named(self, function: Any, args: Sequence[Any]) -> dict[str, Any]:
         """pandas' `query`, numexpr and patsy look the names in an expression up in their caller's frame."""

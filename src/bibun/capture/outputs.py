@@ -19,6 +19,7 @@ from bibun.capture.origins import Origin, origin_of_function
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.unions import UNIONS, restored, tag_of
 from bibun.capture.values import ATOMS, C_METHODS, builtin_base, is_constant, is_plain_array, slot_names
+from bibun.dialect.table import StandIn
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper, type_of
 from bibun.ops.sizes import Size, sizes_in, substituted
@@ -270,6 +271,8 @@ class Outputs:
         elif base is functools.partial:
             self.lines.append(f"{name}.__setstate__({self.listed((value.func, value.args, value.keywords, None))})")
         self._fill(name, value)
+        if self.is_final and isinstance(value, StandIn):
+            self.lines.append(f"{name} = {name}.restored()")
 
     def _build_function(self, name: str, function: types.FunctionType) -> None:
         """Its cells are filled after it is made, as one may hold the function itself."""

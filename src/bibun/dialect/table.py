@@ -29,6 +29,20 @@ class Row(NamedTuple):
     """The implementation reads more than its arguments' values, and so gets every call, and is interpreted."""
 
 
+class StandIn:
+    """It takes the place of another library's object, such as a sparse matrix, in order to hold bibun's arrays.
+
+    `compile` exchanges it for the library's own where it leaves the function, or goes to an unknown one.
+    """
+
+    def restored(self) -> Any:
+        """The library's own object; or itself, if that would lose a derivative."""
+        raise NotImplementedError
+
+    def resume(self, restored: Any) -> None:
+        """Take over the changes that a call has made to that object."""
+
+
 ROWS: dict[int, Row] = {}
 """By the callee's id, since a user's callable may be unhashable or define `==`."""
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.interpolate
 
+from bibun.dialect.table import StandIn, wrappers_in
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Value
@@ -15,7 +16,7 @@ from bibun.scipy.interpolate import bsplines, pieces, tables
 from bibun.scipy.rows import is_ours, refuse_options, stands_for
 
 
-class Interpolant:
+class Interpolant(StandIn):
     """It holds what SciPy's does, under the same names, but those may be bibun's arrays."""
 
     def __init__(self, data: Any) -> None:
@@ -26,9 +27,12 @@ class Interpolant:
             raise AttributeError(name)
         return getattr(self._data if name in self._data._fields else self._scipys(), name)
 
+    def restored(self) -> Any:
+        return self if wrappers_in(self._data) else self._scipys()
+
     def _scipys(self) -> Any:
-        """SciPy's own, which does the rest where no derivative would be lost."""
-        return None
+        """SciPy's own, which does the rest where no derivative would be lost. `type.__call__` passes its row by."""
+        raise NotImplementedError
 
 
 class Piecewise(Interpolant):
@@ -63,10 +67,18 @@ class Table(Interpolant):
     def __call__(self, x: Any) -> Value:
         return tables.looked_up(self._data, x)
 
+    def _scipys(self) -> Any:
+        x, y, axis, kind, _, raises, fill = self._data
+        return type.__call__(scipy.interpolate.interp1d, np.asarray(x), np.asarray(y), kind, axis, True, raises, fill)
+
 
 class Grid(Interpolant):
     def __call__(self, xi: Any, method: str | None = None, *, nu: Any = None) -> Value:
         return tables.on_grid(self._data, xi, method, nu=nu)
+
+    def _scipys(self) -> Any:
+        grid, values = tuple(map(np.asarray, self._data.grid)), np.asarray(self._data.values)
+        return type.__call__(scipy.interpolate.RegularGridInterpolator, grid, values, *self._data[2:])
 
 
 MAKERS: dict[str, Callable[..., Any]] = {}

@@ -11,12 +11,13 @@ import scipy.sparse
 
 from bibun.capture.origins import native
 from bibun.ops.operands import array_operand
+from bibun.ops.registry import unsupported
 from bibun.ops.shaping import spread_to
 from bibun.scipy.rows import stands_for
 from bibun.scipy.sparse import entries
 from bibun.scipy.sparse.entries import Entries
-from bibun.scipy.sparse.foreign import is_beyond_scipy
-from bibun.scipy.sparse.matrices import SparseArray, adopted, is_sparse
+from bibun.scipy.sparse.foreign import FORMATS, is_beyond_scipy
+from bibun.scipy.sparse.matrices import SparseArray, adopted, can_be_plain, is_sparse
 
 BUILDERS: dict[str, Callable[..., Any]] = {}
 """By SciPy's names. Called directly, they give a `SparseArray` even for plain data, so that it can meet Variables."""
@@ -24,19 +25,35 @@ BUILDERS: dict[str, Callable[..., Any]] = {}
 
 def _builds(name: str, builder: Callable[..., SparseArray]) -> None:
     def implementation(*args: Any, **kwargs: Any) -> Any:
+        if name[:3] in FORMATS and args and _is_plain_and_dense(args[0]):
+            return NotImplemented  # Its pattern is its values' own, which SciPy finds.
         return builder(*args, **kwargs) if is_beyond_scipy(*args, *kwargs.values()) else NotImplemented
 
     BUILDERS[name] = builder
     stands_for(getattr(scipy.sparse, name), followed=True)(implementation)
 
 
+def _is_plain_and_dense(x: Any) -> bool:
+    return not isinstance(x, tuple) and not is_sparse(x) and can_be_plain([x])
+
+
 def _finished(matrix: SparseArray, format: str | None, dtype: Any) -> SparseArray:
     return (matrix if dtype is None else matrix.astype(dtype, copy=False)).asformat(format)
+
+
+def _count_axes(arg1: Any) -> int:
+    if not isinstance(arg1, tuple):
+        return len(arg1.shape) if is_sparse(arg1) else np.ndim(arg1)
+    if np.isscalar(arg1[0]):
+        return len(arg1)
+    return len(arg1[1]) if len(arg1) == 2 and isinstance(arg1[1], tuple) and np.ndim(arg1[1][0]) else 2
 
 
 def _construct(
     format: str, is_matrix: bool, arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False
 ) -> SparseArray:
+    if not is_matrix and _count_axes(arg1) != 2:
+        raise unsupported("sparse arrays that have not two axes")
     if not isinstance(arg1, tuple):
         source = adopted(arg1)
         if shape is not None and tuple(shape) != source.shape:

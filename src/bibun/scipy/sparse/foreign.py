@@ -9,25 +9,17 @@ import scipy.sparse
 import scipy.sparse.csgraph
 import scipy.sparse.linalg
 
-from bibun.capture.origins import native
-from bibun.dialect.table import ROWS, wrappers_in
-from bibun.ops.levels import innermost
-from bibun.ops.recording import running_trace
+from bibun.dialect.table import ROWS
 from bibun.ops.registry import unsupported
-from bibun.scipy.rows import stands_for
+from bibun.scipy.rows import is_ours, stands_for
 from bibun.scipy.sparse.matrices import SparseArray, adopted, is_sparse
-from bibun.tape.tracing import cutting_observer
 
 FORMATS = ("csr", "csc", "coo", "dia", "bsr", "lil", "dok")
 
 
 def is_beyond_scipy(*values: Any) -> bool:
-    """Whether a matrix made from these must be a `SparseArray`.
-
-    Outside transforms SciPy's own serves wherever it can, if only at a cut, so that a compiled function returns and
-    stores the types that it would eagerly. A compiled transform is spared those cuts.
-    """
-    return _holds_ours(values) or _cannot_be_plain(_arrays_in(values))
+    """Whether a matrix made from these is to be a `SparseArray`."""
+    return _holds_ours(values) or is_ours(_arrays_in(values))
 
 
 def _holds_ours(values: Any) -> bool:
@@ -43,31 +35,14 @@ def _arrays_in(values: Any) -> list[Any]:
     return [_arrays_in(x) if _is_nested(x) else x for x in values if not is_sparse(x)]
 
 
-@native
-def _cannot_be_plain(values: list[Any]) -> bool:
-    found = wrappers_in(values)
-    if running_trace() is None:
-        return bool(found)
-    return innermost() > 0 or cutting_observer(found) is None
-
-
 def _method_row(name: str) -> Callable[..., Any]:
     def implementation(matrix: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_product = name in ("__matmul__", "__rmatmul__", "dot") or (
-            name in ("__mul__", "__rmul__") and isinstance(matrix, scipy.sparse.spmatrix)
-        )
-        # A product with a dense array is one too, so its type does not tell who computed it.
-        gives_dense = is_product and len(args) == 1 and _is_dense_wrapper(args[0]) and len(matrix.shape) == 2
-        if not gives_dense and not is_beyond_scipy(*args):
+        if not is_beyond_scipy(*args):
             return NotImplemented
-        return getattr(adopted(matrix), name.replace("__i", "__"))(*args, **kwargs)
+        result = getattr(own := adopted(matrix), name.replace("__i", "__"))(*args, **kwargs)
+        return matrix if result is own else result
 
     return implementation
-
-
-@native
-def _is_dense_wrapper(x: Any) -> bool:
-    return bool(wrappers_in([x])) and bool(getattr(x, "shape", True))
 
 
 _OPERATORS = [f"__{side}{name}__" for name in ("add", "sub", "mul", "matmul") for side in ("", "r")]

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from bibun.capture.origins import native
 from bibun.dialect.promotion import is_data
-from bibun.dialect.table import wrappers_in
+from bibun.dialect.table import StandIn, wrappers_in
 from bibun.ops.operands import array_operand, resolved
 from bibun.ops.primitive import Value
 from bibun.ops.recording import running_trace
@@ -53,7 +53,11 @@ def _stored_property(name: str, formats: tuple[str, ...], read: Any) -> property
     return property(getter)
 
 
-class SparseArray:
+def _comparison(name: str) -> Any:
+    return lambda self, other: getattr(operator, name)(self._scipys("comparisons"), other)
+
+
+class SparseArray(StandIn):
     """A sparse array or matrix whose values may be bibun's arrays. Whatever its format, it is a list of entries.
 
     It has SciPy's arithmetic, slicing and conversions. `to_scipy` gives SciPy's own, where no derivative would be lost.
@@ -76,9 +80,9 @@ class SparseArray:
             scipy.sparse.csr_matrix if self.is_matrix else scipy.sparse.csr_array, name
         ):
             raise AttributeError(f"a sparse array has no attribute {name!r}")
-        if name in ("resize", "prune", "rows") or not self.can_be_scipys():
-            raise unsupported(f"scipy.sparse's {name} for a matrix that holds its arrays")
-        return getattr(self.to_scipy(), name)
+        if name in ("resize", "prune"):
+            raise unsupported(f"scipy.sparse's {name} inside a transform or a compiled function")
+        return getattr(self._scipys(f"scipy.sparse's {name}"), name)
 
     def _like(self, found: Entries, format: str | None = None) -> "SparseArray":
         return SparseArray(found, format or self.format, self.is_matrix)
@@ -163,17 +167,32 @@ class SparseArray:
 
     def todense(self, order: str | None = None) -> Value:
         if self.is_matrix:
-            raise unsupported("the np.matrix that scipy.sparse's todense gives; toarray gives an array")
+            return self._scipys("todense, whose result is an np.matrix, in place of toarray").todense(order)
         return self.toarray(order)
 
     def can_be_scipys(self) -> bool:
-        return _can_be_plain(self.entries)
+        return can_be_plain(self.entries)
 
     def to_scipy(self) -> Any:
         values, rows, columns = (np.asarray(x) for x in self.entries[:3])
+        if max(self.shape) < 2**31:  # SciPy's solvers take no wider indices.
+            rows, columns = rows.astype(np.int32), columns.astype(np.int32)
         kind = scipy.sparse.coo_matrix if self.is_matrix else scipy.sparse.coo_array
         # A plain call of the class would come back here under `compile`.
         return type.__call__(kind, (values, (rows, columns)), self.shape).asformat(self.format)
+
+    def restored(self) -> Any:
+        return self if wrappers_in(self.entries) else self.to_scipy()
+
+    def resume(self, restored: Any) -> None:
+        changed = adopted(restored)
+        self.entries, self.is_stored = changed.entries, changed.is_stored
+
+    def _scipys(self, use: str) -> Any:
+        """SciPy's own, for a use that this class lacks."""
+        if not self.can_be_scipys():
+            raise unsupported(f"{use} for a sparse matrix that holds its arrays")
+        return self.to_scipy()
 
     def transpose(self, axes: Any = None, copy: bool = False) -> "SparseArray":
         if axes not in (None, (1, 0)):
@@ -197,6 +216,8 @@ class SparseArray:
         return self.diagonal(offset).sum()
 
     def sum(self, axis: int | None = None) -> Value:
+        if self.is_matrix and axis is not None and self.can_be_scipys():
+            return self.to_scipy().sum(axis)  # It is an np.matrix.
         sums = entries.total(self.entries, axis)
         return np.expand_dims(sums, axis) if self.is_matrix and axis is not None else sums
 
@@ -209,7 +230,7 @@ class SparseArray:
         if ranks == (0, 0):
             return entries.total(entries.submatrix(self.entries, rows, columns), None)
         if not _is_outer(rows, columns) or (0 in ranks and not self.is_matrix):
-            raise unsupported("this index of a sparse matrix; it takes slices, rows or columns, np.ix_ and one element")
+            return self._scipys("an index other than slices, rows or columns, np.ix_ or one element")[key]
         return self._compressed(entries.submatrix(self.entries, rows, columns))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -243,7 +264,7 @@ class SparseArray:
         if not self.is_matrix:
             return self.power(n)
         if operator.index(n) < 1:
-            raise unsupported("this power of a sparse matrix")
+            return self._scipys("this power") ** n
         return self.copy() if n == 1 else self @ self ** (n - 1)
 
     def __add__(self, other: Any) -> Any:
@@ -280,7 +301,7 @@ class SparseArray:
 
     def __truediv__(self, other: Any) -> "SparseArray":
         if is_sparse(other):
-            raise unsupported("dividing by a sparse matrix")
+            return self._scipys("division by another") / other
         quotient = self._with(entries.combined(np.divide, self.entries, other).values)
         return quotient.tocoo() if _rank(other) else quotient
 
@@ -305,10 +326,7 @@ class SparseArray:
     def dot(self, other: Any) -> Any:
         return self.multiply(other) if _rank(other) == 0 else self @ other
 
-    def __eq__(self, other: Any) -> Any:
-        raise unsupported("comparing sparse matrices")
-
-    __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, ("eq", "ne", "lt", "le", "gt", "ge"))
     __hash__ = None  # type: ignore[assignment]
 
 
@@ -326,7 +344,7 @@ def _is_outer(rows: Any, columns: Any) -> bool:
 
 
 @native
-def _can_be_plain(held: Entries) -> bool:
+def can_be_plain(held: Any) -> bool:
     found = wrappers_in(held)
     return all(map(is_data, found)) if running_trace() is None else cutting_observer(found) is not None
 

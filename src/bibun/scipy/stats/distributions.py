@@ -7,6 +7,7 @@ from typing import Any
 import scipy.stats
 
 from bibun.capture.origins import native
+from bibun.dialect.table import StandIn, wrappers_in
 from bibun.ops.primitive import Value
 from bibun.ops.registry import unsupported
 from bibun.scipy.rows import is_ours, stands_for
@@ -84,7 +85,7 @@ class Distribution:
         return getattr(self.dist, name) if row is None else functools.partial(row, self.dist)
 
 
-class Frozen:
+class Frozen(StandIn):
     """A distribution with its parameters, which may be bibun's arrays. What it lacks, SciPy's own does."""
 
     def __init__(self, dist: Any, args: tuple[Any, ...], kwds: dict[str, Any]) -> None:
@@ -95,13 +96,13 @@ class Frozen:
             raise AttributeError(name)
         if name in AT_POINTS or name in SUMMARIES:
             return functools.partial(self._call, getattr(Distribution(self.dist), name))
-        return getattr(_scipys_frozen(self.dist, *self.args, **self.kwds), name)
+        return getattr(self.dist.freeze(*self.args, **self.kwds), name)
+
+    def restored(self) -> Any:
+        return self if wrappers_in([*self.args, *self.kwds.values()]) else self.dist.freeze(*self.args, **self.kwds)
 
     def _call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return method(*args, *kwargs.values(), *self.args, **self.kwds)
-
-
-_scipys_frozen = scipy.stats.rv_continuous.freeze
 
 
 @stands_for(scipy.stats.rv_continuous.__call__, followed=True)

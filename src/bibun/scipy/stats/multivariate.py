@@ -9,6 +9,7 @@ import numpy as np
 import scipy.stats
 
 from bibun.capture.origins import native
+from bibun.dialect.table import StandIn, wrappers_in
 from bibun.ops import factorings
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import require
@@ -228,7 +229,7 @@ class Multivariate:
         return getattr(distribution, name)
 
 
-class FrozenMultivariate:
+class FrozenMultivariate(StandIn):
     """Such a distribution with its parameters, which may be bibun's arrays. What it lacks, SciPy's own does."""
 
     def __init__(self, name: str, parameters: dict[str, Any]) -> None:
@@ -243,6 +244,9 @@ class FrozenMultivariate:
             moments = _mean_and_covariance(self._parameters.get("mean"), _as_matrix(self._parameters.get("cov")))
             return moments[name == "cov"]
         return getattr(_FROZEN[self._name](**self._parameters), name)
+
+    def restored(self) -> Any:
+        return self if wrappers_in(self._parameters.values()) else _FROZEN[self._name](**self._parameters)
 
 
 _ROWS: dict[tuple[str, str], Callable[..., Any]] = {}
