@@ -48,6 +48,15 @@ def test_difference_quotients_are_taken_and_reported():
     assert bb.fit(opaque, X, Y).parameters == pytest.approx(exact.parameters, rel=1e-5)
 
 
+def test_a_derivative_that_the_model_drops_is_noticed():
+    def leaky(x, a, tau, c):
+        return decay(x, a, (tau + tau.item()) / 2, c)
+
+    result = bb.fit(leaky, X, Y, [1, 1, 0])
+    assert_as_scipy(result, decay, X, Y, [1, 1, 0])
+    assert "derivative in tau" in result.obstacle
+
+
 def test_quotients_serve_batches_ties_and_global_fits():
     batch = bb.fit(opaque, X, [Y, 2 * Y], {"a": 1, "tau": 1}, tied={"c": lambda a: sealed(a) / 6})
     assert batch.values["a"][1] == pytest.approx(2 * batch.values["a"][0], rel=1e-5)

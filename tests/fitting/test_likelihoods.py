@@ -96,6 +96,11 @@ def test_an_end_that_the_data_do_not_set():
     assert 0 < slow.low < slow.high == np.inf
 
 
+def test_the_intervals_of_exact_data_and_of_an_undetermined_parameter():
+    assert bb.fit(decay, X, decay(X, 3, 2, 1), [1, 1, 0]).interval("tau") == pytest.approx((2, 2))
+    assert bb.fit(lambda x, a, b: a + b + 0 * x, X, Y, [1, 1]).interval("a") == (-np.inf, np.inf)
+
+
 def test_a_prediction_band_and_r_squared():
     result, expected = bb.fit(line, X, Y, [0, 0], sigma=7), stats.linregress(X, Y)
     error = np.sqrt(result.rss / 38 * (1 + 1 / 40 + (12 - X.mean()) ** 2 / (40 * X.var())))

@@ -199,6 +199,12 @@ def test_a_wrong_phase_makes_no_dips():
     assert all(peak.height > 0 for peak in bb.fit_peaks(X, y + noise(0, 1e-4)).peaks)
 
 
+def test_sharp_bands_among_fringes_are_not_taken_for_noise(public_data):
+    spectra = bb.read_spectra(public_data / "spectra" / "ftir_difdup.jdx")
+    found, bands = np.array(centers(bb.fit_peaks(spectra.x, spectra.y))), [1583, 1601, 1803, 1871, 1944]
+    assert [found[np.abs(found - band).argmin()] for band in bands] == pytest.approx(bands, abs=3)
+
+
 def test_fluorescence_is_no_peak(public_data):
     spectra = bb.read_spectra(public_data / "spectra" / "raman_tannic_acid.jdx")
     assert not bb.fit_peaks(spectra.x, spectra.y).peaks

@@ -14,7 +14,7 @@ from bibun.fitting.parameters import Function
 from bibun.fitting.posing import Data, Request
 from bibun.fitting.results import FitError, FitResult
 from bibun.fitting.tasks import COST, STATUS, Solution, Task
-from bibun.fitting.verifying import verified
+from bibun.fitting.verifying import check_derivatives, verified
 
 
 def fit(
@@ -87,10 +87,17 @@ def _fit_apart(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any = None
         else:
             solution, scatter = _solve_robustly(task, request.loss_scale, device)
             task, variance, curvature = task.scaled(scatter.scale), scatter.variance, scatter.curvature
+        check_derivatives(task, solution.outcome[..., :COST])
         variance = 1.0 if request.absolute_sigma else variance
         return result_of(Origin(task, curvature), solution, data.dropped, variance, sigma is not None), task, solution
 
-    result, task, solution = _by_any_means(run, [task], [data])
+    try:
+        result, task, solution = _by_any_means(run, [task], [data])
+    except AttributeError:  # The model may want what `curve_fit` would give it: a Series itself, and not its values.
+        if isinstance(x, np.ndarray | list | tuple) or data.x is x or data.dropped or x_sigma is not None:
+            raise
+        data = data._replace(x=x)
+        result, task, solution = _by_any_means(run, [posing.task_of(request, data, data.y.shape[:-1])], [data])
     if task.y.ndim == 1 and not result.converged:
         hint = _undefined_points(task) if solution.outcome[STATUS] == solver.UNDEFINED else ""
         raise FitError(f"the fit did not converge: {result.message}.{hint}", result)

@@ -262,6 +262,7 @@ def fit_jointly(
             joint, (found, status, steps), scatter = _solve_robustly(joint, scale, free)
     if status == solver.UNDEFINED:
         raise FitError(f"the fit did not converge: in data set {found.outcomes[:, COST].argmax()}, {REASONS[status]}.")
+    verifying.check_derivatives(joint.tasks[0], joint.split(found.points)[0])
     (finite, blind), rank = joint.uncertainty(found)
     freedom = int(counts.sum()) - rank
     variance = (found.cost / freedom if freedom > 0 else np.nan) if model.loss is None else float(scatter.variance)

@@ -85,6 +85,8 @@ class Model:
         """Why it cannot be differentiated, if it takes difference quotients."""
         self.has_solver: bool | None = None
         """Whether it solves an equation or an integral, once that is known."""
+        self.is_checked = False
+        """Whether its derivatives have been compared with its changes."""
         self.gives_gram = False
         """Whether a solution holds `rows @ rows.T` in place of the inverse, as a part of a global fit does."""
 

@@ -40,6 +40,9 @@ class Origin:
         model, at = self.task.model, result.names.index(name)
         profile = self.profile(model.free.index(at), result.parameters[model.free])
         error, rise = np.sqrt(result.covariance[at, at]), reach**2 * result.scale * self.curvature
+        if error == np.inf:  # Far along a flat valley, only rounding would end it.
+            return float(profile.bounds[0]), float(profile.bounds[1])
+        rise = 0 if rise < 1e-22 * self.task.size else rise  # The data are exact.
         return profiles.interval(profile, name, result.parameters[at], reach * error, rise)
 
 

@@ -21,7 +21,7 @@ class Profile(NamedTuple):
 def interval(profile: Profile, name: str, value: float, reach: float, rise: float) -> tuple[float, float]:
     """Where the cost has risen by `rise`, as a parabola would at `reach` from the value."""
     if not rise > 0:
-        return (value, value) if rise == 0 else (np.nan, np.nan)
+        return (float(value), float(value)) if rise == 0 else (np.nan, np.nan)
     reach = reach if 0 < reach < np.inf else 0.1 * (abs(value) or 1)
     low, high = (_end(profile, name, value, side * reach, rise, profile.bounds[int(side > 0)]) for side in (-1, 1))
     return float(low), float(high)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.fitting import driver, probing, solver
+from bibun.fitting import driver, posing, probing, solver
 from bibun.fitting.blocks import by_blocks
+from bibun.fitting.derivatives import derivatives
 from bibun.fitting.likelihoods import POISSON
 from bibun.fitting.tasks import COST, MISLED, PULL, STATUS, STEPS, Solution, Task
 
@@ -39,6 +40,43 @@ def verified(task: Task, solution: Solution) -> Solution:
             solution.outcome[at], solution.inverse[at], solution.curve[at] = better[:3]
             blind[at] = 0 if better.blind is None else better.blind
     return solution._replace(blind=blind)
+
+
+def check_derivatives(task: Task, point: np.ndarray) -> None:
+    """Raises, at a model's first fit, if it changes smoothly but not as its derivatives say, as after `tau.item()`."""
+    model = task.model
+    if model.is_checked or model.obstacle or model.has_solver:
+        return
+    if task.y.ndim == 2:
+        task, point = task.row(row := int(np.argmax(task.points > 0))), point[row]
+    plain = posing.with_quotients(task, "a check")
+    try:
+        with np.errstate(all="ignore"):
+            quotients = np.array(
+                [
+                    [(plain.curve(point + move) - plain.curve(point - move)) / (2 * move.sum()) for move in moves]
+                    for moves in np.diag(np.abs(point)) * np.array([1e-5, 3e-5])[:, None, None]
+                ]
+            )
+    except Exception:  # It needs the dialect, or the point is on the edge of its domain.
+        model.is_checked = True
+        return
+    weight = np.where(np.isfinite(task.y), 1.0, np.nan)
+    with np.errstate(all="ignore"):
+        slopes = derivatives(
+            lambda free: model.curve(task.x, model.complete(free, task.settings), len(task.y)), list(point)
+        )[1]
+        size, doubt, error = (
+            np.sqrt(np.nansum(np.square(each * weight), axis=-1))
+            for each in (quotients[0], quotients[0] - quotients[1], quotients[0] - slopes)
+        )
+    for at in np.flatnonzero(
+        (doubt < 1e-5 * size)
+        & (error > 1e-2 * size)
+        & (size * np.abs(point) > 1e-6 * np.linalg.norm(np.nan_to_num(task.y)))
+    ):
+        raise TypeError(f"the model drops part of its derivative in {model.names[model.free[at]]}, as .item() does.")
+    model.is_checked = True
 
 
 def worst_first(solution: Solution, doubted: np.ndarray) -> list[int]:
