@@ -65,3 +65,9 @@ def test_one_trace_serves_a_gradient_at_each_of_numpys_floats():
     slope = bb.compile(bb.grad(lambda x: x * x))
     assert [slope(x) for x in np.arange(12.0)] == list(range(0, 24, 2))
     assert len(slope.executables) == 1
+
+
+def test_one_trace_serves_each_float_that_a_gradient_is_not_taken_in():
+    slope = bb.compile(bb.grad(lambda x, rate: x * rate))
+    assert [slope(1.0, rate) for rate in (0.5, 1.5, 2.5)] == [0.5, 1.5, 2.5]
+    assert len(slope.executables) == 1

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import operator
 import types
 from typing import Any
 
@@ -234,7 +235,7 @@ class Attributes(Operands):
                     entry, self._class_dict(value, namespace), name, Effect(type.__setattr__, (value, name, new))
                 )
         elif name in ("real", "imag") and not is_deleted and _is_complex_array(value):
-            self.call(self.get_attribute(self.get_attribute(value, name), "__setitem__"), (..., new))
+            self.call(operator.setitem, (self.get_attribute(value, name), ..., new))
         elif kind is types.ModuleType:
             self.set_entry(self.heap.pin(vars(value)), name, new)
         elif _has_plain_attributes(setter.__objclass__) and not (

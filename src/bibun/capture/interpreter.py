@@ -234,9 +234,8 @@ class Interpreter(Follower):
         if (
             name == "__new__" and issubclass(owner, (*_STARTING_EMPTY[1:], BaseException))
         ) or function is object.__new__:
-            return function(
-                args[0], *self.prepare(tuple(args[1:]), lift=False, for_engine=True) * issubclass(owner, BaseException)
-            )
+            rest = tuple(args[1:]) if issubclass(owner, BaseException) else ()
+            return function(args[0], *self.prepare(rest, lift=False, for_engine=True))
         if isinstance(owner, type) and (found := vars(owner).get(name)) is not function and found is not None:
             return self.call(found, (owner, *args), kwargs)
         if owner is not None and not isinstance(owner, type | types.ModuleType):

@@ -24,6 +24,7 @@ from bibun.capture.guards import Guards, History, Source, refuse_to_replay
 from bibun.capture.inputs import Inputs
 from bibun.capture.linking import Linker
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
+from bibun.capture.operands import ArrayMethod
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
 from bibun.capture.python_numbers import holds_huge
@@ -227,7 +228,7 @@ class Recording(Inputs, Observer):
     def evaluate(self, value: Traced) -> Any:
         if not self.can_cut() or self.is_known(value):
             return None
-        found = self.cut(np.ndarray.item, (self._as_array(value),), {})
+        found = self.cut(ArrayMethod("item"), (self._as_array(value),), {})
         return np.full(value.shape, self.fix(found) if type(found) is Symbol else found, value.dtype)
 
     def _as_array(self, value: Traced) -> Traced:

@@ -1,12 +1,16 @@
 """Inserts calls into a code object. This is all of the dialect that depends on Python's version."""
 
 import dis
+import functools
+import math
 import opcode
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from types import CodeType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 _VERSION = sys.version_info[:2]
 IS_KNOWN = sys.implementation.name == "cpython" and (3, 11) <= _VERSION <= (3, 15)
@@ -16,6 +20,10 @@ _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_FAST_LOAD_FAST", "STORE_FAST_STOR
 OPERATORS = {"*": "mul", "/": "truediv", "@": "matmul"}
 """Those at which a sparse matrix would convert the other operand, rather than let that answer."""
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_NUMBERS = frozenset([float, int, np.float64])
+_ON_NUMBERS: dict[str, Any] = {**vars(math), "abs": abs, "min": min, "max": max, "float": float, "int": int}
+"""By name, the callees that need no hook where all their arguments are such numbers."""
+_LONGEST_CALL = 40
 
 
 class Operation(NamedTuple):
@@ -23,6 +31,8 @@ class Operation(NamedTuple):
     argument: int = 0
     target: int | None = None
     """For a jump, where it goes in the original code."""
+    skips: int = 0
+    """For a jump within its group, over how many operations."""
 
 
 class Group(NamedTuple):
@@ -51,6 +61,9 @@ class Hooks(NamedTuple):
 def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
     """The same code with calls of the hooks, and with the same lines and columns. The hooks are its last constants."""
     constants = [instrumented(each, hooks) if _is_comprehension(each) else each for each in code.co_consts]
+    on_numbers = {name: at for at, name in enumerate(_ON_NUMBERS.keys() & code.co_names, len(constants) + 2)}
+    is_number = functools.partial(_is_number, len(constants))
+    constants += [type, _NUMBERS, *map(_ON_NUMBERS.get, on_numbers)]
     names, start = len(constants), len(constants) + len(words := [*code.co_names, *OPERATORS.values()])
     on_callee, on_indexed, on_owner, on_operand, on_written = range(start, start + len(hooks))
     instructions = list(_instructions(code))
@@ -61,7 +74,11 @@ def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
         if (depth := _callee_depth(instructions, at)) is not None:
             while instructions[at - 1].opname in ("PRECALL", "KW_NAMES"):  # These belong to the call.
                 at -= 1
-            groups[at].operations[:0] = _replacing_callee(instruction, depth, on_callee)
+            replacing = _replacing_callee(instruction, depth, on_callee)
+            if instruction.opname == "CALL" and (name := _callee_name(instructions, at, instruction)) in on_numbers:
+                is_it = [Operation("COPY", depth), Operation("LOAD_CONST", on_numbers[name]), Operation("IS_OP")]
+                replacing = _unless([is_it, *map(is_number, range(1, (instruction.arg or 0) + 1))], replacing)
+            groups[at].operations[:0] = replacing
         elif instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]"):
             operations[:0] = _replacing(2, on_indexed, Operation("COPY", 3))
         elif (
@@ -70,13 +87,15 @@ def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
             and not _is_by_constant(instructions, at)
         ):
             name = Operation("LOAD_CONST", names + words.index(OPERATORS[instruction.argrepr]))
-            operations[:0] = _replacing(2, on_operand, Operation("COPY", 3), name)
+            operations[:0] = _unless(
+                [is_number(1), is_number(2)], _replacing(2, on_operand, Operation("COPY", 3), name)
+            )
         elif _reads_attribute(instruction) and before != "LOAD_GLOBAL":  # That is nearly always a module.
-            name = Operation("LOAD_CONST", names + code.co_names.index(instruction.argval))
-            operations[:0] = _replacing(1, on_owner, name)
+            attribute = Operation("LOAD_CONST", names + code.co_names.index(instruction.argval))
+            operations[:0] = _replacing(1, on_owner, attribute)
         elif instruction.opname in _STORES:
             for depth, stored in enumerate(_names(instruction)[: instruction.opname.count("STORE")], 1):
-                operations[:0] = _replacing(depth, on_written) if stored in written else []
+                operations[:0] = _unless([is_number(depth)], _replacing(depth, on_written)) if stored in written else []
     return _assembled(code, groups).replace(co_consts=(*constants, *words, *hooks))
 
 
@@ -152,6 +171,32 @@ def _reads_attribute(instruction: dis.Instruction) -> bool:
     return instruction.opname == "LOAD_ATTR" and (_VERSION == (3, 11) or not (instruction.arg or 0) & 1)
 
 
+def _callee_name(instructions: Sequence[dis.Instruction], at: int, call: Any) -> str:
+    """A guess: the last name of what starts where the call does."""
+    start = call.positions.lineno, call.positions.col_offset
+    for each in reversed(instructions[max(at - _LONGEST_CALL, 0) : at]):
+        is_named = each.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+        if is_named and each.positions and (each.positions.lineno, each.positions.col_offset) == start:
+            return each.argval
+    return ""
+
+
+def _is_number(constants: int, depth: int) -> list[Operation]:
+    """`type(x) in _NUMBERS`, given where those two constants lie."""
+    callee = [Operation("LOAD_CONST", constants), Operation("PUSH_NULL")][:: 1 if _VERSION >= (3, 13) else -1]
+    call = [*callee, *_calling([Operation("COPY", depth + 2)])]
+    return [*call, Operation("LOAD_CONST", constants + 1), Operation("CONTAINS_OP")]
+
+
+def _unless(tests: Sequence[list[Operation]], operations: list[Operation]) -> list[Operation]:
+    """Skip the operations if all the tests hold. A hook would take several times as long as arithmetic on numbers."""
+    jump = "POP_JUMP_FORWARD_IF_" if _VERSION == (3, 11) else "POP_JUMP_IF_"
+    found = [*tests[-1], Operation(f"{jump}TRUE", skips=len(operations))]
+    for test in reversed(tests[:-1]):
+        found = [*test, Operation(f"{jump}FALSE", skips=len(found)), *found]
+    return found + operations
+
+
 def _replacing(depth: int, hook: int, *arguments: Operation) -> list[Operation]:
     """Pass the stack's item at `depth` through a constant function, as if that were its method."""
     exchange = [Operation("SWAP", depth)] if depth > 1 else []
@@ -180,7 +225,7 @@ def _assembled(code: CodeType, groups: Sequence[Group]) -> CodeType:
         settled, moved = moved, dict(zip(offsets, starts, strict=True))
     return code.replace(
         co_code=b"".join(pieces),
-        co_stacksize=2 * code.co_stacksize + 2,
+        co_stacksize=2 * code.co_stacksize + 3,
         co_linetable=bytes(_line_table(code.co_firstlineno, groups, pieces)),
         co_exceptiontable=bytes(_exception_table(code, moved)),
     )
@@ -188,16 +233,18 @@ def _assembled(code: CodeType, groups: Sequence[Group]) -> CodeType:
 
 def _encoded(group: Group, moved: dict[int, int], end: int) -> bytes:
     caches: Any = opcode._inline_cache_entries  # type: ignore[attr-defined]
-    encoded = bytearray()
-    for name, argument, target in group.operations:
-        if target is not None:  # A jump is alone in its group, and counts from its own end in its own direction.
+    pieces: list[bytes] = []
+    for name, argument, target, skips in reversed(group.operations):
+        if target is not None:  # Such a jump is alone in its group, and counts from its own end in its own direction.
             argument = abs(moved[target] - end)
-        for shift in (24, 16, 8):
-            if argument >> shift:
-                encoded += bytes([dis.EXTENDED_ARG, argument >> shift & 255])
+        elif skips:
+            argument = sum(map(len, pieces[:skips])) // 2
+        prefix = [
+            byte for shift in (24, 16, 8) if argument >> shift for byte in (dis.EXTENDED_ARG, argument >> shift & 255)
+        ]
         count = caches.get(name, 0) if _VERSION >= (3, 13) else caches[dis.opmap[name]]
-        encoded += bytes([dis.opmap[name], argument & 255]) + bytes(2 * count)
-    return bytes(encoded)
+        pieces.insert(0, bytes([*prefix, dis.opmap[name], argument & 255]) + bytes(2 * count))
+    return b"".join(pieces)
 
 
 def _line_table(line: int, groups: Sequence[Group], pieces: Sequence[bytes]) -> Iterator[int]:

@@ -53,6 +53,7 @@ class SGD(Optimizer):
         if settings["momentum"]:
             velocity = state["momentum_buffer"]
             updates.accumulate(velocity, c["momentum"], gradient * c["take"] if "take" in c else gradient)
+            updates.flush(velocity)
             gradient = gradient + velocity * c["momentum"] if settings["nesterov"] else velocity
         updates.descend(value, gradient, c["lr"])
 
@@ -107,6 +108,7 @@ class Adam(Optimizer):
         if "shrink" in c:
             value *= c["shrink"]
         updates.descend_normalised(value, mean, square, c["rate"], c["eps"])
+        updates.flush(*state.values())
 
 
 class AdamW(Adam):
@@ -176,6 +178,7 @@ class RMSprop(Optimizer):
             updates.descend(value, velocity, c["lr"])
         else:
             updates.descend_normalised(value, gradient, square, c["lr"], c["eps"])
+        updates.flush(*state.values())
 
 
 class Adagrad(Optimizer):
