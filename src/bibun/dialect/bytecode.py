@@ -86,9 +86,9 @@ def instrumented(code: CodeType, hooks: Hooks) -> CodeType:
             and instruction.argrepr in OPERATORS
             and not _is_by_constant(instructions, at)
         ):
-            name = Operation("LOAD_CONST", names + words.index(OPERATORS[instruction.argrepr]))
+            method = Operation("LOAD_CONST", names + words.index(OPERATORS[instruction.argrepr]))
             operations[:0] = _unless(
-                [is_number(1), is_number(2)], _replacing(2, on_operand, Operation("COPY", 3), name)
+                [is_number(1), is_number(2)], _replacing(2, on_operand, Operation("COPY", 3), method)
             )
         elif _reads_attribute(instruction) and before != "LOAD_GLOBAL":  # That is nearly always a module.
             attribute = Operation("LOAD_CONST", names + code.co_names.index(instruction.argval))
