@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from bibun.capture.frames import Machine
+from bibun.capture.models.numbers import as_python_number
 from bibun.capture.values import Symbol
+from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Wrapper
 from bibun.ops.sizes import Size, as_length
 from bibun.tape.intervals import interval_of, narrow
@@ -289,6 +291,8 @@ def as_integer(machine: Machine, value: Any) -> Any:
     """A Python integer, or a traced one. A symbol that the trace has come to depend on is a constant."""
     if type(value) is Symbol and machine.may_lift(value) and not value.source.is_fixed:
         return machine.heap.lift(machine.call(operator.index, (value,)))
+    if isinstance(value, Traced) and value.dtype.kind == "i":
+        return as_python_number(stop_gradient(value), int)
     value = machine.call(int, (value,)) if isinstance(value, Wrapper) else value
     return value if isinstance(value, Wrapper) else as_length(_known(machine, value))
 
