@@ -109,6 +109,8 @@ def profile(function: Any, /, *args: Any, **kwargs: Any) -> Profile:
             function(*args, **kwargs)
         calls += 1
     in_order = dict.fromkeys(part for each in path for part in (each.plan and each.plan.executable, each.cut) if part)
+    if in_order.keys() - timers.keys():  # These calls have earned their lengths code of their own.
+        return profile(function, *args, **kwargs)
     unrolled = {site: reason for each in path for site, reason in each.structure.unrolled.items()}
     return Profile([row for part in in_order for row in timers[part].rows()], unrolled)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
-from bibun import nn, optim
+from bibun import nn, optim, profiling
 from bibun.capture import shared_plans
 from bibun.nn import functional as F
 from hunts.native import assert_native
@@ -78,6 +78,9 @@ def in_place(x):
         bb.grad(lambda x: np.sum(smoothed(x) ** 2)),
         lambda x: (x.mean(), x.var(ddof=1), x.argmax(), np.sort(x), math.sqrt(len(x)), x[x > 0].mean()),
         lambda x: np.outer(x, np.linspace(0, 1, x.size)) + np.eye(len(x)) + np.arange(len(x), 0, -1),
+        lambda x: (x.shape == (5,), 100 - len(x), len(x) ** 2, len(x) ** -0.5, np.float32(len(x)), np.roll(x, len(x))),
+        lambda x: np.outer(x, x[:3]).T.ravel(),
+        lambda x: (bb.random.choice(x, 3), bb.random.binomial(1, 5 / len(x), len(x)), bb.random.random()),
         bb.grad(lambda x: np.sum(np.concatenate([x[::-1], [1.0], x[len(x) - 5 :]]).cumsum() ** 2)),
     ],
 )
@@ -162,6 +165,19 @@ def test_a_choice_by_length_is_made_for_each_call():
     assert traces(compiled) == 4
 
 
+def test_short_lengths_do_not_stop_a_loop_from_sharing():
+    assert traces(compare(lambda: smoothed, vector, range(1, 14))) < 5
+
+
+def test_a_number_made_from_a_length_does_not_wrap_round():
+    compare(lambda: lambda x: x * (len(x) * 2**58 / 3), vector, (*LENGTHS, 40))
+
+
+def test_a_reshape_that_is_returned_with_its_base_is_a_view():
+    compiled = bb.compile(lambda x: ((y := np.outer(x, x)).ravel(), y))
+    assert all(np.shares_memory(*compiled(np.ones(n))) for n in LENGTHS[:4])
+
+
 def test_a_length_of_one_is_still_broadcast():
     lengths = [(5, 5), (6, 6), (7, 7), (8, 8), (1, 1), (9, 1), (0, 0)]
     compiled = bb.compile(lambda x, y: (x + y).sum())
@@ -243,6 +259,16 @@ def test_a_length_that_keeps_coming_gets_code_of_its_own(monkeypatch):
         np.testing.assert_allclose(compiled(x), smoothed(x), rtol=1e-12)
     assert compiled.executables[0].tape.input_types[0].shape == (22,)
     assert traces(compiled) == 3
+
+
+def test_a_profile_during_which_a_length_gets_code_of_its_own(monkeypatch):
+    monkeypatch.setattr(profiling, "_SECONDS", math.inf)
+    monkeypatch.setattr(profiling, "_MOST_CALLS", 100)
+    monkeypatch.setattr(shared_plans, "_COMPILING", 30_000)
+    compiled = compare(lambda: smoothed, vector)
+    assert compiled.executables[0].tape.input_types[0].shape == (24,)
+    assert bb.profile(compiled, np.ones(20)).rows
+    assert compiled.executables[0].tape.input_types[0].shape == (20,)
 
 
 def test_threads_with_different_lengths():

@@ -167,3 +167,16 @@ def test_compiled_code_draws_the_same_stream():
 def test_drawing_under_vmap_is_refused():
     with pytest.raises(RuntimeError, match="vmap"):
         bb.vmap(lambda x: x + bb.random.random())(np.zeros(3))
+
+
+def test_bounds_that_a_native_loop_computes_give_the_eager_draws():
+    def draw():
+        drawn = np.zeros((20, 2), int)
+        for i in range(20):
+            drawn[i, 0], drawn[i, 1] = bb.random.integers(-i, i * 2**29 + 1), bb.random.binomial(1, i / 20)
+        return drawn
+
+    bb.seed(0)
+    eager = draw()
+    bb.seed(0)
+    np.testing.assert_array_equal(bb.compile(draw)(), eager)

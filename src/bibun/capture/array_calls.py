@@ -83,7 +83,7 @@ def call_numpy(machine: Follower, function: Any, args: Sequence[Any], kwargs: di
     if (sizes := sizes_in((given, named))) and function in FUNCTIONS and not wrappers_in([*given, *named.values()]):
         given = [machine.promoted(x, [sizes[0].traced()]) if type(x) is np.ndarray else x for x in given]
         return machine.natively(call_function, [function, sizes[0].traced(), given, named])
-    if sizes and dialect.gives_number(function):
+    if sizes and (dialect.gives_number(function) or function in (np.float32, np.float64, np.int64)):
         given = [x.traced() if type(x) is Size else x for x in given]
     if not (arrays := wrappers_in([*given, *named.values()])):
         return machine.natively(row if function is np.fromiter else function, given, named)

@@ -199,7 +199,9 @@ class History:
         self._varying: set[Any] = set()
         self._lengths: dict[Any, list[int]] = {}
         self.tries = _SHARED_TRACES
-        """How many more traces may be made with sizes. One that fails counts several times."""
+        """Traces are made with sizes while this is positive. Each that fails takes from it."""
+        self._milestone = 0
+        """A length that varies earns one more try when it is twice this."""
         self.failure = ""
         """Why the last such trace failed."""
 
@@ -208,6 +210,8 @@ class History:
         found = [self._lengths.setdefault((place, len(shape), axis), []) for axis in range(len(shape))]
         for seen, length in zip(found, shape, strict=True):
             seen += [length] * (len(seen) < _EXACT_LENGTHS and length not in seen)
+            if length not in seen and length > 2 * self._milestone:  # What failed may have been too short.
+                self._milestone, self.tries = length, max(self.tries, 1)
         return found
 
     def note_failure(self, reason: str) -> None:

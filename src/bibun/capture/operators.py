@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -51,6 +52,7 @@ BINARY: dict[Any, tuple[str | None, str, str]] = {
     divmod: (None, "__divmod__", "__rdivmod__"),
 }
 """For each operator, its methods: in place, plain and reflected."""
+_MOST_FACTORS = 8
 _OF_SIZES = {f"__{name}__" for name in ("add", "sub", "mul", "floordiv", "mod", *_MIRRORED)}
 
 
@@ -159,7 +161,14 @@ class Operators(Attributes):
         )
         if are_integers and BINARY[function][1] in _OF_SIZES:
             return function(*(x if type(x) is Size else self.fix(x) for x in operands))
-        return self.binary(function, *(x.traced() if type(x) is Size else x for x in operands))
+        numbers = [x.traced() if type(x) is Size else x for x in operands]
+        base, exponent = operands
+        if BINARY[function][1] == "__pow__" and type(base) is Size:
+            if are_integers and type(exponent) is not Size and (count := self.fix(exponent)) in range(_MOST_FACTORS):
+                return math.prod([base] * count)
+            if self.type_of(exponent) is float and base > 0:  # So it cannot be complex, and needs no cut.
+                return self._on_arrays(function, *numbers)
+        return self.binary(function, *numbers)
 
     def _by_row(self, function: Any, left: Any, right: Any) -> Any:
         """An operator of another library's object, such as a sparse matrix, if the dialect has a row for it."""
@@ -239,7 +248,9 @@ class Operators(Attributes):
             return left is right
         if isinstance(left, np.ndarray | Wrapper) and isinstance(right, np.ndarray | Wrapper):
             left, right = self.heap.current(left), self.heap.current(right)
-        if Size in (type(left), type(right)) and self.type_of(left) is not self.type_of(right):
+        if Size in (type(left), type(right)) and not (
+            self.type_of(left) is self.type_of(right) and self.truth(self.binary(operator.eq, left, right))
+        ):
             return False
         if left is right or self._class_of(left) is not self._class_of(right):
             return left is right

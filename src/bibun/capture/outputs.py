@@ -67,6 +67,8 @@ class Outputs:
         self.gradients: list[Gradient] = []
         self.built: dict[int, tuple[Any, str]] = {}
         """Each private object that escapes, and its name."""
+        self._reshaped: set[int] = set()
+        """The owners of memory of which a reshape escapes."""
         self.escaped_earlier: list[Variable] = []
         """The computed Variables among the outputs that have already escaped, at a cut."""
 
@@ -185,6 +187,18 @@ class Outputs:
     def _node(self, value: Any) -> int:
         return self.trace.index_of(value, value.dtype if type_of(value).weak else None)
 
+    def _is_lone_reshape(self, value: Any) -> bool:
+        """Then no one can tell a view from a copy, which with sizes cannot be decided. A relative's `family` fails."""
+        chain = [value]
+        while chain[-1]._origin is not None:
+            chain.append(chain[-1]._origin.parent)
+        if value.is_scalar or any(id(each) in self.built or self.heap.is_shared(each) for each in chain[1:]):
+            return False
+        if id(chain[-1]) in self._reshaped or not any(each._origin.may_copy() for each in chain[:-1]):
+            return False
+        self._reshaped.add(id(chain[-1]))
+        return bool(sizes_in(chain[-1].shape))
+
     def _build_array(self, name: str, value: Any) -> None:
         if value.level > 0:
             refuse(
@@ -194,6 +208,9 @@ class Outputs:
             )
         if isinstance(value, Variable):
             self._build_variable(name, value)
+            return
+        if self.heap.shapes and self._is_lone_reshape(value):
+            self.arrays[name] = self._node(value)
             return
         family(value)  # Reshapes that NumPy would have copied stop being views.
         if id(value) in UNIONS:

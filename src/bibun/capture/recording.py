@@ -152,7 +152,8 @@ class Recording(Inputs, Observer):
     def _may_be_exact(self, error: BaseException) -> bool:
         """Whether it may have failed only because its shapes hold sizes, and has done nothing."""
         lengths = self.shapes.lengths
-        is_possible = lengths.failure is not None or (bool(self.shapes) and lengths.is_open)
+        is_restart = isinstance(error, Abort) and isinstance(error.error, _Restart)
+        is_possible = lengths.failure is not None or (bool(self.shapes) and lengths.is_open and not is_restart)
         return is_possible and isinstance(error, Exception | NeedsSize | Abort)
 
     def _may_unroll(self, error: BaseException) -> bool:
@@ -451,6 +452,8 @@ class Recording(Inputs, Observer):
         linker = Linker(self, outputs, self._first, last)
         hints = self.hints._replace(varying=frozenset(self.varying), carried=carried)
         joins = linker.joins_needed()
+        if self.shapes and (joins or self.joins):
+            self.shapes.lengths.fail("it writes into arrays that overlap")
         if not {frozenset(join.regions) for join in joins} <= {frozenset(join.regions) for join in self.joins}:
             again = hints._replace(may_slice=False, joins=()) if self._has_sliced else hints._replace(joins=joins)
             raise Abort(_Restart(again))

@@ -13,6 +13,7 @@ from bibun.capture.plans import Plan
 from bibun.capture.values import is_plain_array
 from bibun.control.padding import LENGTH, OutOfBounds, all_nodes, padded, specialized
 from bibun.ops.contraction import contract
+from bibun.ops.counting import size_value
 from bibun.ops.primitive import ArrayType, Shape
 from bibun.ops.sizes import Lengths, Size, sizes_in, substituted
 from bibun.tape.tape import Tape, subtapes
@@ -63,7 +64,8 @@ class SharedPlan(Plan):
         self._types = {at: kind._replace(weak=False) for at, kind in enumerate(types) if sizes_in(kind)}
         self._written = [at for at, layout in enumerate(layouts) if layout.written]
         nodes = list(all_nodes(tape))
-        self._sizes = list({size.terms: size for node in nodes for size in sizes_in((node.type, node.params))}.values())
+        shaped = [(node.type, node.params) for node in nodes if node.primitive is not size_value]
+        self._sizes = list({size.terms: size for size in sizes_in(shaped)}.values())
         self._compiling = _COMPILING * len(nodes)
         self._calls: dict[Shape, _Calls] = {}
         self._padded: dict[Shape, Plan] = {}

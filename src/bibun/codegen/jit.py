@@ -32,7 +32,7 @@ class Translation:
 
     def __init__(self, module: Module) -> None:
         self.level, self._text, self._is_optimised = module.level, module.text(), module.is_optimised
-        self._key = f"{_generator()} {module.machine} {module.level}\n{self._text}"
+        self._key = f"{_generator()} {module.machine} {module.level} {module.is_optimised}\n{self._text}"
         self._stored = cache.read(self._key)
         self._made: bytes | None = None
         self._thread: threading.Thread | None = None

@@ -16,7 +16,8 @@ class SizeValue(Recorded):
     def evaluate(self, size: int) -> Value:
         return np.int64(size)
 
-    def abstract_eval(self, size: int) -> ArrayType:
+    def abstract_eval(self, size: Size) -> ArrayType:
+        size.require_64_bits()
         return ArrayType((), INDEX)
 
 

@@ -125,7 +125,8 @@ class Generator:
         return self._by_quantile("poisson", size, dtype, lam)
 
     def binomial(self, n: Any, p: Any, size: Any = None, dtype: Any = np.int64) -> Any:
-        if isinstance(n, int) and n == 1 and isinstance(p, float) and 0 <= p <= 1:  # A mask needs no SciPy.
+        if isinstance(n, int) and n == 1 and (isinstance(p, float) or _is_python(p, float)):  # It needs no SciPy.
+            require((p >= 0) & (p <= 1), "binomial needs a probability p from 0 to 1.")
             return (self.random(size) < p).astype(dtype)
         return self._by_quantile("binom", size, dtype, n, p)
 
@@ -144,12 +145,16 @@ class Generator:
         # Unsigned arithmetic wraps, which gives the right span and sum for bounds of either sign.
         start, end = _unsigned(low), _unsigned(last)
         span = end - start + 1
-        narrow = type(low) is type(last) is int and last - low < 2**32
-        words = [self._bits(shape or (1,)).astype(np.uint64) for _ in range(2 if narrow else 3)]
-        if narrow:
-            offset = (words[0] * span + ((words[1] * span) >> 32)) >> 32
-        else:
-            offset = np.where(span == 0, (words[0] << 32) | words[1], _scale(words, span))
+        narrow = _is_python(low, int) and _is_python(last, int) and last - low < 2**32
+        words = [self._bits(shape or (1,)).astype(np.uint64) for _ in range(2 if narrow is True else 3)]
+        offset = None if narrow is False else (words[0] * span + ((words[1] * span) >> 32)) >> 32
+        if narrow is not True:
+            wide = np.where(span == 0, (words[0] << 32) | words[1], _scale(words, span))
+            if narrow is not False:  # The bounds are traced, and the third draw is taken back if eager code makes none.
+                narrow = end - start < 2**32
+                self.counter -= narrow.astype(np.uint64)
+                wide = np.where(narrow, offset, wide)
+            offset = wide
         return (start + offset).astype(dtype).reshape(shape)[()]
 
     def permutation(self, x: Any, axis: int = 0) -> Any:
@@ -248,7 +253,10 @@ def _top(bits: Value, count: int, dtype: np.dtype) -> Value:
 
 def _unsigned(x: Value) -> Value:
     # With an axis, as NumPy warns when scalars wrap but not when arrays do.
-    return np.array([x % 2**64], np.uint64) if type(x) is int else np.atleast_1d(as_dtype(x, np.dtype(np.uint64)))
+    if type(x) is int:
+        return np.array([x % 2**64], np.uint64)
+    x = as_dtype(x, np.dtype(np.int64)) if _is_python(x, int) else x  # A negative Python integer would not convert.
+    return np.atleast_1d(as_dtype(x, np.dtype(np.uint64)))
 
 
 def _scale(words: list[Value], span: Value) -> Value:
@@ -269,6 +277,11 @@ def _shape(size: Any, *parameters: Value) -> Shape:
     if any(shapes) and broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"parameters of shapes {shapes} do not fit size {shape}; leave size out, or enlarge it.")
     return shape
+
+
+def _is_python(x: Any, kind: type) -> bool:
+    """Whether it is that kind of Python number, or stands for one. The draws must not depend on which."""
+    return type(x) is kind or (isinstance(x, Wrapper) and x.weak and x.dtype == kind)
 
 
 def _float_dtype(dtype: Any) -> np.dtype:

@@ -154,6 +154,14 @@ class Size:
     def traced(self) -> Any:
         return self.lengths.traced(self) if self.lengths.is_open else self._fail()
 
+    def require_64_bits(self) -> None:
+        """Native code will work it out, and its quotients. Python's integers would not wrap round."""
+        lengths = self.lengths
+        parts = [self.terms, *(terms for each in lengths.quotients if each for terms in each)]
+        for terms in parts if lengths.is_open else ():
+            if not -(2**63) < self.made(terms) < 2**63:
+                lengths.fail("a number made from a length needs more than 64 bits")
+
     def terms_of(self, other: Any) -> Terms | None:
         if type(other) is Size:
             return other.terms if other.lengths is self.lengths else None

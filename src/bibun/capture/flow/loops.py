@@ -154,7 +154,7 @@ class _Loop:
         count = Shifted(machine, cursor.sequence, cursor.offset).length()
         if isinstance(count, Traced) and len(known := set(interval_of(count))) == 1:
             count = known.pop()
-        is_short = isinstance(count, int) and count <= (
+        is_short = type(count) is int and count <= (
             _SHORT if frame.flow.loops[latch].is_innermost else _SHORT_AROUND_LOOPS
         )
         return None if is_short else cls(machine, frame, latch, -depth, count, is_first)

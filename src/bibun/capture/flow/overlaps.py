@@ -89,6 +89,8 @@ class Overlaps:
 
     def joins_any(self, heap: Heap, arrays: Iterable[Any]) -> bool:
         """Whether one of these may be the same as another, or as an array from outside."""
+        if not self.are_any(heap):
+            return False
         groups = [group for each in arrays if (group := self.group(heap, each))]
         owners = {id(group[0]) for group in groups}
         return any(id(other) in owners or heap.is_shared(other) for group in groups for other in group[1:])

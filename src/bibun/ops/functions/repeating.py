@@ -13,6 +13,7 @@ from bibun.ops.operands import array_operand, contents
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, spread_to
+from bibun.ops.sizes import Size
 from bibun.ops.views import as_array, copy
 from bibun.ops.windows import Region, concatenate, place, slice_along
 
@@ -49,7 +50,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     which, along = np.broadcast_arrays(np.arange(len(shifts)), axes)
     for step, each in zip((shifts[index] for index in which), along.tolist(), strict=True):
         length = a.shape[each]
-        if isinstance(step, Wrapper):
+        if isinstance(step, Wrapper) or type(step) is Size:
             a = take(a, count_to(length) - step, each, mode="wrap")
         else:
             cut = -int(step) % max(length, 1)
