@@ -10,10 +10,11 @@ import scipy.linalg
 from bibun.control.direct import repeat
 from bibun.ops import factorings
 from bibun.ops.complex_parts import adjoint
-from bibun.ops.elementwise import stop_gradient, where
-from bibun.ops.primitive import ArrayType, Value, is_complex
+from bibun.ops.elementwise import where
+from bibun.ops.primitive import ArrayType, Value, is_complex, zeros
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import common_dtype
+from bibun.ops.windows import filled
 from bibun.scipy.kernels import compiles
 from bibun.scipy.linalg.arguments import checked, square
 from bibun.scipy.rows import refuse_options, stands_for
@@ -47,12 +48,37 @@ class Exponential(MatrixFunction):
         return (True, False)
 
     def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
-        """It is the corner of the exponential of [[A, dA], [0, A]]. A large dA would cost squarings and digits."""
-        (da,), (a,), n = tangents, operands, operands[0].shape[-1]
-        size = _norm(stop_gradient(da))
-        size = where(size > 0, size, 1)
-        rows = np.concatenate([a, da / size], -1), np.concatenate([np.zeros(a.shape, a.dtype), a], -1)
-        return self(np.concatenate(rows, -2))[..., :n, n:] * size
+        return frechet(operands[0], tangents[0])
+
+
+def _doubled(a: Value, corner: Value) -> Value:
+    """[[a, corner], [0, a]]."""
+    return np.concatenate([np.concatenate([a, corner], -1), np.concatenate([zeros(a), a], -1)], -2)
+
+
+class Frechet(factorings.Lapack):
+    """The exponential's derivative at `a` in the direction `e`: the corner of the exponential of `_doubled(a, e)`."""
+
+    name = "expm_frechet"
+    effectful = False
+
+    def evaluate(self, a: Value, e: Value) -> Value:
+        size, n = _norm(e), a.shape[-1]
+        size = np.where(size > 0, size, 1)  # A large direction would cost squarings, and so digits.
+        return scipy.linalg.expm(_doubled(a, e / size))[..., :n, n:] * size
+
+    def abstract_eval(self, a: ArrayType, e: ArrayType) -> ArrayType:
+        return ArrayType(a.shape, common_dtype(a, e))
+
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value) -> Value:
+        if tangents[0] is None:
+            return self(operands[0], tangents[1])
+        n = result.shape[-1]
+        return self(_doubled(*operands), _doubled(*filled(tangents, operands)))[..., :n, n:]
+
+    def vjp(self, gradient: Value, wanted: Sequence[bool], operands: Sequence[Value], result: Any) -> list[Value]:
+        whole, n = self(_doubled(*operands).mT, _doubled(zeros(gradient), gradient)), gradient.shape[-1]
+        return [whole[..., :n, :n] + whole[..., n:, n:], whole[..., :n, n:]]
 
 
 class SquareRoot(MatrixFunction):
@@ -100,34 +126,44 @@ class Sylvester(factorings.Lapack):
         return [-to_q @ x.mT if wanted[0] else None, -x.mT @ to_q if wanted[1] else None, to_q]
 
 
-exponential, square_root, sylvester = Exponential(), SquareRoot(), Sylvester()
+exponential, frechet, square_root, sylvester = Exponential(), Frechet(), SquareRoot(), Sylvester()
 
 
 def _norm(a: Value) -> Value:
     return np.max(np.sum(np.abs(a), -2, keepdims=True), -1, keepdims=True, initial=0)
 
 
+def _times(a: list[Value], b: list[Value]) -> list[Value]:
+    """The product of two matrices, each in a list with its derivative if that is wanted."""
+    return [a[0] @ b[0], *(da @ b[0] + a[0] @ db for da, db in zip(a[1:], b[1:], strict=True))]
+
+
 @compiles(exponential)
-def _by_squaring(a: Value) -> list[Value]:
+@compiles(frechet)
+def _by_squaring(*operands: Value) -> list[Value]:
     """Taylor's series to the twentieth power for a matrix that has been halved enough, and then as many squarings.
 
     Roots of the norms of powers bound the series' rest, and ask for fewer halvings than the matrix's own norm would
     (Al-Mohy and Higham, 2009). The series needs no solve, so a stack of small matrices is vectorised.
     """
-    x = as_dtype(a, np.dtype(float))
-    x2 = x @ x
-    x3, x4 = x2 @ x, x2 @ x2
-    radius = np.maximum(np.log(_norm(x3)) / 3, np.log(_norm(x4)) / 4)
+
+    def squared(done: Value, total: list[Value]) -> list[Value]:
+        return [where(done < halvings, new, old) for new, old in zip(_times(total, total), total, strict=True)]
+
+    x = [as_dtype(each, np.dtype(float)) for each in operands]
+    powers = [[np.eye(x[0].shape[-1]), 0.0][: len(x)], x, x2 := _times(x, x), _times(x2, x), _times(x2, x2)]
+    radius = np.maximum(np.log(_norm(powers[3][0])) / 3, np.log(_norm(powers[4][0])) / 4)
     halvings = np.ceil((radius - math.log(1.4)) / math.log(2))
-    halvings = where(halvings > 0, np.minimum(halvings, 300), 0)
-    scale = np.exp2(-halvings)
-    powers = [np.eye(x.shape[-1]), x * scale, x2 * scale**2, x3 * (scale**2 * scale), x4 * np.square(scale**2)]
-    total = powers[4] / math.factorial(20)
+    halvings = where(halvings > 0, np.minimum(halvings, 250), 0)
+    powers[1:] = [[each * np.exp2(-k * halvings) for each in powers[k]] for k in range(1, 5)]
+    total = [each / math.factorial(20) for each in powers[4]]
     for first in range(16, -1, -4):
-        total = sum((powers[k] * (1 / math.factorial(first + k)) for k in range(4)), total)
-        total = total @ powers[4] if first else total
-    total = repeat(np.max(halvings), lambda done, total: where(done < halvings, total @ total, total), total)
-    return [as_dtype(total, a.dtype)]
+        total = [
+            sum((powers[k][at] * (1 / math.factorial(first + k)) for k in range(4)), each)
+            for at, each in enumerate(total)
+        ]
+        total = _times(total, powers[4]) if first else total
+    return [as_dtype(repeat(np.max(halvings), squared, total)[-1], operands[0].dtype)]
 
 
 @stands_for(scipy.linalg.expm)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from bibun.ops.elementwise import where
+from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.primitive import Value
-from bibun.ops.special import gammaln, xlog1py, xlogy
-from bibun.scipy.special.gamma import betainc, betaincc, gammainc, gammaincc, log_gamma_ratio
+from bibun.ops.special import xlog1py, xlogy
+from bibun.scipy.special.gamma import betainc, betaincc, gammainc, gammaincc, log_factorial, log_gamma_ratio
 from bibun.scipy.stats.families import declare
 
 
@@ -18,7 +18,7 @@ def _is_count(n: Value) -> Value:
 
 
 def _log_choose(n: Value, k: Value) -> Value:
-    return gammaln(n + 1) - (gammaln(k + 1) + gammaln(n - k + 1))
+    return log_factorial(n) - (log_factorial(k) + log_factorial(n - k))
 
 
 def _power(base: Value, k: Value) -> Value:
@@ -27,15 +27,16 @@ def _power(base: Value, k: Value) -> Value:
 
 def _poisson_mass(k: Value, mu: Value) -> Value:
     # At a rate of zero the logarithm has no derivative, but the mass has.
-    at_zero = _power(where(mu == 0, mu, 0), k) * np.exp(-mu - gammaln(k + 1))
+    at_zero = _power(where(mu == 0, mu, 0), k) * np.exp(-mu - log_factorial(k))
     return where(mu == 0, at_zero, np.exp(_log_poisson(k, mu)))
 
 
 def _log_poisson(k: Value, mu: Value) -> Value:
-    return xlogy(k, mu) - gammaln(k + 1) - mu
+    return xlogy(k, mu) - log_factorial(k) - mu
 
 
 def _log_binomial(k: Value, n: Value, p: Value) -> Value:
+    n = stop_gradient(n)
     return _log_choose(n, k) + xlogy(k, p) + xlog1py(n - k, -p)
 
 
@@ -87,7 +88,7 @@ declare(
     "n p",
     (0.0, np.inf),
     is_valid=lambda n, p: (n > 0) & (p > 0) & (p <= 1),
-    logpmf=lambda k, n, p: log_gamma_ratio(n, k) - gammaln(k + 1) + n * np.log(p) + xlog1py(k, -p),
+    logpmf=lambda k, n, p: log_gamma_ratio(n, k) - log_factorial(k) + n * np.log(p) + xlog1py(k, -p),
     cdf=lambda k, n, p: betainc(n, k + 1, p),
     sf=lambda k, n, p: betaincc(n, k + 1, p),
     mean=lambda n, p: n * (1 - p) / p,

@@ -8,6 +8,7 @@ import numpy as np
 
 from bibun.capture.origins import native
 from bibun.ops.elementwise import where
+from bibun.ops.operands import without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.scipy.rows import real_operand
@@ -100,7 +101,7 @@ def evaluate(name: str, method: str, points: Sequence[Any], parameters: Sequence
         result = result * scale + loc
     else:
         x = values[0] if _is(loc, 0) else values[0] - loc
-        x = x if _is(scale, 1) else x / scale
+        x = without_derivatives(x) if family.is_discrete else x if _is(scale, 1) else x / scale
         result = (
             _density(family, method, x, shapes, scale) if method in _DENSITIES else _tail(family, method, x, shapes)
         )
