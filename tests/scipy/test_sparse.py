@@ -61,6 +61,16 @@ def test_a_pattern_may_change_between_calls():
         compiled(arguments[0], arguments[1] + 4, arguments[2])
 
 
+@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.csc_array])
+@pytest.mark.parametrize("transform", [bb.grad, lambda f: bb.compile(bb.grad(f))], ids=["eager", "compiled"])
+def test_a_malformed_matrix_raises(kind, transform):
+    slope = transform(lambda x, *pattern: (kind((np.ones(3), *pattern), (2, 2)) @ x).sum())
+    assert slope(np.ones(2), np.array([0, 1, 1]), np.array([0, 1, 3])).tolist() == [1, 2]
+    for indices, pointers in ([0, 1, 2], [0, 1, 3]), ([0, -1, 1], [0, 1, 3]), ([0, 1, 1], [0, 9, 3]):
+        with pytest.raises(ValueError, match="out of bounds"):
+            slope(np.ones(2), np.array(indices), np.array(pointers))
+
+
 def test_a_captured_matrix_is_read_anew():
     matrix = laplacian(3)
     product = bb.compile(lambda x: matrix @ x)

@@ -86,9 +86,7 @@ LIBRARY_CALLS[lu] = lapack.call_lapack
 
 
 @kernel_of(permutation, lambda pivots: (pivots.size // pivots.shape[-1], pivots.shape[-1]))
-def _exchange(
-    code: Function, dtype: np.dtype, count: Register, n: Register, pivots: Register, result: Register
-) -> None:
+def _exchange(code: Function, dtypes: Any, count: Register, n: Register, pivots: Register, result: Register) -> None:
     with code.loop(0, count) as matrix:
         exchanges, order = pivots.offset(matrix * n, WORD), result.offset(matrix * n, WORD)
         with code.loop(0, n) as row:

@@ -61,7 +61,8 @@ recursion = Recursion()
 
 
 @kernel_of(recursion, lambda a, x: (*x.shape, a.shape[1]))
-def _recur(code: Function, dtype: np.dtype, *arguments: Register) -> None:
+def _recur(code: Function, dtypes: Sequence[np.dtype], *arguments: Register) -> None:
+    dtype = dtypes[-1]
     filters, signals, length, order, coefficients, inputs, outputs = arguments
     with code.loop(0, filters * signals) as signal:
         a = coefficients.offset(signal / signals * order, dtype)

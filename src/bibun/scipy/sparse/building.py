@@ -15,6 +15,7 @@ from bibun.ops.registry import unsupported
 from bibun.ops.shaping import spread_to
 from bibun.scipy.rows import stands_for
 from bibun.scipy.sparse import entries
+from bibun.scipy.sparse.compressed import compressed
 from bibun.scipy.sparse.entries import Entries
 from bibun.scipy.sparse.foreign import FORMATS, is_beyond_scipy
 from bibun.scipy.sparse.matrices import SparseArray, adopted, can_be_plain, is_sparse
@@ -58,10 +59,10 @@ def _construct(
         source = adopted(arg1)
         if shape is not None and tuple(shape) != source.shape:
             raise ValueError(f"inconsistent shapes: {source.shape} != {shape}")
-        matrix = SparseArray(source.entries, source.format, is_matrix, is_stored=source.is_stored)
+        matrix = SparseArray(source.held, source.format, is_matrix, is_stored=source.is_stored)
     elif len(arg1) == 3:
-        found = entries.from_compressed(*arg1, shape, format == "csr")
-        matrix = SparseArray(found, format, is_matrix, is_stored=True)
+        held = compressed(arg1[0], arg1[1], arg1[2], shape, format == "csr")
+        matrix = SparseArray(held, format, is_matrix, is_stored=True)
     elif np.isscalar(arg1[0]):
         matrix = SparseArray(entries.from_triplets(np.zeros(0), [], [], arg1), format, is_matrix)
     elif format == "dia":

@@ -81,7 +81,7 @@ def _pairs(inner: np.ndarray, others: np.ndarray) -> Sequence[np.ndarray]:
     return left, np.arange(len(left)) + (starts - (np.cumsum(counts) - counts))[left]
 
 
-def _taken(x: Value, index: Value) -> Value:
+def taken(x: Value, index: Value) -> Value:
     return gather(x, _at(index, len(x)))
 
 
@@ -103,19 +103,6 @@ def from_triplets(values: Any, rows: Any, columns: Any, shape: Any) -> Entries:
     in_range(rows, height)
     in_range(columns, width)
     return Entries(values, rows, columns, (height, width))
-
-
-@native
-def from_compressed(values: Any, minor: Any, pointers: Any, shape: Any, by_rows: bool) -> Entries:
-    pointers, values = indices(pointers), array_operand(values)
-    if shape is None:
-        shape = (len(pointers) - 1, int(np.max(minor)) + 1)[:: 1 if by_rows else -1]
-    if len(pointers) != shape[not by_rows] + 1:
-        raise ValueError(f"index pointer size {len(pointers)} should be {shape[not by_rows] + 1}")
-    is_whole = (pointers[0] == 0) & (pointers[-1] == len(values)) & np.all(pointers[1:] >= pointers[:-1])
-    require(is_whole, "a sparse matrix's index pointer must rise from 0 to the number of its values.")
-    major = np.cumsum(summed(np.ones(len(pointers) - 1, INDEX), pointers[1:], len(values) + 1))[:-1]
-    return from_triplets(values, major, minor, shape) if by_rows else from_triplets(values, minor, major, shape)
 
 
 @native
@@ -154,9 +141,9 @@ def _only(a: Entries, is_kept: Value) -> Entries:
 
 
 @native
-def with_values(a: Entries, values: Any) -> Entries:
-    if (values := array_operand(values)).shape != a.rows.shape:
-        raise ValueError(f"a sparse matrix with {len(a.rows)} entries cannot take values of shape {values.shape}.")
+def with_values(a: Any, values: Any) -> Any:
+    if (values := array_operand(values)).shape != a.values.shape:
+        raise ValueError(f"a sparse matrix with {len(a.values)} entries cannot take values of shape {values.shape}.")
     return a._replace(values=values)
 
 
@@ -213,7 +200,7 @@ def added(a: Entries, b: Entries) -> Entries:
 
 
 @native
-def combined(function: Any, a: Entries, other: Any) -> Entries:
+def combined(function: Any, a: Any, other: Any) -> Entries:
     """The product or quotient with a number, or with a dense array that broadcasts to the matrix's shape."""
     if np.ndim(other := operand(other)) == 0:
         return a._replace(values=function(a.values, other))
@@ -222,7 +209,7 @@ def combined(function: Any, a: Entries, other: Any) -> Entries:
         raise unsupported(f"broadcasting a sparse matrix of shape {a.shape} to meet an array of shape {other.shape}")
     height, width = other.shape
     places = (a.rows * width if height > 1 else 0 * a.rows) + (a.columns if width > 1 else 0)
-    return a._replace(values=function(a.values, _taken(other.reshape(-1), places)))
+    return a._replace(values=function(a.values, taken(other.reshape(-1), places)))
 
 
 @native
@@ -232,8 +219,8 @@ def multiplied(a: Entries, b: Entries) -> Entries:
         raise unsupported(f"multiplying sparse matrices of shapes {a.shape} and {b.shape} element by element")
     a, b = canonical(a, True), canonical(b, True)
     left, right = _from_pattern(_common, _places(a), _places(b))
-    values = _taken(a.values, left) * _taken(b.values, right)
-    return Entries(values, _taken(a.rows, left), _taken(a.columns, left), a.shape)
+    values = taken(a.values, left) * taken(b.values, right)
+    return Entries(values, taken(a.rows, left), taken(a.columns, left), a.shape)
 
 
 @native
@@ -242,7 +229,7 @@ def times_dense(a: Entries, x: Any) -> Value:
     if x.ndim not in (1, 2) or len(x) != a.shape[1]:
         raise ValueError(f"matmul: dimension mismatch between a sparse matrix of shape {a.shape} and {x.shape}.")
     values = a.values if x.ndim == 1 else a.values[:, None]
-    return values * x if a.is_diagonal else summed(values * _taken(x, a.columns), a.rows, a.shape[0])
+    return values * x if a.is_diagonal else summed(values * taken(x, a.columns), a.rows, a.shape[0])
 
 
 @native
@@ -253,8 +240,8 @@ def times_sparse(a: Entries, b: Entries) -> Entries:
         return combined(np.multiply, *((b, a.values[:, None]) if a.is_diagonal else (a, b.values)))
     a, b = canonical(a, True), canonical(b, True)
     left, right = _from_pattern(_pairs, a.columns, b.rows)
-    values, shape = _taken(a.values, left) * _taken(b.values, right), (a.shape[0], b.shape[1])
-    return canonical(Entries(values, _taken(a.rows, left), _taken(b.columns, right), shape), True)
+    values, shape = taken(a.values, left) * taken(b.values, right), (a.shape[0], b.shape[1])
+    return canonical(Entries(values, taken(a.rows, left), taken(b.columns, right), shape), True)
 
 
 @native
@@ -287,7 +274,7 @@ def _chosen_rows(a: Entries, key: Any) -> Entries:
     if not isinstance(is_unique, Wrapper) and not is_unique:
         return times_sparse(Entries(np.ones(count, a.values.dtype), np.arange(count), chosen, (count, a.shape[0])), a)
     require(is_unique, "in compiled code an index of a sparse matrix cannot repeat a row or a column.")
-    return _only(Entries(a.values, rows := _taken(ranks, a.rows), a.columns, (count, a.shape[1])), rows >= 0)
+    return _only(Entries(a.values, rows := taken(ranks, a.rows), a.columns, (count, a.shape[1])), rows >= 0)
 
 
 @native
@@ -300,14 +287,14 @@ def submatrix(a: Entries, rows: Any, columns: Any) -> Entries:
 def with_block(a: Entries, rows: Any, columns: Any, block: Any) -> Entries:
     """With a number or a dense array at the crossings of these rows and columns."""
     (rows, row_ranks), (columns, column_ranks) = _selection(rows, a.shape[0]), _selection(columns, a.shape[1])
-    is_inside = (_taken(row_ranks, a.rows) >= 0) & (_taken(column_ranks, a.columns) >= 0)
+    is_inside = (taken(row_ranks, a.rows) >= 0) & (taken(column_ranks, a.columns) >= 0)
     cleared = Entries(where(is_inside, a.values.dtype.type(0), a.values), *a[1:4])
     if not isinstance(block := array_operand(block), Wrapper) and not block.any():
         return cleared
     shape = (len(rows), len(columns))
     values = spread_to(block.reshape(shape) if block.size == math.prod(shape) else block, shape)
-    stays = (_taken(row_ranks, rows) == np.arange(shape[0]))[:, None] & (
-        _taken(column_ranks, columns) == np.arange(shape[1])
+    stays = (taken(row_ranks, rows) == np.arange(shape[0]))[:, None] & (
+        taken(column_ranks, columns) == np.arange(shape[1])
     )
     values = as_dtype(where(stays, values, 0), a.values.dtype).ravel()
     return joined([cleared, Entries(values, np.repeat(rows, shape[1]), np.tile(columns, shape[0]), a.shape)], a.shape)
@@ -325,5 +312,5 @@ def with_points(a: Entries, rows: Any, columns: Any, values: Any) -> Entries:
     require(
         places[1:] != places[:-1], "an assignment to a sparse matrix that holds bibun's arrays cannot repeat a place."
     )
-    is_inside = _taken(places, np.searchsorted(places[:-1], _places(a))) == _places(a)
+    is_inside = taken(places, np.searchsorted(places[:-1], _places(a))) == _places(a)
     return joined([a._replace(values=where(is_inside, a.values.dtype.type(0), a.values)), new], a.shape)

@@ -51,11 +51,11 @@ class Factors:
 
     def __init__(self, matrix: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
         self._matrix, self.shape, self._scipys = adopted(matrix).copy(), matrix.shape, None
-        if not is_ours(self._matrix.entries):
+        if not is_ours(self._matrix.held):
             self._scipys = scipy.sparse.linalg.splu(self._matrix.to_scipy().tocsc(), *args, **options)
 
     def solve(self, rhs: Any, trans: str = "N") -> Value:
-        if not is_ours(self._matrix.entries, rhs) and self._scipys is not None:
+        if not is_ours(self._matrix.held, rhs) and self._scipys is not None:
             return self._scipys.solve(rhs, trans)
         if trans not in ("N", "T", "H"):
             raise ValueError("trans must be N, T, or H")

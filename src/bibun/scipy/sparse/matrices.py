@@ -13,7 +13,8 @@ from bibun.ops.operands import array_operand, resolved
 from bibun.ops.primitive import Value
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import unsupported
-from bibun.scipy.sparse import entries
+from bibun.scipy.sparse import compressed, entries
+from bibun.scipy.sparse.compressed import Compressed
 from bibun.scipy.sparse.entries import Entries
 from bibun.tape.tracing import cutting_observer
 
@@ -35,7 +36,7 @@ def adopted(x: Any) -> "SparseArray":
         raise unsupported(f"sparse arrays of {len(x.shape)} axes")
     is_matrix = isinstance(x, scipy.sparse.spmatrix)
     if x.format in _TRANSPOSED:
-        found = entries.from_compressed(x.data, x.indices, x.indptr, x.shape, x.format == "csr")
+        found: Compressed | Entries = compressed.compressed(x.data, x.indices, x.indptr, x.shape, x.format == "csr")
     elif x.format == "dia":
         found = entries.from_diagonals(x.data, x.offsets, x.shape)
     else:
@@ -58,7 +59,8 @@ def _comparison(name: str) -> Any:
 
 
 class SparseArray(StandIn):
-    """A sparse array or matrix whose values may be bibun's arrays. Whatever its format, it is a list of entries.
+    """A sparse array or matrix whose values may be bibun's arrays. It is a list of entries, unless it was given
+    as CSR or CSC.
 
     It has SciPy's arithmetic, slicing and conversions. `to_scipy` gives SciPy's own, where no derivative would be lost.
     """
@@ -67,8 +69,8 @@ class SparseArray(StandIn):
     """So that dense arrays leave their operators to this class."""
     ndim = 2
 
-    def __init__(self, entries: Entries, format: str, is_matrix: bool, *, is_stored: bool = False) -> None:
-        self.entries, self.format, self.is_matrix = entries, format, is_matrix
+    def __init__(self, held: Compressed | Entries, format: str, is_matrix: bool, *, is_stored: bool = False) -> None:
+        self.held, self.format, self.is_matrix = held, format, is_matrix
         self.is_stored = is_stored
         """The entries are those that SciPy would hold, in its order."""
 
@@ -89,7 +91,7 @@ class SparseArray(StandIn):
 
     def _with(self, values: Value) -> "SparseArray":
         return SparseArray(
-            entries.with_values(self.entries, values), self.format, self.is_matrix, is_stored=self.is_stored
+            entries.with_values(self.held, values), self.format, self.is_matrix, is_stored=self.is_stored
         )
 
     def _compressed(self, found: Entries) -> "SparseArray":
@@ -99,19 +101,23 @@ class SparseArray(StandIn):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.entries.shape
+        return self.held.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self.entries.values.dtype
+        return self.held.values.dtype
+
+    @property
+    def entries(self) -> Entries:
+        return compressed.listed(self.held)
 
     def stored(self) -> Entries:
         if not self.is_stored:
-            self.entries, self.is_stored = entries.canonical(self.entries, self.format != "csc"), True
+            self.held, self.is_stored = entries.canonical(self.entries, self.format != "csc"), True
         return self.entries
 
     def _set_data(self, values: Any) -> None:
-        self.entries = entries.with_values(self.stored(), values)
+        self.held = entries.with_values(self.stored(), values)
 
     data = _stored_property("data", ("csr", "csc", "coo"), lambda a, by_rows: a.values).setter(_set_data)
     nnz = size = _stored_property("nnz", ("csr", "csc", "coo", "dia"), lambda a, by_rows: len(a.values))
@@ -156,10 +162,10 @@ class SparseArray(StandIn):
         return self.asformat("lil", copy)
 
     def copy(self) -> "SparseArray":
-        return self._with(self.entries.values.copy())
+        return self._with(self.held.values.copy())
 
     def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> "SparseArray":
-        held = self.entries if np.dtype(dtype).kind in "fc" else self.stored()
+        held = self.held if np.dtype(dtype).kind in "fc" else self.stored()
         return self._with(held.values.astype(dtype, casting=casting, copy=copy))
 
     def toarray(self, order: str | None = None) -> Value:
@@ -171,7 +177,7 @@ class SparseArray(StandIn):
         return self.toarray(order)
 
     def can_be_scipys(self) -> bool:
-        return can_be_plain(self.entries)
+        return can_be_plain(self.held)
 
     def to_scipy(self) -> Any:
         values, rows, columns = (np.asarray(x) for x in self.entries[:3])
@@ -182,11 +188,11 @@ class SparseArray(StandIn):
         return type.__call__(kind, (values, (rows, columns)), self.shape).asformat(self.format)
 
     def restored(self) -> Any:
-        return self if wrappers_in(self.entries) else self.to_scipy()
+        return self if wrappers_in(self.held) else self.to_scipy()
 
     def resume(self, restored: Any) -> None:
         changed = adopted(restored)
-        self.entries, self.is_stored = changed.entries, changed.is_stored
+        self.held, self.is_stored = changed.held, changed.is_stored
 
     def _scipys(self, use: str) -> Any:
         """SciPy's own, for a use that this class lacks."""
@@ -197,13 +203,13 @@ class SparseArray(StandIn):
     def transpose(self, axes: Any = None, copy: bool = False) -> "SparseArray":
         if axes not in (None, (1, 0)):
             raise ValueError("a sparse matrix's axes can only be swapped.")
-        found = entries.transposed((self.copy() if copy else self).entries)
+        found = compressed.transposed((self.copy() if copy else self).held)
         return SparseArray(found, _TRANSPOSED.get(self.format, self.format), self.is_matrix, is_stored=self.is_stored)
 
     T = property(transpose)
 
     def conjugate(self, copy: bool = True) -> "SparseArray":
-        return self._with(np.conjugate(self.entries.values))
+        return self._with(np.conjugate(self.held.values))
 
     conj = conjugate
 
@@ -238,7 +244,7 @@ class SparseArray(StandIn):
         if is_sparse(value) or (None in (_rank(rows), _rank(columns)) and not _is_outer(rows, columns)):
             raise unsupported("this assignment to a sparse matrix")
         assign = entries.with_block if _is_outer(rows, columns) else entries.with_points
-        self.entries, self.is_stored = assign(self.entries, rows, columns, value), False
+        self.held, self.is_stored = assign(self.entries, rows, columns, value), False
 
     def setdiag(self, values: Any, k: int = 0) -> None:
         length = min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0))
@@ -248,7 +254,7 @@ class SparseArray(StandIn):
     # Arithmetic.
 
     def __neg__(self) -> "SparseArray":
-        return self._with(-self.entries.values)
+        return self._with(-self.held.values)
 
     def __abs__(self) -> "SparseArray":
         self.sum_duplicates()
@@ -285,10 +291,13 @@ class SparseArray(StandIn):
     def __rsub__(self, other: Any) -> Any:
         return (-self).__radd__(other)
 
+    def _combined(self, function: Any, other: Any) -> Value:
+        return entries.combined(function, self.entries if _rank(other) else self.held, other).values
+
     def multiply(self, other: Any) -> "SparseArray":
         if is_sparse(other):
             return self._compressed(entries.multiplied(self.entries, adopted(other).entries))
-        product = self._with(entries.combined(np.multiply, self.entries, other).values)
+        product = self._with(self._combined(np.multiply, other))
         return product.tocoo() if _rank(other) else product
 
     def __mul__(self, other: Any) -> Any:
@@ -302,7 +311,7 @@ class SparseArray(StandIn):
     def __truediv__(self, other: Any) -> "SparseArray":
         if is_sparse(other):
             return self._scipys("division by another") / other
-        quotient = self._with(entries.combined(np.divide, self.entries, other).values)
+        quotient = self._with(self._combined(np.divide, other))
         return quotient.tocoo() if _rank(other) else quotient
 
     def __imul__(self, other: Any) -> Any:
@@ -312,13 +321,13 @@ class SparseArray(StandIn):
         return NotImplemented if _rank(other) != 0 else self._become(self / other)
 
     def _become(self, other: "SparseArray") -> "SparseArray":
-        self.entries = other.entries
+        self.held = other.held
         return self
 
     def __matmul__(self, other: Any) -> Any:
         if is_sparse(other):
             return self._compressed(entries.times_sparse(self.entries, adopted(other).entries))
-        return entries.times_dense(self.entries, other)
+        return compressed.times_dense(self.held, other)
 
     def __rmatmul__(self, other: Any) -> Any:
         return adopted(other) @ self if is_sparse(other) else (self.T @ array_operand(other).T).T

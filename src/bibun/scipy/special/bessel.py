@@ -97,7 +97,7 @@ def _spherical(name: str, function: Callable[[Value, Value], Value]) -> Callable
             y = (where(n == 0, 0, n * function(np.maximum(n - 1, 0), x)) - (n + 1) * function(n + 1, x)) / (2 * n + 1)
         else:
             y = function(n, x)
-        return as_dtype(where(n < 0, np.nan, y), z.dtype)
+        return where(n < 0, np.nan, y)
 
     return stands_for(getattr(scipy.special, name))(spherical)
 

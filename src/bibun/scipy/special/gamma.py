@@ -10,7 +10,7 @@ import scipy.special
 from bibun.ops import special
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import require
-from bibun.ops.primitive import Value, Wrapper, type_of
+from bibun.ops.primitive import PLAIN, Value, type_of
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import common_dtype
 from bibun.ops.special import betaln, digamma, gammaln, xlog1py, xlogy
@@ -32,7 +32,7 @@ def _twelve_factors(a: Value) -> Value:
 
 
 def log_gamma_ratio(a: Value, shift: Value) -> Value:
-    """`gammaln(a + shift) - gammaln(a)` for positive numbers, in vectors and with no cancellation where `a` is large."""
+    """`gammaln(a + shift) - gammaln(a)` for positive numbers, with no cancellation for a large `a`."""
     small = where(a < 12, a, 1)
     large = where(a < 12, a + 12, a)
     far = (large - 0.5) * np.log1p(shift / large) + shift * (np.log(large + shift) - 1)
@@ -42,7 +42,7 @@ def log_gamma_ratio(a: Value, shift: Value) -> Value:
 
 def log_factorial(k: Value) -> Value:
     """For whole numbers. Compiled, this takes a fifth of the time of `gammaln`, which is called for each in turn."""
-    if not isinstance(k, Wrapper):
+    if type(k) in PLAIN:
         return gammaln(k + 1)
     logarithm = np.log(where(k < 12, math.prod(where(k >= j, float(j), 1.0) for j in range(2, 12)), k))
     return where(k < 12, logarithm, (k + 0.5) * logarithm - k + (0.5 * math.log(2 * math.pi) + _stirling_error(k)))
