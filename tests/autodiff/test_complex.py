@@ -25,6 +25,30 @@ def test_a_real_argument_has_a_real_gradient_and_a_complex_jacobian():
     assert_same([by_columns, by_rows], [np.diag(1j * np.exp(1j * x)), 1j * np.exp(1j * x)])
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, bb.compile])
+def test_jacobians_in_complex_arguments(wrap):
+    def derivatives(z, x):
+        mixed = bb.jacobian(lambda z, x: (np.exp(z * x), np.abs(z) * x), (0, 1))(z, x)
+        return [*mixed[0], *mixed[1], bb.hessian(lambda z: z[0] * z[1] ** 3)(z)]
+
+    (a, b), wave = Z, np.exp(Z / 2)
+    second = np.array([[0, 3 * b**2], [3 * b**2, 6 * a * b]])
+    expected = [np.diag(wave / 2), Z * wave, np.diag(Z / abs(Z) / 2), abs(Z), second]
+    assert_same(wrap(derivatives)(Z, np.float64(0.5)), expected)
+    for refused in (bb.jacobian(lambda z: z + 1e-6 * z.conj()), bb.hessian(lambda z: np.sum(abs(z) ** 4))):
+        with pytest.raises(ValueError, match="holomorphic"):
+            wrap(refused)(Z)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, bb.compile])
+def test_an_inverse_stays_on_numpys_side_of_a_cut(wrap):
+    def roots(z):
+        return [np.sqrt(z**-1), np.sqrt(np.power(z, -1)), np.sqrt(z[1] ** -1)]
+
+    z = np.array([complex(-4, 0.0), complex(-4, -0.0)])
+    assert_same(wrap(lambda z: bb.jvp(roots, (z,), (z,))[0])(z), roots(z))
+
+
 def test_the_origin():
     zero = np.zeros(1, complex)
     for function in (np.abs, np.angle, np.linalg.norm, lambda z: np.where(z == 0, 0, np.log(z + (z == 0)).real)):
@@ -36,7 +60,6 @@ def test_the_origin():
     ("mistake", "message"),
     [
         (lambda: bb.Variable(Z).sum().backward(), "real loss"),
-        (lambda: bb.jacobian(np.abs)(Z), "real arguments"),
         (lambda: bb.jvp(np.sin, (1.0,), (1j,)), "belongs to a value that is real"),
         (lambda: bb.nn.functional.relu(bb.Variable(Z)), "complex"),
         (lambda: bb.nn.functional.sigmoid(bb.Variable(Z)), "complex"),

@@ -90,6 +90,9 @@ def _unary(function: Callable[[Value], Value]) -> Callable[[Any], Any]:
 
 
 def _power(base: Value, exponent: Value) -> Value:
+    """With NumPy's shortcuts, which `np.power` does not take. They round otherwise, and give zeros other signs."""
+    if type(exponent) is int and exponent == -1 and base.dtype.kind == "c" and not base.is_scalar:
+        return elementwise.reciprocal(base)
     if type(exponent) is float and exponent == 0.5 and base.dtype.kind in "fc":
         return elementwise.sqrt(base)
     return elementwise.square(base) if type(exponent) is int and exponent == 2 else elementwise.power(base, exponent)

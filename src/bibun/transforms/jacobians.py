@@ -12,9 +12,10 @@ from bibun.autodiff.boundaries import fresh
 from bibun.autodiff.dual import push_forward
 from bibun.autodiff.reverse import linearize
 from bibun.custom.recording import run_recording
-from bibun.ops.complex_parts import complex_counterpart, join
+from bibun.ops.complex_parts import complex_counterpart, imag, join, real
+from bibun.ops.gathering import require
 from bibun.ops.operands import without_derivatives
-from bibun.ops.primitive import Value, zeros
+from bibun.ops.primitive import Value, is_complex, zeros
 from bibun.ops.shaping import as_dtype, as_shape, transpose
 from bibun.tape.tracing import Traced
 from bibun.transforms.arguments import FlatFunction, function_transform, select
@@ -29,7 +30,8 @@ def jacobian(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux:
     """A function that gives the Jacobian of `fun`, with the output's axes first.
 
     It uses reverse mode for one output or for fewer outputs than inputs, and forward mode otherwise. For trees, the
-    result is the output's tree with the argument's tree at each leaf.
+    result is the output's tree with the argument's tree at each leaf. In a complex argument, a real output has its
+    gradient, and a complex output must be holomorphic and has its complex derivative.
     """
     return _jacobian(fun, argnums, has_aux, "jacobian")
 
@@ -51,24 +53,48 @@ def _jacobian(fun: Callable[..., Any], argnums: Any, has_aux: bool, transform: s
         def replay(*arguments: Value) -> list[Value]:
             return tape.replay([*arguments, *others])
 
-        if any(x.dtype.kind == "c" for x in inputs):
-            raise TypeError(
-                f"{transform} takes real arguments, since one matrix does not hold the derivatives in both parts of a "
-                "complex one. Pass the parts x and y, and write x + 1j * y inside; or use bb.jvp or bb.vjp."
-            )
-        is_wide = _size(outputs) < max(_size(inputs), 2)
-        first, second = (_by_rows, _by_columns) if is_wide else (_by_columns, _by_rows)
-        try:
-            blocks = first(replay, inputs, outputs)
-        except (TypeError, RuntimeError) as error:  # A custom rule, say, has only one of the two modes.
-            try:
-                blocks = second(replay, inputs, outputs)
-            except (TypeError, RuntimeError):
-                raise error from None
-        tree = _as_tree(blocks, flat)
+        find = _by_parts if any(map(is_complex, inputs)) else _in_cheaper_mode
+        tree = _as_tree(find(replay, inputs, outputs), flat)
         return (tree, flat.aux_of(tape.replay(operands))) if has_aux else tree
 
     return differentiated
+
+
+def _in_cheaper_mode(function: Callable[..., list[Value]], inputs: list[Value], outputs: list[Value]) -> Blocks:
+    is_wide = _size(outputs) < max(_size(inputs), 2)
+    first, second = (_by_rows, _by_columns) if is_wide else (_by_columns, _by_rows)
+    try:
+        return first(function, inputs, outputs)
+    except (TypeError, RuntimeError) as error:  # A custom rule, say, has only one of the two modes.
+        try:
+            return second(function, inputs, outputs)
+        except (TypeError, RuntimeError):
+            raise error from None
+
+
+def _by_parts(function: Callable[..., list[Value]], inputs: list[Value], outputs: list[Value]) -> Blocks:
+    """Differentiate in the real and the imaginary part of each complex input, and make one block of the two."""
+
+    def paired(parts: Sequence[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
+        left = iter(parts)
+        return [combine(next(left), next(left)) if is_complex(x) else next(left) for x in inputs]
+
+    parts = [part for x in inputs for part in ([real(x), imag(x)] if is_complex(x) else [x])]
+    blocks = _in_cheaper_mode(lambda *xs: function(*paired(xs, join)), parts, outputs)
+    return [paired(row, _complex_derivative if is_complex(y) else join) for y, row in zip(outputs, blocks, strict=True)]
+
+
+def _complex_derivative(along_real: Value, along_imaginary: Value) -> Value:
+    """It exists only where the Cauchy-Riemann equations hold."""
+    sizes = np.abs(without_derivatives(along_real))
+    gaps = np.abs(without_derivatives(along_imaginary) - 1j * without_derivatives(along_real))
+    rounding = np.sqrt(np.finfo(sizes.dtype).eps) * np.max(sizes, initial=0, where=np.isfinite(sizes))
+    require(
+        ~(gaps > rounding),
+        "a complex result, such as a real loss's gradient, has no Jacobian in a complex argument unless it is "
+        "holomorphic, and this is not. Pass the parts x and y, and write x + 1j * y inside; or use bb.jvp or bb.vjp.",
+    )
+    return along_real
 
 
 def _by_rows(function: Callable[..., list[Value]], inputs: list[Value], outputs: list[Value]) -> Blocks:
