@@ -83,6 +83,27 @@ def test_compiled_data_gets_numpys_shapes():
 
 
 @WAYS
+def test_derivatives_where_the_data_decides_a_shape_or_a_dtype(wrap):
+    def results(x):
+        distinct, places = np.unique(np.maximum(x, 0.4).ravel(), return_inverse=True)
+        kept = [np.real_if_close(x + 0j), np.real_if_close(x + 1j), np.roots(np.r_[0, 1, -3, x[0, 0]])]
+        return [distinct, distinct[places], *np.histogram(x, "auto", density=True), *kept]
+
+    assert_follows(results, wrap)
+
+
+def test_a_compiled_gradient_follows_the_count_of_distinct_values():
+    slope = bb.compile(bb.grad(lambda x: np.nansum(np.unique(x) ** 2)))
+    found = [slope(np.array(x)).tolist() for x in ([3.0, 1, 3], [1.0, 2, 3], [2.0, 2, 1], [np.nan, 1, np.nan])]
+    assert found == [[6, 2, 0], [2, 4, 6], [4, 0, 2], [0, 2, 0]]
+
+
+@WAYS
+def test_a_real_transform_may_name_an_axis_twice(wrap):
+    assert_follows(lambda x: [np.fft.rfftn(x, axes=(1, 1))], wrap)
+
+
+@WAYS
 def test_a_plain_array_takes_writes_into_its_parts(wrap):
     def results(x):
         z = np.ones(x.shape, complex)

@@ -103,7 +103,10 @@ def _over_axes(last: Callable[..., Value], others: Callable[..., Value], default
 
     def transform(a: Any, s: Any = None, axes: Any = default, norm: str | None = None) -> Value:
         a = array_operand(a)
-        steps = [(last if at == 0 else others, *pair) for at, pair in enumerate(lengths_and_axes(a, s, axes)[::-1])]
+        pairs = lengths_and_axes(a, s, axes)[::-1]
+        steps = [(last, n, axis) for n, axis in pairs[:1]]
+        # An axis may be named twice, and its default length is then still the input's.
+        steps += [(others, a.shape[axis] if n is None else n, axis) for n, axis in pairs[1:]]
         for function, n, axis in steps[::-1] if last is irfft else steps:
             a = function(a, n, axis, norm)
         return a

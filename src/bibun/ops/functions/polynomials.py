@@ -128,10 +128,9 @@ def poly(seq_of_zeros: Any) -> Value:
 def roots(p: Any) -> Value:
     leave_to_numpy("np.roots", p)
     p = inexact_operand(_coefficients(p))
-    if not isinstance(plain := without_derivatives(p), np.ndarray):
-        require(plain[:1] != 0, "np.roots of a traced polynomial needs a first coefficient that is not zero.")
-    else:
-        p = p[len(p) - len(np.trim_zeros(plain, "f")) :]
+    while len(p) and is_known_true(p[0] == 0):
+        p = p[1:]
+    require(p[:1] != 0, "under vmap or in a native loop, np.roots needs a first coefficient that is not zero.")
     if len(p) < 2:
         return np.zeros(0)
     return np.linalg.eigvals(np.concatenate([-p[None, 1:] / p[0], np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype)]))

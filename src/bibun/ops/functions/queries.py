@@ -1,10 +1,11 @@
 """Questions about an array. Their answers have no derivative."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bibun.ops.operands import array_operand, contents, operand
+from bibun.ops.operands import array_operand, contents, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper, is_complex, zeros
 from bibun.ops.recording import running_trace
 from bibun.ops.registry import implements, unsupported
@@ -58,6 +59,14 @@ def leave_to_numpy(name: str, *operands: Any) -> None:
     """For a function whose shape NumPy takes from the data: have `compile` call that at a cut, if it can."""
     if _can_cut([x for x in map(operand, operands) if isinstance(x, Wrapper)]):
         raise unsupported(f"{name} of traced arrays")
+
+
+def from_contents(name: str, function: Callable[[np.ndarray], Sequence[Any]], x: Any, remedy: str) -> Sequence[Value]:
+    """Arrays with no derivative whose shapes depend on the values of `x`. `compile` finds them at a cut, if it can."""
+    plain = without_derivatives(x)
+    if isinstance(plain, Wrapper) and _can_cut([plain]):
+        return running_trace().observer.call(name, lambda values: (function(values), None), [plain])[0]
+    return function(contents(x, name, remedy))
 
 
 def _can_cut(values: list[Wrapper]) -> bool:

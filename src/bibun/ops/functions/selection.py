@@ -152,8 +152,9 @@ def angle(z: Value, deg: bool = False) -> Value:
 def real_if_close(a: Value, tol: float = 100) -> Value:
     if not is_complex(a):
         return a
-    values = contents(a, "np.real_if_close", "Take the .real, or keep the array complex.", "dtype")
-    return a if np.iscomplexobj(np.real_if_close(values, tol)) else real(a)
+    is_close = np.all(np.abs(imag(a)) < (tol * np.finfo(a.dtype).eps if tol > 1 else tol))
+    remedy = "Take the .real, or keep the array complex."
+    return real(a) if contents(is_close, "np.real_if_close", remedy, "dtype") else a
 
 
 @implements(np.isposinf)

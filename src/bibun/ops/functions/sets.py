@@ -9,10 +9,10 @@ import numpy as np
 
 from bibun.ops.elementwise import where
 from bibun.ops.functions.ordering import searchsorted, sort
-from bibun.ops.functions.queries import leave_to_numpy
+from bibun.ops.functions.queries import from_contents, leave_to_numpy
 from bibun.ops.functions.taking import take
 from bibun.ops.gathering import INDEX, require, scatter
-from bibun.ops.operands import array_operand, contents, float_operand, operand, without_derivatives
+from bibun.ops.operands import array_operand, float_operand, operand, without_derivatives
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.registry import implements
 from bibun.ops.shaping import as_dtype
@@ -35,7 +35,9 @@ def unique(
 ) -> Any:
     """Of equal elements, the first has the derivative."""
     leave_to_numpy("np.unique", ar)
-    _, first, *others = np.unique(contents(ar, "np.unique", _REMEDY), True, True, True, axis, equal_nan=equal_nan)
+    first, *others = from_contents(
+        "np.unique", lambda values: np.unique(values, True, True, True, axis, equal_nan=equal_nan)[1:], ar, _REMEDY
+    )
     flags = (return_index, return_inverse, return_counts)
     extras = [each for each, flag in zip((first, *others), flags, strict=True) if flag]
     return (take(ar, first, axis), *extras) if extras else take(ar, first, axis)
@@ -64,10 +66,19 @@ def isin(
     return ~found if invert else found
 
 
+def _count_by_rule(x: Value, rule: str, limits: Any) -> int:
+    """Only the count is NumPy's to find, since the edges move with the extremes."""
+    name = f"bins={rule!r}"
+    leave_to_numpy(name, x)
+    [edges] = from_contents(
+        name, lambda values: [np.histogram_bin_edges(values, rule, limits)], x, "Give the number of bins."
+    )
+    return len(edges) - 1
+
+
 def _edges(x: Value, bins: Any, limits: Any) -> Value:
     if isinstance(bins, str):
-        leave_to_numpy(f"bins={bins!r}", x)
-        return np.histogram_bin_edges(contents(x, f"bins={bins!r}", "Give the number of bins."), bins, limits)
+        bins = _count_by_rule(x, bins, limits)
     if np.ndim(bins := operand(bins)):
         if bins.ndim != 1:
             raise ValueError(f"a histogram's bins are a count or a vector of edges, but they have shape {bins.shape}.")
@@ -77,11 +88,8 @@ def _edges(x: Value, bins: Any, limits: Any) -> Value:
         raise ValueError(f"a histogram needs at least one bin, but got {bins}.")
     low, high = map(operand, ((np.min(x), np.max(x)) if x.size else (0, 1)) if limits is None else limits)
     require(np.isfinite(low) & np.isfinite(high) & (low <= high), "a histogram's range must be finite, and in order.")
-    margin = (
-        0.5 * (low == high)
-        if type_of(low).weak and type_of(high).weak
-        else (low == high) * np.result_type(low, high, 1.0).type(0.5)
-    )
+    half = 0.5 if type_of(low).weak and type_of(high).weak else np.result_type(low, high, 1.0).type(0.5)
+    margin = (low == high) * half  # An empty range is widened, in its own precision.
     return np.linspace(low - margin, high + margin, operator.index(bins) + 1, dtype=np.result_type(low, high, x, 1.0))
 
 
