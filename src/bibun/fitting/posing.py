@@ -48,13 +48,13 @@ def data_of(x: Any, y: Any, sigma: Any, x_sigma: Any, noise: str) -> Data:
         raise ValueError(f'noise is {noise!r}; choose "normal", or "poisson" for counts.')
     if noise == "poisson" and not (sigma is None and x_sigma is None):
         raise ValueError('noise="poisson" takes the errors from the expected counts; leave out sigma and x_sigma.')
-    if type(y) is not np.ndarray and not is_on_card(y) and not hasattr(y, "dtype"):
+    if not (is_remote := is_on_card(y)) and not hasattr(y, "dtype"):
         y = _from_lists(y)
-    if y.dtype.kind == "c":
+    if not is_remote and y.dtype.kind == "c":
         if noise == "poisson" or x_sigma is not None:
             raise ValueError('y is complex, but x_sigma and noise="poisson" are for a real y.')
         return _complex(x, y if np.ma.isMaskedArray(y) else np.asarray(y), sigma)
-    if sigma is not None and _is_covariance(np.shape(sigma), y.shape):
+    if sigma is not None and _is_covariance(np.shape(sigma), np.shape(y)):
         if x_sigma is not None:
             raise ValueError("sigma is a covariance matrix, which x_sigma cannot be combined with; give its diagonal.")
         return _correlated(x, y, as_floats("sigma", sigma))

@@ -31,11 +31,14 @@ def verified(task: Task, solution: Solution) -> Solution:
         is_doubted = (doubted or task.model.branches) and solution.outcome[STATUS] == solver.CONVERGED
         return _probed(task, solution) if is_doubted else solution
     blind, is_misleading = solution.blind, False
+    # Among many rows some residuals are alike by chance. At the usual cost, that is no reason to begin again.
+    is_chance = doubted.mean() < 0.2 and doubted.any()
+    usual = 4 * np.median(solution.outcome[:, COST]) if is_chance else -np.inf
     for tried, at in enumerate(worst_first(solution, doubted)):
         if tried == PROBED_ROWS and not is_misleading:  # The rows share a model, and it is only an imperfect one.
             break
         row = Solution(solution.outcome[at], solution.inverse[at], solution.curve[at])
-        if (better := _probed(task.row(at), row)) is not row:
+        if (better := _probed(task.row(at), row, row.outcome[COST] > usual)) is not row:
             is_misleading, blind = True, np.zeros_like(solution.inverse) if blind is None else blind
             solution.outcome[at], solution.inverse[at], solution.curve[at] = better[:3]
             blind[at] = 0 if better.blind is None else better.blind
@@ -102,7 +105,7 @@ def _is_missed(task: Task, solution: Solution) -> Any:
     return by_blocks(has_structure, *arrays) if task.y.ndim == 2 else has_structure(*arrays)
 
 
-def _probed(task: Task, solution: Solution) -> Solution:
+def _probed(task: Task, solution: Solution, may_restart: bool = True) -> Solution:
     model, points = task.model, task.points
     cost = (
         functools.partial(_solvers_cost, task) if model.has_solver or (model.compiles and model.branches) else task.cost
@@ -116,7 +119,8 @@ def _probed(task: Task, solution: Solution) -> Solution:
         if model.has_solver:  # It takes other steps for derivatives, and a change within its error means nothing.
             margin += abs(task.cost(point) - cost(point))
         lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
-        if lower is None and not attempt and _is_missed(task, solution):  # A long step may have left the right valley.
+        if lower is None and may_restart and not attempt and _is_missed(task, solution):
+            # A long step may have left the right valley.
             cautious = _restarted(task._replace(damping=solver.CAUTIOUS_DAMPING), task.settings[model.free])
             lower = cautious if cost(cautious) < solution.outcome[COST] - margin else None
         # Nothing shows whether a model that is not differentiated branches, so there the residuals decide.
