@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,15 @@ _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_THREAD_LIMIT", "VECL
 
 def environment() -> dict[str, str]:
     return {name: x for name, x in os.environ.items() if name not in _HANDICAPS and not name.endswith("_NUM_THREADS")}
+
+
+def on_one_core(module: str, *arguments: str):
+    """What a module prints as JSON, when it is run with one thread and an empty cache of machine code."""
+    limits = dict.fromkeys(["BIBUN_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+    limits["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
+    with tempfile.TemporaryDirectory() as cache:
+        settings = environment() | limits | {"BIBUN_CACHE_DIR": cache}
+        return json.loads(subprocess.check_output([sys.executable, "-m", module, *arguments], env=settings))
 
 
 def measure(cases: list, name: str, variant: int, budget: float, isolated: bool) -> Iterator[Measurement | str]:

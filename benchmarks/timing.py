@@ -24,3 +24,16 @@ def median_seconds(function: Callable, arguments: Sequence[tuple], budget: float
         return statistics.median(times)
 
     return sample(max(1, round(_RUN / sample(1, budget / 5, 1))), budget * 4 / 5, 3)
+
+
+def least_seconds(function: Callable[[], object], budget: float) -> float:
+    """The least time of a call, for work on one core. Processor time counts if it is less, as on a busy machine."""
+    calls, least, end = 1, float("inf"), time.process_time() + budget
+    while least == float("inf") or time.process_time() < end:
+        wall, busy = time.perf_counter(), time.process_time()
+        for _ in range(calls):
+            function()
+        wall, busy = time.perf_counter() - wall, time.process_time() - busy
+        least = min(least, min(wall, busy or wall) / calls)
+        calls = max(1, round(budget / 10 / least))
+    return least

@@ -77,6 +77,8 @@ def select(condition: Value, a: State, b: State) -> State:
 
 def row(array: Value, index: Value) -> Value:
     """`array[index]`, for an index that is known to be in range."""
+    if type(index) is int:
+        return array[index]
     return dynamic_slice(array, index, region=_first_row(array), axes=(0,))
 
 

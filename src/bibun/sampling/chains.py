@@ -20,8 +20,7 @@ from bibun.trees import flatten, unflatten
 
 _SLICE = 0.1
 """Seconds, about, between chances to show progress or to stop."""
-_EARLY_DRAWS, _EARLY_DEPTH = 40, 6
-"""Until the metric has been learnt, long trajectories are mostly wasted."""
+_EARLY_DRAWS = 40
 
 
 def sample(
@@ -123,11 +122,10 @@ class _Chain:
         self.point = Point(position, np.zeros(len(position)), np.array(-1e300))
         self.tuning = _tuning(-np.inf)
         self.seed = np.array(generator.integers(2**64, dtype=np.uint64))
-        self._slice = 16
+        self._slice, self._depth = 16, 1
 
     def arguments(self, count: int, target: float) -> tuple:
-        depth = min(self.depth, _EARLY_DEPTH) if self.done < min(_EARLY_DRAWS, self.warmup) else self.depth
-        orders = Orders(np.array(count), np.array(depth), np.array(target))
+        orders = Orders(np.array(count), np.array(self._depth), np.array(target))
         return *orders, *self.metric, self.momenta, *self.point, *self.tuning, self.seed
 
     def run(self, native: Callable[[tuple], list[np.ndarray]]) -> Any:
@@ -136,13 +134,18 @@ class _Chain:
         if self.point.log_density == -1e300:
             raise ValueError("the log density or its gradient is not finite at the start; start where both are.")
         self.metric, self.tuning = first_metric(self.point.gradient), _tuning(np.log(0.25))
+        is_round = False
         for end in _window_ends(self.warmup):
+            # Long trajectories add little to a metric that is still poor, or that is as good as it can be.
+            enough = 2 if is_round and self.done >= _EARLY_DRAWS else max(end.bit_length(), 5)
+            self._depth = self.depth if end == self.warmup else min(self.depth, enough)
             positions, gradients = np.empty((2, end - self.done, len(self.point.position)))
             yield from self._advance(native, self.target, positions, gradients, None)
             if end < self.warmup:
-                self.metric = learnt(self.metric, positions, gradients)
+                self.metric, is_round = learnt(self.metric, positions, gradients)
             # A metric that is right allows steps of about 1.
             self.tuning = _tuning(self.tuning.settled if end > _EARLY_DRAWS or end == self.warmup else np.log(0.25))
+        self._depth = self.depth
         yield from self._advance(native, 0.0, self.positions, None, self.facts)
 
     def _advance(self, native: Callable[[tuple], list[np.ndarray]], target: float, *records: Any) -> Any:
@@ -169,7 +172,7 @@ def _tuning(log_step: float) -> Tuning:
 
 def _window_ends(warmup: int) -> list[int]:
     """The metric is learnt after each window but the last, which only tunes the step size."""
-    last = warmup - max(warmup // 5, 10)
+    last = warmup - max(warmup // 7, 10)
     ends = [10 << k for k in range(warmup.bit_length()) if 20 << k <= last]
     return [*ends, last, warmup] if last >= 10 else [warmup] * (warmup > 0)
 

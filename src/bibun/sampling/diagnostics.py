@@ -4,9 +4,9 @@ Arrays here are by coordinate, chain and draw.
 """
 
 import functools
+import statistics
 
 import numpy as np
-from scipy import fft, special
 
 
 def halved(draws: np.ndarray) -> np.ndarray:
@@ -31,10 +31,10 @@ def tail_size(chains: np.ndarray) -> np.ndarray:
 def effective_size(chains: np.ndarray) -> np.ndarray:
     """By Geyer's initial monotone sequence."""
     (_, count, length), means = chains.shape, chains.mean(axis=2)
-    padded = fft.next_fast_len(2 * length, real=True)
-    spectra = fft.rfft(chains - means[..., None], padded)
+    padded = 1 << (2 * length - 1).bit_length()
+    spectra = np.fft.rfft(chains - means[..., None], padded)
     covariances = (
-        fft.irfft(np.mean(spectra.real**2 + spectra.imag**2, axis=1), padded)[:, : length - length % 2] / length
+        np.fft.irfft(np.mean(spectra.real**2 + spectra.imag**2, axis=1), padded)[:, : length - length % 2] / length
     )
     within = covariances[:, :1] * length / (length - 1)
     correlations = 1 - (within - covariances) / (covariances[:, :1] + means.var(axis=1, ddof=1, keepdims=True))
@@ -70,4 +70,5 @@ def _normal_scores(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @functools.lru_cache(maxsize=2)
 def _quantiles(total: int) -> np.ndarray:
     """For the ranks 1, 1.5, 2 and so on."""
-    return special.ndtri((np.arange(2, 2 * total + 1) / 2 - 3 / 8) / (total + 1 / 4))
+    shares = (np.arange(2, 2 * total + 1) / 2 - 3 / 8) / (total + 1 / 4)
+    return np.array(list(map(statistics.NormalDist().inv_cdf, shares.tolist())))  # SciPy's takes longer to import.

@@ -10,7 +10,9 @@ from bibun.sampling.nuts import Metric
 
 _MOST_AXES = 64
 _MOST_DRAWS = 256
-_WORTH_AN_AXIS = 1.6
+_ROUND = 0.04
+"""The Fisher divergence for each coordinate that is not worth reducing."""
+_WORTH_AN_AXIS = 1.3
 """The ratio of variances from which one is kept."""
 
 
@@ -20,31 +22,40 @@ def first_metric(gradient: np.ndarray) -> Metric:
     return Metric(scale, np.zeros((most, size)), np.zeros(most), np.array(0))
 
 
-def learnt(earlier: Metric, positions: np.ndarray, gradients: np.ndarray) -> Metric:
-    """A scale for each coordinate, and then any correlations that also hold in draws which they were not fitted to."""
-    positions, gradients = positions - positions.mean(0), gradients - gradients.mean(0)
+def learnt(earlier: Metric, positions: np.ndarray, gradients: np.ndarray) -> tuple[Metric, bool]:
+    """A scale for each coordinate, and then any correlations that also hold in draws which they were not fitted to.
+
+    Also says whether the density is close to a round Gaussian in that metric.
+    """
+    positions, gradients = _centered(positions), _centered(gradients)
     spread, steepness = (np.einsum("ij,ij->j", x, x) for x in (positions, gradients))
     # Where the density is flat or a pure exponential, the gradients say nothing of its width.
-    scale = np.sqrt(np.where(steepness > 0, np.sqrt(spread / steepness), spread / len(positions)))
+    is_curved = steepness * spread > 1e-12
+    scale = np.sqrt(np.where(is_curved, np.sqrt(spread / steepness), spread / len(positions)))
     scale = np.where((scale > 0) & (scale < np.inf), scale, earlier.scale)
-    plain = Metric(scale, earlier.axes, earlier.gains, np.array(0))
-    positions, gradients, held = positions[-_MOST_DRAWS:] / scale, gradients[-_MOST_DRAWS:] * scale, len(positions) // 4
-    held = min(held, _MOST_DRAWS // 4)
-    if len(scale) < 2 or held < 4 or not np.isfinite(misfit := np.sum(np.square(positions + gradients)[:held])):
-        return plain
-    axes, widths = _principal_axes(positions[held:], gradients[held:], len(earlier.axes))
-    positions, gradients = positions[:held], gradients[:held]
-    left = positions + gradients + (positions @ axes.T * (1 / widths - 1) + gradients @ axes.T * (widths - 1)) @ axes
-    if not np.sum(np.square(left)) < 0.7 * misfit:
-        return plain
-    found = Metric(scale, np.zeros_like(earlier.axes), np.zeros_like(earlier.gains), np.array(len(axes)))
-    found.axes[: len(axes)], found.gains[: len(axes)] = axes, widths - 1
-    return found
+    metric = Metric(scale, earlier.axes, earlier.gains, np.array(0))
+    positions, gradients = positions[-_MOST_DRAWS:] / scale, gradients[-_MOST_DRAWS:] * scale
+    if (held := len(positions) // 4) < 4:
+        return metric, False
+    misfits = positions[:held] + gradients[:held]
+    # For a round Gaussian each gradient is minus the position.
+    misfit, negligible = np.vdot(misfits, misfits), _ROUND * -np.vdot(positions[:held], gradients[:held])
+    if len(scale) > 1 and negligible < misfit < np.inf:
+        axes, widths = _principal_axes(positions[held:], gradients[held:], len(earlier.axes))
+        misfits += (positions[:held] @ axes.T * (1 / widths - 1) + gradients[:held] @ axes.T * (widths - 1)) @ axes
+        if (left := np.vdot(misfits, misfits)) < 0.7 * misfit:
+            misfit, metric = left, Metric(scale, 0 * earlier.axes, 0 * earlier.gains, np.array(len(axes)))
+            metric.axes[: len(axes)], metric.gains[: len(axes)] = axes, widths - 1
+    return metric, bool(misfit <= 2 * negligible)
+
+
+def _centered(rows: np.ndarray) -> np.ndarray:
+    return rows - np.add.reduce(rows) / len(rows)
 
 
 def _principal_axes(positions: np.ndarray, gradients: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Those of the geometric mean of the draws' covariance and the inverse of the gradients', with their widths."""
-    positions, gradients, basis = positions - positions.mean(0), gradients - gradients.mean(0), None
+    positions, gradients, basis = _centered(positions), _centered(gradients), None
     if positions.shape[1] > 2 * len(positions):
         basis = np.linalg.qr(np.concatenate([positions, gradients]).T)[0]
         positions, gradients = positions @ basis, gradients @ basis

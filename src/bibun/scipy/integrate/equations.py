@@ -52,7 +52,7 @@ class Controls(NamedTuple):
         return self._replace(rtol=self.rtol * factor, atol=self.atol * factor)
 
     def scale(self, before: Value, after: Value) -> Value:
-        return self.atol + self.rtol * np.maximum(np.abs(before), np.abs(after)) + 1e-150
+        return self.atol + self.rtol * np.maximum(np.abs(before), np.abs(after)) + 1e-100
 
 
 FIRST = len(Controls._fields)

@@ -11,9 +11,9 @@ from bibun.scipy.integrate.stepping import Method
 from bibun.scipy.rows import refuse_options, stands_for
 
 _METHODS: dict[str, tuple[Method, float]] = {
-    "RK23": ("explicit", 0.3),
+    "RK23": ("explicit", 0.1),
     "RK45": ("explicit", 1.0),
-    "DOP853": ("explicit", 0.1),
+    "DOP853": ("explicit", 0.03),
     "Radau": ("stiff", 0.1),
     "BDF": ("stiff", 1.0),
     "LSODA": ("switching", 0.5),

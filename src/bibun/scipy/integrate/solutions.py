@@ -176,9 +176,12 @@ class Sensitivities(Derivative):
                 return alone.slope(t, state)[0], self._slopes(t, state[0], state[1], scaled, operands)
 
             def error(errors: State, before: State, after: State) -> Value:
-                rounding = 1e-14 * np.max(np.abs(after[1]), axis=1, keepdims=True)
-                squares = np.square(errors[1] / (controls.scale(before[1], after[1]) + rounding))
-                return np.maximum(alone.error(errors, before, after), np.max(np.mean(squares, axis=1)))
+                """Each sensitivity is judged as a whole, with the weights of the states that it moves."""
+                weights = 1 / controls.scale(before[0], after[0])
+                own, allowed = (
+                    np.sum(np.square(x * weights), axis=1) for x in (errors[1], controls.scale(before[1], after[1]))
+                )
+                return np.maximum(alone.error(errors, before, after), np.max(own / allowed))
 
             state = start, self._starts(scaled, operands)
             (states, slopes), end = self.sample(alone._replace(slope=slope, error=error), controls, state, times)

@@ -4,17 +4,20 @@ A state is a tuple of arrays. The first is a vector whose slope depends on no ot
 sensitivities, follow it.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from bibun.autodiff.dual import push_forward
+from bibun.control import tapes
 from bibun.control.direct import repeat, repeat_while, row, select, when, with_row
-from bibun.ops.primitive import Value
+from bibun.ops.primitive import Value, type_of
 from bibun.ops.windows import filled
 from bibun.scipy.integrate.factors import DenseFactors, finite
 from bibun.scipy.integrate.tableaus import COUPLING, DRIFT, EXPLICIT, GAMMA, ROSENBROCK, Tableau
+from bibun.tape.tracing import record
 
 Method = Literal["explicit", "stiff", "switching"]
 State = tuple[Value, ...]
@@ -23,6 +26,7 @@ Notes = TypeVar("Notes")
 GOING, STALLED, EXHAUSTED, STOPPED = range(4)
 _RESOLUTION = 10 * np.finfo(float).eps
 _SWITCH_AFTER = 3
+_MOST_WRITTEN = 5000
 
 
 class System(NamedTuple):
@@ -146,34 +150,70 @@ def _tableau(method: Method, is_stiff: Value) -> Tableau:
 
 
 def _stages(system: System, t: Value, state: State, h: Value, is_stiff: Value) -> tuple[State, Value]:
-    """One loop serves both methods, so that the code holds the user's function once. Also gives a bound on h |J|."""
+    """Each part's stages, stacked. Also a bound on h |J|, if the step is stiff.
+
+    Light equations get their stages written out, which keeps all in registers. Others get one loop for both methods,
+    so that the code holds the user's function once.
+    """
     tableau, inverse = _tableau(system.method, is_stiff), 1 / h
 
     def linearized(_: Any) -> tuple[Any, Value, State]:
         factors, size = system.factors.factor(lambda y: system.slope(t, (y, *state[1:]))[0], state[0], inverse / GAMMA)
         _, drifts = push_forward(lambda t: system.slope(t, state), [t], [h])
-        return factors, size * h, tuple(map(finite, filled(drifts, state)))
+        return factors, size * h, tuple(drifts)
 
-    blank = system.factors.blank(), 0.0, tuple(np.zeros(y.shape) for y in state)
-    factors, stiffness, drifts = when(is_stiff, linearized, blank)
+    def solved(slopes: State, stages: Sequence[Any], i: Value, factors: Any, drifts: State) -> State:
+        parts = zip(slopes, stages, drifts, strict=True)
+        lead, *rest = (
+            f + (_combined(row(COUPLING, i), k) * inverse + (0 if drift is None else row(DRIFT, i) * finite(drift)))
+            for f, k, drift in parts
+        )
+        lead = system.factors.solve(factors, lead)
+        _, pulls = push_forward(lambda y: system.slope(t, (y, *state[1:]))[1:], [state[0]], [lead])
+        rest = [x if pull is None else x + finite(pull) for x, pull in zip(rest, pulls, strict=True)]
+        return lead, *(system.factors.solve(factors, x) if system.are_tangents else x * (GAMMA * h) for x in rest)
+
+    def slopes_at(tableau: Tableau, stages: Sequence[Any], i: Value) -> State:
+        point = tuple(_combined(row(tableau.a, i), k, y) for y, k in zip(state, stages, strict=True))
+        return system.slope(t + row(tableau.c, i) * h, point)
+
+    def written_out(own: Tableau) -> tuple[State, Value]:
+        stages: list[list[Value]] = [[] for _ in state]
+        factors, stiffness, drifts = linearized(None) if own is ROSENBROCK else (None, 0.0, ())
+        for i in range(len(own.c)):
+            slopes = slopes_at(own, stages, i)
+            new = solved(slopes, stages, i, factors, drifts) if own is ROSENBROCK else [f * h for f in slopes]
+            stages = [[*k, x] for k, x in zip(stages, new, strict=True)]
+        return tuple(np.stack(k + [0 * k[0]] * (len(tableau.c) - len(k))) for k in stages), stiffness
+
+    empty = tuple(np.zeros((len(tableau.c), *y.shape)) for y in state)
+    if _is_light(system, state):
+        found = when(is_stiff, lambda _: written_out(ROSENBROCK), (empty, 0.0))
+        return when(np.logical_not(is_stiff), lambda _: written_out(EXPLICIT), found)
+
+    def densely(_: Any) -> tuple[Any, Value, State]:
+        factors, stiffness, drifts = linearized(None)
+        return factors, stiffness, tuple(filled(drifts, state))
+
+    factors, stiffness, drifts = when(is_stiff, densely, (system.factors.blank(), 0.0, tuple(k[0] for k in empty)))
 
     def stage(i: Value, stages: State) -> State:
-        def implicit(slopes: State) -> State:
-            weights = row(COUPLING, i) * inverse
-            parts = zip(slopes, stages, drifts, strict=True)
-            lead, *rest = (f + (_combined(weights, k) + row(DRIFT, i) * drift) for f, k, drift in parts)
-            lead = system.factors.solve(factors, lead)
-            _, pulls = push_forward(lambda y: system.slope(t, (y, *state[1:]))[1:], [state[0]], [lead])
-            rest = [x if pull is None else x + finite(pull) for x, pull in zip(rest, pulls, strict=True)]
-            return lead, *(system.factors.solve(factors, x) if system.are_tangents else x * (GAMMA * h) for x in rest)
-
-        point = tuple(y + _combined(row(tableau.a, i), k) for y, k in zip(state, stages, strict=True))
-        slopes = when(is_stiff, implicit, system.slope(t + row(tableau.c, i) * h, point))
+        slopes = when(is_stiff, lambda x: solved(x, stages, i, factors, drifts), slopes_at(tableau, stages, i))
         scale = np.where(is_stiff, 1, h)
         return tuple(with_row(k, i, f * scale) for k, f in zip(stages, slopes, strict=True))
 
-    empty = tuple(np.zeros((len(tableau.c), *y.shape)) for y in state)
     return repeat(_stage_count(is_stiff), stage, empty), stiffness
+
+
+def _is_light(system: System, state: State) -> bool:
+    """Whether the written stages are few enough operations to compile quickly, and into one function."""
+    tape, _ = record(lambda t, *state: system.slope(t, state), [type_of(x) for x in (np.float64(0), *state)])
+    nodes = [node for node in tapes.tidied(tape).nodes if not node.primitive.views and node.operands]
+    if any(node.primitive.multiple for node in nodes):
+        return False
+    size, slope = sum(x.size for x in state), sum(node.type.size for node in nodes)
+    explicit, stiff = 7 * (slope + 7 * size), 9 * (2 * slope + (18 + 2 * len(state[0])) * size)
+    return explicit * (system.method != "stiff") + stiff * (system.method != "explicit") <= _MOST_WRITTEN
 
 
 def _stage_count(is_stiff: Value) -> Value:
@@ -193,5 +233,10 @@ def _switched(system: System, now: Progress, stages: State, stiffness: Value) ->
     return now._replace(is_stiff=now.is_stiff ^ switches, evidence=np.where(switches, 0, evidence))
 
 
-def _combined(weights: Value, stages: Value) -> Value:
-    return np.sum(weights.reshape(-1, *[1] * (stages.ndim - 1)) * stages, axis=0)
+def _combined(weights: Value, stages: Value, start: Value = None) -> Value:
+    """A list of stages has known weights. The latest comes last, so that the rest of the sum need not wait for it."""
+    if isinstance(stages, list):
+        terms = [start] * (start is not None) + [w * k for w, k in zip(weights.tolist(), stages, strict=False) if w]
+        return functools.reduce(np.add, terms) if terms else 0.0
+    total = np.sum(weights.reshape(-1, *[1] * (stages.ndim - 1)) * stages, axis=0)
+    return total if start is None else start + total
