@@ -115,6 +115,18 @@ def test_a_ring_is_solved_as_a_band():
     assert found.nfev < 3000
 
 
+def test_complex_steps_within_the_function():
+    start = np.sin(np.arange(16) * np.pi / 8)
+
+    def peak(rate):
+        def slope(t, u):
+            return np.fft.irfft(-rate * np.arange(9) ** 2 * np.fft.rfft(u))
+
+        return solve_ivp(slope, (0, 1), start, t_eval=[1], **TIGHT).y[4, 0]
+
+    assert bb.grad(peak)(1.1) == pytest.approx(-np.exp(-1.1))
+
+
 def test_a_jump_that_moves_has_its_derivative():
     def dosed(rate, end):
         def slope(t, y):
@@ -166,6 +178,13 @@ def test_a_failure_raises_or_flags_its_row():
 def test_bad_input(options, error, words):
     with pytest.raises(error, match=words):
         bb.grad(lambda y: solve_ivp(lambda t, y: -y, (0, 3), y, **options).y.sum())(np.ones(1))
+
+
+def test_an_unsupported_option_is_named_when_only_the_closure_needs_a_derivative():
+    gradient = bb.grad(lambda rate: odeint(lambda y, t: -rate * y, 1, TIMES, full_output=True)[0].sum())
+    for function in (gradient, bb.compile(gradient)):
+        with pytest.raises(TypeError, match="full_output"):
+            function(1.0)
 
 
 def test_a_function_with_state_is_refused():

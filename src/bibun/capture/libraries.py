@@ -14,7 +14,7 @@ from bibun.capture.operators import carries_gradient
 from bibun.dialect.table import Row, wrappers_in
 from bibun.ops.registry import LOADERS, Unsupported
 from bibun.tape.tape import Site
-from bibun.tape.tracing import CompileError, user_site
+from bibun.tape.tracing import CompileError, refusals, user_site
 
 
 def call_library(machine: Follower, row: Row, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -26,10 +26,14 @@ def call_library(machine: Follower, row: Row, args: Sequence[Any], kwargs: dict[
             result = machine.call(row.implementation, given, named)
         else:
             result = _call_natively(machine, row, given, named)
-    except Unsupported:
+    except Unsupported as error:
         if not machine.heap.can_cut() or _needs_derivative(machine, [*given, *named.values()]):
             raise
-        result = NotImplemented
+        try:
+            return machine.unknown(row.callee, args, kwargs)
+        except CompileError:  # A function among the arguments holds a value that needs a derivative.
+            (refusals.get() or []).clear()
+            raise error from None
     return machine.unknown(row.callee, args, kwargs) if result is NotImplemented else result
 
 

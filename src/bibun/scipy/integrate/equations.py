@@ -51,6 +51,10 @@ class Controls(NamedTuple):
     def tightened(self, factor: Value) -> "Controls":
         return self._replace(rtol=self.rtol * factor, atol=self.atol * factor)
 
+    def typical(self, sizes: Value) -> Value:
+        """The states' sizes, but more for one that is only rounding noise and so can have no relative accuracy."""
+        return np.maximum(sizes, np.minimum(self.atol / self.rtol, 0.1 * np.max(sizes))) + self.atol
+
     def scale(self, before: Value, after: Value) -> Value:
         return self.atol + self.rtol * np.maximum(np.abs(before), np.abs(after)) + 1e-100
 

@@ -36,7 +36,7 @@ from bibun.scipy.solving.derivatives import (
 _AGREEMENT = 30
 """In tolerances. It is about the error of the looser of two results, and the tighter one is kept."""
 _TIGHTEST = 3e-15
-_FOR_DIFFERENCES = 5e-14
+_FOR_DIFFERENCES, _MOST_FOR_DIFFERENCES = 5e-14, 10**7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,8 +148,9 @@ class Derivative(Equations):
     def accurately(self, operands: Sequence[Value], step: Value, sizes: Value) -> Value:
         """The states, for difference quotients, after a step of the wanted operands. `sizes` are their own."""
         controls, times, start, parameters = self.taken_apart(moved(operands, self.wanted, step))
-        atol = _FOR_DIFFERENCES * np.maximum(sizes, controls.atol)
-        controls = controls._replace(rtol=np.float64(_FOR_DIFFERENCES), atol=atol)
+        most = np.minimum(controls.most_evaluations, _MOST_FOR_DIFFERENCES)
+        rtol = np.float64(_FOR_DIFFERENCES)
+        controls = controls._replace(rtol=rtol, atol=rtol * sizes, most_evaluations=most)
         (states,), progress = self.sample(self.system(controls, parameters), controls, (start,), times)
         return np.where(progress.status == GOING, states, np.nan)
 
@@ -204,7 +205,7 @@ class Sensitivities(Derivative):
         slopes, status, states, evaluations = self.settled(controls, estimate, agree, blank)
         slopes = slopes / lengths
         if self.has_jumps():
-            reach, sizes = relative_steps(point, directions)[:, None], np.max(np.abs(states), axis=0)
+            reach, sizes = relative_steps(point, directions)[:, None], controls.typical(np.max(np.abs(states), axis=0))
             tolerance = np.clip(_AGREEMENT * np.min(controls.rtol), 1e-6, 1e-2)
             rows, is_found = checked_by_differences(
                 np.moveaxis(slopes * reach, 1, 0),
@@ -270,7 +271,9 @@ class Gradient(Derivative):
         gradient, status, (_, sizes), _ = self.settled(controls, estimate, agree, blank)
         if self.has_jumps():
             gradient, is_found = when(
-                status == GOING, lambda x: self._past_jumps(x[0], operands, seeds, sizes), (gradient, True)
+                status == GOING,
+                lambda x: self._past_jumps(x[0], operands, seeds, controls.typical(sizes)),
+                (gradient, True),
             )
             status = np.where(is_found, status, UNSETTLED)
         return self.checked(status, gradient)

@@ -107,7 +107,7 @@ def is_plain(values: Sequence[Value]) -> bool:
 def _refuse_state(name: str, recording: Recording, count: int) -> None:
     """A work array that the function fills is no state, but a counter or a random stream is."""
     changed = [held.slot.path for held in recording.held]
-    changed += ["an array of integers" for x in recording.written if x.dtype.kind != "f"]
+    changed += ["an array of integers" for x in recording.written if x.dtype.kind not in "fc"]
     if changed:
         raise Unsupported(
             f"{name} changes {changed[0]}, but a native solver calls it at points of its own. "

@@ -12,6 +12,7 @@ from bibun.control import tapes
 from bibun.control.direct import repeat, repeat_while, row, sweep, with_row
 from bibun.ops import elementwise
 from bibun.ops.primitive import Value, zeros
+from bibun.ops.registry import Unsupported
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import Elementwise
 from bibun.scipy.solving.closures import DOUBLE
@@ -25,6 +26,8 @@ _LONGEST_STEP, _SHORTEST_STEP = 1e-4, 1e-6
 
 
 def joined(values: Sequence[Value]) -> Value:
+    if any(x.dtype.kind == "c" for x in values):
+        raise Unsupported("a solver has no derivative in a complex value; pass its real and imaginary parts instead.")
     return np.concatenate([as_dtype(x, DOUBLE).reshape(-1) for x in values])
 
 
@@ -68,7 +71,9 @@ def may_jump(tape: Tape, flags: Sequence[bool]) -> bool:
     for index in moving & tapes.ancestors(tape, tape.outputs):
         node = tape.nodes[index]
         given = [at in moving and not tape.nodes[at].primitive.multiple for at in node.operands]
-        floats = [flag and tape.nodes[at].type.dtype.kind == "f" for flag, at in zip(given, node.operands, strict=True)]
+        floats = [
+            flag and tape.nodes[at].type.dtype.kind in "fc" for flag, at in zip(given, node.operands, strict=True)
+        ]
         for inner in subtapes(node):
             if may_jump(inner, tapes.spread(inner, given[-len(inner.inputs) :], node.params.get("carried", 0))[0]):
                 return True
@@ -76,7 +81,9 @@ def may_jump(tape: Tape, flags: Sequence[bool]) -> bool:
             continue
         slopes = node.primitive.slopes if isinstance(node.primitive, Elementwise) else ()
         is_flat = any(slope is None for slope in compress(slopes, floats))
-        if (is_flat or node.type.dtype.kind != "f" or node.primitive.name in _PIECEWISE) and not _is_kink(tape, index):
+        if (is_flat or node.type.dtype.kind not in "fc" or node.primitive.name in _PIECEWISE) and not _is_kink(
+            tape, index
+        ):
             return True
     return False
 

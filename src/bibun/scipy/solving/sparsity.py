@@ -62,7 +62,7 @@ def _pattern(tape: Tape, position: int) -> sparse.csr_array | None:
             continue
         if (links := _links(tape, node, [at in found for at in node.operands])) is None:
             return None
-        if node.type.dtype.kind == "f":
+        if node.type.dtype.kind in "fc":
             total = sum(link @ found[at] for link, at in zip(links, node.operands, strict=True) if link is not None)
             found[index] = sparse.csr_array(total).sign()
     return found.get(tape.outputs[0], sparse.csr_array((size, size)))
