@@ -208,6 +208,17 @@ def test_a_returned_list_holds_the_arrays_that_it_was_given():
     assert bb.compile(arguments_stay_themselves)(positions, None)[3] is positions[3]
 
 
+def test_the_last_item_of_a_returned_list_is_the_array_returned_beside_it():
+    def path(state):
+        found = []
+        for _ in range(20):
+            found.append(state := state * 2)
+        return state, found
+
+    state, found = bb.compile(path)(np.ones(2))
+    assert state is found[-1]
+
+
 def test_a_gradient_reaches_each_array_of_a_list():
     given = vectors(np.random.default_rng(0))
     compiled = bb.compile(bb.grad(nearest, (0, 1)))

@@ -71,3 +71,8 @@ def test_one_trace_serves_each_float_that_a_gradient_is_not_taken_in():
     slope = bb.compile(bb.grad(lambda x, rate: x * rate))
     assert [slope(1.0, rate) for rate in (0.5, 1.5, 2.5)] == [0.5, 1.5, 2.5]
     assert len(slope.executables) == 1
+
+
+def test_a_gradient_is_taken_of_a_result_of_one_element():
+    slope = bb.grad(lambda x: x[None] @ x)
+    assert slope(np.arange(2.0)).tolist() == bb.compile(slope)(np.arange(2.0)).tolist() == [0, 2]

@@ -276,13 +276,17 @@ class Recording(Inputs, Observer):
                 "Use bb.while_loop, bb.cond and bb.random, or compile the body of its loop instead.",
             )
         self._require_no_overlaps()
+        if self.interpreter.awaits_backward and self.interpreter.structure.is_native:
+            refuse(
+                "a Variable is taken from a list that a loop has made into an array, before a cut.", "Stack the list."
+            )
         outputs = Outputs(self, CodeText(), is_final=False)
         with self._building():
             outputs.add_effects()
             stored = [value for value, _ in outputs.built.values() if isinstance(value, Variable) and value.creator]
             handled = self.interpreter.handled[-1] if self.interpreter.handled else None
             call = [outputs.build(function), outputs.listed(args), outputs.keywords(kwargs), outputs.build(handled)]
-        self._check_graphs(outputs)
+        self._check_results(outputs)
         join_graphs(outputs, None)
         self._stored += stored
         for state in self.variables:
@@ -312,10 +316,11 @@ class Recording(Inputs, Observer):
                 self._errors = errors_in_force()
         return self._resume([value for value, _ in escaped], carried, live)
 
-    def _check_graphs(self, outputs: Outputs) -> None:
+    def _check_results(self, outputs: Outputs) -> None:
         refuse_outer_graphs(self)
         with self._building():
             for value, _ in outputs.built.values():
+                self.interpreter.check_leaving(value)
                 if isinstance(value, Variable) and not value._spent:
                     self.interpreter.require_graph(value)
 
@@ -427,7 +432,7 @@ class Recording(Inputs, Observer):
             outputs.add_effects()
         if overlaps.joins_any(self, [value for value, _ in outputs.built.values()]):
             self._require_no_overlaps()
-        self._check_graphs(outputs)
+        self._check_results(outputs)
         last = len(self.trace.nodes)
         with self._building():
             self.interpreter.run(lambda: join_graphs(outputs, self._stored))

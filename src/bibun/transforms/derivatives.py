@@ -115,14 +115,14 @@ def _differentiate(
     results, pull = linearize(flat, leaves)
     if flat.output.kind is not None:
         problem = f"the structure {flat.output}. To return more than the loss, use has_aux=True."
-    elif results[0].shape != ():
+    elif results[0].size != 1:
         problem = f"an array of shape {results[0].shape}. Sum it, or use bb.jacobian or bb.vmap."
     elif results[0].dtype.kind == "c":
         problem = "a complex number. Take its .real or its abs; bb.jvp gives a holomorphic function's derivative."
     elif results[0].dtype.kind != "f":
         problem = f"a value {described(results[0])}. Write 0.0 for 0, or convert it with astype(float)."
     else:
-        pulled = pull([np.ones((), results[0].dtype), *[None] * len(flat.aux.chosen)])
+        pulled = pull([np.ones(results[0].shape, results[0].dtype), *[None] * len(flat.aux.chosen)])
         return flat, results, unflatten(flat.argument, map(fresh_derivative, map(conj, pulled), leaves))
     raise TypeError(f"{transform} needs a function that returns one float, but it returned {problem}")
 

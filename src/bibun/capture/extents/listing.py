@@ -292,6 +292,13 @@ class Listing(Machine):
             heap, found = heap.parent, [heap.outer(x) for x in found if heap.is_shared(x)]
         return any(map(heap.is_shared, found))
 
+    def check_leaving(self, value: Any) -> None:
+        """An array may not leave the function beside a list that has only a copy of it."""
+        for other in self.overlaps.group(self.heap, value)[1:]:
+            copies = self._tokens.get(id(other))
+            if copies and copies.have_left and (copies.are_replaced or not any(value is x for x in copies.first)):
+                raise Mismatch("an array leaves the function both in a list and under another name.", user_site())
+
     def mark_stale(self, array: Any) -> None:
         if id(self._outermost(array)) in self._tokens:
             raise Mismatch(_TWO_NAMES, user_site())
@@ -440,6 +447,7 @@ class Listing(Machine):
         self._check_readable(sequence)
         if (rows := self.rows_in(sequence)) is None:
             return super().items(sequence)
+        self.note_picked(rows)  # In front of the cut that its length may need.
         return [rows.item(at) for at in range(self.fix(rows.count))]
 
     def item(self, sequence: Any, index: Any) -> Any:

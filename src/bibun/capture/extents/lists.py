@@ -61,6 +61,8 @@ class Copies:
         """Some array has outlived the step that put it in the list; some is from outside the function."""
         self.are_written = self.are_replaced = False
         """The code writes into items; it binds items anew."""
+        self.have_left = False
+        """The list is returned, stored or passed to an unknown call."""
 
 
 class Rows:
@@ -240,6 +242,7 @@ class Rows:
             self.copies.are_replaced and any(map(self.machine.is_foreign_array, self.copies.first))
         ):
             raise Mismatch("a list holds arrays from outside the function.", user_site())
+        self.copies.have_left = True
         first = () if self.copies.are_replaced else tuple(self.copies.first)
         return functools.partial(_with_first, self.kind), first, self.count, *self.columns
 

@@ -18,7 +18,7 @@ from bibun.capture.heap import Unsettled
 from bibun.capture.interpreter import Interpreter
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.python_numbers import require_exact
-from bibun.capture.segments import Structure, Ungraphed
+from bibun.capture.segments import Ungraphed
 from bibun.capture.unions import UNIONS, Union, as_kind, code_of, has_kind, kinds_of, mark, tag_of, tagged
 from bibun.capture.values import NUMBERS, is_users_variable
 from bibun.ops import path_conditions
@@ -47,8 +47,9 @@ _PADDING = _Padding()
 
 class Narrowing(Interpreter):
     recording: Any
-    structure: Structure
     _is_blurred = False
+    awaits_backward = False
+    """Graphs have been blurred since the last `backward`, which after a cut could no longer have the loop unrolled."""
     has_joined = False
     """Paths have met on the tape."""
     questions = 0
@@ -106,6 +107,7 @@ class Narrowing(Interpreter):
 
     def get_attribute(self, value: Any, name: str) -> Any:
         if self.has_joined and not self.in_bibun:
+            self.awaits_backward &= name != "backward"
             if name in ("requires_grad", "creator") or (name == "backward" and not self._is_blurred):
                 self._ask(value)
             value = value if is_users_variable(value) else self.narrowed(value)
@@ -134,7 +136,7 @@ class Narrowing(Interpreter):
         """From here on, a graph may reach Variables that it would not eagerly. Their gradients are then zeros."""
         if not self._is_blurred:
             self.recording.trace.add(_PADDING, [], {}, ArrayType((), np.dtype(float)))
-        self._is_blurred = self.structure.is_native = True
+        self._is_blurred = self.awaits_backward = True
 
     def require_graph(self, variable: Any) -> None:
         """A result of a loop or branch has a graph if any path gives it one. The path that is taken must."""
