@@ -46,12 +46,15 @@ def test_the_namespace_keeps_derivatives():
 def test_scipys_array_api_mode():
     program = """
 import numpy as np, bibun as bb
-from scipy import special
+from scipy import special, stats
 x = np.array([0.2, 0.5])
 slope = bb.grad(lambda y: np.sum(special.erf(y) + special.xlogy(x, y)))
 assert np.allclose([slope(x), bb.compile(slope)(x)], 2 / np.sqrt(np.pi) * np.exp(-x * x) + 1)
 special.expit(v := bb.Variable(0.0)).backward()
 assert v.grad.item() == 0.25
+slope = bb.compile(bb.grad(lambda y: stats.gmean(y)))
+for y in (x, x[::-1] ** 2):
+    assert np.allclose(slope(y), stats.gmean(y) / y / 2)
 """
     subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"SCIPY_ARRAY_API": "1"})
 
@@ -69,6 +72,28 @@ def test_directives_and_poly1d(wrap):
             fitted.deriv().integ(1, 2)(0.5),
             np.poly1d(V[0])(x),
         ]
+
+    assert_follows(results, wrap)
+
+
+@WAYS
+def test_poly1d_does_arithmetic(wrap):
+    def results(x):
+        p, q = np.poly1d(x[0, :3]), np.poly1d(x[1, :2])
+        made = [p * q + 1, 2 - p**2 / x[2, 0], -q * x[2, 1] - p * np.poly1d([1.0, 2]), 2 * p + q**0]
+        return [each(x[3]) for each in made]
+
+    assert_follows(results, wrap)
+    with pytest.raises(TypeError, match="differentiated"):
+        bb.grad(lambda c: (np.poly1d([1.0, 2]) * np.poly1d(c))(1.0))(X[0])
+
+
+@WAYS
+def test_polyfit_gives_its_covariance(wrap):
+    def results(x):
+        covariances = [np.polyfit(x[0], x[1], 1, cov=True)[1], np.polyfit(x[0], x[1:].T, 2, cov=True, w=x[1])[1]]
+        _, residuals, _, sizes, _ = np.polyfit(x[0], x[1], 2, 1e-9, True)
+        return [*covariances, *np.polyfit(x[0], x[1:].T, 1, w=x[2], cov="unscaled"), residuals, sizes]
 
     assert_follows(results, wrap)
 

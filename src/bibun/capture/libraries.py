@@ -1,5 +1,8 @@
 """Calls of another library's functions, such as SciPy's, that have a row in the dialect."""
 
+import contextlib
+import inspect
+import os
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
@@ -55,6 +58,9 @@ def follow_without_row(machine: Follower, function: Any, args: Sequence[Any], kw
     """Some of the library's other functions are plain NumPy. The rest fail deep inside, and are then named."""
     site = user_site()
     try:
+        if _uses_array_api(function) and any(x.level > 0 for x in wrappers_in([*args, *kwargs.values()])):
+            with contextlib.suppress(Opaque):
+                return machine.natively(function, *machine.prepare((args, kwargs), lift=True))
         return machine.follow(function, args, kwargs, is_library=False)
     except (Abort, CompileError, Unsupported) as caught:
         if type(error := caught.error if isinstance(caught, Abort) else caught) not in (CompileError, Unsupported):
@@ -62,6 +68,14 @@ def follow_without_row(machine: Follower, function: Any, args: Sequence[Any], kw
         named = needs_plain_data(function, site)
         named.__cause__ = error
         raise (Abort(named) if isinstance(caught, Abort) else named) from error
+
+
+def _uses_array_api(function: Any) -> bool:
+    """Whether SciPy would compute it with bibun's own functions. One that draws numbers must not run just once."""
+    if not os.environ.get("SCIPY_ARRAY_API"):
+        return False
+    is_generic = "array_namespace" in getattr(inspect.unwrap(function), "__globals__", ())
+    return is_generic and inspect.signature(function).parameters.keys().isdisjoint({"rng", "random_state"})
 
 
 def _call_natively(machine: Follower, row: Row, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ NumPy drops leading zeros in places. They stay here, since they may have derivat
 """
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -47,17 +48,34 @@ def polyint(p: Value, m: int = 1, k: Any = None) -> Value:
 
 
 @implements(np.polyfit)
-def polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Value:
+def polyfit(x: Any, y: Any, deg: int, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False) -> Any:
+    if full or cov:  # The residuals' shape depends on the rank.
+        leave_to_numpy("np.polyfit's residuals", x, y, *([] if w is None else [w]))
     x, y = inexact_operand(x), inexact_operand(y)
+    rcond = len(x) * np.finfo(x.dtype).eps if rcond is None else rcond
     powers = np.vander(x, deg + 1)
     if w is not None:
         w = float_operand(w)
         powers, y = powers * w[:, None], (y.T * w).T
     scales = np.linalg.norm(powers, axis=0)
-    return (np.linalg.lstsq(powers / scales, y, len(x) * np.finfo(x.dtype).eps)[0].T / scales).T
+    powers = powers / scales
+    solution, residuals, rank, singular_values = np.linalg.lstsq(powers, y, rcond)
+    coefficients = (solution.T / scales).T
+    if full:
+        return coefficients, residuals, rank, singular_values, rcond
+    if not cov:
+        return coefficients
+    unscaled = np.linalg.inv(powers.T @ powers) / np.outer(scales, scales)
+    unscaled = unscaled if y.ndim == 1 else unscaled[..., None]
+    if cov == "unscaled":
+        return coefficients, unscaled
+    if len(x) <= deg + 1:
+        raise ValueError(f"np.polyfit needs more than {deg + 1} points to scale a covariance, but got {len(x)}.")
+    return coefficients, unscaled * (residuals / (len(x) - deg - 1))
 
 
 def _coefficients(p: Any) -> Value:
+    p = p.coeffs if isinstance(p, Poly1d | np.poly1d) else p
     if (p := np.atleast_1d(array_operand(p))).ndim != 1:
         raise ValueError(f"a polynomial is a vector of coefficients, but this has shape {p.shape}.")
     return p
@@ -99,6 +117,35 @@ class Poly1d:
 
     def __call__(self, val: Any) -> Value:
         return polyval(self.c, val)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """NumPy's own polynomials would otherwise take this for one coefficient."""
+        return np.array(self.c, dtype, copy=copy)
+
+    def __add__(self, other: Any) -> "Poly1d":
+        return Poly1d(np.add(*_aligned(self, other)))
+
+    def __sub__(self, other: Any) -> "Poly1d":
+        return Poly1d(np.subtract(*_aligned(self, other)))
+
+    def __rsub__(self, other: Any) -> "Poly1d":
+        return -self + other
+
+    def __neg__(self) -> "Poly1d":
+        return Poly1d(-self.c)
+
+    def __mul__(self, other: Any) -> "Poly1d":
+        return Poly1d(polymul(self.c, _coefficients(other)))
+
+    def __truediv__(self, other: Any) -> "Poly1d":
+        return NotImplemented if isinstance(other, Poly1d) or np.ndim(other) else Poly1d(self.c / other)
+
+    def __pow__(self, exponent: int) -> Any:
+        if operator.index(exponent) < 0:
+            raise ValueError(f"a polynomial's power must not be negative, but got {exponent}.")
+        return functools.reduce(operator.mul, [self] * exponent, Poly1d(np.ones_like(self.c[:1])))
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def deriv(self, m: int = 1) -> Any:
         return np.poly1d(0) if m > self.order else Poly1d(polyder(self.c, m))
