@@ -117,6 +117,13 @@ def test_derivatives_where_the_data_decides_a_shape_or_a_dtype(wrap):
     assert_follows(results, wrap)
 
 
+@WAYS
+def test_a_root_at_zero_comes_last(wrap):
+    p = np.array([1.0, 2, -5, -6, 0])
+    found, slope = wrap(lambda p: bb.jvp(np.roots, (p,), (np.ones(5),)))(p)
+    assert_same([found, slope], [np.roots(p), -np.polyval(np.ones(5), found) / np.polyval(np.polyder(p), found)])
+
+
 def test_a_compiled_gradient_follows_the_count_of_distinct_values():
     slope = bb.compile(bb.grad(lambda x: np.nansum(np.unique(x) ** 2)))
     found = [slope(np.array(x)).tolist() for x in ([3.0, 1, 3], [1.0, 2, 3], [2.0, 2, 1], [np.nan, 1, np.nan])]

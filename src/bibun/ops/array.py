@@ -257,7 +257,7 @@ class Array(Mutable):
 
 # Properties rather than __getattr__, which would slow down every other attribute.
 for _name, _spelling in {
-    "view": "x.reshape(...)",
+    "view": "x.reshape(...), or for the parts of complex numbers x.real and x.imag",
     "unsqueeze": "np.expand_dims(x, axis)",
     "permute": "x.transpose(...)",
     "clone": "x.copy()",

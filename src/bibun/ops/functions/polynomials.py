@@ -178,6 +178,15 @@ def roots(p: Any) -> Value:
     while len(p) and is_known_true(p[0] == 0):
         p = p[1:]
     require(p[:1] != 0, "under vmap or in a native loop, np.roots needs a first coefficient that is not zero.")
+    return _companion_roots(p)
+
+
+def _companion_roots(p: Value) -> Value:
     if len(p) < 2:
         return np.zeros(0)
-    return np.linalg.eigvals(np.concatenate([-p[None, 1:] / p[0], np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype)]))
+    found = np.linalg.eigvals(np.concatenate([-p[None, 1:] / p[0], np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype)]))
+    if not is_known_true(p[-1] == 0):
+        return found
+    # NumPy leaves out a last coefficient of zero, and puts its root last. Take that order, but keep its derivative.
+    ordered = np.append(_companion_roots(without_derivatives(p)[:-1]), 0)
+    return np.take(found, np.argmin(abs(ordered[:, None] - without_derivatives(found)), 1))
