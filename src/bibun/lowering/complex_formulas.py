@@ -195,7 +195,7 @@ def power(a: Pair, b: Pair) -> Pair:
     # NumPy multiplies instead for a whole exponent under 100, which leaves a real base's power real.
     is_whole = (b.y == 0) & (b.x == np.rint(b.x)) & (abs(b.x) < 100)
     left, square, product = abs(b.x), a, Pair(a.x.dtype.type(1), a.x.dtype.type(0))
-    for _ in range(7):
+    for _ in range(7):  # By squaring: such an exponent has seven bits.
         half = np.floor(left * 0.5)
         left, square, product = (
             half,

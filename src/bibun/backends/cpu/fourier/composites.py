@@ -83,7 +83,7 @@ def _by_convolution(x: Value, power: float, inverse: bool) -> Value:
 
 
 def _mirrored(own: Value, opposite: Value, factors: np.ndarray, scale: float) -> Value:
-    """As the routine of this name."""
+    """Between a real signal's spectrum and that of its samples packed in pairs, as in `routines.mirrored`."""
     both = (own + conj(opposite)) + (own - conj(opposite)) * factors.astype(own.dtype)
     return join(both.real * scale, both.imag * scale)
 

@@ -59,6 +59,7 @@ def call_fourier(node: Node, operands: Sequence[Materialized], block: Block) -> 
     tables = [plan.words(blocks), lines, np.concatenate(plan.numbers).astype(dtype)]
     parts = [sources[0], sources[-1], results[0], results[-1]]
     views = [*map(constant_view, tables), scratch, *parts, allocate((16 * shards,), np.dtype(np.intc))]
+    # From one shard to the next, only the lines, the scratch buffer and the last view move on.
     moves = (0, lines[:blocks].size, 0, room, 0, 0, 0, 0, 16)
     block.steps.append(Foreign(routines.driver().address, views, "fft", node.site, cycles // shards, shards, moves))
     return results
@@ -94,7 +95,11 @@ def _lines(source: View, target: View, axis: int) -> np.ndarray:
 
 
 class _Plan:
-    """Slots count the scratch buffer's vectors. A complex point takes two."""
+    """The stages that take one block of lines from the source, through the scratch buffer, to the target.
+
+    Slots count the scratch buffer's vectors, and a complex point takes two. Arrays are numbered: 0 and 1 are the
+    source's real and imaginary parts, 2 and 3 the target's. Side 0 is the source, and side 1 the target.
+    """
 
     def __init__(self, dtype: np.dtype, lines: np.ndarray, strides: tuple[int, int]) -> None:
         self.dtype, self.lines, self.strides = dtype, lines, strides
@@ -156,6 +161,7 @@ class _Plan:
         return order
 
     def _is_across(self, side: int) -> bool:
+        """Whether each block's lines lie side by side, so that one vector holds a point of each."""
         return bool(np.all(np.diff(self.lines[:, side]) == 1))
 
     def _mirror(self, slots: list[np.ndarray], factors: np.ndarray) -> None:
@@ -178,6 +184,7 @@ class _Plan:
         )
 
     def _held(self, values: np.ndarray) -> int:
+        """Add them to the table of numbers, and give their place in it."""
         start = sum(map(len, self.numbers))
         self.numbers.append(values.ravel().view(float))
         return start
