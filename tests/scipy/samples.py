@@ -106,7 +106,7 @@ la.eigvalsh(Q), la.eigh(Q, lower=False)[1] ** 2, la.eigh(Q, spd(R[0]), subset_by
 la.solve_banded((1, 1), A + [[0], [2], [0]], v), la.solve_banded((2, 0), A + [[2], [0], [0]], B),
     la.solveh_banded(A + [[0], [0], [4]], v), la.solveh_banded(A[:2] + [[3], [0]], v, lower=True)
 la.expm(4 * Q - 2), la.expm(R), la.expm(1j * K)
-la.sqrtm(Q + 2 * I3), la.solve_sylvester(Q + I3, K + 1, A[:, :2]), la.solve_continuous_lyapunov(Q - 3 * I3, R[0])
+la.sqrtm(Q + 2 * I3).real, la.solve_sylvester(Q + I3, K + 1, A[:, :2]), la.solve_continuous_lyapunov(Q - 3 * I3, R[0])
 la.block_diag(K, u, s, I3), la.toeplitz(u), la.toeplitz(u, v), la.circulant(u), la.hankel(u, v), la.hankel(u)
 
 csr @ v, csc @ B, coo.dot(v), u @ csr, csc * v, dia @ v, csr.T @ u, Q @ csc, (s * csr - csr / p) @ v,
@@ -159,7 +159,7 @@ nd.correlate(M, K, mode="mirror"), nd.convolve(M, K, mode="constant", cval=0.3, 
     nd.convolve1d(A, u, 0), nd.correlate1d(v, u, origin=1)
 nd.uniform_filter(M, (2, 3)), nd.uniform_filter1d(v, 3), nd.laplace(M), nd.sobel(M, 0)
 nd.map_coordinates(M, 6 * X - 1), nd.map_coordinates(table, 6 * X - 1, order=1, mode="nearest")
-nd.shift(M, (s, -p), order=2, mode="mirror"), nd.affine_transform(M, K, s, (2, 3), order=1, mode="grid-wrap")
+nd.shift(M, u[1:] - 0.5, order=2, mode="mirror"), nd.affine_transform(M, K, u[:2], (2, 3), order=1, mode="grid-wrap")
 """
 
 SHAPES_OF = {

@@ -44,7 +44,7 @@ def test_derivatives_at_singular_points_and_far_out(wrap):
             grad(lambda x: special.spherical_jn(1, x))(zero),
             grad(special.dawsn)(zero + 1e6) * 1e12,
             grad(lambda x: special.lambertw(x).real)(zero),
-            special.logsumexp([zero, zero - 40]) / np.exp(-40),
+            through_bibun(lambda x: special.logsumexp([x, x - 40]), zero) / np.exp(-40),
             *grad(lambda x: special.logsumexp([special.logsumexp(x[:2]), x[2]]))(
                 zero + np.array([-np.inf, -np.inf, 1e5])
             ),

@@ -15,6 +15,7 @@ from bibun.capture.frames import Abort
 from bibun.capture.operands import Opaque
 from bibun.capture.operators import carries_gradient
 from bibun.dialect.table import Row, wrappers_in
+from bibun.ops.conversions import ConversionError
 from bibun.ops.registry import LOADERS, Unsupported
 from bibun.tape.tape import Site
 from bibun.tape.tracing import CompileError, refusals, user_site
@@ -62,8 +63,9 @@ def follow_without_row(machine: Follower, function: Any, args: Sequence[Any], kw
             with contextlib.suppress(Opaque):
                 return machine.natively(function, *machine.prepare((args, kwargs), lift=True))
         return machine.follow(function, args, kwargs, is_library=False)
-    except (Abort, CompileError, Unsupported) as caught:
-        if type(error := caught.error if isinstance(caught, Abort) else caught) not in (CompileError, Unsupported):
+    except (Abort, TypeError) as caught:
+        error = caught.error if isinstance(caught, Abort) else caught
+        if type(error) not in (CompileError, ConversionError, Unsupported):
             raise
         named = needs_plain_data(function, site)
         named.__cause__ = error
