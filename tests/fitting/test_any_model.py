@@ -152,3 +152,31 @@ def test_a_formula_with_line_shapes():
     assert FitResult.from_json(result.to_json()).predict(X) == pytest.approx(result.fitted)
     with pytest.raises(ValueError, match=r"voigt takes 5 argument.*x, amplitude, position, width, fraction"):
         bb.fit("voigt(x, a, b)", X, peak)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, a, tau: a * np.exp(-x / x.std() / tau),
+        lambda x, a, tau: a * np.exp(-(x - x[0]) / 20 / tau),
+        lambda x, a, tau: a * np.exp(-X[x] / tau),
+    ],
+)
+def test_a_series_means_what_it_does_to_curve_fit(model):
+    x = pytest.importorskip("pandas").Series(np.arange(len(X)), index=np.arange(len(X))[::-1])
+    y = np.asarray(model(x, 3, 2)) + NOISE
+    wanted = optimize.curve_fit(model, x, y, [1, 1])[0]
+    np.testing.assert_allclose(bb.fit(model, x, y, [0, 1]).parameters, wanted, rtol=1e-5)
+    np.testing.assert_allclose(bb.fit(model, [x, x], [y, y], [1, 1], shared="tau")[1].parameters, wanted, rtol=1e-5)
+
+
+def test_a_series_is_otherwise_an_array():
+    x = pytest.importorskip("pandas").Series(np.where(X[3] == X, np.nan, X), dtype=np.float32)
+    result = bb.fit(lambda x, a, tau, c: decay(np.sqrt(x) ** 2, a, tau, c), x, decay(X, 3, 2, 1) + NOISE, [1, 1, 0])
+    assert (type(result.x), result.obstacle, result.omitted) == (np.ndarray, None, 1)
+
+
+@pytest.mark.parametrize("start", [[1 + 1j, 1, 0], np.array([1 + 1j, 1, 0])])
+def test_a_complex_start_is_refused(start):
+    with pytest.raises(ValueError, match="start of a must be an array of real numbers"):
+        bb.fit(decay, X, NOISE, start)

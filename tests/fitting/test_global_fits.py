@@ -91,3 +91,10 @@ def test_a_robust_loss():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         bb.fit(**{"model": decay, "x": X, "y": YS, "start": [1, 1, 0], "shared": "tau"} | options)
+
+
+def test_lists_that_do_not_match_are_refused():
+    with pytest.raises(ValueError, match="None for only some"):
+        bb.fit(decay, [X, X], list(YS[:2]), [1, 1, 0], sigma=[0.1, None], shared="tau")
+    with pytest.raises(ValueError, match="x must be a list too"):
+        bb.fit(decay, X, [YS[0], YS[1, :9]], [1, 1, 0], shared="tau")

@@ -127,3 +127,13 @@ def test_a_prediction_band_and_r_squared():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         bb.fit(**{"model": line, "x": X, "y": Y, "start": [1, 1]} | options)
+
+
+def test_a_prediction_band_neither_ignores_sigma_nor_leaves_out_errors_in_x():
+    with pytest.raises(ValueError, match="leave out sigma"):
+        bb.fit(line, X, np.round(X + 3), [1, 1], noise="poisson").band(prediction=True, sigma=2)
+    result = bb.fit(line, X + 0.5 * NOISE[0], X + 0.1 * NOISE[1], [1, 1], sigma=0.1, x_sigma=0.5)
+    with pytest.raises(ValueError, match="errors in x too"):
+        result.band(prediction=True)
+    lower, upper = result.band(prediction=True, sigma=np.hypot(0.1, 0.5))
+    assert np.mean((lower < result.y) & (result.y < upper)) >= 0.9

@@ -57,7 +57,8 @@ def fit(
     function = formulas.parse(model) if isinstance(model, str) else model
     is_absolute = absolute_sigma or noise == "poisson"
     request = Request(function, start, is_absolute, bounds, fixed, tied or {}, loss, loss_scale, max_iterations, noise)
-    if implicit.is_differentiated(x, y, sigma, x_sigma, *(fixed.values() if hasattr(fixed, "values") else ())):  # type: ignore[union-attr]
+    held = fixed.values() if fixed is not None and hasattr(fixed, "values") else ()
+    if implicit.is_differentiated(x, y, sigma, x_sigma, *held):
         if shared is not None or x_sigma is not None:
             raise TypeError("a fit with shared or x_sigma cannot be differentiated in its data; use bb.stop_gradient.")
         return implicit.DifferentiableResult(_fit_apart, request, x, y, sigma)
@@ -91,13 +92,7 @@ def _fit_apart(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any = None
         variance = 1.0 if request.absolute_sigma else variance
         return result_of(Origin(task, curvature), solution, data.dropped, variance, sigma is not None), task, solution
 
-    try:
-        result, task, solution = _by_any_means(run, [task], [data])
-    except AttributeError:  # The model may want what `curve_fit` would give it: a Series itself, and not its values.
-        if isinstance(x, np.ndarray | list | tuple) or data.x is x or data.dropped or x_sigma is not None:
-            raise
-        data = data._replace(x=x)
-        result, task, solution = _by_any_means(run, [posing.task_of(request, data, data.y.shape[:-1])], [data])
+    result, task, solution = _by_any_means(run, [task], [data])
     if task.y.ndim == 1 and not result.converged:
         hint = _undefined_points(task) if solution.outcome[STATUS] == solver.UNDEFINED else ""
         raise FitError(f"the fit did not converge: {result.message}.{hint}", result)
@@ -122,11 +117,14 @@ def _fit_together(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any, sh
             for each, settings in zip(data, first.settings, strict=True)
         ]
     else:
+        if isinstance(y, list | tuple) and len({np.shape(each) for each in y}) > 1:
+            raise ValueError("the data sets in y differ in length, so x must be a list too, with one x for each.")
         data = [posing.data_of(x, y, sigma, x_sigma, request.noise)]
         if data[0].y.ndim != 2:
             raise ValueError("shared joins data sets; give y with one a row, or lists of x and y.")
         tasks = [posing.task_of(request, data[0], data[0].y.shape[:-1])]
-    options = [each.dropped for each in data], sigma is not None, request.absolute_sigma, request.loss_scale
+    is_weighted = sigma is not None and not (isinstance(sigma, list | tuple) and sigma[0] is None)
+    options = [each.dropped for each in data], is_weighted, request.absolute_sigma, request.loss_scale
     result = _by_any_means(lambda tasks: joint.fit_jointly(tasks, shared, *options), tasks, data)
     if data[0].likelihood is ORTHOGONAL:
         _check_pointwise(result[int(result.failed.argmin())])
@@ -138,6 +136,10 @@ def _for_each(name: str, given: Any, count: int) -> Sequence[Any]:
         return [given] * count
     if len(given) != count:
         raise ValueError(f"{name} has {len(given)} entries for {count} data sets; give a list with one for each.")
+    if len({each is None for each in given}) > 1:
+        raise ValueError(
+            f"{name} is None for only some data sets, so they cannot be weighed together; give it for all."
+        )
     return given
 
 
@@ -146,6 +148,13 @@ def _by_any_means(run: Callable[[list[Task]], Any], tasks: list[Task], data: lis
     for at, each in enumerate(data):
         if each.mismatch is not None:
             posing.check_x(tasks[at], each.mismatch)
+        if each.labelled is not None and posing.reads_labels(tasks[at], each.labelled):
+            model = tasks[at].model.twin(compiles=False)
+            tasks = [
+                task._replace(model=model, x=task.x if own.labelled is None else own.labelled)
+                for task, own in zip(tasks, data, strict=True)
+            ]
+            break
     try:
         return run(tasks)
     except (FitError, MemoryError):

@@ -38,8 +38,10 @@ def needs_mending(task: Task, status: float) -> bool:
 
 def attempt(task: Task) -> Solution:
     if task.model.compiles:
-        with contextlib.suppress(TypeError):
+        try:  # A context manager would add three calls to every fit.
             return _solve_natively(task)
+        except TypeError:
+            pass
     # It cannot be traced, as with an `if` on a parameter. Forward mode works uncompiled, or raises the real error.
     solution = _solve_carefully(task)
     task.model.compiles = False

@@ -31,6 +31,8 @@ Fit = Callable[[posing.Request, Any, Any, Any], FitResult]
 
 def is_differentiated(*given: Any) -> bool:
     for each in given:
+        if each is None or type(each) is np.ndarray:
+            continue
         if isinstance(each, (nesting.Transformed, Variable)) and getattr(each, "requires_grad", True):
             return not is_on_card(each)
     return False

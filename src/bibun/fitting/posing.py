@@ -1,5 +1,6 @@
 """Checks what the user gave to `fit`, and makes tasks of it."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from bibun.fitting.models import Form, Model, model_for
 from bibun.fitting.parameters import Function
 from bibun.fitting.tasks import Task
 
+_NUMBERS = {int, float, np.float64}
+
 
 class Data(NamedTuple):
     x: Any
@@ -26,6 +29,8 @@ class Data(NamedTuple):
     is_complex: bool = False
     mismatch: ValueError | None = None
     """Why x does not have an entry for each point. That is no fault if the model makes a curve of it all the same."""
+    labelled: Any = None
+    """x as it was given, if that was not a plain array but a Series or the like."""
 
 
 class Request(NamedTuple):
@@ -48,7 +53,8 @@ def data_of(x: Any, y: Any, sigma: Any, x_sigma: Any, noise: str) -> Data:
         raise ValueError(f'noise is {noise!r}; choose "normal", or "poisson" for counts.')
     if noise == "poisson" and not (sigma is None and x_sigma is None):
         raise ValueError('noise="poisson" takes the errors from the expected counts; leave out sigma and x_sigma.')
-    if not (is_remote := is_on_card(y)) and not hasattr(y, "dtype"):
+    is_remote = type(y) is not np.ndarray and is_on_card(y)
+    if not (is_remote or hasattr(y, "dtype")):
         y = _from_lists(y)
     if not is_remote and y.dtype.kind == "c":
         if noise == "poisson" or x_sigma is not None:
@@ -81,13 +87,16 @@ def _from_lists(y: Any) -> np.ndarray:
 
 def _plain(x: Any, y: Any, sigma: Any) -> Data:
     try:
-        return Data(*checked_data(x, y, sigma))
+        data = Data(*checked_data(x, y, sigma))
     except ValueError as error:
         y = as_floats("y", y)
         x = as_floats("x", x) if isinstance(x, np.ndarray | list | tuple) else x
         if y.ndim not in (1, 2) or (is_array(x) and x.shape[-1:] in ((), y.shape[-1:])):
             raise
         return Data(x, *checked_data(np.zeros(y.shape[-1]), y, sigma)[1:], mismatch=error)
+    if type(x) is np.ndarray or is_array(x) or isinstance(x, list | tuple) or is_on_card(x):
+        return data
+    return data._replace(labelled=x[_kept(x, data)] if data.dropped and np.ndim(x) == 1 else x)
 
 
 def _complex(x: Any, y: Any, sigma: Any) -> Data:
@@ -167,15 +176,18 @@ def task_of(request: Request, data: Data, rows: tuple[int, ...]) -> Task:
     if type(start) is np.ndarray and start.ndim == 2 and rows:
         start = start.T  # One row of starting values for each spectrum.
     named = not isinstance(start, list | tuple | np.ndarray) and hasattr(start, "keys")
-    vectors = _vectors(dict(start).items() if named else enumerate(start), rows)
-    vectors += _vectors(fixed.items(), rows) if hasattr(fixed, "items") else ()
+    is_simple = not (named or fixed or rows or request.tied) and _are_finite_numbers(start)
+    vectors = () if is_simple else _vectors(dict(start).items() if named else enumerate(start), rows)
+    vectors += _vectors(fixed.items(), rows) if fixed and hasattr(fixed, "items") else ()
     given: Any = tuple(start.keys()) if named else len(start)
     form = Form(given, vectors, tuple(fixed), request.loss, data.likelihood, data.is_complex)
     model = model_for(request.model, request.tied, form)
 
     settings = np.empty((*rows, len(model.names) + 2))
     settings[..., -2:] = request.max_iterations, np.inf if model.loss is None else 1e150
-    if named or fixed or vectors or rows or model.tied or not _fill_quickly(settings[:-2], start):
+    if is_simple:
+        settings[:-2] = start
+    else:
         _fill(settings[..., :-2], model, start, fixed, named)
     bounds = model.unbounded if request.bounds is None else _bounds(model, request.bounds, settings)
     if model.has_solver is None:
@@ -189,12 +201,36 @@ def with_quotients(task: Task, obstacle: str) -> Task:
     return task._replace(model=task.model.twin(obstacle=obstacle, differentiate=quotients, compiles=False))
 
 
-def try_plainly(task: Task) -> None:
-    """Raises what the model raises for plain numbers at the start. Ones stand for the values that are not yet known."""
+def try_plainly(task: Task) -> np.ndarray:
+    """The model's curve for plain numbers at the start. Ones stand for the values that are not yet known."""
     task = with_quotients(task.row(0) if task.y.ndim == 2 else task, "a trial")
     start = task.settings[task.model.free]
     with np.errstate(all="ignore"):
-        task.curve(np.clip(np.where(np.isnan(start), 1, start), *task.bounds))
+        return task.curve(np.clip(np.where(np.isnan(start), 1, start), *task.bounds))
+
+
+def reads_labels(task: Task, labelled: Any) -> bool:
+    """Whether the model needs a Series itself, as `curve_fit` gives it: `x[0]` and `x.std()` differ for its values."""
+    start = task.settings[..., task.model.free]
+    task = task.starting(np.where(start == 0, np.nan, start))  # A factor of 0 would hide the difference.
+
+    def curve(x: Any) -> np.ndarray | None:
+        try:
+            return try_plainly(task._replace(x=x))
+        except Exception:  # It was written for another kind of x.
+            return None
+
+    if (plain := curve(task.x)) is None:
+        is_needed = curve(copy.copy(labelled)) is not None
+    else:  # In floats, since narrow types would differ by their rounding and overflow alone.
+        wanted = curve(labelled.astype(float)) if hasattr(labelled, "astype") else None
+        is_needed = wanted is not None and not np.allclose(plain, wanted, rtol=1e-12, atol=0, equal_nan=True)
+    if is_needed and task.model.likelihood is likelihoods.ORTHOGONAL:
+        raise ValueError(
+            f"x_sigma moves x as a plain array, but the model needs a {type(labelled).__name__}; write it for "
+            "np.asarray(x), and give that."
+        )
+    return is_needed
 
 
 def check_x(task: Task, mismatch: ValueError) -> None:
@@ -214,10 +250,8 @@ def _vectors(values: Any, rows: tuple[int, ...]) -> tuple[tuple[Any, int], ...]:
     return found
 
 
-def _fill_quickly(values: np.ndarray, start: Any) -> bool:
-    """Whether the start was a list of finite numbers."""
-    values[:] = start
-    return math.isfinite(sum(values.tolist()))
+def _are_finite_numbers(start: Any) -> bool:
+    return {*map(type, start)} <= _NUMBERS and math.isfinite(sum(start))
 
 
 def _fill(values: np.ndarray, model: Model, start: Any, fixed: Any, named: bool) -> None:

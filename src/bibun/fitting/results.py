@@ -267,6 +267,12 @@ class FitResult(Statistics):
         reach = self._reach(level)
         if sigma is not None and not prediction:
             raise ValueError("sigma is the error of new measurements, so it needs prediction=True.")
+        if sigma is not None and self.likelihood == "poisson":
+            raise ValueError("new counts have the errors that their expected values give them; leave out sigma.")
+        if sigma is None and prediction and self.likelihood == "orthogonal":
+            raise ValueError(
+                "these data scatter through their errors in x too; give sigma, the whole scatter of a new y at its x."
+            )
         if self.is_batch:
             rows = (self[at].band(x, level, prediction=prediction, sigma=sigma) for at in range(len(self.y)))
             return Band(*map(np.stack, zip(*rows, strict=True)))

@@ -93,16 +93,18 @@ def sizes_of(point: np.ndarray, start: np.ndarray) -> np.ndarray:
 
 
 def _is_pulled(task: Task, solution: Solution) -> Any:
-    return solution.outcome.T[PULL] > max(_MOST_PULL, 100 * task.model.tolerance(task.y.shape[-1]))
+    if task.model.has_solver or task.model.obstacle:
+        return solution.outcome.T[PULL] > 100 * task.model.tolerance(task.y.shape[-1])
+    return solution.outcome.T[PULL] > _MOST_PULL
 
 
 def _is_missed(task: Task, solution: Solution) -> Any:
-    def has_structure(y: np.ndarray, curve: np.ndarray, weight: np.ndarray) -> Any:
-        is_counted = task.model.likelihood is POISSON
-        return probing.has_structure((y - curve) * (weight / np.sqrt(np.abs(curve) + 1) if is_counted else weight))
-
-    arrays = task.y, solution.curve, task.weight
-    return by_blocks(has_structure, *arrays) if task.y.ndim == 2 else has_structure(*arrays)
+    y, curve, weight = task.y, solution.curve, task.weight
+    if task.model.likelihood is POISSON:
+        weight = 1 / np.sqrt(np.abs(curve) + 1)
+    if y.ndim == 1:
+        return probing.has_structure((y - curve) * weight)
+    return by_blocks(lambda y, curve, weight: probing.has_structure((y - curve) * weight), y, curve, weight)
 
 
 def _probed(task: Task, solution: Solution, may_restart: bool = True) -> Solution:
