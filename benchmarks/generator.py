@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from benchmarks.workloads import Convolutional, Dense, Gpt, Lstm, Model, Peaks, Pinn, Workload
+from benchmarks.workloads import Convolutional, Dense, Gpt, Lstm, Model, Normalized, Peaks, Pinn, Words, Workload
 
 # The batch is capped at about this many multiply-adds in a forward pass, which keeps a step within tens of ms.
 _MOST_WORK = 4e8
@@ -25,6 +25,27 @@ def generate(seed: int, count: int) -> list[Workload]:
         optimizer = "SGD" if rng.random() < 0.25 else "Adam"
         name = f"{index}: {_describe(model)}, batch {batch}, {dtype}, {'inference' if inference else optimizer}"
         workloads.append(Workload(name, model, batch, optimizer, dtype, inference))
+    return workloads
+
+
+def generate_medium(seed: int, count: int) -> list[Workload]:
+    """Of the sizes in PyTorch's tutorials."""
+    rng, workloads = np.random.default_rng(seed), []
+    for index in range(count):
+        width, heads = _size(rng, 24, 64), int(rng.choice([2, 4, 6]))
+        model, batch = [
+            (Normalized(_size(rng, 20, 40), (3, width, 2 * width), _size(rng, 5, 100)), _size(rng, 16, 64)),
+            (Words(_size(rng, 3000, 15_000), _size(rng, 100, 400), _size(rng, 15, 50)), _size(rng, 12, 32)),
+            (
+                Gpt(_size(rng, 1, 3), heads * width, heads, _size(rng, 32, 128), _size(rng, 100, 3000)),
+                _size(rng, 8, 24),
+            ),
+            (
+                Convolutional(_size(rng, 28, 48), (3, width, 2 * width), 3, (_size(rng, 64, 256), 10)),
+                _size(rng, 24, 96),
+            ),
+        ][index % 4]
+        workloads.append(Workload(f"{index}: {_describe(model)}, batch {batch}", model, batch))
     return workloads
 
 

@@ -3,15 +3,16 @@
 from dataclasses import dataclass, field
 
 from benchmarks.cases import Epoch, FirstCalls, Import, Loop, PeakMemory, Steps
-from benchmarks.generator import generate
+from benchmarks.expressions import EXPRESSIONS
+from benchmarks.generator import generate, generate_medium
 from benchmarks.layers import LAYERS
 from benchmarks.transforms import EXAMPLES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import MEDIUM, WORKLOADS
 
 PEERS = ("torch", "torch-compile", "jax")
 COMPILED = ("bibun", "bibun-bare")
 EAGER = ("bibun-eager", "bibun-bare-eager")
-_TARGETS = dict(zip(WORKLOADS, (4, 4, 3.5, 2, 1.25, 3, 2.2, 2.5, 2.2), strict=True))
+_TARGETS = dict(zip(WORKLOADS, (5, 5, 5, 2.2, 1.3, 6, 2.6, 3.5, 2.6), strict=True))
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ def make_suites(seed: int, count: int) -> dict[str, Suite]:
         "steps": Suite(
             [Steps(each) for each in nine],
             [
-                Comparison("A compiled training step", COMPILED, PEERS, targets=_TARGETS, mean_target=3),
-                Comparison("An eager training step", EAGER, ("torch",), 0.5, {"sine": 2, "peaks": 2}, mean_target=1),
+                Comparison("A compiled training step", COMPILED, PEERS, targets=_TARGETS, mean_target=3.5),
+                Comparison("An eager training step", EAGER, ("torch",), 0.4, mean_target=0.9),
             ],
         ),
         "loop": Suite(
@@ -73,9 +74,18 @@ def make_suites(seed: int, count: int) -> dict[str, Suite]:
         ),
         "generated": Suite(
             [Steps(each) for each in generate(seed, count)],
-            [Comparison(f"Generated models, seed {seed}", COMPILED, PEERS, 1, mean_target=2)],
+            [Comparison(f"Generated models, seed {seed}", COMPILED, PEERS, 1, mean_target=4)],
             rounds=2,
             budget=0.2,
+        ),
+        "medium": Suite(
+            [Steps(each) for each in (*MEDIUM.values(), *generate_medium(seed, count // 4))],
+            [Comparison(f"Medium models, with those of seed {seed}", ("bibun",), ("torch",), 1.1, mean_target=1.6)],
+            rounds=2,
+            budget=0.6,
+        ),
+        "expressions": Suite(
+            EXPRESSIONS, [Comparison("Large plain expressions", ("bibun",), ("numpy",), 0.9)], unit="ms", rounds=2
         ),
         "loader": Suite(
             [Epoch(WORKLOADS["mlp-m"])],

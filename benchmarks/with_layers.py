@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from benchmarks.workloads import Convolutional, Dense, Gpt, Lstm, Model, Peaks, Pinn
+from benchmarks.workloads import Convolutional, Dense, Gpt, Lstm, Model, Normalized, Peaks, Pinn, Words
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,34 @@ def build(model: Model, weights: dict, toolkit: Toolkit) -> Any:
                 x = functional.max_pool2d(functional.relu(convolution(x)), 2)
             return super().forward(x.reshape(x.shape[0], -1))
 
+    class Stage(nn.Module):
+        def __init__(self, inputs, outputs):
+            super().__init__()
+            self.first, self.second = (nn.Conv2d(n, outputs, 3, padding=1, bias=False) for n in (inputs, outputs))
+            self.first_norm, self.second_norm = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
+
+        def forward(self, x):
+            x = functional.relu(self.first_norm(self.first(x)))
+            return functional.max_pool2d(functional.relu(x + self.second_norm(self.second(x))), 2)
+
+    class Stages(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = nn.Sequential(*[Stage(*sizes) for sizes in pairwise(model.channels)])
+            self.head = nn.Linear(model.channels[-1], model.classes)
+
+        def forward(self, x):
+            return self.head(self.stages(x).mean((2, 3)))
+
+    class NextWord(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.lstm = nn.Embedding(model.vocabulary, model.width), nn.LSTM(model.width, model.width)
+            self.head = nn.Linear(model.width, model.vocabulary)
+
+        def forward(self, words):
+            return self.head(self.lstm(self.embedding(words))[0]).reshape(-1, model.vocabulary)
+
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -98,4 +126,5 @@ def build(model: Model, weights: dict, toolkit: Toolkit) -> Any:
 
     if isinstance(model, Dense):
         return (Derivative if isinstance(model, Pinn) else Stack)(model.widths, model.activation)
-    return {Peaks: Gaussians, Convolutional: Convolutions, Lstm: Recurrent, Gpt: Transformer}[type(model)]()
+    classes = {Peaks: Gaussians, Convolutional: Convolutions, Lstm: Recurrent, Gpt: Transformer}
+    return (classes | {Normalized: Stages, Words: NextWord})[type(model)]()

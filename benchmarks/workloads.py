@@ -103,6 +103,46 @@ class Convolutional(Model):
 
 
 @dataclass(frozen=True)
+class Normalized(Model):
+    """Stages of 3×3 convolutions with batch norms and ReLU. In each the second is residual, and a max pool follows."""
+
+    side: int
+    channels: tuple[int, ...]
+    classes: int
+    classifies = True
+
+    def shapes(self):
+        shapes = {}
+        for index, (inputs, outputs) in enumerate(pairwise(self.channels)):
+            for part, taken in (("first", inputs), ("second", outputs)):
+                shapes[f"stages.{index}.{part}.weight"] = (outputs, taken, 3, 3)
+                shapes |= {f"stages.{index}.{part}_norm.{name}": (outputs,) for name in ("weight", "bias")}
+        return shapes | _linear("head", self.channels[-1], self.classes)
+
+    def batch(self, rng, size):
+        return rng.random((size, self.channels[0], self.side, self.side)), rng.integers(self.classes, size=size)
+
+
+@dataclass(frozen=True)
+class Words(Model):
+    """An LSTM that predicts the next word."""
+
+    vocabulary: int
+    width: int
+    steps: int
+    classifies = True
+
+    def shapes(self):
+        return {"embedding.weight": (self.vocabulary, self.width)} | Lstm(
+            self.width, self.width, self.vocabulary, 0
+        ).shapes()
+
+    def batch(self, rng, size):
+        words = rng.integers(self.vocabulary, size=(self.steps + 1, size))
+        return words[:-1].copy(), words[1:].flatten()
+
+
+@dataclass(frozen=True)
 class Lstm(Model):
     """Time is the first axis, and every time step has a target."""
 
@@ -182,5 +222,14 @@ WORKLOADS = {
         Workload("lstm", Lstm(1, 100, 1, 30), 30),
         Workload("pinn", Pinn((1, 32, 32, 32, 1)), 256),
         Workload("gpt", Gpt(2, 64, 4, 32, 65), 16),
+    ]
+}
+MEDIUM = {
+    workload.name: workload
+    for workload in [
+        Workload("convolutions", Convolutional(28, (1, 32, 64), 3, (128, 10)), 64),
+        Workload("residual", Normalized(32, (3, 32, 64, 128), 10), 32),
+        Workload("words", Words(10_000, 200, 35), 20),
+        Workload("transformer", Gpt(2, 256, 4, 64, 1000), 16),
     ]
 }

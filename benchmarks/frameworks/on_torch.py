@@ -37,7 +37,7 @@ def step(workload, contender):
         nn, lambda x: nn.Parameter(to_array(x)), torch.exp, lambda x, count: x.chunk(count, -1), _derivative
     )
     model = with_layers.build(workload.model, weights, toolkit).to(getattr(torch, workload.dtype))
-    model.load_state_dict({name: to_array(x) for name, x in weights.items()})
+    model.load_state_dict({name: to_array(x) for name, x in weights.items()}, strict=False)  # But for buffers.
     model = _in_format(model, contender)
     optimizer = getattr(torch.optim, workload.optimizer)(model.parameters(), lr=workload.rate, fused=True)
     criterion = functional.cross_entropy if workload.model.classifies else functional.mse_loss
