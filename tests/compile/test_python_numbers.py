@@ -76,3 +76,12 @@ def test_one_trace_serves_each_float_that_a_gradient_is_not_taken_in():
 def test_a_gradient_is_taken_of_a_result_of_one_element():
     slope = bb.grad(lambda x: x[None] @ x)
     assert slope(np.arange(2.0)).tolist() == bb.compile(slope)(np.arange(2.0)).tolist() == [0, 2]
+
+
+def test_a_counter_that_outgrows_the_type_it_is_given_raises():
+    def weighted(x):
+        return sum(x[i] * np.uint8(i) for i in range(len(x)))
+
+    assert bb.compile(weighted)(np.ones(256)) == 255 * 128
+    with pytest.raises(OverflowError, match="out of bounds for uint8"):
+        bb.compile(weighted)(np.ones(257))

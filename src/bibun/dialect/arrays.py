@@ -72,7 +72,8 @@ def _lifting_first(function: Function) -> Function:
 
 def _scalar_type(kind: type) -> Function:
     def converted(x: Any) -> Any:
-        return cast(shaping.converted(array_operand(x), np.dtype(kind)), dtype=np.dtype(kind))
+        # A Python number stays one until the cast, which then checks its range as NumPy does.
+        return cast(shaping.converted(operand(x), np.dtype(kind)), dtype=np.dtype(kind))
 
     return converted
 
