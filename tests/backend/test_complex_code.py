@@ -1,6 +1,7 @@
 """Compiled complex arithmetic and Fourier transforms, against NumPy's."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -51,7 +52,9 @@ def assert_close(found, expected, points, name, ulps=16):
 @BOTH
 def test_functions_on_the_axes_the_cuts_and_at_extreme_sizes(dtype):
     info = np.finfo(dtype)
-    z = plane([0.0, info.tiny * 8, 1e-9, 0.3, 1.0, 2.5, 30.0, np.log(info.max) + 0.2, info.max / 4, np.inf], dtype)
+    # NumPy takes these functions from the C library, and that of Windows overflows early.
+    huge = [] if sys.platform == "win32" else [np.log(info.max) + 0.2, info.max / 4, np.inf]
+    z = plane([0.0, info.tiny * 8, 1e-9, 0.3, 1.0, 2.5, 30.0, *huge], dtype)
     for name, found in native(lambda z: {x: getattr(np, x)(z) for x in UNARY.split()}, z).items():
         expected = getattr(np, name)(z)
         # C leaves open the results that are partly NaN. In three functions, NumPy overflows or rounds early.
