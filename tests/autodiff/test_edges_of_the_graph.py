@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from ops.runners import EAGER_AND_COMPILED
+from scipy import special
 
 import bibun as bb
 
@@ -130,7 +131,7 @@ def _stored(v):
         (lambda v: np.array([v, 2 * v]), [3, 3, 3]),
         (lambda v: math.sin(v[0]), [math.cos(0.5), 0, 0]),
         (_stored, [1, 0, 0]),
-        (lambda v: np.fft.fft(v).real, [3, 0, 0]),
+        (lambda v: special.struve(0, v), 2 / np.pi - special.struve(1, X)),
     ],
 )
 def test_compiled_code_gives_the_right_gradient_or_an_error(function, expected):

@@ -10,6 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
+from scipy import special
 from systems import counts_functions
 
 import bibun as bb
@@ -185,7 +186,7 @@ def test_keep_references_saves_the_copy():
         lambda v: np.zeros(2).__setitem__(0, v[0]),
         lambda v: np.zeros(2).__iadd__(v),
         lambda v: np.add(v, 1, out=np.zeros(2)),
-        lambda v: np.fft.fft(v),
+        lambda v: special.struve(0, v),
         lambda v: bb.Variable(v),
     ],
 )

@@ -5,7 +5,6 @@ import pytest
 
 import bibun as bb
 from bibun.ops import elementwise
-from bibun.ops.registry import UFUNCS
 from bibun.ops.slopes import Elementwise
 
 TIMES = np.linspace(0, 1, 5)
@@ -84,7 +83,7 @@ def test_an_element_that_moves_keeps_its_infinite_slope(derive):
 
 
 def test_steep_primitives_are_found_from_their_slopes():
-    steep = {name for name, each in UFUNCS.items() if isinstance(each, Elementwise) and each.steep}
+    steep = {each.name for each in vars(elementwise).values() if isinstance(each, Elementwise) and each.steep}
     assert steep >= {"sqrt", "cbrt", "power", "arcsin", "arccos", "arccosh"}
     assert not any(each.steep for each in (*elementwise.ARITHMETIC, elementwise.divide, elementwise.exp))
 
