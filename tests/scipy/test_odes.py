@@ -154,6 +154,33 @@ def test_events():
     assert t.tolist() == [0, 0.5, 1] and status == 1
 
 
+def test_an_event_ends_an_infinite_span():
+    def empties(t, y):
+        return y[0] - 1
+
+    empties.terminal = True
+    time = bb.compile(lambda y: solve_ivp(lambda t, y: [-1], (0, np.inf), y, events=empties).t[-1])
+    assert time(np.array([4.0])) == pytest.approx(3)
+    with pytest.raises(RuntimeError, match="no terminal event"):
+        time(np.array([0.0]))
+
+
+def test_the_solvers_own_times_are_never_fewer_than_its_steps():
+    times = bb.compile(lambda step: solve_ivp(lambda t, y: -y, (0, 1), [1], max_step=step).t)
+    assert np.diff(times(np.float64(3e-4))).max() <= 3e-4
+
+
+def test_a_pulse_is_not_stepped_over_and_mxstep_is_a_limit():
+    @bb.compile
+    def dose(begin, mxstep):
+        return odeint(lambda y, t: np.where(abs(t - begin) < 0.25, 2.0, 0), 0, [0, 50], mxstep=mxstep)[-1, 0]
+
+    for begin in np.linspace(1, 49, 11):
+        assert dose(begin, np.array(5000)) == pytest.approx(1, rel=1e-5)
+    with pytest.raises(RuntimeError, match="mxstep"):
+        dose(begin, np.array(20))
+
+
 def test_a_failure_raises_or_flags_its_row():
     def grown(start):
         solution = solve_ivp(lambda t, y: y * y, (0, 1), [start], t_eval=[1], **TIGHT)

@@ -58,14 +58,31 @@ def test_a_failure_raises_or_is_flagged():
     ("integral", "value", "slope"),
     [
         (lambda p: quad(lambda x: math.exp(-p * x * x), -np.inf, np.inf), (np.pi / 2) ** 0.5, -((np.pi / 32) ** 0.5)),
-        (lambda p: quad(lambda x: x**3 / np.expm1(p * x), 0, np.inf), np.pi**4 / 240, -(np.pi**4) / 120),
+        (lambda p: quad(lambda x: 1e-30 * x**3 / np.expm1(p * x), 0, np.inf), np.pi**4 / 240e30, -(np.pi**4) / 120e30),
         (lambda p: quad(lambda x: x**-0.5, p, 0), -(8**0.5), -(0.5**0.5)),
         (lambda p: quad(lambda x, p: p * (1 - x) ** -0.75, 0, 1, args=p), 8, 4),
         (lambda p: quad(lambda x: 3 * x if x < p else 1.0, 0, 3, points=[2.5]), 7, 5),
     ],
 )
 def test_quad(integral, value, slope):
-    assert bb.value_and_grad(lambda p: integral(p)[0])(2.0) == pytest.approx([value, slope], rel=1e-6)
+    assert bb.value_and_grad(lambda p: integral(p)[0])(2.0) == pytest.approx([value, slope], rel=1e-6, abs=0)
+
+
+def test_quad_finds_every_narrow_peak_that_scipy_finds():
+    def area(center, width, a, b):
+        return quad(lambda x: np.exp(-np.pi * ((x - center) / width) ** 2) / width, a, b)[0]
+
+    compiled = bb.compile(area)
+    for case in [(1, 0.01, -np.inf, np.inf), (3, 0.07, 0, np.inf), (-3, 0.07, 0, -np.inf), (30, 1, -100, 300)]:
+        assert abs(area(*case)) == pytest.approx(1)
+        assert compiled(*np.array(case)) == pytest.approx(area(*case))
+
+
+def test_a_jump_across_zero_has_no_derivative():
+    slope = bb.compile(bb.grad(lambda p: optimize.brentq(lambda x: x - p + (1 if x > 2 else 0), 0, 5)))
+    assert slope(np.float64(1.5)) == slope(np.float64(4)) == pytest.approx(1)
+    with pytest.raises(RuntimeError, match="jumps across zero"):
+        slope(np.float64(2.5))
 
 
 def test_a_divergent_integral_raises():

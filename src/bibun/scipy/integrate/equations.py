@@ -30,12 +30,15 @@ from bibun.scipy.solving.sparsity import band_of
 UNSETTLED, CROWDED = 4, 5
 FAILURES = {
     STALLED: "the ODE's steps have become too short to go on. The solution or its derivative may grow without bound "
-    "there, or the function may give NaN.",
-    EXHAUSTED: 'the ODE takes too many steps. If it is stiff, use method="LSODA".',
+    "there, the function may give NaN, or the span may be infinite with no terminal event to end it.",
+    EXHAUSTED: 'the ODE takes too many steps. If it is stiff, use method="LSODA"; if mxstep is set, raise it.',
     UNSETTLED: "the derivative of the ODE's solution does not settle as the tolerance is tightened, so it cannot be "
     "trusted. The system may be chaotic over this time, or rtol too small; shorten the one or raise the other.",
     CROWDED: "the ODE has more steps or events than can be stored; solve it over several shorter times.",
 }
+
+MOST_EVALUATIONS, MOST_IN_A_TRIAL = 10**9, 10**7
+"""A trial is a solve whose failure is no error, as in a fit or a sampler."""
 
 
 class Controls(NamedTuple):
@@ -49,7 +52,9 @@ class Controls(NamedTuple):
     most_evaluations: Value
 
     def tightened(self, factor: Value) -> "Controls":
-        return self._replace(rtol=self.rtol * factor, atol=self.atol * factor)
+        """For a derivative's own solves, which take more steps than the user has allowed for."""
+        most = np.maximum(self.most_evaluations, MOST_IN_A_TRIAL)
+        return self._replace(rtol=self.rtol * factor, atol=self.atol * factor, most_evaluations=most)
 
     def typical(self, sizes: Value) -> Value:
         """The states' sizes, but more for one that is only rounding noise and so can have no relative accuracy."""
@@ -96,7 +101,7 @@ class Equations(Algorithm):
         scale = controls.scale(start[0], start[0])
         h = first_step(lambda t, y: system.slope(t, (y, *start[1:]))[0], start[0], scale, end)
         h = np.where(controls.first_step > 0, controls.first_step, h)
-        status = np.where(end < np.inf, GOING, STALLED)
+        status = np.where(np.isnan(end), STALLED, GOING)
         progress = Progress(0.0, start, h, is_stiff=False, status=status)
         return march(system, progress, end, (controls.longest_step, controls.most_evaluations), visit, notes)
 

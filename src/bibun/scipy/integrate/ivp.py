@@ -102,7 +102,8 @@ def odeint(
     kind, margin = _METHODS["LSODA"]
     start = y0 if isinstance(y0, list | tuple) or np.ndim(y0) else [y0]
     longest = np.where(hmax > 0, hmax, np.inf)
-    return solve_at(Request(func, args, start, kind, rtol, atol, abs(h0), longest, tfirst, False, margin), _listed(t))
+    request = Request(func, args, start, kind, rtol, atol, abs(h0), longest, tfirst, False, margin, mxstep)
+    return solve_at(request, _listed(t))
 
 
 def _described(event: Callable[..., Any]) -> tuple[Callable[..., Any], float, int]:

@@ -1,5 +1,6 @@
 """From users' functions and times to the solvers' operands, and back. `compile` runs all of this natively."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.capture.origins import native
+from bibun.control import tapes
 from bibun.dialect.scalars import is_raising
 from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
@@ -14,18 +16,20 @@ from bibun.ops.gathering import require
 from bibun.ops.primitive import Value, Wrapper, snapshot
 from bibun.ops.registry import Unsupported
 from bibun.ops.views import as_scalar
-from bibun.scipy.integrate.equations import Controls
+from bibun.scipy.integrate.equations import MOST_EVALUATIONS, MOST_IN_A_TRIAL, Controls
 from bibun.scipy.integrate.solutions import Solution
 from bibun.scipy.integrate.stepping import GOING, Method
-from bibun.scipy.integrate.surveys import Events, Survey
+from bibun.scipy.integrate.surveys import FEWEST_POINTS, Events, Survey
+from bibun.scipy.integrate.tableaus import ROSENBROCK
 from bibun.scipy.solving.closures import Closure, close, doubles, is_plain
-from bibun.scipy.solving.derivatives import for_each
+from bibun.scipy.solving.derivatives import for_each, may_jump
 from bibun.scipy.solving.implicit import Root
 from bibun.scipy.solving.results import Result, message, number
 from bibun.tape.tracing import cutting_observer
 
 _LEAST_RTOL = 100 * np.finfo(float).eps
-_MOST_EVALUATIONS, _MOST_IN_A_TRIAL = 10**9, 10**7
+_FEWEST_FORCED_STEPS = 100
+"""Over the span, if the function reads the time. A state at rest would otherwise stride over a pulse."""
 
 
 class Request(NamedTuple):
@@ -43,6 +47,8 @@ class Request(NamedTuple):
     takes_columns: bool = False
     margin: float = 1.0
     """On the tolerances, where SciPy's method of that name is more accurate than they ask."""
+    most_steps: Any = 0
+    """For `odeint`: on average, from one of its times to the next. 0 leaves it to the solver."""
 
 
 class Problem(NamedTuple):
@@ -95,6 +101,7 @@ def solve_at(request: Request, t: Any) -> Any:
     t = doubles(t)
     if t.ndim != 1 or not len(t):
         raise ValueError(f"t must be a vector of times, but has shape {t.shape}.")
+    request = request._replace(most_steps=request.most_steps * max(len(t) - 1, 1))
     problem = _posed("odeint", request, t[0], t[-1])
     if is_plain([t, problem.start, *problem.controls, *problem.constants]):
         return NotImplemented
@@ -118,7 +125,10 @@ def solve_over(request: Request, span: Any, t_eval: Any, is_dense: bool, events:
     if t is None or crossings:
         operands = *problem.controls, stop[None], problem.start, problem.sign, problem.origin, *problem.constants
         survey = Survey(problem.solution.slope, request.method, crossings, raises=is_raising())
-        fractions, *found = survey(*map(stop_gradient, (*operands, *others)))
+        operands = tuple(map(stop_gradient, (*operands, *others)))
+        fractions, steps, *found = survey(*operands)
+        if t is None and (points := _points_for(steps)) > survey.points:
+            fractions = dataclasses.replace(survey, points=points)(*operands)[0]
     if crossings:
         roots, t_events, y_events = _located(problem, crossings, others, *found)
         for at, limit in enumerate(crossings.limits):
@@ -168,7 +178,24 @@ def _posed(name: str, request: Request, first: Value, last: Value) -> Problem:
         [first, start, sign, first, *constants],
     )
     solution = Solution(slope, request.method, raises=is_raising())
-    return Problem(solution, _controls(request, len(start)), start, sign, first, tuple(constants))
+    controls = _controls(request, len(start))
+    if _may_hide_a_pulse(function, request):
+        longest = stop_gradient(np.abs(last - first)) / _FEWEST_FORCED_STEPS
+        controls = controls._replace(longest_step=np.minimum(controls.longest_step, longest))
+    return Problem(solution, controls, start, sign, first, tuple(constants))
+
+
+def _may_hide_a_pulse(function: Closure, request: Request) -> bool:
+    """RK45 takes SciPy's steps, and so sees what SciPy sees. It keeps them unless the function jumps in time."""
+    if request.method == "explicit" and request.margin == 1:
+        return may_jump(function.tape, [at == 0 for at in range(len(function.tape.inputs))])
+    return 0 in tapes.inputs_read(function.tape, [0])
+
+
+def _points_for(steps: Value) -> int:
+    """More than the steps, if Python can have their number here. Few sizes occur, since each needs its own code."""
+    quadruplings = np.ceil(np.log2(np.maximum((steps + 1) / FEWEST_POINTS, 1)) / 2).astype(np.int64)
+    return FEWEST_POINTS * 4 ** (_known(quadruplings[None]) or [0])[0]
 
 
 def _controls(request: Request, size: int) -> Controls:
@@ -180,7 +207,9 @@ def _controls(request: Request, size: int) -> Controls:
             raise ValueError(f"{name} has shape {value.shape}; give a number, or one for each of the {size} states.")
         require(value >= 0, f"{name} must not be negative.")
     require((first >= 0) & (longest > 0), "the first and the longest step must be positive.")
-    most = np.int64(_MOST_EVALUATIONS if is_raising() else _MOST_IN_A_TRIAL)
+    given = stop_gradient(doubles(request.most_steps)) * len(ROSENBROCK.c)
+    default = MOST_EVALUATIONS if is_raising() else MOST_IN_A_TRIAL
+    most = np.where(given > 0, np.minimum(given, 2.0**62), default).astype(np.int64)
     return Controls(np.maximum(rtol * request.margin, _LEAST_RTOL), atol * request.margin, first, longest, most)
 
 

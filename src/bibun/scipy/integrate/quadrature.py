@@ -36,6 +36,11 @@ from bibun.scipy.solving.derivatives import (
 
 _SPARE_INTERVALS = 350
 """Beyond the user's limit, since bisection makes more at a singularity than SciPy's extrapolation does."""
+_SEARCHING_INTERVALS, _SEARCHING_RTOL = 50, 1e-6
+"""Up to so many intervals, the absolute tolerance is at most this share of the integral of the magnitude.
+
+Otherwise the faint tail of a narrow peak, or an integral in small units, would pass for zero.
+"""
 _EPSILON = np.finfo(float).eps
 
 
@@ -52,7 +57,13 @@ def _gauss_kronrod(order: int) -> tuple[np.ndarray, np.ndarray]:
     return (nodes + 1) / 2, np.stack([kronrod, np.pad(gauss / 2, (0, order + 1))])
 
 
-_NODES, _WEIGHTS = _gauss_kronrod(10)
+def _padded(nodes: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.pad(nodes, (0, count - len(nodes)), "edge"), np.pad(weights, ((0, 0), (0, count - len(nodes))))
+
+
+# QUADPACK's rules, so that whatever SciPy's first samples notice is noticed here too.
+_FINITE_RULE = _gauss_kronrod(10)
+_INFINITE_RULE = _padded(*_gauss_kronrod(7), len(_FINITE_RULE[0]))
 
 
 class _Partition(NamedTuple):
@@ -69,7 +80,10 @@ class _Partition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Integral(Algorithm):
-    """Operands: the absolute and relative tolerances, then the parameters. Results: the integral and its error."""
+    """Operands: the absolute and relative tolerances, then the parameters, of which the limits are the first two.
+
+    Results: the integral and its error.
+    """
 
     integrand: Closure
     """A vector, of a position from 0 to `pieces` and the parameters. It may be singular at whole numbers."""
@@ -117,18 +131,26 @@ class Integral(Algorithm):
     def estimate(self, absolute: Value, relative: Value, *parameters: Value) -> tuple[Value, Value, Value]:
         """The integral, its error, and whether that is within the tolerances."""
         (size,), capacity = self.integrand.tape.output_types[0].shape, self.limit + self.pieces
+        is_infinite = np.isinf(np.stack(parameters[:2]))
+        nodes, weights = (np.where(np.any(is_infinite), *x) for x in zip(_INFINITE_RULE, _FINITE_RULE, strict=True))
 
-        def measured(interval: Value) -> Value:
-            points = interval[0] + interval[1] * _NODES
+        def measured(interval: Value) -> tuple[Value, Value]:
+            """Its row of sums, and whether the rule is too coarse even to estimate its error."""
+            points = interval[0] + interval[1] * nodes
             values = for_each(lambda u: self.integrand(u, *parameters), points) * interval[1]
-            fine, coarse = _WEIGHTS @ values
-            spread, magnitude = (_WEIGHTS[0] @ np.abs(x) for x in (values - fine, values))
+            fine, coarse = weights @ values
+            spread, magnitude = (weights[0] @ np.abs(x) for x in (values - fine, values))
             ratio = 200 * np.abs(fine - coarse) / spread  # QUADPACK's estimate.
             error = np.where(spread > 0, spread * np.minimum(1, ratio * np.sqrt(ratio)), 0)
-            return np.stack([fine, error, magnitude, np.zeros(size), np.zeros(size)])
+            is_unresolved = np.any((ratio >= 1) & (error > 50 * _EPSILON * magnitude))
+            return np.stack([fine, error, magnitude, np.zeros(size), np.zeros(size)]), is_unresolved
 
-        def allowed(totals: Value) -> Value:
-            return np.maximum(np.maximum(absolute, relative * np.abs(totals[0])), 100 * _EPSILON * totals[2])
+        def allowed(totals: Value, is_searching: Value = False) -> Value:
+            floor = np.where(is_searching, np.minimum(absolute, _SEARCHING_RTOL * totals[2]), absolute)
+            return np.maximum(np.maximum(floor, relative * np.abs(totals[0])), 100 * _EPSILON * totals[2])
+
+        def aimed_at(now: _Partition) -> Value:
+            return allowed(now.totals, now.count < _SEARCHING_INTERVALS)
 
         def summed(now: _Partition) -> _Partition:
             return now._replace(
@@ -136,28 +158,32 @@ class Integral(Algorithm):
             )
 
         def bisect(now: _Partition) -> _Partition:
-            weights = 1 / (allowed(now.totals) + 1e-300)
+            scales = 1 / (aimed_at(now) + 1e-300)
 
             def compare(i: Value, worst: tuple[Value, Value]) -> tuple[Value, Value]:
-                error = np.max(row(now.sums, i)[1] * weights)
+                error = np.max(row(now.sums, i)[1] * scales)
                 return select(error > worst[1], (i, error), worst)
 
             at, _ = repeat(now.count, compare, (0, -1.0))
             start, width = row(now.intervals, at)
             halves = np.stack([np.stack([start, width / 2]), np.stack([start + width / 2, width / 2])])
-            found = sweep(lambda _, half: (None, measured(half)), None, halves)
+            found = sweep(lambda _, half: (None, measured(half)[0]), None, halves)
             found = _extrapolated(row(now.sums, at), found, np.stack([start, start + width]) % 1 == 0)
             intervals = with_row(with_row(now.intervals, at, halves[0]), now.count, halves[1])
             sums = with_row(with_row(now.sums, at, found[0]), now.count, found[1])
             return summed(_Partition(intervals, sums, now.count + 1, now.totals))
 
         whole = np.stack([np.arange(self.pieces), np.ones(self.pieces)], axis=1)
-        sums = sweep(lambda _, piece: (None, measured(piece)), None, whole)
+        sums, is_unresolved = sweep(lambda _, piece: (None, measured(piece)), None, whole)
         padded = (np.concatenate([x, np.zeros((self.limit, *x.shape[1:]))]) for x in (whole, sums))
         start = _Partition(*padded, self.pieces, np.sum(sums, axis=0))  # type: ignore[call-arg]
-        totals = repeat_while(
-            lambda x: np.any(x.totals[1] > allowed(x.totals)) & (x.count < capacity), bisect, start
-        ).totals
+        # SciPy samples each half of the whole line from the start.
+        least = self.pieces + np.any(is_unresolved).astype(np.int64) + np.all(is_infinite).astype(np.int64)
+
+        def goes_on(now: _Partition) -> Value:
+            return (np.any(now.totals[1] > aimed_at(now)) | (now.count < least)) & (now.count < capacity)
+
+        totals = repeat_while(goes_on, bisect, start).totals
         is_good = np.all((totals[1] <= allowed(totals)) & (totals[2] < np.inf))
         return totals[0] + totals[4], np.maximum(totals[1], 50 * _EPSILON * totals[2]), is_good
 
@@ -268,10 +294,11 @@ def _integrated(func: Any, args: tuple, ends: tuple, breaks: list, tolerances: t
 
 def _mapped(u: Value, a: Value, b: Value) -> tuple[Value, Value]:
     """A point between the ends, and its slope in `u`, which is from 0 to 1."""
-    near, far = u, 1 - u
     behind, ahead = (np.where(x == np.inf, 1.0, np.where(x == -np.inf, -1.0, 0.0)) for x in (a, b))
     a, b, is_finite = np.where(behind == 0, a, 0), np.where(ahead == 0, b, 0), (behind == 0) & (ahead == 0)
-    within = a + (b - a) * u
-    beyond = a + b + np.where(ahead == 0, 0, ahead * near / far) + np.where(behind == 0, 0, behind * far / near)
-    stretch = np.where(ahead == 0, 0, ahead / far**2) - np.where(behind == 0, 0, behind / near**2)
-    return np.where(is_finite, within, beyond), np.where(is_finite, b - a, np.where(ahead == behind, 0, stretch))
+    # This runs between the ends' signs of infinity, where a finite end counts as 0.
+    signed = behind * (1 - u) + ahead * u
+    gap = np.where(signed * ahead > 0, 1 - u, u) * np.abs(ahead - behind)  # 1 - |signed|, without its rounding.
+    gap = np.where(gap > 0, gap, 1)
+    x = np.where(is_finite, a + (b - a) * u, a + b + signed / gap)
+    return x, np.where(is_finite, b - a, (ahead - behind) / gap**2)

@@ -18,7 +18,7 @@ from bibun.control.direct import repeat_while, row, when
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Value
 from bibun.scipy.integrate.adjoints import integrate_backwards
-from bibun.scipy.integrate.equations import FIRST, UNSETTLED, Controls, Equations
+from bibun.scipy.integrate.equations import FIRST, MOST_IN_A_TRIAL, UNSETTLED, Controls, Equations
 from bibun.scipy.integrate.stepping import GOING, State
 from bibun.scipy.solving.closures import Closure
 from bibun.scipy.solving.derivatives import (
@@ -36,7 +36,7 @@ from bibun.scipy.solving.derivatives import (
 _AGREEMENT = 30
 """In tolerances. It is about the error of the looser of two results, and the tighter one is kept."""
 _TIGHTEST = 3e-15
-_FOR_DIFFERENCES, _MOST_FOR_DIFFERENCES = 5e-14, 10**7
+_RTOL_FOR_DIFFERENCES = 5e-14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,8 +148,7 @@ class Derivative(Equations):
     def accurately(self, operands: Sequence[Value], step: Value, sizes: Value) -> Value:
         """The states, for difference quotients, after a step of the wanted operands. `sizes` are their own."""
         controls, times, start, parameters = self.taken_apart(moved(operands, self.wanted, step))
-        most = np.minimum(controls.most_evaluations, _MOST_FOR_DIFFERENCES)
-        rtol = np.float64(_FOR_DIFFERENCES)
+        rtol, most = np.float64(_RTOL_FOR_DIFFERENCES), np.int64(MOST_IN_A_TRIAL)
         controls = controls._replace(rtol=rtol, atol=rtol * sizes, most_evaluations=most)
         (states,), progress = self.sample(self.system(controls, parameters), controls, (start,), times)
         return np.where(progress.status == GOING, states, np.nan)

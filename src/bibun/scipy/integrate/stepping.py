@@ -128,6 +128,7 @@ def _attempt(system: System, now: Progress, end: Value, longest: Value, most: Va
     following = np.where(is_accepted & is_last, np.maximum(following, planned), following)
     status = np.where(now.evaluations >= most, EXHAUSTED, GOING)
     status = np.where(is_accepted | (following > _RESOLUTION * np.abs(t) + 1e-290), status, STALLED)
+    status = np.where(reached < np.inf, status, STALLED)
     progress = now._replace(
         t=np.where(is_accepted, reached, t),
         state=select(is_accepted, later, state),

@@ -14,7 +14,7 @@ from bibun.scipy.integrate.stepping import GOING, STOPPED, Step
 from bibun.scipy.solving.closures import DOUBLE, Closure
 from bibun.scipy.solving.implicit import brent
 
-POINTS = 1000
+FEWEST_POINTS = 1000
 """Of a solution whose times are left to the solver."""
 _MOST_STEPS = 2**20
 _MOST_EVENTS = 2**14
@@ -41,11 +41,12 @@ class _Crossings(NamedTuple):
 class Survey(Equations):
     """Operands: those of a `Solution`, whose last time is the end, and then the events' parameters.
 
-    Results: fractions of the whole time, which are evenly spread over the steps. Then the times of the events, by
-    occurrence and event, and how many there are of each.
+    Results: fractions of the whole time, which are evenly spread over the steps, and the number of steps. Then the
+    times of the events, by occurrence and event, and how many there are of each.
     """
 
     events: Events | None
+    points: int = FEWEST_POINTS
 
     def run(self, *operands: Value) -> list[Value]:
         controls, times, start, rest = self.taken_apart(operands)
@@ -70,7 +71,7 @@ class Survey(Equations):
         )
 
         stop = np.minimum(crossings.stop, end)
-        starts, places = with_row(starts, count, stop), np.linspace(0, 1, POINTS) * count
+        starts, places = with_row(starts, count, stop), np.linspace(0, 1, self.points) * count
         below = np.clip(places.astype(np.int64), 0, np.maximum(count - 1, 0))
         left, right = gather(starts, below), gather(starts, np.minimum(below + 1, count))
         fractions = np.where(stop > 0, np.minimum((left + (places - below) * (right - left)) / stop, 1), 1)
@@ -79,9 +80,10 @@ class Survey(Equations):
             progress.status == STOPPED, np.where(crossings.stop < np.inf, GOING, CROWDED), progress.status
         )
         if self.events is None:
-            return self.checked(status, fractions)
+            return [*self.checked(status, fractions), count]
         found = crossings.times.reshape(most, len(limits))
-        return [*self.checked(status, fractions, found), np.sum(found <= stop, axis=0)]
+        fractions, times = self.checked(status, fractions, found)
+        return [fractions, count, times, np.sum(found <= stop, axis=0)]
 
     def _crossed(self, step: Step, before: _Crossings, others: list[Value]) -> _Crossings:
         events = self.events

@@ -1,15 +1,16 @@
 """The iterations that find roots. Each takes SciPy's steps as far as it can, so that it finds the same root."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from bibun.control.direct import repeat_while, select, when
+from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Value
-from bibun.scipy.solving.derivatives import slope_along
+from bibun.scipy.solving.derivatives import may_jump, slope_along
 from bibun.scipy.solving.implicit import Root, brent
 
 _EPSILON = np.finfo(float).eps
@@ -55,6 +56,26 @@ class Brent(Search):
             require(is_bracket, "f(a) and f(b) must have different signs, and neither may be NaN.")
         x, is_found, steps = brent(f, ends, values, stopping.tolerance, np.where(is_bracket, stopping.most_steps, 0))
         return x[None], is_found & is_bracket, steps
+
+    def value_and_jvp(self, tangents: Sequence[Value], operands: Sequence[Value]) -> tuple[Any, Any]:
+        results, (slope, *rest) = super().value_and_jvp(tangents, operands)
+        return results, (self._unless_at_a_jump(slope, results[0], operands), *rest)
+
+    def vjp(self, gradients: Sequence[Value], wanted: Sequence[bool], operands: Sequence[Value], results: Any) -> Any:
+        return super().vjp([self._unless_at_a_jump(gradients[0], results[0], operands)], wanted, operands, results)
+
+    def _unless_at_a_jump(self, derivative: Value, x: Value, operands: Sequence[Value]) -> Value:
+        """A bracket also closes on a jump across zero, where the implicit function theorem does not hold."""
+        x, *operands = map(stop_gradient, (x, *operands))
+        stopping, ends, parameters = Stopping(*operands[:3]), operands[3], operands[4:]
+        if not may_jump(self.residual.tape, [True, *[False] * len(parameters)]):
+            return derivative
+        reach = np.maximum(100 * stopping.tolerance(x), 1e-7 * np.abs(ends[1] - ends[0]))
+        is_jump = np.abs(self.residual(x, *parameters)) > reach * np.abs(self.slope(x, parameters, np.ones(1)))
+        if self.raises:
+            problem = "the function jumps across zero instead of passing through it, so its root has no derivative."
+            require(~is_jump, f"{problem} Solve for the place of the jump with a continuous function.", RuntimeError)
+        return derivative * np.where(is_jump, np.nan, 1)
 
 
 class _Iterate(NamedTuple):
