@@ -39,6 +39,13 @@ def test_every_mode_and_order():
     assert bb.grad(bb.grad(lambda k: decayed(k).sum()))(0.7) == pytest.approx(-(slopes @ TIMES), rel=1e-6)
 
 
+def test_a_stiff_methods_second_derivative_in_time():
+    def final(t):
+        return solve_ivp(lambda t, y: -y, (0, t), [1.0], "BDF", [t], **TIGHT).y[0, 0]
+
+    assert bb.grad(bb.grad(final))(-0.5) == pytest.approx(np.exp(0.5), rel=1e-6)
+
+
 def test_a_state_at_rest_has_a_gradient():
     """Its own steps could be of any length."""
     assert bb.grad(lambda start: decayed(2.0, start)[-1])(0.0) == pytest.approx(np.exp(-6), rel=1e-6)

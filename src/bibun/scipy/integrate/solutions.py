@@ -220,17 +220,20 @@ class Sensitivities(Derivative):
         operands, directions = given[: len(self.wanted)], given[len(self.wanted)]
         controls, times, start, parameters = self.taken_apart(operands)
         shape = (len(directions) + 1, len(start))
+        # A move of the time's multiplier is kept relative to it, so that it multiplies the larger system's time too.
+        is_stretch = (np.arange(directions.shape[1]) == len(start) * self.wanted[FIRST + 1]) & self.wanted[FIRST + 2]
+        relative = directions / np.where(is_stretch, parameters[0], 1)
 
         def slope(t: Value, flat: Value, *others: Value) -> Value:
             state, known = flat.reshape(shape), [*operands[: FIRST + 1], flat[: shape[1]], *others[:-1]]
-            slopes = self._slopes(t, state[0], state[1:], others[-1], known)
+            slopes = self._slopes(t, state[0], state[1:], others[-1] * np.where(is_stretch, others[0], 1), known)
             return joined([self.slope(t, state[0], *others[:-1]), slopes])
 
         first = joined([start, self._starts(directions, operands)])
-        closure = Closure.of(slope, [np.float64(0), first, *parameters, directions])
+        closure = Closure.of(slope, [np.float64(0), first, *parameters, relative])
         rtol, atol = (np.tile(x, shape[0]) if x.ndim else x for x in controls[:2])
         found, status, evaluations = Solution(closure, self.method, raises=self.raises)(
-            *controls._replace(rtol=rtol, atol=atol), times, first, *parameters, directions
+            *controls._replace(rtol=rtol, atol=atol), times, first, *parameters, relative
         )
         found = found.reshape(-1, *shape)
         return [found[:, 0], status, evaluations, found[:, 1:]]
