@@ -1,5 +1,7 @@
 """`bb.sample` and a fit's `sample`, against distributions with known answers."""
 
+import functools
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -54,6 +56,19 @@ def test_a_tree_with_heavy_tails_and_a_skew():
     assert_moments(stats.t.cdf(found.draws["t"], 3), 0.5, 12**-0.5)
     assert_moments(np.exp(found.draws["logs"]), 2, 2**0.5)
     assert "logs[1, 0]" in str(found)
+
+
+def test_an_edge_does_not_freeze_the_other_coordinates():
+    def density(x, weights):
+        if not 0 < x[0] < 1:
+            return -np.inf
+        return np.log(x[1]) - x[1] - weights[0] * x[0] ** 2
+
+    for weights in np.array([[0.0], [1e-6]]):
+        with pytest.warns(SamplingWarning, match="diverged"):
+            found = bb.sample(functools.partial(density, weights=weights), [0.5, 1], 2000, 500, seed=0)
+        assert found.ess.min() > 200
+        assert_moments(found.draws, [0.5, 2], [12**-0.5, 2**0.5])
 
 
 def test_a_centred_funnel_warns():

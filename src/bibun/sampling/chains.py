@@ -21,6 +21,8 @@ from bibun.trees import flatten, unflatten
 _SLICE = 0.1
 """Seconds, about, between chances to show progress or to stop."""
 _EARLY_DRAWS = 40
+_DIVERGENT_AT_EDGES = 0.35
+"""The share of divergent draws that first shows an edge. The search for a step size causes fewer."""
 
 
 def sample(
@@ -134,15 +136,18 @@ class _Chain:
         if self.point.log_density == -1e300:
             raise ValueError("the log density or its gradient is not finite at the start; start where both are.")
         self.metric, self.tuning = first_metric(self.point.gradient), _tuning(np.log(0.25))
-        is_round = False
+        is_round = has_edges = False
         for end in _window_ends(self.warmup):
             # Long trajectories add little to a metric that is still poor, or that is as good as it can be.
             enough = 2 if is_round and self.done >= _EARLY_DRAWS else max(end.bit_length(), 5)
             self._depth = self.depth if end == self.warmup else min(self.depth, enough)
             positions, gradients = np.empty((2, end - self.done, len(self.point.position)))
-            yield from self._advance(native, self.target, positions, gradients, None)
+            facts = np.empty((len(positions), len(STATISTICS)))
+            yield from self._advance(native, self.target, positions, gradients, facts)
             if end < self.warmup:
-                self.metric, is_round = learnt(self.metric, positions, gradients)
+                divergent = float(facts[:, STATISTICS.index("diverging")].mean())
+                has_edges = divergent > (0 if has_edges else _DIVERGENT_AT_EDGES)
+                self.metric, is_round = learnt(self.metric, positions, gradients, has_edges)
             # A metric that is right allows steps of about 1.
             self.tuning = _tuning(self.tuning.settled if end > _EARLY_DRAWS or end == self.warmup else np.log(0.25))
         self._depth = self.depth

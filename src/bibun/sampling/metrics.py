@@ -22,19 +22,24 @@ def first_metric(gradient: np.ndarray) -> Metric:
     return Metric(scale, np.zeros((most, size)), np.zeros(most), np.array(0))
 
 
-def learnt(earlier: Metric, positions: np.ndarray, gradients: np.ndarray) -> tuple[Metric, bool]:
+def learnt(earlier: Metric, positions: np.ndarray, gradients: np.ndarray, has_edges: bool) -> tuple[Metric, bool]:
     """A scale for each coordinate, and then any correlations that also hold in draws which they were not fitted to.
 
-    Also says whether the density is close to a round Gaussian in that metric.
+    Also says whether the density is close to a round Gaussian in that metric. One that `has_edges` ends abruptly.
     """
     positions, gradients = _centered(positions), _centered(gradients)
     spread, steepness = (np.einsum("ij,ij->j", x, x) for x in (positions, gradients))
     # Where the density is flat or a pure exponential, the gradients say nothing of its width.
     is_curved = steepness * spread > 1e-12
     scale = np.sqrt(np.where(is_curved, np.sqrt(spread / steepness), spread / len(positions)))
+    if has_edges:  # Nor do they show an edge.
+        widest = _widest(np.sqrt(spread / len(positions)), earlier.scale)
+        is_curved &= scale < widest
+        scale = np.where(is_curved, scale, widest)
     scale = np.where((scale > 0) & (scale < np.inf), scale, earlier.scale)
     metric = Metric(scale, earlier.axes, earlier.gains, np.array(0))
     positions, gradients = positions[-_MOST_DRAWS:] / scale, gradients[-_MOST_DRAWS:] * scale
+    gradients = np.where(is_curved, gradients, -positions)  # As if round, or an axis would stretch them without end.
     if (held := len(positions) // 4) < 4:
         return metric, False
     misfits = positions[:held] + gradients[:held]
@@ -46,7 +51,17 @@ def learnt(earlier: Metric, positions: np.ndarray, gradients: np.ndarray) -> tup
         if (left := np.vdot(misfits, misfits)) < 0.7 * misfit:
             misfit, metric = left, Metric(scale, 0 * earlier.axes, 0 * earlier.gains, np.array(len(axes)))
             metric.axes[: len(axes)], metric.gains[: len(axes)] = axes, widths - 1
-    return metric, bool(misfit <= 2 * negligible)
+    return metric, bool(misfit <= 2 * negligible) and not has_edges
+
+
+def _widest(deviations: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """The largest scales that draws beside an edge bear out.
+
+    The coordinates that moved least for their scale are those that an edge confines. They shorten the steps of all the
+    others, whose small moves are therefore no reason to shrink.
+    """
+    moves = deviations / earlier
+    return np.maximum(2 * deviations, np.where(moves <= 1.5 * moves.min(), 0, earlier))
 
 
 def _centered(rows: np.ndarray) -> np.ndarray:
