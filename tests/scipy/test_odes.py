@@ -76,7 +76,7 @@ def test_van_der_pols_gradient_is_as_good_as_its_solution():
         return odeint(slope, [2, 0], [0, 3000], rtol=1e-11, atol=1e-12, mxstep=10**6)[-1, 0]
 
     expected, gradient = (accurately(1000.1) - accurately(999.9)) / 0.2, bb.compile(bb.grad(final))
-    for rtol in (1e-3, 1e-4, 1e-6):
+    for rtol in np.array([1e-3, 1e-4, 1e-6]):
         assert gradient(1000.0, rtol) == pytest.approx(expected, rel=100 * rtol)
 
 
@@ -94,7 +94,7 @@ def test_a_chaotic_gradient_raises():
 def test_a_very_stiff_solution_is_accurate_between_steps():
     t = np.linspace(0, 10, 200)
     follow = bb.compile(lambda k: odeint(lambda y, t: -k * (y - np.sin(t)) + np.cos(t), 0.0, t, rtol=1e-6, atol=1e-6))
-    for stiffness in (1.0, 1e4, 1e9):
+    for stiffness in np.array([1.0, 1e4, 1e9]):
         assert follow(stiffness)[:, 0] == pytest.approx(np.sin(t), abs=1e-5)
 
 

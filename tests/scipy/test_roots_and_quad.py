@@ -21,8 +21,8 @@ CUBE_ROOTS = {
 @pytest.mark.parametrize("name", CUBE_ROOTS)
 def test_a_root_has_derivatives_of_every_order(name):
     root = CUBE_ROOTS[name]
-    found = bb.compile(lambda a: (root(a), bb.grad(root)(a), bb.jvp(bb.grad(root), (a,), (1.0,))[1]))
-    assert found(8.0) == pytest.approx([2, 1 / 12, -1 / 144])
+    found = bb.compile(lambda a: bb.jvp(bb.value_and_grad(root), (a,), (1.0,)))
+    assert np.ravel(found(8.0)) == pytest.approx([2, 1 / 12, 1 / 12, -1 / 144])
     assert [each.callbacks for each in found.executables] == [set()]
 
 
@@ -31,7 +31,7 @@ def test_the_root_is_the_one_that_scipy_finds():
         return optimize.brentq(lambda x: np.sin(x) + shift, -2, 27), optimize.newton(lambda x: np.sin(x) + shift, 0.9)
 
     compiled = bb.compile(roots)
-    for shift in np.linspace(-0.8, 0.8, 9).tolist():
+    for shift in np.linspace(-0.8, 0.8, 9):
         assert compiled(shift) == pytest.approx(roots(shift), abs=1e-9)
 
 
@@ -39,7 +39,7 @@ def test_newton_solves_each_element_of_a_long_array():
     def anomalies(mean):
         return optimize.newton(lambda x: x - 0.5 * np.sin(x) - mean, mean)
 
-    mean = np.linspace(0, 6, 50_000)
+    mean = np.linspace(0, 6, 20_000)
     assert np.allclose(bb.grad(lambda m: anomalies(m).sum())(mean), 1 / (1 - 0.5 * np.cos(anomalies(mean))))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bibun.backends.cpu.cores import thread_count
+from bibun.control.sweeps.building import split
 from bibun.display.progress import progress, tick
 from bibun.ops.random import random
 from bibun.sampling.metrics import first_metric, learnt
@@ -128,7 +129,7 @@ class _Chain:
 
     def arguments(self, count: int, target: float) -> tuple:
         orders = Orders(np.array(count), np.array(self._depth), np.array(target))
-        return *orders, *self.metric, self.momenta, *self.point, *self.tuning, self.seed
+        return *orders, *self.metric, *self.point, *self.tuning, self.momenta, self.seed
 
     def run(self, native: Callable[[tuple], list[np.ndarray]]) -> Any:
         """Yields after each native call."""
@@ -167,8 +168,10 @@ class _Chain:
             yield
 
     def _keep(self, results: list[np.ndarray]) -> list[np.ndarray]:
-        self.point, self.tuning, self.seed = Point(*results[:3]), Tuning(*results[3:8]), results[8]
-        return results[9:]
+        """Take the chain's new state, and give the records that follow it."""
+        point, tuning, (self.seed, *records) = split(results, len(Point._fields), len(Tuning._fields))
+        self.point, self.tuning = Point(*point), Tuning(*tuning)
+        return records
 
 
 def _tuning(log_step: float) -> Tuning:

@@ -43,7 +43,8 @@ class Program:
         """`example` has the arrays that `nuts.draw` takes, in one flat tuple."""
 
         def run(*inputs: Value) -> list[Value]:
-            orders, metric, (momenta,), point, tuning, (seed, *constants) = split(inputs, 3, 4, 1, 3, 5)
+            counts = [len(kind._fields) for kind in (nuts.Orders, nuts.Metric, nuts.Point, nuts.Tuning)]
+            orders, metric, point, tuning, (momenta, seed, *constants) = split(inputs, *counts)
             start = nuts.Point(*point), nuts.Tuning(*tuning), seed
 
             def evaluate(position: Value) -> nuts.Point:

@@ -126,7 +126,7 @@ def solve_over(request: Request, span: Any, t_eval: Any, is_dense: bool, events:
         operands = *problem.controls, stop[None], problem.start, problem.sign, problem.origin, *problem.constants
         survey = Survey(problem.solution.slope, request.method, crossings, raises=is_raising())
         operands = tuple(map(stop_gradient, (*operands, *others)))
-        fractions, steps, *found = survey(*operands)
+        fractions, steps, *found = survey(*operands)  # With events, `found` is their times and their counts.
         if t is None and (points := _points_for(steps)) > survey.points:
             fractions = dataclasses.replace(survey, points=points)(*operands)[0]
     if crossings:
@@ -187,7 +187,7 @@ def _posed(name: str, request: Request, first: Value, last: Value) -> Problem:
 
 def _may_hide_a_pulse(function: Closure, request: Request) -> bool:
     """RK45 takes SciPy's steps, and so sees what SciPy sees. It keeps them unless the function jumps in time."""
-    if request.method == "explicit" and request.margin == 1:
+    if (request.method, request.margin) == ("explicit", 1):
         return may_jump(function.tape, [at == 0 for at in range(len(function.tape.inputs))])
     return 0 in tapes.inputs_read(function.tape, [0])
 

@@ -65,17 +65,21 @@ def _padded(nodes: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndar
 _FINITE_RULE = _gauss_kronrod(10)
 _INFINITE_RULE = _padded(*_gauss_kronrod(7), len(_FINITE_RULE[0]))
 
+_VALUE, _ERROR, _MAGNITUDE, _GAIN, _TAIL = range(5)
+"""An interval's integral, its error, and the integral of the magnitude.
+
+Then, at a singular end, what the last bisection added to the integral and what all further ones would add.
+"""
+
 
 class _Partition(NamedTuple):
     intervals: Value
     """For each, its start and its width."""
     sums: Value
-    """For each, and for each component: the integral, its error, and the integral of the magnitude.
-
-    Then, at a singular end, what the last bisection added to the integral and what all further ones would add.
-    """
+    """By interval, then by the rows named above, then by component."""
     count: Value
     totals: Value
+    """The sums over all the intervals."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,8 +150,8 @@ class Integral(Algorithm):
             return np.stack([fine, error, magnitude, np.zeros(size), np.zeros(size)]), is_unresolved
 
         def allowed(totals: Value, is_searching: Value = False) -> Value:
-            floor = np.where(is_searching, np.minimum(absolute, _SEARCHING_RTOL * totals[2]), absolute)
-            return np.maximum(np.maximum(floor, relative * np.abs(totals[0])), 100 * _EPSILON * totals[2])
+            floor = np.where(is_searching, np.minimum(absolute, _SEARCHING_RTOL * totals[_MAGNITUDE]), absolute)
+            return np.maximum(np.maximum(floor, relative * np.abs(totals[_VALUE])), 100 * _EPSILON * totals[_MAGNITUDE])
 
         def aimed_at(now: _Partition) -> Value:
             return allowed(now.totals, now.count < _SEARCHING_INTERVALS)
@@ -161,7 +165,7 @@ class Integral(Algorithm):
             scales = 1 / (aimed_at(now) + 1e-300)
 
             def compare(i: Value, worst: tuple[Value, Value]) -> tuple[Value, Value]:
-                error = np.max(row(now.sums, i)[1] * scales)
+                error = np.max(row(now.sums, i)[_ERROR] * scales)
                 return select(error > worst[1], (i, error), worst)
 
             at, _ = repeat(now.count, compare, (0, -1.0))
@@ -181,11 +185,11 @@ class Integral(Algorithm):
         least = self.pieces + np.any(is_unresolved).astype(np.int64) + np.all(is_infinite).astype(np.int64)
 
         def goes_on(now: _Partition) -> Value:
-            return (np.any(now.totals[1] > aimed_at(now)) | (now.count < least)) & (now.count < capacity)
+            return (np.any(now.totals[_ERROR] > aimed_at(now)) | (now.count < least)) & (now.count < capacity)
 
         totals = repeat_while(goes_on, bisect, start).totals
-        is_good = np.all((totals[1] <= allowed(totals)) & (totals[2] < np.inf))
-        return totals[0] + totals[4], np.maximum(totals[1], 50 * _EPSILON * totals[2]), is_good
+        is_good = np.all((totals[_ERROR] <= allowed(totals)) & (totals[_MAGNITUDE] < np.inf))
+        return totals[_VALUE] + totals[_TAIL], np.maximum(totals[_ERROR], 50 * _EPSILON * totals[_MAGNITUDE]), is_good
 
     def checked(self, is_good: Value, *results: Value) -> list[Value]:
         if self.raises:
@@ -197,14 +201,14 @@ class Integral(Algorithm):
 
 def _extrapolated(whole: Value, halves: Value, is_at_end: Value) -> Value:
     """Towards a singular end, each bisection adds a fixed fraction of what the last one did. Sum that series."""
-    gain = halves[0, 0] + halves[1, 0] - whole[0]
-    ratio = gain / whole[3]
+    gain = halves[0, _VALUE] + halves[1, _VALUE] - whole[_VALUE]
+    ratio = gain / whole[_GAIN]
     tail = np.where((ratio > 0) & (ratio < 0.99), gain * ratio / (1 - ratio), 0)
-    error = np.where((tail != 0) & (whole[4] != 0), 3 * np.abs(gain + tail - whole[4]) / (1 - ratio), np.inf)
-    is_singular = is_at_end[:, None] & (halves[:, 1] > halves[::-1, 1])
+    error = np.where((tail != 0) & (whole[_TAIL] != 0), 3 * np.abs(gain + tail - whole[_TAIL]) / (1 - ratio), np.inf)
+    is_singular = is_at_end[:, None] & (halves[:, _ERROR] > halves[::-1, _ERROR])
     found = [np.where(is_singular, x, 0) for x in (gain, tail)]
-    errors = np.where(is_singular, np.minimum(error, halves[:, 1] + np.abs(tail)), halves[:, 1])
-    return np.stack([halves[:, 0], errors, halves[:, 2], *found], axis=1)
+    errors = np.where(is_singular, np.minimum(error, halves[:, _ERROR] + np.abs(tail)), halves[:, _ERROR])
+    return np.stack([halves[:, _VALUE], errors, halves[:, _MAGNITUDE], *found], axis=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -99,6 +99,7 @@ class _Estimate(NamedTuple):
     status: Value
     states: Value
     others: Any
+    """The evaluations, for sensitivities. For an adjoint, the largest size that each gradient had on the way."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Derivative(Equations):
         rtol = np.min(controls.rtol)
 
         def tighten(carry: tuple[Value, _Estimate, Value, Value]) -> tuple[Value, _Estimate, Value, Value]:
+            """The carry: the next factor, the last estimate, whether that has settled, and whether to go on."""
             factor, earlier, _, _ = carry
             later = estimate(controls.tightened(factor))
             # Slopes along two different paths, as of a chaotic system, may agree by chance.
@@ -138,7 +140,9 @@ class Derivative(Equations):
             is_hopeless = (later.status != GOING) & (earlier.status != GOING) & (earlier.status != UNSETTLED)
             return factor / 10, later, has_settled, ~has_settled & ~is_hopeless & (factor / 10 * rtol > _TIGHTEST)
 
-        start = np.clip(1e-3 / rtol, np.minimum(1, 1e-2 / rtol), 10), blank._replace(status=UNSETTLED), False, True
+        # The first estimate is only for comparison, so it may be ten times looser than asked, up to an rtol of 1e-3.
+        first_factor = np.clip(1e-3 / rtol, np.minimum(1, 1e-2 / rtol), 10)
+        start = first_factor, blank._replace(status=UNSETTLED), False, True
         _, found, has_settled, _ = repeat_while(lambda carry: carry[3], tighten, start)
         return found._replace(status=np.where(has_settled | (found.status != GOING), found.status, UNSETTLED))
 
