@@ -50,7 +50,7 @@ def _gauss_kronrod(order: int) -> tuple[np.ndarray, np.ndarray]:
     basis = legendre.legvander(x, order + 1)
     # The added nodes are the roots of the polynomial that is orthogonal to lower ones under the weight P(order).
     products = (basis[:, :-1] * (w * basis[:, order])[:, None]).T @ basis
-    added = legendre.legroots([*np.linalg.solve(products[:, :-1], -products[:, -1]), 1])
+    added = legendre.legroots([*np.linalg.solve(products[:, :-1], -products[:, -1]), 1]).real
     own, gauss = legendre.leggauss(order)
     nodes = np.concatenate([own, added])
     kronrod = np.linalg.solve(legendre.legvander(nodes, 2 * order).T, np.eye(2 * order + 1)[0])
