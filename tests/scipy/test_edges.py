@@ -178,3 +178,27 @@ def test_objects_from_outside_are_read_anew():
     for scale in (1.0, 2.0, 4.0):
         held.update(prior=stats.norm(0, scale), curve=interpolate.CubicSpline(x, scale * x))
         assert slope(0.5) == pytest.approx(scale - 0.5 / scale**2)
+
+
+@BOTH_WAYS
+def test_eigenvectors_have_scipys_signs(wrap):
+    def vectors(a, b):
+        options = {}, {"lower": False}, {"subset_by_index": [1, 3]}, {"b": b}, {"b": b, "lower": False}
+        return np.hstack([linalg.eigh(a, **each)[1] for each in options])
+
+    a, root = np.random.default_rng(0).normal(size=(2, 7, 7))
+    b = root @ root.T + np.eye(7)
+    np.testing.assert_allclose(wrap(lambda a: through_bibun(vectors, a, b))(a), vectors(a, b), atol=1e-10)
+
+
+def test_complex_operands_are_read_as_scipy_reads_them():
+    def results(z):
+        return [
+            linalg.solve(z, np.ones(3), assume_a="her"),
+            linalg.eigvalsh(z, np.eye(3) + 1),
+            linalg.solveh_banded(z[:2] + np.array([[0], [9]]), np.ones(3)),
+            signal.correlate2d(z[:1], z, "valid")[:, 0],
+        ]
+
+    z = np.random.default_rng(0).normal(size=(3, 3, 2)) @ [1, 1j]
+    np.testing.assert_allclose(through_bibun(results, z), results(z))

@@ -30,6 +30,8 @@ class Routine(NamedTuple):
     """Makes the results from the arrays. Without it, the last array is the result."""
     vector: np.dtype | None = None
     """It has one more array, of this dtype, with an entry for each row."""
+    has_matrix: bool = False
+    """After that it has a matrix like the last operand, for a result that does not overwrite it."""
 
 
 def _eigh_arguments(n: int, columns: int, a: View, values: View, lower: bool) -> list[Any]:
@@ -69,6 +71,7 @@ def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> l
         return None
     arrays = [_by_columns(value, block) for value in operands]
     arrays += [allocate(shape[:-1], routine.vector)] if routine.vector else []
+    arrays += [_allocate_by_columns(shape)] if routine.has_matrix else []
     repeat = Repeat(math.prod(shape[:-2]), [])
     current = [repeat.cursor(view, math.prod(view.shape[len(shape) - 2 :])) for view in arrays]
     arguments = routine.arguments(*shape[-2:], *current, **node.params)
@@ -95,15 +98,21 @@ def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> l
 def _by_columns(source: Materialized, block: Block) -> View:
     """A new stack of matrices in double precision, each stored column by column as LAPACK wants."""
     tape, _ = record(lambda x: [x.astype(_DOUBLE)], [ArrayType(source.shape, source.view.dtype)])
-    axes = list(range(len(source.shape)))
-    target = allocate(source.shape, _DOUBLE, dense_strides(source.shape, axes[:-2] + axes[:-3:-1]))
+    target = _allocate_by_columns(source.shape)
     lower(tape, [source], [target], block)
     return target
 
 
-def _by_reference(argument: View | int | str) -> View:
+def _allocate_by_columns(shape: tuple[int, ...]) -> View:
+    axes = list(range(len(shape)))
+    return allocate(shape, _DOUBLE, dense_strides(shape, axes[:-2] + axes[:-3:-1]))
+
+
+def _by_reference(argument: View | int | float | str) -> View:
     if isinstance(argument, View):
         return argument
+    if isinstance(argument, float):
+        return constant_view(np.array(argument))
     return constant_view(
         np.array(ord(argument), np.uint8) if isinstance(argument, str) else np.array(argument, _INTEGER)
     )

@@ -45,7 +45,7 @@ class Action(IntEnum):
     """Run the function at `SUBJECT` on the operands. It returns its work, or says that Python has raised."""
 
 
-FOREIGN_OPERANDS = 11
+FOREIGN_OPERANDS = 21
 """A C function ignores arguments beyond its own, so all get this many, the last repeated."""
 
 

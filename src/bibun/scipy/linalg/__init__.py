@@ -3,9 +3,10 @@
 import scipy.linalg
 
 from bibun.scipy.linalg.banded import solve_banded, solveh_banded
+from bibun.scipy.linalg.eigenvectors import eigh, eigvalsh
 from bibun.scipy.linalg.factored import cho_factor, cho_solve, cholesky, lu_factor, lu_solve, solve, solve_triangular
 from bibun.scipy.linalg.functions import expm, solve_continuous_lyapunov, solve_sylvester, sqrtm
-from bibun.scipy.linalg.shared import det, eig, eigh, eigvals, eigvalsh, inv, lstsq, norm, pinv, qr, svd, svdvals
+from bibun.scipy.linalg.shared import det, eig, eigvals, inv, lstsq, norm, pinv, qr, svd, svdvals
 from bibun.scipy.linalg.structured import block_diag, circulant, hankel, toeplitz
 from bibun.scipy.rows import the_rest_of
 

@@ -124,4 +124,6 @@ def solveh_banded(
     width = half.shape[-2] - 1
     other = conj(_transposed(half, *((width, 0) if lower else (0, width))))
     top, bottom = (other, half) if lower else (half, other)
-    return solve_banded((width, width), np.concatenate([top, bottom[..., 1:, :]], -2), b, check_finite=check_finite)
+    # LAPACK does not read the imaginary part of the diagonal.
+    bands = np.concatenate([top[..., :-1, :], top[..., -1:, :].real, bottom[..., 1:, :]], -2)
+    return solve_banded((width, width), bands, b, check_finite=check_finite)

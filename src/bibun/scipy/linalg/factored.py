@@ -12,11 +12,11 @@ from bibun.backends.cpu import lapack
 from bibun.backends.cpu.libraries import LIBRARY_CALLS
 from bibun.codegen.ir import WORD, Function, Register
 from bibun.ops import factorings
-from bibun.ops.complex_parts import adjoint, conj
+from bibun.ops.complex_parts import adjoint
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import INDEX, check_index, gather, scatter
 from bibun.ops.operands import array_operand, without_derivatives
-from bibun.ops.primitive import ArrayType, Primitive, Value
+from bibun.ops.primitive import ArrayType, Primitive, Value, is_complex
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.scipy.kernels import kernel_of
 from bibun.scipy.linalg.arguments import solved, square, transposition
@@ -114,16 +114,24 @@ def _with_unit_diagonal(a: Value) -> Value:
     return where(np.eye(a.shape[-1], dtype=bool), 1, a)
 
 
-def mirrored(a: Value, lower: bool, reflect: Callable[[Value], Value] = lambda a: a) -> Value:
-    """The symmetric matrix that has one triangle of `a`; or with `conj`, the Hermitian one."""
+def symmetric(a: Value, lower: bool) -> Value:
+    """The symmetric matrix that has one triangle of `a`."""
     triangle = np.tri(a.shape[-1], dtype=bool)
-    return where(triangle if lower else triangle.T, a, reflect(a).mT)
+    return where(triangle if lower else triangle.T, a, a.mT)
+
+
+def hermitian(a: Value, lower: bool) -> Value:
+    """The Hermitian one. LAPACK does not read the imaginary part of the diagonal."""
+    if not is_complex(a):
+        return symmetric(a, lower)
+    off_diagonal = np.tril(a, -1) if lower else np.triu(a, 1)
+    return where(np.eye(a.shape[-1], dtype=bool), a.real, off_diagonal + adjoint(off_diagonal))
 
 
 _STRUCTURES: dict[Any, Callable[[Value, bool], Value]] = {
     **dict.fromkeys([None, "gen", "general", "banded"], lambda a, lower: a),
-    **dict.fromkeys(["sym", "symmetric"], mirrored),
-    **dict.fromkeys(["her", "hermitian", "pos", "positive definite"], lambda a, lower: mirrored(a, lower, conj)),
+    **dict.fromkeys(["sym", "symmetric"], symmetric),
+    **dict.fromkeys(["her", "hermitian", "pos", "positive definite"], hermitian),
     "diagonal": lambda a, lower: np.tril(np.triu(a)),
     "tridiagonal": lambda a, lower: np.tril(np.triu(a, -1), 1),
     "upper triangular": lambda a, lower: np.triu(a),

@@ -6,11 +6,11 @@ import numpy as np
 import scipy.linalg
 
 from bibun.ops import factorings
-from bibun.ops.complex_parts import adjoint, complex_counterpart, conj
+from bibun.ops.complex_parts import complex_counterpart
 from bibun.ops.primitive import Value
-from bibun.ops.shaping import as_dtype, spread_to
+from bibun.ops.shaping import as_dtype
 from bibun.scipy.linalg.arguments import checked, square
-from bibun.scipy.linalg.factored import assumed, mirrored
+from bibun.scipy.linalg.factored import assumed
 from bibun.scipy.rows import refuse_options, stands_for
 
 
@@ -30,45 +30,6 @@ def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Value:
 @stands_for(scipy.linalg.norm)
 def norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True) -> Value:
     return np.linalg.norm(checked(a, check_finite), ord, axis, keepdims)
-
-
-@stands_for(scipy.linalg.eigh)
-def eigh(
-    a: Any,
-    b: Any = None,
-    *,
-    lower: bool = True,
-    eigvals_only: bool = False,
-    overwrite_a: bool = False,
-    overwrite_b: bool = False,
-    type: int = 1,
-    check_finite: bool = True,
-    subset_by_index: Any = None,
-    subset_by_value: Any = None,
-    driver: Any = None,
-) -> Any:
-    refuse_options("linalg.eigh", type=type != 1, subset_by_value=subset_by_value is not None)
-    a = square(a, check_finite)
-    if b is None:
-        values, vectors = np.linalg.eigh(a, "L" if lower else "U")
-    else:
-        b = square(b, check_finite)
-        factor = np.linalg.cholesky(as_dtype(b if lower else adjoint(b), dtype := np.result_type(a.dtype, b.dtype)))
-        identity = spread_to(np.eye(b.shape[-1], dtype=dtype), b.shape)
-        inverse = factorings.solve_triangular(factor, identity, lower=True)
-        values, vectors = np.linalg.eigh(inverse @ mirrored(a, lower, conj) @ adjoint(inverse))
-        vectors = adjoint(inverse) @ vectors
-    if subset_by_index is not None:
-        first, last = map(int, subset_by_index)
-        if not 0 <= first <= last < a.shape[-1]:
-            raise ValueError(f"subset_by_index must lie in [0, {a.shape[-1] - 1}], in order, but is {subset_by_index}.")
-        values, vectors = values[..., first : last + 1], vectors[..., first : last + 1]
-    return values if eigvals_only else (values, vectors)
-
-
-@stands_for(scipy.linalg.eigvalsh)
-def eigvalsh(a: Any, b: Any = None, **options: Any) -> Value:
-    return eigh(a, b, eigvals_only=True, **options)
 
 
 @stands_for(scipy.linalg.eig)

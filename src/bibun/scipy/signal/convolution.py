@@ -122,6 +122,8 @@ def correlate2d(in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", 
     kept = _kept(a.shape, b.shape, mode)
     if mode == "same":  # A kernel of even length has its centre on the other side than in `correlate`.
         kept = [slice(k // 2, k // 2 + n) for n, k in zip(a.shape, b.shape, strict=True)]
+    if mode == "valid" and b.size > a.size:  # SciPy exchanges the two first, and so conjugates the other one.
+        a, b = conj(a), conj(b)
     return _in_two_dimensions(a, np.flip(conj(b)), kept, mode, boundary, fillvalue)
 
 
