@@ -87,6 +87,7 @@ def test_what_leaves_a_compiled_function_is_scipys_own():
         return (
             matrix,
             stats.norm(x[0]),
+            interpolate.CubicSpline(np.arange(3), x),
             interpolate.interp1d(np.arange(3), x),
             interpolate.make_interp_spline([0, 1, 2], x, 1),
         )
@@ -146,3 +147,31 @@ def test_a_python_loop_over_scipy_is_one_native_loop():
     assert slope(0.01, 100) == pytest.approx((simulate(0.01 + 1e-7, 100) - simulate(0.01 - 1e-7, 100)) / 2e-7, rel=1e-6)
     assert_native(*slope.executables)
     assert len(slope.executables) == 1 and len(slope.executables[0].tape.nodes) < 500
+
+
+def test_compiled_matrices_hold_the_zeros_that_scipys_would():
+    def make(x):
+        explicit = sparse.csr_array((x, ([0, 1, 2], [1, 2, 0])))
+        cleaned = explicit.copy()
+        cleaned.eliminate_zeros()
+        diagonal = sparse.diags_array(x)
+        return explicit, cleaned, diagonal.tocsr(), (diagonal - explicit).T * 2, explicit - explicit
+
+    def contents(matrices):
+        return [(each.nnz, each.data, each.indices, each.indptr) for each in matrices]
+
+    returned, read = bb.compile(make), bb.compile(lambda x: contents(make(x)))
+    for x in np.array([[1.0, 0, 2], [0, 0, 3]]):
+        np.testing.assert_equal(contents(returned(x)), contents(make(x)))
+        np.testing.assert_equal(read(x), contents(make(x)))
+
+
+@BOTH_WAYS
+def test_stand_ins_count_as_scipys_classes(wrap):
+    def tests(x):
+        matrix, spline = sparse.diags(x).tocsr().astype(np.float32), interpolate.CubicSpline([0, 1], x)
+        kinds = sparse.csr_matrix, sparse.spmatrix, sparse.sparray, interpolate.CubicSpline, interpolate.PPoly
+        found = [isinstance(each, kind) for each in (matrix, spline) for kind in kinds]
+        return x[0] * np.array([*found, sparse.isspmatrix_csr(matrix), sparse.isspmatrix_csc(matrix)])
+
+    assert wrap(bb.jacobian(tests))(np.ones(2))[:, 0].tolist() == tests(np.ones(2)).tolist()

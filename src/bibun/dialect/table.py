@@ -35,6 +35,10 @@ class StandIn:
     `compile` exchanges it for the library's own where it leaves the function, or goes to an unknown one.
     """
 
+    def library_class(self) -> type:
+        """The class that `isinstance` takes it for."""
+        return type(self)
+
     def restored(self) -> Any:
         """The library's own object; or itself, if that would lose a derivative."""
         raise NotImplementedError

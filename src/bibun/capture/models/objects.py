@@ -17,6 +17,7 @@ from bibun.capture.following import recursion_limit
 from bibun.capture.frames import Machine
 from bibun.capture.models.registry import models
 from bibun.capture.values import Symbol, is_constant, is_users_variable
+from bibun.dialect.table import StandIn
 from bibun.ops.primitive import Wrapper
 
 models(getattr)(lambda machine, value, name, default=MISSING: attribute_or(machine, value, name, default))
@@ -143,6 +144,8 @@ def _is_instance(machine: Machine, value: Any, kinds: Any) -> bool:
             found = machine.truth(machine.unknown(isinstance, (value, kind)))
         else:
             found = issubclass(actual, kind)
+            if not found and issubclass(actual, StandIn) and not machine.in_bibun:
+                found = issubclass(machine.call(actual.library_class, (value,)), kind)
             if not found and meta is abc.ABCMeta and not machine.in_library:  # It may yet be registered.
                 found = machine.heap.query(issubclass, machine.heap.pin(actual), machine.heap.pin(kind))
         if found:

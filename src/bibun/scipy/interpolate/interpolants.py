@@ -19,8 +19,11 @@ from bibun.scipy.rows import is_ours, refuse_options, stands_for
 class Interpolant(StandIn):
     """It holds what SciPy's does, under the same names, but those may be bibun's arrays."""
 
-    def __init__(self, data: Any) -> None:
-        self._data = data
+    def __init__(self, data: Any, kind: Any) -> None:
+        self._data, self._kind = data, kind
+
+    def library_class(self) -> type:
+        return self._kind
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -40,16 +43,16 @@ class Piecewise(Interpolant):
         return pieces.evaluated(self._data, x, nu, extrapolate)
 
     def derivative(self, nu: int = 1) -> "Piecewise":
-        return Piecewise(pieces.derivative(self._data, nu))
+        return Piecewise(pieces.derivative(self._data, nu), self._kind)
 
     def antiderivative(self, nu: int = 1) -> "Piecewise":
-        return Piecewise(pieces.antiderivative(self._data, nu))
+        return Piecewise(pieces.antiderivative(self._data, nu), self._kind)
 
     def integrate(self, a: Any, b: Any, extrapolate: Any = None) -> Value:
         return pieces.integral(self._data, a, b, extrapolate)
 
     def _scipys(self) -> Any:
-        return scipy.interpolate.PPoly.construct_fast(*map(np.asarray, self._data[:2]), *self._data[2:])
+        return self._kind.construct_fast(*map(np.asarray, self._data[:2]), *self._data[2:])
 
 
 class Spline(Interpolant):
@@ -57,10 +60,10 @@ class Spline(Interpolant):
         return bsplines.evaluated(self._data, x, nu, extrapolate)
 
     def derivative(self, nu: int = 1) -> "Spline":
-        return Spline(bsplines.derivative(self._data, nu))
+        return Spline(bsplines.derivative(self._data, nu), self._kind)
 
     def _scipys(self) -> Any:
-        return scipy.interpolate.BSpline.construct_fast(*map(np.asarray, self._data[:2]), *self._data[2:])
+        return self._kind.construct_fast(*map(np.asarray, self._data[:2]), *self._data[2:])
 
 
 class Table(Interpolant):
@@ -69,7 +72,7 @@ class Table(Interpolant):
 
     def _scipys(self) -> Any:
         x, y, axis, kind, _, raises, fill = self._data
-        return type.__call__(scipy.interpolate.interp1d, np.asarray(x), np.asarray(y), kind, axis, True, raises, fill)
+        return type.__call__(self._kind, np.asarray(x), np.asarray(y), kind, axis, True, raises, fill)
 
 
 class Grid(Interpolant):
@@ -78,16 +81,18 @@ class Grid(Interpolant):
 
     def _scipys(self) -> Any:
         grid, values = tuple(map(np.asarray, self._data.grid)), np.asarray(self._data.values)
-        return type.__call__(scipy.interpolate.RegularGridInterpolator, grid, values, *self._data[2:])
+        return type.__call__(self._kind, grid, values, *self._data[2:])
 
 
 MAKERS: dict[str, Callable[..., Any]] = {}
 """By SciPy's names. Called directly, they give the objects here even for plain data, which can then meet Variables."""
 
 
-def _makes(name: str, kind: type, build: Callable[..., Any]) -> None:
+def _makes(name: str, stand_in: type[Interpolant], build: Callable[..., Any]) -> None:
+    kind = scipy.interpolate.BSpline if stand_in is Spline else getattr(scipy.interpolate, name)
+
     def make(*args: Any, **kwargs: Any) -> Any:
-        return kind(build(*args, **kwargs))
+        return stand_in(build(*args, **kwargs), kind)
 
     def implementation(*args: Any, **kwargs: Any) -> Any:
         return make(*args, **kwargs) if is_ours(args, list(kwargs.values())) else NotImplemented
@@ -116,11 +121,11 @@ _makes("RegularGridInterpolator", Grid, _grid)
 def _piecewise_of(own: Any) -> Piecewise:
     if not isinstance(own, scipy.interpolate.PPoly):
         raise unsupported(f"scipy.interpolate.{type(own).__name__}")
-    return Piecewise(pieces.Pieces(_field(own, "c"), _field(own, "x"), own.extrapolate, own.axis))
+    return Piecewise(pieces.Pieces(*_fields(own, "c", "x", "extrapolate", "axis")), type(own))
 
 
 def _spline_of(own: Any) -> Spline:
-    return Spline(bsplines.Spline(_field(own, "t"), _field(own, "c"), own.k, own.extrapolate, own.axis))
+    return Spline(bsplines.Spline(*_fields(own, "t", "c", "k", "extrapolate", "axis")), type(own))
 
 
 def _table_of(own: Any) -> Table:
@@ -130,17 +135,22 @@ def _table_of(own: Any) -> Table:
     if own._kind == "spline":  # Its coefficients have the values' other axes flattened.
         spline = _spline_of(own._spline)._data
         spline = spline._replace(c=spline.c.reshape(len(spline.c), *np.moveaxis(own.y, own.axis, 0).shape[1:]))
-    return Table(tables.Table(own.x, own.y, own.axis, own._kind, spline, own.bounds_error, own._fill_value_orig))
+    return Table(
+        tables.Table(own.x, own.y, own.axis, own._kind, spline, own.bounds_error, own._fill_value_orig), type(own)
+    )
 
 
 def _grid_of(own: Any) -> Grid:
-    return Grid(tables.Grid(_field(own, "grid"), _field(own, "values"), own.method, own.bounds_error, own.fill_value))
+    return Grid(tables.Grid(*_fields(own, "grid", "values", "method", "bounds_error", "fill_value")), type(own))
 
 
-def _field(own: Any, name: str) -> Any:
-    """From 1.17 SciPy gives these through properties, at which `compile` would have to cut."""
-    found = getattr(own, f"_{name}", None)
-    return getattr(own, name) if found is None else found
+def _fields(own: Any, *names: str) -> list[Any]:
+    """Read past SciPy's properties, at which `compile` would have to cut.
+
+    Its version 1.17 holds the values under private names, and later ones in an inner object.
+    """
+    holder = getattr(own, "_delegate_to", own)
+    return [getattr(holder, f"_{name}" if hasattr(holder, f"_{name}") else name) for name in names]
 
 
 def _called(adopt: Callable[[Any], Interpolant], method: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -59,7 +59,9 @@ def _construct(
         source = adopted(arg1)
         if shape is not None and tuple(shape) != source.shape:
             raise ValueError(f"inconsistent shapes: {source.shape} != {shape}")
-        matrix = SparseArray(source.held, source.format, is_matrix, is_stored=source.is_stored)
+        matrix = SparseArray(
+            source.held, source.format, is_matrix, is_stored=source.is_stored, drops_zeros=source.drops_zeros
+        )
     elif len(arg1) == 3:
         held = compressed(arg1[0], arg1[1], arg1[2], shape, format == "csr")
         matrix = SparseArray(held, format, is_matrix, is_stored=True)
@@ -115,9 +117,14 @@ def _are_matrices(parts: Sequence[Any]) -> bool:
     return not any(is_sparse(each) and not adopted(each).is_matrix for each in parts)
 
 
+def _drop_zeros(parts: Sequence[Any]) -> bool:
+    """SciPy turns each part into COO, in which a diagonal's zeros are lost."""
+    return any(is_sparse(each) and (each.format == "dia" or adopted(each).drops_zeros) for each in parts)
+
+
 def _kron(A: Any, B: Any, format: Any = None) -> SparseArray:
     found = entries.kronecker(adopted(A).entries, adopted(B).entries)
-    return SparseArray(found, "coo", _are_matrices([A, B])).asformat(format)
+    return SparseArray(found, "coo", _are_matrices([A, B]), drops_zeros=_drop_zeros([A, B])).asformat(format)
 
 
 @native
@@ -136,13 +143,14 @@ def _assembled(grid: Sequence[Sequence[Entries | None]]) -> Entries:
 
 def _blocks(blocks: Any, format: Any = None, dtype: Any = None, *, is_array: bool = False) -> SparseArray:
     grid = [[None if block is None else adopted(block).entries for block in row] for row in blocks]
-    is_matrix = not is_array and _are_matrices([block for row in blocks for block in row])
-    return _finished(SparseArray(_assembled(grid), "coo", is_matrix), format, dtype)
+    parts = [block for row in blocks for block in row]
+    is_matrix = not is_array and _are_matrices(parts)
+    return _finished(SparseArray(_assembled(grid), "coo", is_matrix, drops_zeros=_drop_zeros(parts)), format, dtype)
 
 
 def _block_diag(mats: Any, format: Any = None, dtype: Any = None) -> SparseArray:
     found = _down_the_diagonal([adopted(each).entries for each in mats])
-    return _finished(SparseArray(found, "coo", _are_matrices(mats)), format, dtype)
+    return _finished(SparseArray(found, "coo", _are_matrices(mats), drops_zeros=_drop_zeros(mats)), format, dtype)
 
 
 @native
@@ -152,6 +160,11 @@ def _down_the_diagonal(blocks: Sequence[Entries]) -> Entries:
         moved.append(block._replace(rows=block.rows + top, columns=block.columns + left))
         top, left = top + block.shape[0], left + block.shape[1]
     return entries.joined(moved, (top, left))
+
+
+def _is_matrix(formats: Sequence[str], x: Any) -> bool:
+    is_matrix = x.is_matrix if isinstance(x, SparseArray) else isinstance(x, scipy.sparse.spmatrix)
+    return is_matrix and x.format in formats
 
 
 for _format, _kind in itertools.product(("csr", "csc", "coo", "dia"), ("array", "matrix")):
@@ -167,4 +180,7 @@ _builds("block_array", functools.partial(_blocks, is_array=True))
 _builds("block_diag", _block_diag)
 _builds("hstack", lambda blocks, format=None, dtype=None: _blocks([blocks], format, dtype))
 _builds("vstack", lambda blocks, format=None, dtype=None: _blocks([[each] for each in blocks], format, dtype))
+for _format in FORMATS:
+    stands_for(getattr(scipy.sparse, f"isspmatrix_{_format}"), followed=True)(functools.partial(_is_matrix, (_format,)))
+stands_for(scipy.sparse.isspmatrix, followed=True)(functools.partial(_is_matrix, FORMATS))
 BUILDERS["issparse"] = stands_for(scipy.sparse.issparse, followed=True)(lambda x: is_sparse(x))

@@ -163,6 +163,12 @@ def canonical(a: Entries, by_rows: bool) -> Entries:
 
 
 @native
+def without_zeros(a: Entries) -> Entries:
+    (kept,) = _from_pattern(np.nonzero, a.values != 0)
+    return Entries(taken(a.values, kept), taken(a.rows, kept), taken(a.columns, kept), a.shape)
+
+
+@native
 def pointers_of(major: Value, size: int) -> Value:
     return np.cumsum(summed(np.ones(len(major), INDEX), major + 1, size + 1))
 

@@ -1,7 +1,7 @@
 """The class that stands for SciPy's sparse arrays and matrices. `compile` interprets it, but not `entries`."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse
@@ -69,10 +69,23 @@ class SparseArray(StandIn):
     """So that dense arrays leave their operators to this class."""
     ndim = 2
 
-    def __init__(self, held: Compressed | Entries, format: str, is_matrix: bool, *, is_stored: bool = False) -> None:
+    def __init__(
+        self,
+        held: Compressed | Entries,
+        format: str,
+        is_matrix: bool,
+        *,
+        is_stored: bool = False,
+        drops_zeros: bool = False,
+    ) -> None:
         self.held, self.format, self.is_matrix = held, format, is_matrix
         self.is_stored = is_stored
         """The entries are those that SciPy would hold, in its order."""
+        self.drops_zeros = drops_zeros
+        """SciPy would hold no zeros, as after a sum. They go when the entries are read, if they have no derivative."""
+
+    def library_class(self) -> type:
+        return getattr(scipy.sparse, self.format + ("_matrix" if self.is_matrix else "_array"))
 
     def __repr__(self) -> str:
         return f"<{self.format} sparse {'matrix' if self.is_matrix else 'array'} of {self.dtype}, shape {self.shape}>"
@@ -86,16 +99,17 @@ class SparseArray(StandIn):
             raise unsupported(f"scipy.sparse's {name} inside a transform or a compiled function")
         return getattr(self._scipys(f"scipy.sparse's {name}"), name)
 
-    def _like(self, found: Entries, format: str | None = None) -> "SparseArray":
-        return SparseArray(found, format or self.format, self.is_matrix)
-
     def _with(self, values: Value) -> "SparseArray":
         return SparseArray(
-            entries.with_values(self.held, values), self.format, self.is_matrix, is_stored=self.is_stored
+            entries.with_values(self.held, values),
+            self.format,
+            self.is_matrix,
+            is_stored=self.is_stored,
+            drops_zeros=self.drops_zeros,
         )
 
-    def _compressed(self, found: Entries) -> "SparseArray":
-        return self._like(found, "csc" if self.format == "csc" else "csr")
+    def _compressed(self, found: Entries, *, drops_zeros: bool = True) -> "SparseArray":
+        return SparseArray(found, "csc" if self.format == "csc" else "csr", self.is_matrix, drops_zeros=drops_zeros)
 
     # What it holds.
 
@@ -111,9 +125,15 @@ class SparseArray(StandIn):
     def entries(self) -> Entries:
         return compressed.listed(self.held)
 
+    def _merged(self) -> Entries:
+        return entries.canonical(self.entries, self.format != "csc")
+
     def stored(self) -> Entries:
         if not self.is_stored:
-            self.held, self.is_stored = entries.canonical(self.entries, self.format != "csc"), True
+            self.held, self.is_stored = self._merged(), True
+        if self.drops_zeros and self.can_be_scipys():
+            self.held = entries.without_zeros(self.entries)
+        self.drops_zeros = False
         return self.entries
 
     def _set_data(self, values: Any) -> None:
@@ -136,7 +156,10 @@ class SparseArray(StandIn):
     def sum_duplicates(self) -> None:
         self.is_stored = False
 
-    sort_indices = eliminate_zeros = sum_duplicates
+    sort_indices = sum_duplicates
+
+    def eliminate_zeros(self) -> None:
+        self.drops_zeros = True
 
     # Conversions.
 
@@ -147,6 +170,7 @@ class SparseArray(StandIn):
             raise ValueError(f"Format {format} is unknown.")
         converted = self.copy()
         converted.format, converted.is_stored = format, self.is_stored and format == "coo"
+        converted.drops_zeros = self.drops_zeros or self.format == "dia"
         return converted
 
     def tocsr(self, copy: bool = False) -> "SparseArray":
@@ -166,7 +190,9 @@ class SparseArray(StandIn):
 
     def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> "SparseArray":
         held = self.held if np.dtype(dtype).kind in "fc" else self.stored()
-        return self._with(held.values.astype(dtype, casting=casting, copy=copy))
+        if not np.can_cast(self.dtype, dtype, cast(Any, casting)):
+            raise TypeError(f"cannot cast a sparse matrix from {self.dtype} to {dtype} by the rule {casting!r}.")
+        return self._with(held.values.astype(dtype, copy=copy))
 
     def toarray(self, order: str | None = None) -> Value:
         return entries.dense(entries.transposed(self.entries)).T if order == "F" else entries.dense(self.entries)
@@ -185,14 +211,18 @@ class SparseArray(StandIn):
             rows, columns = rows.astype(np.int32), columns.astype(np.int32)
         kind = scipy.sparse.coo_matrix if self.is_matrix else scipy.sparse.coo_array
         # A plain call of the class would come back here under `compile`.
-        return type.__call__(kind, (values, (rows, columns)), self.shape).asformat(self.format)
+        matrix = type.__call__(kind, (values, (rows, columns)), self.shape, copy=self.drops_zeros)
+        if self.drops_zeros:
+            matrix.sum_duplicates()
+            matrix.eliminate_zeros()
+        return matrix.asformat(self.format)
 
     def restored(self) -> Any:
         return self if wrappers_in(self.held) else self.to_scipy()
 
     def resume(self, restored: Any) -> None:
         changed = adopted(restored)
-        self.held, self.is_stored = changed.held, changed.is_stored
+        self.held, self.is_stored, self.drops_zeros = changed.held, changed.is_stored, False
 
     def _scipys(self, use: str) -> Any:
         """SciPy's own, for a use that this class lacks."""
@@ -204,7 +234,13 @@ class SparseArray(StandIn):
         if axes not in (None, (1, 0)):
             raise ValueError("a sparse matrix's axes can only be swapped.")
         found = compressed.transposed((self.copy() if copy else self).held)
-        return SparseArray(found, _TRANSPOSED.get(self.format, self.format), self.is_matrix, is_stored=self.is_stored)
+        return SparseArray(
+            found,
+            _TRANSPOSED.get(self.format, self.format),
+            self.is_matrix,
+            is_stored=self.is_stored,
+            drops_zeros=self.drops_zeros,
+        )
 
     T = property(transpose)
 
@@ -237,7 +273,7 @@ class SparseArray(StandIn):
             return entries.total(entries.submatrix(self.entries, rows, columns), None)
         if not _is_outer(rows, columns) or (0 in ranks and not self.is_matrix):
             return self._scipys("an index other than slices, rows or columns, np.ix_ or one element")[key]
-        return self._compressed(entries.submatrix(self.entries, rows, columns))
+        return self._compressed(entries.submatrix(self.entries, rows, columns), drops_zeros=self.drops_zeros)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         rows, columns = key if isinstance(key, tuple) else (key, slice(None))
@@ -245,6 +281,7 @@ class SparseArray(StandIn):
             raise unsupported("this assignment to a sparse matrix")
         assign = entries.with_block if _is_outer(rows, columns) else entries.with_points
         self.held, self.is_stored = assign(self.entries, rows, columns, value), False
+        self.drops_zeros = self.format in ("lil", "dok")
 
     def setdiag(self, values: Any, k: int = 0) -> None:
         length = min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0))
@@ -257,14 +294,14 @@ class SparseArray(StandIn):
         return self._with(-self.held.values)
 
     def __abs__(self) -> "SparseArray":
-        self.sum_duplicates()
-        return self._with(np.abs(self.stored().values))
+        self.held, self.is_stored = self._merged(), True
+        return self._with(np.abs(self.held.values))
 
     def power(self, n: Any) -> "SparseArray":
         if not np.isscalar(n) or n == 0:
             raise NotImplementedError("a sparse matrix's power must be a scalar other than zero.")
-        self.sum_duplicates()
-        return self._with(self.stored().values ** n)
+        self.held, self.is_stored = self._merged(), True
+        return self._with(self.held.values**n)
 
     def __pow__(self, n: Any) -> "SparseArray":
         if not self.is_matrix:
