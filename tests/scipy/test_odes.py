@@ -144,6 +144,8 @@ def test_a_jump_that_moves_has_its_derivative():
         return solve_ivp(slope, (0, 3), [0.0], t_eval=[3], **TIGHT).y[0, 0]
 
     assert bb.grad(dosed, (0, 1))(2.0, 1.3) == pytest.approx([np.exp(-1.7) - np.exp(-3), 2 * np.exp(-1.7)], rel=1e-5)
+    with pytest.raises(RuntimeError, match="only first derivatives"):
+        bb.grad(bb.grad(lambda end: dosed(2.0, end)))(1.3)
 
 
 def test_events():

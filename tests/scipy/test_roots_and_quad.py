@@ -85,6 +85,16 @@ def test_a_jump_across_zero_has_no_derivative():
         slope(np.float64(2.5))
 
 
+def test_quad_has_a_second_derivative_past_a_kink_but_not_past_a_jump():
+    def area(place, height):
+        return quad(lambda x: place - x + height if x < place else 0.0, 0, 2)[0]
+
+    curvature = bb.compile(bb.grad(bb.grad(area)))
+    assert curvature(*np.array([0.7, 0])) == pytest.approx(1, rel=1e-5)
+    with pytest.raises(RuntimeError, match="only first derivatives"):
+        curvature(*np.array([0.7, 1]))
+
+
 def test_a_divergent_integral_raises():
     with pytest.raises(RuntimeError, match="diverge"):
         bb.compile(lambda p: quad(lambda x: x**-p, 0, 1))(1.5)

@@ -28,6 +28,7 @@ from bibun.scipy.solving.derivatives import (
     checked_by_differences,
     for_each,
     joined,
+    jump_guard,
     may_jump,
     moved,
     parted,
@@ -238,6 +239,16 @@ class Slopes(Integral):
             )
             value = (rows / reach).reshape(-1)
         return self.checked(is_good, value, error)
+
+    def _jacobian(self, wanted: tuple[bool, ...], operands: Sequence[Value]) -> Value:
+        jacobian = super()._jacobian(wanted, operands)
+        if not may_jump(self.of.integrand.tape, self.wanted[1:]):
+            return jacobian
+        fixed = list(map(stop_gradient, operands))
+        smooth, error = Integral(self.integrand, self.pieces, self.limit, raises=self.raises)(*fixed)
+        checked, own_error = self(*fixed)
+        allowed = 1e-5 * np.abs(checked) + 10 * (error + own_error)
+        return jacobian * jump_guard(checked, smooth, allowed, self.raises)
 
 
 @stands_for(scipy.integrate.quad, followed=True)

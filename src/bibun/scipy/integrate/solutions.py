@@ -26,6 +26,7 @@ from bibun.scipy.solving.derivatives import (
     checked_by_differences,
     for_each,
     joined,
+    jump_guard,
     may_jump,
     moved,
     parted,
@@ -240,7 +241,13 @@ class Sensitivities(Derivative):
             *controls._replace(rtol=rtol, atol=atol), times, first, *parameters, relative
         )
         found = found.reshape(-1, *shape)
-        return [found[:, 0], status, evaluations, found[:, 1:]]
+        slopes = found[:, 1:]
+        if self.has_jumps():
+            checked = self(*map(stop_gradient, given))[-1]
+            sizes = np.max(np.abs(checked), axis=(0, 2), keepdims=True)
+            allowed = 100 * (np.maximum(np.max(controls.rtol), 1e-6) * sizes + np.max(controls.atol))
+            slopes = slopes * jump_guard(checked, slopes, allowed, self.raises)
+        return [found[:, 0], status, evaluations, slopes]
 
     def _starts(self, directions: Value, operands: Sequence[Value]) -> Value:
         size = len(operands[FIRST + 1])

@@ -11,6 +11,7 @@ from bibun.autodiff.dual import push_forward
 from bibun.control import tapes
 from bibun.control.direct import repeat, repeat_while, row, sweep, with_row
 from bibun.ops import elementwise
+from bibun.ops.gathering import require
 from bibun.ops.primitive import Value, zeros
 from bibun.ops.registry import Unsupported
 from bibun.ops.shaping import as_dtype
@@ -86,6 +87,18 @@ def may_jump(tape: Tape, flags: Sequence[bool]) -> bool:
         ):
             return True
     return False
+
+
+def jump_guard(checked: Value, smooth: Value, allowed: Value, raises: bool) -> Value:
+    """A factor for a second derivative: 1, or a failure if a moving jump is part of the first derivative.
+
+    `checked` includes that part. `smooth` lacks it, and is the only form that can be differentiated again.
+    """
+    matters = np.any(np.abs(elementwise.stop_gradient(checked - smooth)) > elementwise.stop_gradient(allowed))
+    if raises:
+        problem = "the solver's function jumps at a place that moves, and then only first derivatives are known."
+        require(~matters, f"{problem} Split the interval there, or smooth the jump.", RuntimeError)
+    return np.where(matters, np.nan, 1.0)
 
 
 def _is_kink(tape: Tape, index: int) -> bool:
