@@ -51,12 +51,13 @@ def test_derivatives_at_singular_points_and_far_out(wrap):
             grad(lambda b: special.logsumexp([1.0, 2.0], b=[1, b]))(zero),
             grad(lambda s: stats.lognorm.pdf(-1, s) + stats.gamma.cdf(0, s) + stats.expon.sf(-3, scale=s))(zero + 1),
             grad(lambda mu: stats.poisson.pmf(1, mu) + stats.binom.pmf(0, 3, mu))(zero),
+            grad(lambda x: stats.gumbel_r.pdf(x) + stats.gumbel_r.cdf(x) + stats.gumbel_r.logsf(x))(zero - 1000),
             grad(stats.norm.logcdf)(zero - 40),
             through_bibun(lambda x: stats.t.logpdf(x, 1e15), zero) - stats.norm.logpdf(0),
             through_bibun(lambda x: stats.exponnorm.logpdf(x, 1e-9), zero) - stats.norm.logpdf(0),
         ]
 
-    expected = [0.5, -0.5, 0.5, np.pi / 8, 1 / 3, -0.5, 1, 1, 0, 0, 1, np.e, 0, -2, 40.024968847, 0, 0]
+    expected = [0.5, -0.5, 0.5, np.pi / 8, 1 / 3, -0.5, 1, 1, 0, 0, 1, np.e, 0, -2, 0, 40.024968847, 0, 0]
     assert wrap(derivatives)(np.zeros(())) == pytest.approx(expected, rel=1e-9, abs=1e-12)
 
 
@@ -166,6 +167,7 @@ def test_what_needs_no_derivative_is_simply_called(wrap):
             + special.struve(0, x)
             + linalg.qr(np.diag(x), pivoting=True)[2]
             + stats.norm(x).median()
+            + linalg.lu_factor(np.add.outer(x[:2], x))[0][0]
         ) * spline.roots(extrapolate=False)[0]
 
     x = np.array([1.0, 2, 4])
@@ -184,6 +186,7 @@ def test_objects_from_outside_are_read_anew():
 def test_eigenvectors_have_scipys_signs(wrap):
     def vectors(a, b):
         options = {}, {"lower": False}, {"subset_by_index": [1, 3]}, {"b": b}, {"b": b, "lower": False}
+        options += ({"b": b, "subset_by_index": [0, 3]},)
         return np.hstack([linalg.eigh(a, **each)[1] for each in options])
 
     a, root = np.random.default_rng(0).normal(size=(2, 7, 7))

@@ -175,3 +175,18 @@ def test_stand_ins_count_as_scipys_classes(wrap):
         return x[0] * np.array([*found, sparse.isspmatrix_csr(matrix), sparse.isspmatrix_csc(matrix)])
 
     assert wrap(bb.jacobian(tests))(np.ones(2))[:, 0].tolist() == tests(np.ones(2)).tolist()
+
+
+@BOTH_WAYS
+def test_scaling_in_place_reaches_the_transpose(wrap):
+    def total(x, y):
+        matrix = sparse.csr_array((x, ([0, 1], [1, 1])))
+        transpose = matrix.T
+        matrix *= y[0]
+        matrix /= 2
+        return np.sum(transpose @ np.arange(2.0))
+
+    x, y = np.array([1.0, 2]), np.array([3.0])
+    assert wrap(total)(x, y) == 3
+    assert wrap(bb.grad(total))(x, y).tolist() == [0, 1.5]
+    assert bb.compile(bb.grad(lambda y, x: total(x, y)))(y, x).tolist() == [1]

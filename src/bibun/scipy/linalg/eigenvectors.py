@@ -58,11 +58,16 @@ lapack.ROUTINES[evr] = lapack.Routine(
 LIBRARY_CALLS[evr] = _call_evr
 
 
-def _generalized(a: Value, b: Value, lower: bool) -> tuple[Value, Value]:
-    factor = np.linalg.cholesky(as_dtype(b if lower else adjoint(b), dtype := np.result_type(a.dtype, b.dtype)))
-    inverse = factorings.solve_triangular(factor, spread_to(np.eye(b.shape[-1], dtype=dtype), b.shape), lower=True)
-    values, vectors = factorings.eigh(inverse @ hermitian(a, lower) @ adjoint(inverse), lower=lower)
-    return values, adjoint(inverse) @ vectors
+def _with_signs_of_subset(vectors: Value, a: Value, lower: bool, subset: tuple[int, int]) -> Value:
+    """A derivative needs all the vectors, but LAPACK finds a subset in another way, with signs of its own."""
+    scipys = evr(stop_gradient(a), lower=lower, subset=subset)[1][..., : vectors.shape[-1]]
+    overlaps = np.sum(conj(scipys) * stop_gradient(vectors), -2, keepdims=True).real
+    return where(overlaps < 0, -vectors, vectors)
+
+
+def _inverse_factor(b: Value) -> Value:
+    identity = spread_to(np.eye(b.shape[-1], dtype=b.dtype), b.shape)
+    return factorings.solve_triangular(np.linalg.cholesky(b), identity, lower=True)
 
 
 @stands_for(scipy.linalg.eigh)
@@ -85,18 +90,17 @@ def eigh(
     first, last = (0, a.shape[-1] - 1) if subset_by_index is None else map(int, subset_by_index)
     if subset_by_index is not None and not 0 <= first <= last < a.shape[-1]:
         raise ValueError(f"subset_by_index must lie in [0, {a.shape[-1] - 1}], in order, but is {subset_by_index}.")
+    if b is not None:  # Reduce it to the standard problem.
+        b = square(b, check_finite)
+        inverse = _inverse_factor(as_dtype(b if lower else adjoint(b), np.result_type(a.dtype, b.dtype)))
+        a = inverse @ hermitian(a, lower) @ adjoint(inverse)
     by_evr = b is None and driver in (None, "evr") and not eigvals_only
-    if b is None:
-        values, vectors = (evr if by_evr else factorings.eigh)(a, lower=lower)
-    else:
-        values, vectors = _generalized(a, square(b, check_finite), lower)
-    values, vectors = values[..., first : last + 1], vectors[..., first : last + 1]
-    if by_evr and values.shape[-1] < a.shape[-1]:
-        # A derivative needs all the vectors, but LAPACK finds a subset in another way, with signs of its own.
-        scipys = evr(stop_gradient(a), lower=lower, subset=(first, last))[1][..., : values.shape[-1]]
-        overlaps = np.sum(conj(scipys) * stop_gradient(vectors), -2, keepdims=True).real
-        vectors = where(overlaps < 0, -vectors, vectors)
-    return values if eigvals_only else (values, vectors)
+    values, vectors = (x[..., first : last + 1] for x in (evr if by_evr else factorings.eigh)(a, lower=lower))
+    if eigvals_only:
+        return values
+    if values.shape[-1] < a.shape[-1]:
+        vectors = _with_signs_of_subset(vectors, a, lower, (first, last))
+    return values, vectors if b is None else adjoint(inverse) @ vectors
 
 
 @stands_for(scipy.linalg.eigvalsh)

@@ -17,6 +17,7 @@ from bibun.ops.elementwise import where
 from bibun.ops.gathering import INDEX, check_index, gather, scatter
 from bibun.ops.operands import array_operand, without_derivatives
 from bibun.ops.primitive import ArrayType, Primitive, Value, is_complex
+from bibun.ops.registry import unsupported
 from bibun.ops.shaping import as_dtype, spread_to
 from bibun.scipy.kernels import kernel_of
 from bibun.scipy.linalg.arguments import solved, square, transposition
@@ -201,6 +202,8 @@ def cho_solve(c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite:
 
 @stands_for(scipy.linalg.lu_factor)
 def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Value, Value]:
+    if len(set(array_operand(a).shape[-2:])) > 1:
+        raise unsupported("scipy.linalg.lu_factor of a matrix that is not square")
     factors, pivots = lu(square(a, check_finite))
     return factors, as_dtype(np.real(without_derivatives(pivots)), np.dtype(np.int32))
 

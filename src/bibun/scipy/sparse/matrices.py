@@ -358,7 +358,12 @@ class SparseArray(StandIn):
         return NotImplemented if _rank(other) != 0 else self._become(self / other)
 
     def _become(self, other: "SparseArray") -> "SparseArray":
-        self.held = other.held
+        """In place, since a transpose shares the values. A plain array could not take bibun's."""
+        values = self.held.values
+        if values.dtype == other.dtype and (wrappers_in([values]) or not wrappers_in([other.held.values])):
+            values[...] = other.held.values
+        else:
+            self.held = other.held
         return self
 
     def __matmul__(self, other: Any) -> Any:

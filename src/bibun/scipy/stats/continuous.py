@@ -133,11 +133,19 @@ declare(
     logpdf=lambda x, b: np.log(b) - (b + 1) * np.log(x),
     **_of_hazard(lambda x, b: b * np.log(x), lambda hazard, b: np.exp(hazard / b)),
 )
+
+
+def _gumbel_exponent(x: Value) -> Value:
+    """`exp(-x)`, capped where the probabilities are 0 or 1 already: an overflow would make their slopes NaN."""
+    return np.exp(np.minimum(-x, 100))
+
+
 declare(
     "gumbel_r",
+    pdf=lambda x: _gumbel_exponent(x) * np.exp(-_gumbel_exponent(x)),
     logpdf=lambda x: -x - np.exp(-x),
-    cdf=lambda x: np.exp(-np.exp(-x)),
-    sf=lambda x: -np.expm1(-np.exp(-x)),
+    cdf=lambda x: np.exp(-_gumbel_exponent(x)),
+    sf=lambda x: -np.expm1(-_gumbel_exponent(x)),
     logcdf=lambda x: -np.exp(-x),
     ppf=lambda p: -np.log(-np.log(p)),
     isf=lambda p: -np.log(-np.log1p(-p)),
