@@ -217,3 +217,21 @@ def test_a_shoulder_is_a_peak_whatever_the_last_digits(public_data):
     for rounding in np.random.default_rng(0).normal(1, 1e-15, (3, len(spectra.y))):
         areas = [peak.area for peak in bb.fit_peaks(spectra.x, spectra.y * rounding).peaks]
         assert areas == pytest.approx([peak.area for peak in first.peaks], rel=1e-4)
+
+
+def test_a_spline_does_not_sink_to_cancel_wings_that_a_filter_cut_off():
+    x = np.linspace(0, 100, 600)
+    bands = sum(line(*each, x, "lorentzian") for each in [(10, 6, 5000), (60, 2, 2000), (35, 2, 1500)])
+    mean = 30 + (bands + 2500 * np.exp(-x / 50)) / (1 + np.exp((4 - x) / 1.2))
+    result = bb.fit_peaks(x, np.random.default_rng(4).poisson(mean))
+    assert centers(result) == pytest.approx([10, 35, 60], abs=0.3)
+    assert result.baseline.min() > -30
+
+
+def test_a_baseline_that_is_truly_negative_under_positive_data_stays_so():
+    baseline = 0.3 * ((X - 50) / 50) ** 2 - 0.1
+    result = bb.fit_peaks(
+        X, baseline + line(42, 14, shape="lorentzian") + line(60, 14, shape="lorentzian") + noise(0, 1e-3)
+    )
+    assert result.y.min() > 0
+    assert np.abs(result.baseline - baseline).max() < 0.02

@@ -46,6 +46,8 @@ class Spectrum:
     """By what factor the spline may have more freedom than usual."""
     ceiling: float = np.inf
     """The most that correlated noise can typically amount to. Peaks that are not yet fitted look like more."""
+    zeros: tuple[float, ...] = ()
+    """The x at which the baseline is held at 0, since it would sink below that."""
 
     def __post_init__(self) -> None:
         self.spikes, self.needles = np.zeros((2, len(self.x)), dtype=bool)
@@ -112,7 +114,7 @@ class Spectrum:
         weight[self.kept] = 1 / (self.noise.effective if deviation is None else deviation)
         width = usual_width(lines, weight) or 0.05
         freedom = self.slack * slack * min(1.5 + 0.6 / width, 6 + 0.07 / width) + self.baseline.sampled
-        return Window(self.x, self.y, weight / self.misfit, self.baseline, freedom)
+        return Window(self.x, self.y, weight / self.misfit, self.baseline, freedom, self.zeros)
 
     def allow_for_misfit(self, lines: Sequence[Line], tolerated: float) -> None:
         """A band that no shape fits to within the noise must not bend the baseline, or breed peaks beside it.

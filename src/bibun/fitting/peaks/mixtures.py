@@ -19,6 +19,7 @@ from bibun.fitting.peaks.shapes import TAILS, Shape
 
 _CHUNK = 2048
 _LONGEST_TAIL = 40
+_FIRMNESS = 10  # Times the greatest weight of a point.
 _RULED_OUT = 4  # In χ²: two standard errors.
 _PRICE_OF_BENDING = 4  # In χ². It keeps a straight background straight.
 
@@ -130,14 +131,22 @@ class Window:
     """Points in order of x, their weights (1 / noise, or 0 to leave one out), and the baselines to choose from."""
 
     def __init__(
-        self, x: np.ndarray, y: np.ndarray, weight: np.ndarray, baseline: Baseline, most_freedom: float = np.inf
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        weight: np.ndarray,
+        baseline: Baseline,
+        most_freedom: float = np.inf,
+        zeros: Sequence[float] = (),
     ) -> None:
+        """The baseline is held at 0 at the x of `zeros`, as if it had been measured there, alone and precisely."""
         self.x, self.y, self.weight, self.baseline = x, y, weight, baseline
         gaps = np.diff(x)
         self.narrowest = min(1.2 * float(np.quantile(gaps[gaps > 0], 0.2)), 0.25)
         self._usual_weight = float(np.median(weight))
         basis = baseline.basis(x) * weight
-        self.to_levels, roughness = _modes(basis @ basis.T, baseline)
+        held = baseline.basis(np.array(zeros)) * (_FIRMNESS * weight.max()) if zeros else basis[:, :0]
+        self.to_levels, roughness = _modes(basis @ basis.T + held @ held.T, baseline)
         self.modes = self.to_levels.T @ basis
         """Orthonormal curves, one a row."""
         self.shrinkage, self.prices = np.ones((1, len(roughness))), np.zeros(1)
@@ -149,7 +158,7 @@ class Window:
             self.shrinkage = np.vstack([~rough, shrinkage])
             self.prices = np.append(0, _PRICE_OF_BENDING - np.log(stiffened / (1 + stiffened)).sum(axis=1))
         # An offset far greater than the noise would cancel the cost's digits.
-        self._data = y * weight - self.modes[~rough] @ (y * weight) @ self.modes[~rough]
+        self._data = y * weight - (0 if zeros else self.modes[~rough] @ (y * weight) @ self.modes[~rough])
 
     def mixture(self, lines: Sequence[Line]) -> Mixture:
         """These peaks as they are, with the best baseline under them."""

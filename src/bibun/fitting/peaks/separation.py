@@ -26,6 +26,8 @@ from bibun.fitting.results import FitError
 
 ShapeChoice = str | Callable[..., Any]
 
+_RULED_OUT = 25  # In χ²: five standard errors.
+
 
 class Request(NamedTuple):
     shapes: list[ShapeChoice]
@@ -191,11 +193,21 @@ def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weig
             u, v, sigma, sign, choice.for_points(distinct).first_guess(u, v), flat, request.spikes, whole
         )
         lines, anchors = _search(spectrum, shapes, request, units)
-        found = finish(
-            spectrum, lines, request.constraints, units, anchors, may_drop, may_reshape, request.absolute_sigma
+        refit = functools.partial(
+            finish,
+            spectrum,
+            constraints=request.constraints,
+            units=units,
+            anchors=anchors,
+            may_drop=may_drop,
+            may_reshape=may_reshape,
+            absolute_sigma=request.absolute_sigma,
         )
-        if not _is_sunken(found):
-            break
+        found = refit(lines)
+        if _sunken_at(found) is None or max((line.width for line in found.best.lines), default=0) < 0.3:
+            break  # Else a band fills the data, which say nothing of the baseline but that it is not negative.
+    if baseline.name == "auto":
+        found = _lifted(spectrum, found, refit)
 
     if weight is None and (np.ptp(spectrum.noise.deviation) or not spectrum.kept.all() or len(dead)):
         weight = np.ones(len(y))
@@ -238,12 +250,24 @@ def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Un
     return [line.reshaped(shapes[at % len(shapes)]) for at, line in enumerate(lines)], anchors
 
 
-def _is_sunken(found: Finished) -> bool:
-    """Whether a band fills positive data, which then say nothing of the baseline but that it is not negative."""
+def _sunken_at(found: Finished) -> float | None:
+    """The x at which the baseline is lowest, if it is clearly negative there and the data never are."""
     window = found.window
-    if window.y.min() < 0 or max((line.width for line in found.best.lines), default=0) < 0.3:
-        return False
-    return bool(np.min(window.levels(found.best) @ window.baseline.basis(window.x)) < -0.02)
+    if window.y.min() < 0:
+        return None
+    level = window.levels(found.best) @ window.baseline.basis(window.x)
+    return float(window.x[level.argmin()]) if level.min() < -0.02 else None
+
+
+def _lifted(spectrum: Spectrum, found: Finished, refit: Callable[[Sequence[Line]], Finished]) -> Finished:
+    """A spline can sink to cancel wings that are not there. It is held at 0, unless the data rule that out."""
+    most = found.best.cost + _RULED_OUT * max(found.best.cost / len(spectrum.x), 1)
+    while found.window.baseline.pieces and len(spectrum.zeros) < 4 and (at := _sunken_at(found)) is not None:
+        spectrum.zeros += (at,)
+        if not ((trial := refit(found.best.lines)).best.converged and trial.best.cost < most):
+            break
+        found = trial
+    return found
 
 
 def _in_units(found: Finished, units: Units) -> tuple[PeakModel, np.ndarray, Uncertainty]:
