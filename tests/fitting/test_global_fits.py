@@ -98,3 +98,17 @@ def test_lists_that_do_not_match_are_refused():
         bb.fit(decay, [X, X], list(YS[:2]), [1, 1, 0], sigma=[0.1, None], shared="tau")
     with pytest.raises(ValueError, match="x must be a list too"):
         bb.fit(decay, X, [YS[0], YS[1, :9]], [1, 1, 0], shared="tau")
+
+
+@pytest.mark.parametrize("x", [X, [X, X]])
+def test_a_vector_may_be_as_long_as_the_list_of_sets(x):
+    def model(x, sizes, tau):
+        return decay(x, sizes[0], tau, sizes[1])
+
+    result = bb.fit(model, x, list(YS[:2]), {"sizes": [1, 0], "tau": 1}, shared="tau")
+    np.testing.assert_allclose(result.values["sizes"].ravel(), joined([X, X], YS[:2])[0][:4], rtol=1e-5)
+
+
+def test_a_covariance_is_not_taken_for_errors_when_y_is_square():
+    with pytest.raises(ValueError, match="could be a covariance"):
+        bb.fit(decay, X[:5], np.ones((5, 5)), [1, 1, 0], sigma=np.eye(5) + 0.5, shared="tau")

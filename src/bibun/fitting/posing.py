@@ -64,6 +64,8 @@ def data_of(x: Any, y: Any, sigma: Any, x_sigma: Any, noise: str) -> Data:
         if x_sigma is not None:
             raise ValueError("sigma is a covariance matrix, which x_sigma cannot be combined with; give its diagonal.")
         return _correlated(x, y, as_floats("sigma", sigma))
+    if sigma is not None and y.ndim == 2 and np.shape(sigma) == y.shape == y.shape[::-1]:
+        _refuse_ambiguous(as_floats("sigma", sigma))
     data = _plain(x, y, sigma)
     if x_sigma is not None:
         return _with_x_errors(data, x, sigma, as_floats("x_sigma", x_sigma))
@@ -112,6 +114,14 @@ def _complex(x: Any, y: Any, sigma: Any) -> Data:
 
 def _is_covariance(shape: tuple[int, ...], data: tuple[int, ...]) -> bool:
     return shape == data[-1:] * 2 != data and shape[0] > 1
+
+
+def _refuse_ambiguous(sigma: np.ndarray) -> None:
+    if len(sigma) > 2 and np.allclose(sigma, sigma.T, atol=0) and np.linalg.eigvalsh(sigma)[0] > 1e-12 * sigma.max():
+        raise ValueError(
+            "y has as many rows as points, so sigma could be a covariance matrix or one error for each value; fit the "
+            "rows in two batches."
+        )
 
 
 def _kept(x: Any, data: Data) -> Any:
@@ -163,7 +173,31 @@ def _with_x_errors(data: Data, x: Any, sigma: Any, x_sigma: np.ndarray) -> Data:
 
 
 def task_of(request: Request, data: Data, rows: tuple[int, ...]) -> Task:
-    """Its settings have one row for each of `rows`, with NaN for the starting values that are to be searched for."""
+    """Its settings have one row for each of `rows`, with NaN for the starting values that are to be searched for.
+
+    A start with an entry for each row is one number for each, unless the model works only with it as a vector.
+    """
+    task, start = _task_of(request, data, rows), request.start
+    if not (rows and isinstance(start, Mapping | list | tuple)):
+        return task
+    pairs = dict(start if isinstance(start, Mapping) else enumerate(start))
+    vectors = {key: [each] for key, each in pairs.items() if np.shape(each) == rows}
+    if not vectors or _runs(task):
+        return task
+    pairs |= vectors
+    other = _task_of(request._replace(start=pairs if isinstance(start, Mapping) else [*pairs.values()]), data, rows)
+    return other if _runs(other) else task
+
+
+def _runs(task: Task) -> bool:
+    try:
+        try_plainly(task._replace(y=np.atleast_2d(task.y)))
+    except Exception:  # The fit will meet the same error, and raise it.
+        return False
+    return True
+
+
+def _task_of(request: Request, data: Data, rows: tuple[int, ...]) -> Task:
     start, fixed = request.start, request.fixed
     if not request.max_iterations >= 1:
         raise ValueError(f"max_iterations is {request.max_iterations}, but must be at least 1.")
