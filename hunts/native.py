@@ -6,6 +6,7 @@ from bibun.tape.tape import subtapes
 
 MAY_CALL_BACK = {
     *(
+        "sort",
         "argsort",
         "argpartition",
         "correlate",

@@ -43,7 +43,7 @@ def test_another_threads_work_never_becomes_part_of_a_trace():
 
 
 def test_a_lapack_with_long_integers_is_reached_through_python(monkeypatch):
-    assert lapack._takes_c_ints()
+    assert lapack.takes_c_ints()
     monkeypatch.setattr(lapack, "_exported", lambda name: (b"void (int64_t *, int64_t *, double *)", 0))
     assert bb.compile(np.linalg.solve)(np.diag([2.0, 4.0]), np.ones(2)).tolist() == [0.5, 0.25]
 

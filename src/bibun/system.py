@@ -51,6 +51,15 @@ def usable_cores(process: int = 0) -> int:
     return performance_cores or getattr(os, "process_cpu_count", os.cpu_count)() or 1
 
 
+def second_level_cache() -> int:
+    """The bytes that a core has of it, or zero where the system does not say."""
+    if sys.platform == "darwin":
+        return _sysctl("hw.perflevel0.l2cachesize") // max(_sysctl("hw.perflevel0.cpusperl2"), 1)
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) * 1024
+    return 0
+
+
 def _sysctl(name: str) -> int:
     """Zero if the kernel has no such value."""
     value = ctypes.c_int(0)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,7 @@ from bibun.lowering.memory import Launch, all_steps, argument_view, callback_nam
 from bibun.lowering.program import lower_function
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
-from hunts.kernels.comparison import compare
+from hunts.kernels.comparison import compare, machines
 
 SIZES = [1, 2, 5, 15, 16, 17, 47, 63, 64, 65, 97, 130, 257, 1030]
 MACHINES = {
@@ -112,3 +114,38 @@ def test_the_gradient_of_a_stencil_is_one_pass():
     slope(np.ones(50_000))
     kernels = [step.kernel for step, _ in slope.executables[0].linked.positions]
     assert len({kernel for kernel in kernels if kernel.outer}) == 1
+
+
+def _convolution_and_gradients(x, w, seed):
+    y, pull = bb.vjp(lambda x, w: nn.functional.conv2d(x, w, padding=1), x, w)
+    return [y, *pull(seed)]
+
+
+@pytest.mark.parametrize("form", range(3))
+def test_blocked_products(form, small_is_large):
+    """With a cache so small that each loop has several blocks and a remainder."""
+    kernels, options = [], list(machines().values())
+    for seed in range(6):
+        rng = np.random.default_rng([form, seed])
+        b, (m, n, k) = rng.integers(2, 5), rng.integers(7, 60, 3)
+        function, shapes = [
+            (lambda a, b, old: [old - np.maximum(a @ b, 0)], [(m, k), (k, n), (m, n)]),
+            (lambda a, b, bias: [a @ b + bias, np.tensordot(a, a, ((0, 2), (0, 2)))], [(b, m, k), (b, k, n), (n,)]),
+            (_convolution_and_gradients, [(b, m // 3, 5, n // 4), (k // 2, m // 3, 3, 3), (b, k // 2, 5, n // 4)]),
+        ][form]
+        dtype = [np.float32, np.float64][seed % 2]
+        arrays = [np.array(rng.integers(-3, 4, shape), dtype, order=rng.choice(["C", "F"])) for shape in shapes]
+        tape, _ = record(function, list(map(type_of, arrays)))
+        machine = dataclasses.replace(options[seed // 2 % len(options)], cache_bytes=int(rng.choice([1500, 6000])))
+        executable = compare(tape, arrays, {} if form else {0: 2}, machine=machine, threads=1 + seed % 3)
+        kernels += [step.kernel for step, _ in executable.linked.positions if isinstance(step, Launch)]
+    assert any(kernel.blocks for kernel in kernels)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("function", [lambda a: a.T @ a, lambda a: np.inner(a, a), lambda a: a[::-1].T @ a[::-1] + 1])
+def test_a_large_product_with_its_own_transpose_goes_to_blas(function, dtype):
+    a = np.random.default_rng(0).integers(-3, 4, (330, 400)).astype(dtype)
+    for laid_out in (a, np.asfortranarray(a), np.repeat(a, 2, 1)[:, ::2]):
+        executable = compare(record(lambda a: [function(a)], [type_of(a)])[0], [laid_out])
+        assert any(getattr(step, "name", "").endswith("syrk") for step, _ in executable.linked.positions)

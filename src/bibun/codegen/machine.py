@@ -1,12 +1,14 @@
 """What the generated code needs to know of the processor that will run it."""
 
+import dataclasses
 import functools
 import importlib
-from dataclasses import dataclass
 from typing import Any
 
+from bibun.system import second_level_cache
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Machine:
     triple: str
     name: str
@@ -15,6 +17,8 @@ class Machine:
     vector_bytes: int
     registers: int
     fused_multiply_add: bool = True
+    cache_bytes: int = 512 * 1024
+    """Of a core's second-level cache."""
 
     @property
     def is_x86(self) -> bool:
@@ -45,6 +49,6 @@ def llvm() -> Any:
 @functools.cache
 def host() -> Machine:
     binding = llvm()
-    return describe(
-        binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    )
+    features = binding.get_host_cpu_features().flatten()
+    machine = describe(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    return dataclasses.replace(machine, cache_bytes=second_level_cache() or machine.cache_bytes)

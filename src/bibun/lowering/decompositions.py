@@ -31,6 +31,9 @@ def decomposed(node: Node, types: Sequence[ArrayType]) -> Tape | None:
         length, kind = types[0].shape[node.params["axis"]], node.params["kind"]
         if length > _LONGEST_SORT or kind not in ("stable", "mergesort") or types[0].dtype.char == "e":
             return None
+    elif node.primitive is sequences.sort:
+        if types[0].shape[-1] > _LONGEST_SORT or types[0].dtype.char == "e":
+            return None
     elif types[0].shape[-1] > _LARGEST_MATRIX:
         return None
     tape, _ = record(functools.partial(function, **node.params), types)
@@ -121,8 +124,12 @@ def _slogdet(rows: list[list[Value]]) -> list[Value]:
 
 
 def _argsort(x: Value, axis: int, kind: str) -> list[Value]:
-    """An element's rank is the number of those that come before it, with NaN last and ties in their order."""
     x = np.moveaxis(x, axis, -1)
+    return [np.moveaxis(_by_rank(x, np.broadcast_to(np.arange(x.shape[-1], dtype=INDEX), x.shape)), -1, axis)]
+
+
+def _by_rank(x: Value, values: Value) -> Value:
+    """An element's rank is the number of those that come before it, with NaN last and ties in their order."""
     places = np.arange(x.shape[-1], dtype=INDEX)
     own, other = x[..., None], x[..., None, :]
     is_less, is_more = (
@@ -131,8 +138,7 @@ def _argsort(x: Value, axis: int, kind: str) -> list[Value]:
     )
     ranks = np.sum(is_less | (~is_more & (places < places[:, None])), -1)
     starts = np.arange(math.prod(x.shape[:-1]), dtype=INDEX).reshape(*x.shape[:-1], 1) * len(places)
-    order = scatter(np.zeros(x.size, INDEX), ranks + starts, np.broadcast_to(places, x.shape), add=False)
-    return [np.moveaxis(order.reshape(x.shape), -1, axis)]
+    return scatter(np.zeros(x.size, values.dtype), ranks + starts, values, add=False).reshape(x.shape)
 
 
 _DECOMPOSITIONS: dict[Primitive, Callable[..., list[Value]]] = {
@@ -142,4 +148,5 @@ _DECOMPOSITIONS: dict[Primitive, Callable[..., list[Value]]] = {
     factorings.slogdet: _in_doubles(_slogdet),
     factorings.det: _in_doubles(lambda rows: determinant(*_slogdet(rows))),
     sequences.argsort: _argsort,
+    sequences.sort: lambda x, kind: [_by_rank(x, x)],
 }

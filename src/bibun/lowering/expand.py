@@ -19,10 +19,14 @@ from bibun.ops.shaping import broadcast, cast, reduce_sum
 from bibun.ops.windows import Region, Walk, window
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.simplify import RULES
-from bibun.tape.tape import Marker, Node, Tape, constant, pick
+from bibun.tape.tape import Marker, Node, Tape, argument, constant, pick
 
 _DEPTH = 1024
 """How many terms of a product are summed in one run, at most about twice over."""
+_ROWS_AT_ONCE = 128
+"""Of a large matrix in `vector @ matrix`. Down a whole column, each step would be to a page that the processor has forgotten."""
+_MANY_RESULTS = 100_000
+"""With this many, threads have enough to share, and a kernel can block the sums for the cache itself."""
 
 duplicate = Marker("duplicate")
 """A copy that is not simplified away."""
@@ -69,17 +73,21 @@ def drop_barriers(new: Rewriter, node: Node) -> int | None:
 
 def _split_long_products(new: Rewriter, node: Node) -> int | None:
     """Split a product's long inner axis into blocks (split-K), which stay in cache and can go to different threads."""
-    if node.primitive is not contract or not node.type.size:
+    if node.primitive is not contract or not 0 < node.type.size < _MANY_RESULTS:
         return None
     left, right, out = node.params["labels"]
     shapes = [new.nodes[index].type.shape for index in node.operands]
     inner = [(n, letter) for letter, n in zip(left, shapes[0], strict=True) if letter not in out]
     length, letter = max(inner, default=(0, ""))
     # The partial results take no more memory than the operands do.
-    runs = min(length // _DEPTH, sum(map(math.prod, shapes)) // node.type.size)
-    if runs < 2 or length // runs >= 2 * _DEPTH:
+    by_columns = (len(out), right, shapes[0]) == (1, letter + out, (length,)) and new.nodes[
+        node.operands[1]
+    ].primitive is argument
+    depth = _ROWS_AT_ONCE if by_columns and node.type.size >= 256 and length * node.type.size > 1 << 19 else _DEPTH
+    runs = min(length // depth, sum(map(math.prod, shapes)) // node.type.size)
+    if runs < 2 or length // runs >= 2 * depth:
         return None
-    if any(math.prod(shape) == node.type.size * math.prod(n for n, _ in inner) for shape in shapes):
+    if depth == _DEPTH and any(math.prod(shape) == node.type.size * math.prod(n for n, _ in inner) for shape in shapes):
         return None  # An operand is read only once, so what computes it can be fused in instead.
     # Prefer a count that leaves no remainder and has many factors of two, so that it shards like the rest.
     even = [count for count in range(runs * 2 // 3 + 1, runs * 4 // 3 + 1) if length % count == 0]

@@ -113,6 +113,8 @@ class Callback:
     site: Site | None
     only_raises: bool = False
     """It is reached only when a check has failed, to raise that error."""
+    in_place: bool = False
+    """The function gets the results themselves, and nothing else, and changes them."""
 
 
 @dataclass

@@ -1,13 +1,16 @@
 """Primitives that run along one axis: the running sum, the sorting order and long correlations."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bibun.ops.gathering import INDEX
-from bibun.ops.primitive import ArrayType, Linear, Primitive, Value
-from bibun.ops.shaping import batch_all
+from bibun.ops.counting import count_to
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.gathering import INDEX, gather, scatter
+from bibun.ops.primitive import ArrayType, Linear, Primitive, Value, zeros
+from bibun.ops.shaping import as_shape, batch_all
 from bibun.ops.windows import slice_along
 
 
@@ -45,6 +48,38 @@ class Argsort(Primitive):
 
     def batch(self, batched: Any, x: Value, axis: int, kind: Any) -> Value:
         return self(x, axis=axis + 1, kind=kind)
+
+
+class Sort(Primitive):
+    """The values alone, which NumPy finds ten times as fast as their order. Its derivatives need that order."""
+
+    name = "sort"
+    moves = True
+
+    def evaluate(self, x: Value, kind: Any) -> Value:
+        return np.sort(x, kind=kind)
+
+    def abstract_eval(self, x: ArrayType, kind: Any) -> ArrayType:
+        return ArrayType(x.shape, x.dtype)
+
+    def reads(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (True, False)
+
+    def jvp(self, tangents: Sequence[Value], operands: Sequence[Value], result: Value, kind: Any) -> Value:
+        return gather(as_shape(tangents[0], (result.size,)), _sorting_places(operands[0]))
+
+    def vjp(self, gradient: Value, wanted: Any, operands: Sequence[Value], result: Any, kind: Any) -> list[Value]:
+        blank = zeros(ArrayType((gradient.size,), gradient.dtype))
+        return [as_shape(scatter(blank, _sorting_places(operands[0]), gradient, add=True), gradient.shape)]
+
+    def batch(self, batched: Any, x: Value, kind: Any) -> Value:
+        return self(x, kind=kind)
+
+
+def _sorting_places(x: Value) -> Value:
+    """For each element of the array that is sorted along its last axis, its place in the flattened original."""
+    starts = as_shape(count_to(math.prod(x.shape[:-1])) * x.shape[-1], (*x.shape[:-1], 1))
+    return argsort(stop_gradient(x), axis=len(x.shape) - 1, kind="stable") + starts
 
 
 class Argpartition(Argsort):
@@ -111,3 +146,4 @@ def margins(length: int, mode: str) -> tuple[int, int]:
 
 
 cumsum, argsort, argpartition, correlate = Cumsum(), Argsort(), Argpartition(), Correlate()
+sort = Sort()

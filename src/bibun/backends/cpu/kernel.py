@@ -27,9 +27,13 @@ class Kernel(NamedTuple):
     """Where there are more shards than threads, each thread runs several in turn."""
     prefetched: Shape = ()
     """The accesses that only the epilogue makes, to arrays that are too large to be in cache."""
+    blocks: Shape = ()
+    """For a product that works on packed blocks, each loop's extent in one. The register tile then lies within that."""
     cycles: float = 0
 
     def step(self, loop: int) -> int:
+        if self.blocks:
+            return self.blocks[loop]
         return dict(self.tile).get(loop, self.lanes if loop == self.vector else 1)
 
     def bounds(self, shard: int) -> tuple[int, int]:

@@ -67,7 +67,7 @@ ROUTINES: dict[Primitive, Routine] = {
 def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> list[View] | None:
     """Add the steps that compute `node`. Like NumPy, they work in double precision."""
     routine, shape, dtype = ROUTINES[node.primitive], operands[-1].shape, operands[-1].view.dtype
-    if 0 in shape or not _takes_c_ints():
+    if 0 in shape or not takes_c_ints():
         return None
     arrays = [_by_columns(value, block) for value in operands]
     arrays += [allocate(shape[:-1], routine.vector)] if routine.vector else []
@@ -80,7 +80,7 @@ def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> l
         raise np.linalg.LinAlgError(f"{routine.problem} ({node.site})")
 
     name, status = routine.name, allocate((), _INTEGER)
-    views, cycles = [*map(_by_reference, arguments), status], _CALL_CYCLES + shape[-2] ** 2 * sum(shape[-2:])
+    views, cycles = [*map(by_reference, arguments), status], _CALL_CYCLES + shape[-2] ** 2 * sum(shape[-2:])
     repeat.body = [Foreign(_exported(name)[1], views, name, node.site, cycles)]
     if routine.problem:
         repeat.body.append(Branch(status, [Callback(fail, [], 0, name, node.site, only_raises=True)]))
@@ -108,7 +108,7 @@ def _allocate_by_columns(shape: tuple[int, ...]) -> View:
     return allocate(shape, _DOUBLE, dense_strides(shape, axes[:-2] + axes[:-3:-1]))
 
 
-def _by_reference(argument: View | int | float | str) -> View:
+def by_reference(argument: View | int | float | str) -> View:
     if isinstance(argument, View):
         return argument
     if isinstance(argument, float):
@@ -118,7 +118,7 @@ def _by_reference(argument: View | int | float | str) -> View:
     )
 
 
-def _takes_c_ints() -> bool:
+def takes_c_ints() -> bool:
     """From 1.18, SciPy can be built to take 64-bit integers instead. Its LAPACK is then reached through Python."""
     return _exported("dgesv")[0].startswith(b"void (int *, int *,")
 

@@ -1,5 +1,6 @@
 """Writes a program's steps as the table of instructions that the native runtime follows."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -161,7 +162,7 @@ class LinkedProgram:
             return 0, self._arena_address + self._offsets[buffer] + offset
         return self._cursors.get(buffer, 0), offset
 
-    def _callback(self, step: Callback) -> Callable[[], None]:
+    def _callback(self, step: Callback) -> Callable[[], Any]:
         arrays, function = [self._array(view) for view in step.views], step.function
         operands, results = arrays[: len(arrays) - step.results], arrays[len(arrays) - step.results :]
 
@@ -174,7 +175,7 @@ class LinkedProgram:
                 result[...] = value
 
         name = step.name
-        return call
+        return functools.partial(function, *results) if step.in_place else call
 
     def _array(self, view: View) -> np.ndarray:
         memory, start = (self.arena, self._offsets[view.buffer]) if view.buffer.in_arena else (view.buffer.contents, 0)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.packed import PackedProduct
 from bibun.backends.cpu.records import operand_address
 from bibun.codegen.elements import ElementEmitter, IterationPoint, MemRef, StridedAccess
 from bibun.codegen.elementwise import LOWERING_RULES, is_long
@@ -30,6 +31,9 @@ def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
 
 def emit_loops(code: Function, kernel: Kernel, pointers: Sequence[Register], unroll: int = 1) -> None:
     """Loops of up to `unroll` iterations in all are written out."""
+    if kernel.blocks:
+        PackedProduct(code, kernel, pointers).emit()
+        return
     emitter = Emitter(code, kernel, pointers, unroll)
     steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
     for point, extents in emitter.walk(steps, IterationPoint(), is_sharded=kernel.shards > 1, unroll=unroll):

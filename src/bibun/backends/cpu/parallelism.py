@@ -49,6 +49,7 @@ def parallelized(
     loop, threads = best.outer[0] if best.shards > 1 else 0, best.shards
     if (
         threads == 1
+        or kernel.blocks
         or loop == kernel.outer[0]
         or kernel.lengths[loop] % threads
         or loop in (kernel.vector, kernel.across)

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bibun.backends.cpu import costs, parallelism
+from bibun.backends.cpu import blocking, costs, parallelism
+from bibun.backends.cpu.gram import is_gram
 from bibun.backends.cpu.kernel import Kernel
 from bibun.codegen.elements import StridedAccess
 from bibun.codegen.elementwise import is_long
@@ -32,7 +33,7 @@ class CpuScheduler:
     threads: int
 
     def is_native(self, node: Node, tape: Tape) -> bool:
-        return has_kernel(node, tape)
+        return has_kernel(node, tape) and not is_gram(node, tape)
 
     def schedule(self, nest: LoopNest) -> Schedule:
         return _schedule(nest, self.machine, self.threads)
@@ -55,7 +56,7 @@ def _schedule(nest: LoopNest, machine: Machine, threads: int) -> Schedule:
     ]
     options = [_vectorised(nest, order, vector, machine, threads) for vector in (*vectors, None)]
     _, strides, kernel, ordered = min(options, key=lambda option: option[0])
-    kernel = _interleaved(kernel)
+    kernel = blocking.blocked(_interleaved(kernel), ordered, machine, threads)
     size = (
         sum(math.prod(access.shape) * access.dtype.itemsize for access in nest.accesses if loops_of(access.at))
         / kernel.shards
@@ -105,7 +106,8 @@ def _prefetched_accesses(kernel: Kernel) -> Shape:
     """The arrays whose lines a product should fetch while it multiplies, so that its epilogue does not wait."""
     vector = kernel.vector
     if (
-        len(kernel.tile) != 2
+        kernel.blocks
+        or len(kernel.tile) != 2
         or len(kernel.inner) != 1
         or vector not in kernel.outer
         or kernel.trips(kernel.inner[0]) < 32

@@ -9,7 +9,7 @@ from bibun.control.padding.replay import Padding, pads, unchanged
 from bibun.ops.contraction import contract
 from bibun.ops.extrema import reduce_max, reduce_min
 from bibun.ops.primitive import ArrayType, Value
-from bibun.ops.sequences import argsort
+from bibun.ops.sequences import argsort, sort
 from bibun.ops.shaping import reduce_sum
 from bibun.tape.tape import Node
 
@@ -37,10 +37,20 @@ def _contract(padding: Padding, node: Node, types: Sequence[ArrayType], *operand
     return unchanged(padding, node, types, *masked)
 
 
+@pads(sort)
+def _sort(padding: Padding, node: Node, types: Sequence[ArrayType], x: Value) -> Value:
+    return unchanged(padding, node, types, padding.masked(x, types[0].shape, _last(x.dtype), [x.ndim - 1]))
+
+
+def _last(dtype: np.dtype) -> Any:
+    """What nothing is sorted after."""
+    return {"f": np.nan, "c": complex(np.nan, np.nan)}.get(dtype.kind) or _limits(dtype)[1]
+
+
 @pads(argsort)
 def _argsort(padding: Padding, node: Node, types: Sequence[ArrayType], x: Value) -> Value:
     """A stable sort leaves the padding behind the elements that tie with it."""
-    last, axis = np.nan if x.dtype.kind in "fc" else _limits(x.dtype)[1], node.params["axis"]
+    last, axis = _last(x.dtype), node.params["axis"]
     if (inside := padding.masked(x, types[0].shape, last, [axis])) is x:
         return unchanged(padding, node, types, x)
     if node.params["kind"] != "stable":

@@ -61,7 +61,9 @@ def argsort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable:
 
 @implements(np.sort)
 def sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
-    result = take_along_axis(a, argsort(a, axis, stable=True), axis)
+    x, along = one_axis(a, axis)
+    result = sequences.sort(np.swapaxes(x, along, -1), kind="stable" if stable else kind)
+    result = result if along == x.ndim - 1 else copy(np.swapaxes(result, along, -1))
     return laid_out_like(a, result) if isinstance(a, Mutable) and axis is not None else result
 
 
