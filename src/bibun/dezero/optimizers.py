@@ -63,7 +63,6 @@ class MomentumSGD(Optimizer):
     def update_one(self, param: Any) -> None:
         velocity, value = _buffer(self.vs, param), param.data
         updates.blend(velocity, param.grad.data, self.momentum, -self.lr)
-        updates.flush(velocity)
         value += velocity
 
 
@@ -115,7 +114,6 @@ class Adam(Optimizer):
         updates.blend(mean, gradient, self.beta1, 1 - self.beta1)
         updates.blend_square(squares, gradient, self.beta2, 1 - self.beta2)
         updates.descend_normalised(param.data, mean, squares, as_dtype(self.lr, mean.dtype), self.eps)
-        updates.flush(mean, squares)
 
 
 class WeightDecay:

@@ -53,7 +53,6 @@ class SGD(Optimizer):
         if settings["momentum"]:
             velocity = state["momentum_buffer"]
             updates.accumulate(velocity, c["momentum"], gradient * c["take"] if "take" in c else gradient)
-            updates.flush(velocity)
             gradient = gradient + velocity * c["momentum"] if settings["nesterov"] else velocity
         updates.descend(value, gradient, c["lr"])
 
@@ -108,7 +107,6 @@ class Adam(Optimizer):
         if "shrink" in c:
             value *= c["shrink"]
         updates.descend_normalised(value, mean, square, c["rate"], c["eps"])
-        updates.flush(*state.values())
 
 
 class AdamW(Adam):
@@ -178,7 +176,6 @@ class RMSprop(Optimizer):
             updates.descend(value, velocity, c["lr"])
         else:
             updates.descend_normalised(value, gradient, square, c["lr"], c["eps"])
-        updates.flush(*state.values())
 
 
 class Adagrad(Optimizer):

@@ -12,15 +12,8 @@ from bibun.ops.primitive import Value
 def accumulate(moment: Value, keep: Value, term: Value) -> None:
     moment *= keep
     moment += term
-
-
-def flush(*moments: Value) -> None:
-    """A decaying moment would stay subnormal for ever, and some processors take a hundred times as long over those.
-
-    It comes last in an update, so that the root and the division do not wait for it.
-    """
-    for moment in moments:
-        flush_in_place(moment)
+    # A decaying moment would stay subnormal for ever, and some processors take a hundred times as long over those.
+    flush_in_place(moment)
 
 
 def blend(average: Value, sample: Value, keep: Value, take: Value) -> None:
@@ -63,5 +56,4 @@ def adadelta_direction(
     blend_square(square, gradient, keep, take)
     direction = np.sqrt((change_square + eps) / (square + eps)) * gradient
     blend_square(change_square, direction, keep, take)
-    flush(square, change_square)
     return direction
