@@ -21,7 +21,7 @@ IN_PYTHON["jv"] = "jv(1, u + 1j"
 """The primitives that compiled code leaves to SciPy, and the words in a line that ask for each."""
 STEP = 1e-6
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*isfortran:DeprecationWarning")  # SciPy itself calls that.
 
 
 def as_loss(sample):

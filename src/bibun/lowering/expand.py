@@ -79,11 +79,11 @@ def _split_long_products(new: Rewriter, node: Node) -> int | None:
     shapes = [new.nodes[index].type.shape for index in node.operands]
     inner = [(n, letter) for letter, n in zip(left, shapes[0], strict=True) if letter not in out]
     length, letter = max(inner, default=(0, ""))
-    # The partial results take no more memory than the operands do.
     by_columns = (len(out), right, shapes[0]) == (1, letter + out, (length,)) and new.nodes[
         node.operands[1]
     ].primitive is argument
     depth = _ROWS_AT_ONCE if by_columns and node.type.size >= 256 and length * node.type.size > 1 << 19 else _DEPTH
+    # The partial results take no more memory than the operands do.
     runs = min(length // depth, sum(map(math.prod, shapes)) // node.type.size)
     if runs < 2 or length // runs >= 2 * depth:
         return None
