@@ -24,7 +24,7 @@ from bibun.tape.tape import Marker, Node, Tape, argument, constant, pick
 _DEPTH = 1024
 """How many terms of a product are summed in one run, at most about twice over."""
 _ROWS_AT_ONCE = 128
-"""Of a large matrix in `vector @ matrix`. Down a whole column, each step would be to a page that the processor has forgotten."""
+"""Of a large matrix in `vector @ matrix`. A walk down whole columns would touch too many pages."""
 _MANY_RESULTS = 100_000
 """With this many, threads have enough to share, and a kernel can block the sums for the cache itself."""
 
