@@ -164,3 +164,14 @@ def test_results_are_real_where_numpy_finds_that_they_can_be(run):
     for a in (np.array([[2.0, 1], [0, 3]]), np.array([[0.0, -1], [1, 0]])):
         assert_same(run(results, [a]), results(a))
         assert [y.dtype.kind for y in bb.vmap(results)(a[None])] == ["c", "c"]
+
+
+def test_a_loop_keeps_results_real_that_can_be():
+    def roots(x):
+        for _ in range(20):
+            x = np.emath.sqrt(x) + 1
+        return x
+
+    compiled = bb.compile(roots)
+    for x in (np.array([4.0]), np.array([-4.0])):
+        assert_same([compiled(x)], [roots(x)])

@@ -37,11 +37,12 @@ def is_gram(node: Node, tape: Tape) -> bool:
 
 
 def call_syrk(node: Node, operands: Sequence[Materialized], block: Block) -> list[View] | None:
-    """For a node that `is_gram`."""
+    """It declines the other products that have no kernel."""
     dtype, (term, _, result) = node.type.dtype, node.params["labels"]
-    if dtype.char not in "fd" or not takes_c_ints():
+    source, other = (value.view for value in operands)
+    is_pair = other in (source, source._replace(shape=source.shape[::-1], strides=source.strides[::-1]))
+    if dtype.char not in "fd" or not is_pair or min(source.shape) < _SMALLEST or not takes_c_ints():
         return None
-    source = operands[0].view
     if not any(source.strides[axis] == 1 and source.strides[1 - axis] >= source.shape[axis] for axis in (0, 1)):
         source = block.copied(source, site=node.site)
     kept, size = int(term[1] in result), node.type.shape[0]

@@ -294,7 +294,7 @@ class Listing(Machine):
 
     def check_leaving(self, value: Any) -> None:
         """An array may not leave the function beside a list that has only a copy of it."""
-        for other in self.overlaps.group(self.heap, value)[1:]:
+        for other in self.overlaps.group(self.heap, value)[1:] if self._tokens else ():
             copies = self._tokens.get(id(other))
             if copies and copies.have_left and (copies.are_replaced or not any(value is x for x in copies.first)):
                 raise Mismatch("an array leaves the function both in a list and under another name.", user_site())

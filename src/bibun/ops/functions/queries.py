@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.ops.calling import running_caller
 from bibun.ops.operands import array_operand, contents, operand, without_derivatives
 from bibun.ops.primitive import Value, Wrapper, is_complex, zeros
 from bibun.ops.recording import running_trace
@@ -47,12 +48,11 @@ def isreal(x: Value) -> Value:
 def is_known_true(everywhere: Value) -> bool:
     """For a result that is real where it can be, and otherwise complex.
 
-    `compile` finds out with a cut. Nothing can under `vmap` or in a traced body, whose dtypes are fixed.
+    `compile` finds out with a cut, for which it unrolls a loop. A batch has one dtype for all its examples.
     """
     answer = np.all(everywhere)
-    if not isinstance(answer, Wrapper):
-        return bool(answer)
-    return _can_cut([answer]) and bool(answer)
+    is_compiled = hasattr(answer, "recorder") and running_caller() is not None
+    return (is_compiled or not isinstance(answer, Wrapper)) and bool(answer)
 
 
 def leave_to_numpy(name: str, *operands: Any) -> None:
