@@ -54,6 +54,8 @@ def call_fourier(node: Node, operands: Sequence[Materialized], block: Block) -> 
     shards = max(1, min(block.threads, len(lines), int(math.sqrt(cycles / (8 * FORK_CYCLES)))))
     blocks = -(-len(lines) // shards)
     lines = lines[np.minimum(np.arange(shards * blocks), len(lines) - 1)]
+    for view in results:  # What reads them is then sharded alike.
+        view.buffer.shard_stride = int(lines[blocks % len(lines), 1, 0] - lines[0, 1, 0])
     room = -(-(2 * (length + 1) * plan.vector + 4096) // _MARGIN) * _MARGIN
     scratch = allocate((shards * room,), np.dtype(np.uint8))._replace(offset=_MARGIN)
     tables = [plan.words(blocks), lines, np.concatenate(plan.numbers).astype(dtype)]
