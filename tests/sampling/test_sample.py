@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 import bibun as bb
-from bibun.sampling import SamplingWarning, chains, diagnostics
+from bibun.sampling import SamplingWarning, chains, diagnostics, programs
+from bibun.scipy.solving.closures import close
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -116,3 +117,14 @@ def test_a_rates_posterior_respects_its_bounds():
     assert draws.min() >= 1 and draws.max() <= 2
     low, high = stats.gamma.cdf([1, 2], 5, scale=0.2)
     assert_moments((stats.gamma.cdf(draws, 5, scale=0.2) - low) / (high - low), 0.5, 12**-0.5)
+
+
+def test_a_density_is_traced_once_for_many_runs(monkeypatch):
+    def log_density(x):
+        return -np.sum(x**4)
+
+    traces = []
+    monkeypatch.setattr(programs, "close", lambda *given: traces.append(given) or close(*given))
+    for _ in range(20):
+        programs.traced(log_density, np.zeros(2))
+    assert len(traces) == 1

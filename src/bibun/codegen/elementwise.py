@@ -98,7 +98,8 @@ def _wrap_index(index: Register, size: Register) -> Register:
 
 
 def _log_add_exp(a: Register, b: Register) -> Register:
-    return a.equals(b).select(a + math.log(2), _maximum(a, b) + transcendental.log1p(transcendental.exp(-abs(a - b))))
+    excess = transcendental.log1p_of_fraction(transcendental.exp(-abs(a - b)))
+    return a.equals(b).select(a + math.log(2), _maximum(a, b) + excess)
 
 
 def _rounding(name: str) -> LoweringRule:
@@ -169,7 +170,7 @@ LOWERING_RULES = {
     "log1p": LoweringRule(transcendental.log1p, cycles=18),
     "log2": _libm("log2"),
     "log10": _libm("log10"),
-    "logaddexp": LoweringRule(_log_add_exp, cycles=28),
+    "logaddexp": LoweringRule(_log_add_exp, cycles=20),
     "tanh": LoweringRule(transcendental.tanh, cycles=11),
     "sigmoid": LoweringRule(transcendental.sigmoid, cycles=11),
     "sin": LoweringRule(with_scalar_from_libm("sin", transcendental.sin), cycles=13),

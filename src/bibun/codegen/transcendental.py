@@ -122,16 +122,25 @@ def log(x: Register) -> Register:
     info = np.finfo(x.dtype)
     subnormal = x < info.tiny
     bits = subnormal.select(x * 2.0**info.nmant, x).viewed("i")
-    # x is 2**power times a number between √½ and √2, whose logarithm is 2·artanh(s).
     power = (bits - x.like(math.sqrt(0.5)).viewed("i")) >> info.nmant
-    f = (bits - (power << info.nmant)).viewed("f") - 1
-    s = f / (f + 2)
-    series = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if _is_single(x) else 10)])
     count = power.astype(np.dtype(np.int32)).astype(x.dtype) - subnormal.select(x.like(info.nmant), 0)
-    high, low = _pieces(_LOG_TWO, x.dtype, 2)
-    result = count.multiply_add(high, count.multiply_add(low, s.multiply_add(series - f, f)))
+    result = _reduced_log(count, (bits - (power << info.nmant)).viewed("f") - 1)
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def _reduced_log(power: Register, f: Register) -> Register:
+    """The logarithm of 2**power · (1 + f), where 1 + f is between √½ and √2. That of 1 + f is 2·artanh(s)."""
+    s = f / (f + 2)
+    series = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if _is_single(f) else 10)])
+    high, low = _pieces(_LOG_TWO, f.dtype, 2)
+    return power.multiply_add(high, power.multiply_add(low, s.multiply_add(series - f, f)))
+
+
+def log1p_of_fraction(x: Register) -> Register:
+    """For x from 0 to 1, which needs no special case and one division."""
+    is_large = x > math.sqrt(2) - 1
+    return _reduced_log(is_large.select(x.like(1), 0), is_large.select(x.multiply_add(0.5, -0.5), x))
 
 
 def log1p(x: Register) -> Register:

@@ -79,8 +79,8 @@ def traced(log_density: Callable[[Any], Any], start: Any) -> tuple[Closure, list
     if len(tracer.seen) >= _MOST_TRACES:
         tracer.start_again()
     get, constants = tracer.trace(log_density, start)
-    tracer.seen.add(get)
     density = get()
+    tracer.seen[id(density.tape)] = density
     pairs = zip(constants, density.tape.input_types[1:], strict=True)
     return density, [np.require(x, kind.dtype, ["C", "A", "E"]) for x, kind in pairs]
 
@@ -91,7 +91,7 @@ class _Tracer:
 
     def start_again(self) -> None:
         """One function may serve for many models, so its traces are dropped before `compile` would warn of them."""
-        self.trace, self.seen = compiled(_trace), set[Callable[[], Closure]]()
+        self.trace, self.seen = compiled(_trace), dict[int, Closure]()
 
 
 @functools.lru_cache(maxsize=32)
