@@ -16,10 +16,20 @@ from benchmarks.frameworks import CONTENDERS
 
 # These choose slower kernels or fewer threads than a framework would take by itself.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_THREAD_LIMIT", "VECLIB_MAXIMUM_THREADS", "XLA_FLAGS")
+_HELD_TO_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+}
 
 
 def environment() -> dict[str, str]:
-    return {name: x for name, x in os.environ.items() if name not in _HANDICAPS and not name.endswith("_NUM_THREADS")}
+    """Where `BIBUN_MAX_ISA` holds bibun to AVX2, the peers' own settings hold them too."""
+    own = {name: x for name, x in os.environ.items() if name not in _HANDICAPS and not name.endswith("_NUM_THREADS")}
+    return own | _HELD_TO_AVX2 if own.get("BIBUN_MAX_ISA") else own
 
 
 def on_one_core(module: str, *arguments: str):

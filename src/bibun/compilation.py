@@ -76,7 +76,7 @@ class Compiled(Transparent):
     @property
     def has_choices(self) -> bool:
         """Whether a trace holds an `if` or a `while` of the user's that the data decide."""
-        return any(segment.structure.has_choices for segment in self._tree.segments())
+        return self._tree.has_choices
 
     @property
     def last_path(self) -> list[Segment]:
@@ -208,11 +208,12 @@ class _Tree:
         """How often each path has been the reason for a new trace."""
         self.calls = self.late_misses = 0
         """Of the calls that made a cut or missed, and of those that missed after a cut."""
-        self.has_given_up = False
+        self.has_given_up = self.has_choices = False
         self._plans: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
 
     def add(self, parent: Segment | None, segment: Segment) -> None:
         """As the first that is tried."""
+        self.has_choices |= segment.structure.has_choices
         others = [each for each in (self.roots if parent is None else parent.children) if each is not segment]
         if parent is None:
             self.roots = (segment, *others[: _KEPT_TRACES - 1])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import os
 from typing import Any
 
 from bibun.system import second_level_cache
@@ -48,7 +49,11 @@ def llvm() -> Any:
 
 @functools.cache
 def host() -> Machine:
-    binding = llvm()
-    features = binding.get_host_cpu_features().flatten()
-    machine = describe(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    binding, widest = llvm(), os.environ.get("BIBUN_MAX_ISA", "").lower()
+    if widest not in ("", "avx2"):
+        raise ValueError(f"BIBUN_MAX_ISA is {widest!r}; set it to avx2, or leave it unset.")
+    features = binding.get_host_cpu_features()
+    if widest:
+        features.update({name: False for name in features if name.startswith(("avx512", "avx10", "evex"))})
+    machine = describe(binding.get_process_triple(), binding.get_host_cpu_name(), features.flatten())
     return dataclasses.replace(machine, cache_bytes=second_level_cache() or machine.cache_bytes)

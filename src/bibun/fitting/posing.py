@@ -285,7 +285,8 @@ def _vectors(values: Any, rows: tuple[int, ...]) -> tuple[tuple[Any, int], ...]:
 
 
 def _are_finite_numbers(start: Any) -> bool:
-    return {*map(type, start)} <= _NUMBERS and math.isfinite(sum(start))
+    numbers = start.tolist() if type(start) is np.ndarray else start
+    return {*map(type, numbers)} <= _NUMBERS and math.isfinite(sum(numbers))
 
 
 def _fill(values: np.ndarray, model: Model, start: Any, fixed: Any, named: bool) -> None:
