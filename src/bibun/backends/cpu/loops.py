@@ -126,6 +126,9 @@ class Emitter:
         steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
         phis = [phi for each in sums + errors for phi in each.values()]
         unroll = max(self.unroll, _UNROLLED // (len(places) * (len(self.body) + 1)))
+        loaded = [kernel.operations[n].detail for n in self.body if kernel.operations[n].name == "load"]
+        for access_id in (*loaded, *kernel.prefetched):  # The loops reuse these, which LLVM may not hoist itself.
+            self.elements.arrays[access_id].address(corner)
         if len(phis) > self.code.machine.registers // 2 and self.epilogue:
             # LLVM hoists the epilogue's constants out of all loops, and then spills accumulators to make room for them.
             self.code.free_vector_registers()
