@@ -40,7 +40,7 @@ def linear_algebra(a, b):
 def test_small_factorings_are_inlined_and_larger_ones_call_lapack(shape):
     rng = np.random.default_rng(0)
     routines = check(linear_algebra, rng.normal(size=(9, *shape)), rng.normal(size=(9, *shape[:-1], 2)))
-    assert routines == ({"dgesv", "dpotrf", "dtrtrs", "dgetrf"} if shape[-1] > 6 else set())
+    assert routines == ({"dgetrs", "dpotrf", "dtrtrs", "dgetrf"} if shape[-1] > 6 else set())
 
 
 def test_single_precision_and_inverses():

@@ -9,7 +9,7 @@ import numpy as np
 from bibun.codegen.cython import exported
 from bibun.lowering.blocks import Block, Materialized, constant_view
 from bibun.lowering.decompositions import determinant, signed_logarithm
-from bibun.lowering.memory import Branch, Callback, Foreign, Repeat, View, allocate, dense_strides
+from bibun.lowering.memory import Branch, Callback, Foreign, Repeat, Step, View, allocate, dense_strides
 from bibun.lowering.program import lower, lower_anew
 from bibun.ops import factorings
 from bibun.ops.primitive import ArrayType, Primitive, Value
@@ -27,11 +27,13 @@ class Routine(NamedTuple):
     problem: str | None = None
     """What a status other than zero means, if that is an error."""
     finish: Callable[..., Sequence[Value]] | None = None
-    """Makes the results from the arrays. Without it, the last array is the result."""
+    """Makes the results from the arrays. Without it, the last operand's array is the result."""
     vector: np.dtype | None = None
     """It has one more array, of this dtype, with an entry for each row."""
     has_matrix: bool = False
     """After that it has a matrix like the last operand, for a result that does not overwrite it."""
+    then: "Routine | None" = None
+    """A second call, on the same arrays."""
 
 
 def _eigh_arguments(n: int, columns: int, a: View, values: View, lower: bool) -> list[Any]:
@@ -50,8 +52,13 @@ ROUTINES: dict[Primitive, Routine] = {
     factorings.cholesky: Routine(
         "dpotrf", lambda n, _, a: ["L", n, a, n], "Matrix is not positive definite", lambda a: [np.tril(a)]
     ),
+    # For few right sides, the dgesv of some OpenBLAS releases factors on one thread.
     factorings.solve: Routine(
-        "dgesv", lambda n, columns, a, b: [n, columns, a, n, allocate((n,), _INTEGER), b, n], "Singular matrix"
+        "dgetrf",
+        lambda n, _, a, b, pivots: [n, n, a, n, pivots],
+        "Singular matrix",
+        vector=_INTEGER,
+        then=Routine("dgetrs", lambda n, columns, a, b, pivots: ["N", n, columns, a, n, pivots, b, n]),
     ),
     factorings.solve_triangular: Routine(
         "dtrtrs", lambda n, columns, a, b, lower: ["UL"[lower], "N", "N", n, columns, a, n, b, n], "Singular matrix"
@@ -74,25 +81,30 @@ def call_lapack(node: Node, operands: Sequence[Materialized], block: Block) -> l
     arrays += [_allocate_by_columns(shape)] if routine.has_matrix else []
     repeat = Repeat(math.prod(shape[:-2]), [])
     current = [repeat.cursor(view, math.prod(view.shape[len(shape) - 2 :])) for view in arrays]
-    arguments = routine.arguments(*shape[-2:], *current, **node.params)
+    for call in filter(None, (routine, routine.then)):
+        repeat.body += _steps(call, call.arguments(*shape[-2:], *current, **node.params), shape, node)
+    block.steps.append(repeat)
+    if routine.finish is None:
+        arrays = [arrays[len(operands) - 1]]
+        if dtype == _DOUBLE:
+            return arrays
 
+    def finished(*values: Value) -> list[Value]:
+        return [x.astype(dtype) for x in (routine.finish(*values) if routine.finish else values)]
+
+    tape, _ = record(finished, [ArrayType(view.shape, view.dtype) for view in arrays])
+    return lower_anew(tape, [Materialized(view, block) for view in arrays], block)
+
+
+def _steps(routine: Routine, arguments: list[Any], shape: tuple[int, ...], node: Node) -> list[Step]:
     def fail() -> NoReturn:
         raise np.linalg.LinAlgError(f"{routine.problem} ({node.site})")
 
     name, status = routine.name, allocate((), _INTEGER)
     views, cycles = [*map(by_reference, arguments), status], _CALL_CYCLES + shape[-2] ** 2 * sum(shape[-2:])
-    repeat.body = [Foreign(_exported(name)[1], views, name, node.site, cycles)]
-    if routine.problem:
-        repeat.body.append(Branch(status, [Callback(fail, [], 0, name, node.site, only_raises=True)]))
-    block.steps.append(repeat)
-    if routine.finish is None and dtype == _DOUBLE:
-        return arrays[-1:]
-
-    def finished(*values: Value) -> list[Value]:
-        return [x.astype(dtype) for x in (routine.finish(*values) if routine.finish else values[-1:])]
-
-    tape, _ = record(finished, [ArrayType(view.shape, view.dtype) for view in arrays])
-    return lower_anew(tape, [Materialized(view, block) for view in arrays], block)
+    call = Foreign(_exported(name)[1], views, name, node.site, cycles)
+    check = Branch(status, [Callback(fail, [], 0, name, node.site, only_raises=True)])
+    return [call, check] if routine.problem else [call]
 
 
 def _by_columns(source: Materialized, block: Block) -> View:
