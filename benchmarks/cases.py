@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +53,15 @@ class Steps:
         # On one batch the loss falls quickly, so that a wrong update shows.
         checks = [sizes(framework, step(*batches[0]))[0] for _ in range(4)]
         return Measurement(median_seconds(step, batches, budget), checks)
+
+
+@dataclass(frozen=True)
+class LargeSteps(Steps):
+    """Its losses are compared in float64. In float32, Adam parts them within a few steps by rounding alone."""
+
+    def measure(self, name, contender, budget):
+        checks = Steps(replace(self.workload, dtype="float64")).measure(name, contender, 0).checks
+        return Measurement(super().measure(name, contender, budget).value, checks)
 
 
 @dataclass(frozen=True)

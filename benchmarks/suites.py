@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from benchmarks.cases import Epoch, FirstCalls, Import, Loop, PeakMemory, Steps
+from benchmarks.cases import Epoch, FirstCalls, Import, LargeSteps, Loop, PeakMemory, Steps
 from benchmarks.expressions import EXPRESSIONS
 from benchmarks.generator import generate, generate_medium
 from benchmarks.layers import LAYERS
@@ -79,7 +79,7 @@ def make_suites(seed: int, count: int) -> dict[str, Suite]:
             budget=0.2,
         ),
         "medium": Suite(
-            [Steps(each) for each in (*MEDIUM.values(), *generate_medium(seed, count // 4))],
+            [LargeSteps(each) for each in (*MEDIUM.values(), *generate_medium(seed, count // 4))],
             [Comparison(f"Medium models, with those of seed {seed}", ("bibun",), ("torch",), 1.1, mean_target=1.6)],
             rounds=2,
             budget=0.6,
