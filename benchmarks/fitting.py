@@ -174,9 +174,9 @@ def searches(name):
 
 
 CASES = {
-    "One warm fit, with errors": (warm_fit, list(FITTERS), 5),
-    f"{BATCH:,} spectra, each": (batch, ["bibun", "Optimistix"], 10),
-    f"{SEARCHES} peak searches": (searches, ["bibun", "lmfit"], 0.2),
+    "One warm fit, with errors": (warm_fit, list(FITTERS), 6),
+    f"{BATCH:,} spectra, each": (batch, ["bibun", "Optimistix"], 25),
+    f"{SEARCHES} peak searches": (searches, ["bibun", "lmfit"], 0.125),
     "A new process, one fit": (new_process, ["bibun", "lmfit"], 2),
 }
 

@@ -13,6 +13,8 @@ _PANEL = 16 * 1024
 _SHALLOWEST = 128
 _FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_TERMS = 24, 48, 48
 """With fewer uses of each element, packing it costs more than it saves."""
+_WIDE_REACH = 8
+"""With 64-byte vectors a tile uses what it loads so often that unpacked operands may be this many times the cache."""
 _LIGHT = 8
 """The operations of a product whose epilogue is no more than a bias and a ReLU."""
 
@@ -64,7 +66,8 @@ def blocked(kernel: Kernel, ordered: Sequence[int], machine: Machine, threads: i
     rows, columns = ([loop for loop in side if loop != shard] for side in (product.rows, product.columns))
     height, width, depth = (math.prod(kernel.lengths[loop] for loop in side) for side in (rows, columns, kernel.inner))
     size = kernel.operations[product.operation].dtype.itemsize
-    if not _gains(kernel, product, height, width, depth, machine.cache_bytes // size):
+    reach = machine.cache_bytes * (_WIDE_REACH if machine.vector_bytes >= 64 else 1)
+    if not _gains(kernel, product, height, width, depth, reach // size):
         return kernel
 
     blocks, steps, room = [1] * len(kernel.lengths), dict(kernel.tile), machine.cache_bytes // size
@@ -87,7 +90,7 @@ def blocked(kernel: Kernel, ordered: Sequence[int], machine: Machine, threads: i
 
 
 def _gains(kernel: Kernel, product: Product, height: int, width: int, depth: int, room: int) -> bool:
-    """`room` is the cache's size in elements."""
+    """`room` is how many elements unpacked tiles can read at full speed."""
     is_light = len(kernel.operations) <= _LIGHT
     if height < _FEWEST_ROWS or width < _FEWEST_COLUMNS or (is_light and depth < _FEWEST_TERMS):
         return False
