@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import bibun as bb
 from bibun.cli import app, demo_problems
 from bibun.cli.info import info
+from bibun.codegen.machine import host
 from hunts.native import assert_native
 
 
@@ -61,6 +62,13 @@ def test_info_as_json_follows_the_thread_limit():
     facts = json.loads(subprocess.check_output(command, env=os.environ | {"BIBUN_NUM_THREADS": "1"}))
     assert (facts["version"], facts["threads"], facts["devices"][0]) == (bb.__version__, 1, "cpu")
     assert all(feature[0].isalnum() for feature in facts["features"])
+
+
+def test_info_follows_the_limit_of_the_instruction_set():
+    command = [sys.executable, "-m", "bibun.cli", "info", "--json"]
+    facts = json.loads(subprocess.check_output(command, env=os.environ | {"BIBUN_MAX_ISA": "AVX2"}))
+    assert set(facts["features"]) <= {each[1:] for each in host().features.split(",") if each.startswith("+")}
+    assert not [feature for feature in facts["features"] if feature.startswith("avx512")]
 
 
 def test_info_as_text():

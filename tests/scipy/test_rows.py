@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import scipy
 from scipy.integrate import simpson
+from scipy.special import multigammaln
 
 import bibun as bb
 
@@ -55,3 +56,11 @@ assert "bibun.scipy" not in sys.modules
 assert bb.grad(trapezoid)(np.ones(2)).tolist() == [0.5, 0.5]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "function", [simpson, lambda y: simpson(y[1:]), lambda y: simpson(y, x=y), lambda y: multigammaln(y, 2)]
+)
+def test_single_precision_gives_scipys_dtype(function):
+    y = np.linspace(1, 2, 7, dtype=np.float32)
+    np.testing.assert_allclose(bb.compile(function)(y), function(y), rtol=1e-6, strict=True)

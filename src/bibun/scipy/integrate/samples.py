@@ -50,6 +50,8 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Value:
     count = y.shape[-1]
     if count < 3:
         return np.sum(steps * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
+    if x is not None or not count % 2:  # SciPy's weights are then in double precision.
+        y = y * np.float64(1)
     end = count - 1 + count % 2
     first, middle, last = y[..., 0 : end - 2 : 2], y[..., 1 : end - 1 : 2], y[..., 2:end:2]
     if x is None:

@@ -174,7 +174,7 @@ def multigammaln(a: Any, d: int) -> Value:
     if np.ndim(d) or int(d) != d:
         raise ValueError("d should be a positive integer (dimension)")
     require(~(a <= 0.5 * (d - 1)), f"condition a > 0.5 * (d-1) ({0.5 * (d - 1)}) not met")
-    return d * (d - 1) / 4 * math.log(math.pi) + np.sum(gammaln(a[..., None] - np.arange(d, dtype=a.dtype) / 2), -1)
+    return d * (d - 1) / 4 * np.log(np.pi) + np.sum(gammaln(a[..., None] - np.arange(d, dtype=a.dtype) / 2), -1)
 
 
 @stands_for(scipy.special.factorial)
