@@ -12,6 +12,7 @@ from bibun.lowering import arena
 from bibun.ops.primitive import type_of
 from bibun.tape.tracing import record
 from hunts.kernels.comparison import compare, machines, short_as_long, small_as_large
+from hunts.kernels.extents import check_extents
 from hunts.kernels.forms import FORMS
 from hunts.kernels.loop_gradients import MODES, check_loop_gradients
 from hunts.kernels.random_loops import random_loops
@@ -64,6 +65,8 @@ class RandomCase(NamedTuple):
         with mock.patch.object(arena, "CACHED", cached), mock.patch.object(regions, "CACHED", cached):
             if self.form == "gradients of loops":
                 return check_loop_gradients(self.seed, list(MODES)[self.seed % len(MODES)])
+            if self.form == "run-time extents":
+                return check_extents(self.seed, machine=machines()[self.instruction_set], threads=self.threads)
             if self.form == "random loops":
                 return _compare_guarded(self, *random_loops(self.seed))
             return _compare_guarded(self, *random_program(self.seed, control=self.seed % 5 < 2))
@@ -108,6 +111,8 @@ def cases(seed):
                 yield RandomCase(instruction_set, threads, int(rng.integers(1 << 30)))
             if count % 24 == 6:
                 yield RandomCase(instruction_set, threads, int(rng.integers(1 << 30)), "random loops")
+            if count % 24 == 15:
+                yield RandomCase(instruction_set, threads, int(rng.integers(1 << 30)), "run-time extents")
             if count % 48 == 18:
                 yield RandomCase(instruction_set, threads, int(rng.integers(1 << 30)), "gradients of loops")
 

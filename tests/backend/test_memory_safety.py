@@ -21,7 +21,7 @@ def tape_of(function, *arrays):
     return record(function, list(map(type_of, arrays)))[0]
 
 
-@pytest.mark.parametrize("form", [*sweep.FORMS, "random tape"])
+@pytest.mark.parametrize("form", [*sweep.FORMS, "random tape", "run-time extents"])
 def test_kernels_stay_inside_their_buffers(form):
     ONE_OF_EACH_FORM[form].check()
 
