@@ -319,8 +319,9 @@ class Recording(Inputs, Observer):
     def _check_results(self, outputs: Outputs) -> None:
         refuse_outer_graphs(self)
         with self._building():
-            for value, _ in outputs.built.values():
-                self.interpreter.check_leaving(value)
+            leaving = [value for value, _ in outputs.built.values()]
+            self.interpreter.check_leaving(leaving, is_final=outputs.is_final)
+            for value in leaving:
                 if isinstance(value, Variable) and not value._spent:
                     self.interpreter.require_graph(value)
 

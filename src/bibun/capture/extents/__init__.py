@@ -8,4 +8,11 @@ is summed or stored. Any other use needs the lengths themselves, and so makes a 
     indexing   slices, masks and integer arrays
     functions  NumPy's functions
     machine    where the interpreter hands over to these
+
+A list that a native loop appends to or indexes is rows of arrays, with room to spare.
+
+    items      the type of a list's items
+    lists      the rows
+    copies     notices where copies in the rows could be told from the arrays themselves
+    listing    where the interpreter hands over to these
 """

@@ -5,13 +5,14 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.capture.array_calls import is_pure_numpy
-from bibun.capture.body_heap import BodyHeap, lineage
+from bibun.capture.body_heap import BodyHeap
+from bibun.capture.extents.copies import Copying
 from bibun.capture.extents.items import (
     Contents,
     Either,
@@ -24,10 +25,8 @@ from bibun.capture.extents.items import (
     packed,
     refill,
 )
-from bibun.capture.extents.lists import Borrowed, Copies, InnerRows, Late, Rows, Table, item_type, items_type
-from bibun.capture.extents.machine import Machine
+from bibun.capture.extents.lists import Borrowed, InnerRows, Late, Rows, Table, item_type, items_type
 from bibun.capture.extents.ragged import Ragged
-from bibun.capture.flow.branches import Counter
 from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.flow.overlaps import owner
@@ -48,7 +47,6 @@ _GUESS = 4096
 _LONGEST = 2**24
 _LARGEST_STACKED = 2**14
 """A `for` over arrays of more elements is unrolled, since stacking them would cost more than that saves."""
-_TWO_NAMES = "the code writes into an array that is in a list, and that has another name."
 _JOINING = (np.concatenate, np.hstack, np.vstack, np.column_stack, np.dstack, np.block, np.stack)
 
 
@@ -74,16 +72,13 @@ class _NeedsToReorder(_Needs):
     """The lists in it change places."""
 
 
-class Listing(Machine):
+class Listing(Copying):
     def __init__(self, heap: Any) -> None:
         super().__init__(heap)
         self._extending: dict[int, Rows] = {}
         """By the id of a shared list, what the running loop appends to it."""
         self._held: dict[int, Rows] = {}
         """By its id, the rows of a list that stays as it is: one that is shared, or that a loop has borrowed."""
-        self._tokens: dict[int, Copies] = {}
-        self._columns: dict[int, tuple[Any, Rows]] = {}
-        """By its id, each column that has held arrays in place of a list."""
 
     def rows_in(self, value: Any) -> Rows | None:
         if id(value) in self._held:
@@ -177,9 +172,9 @@ class Listing(Machine):
             rows = Rows.of(
                 self, items, common_type(need.kind, items_type(self, items)) if items else need.kind, len(items) + more
             )
+            rows.copies.first = [] if has_only_numbers(rows.kind) or type(rows.kind) is Nested else items
             for at, item in enumerate(() if is_a_number(rows.kind) else items):
-                self._hand_over(item, rows, at, undoing)
-            rows.copies.first = () if has_only_numbers(rows.kind) or type(rows.kind) is Nested else items
+                self._hand_over(item, rows, at, undoing, is_kept=bool(rows.copies.first))
             _replace(target, rows, undoing)
         elif more:
             rows = self._extending[id(target)] = Rows.of(self, [], need.kind, more)
@@ -195,7 +190,7 @@ class Listing(Machine):
             rows.mark_unwritten()
             self._hold(target, rows)
         if type(rows) is Rows and not has_only_numbers(rows.kind):
-            self._columns |= {id(each): (each, rows) for each in rows.own_columns if each.ndim > 1}
+            self.note_columns(rows)
             undoing.append(functools.partial(setattr, rows.copies, "are_replaced", rows.copies.are_replaced))
             rows.copies.are_replaced |= type(need) is _NeedsToReplace
         rows.target, rows.reserved = target, rows.reserved | {need.appending}
@@ -231,10 +226,12 @@ class Listing(Machine):
             self._hold(child, InnerRows(rows, at))
         self._held[id(target)], rows.target = rows, target
 
-    def _hand_over(self, item: Any, rows: Rows, at: Any, undoing: list[Callable[[], Any]]) -> None:
+    def _hand_over(
+        self, item: Any, rows: Rows, at: Any, undoing: list[Callable[[], Any]], is_kept: bool = False
+    ) -> None:
         """The rows now hold the item. A list becomes a view of them, and an array must not change."""
         if type(item) is not list:
-            self._note_copied(item, rows.copies)
+            self.note_copied(item, rows.copies, is_kept=is_kept)
             return
         if self.heap.is_shared(item) or type(old := self.rows_in(item)) is InnerRows or (old and old.order is not None):
             raise Mismatch("a list holds one list twice, or one from outside.", user_site())
@@ -249,37 +246,6 @@ class Listing(Machine):
             self._hand_over(each, inner, position, undoing)
         _replace(item, inner, undoing)
 
-    def _note_copied(self, array: Any, copies: Copies) -> None:
-        for each in self.items(array) if type(array) is tuple else ():
-            self._note_copied(each, copies)
-        heap: Any = self.heap
-        self._tokens[id(copies.token)] = copies
-        for other in self.overlaps.group(heap, array)[1:]:
-            for each in (copies, self._tokens.get(id(self._outermost(other)), copies)):
-                self._note_named(each)
-        while (array := owner(heap, array)) is not None:
-            if id(self._outermost(array, heap)) in self._columns:
-                self._note_named(copies)
-                self._note_named(self._columns[id(self._outermost(array, heap))][1].copies)
-            self.overlaps.add(heap, array, [heap.reach(copies.token, self.recording)])
-            if not isinstance(heap, BodyHeap) or not heap.is_shared(array):
-                return
-            heap, array = heap.parent, heap.outer(array)
-
-    def _note_named(self, copies: Copies) -> None:
-        copies.are_named = True
-        if copies.are_written:
-            raise Mismatch(_TWO_NAMES, user_site())
-
-    def _has_names(self, copies: Copies, heap: Any) -> bool:
-        return len(self.overlaps.group(heap, heap.reach(copies.token, self.recording))) > 1
-
-    def _outermost(self, array: Any, heap: Any = None) -> Any:
-        heap = heap or self.heap
-        while isinstance(heap, BodyHeap):
-            array, heap = heap.outer(array), heap.parent
-        return array
-
     def is_foreign_array(self, item: Any) -> bool:
         """Whether the item has memory that the function did not make, or that a list has lent to a loop."""
         heap: Any = self.heap
@@ -291,42 +257,6 @@ class Listing(Machine):
                 break
             heap, found = heap.parent, [heap.outer(x) for x in found if heap.is_shared(x)]
         return any(map(heap.is_shared, found))
-
-    def check_leaving(self, value: Any) -> None:
-        """An array may not leave the function beside a list that has only a copy of it."""
-        for other in self.overlaps.group(self.heap, value)[1:] if self._tokens else ():
-            copies = self._tokens.get(id(other))
-            if copies and copies.have_left and (copies.are_replaced or not any(value is x for x in copies.first)):
-                raise Mismatch("an array leaves the function both in a list and under another name.", user_site())
-
-    def mark_stale(self, array: Any) -> None:
-        if id(self._outermost(array)) in self._tokens:
-            raise Mismatch(_TWO_NAMES, user_site())
-        super().mark_stale(array)
-
-    def writable(self, target: Any, values: Sequence[Any]) -> Any:
-        if self._columns and (whole := owner(self.heap, target)) is not self.heap.current(target):
-            self._check_item_write(whole)
-        return super().writable(target, values)
-
-    def _check_item_write(self, whole: Any) -> None:
-        heaps = list(lineage(self.heap))
-        for first, rows in self._columns.values():
-            if rows.holder in heaps and whole is self.heap.current(self.heap.reach(first, rows.holder)):
-                copies, own = rows.copies, set(map(id, rows.own_columns))
-                former = [x for x, each in self._columns.values() if each is rows and id(x) not in own]
-                has_views = any(rows.holder.current(x).children() for x in former)  # They would miss the write.
-                if has_views or copies.are_named or any(self._has_names(copies, heap) for heap in heaps):
-                    raise Mismatch(_TWO_NAMES, user_site())
-                copies.are_written = True
-
-    @contextlib.contextmanager
-    def stepping(self, heap: BodyHeap) -> Iterator[dict[Counter, int | None]]:
-        with super().stepping(heap) as stepped:
-            yield stepped
-            for copies in self._tokens.values():
-                if self._has_names(copies, heap):
-                    self._note_named(copies)
 
     # Changes.
 
@@ -375,7 +305,7 @@ class Listing(Machine):
         self._check_type(rows, kind)
         rows.copies.are_foreign |= self.is_foreign_array(item)
         rows.put(at, item)
-        self._note_copied(item, rows.copies)
+        self.note_copied(item, rows.copies)
         return None
 
     def _call_on_list(self, name: str, target: list, args: Sequence[Any]) -> Any:
@@ -408,7 +338,7 @@ class Listing(Machine):
             self.note_picked(rows)
             parts = [self.call(np.copy, (self.get_item(each, args[0]),)) for each in rows.filled()]
             columns = [each.stored().source if type(each) is Ragged else each for each in parts]
-            return Rows(self, rows.kind, columns, self.call(len, (parts[0],))).target if len(columns[0]) else []
+            return self._sliced(rows, args[0], columns, self.call(len, (parts[0],))) if len(columns[0]) else []
         if self.heap is not rows.holder or (type(rows) is InnerRows and id(target) not in self._held):
             if name in _READING:
                 return self.call(getattr(list, name), (self.items(target), *args))
@@ -418,6 +348,19 @@ class Listing(Machine):
         elif name not in _READING:
             self.heap.flush(target)
         return NotImplemented
+
+    def _sliced(self, whole: Rows, key: slice, columns: list[Value], count: Any) -> list[Any]:
+        part, copies = Rows(self, whole.kind, columns, count), whole.copies
+        if not has_only_numbers(whole.kind):
+            self.note_columns(part)
+            self.note_sliced(copies, part.copies)
+            is_forward = all(x is None or (type(x) is int and x >= 0) for x in (key.start, key.step))
+            part.copies.are_foreign = copies.are_foreign
+            if is_forward and not copies.are_replaced:
+                part.copies.first = copies.first[key.start :: key.step]
+            else:
+                part.copies.are_foreign |= any(map(self.is_foreign_array, copies.first))
+        return part.target
 
     # Reading.
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bibun.capture.body_heap import version
+from bibun.capture.extents.copies import Copies
 from bibun.capture.extents.items import (
     Either,
     ItemType,
@@ -47,22 +48,6 @@ def _moving(method: Any) -> Any:
             return method(*args)
 
     return run
-
-
-class Copies:
-    """Whether the rows may stand for the arrays that they are copies of. They may while those have no other names."""
-
-    def __init__(self) -> None:
-        self.token = np.zeros(1)
-        """It overlaps each of those arrays, so that a write into one is noticed."""
-        self.first: Sequence[Any] = ()
-        """The items with which the list began."""
-        self.are_named = self.are_foreign = False
-        """Some array has outlived the step that put it in the list; some is from outside the function."""
-        self.are_written = self.are_replaced = False
-        """The code writes into items; it binds items anew."""
-        self.have_left = False
-        """The list is returned, stored or passed to an unknown call."""
 
 
 class Rows:
@@ -179,7 +164,10 @@ class Rows:
 
     def _handed(self, row: Value) -> Value:
         """A view, unless another item may take its place. A write into a copy must fail."""
-        return _read_only(snapshot(row)) if self.copies.are_replaced or type(self) is InnerRows else row
+        if not (self.copies.are_replaced or type(self) is InnerRows):
+            return row
+        self.machine.link(copy := snapshot(row), self.copies, self.machine.heap)
+        return _read_only(copy)
 
     def holds(self, at: Any, item: Any) -> bool:
         """Whether it is the very item at this position, which `items[at] += x` ends by storing again."""
@@ -342,7 +330,7 @@ def _read_only(row: Value) -> Value:
 
 
 def _with_first(kind: ItemType, first: tuple[Any, ...], count: int, *columns: Any) -> list[Any]:
-    return [*first, *unpacked(kind, count, *columns)[len(first) :]]
+    return [*first, *unpacked(kind, count, *columns)[len(first) :]][:count]
 
 
 def _blank(kind: ItemType, room: int) -> list[Value]:

@@ -161,6 +161,7 @@ class _Loop:
 
     def trace(self) -> Callable[[], list[Path]]:
         """Returns the function that makes it part of the trace outside."""
+        self.overlaps = self.machine.overlaps.copy()
         while True:
             try:
                 return self._trace_period()
@@ -216,6 +217,7 @@ class _Loop:
     def _step(self, _: Any, arguments: list[Value]) -> list[Value]:
         machine, (_, counter, *leaves) = self.machine, arguments
         versions = list(map(version, leaves))
+        machine.overlaps = self.overlaps.copy()  # An earlier pass took arrays for constants that are now carried.
         with machine.in_body() as heap:
             build = Builder(leaves, lambda value: entering(heap, value))
             with self._counting(counter, heap):

@@ -6,7 +6,7 @@ unless they are read again. If they are, the function is traced again, with its 
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -82,7 +82,11 @@ class Overlaps:
         return copy
 
     def add(self, heap: Heap, result: Any, others: Iterable[Any]) -> None:
-        found = {id(x): x for other in others for x in self.group(heap, other)}
+        """With the others, and all that they may be."""
+        self.pair(heap, result, (x for other in others for x in self.group(heap, other)))
+
+    def pair(self, heap: Heap, result: Any, others: Iterable[Any]) -> None:
+        found = {id(x): x for x in others}
         if new := [(weakref.ref(result), weakref.ref(x)) for x in found.values() if x is not result]:
             alive = (pair for pair in self._pairs.get(heap, ()) if pair[0]() is not None and pair[1]() is not None)
             self._pairs[heap] = (*alive, *new)
@@ -163,11 +167,27 @@ class Sharing:
     def has_overlaps(self) -> bool:
         return bool(self._together or any(self._outer) or any(self._sources))
 
+    def relatives(self) -> Iterator[tuple[list[Binding], bool]]:
+        """Groups of carries that may hand arrays to each other, and whether one array may enter twice."""
+        carried = {at for at, each in enumerate(self._bindings) if each.before is not None}
+        for group in {frozenset(self._connected(at, carried)) for at in carried}:
+            is_repeated = any(self._outer[at] for at in group) or any(map(group.issuperset, self._together))
+            yield [self._bindings[at] for at in group], is_repeated
+
     def record(self, results: Sequence[Any], may_be_skipped: bool) -> None:
+        """A result that is its start only if no step ran has no part in what a step did with that start."""
+        if self.has_overlaps:
+            self._record_starts()
+        self._record_results(results, may_be_skipped)
+        self._record_starts()
+
+    def _record_starts(self) -> None:
         for at, kept in enumerate(self._kept):
             for start in (owner(self._outside, self._bindings[each].start) for each in self._reaching(at) if kept):
                 if start is not None:
                     self._overlaps.add(self._outside, start, kept)
+
+    def _record_results(self, results: Sequence[Any], may_be_skipped: bool) -> None:
         for at, result in enumerate(results):
             if owner(self._outside, result) is None:
                 continue
