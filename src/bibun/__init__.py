@@ -31,6 +31,7 @@ _HOMES = {
     "ops.random": ["seed", "random"],
     "compilation": ["compile"],
     "profiling": ["profile"],
+    "exporting": ["export"],
     "data.checkpoints": ["save", "load"],
     "backends.dlpack": ["from_dlpack"],
     "fitting": ["fit", "fit_peaks", "read_spectra", "FitError"],

@@ -1,0 +1,162 @@
+"""Rules for products and extrema. Over a sliding window they become `Conv` and `MaxPool`, which never store it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bibun.exporting.arrays import read, walks_along
+from bibun.exporting.elementwise import select
+from bibun.exporting.graph import SINGLE, Graph, Tensor, Unsupported, exports
+from bibun.ops.contraction import contract
+from bibun.ops.extrema import reduce_max, reduce_min
+from bibun.ops.primitive import Shape
+from bibun.ops.sequences import correlate, margins
+from bibun.ops.windows import Region, Walk, window
+from bibun.tape.tape import Node
+
+_MOST_SLIDING_AXES = 3
+
+
+class _Sliding(NamedTuple):
+    """A window in which a kernel slides. The lists hold positions among the window's axes."""
+
+    source: Tensor
+    region: Region
+    others: list[int]
+    kernel: list[int]
+    positions: list[int]
+
+    @classmethod
+    def of(cls, x: Tensor, is_kernel: Sequence[bool], is_position: Sequence[bool]) -> "_Sliding | None":
+        if x.node.primitive is not window or x.dtype.kind != "f" or x.dtype.itemsize > SINGLE.itemsize:
+            return None
+        found = cls(x.operands[0], region := x.node.params["region"], [], [], [])
+        for axis in range(len(region.start)):
+            own = sorted(walks_along(region, axis), key=is_position.__getitem__)
+            if len(own) < 2:
+                found.others.extend(own)
+                continue
+            steps = [region.walks[at].step for at in own]
+            if len(own) > 2 or not (is_kernel[own[0]] and is_position[own[1]]):
+                return None
+            if any(type(step) is not int or step < 1 for step in steps):
+                return None
+            found.kernel.append(own[0])
+            found.positions.append(own[1])
+        return found if 0 < len(found.kernel) <= _MOST_SLIDING_AXES else None
+
+    def images(self, graph: Graph, batch: list[int], channels: list[int]) -> Tensor:
+        """The part of the source that the window covers, with the axes that ONNX expects."""
+        walks = self.region.walks
+        pairs = [(walks[a], walks[b]) for a, b in zip(self.kernel, self.positions, strict=True)]
+        spans = [Walk(a.axis, 1, a.step * (a.length - 1) + b.step * (b.length - 1) + 1) for a, b in pairs]
+        region = self.region._replace(walks=(*(walks[at] for at in batch + channels), *spans))
+        counts = [math.prod(walks[at].length for at in each) for each in (batch, channels)]
+        covered = read(graph, None, self.source, region=region).widened()
+        return (
+            covered if len(batch) == len(channels) == 1 else graph.reshape(covered, (*counts, *(x[2] for x in spans)))
+        )
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        places = {"strides": self.positions, "dilations": self.kernel}
+        return {name: [self.region.walks[at].step for at in each] for name, each in places.items()}
+
+
+def _merged(graph: Graph, x: Tensor, term: str, groups: Sequence[str]) -> Tensor:
+    """With one axis for each group of letters."""
+    moved = graph.transpose(x.widened(), [term.index(letter) for letter in "".join(groups)])
+    if all(len(group) == 1 for group in groups):
+        return moved
+    return graph.reshape(moved, [math.prod(x.shape[term.index(letter)] for letter in group) for group in groups])
+
+
+def _unmerged(graph: Graph, y: Tensor, groups: Sequence[str], result: str, shape: Shape) -> Tensor:
+    term = "".join(groups)
+    if any(len(group) != 1 for group in groups):
+        y = graph.reshape(y, [shape[result.index(letter)] for letter in term])
+    return graph.transpose(y, [term.index(letter) for letter in result])
+
+
+def _without(term: str, *others: str) -> str:
+    return "".join(letter for letter in term if letter not in "".join(others))
+
+
+@exports(contract)
+def _contract(graph: Graph, node: Node, a: Tensor, b: Tensor, labels: tuple[str, str, str]) -> Tensor:
+    left, right, result = labels
+    for operands in ((a, left, b, right), (b, right, a, left)):
+        if (found := _convolution(graph, *operands, result, node.type.shape)) is not None:
+            return found
+    rows, columns, summed = _without(result, right), _without(result, left), _without(left, result)
+    stack = list(_without(result, rows, columns))
+    product = graph.add(
+        "MatMul", _merged(graph, a, left, [*stack, rows, summed]), _merged(graph, b, right, [*stack, summed, columns])
+    )
+    return _unmerged(graph, product, [*stack, rows, columns], result, node.type.shape)
+
+
+def _convolution(
+    graph: Graph, weight: Tensor, of_weight: str, x: Tensor, term: str, result: str, shape: Shape
+) -> Tensor | None:
+    sliding = _Sliding.of(x, [letter not in result for letter in term], [letter not in of_weight for letter in term])
+    if sliding is None:
+        return None
+    kernel, positions, others = (
+        "".join(term[at] for at in each) for each in (sliding.kernel, sliding.positions, sliding.others)
+    )
+    batch, channels = _without(others, of_weight), _without(others, result)
+    groups, features = _without(others, batch, channels), _without(of_weight, term)
+    if type(count := math.prod(x.shape[term.index(letter)] for letter in groups)) is not int:
+        return None
+    images = sliding.images(graph, *([term.index(letter) for letter in each] for each in (batch, groups + channels)))
+    filters = _merged(graph, weight, of_weight, [groups + features, channels, *kernel])
+    y = graph.add("Conv", images, filters, group=count, **sliding.attributes)
+    return _unmerged(graph, y, [batch, groups + features, *positions], result, shape)
+
+
+@exports(correlate)
+def _correlate(graph: Graph, node: Node, a: Tensor, kernel: Tensor, mode: str = "valid") -> Tensor:
+    *stack, length = kernel.shape
+    axis, count = len(stack), node.type.shape[-1]
+    walks = (*Region.box(tuple(stack)).walks, Walk(axis, 1, count), Walk(axis, 1, length))
+    windows = read(graph, None, a, region=Region((0,) * (axis + 1), walks)).widened()
+    weights = graph.add("Unsqueeze", kernel.widened(), [-2])
+    if mode != "valid":  # The padding takes no part, even against an infinity.
+        before, after = margins(length, mode)
+        places = graph.add("Unsqueeze", graph.count(count), [-1]) + graph.count(length)
+        weights = select((places < before) | (places >= a.shape[-1] - after), 0, weights)
+    pair = graph.add("Unsqueeze", windows, [-2]), graph.add("Unsqueeze", weights, [-1])
+    return graph.reshape(graph.add("MatMul", *pair), node.type.shape)
+
+
+@exports(reduce_max, reduce_min)
+def _extremum(graph: Graph, node: Node, x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+    """ONNX leaves open what becomes of NaN, and runtimes may pass over it."""
+    if x.dtype == np.uint64:
+        raise Unsupported("of uint64")
+    if not axes:
+        return x
+    if node.primitive is reduce_max and (pooled := _max_pool(graph, x, axes)) is not None:
+        return graph.reshape(pooled, node.type.shape) if keepdims else pooled
+    x, kept = x.widened(), int(keepdims)
+    found = graph.add("ReduceMax" if node.primitive is reduce_max else "ReduceMin", x, axes, keepdims=kept)
+    if x.dtype.kind != "f":
+        return found
+    return select(graph.add("ReduceMax", np.isnan(x).astype(SINGLE), axes, keepdims=kept) > 0, np.nan, found)
+
+
+def _max_pool(graph: Graph, x: Tensor, axes: Shape) -> Tensor | None:
+    is_reduced = [axis in axes for axis in range(len(x.shape))]
+    sliding = _Sliding.of(x, is_reduced, [not flag for flag in is_reduced])
+    if sliding is None or len(sliding.kernel) != len(axes) or any(type(x.shape[axis]) is not int for axis in axes):
+        return None
+    images = sliding.images(graph, sliding.others[:1], sliding.others[1:])
+    attributes: dict[str, Any] = sliding.attributes | {"kernel_shape": [x.shape[at] for at in sliding.kernel]}
+    # ONNX Runtime starts from the lowest finite number, so -inf is lost as well as NaN.
+    ranks = graph.add("MaxPool", select(np.isnan(images), 2, (images > -np.inf).astype(SINGLE)), **attributes)
+    peaks = select(ranks == 2, np.nan, select(ranks == 0, -np.inf, graph.add("MaxPool", images, **attributes)))
+    order = sliding.others + sliding.positions
+    return graph.transpose(graph.reshape(peaks, [x.shape[at] for at in order]), np.argsort(order).tolist())
