@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import ndimage, spatial, special, stats
 
+import bibun as bb
 from bibun import nn
 from bibun.nn import functional as F
 
@@ -49,3 +50,110 @@ def test_a_gru_follows_its_equations(run, rng):
         reset, update = special.expit(given[0] + kept[0]), special.expit(given[1] + kept[1])
         h = (1 - update) * np.tanh(given[2] + reset * kept[2]) + update * h
     np.testing.assert_allclose(run(lambda xs: layer(xs)[0].data, xs)[-1], h)
+
+
+def test_piecewise_and_gated_activations(run):
+    x = np.array([-800.0, -3, -1, 0.5, 3, 800])
+    np.testing.assert_allclose(run(nn.Mish(), x), x * np.tanh(np.logaddexp(0, x)))
+    np.testing.assert_allclose(run(nn.Hardswish(), x), x * np.clip(x + 3, 0, 6) / 6)
+    np.testing.assert_allclose(run(nn.GLU(), x), x[:3] * special.expit(x[3:]))
+    assert run(bb.grad(lambda x: nn.Hardtanh(-1, 3)(x).sum()), x).tolist() == [0, 0, 0, 1, 0, 0]
+
+
+def test_softmax_casts_first(run):
+    found = run(lambda x: F.softmax(x, 0, dtype=np.float32), np.array([0, -30], np.float16))
+    assert found.dtype == np.float32 and found[1] == pytest.approx(np.exp(-30), rel=1e-5, abs=0)
+
+
+def test_a_hard_gumbel_draw_is_one_hot_with_the_classes_probabilities(run, rng):
+    logits = np.log([0.1, 0.3, 0.6])[:, None] + np.zeros(4000)
+    drawn = run(lambda x: F.gumbel_softmax(x, 0.5, hard=True, dim=0), logits)
+    assert set(drawn.flat) == {0, 1} and (drawn.sum(0) == 1).all()
+    np.testing.assert_allclose(drawn.mean(1), [0.1, 0.3, 0.6], atol=0.03)
+    assert bb.grad(lambda x: F.gumbel_softmax(x, hard=True)[0])(np.zeros(3))[0] > 0
+
+
+def test_likelihood_losses_match_scipy(run, rng):
+    x, y, variance, counts = *rng.normal(size=(2, 4, 3)), rng.uniform(0.5, 2, 4), rng.poisson(30, (4, 3))
+    expected = -stats.norm.logpdf(y, x, np.sqrt(variance)[:, None]).mean()
+    assert run(nn.GaussianNLLLoss(full=True), x, y, variance) == pytest.approx(expected)
+    expected = -stats.poisson.logpmf(counts, np.exp(x)).mean()
+    assert run(nn.PoissonNLLLoss(full=True), x, counts) == pytest.approx(expected, abs=1 / (12 * counts.min()))
+
+
+def test_a_weighted_mean_squared_error_divides_by_the_weights(run, rng):
+    x, y, weight = rng.random((3, 4, 2))
+    found = run(lambda x, y, w: F.mse_loss(x, y, weight=w), x, y, weight)
+    assert found == pytest.approx(np.average((x - y) ** 2, weights=weight))
+
+
+def test_bilinear_and_cosine_follow_their_equations(run, rng):
+    a, b, weight = *rng.normal(size=(2, 4, 3)), rng.normal(size=(2, 3, 3))
+    np.testing.assert_allclose(run(F.bilinear, a, b, weight), np.einsum("ni,oij,nj->no", a, weight, b))
+    expected = [1 - spatial.distance.cosine(row, b[0]) for row in a]
+    np.testing.assert_allclose(run(nn.CosineSimilarity(), a, b[:1]), expected)
+
+
+def test_instance_norm_standardises_each_example_and_tracks_their_mean(run, rng):
+    layer, x = nn.InstanceNorm1d(2, 1e-300, 1.0, track_running_stats=True, dtype=float), rng.normal(3, 2, (4, 2, 5))
+    np.testing.assert_allclose(run(layer, x), stats.zscore(x, 2))
+    np.testing.assert_allclose(layer.running_var, x.var(2, ddof=1).mean(0))
+
+
+def test_padding_layers_and_sequences(run):
+    x = np.array([[1.0, 2, 3]])
+    layers = [nn.ZeroPad1d, lambda n: nn.ConstantPad1d(n, 9), nn.ReflectionPad1d, nn.ReplicationPad1d, nn.CircularPad1d]
+    layers = [make((2, 0)) for make in layers]
+    assert run(lambda x: np.stack([each(x)[0, :2] for each in layers]), x).tolist() == [
+        [0, 0],
+        [9, 9],
+        [3, 2],
+        [1, 1],
+        [2, 3],
+    ]
+    found = run(lambda a, b: nn.utils.rnn.pad_sequence([a, b], True, -1, "left"), np.array([4]), np.array([5, 6]))
+    assert found.tolist() == [[-1, 4], [5, 6]] and found.dtype.kind == "i"
+
+
+def test_a_pools_indices_name_the_first_maximum_and_never_the_padding(run):
+    x = np.array([[[-np.inf, 2, 2], [0, 1, 2], [7, 2, 1]]])
+    peaks, places = run(nn.MaxPool2d(2, 2, 1, return_indices=True), x)
+    assert places.tolist() == [[[0, 1], [6, 5]]] and np.array_equal(peaks, x.ravel()[places])
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos"])
+def test_antialiasing_is_pillows(rng, mode):
+    image = pytest.importorskip("PIL.Image")
+    x = rng.random((11, 6), np.float32)
+    expected = image.fromarray(x).resize((9, 4), image.Resampling[mode.upper()])
+    np.testing.assert_allclose(
+        F.interpolate(x[None, None], (4, 9), mode=mode, antialias=True)[0, 0], expected, atol=1e-6
+    )
+
+
+def test_area_and_exact_nearest_resizing():
+    x = np.arange(6.0)[None, None]
+    assert F.interpolate(x, 2, mode="area").tolist() == F.interpolate(x, 2, mode="nearest-exact").tolist() == [[[1, 4]]]
+
+
+@pytest.mark.parametrize(
+    ("padding", "outside"), [("zeros", "grid-constant"), ("border", "nearest"), ("reflection", "mirror")]
+)
+def test_grid_sample_matches_scipy(run, rng, padding, outside):
+    x, grid = rng.normal(size=(1, 1, 4, 5)), rng.normal(size=(1, 3, 6, 2))
+    places = np.moveaxis((grid[0, ..., ::-1] + 1) / 2 * [3, 4], -1, 0)
+    found = run(lambda x, grid: F.grid_sample(x, grid, padding_mode=padding, align_corners=True), x, grid)
+    np.testing.assert_allclose(found[0, 0], ndimage.map_coordinates(x[0, 0], places, order=1, mode=outside), atol=1e-12)
+
+
+def test_an_identity_warp_to_a_larger_size_is_interpolation(rng):
+    x = rng.normal(size=(1, 2, 4, 5))
+    warped = F.grid_sample(x, F.affine_grid(np.eye(2, 3)[None], (1, 2, 7, 6)), "bicubic", "border")
+    np.testing.assert_allclose(warped, F.interpolate(x, (7, 6), mode="bicubic"), atol=1e-12)
+
+
+def test_a_transformers_decoder_sees_the_source_and_no_later_step(rng):
+    model, (source, target) = nn.Transformer(4, 2, 1, 1, 5, 0.0, dtype=float), rng.normal(size=(2, 3, 4))
+    mask = model.generate_square_subsequent_mask(3)
+    slopes = bb.grad(lambda *xs: model(*xs, tgt_mask=mask)[1, 0], (0, 1))(source, target)
+    assert [np.asarray(each.data).any(1).tolist() for each in slopes] == [[True] * 3, [True, True, False]]

@@ -8,6 +8,7 @@ import torch
 
 import bibun as bb
 from bibun import nn, optim
+from hunts.native import assert_native
 
 torch.set_num_threads(1)
 
@@ -68,7 +69,7 @@ def sizes(rng, low, high, count):
     return tuple(int(n) for n in rng.integers(low, high + 1, count))
 
 
-def compare(case, dtype, compiled, rng):
+def compare(case, dtype, compiled, rng, twice=True):
     ours, theirs = case.make(nn).to(dtype), case.make(torch.nn).to(getattr(torch, np.dtype(dtype).name))
     with torch.no_grad():
         for parameter in theirs.parameters():
@@ -96,7 +97,7 @@ def compare(case, dtype, compiled, rng):
         _score(outputs, probes).backward()
         for optimizer in our_optimizers:
             optimizer.step()
-        return [output.data for output in outputs]
+        return [output.data if isinstance(output, bb.Variable) else output for output in outputs]
 
     run = bb.compile(step) if compiled else step
     # Ten updates, then evaluation. The first calls of a compiled function may run eagerly, so each mode has several.
@@ -112,8 +113,10 @@ def compare(case, dtype, compiled, rng):
         _agree("output", run(our_inputs, our_options), expected, dtype)
         _agree("gradient", [leaf.grad.data for leaf in our_leaves], [leaf.grad for leaf in their_leaves], dtype)
         _agree("state", ours.state_dict().values(), theirs.state_dict().values(), dtype)
+    if compiled:
+        assert_native(*run.executables)
 
-    if dtype == np.float64:
+    if twice and dtype == np.float64:
         directions = [rng.normal(size=leaf.shape) for leaf in our_leaves]
         ours.train(), theirs.train()
 
@@ -129,8 +132,8 @@ def compare(case, dtype, compiled, rng):
         run = bb.compile(curvature) if compiled else curvature
         for _ in range(1 + 2 * compiled):
             run(our_inputs, our_options)
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            squares = [y * y for y in _flat(theirs(*their_inputs, **their_options))]
+            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+                squares = [y * y for y in _flat(theirs(*their_inputs, **their_options))]
         first = torch.autograd.grad(_score(squares, map(torch.tensor, probes)), their_leaves, create_graph=True)
         second = torch.autograd.grad(_score(first, map(torch.tensor, directions)), their_leaves)
         _agree("second derivative", [leaf.grad.data for leaf in our_leaves], second, dtype)

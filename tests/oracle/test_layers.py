@@ -37,7 +37,8 @@ def rearranging(rng):
 
 def activations(rng):
     makers = [
-        *map(layer, ["ReLU", "Sigmoid", "Tanh", "SiLU", "GELU", "LogSigmoid"]),
+        *map(layer, ["ReLU", "Sigmoid", "Tanh", "SiLU", "GELU", "LogSigmoid", "Mish", "Hardswish"]),
+        layer("Hardtanh", -0.5, 2.0),
         layer("GELU", "tanh"),
         layer("LeakyReLU", rng.uniform(0, 2)),
         layer("ELU", rng.uniform(0.5, 2)),
@@ -240,7 +241,61 @@ def transformer(rng):
     return Case(make, [x, *masks])
 
 
+def decoder(rng):
+    heads, batch, first = pick(rng, 1, 2), maybe_batch(rng), flag(rng)
+    options = {"activation": pick(rng, "relu", "gelu"), "norm_first": flag(rng), "bias": flag(rng)}
+    options |= {"dim_feedforward": 7, "dropout": 0.0, "batch_first": first}
+    source, target = (rng.normal(size=(*batch, n, heads * 4) if first else (n, *batch, heads * 4)) for n in (5, 3))
+    shapes = {"tgt_mask": (3, 3), "memory_mask": (3, 5)}
+    shapes |= {"tgt_key_padding_mask": (*batch, 3), "memory_key_padding_mask": (*batch, 5)}
+    whole = flag(rng)
+    shapes |= {"src_mask": (5, 5), "src_key_padding_mask": (*batch, 5)} if whole else {}
+    masks = {name: pick(rng, None, hidden_keys(rng, shape, False)) for name, shape in shapes.items()}
+    if rng.random() < 0.3:
+        masks |= {"tgt_mask": ~np.tri(3, dtype=bool), "tgt_is_causal": True}
+    if whole:
+        return Case(layer("Transformer", heads * 4, heads, 1, 2, **options), [source, target], masks)
+    block = layer("TransformerDecoderLayer", heads * 4, heads, **options)
+    return Case(
+        pick(rng, block, lambda library: library.TransformerDecoder(block(library), 2)), [target, source], masks
+    )
+
+
+def instance_norm(rng):
+    axes = pick(rng, 1, 2, 3)
+    options = {"affine": flag(rng), "track_running_stats": flag(rng), "momentum": pick(rng, 0.1, 0.5, None)}
+    x = rng.normal(1, 2, (*maybe_batch(rng), 3, *sizes(rng, 3, 4, axes)))
+    return Case(layer(f"InstanceNorm{axes}d", 3, bias=flag(rng), **options), [x])
+
+
+def norms_without_bias(rng):
+    make = pick(rng, layer("BatchNorm1d", 4, bias=False), layer("GroupNorm", 2, 4, bias=False))
+    return Case(make, [rng.normal(size=(3, 4, 5))])
+
+
+def gated(rng):
+    return Case(layer("GLU", pick(rng, 0, 1, -1)), [rng.normal(size=(2, 4, 6))])
+
+
+def bilinear(rng):
+    widths, leading = sizes(rng, 1, 6, 3), sizes(rng, 1, 3, rng.integers(3))
+    return Case(layer("Bilinear", *widths, bias=flag(rng)), [rng.normal(size=(*leading, n)) for n in widths[:2]])
+
+
+def padding_layers(rng):
+    axes, kind = pick(rng, 1, 2, 3), pick(rng, "Zero", "Constant", "Reflection", "Replication", "Circular")
+    amounts = pick(rng, 1, sizes(rng, 0, 2, 2 * axes))
+    make = layer(f"{kind}Pad{axes}d", amounts, *[1.5] * (kind == "Constant"))
+    return Case(make, [rng.normal(size=(*maybe_batch(rng), 2, *sizes(rng, 3, 5, axes)))])
+
+
+def cosine_similarity(rng):
+    other = pick(rng, (3, 4, 2), (3, 1, 2), (4, 2))
+    return Case(layer("CosineSimilarity", pick(rng, 0, 1, -1)), [rng.normal(size=(3, 4, 2)), rng.normal(size=other)])
+
+
 FAMILIES = [
+    *(decoder, instance_norm, norms_without_bias, gated, bilinear, padding_layers, cosine_similarity),
     *(linear, embedding, rearranging, activations, convolution, convolution_2d, transposed_convolution, padding),
     *(max_pooling, average_pooling, adaptive_pooling, batch_norm, layer_norm, group_norm, rnn, lstm, gru, cells),
     *(dot_product_attention, multihead_attention, transformer),
@@ -264,6 +319,8 @@ def test_layer_matches_pytorch(family, dtype, compiled, seed):
         layer("BatchNorm2d", 5),
         layer("LSTM", 30, 150, 2),
         layer("GRUCell", 30, 200),
+        layer("Bilinear", 30, 10, 200),
+        layer("Transformer", 200, 4, 1, 1, 300),
         layer("TransformerEncoderLayer", 500, 4, 600),
         layer("MultiheadAttention", 500, 4, add_bias_kv=True, kdim=30),
     ],

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle.layer_comparison import RUNS, Case, Constant, compare, flag, layer, pick, sizes
+from oracle.layer_comparison import RUNS, Case, Constant, compare, flag, function, layer, pick, sizes
 from scipy.special import log_softmax, softmax
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -80,7 +80,27 @@ def divergence(rng):
     return Case(make, [x, target if logs else pick(rng, np.exp(target), with_zeros)])
 
 
+def weighted_regression(rng):
+    shape, name = any_shape(rng), pick(rng, "mse_loss", "l1_loss", "huber_loss")
+    inputs = [rng.normal(size=shape), rng.normal(size=shape)]
+    return Case(function(name, reduction=reduction(rng)), inputs, {"weight": rng.uniform(0.2, 2, shape)})
+
+
+def gaussian(rng):
+    shape = sizes(rng, 2, 7, rng.integers(2, 4))
+    variance = pick(rng, 0.7, *(rng.uniform(0, 2, each) for each in (shape, shape[:-1], (*shape[:-1], 1))))
+    make = layer("GaussianNLLLoss", full=flag(rng), eps=pick(rng, 1e-6, 0.5), reduction=reduction(rng))
+    return Case(make, [rng.normal(size=shape), rng.normal(size=shape), variance])
+
+
+def poisson(rng):
+    shape = any_shape(rng)
+    make = layer("PoissonNLLLoss", flag(rng), flag(rng), reduction=reduction(rng))
+    return Case(make, [rng.uniform(0.1, 3, shape), Constant(rng.poisson(2, shape))])
+
+
 FAMILIES = [
+    *(weighted_regression, gaussian, poisson),
     *(regression, cross_entropy, soft_cross_entropy, negative_log_likelihood),
     *(binary_cross_entropy, binary_cross_entropy_with_logits, divergence),
 ]

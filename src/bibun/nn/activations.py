@@ -7,15 +7,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from bibun.eager.fused import LARGE, fused
-from bibun.nn.checks import expect_choice, setting
+from bibun.nn.checks import expect_choice, expect_multiple, on_input, setting
 from bibun.nn.module import Module
 from bibun.nn.precision import at_least_float32
 from bibun.ops import elementwise
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.extrema import reduce_max
 from bibun.ops.functions.ufuncs import write
+from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
+from bibun.ops.random import random
 from bibun.ops.shaping import as_dtype, reduce_sum
 
 _GELU_FORMS = ("none", "tanh")
@@ -66,6 +68,32 @@ def silu(input: Any, inplace: bool = False) -> Value:
     return deliver(_silu(float_operand(input)), input, inplace)
 
 
+def mish(input: Any, inplace: bool = False) -> Value:
+    """`x * tanh(softplus(x))`."""
+    return deliver(_mish(float_operand(input)), input, inplace)
+
+
+def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Value:
+    """`x` limited to an interval, with a slope of 0 at its ends."""
+    require(min_val <= max_val, "Hardtanh expects min_val to be at most max_val.")
+    return deliver(_hardtanh(float_operand(input), min_val, max_val), input, inplace)
+
+
+def hardswish(input: Any, inplace: bool = False) -> Value:
+    """0 below -3, `x` above 3, and `x * (x + 3) / 6` between."""
+    return deliver(_hardswish(float_operand(input)), input, inplace)
+
+
+@fused()
+def glu(input: Any, dim: int = -1) -> Value:
+    """The first half along `dim`, times the sigmoid of the second."""
+    x = float_operand(input)
+    axis = normalize_axis_index(dim, x.ndim, "GLU")
+    expect_multiple(on_input("GLU", x), f"the length of axis {dim}", x.shape[axis], "the number of halves", 2)
+    values, gates = np.split(x, 2, axis)
+    return values * elementwise.sigmoid(gates)
+
+
 @fused()
 def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above the threshold."""
@@ -81,10 +109,32 @@ def logsigmoid(input: Any) -> Value:
     return -np.logaddexp(-float_operand(input), 0)
 
 
+def softmax(input: Any, dim: int | None = None, *, dtype: Any = None, axis: int | None = None) -> Value:
+    """Probabilities along an axis, given as PyTorch's `dim` or NumPy's `axis`. The input is first cast to `dtype`."""
+    return _softmax(input if dtype is None else as_dtype(array_operand(input), np.dtype(dtype)), dim, axis)
+
+
+def log_softmax(input: Any, dim: int | None = None, *, dtype: Any = None, axis: int | None = None) -> Value:
+    """The logarithm of `softmax`, which stays finite where a probability rounds to 0."""
+    return _log_softmax(input if dtype is None else as_dtype(array_operand(input), np.dtype(dtype)), dim, axis)
+
+
+@at_least_float32
+def gumbel_softmax(logits: Any, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Value:
+    """A differentiable draw of a class. With `hard` it is one-hot, and has the gradient of the soft draw."""
+    require(tau > 0, "gumbel_softmax expects a positive tau.")
+    x = float_operand(logits)
+    soft = softmax((x + random.gumbel(size=x.shape, dtype=x.dtype)) / setting(tau, x), dim)
+    if not hard:
+        return soft
+    fixed = stop_gradient(soft)
+    chosen = np.argmax(fixed, dim)[..., None] == np.arange(x.shape[dim])
+    return np.moveaxis(as_dtype(chosen, x.dtype), -1, dim) + (soft - fixed)
+
+
 @fused()
 @at_least_float32
-def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
-    """Probabilities along an axis, given as PyTorch's `dim` or NumPy's `axis`."""
+def _softmax(input: Any, dim: int | None, axis: int | None) -> Value:
     x = float_operand(input)
     along = _axis("Softmax", x, dim, axis)
     powers = np.exp(below_peak(x, along))
@@ -94,8 +144,7 @@ def softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> V
 
 @fused()
 @at_least_float32
-def log_softmax(input: Any, dim: int | None = None, *, axis: int | None = None) -> Value:
-    """The logarithm of `softmax`, which stays finite where a probability rounds to 0."""
+def _log_softmax(input: Any, dim: int | None, axis: int | None) -> Value:
     x = float_operand(input)
     along = _axis("LogSoftmax", x, dim, axis)
     shifted = below_peak(x, along)
@@ -136,6 +185,22 @@ def _elu(x: Value, alpha: float) -> Value:
 @fused()
 def _silu(x: Value) -> Value:
     return x * elementwise.sigmoid(x)
+
+
+@fused()
+def _mish(x: Value) -> Value:
+    return x * elementwise.tanh(np.logaddexp(x, 0))
+
+
+@fused()
+def _hardtanh(x: Value, low: float, high: float) -> Value:
+    low, high = setting(low, x), setting(high, x)
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+@fused()
+def _hardswish(x: Value) -> Value:
+    return where(x <= -3, 0, where(x >= 3, x, x * (x + 3) / 6))
 
 
 def _axis(layer: str, x: Value, dim: int | None, axis: int | None) -> int:
@@ -214,6 +279,50 @@ class SiLU(Module):
 
     def forward(self, input: Any) -> Value:
         return silu(input, self.inplace)
+
+
+class Mish(Module):
+    """Applies `functional.mish`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Value:
+        return mish(input, self.inplace)
+
+
+class Hardtanh(Module):
+    """Applies `functional.hardtanh`."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
+        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
+
+    def forward(self, input: Any) -> Value:
+        return hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class Hardswish(Module):
+    """Applies `functional.hardswish`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Value:
+        return hardswish(input, self.inplace)
+
+
+class GLU(Module):
+    """Applies `functional.glu`."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, input: Any) -> Value:
+        return glu(input, self.dim)
 
 
 class Softplus(Module):

@@ -59,7 +59,7 @@ def scaled_dot_product_attention(
     stack = string.ascii_uppercase[: len(leading)]
     scores = contract(q, k, labels=(stack + "qd", stack + "kd", stack + "qk"))
     scores = scores * (1 / math.sqrt(q.shape[-1]) if scale is None else setting(scale, scores))
-    masks = [_causal(q.shape[-2], k.shape[-2], scores.dtype)] if is_causal else []
+    masks = [causal_mask(q.shape[-2], k.shape[-2], scores.dtype)] if is_causal else []
     if attn_mask is not None:
         mask = expect_broadcast(name, "an attn_mask", attn_mask, scores.shape)
         masks.append(_additive(name, mask, scores.dtype, true_hides=False))
@@ -111,7 +111,7 @@ def multi_head_attention_forward(
     queries, keys = q.shape[time], k.shape[time]
     masks = _head_masks(attn_mask, key_padding_mask, (*batch, num_heads, queries, keys), q.dtype)
     may_empty = bool(masks)
-    masks += [_causal(queries, keys, q.dtype)] if is_causal else []
+    masks += [causal_mask(queries, keys, q.dtype)] if is_causal else []
     if (bias_k is None) != (bias_v is None):
         raise ValueError(f"{_LAYER} needs both bias_k and bias_v, or neither.")
     for extra_key, extra_value in [(bias_k, bias_v)] * (bias_k is not None) + [(None, None)] * add_zero_attn:
@@ -146,7 +146,7 @@ def _weights(scores: Value, masks: Sequence[Value], may_empty: bool) -> Value:
     return powers * (1 / (reduce_sum(powers, axes=last, keepdims=True) + empty))
 
 
-def _causal(queries: int, keys: int, dtype: np.dtype) -> np.ndarray:
+def causal_mask(queries: int, keys: int, dtype: np.dtype) -> np.ndarray:
     return np.where(np.tri(queries, keys, dtype=bool), dtype.type(0), dtype.type(-np.inf))
 
 

@@ -35,6 +35,18 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Value:
     return y if bias is None else y + expect_shape("Linear", "a bias", bias, weight.shape[:1])
 
 
+@fused(LARGE / 2)
+def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Value:
+    """`input1 @ weight[k] @ input2 + bias[k]` for each output `k`."""
+    weight = expect_shape("Bilinear", "a weight", weight, ("out_features", "in1_features", "in2_features"))
+    first = expect_shape("Bilinear", "input1", input1, (..., weight.shape[1]))
+    second = expect_shape("Bilinear", "input2", input2, (*first.shape[:-1], weight.shape[2]))
+    leading = string.ascii_uppercase[: first.ndim - 1]
+    half = contract(first, weight, labels=(leading + "i", "oij", leading + "oj"))
+    y = contract(half, second, labels=(leading + "oj", leading + "j", leading + "o"))
+    return y if bias is None else y + expect_shape("Bilinear", "a bias", bias, weight.shape[:1])
+
+
 def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Value:
     """The rows of `weight` that `input` names. The row at `padding_idx` gets no gradient."""
     weight = expect_shape("Embedding", "a weight", weight, ("num_embeddings", "embedding_dim"))
@@ -76,6 +88,27 @@ class Linear(Module):
 
     def forward(self, input: Any) -> Value:
         return linear(input, self.weight, self.bias)
+
+
+class Bilinear(Module):
+    """Applies `functional.bilinear` to the last axes of two inputs."""
+
+    def __init__(
+        self, in1_features: int, in2_features: int, out_features: int, bias: bool = True, *, dtype: Any = None
+    ) -> None:
+        super().__init__()
+        self.in1_features = expect_count("Bilinear", "in1_features", in1_features)
+        self.in2_features = expect_count("Bilinear", "in2_features", in2_features)
+        self.out_features = expect_count("Bilinear", "out_features", out_features)
+        self.weight = new_parameter((out_features, in1_features, in2_features), dtype)
+        self.bias = new_parameter((out_features,), dtype, bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.fan_uniform_(self.in1_features, self.weight, self.bias)
+
+    def forward(self, input1: Any, input2: Any) -> Value:
+        return bilinear(input1, input2, self.weight, self.bias)
 
 
 class Embedding(Module):

@@ -3,9 +3,14 @@
 from bibun.nn.activations import (
     elu,
     gelu,
+    glu,
+    gumbel_softmax,
+    hardswish,
+    hardtanh,
     leaky_relu,
     log_softmax,
     logsigmoid,
+    mish,
     relu,
     sigmoid,
     silu,
@@ -15,29 +20,42 @@ from bibun.nn.activations import (
 )
 from bibun.nn.attention import multi_head_attention_forward, scaled_dot_product_attention
 from bibun.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, pad
-from bibun.nn.dense import embedding, linear, one_hot
+from bibun.nn.dense import bilinear, embedding, linear, one_hot
 from bibun.nn.dropping import dropout, dropout2d
 from bibun.nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
+    gaussian_nll_loss,
     huber_loss,
     kl_div,
     l1_loss,
     mse_loss,
     nll_loss,
+    poisson_nll_loss,
     smooth_l1_loss,
 )
-from bibun.nn.normalization import batch_norm, group_norm, layer_norm, normalize, rms_norm
+from bibun.nn.normalization import (
+    batch_norm,
+    cosine_similarity,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    normalize,
+    rms_norm,
+)
 from bibun.nn.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from bibun.nn.resizing import interpolate
+from bibun.nn.warping import affine_grid, grid_sample
 
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "batch_norm",
+    "bilinear",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "conv1d",
@@ -45,14 +63,22 @@ __all__ = [
     "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout2d",
     "elu",
     "embedding",
+    "gaussian_nll_loss",
     "gelu",
+    "glu",
+    "grid_sample",
     "group_norm",
+    "gumbel_softmax",
+    "hardswish",
+    "hardtanh",
     "huber_loss",
+    "instance_norm",
     "interpolate",
     "kl_div",
     "l1_loss",
@@ -63,12 +89,14 @@ __all__ = [
     "logsigmoid",
     "max_pool1d",
     "max_pool2d",
+    "mish",
     "mse_loss",
     "multi_head_attention_forward",
     "nll_loss",
     "normalize",
     "one_hot",
     "pad",
+    "poisson_nll_loss",
     "relu",
     "rms_norm",
     "scaled_dot_product_attention",

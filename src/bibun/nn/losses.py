@@ -1,5 +1,6 @@
 """Losses. A prediction and its target must have one shape: broadcasting them is nearly always a mistake."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -31,27 +32,28 @@ _LEAST_VARIANCE = 1e-12
 
 @fused()
 @at_least_float32
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
-    """The squared error."""
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Value:
+    """The squared error. Given a `weight` for each element, the mean divides by their sum."""
     x, y = _pair("mse_loss", input, target)
-    return _reduce("mse_loss", np.square(x - y), reduction)
+    return _reduce_by_weight("mse_loss", np.square(x - y), weight, reduction)
 
 
 @fused()
 @at_least_float32
-def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Value:
-    """The absolute error."""
+def l1_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Value:
+    """The absolute error. Given a `weight` for each element, the mean divides by their sum."""
     x, y = _pair("l1_loss", input, target)
-    return _reduce("l1_loss", abs(x - y), reduction)
+    return _reduce_by_weight("l1_loss", abs(x - y), weight, reduction)
 
 
 @fused()
 @at_least_float32
-def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Value:
-    """Half the squared error up to `delta`, and linear beyond it."""
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0, weight: Any = None) -> Value:
+    """Half the squared error up to `delta`, and linear beyond it. As in PyTorch, the mean divides by the count."""
     require(delta > 0, "huber_loss expects a positive delta.")
     x, y = _pair("huber_loss", input, target)
-    return _reduce("huber_loss", _rounded_size(x - y, delta) * setting(delta, x), reduction)
+    losses = _rounded_size(x - y, delta) * setting(delta, x)
+    return _reduce("huber_loss", _weighted("huber_loss", "weight", losses, weight), reduction)
 
 
 @fused()
@@ -160,6 +162,39 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     return _reduce("kl_div", losses, reduction)
 
 
+@fused()
+@at_least_float32
+def gaussian_nll_loss(
+    input: Any, target: Any, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Value:
+    """The negative log likelihood of `target`, for the mean `input`. The variance may lack the last axis."""
+    name = "gaussian_nll_loss"
+    x, y = _pair(name, input, target)
+    variance = as_dtype(array_operand(var), x.dtype)
+    if variance.shape == x.shape[:-1] and x.shape:
+        variance = variance[..., None]
+    require(expect_broadcast(name, "a var", variance, x.shape) >= 0, f"{name} expects var to be 0 or more.")
+    # The floor passes the gradient on, so that a variance below it can still grow.
+    fixed = stop_gradient(variance)
+    variance = where(fixed < eps, variance - fixed + setting(eps, x), variance)
+    losses = 0.5 * (np.log(variance) + np.square(x - y) / variance)
+    return _reduce(name, losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+
+
+@fused()
+@at_least_float32
+def poisson_nll_loss(
+    input: Any, target: Any, log_input: bool = True, full: bool = False, *, eps: float = 1e-8, reduction: str = "mean"
+) -> Value:
+    """The negative log likelihood of the counts in `target`. `full` adds Stirling's formula for `log(target!)`."""
+    x, y = _pair("poisson_nll_loss", input, target)
+    losses = np.exp(x) - y * x if log_input else x - y * np.log(x + setting(eps, x))
+    if full:
+        counts = where(y > 1, y, 1)
+        losses = losses + where(y > 1, counts * np.log(counts) - counts + 0.5 * np.log(2 * math.pi * counts), 0)
+    return _reduce("poisson_nll_loss", losses, reduction)
+
+
 def _pair(name: str, input: Any, target: Any) -> tuple[Value, Value]:
     x, y = float_operand(input), array_operand(target)
     if x.shape != y.shape:
@@ -186,6 +221,13 @@ def _weighted(name: str, what: str, losses: Value, weight: Any) -> Value:
     if weight is None:
         return losses
     return losses * as_dtype(expect_broadcast(name, f"a {what}", weight, losses.shape), losses.dtype)
+
+
+def _reduce_by_weight(name: str, losses: Value, weight: Any, reduction: str) -> Value:
+    if weight is None:
+        return _reduce(name, losses, reduction)
+    weights = _weighted(name, "weight", np.ones(losses.shape, losses.dtype), weight)
+    return _reduce_labelled(name, losses * weights, None, weights, reduction)
 
 
 def _scores(name: str, input: Any) -> tuple[Value, int]:
@@ -354,3 +396,27 @@ class KLDivLoss(_Loss):
 
     def forward(self, input: Any, target: Any) -> Value:
         return kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
+
+
+class GaussianNLLLoss(_Loss):
+    """Applies `functional.gaussian_nll_loss`."""
+
+    def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self.full, self.eps = full, eps
+
+    def forward(self, input: Any, target: Any, var: Any) -> Value:
+        return gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)
+
+
+class PoissonNLLLoss(_Loss):
+    """Applies `functional.poisson_nll_loss`."""
+
+    def __init__(
+        self, log_input: bool = True, full: bool = False, *, eps: float = 1e-8, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.log_input, self.full, self.eps = log_input, full, eps
+
+    def forward(self, log_input: Any, target: Any) -> Value:
+        return poisson_nll_loss(log_input, target, self.log_input, self.full, eps=self.eps, reduction=self.reduction)

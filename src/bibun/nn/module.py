@@ -116,9 +116,9 @@ class Module:
         """The modules directly below this one."""
         return (child for _, child in self.named_children())
 
-    def modules(self) -> Iterator["Module"]:
+    def modules(self, remove_duplicate: bool = True) -> Iterator["Module"]:
         """This module and all below it."""
-        return (module for _, module in self.named_modules())
+        return (module for _, module in self.named_modules("", remove_duplicate))
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """Each parameter once, even if several layers share it."""

@@ -42,21 +42,58 @@ def batch_norm(
     """Standardise each channel. In `training`, use the batch's statistics and move the running ones towards them."""
     layer = "BatchNorm"
     x = _with_channels(layer, input)
+    axes = (0, *range(2, x.ndim))
+    if training and math.prod(x.shape[axis] for axis in axes) < 2:
+        raise ValueError(
+            f"{layer} needs more than one value a channel when training, but got input of shape {x.shape}; "
+            "call eval() to predict, or drop a last batch of one."
+        )
+    return _by_channel(layer, x, axes, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+@at_least_float32
+def instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    """Standardise each channel of each example. The running statistics move towards the mean of the examples'."""
+    layer = "InstanceNorm"
+    x = _with_channels(layer, input)
+    if use_input_stats and math.prod(x.shape[2:]) < 2:
+        raise ValueError(f"{layer} needs more than one value in each example's channel, but got shape {x.shape}.")
+    axes = tuple(range(2, x.ndim))
+    return _by_channel(layer, x, axes, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def _by_channel(
+    layer: str,
+    x: Value,
+    axes: Shape,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    momentum: Any,
+    eps: float,
+) -> Value:
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ValueError(f"{layer} needs both running_mean and running_var, or neither of them with training=True.")
     _check_eps(layer, eps, positive=True)
     given = {"running_mean": running_mean, "running_var": running_var, "a weight": weight, "a bias": bias}
     mean, variance, weight, bias = (_per_channel(layer, what, value, x) for what, value in given.items())
     if training:
-        axes = (0, *range(2, x.ndim))
-        count = math.prod(x.shape[axis] for axis in axes)
-        if count < 2:
-            raise ValueError(
-                f"{layer} needs more than one value a channel when training, but got input of shape {x.shape}; "
-                "call eval() to predict, or drop a last batch of one."
-            )
         y, mean, variance = _by_batch_statistics(x, axes, weight, bias, eps)
         if running_mean is not None:
+            if 0 not in axes:
+                mean, variance = _mean(mean, (0,)), _mean(variance, (0,))
+            count = math.prod(x.shape[axis] for axis in axes)
             _track(running_mean, mean, momentum)
             _track(running_var, stop_gradient(variance) * (count / (count - 1)), momentum)
         return y
@@ -118,6 +155,13 @@ def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> V
     """Divide by the `p`-norm along `dim`, or by `eps` where that is larger."""
     x = float_operand(input)
     return x / np.maximum(np.linalg.norm(x, p, dim, keepdims=True), setting(eps, x))
+
+
+@at_least_float32
+def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Value:
+    """The cosine of the angle between vectors along `dim`. The two broadcast, and each norm is at least `eps`."""
+    first, second = np.broadcast_arrays(float_operand(x1), float_operand(x2))
+    return np.sum(normalize(first, 2, dim, eps) * normalize(second, 2, dim, eps), dim)
 
 
 def _check_eps(layer: str, eps: Any, positive: bool = False) -> None:
@@ -215,10 +259,11 @@ class _BatchNorm(_Normalization):
         track_running_stats: bool = True,
         *,
         dtype: Any = None,
+        bias: bool = True,
     ) -> None:
         self.num_features = expect_count(type(self).__name__, "num_features", num_features)
         _check_eps(type(self).__name__, eps, positive=True)
-        super().__init__((num_features,), eps, affine, True, dtype)
+        super().__init__((num_features,), eps, affine, bias, dtype)
         self.momentum, self.affine, self.track_running_stats = momentum, affine, track_running_stats
         for name, start in (
             ("running_mean", np.zeros(num_features, float_dtype(dtype))),
@@ -268,6 +313,48 @@ class BatchNorm3d(_BatchNorm):
     spatial = (("depth", "height", "width"),)
 
 
+class _InstanceNorm(_BatchNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        dtype: Any = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype=dtype, bias=bias)
+
+    def forward(self, input: Any) -> Value:
+        one = (self.num_features, *self.spatial[0])
+        x = expect_shape(type(self).__name__, "input", input, ("batch", *one), one)
+        batch = x[None] if x.ndim == len(one) else x
+        own = self.training or not self.track_running_stats
+        momentum = 0.0 if self.momentum is None else self.momentum
+        y = instance_norm(batch, self.running_mean, self.running_var, self.weight, self.bias, own, momentum, self.eps)
+        return as_shape(y, x.shape)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Standardises each channel of each example in (batch, channels, length)."""
+
+    spatial = (("length",),)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Standardises each channel of each example in (batch, channels, height, width)."""
+
+    spatial = (("height", "width"),)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Standardises each channel of each example in (batch, channels, depth, height, width)."""
+
+    spatial = (("depth", "height", "width"),)
+
+
 class LayerNorm(_Normalization):
     """Standardises over the last axes, which have `normalized_shape`."""
 
@@ -306,13 +393,31 @@ class GroupNorm(_Normalization):
     """Standardises each example over each of `num_groups` groups of channels."""
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: Any = None
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        dtype: Any = None,
+        bias: bool = True,
     ) -> None:
         self.num_channels = expect_count("GroupNorm", "num_channels", num_channels)
         expect_multiple("GroupNorm", "num_channels", num_channels, "num_groups", num_groups)
-        super().__init__((num_channels,), eps, affine, True, dtype)
+        super().__init__((num_channels,), eps, affine, bias, dtype)
         self.num_groups, self.affine = num_groups, affine
 
     def forward(self, input: Any) -> Value:
         x = _with_channels("GroupNorm", input, self.num_channels)
         return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class CosineSimilarity(Module):
+    """Applies `functional.cosine_similarity`."""
+
+    def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.dim, self.eps = dim, eps
+
+    def forward(self, x1: Any, x2: Any) -> Value:
+        return cosine_similarity(x1, x2, self.dim, self.eps)

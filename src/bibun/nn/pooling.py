@@ -15,7 +15,7 @@ from bibun.nn.precision import at_least_float32
 from bibun.nn.sliding import Margins, Sliding, expect_grid, with_margins
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import gather
-from bibun.ops.operands import float_operand
+from bibun.ops.operands import array_operand, float_operand, without_derivatives
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.shaping import reduce_sum
 from bibun.ops.windows import Region, window
@@ -33,9 +33,10 @@ def max_pool1d(
     padding: Size = 0,
     dilation: Size = 1,
     ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Value:
     """The largest value in each window along the last axis."""
-    return _max_pool(input, 1, kernel_size, stride, padding, dilation, ceil_mode)
+    return _maxima(input, return_indices, 1, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def max_pool2d(
@@ -45,9 +46,13 @@ def max_pool2d(
     padding: Size = 0,
     dilation: Size = 1,
     ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Value:
-    """Padding never wins. Of elements that tie for a maximum, the first gets its gradient."""
-    return _max_pool(input, 2, kernel_size, stride, padding, dilation, ceil_mode)
+    """Padding never wins. Of elements that tie for a maximum, the first gets its gradient.
+
+    With `return_indices` the result is a pair, whose second part has each maximum's place in its flattened image.
+    """
+    return _maxima(input, return_indices, 2, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def avg_pool1d(
@@ -103,10 +108,31 @@ def _layout(
     return sliding, margins
 
 
-def _pool(reduction: Callable[..., Value], x: Value, sliding: Sliding) -> Value:
+def _windows(x: Value, sliding: Sliding) -> Value:
+    """The kernel's axes come first."""
     leading, kernel, positions = sliding.walks(x.shape)
-    windows = window(x, region=Region((0,) * x.ndim, (*kernel, *leading, *positions)))
-    return reduction(windows, axes=tuple(range(len(kernel))))
+    return window(x, region=Region((0,) * x.ndim, (*kernel, *leading, *positions)))
+
+
+def _pool(reduction: Callable[..., Value], x: Value, sliding: Sliding) -> Value:
+    return reduction(_windows(x, sliding), axes=tuple(range(len(sliding.kernel))))
+
+
+def _maxima(input: Any, return_indices: bool, axes: int, *geometry: Any) -> Value:
+    peaks = _max_pool(input, axes, *geometry)
+    if not return_indices:
+        return peaks
+    x = without_derivatives(array_operand(input))
+    sliding, margins = _layout(f"MaxPool{axes}d", axes, x.shape, *geometry)
+    # Padding has a place past the last one, so that it loses every tie.
+    count = math.prod(x.shape[-axes:])
+    places = np.arange(count, dtype=np.int64).reshape((1,) * (x.ndim - axes) + x.shape[-axes:])
+    values, places = (
+        _windows(with_margins(x, margins), sliding),
+        _windows(with_margins(places, margins, count), sliding),
+    )
+    winners = (values == without_derivatives(peaks)) | (values != values)
+    return peaks, np.min(where(winners, places, count), tuple(range(axes)))
 
 
 @fused()
@@ -160,18 +186,19 @@ def _adaptive_pool(input: Any, axes: int, output_size: OutputSize) -> Value:
         kernel = tuple(n // size for n, size in zip(lengths, sizes, strict=True))
         return _pool(_total, x, Sliding(kernel, kernel, (1,) * axes)) / math.prod(kernel)
     for axis, size in enumerate(sizes, -axes):
-        x = np.moveaxis(_uneven_means(np.moveaxis(x, axis, 0), size), 0, axis)
+        x = means_along(x, axis, size)
     return x
 
 
-def _uneven_means(x: Value, size: int) -> Value:
-    """Means of `size` runs along the first axis, which differ in length and may overlap."""
+def means_along(x: Value, axis: int, size: int) -> Value:
+    """Means of `size` runs along an axis, which may differ in length and overlap."""
+    x = np.moveaxis(x, axis, 0)
     edges = np.arange(size + 1) * len(x)
     starts, ends = edges[:-1] // size, -(-edges[1:] // size)
     index = starts + np.arange((ends - starts).max())[:, None]
     others = (..., *[None] * (x.ndim - 1))
     runs = where((index < ends)[others], gather(x, np.minimum(index, ends - 1)), 0)
-    return reduce_sum(runs, axes=(0,), keepdims=False) / (ends - starts).astype(x.dtype)[others]
+    return np.moveaxis(_total(runs, axes=(0,)) / (ends - starts).astype(x.dtype)[others], 0, axis)
 
 
 class _Pool(Module):
@@ -184,20 +211,23 @@ class _Pool(Module):
 
 
 class _MaxPool(_Pool):
+    return_indices = False  # For a layer that was pickled without it.
+
     def __init__(
         self,
         kernel_size: Size,
         stride: Size | None = None,
         padding: Size = 0,
         dilation: Size = 1,
-        *,
+        return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
         super().__init__(kernel_size, stride, padding, ceil_mode)
-        self.dilation = dilation
+        self.dilation, self.return_indices = dilation, return_indices
 
     def forward(self, input: Any) -> Value:
-        return _max_pool(input, self.axes, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        geometry = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return _maxima(input, self.return_indices, self.axes, *geometry)
 
 
 class _AveragePool(_Pool):
