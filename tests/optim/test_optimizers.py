@@ -9,7 +9,7 @@ from bibun import optim
 from bibun.nn.clipping import clip_grad_norm_, clip_grad_value_
 from bibun.optim import lr_scheduler
 
-METHODS = [optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta]
+METHODS = [optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.NAdam, optim.RAdam]
 
 
 def problem(method, dtype=np.float64, **settings):

@@ -12,6 +12,14 @@ SHAPES = [(4, 3), (5,), (), (2, 1, 3)]
 MODES = pytest.mark.parametrize("wrap", [lambda f: f, lambda f: bb.compile(f)], ids=["eager", "compiled"])
 
 
+@pytest.fixture(autouse=True)
+def exact_scalars():
+    """PyTorch keeps NAdam's product of momenta in its default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 def random_settings(name, rng):
     def maybe(low, high):
         return float(rng.uniform(low, high)) if rng.random() < 0.6 else 0.0
@@ -24,6 +32,8 @@ def random_settings(name, rng):
         "SGD": {"momentum": 0.8, "nesterov": True} if flag() else {"momentum": maybe(0.5, 1), "dampening": maybe(0, 1)},
         "Adam": {"betas": betas, "eps": eps, "amsgrad": flag(), "decoupled_weight_decay": flag()},
         "AdamW": {"betas": betas, "eps": eps, "amsgrad": flag()},
+        "NAdam": {"betas": betas, "eps": eps, "momentum_decay": maybe(0, 0.5), "decoupled_weight_decay": flag()},
+        "RAdam": {"betas": betas, "eps": eps, "decoupled_weight_decay": flag()},
         "RMSprop": {"alpha": betas[1], "eps": eps, "momentum": maybe(0.3, 0.9), "centered": flag()},
         "Adagrad": {"lr_decay": maybe(0, 0.3), "eps": eps, "initial_accumulator_value": maybe(0, 1)},
         "Adadelta": {"rho": betas[1], "eps": eps},
@@ -62,7 +72,7 @@ def assert_same(ours, theirs, dtype=np.float64):
 
 @MODES
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "NAdam", "RAdam"])
 def test_ten_updates(name, seed, wrap):
     rng = np.random.default_rng([seed, *name.encode()])
     dtype, settings = (np.float32, np.float64)[seed % 2], random_settings(name, rng) if seed else {}
@@ -84,7 +94,7 @@ def test_ten_updates(name, seed, wrap):
             np.testing.assert_allclose(saved[index][key], value.numpy(), rtol=1e-3, atol=1e-5, err_msg=key)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "NAdam", "RAdam"])
 def test_a_run_begun_in_pytorch_goes_on(name):
     rng = np.random.default_rng(0)
     ours, theirs = twins(rng, np.float64)
@@ -101,6 +111,79 @@ def test_a_run_begun_in_pytorch_goes_on(name):
         make_step(ours, own, np.sin)(1.0, None)
         make_step(theirs, their, torch.sin)(1.0, None)
     assert_same(ours, theirs)
+
+
+@MODES
+@pytest.mark.parametrize("name", ["NAdam", "RAdam", "Adagrad"])
+def test_complex_parameters(name, wrap):
+    start, settings = np.array([1 + 2j, -0.5j]), {"initial_accumulator_value": 0.5} if name == "Adagrad" else {}
+    ours, theirs = [bb.Parameter(start.copy())], [torch.tensor(start, requires_grad=True)]
+    for library, (z,), wrapped in ((optim, ours, wrap), (torch.optim, theirs, lambda f: f)):
+        optimizer = getattr(library, name)([z], lr=0.05, **settings)
+
+        def step(z=z, optimizer=optimizer):
+            optimizer.zero_grad()
+            (abs(z * z - 1) ** 2).sum().backward()
+            optimizer.step()
+
+        step = wrapped(step)
+        for _ in range(8):
+            step()
+    assert_same(ours, theirs, np.complex128)
+
+
+@MODES
+@pytest.mark.parametrize("seed", range(6))
+def test_muon(seed, wrap, monkeypatch):
+    # PyTorch orthogonalizes in bfloat16, whose rounding would hide a mistake of a few percent.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    rng = np.random.default_rng(seed)
+    values = [rng.normal(size=shape) for shape in [(4, 3), (2, 5), (3, 3), (6, 1)]]
+    ours, theirs = [bb.Parameter(v.copy()) for v in values], [torch.tensor(v, requires_grad=True) for v in values]
+    settings = {"lr": 0.02, "nesterov": seed % 2 == 0, "adjust_lr_fn": [None, "original", "match_rms_adamw"][seed % 3]}
+    settings |= {"momentum": rng.random(), "weight_decay": rng.random(), "ns_steps": seed} if seed else {}
+    own, their = optim.Muon(grouped(ours), **settings), torch.optim.Muon(grouped(theirs), **settings)
+    for step in wrap(make_step(ours, own, np.sin)), make_step(theirs, their, torch.sin):
+        for count in range(8):
+            step(1.5, 1 if count == 3 else None)
+    assert_same(ours, theirs)
+    assert own.state_dict()["param_groups"] == their.state_dict()["param_groups"]
+    for index, state in their.state_dict()["state"].items():
+        assert state.keys() == own.state_dict()["state"][index].keys()
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@MODES
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+@pytest.mark.parametrize("seed", range(12))
+def test_lbfgs_evaluates_the_same_points(seed, search, wrap):
+    rng = np.random.default_rng(seed)
+    settings = {"lr": [1, 0.01, 30][seed % 3] if search else 0.3, "max_iter": int(rng.integers(2, 7))}
+    settings |= {"history_size": int(rng.integers(2, 9)), "max_eval": [None, 20][seed % 2], "line_search_fn": search}
+    ours, theirs = twins(rng, np.float64)
+    losses, states = [], []
+    for library, parameters, sin in ((optim, ours, np.sin), (torch.optim, theirs, torch.sin)):
+        optimizer, seen = library.LBFGS(parameters, **settings), []
+
+        def evaluate(optimizer=optimizer, parameters=parameters, sin=sin):
+            optimizer.zero_grad()
+            loss = sum((sin(3 * p) + p**4).sum() for p in parameters[:3]) + (parameters[0].sum() - 1) ** 2
+            loss.backward()
+            return loss
+
+        evaluate = wrap(evaluate) if library is optim else evaluate
+
+        def closure(evaluate=evaluate, seen=seen):
+            seen.append(evaluate().item())
+            return seen[-1]
+
+        losses.append([optimizer.step(closure) for _ in range(3)] + seen)
+        states.append(optimizer.state_dict()["state"][0])
+    np.testing.assert_allclose(*losses, rtol=1e-8)
+    assert states[0].keys() == states[1].keys() - {"al"}
+    assert (states[0]["n_iter"], states[0]["func_evals"]) == (states[1]["n_iter"], states[1]["func_evals"])
+    for own, their in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(own.data, their.detach().numpy(), rtol=1e-7)
 
 
 SCHEDULES = [
@@ -123,7 +206,7 @@ SCHEDULES = [
 
 
 @pytest.mark.parametrize("where", ["eager", "outside", "inside"])
-@pytest.mark.parametrize("method", ["SGD", "Adam"])
+@pytest.mark.parametrize("method", ["SGD", "Adam", "NAdam"])
 @pytest.mark.parametrize(("name", "settings"), SCHEDULES)
 def test_schedules(name, settings, method, where):
     ours, theirs = twins(np.random.default_rng(1), np.float64)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ State = dict[Variable, dict[str, Any]]
 # What schedules change. Each lives in a 0-d array that is written in place, so a compiled step takes it as an input.
 _SCHEDULED = ("lr", "momentum", "weight_decay")
 _LIMITS = {
-    **dict.fromkeys((*_SCHEDULED, "eps", "lr_decay", "initial_accumulator_value"), math.inf),
+    **dict.fromkeys((*_SCHEDULED, "eps", "lr_decay", "momentum_decay", "initial_accumulator_value"), math.inf),
     **dict.fromkeys(("alpha", "rho"), 1.0),
 }
 
@@ -53,15 +54,23 @@ class ParameterGroup(MutableMapping[str, Any]):
     `buffers` names, for some settings, the arrays that each parameter needs and the values that they start from.
     """
 
+    scalars: Mapping[str, Value] = MappingProxyType({})
+    """The optimizer's `scalars`, each with an entry for each parameter."""
+
     def __init__(
-        self, settings: Mapping[str, Any], state: State, buffers: Callable[[Mapping[str, Any]], dict[str, float]]
+        self,
+        settings: Mapping[str, Any],
+        state: State,
+        buffers: Callable[[Mapping[str, Any]], dict[str, float]],
+        scalars: Mapping[str, float],
     ) -> None:
         self.fixed: dict[str, Any] = {}
         """The settings that a compiled step treats as constants. For a scheduled one, whether it is in use."""
         self.numbers: dict[str, Value] = {}
-        on_device = any(parameter.device == "cuda" for parameter in settings["params"])
-        self.steps = to_device(np.zeros(len(settings["params"])), "cuda" if on_device else "cpu")
+        device = "cuda" if any(parameter.device == "cuda" for parameter in settings["params"]) else "cpu"
+        self.steps = to_device(np.zeros(len(settings["params"])), device)
         """How many updates each parameter has had."""
+        self.scalars = {name: to_device(np.full(len(self.steps), start), device) for name, start in scalars.items()}
         self._state, self._buffers = state, buffers
         for name, value in settings.items():
             self._store(name, checked(name, value))
@@ -117,5 +126,5 @@ class ParameterGroup(MutableMapping[str, Any]):
                     # Fresh zeros take no memory until they are written, so frozen parameters cost nothing.
                     buffer = np.zeros(parameter.shape, working_dtype(parameter.dtype))
                     if start:
-                        buffer += start
+                        buffer += complex(start, start) if buffer.dtype.kind == "c" else start
                     self._state[parameter][name] = to_device(buffer, parameter.device)

@@ -304,7 +304,9 @@ class SequentialLR(LRScheduler):
 
     _saves_rates = True
 
-    def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Iterable[int]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Iterable[int], last_epoch: int = -1
+    ) -> None:
         self._schedulers, self.milestones = list(schedulers), [_count("each milestone", n, 0) for n in milestones]
         if len(self.milestones) != len(self._schedulers) - 1 or self.milestones != sorted(self.milestones):
             raise ValueError(
@@ -316,6 +318,9 @@ class SequentialLR(LRScheduler):
             if each.optimizer is not optimizer:
                 raise ValueError(f"the {type(each).__name__} in this SequentialLR belongs to another optimizer.")
         super().__init__(optimizer)
+        # Making the schedules has changed the rates, so they are found again from the start.
+        for _ in range(last_epoch + 1):
+            self.step()
 
     def get_lr(self) -> Sequence[Value]:
         epoch, starts = self.last_epoch, [0, *self.milestones]

@@ -1,7 +1,7 @@
 """The optimizers, with PyTorch's signatures, defaults and names of state."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -57,7 +57,34 @@ class SGD(Optimizer):
         updates.descend(value, gradient, c["lr"])
 
 
-class Adam(Optimizer):
+class _Moments(Optimizer):
+    """Keeps running averages of the gradient and of its square."""
+
+    @staticmethod
+    def buffers(settings: Settings) -> dict[str, float]:
+        return {"exp_avg": 0, "exp_avg_sq": 0, **({"max_exp_avg_sq": 0} if settings.get("amsgrad") else {})}
+
+    def counts_steps(self, settings: Settings) -> bool:
+        return True
+
+    def _averaging(self, group: ParameterGroup) -> Arrays:
+        lr, beta1, beta2 = group.numbers["lr"], group.numbers["beta1"], group.numbers["beta2"]
+        coefficients = {"keep1": beta1, "take1": 1 - beta1, "keep2": beta2, "take2": 1 - beta2}
+        if group.fixed["decoupled_weight_decay"] and group.fixed["weight_decay"]:
+            coefficients["shrink"] = 1 - lr * group.numbers["weight_decay"]
+        return coefficients
+
+    def _average(self, value: Value, gradient: Value, state: Arrays, c: Arrays) -> tuple[Value, Value]:
+        """Update both averages and return them, and apply any decoupled weight decay."""
+        mean, square = state["exp_avg"], state["exp_avg_sq"]
+        updates.blend(mean, gradient, c["keep1"], c["take1"])
+        updates.blend_square(square, gradient, c["keep2"], c["take2"])
+        if "shrink" in c:
+            value *= c["shrink"]
+        return mean, square
+
+
+class Adam(_Moments):
     """Steps scaled by running averages of the gradient and of its square."""
 
     def __init__(
@@ -76,36 +103,15 @@ class Adam(Optimizer):
         own = {"betas": betas, "amsgrad": amsgrad, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**shared, **own})
 
-    @staticmethod
-    def buffers(settings: Settings) -> dict[str, float]:
-        return {"exp_avg": 0, "exp_avg_sq": 0, **({"max_exp_avg_sq": 0} if settings["amsgrad"] else {})}
-
-    def counts_steps(self, settings: Settings) -> bool:
-        return True
-
     def coefficients(self, group: ParameterGroup, steps: Value) -> Arrays:
         lr, beta1, beta2 = group.numbers["lr"], group.numbers["beta1"], group.numbers["beta2"]
         rate, eps = updates.adam_corrections(lr, group.fixed["eps"], beta1, beta2, steps)
-        coefficients = {
-            "rate": rate,
-            "eps": eps,
-            "keep1": beta1,
-            "take1": 1 - beta1,
-            "keep2": beta2,
-            "take2": 1 - beta2,
-        }
-        if group.fixed["decoupled_weight_decay"] and group.fixed["weight_decay"]:
-            coefficients["shrink"] = 1 - lr * group.numbers["weight_decay"]
-        return coefficients
+        return {"rate": rate, "eps": eps, **self._averaging(group)}
 
     def update(self, value: Value, gradient: Value, state: Arrays, settings: Settings, c: Arrays) -> None:
-        mean, square = state["exp_avg"], state["exp_avg_sq"]
-        updates.blend(mean, gradient, c["keep1"], c["take1"])
-        updates.blend_square(square, gradient, c["keep2"], c["take2"])
+        mean, square = self._average(value, gradient, state, c)
         if settings["amsgrad"]:
             square = np.maximum(state["max_exp_avg_sq"], square, out=state["max_exp_avg_sq"])
-        if "shrink" in c:
-            value *= c["shrink"]
         updates.descend_normalised(value, mean, square, c["rate"], c["eps"])
 
 
@@ -130,6 +136,76 @@ class AdamW(Adam):
         super().load_state_dict(state_dict)
         for group in self.param_groups:
             group["decoupled_weight_decay"] = True
+
+
+class NAdam(_Moments):
+    """Adam with Nesterov's momentum, which rises from half of the first beta."""
+
+    scalars: ClassVar[dict[str, float]] = {"mu_product": 1.0}
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        shared = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        own = {"betas": betas, "momentum_decay": momentum_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, {**shared, **own})
+
+    def coefficients(self, group: ParameterGroup, steps: Value) -> Arrays:
+        lr, beta1, beta2 = group.numbers["lr"], group.numbers["beta1"], group.numbers["beta2"]
+        now, coming = (beta1 * (1 - 0.5 * 0.96 ** (n * group.fixed["momentum_decay"])) for n in (steps, steps + 1))
+        product, root = group.scalars["mu_product"] * now, np.sqrt(1 - beta2**steps)
+        shares = {"of_gradient": (1 - now) / (1 - product), "of_mean": coming / (1 - product * coming)}
+        scales = {"rate": lr * root, "eps": group.fixed["eps"] * root}
+        return {"mu_product": product, **shares, **scales, **self._averaging(group)}
+
+    def update(self, value: Value, gradient: Value, state: Arrays, settings: Settings, c: Arrays) -> None:
+        mean, square = self._average(value, gradient, state, c)
+        direction = gradient * c["of_gradient"] + mean * c["of_mean"]
+        updates.descend_normalised(value, direction, square, c["rate"], c["eps"])
+
+
+class RAdam(_Moments):
+    """Adam with a built-in warm-up: it uses momentum alone until the average square can be trusted."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        shared = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, {**shared, "betas": betas, "decoupled_weight_decay": decoupled_weight_decay})
+
+    def coefficients(self, group: ParameterGroup, steps: Value) -> Arrays:
+        lr, beta1, beta2 = group.numbers["lr"], group.numbers["beta1"], group.numbers["beta2"]
+        # The length of the plain moving average that the running one resembles: in the limit, and now.
+        correction, limit = 1 - beta2**steps, 2 / (1 - beta2) - 1
+        length = limit - 2 * steps * beta2**steps / correction
+        trusted = length > 5
+        length, limit = np.maximum(length, 5), np.maximum(limit, 5)
+        variance = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        rate = lr / (1 - beta1**steps) * np.where(trusted, np.sqrt(variance * correction), 1.0)
+        # Until then the divisor is sqrt(0) + 1.
+        divisor = {"trust": np.where(trusted, 1.0, 0.0), "eps": np.where(trusted, group.fixed["eps"], 1.0)}
+        return {"rate": rate, **divisor, **self._averaging(group)}
+
+    def update(self, value: Value, gradient: Value, state: Arrays, settings: Settings, c: Arrays) -> None:
+        mean, square = self._average(value, gradient, state, c)
+        updates.descend_normalised(value, mean, square * c["trust"], c["rate"], c["eps"])
 
 
 class RMSprop(Optimizer):

@@ -42,7 +42,8 @@ class Optimizer(UpdateRule):
         if any(id(parameter) in unique for parameter in self._parameters()):
             raise ValueError("a parameter is in more than one group; put each in exactly one.")
         settings = {**self.defaults, **param_group, "params": tuple(unique.values())}
-        self.param_groups.append(ParameterGroup(settings, self.state, self.buffers))
+        self.check_group(settings)
+        self.param_groups.append(ParameterGroup(settings, self.state, self.buffers, self.scalars))
 
     @property
     def lr(self) -> Any:
@@ -82,6 +83,7 @@ class Optimizer(UpdateRule):
                 entry = copy.deepcopy(self.state.get(parameter, {}))
                 if self.counts_steps(group.fixed):
                     entry["step"] = group.steps[index].item()
+                entry |= {name: numbers[index].item() for name, numbers in group.scalars.items()}
                 if entry:
                     state[start + index] = entry
             groups.append({**group, "params": list(range(start, start := start + len(group["params"])))})
@@ -98,6 +100,8 @@ class Optimizer(UpdateRule):
                 entry, own = dict(state_dict["state"].get(key, {})), self.state[parameter]
                 if self._declares_state():
                     group.steps[index] = entry.pop("step", 0)
+                for name, numbers in group.scalars.items():
+                    numbers[index] = entry.pop(name)
                 starts = self.buffers(group.fixed)
                 for name in own.keys() - entry.keys() - starts.keys():
                     del own[name]

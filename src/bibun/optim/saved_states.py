@@ -36,11 +36,12 @@ def misfits(optimizer: UpdateRule, saved: Mapping[str, Any]) -> list[str]:
         settings = {**group.fixed, **settings}
         for parameter, key in zip(group["params"], settings["params"], strict=True):
             shapes = dict.fromkeys(optimizer.buffers(settings), parameter.shape)
+            shapes |= dict.fromkeys(optimizer.scalars, ())
             if optimizer.counts_steps(settings):
                 shapes["step"] = ()
             # Momentum that has been turned off leaves its state behind.
             allowed = {"step": (), **dict.fromkeys(optimizer.buffers({**settings, "momentum": True}), parameter.shape)}
-            problems += _entry_misfits(f"state[{key}]", saved["state"].get(key, {}), shapes, allowed)
+            problems += _entry_misfits(f"state[{key}]", saved["state"].get(key, {}), shapes, allowed | shapes)
     keys = {key for group in saved["param_groups"] for key in group["params"]}
     return problems + [f"extra: state[{key!r}]" for key in saved["state"] if key not in keys]
 

@@ -25,7 +25,7 @@ def kept_on_device(optimizer: UpdateRule) -> list[tuple[Value, Value]]:
     first = optimizer.param_groups[0].fixed["params"]
     if not first or not isinstance(first[0]._value, DeviceArray):
         return []
-    arrays = [group.steps for group in optimizer.param_groups]
+    arrays = [each for group in optimizer.param_groups for each in (group.steps, *group.scalars.values())]
     for parameter in (each for group in optimizer.param_groups for each in group.fixed["params"]):
         arrays += [parameter.data, *optimizer.state.get(parameter, {}).values()]
     return [(array, array.snapshot()) for array in arrays if isinstance(array, DeviceArray)]
@@ -49,7 +49,9 @@ def step_group(optimizer: UpdateRule, group: ParameterGroup) -> None:
             steps += np.stack(present).astype(float)
             steps = np.maximum(steps, 1)  # The skipped entries are not used, but must not divide by zero.
     coefficients = optimizer.coefficients(group, steps)
-    if settings.get("weight_decay") and not settings.get("decoupled_weight_decay"):
+    for name, numbers in group.scalars.items():
+        numbers[...] = np.where(np.stack(present), coefficients.pop(name), numbers)
+    if settings.get("weight_decay") and not optimizer.decouples_decay(settings):
         coefficients["penalty"] = group.numbers["weight_decay"]
     indices = [index for index, flag in enumerate(present) if flag is not False]
     if is_eager and type(optimizer).update.__module__ == "bibun.optim.methods":
