@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -328,3 +329,42 @@ def test_vgg16_has_the_books_names_and_preprocessing():
         if name != "fc8":
             setattr(model, name, L.Linear(4) if name.startswith("fc") else L.Conv2d(2, 3, pad=layer.pad))
     assert model(x[None]).shape == (1, 1000) and model.fc6.W.shape == (2, 4)
+
+
+@pytest.mark.parametrize("read_first", [True, False])
+def test_a_hidden_layers_output_gets_its_gradient_as_in_grad_cam(read_first):
+    np.random.seed(0)
+    model, x = MLP((4, 3), activation=F.relu), np.random.randn(2, 5)
+    score = model(x)[0, 1]
+    hidden = model.l0.outputs[0]() if read_first else None
+    score.backward(retain_grad=True)
+    hidden = model.l0.outputs[0]() if hidden is None else hidden
+    assert model.l0.inputs[0]() is x
+    np.testing.assert_allclose(hidden.data, x @ model.l0.W.data)
+    np.testing.assert_allclose(hidden.grad.data[0], (hidden.data[0] > 0) * model.l1.W.data[:, 1])
+
+
+def test_a_layer_keeps_no_more_than_its_last_recorded_call():
+    alive, earlier = [], []
+    model = Sequential(lambda x: alive.append([each() is not None for each in earlier]) or x, L.Linear(2), F.tanh)
+    x = np.ones((1, 3), np.float32)
+    model(x)
+    earlier += model.l1.outputs
+    with dezero.no_grad():
+        model(x)
+    assert alive[-1] == [False] and model.l1.outputs[0]() is None
+    model(x)
+    assert not hasattr(copy.deepcopy(model).l1, "outputs") and not hasattr(
+        pickle.loads(pickle.dumps(model.l1)), "inputs"
+    )
+
+
+def test_a_compiled_call_leaves_no_stale_outputs_and_a_model_may_use_the_name():
+    model, x = MLP((2, 2)), np.ones((1, 3), np.float32)
+    model.outputs = own = L.Linear(1)
+    fast = bb.compile(model)
+    for _ in range(3):
+        model(x), fast(x)
+    assert model.outputs is own
+    with pytest.raises(AttributeError, match="not compiled"):
+        model.l0.outputs  # noqa: B018

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,56 @@ from bibun.autodiff import variable as engine
 from bibun.dezero import functions as F
 from bibun.dezero import weights
 from bibun.dezero.core import Parameter, data_of, move
-from bibun.dezero.modes import before_making_state
+from bibun.dezero.modes import Config, before_making_state
 from bibun.dezero.utils import pair
 from bibun.nn.checks import expect_shape
 from bibun.nn.module import Module
+from bibun.ops import levels
 from bibun.ops.devices import device_of, to_device
 
 _SETTINGS = {int, float, bool, str, type, list, tuple, type(None)}
 
 
+class _OfLastCall:
+    """Not a property, so that a subclass may give the name to something of its own."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+    def __get__(self, layer: Any, kind: type) -> Any:
+        if layer is None:
+            return self
+        if layer._last_call is None:
+            raise AttributeError(f"this {kind.__name__} has no inputs or outputs; call it first, and not compiled.")
+        return layer._last_call[self.position]
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    return weakref.ref(value) if isinstance(value, engine.Variable | np.ndarray) else lambda: value
+
+
 class Layer:
     """Holds parameters and other layers as attributes. A subclass overrides `forward` or `__call__`."""
 
+    inputs, outputs = _OfLastCall(0), _OfLastCall(1)
+    """Weak references to what the last call took and gave: `layer.outputs[0]()`."""
+    _last_call: tuple[Any, ...] | None = None
+
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        outputs = self.forward(*inputs, **options)
-        return outputs[0] if type(outputs) is tuple and len(outputs) == 1 else outputs
+        if levels.innermost():  # The values of a trace or a transform must not outlive it.
+            self._last_call = None
+            result = self.forward(*inputs, **options)
+        else:
+            self._forget()
+            result = self.forward(*inputs, **options)
+            outputs = result if type(result) is tuple else (result,)
+            # The book's graph keeps these variables alive. The engine's does not, so the layer must.
+            kept = (inputs, outputs) if Config.enable_backprop else None
+            self._last_call = list(map(_reference, inputs)), list(map(_reference, outputs)), kept
+        return result[0] if type(result) is tuple and len(result) == 1 else result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last_call": None}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method; write one.")
@@ -53,6 +89,14 @@ class Layer:
         """If the file lacks a parameter or has one in another shape, nothing is changed."""
         found = list(self._paths("", ()))
         weights.load(path, {key: each for key, each, _ in found}, {key: pattern for key, _, pattern in found})
+
+    def _forget(self) -> None:
+        """Let the last call's graph go, before another is built."""
+        if self._last_call is not None:
+            self._last_call = None
+            for value in vars(self).values():
+                if isinstance(value, Layer):
+                    value._forget()
 
     def _move(self, device: str) -> None:
         move(self.params(), device)
