@@ -9,7 +9,9 @@ from bibun.autodiff import nesting
 from bibun.autodiff.boundaries import entering, leaving
 from bibun.ops import path_conditions
 from bibun.ops.conversions import refused_conversion
+from bibun.ops.counting import count_to
 from bibun.ops.primitive import Primitive, Shape, Value, shape_property, type_of, zeros
+from bibun.ops.random import drawing_for
 from bibun.ops.shaping import broadcast, reshape
 from bibun.ops.views import Mutable
 from bibun.ops.windows import concatenate
@@ -95,6 +97,18 @@ def map_where_needed(
         results = [leaving(y, level) for y in function(*arguments)]
     flags = [isinstance(y, Batched) and y.level == level for y in results]
     return [y.value if flag else y for y, flag in zip(results, flags, strict=True)], flags
+
+
+def map_examples(
+    function: Callable[..., Sequence[Value]], batched: Sequence[bool], operands: Sequence[Value], size: int
+) -> tuple[list[Value], list[bool]]:
+    """As `map_where_needed`, for users' code: each of the `size` examples draws random numbers of its own."""
+
+    def on_one(example: Value, *arguments: Value) -> Sequence[Value]:
+        with drawing_for(example):
+            return function(*arguments)
+
+    return map_where_needed(on_one, [True, *batched], [count_to(size), *operands])
 
 
 def repeated(x: Value, size: int) -> Value:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.batched import Batched
 from bibun.nn.activations import deliver
 from bibun.nn.checks import expect_fraction, expect_shape, is_off
 from bibun.nn.module import Module
@@ -35,7 +36,8 @@ def _drop(layer: str, input: Any, shape: Shape, p: Any, training: bool, inplace:
 
 
 def _uniform(shape: Shape, p: Any) -> Value:
-    if not isinstance(p, Wrapper):
+    # The examples of a batch share the stream's position, so it cannot depend on each one's `p`.
+    if not isinstance(p, Wrapper) or isinstance(p == 0, Batched):
         return random.random_in_stream(shape, ranks.job.rank)
     # A `p` that is known to be 0 draws nothing, so one that turns out to be 0 must not move the stream either.
     before = random.counter.copy()

@@ -25,11 +25,17 @@ from bibun.ops.slopes import Elementwise
 
 _LOW_HALF = 0xFFFFFFFF
 _refusal: ContextVar[str | None] = mode("refusal", None)
+_examples: ContextVar[tuple[Value, ...]] = mode("examples", ())
 
 
 def refusing_draws(message: str | None) -> Setting[Any]:
     """Make each draw raise `message`, in code that runs once but stands for many runs. None allows draws again."""
     return Setting(_refusal, message)
+
+
+def drawing_for(example: Value) -> Setting[Any]:
+    """Give each example of a batch draws of its own. `example` is its position, as a batched integer."""
+    return Setting(_examples, (*_examples.get(), example))
 
 
 class Generator:
@@ -221,9 +227,9 @@ class Generator:
         mixed: Value = self.key + self.counter * 0x9E3779B97F4A7C15  # SplitMix64.
         if stream:
             mixed = mixed ^ (stream * 0xD1342543DE82EF95 % 2**64)
-        mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
-        mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
-        mixed = mixed ^ (mixed >> 31)
+        mixed = _mix_wide(mixed)
+        for example in _examples.get():  # The state moves alike for all examples, so it needs no batch axis.
+            mixed = _mix_wide(mixed + _unsigned(example) * 0x9E3779B97F4A7C15)
         # Positions as rows plus columns, so that a tape holds two short constants rather than a long one.
         width = shape[-1] if shape else 1
         rows = (count_to(math.prod(shape[:-1])) * width).reshape(*shape[:-1], 1).astype(np.uint32) * 0x9E3779B9
@@ -234,6 +240,12 @@ class Generator:
 
     def __repr__(self) -> str:
         return f"Generator(key={self.key[0]}, counter={self.counter[0]})"
+
+
+def _mix_wide(x: Value) -> Value:
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
 
 
 def _mix(x: Value) -> Value:
