@@ -20,8 +20,8 @@ from bibun.autodiff.variable import Variable
 from bibun.capture.aliases import Aliased, Aliasing, Binding
 from bibun.capture.body_heap import BodyHeap, WritesGradient, lineage
 from bibun.capture.bytecode import IS_SUPPORTED
-from bibun.capture.forms import BRANCHES, STEPS, Form, answer_as_eager
-from bibun.capture.heap import Heap, Unsettled, place_path
+from bibun.capture.forms import BRANCHES, STEPS, Form, Unsettled, answer_as_eager
+from bibun.capture.heap import Heap, place_path
 from bibun.capture.interpreter import Interpreter, running_interpreter
 from bibun.capture.operands import Interpreted
 from bibun.capture.slots import (

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from bibun.backends.guards import MISSING
-from bibun.capture.heap import Heap, Unsettled
+from bibun.capture.forms import Unsettled
+from bibun.capture.heap import Heap
 from bibun.tape.tracing import NeedsRealCall, Site
 
 

@@ -23,6 +23,12 @@ _NO_GRAPH = (
 )
 
 
+class Unsettled(CompileError):
+    """State changes its kind in a body, as lazy state does in a first step."""
+
+    is_grad = False
+
+
 class Form(NamedTuple):
     type: ArrayType
     scalar: bool

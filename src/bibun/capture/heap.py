@@ -20,17 +20,11 @@ from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.recording import recording
 from bibun.ops.views import Mutable, family, view
 from bibun.ops.windows import window
-from bibun.tape.tracing import CompileError, refuse
+from bibun.tape.tracing import refuse
 
 Reader = Callable[[Any, Any], Any]
 Read = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function that only reads, and its operands."""
-
-
-class Unsettled(CompileError):
-    """State changes its kind in a body, as lazy state does in a first step."""
-
-    is_grad = False
 
 
 class Effect(NamedTuple):

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.capture.bodies import Job, Recording, record_body
-from bibun.capture.forms import STEPS, fit, joined, numeric
-from bibun.capture.heap import Unsettled
+from bibun.capture.forms import STEPS, Unsettled, fit, joined, numeric
 from bibun.capture.origins import native
 from bibun.control import branches, while_loops
 from bibun.control.scan import Loop
@@ -28,6 +26,9 @@ from bibun.ops.slopes import common_dtype
 from bibun.ops.views import as_scalar
 from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, refusals, refuse, warn
 from bibun.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
+
+if TYPE_CHECKING:
+    from bibun.capture.bodies import Recording
 
 _MOST_STEPS = 2**40
 """Far from where a count of steps or of their cycles overflows."""
@@ -161,7 +162,7 @@ class _Scan:
             raise TypeError(f"scan's function must return (carry, y), but returned {flatten(pair)[1]}; y may be None.")
         return pair[0], list(map(snapshot, self.output.leaves(pair[1])))
 
-    def _record(self, *, may_set_up: bool) -> Recording | None:
+    def _record(self, *, may_set_up: bool) -> "Recording | None":
         """None if the steps have to run in Python."""
         size = len(self.carries)
 
@@ -173,7 +174,7 @@ class _Scan:
             return self.carry.path(at) if at < size else self.output.path(at - size)
 
         try:
-            return record_body(Job("scan", [call], name, self.carries, self.arrays, self.left, not may_set_up))
+            return _record("scan", [call], name, self.carries, self.arrays, self.left, not may_set_up)
         except CompileError as error:
             if not (may_set_up and isinstance(error, Unsettled)):
                 _fall_back(error, is_possible=self.left <= _MOST_UNROLLED and bool(self.left or self.stacks))
@@ -210,7 +211,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
         return carry.path(at) if at < len(carries) else "condition"
 
     try:
-        recording = record_body(Job("while_loop", [call], name, [*carries, going]))
+        recording = _record("while_loop", [call], name, [*carries, going])
     except CompileError as error:
         if not (isinstance(error, Unsettled) and error.is_grad):
             _fall_back(error, is_possible=cutting_observer([going]) is not None)
@@ -222,7 +223,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
         # Whether a gradient is None is settled while tracing, so the step that changes that has to be taken.
         require(going, f"{error} As it is, the compiled loop must take a step, but its condition is false at once.")
         first = call((), [*carries, going])
-        recording = record_body(Job("while_loop", [call], name, first))
+        recording = _record("while_loop", [call], name, first)
     (body,) = recording.tapes
     goes_on = retrace(lambda *values: [values[len(carries)]], body.input_types)
     operands = (*recording.carries, *recording.constants)
@@ -258,7 +259,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         return call
 
     try:
-        recording = record_body(Job("cond", [branch(true_fun), branch(false_fun)], output.path, operands=operands))
+        recording = _record("cond", [branch(true_fun), branch(false_fun)], output.path, operands=operands)
     except CompileError as error:
         _fall_back(error, is_possible=cutting_observer([chosen]) is not None)
         return _branch_in_python(true_fun if chosen else false_fun, operands)
@@ -268,6 +269,12 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     )
     # Otherwise the branch that is taken could decide whether a later `+=` reaches the result's aliases.
     return output.tree(list(map(as_scalar, recording.finish(results, looped=False))))
+
+
+def _record(*job: Any, **more: Any) -> "Recording":
+    from bibun.capture.bodies import Job, record_body  # Importing a recurrent layer should not load the compiler.
+
+    return record_body(Job(*job, **more))
 
 
 def _branch_in_python(function: Callable[..., Any], operands: Sequence[Any]) -> Any:

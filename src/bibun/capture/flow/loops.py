@@ -32,7 +32,7 @@ from bibun.capture.flow.merging import (
 )
 from bibun.capture.flow.overlaps import Binding, owner
 from bibun.capture.flow.rules import PythonRules
-from bibun.capture.forms import Form
+from bibun.capture.forms import Form, Unsettled
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.segments import Caution
 from bibun.capture.slots import containers_in
@@ -101,9 +101,7 @@ class Looping(Branching):
             is_repeated = failures and self.structure.unrolled.get(site) == str(commit).strip()
             self.structure.unrolled[site] = str(commit).strip()
             # The first step often differs, as in `if i == 0`. The second is tried apart only if a type has changed.
-            may_settle = (
-                not failures or isinstance(commit, Mismatch | bodies.Unsettled | Aliased) or type(commit) is TypeError
-            )
+            may_settle = not failures or isinstance(commit, Mismatch | Unsettled | Aliased) or type(commit) is TypeError
             may_settle &= not (is_repeated and self.speculations - before > _MOST_WASTED)
             frame.failures[latch] = failures + 1 if may_settle else PEELED + 1
             if frame.failures[latch] > PEELED:

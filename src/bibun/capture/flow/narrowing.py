@@ -14,7 +14,7 @@ import numpy as np
 from bibun import dialect
 from bibun.autodiff import paths
 from bibun.autodiff.boundaries import is_numeric
-from bibun.capture.heap import Unsettled
+from bibun.capture.forms import Unsettled
 from bibun.capture.interpreter import Interpreter
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.python_numbers import require_exact

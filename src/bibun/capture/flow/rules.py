@@ -10,8 +10,7 @@ from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
 from bibun.capture.bodies import Rules
 from bibun.capture.body_heap import BodyHeap
-from bibun.capture.forms import Form
-from bibun.capture.heap import Unsettled
+from bibun.capture.forms import Form, Unsettled
 from bibun.capture.python_numbers import require_exact, require_room
 from bibun.capture.slots import Held, containers_in
 from bibun.capture.unions import are_held_exactly, kinds_of
