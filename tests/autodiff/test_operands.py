@@ -91,6 +91,19 @@ def test_named_axes_on_the_left_give_xarrays_answer():
     assert (value, gradient.tolist()) == ((gaps * X).std().data, [-0.5, 0, 1.5])
 
 
+def test_a_result_with_named_axes_is_refused_with_the_remedy():
+    with pytest.raises(TypeError, match=r"DataArray.*Return the \.data"):
+        bb.grad(lambda x: (LABELLED["xarray"]() * x).sum())(X)
+
+
+@pytest.mark.parametrize("name", ["series", "xarray"])
+@pytest.mark.parametrize("combine", [operator.mul, np.add, lambda other, x: x - other])
+def test_a_compiled_gradient_names_a_labelled_operand(name, combine):
+    other = LABELLED[name]()
+    with pytest.raises(bb.CompileError, match=rf"{type(other).__name__} has arithmetic.*\.to_numpy\(\)"):
+        bb.compile(bb.grad(lambda x: combine(other, x).sum()))(X)
+
+
 def test_where_numpy_goes_by_position_a_series_still_serves():
     series = pd.Series([4.0, 0.0, 6.0], index=[2, 0, 1])
 

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import itertools
 import logging
@@ -554,3 +555,15 @@ def test_a_branch_is_a_cut_where_the_caller_could_tell_a_native_one(function, as
             yield result, vars(s), s.a is before, result is s.a, result is s.b
 
     as_eager(scenario)
+
+
+def test_a_file_that_is_written_and_dropped_can_be_read_in_the_same_call(tmp_path):
+    @bb.compile
+    def step(x, text):
+        open(tmp_path / "note", "w").write(text)  # noqa: SIM115
+        return x + len((tmp_path / "note").read_text())
+
+    with pytest.warns(ResourceWarning):
+        found = [step(X, text)[0] for text in ("abc", "abc", "abcde")]
+        gc.collect()
+    assert found == [4, 4, 6]

@@ -19,6 +19,7 @@ from bibun.capture.values import (
     is_users_variable,
     stands_for_numpy,
 )
+from bibun.dialect.makers import without_plain_like
 from bibun.dialect.table import wrappers_in
 from bibun.ops.functions.calls import call_function
 from bibun.ops.primitive import Wrapper
@@ -71,6 +72,8 @@ def call_numpy(machine: Follower, function: Any, args: Sequence[Any], kwargs: di
     """Or a function of `math`. Those that take bibun's arrays do so themselves, or have a row in the dialect."""
     if not kwargs and gives_symbol(function, args):
         return machine.heap.query(function, *args)
+    if "like" in kwargs:
+        kwargs = without_plain_like(kwargs | {"like": machine.prepare(kwargs["like"], lift=True, for_engine=True)})
     is_method = type(function) is ArrayMethod
     row = dialect.replacement(getattr(np.ndarray, function.__name__, None) if is_method else function)
     dispatches = row or is_method or "like" in kwargs or _dispatches(function)

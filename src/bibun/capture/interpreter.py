@@ -24,7 +24,13 @@ from bibun.capture.caches import look_up
 from bibun.capture.following import Follower
 from bibun.capture.frames import Abort, Frame
 from bibun.capture.heap import Heap
-from bibun.capture.libraries import call_library, follow_without_row, is_in_library, needs_plain_data
+from bibun.capture.libraries import (
+    call_library,
+    follow_without_row,
+    is_in_library,
+    needs_plain_data,
+    refuse_own_arithmetic,
+)
 from bibun.capture.models import MODELS, containers, models
 from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, VIEWS, ArrayMethod, Interpreted
 from bibun.capture.operators import BINARY
@@ -117,12 +123,16 @@ class Interpreter(Follower):
         return named if isinstance(named, str) else self.heap.path(function)
 
     def unknown(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] = NO_KEYWORDS) -> Any:
+        is_transformed = any(x.level > 0 for x in wrappers_in([*args, *kwargs.values()]))
+        if is_transformed and (type(function) is np.ufunc or any(function is each for each in BINARY)):
+            for each in filter(self.is_foreign, args):
+                refuse_own_arithmetic(each, self.site())
         if not self.heap.can_cut():
             refuse(
                 f"{self.name_of(function)} is called inside a traced loop or branch, where it would run only once.",
                 "Call it outside and pass in what it gives; or use bb.random, bb.debug_print or a bb.Function.",
             )
-        if is_in_library(function) and any(x.level > 0 for x in wrappers_in([*args, *kwargs.values()])):
+        if is_transformed and is_in_library(function):
             raise needs_plain_data(function, self.site())
         if found := [x for x in (*args, *kwargs.values()) if issubclass(type(x), StandIn)]:
             return self._unknown_with_restored(function, args, kwargs, found)

@@ -55,6 +55,16 @@ def needs_plain_data(function: Any, site: Site | None) -> CompileError:
     )
 
 
+def refuse_own_arithmetic(operand: Any, site: Site | None) -> None:
+    """Of an operand such as a pandas Series or an xarray DataArray, beside a transform's value."""
+    if hasattr(kind := type(operand), "to_numpy"):
+        raise CompileError(
+            f"the {kind.__module__.partition('.')[0]} {kind.__name__} has arithmetic of its own, which cannot take a "
+            "value that is differentiated or batched. Use its .to_numpy(), in the order that you mean.",
+            site,
+        )
+
+
 def follow_without_row(machine: Follower, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Some of the library's other functions are plain NumPy. The rest fail deep inside, and are then named."""
     site = user_site()

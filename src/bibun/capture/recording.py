@@ -28,7 +28,7 @@ from bibun.capture.operands import ArrayMethod
 from bibun.capture.outputs import Outputs, Unbuildable
 from bibun.capture.plans import Plan
 from bibun.capture.python_numbers import holds_huge
-from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Raises, Segment, Structure
+from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Raises, Segment, Structure, is_buffered_file
 from bibun.capture.tracebacks import users_part, with_frames
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.values import Symbol
@@ -309,6 +309,8 @@ class Recording(Inputs, Observer):
             modes = Cut.modes(levels.paused() >= 0 and not self._paused, errors)
             cut = Cut(self.interpreter.name_of(function), self.interpreter.users_frame(), user_site(), modes)
             cut.watched = [at for at, x in enumerate(args) if len(self.interpreter.overlaps.group(self, x)) > 1]
+            opened = [x for x in (*args, *kwargs.values()) if is_buffered_file(x)]
+            cut.uses_opened = any(x is entry[-2] for x in opened for entry in self.log[1::2])
             segment, values = self._link(outputs, f"({', '.join(names)},)", len(self.trace.nodes), cut, carried)
             self.log += [values, self.outside(cut.perform, self._execute(segment, values))]
             self.segments.append(segment)

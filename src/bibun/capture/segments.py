@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -107,6 +108,8 @@ class Cut:
         self._call = caller_at(frame, frame and frame.line)  # Logging and warnings report their caller's line.
         self.watched: Sequence[int] = ()
         """The arguments that may be one array with another, which a write into them would miss."""
+        self.uses_opened = False
+        """It is given a file that the call has opened. Python may close that next, but the call's log keeps it."""
 
     @staticmethod
     def modes(paused: bool, errors: Any) -> list[Callable[[], Any]]:
@@ -115,10 +118,13 @@ class Cut:
     def perform(self, built: tuple[Any, ...]) -> tuple[Any, ...]:
         """`built` starts with the callee, its arguments and the exception being handled. Add result and error."""
         try:
-            if not self._modes and not self.watched and built[3] is None:
+            if not (self._modes or self.watched or self.uses_opened) and built[3] is None:
                 return (*built, self._call(built[0], built[1], built[2]), None)
             before = [built[1][at].copy() for at in self.watched]
             result = self._perform_in_modes(*built[:4])
+            for each in (*built[1], *built[2].values()) if self.uses_opened else ():
+                if is_buffered_file(each) and not each.closed:
+                    each.flush()
             if not all(np.array_equal(x, built[1][at], True) for at, x in zip(self.watched, before, strict=True)):
                 problem = f"{self.name} writes into an array that a loop or branch may have given another name."
                 raise CompileError(f"{problem} Pass it a copy.", self.site)
@@ -136,6 +142,12 @@ class Cut:
                 raise handled
             except BaseException:
                 return self._call(function, args, kwargs)
+
+
+def is_buffered_file(value: Any) -> bool:
+    """Not a compressed one, whose bytes a flush would change."""
+    buffer = value.buffer if type(value) is io.TextIOWrapper else value
+    return type(buffer) in (io.BufferedWriter, io.BufferedRandom) and type(buffer.raw) is io.FileIO
 
 
 class Segment:

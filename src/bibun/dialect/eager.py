@@ -19,10 +19,12 @@ from bibun.dialect import bytecode
 from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted, is_data, promote_for
+from bibun.dialect.scalars import UFUNC_OF
 from bibun.dialect.scopes import Scope, current_scope
 from bibun.dialect.table import ROWS, Function, library_row, operator_row, wrappers_in
 from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
+from bibun.ops.levels import paused
 from bibun.ops.modes import Setting
 from bibun.ops.operands import resolved
 from bibun.ops.primitive import PLAIN
@@ -87,8 +89,9 @@ def _users_part(traceback: TracebackType | None) -> TracebackType | None:
 def followed(callee: Any, *args: Any) -> Any:
     """What to call in place of `callee`. No frame comes between, since some libraries read their caller's."""
     if (row := ROWS.get(key := id(callee))) is not None:
-        if len(args) == 1 and type(args[0]) is Variable and key in _UNARY:
-            return _UNARY[key]
+        if len(args) == 1 and type(x := args[0]) is Variable and key in _UNARY:  # noqa: SIM102
+            if not row.gives_number or (type(x._value) is np.float64 and x._node and x.level > max(paused(), 0)):
+                return _UNARY[key]
         if args and (row.gives_number or key not in _EAGER):
             # Where the row has nothing to do, leaving it out saves time, and warnings name the user's line.
             needless = _DISPATCHED if row.dispatches else _PLAIN
@@ -226,11 +229,8 @@ def _following_first(callee: Function) -> Function:
     return lambda function, /, *args, **kwargs: callee(followed(function), *args, **kwargs)
 
 
-_UNARY = {
-    key: UFUNCS[row.callee.__name__]
-    for key, row in ROWS.items()
-    if type(row.callee) is np.ufunc and row.callee.nin == 1
-}
+_UFUNCS = {row.callee: row.callee for row in ROWS.values() if type(row.callee) is np.ufunc} | UFUNC_OF
+_UNARY = {id(callee): UFUNCS[ufunc.__name__] for callee, ufunc in _UFUNCS.items() if ufunc.nin == 1}
 """Where NumPy's dispatch would end. Going there directly wins back the time that the look-up takes."""
 _EAGER: dict[int, Function] = {id(callee): maker for callee, maker in MAKERS.items()}
 _EAGER |= {id(callee): _following_first(callee) for callee in (map, functools.reduce, itertools.starmap)}

@@ -20,7 +20,7 @@ def _creating(callee: Function) -> Function:
     function = replacement(callee) or callee
 
     def create(*args: Any, **kwargs: Any) -> Any:
-        return promotable(function(*args, **(kwargs and _without_plain_like(kwargs))))
+        return promotable(function(*args, **(kwargs and without_plain_like(kwargs))))
 
     return create
 
@@ -30,7 +30,7 @@ def _converting(callee: Function) -> Function:
     function, copies = replacement(callee) or callee, callee is np.array
 
     def convert(*args: Any, **kwargs: Any) -> Any:
-        kwargs = kwargs and _without_plain_like(kwargs)
+        kwargs = kwargs and without_plain_like(kwargs)
         given, found = resolved(args[0]) if args else None, wrappers_in(args)
         is_plain = all(map(is_data, found)) and (copies or not awaits_writes(given))
         made = (callee if args and is_plain else function)(*args, **kwargs)
@@ -44,7 +44,7 @@ def _converting(callee: Function) -> Function:
     return convert
 
 
-def _without_plain_like(kwargs: dict[str, Any]) -> dict[str, Any]:
+def without_plain_like(kwargs: dict[str, Any]) -> dict[str, Any]:
     """NumPy refuses a Python number as `like`, which is what a function gets when it is not being differentiated."""
     return {name: x for name, x in kwargs.items() if name != "like" or isinstance(resolved(x), Wrapper)}
 

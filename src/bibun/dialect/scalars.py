@@ -19,6 +19,8 @@ from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_shape, cast
 
 _FLOAT, _INT = np.dtype(float), np.dtype(int)
+UFUNC_OF: dict[Function, np.ufunc] = {}
+"""For a function of `math`, NumPy's that gives the same for a double."""
 _raising: ContextVar[bool] = mode("raising", True)
 
 
@@ -67,6 +69,8 @@ def _declare(callee: Function, function: Function, infinity: type[Exception] | N
         return result
 
     register(callee, on_numbers, gives_number=True)
+    if type(function) is np.ufunc:
+        UFUNC_OF[callee] = function
 
 
 def _log(x: Value, base: Value = None) -> Value:
@@ -183,6 +187,7 @@ for _name in ("sqrt", "log1p", "log2", "log10", "sin", "cos", "tan", "asin", "ac
 for _name in ("exp", "exp2", "expm1", "sinh", "cosh"):
     _declare(getattr(math, _name), getattr(np, _name), OverflowError)
 _declare(math.log, _log, ValueError)
+UFUNC_OF[math.log] = np.log  # With no base.
 _declare(math.pow, _pow, OverflowError)
 _declare(math.hypot, _hypot)
 _declare(math.erf, special.erf)

@@ -78,6 +78,8 @@ class FlatFunction:
                 raise TypeError(
                     f"{self.transform} needs a function that returns arrays of numbers, but "
                     f"{paths(self.output, 'its result')[index]} is {described(y)}."
+                    + " Return the .data of an xarray result."
+                    * type(y).__module__.startswith("xarray")
                 )
         self.aux = _NO_AUX if aux is None else Partition(aux, _is_array)
         return results + self.aux.chosen
