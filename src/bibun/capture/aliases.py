@@ -2,11 +2,12 @@
 
 import collections
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.capture.heap import Heap
 from bibun.capture.layouts import owner_of
 from bibun.ops.views import Mutable, family
 from bibun.tape.tracing import CompileError, user_site
@@ -16,7 +17,7 @@ class Aliased(CompileError):
     """A body gives an array two names, and a tape could not keep them in step."""
 
 
-class Binding(NamedTuple):
+class Rebinding(NamedTuple):
     """What a body does to one place that holds an array."""
 
     path: str
@@ -36,17 +37,17 @@ class Aliasing(NamedTuple):
     """For how many steps an array may be handed from place to place."""
 
     @classmethod
-    def of(cls, bindings: Sequence[Binding], is_outside: Callable[[Any], bool]) -> "Aliasing":
-        owners = {at: owner for at, each in enumerate(bindings) if (owner := _owner(each.after)) is not None}
+    def of(cls, bindings: Sequence[Rebinding], heap: Heap) -> "Aliasing":
+        owners = {at: x for at, each in enumerate(bindings) if (x := owner(heap, each.after)) is not None}
         kept = {at: bindings[at].start for at in owners if bindings[at].after is bindings[at].before}
         names = collections.Counter(map(id, owners.values()))
         entered = {id(each.before): at for at, each in enumerate(bindings)}
-        moved = {at: owner for at, owner in owners.items() if at not in kept}
-        sources = {at: entered[id(owner)] for at, owner in moved.items() if id(owner) in entered}
+        moved = {at: x for at, x in owners.items() if at not in kept}
+        sources = {at: entered[id(x)] for at, x in moved.items() if id(x) in entered}
         depth, reached = 0, set(sources)
         while reached and depth <= len(sources):  # What is reached after that is handed round in a ring.
             depth, reached = depth + 1, {sources[at] for at in reached} & sources.keys()
-        shared = [*reached, *(at for at, owner in moved.items() if is_outside(owner) or names[id(owner)] > 1)]
+        shared = [*reached, *(at for at, x in moved.items() if heap.is_shared(x) or names[id(x)] > 1)]
         return cls(kept, bindings[min(shared)].path if shared else None, math.inf if reached else depth)
 
     def join(self, other: "Aliasing") -> "Aliasing":
@@ -58,8 +59,10 @@ class Aliasing(NamedTuple):
             raise Aliased(f"{name} binds {self.path} to an array that has another name too. Bind a copy.", user_site())
 
 
-def _owner(x: Any) -> Any:
-    """None for a number, which nothing can write into."""
-    if isinstance(x, Mutable):
-        return None if x.is_scalar else family(x)[0]
-    return owner_of(x) if isinstance(x, np.ndarray) else None
+def owner(heap: Heap, value: Any) -> Any:
+    """The array that owns its memory. None for a number, which nothing can write into."""
+    if not isinstance(value, np.ndarray | Mutable):
+        return None
+    if isinstance(value := heap.current(value), Mutable):
+        return None if value.is_scalar else family(value)[0]
+    return heap.current(owner_of(value))

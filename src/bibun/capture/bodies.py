@@ -17,7 +17,7 @@ from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import Node, leaves
 from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
-from bibun.capture.aliases import Aliased, Aliasing, Binding
+from bibun.capture.aliases import Aliased, Aliasing, Rebinding
 from bibun.capture.body_heap import BodyHeap, WritesGradient, lineage
 from bibun.capture.bytecode import IS_SUPPORTED
 from bibun.capture.forms import BRANCHES, STEPS, Form, Unsettled, answer_as_eager
@@ -407,8 +407,8 @@ class _Tracer:
             for after in carried_in(new):
                 start, before = next(pairs, (None, None))
                 before = None if id(before) in overwritten else before
-                bindings.append(Binding(held.slot.path, start, before, after if held.slot.keeps_identity else None))
-        return Aliasing.of(bindings, heap.is_shared)
+                bindings.append(Rebinding(held.slot.path, start, before, after if held.slot.keeps_identity else None))
+        return Aliasing.of(bindings, heap)
 
     def _adopted(self, heap: BodyHeap, operand: Any) -> Any:
         """A branch looks for the Variables among its operands natively, and so gets a copy of a tree that has any."""

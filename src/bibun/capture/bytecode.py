@@ -123,20 +123,17 @@ class Decoded:
         self.names = _local_names(code)
         named = range(code.co_posonlyargcount, code.co_argcount + code.co_kwonlyargcount)
         self.keywords = {self.names[at]: at for at in named}
-        self.instructions: list[Instruction] = []
-        self._places: list[float] = []
-        self._offsets: list[int] = []
         placed = _placed(code)
         if _VERSION >= (3, 14):  # Earlier ones rotate loops themselves.
             placed = rotated(placed, JUMPS, self._handler_at)
         heads = {each.argument for each in placed if each.name in JUMPS and each.argument <= each.place}
-        for place, offset, name, argument in placed:
-            # A loop is entered at the first of these, and goes round through the second.
-            found = [*[("enter_loop", None), ("repeat_loop", None)] * (place in heads), (name, argument)]
-            heads.discard(place)
-            self.instructions += found
-            self._places += [place] * len(found)
-            self._offsets += [offset] * len(found)
+        firsts = {each.place: each for each in reversed(placed) if each.place in heads}
+        # A loop is entered at the first of these, and goes round through the second.
+        for each in firsts.values():
+            at = placed.index(each)
+            placed[at:at] = [each._replace(name=name, argument=None) for name in ("enter_loop", "repeat_loop")]
+        self.instructions: list[Instruction] = [each[2:] for each in placed]
+        self._places, self._offsets = [each[0] for each in placed], [each[1] for each in placed]
         for at, (name, target) in enumerate(self.instructions):
             if name in JUMPS:
                 self.instructions[at] = (name, self._index(target) + (target <= self._places[at]))

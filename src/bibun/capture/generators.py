@@ -4,10 +4,11 @@ import types
 from typing import Any
 
 from bibun.capture.frames import Frame
+from bibun.capture.values import Surrogate
 from bibun.tape.tracing import CompileError, refuse
 
 
-class Generator:
+class Generator(Surrogate):
     """A generator whose frame is interpreted."""
 
     STANDS_FOR = types.GeneratorType

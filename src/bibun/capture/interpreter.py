@@ -31,7 +31,7 @@ from bibun.capture.libraries import (
     needs_plain_data,
     refuse_own_arithmetic,
 )
-from bibun.capture.models import MODELS, containers, models
+from bibun.capture.models import containers, models
 from bibun.capture.operands import NO_KEYWORDS, SEQUENCES, VIEWS, ArrayMethod, Interpreted
 from bibun.capture.operators import BINARY
 from bibun.capture.origins import FILTERS, Origin, Transparent, origin_of_class, origin_of_function
@@ -168,7 +168,7 @@ class Interpreter(Follower):
             function, args = function.__func__, (function.__self__, *args)
         if (result := self.intercept(function, args, kwargs)) is not NotImplemented:
             return result
-        if (model := MODELS.get(id(function))) is not None:
+        if (model := models.get(id(function))) is not None:
             return model(self, *args, **kwargs)
         if (row := library_row(function)) is not None:
             return call_library(self, row, args, kwargs)
@@ -197,7 +197,7 @@ class Interpreter(Follower):
         method = self.lookup(kind, "__call__")
         if method is MISSING:
             raise TypeError(f"{self.type_of(function).__name__!r} object is not callable")
-        if type(method) is types.WrapperDescriptorType and id(method) not in MODELS:
+        if type(method) is types.WrapperDescriptorType and id(method) not in models:
             return self.unknown(function, args, kwargs)
         return self.call(self.bind(method, function, kind), args, kwargs)
 

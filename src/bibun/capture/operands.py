@@ -15,7 +15,7 @@ import numpy as np
 from bibun.backends.guards import MISSING, attribute, entry
 from bibun.capture.heap import Heap
 from bibun.capture.origins import Origin, Transparent, origin_of_class, origin_of_function
-from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, Symbol, builtin_base, is_constant, slot_names
+from bibun.capture.values import ATOMS, IMMUTABLE_TYPE, Surrogate, Symbol, builtin_base, is_constant, slot_names
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.ops.sizes import Size
@@ -97,7 +97,7 @@ class Operands:
         if type(value) is Symbol:
             return type(value.value)
         if not isinstance(value, np.ndarray | Wrapper):
-            return getattr(type(value), "STANDS_FOR", type(value))
+            return value.STANDS_FOR if issubclass(type(value), Surrogate | Size) else type(value)
         value = self.heap.current(value)
         if self.in_bibun or not isinstance(value, Traced):
             return type(value)
@@ -220,7 +220,7 @@ class Operands:
         if self.heap.is_shared(value):
             if kind.__module__ == "numpy.lib._index_tricks_impl":  # np.r_, np.s_ and the like keep no state.
                 return value
-        elif isinstance(value, Iterator) and (kind.__flags__ & IMMUTABLE_TYPE or hasattr(kind, "STANDS_FOR")):
+        elif isinstance(value, Iterator) and (kind.__flags__ & IMMUTABLE_TYPE or issubclass(kind, Surrogate)):
             return (self.prepare(item, lift=lift) for item in value)
         elif kind.__module__.partition(".")[0] == "numpy" or isinstance(value, BaseException | types.GenericAlias):
             return value

@@ -30,6 +30,7 @@ from bibun.capture.values import (
     NUMBERS,
     SCALARS,
     SINGLETONS,
+    Surrogate,
     Symbol,
     is_varying,
     stands_for_numpy,
@@ -128,7 +129,7 @@ class Operators(Attributes):
         in_place, plain, reflected = BINARY[function]
         if Size in (first, second):
             return self._on_sizes(function, left, right)
-        if needs_python(plain, left, right) and not self.in_bibun and self.heap.can_cut():
+        if not self.in_bibun and needs_python(plain, left, right) and self.heap.can_cut():
             return self.unknown(function, (left, right))
         if (result := self._by_row(function, left, right)) is not NotImplemented:
             return result
@@ -360,7 +361,7 @@ class Operators(Attributes):
 
     def _is_native_iterator(self, iterator: Any) -> bool:
         kind = type(iterator)
-        is_native = bool(kind.__flags__ & IMMUTABLE_TYPE) or hasattr(kind, "STANDS_FOR")
+        is_native = bool(kind.__flags__ & IMMUTABLE_TYPE) or issubclass(kind, Surrogate)
         return is_native and not self.heap.is_shared(iterator)
 
     def iterate(self, value: Any) -> Iterator[Any]:

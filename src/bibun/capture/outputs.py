@@ -18,7 +18,16 @@ from bibun.capture.operands import VIEWS, ArrayMethod, Interpreted, referent, vi
 from bibun.capture.origins import Origin, origin_of_function
 from bibun.capture.twins import Computed, VariableTwin
 from bibun.capture.unions import UNIONS, restored, tag_of
-from bibun.capture.values import ATOMS, C_METHODS, builtin_base, is_constant, is_plain_array, slot_names
+from bibun.capture.values import (
+    ATOMS,
+    C_METHODS,
+    Surrogate,
+    Unbuildable,
+    builtin_base,
+    is_constant,
+    is_plain_array,
+    slot_names,
+)
 from bibun.dialect.table import StandIn
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Wrapper, type_of
@@ -39,13 +48,6 @@ _BY_PARTS = {
     slice: ("start", "stop", "step"),
     types.MethodType: ("__func__", "__self__"),
 }
-
-
-class Unbuildable(Exception):
-    """A private object keeps state where Python cannot see it, as an iterator does."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 class Gradient(NamedTuple):
@@ -243,15 +245,14 @@ class Outputs:
     def _build_object(self, name: str, value: Any) -> None:
         kind, constant = type(value), self.code.constant
         base = builtin_base(value)
-        is_marked = kind is list and len(value) == 1 and getattr(type(value[0]), "STANDS_FOR", None) is list
-        if is_marked or (hasattr(kind, "STANDS_FOR") and hasattr(value, "rebuilt")):
-            function, *arguments = (value[0] if is_marked else value).rebuilt()
+        rows: Any = value[0] if kind is list and len(value) == 1 else None
+        is_marked = issubclass(type(rows), Surrogate) and rows.STANDS_FOR is list
+        if is_marked or issubclass(kind, Surrogate):
+            function, *arguments = (rows if is_marked else value).rebuilt()
             self.lines.append(f"{name} = {constant(function)}{self.listed(arguments)}")
-            for child in value[0].children.values() if is_marked and not self.is_final else ():
+            for child in rows.children.values() if is_marked and not self.is_final else ():
                 self.build(child)  # The code may go on using it.
             return
-        if hasattr(kind, "STANDS_FOR"):
-            raise Unbuildable(value)
         if base in (tuple, frozenset):
             items = self.listed(base.__iter__(value))
             made = items if kind is tuple else f"{constant(base.__new__)}({constant(kind)}, {items})"

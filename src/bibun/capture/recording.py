@@ -25,13 +25,13 @@ from bibun.capture.inputs import Inputs
 from bibun.capture.linking import Linker
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
 from bibun.capture.operands import ArrayMethod
-from bibun.capture.outputs import Outputs, Unbuildable
+from bibun.capture.outputs import Outputs
 from bibun.capture.plans import Plan
 from bibun.capture.python_numbers import holds_huge
 from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Raises, Segment, Structure, is_buffered_file
 from bibun.capture.tracebacks import users_part, with_frames
 from bibun.capture.twins import Computed, VariableTwin
-from bibun.capture.values import Symbol
+from bibun.capture.values import Symbol, Unbuildable
 from bibun.ops import levels
 from bibun.ops.primitive import Primitive, Value
 from bibun.ops.recording import Retrace, running_trace
@@ -81,7 +81,7 @@ def record_call(
     for _ in range(_MOST_RESTARTS):
         try:
             with _without_collector(), tracing(under_variables=True) as trace:
-                return Recording(trace, tree, path, log, hints).run(function, args, kwargs)
+                return Recorder(trace, tree, path, log, hints).run(function, args, kwargs)
         except _Restart as restart:
             hints = restart.hints
         except BaseException as error:
@@ -89,7 +89,7 @@ def record_call(
     refuse_to_replay()
 
 
-class Recording(Inputs, Observer):
+class Recorder(Inputs, Observer):
     def __init__(self, trace: Trace, tree: Tree, path: list[Segment], log: list, hints: Hints) -> None:
         super().__init__(trace, tree.history)
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints

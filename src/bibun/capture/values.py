@@ -13,6 +13,7 @@ from bibun.capture.guards import Source
 from bibun.capture.origins import Origin, origin_of_class, origin_of_function
 from bibun.ops.operands import computes_as_ndarray
 from bibun.ops.primitive import Wrapper
+from bibun.ops.sizes import Size
 from bibun.tape.tracing import Traced
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
@@ -40,6 +41,24 @@ class Symbol:
         self.source, self.value = source, source.value
 
 
+class Unbuildable(Exception):
+    """A private object keeps state where Python cannot see it, as an iterator does."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Surrogate:
+    """What the interpreter holds in place of an object that cannot be real yet, such as a generator."""
+
+    STANDS_FOR: type = object
+    """Its type, to the code."""
+
+    def rebuilt(self) -> tuple[Any, ...]:
+        """A function and its arguments, which give the real object once the tape has run."""
+        raise Unbuildable(self)
+
+
 NUMBERS = ATOMS | {Symbol}
 """The types of what stands for an atom."""
 
@@ -62,7 +81,7 @@ def is_constant(value: Any) -> bool:
         return True
     if kind is types.FunctionType:
         return value.__closure__ is None and origin_of_function(value) is Origin.ENGINE
-    is_value = issubclass(kind, Wrapper | tuple | BaseException | Symbol) or hasattr(kind, "STANDS_FOR")
+    is_value = issubclass(kind, Wrapper | tuple | BaseException | Symbol | Surrogate | Size)
     return not is_value and origin_of_class(kind) is Origin.ENGINE
 
 

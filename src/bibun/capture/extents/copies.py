@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from bibun.capture.aliases import owner
 from bibun.capture.bodies import Recording
 from bibun.capture.body_heap import BodyHeap, lineage
 from bibun.capture.extents.machine import Machine
 from bibun.capture.flow.branches import Counter
 from bibun.capture.flow.merging import Mismatch
-from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, owner
+from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing
 from bibun.capture.heap import Heap
 from bibun.ops.views import Origin, RunTimeView
 from bibun.tape.tracing import user_site

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.capture.aliases import owner
 from bibun.capture.array_calls import is_pure_numpy
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.extents.copies import Copying
@@ -29,7 +30,6 @@ from bibun.capture.extents.lists import Borrowed, InnerRows, Late, Rows, Table, 
 from bibun.capture.extents.ragged import Ragged
 from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Mismatch
-from bibun.capture.flow.overlaps import owner
 from bibun.capture.heap import Effect
 from bibun.capture.segments import Outgrown, TooLarge, Unequal
 from bibun.capture.unions import INT, as_kind, as_sum, code_of, tagged

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.capture.aliases import owner
 from bibun.capture.body_heap import version
 from bibun.capture.extents.copies import Copies
 from bibun.capture.extents.items import (
@@ -22,11 +23,10 @@ from bibun.capture.extents.items import (
 from bibun.capture.extents.ragged import MOST_STORED, reaching
 from bibun.capture.flow.iterators import as_integer
 from bibun.capture.flow.merging import Mismatch, is_number
-from bibun.capture.flow.overlaps import owner
 from bibun.capture.python_numbers import require_exact
 from bibun.capture.segments import Unequal
 from bibun.capture.unions import UNIONS, code_of, kinds_of, tag_of, tagged
-from bibun.capture.values import Symbol, is_users_variable
+from bibun.capture.values import Surrogate, Symbol, is_users_variable
 from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require
@@ -50,7 +50,7 @@ def _moving(method: Any) -> Any:
     return run
 
 
-class Rows:
+class Rows(Surrogate):
     """A list's items. Each number or array in an item has a column, with a row for each item that there is room for.
 
     It is the only element of the real list, whose methods the machine does not run.
@@ -235,13 +235,11 @@ class Rows:
         return functools.partial(_with_first, self.kind), first, self.count, *self.columns
 
 
-class Late:
+class Late(Surrogate):
     """An object that is made once the tape has run, from what the rows hold when the segment ends."""
 
-    STANDS_FOR = object
-
     def __init__(self, rebuilt: Callable[[], tuple[Any, ...]]) -> None:
-        self.rebuilt = rebuilt
+        self.rebuilt = rebuilt  # type: ignore[method-assign]
 
 
 class InnerRows(Rows):

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.capture.aliases import owner
 from bibun.capture.extents.lengths import Extent, Index, Length, bound_of, broadcast, common, fold, is_one, value_of
-from bibun.capture.flow.overlaps import owner
+from bibun.capture.values import Surrogate
 from bibun.ops import levels
 from bibun.ops.dynamic_slices import scratch
 from bibun.ops.functions.indexing import get_item, written
@@ -47,7 +48,7 @@ class NeedsMemory(CompileError):
         self.array = array
 
 
-class Ragged:
+class Ragged(Surrogate):
     """It is a `View` of another array, or else its elements are computed where they are read.
 
     What it holds belongs to the heap that made it, and `own` gives that to a nested one.
@@ -83,7 +84,6 @@ class Ragged:
         return self.contents
 
     def rebuilt(self) -> tuple[Any, ...]:
-        """A function and its arguments, which give the real array once the tape has run."""
         view = self.stored()
         return view.function, self.own(view.source), *map(self.own, view.arguments)
 

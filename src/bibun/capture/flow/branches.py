@@ -13,13 +13,14 @@ import numpy as np
 
 from bibun.autodiff.batched import Batched
 from bibun.capture import bodies
+from bibun.capture.aliases import owner
 from bibun.capture.body_heap import BodyHeap, lineage, version
 from bibun.capture.flow import text
 from bibun.capture.flow.frames import Path, UsersFrame
 from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Builder, Merger, Optional, entering, is_number
 from bibun.capture.flow.narrowing import Narrowing
-from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, owner, stale
+from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, stale
 from bibun.capture.flow.rules import PythonRules
 from bibun.capture.frames import Frame
 from bibun.capture.generators import Generator

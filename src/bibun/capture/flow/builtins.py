@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,20 @@ from bibun.capture.flow.frames import Fold, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Product, Reversed, RunTimeRange, Steps, Zipped, as_integer, indexed
 from bibun.capture.flow.loops import Looping
 from bibun.capture.generators import Generator
+from bibun.capture.models.registry import Models
 from bibun.capture.operands import NO_KEYWORDS
 from bibun.capture.values import Symbol
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
 from bibun.ops.sizes import Size
 
-_MODELS: dict[int, Callable[..., Any]] = {}
-"""By the callee's id. One that returns NotImplemented has done nothing, and leaves the call to the usual model."""
+_models = Models()
+"""One that returns NotImplemented has done nothing, and leaves the call to the usual model."""
 
 
 class Structuring(Looping):
     def intercept(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if (model := _MODELS.get(id(function))) is not None and self.is_structuring:
+        if (model := _models.get(id(function))) is not None and self.is_structuring:
             result = model(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -36,17 +37,6 @@ class Structuring(Looping):
         if self.heap.can_cut() and self.recording.has_run():
             args = [each.real() if type(each) is Cursor else each for each in args]
         return super().unknown(function, args, kwargs)
-
-    def type_of(self, value: Any) -> type:
-        return value.kind if type(value) is Cursor else super().type_of(value)
-
-
-def _models(*callees: Any) -> Callable[[Any], Any]:
-    def register(model: Any) -> Any:
-        _MODELS.update(dict.fromkeys(map(id, callees), model))
-        return model
-
-    return register
 
 
 # Iterators.

@@ -182,7 +182,7 @@ class UsersFrame(Frame):
         if type(value) is Maybe:
             name = self.decoded.names[index]
             problem = f"cannot access local variable {name!r} where it is not associated with a value"
-            require(value.is_bound, problem, UnboundLocalError)
+            require(value.is_given, problem, UnboundLocalError)
             value = value.value
         is_running = self.decoded.instructions[self.position - 1] == (instruction, index)  # `locals()` loads them too.
         self.stack[-1] = value if is_running and self.takes_optional(self.position) else self._decided(value)

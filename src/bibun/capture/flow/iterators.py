@@ -11,7 +11,7 @@ import numpy as np
 
 from bibun.capture.frames import Machine
 from bibun.capture.models.numbers import as_python_number
-from bibun.capture.values import Symbol
+from bibun.capture.values import Surrogate, Symbol
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Wrapper
 from bibun.ops.sizes import Size, as_length
@@ -203,23 +203,20 @@ def _backwards(sequence: Any, length: int) -> Iterator[Any]:
     return map(sequence.__getitem__, positions)
 
 
-class Cursor:
+class Cursor(Surrogate):
     """An iterator over an `Indexed`, of which `ahead` more items are known to exist."""
 
     STANDS_FOR = type(iter(range(0)))
 
     def __init__(self, sequence: Indexed, kind: type = STANDS_FOR) -> None:
-        self.sequence, self.offset, self.ahead = sequence, 0, 0
-        self.kind = kind
-        """Its type, to the code."""
+        self.sequence, self.offset, self.ahead, self.STANDS_FOR = sequence, 0, 0, kind
         self.loop: tuple[Any, int, int] | None = None
         """The code and the latch of the loop that steps it, and its place on the stack there."""
         self._heap: Any = sequence.machine.heap
 
     def fork(self, **changes: Any) -> "Cursor":
         """A copy for the present heap."""
-        vars(copy := Cursor(self.sequence, self.kind)).update(offset=self.offset, ahead=self.ahead, loop=self.loop)
-        vars(copy).update(changes)
+        vars(copy := Cursor(self.sequence)).update(vars(self), _heap=copy._heap, **changes)
         return copy
 
     def hand_over(self) -> "Cursor":
@@ -255,7 +252,7 @@ class Cursor:
             refuse("an iterator is used both by a native loop or branch and outside it.", "Make it in the for line.")
 
 
-class RunTimeRange:
+class RunTimeRange(Surrogate):
     """A `range` with a bound that is known only at run time. Anything but a loop needs their values."""
 
     STANDS_FOR = range

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bibun.capture import bodies
-from bibun.capture.aliases import Aliased
+from bibun.capture.aliases import Aliased, owner
 from bibun.capture.body_heap import BodyHeap, version
 from bibun.capture.bytecode import NULL
 from bibun.capture.flow.branches import Branching, Counter
@@ -30,7 +30,7 @@ from bibun.capture.flow.merging import (
     entering,
     is_number,
 )
-from bibun.capture.flow.overlaps import Binding, owner
+from bibun.capture.flow.overlaps import Binding
 from bibun.capture.flow.rules import PythonRules
 from bibun.capture.forms import Form, Unsettled
 from bibun.capture.operands import NO_KEYWORDS

@@ -16,7 +16,7 @@ from bibun.capture.forms import Form
 from bibun.capture.heap import Heap
 from bibun.capture.origins import Origin, origin_of_class
 from bibun.capture.slots import containers_in
-from bibun.capture.values import ATOMS, Symbol, is_constant
+from bibun.capture.values import ATOMS, Surrogate, Symbol, is_constant
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.recording import recording
 from bibun.ops.sizes import Size, is_same
@@ -30,20 +30,31 @@ class Mismatch(CompileError):
     """A variable holds different kinds of thing on two paths."""
 
 
-class Maybe:
-    """A variable that only some paths have bound."""
+class Sometimes(Surrogate):
+    """A value that only some paths have. The others have `OTHERWISE`."""
 
-    def __init__(self, value: Any, is_bound: Any) -> None:
-        self.value, self.is_bound = value, is_bound
-
-
-class Optional:
-    """A value that is None on some paths. It lies only in variables, and on its way to one or to a test."""
-
-    STANDS_FOR = object
+    OTHERWISE: Any
 
     def __init__(self, value: Any, is_given: Any) -> None:
         self.value, self.is_given = value, is_given
+
+    @classmethod
+    def parts(cls, value: Any) -> tuple[Any, Any]:
+        if type(value) is cls:
+            return value.value, value.is_given
+        return (ABSENT, ABSENT) if value is ABSENT else (ABSENT, False) if value is cls.OTHERWISE else (value, True)
+
+
+class Maybe(Sometimes):
+    """A variable that only some paths have bound."""
+
+    OTHERWISE = NULL
+
+
+class Optional(Sometimes):
+    """A value that is None on some paths. It lies only in variables, and on its way to one or to a test."""
+
+    OTHERWISE = None
 
     def rebuilt(self) -> tuple[Any, ...]:
         return _value_or_none, self.value, self.is_given
@@ -116,11 +127,11 @@ class Merger:
         if all(x is NULL or x is ABSENT for x in (a, b)):
             return Fixed(NULL)
         if any(x is NULL or type(x) is Maybe for x in (a, b)):
-            (first, is_first), (second, is_second) = _as_maybe(a), _as_maybe(b)
+            (first, is_first), (second, is_second) = Maybe.parts(a), Maybe.parts(b)
             return Built(Maybe, (), (self._merge_variable(first, second), self.merge(is_first, is_second)))
         is_mixed = (a is None) != (b is None) and a is not ABSENT and b is not ABSENT
         if is_mixed or Optional in (type(a), type(b)):
-            return Built(Optional, (), tuple(map(self.merge, _as_optional(a), _as_optional(b))))
+            return Built(Optional, (), tuple(map(self.merge, Optional.parts(a), Optional.parts(b))))
         return self.merge(a, b)
 
     def merge(self, first: Any, second: Any) -> Any:
@@ -164,7 +175,7 @@ class Merger:
     def _outer(self, heap: Any, value: Any) -> Any:
         """The object outside that this is, or ABSENT for one that the side has made."""
         kind = type(value)
-        if kind is Maybe or kind is Optional:
+        if issubclass(kind, Sometimes):
             return ABSENT
         if heap is self.outside or kind in ATOMS or kind in (Symbol, Size, Cursor) or value is NULL:
             return value
@@ -231,7 +242,7 @@ class Builder:
 
     def mutable(self) -> list[tuple[list[Any], list[Any]]]:
         """For each container that can change, what it holds now and what it was made with."""
-        found = [(x, parts) for x, parts in self.made.values() if not isinstance(x, (tuple, Maybe, Optional, *_FIELDS))]
+        found = [(x, parts) for x, parts in self.made.values() if not isinstance(x, (tuple, Sometimes, *_FIELDS))]
         return [
             (x if type(x) is list else [*(x if type(x) is dict else vars(x)).values()], parts) for x, parts in found
         ]
@@ -255,12 +266,11 @@ def _assembled(kind: Any, keys: Sequence[Any], parts: list[Any]) -> Any:
 
 def entering(heap: BodyHeap, value: Any) -> Any:
     """A frame's value in a nested heap."""
-    if type(value) is Maybe:
-        return Maybe(entering(heap, value.value), heap.adopt(value.is_bound))
+    if issubclass(kind := type(value), Sometimes):
+        inner = entering(heap, value.value) if kind is Maybe else heap.adopt(value.value)
+        return kind(inner, heap.adopt(value.is_given))
     if type(value) is tuple and Optional in map(type, value):
         return tuple(entering(heap, each) for each in value)
-    if type(value) is Optional:
-        return Optional(heap.adopt(value.value), heap.adopt(value.is_given))
     return value if value is NULL else value.fork() if type(value) is Cursor else heap.adopt(value)
 
 
@@ -279,18 +289,6 @@ def blank(like: Value) -> Value:
 def _stored_containers(heap: Any) -> list[Any]:
     """Those that a body has bound to attributes and items."""
     return containers_in(tuple(effect.arguments[-1] for effect in heap.effects.values()))
-
-
-def _as_maybe(value: Any) -> tuple[Any, Any]:
-    if type(value) is Maybe:
-        return value.value, value.is_bound
-    return (ABSENT, ABSENT) if value is ABSENT else (ABSENT, False) if value is NULL else (value, True)
-
-
-def _as_optional(value: Any) -> tuple[Any, Any]:
-    if type(value) is Optional:
-        return value.value, value.is_given
-    return (ABSENT, ABSENT) if value is ABSENT else (ABSENT, False) if value is None else (value, True)
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from bibun.capture.aliases import owner
 from bibun.capture.body_heap import BodyHeap
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.heap import Heap
-from bibun.capture.layouts import owner_of
 from bibun.ops.primitive import ArrayType, Linear, Value
 from bibun.ops.recording import Recorded
-from bibun.ops.views import Mutable, family, memory_of
+from bibun.ops.views import memory_of
 from bibun.tape.tape import Site, Tape, subtapes
 from bibun.tape.tracing import CompileError
 
@@ -50,15 +50,6 @@ def refuse_stale_reads(tape: Tape) -> None:
             stale.evaluate(None, **node.params)
         for inner in subtapes(node):
             refuse_stale_reads(inner)
-
-
-def owner(heap: Heap, value: Any) -> Any:
-    """The array that owns its memory. None for a number, which nothing can write into."""
-    if not isinstance(value, np.ndarray | Mutable):
-        return None
-    if isinstance(value := heap.current(value), Mutable):
-        return None if value.is_scalar else family(value)[0]
-    return heap.current(owner_of(value))
 
 
 _Reference = weakref.ref[Any]

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 from bibun.capture.frames import Machine
 from bibun.capture.operands import Opaque
 from bibun.capture.unions import UNIONS, restored, tag_of
-from bibun.capture.values import IMMUTABLE_TYPE, is_users_variable
+from bibun.capture.values import IMMUTABLE_TYPE, Surrogate, is_users_variable
 from bibun.dialect.table import wrappers_in
 from bibun.ops.printing import DelayedCall, fail, print_values
 from bibun.tape.tracing import refuse
 
 
-class Text(DelayedCall):
+class Text(DelayedCall, Surrogate):
     """A string that is made of traced values."""
 
     STANDS_FOR = str

@@ -13,7 +13,7 @@ from bibun.autodiff.batched import Batched
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING
 from bibun.capture.frames import Machine
-from bibun.capture.models.registry import MODELS, models
+from bibun.capture.models.registry import models
 from bibun.capture.operators import BINARY
 from bibun.capture.python_numbers import require_room
 from bibun.capture.unions import are_held_exactly
@@ -33,7 +33,7 @@ for _function in BINARY:
     models(_function)(lambda machine, left, right, function=_function: machine.binary(function, left, right))
 for _function, _name in {operator.neg: "neg", operator.pos: "pos", operator.invert: "invert", abs: "abs"}.items():
     models(_function)(lambda machine, x, function=_function, name=_name: machine.unary(function, f"__{name}__", x))
-models(operator.abs)(MODELS[id(abs)])
+models(operator.abs)(models[id(abs)])
 models(operator.getitem)(Machine.get_item)
 models(operator.setitem)(Machine.set_item)
 models(operator.contains)(Machine.contains)
@@ -46,7 +46,6 @@ models(operator.call, call_user, dialect.call)(
     lambda machine, function, /, *args, **named: machine.call(function, args, named)
 )
 models(slice)(lambda machine, *bounds: slice(*bounds))
-models(range)(lambda machine, *bounds: range(*(machine.fix(_index(machine, each)) for each in bounds)))
 
 
 @models(pow)
@@ -95,6 +94,9 @@ def _from_array(machine: Machine, array: Any, kind: type) -> Any:
 @models(operator.index)
 def _index(machine: Machine, value: Any) -> Any:
     return value if type(value) is int else machine.unary(operator.index, "__index__", value)
+
+
+models(range)(lambda machine, *bounds: range(*(machine.fix(_index(machine, each)) for each in bounds)))
 
 
 @models(float)
