@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import bibun as bb
-from bibun.capture import shared_plans
+from bibun.capture.segments import shared_plans
 from hunts.programs.checks import Verdict
 from hunts.workers import main
 

@@ -9,7 +9,7 @@ import pytest
 import bibun as bb
 from bibun import dezero
 from bibun.backends.cpu import lapack, workspace
-from bibun.capture.frames import Frame
+from bibun.capture.interpreter.frames import Frame
 from bibun.dezero.utils import get_dot_graph
 
 SLICES = {"compiled_steps": 4000, "eager_steps": 5000, "chain": 5000, "refusals": 2000, "interrupted_traces": 4000}

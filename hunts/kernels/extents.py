@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import bibun as bb
-from bibun.capture import plans
+from bibun.capture.segments import plans
 from hunts.kernels.fences import Fences
 
 _SLICES = [":i", "i:", ":i + 1", "i + 1:", "i::2", "i::-1", ":i:-1", "-i:", "i - 2:i + 3", ":2 * i"]

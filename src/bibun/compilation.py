@@ -10,13 +10,14 @@ from typing import Any
 
 from bibun.backends.interface import Executable
 from bibun.backends.selection import has_native_code
-from bibun.capture.bytecode import IS_SUPPORTED
-from bibun.capture.guards import History
+from bibun.capture.assumptions import Hints
+from bibun.capture.heap.guards import History
+from bibun.capture.interpreter.bytecode import IS_SUPPORTED
 from bibun.capture.modes import needs_eager_call
 from bibun.capture.origins import Transparent
-from bibun.capture.plans import Plan
 from bibun.capture.recording import SET_UP, record_call
-from bibun.capture.segments import MISS, Hints, Segment
+from bibun.capture.segments.plans import Plan
+from bibun.capture.segments.segment import MISS, Segment
 from bibun.ops import levels
 from bibun.ops.calling import call_user
 from bibun.tape.tracing import CompileError, NeedsRealCall, warn

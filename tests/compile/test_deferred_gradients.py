@@ -5,7 +5,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
-from bibun.capture.deferring import Deferred
+from bibun.capture.segments.deferring import Deferred
 
 
 def training():

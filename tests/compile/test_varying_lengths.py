@@ -9,7 +9,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim, profiling
-from bibun.capture import shared_plans
+from bibun.capture.segments import shared_plans
 from bibun.nn import functional as F
 from hunts.native import assert_native
 from hunts.sizes import examine, leaves, poisoned_padding

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from bibun.capture.assumptions import Hints
 from bibun.capture.flow.overlaps import refuse_stale_reads
-from bibun.capture.frames import Abort
-from bibun.capture.guards import History, Source, refuse_to_replay
-from bibun.capture.heap import Effect
-from bibun.capture.python_numbers import holds_huge
-from bibun.capture.recording import _MOST_RESTARTS, Recording, _Restart
-from bibun.capture.segments import Hints
-from bibun.capture.tracebacks import users_part
+from bibun.capture.heap.guards import History, Source, refuse_to_replay
+from bibun.capture.heap.overlay import Effect
+from bibun.capture.interpreter.frames import Abort
+from bibun.capture.interpreter.python_numbers import holds_huge
+from bibun.capture.interpreter.tracebacks import users_part
+from bibun.capture.recording import _MOST_RESTARTS, Recorder, _Restart
 from bibun.ops.primitive import ArrayType
 from bibun.ops.random import Generator
 from bibun.ops.sizes import Lengths, NeedsSize
@@ -61,7 +61,7 @@ class _NoTree:
         self.history = History()
 
 
-class _PureRecording(Recording):
+class _PureRecording(Recorder):
     def __init__(self, trace: Trace, hints: Hints, arrays: Sequence[Any], groups: Sequence[Sequence[int]]) -> None:
         super().__init__(trace, _NoTree(), [], [], hints)  # type: ignore[arg-type]
         self._given = {id(array): array for array in arrays}

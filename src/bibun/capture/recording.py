@@ -15,23 +15,24 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING, Check
-from bibun.capture.code_text import CodeText
+from bibun.capture.assumptions import Caution, Hints, Outgrown, Raises, Structure
 from bibun.capture.extents.listing import Listing
 from bibun.capture.flow.overlaps import refuse_stale_reads
-from bibun.capture.frames import Abort
-from bibun.capture.gradients import join_graphs, refuse_outer_graphs
-from bibun.capture.guards import Guards, History, Source, refuse_to_replay
-from bibun.capture.inputs import Inputs
-from bibun.capture.linking import Linker
+from bibun.capture.heap.guards import Guards, History, Source, refuse_to_replay
+from bibun.capture.heap.inputs import Inputs
+from bibun.capture.heap.twins import Computed, VariableTwin
+from bibun.capture.heap.values import Symbol, Unbuildable
+from bibun.capture.interpreter.frames import Abort
+from bibun.capture.interpreter.operands import ArrayMethod
+from bibun.capture.interpreter.python_numbers import holds_huge
+from bibun.capture.interpreter.tracebacks import users_part, with_frames
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
-from bibun.capture.operands import ArrayMethod
-from bibun.capture.outputs import Outputs
-from bibun.capture.plans import Plan
-from bibun.capture.python_numbers import holds_huge
-from bibun.capture.segments import MISS, Caution, Cut, Hints, Outgrown, Raises, Segment, Structure, is_buffered_file
-from bibun.capture.tracebacks import users_part, with_frames
-from bibun.capture.twins import Computed, VariableTwin
-from bibun.capture.values import Symbol, Unbuildable
+from bibun.capture.segments.code_text import CodeText
+from bibun.capture.segments.gradients import join_graphs, refuse_outer_graphs
+from bibun.capture.segments.linking import Linker
+from bibun.capture.segments.outputs import Outputs
+from bibun.capture.segments.plans import Plan
+from bibun.capture.segments.segment import MISS, Cut, Segment, is_buffered_file
 from bibun.ops import levels
 from bibun.ops.primitive import Primitive, Value
 from bibun.ops.recording import Retrace, running_trace

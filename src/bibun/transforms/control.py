@@ -28,7 +28,7 @@ from bibun.tape.tracing import CompileError, NeedsRealCall, cutting_observer, re
 from bibun.trees import Structure, flatten, flatten_like, paths, tree_map, unflatten
 
 if TYPE_CHECKING:
-    from bibun.capture.bodies import Recording
+    from bibun.capture.bodies.tracer import Recording
 
 _MOST_STEPS = 2**40
 """Far from where a count of steps or of their cycles overflows."""
@@ -272,7 +272,10 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
 
 
 def _record(*job: Any, **more: Any) -> "Recording":
-    from bibun.capture.bodies import Job, record_body  # Importing a recurrent layer should not load the compiler.
+    from bibun.capture.bodies.tracer import (  # Importing a recurrent layer should not load the compiler.
+        Job,
+        record_body,
+    )
 
     return record_body(Job(*job, **more))
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from bibun.capture.aliases import owner
-from bibun.capture.bodies import Recording
-from bibun.capture.body_heap import BodyHeap, lineage
+from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.nesting import BodyHeap, lineage
+from bibun.capture.bodies.tracer import Recording
 from bibun.capture.extents.machine import Machine
 from bibun.capture.flow.branches import Counter
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing
-from bibun.capture.heap import Heap
+from bibun.capture.heap.overlay import Heap
 from bibun.ops.views import Origin, RunTimeView
 from bibun.tape.tracing import user_site
 

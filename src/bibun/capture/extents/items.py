@@ -9,8 +9,8 @@ import numpy as np
 
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.forms import STEPS, joined
-from bibun.capture.unions import INT, TAG, are_held_exactly, code_of, restored
-from bibun.capture.values import NUMPY_SCALARS
+from bibun.capture.heap.unions import INT, TAG, are_held_exactly, code_of, restored
+from bibun.capture.heap.values import NUMPY_SCALARS
 from bibun.ops.primitive import ArrayType, Value, type_of
 from bibun.tape.tracing import user_site
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.capture.assumptions import Unequal
 from bibun.capture.flow.iterators import smaller
-from bibun.capture.segments import Unequal
 from bibun.control import tapes
 from bibun.control.scan import Loop
 from bibun.control.while_loops import while_loop

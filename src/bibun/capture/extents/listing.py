@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.capture.aliases import owner
-from bibun.capture.array_calls import is_pure_numpy
-from bibun.capture.body_heap import BodyHeap
+from bibun.capture.assumptions import Outgrown, TooLarge, Unequal
+from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.nesting import BodyHeap
 from bibun.capture.extents.copies import Copying
 from bibun.capture.extents.items import (
     Contents,
@@ -30,10 +30,10 @@ from bibun.capture.extents.lists import Borrowed, InnerRows, Late, Rows, Table, 
 from bibun.capture.extents.ragged import Ragged
 from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Mismatch
-from bibun.capture.heap import Effect
-from bibun.capture.segments import Outgrown, TooLarge, Unequal
-from bibun.capture.unions import INT, as_kind, as_sum, code_of, tagged
-from bibun.capture.values import DISPATCHER, is_users_variable
+from bibun.capture.heap.overlay import Effect
+from bibun.capture.heap.unions import INT, as_kind, as_sum, code_of, tagged
+from bibun.capture.heap.values import DISPATCHER, is_users_variable
+from bibun.capture.interpreter.array_calls import is_pure_numpy
 from bibun.dialect.table import wrappers_in
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require

@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.capture.aliases import owner
-from bibun.capture.body_heap import version
+from bibun.capture.assumptions import Unequal
+from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.nesting import version
 from bibun.capture.extents.copies import Copies
 from bibun.capture.extents.items import (
     Either,
@@ -23,10 +24,9 @@ from bibun.capture.extents.items import (
 from bibun.capture.extents.ragged import MOST_STORED, reaching
 from bibun.capture.flow.iterators import as_integer
 from bibun.capture.flow.merging import Mismatch, is_number
-from bibun.capture.python_numbers import require_exact
-from bibun.capture.segments import Unequal
-from bibun.capture.unions import UNIONS, code_of, kinds_of, tag_of, tagged
-from bibun.capture.values import Surrogate, Symbol, is_users_variable
+from bibun.capture.heap.unions import UNIONS, code_of, kinds_of, tag_of, tagged
+from bibun.capture.heap.values import Surrogate, Symbol, is_users_variable
+from bibun.capture.interpreter.python_numbers import require_exact
 from bibun.ops import levels
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require

@@ -27,11 +27,11 @@ from bibun.capture.extents.ragged import (
 )
 from bibun.capture.flow.builtins import Structuring
 from bibun.capture.flow.iterators import Cursor, Indexed, Items, Steps, as_integer
+from bibun.capture.heap.unions import as_sum
+from bibun.capture.heap.values import Symbol
+from bibun.capture.interpreter.operands import ArrayMethod, Opaque
+from bibun.capture.interpreter.operators import BINARY
 from bibun.capture.modes import needs_eager_call
-from bibun.capture.operands import ArrayMethod, Opaque
-from bibun.capture.operators import BINARY
-from bibun.capture.unions import as_sum
-from bibun.capture.values import Symbol
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bibun.capture.aliases import owner
+from bibun.capture.bodies.aliases import owner
 from bibun.capture.extents.lengths import Extent, Index, Length, bound_of, broadcast, common, fold, is_one, value_of
-from bibun.capture.values import Surrogate
+from bibun.capture.heap.values import Surrogate
 from bibun.ops import levels
 from bibun.ops.dynamic_slices import scratch
 from bibun.ops.functions.indexing import get_item, written

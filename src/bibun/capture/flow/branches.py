@@ -13,8 +13,10 @@ import numpy as np
 
 from bibun.autodiff.batched import Batched
 from bibun.capture import bodies
-from bibun.capture.aliases import owner
-from bibun.capture.body_heap import BodyHeap, lineage, version
+from bibun.capture.assumptions import Caution, Raises, Structure
+from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.nesting import BodyHeap, lineage, version
+from bibun.capture.bodies.slots import Place
 from bibun.capture.flow import text
 from bibun.capture.flow.frames import Path, UsersFrame
 from bibun.capture.flow.iterators import Indexed, Items
@@ -22,13 +24,11 @@ from bibun.capture.flow.merging import Builder, Merger, Optional, entering, is_n
 from bibun.capture.flow.narrowing import Narrowing
 from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, stale
 from bibun.capture.flow.rules import PythonRules
-from bibun.capture.frames import Frame
-from bibun.capture.generators import Generator
-from bibun.capture.heap import Heap
+from bibun.capture.heap.overlay import Heap
+from bibun.capture.interpreter.frames import Frame
+from bibun.capture.interpreter.generators import Generator
+from bibun.capture.interpreter.operands import NO_KEYWORDS
 from bibun.capture.modes import needs_eager_call
-from bibun.capture.operands import NO_KEYWORDS
-from bibun.capture.segments import Caution, Raises, Structure
-from bibun.capture.slots import Place
 from bibun.control.branches import cond
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require

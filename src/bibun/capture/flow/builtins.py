@@ -12,10 +12,10 @@ import numpy as np
 from bibun.capture.flow.frames import Fold, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Product, Reversed, RunTimeRange, Steps, Zipped, as_integer, indexed
 from bibun.capture.flow.loops import Looping
-from bibun.capture.generators import Generator
-from bibun.capture.models.registry import Models
-from bibun.capture.operands import NO_KEYWORDS
-from bibun.capture.values import Symbol
+from bibun.capture.heap.values import Symbol
+from bibun.capture.interpreter.generators import Generator
+from bibun.capture.interpreter.models.registry import Models
+from bibun.capture.interpreter.operands import NO_KEYWORDS
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
 from bibun.ops.sizes import Size

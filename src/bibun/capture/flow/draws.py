@@ -10,8 +10,8 @@ import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric
 from bibun.capture.flow.text import delayed
-from bibun.capture.frames import Machine
-from bibun.capture.values import ATOMS
+from bibun.capture.heap.values import ATOMS
+from bibun.capture.interpreter.frames import Machine
 from bibun.ops.primitive import ArrayType, Value, type_of
 from bibun.ops.recording import Recorded, running_trace
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from bibun.backends.guards import MISSING, attribute
-from bibun.capture.bytecode import NULL
+from bibun.capture.assumptions import Absent
 from bibun.capture.flow.graph import flow_of
 from bibun.capture.flow.iterators import Cursor, indexed
 from bibun.capture.flow.merging import Maybe, Optional, entering
-from bibun.capture.frames import Abort, Frame
-from bibun.capture.heap import Effect
-from bibun.capture.segments import Absent
+from bibun.capture.heap.overlay import Effect
+from bibun.capture.interpreter.bytecode import NULL
+from bibun.capture.interpreter.frames import Abort, Frame
 from bibun.ops.gathering import require
 from bibun.tape.tracing import CompileError, refuse
 

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from bibun.capture.bytecode import JUMPS, Decoded
+from bibun.capture.interpreter.bytecode import JUMPS, Decoded
 
 RAISING = -1
 """The rank of code from which the only way out is an exception."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from bibun.capture.frames import Machine
-from bibun.capture.models.numbers import as_python_number
-from bibun.capture.values import Surrogate, Symbol
+from bibun.capture.heap.values import Surrogate, Symbol
+from bibun.capture.interpreter.frames import Machine
+from bibun.capture.interpreter.models.numbers import as_python_number
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.primitive import Wrapper
 from bibun.ops.sizes import Size, as_length

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from bibun.capture import bodies
-from bibun.capture.aliases import Aliased, owner
-from bibun.capture.body_heap import BodyHeap, version
-from bibun.capture.bytecode import NULL
+from bibun.capture.assumptions import Caution
+from bibun.capture.bodies.aliases import Aliased, owner
+from bibun.capture.bodies.nesting import BodyHeap, version
+from bibun.capture.bodies.slots import containers_in
 from bibun.capture.flow.branches import Branching, Counter
 from bibun.capture.flow.draws import drawn
 from bibun.capture.flow.frames import PEELED, Path, UsersFrame
@@ -33,10 +34,9 @@ from bibun.capture.flow.merging import (
 from bibun.capture.flow.overlaps import Binding
 from bibun.capture.flow.rules import PythonRules
 from bibun.capture.forms import Form, Unsettled
-from bibun.capture.operands import NO_KEYWORDS
-from bibun.capture.segments import Caution
-from bibun.capture.slots import containers_in
-from bibun.capture.values import Symbol
+from bibun.capture.heap.values import Symbol
+from bibun.capture.interpreter.bytecode import NULL
+from bibun.capture.interpreter.operands import NO_KEYWORDS
 from bibun.control import tapes
 from bibun.control.scan import Loop
 from bibun.control.while_loops import while_loop

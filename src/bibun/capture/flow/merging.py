@@ -9,14 +9,14 @@ import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric
 from bibun.backends.guards import same
-from bibun.capture.body_heap import BodyHeap
-from bibun.capture.bytecode import NULL
+from bibun.capture.bodies.nesting import BodyHeap
+from bibun.capture.bodies.slots import containers_in
 from bibun.capture.flow.iterators import Cursor
 from bibun.capture.forms import Form
-from bibun.capture.heap import Heap
+from bibun.capture.heap.overlay import Heap
+from bibun.capture.heap.values import ATOMS, Surrogate, Symbol, is_constant
+from bibun.capture.interpreter.bytecode import NULL
 from bibun.capture.origins import Origin, origin_of_class
-from bibun.capture.slots import containers_in
-from bibun.capture.values import ATOMS, Surrogate, Symbol, is_constant
 from bibun.ops.primitive import Value, Wrapper, zeros
 from bibun.ops.recording import recording
 from bibun.ops.sizes import Size, is_same

@@ -14,13 +14,13 @@ import numpy as np
 from bibun import dialect
 from bibun.autodiff import paths
 from bibun.autodiff.boundaries import is_numeric
+from bibun.capture.assumptions import Ungraphed
 from bibun.capture.forms import Unsettled
-from bibun.capture.interpreter import Interpreter
-from bibun.capture.operands import NO_KEYWORDS
-from bibun.capture.python_numbers import require_exact
-from bibun.capture.segments import Ungraphed
-from bibun.capture.unions import UNIONS, Union, as_kind, code_of, has_kind, kinds_of, mark, tag_of, tagged
-from bibun.capture.values import NUMBERS, is_users_variable
+from bibun.capture.heap.unions import UNIONS, Union, as_kind, code_of, has_kind, kinds_of, mark, tag_of, tagged
+from bibun.capture.heap.values import NUMBERS, is_users_variable
+from bibun.capture.interpreter.calls import Interpreter
+from bibun.capture.interpreter.operands import NO_KEYWORDS
+from bibun.capture.interpreter.python_numbers import require_exact
 from bibun.ops import path_conditions
 from bibun.ops.elementwise import where
 from bibun.ops.gathering import require

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from bibun.capture.aliases import owner
-from bibun.capture.body_heap import BodyHeap
+from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.nesting import BodyHeap
 from bibun.capture.flow.merging import Mismatch
-from bibun.capture.heap import Heap
+from bibun.capture.heap.overlay import Heap
 from bibun.ops.primitive import ArrayType, Linear, Value
 from bibun.ops.recording import Recorded
 from bibun.ops.views import memory_of

@@ -8,12 +8,12 @@ import numpy as np
 from bibun.autodiff.boundaries import is_numeric
 from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
-from bibun.capture.bodies import Rules
-from bibun.capture.body_heap import BodyHeap
+from bibun.capture.bodies.nesting import BodyHeap
+from bibun.capture.bodies.slots import Held, containers_in
+from bibun.capture.bodies.tracer import Rules
 from bibun.capture.forms import Form, Unsettled
-from bibun.capture.python_numbers import require_exact, require_room
-from bibun.capture.slots import Held, containers_in
-from bibun.capture.unions import are_held_exactly, kinds_of
+from bibun.capture.heap.unions import are_held_exactly, kinds_of
+from bibun.capture.interpreter.python_numbers import require_exact, require_room
 from bibun.ops import levels
 from bibun.ops.primitive import Value, type_of
 from bibun.ops.shaping import as_dtype

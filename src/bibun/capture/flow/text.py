@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from bibun.capture.frames import Machine
-from bibun.capture.operands import Opaque
-from bibun.capture.unions import UNIONS, restored, tag_of
-from bibun.capture.values import IMMUTABLE_TYPE, Surrogate, is_users_variable
+from bibun.capture.heap.unions import UNIONS, restored, tag_of
+from bibun.capture.heap.values import IMMUTABLE_TYPE, Surrogate, is_users_variable
+from bibun.capture.interpreter.frames import Machine
+from bibun.capture.interpreter.operands import Opaque
 from bibun.dialect.table import wrappers_in
 from bibun.ops.printing import DelayedCall, fail, print_values
 from bibun.tape.tracing import refuse
