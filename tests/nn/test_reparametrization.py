@@ -35,7 +35,9 @@ def test_spectral_norm_converges_in_training_and_rests_in_evaluation(run, rng):
 @NORMS
 def test_a_copy_trains_compiled_as_the_original_does_eagerly(norm, rng):
     layer, x = norm(nn.Linear(3, 2, dtype=float)), rng.normal(size=(4, 3))
-    twin, start = pickle.loads(pickle.dumps(copy.deepcopy(layer))), layer.weight.data
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(layer)))
+    layer(x), twin(x)
+    start = layer.weight.data
     for each, wrap in ((layer, lambda f: f), (twin, bb.compile)):
         optimizer = optim.SGD(each.parameters(), 0.1)
 
@@ -49,6 +51,13 @@ def test_a_copy_trains_compiled_as_the_original_does_eagerly(norm, rng):
             step()
     np.testing.assert_allclose(twin.weight.data, layer.weight.data)
     assert not np.allclose(start, layer.weight.data)
+
+
+def test_a_new_spectral_layer_can_be_initialised_through_its_weight():
+    layer = utils.spectral_norm(nn.Linear(3, 2, bias=False))
+    nn.init.constant_(layer.weight, 2)
+    assert (layer.weight_orig.data == 2).all()
+    np.testing.assert_allclose(layer(np.eye(3)).data, 1 / np.sqrt(6), rtol=1e-6)
 
 
 def test_removing_them_keeps_the_values_and_restores_the_class(rng):

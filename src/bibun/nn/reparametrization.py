@@ -63,6 +63,10 @@ class _Rule:
     def weight(self, *members: Any) -> Value:
         raise NotImplementedError
 
+    def before_use(self, *members: Any) -> Value:
+        """What the weight is until the layer's first call."""
+        return self.weight(*members)
+
     def refine(self, *members: Any) -> None:
         """Runs before each call of the layer in training."""
 
@@ -95,6 +99,10 @@ class _SpectralNorm(_Rule):
         original, u, v = members
         return original / (u @ (self.matrix(original) @ v))
 
+    def before_use(self, *members: Any) -> Value:
+        # As in PyTorch, where programs count on it to initialise `weight` after wrapping the layer.
+        return members[0]
+
     def refine(self, *members: Any) -> None:
         original, u, v = members
         matrix = self.matrix(without_derivatives(original))
@@ -108,11 +116,13 @@ class _Reparametrized(Module):
 
     _plain: type[Module]
     _rules: dict[str, _Rule]
+    _was_called = False
 
     def __getattr__(self, name: str) -> Any:
         if name == "_rules" or name not in self._rules:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self._rules[name].weight(*self._behind(name))
+        rule = self._rules[name]
+        return (rule.weight if self._was_called else rule.before_use)(*self._behind(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._rules:
@@ -121,6 +131,7 @@ class _Reparametrized(Module):
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._was_called = True
         if self.training:
             for name, rule in self._rules.items():
                 rule.refine(*self._behind(name))
@@ -168,7 +179,8 @@ def _attach(module: Any, name: str, rule: _Rule) -> Any:
 def _detach(module: Any, name: str, kind: type[_Rule], function: str) -> Any:
     if not isinstance(module, _Reparametrized) or not isinstance(module._rules.get(name), kind):
         raise ValueError(f"{type(module).__name__}.{name} has no {function} to remove.")
-    weight = _like(module._behind(name)[0], getattr(module, name).data)
+    members = module._behind(name)
+    weight = _like(members[0], module._rules[name].weight(*members).data)
     for suffix in kind.suffixes:
         delattr(module, f"{name}_{suffix}")
     module._rules = {key: rule for key, rule in module._rules.items() if key != name}
