@@ -1,6 +1,7 @@
 """Each layer against PyTorch, over seeded random configurations."""
 
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from oracle.layer_comparison import RUNS, Case, Constant, compare, flag, functio
 from scipy.stats import ks_2samp
 
 import bibun as bb
-from bibun import nn
+from bibun import distributions, nn, optim
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -375,3 +376,20 @@ def test_arguments_have_pytorchs_names_places_and_defaults(ours, theirs):
             continue
         assert argument.default == expected[name].default or name == "activation"
         assert argument.kind == argument.KEYWORD_ONLY or list(expected)[place] == name
+
+
+def test_each_argument_that_bibun_lacks_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/networks.md").read_text(encoding="utf-8")
+    pairs = [(nn, torch.nn), (optim, torch.optim), (distributions, torch.distributions)]
+    pairs += [(getattr(nn, name), getattr(torch.nn, name)) for name in ("functional", "init", "utils", "Module")]
+    pairs += [(nn.utils.rnn, torch.nn.utils.rnn), (optim.lr_scheduler, torch.optim.lr_scheduler)]
+    pairs += [(optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.LRScheduler)]
+    lacking = set()
+    for ours, theirs in pairs:
+        for name in set(dir(ours)) & set(dir(theirs)):
+            if name[0] != "_" and isinstance(getattr(theirs, name), type | type(compare)) and name != "Any":
+                own, their = (inspect.signature(getattr(each, name)).parameters for each in (ours, theirs))
+                named = {key for key, each in their.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+                lacking |= {(name, key) for key in named - own.keys() if key[0] != "_"}
+    assert ("Linear", "device") in lacking
+    assert not [(name, key) for name, key in lacking if f"`{key}`" not in manual]
