@@ -117,7 +117,6 @@ class _PureRecording(Recorder):
         self._refuse_effects()
         outputs = []
         for name, value in result.items():
-            interpreter.check_leaving(value, is_final=True)
             if hasattr(value, "STANDS_FOR") or value.dtype.kind not in "biufc":
                 raise CompileError(f"{name} cannot be exported: a result is an array of numbers with a known shape.")
             outputs.append(trace.index_of(self.current(value), value.dtype))

@@ -1,7 +1,7 @@
 """`bb.export`: writes a function as an ONNX file.
 
 `signature.py` flattens the arguments, `variants.py` traces the function with free first axes, and `model.py` makes the
-file. `graph.py` builds ONNX's nodes, by the rules in `elementwise.py`, `arrays.py`, `products.py` and `control.py`.
+file. `graph.py` builds ONNX's nodes from what `preparing.py` leaves of a tape, by the rules in the other files.
 """
 
 import importlib.util

@@ -14,10 +14,10 @@ from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice, scratc
 from bibun.ops.gathering import INDEX, check_index, gather, scatter
 from bibun.ops.primitive import Shape
 from bibun.ops.sequences import argsort, cumsum, sort
-from bibun.ops.shaping import broadcast, cast, reduce_sum, reshape, transpose
+from bibun.ops.shaping import broadcast, cast, reshape, transpose
 from bibun.ops.sizes import is_same
 from bibun.ops.views import Ravel
-from bibun.ops.windows import Region, Walk, concatenate, place, window
+from bibun.ops.windows import Region, Walk, concatenate, window
 from bibun.tape.tape import Node
 
 exports(reshape, Ravel)(lambda graph, node, x, **_: graph.reshape(x, node.type.shape))
@@ -30,19 +30,6 @@ exports(size_value)(lambda graph, node, size: graph.lift(size))
 exports(iota)(lambda graph, node, size: graph.count(size))
 exports(gather)(lambda graph, node, x, index: graph.add("Gather", x, index))
 exports(cumsum)(lambda graph, node, x, axis: graph.add("CumSum", x.widened(), axis))
-
-
-@exports(reduce_sum)
-def _sum(graph: Graph, node: Node, x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    if not axes:
-        return x
-    if x.dtype.kind == "f" or x.dtype.itemsize < INDEX.itemsize:
-        return graph.add("ReduceSum", x.widened(), axes, keepdims=int(keepdims))
-    # ONNX Runtime sums integers in doubles, but multiplies matrices of them exactly.
-    count = math.prod(x.shape[axis] for axis in axes)
-    rows = graph.transpose(x.widened(), [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes])
-    sums = graph.add("MatMul", graph.reshape(rows, (node.type.size, count)), graph.add("Expand", 1, (count, 1)))
-    return graph.reshape(sums, node.type.shape)
 
 
 # Regions.
@@ -90,8 +77,8 @@ def read(graph: Graph, node: Any, x: Tensor, *shifts: Tensor, region: Region, ax
     return graph.transpose(x, np.argsort(order).tolist())
 
 
-@exports(place, dynamic_update_slice)
-def _write(
+@exports(dynamic_update_slice)
+def write(
     graph: Graph, node: Node, base: Tensor, part: Tensor, *shifts: Tensor, region: Region, add: bool, axes: Shape = ()
 ) -> Tensor:
     shape, starts = base.shape, _starts(graph, region, axes, shifts)
@@ -104,7 +91,7 @@ def _write(
     indexed = [axis for axis in range(len(shape)) if axis not in whole]
     strides = {axis: math.prod(shape[later] for later in indexed if later > axis) for axis in indexed}
     walks = [region.walks[at] for axis in indexed for at in walks_along(region, axis)]
-    first = sum((graph.lift(starts[axis]) * strides[axis] for axis in indexed), graph.lift(0))
+    first = sum(graph.lift(starts[axis]) * strides[axis] for axis in indexed)
     index = _positions(graph, first, [walk._replace(step=walk.step * strides[walk.axis]) for walk in walks])
     rows = graph.transpose(part, [at for axis in indexed + whole for at in walks_along(region, axis)])
     width, height = (math.prod(shape[axis] for axis in each) for each in (whole, indexed))

@@ -81,6 +81,15 @@ def where(condition: Value, a: Any, b: Any) -> Value:
 
 
 @formula
+def _add(a: Value, b: Value) -> Value:
+    """ONNX Runtime drops the addition of a constant 0.0, which is how code gets rid of -0.0."""
+    for x, zero in ((a, b), (b, a)):
+        if x.dtype.kind == "f" and zero.value is not None and zero.value.size == 1 and not any(zero.value.tobytes()):
+            return select(x == 0, zero, x)
+    return a.graph.add("Add", a, b)
+
+
+@formula
 def _signbit(x: Value) -> Value:
     return (x < 0) | (_reciprocal(x) < 0)
 
@@ -186,7 +195,7 @@ def _logaddexp(a: Value, b: Value) -> Value:
 
 @formula
 def _logaddexp2(a: Value, b: Value) -> Value:
-    return np.maximum(a, b) + np.log1p(np.exp2(select(a == b, 0, -abs(a - b)))) / math.log(2)
+    return np.maximum(a, b) + np.log1p(np.exp2(select(a == b, 0, -abs(a - b)))) * math.log2(math.e)
 
 
 def _logarithm(base: int) -> Callable[[Value], Value]:
@@ -315,7 +324,7 @@ def _never(x: Value) -> Value:
     return x < x
 
 
-_DIRECT = {"add": "Add", "reorderable_add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
+_DIRECT = {"subtract": "Sub", "multiply": "Mul", "divide": "Div"}
 _DIRECT |= {"negative": "Neg", "absolute": "Abs", "fabs": "Abs", "sqrt": "Sqrt", "exp": "Exp", "log": "Log"}
 _DIRECT |= {"sin": "Sin", "cos": "Cos", "tanh": "Tanh"}
 _COMPARISONS = {"equal": "Equal", "less": "Less", "less_equal": "LessOrEqual"}
@@ -327,6 +336,7 @@ FORMULAS |= {name: _bitwise(operator) for name, operator in _LOGICAL.items()}
 FORMULAS |= {f"logical_{operator.lower()}": _logical(operator) for operator in _LOGICAL.values()}
 FORMULAS |= {
     **dict.fromkeys(("positive", "conjugate", "real"), _same),
+    "reorderable_add": _add,
     "not_equal": lambda a, b: ~(a == b),
     "isnan": _by_kind(_operator("IsNaN", BOOL), _never),
     "isinf": _by_kind(lambda x: abs(x) == np.inf, _never),
@@ -336,7 +346,7 @@ FORMULAS |= {
     "ceil": _by_kind(_operator("Ceil"), _same),
     "rint": _by_kind(_operator("Round"), _same),
     "trunc": _by_kind(lambda x: np.copysign(np.floor(abs(x)), x), _same),
-    "heaviside": lambda a, b: select(a == 0, b, (np.sign(a) + 1) * 0.5),
+    "heaviside": lambda a, b: where(a == 0, b, (np.sign(a) + 1) * 0.5),
     "maximum": _by_kind(_operator("Max"), lambda a, b: select(a < b, b, a)),
     "minimum": _by_kind(_operator("Min"), lambda a, b: select(b < a, b, a)),
     "fmax": lambda a, b: where((a < b) | np.isnan(a), b, a),

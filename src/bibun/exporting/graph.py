@@ -55,6 +55,10 @@ class Tensor(NDArrayOperatorsMixin):
         return self.node.type.shape
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any) -> "Tensor":
+        if ufunc in (np.add, np.multiply) and self.dtype == INDEX:  # Sizes and positions are full of these.
+            others = [x for x in inputs if type(x) is not int or x != ufunc.identity]
+            if len(others) == 1:
+                return others[0]
         return FORMULAS[ufunc.__name__](*(self.graph.lift(x, self.dtype) for x in inputs))
 
     def __bool__(self) -> bool:
@@ -159,7 +163,7 @@ class Graph:
 
     def checked(self) -> Tensor:
         """A zero that depends on the scope's checks, so that no runtime drops them."""
-        return sum(self.scopes[-1].checks, self.lift(0))
+        return self.lift(sum(self.scopes[-1].checks))
 
     @contextlib.contextmanager
     def nested(self, reached: Tensor) -> Iterator[None]:

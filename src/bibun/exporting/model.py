@@ -13,11 +13,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bibun.data.replacing import replacing
-from bibun.exporting import arrays, products  # noqa: F401 - they register their rules.
+from bibun.exporting import arrays, linear_maps, products  # noqa: F401 - they register their rules.
 from bibun.exporting.control import branch
 from bibun.exporting.graph import Graph, Tensor, Unsupported, declare, element_type, needed
 from bibun.exporting.signature import Signature, identifiers
-from bibun.exporting.variants import Domain, Groups, Variant
+from bibun.exporting.variants import Domain, Groups, Variant, intervals_of
 from bibun.ops.gathering import INDEX
 from bibun.ops.sizes import Size
 from bibun.tape.tracing import CompileError
@@ -82,7 +82,7 @@ def _model(signature: Signature, groups: Groups, variants: list[Variant]) -> tup
         for at in group[1:]:
             graph.check(_length(graph, inputs[at]) != length, f"{names[at]} and {names[group[0]]} differ in length")
     if groups:
-        holds = functools.reduce(operator.or_, [_holds(each, lengths) for each in variants])
+        holds = _holds([domain for each in variants for domain in each.domains], lengths)
         zero = graph.check(~holds, f"{signature.name} was not exported for first axes of these lengths")
         lengths = [length + zero for length in lengths]
     outputs = _chosen(graph, variants, inputs, lengths)
@@ -109,8 +109,12 @@ def _length(graph: Graph, x: Tensor) -> Tensor:
     return graph.add("Gather", graph.add("Shape", x, dtype=INDEX), 0)
 
 
-def _holds(variant: Variant, lengths: Sequence[Tensor]) -> Tensor:
-    """As `Variant.holds`. Runtimes differ on empty arrays, so no free axis may be empty."""
+def _holds(domains: list[Domain], lengths: Sequence[Tensor]) -> Tensor:
+    """Whether any does. Runtimes differ on empty arrays, so no free axis may be empty."""
+
+    if (intervals := intervals_of(domains)) is not None:
+        bounds = [(lengths[0] >= low) & (lengths[0] <= high) for low, high in intervals]
+        return functools.reduce(operator.or_, bounds)
 
     def tests(domain: Domain) -> Iterator[Any]:
         yield from (n == domain.fixed[at] if at in domain.fixed else n > 0 for at, n in enumerate(lengths))
@@ -120,7 +124,7 @@ def _holds(variant: Variant, lengths: Sequence[Tensor]) -> Tensor:
             value = Size(domain.lengths, terms).at([x.astype(float) if is_huge else x for x in unknowns])
             yield test(value, 0) if truth else ~test(value, 0)
 
-    return functools.reduce(operator.or_, [functools.reduce(operator.and_, tests(each)) for each in variant.domains])
+    return functools.reduce(operator.or_, [functools.reduce(operator.and_, tests(each)) for each in domains])
 
 
 def _chosen(graph: Graph, variants: list[Variant], inputs: list[Tensor], lengths: list[Tensor]) -> list[Tensor]:
@@ -133,7 +137,7 @@ def _chosen(graph: Graph, variants: list[Variant], inputs: list[Tensor], lengths
 
     if not others:
         return outputs()
-    return branch(graph, _holds(first, lengths), outputs, lambda: _chosen(graph, others, inputs, lengths))
+    return branch(graph, _holds(first.domains, lengths), outputs, lambda: _chosen(graph, others, inputs, lengths))
 
 
 def _weight(graph: Graph, path: str, value: Any) -> Tensor:

@@ -3,9 +3,11 @@
 from bibun.control.loop_vjp import loop_vjp
 from bibun.control.padding import all_nodes
 from bibun.lowering.complex_pairs import without_complex
+from bibun.lowering.decompositions import decomposed
 from bibun.lowering.expand import drop_barriers
 from bibun.lowering.inlining import inlined
 from bibun.lowering.reversal import Reservation, with_sweeps
+from bibun.ops.factorings import Lapack
 from bibun.ops.sizes import Size, sizes_in
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.simplify import RULES
@@ -38,8 +40,11 @@ def _simplify(new: Rewriter, node: Node) -> int | None:
 
 def _plain(tape: Tape) -> Tape:
     tape = rewrite(tape, (drop_barriers, _simplify))
-    nodes = [
-        node._replace(params={name: _plain(x) if isinstance(x, Tape) else x for name, x in node.params.items()})
-        for node in tape.nodes
-    ]
+    nodes = []
+    for node in tape.nodes:
+        params = {name: _plain(x) if isinstance(x, Tape) else x for name, x in node.params.items()}
+        if isinstance(node.primitive, Lapack) and "parts" not in params:
+            parts = decomposed(node, [tape.nodes[at].type for at in node.operands])
+            params["parts"] = parts and _plain(parts)
+        nodes.append(node._replace(params=params))
     return Tape(tuple(nodes), tape.inputs, tape.outputs)

@@ -32,6 +32,7 @@ _MOST_SHARING = 4
 _MOST_VARIANTS = 6
 _MOST_TRACES = 40
 _MOST_BYTES = 2**30
+_LONGEST = 2**62
 
 
 class Domain(NamedTuple):
@@ -57,6 +58,26 @@ class Variant(NamedTuple):
 
     def holds(self, point: Shape) -> bool:
         return any(domain.holds(point) for domain in self.domains)
+
+
+def _turns(domains: list[Domain]) -> set[int]:
+    """The lengths at which a linear condition may come out otherwise than at the one before."""
+    conditions = [terms for domain in domains for terms, _ in domain.lengths.conditions]
+    roots = {-terms[-1][1] // terms[0][1] for terms in conditions if not terms[-1][0]}
+    roots.update(n for domain in domains for n in domain.fixed.values())
+    return {n for root in roots for n in (root, root + 1) if 0 < n <= _LONGEST}
+
+
+def intervals_of(domains: list[Domain]) -> list[tuple[int, int]] | None:
+    """The first and the last length of each run that they cover, if there is one axis and all conditions are linear."""
+    for fixed, lengths in domains:
+        if len(fixed) + len(lengths.values) != 1 or any(len(terms[0][0]) > 1 for terms, _ in lengths.conditions):
+            return None
+    runs: list[tuple[int, int]] = []
+    for low, end in itertools.pairwise(sorted({1, *_turns(domains), _LONGEST + 1})):
+        if any(domain.holds((low,)) for domain in domains):
+            runs.append((runs.pop()[0] if runs and runs[-1][1] == low - 1 else low, end - 1))
+    return runs or None
 
 
 def trace_variants(signature: Signature) -> tuple[Groups, list[Variant]]:
@@ -93,9 +114,7 @@ def _uncovered(signature: Signature, groups: Groups, example: Shape, variants: l
     """Lengths for which no variant holds yet: the examples', short ones, and those at which a condition changes."""
     start, tried = variants[0].domains[0].lengths.first, set()
     while True:
-        conditions = {terms for each in variants for domain in each.domains for terms, _ in domain.lengths.conditions}
-        roots = {abs(terms[-1][1] // terms[0][1]) for terms in conditions if not terms[-1][0]}
-        lengths = sorted({*range(1, _NEAR), *start, *(root + step for root in roots for step in (0, 1))} - {0})
+        lengths = sorted({*range(1, _NEAR), *start, *_turns([domain for each in variants for domain in each.domains])})
         along = [_moved(start, axis, n) for n in lengths for axis in range(len(start))]
         for point in (example, (1,) * len(start), *along):
             if point not in tried:
@@ -111,7 +130,7 @@ def _free_axes(signature: Signature) -> tuple[Groups, Variant]:
     """Inputs share a length, or keep the example's, only if the function cannot be traced otherwise."""
     alike: dict[int, list[int]] = {}
     for at, array in enumerate(signature.arrays):
-        if array.ndim:
+        if array.ndim and len(array):
             alike.setdefault(len(array), []).append(at)
     groups: Groups = []
     found, notes = None, []
@@ -156,7 +175,7 @@ def _with_free(
 ) -> Variant | None:
     length = len(signature.arrays[more[0][0]])
     for factor in (1, *_FACTORS):
-        point = (*start, *(max(length, 1) * (factor + 2 * at) for at in range(len(more))))
+        point = (*start, *(length * (factor + 2 * at) for at in range(len(more))))
         if 1 in point or len(set(point)) < len(point):
             continue
         try:
