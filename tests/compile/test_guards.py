@@ -1,5 +1,6 @@
 """Changes between calls that one guard alone can see."""
 
+import builtins
 import gc
 import types
 
@@ -100,3 +101,17 @@ def test_an_index_just_out_of_range_leaves_the_optimizer_as_it_was(wrap):
         with pytest.raises(IndexError, match=f"index {wrong} "):
             step(np.array([0, wrong]))
     np.testing.assert_equal((table.data, optimizer.state_dict()), before)
+
+
+@pytest.mark.skipif(not hasattr(builtins, "frozendict"), reason="frozendict came with Python 3.15")
+@pytest.mark.parametrize(
+    "read",
+    [lambda d: d["w"], lambda d: sum(d.values()), lambda d: dict(d)["w"], lambda d: sum(d[key] for key in d)],
+)
+def test_a_parameter_in_a_frozendict_is_read_on_each_call(read):
+    weights = builtins.frozendict(w=bb.Parameter(1.0))
+    scaled = bb.compile(lambda x: read(weights) * x)
+    assert scaled(3.0).item() == 3
+    weights["w"].data[...] = 5
+    assert scaled(3.0).item() == 15
+    assert len(scaled.last_path) == 1

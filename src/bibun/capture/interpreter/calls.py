@@ -40,7 +40,15 @@ from bibun.capture.interpreter.libraries import (
     refuse_own_arithmetic,
 )
 from bibun.capture.interpreter.models import containers, models
-from bibun.capture.interpreter.operands import NO_KEYWORDS, SEQUENCES, VIEWS, ArrayMethod, Interpreted
+from bibun.capture.interpreter.operands import (
+    FROZEN_DICT,
+    NO_KEYWORDS,
+    SEQUENCES,
+    VIEWS,
+    ArrayMethod,
+    Interpreted,
+    as_dict,
+)
 from bibun.capture.interpreter.operators import BINARY
 from bibun.capture.interpreter.tracebacks import InScope
 from bibun.capture.origins import FILTERS, Origin, Transparent, origin_of_class, origin_of_function
@@ -288,8 +296,10 @@ class Interpreter(Follower):
             return method(owner, *self.prepare(tuple(rest), lift=False, for_engine=True), **kwargs)
         if issubclass(base, _PURE_CLASSES) or id(method) in _PURE_BUILTINS:
             return self.pure(method, args, kwargs)
-        if base is getattr(builtins, "frozendict", None) and name in ("__getitem__", "get", "__contains__", "__len__"):
+        if base is FROZEN_DICT and name in ("__getitem__", "get", "__contains__", "__len__"):
             return self.heap.query(method, owner, *map(self.key, rest))
+        if base is FROZEN_DICT and name in ("keys", "values", "items", "__iter__", "__reversed__"):
+            return self.call(getattr(dict, name), (self.heap.query(as_dict, owner),))
         return self.unknown(method, args, kwargs)
 
     def _call_class(self, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The interpreter's base: what it hands to native code, which must see neither symbols nor unguarded shared state."""
 
+import builtins
 import collections
 import dataclasses
 import enum
@@ -23,6 +24,7 @@ from bibun.tape.tracing import Traced, refuse
 
 SEQUENCES = (tuple, list, collections.deque)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+FROZEN_DICT = getattr(builtins, "frozendict", None)
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 NO_KEYWORDS: dict[str, Any] = {}
@@ -284,7 +286,12 @@ def _has_users_attributes(value: Any) -> bool:
 
 def referent(view: Any) -> Any:
     """The mapping that a proxy or a dict's view shows."""
-    return gc.get_referents(view)[0]
+    return as_dict(gc.get_referents(view)[0])
+
+
+def as_dict(mapping: Any) -> Any:
+    """The heap reads only dicts, and a copy of a frozendict serves as well as that."""
+    return dict(FROZEN_DICT.items(mapping)) if FROZEN_DICT and isinstance(mapping, FROZEN_DICT) else mapping
 
 
 def view_name(view: Any) -> str:
