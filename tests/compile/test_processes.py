@@ -1,4 +1,4 @@
-"""A function that a script decorates can be sent to other processes."""
+"""Compiled functions in other processes, and what a new process has to load."""
 
 import subprocess
 import sys
@@ -25,3 +25,8 @@ def test_by_value_and_by_name(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     finished = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120, check=False)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_importing_layers_does_not_load_the_interpreter():
+    script = "import sys; from bibun import nn, optim; print('bibun.capture.interpreter' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
