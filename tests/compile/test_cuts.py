@@ -567,3 +567,18 @@ def test_a_file_that_is_written_and_dropped_can_be_read_in_the_same_call(tmp_pat
         found = [step(X, text)[0] for text in ("abc", "abc", "abcde")]
         gc.collect()
     assert found == [4, 4, 6]
+
+
+def test_a_new_path_after_a_loop_that_draws():
+    def scenario(compile):
+        rng, signs = np.random.default_rng(0), iter([True, True, False, True])
+
+        @compile
+        def walk(x):
+            for _ in range(20):
+                x = x + rng.normal(size=3)
+            return x if next(signs) else -x
+
+        return [walk(X) for _ in range(4)]
+
+    np.testing.assert_allclose(scenario(bb.compile), scenario(lambda function: function))

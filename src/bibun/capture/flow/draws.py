@@ -72,7 +72,7 @@ def drawn(machine: Machine, function: Any, args: Sequence[Any], kwargs: dict[str
     results = [call.make(*each) for each in examples]
     if not all(map(is_numeric, results)) or (kind := type_of(results[0])) != type_of(results[1]):
         return NotImplemented
-    machine.heap.query(drawer.see, args[0])
+    machine.heap.query(_Drawer.see, drawer, args[0])  # A replay must meet the same function, with a new drawer.
     (result,) = draw(*call.operands, call=call, kind=kind)
     result.weak = kind.weak
     return result
