@@ -4,6 +4,7 @@ import ast
 import copy
 import itertools
 import re
+import warnings
 
 import numpy as np
 import onnx
@@ -76,12 +77,14 @@ def test_a_sample_matches_or_is_refused_by_name(expression, dtype, exported):
     exec(f"def function({', '.join(sample.floats + sample.integers)}): return {expression}", scope)
     function, examples = scope["function"], sample.arguments(dtype)
     try:
-        run = exported(function, *examples)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run = exported(function, *examples)
     except bb.CompileError as error:
         assert re.search(NOT_IN_ONNX, str(error))
         return
     assert_matches(run, function, *examples)
-    rng = np.random.default_rng(0)
+    rng, has_gaps = np.random.default_rng(0), any("the file raises" in str(each.message) for each in caught)
     for length in (1, 2, 6):
         others = [
             stretched(x, length, rng) if shape and isinstance(shape[0], str) else x
@@ -93,6 +96,11 @@ def test_a_sample_matches_or_is_refused_by_name(expression, dtype, exported):
         except (ValueError, IndexError, TypeError, ZeroDivisionError):
             with pytest.raises(Exception, match="ONNXRuntimeError"):
                 run(*others)
+            continue
+        try:
+            run(*others)
+        except Exception as error:
+            assert has_gaps and "was not exported for first axes" in str(error)
         else:
             assert_matches(run, function, *others)
 
@@ -143,7 +151,8 @@ def test_a_ufunc_is_right_at_special_values(name, dtype, exported):
         np.testing.assert_array_equal(found, wanted, strict=True)
         return
     limits = np.finfo(wanted.dtype)
-    np.testing.assert_allclose(found, wanted, 64 * limits.eps, limits.tiny, strict=True)
+    floor = limits.eps if name.startswith("logaddexp") else limits.tiny  # Near zero these cancel, in NumPy too.
+    np.testing.assert_allclose(found, wanted, 64 * limits.eps, floor, strict=True)
     if "max" not in name and "min" not in name:  # NumPy leaves the choice between the zeros open.
         np.testing.assert_array_equal(np.signbit(found[wanted == 0]), np.signbit(wanted[wanted == 0]))
 

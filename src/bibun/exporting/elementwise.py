@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.exporting.graph import BOOL, DOUBLE, FORMULAS, SINGLE, Graph, Tensor, Unsupported, exports
+from bibun.exporting.graph import BOOL, DOUBLE, FORMULAS, SINGLE, Graph, Tensor, Unsupported, exports, has_minus_zero
 from bibun.ops import special
 from bibun.ops.gathering import INDEX
 from bibun.ops.primitive import Value
@@ -68,7 +68,7 @@ def where(condition: Value, a: Any, b: Any) -> Value:
     if isinstance(a, Tensor) and a.dtype == BOOL:
         return (condition & a) | (~condition & b)
     known = a.value if isinstance(a, Tensor) else np.asarray(a)
-    if known is not None and not (np.signbit(known) & (known == 0)).any():
+    if known is not None and not has_minus_zero(known):
         return select(condition, a, b)
     if a.dtype.kind != "f":
         return select(condition, a, b)

@@ -19,6 +19,9 @@ from bibun.tape.tracing import CompileError
 
 BOOL, SINGLE, DOUBLE = map(np.dtype, (bool, np.float32, np.float64))
 
+_MERGED_CONSTANTS = 8
+"""ONNX Runtime merges equal constants up to this size, and takes -0.0 to equal 0.0."""
+
 RULES: dict[Any, Callable[..., Any]] = {}
 """By a primitive or its class: `rule(graph, node, *operands, **params)`."""
 FORMULAS: dict[str, Callable[..., Any]] = {}
@@ -71,9 +74,10 @@ class Tensor(NDArrayOperatorsMixin):
 
     def widened(self) -> "Tensor":
         """In one of the few dtypes for which runtimes have most of their kernels."""
-        if self.dtype.kind == "f":
-            return self.astype(np.promote_types(self.dtype, SINGLE))
-        return self.astype(INDEX)
+        dtype = np.promote_types(self.dtype, SINGLE) if self.dtype.kind == "f" else INDEX
+        if dtype != self.dtype and self.value is not None and self.value.size == 1:  # Some rules look at its value.
+            return self.graph.lift(self.value.astype(dtype), dtype)
+        return self.astype(dtype)
 
 
 @dataclasses.dataclass
@@ -105,7 +109,12 @@ class Graph:
         if key not in self._stored:
             element_type(array.dtype)
             tensor = self._stored[key] = self.fresh(array.dtype, label)
-            tensor.value = self.constants[tensor.name] = array
+            tensor.value = array
+            if array.size <= _MERGED_CONSTANTS and has_minus_zero(array):
+                factors = [self.lift(x, array.dtype).name for x in (np.abs(array), np.copysign(1, array))]
+                self.scopes[0].nodes.append(helper.make_node("Mul", factors, [tensor.name]))
+            else:
+                self.constants[tensor.name] = array
         return self._stored[key]
 
     def lift(self, value: Any, dtype: Any = INDEX) -> Tensor:
@@ -206,6 +215,10 @@ class Graph:
             raise Unsupported
         found = rule(self, node, *operands, **node.params)
         return found if primitive.multiple else found.astype(node.type.dtype)
+
+
+def has_minus_zero(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and bool((np.signbit(array) & (array == 0)).any())
 
 
 def element_type(dtype: np.dtype) -> int:
