@@ -101,7 +101,7 @@ def test_only_lengths_that_the_function_ties_are_tied(path):
 
 
 def test_an_axis_whose_number_python_needs_is_declared_fixed(path):
-    with pytest.warns(RuntimeWarning, match="first axis of x is fixed"):
+    with pytest.warns(RuntimeWarning, match="first axis of x is fixed.*test_files.py, line"):
         bb.export(lambda x: x * int(str(len(x))), (data(4),), path)
     assert declared(path) == {"x": [4], "output": [4]}
 

@@ -16,7 +16,7 @@ from bibun.capture.interpreter.tracebacks import users_part
 from bibun.capture.recording import _MOST_RESTARTS, Recorder, _Restart
 from bibun.ops.primitive import ArrayType
 from bibun.ops.random import Generator
-from bibun.ops.sizes import Lengths, NeedsSize
+from bibun.ops.sizes import COINCIDENCE, Lengths, NeedsSize
 from bibun.tape.rewriting import prune
 from bibun.tape.tape import Site, Tape
 from bibun.tape.tracing import CompileError, Trace, tracing, user_site
@@ -54,6 +54,14 @@ def record_pure(
     refuse_to_replay()
 
 
+class _LocatedLengths(Lengths):
+    """Its failures name the user's line."""
+
+    def fail(self, reason: str) -> NoReturn:
+        site = user_site()
+        super().fail(reason if reason == COINCIDENCE or site is None or str(site) in reason else f"{reason} ({site})")
+
+
 class _NoTree:
     """Nothing is kept, so nothing is ever seen to vary."""
 
@@ -67,6 +75,7 @@ class _PureRecording(Recorder):
         self._given = {id(array): array for array in arrays}
         self._effect_sites: dict[int, Site | None] = {}
         self._sizes: dict[int, Any] = {}
+        self.shapes.lengths = _LocatedLengths(self.shapes.lengths.traced)
         for group in groups:
             size = self.shapes.lengths.new(len(arrays[group[0]]))
             self._sizes |= {id(arrays[at]): size for at in group}
