@@ -55,6 +55,13 @@ def halving(x):
     return rest
 
 
+def counted(x):
+    total, step = 0, x[0, 0] ** 2 + 1
+    while step < 50:
+        total, step = total + step, step * 2
+    return total
+
+
 def special_at_one(x):
     return x + 100 if len(x) == 1 else x / len(x)
 
@@ -67,6 +74,7 @@ FUNCTIONS = {
     "complex": lambda x: np.abs(np.exp(1j * x) + x),
     "recurrence": recurrence,
     "while": halving,
+    "sum from an integer": counted,
     "one": special_at_one,
 }
 
@@ -162,6 +170,8 @@ def test_bad_arguments(path):
         bb.export(np.abs, (data(3) * 1j,), path)
     with pytest.raises(ValueError, match="returns no array"):
         bb.export(lambda x: None, (data(3),), path)
+    with pytest.raises(bb.CompileError, match=r"output\[1\] cannot be exported"):
+        bb.export(lambda x: (x, x[x > 0]), (data(3),), path)
     assert not path.exists()
 
 

@@ -6,20 +6,23 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from bibun.autodiff.variable import Variable
 from bibun.capture.assumptions import Hints
 from bibun.capture.flow.overlaps import refuse_stale_reads
 from bibun.capture.heap.guards import History, Source, refuse_to_replay
 from bibun.capture.heap.overlay import Effect
+from bibun.capture.heap.values import Surrogate, Symbol
 from bibun.capture.interpreter.frames import Abort
 from bibun.capture.interpreter.python_numbers import holds_huge
 from bibun.capture.interpreter.tracebacks import users_part
 from bibun.capture.recording import _MOST_RESTARTS, Recorder, _Restart
-from bibun.ops.primitive import ArrayType
+from bibun.ops.primitive import ArrayType, type_of
 from bibun.ops.random import Generator
 from bibun.ops.sizes import COINCIDENCE, Lengths, NeedsSize
 from bibun.tape.rewriting import prune
 from bibun.tape.tape import Site, Tape
-from bibun.tape.tracing import CompileError, Trace, tracing, user_site
+from bibun.tape.tracing import CompileError, Trace, Traced, tracing, user_site
+from bibun.trees import flatten, paths
 
 _EVAL = "For a model with dropout or batch normalization, call model.eval() first."
 
@@ -35,10 +38,8 @@ class Pure(NamedTuple):
     """One unknown for each group. It is still open, so later passes may add conditions."""
 
 
-def record_pure(
-    function: Callable[..., dict[str, Any]], arrays: Sequence[np.ndarray], groups: Sequence[Sequence[int]]
-) -> Pure:
-    """Trace a function of distinct arrays, which gives arrays by name. Those in a group share a free first axis.
+def record_pure(function: Callable[..., Any], arrays: Sequence[np.ndarray], groups: Sequence[Sequence[int]]) -> Pure:
+    """Trace a function of distinct arrays. Those in a group share a free first axis.
 
     A cut or an effect raises `CompileError`, and code that needs the length of a free axis raises `NeedsSize`.
     """
@@ -121,18 +122,27 @@ class _PureRecording(Recorder):
             )
         )
 
-    def _finish(self, result: dict[str, Any]) -> Pure:
+    def _output(self, name: str, value: Any) -> int:
+        """Its node. A number whose type depends on the path taken comes in the widest of those types."""
+        value = value.value if type(value) is Symbol else value._value if isinstance(value, Variable) else value
+        is_array = isinstance(value, Traced | np.ndarray | np.generic | int | float | complex)
+        if not is_array or isinstance(value, Surrogate) or type_of(value).dtype.kind not in "biufc":
+            raise CompileError(f"{name} cannot be exported: it is no array of numbers, or the data decide its shape.")
+        dtype = type_of(value).dtype
+        index = self.trace.index_of(self.current(value), dtype)
+        if dtype.kind == "c":
+            sites = (self.trace.nodes[at].site for at in sorted(self.trace.ancestors([index]), reverse=True))
+            message = "a complex result cannot be exported. Return its .real and its .imag."
+            raise CompileError(message, next(filter(None, sites), None))
+        return index
+
+    def _finish(self, result: Any) -> Pure:
         trace, interpreter = self.trace, self.interpreter
         self._refuse_effects()
-        outputs = []
-        for name, value in result.items():
-            if hasattr(value, "STANDS_FOR") or value.dtype.kind not in "biufc":
-                raise CompileError(f"{name} cannot be exported: a result is an array of numbers with a known shape.")
-            outputs.append(trace.index_of(self.current(value), value.dtype))
-            if value.dtype.kind == "c":
-                sites = (trace.nodes[at].site for at in sorted(trace.ancestors(outputs[-1:]), reverse=True))
-                message = "a complex result cannot be exported. Return its .real and its .imag."
-                raise CompileError(message, next(filter(None, sites), None))
+        leaves, structure = flatten(result)
+        if not (names := paths(structure, "output")):
+            raise ValueError("the function returns no array, so there is nothing to export.")
+        outputs = list(map(self._output, names, leaves))
         if interpreter.structure.is_native and not self.hints.has_huge and holds_huge(trace.nodes):
             raise Abort(_Restart(self.hints._replace(has_huge=True)))
         if self.shapes and interpreter.has_caught:
@@ -142,9 +152,7 @@ class _PureRecording(Recorder):
         state = {node: source for node, source in sources.items() if id(source.value) not in self._given}
         tape = prune(Tape(tuple(trace.nodes), (*(given[key] for key in self._given), *state), tuple(outputs)))
         refuse_stale_reads(tape)
-        return Pure(
-            tape, [(_as_written(each.path), each.value) for each in state.values()], list(result), self.shapes.lengths
-        )
+        return Pure(tape, [(_as_written(each.path), each.value) for each in state.values()], names, self.shapes.lengths)
 
     def _refuse_effects(self) -> None:
         for array in self.arrays:

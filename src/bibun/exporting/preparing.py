@@ -8,7 +8,7 @@ from bibun.lowering.expand import drop_barriers
 from bibun.lowering.inlining import inlined
 from bibun.lowering.reversal import Reservation, with_sweeps
 from bibun.ops.factorings import Lapack
-from bibun.ops.sizes import Size, sizes_in
+from bibun.ops.sizes import NeedsSize, sizes_in
 from bibun.tape.rewriting import Rewriter, rewrite
 from bibun.tape.simplify import RULES
 from bibun.tape.tape import Node, Tape, subtapes
@@ -20,15 +20,15 @@ _STACK_BYTES = 2**20
 def prepared(tape: Tape) -> Tape:
     tape = inlined(tape)
     for node in all_nodes(tape):
-        if node.primitive is loop_vjp and (sizes := _sizes_within(node)):
+        if node.primitive is loop_vjp and _has_sizes(node):
             site = next((each.site for each in node.params["body"].nodes if each.site), node.site)
-            sizes[0].lengths.fail(f"the gradient of the loop at {site} needs fixed shapes for what it stores")
+            raise NeedsSize(f"the gradient of the loop at {site} needs fixed shapes for what it stores")
     return _plain(without_complex(with_sweeps(tape, Reservation(_STACK_BYTES))))
 
 
-def _sizes_within(node: Node) -> list[Size]:
+def _has_sizes(node: Node) -> bool:
     inner = [(each.params, each.type) for tape in subtapes(node) for each in all_nodes(tape)]
-    return sizes_in((node.params, inner))
+    return bool(sizes_in((node.params, inner)))
 
 
 def _simplify(new: Rewriter, node: Node) -> int | None:

@@ -1,4 +1,4 @@
-"""A user's function as one from a flat list of named arrays to another."""
+"""A user's function as one of a flat list of named arrays."""
 
 import inspect
 import re
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.stopping import stop_gradient
 from bibun.autodiff.variable import Variable
 from bibun.ops.operands import without_derivatives
 from bibun.ops.primitive import Wrapper
@@ -35,16 +34,12 @@ class Signature:
 def _flat(function: Callable[..., Any], examples: list[Any], tree: Structure, places: list[int]) -> Callable[..., Any]:
     """It runs under the interpreter. `places` are those of the arrays among the examples' leaves."""
 
-    def call(*arrays: Any) -> dict[str, Any]:
+    def call(*arrays: Any) -> Any:
         leaves = list(examples)
         for at, array in zip(places, arrays, strict=True):
             like = leaves[at]
             leaves[at] = Variable(array, requires_grad=like.requires_grad) if isinstance(like, Variable) else array
-        results, structure = flatten(function(*unflatten(tree, leaves)))
-        if not results:
-            raise ValueError("the function returns no array, so there is nothing to export.")
-        plain = [np.array(stop_gradient(x.data if isinstance(x, Variable) else x)) for x in results]
-        return dict(zip(paths(structure, "output"), plain, strict=True))
+        return function(*unflatten(tree, leaves))
 
     return call
 
@@ -74,7 +69,7 @@ def _plain(example: Any, path: str) -> np.ndarray:
     array = np.array(without_derivatives(example), order="C", subok=True)
     if type(array) not in (np.ndarray, np.memmap) or array.dtype.kind not in "biuf":
         raise TypeError(
-            f"{path} is a {type(array).__name__} of {array.dtype}, but an input of ONNX is a plain array of real "
-            "numbers. Pass a complex array as its two parts."
+            f"{path} is of type {type(array).__name__} and dtype {array.dtype}, but an input of ONNX is a "
+            "plain array of real numbers. Pass a complex array as its two parts."
         )
     return np.asarray(array, array.dtype.newbyteorder("="))
