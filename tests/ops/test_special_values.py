@@ -44,9 +44,10 @@ def test_singular_values_of_an_infinite_matrix(run):
     """NumPy gives NaN or raises, according to its version."""
 
     def function(x):
-        return [np.linalg.svdvals(x), np.linalg.cond(x)]
+        return [np.linalg.svdvals(x)]
 
     stack = np.array([np.eye(3), [[np.inf, 1, 2], [3, 4, 5], [6, 7, 9]]])
+    assert_same(run(lambda x: [np.linalg.cond(x)], [stack]), [np.linalg.cond(stack)])
     try:
         expected = function(stack)
     except np.linalg.LinAlgError:

@@ -379,6 +379,7 @@ def _unless_infinite(a: np.ndarray, factor: Callable[[np.ndarray], Sequence[np.n
     infinite = np.isinf(a)
     if not infinite.any():
         return tuple(factor(a))
+    np.linalg.svdvals(a)  # This always returns, and raises in the releases of NumPy that refuse such a matrix.
     parts = tuple(factor(np.where(infinite, 0, a)))
     for part in parts:
         part[infinite.any((-2, -1))] = np.nan

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.polynomial
 
 from bibun.capture.origins import native
+from bibun.ops.functions.linalg import companion_eigenvalues
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand, inexact_operand, operand
 from bibun.ops.primitive import Value
@@ -176,7 +177,8 @@ def roots(basis: Basis, c: Any) -> Value:
     if len(c) < 2:
         return c[:0]
     matrix = _x_matrix(basis, len(c) - 1).astype(c.real.dtype)
-    return np.sort(np.linalg.eigvals((matrix[:-1] - np.outer(c[:-1] / c[-1], matrix[-1]))[::-1, ::-1]))
+    matrix = (matrix[:-1] - np.outer(c[:-1] / c[-1], matrix[-1]))[::-1, ::-1]
+    return np.sort(companion_eigenvalues(matrix, basis.numpys("roots")))
 
 
 def fit(basis: Basis, x: Any, y: Any, deg: Any, rcond: Any = None, full: bool = False, w: Any = None) -> Value:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -136,7 +136,7 @@ def eigvalsh(a: Value, UPLO: str = "L") -> Value:
 def eig(a: Value) -> Any:
     a = _matrices(a, "eig", square=True)
     values, vectors = factorings.eig(a)
-    if a.dtype.kind == "f" and _gives_real_eigenvalues() and is_known_true(values.imag == 0):
+    if a.dtype.kind == "f" and _gives_real(_eigenvalue) and is_known_true(values.imag == 0):
         return EigResult(real_part(values).copy(), real_part(vectors).copy())
     return EigResult(values, vectors)
 
@@ -146,10 +146,21 @@ def eigvals(a: Value) -> Value:
     return eig(a).eigenvalues
 
 
+def companion_eigenvalues(a: Value, numpys_roots: Callable[[Any], Any]) -> Value:
+    """A polynomial's roots, which are real where they can be if NumPy's function makes them so."""
+    values = factorings.eig(_matrices(a, "eig", square=True))[0]
+    is_real = a.dtype.kind == "f" and _gives_real(numpys_roots) and is_known_true(values.imag == 0)
+    return real_part(values).copy() if is_real else values
+
+
+def _eigenvalue(numbers: list[float]) -> np.ndarray:
+    return np.linalg.eigvals(np.diag(numbers))
+
+
 @functools.cache
-def _gives_real_eigenvalues() -> bool:
-    """Whether this NumPy drops imaginary parts that are all zero."""
-    return np.linalg.eigvals(np.ones((1, 1))).dtype.kind == "f"
+def _gives_real(function: Callable[[Any], Any]) -> bool:
+    """Whether it drops imaginary parts that are all zero. That differs among NumPy's releases and its functions."""
+    return bool(function([1.0, 5.0, 1.0]).dtype.kind == "f")
 
 
 @implements(np.linalg.qr)
@@ -190,7 +201,7 @@ def svdvals(x: Value) -> Value:
 @implements(np.linalg.cond)
 def cond(x: Value, p: Any = None) -> Value:
     if p in (None, 2, -2):
-        s = svdvals(x)
+        s = svdvals(where(np.any(np.isinf(x), (-2, -1), keepdims=True), 0, x))
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     else:
         x = _matrices(x, "cond", square=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.complex_parts import conj, real_part
+from bibun.ops.functions.linalg import companion_eigenvalues
 from bibun.ops.functions.queries import is_known_true, leave_to_numpy
 from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand, float_operand, inexact_operand, without_derivatives
@@ -184,7 +185,8 @@ def roots(p: Any) -> Value:
 def _companion_roots(p: Value) -> Value:
     if len(p) < 2:
         return np.zeros(0)
-    found = np.linalg.eigvals(np.concatenate([-p[None, 1:] / p[0], np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype)]))
+    matrix = np.concatenate([-p[None, 1:] / p[0], np.eye(len(p) - 2, len(p) - 1, dtype=p.dtype)])
+    found = companion_eigenvalues(matrix, np.roots)
     if not is_known_true(p[-1] == 0):
         return found
     # NumPy leaves out a last coefficient of zero, and puts its root last. Take that order, but keep its derivative.
