@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bibun.ops.primitive import Value
+from bibun.ops.sizes import with_numbers
 from bibun.ops.views import Mutable, copy_like, memory_of
 
 Rule = Callable[..., np.ndarray]
@@ -15,7 +16,7 @@ def laid_out_by(result: Value, rule: Rule, *operands: Value) -> Value:
     """The result, copied only if it does not lie as the rule says. Compiled code makes no copy either way."""
     if not isinstance(result, Mutable) or sum(n > 1 for n in result.shape) < 2 or not all(np.size(x) for x in operands):
         return result
-    model = np.zeros_like(rule(*map(memory_of, operands)), bool, shape=result.shape)
+    model = np.zeros_like(rule(*map(memory_of, operands)), bool, shape=with_numbers(result.shape))
     ours = np.empty_like(memory_of(result), bool)
     return result if model.squeeze().strides == ours.squeeze().strides else copy_like(result, model)
 

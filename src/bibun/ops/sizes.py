@@ -252,6 +252,15 @@ def substituted(value: Any, unknowns: Sequence[int]) -> Any:
     return value
 
 
+def with_numbers(shape: tuple[Any, ...]) -> tuple[int, ...]:
+    """For an array that only shows an order in memory, to which it matters only whether a length is over 1."""
+    if (lengths := lengths_in(shape)) is None:
+        return shape
+    if not all(length > 1 for length in sizes_in(shape)):
+        lengths.fail(COINCIDENCE)
+    return substituted(shape, lengths.values)
+
+
 def sizes_in(value: Any) -> list[Size]:
     """At any depth of tuples, lists, dicts and slices."""
     if type(value) is slice:

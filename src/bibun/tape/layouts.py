@@ -12,6 +12,7 @@ from bibun.ops.layouts import corner
 from bibun.ops.primitive import Shape
 from bibun.ops.sequences import cumsum
 from bibun.ops.shaping import Reduction, cast
+from bibun.ops.sizes import with_numbers
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Guess
 from bibun.ops.windows import concatenate
@@ -54,7 +55,7 @@ class Layouts:
 
     def _derive(self, index: int, sources: list[np.ndarray]) -> np.ndarray:
         node = self.nodes[index]
-        primitive, shape = node.primitive, node.type.shape
+        primitive, shape = node.primitive, with_numbers(node.type.shape)
         if index in self.given:
             return _one_example(self.given[index](), shape)
         if index in self.models:
@@ -73,7 +74,7 @@ class Layouts:
         return _in_order_of(primitive.evaluate(*map(corner, sources), **node.params), shape)
 
     def _result_of_body(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
-        owner, shape = self.nodes[node.operands[0]], node.type.shape
+        owner, shape = self.nodes[node.operands[0]], with_numbers(node.type.shape)
         bodies = [tape for tape in subtapes(owner) if len(tape.outputs) == len(owner.type)]
         found = []
         for tape in bodies:
