@@ -48,6 +48,7 @@ _SUBMODULES = [
     "sampling",
     "viz",
     "distributed",
+    "distributions",
     "dezero",
     "polynomial",
     "scipy",
