@@ -290,3 +290,13 @@ def test_a_loop_that_lists_each_array_once_stays_native(function):
     first, *_ = check(function).last_path
     assert first.structure.is_native
     assert not first.structure.unrolled
+
+
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_a_returned_list_of_variables_holds_variables(requires_grad):
+    w = bb.Variable(np.ones(3), requires_grad=requires_grad)
+    found = bb.compile(lambda x: [w * x * i for i in range(N)])(np.ones(3))
+    assert {(type(each), each.requires_grad) for each in found} == {(bb.Variable, requires_grad)}
+    if requires_grad:
+        found[2].sum().backward()
+        assert w.grad.data.tolist() == [2, 2, 2]

@@ -224,8 +224,8 @@ class Rows(Surrogate):
         return reordered, self.unordered, self.order
 
     def _rebuilt_rows(self) -> tuple[Any, ...]:
-        if len(self.graphs) > 1:
-            raise Mismatch("a list holds both Variables and other arrays.", user_site())
+        if any(self.graphs):  # Rows of the columns would not be Variables with graphs of their own.
+            raise Mismatch("a list of Variables leaves the function.", user_site())
         if self.copies.are_foreign or (
             self.copies.are_replaced and any(map(self.machine.is_foreign_array, self.copies.first))
         ):
