@@ -300,3 +300,17 @@ def test_a_returned_list_of_variables_holds_variables(requires_grad):
     if requires_grad:
         found[2].sum().backward()
         assert w.grad.data.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("pick", [lambda found: found[-1], np.stack, lambda found: found[2:][0]])
+def test_items_stay_variables_under_no_grad(pick):
+    w = bb.Parameter(np.ones(3))
+
+    def predict(x):
+        with bb.no_grad():
+            return pick([w * x * i for i in range(N)])
+
+    found = (compiled := bb.compile(predict))(np.ones(3))
+    assert type(found) is bb.Variable
+    np.testing.assert_array_equal(found.data, predict(np.ones(3)).data)
+    assert not compiled.last_path[0].structure.unrolled

@@ -351,6 +351,7 @@ class Listing(Copying):
 
     def _sliced(self, whole: Rows, key: slice, columns: list[Value], count: Any) -> list[Any]:
         part, copies = Rows(self, whole.kind, columns, count), whole.copies
+        part.graphs = set(whole.graphs)
         if not has_only_numbers(whole.kind):
             self.note_columns(part)
             self.note_sliced(copies, part.copies)
@@ -453,6 +454,7 @@ class Listing(Copying):
         if function in _JOINING or not is_a_number(kind) or leaf_types(kind)[0].dtype != float:
             _require_items(rows)
         array = self.call(np.copy, (rows.as_array(),))
+        array = array if function in (np.array, np.asarray) else rows.as_given(array)
         if function not in _JOINING:
             return self.call(function, (array, *args), kwargs)
         axis = self.fix(kwargs.get("axis", args[0] if args else 0))

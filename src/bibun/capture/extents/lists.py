@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.autodiff.variable import Variable
 from bibun.capture.assumptions import Unequal
 from bibun.capture.bodies.aliases import owner
 from bibun.capture.bodies.nesting import version
@@ -25,7 +26,7 @@ from bibun.capture.extents.ragged import MOST_STORED, reaching
 from bibun.capture.flow.iterators import as_integer
 from bibun.capture.flow.merging import Mismatch, is_number
 from bibun.capture.heap.unions import UNIONS, code_of, kinds_of, tag_of, tagged
-from bibun.capture.heap.values import Surrogate, Symbol, is_users_variable
+from bibun.capture.heap.values import Surrogate, Symbol, is_users_variable, stands_for_numpy
 from bibun.capture.interpreter.python_numbers import require_exact
 from bibun.ops import levels
 from bibun.ops.elementwise import where
@@ -156,11 +157,20 @@ class Rows(Surrogate):
     def item(self, at: Any) -> Any:
         if type(self.kind) is not Nested:
             self.machine.note_picked(self)
-            return _assembled(self.kind, iter([self.machine.get_item(each, at) for each in self.columns]), self._handed)
+            leaves = iter([self.machine.get_item(each, at) for each in self.columns])
+            return self.as_given(_assembled(self.kind, leaves, self._handed))
         at = at if self.order is None else self.machine.get_item(self._own(self.order), at)
         if type(at) is int and at not in self.children and self.machine.heap is self.holder:
             self.children[at] = InnerRows(self, at).target
         return self._own(self.children[at]) if type(at) is int and at in self.children else InnerRows(self, at).target
+
+    def as_given(self, value: Any) -> Any:
+        """A column takes only the data of Variables that have no graphs, as under `no_grad`."""
+        if self.graphs != {(False,)} or not stands_for_numpy(value):
+            return value
+        variable = Variable(value, requires_grad=False)
+        variable._computed = value.is_scalar
+        return variable
 
     def _handed(self, row: Value) -> Value:
         """A view, unless another item may take its place. A write into a copy must fail."""
