@@ -125,3 +125,13 @@ def test_a_long_search_shows_a_bar_on_a_terminal_only(monkeypatch, capsys):
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
     bb.fit_peaks(X, DOUBLET)
     assert "Searching for peaks" in terminal.getvalue()
+
+
+def test_the_centre_and_width_of_a_voigt_line_can_be_held():
+    x = np.linspace(0, 10, 300)
+    y = 1 / (1 + (x - 3) ** 2 * 9) + 1 / (1 + (x - 7) ** 2 * 9) + np.random.default_rng(0).normal(0, 0.01, len(x))
+    result = bb.fit_peaks(x, y, ["voigt", "gaussian"], fixed={"center1": 3.05}, bounds={"fwhm": (0.2, 0.5)})
+    assert result.peaks[0].center == pytest.approx(3.05)
+    assert [peak.fwhm for peak in result.peaks] == pytest.approx([0.5, 0.5], rel=3e-4)
+    with pytest.raises(ValueError, match=r"fwhm of peak 2 \(emg\).*position, width"):
+        bb.fit_peaks(x, y, ["gaussian", "emg"], bounds={"fwhm": (0.2, 0.5)})

@@ -9,6 +9,8 @@ import bibun as bb
 from benchmarks import crowded_spectra
 from benchmarks.peaks import NOISES, Truth, judge, spectrum
 from bibun.fitting import FitResult
+from bibun.fitting.peaks.baselines import Baseline
+from bibun.fitting.peaks.mixtures import Window
 
 X = np.linspace(0, 100, 1000)
 GAUSSIAN_AREA = np.sqrt(np.pi / np.log(16))
@@ -219,9 +221,11 @@ def test_a_shoulder_is_a_peak_whatever_the_last_digits(public_data):
         assert areas == pytest.approx([peak.area for peak in first.peaks], rel=1e-4)
 
 
-def test_a_spline_does_not_sink_to_cancel_wings_that_a_filter_cut_off():
+@pytest.mark.parametrize("tallest", [2000, 1e6])
+def test_a_spline_does_not_sink_to_cancel_wings_that_a_filter_cut_off(tallest):
     x = np.linspace(0, 100, 600)
     bands = sum(line(*each, x, "lorentzian") for each in [(10, 6, 5000), (60, 2, 2000), (35, 2, 1500)])
+    bands += line(60, 2, tallest - 2000, x)
     mean = 30 + (bands + 2500 * np.exp(-x / 50)) / (1 + np.exp((4 - x) / 1.2))
     result = bb.fit_peaks(x, np.random.default_rng(4).poisson(mean))
     assert centers(result) == pytest.approx([10, 35, 60], abs=0.3)
@@ -235,3 +239,33 @@ def test_a_baseline_that_is_truly_negative_under_positive_data_stays_so():
     )
     assert result.y.min() > 0
     assert np.abs(result.baseline - baseline).max() < 0.02
+
+
+def test_a_dead_first_channel_does_not_turn_a_transmission_over():
+    places, depths = [20, 32, 44, 56, 68, 80], [0.1, 0.07, 0.012, 0.012, 0.07, 0.1]
+    y = 1 - sum(line(at, 1, depth, shape="lorentzian") for at, depth in zip(places, depths, strict=True))
+    y = (y + noise(1, 0.004)) * (X > 0)
+    assert centers(bb.fit_peaks(X, y)) == pytest.approx(places, abs=0.3)
+
+
+def test_no_peak_stands_in_a_hollow_of_the_baseline():
+    x, places = np.linspace(0, 100, 3000), [10, 25, 60, 80]
+    edges = 40 + 200 * stats.norm.sf(x, 40, 0.4) * np.exp((x - 40) / 20) + 260 * stats.norm.sf(x, 45, 2)
+    result = bb.fit_peaks(x, np.random.default_rng(1).poisson(edges + sum(line(at, 0.2, 3e4, x) for at in places)))
+    assert centers(result) == pytest.approx(places, abs=0.01)
+    assert result.baseline == pytest.approx(edges, abs=40)
+
+
+def test_given_peaks_are_not_left_in_the_noise():
+    x, places = np.linspace(0, 100, 300), np.arange(15, 90, 10)
+    ripples = sum(line(at, 6, 0.06, x) for at in places)
+    y = 2 - np.square(x / 80) + ripples + np.convolve(noise(0, 0.01, x), KERNELS["mean of 5"], "same")
+    result = bb.fit_peaks(x, y, "gaussian", count=len(places))
+    assert centers(result) == pytest.approx(places, abs=0.8)
+    assert max(peak.stderr["center"] for peak in result.peaks) < 0.5
+
+
+def test_the_last_digits_of_the_weights_do_not_move_the_spline():
+    x, weight = X / 100 - 0.5, 1e3 / (1 + line(30, 5, 100))
+    first, second = (Window(x, x, each, Baseline("spline", 40)) for each in (weight, weight * (1 + noise(0, 1e-15))))
+    assert first.shrinkage == pytest.approx(second.shrinkage, abs=1e-10)

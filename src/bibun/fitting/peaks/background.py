@@ -49,6 +49,9 @@ def is_background(window: Window, line: Line, lines: Sequence[Line]) -> bool:
 def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
     """With them go the broad bands beside them that make no hump in the data: a step takes several to fit."""
     bands = [line for line in lines if is_background(window, line, lines)]
+    if window.baseline.pieces:
+        levels = window.levels(window.mixture(lines))
+        bands += [line for line in lines if line not in bands and _is_in_a_hollow(window, levels, line)]
     broad = [line for line in lines if line.width > 0.15 and line not in bands]
     level = window.y - total([line for line in lines if line not in (*bands, *broad)], len(window.x))
     for line in broad:
@@ -58,6 +61,12 @@ def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
         if is_beside and top - max(left, right) < 0.1 * line.height:
             bands.append(line)
     return bands
+
+
+def _is_in_a_hollow(window: Window, levels: np.ndarray, line: Line) -> bool:
+    """Whether the baseline sinks under it by half its height. The two then only make up a step or a dip together."""
+    left, top, right = levels @ window.baseline.basis(np.clip(line.center + line.width * np.arange(-1, 2), -0.5, 0.5))
+    return bool(((left + right) / 2 - top) / line.height > 0.5)
 
 
 def _tail(line: Line) -> float:

@@ -28,13 +28,13 @@ class Baseline(NamedTuple):
         return {"smooth": _SMOOTH_PIECES, "spline": self.degree}.get(self.name, 0)
 
     def for_points(self, count: int) -> "Baseline":
-        """What "auto" stands for: a spline with more pieces than it will need, which `roughness` then stiffens."""
+        """What "auto" stands for: a spline with more pieces than it will need, which a penalty then stiffens."""
         return Baseline("spline", int(np.clip(count // 10, 1, _MOST_PIECES))) if self.name == "auto" else self
 
-    def roughness(self) -> np.ndarray:
-        """A spline's penalty, as a quadratic form of its coefficients. Straight lines and bands are free of it."""
+    def differences(self) -> np.ndarray:
+        """Of a spline's coefficients, one a row. Their squares add up to its penalty, which spares lines and bands."""
         second, third = (np.diff(np.eye(self.pieces + 3), order, axis=0) for order in (2, 3))
-        return np.pad(third.T @ third + (2 / self.pieces) ** 2 * second.T @ second, (0, self.sampled))
+        return np.pad(np.vstack([third, 2 / self.pieces * second]), ((0, 0), (0, self.sampled)))
 
     def basis(self, x: np.ndarray) -> np.ndarray:
         """One curve a row."""

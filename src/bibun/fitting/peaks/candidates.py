@@ -4,6 +4,7 @@ import numpy as np
 
 from bibun.fitting.peaks.noise import smoothed
 from bibun.fitting.peaks.quadrature import PAST_TIES
+from bibun.fitting.peaks.spikes import spikes
 
 Outline = tuple[float, float, float]
 """A height, a centre and a full width at half maximum."""
@@ -11,6 +12,8 @@ Outline = tuple[float, float, float]
 
 def points_down(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> bool:
     """Whether the spectrum plainly hangs from its baseline, as a transmittance does."""
+    kept = ~spikes(y, noise)  # One dead channel would outweigh all the dips.
+    x, y = x[kept], y[kept]
     level = smoothed(y, 1)
     tilted = level - np.polyval(np.polyfit(x, level, 1), x)
     depth = np.median(level) - level.min()

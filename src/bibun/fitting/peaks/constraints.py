@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.fitting.peaks.mixtures import Line, places_of, point_of
+from bibun.fitting.peaks.shapes import MEASURED, SHAPES
 
 
 class Units(NamedTuple):
@@ -91,11 +92,19 @@ class Constraints(NamedTuple):
 def _positions(name: str, lines: Sequence[Line]) -> list[int]:
     """Those of "center2", or of every peak's for "center"."""
     field, number = re.fullmatch(r"(.*?)(\d*)", name, re.DOTALL).groups()  # type: ignore[union-attr]
-    found = [
-        int(place[line.shape.fields.index(field)])
-        for at, (line, place) in enumerate(zip(lines, places_of(lines), strict=True), 1)
-        if field in line.shape.fields and number in ("", str(at))
-    ]
+    found = []
+    for at, (line, place) in enumerate(zip(lines, places_of(lines), strict=True), 1):
+        if number not in ("", str(at)):
+            continue
+        if field in line.shape.fields:
+            found.append(int(place[line.shape.fields.index(field)]))
+        elif field in MEASURED and line.shape is SHAPES["voigt"]:  # Its width is the full width to 0.02%.
+            found.append(int(place[MEASURED.index(field)]))
+        elif field in MEASURED:
+            raise ValueError(
+                f"{name} cannot be held, since the {field} of peak {at} ({line.shape.name}) depends on several of its"
+                f" parameters; name one of {', '.join(line.shape.fields)}."
+            )
     if lines and not found:
         fields = ", ".join(dict.fromkeys(each for line in lines for each in line.shape.fields))
         raise ValueError(

@@ -211,6 +211,20 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
     return search, mixture
 
 
+def with_missing(spectrum: Spectrum, search: Search, mixture: Mixture, count: int) -> tuple[Search, Mixture]:
+    """Peaks that are known to be there but were not found may have passed for correlated noise.
+
+    They are looked for against the noise that the data show without a fit, which has no slow part.
+    """
+    if len(mixture.lines) >= count or len(spectrum.noise.correlation) == 1:
+        return search, mixture
+    spectrum.learn(None)
+    search = replace(search, window=spectrum.window(mixture.lines), settled=set())
+    mixture = search.with_count(search.settle(mixture.lines, count), count)
+    spectrum.follow(search.window, mixture, is_early=False)
+    return search, mixture
+
+
 def _points_across(y: np.ndarray, lines: Sequence[Line]) -> int:
     """The width of the tallest band. A seed's own is taken from the nearest valley, which is high in a doublet."""
     top = max(lines, key=lambda line: abs(line.height))

@@ -306,14 +306,17 @@ class Window:
 
 def _modes(gram: np.ndarray, baseline: Baseline) -> tuple[np.ndarray, np.ndarray]:
     """Coefficients, one set a column, of curves that are orthonormal and that the penalty keeps apart; and its size."""
-    penalty = baseline.roughness() * 100 * np.trace(gram) / len(gram) if baseline.pieces else 0 * gram
-    sizes, axes = np.linalg.eigh(gram + penalty)
+    differences = baseline.differences() if baseline.pieces else gram[:0]
+    scale = 100 * np.trace(gram) / max(len(gram), 1)
+    sizes, axes = np.linalg.eigh(gram + scale * differences.T @ differences)
     kept = sizes > 1e-14 * sizes.max(initial=0)
     whitening = axes[:, kept] / np.sqrt(sizes[kept])
     if not baseline.pieces:
         return whitening, np.zeros(kept.sum())
     shares, turns = np.linalg.eigh(whitening.T @ gram @ whitening)
     shares, turns = shares[shares > 1e-11], turns[:, shares > 1e-11]
-    roughness = np.maximum(1 / shares - 1, 1e-12)
+    modes = whitening @ turns / np.sqrt(shares)
+    # As 1 / shares - 1 it would cancel to a few digits for the smoothest modes, which set the spline's stiffness.
+    roughness = np.maximum(scale * np.square(differences @ modes).sum(axis=0), 1e-12)
     roughness[-2 - baseline.sampled :] = 0
-    return whitening @ turns / np.sqrt(shares), roughness
+    return modes, roughness

@@ -14,7 +14,7 @@ from bibun.fitting.peaks.background import cut_off
 from bibun.fitting.peaks.baselines import Baseline, baseline_for
 from bibun.fitting.peaks.candidates import points_down
 from bibun.fitting.peaks.constraints import Constraints, Units
-from bibun.fitting.peaks.discovery import MAX_PEAKS, Spectrum, at_centers, discover
+from bibun.fitting.peaks.discovery import MAX_PEAKS, Spectrum, at_centers, discover, with_missing
 from bibun.fitting.peaks.finishing import Finished, finish
 from bibun.fitting.peaks.maps import PeakMap, each_on_cores
 from bibun.fitting.peaks.mixtures import Line, Mixture, point_of
@@ -27,6 +27,7 @@ from bibun.fitting.results import FitError
 ShapeChoice = str | Callable[..., Any]
 
 _RULED_OUT = 25  # In χ²: five standard errors.
+_SUNKEN = 2  # In standard deviations of the noise.
 
 
 class Request(NamedTuple):
@@ -231,6 +232,7 @@ def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Un
     """The lines, in their final shapes; and if centres were given, the least and the greatest centre of each."""
     shape = shapes[0] if len(set(shapes)) == 1 else SHAPES["pseudo_voigt"]
     search, mixture = discover(spectrum, shape if shapes else None, request.dips is None, bool(request.peak_count))
+    search, mixture = with_missing(spectrum, search, mixture, request.peak_count or 0)
     anchors = None
     if request.centers is None and request.peak_count is not None:
         mixture = search.with_count(mixture, request.peak_count)
@@ -256,7 +258,7 @@ def _sunken_at(found: Finished) -> float | None:
     if window.y.min() < 0:
         return None
     level = window.levels(found.best) @ window.baseline.basis(window.x)
-    return float(window.x[level.argmin()]) if level.min() < -0.02 else None
+    return float(window.x[level.argmin()]) if np.min(level * window.weight) < -_SUNKEN else None
 
 
 def _lifted(spectrum: Spectrum, found: Finished, refit: Callable[[Sequence[Line]], Finished]) -> Finished:

@@ -13,6 +13,7 @@ from bibun.fitting.derivatives import derivatives
 from bibun.ops.primitive import Value
 from bibun.ops.special import erfc, voigt_profile
 
+MEASURED = ["height", "center", "fwhm"]
 _SIGMAS = math.sqrt(8 * math.log(2))  # In a Gaussian's full width at half maximum.
 _GAUSSIAN_AREA = math.sqrt(2 * math.pi) / _SIGMAS
 _OUTLINE_GRID = 0.3 * np.sinh(np.linspace(-7.5, 7.5, 601))
@@ -43,7 +44,7 @@ class Shape:
 
     @property
     def fields(self) -> list[str]:
-        main = ["height", "center", "fwhm"] if self.area else ["amplitude", "position", "width"]
+        main = MEASURED if self.area else ["amplitude", "position", "width"]
         return main + [extra.name for extra in self.extras]
 
     def curve(self, x: Value, peak: Sequence[Value] | np.ndarray) -> Value:
