@@ -269,3 +269,18 @@ def test_the_last_digits_of_the_weights_do_not_move_the_spline():
     x, weight = X / 100 - 0.5, 1e3 / (1 + line(30, 5, 100))
     first, second = (Window(x, x, each, Baseline("spline", 40)) for each in (weight, weight * (1 + noise(0, 1e-15))))
     assert first.shrinkage == pytest.approx(second.shrinkage, abs=1e-10)
+
+
+@pytest.mark.parametrize(("gain", "points"), [(0.37, 1000), (1, 260)], ids=["in a range", "of counts"])
+def test_bands_that_fill_the_data_do_not_pass_for_smoothing(gain, points):
+    x, places = np.arange(points), np.arange(70, 250, 23)
+    y = gain * np.random.default_rng(0).poisson(100 + sum(line(at, 12, 3e4, x) for at in places))
+    result = bb.fit_peaks(x, y, x_range=(55, 245)) if points == 1000 else bb.fit_peaks(x[55:], y[55:])
+    assert centers(result) == pytest.approx(places, abs=0.1) and "correlated" not in result.chosen["noise"]
+
+
+def test_a_range_of_smoothed_data_has_no_more_noise_than_the_rest():
+    x, places = np.arange(1000), np.arange(70, 250, 23)
+    y = sum(line(at, 12, 1, x) for at in places) + np.convolve(noise(0), KERNELS["mean of 5"], "same")
+    assert centers(bb.fit_peaks(x, y, x_range=(55, 245))) == pytest.approx(places, abs=0.1)
+    assert not bb.fit_peaks(x, y, x_range=(400, 600)).peaks

@@ -34,6 +34,8 @@ class Spectrum:
     drops_spikes: bool
     whole: np.ndarray | None
     """The y of the whole spectrum, if this is a range of it. One full of bands has no quiet stretch of its own."""
+    is_white: bool
+    """Whether the noise is known to be independent from point to point."""
     spikes: np.ndarray = field(init=False)
     needles: np.ndarray = field(init=False)
     """The spikes that were first fitted as lines, as they may be on a peak."""
@@ -102,9 +104,8 @@ class Spectrum:
     def _estimate(self, fitted: np.ndarray | None, is_early: bool) -> None:
         kept = self.kept
         sigma = None if self.sigma is None else self.sigma[kept]
-        self.noise = estimate(
-            self.sign * self.y[kept], sigma, None if fitted is None else self.sign * fitted[kept], is_early
-        )
+        fitted = None if fitted is None else self.sign * fitted[kept]
+        self.noise = estimate(self.sign * self.y[kept], sigma, fitted, is_early, self.is_white)
         if len(self.noise.correlation) > 1 and (excess := np.median(self.noise.effective) / self.ceiling) > 1:
             self.noise = self.noise._replace(deviation=self.noise.deviation / excess)
 
@@ -159,10 +160,11 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
     """`named` is the shape that was asked for, and `is_expected` says that there is at least one peak."""
     shape = named or SHAPES["pseudo_voigt"]
     lines = _seeds(spectrum, shape, has_dips)
-    if lines and len(spectrum.noise.correlation) > 1:
+    if (lines or spectrum.whole is not None) and len(spectrum.noise.correlation) > 1:
         # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
         y = spectrum.y[spectrum.kept] if spectrum.whole is None else spectrum.whole
-        ripples = min(6 * at_scale(y, _points_across(spectrum.y, lines) // 2), 200 * at_scale(y, 2))
+        points = _points_across(spectrum.y, lines) // 2 if lines else round(spectrum.noise.sharing)
+        ripples = min(6 * at_scale(y, points), 200 * at_scale(y, 2))
         spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), least(y), FLOOR)
         spectrum.learn(None)
         lines = _seeds(spectrum, shape, has_dips)

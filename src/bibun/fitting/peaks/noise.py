@@ -40,14 +40,35 @@ def smoothed(y: np.ndarray, reach: int) -> np.ndarray:
 
 
 def estimate(
-    y: np.ndarray, sigma: np.ndarray | None = None, fitted: np.ndarray | None = None, is_early: bool = False
+    y: np.ndarray,
+    sigma: np.ndarray | None = None,
+    fitted: np.ndarray | None = None,
+    is_early: bool = False,
+    is_white: bool = False,
 ) -> Noise:
-    """From data in order of x, or better from their residuals. `sigma` gives only the pattern from point to point."""
+    """From data in order of x, or better from their residuals. `sigma` gives only the pattern from point to point.
+
+    `is_white` says that neighbours are known to be independent.
+    """
     live = _live(y)
-    found = _estimate(
-        y[live], None if sigma is None else sigma[live], None if fitted is None else fitted[live], is_early
-    )
+    sigma, fitted = (None if each is None else each[live] for each in (sigma, fitted))
+    found = _estimate(y[live], sigma, fitted, is_early, is_white)
     return found._replace(deviation=np.interp(np.arange(len(y)), live, found.deviation))
+
+
+def is_independent(y: np.ndarray, whole: np.ndarray | None) -> bool:
+    """Whether the noise is known to be white, though bands that fill the data look like smoothing.
+
+    It is so if `whole`, of which they are a range, shows it; or if they are whole numbers that are as rough from point
+    to point as counts are, since any smoothing would leave less.
+    """
+    if whole is not None and len(estimate(whole).correlation) == 1:
+        return True
+    y = y if whole is None else whole
+    if len(y) < 12 or y.min() < 0 or np.any(y != np.round(y)):
+        return False
+    roughness = _deviation(_differences(y, 10) / np.sqrt(np.maximum(smoothed(y, 2), 1)))
+    return bool(0.8 < roughness < 1.25)
 
 
 def least(y: np.ndarray) -> float:
@@ -63,14 +84,16 @@ def _live(y: np.ndarray) -> np.ndarray:
     return live if len(live) >= 50 else np.arange(len(y))
 
 
-def _estimate(y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | None, is_early: bool) -> Noise:
+def _estimate(
+    y: np.ndarray, sigma: np.ndarray | None, fitted: np.ndarray | None, is_early: bool, is_white: bool
+) -> Noise:
     floor, kind = FLOOR * np.ptp(y) + 1e-13, "constant" if sigma is None else "in proportion to sigma"
     pattern = np.ones(len(y)) if sigma is None else sigma / np.median(sigma)
     if len(y) < 12:
         return Noise(pattern * max(0.02 * np.ptp(y), floor), np.ones(1), kind)
     rest, level = (y, smoothed(y, 2)) if fitted is None else (y - fitted, fitted)
     rough = _differences(rest, 6) / pattern  # High differences leave little of any signal that is not yet fitted.
-    is_shared = _is_shared(rest, pattern)
+    is_shared = not is_white and _is_shared(rest, pattern)
     if sigma is None and len(y) >= 50 and rough.any():
         variance, kind = _variance_law(rough * rough, level)
         pattern = np.sqrt(variance / np.median(variance))

@@ -385,6 +385,8 @@ class Search:
             return True
         added = tried or max(new, key=lambda line: min((unlikeness_of(line, other) for other in old), default=0))
         needed, is_doubtful = max(price, self.penalty / 2), could_be_part(added, larger.lines, self.is_exact)
+        if is_doubtful and gain < needed * self.misfit(larger, added) / (2 if tried else 8):
+            return False
         part = _about(added, 4)
         change = np.abs(self.window.residuals(larger, part) - self.window.residuals(smaller, part))
         signal = np.abs(total(new, len(self.window.x))[part])

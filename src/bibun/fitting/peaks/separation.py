@@ -186,12 +186,14 @@ def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weig
     units, v = Units(middle, span, sign * height), sign * v
     flat = saturated(v)
     flat &= len(np.unique(u[~flat])) >= needed
-    whole = None if whole is None else whole[np.isfinite(whole)] / height
+    whole = None if whole is None else whole[np.isfinite(whole)]
+    is_white = noise.is_independent(y[used], whole)
+    whole = None if whole is None else whole / height
     may_drop = request.peak_count is None
     may_reshape = not (shapes or request.constraints.shares_shapes or request.constraints.names)
     for choice in [baseline, *map(baseline_for, ["constant", None] if baseline.name == "auto" else [])]:
         spectrum = Spectrum(
-            u, v, sigma, sign, choice.for_points(distinct).first_guess(u, v), flat, request.spikes, whole
+            u, v, sigma, sign, choice.for_points(distinct).first_guess(u, v), flat, request.spikes, whole, is_white
         )
         lines, anchors = _search(spectrum, shapes, request, units)
         refit = functools.partial(
