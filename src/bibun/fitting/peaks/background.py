@@ -66,7 +66,7 @@ def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
 def _is_in_a_hollow(window: Window, levels: np.ndarray, line: Line) -> bool:
     """Whether the baseline sinks under it by half its height. The two then only make up a step or a dip together."""
     left, top, right = levels @ window.baseline.basis(np.clip(line.center + line.width * np.arange(-1, 2), -0.5, 0.5))
-    return bool(((left + right) / 2 - top) / line.height > 0.5)
+    return bool(((left + right) / 2 - top) * np.sign(line.height) > 0.5 * abs(line.height))
 
 
 def _tail(line: Line) -> float:
