@@ -582,3 +582,27 @@ def test_a_new_path_after_a_loop_that_draws():
         return [walk(X) for _ in range(4)]
 
     np.testing.assert_allclose(scenario(bb.compile), scenario(lambda function: function))
+
+
+def test_an_iterator_that_ends_on_a_carried_number():
+    class Countdown:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if self.left == 0:
+                raise StopIteration
+            self.left -= 1
+            return self.left
+
+    source = Countdown()
+
+    @bb.compile
+    def total(x):
+        for _ in range(12):
+            x = x + sum(source)
+        return x
+
+    for left in (2, 3, 4):
+        source.left = left
+        assert total(X).tolist() == (X + sum(range(left))).tolist()

@@ -394,6 +394,8 @@ class _Branch:
             ]
             try:
                 found = run(entered)
+            except StopIteration:  # Put off until run time, it would never end the loop that is waiting for it.
+                refuse("an iterator ends on a computed condition.", "Write the loop with range or while.")
             except Exception as error:
                 if error is not self.machine.raised_by_user or (self.may_cut and not self._may_guess):
                     raise
