@@ -253,7 +253,6 @@ def _write_state(x, state=np.zeros(())):  # noqa: B008
         (lambda: bb.vmap(np.add)(np.ones((5, 2)), np.ones((5, 3))), ValueError, r"\(2,\) and \(3,\)"),
         (lambda: bb.vmap(lambda x: x if x > 0 else -x)(X), TypeError, "np.where"),
         (lambda: bb.vmap(_write_state)(X), TypeError, "outer state"),
-        (lambda: bb.vmap(lambda x: x + bb.random.random())(X), RuntimeError, "same numbers"),
     ],
 )
 def test_mistakes_are_named(call, error, message):

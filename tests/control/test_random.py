@@ -164,9 +164,43 @@ def test_compiled_code_draws_the_same_stream():
         np.testing.assert_allclose(rounded_found, rounded, rtol=1e-12)
 
 
-def test_drawing_under_vmap_is_refused():
-    with pytest.raises(RuntimeError, match="vmap"):
-        bb.vmap(lambda x: x + bb.random.random())(np.zeros(3))
+def test_the_examples_of_a_batch_draw_independently():
+    bb.seed(0)
+    drawn = bb.vmap(bb.vmap(lambda _: bb.random.random(1000)))(np.zeros((4, 5))).reshape(20, -1)
+    assert len(np.unique(drawn)) == drawn.size and scipy.stats.kstest(drawn.ravel(), "uniform").pvalue > 1e-3
+    assert abs(np.corrcoef(drawn) - np.eye(20)).max() < 4.5 / np.sqrt(1000)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: bb.random.permutation(20),
+        lambda x: bb.nn.functional.dropout(np.ones(40), x),
+        lambda x: bb.scan(lambda total, _: (total + bb.random.normal(), None), x, np.arange(20))[0],
+        lambda x: bb.grad(bb.checkpoint(lambda x: x * bb.random.random()))(x),
+    ],
+    ids=["permutation", "dropout", "scan", "gradient"],
+)
+def test_draws_under_vmap_are_fresh_for_each_example_and_call_and_alike_when_compiled(draw):
+    runs = []
+    for function in (bb.vmap(draw), bb.compile(bb.vmap(draw))):
+        bb.seed(0)
+        runs.append(np.reshape([function(np.full(3, 0.5)) for _ in range(4)], (12, -1)))
+    assert len(np.unique(runs[0], axis=0)) == 12
+    np.testing.assert_allclose(*runs)
+
+
+def test_an_example_draws_the_same_in_a_batch_of_any_size():
+    found = []
+    for size in (2, 5):
+        bb.seed(0)
+        found.append(bb.vmap(lambda _: bb.random.random())(np.zeros(size))[:2].tolist())
+    assert found[0] == found[1]
+
+
+def test_examples_cannot_make_different_numbers_of_draws():
+    with pytest.raises(TypeError, match="under vmap"):
+        bb.vmap(lambda x: bb.while_loop(lambda x: x < 3, lambda x: x + bb.random.random(), x))(np.zeros(3))
 
 
 def test_bounds_that_a_native_loop_computes_give_the_eager_draws():

@@ -7,25 +7,19 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from bibun import dialect
-from bibun.autodiff.batched import map_where_needed, repeated
+from bibun.autodiff.batched import map_examples, repeated
 from bibun.autodiff.boundaries import entering, fresh_derivative, is_numeric
 from bibun.autodiff.dual import push_forward
 from bibun.autodiff.reverse import linearize
 from bibun.ops.complex_parts import conj
 from bibun.ops.operands import array_operand
 from bibun.ops.primitive import Value
-from bibun.ops.random import refusing_draws
 from bibun.ops.shaping import transpose
 from bibun.transforms.arguments import FlatFunction, described, function_transform, of_floats, select
 from bibun.transforms.jacobians import hessian, jacobian
 from bibun.trees import Structure, flatten, flatten_like, paths, spread_prefix, unflatten
 
 __all__ = ["grad", "hessian", "jacobian", "jvp", "value_and_grad", "vjp", "vmap"]
-
-_NO_DRAWS = (
-    "bb.random cannot draw under vmap, where every example would get the same numbers. Draw outside and pass the "
-    "numbers in as a mapped argument; for dropout, call the model on the whole batch or put it in eval() mode."
-)
 
 
 @function_transform
@@ -94,8 +88,7 @@ def vmap(
         axes = spread_prefix(in_axes, structure.children[0], "in_axes") + [0] * structure.children[1].size
         size, operands = _move_batches_first(leaves, axes, structure, axis_size)
         flat = FlatFunction(lambda both: dialect.call(fun, *both[0], **both[1]), structure, False, "vmap")
-        with refusing_draws(_NO_DRAWS):
-            results, flags = map_where_needed(flat, [axis is not None for axis in axes], operands)
+        results, flags = map_examples(flat, [axis is not None for axis in axes], operands, size)
         for index, axis in enumerate(spread_prefix(out_axes, flat.output, "out_axes")):
             if axis is not None:
                 y = results[index] if flags[index] else repeated(results[index], size)
