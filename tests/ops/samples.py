@@ -161,7 +161,7 @@ la.norm(T), la.norm(A, axis=1), la.norm(v, 1)
 la.norm(v, 3), la.norm(v, 0), la.norm(A, np.inf, 0, True), la.norm(v, -np.inf)
 la.norm(A, "fro"), la.norm(A, "nuc"), la.norm(A, 2)
 la.norm(T, 1, (2, 1), True), la.norm(A, -np.inf), la.norm(s), la.norm(E)
-la.vector_norm(T, axis=(0, 2), ord=1), la.matrix_norm(T), la.cond(Q + shift), la.cond(Q + shift, 1)
+la.vector_norm(T, axis=(0, 2), ord=1), la.matrix_norm(T), la.cond(Q + shift), la.cond(Q + shift, 1).real
 la.solve(Q + shift, u), la.solve(R + shift, A), la.solve(Q + shift, T), la.solve(R + shift, u), la.inv(R + shift)
 la.det(Q), la.det(R), la.slogdet(R - shift)
 la.matrix_power(R, 3), la.matrix_power(Q + shift, -2), la.matrix_power(Q, 0)
