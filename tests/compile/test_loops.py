@@ -594,3 +594,15 @@ def test_a_profile_says_which_loop_is_unrolled_and_why():
     profile = bb.profile(bb.compile(names), X)
     assert f"The loop at test_loops.py:{names.__code__.co_firstlineno + 2} is unrolled" in repr(profile)
     assert "string" in repr(profile)
+
+
+def test_a_profile_says_that_a_varying_length_unrolled_a_loop():
+    def areas(x):
+        total = 0.0
+        for i in range(len(x)):
+            total += np.sum(np.cumsum(x[:i]))
+        return total
+
+    compiled, x = bb.compile(areas), np.arange(12.0)
+    assert compiled(x) == areas(x)
+    assert "needs the length of an array, which varies" in str(bb.profile(compiled, x))

@@ -37,7 +37,7 @@ from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
 from bibun.ops.shaping import as_dtype
 from bibun.tape.intervals import interval_of
-from bibun.tape.tracing import Traced, refuse
+from bibun.tape.tracing import CompileError, Traced, refuse
 
 _FINDERS = ("nonzero", "flatnonzero", "argwhere", "where")
 _FILLERS = {"zeros": 0, "empty": 0, "ones": 1}
@@ -75,7 +75,13 @@ class Machine(Structuring):
         function, source, *arguments = value.rebuilt()
         if function is not operator.getitem:
             return self.call(function, (self.settled(source), *arguments))
-        return super().get_item(self.settled(source), arguments[0])
+        source = self.settled(source)
+        try:
+            return super().get_item(source, arguments[0])
+        except CompileError:
+            if not self.nesting:
+                raise
+        refuse("the call or operation here needs the length of an array, which varies from step to step.", "")
 
     def prepare(self, value: Any, *, lift: bool, for_engine: bool = False) -> Any:
         return super().prepare(
