@@ -606,3 +606,18 @@ def test_a_profile_says_that_a_varying_length_unrolled_a_loop():
     compiled, x = bb.compile(areas), np.arange(12.0)
     assert compiled(x) == areas(x)
     assert "needs the length of an array, which varies" in str(bb.profile(compiled, x))
+
+
+def test_items_of_a_loops_list_that_leave_after_a_cut(capsys):
+    def doubled(xs):
+        return [x for each in xs for x in (each, each)]
+
+    def run(a):
+        results = []
+        results += doubled([a * k for k in range(8)] + [a + 1, a + 2])
+        print("between")
+        return results
+
+    found = bb.compile(run)(a := np.arange(3.0))
+    np.testing.assert_array_equal(found, run(a))
+    assert found[0] is found[1]

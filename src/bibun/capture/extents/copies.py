@@ -187,9 +187,11 @@ class Copying(Machine):
             for copies in {each for found in self._lists_of(heap, value) for each in (found, *found.sharers)}:
                 if leaving[copies] and (copies.are_replaced or not any(value is x for x in copies.first)):
                     raise Mismatch("an array leaves the function both in a list and under another name.", user_site())
-        if not is_final:  # A list in a variable may leave later, when its loop can no longer be unrolled.
+        if not is_final:  # A list or items that are still held may leave later, when the loop cannot be unrolled.
             held = {id(x) for frame in self.frames for x in frame.locals}
-            leaving.update(2 * [rows.copies for _, rows in self._columns.values() if id(rows.target) in held])
+            for column, rows in self._columns.values():
+                if id(rows.target) in held or rows.holder.current(column).children():
+                    leaving[rows.copies] += 2
         for copies in filter(None, leaving):
             owners = [id(x) for each in copies.first * copies.are_replaced if (x := owner(heap, each)) is not None]
             sharers = [*copies.sharers, *[copies] * (len(set(owners)) < len(owners))]
