@@ -34,6 +34,8 @@ def run(page, monkeypatch):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     from bibun.viz.dot import GraphvizMissing
 
+    if page.name == "export.md":
+        pytest.importorskip("onnx")
     monkeypatch.chdir(tmp_path)
     try:
         run(page, monkeypatch)

@@ -7,6 +7,7 @@ import scipy.integrate
 
 from bibun.ops.operands import array_operand, operand
 from bibun.ops.primitive import Value
+from bibun.ops.shaping import as_dtype
 from bibun.scipy.rows import stands_for
 
 
@@ -50,8 +51,11 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Value:
     count = y.shape[-1]
     if count < 3:
         return np.sum(steps * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
-    if x is not None or not count % 2:  # SciPy's weights are then in double precision.
-        y = y * np.float64(1)
+    # Some of SciPy's releases widen single precision, for some counts and spacings.
+    ones = np.ones(5 if count % 2 else 4, y.dtype)
+    y = as_dtype(
+        y, scipy.integrate.simpson(ones, x=None if x is None else np.arange(len(ones), dtype=steps.dtype)).dtype
+    )
     end = count - 1 + count % 2
     first, middle, last = y[..., 0 : end - 2 : 2], y[..., 1 : end - 1 : 2], y[..., 2:end:2]
     if x is None:
