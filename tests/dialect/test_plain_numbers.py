@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bibun as bb
+from bibun.ops import modes
 
 
 def test_a_loop_of_math_on_numbers_makes_no_python_call():
@@ -38,7 +39,8 @@ def test_math_on_a_differentiated_number_makes_no_more_calls_than_numpy(name):
 
         slope, events, earlier = bb.grad(repeated), [], sys.getprofile()
         slope(0.3)
-        sys.setprofile(lambda frame, event, argument: events.append(event))
+        # Reading a mode is a call of C, but for free-threaded builds.
+        sys.setprofile(lambda frame, event, argument: frame.f_globals is vars(modes) or events.append(event))
         try:
             found = slope(0.3)
         finally:
