@@ -57,6 +57,12 @@ def test_singular_values_of_an_infinite_matrix(run):
         assert_same(run(function, [stack]), expected)
 
 
+@EVERY_WAY
+def test_an_infinity_does_not_hide_a_nan_from_cond(run):
+    with pytest.raises(np.linalg.LinAlgError):
+        run(lambda x: [np.linalg.cond(x)], [np.array([[np.inf, np.nan], [1, 2]])])
+
+
 def test_an_array_of_halves_is_no_square_root():
     def roots(x):
         return [1 / np.power(x, np.full(3, 0.5)), 1 / x**0.5]

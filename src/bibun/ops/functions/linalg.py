@@ -201,7 +201,8 @@ def svdvals(x: Value) -> Value:
 @implements(np.linalg.cond)
 def cond(x: Value, p: Any = None) -> Value:
     if p in (None, 2, -2):
-        s = svdvals(where(np.any(np.isinf(x), (-2, -1), keepdims=True), 0, x))
+        # NumPy gives inf for an infinite matrix, even where its SVD refuses one. A NaN must still reach the SVD.
+        s = svdvals(where(np.any(np.isinf(x), (-2, -1), keepdims=True) & ~np.isnan(x), 0, x))
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     else:
         x = _matrices(x, "cond", square=True)
