@@ -22,7 +22,6 @@ class Row:
     values: dict[str, float | None]
     """Each contender's best round, or None if it failed."""
     ratios: dict[str, float]
-    target: float | None
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class Table:
     unit: str
     rows: list[Row]
     means: dict[str, float]
-    mean_target: float | None
 
 
 def _best(rounds: list[Measurement | str], unit: str) -> float | None:
@@ -45,12 +43,11 @@ def tabulate(suite: Suite, comparison: Comparison, rounds: Rounds) -> Table:
         values = {name: _best(results[name], suite.unit) for name in names}
         peer = min(filter(None, map(values.get, comparison.peers)), default=None)
         ratios = {name: peer / values[name] for name in comparison.ours if peer and values.get(name)}
-        rows.append(Row(case, values, ratios, comparison.targets.get(case, comparison.target)))
+        rows.append(Row(case, values, ratios))
     # A mean that left out a failed case would flatter.
     complete = [name for name in comparison.ours if len(rows) > 1 and all(name in row.ratios for row in rows)]
     means = {name: statistics.geometric_mean(row.ratios[name] for row in rows) for name in complete}
-    mean_target = comparison.mean_target if len(rows) == len(suite.cases) else None
-    return Table(comparison.title, suite.unit, rows, means, mean_target)
+    return Table(comparison.title, suite.unit, rows, means)
 
 
 def failures(rounds: Rounds) -> list[tuple[str, str, str]]:
@@ -77,24 +74,21 @@ def markdown(table: Table) -> str:
     names = list(table.rows[0].values)
     compared = [name for name in names if any(name in row.ratios for row in table.rows)]
 
-    def line(case: str, values: list[str], ratios: dict[str, float], target: float | None) -> list[str]:
-        cells = [f"{ratios[name]:.2f}×" if name in ratios else "" for name in compared]
-        missed = target is not None and any(ratio < target for ratio in ratios.values())
-        verdict = "" if target is None else f"{target:.3g}×" + " **missed**" * missed
-        return [case, *values, *cells, *[verdict] * bool(compared)]
+    def line(case: str, values: list[str], ratios: dict[str, float]) -> list[str]:
+        return [case, *values, *(f"{ratios[name]:.2f}×" if name in ratios else "" for name in compared)]
 
-    lines = [["", *names, *(f"Ratio, {name}" for name in compared), *["Target"] * bool(compared)]]
+    lines = [["", *names, *(f"Ratio, {name}" for name in compared)]]
     lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
     for row in table.rows:
         values = ["fails" if x is None else f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in row.values.values()]
-        lines.append(line(row.case, values, row.ratios, row.target))
+        lines.append(line(row.case, values, row.ratios))
     if table.means:
-        lines.append(line("Geometric mean", [""] * len(names), table.means, table.mean_target))
+        lines.append(line("Geometric mean", [""] * len(names), table.means))
     return "\n".join([f"### {table.title} ({table.unit})", "", *("| " + " | ".join(cells) + " |" for cells in lines)])
 
 
 def chart(tables: list[Table], path: Path) -> None:
-    """A panel for each table, with a bar for each ratio and a tick for each target."""
+    """A panel for each table, with a bar for each ratio."""
     from matplotlib.figure import Figure
 
     heights = [0.9 + 0.3 * len(table.rows) for table in tables]
@@ -108,8 +102,6 @@ def chart(tables: list[Table], path: Path) -> None:
             places = [place - 0.4 + (index + 0.5) * thickness for place in range(len(table.rows))]
             bars = axes.barh(places, [row.ratios.get(name, math.nan) for row in table.rows], thickness, label=name)
             axes.bar_label(bars, fmt="%.2f×", padding=2, fontsize=7)
-        if targets := [(row.target, place) for place, row in enumerate(table.rows) if row.target]:
-            axes.plot(*zip(*targets, strict=True), "k|", markersize=14, label="target")
         axes.axvline(1, color="grey", linestyle=":", label="best peer")
         axes.set_yticks(range(len(table.rows)), [row.case for row in table.rows])
         axes.invert_yaxis()

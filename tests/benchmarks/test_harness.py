@@ -38,7 +38,7 @@ def test_ratios_take_the_best_round_of_the_fastest_peer_and_other_losses_are_rep
         "jax": [Measurement(36e-6, [1.0]), Measurement(21e-6, [1.0])],
     }
     table = report.tabulate(suite, suite.comparisons[0], {"sine": results})
-    assert "| sine | 5 | 10 | 300 | fails | 21 | 4.20× | 2.10× | 5× **missed** |" in report.markdown(table)
+    assert report.markdown(table).endswith("| sine | 5 | 10 | 300 | fails | 21 | 4.20× | 2.10× |")
     assert [line.split()[1] for line in report.disagreements({"sine": results})] == ["bibun-bare"]
 
 
