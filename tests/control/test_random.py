@@ -190,6 +190,16 @@ def test_draws_under_vmap_are_fresh_for_each_example_and_call_and_alike_when_com
     np.testing.assert_allclose(*runs)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, bb.compile], ids=["eager", "compiled"])
+def test_a_generator_that_each_example_seeds_draws_as_in_a_loop(wrap):
+    def draw(x):
+        return x + Generator(3).normal(size=2), Generator().random(), bb.random.random()
+
+    seeded, *others = wrap(bb.vmap(draw))(np.arange(3.0))
+    np.testing.assert_allclose(seeded, [draw(x)[0] for x in range(3)])
+    assert len(np.unique(others)) == 6
+
+
 def test_an_example_draws_the_same_in_a_batch_of_any_size():
     found = []
     for size in (2, 5):

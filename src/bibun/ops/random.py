@@ -25,7 +25,8 @@ from bibun.ops.slopes import Elementwise
 
 _LOW_HALF = 0xFFFFFFFF
 _refusal: ContextVar[str | None] = mode("refusal", None)
-_examples: ContextVar[tuple[Value, ...]] = mode("examples", ())
+_batches: ContextVar[tuple[tuple[Value, list["Generator"]], ...]] = mode("batches", ())
+"""For each running `vmap`, the example's position, and the generators that the example itself has seeded."""
 
 
 def refusing_draws(message: str | None) -> Setting[Any]:
@@ -35,7 +36,7 @@ def refusing_draws(message: str | None) -> Setting[Any]:
 
 def drawing_for(example: Value) -> Setting[Any]:
     """Give each example of a batch draws of its own. `example` is its position, as a batched integer."""
-    return Setting(_examples, (*_examples.get(), example))
+    return Setting(_batches, (*_batches.get(), (example, [])))
 
 
 class Generator:
@@ -53,6 +54,8 @@ class Generator:
         """Start the stream that a non-negative integer names or, given None, one from the system's entropy."""
         self.key[...] = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         self.counter[...] = 0
+        for _, seeded in _batches.get():  # As in a loop, examples that start from one seed draw the same numbers.
+            seeded[:] = [each for each in seeded if each is not self] + [self] * (seed is not None)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {"key": self.key.copy(), "counter": self.counter.copy()}
@@ -211,7 +214,7 @@ class Generator:
         shape, dtype = _shape(size), _float_dtype(dtype)
         coarse = _top(self._bits(shape), 31, dtype)
         fine = 0.5 if dtype == np.float32 else (_top(self._bits(shape), 31, dtype) + 0.5) * 2.0**-31
-        return np.minimum((coarse + fine) * 2.0**-31, 1 - float(np.finfo(dtype).epsneg))
+        return np.minimum((coarse + fine) * 2.0**-31, 1 - 2.0 ** (-24 if dtype == np.float32 else -53))
 
     def random_in_stream(self, shape: Shape, stream: int) -> Value:
         """`random` in float32, from one of many independent streams that share this state. Stream 0 is the usual."""
@@ -228,8 +231,9 @@ class Generator:
         if stream:
             mixed = mixed ^ (stream * 0xD1342543DE82EF95 % 2**64)
         mixed = _mix_wide(mixed)
-        for example in _examples.get():  # The state moves alike for all examples, so it needs no batch axis.
-            mixed = _mix_wide(mixed + _unsigned(example) * 0x9E3779B97F4A7C15)
+        for example, seeded in _batches.get():  # The state moves alike for all examples, so it needs no batch axis.
+            if self not in seeded:
+                mixed = _mix_wide(mixed + _unsigned(example) * 0x9E3779B97F4A7C15)
         # Positions as rows plus columns, so that a tape holds two short constants rather than a long one.
         width = shape[-1] if shape else 1
         rows = (count_to(math.prod(shape[:-1])) * width).reshape(*shape[:-1], 1).astype(np.uint32) * 0x9E3779B9
