@@ -53,6 +53,7 @@ _SUBMODULES = [
     "polynomial",
     "scipy",
 ]
+_NUMPY_ROWS = {"polynomial": "polynomial", "lib": "transforms.vectorize"}
 # What someone who comes from PyTorch or JAX looks for here.
 _INSTEAD = {
     "manual_seed": "bb.seed",
@@ -83,7 +84,7 @@ def _upload(data: Any) -> Any:
 
 _devices.uploaders["cuda"] = _upload
 _registry.LOADERS["scipy"] = lambda name: getattr(importlib.import_module("bibun.scipy"), name, None)
-_registry.LOADERS["numpy"] = lambda name: name == "polynomial" and importlib.import_module("bibun.polynomial")
+_registry.LOADERS["numpy"] = lambda name: name in _NUMPY_ROWS and importlib.import_module(f"bibun.{_NUMPY_ROWS[name]}")
 _registry.LOADERS["einops"] = lambda name: importlib.import_module("bibun.einops")
 
 
