@@ -1,6 +1,5 @@
 """Probability distributions with PyTorch's names, for policies and autoencoders. Draws come from `bb.random`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +12,12 @@ from bibun.ops.operands import array_operand, float_operand, without_derivatives
 from bibun.ops.primitive import Shape, Value
 from bibun.ops.random import random
 from bibun.ops.shaping import as_dtype
+from bibun.scipy.stats import FAMILIES
 
 __all__ = ["Bernoulli", "Categorical", "Distribution", "Independent", "Normal", "kl_divergence"]
 
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# The standard forms, since SciPy's own methods would compute in float64.
+_NORMAL, _BERNOULLI = FAMILIES["norm"].formulas, FAMILIES["bernoulli"].formulas
 
 
 class Distribution:
@@ -96,22 +97,18 @@ class Normal(Distribution):
         return self.loc + as_dtype(noise, self.loc.dtype) * self.scale
 
     def log_prob(self, value: Any) -> Value:
-        return -0.5 * np.square(self._standardised(value)) - np.log(self.scale) - _LOG_ROOT_TWO_PI
+        return _NORMAL["logpdf"](self._standardised(value)) - np.log(self.scale)
 
     def entropy(self) -> Value:
-        return np.log(self.scale) + (0.5 + _LOG_ROOT_TWO_PI)
+        return np.log(self.scale) + as_dtype(_NORMAL["entropy"](), self.scale.dtype)
 
     def cdf(self, value: Any) -> Value:
         """The probability of `value` or less."""
-        from scipy.special import ndtr
-
-        return ndtr(self._standardised(value))
+        return _NORMAL["cdf"](self._standardised(value))
 
     def icdf(self, value: Any) -> Value:
         """The inverse of `cdf`."""
-        from scipy.special import ndtri
-
-        return self.loc + self.scale * ndtri(_beside(value, self.loc))
+        return self.loc + self.scale * _NORMAL["ppf"](_beside(value, self.loc))
 
     def _standardised(self, value: Any) -> Value:
         return (_beside(value, self.loc) - self.loc) / self.scale
@@ -173,7 +170,8 @@ class Categorical(_Discrete):
 
     def log_prob(self, value: Any) -> Value:
         chosen = without_derivatives(array_operand(value))[..., None] == np.arange(self._given.shape[-1])
-        self._require(np.any(chosen, -1), f"a whole number from 0 to {self._given.shape[-1] - 1}")
+        # Even with no validation, since another value would pass for certain.
+        require(np.any(chosen, -1), f"Categorical expects a whole number from 0 to {self._given.shape[-1] - 1}.")
         return np.sum(where(chosen, self.logits, 0), -1)
 
     def entropy(self) -> Value:
@@ -186,7 +184,10 @@ class Categorical(_Discrete):
 
 
 class Bernoulli(_Discrete):
-    """1 with the probability `probs`, or `sigmoid(logits)`, and otherwise 0."""
+    """1 with the probability `probs`, or `sigmoid(logits)`, and otherwise 0.
+
+    Its logarithms come from the logits. SciPy's, from the probability, are infinite once that rounds to 1.
+    """
 
     def __init__(self, probs: Any = None, logits: Any = None, validate_args: bool | None = None) -> None:
         super().__init__(probs, logits, validate_args)
@@ -213,7 +214,7 @@ class Bernoulli(_Discrete):
 
     @property
     def variance(self) -> Value:
-        return self.probs * (1 - self.probs)
+        return _BERNOULLI["var"](self.probs)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Value:
         return as_dtype(random.random(self._shape(sample_shape)) < without_derivatives(self.probs), self._given.dtype)

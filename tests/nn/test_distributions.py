@@ -74,3 +74,8 @@ def test_masked_actions_have_finite_gradients(run):
 def test_bad_input_is_named(run, use, message):
     with pytest.raises(ValueError, match=message):
         run(use, np.array([-1.0, 2]))
+
+
+def test_a_class_that_does_not_exist_is_refused_without_validation_too():
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        Categorical(np.array([0.5, 0.5]), validate_args=False).log_prob(np.array([2]))
