@@ -332,3 +332,12 @@ def test_eps_that_would_divide_by_zero_or_worse_is_refused():
     normalized(0.5)
     with pytest.raises(ValueError, match="BatchNorm needs eps"):
         normalized(0.0)
+
+
+def test_the_size_from_which_an_eager_activation_is_fused_costs_no_trace():
+    step = bb.compile(lambda x: F.sigmoid(F.relu(x)))
+    for length in (40, 41, 42, 43):
+        step(np.ones(length))
+    traces = len(step.executables)
+    assert (step(np.zeros(2**16)) == 0.5).all()
+    assert len(step.executables) == traces

@@ -15,6 +15,7 @@ from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.extrema import reduce_max
 from bibun.ops.functions.ufuncs import write
 from bibun.ops.gathering import require
+from bibun.ops.levels import innermost
 from bibun.ops.operands import array_operand, float_operand
 from bibun.ops.primitive import Value
 from bibun.ops.random import random
@@ -26,13 +27,13 @@ _GELU_FORMS = ("none", "tanh")
 def relu(input: Any, inplace: bool = False) -> Value:
     """`max(x, 0)`, with a slope of 0 at 0."""
     x = array_operand(input)
-    return deliver(_relu(x) if x.size >= LARGE else elementwise.relu(x), input, inplace)
+    return deliver(_relu(x) if _is_large(x) else elementwise.relu(x), input, inplace)
 
 
 def sigmoid(input: Any) -> Value:
     """`1 / (1 + exp(-x))`."""
     x = float_operand(input)
-    return _sigmoid(x) if x.size >= LARGE else elementwise.sigmoid(x)
+    return _sigmoid(x) if _is_large(x) else elementwise.sigmoid(x)
 
 
 def tanh(input: Any) -> Value:
@@ -159,6 +160,11 @@ def below_peak(x: Value, axis: int) -> Value:
 def deliver(result: Value, input: Any, inplace: bool) -> Value:
     """The result, written over the input if the caller asked for that."""
     return write(input, result) if inplace else result
+
+
+def _is_large(x: Value) -> bool:
+    """Whether an eager call of one operation is worth a kernel. A trace must not ask, or it holds for fewer sizes."""
+    return not innermost() and x.size >= LARGE
 
 
 @fused()
