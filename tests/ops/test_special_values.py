@@ -59,8 +59,15 @@ def test_singular_values_of_an_infinite_matrix(run):
 
 @EVERY_WAY
 def test_an_infinity_does_not_hide_a_nan_from_cond(run):
-    with pytest.raises(np.linalg.LinAlgError):
-        run(lambda x: [np.linalg.cond(x)], [np.array([[np.inf, np.nan], [1, 2]])])
+    """NumPy 2.4 raises and 2.6 gives NaN. Neither gives infinity."""
+    matrix = np.array([[np.inf, np.nan], [1, 2]])
+    try:
+        expected = np.linalg.cond(matrix)
+    except np.linalg.LinAlgError:
+        with pytest.raises(np.linalg.LinAlgError):
+            run(lambda x: [np.linalg.cond(x)], [matrix])
+    else:
+        assert_same(run(lambda x: [np.linalg.cond(x)], [matrix]), [expected])
 
 
 def test_an_array_of_halves_is_no_square_root():
