@@ -66,6 +66,14 @@ def special_at_one(x):
     return x + 100 if len(x) == 1 else x / len(x)
 
 
+def with_unused_roots(x):
+    """The roots of negative numbers are NaN, but are never read."""
+    roots, y = np.sqrt(x), np.zeros(len(x))
+    for i in range(1, len(x)):
+        y[i] = np.sin(y[i - 1]) + (roots[i, 0] if x[i, 0] > 0 else x[i, 1])
+    return np.sum(y**2) + x.sum()
+
+
 FUNCTIONS = {
     "mean": lambda x: x - x.mean(0),
     "transpose": lambda x: x.T @ x[::-1],
@@ -76,6 +84,11 @@ FUNCTIONS = {
     "while": halving,
     "sum from an integer": counted,
     "one": special_at_one,
+    "multiple": lambda x: x * (2 if len(x) % 17 else 3),
+    "reflection": lambda x: nn.ReflectionPad1d(2)(x[:, None]),
+    "warping": lambda x: nn.functional.grid_sample(x[:, None, None], x[:, None, None, :2]),
+    "search": lambda x: np.searchsorted(np.array([-1, 0, 1.0]), x),
+    "underscore": lambda _0: _0 * 2,
 }
 
 
@@ -83,9 +96,30 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_other_lengths_give_numpys_numbers(name, example, path):
     bb.export(FUNCTIONS[name], (data(example, 3),), path)
-    for length in (1, 2, 3, 8):
+    for length in (1, 2, 3, 8, 17):
         x = data(length, 3)
         np.testing.assert_allclose(run(path, x)[0], FUNCTIONS[name](x), atol=1e-12, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_the_gradient_of_a_counted_loop_takes_other_lengths(path):
+    slope = bb.grad(with_unused_roots)
+    bb.export(slope, (data(20, 2),), path)
+    for x in (data(2, 2), data(25, 2)):
+        np.testing.assert_allclose(run(path, x)[0], slope(x), equal_nan=False)
+
+
+def test_two_long_inputs_get_their_own_version(path):
+    bb.export(lambda a, b: a * (2 if len(a) > 20 and len(b) > 20 else 3), (data(4), data(5)), path)
+    np.testing.assert_allclose(run(path, data(30), data(40))[0], data(30) * 2)
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_normalized_layer_that_was_never_called(wrap, path):
+    bb.seed(0)
+    layer = wrap(nn.Linear(3, 2, dtype=float)).eval()
+    bb.export(layer, (data(2, 3),), path)
+    np.testing.assert_allclose(run(path, data(5, 3))[0], layer(data(5, 3)).data)
 
 
 def test_a_network_is_made_of_onnxs_own_layers(path):
@@ -112,6 +146,8 @@ def test_an_axis_whose_number_python_needs_is_declared_fixed(path):
     with pytest.warns(RuntimeWarning, match="first axis of x is fixed.*test_files.py, line"):
         bb.export(lambda x: x * int(str(len(x))), (data(4),), path)
     assert declared(path) == {"x": [4], "output": [4]}
+    with pytest.warns(RuntimeWarning, match="its example is empty"):
+        bb.export(np.sin, (data(0),), path)
 
 
 def test_the_gradient_of_a_while_loop_keeps_the_examples_length(path):
@@ -143,6 +179,8 @@ REFUSED = {
     "call of print": lambda x: print(x) or x,
     "debug_print": lambda x: bb.debug_print(x) or x,
     "random draw": lambda x: DROPOUT(x),
+    "draw cannot": lambda x: x + bb.random.normal(),
+    "write to training": lambda x: vars(DROPOUT).__setitem__("training", False) or x,
     "call of .*rand": lambda x: x + np.random.rand(),
     "write to STATE": lambda x: np.add(STATE, x[0], out=STATE),
     "write to SEEN": lambda x: SEEN.append(1) or x,
@@ -168,6 +206,8 @@ def test_bad_arguments(path):
         bb.export(np.sin, data(3), path)
     with pytest.raises(TypeError, match="its two parts"):
         bb.export(np.abs, (data(3) * 1j,), path)
+    with pytest.raises(TypeError, match="would have no input"):
+        bb.export(np.sin, ([1.0, 2.0],), path)
     with pytest.raises(ValueError, match="returns no array"):
         bb.export(lambda x: None, (data(3),), path)
     with pytest.raises(bb.CompileError, match=r"output\[1\] cannot be exported"):

@@ -167,7 +167,10 @@ class _PureRecording(Recorder):
                 raise CompileError(f"a random draw cannot be exported. Pass the numbers as an argument. {_EVAL}", site)
             _refuse_write(source.path, site)
         for effect in self.effects.values():
-            _refuse_write(self.path(effect.arguments[0]), self._effect_sites.get(id(effect.arguments[0])))
+            owner, *rest = effect.arguments
+            path = self.path(owner)
+            is_namespace = not path or path.endswith(("__dict__", "__globals__"))
+            _refuse_write(rest[0] if is_namespace and rest else path, self._effect_sites.get(id(owner)))
         for state in self.variables:
             if state.has_new_grad:
                 raise CompileError(

@@ -24,6 +24,10 @@ class Signature:
         self.name = getattr(function, "__name__", type(function).__name__)
         leaves, structure = flatten(examples)
         places = [at for at, x in enumerate(leaves) if isinstance(x, np.ndarray | np.generic | Wrapper)]
+        if examples and not places:
+            raise TypeError(
+                "no example is a NumPy array or scalar, so the file would have no input. Convert them with np.asarray."
+            )
         roots = zip(structure.children, _parameters(function, len(examples)), strict=True)
         found = [path for child, root in roots for path in paths(child, root)]
         self.names = [found[at] for at in places]
@@ -48,7 +52,7 @@ def identifiers(paths: Iterable[str]) -> list[str]:
     """ONNX asks for names as in C, so `params['w'][0]` becomes `params_w_0`. No two are the same."""
     found: dict[str, None] = {}
     for path in paths:
-        name = "_".join(re.findall(r"\w+", path))
+        name = re.sub("^_", "x_", "_".join(re.findall(r"\w+", path)))  # The graph's own names begin so.
         while name in found:
             name += "_"
         found[name] = None

@@ -27,6 +27,8 @@ Groups = list[tuple[int, ...]]
 _FACTORS = (7, 11)
 """An example's length may happen to be that of another axis. Its multiples still divide as it does."""
 _NEAR = 16
+_FAR = (100, 10_000)
+"""A condition that is not linear changes at a length that is not worked out."""
 _MOST_SHARING = 4
 """Of this many inputs with one length, every subset is tried."""
 _MOST_VARIANTS = 6
@@ -61,10 +63,12 @@ class Variant(NamedTuple):
 
 
 def _turns(domains: list[Domain]) -> set[int]:
-    """The lengths at which a linear condition may come out otherwise than at the one before."""
+    """The lengths at which a linear condition, or a quotient, may come out otherwise than at the one before."""
     conditions = [terms for domain in domains for terms, _ in domain.lengths.conditions]
     roots = {-terms[-1][1] // terms[0][1] for terms in conditions if not terms[-1][0]}
     roots.update(n for domain in domains for n in domain.fixed.values())
+    quotients = [each for domain in domains for each in domain.lengths.quotients if each]
+    roots.update(abs(divisor[-1][1]) for _, divisor in quotients)
     return {n for root in roots for n in (root, root + 1) if 0 < n <= _LONGEST}
 
 
@@ -111,12 +115,13 @@ def trace_variants(signature: Signature) -> tuple[Groups, list[Variant]]:
 
 
 def _uncovered(signature: Signature, groups: Groups, example: Shape, variants: list[Variant]) -> Iterator[Shape]:
-    """Lengths for which no variant holds yet: the examples', short ones, and those at which a condition changes."""
+    """Lengths for which no variant holds yet: the examples', short and long ones, and where a condition changes."""
     start, tried = variants[0].domains[0].lengths.first, set()
     while True:
-        lengths = sorted({*range(1, _NEAR), *start, *_turns([domain for each in variants for domain in each.domains])})
+        turns = _turns([domain for each in variants for domain in each.domains])
+        lengths = sorted({*range(1, _NEAR), *_FAR, *start, *turns})
         along = [_moved(start, axis, n) for n in lengths for axis in range(len(start))]
-        for point in (example, (1,) * len(start), *along):
+        for point in (example, (1,) * len(start), *along, *((n,) * len(start) for n in lengths)):
             if point not in tried:
                 tried.add(point)
                 if _fits_in_memory(signature, groups, point) and not any(each.holds(point) for each in variants):
@@ -129,11 +134,14 @@ def _uncovered(signature: Signature, groups: Groups, example: Shape, variants: l
 def _free_axes(signature: Signature) -> tuple[Groups, Variant]:
     """Inputs share a length, or keep the example's, only if the function cannot be traced otherwise."""
     alike: dict[int, list[int]] = {}
+    notes = []
     for at, array in enumerate(signature.arrays):
         if array.ndim and len(array):
             alike.setdefault(len(array), []).append(at)
+        elif array.ndim:
+            notes.append(f"the first axis of {signature.names[at]} is fixed in the file, as its example is empty.")
     groups: Groups = []
-    found, notes = None, []
+    found = None
     for length, members in alike.items():
         start, reasons = found.domains[0].lengths.first if found else (), dict[tuple[int, ...], str]()
         for more in _sharings(members):

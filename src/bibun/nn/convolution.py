@@ -97,7 +97,10 @@ def _extend(layer: str, x: Value, margins: Margins, mode: str) -> Value:
     """`x` surrounded by its own values."""
     if mode == "reflect" and any(max(pair) >= n for n, pair in zip(x.shape[::-1], margins[::-1], strict=False)):
         raise ValueError(f"{layer} cannot reflect input of shape {x.shape} by {margins}: an axis is too short.")
-    return np.pad(x, [(0, 0)] * (x.ndim - len(margins)) + list(margins), _NUMPY_MODES[mode])  # type: ignore[call-overload]
+    for axis, margin in enumerate(margins, x.ndim - len(margins)):
+        if any(margin):
+            x = np.take(x, np.pad(np.arange(x.shape[axis]), margin, _NUMPY_MODES[mode]), axis)  # type: ignore[call-overload]
+    return x
 
 
 def _sliding(layer: str, axes: int, kernel: Size, stride: Size, dilation: Size) -> Sliding:

@@ -63,13 +63,6 @@ class _Rule:
     def weight(self, *members: Any) -> Value:
         raise NotImplementedError
 
-    def before_use(self, *members: Any) -> Value:
-        """What the weight is until the layer's first call."""
-        return self.weight(*members)
-
-    def refine(self, *members: Any) -> None:
-        """Runs before each call of the layer in training."""
-
 
 @dataclass(frozen=True)
 class _WeightNorm(_Rule):
@@ -99,10 +92,6 @@ class _SpectralNorm(_Rule):
         original, u, v = members
         return original / (u @ (self.matrix(original) @ v))
 
-    def before_use(self, *members: Any) -> Value:
-        # As in PyTorch, where programs count on it to initialise `weight` after wrapping the layer.
-        return members[0]
-
     def refine(self, *members: Any) -> None:
         original, u, v = members
         matrix = self.matrix(without_derivatives(original))
@@ -116,13 +105,15 @@ class _Reparametrized(Module):
 
     _plain: type[Module]
     _rules: dict[str, _Rule]
-    _was_called = False
+    _was_refined = False
 
     def __getattr__(self, name: str) -> Any:
         if name == "_rules" or name not in self._rules:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        rule = self._rules[name]
-        return (rule.weight if self._was_called else rule.before_use)(*self._behind(name))
+        rule, members = self._rules[name], self._behind(name)
+        if isinstance(rule, _SpectralNorm) and self.training and not self._was_refined:
+            return members[0]  # As in PyTorch, where programs count on it to initialise `weight` after wrapping.
+        return rule.weight(*members)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._rules:
@@ -131,10 +122,10 @@ class _Reparametrized(Module):
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._was_called = True
-        if self.training:
-            for name, rule in self._rules.items():
+        for name, rule in self._rules.items():
+            if isinstance(rule, _SpectralNorm) and self.training:
                 rule.refine(*self._behind(name))
+                self._was_refined = True
         return super().__call__(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from bibun.eager.fused import fused
 from bibun.nn.checks import expect_choice, expect_shape
 from bibun.nn.precision import at_least_float32
 from bibun.nn.resizing import cubic_weight
+from bibun.ops.counting import count_to
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.operands import float_operand, without_derivatives
 from bibun.ops.primitive import Value
@@ -37,7 +38,7 @@ def grid_sample(
     along = [
         _taps(grid[..., -1 - axis], n, mode, padding_mode, bool(align_corners)) for axis, n in enumerate(x.shape[2:])
     ]
-    pixels, example = np.moveaxis(x, 1, -1), np.arange(x.shape[0]).reshape(-1, *[1] * axes)
+    pixels, example = np.moveaxis(x, 1, -1), count_to(x.shape[0]).reshape(-1, *[1] * axes)
     terms = []
     for corner in itertools.product(*along):
         indices, weights, inside = zip(*corner, strict=True)

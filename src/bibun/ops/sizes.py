@@ -207,7 +207,7 @@ class Size:
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
         _comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
     )
-    __index__ = __int__ = __float__ = __array__ = __repr__ = __reduce__ = __pow__ = __rpow__ = _fail
+    __index__ = __int__ = __float__ = __array__ = __repr__ = __reduce__ = __pow__ = __rpow__ = bit_length = _fail
 
     def __neg__(self) -> Any:
         return 0 - self

@@ -17,6 +17,7 @@ from bibun.ops.operands import array_operand, contents, float_operand, inexact_o
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import implements, unsupported
 from bibun.ops.shaping import as_dtype, as_shape, reduced_shape
+from bibun.ops.sizes import spread
 from bibun.ops.views import Mutable, copy, laid_out_like
 
 
@@ -111,7 +112,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Valu
         raise ValueError(f"np.searchsorted takes a vector and 'left' or 'right', but got shape {a.shape} and {side!r}.")
     # Bisection, which finds one bit of the answer in each round. NaN sorts last.
     length = len(a)
-    found: Value = np.zeros(v.shape, INDEX)
+    found: Value = spread(np.zeros((), INDEX), v.shape)
     for power in reversed(range(length.bit_length())):
         trial = np.minimum(found + (1 << power), length)
         last = gather(a, trial - 1)

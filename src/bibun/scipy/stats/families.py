@@ -11,6 +11,7 @@ from bibun.ops.elementwise import where
 from bibun.ops.operands import without_derivatives
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.shaping import as_dtype, spread_to
+from bibun.ops.sizes import broadcast_shapes
 from bibun.scipy.rows import real_operand
 
 Formula = Callable[..., Value]
@@ -105,7 +106,7 @@ def evaluate(name: str, method: str, points: Sequence[Any], parameters: Sequence
         result = (
             _density(family, method, x, shapes, scale) if method in _DENSITIES else _tail(family, method, x, shapes)
         )
-    return spread_to(_unless(~is_valid, np.nan, result), np.broadcast_shapes(*(x.shape for x in values)))[()]
+    return spread_to(_unless(~is_valid, np.nan, result), broadcast_shapes(*(x.shape for x in values)))[()]
 
 
 def _is(x: Value, number: float) -> bool:
