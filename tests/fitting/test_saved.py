@@ -32,6 +32,14 @@ def test_version_1_gives_the_numbers_that_it_was_saved_with(name):
         assert (peak.area, peak.stderr["area"]) == pytest.approx((expected["area"], expected["stderr"]["area"]))
 
 
+@pytest.mark.parametrize("name", ["nan_sigma", "saturated"])
+def test_version_1_opens_though_its_rss_counts_the_points_that_were_left_out(name):
+    text = (SAVED / f"version1_{name}.json").read_text()
+    saved, result = json.loads(text), FitResult.from_json(text)
+    assert (result.values, result.stderr) == (pytest.approx(saved["values"]), pytest.approx(saved["stderr"]))
+    assert result.omitted == saved["omitted"] > 0 and saved["rss"] == pytest.approx(np.sum(result.residuals**2))
+
+
 def test_a_newer_version_is_refused():
     saved = json.loads((SAVED / "version1_fit.json").read_text()) | {"version": 999}
     with pytest.raises(ValueError, match=r"version 999.*upgrade"):

@@ -184,7 +184,10 @@ def _check_state(result: Result, saved: dict[str, Any]) -> None:
     result.report()
     if result.is_batch and len(result.y):
         result[-1].report()
-    for key in ("values", "stderr", "rss", "points"):
+    keys = ["values", "stderr", "rss", "points"]
+    if saved["version"] == 1 and np.any(np.isfinite(result.residuals) & ~result.used):
+        keys.remove("rss")  # Release 0.2.0 counted in it the points that it left out, such as a saturated top.
+    for key in keys:
         found, written = plain(getattr(result, key)), saved[key]
         if isinstance(found, dict):
             found, written = ([x for name in result.values for x in np.ravel(each[name])] for each in (found, written))
