@@ -22,8 +22,6 @@ from benchmarks.workloads import BATCHES, WORKLOADS
 
 NAMES = ("mlp-s", "mlp-m")
 RANKS, ROUNDS, CALLS = 2, 12, 40
-# Assumed, not measured: seconds a message, and bytes a second.
-NETWORKS = {"10 Gb/s Ethernet, 25 µs": (25e-6, 10e9 / 8), "100 Gb/s InfiniBand, 2 µs": (2e-6, 100e9 / 8)}
 
 
 def _seconds(function, arguments):
@@ -122,13 +120,6 @@ def _measure(framework):
         return {name: json.loads(Path(folder, name).read_text()) for name in NAMES}
 
 
-def efficiency(costs, size, machines, latency, bandwidth):
-    """The share of a step that is not spent on the reduction, for `size` bytes of gradients."""
-    rounds, part = math.ceil(math.log2(machines)), (machines - 1) / machines
-    local = max(costs["step"] - costs["alone"], costs["reduce"])
-    return costs["alone"] / (costs["alone"] + 2 * part * local + 3 * rounds * latency + 2 * part * size / bandwidth)
-
-
 def main():
     ours, theirs = _measure("bibun"), _measure("torch")
     print(f"{RANKS} ranks with one thread and one of the workload's batches each; times in µs.")
@@ -143,17 +134,6 @@ def main():
             )
         cells = [f"{x * 1e6:.1f}" for x in (own["step"], other["step"], own["alone"], own["reduce"], other["reduce"])]
         print("|", " | ".join([name, *cells[:2], f"{other['step'] / own['step']:.1f}×", *cells[2:]]), "|")
-    print(
-        "\nESTIMATED efficiency on N machines, each with one rank and a batch of its own:\n"
-        "  T / (T + 2 (N-1)/N (L + bytes / bandwidth) + 3 log2(N) latency).\n"
-        "T is the measured step without a reduction, and L what the reduction adds here (at least its time alone).\n"
-        "The model is a reduce-scatter and an all-gather, after the ranks' check, with no overlap and no stragglers.\n"
-        "The networks' figures are assumed.\n\n| workload | network | 8 machines | 64 machines |\n|---|---|---|---|"
-    )
-    for name in NAMES:
-        for network, link in NETWORKS.items():
-            cells = [f"{efficiency(ours[name], 4 * _count(WORKLOADS[name]), n, *link):.0%}" for n in (8, 64)]
-            print("|", " | ".join([name, network, *cells]), "|")
 
 
 if __name__ == "__main__":

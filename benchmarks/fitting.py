@@ -174,10 +174,10 @@ def searches(name):
 
 
 CASES = {
-    "One warm fit, with errors": (warm_fit, list(FITTERS), 6),
-    f"{BATCH:,} spectra, each": (batch, ["bibun", "Optimistix"], 25),
-    f"{SEARCHES} peak searches": (searches, ["bibun", "lmfit"], 0.125),
-    "A new process, one fit": (new_process, ["bibun", "lmfit"], 2),
+    "One warm fit, with errors": (warm_fit, list(FITTERS)),
+    f"{BATCH:,} spectra, each": (batch, ["bibun", "Optimistix"]),
+    f"{SEARCHES} peak searches": (searches, ["bibun", "lmfit"]),
+    "A new process, one fit": (new_process, ["bibun", "lmfit"]),
 }
 
 
@@ -203,8 +203,8 @@ def main():
     if options.only:
         print(json.dumps(CASES[options.only[0]][0](options.only[1])))
         return
-    print("| Case | bibun | Peers | Speed, as a multiple of the fastest peer's | Target |\n|---|---|---|---|---|")
-    for case, (function, names, target) in CASES.items():
+    print("| Case | bibun | Peers | Speed, as a multiple of the fastest peer's |\n|---|---|---|---|")
+    for case, (function, names) in CASES.items():
         rounds = [{name: measure(case, name) for name in names} for _ in range(options.rounds)]
         for name, (_, found) in rounds[0].items():
             if not np.allclose(found, rounds[0]["bibun"][1], rtol=0.01 if function is searches else 1e-4, atol=0):
@@ -212,7 +212,7 @@ def main():
         best = {name: min(each[name][0] for each in rounds) for name in names}
         ours = best.pop("bibun")
         peers = "; ".join(f"{name} {shown(seconds)}" for name, seconds in best.items())
-        print(f"| {case} | {shown(ours)} | {peers} | {min(best.values()) / ours:.2f}× | {target}× |", flush=True)
+        print(f"| {case} | {shown(ours)} | {peers} | {min(best.values()) / ours:.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

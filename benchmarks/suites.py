@@ -1,6 +1,6 @@
-"""Which cases are run together, by whom, and against which targets."""
+"""Which cases are run together, and by whom."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from benchmarks.cases import Epoch, FirstCalls, Import, LargeSteps, Loop, PeakMemory, Steps
 from benchmarks.expressions import EXPRESSIONS
@@ -12,20 +12,15 @@ from benchmarks.workloads import MEDIUM, WORKLOADS
 PEERS = ("torch", "torch-compile", "jax")
 COMPILED = ("bibun", "bibun-bare")
 EAGER = ("bibun-eager", "bibun-bare-eager")
-_TARGETS = dict(zip(WORKLOADS, (5, 5, 5, 2.2, 1.3, 6, 2.6, 3.5, 2.6), strict=True))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One table. A ratio is the best peer's value over ours, so more is better, and a target is its least value."""
+    """One table. A ratio is the best peer's value over ours, so more is better."""
 
     title: str
     ours: tuple[str, ...]
     peers: tuple[str, ...]
-    target: float | None = None
-    targets: dict[str, float] = field(default_factory=dict)
-    """Targets of single cases, which come before `target`."""
-    mean_target: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,61 +45,59 @@ def make_suites(seed: int, count: int) -> dict[str, Suite]:
         "steps": Suite(
             [Steps(each) for each in nine],
             [
-                Comparison("A compiled training step", COMPILED, PEERS, targets=_TARGETS, mean_target=3.5),
-                Comparison("An eager training step", EAGER, ("torch",), 0.4, mean_target=0.9),
+                Comparison("A compiled training step", COMPILED, PEERS),
+                Comparison("An eager training step", EAGER, ("torch",)),
             ],
         ),
         "loop": Suite(
-            [Loop(WORKLOADS["sine"])], [Comparison("A step among 10,000 in one compiled loop", COMPILED, ("jax",), 2)]
+            [Loop(WORKLOADS["sine"])], [Comparison("A step among 10,000 in one compiled loop", COMPILED, ("jax",))]
         ),
         "first": Suite(
             [FirstCalls(each) for each in nine],
-            [Comparison("The first three calls, with nothing cached", COMPILED, ("jax",), 2)],
+            [Comparison("The first three calls, with nothing cached", COMPILED, ("jax",))],
             unit="ms",
             isolated=True,
             rounds=1,
         ),
-        "import": Suite([Import()], [Comparison("Import", ("bibun",), ("numpy",), 1 / 1.5)], unit="ms", rounds=2),
+        "import": Suite([Import()], [Comparison("Import", ("bibun",), ("numpy",))], unit="ms", rounds=2),
         "memory": Suite(
             [PeakMemory(WORKLOADS["mlp-m"])],
-            [Comparison("Peak memory of a training process", COMPILED, ("torch", "jax"), 2)],
+            [Comparison("Peak memory of a training process", COMPILED, ("torch", "jax"))],
             unit="MB",
             isolated=True,
             rounds=1,
         ),
         "generated": Suite(
             [Steps(each) for each in generate(seed, count)],
-            [Comparison(f"Generated models, seed {seed}", COMPILED, PEERS, 1, mean_target=4)],
+            [Comparison(f"Generated models, seed {seed}", COMPILED, PEERS)],
             rounds=2,
             budget=0.2,
         ),
         "medium": Suite(
             [LargeSteps(each) for each in (*MEDIUM.values(), *generate_medium(seed, count // 4))],
-            [Comparison(f"Medium models, with those of seed {seed}", ("bibun",), ("torch",), 1.1, mean_target=1.6)],
+            [Comparison(f"Medium models, with those of seed {seed}", ("bibun",), ("torch",))],
             rounds=2,
             budget=0.6,
         ),
         "expressions": Suite(
-            EXPRESSIONS, [Comparison("Large plain expressions", ("bibun",), ("numpy",), 0.9)], unit="ms", rounds=2
+            EXPRESSIONS, [Comparison("Large plain expressions", ("bibun",), ("numpy",))], unit="ms", rounds=2
         ),
         "loader": Suite(
             [Epoch(WORKLOADS["mlp-m"])],
-            [Comparison("An epoch through the DataLoader", ("bibun",), ("steps-alone",), 1 / 1.25)],
+            [Comparison("An epoch through the DataLoader", ("bibun",), ("steps-alone",))],
             unit="ms",
             rounds=2,
         ),
         "layers": Suite(
             LAYERS,
             [
-                Comparison("Layers, forward and backward, compiled", ("bibun",), ("torch",), 1),
+                Comparison("Layers, forward and backward, compiled", ("bibun",), ("torch",)),
                 Comparison("Layers, forward and backward, eager", ("bibun-eager",), ("torch",)),
             ],
             rounds=2,
             budget=0.08,
         ),
-        "examples": Suite(
-            EXAMPLES, [Comparison("The examples, compiled", ("bibun",), ("jax",), 1)], rounds=2, budget=0.2
-        ),
+        "examples": Suite(EXAMPLES, [Comparison("The examples, compiled", ("bibun",), ("jax",))], rounds=2, budget=0.2),
     }
 
 
