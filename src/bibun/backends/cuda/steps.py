@@ -24,6 +24,7 @@ from bibun.backends.cuda.threads import SLOT_BITS
 from bibun.lowering.arena import ALIGNMENT, plan_arena
 from bibun.lowering.blocks import Block
 from bibun.lowering.complex_pairs import interleaved, without_complex
+from bibun.lowering.inlining import inlined
 from bibun.lowering.memory import (
     Branch,
     Buffer,
@@ -88,7 +89,7 @@ class Steps:
         if len(views) > _MOST_ARRAYS:
             raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
         block = Block(scheduler, library=add_product)
-        tape = rewrite(without_complex(with_sweeps(tape, Reservation(_STACK_BYTES))), [split_long_reductions])
+        tape = rewrite(without_complex(with_sweeps(inlined(tape), Reservation(_STACK_BYTES))), [split_long_reductions])
         lower_function(tape, list(map(interleaved, views)), writes, block)
         self.steps = block.steps
         self.driver = device = driver.current()
