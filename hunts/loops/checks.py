@@ -54,6 +54,13 @@ def compare(found, wanted, what):
         is_long = np.asarray(y).dtype == object  # An integer of over 64 bits.
         if not (is_alike and (np.array_equal(x, y) if is_long else np.allclose(x, y, 1e-7, 1e-9, equal_nan=True))):
             raise DifferenceError(f"{what} gives {x!r} for {y!r}, at position {at}")
+    if what == "values" and (ours := _overlapping(found)) != (theirs := _overlapping(wanted)):
+        raise DifferenceError(f"the arrays at {sorted(ours ^ theirs)} share memory in only one of the runs")
+
+
+def _overlapping(leaves):
+    arrays = [(at, x) for at, x in enumerate(leaves) if isinstance(x, np.ndarray)]
+    return {(i, j) for (i, x), (j, y) in itertools.combinations(arrays, 2) if np.shares_memory(x, y)}
 
 
 def modes(run):

@@ -29,7 +29,7 @@ class Node:
 
     __slots__ = (
         *("primitive", "params", "parents", "wanted", "operands", "result"),
-        *("shape", "dtype", "order", "owner", "name", "line"),
+        *("shape", "dtype", "order", "owner", "name", "line", "bypasses"),
     )
     shape: Shape
     dtype: np.dtype
@@ -58,6 +58,8 @@ class Node:
         self.name: str | None = None
         self.line: str | None = None
         """The user's line that made it, if `detect_nan` was on."""
+        self.bypasses: Sequence[weakref.ref[Any]] = ()
+        """Other results of its operation, from which it may have been computed in there. No rule gives their part."""
 
     def __repr__(self) -> str:
         return f"Node({self.primitive or 'leaf'})"

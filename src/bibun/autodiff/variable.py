@@ -46,6 +46,10 @@ from bibun.ops.windows import Region, place
 
 _new = object.__new__
 _CONSTANTS = PLAIN | {float, int, complex}
+_BYPASSED = (
+    "retain_grad cannot give the gradient of a result of a native loop, as another result may have been computed from "
+    "it inside that loop. Call backward() in the compiled function, or compute the other result after the loop."
+)
 
 
 class LazyGradient:
@@ -282,6 +286,8 @@ class Variable(Array):
 
         found: dict[Variable, Variable] = {}
         for node, gradient, _ in walk:
+            if node.bypasses and any(each() is not None for each in node.bypasses):
+                raise RuntimeError(_BYPASSED)
             owner = None if node.owner is None else node.owner()
             if owner is None or owner._node is None or (conditions and conditions[node] is False):
                 continue

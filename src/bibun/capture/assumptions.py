@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from bibun.capture.heap.inputs import Join
 from bibun.ops.recording import Retrace
 from bibun.tape.tape import Site
+from bibun.tape.tracing import CompileError
 
 
 class Outgrown(Retrace):
@@ -28,6 +29,10 @@ class Ungraphed(Retrace, TypeError):
 
 class Absent(Retrace, TypeError):
     """A value that a native loop or branch goes on to use is None."""
+
+
+class SharesMemory(Retrace, CompileError):
+    """A loop or branch has left a view of an array that the caller can reach, and a tape gives only copies."""
 
 
 class Raises(Retrace):
@@ -85,3 +90,5 @@ class Hints(NamedTuple):
     """There are integers such as `sys.maxsize`, so even a small step may overflow."""
     may_share: bool = True
     """Lengths that keep varying are sizes, so that the segment serves many."""
+    keeps_identities: bool = False
+    """A result of a loop or branch may be an array that the caller has under another name."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING, Check
-from bibun.capture.assumptions import Caution, Hints, Outgrown, Raises, Structure
+from bibun.capture.assumptions import Caution, Hints, Outgrown, Raises, SharesMemory, Structure
 from bibun.capture.extents.listing import Listing
 from bibun.capture.flow.overlaps import refuse_stale_reads
 from bibun.capture.heap.guards import Guards, History, Source, refuse_to_replay
@@ -27,7 +27,6 @@ from bibun.capture.interpreter.operands import ArrayMethod
 from bibun.capture.interpreter.python_numbers import holds_huge
 from bibun.capture.interpreter.tracebacks import users_part, with_frames
 from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
-from bibun.capture.segments.code_text import CodeText
 from bibun.capture.segments.gradients import join_graphs, refuse_outer_graphs
 from bibun.capture.segments.linking import Linker
 from bibun.capture.segments.outputs import Outputs
@@ -195,6 +194,7 @@ class Recorder(Inputs, Observer):
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
         self.interpreter.caution, self.interpreter.structure = self.hints.caution, Structure()
         self.interpreter.has_huge, self.may_share = self.hints.has_huge, self.hints.may_share
+        self.identities.are_kept = self.hints.keeps_identities
         self.interpreter.begin_segment()
         self._first_hints = self.hints
         self.flats, self.flat_starts, self._has_sliced = {}, {}, False
@@ -276,12 +276,15 @@ class Recorder(Inputs, Observer):
                 f"the function has made {MOST_CUTS:,} calls and choices that native code cannot, which is the most.",
                 "Use bb.while_loop, bb.cond and bb.random, or compile the body of its loop instead.",
             )
-        self._require_no_overlaps()
+        if self.interpreter.overlaps.are_any(self):
+            if self.interpreter.structure.has_overlaps:
+                raise Abort(_Restart(self._with_caution(Caution.CUT)))
+            self._require_identities()
         if self.interpreter.awaits_backward and self.interpreter.structure.is_native:
             refuse(
                 "a Variable is taken from a list that a loop has made into an array, before a cut.", "Stack the list."
             )
-        outputs = Outputs(self, CodeText(), is_final=False)
+        outputs = Outputs(self, self.interpreter.overlaps, is_final=False)
         with self._building():
             outputs.add_effects()
             stored = [value for value, _ in outputs.built.values() if isinstance(value, Variable) and value.creator]
@@ -328,10 +331,10 @@ class Recorder(Inputs, Observer):
                 if isinstance(value, Variable) and not value._spent:
                     self.interpreter.require_graph(value)
 
-    def _require_no_overlaps(self) -> None:
-        """Arrays that may be one would leave the segment as two."""
-        if self.interpreter.structure.has_overlaps and self.interpreter.overlaps.are_any(self):
-            raise Abort(_Restart(self._more_cautious()))
+    def _require_identities(self) -> None:
+        """Without them, arrays that may be one would leave the segment as two."""
+        if not self.hints.keeps_identities:
+            raise Abort(_Restart(self.hints._replace(keeps_identities=True)))
 
     def _clean_up(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A `finally` or an `__exit__` runs after a failure, and may have to release what an earlier cut acquired."""
@@ -430,12 +433,13 @@ class Recorder(Inputs, Observer):
     # The end of a segment.
 
     def _finish(self, result: Any) -> Any:
-        outputs, overlaps = Outputs(self, CodeText(), is_final=True), self.interpreter.overlaps
+        overlaps = self.interpreter.overlaps
+        outputs = Outputs(self, overlaps, is_final=True)
         with self._building():
             name = outputs.build(result)
             outputs.add_effects()
         if overlaps.joins_any(self, [value for value, _ in outputs.built.values()]):
-            self._require_no_overlaps()
+            self._require_identities()
         self._check_results(outputs)
         last = len(self.trace.nodes)
         with self._building():
@@ -489,7 +493,7 @@ class Recorder(Inputs, Observer):
             refuse("a loop prints or draws, and may have to run twice to make room in a list.", "Bound its steps.")
         if structure.has_handlers:
             refuse("a loop prints or draws, and the code would handle an error in it.", "Narrow the try block.")
-        if structure.may_raise:
+        if structure.may_raise or (structure.has_overlaps and self.hints.keeps_identities):
             raise Abort(_Restart(self._with_caution(Caution.CUT)))
 
     def _execute(self, segment: Segment, values: tuple) -> Any:
@@ -511,7 +515,7 @@ class Recorder(Inputs, Observer):
         return result
 
     def _assuming_less(self, error: BaseException) -> Hints | None:
-        if isinstance(error, Raises):
+        if isinstance(error, Raises) or (isinstance(error, SharesMemory) and self.interpreter.structure.has_overlaps):
             return self._with_caution(Caution.CUT)
         if isinstance(error, Outgrown):
             return self.hints._replace(room=8 * self.hints.room)

@@ -9,7 +9,8 @@ import numpy as np
 
 from bibun.capture.heap.layouts import owner_of
 from bibun.capture.heap.overlay import Heap
-from bibun.ops.views import Mutable, family
+from bibun.ops.sizes import sizes_in
+from bibun.ops.views import Mutable, Origin, RunTimeView, family
 from bibun.tape.tracing import CompileError, user_site
 
 
@@ -17,15 +18,17 @@ class Aliased(CompileError):
     """A body gives an array two names, and a tape could not keep them in step."""
 
 
-class Rebinding(NamedTuple):
-    """What a body does to one place that holds an array."""
+class Binding(NamedTuple):
+    """What one side of a branch, or one step of a loop, does to a place that holds an array."""
 
-    path: str
     start: Any
     """The array that is there in front of the loop or branch."""
     before: Any
     """What stands for that in the body."""
     after: Any
+    is_written: bool = False
+    """The body writes into `before`."""
+    path: str = ""
 
 
 class Aliasing(NamedTuple):
@@ -37,11 +40,11 @@ class Aliasing(NamedTuple):
     """For how many steps an array may be handed from place to place."""
 
     @classmethod
-    def of(cls, bindings: Sequence[Rebinding], heap: Heap) -> "Aliasing":
+    def of(cls, bindings: Sequence[Binding], heap: Heap) -> "Aliasing":
         owners = {at: x for at, each in enumerate(bindings) if (x := owner(heap, each.after)) is not None}
-        kept = {at: bindings[at].start for at in owners if bindings[at].after is bindings[at].before}
+        entered = {id(each.before): at for at, each in enumerate(bindings) if not each.is_written}
+        kept = {at: bindings[at].start for at in owners if entered.get(id(bindings[at].after)) == at}
         names = collections.Counter(map(id, owners.values()))
-        entered = {id(each.before): at for at, each in enumerate(bindings)}
         moved = {at: x for at, x in owners.items() if at not in kept}
         sources = {at: entered[id(x)] for at, x in moved.items() if id(x) in entered}
         depth, reached = 0, set(sources)
@@ -66,3 +69,23 @@ def owner(heap: Heap, value: Any) -> Any:
     if isinstance(value := heap.current(value), Mutable):
         return None if value.is_scalar else family(value)[0]
     return heap.current(owner_of(value))
+
+
+def view_steps(array: Any) -> list[Origin]:
+    """Those that lead to it from the owner of its memory."""
+    origin = getattr(array, "_origin", None)
+    return [] if origin is None else [*view_steps(origin.parent), origin._replace(parent=None)]
+
+
+def lie_apart(whole: Any, first: list[Origin], second: list[Origin]) -> bool:
+    """Whether two views of one array are known to have no element in common, as after `q, p = state`."""
+    if not (first and second) or any(isinstance(step.primitive, RunTimeView) for step in (*first, *second)):
+        return False
+    return not (sizes_in(whole.shape) or np.isin(_positions(whole, first), _positions(whole, second)).any())
+
+
+def _positions(whole: Any, steps: list[Origin]) -> np.ndarray:
+    positions = np.arange(whole.size).reshape(whole.shape)
+    for step in steps:
+        positions = step.example(positions)
+    return positions

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
+from bibun.capture.heap.identities import Identities
 from bibun.capture.heap.overlay import Effect, Heap, Overlay, Reader, place_path
 from bibun.capture.heap.twins import Unread, VariableTwin
 from bibun.capture.heap.unions import UNIONS, Union, kinds_of, mark, tag_of
@@ -17,7 +18,6 @@ from bibun.ops.primitive import Value, Wrapper, snapshot
 from bibun.ops.recording import running_trace
 from bibun.ops.views import Mutable, family, view
 from bibun.tape.tracing import CompileError, Traced, refuse, user_site
-from bibun.trees import flatten
 
 
 class WritesGradient(CompileError):
@@ -60,8 +60,9 @@ class BodyHeap(Overlay):
         self.arrays: dict[int, Traced] = {}
         """By the id of the parent's array."""
         self.variables: list[VariableTwin] = []
-        self.presets: dict[tuple[int, Any], list[tuple[Any, Any]]] = {}
-        """For each place that is carried, its arrays and numbers at the start, each with its `version` then."""
+        self.identities = Identities(parent.identities)
+        self._presets: set[tuple[int, Any]] = set()
+        """The places that are carried, by the owner's id and the key."""
         self._preset_owners: set[int] = set()
         self._outer: dict[int, Any] = {}
         self._inner: dict[int, Any] = {}
@@ -136,7 +137,7 @@ class BodyHeap(Overlay):
             (self._inner[id(self._outer[owner])], key, write.read, self.effects[write.position])
             for owner, writes in self.written.items()
             for key, write in writes.items()
-            if (owner, key) in self.presets
+            if (owner, key) in self._presets
             or self.effects[write.position].arguments[-1] is not self._loaded.get((owner, key), write)
         ]
 
@@ -144,7 +145,7 @@ class BodyHeap(Overlay):
         """Have a place start with a carried value."""
         self._loaded[id(owner), key] = value
         self._preset_owners.add(id(owner))
-        self.presets[id(owner), key] = [(x, version(x)) for x in flatten(value)[0] if isinstance(x, Wrapper)]
+        self._presets.add((id(owner), key))
 
     def first_value(self, owner: Any, key: Any) -> Any:
         """What a place held as the body began, if the body has read it."""

@@ -9,6 +9,7 @@ from bibun.autodiff.boundaries import is_numeric
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import MISSING, same
 from bibun.capture.bodies.nesting import BodyHeap
+from bibun.capture.forms import Form
 from bibun.capture.heap.overlay import Effect, Heap, Reader
 from bibun.ops import path_conditions
 from bibun.ops.primitive import Value, Wrapper
@@ -78,6 +79,8 @@ class Held:
 
     slot: Slot
     start: Any
+    forms: list[Form]
+    """Of the arrays and numbers in it."""
     outline: Any = None
     """`outline_of` of its value afterwards."""
 

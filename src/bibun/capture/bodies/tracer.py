@@ -5,20 +5,20 @@ if it updates them, or if no gradient passes through it. Otherwise, and always i
 above them: they become operands of the loop, and its own rules differentiate it.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric, leaving
 from bibun.autodiff.graph import Node, leaves
-from bibun.autodiff.nesting import layout_of
 from bibun.autodiff.variable import Variable
-from bibun.capture.bodies.aliases import Aliased, Aliasing, Rebinding
-from bibun.capture.bodies.nesting import BodyHeap, WritesGradient, lineage
+from bibun.capture.bodies.aliases import Aliased, Aliasing, Binding
+from bibun.capture.bodies.arguments import Arguments
+from bibun.capture.bodies.identities import identify, identity_of, renumbered
+from bibun.capture.bodies.jobs import Call, Job, Recording
+from bibun.capture.bodies.nesting import BodyHeap, WritesGradient, lineage, version
 from bibun.capture.bodies.slots import (
     Held,
     PathCondition,
@@ -34,152 +34,59 @@ from bibun.capture.bodies.slots import (
     is_unchanged,
     outline_of,
 )
-from bibun.capture.forms import BRANCHES, STEPS, Form, Unsettled, answer_as_eager
+from bibun.capture.forms import BRANCHES, STEPS, Form, Unsettled
 from bibun.capture.heap.overlay import Heap, place_path
-from bibun.capture.heap.unions import TAG, Union, mark, tag_of, tagged, tagged_like
+from bibun.capture.heap.unions import tag_of, tagged_like
 from bibun.capture.heap.values import ATOMS, is_varying
 from bibun.capture.interpreter.bytecode import IS_SUPPORTED
 from bibun.capture.interpreter.calls import Interpreter, running_interpreter
 from bibun.capture.interpreter.operands import Interpreted
 from bibun.control import tapes
-from bibun.control.dependence import may_reach
-from bibun.custom.callbacks import Callback
 from bibun.ops import levels, path_conditions
-from bibun.ops.elementwise import stop_gradient
-from bibun.ops.primitive import ArrayType, Value, Wrapper, snapshot, type_of, zeros
+from bibun.ops.primitive import Value, snapshot, type_of, zeros
 from bibun.ops.recording import running_trace
-from bibun.ops.shaping import as_dtype
-from bibun.ops.views import Mutable, family, memory_of
-from bibun.tape.tape import Tape, subtapes
+from bibun.ops.views import Mutable, family
 from bibun.tape.tracing import Trace, Traced, refuse, tracing, user_site
 from bibun.trees import flatten, items_of, tree_map
 
 _MOST_PASSES = 32
 
-Call = Callable[[Sequence[Any], list[Value]], Sequence[Value]]
-"""Runs the user's code, given the job's operands and its arguments, and returns the leaves of its results."""
-
-
-class Rules:
-    """Those of `scan`, `while_loop` and `cond`, which pass values. Each check raises if the body breaks a rule."""
-
-    lifts = False
-    """A computed Variable is a value like any other, which the body may write into."""
-    is_certain = False
-    """The body runs once at least."""
-
-    def form(self, value: Value) -> Form:
-        return Form.of(value)
-
-    def flag(self, value: Any, other: Any, trace: Trace) -> Any:
-        """What is carried for a slot's value, given what the slot holds at another time."""
-        return value
-
-    def converted(self, value: Value, dtype: np.dtype) -> Value:
-        return as_dtype(value, dtype)
-
-    def check_operands(self, values: Sequence[Value]) -> None: ...
-    def check_containers(self, slots: Sequence[Held], copies: list[Any], is_changed: bool, heap: BodyHeap) -> None: ...
-    def check_roots(self, roots: Sequence[Node]) -> None: ...
-    def check_passed(self, values: Sequence[Value]) -> None: ...
-    def check_join(self, first: Form, second: Form, joined: Form, *, under: bool) -> None: ...
-
-
-@dataclass
-class Job:
-    name: str
-    calls: list[Call]
-    """One for a loop, whose first results are its next carries. Two for a branch."""
-    result_name: Callable[[int], str]
-    carries: Sequence[Value] = ()
-    arrays: Sequence[Value] = ()
-    steps: int | None = None
-    """Of a loop, where known."""
-    has_stepped: bool = False
-    """A step of the loop has run apart from it, so the arrays that a step makes have no other names."""
-    operands: Sequence[Any] = ()
-    """Trees from outside, which the calls get as the body's own."""
-    gather: Callable[[], Sequence[Sequence[Value]]] | None = None
-    """Gives each call's results once all have run, where that is when they are known."""
-    rules: Rules = field(default_factory=Rules)
-    known: dict[Any, tuple[Heap, Place]] = field(default_factory=dict)
-    """The places that earlier traces of the same code have set, each with the heap that holds its owner.
-
-    Finding them takes a pass, and without this the passes would double with each level of nesting.
-    """
-
 
 class _Run(NamedTuple):
     """What one call of the user's code left."""
 
+    heap: BodyHeap
     results: list[Value]
-    arrays: dict[int, Traced]
-    """The stand-ins, by the ids of their arrays."""
     slots: list[Any]
     """The values of the held slots."""
-    nodes: range
+    bindings: list[Binding]
+    """For each array and number in those."""
     aliasing: Aliasing
-    present: int
-    """The order of a graph's node that was made as the call began."""
+    nodes: range
+    began: int
+    """The `order` of a graph's node that was made as the call began."""
 
 
-@dataclass
-class Recording:
-    """Tapes that take the carries, the state, the slices and the constants, and give the state after the carries."""
+class _Signature(NamedTuple):
+    """A body's outputs. The first are the state that it changes, for which it has inputs too."""
 
-    tapes: list[Tape]
-    carries: list[Value]
-    """With the state after them, and then the tags of those that are unions."""
-    arrays: list[Value]
-    constants: list[Value]
-    forms: list[Form]
-    """Of the tapes' outputs, but for the tags, which come last."""
-    carried: int
-    """How many carries are the user's."""
-    under: bool
-    interpreter: Interpreter
-    written: list[Value] = field(default_factory=list)
-    held: list[Held] = field(default_factory=list)
-    aliasing: Aliasing = field(default_factory=Aliasing)
-    ends: Sequence[Form] = ()
-    """Of the outputs too, with the types that they may have once the loop or branch is over."""
-
-    def finish(self, results: Sequence[Value], looped: bool = True, ran: bool = True) -> list[Value]:
-        """Store the state among a primitive's results, and return the rest as the user would have had them."""
-        if not self.under:
-            # A primitive wraps every result, even one that no derivative reaches, such as a counter.
-            flags = [isinstance(x, Wrapper) and x.level >= 0 for x in (*self.carries, *self.arrays, *self.constants)]
-            found = [may_reach(tape, flags, len(self.carries) * looped) for tape in self.tapes]
-            results = [x if any(live) else stop_gradient(x) for x, *live in zip(results, *found, strict=True)]
-        values = [form.dress(x, as_variable=self.under) for form, x in zip(self.forms, results, strict=False)]
-        tags = iter(results[len(values) :])
-        for at in (at for at, form in enumerate(self.forms) if form.is_union):
-            values[at] = tagged(values[at], self.ends[at].kinds, next(tags))
-        rest = iter(values[self.carried :])
-        for array in self.written:
-            self.interpreter.set_item(array, ..., next(rest))
-        state = (self.aliasing.kept.get(at, x) for at, x in enumerate(rest))
-        for held in self.held:
-            value = filled(held.outline, state)
-            if ran:
-                held.slot.store(self.interpreter.heap, value)
-        self.separate_callbacks()
-        return [*values[: self.carried], *rest]
-
-    def separate_callbacks(self) -> None:
-        """Users' code that the tapes call back may read and change any state, so they run in a segment of their own."""
-        if self.interpreter.heap.can_cut() and any(map(_calls_back, self.tapes)):
-            self.interpreter.heap.flush(None)
-
-
-def _calls_back(tape: Tape) -> bool:
-    return any(isinstance(node.primitive, Callback) or any(map(_calls_back, subtapes(node))) for node in tape.nodes)
+    starts: list[Value]
+    """The state in front of the loop or branch."""
+    before: list[Form]
+    """Of the state, as a call begins."""
+    outputs: list[list[Value]]
+    """For each call."""
+    after: list[Form]
+    written: dict[int, Value]
+    """By id, the arrays from outside that are among the state."""
 
 
 def record_body(job: Job) -> Recording:
     recording = _record(job)
     if job.steps is None:  # Which steps are the last is not known.
         recording.aliasing.require_none(job.name)
+    if recording.held and not job.rules.passes_objects:
+        recording.on_stored = recording.interpreter.follow_rebindings(job, recording)
     recording.separate_callbacks()
     return recording
 
@@ -189,7 +96,7 @@ def _record(job: Job) -> Recording:
         interpreter = Interpreter(Heap())
         if IS_SUPPORTED:  # Otherwise the body runs natively, and its changes to state happen once, as under `vmap`.
             return interpreter.run(lambda: _record(job))
-    lifts = job.rules.lifts
+    lifts = job.rules.passes_objects
     if levels.innermost() <= 0:
         first = _Tracer(job, interpreter, under=True)
         try:
@@ -208,19 +115,16 @@ class _Tracer:
     """Traces a job until it finds no more slots that are rebound, and the forms of what is carried stay as they are."""
 
     def __init__(self, job: Job, interpreter: Interpreter, *, under: bool, lifts: bool = False) -> None:
-        self.job, self.interpreter, self.under, self.looped = job, interpreter, under, len(job.calls) == 1
-        self.rules = job.rules
+        self.job, self.rules, self.interpreter, self.under = job, job.rules, interpreter, under
         self.outside = interpreter.heap
-        self.arrays: dict[int, Value] = {}
-        """The arrays from outside that the code has used, by id."""
         self.carry_forms = list(map(self.rules.form, job.carries))
-        self.held: dict[Any, tuple[Held, list[Form]]] = {}
+        self.held: dict[Any, Held] = {}
+        """By owner and key, the slots that the code has been seen to rebind."""
         self.lifts = lifts
+        """Variables that the function has computed get stand-ins too, so that the body can write into them."""
         self._outer_trace = running_trace()
         self._joined: set[int] = set()
         """The ids of the arrays whose views the body takes again, since it uses several and writes into one."""
-        self._written: set[int] = set()
-        """The ids of those arrays that the last run wrote into."""
         self.updates = False
         """The code writes to a Variable's data or gradient."""
         self.differentiable = False
@@ -241,140 +145,192 @@ class _Tracer:
         refuse(f"{self.job.name} sets something new each time that it is traced.", "Keep its state in the carry.")
 
     def _attempt(self, trace: Trace) -> Recording | None:
-        job, count, rules = self.job, len(self.job.carries), self.rules
-        slices = [Form.of(x)._replace(type=ArrayType(x.shape[1:], x.dtype), scalar=x.ndim == 1) for x in job.arrays]
-        forms = [*self.carry_forms, *slices, *(form for _, each in self.held.values() for form in each)]
-        arguments = [trace.argument(form.strong) for form in forms]
-        given = dict(zip([x.index for x in arguments], [*job.carries, *job.arrays], strict=False))
-        if not self.looped:  # What a branch carries is what lay in front of it.
-            starts = carried_in(*(held.start for held, _ in self.held.values()))
-            for x, start in zip(arguments[count + len(slices) :], starts, strict=True):
-                if Form.of(start).scalar:
-                    trace.inherit_interval(x.index, start)
-        answer_as_eager(trace, given, [x.index for x in arguments[:count]])
-        tags = {at: trace.argument(TAG) for at, form in enumerate(forms) if form.is_union}
-        entries: dict[int, Traced] = {}
-        twins: list[Traced] = []  # Their layouts are kept by id, so they must stay alive.
-        seen: set[int] = set()
+        """One pass. It gives None if it has learnt something that the next must start from."""
+        job, held = self.job, list(self.held.values())
+        slot_forms, slot_starts = [x for each in held for x in each.forms], carried_in(*(each.start for each in held))
+        arguments = Arguments(trace, job, self.carry_forms, slot_forms, slot_starts)
+        keeps_identity = [each.slot.keeps_identity for each in held for _ in each.forms]
+        arguments.add_identities(self._identified(self.carry_forms), self._identified(slot_forms, keeps_identity))
+        if (runs := self._run_all(trace, arguments)) is None:
+            return None
 
-        def stand_in(array: Value) -> Traced:
-            form = Form.of(self.arrays.setdefault(key := id(array), array))
-            if key not in entries:
-                entries[key] = entry = trace.argument(form.strong)
-                if form.scalar:  # Any other may be written into.
-                    trace.inherit_interval(entry.index, array)
-                given[entry.index], trace.layouts.given[entry.index] = array, functools.partial(layout_of, array)
-                trace.sources[entry.index] = functools.partial(self._contents, key, seen)
-            twins.append(twin := form.dress(entries[key], as_variable=False))
-            trace.layouts.of_twins[id(twin)] = functools.partial(memory_of, array)
-            return twin
-
-        trace.layouts.given |= {index: functools.partial(layout_of, x) for index, x in given.items()}
-        known, runs = len(self.held), []
-        heaps = [BodyHeap(job.name, self.outside, stand_in, self.under, self.lifts, self._joined) for _ in job.calls]
-        for call, heap in zip(job.calls, heaps, strict=True):
-            dressed = [form.dress(x, as_variable=self.under) for form, x in zip(forms, arguments, strict=True)]
-            for at, tag in tags.items():
-                mark(dressed[at], Union(forms[at].kinds, tag))
-            runs.append(self._run(trace, call, dressed, heap, entries))
-            if len(self.held) > known:
-                return None
-        for at, results in enumerate(job.gather() if job.gather else ()):
-            self._note_graphs(results, heaps[at], runs[at].present)
-            runs[at] = runs[at]._replace(results=[self._taken(trace, x) for x in results])
-
-        # The outputs are the carries, the arrays written, the held slots' values, then the other results.
-        written = [key for key, x in entries.items() if any(run.arrays.get(key, x).index != x.index for run in runs)]
-        if not seen.isdisjoint(written):
-            refuse(
-                f"{job.name} writes into an array whose contents Python also reads, which it can do only once.",
-                "Use the array without if, int, float or np.asarray; np.where and bb.cond make choices.",
-            )
+        written, count = self._written_arrays(arguments, runs), len(job.carries)
         names = [f"{job.name}'s {job.result_name(at)}" for at in range(len(runs[0].results))]
         names[count:count] = ["an array"] * len(written) + self._check_outlines([run.slots for run in runs])
         outputs = [
             [
-                *results[:count],
-                *(arrays.get(key, entries[key]) for key in written),
-                *carried_in(*slots),
-                *results[count:],
+                *run.results[:count],
+                *(run.heap.arrays.get(key, arguments.entries[key]) for key in written),
+                *carried_in(*run.slots),
+                *run.results[count:],
             ]
-            for results, arrays, slots, *_ in runs
+            for run in runs
         ]
-        starts = [*job.carries, *(self.arrays[key] for key in written)]
-        starts += carried_in(*(held.start for held, _ in self.held.values()))
-        before = [*forms[:count], *(rules.form(self.arrays[key]) for key in written), *forms[count + len(slices) :]]
-        rules.check_passed([*starts, *(given.get(_index(x), x) for each in outputs for x in each)])
-        last = list(map(rules.form, outputs[-1]))
-        others, places = (before, STEPS) if self.looped else (list(map(rules.form, outputs[0])), BRANCHES)
-        after = list(last)
-        for at, (other, name) in enumerate(zip(others, names, strict=False)):
-            after[at] = other.join(last[at], name, places)
-            rules.check_join(other, last[at], after[at], under=self.under)
-        self.differentiable |= rules.lifts and any(form.graph for form in after)
-        if self.looped and after[: len(before)] != before and self._widen(after, len(written)):
+        starts = [*job.carries, *written.values(), *slot_starts]
+        before = [*self.carry_forms, *map(self.rules.form, written.values()), *slot_forms]
+        self.rules.check_passed([*starts, *(arguments.given.get(_index(x), x) for each in outputs for x in each)])
+        after = self._joined_forms(before, outputs, names)
+        self.differentiable |= self.rules.passes_objects and any(form.graph for form in after)
+        if job.is_loop and after[: len(before)] != before and self._widen(after, len(written)):
             return None
+        return self._as_tapes(trace, arguments, runs, _Signature(starts, before, outputs, after, written))
 
+    def _identified(self, forms: Sequence[Form], keeps_identity: Sequence[bool] | None = None) -> list[int]:
+        """The positions of those that have an identity beside them. By default they are the job's own values."""
+        if not self.outside.identities.are_kept:
+            return []
+        flags = [self.rules.passes_objects] * len(forms) if keeps_identity is None else keeps_identity
+        return [at for at, (form, flag) in enumerate(zip(forms, flags, strict=True)) if flag and not form.scalar]
+
+    def _run_all(self, trace: Trace, arguments: Arguments) -> list[_Run] | None:
+        """None once a call has rebound a slot that was not held."""
+        job, known, runs = self.job, len(self.held), []
+        for call in job.calls:
+            heap = BodyHeap(job.name, self.outside, arguments.stand_in, self.under, self.lifts, self._joined)
+            runs.append(self._run(trace, call, heap, arguments))
+            if len(self.held) > known:
+                return None
+        for at, results in enumerate(job.gather() if job.gather else ()):
+            self._note_graphs(results, runs[at].heap, runs[at].began)
+            runs[at] = runs[at]._replace(results=[self._taken(trace, runs[at].heap, x) for x in results])
+        return runs
+
+    def _written_arrays(self, arguments: Arguments, runs: list[_Run]) -> dict[int, Value]:
+        """By id, the arrays from outside that some run has written into."""
+        written = {
+            key: arguments.outer[key]
+            for key, entry in arguments.entries.items()
+            if any(run.heap.arrays.get(key, entry).index != entry.index for run in runs)
+        }
+        if not arguments.read_by_python.isdisjoint(written):
+            refuse(
+                f"{self.job.name} writes into an array whose contents Python also reads, which it can do only once.",
+                "Use the array without if, int, float or np.asarray; np.where and bb.cond make choices.",
+            )
+        return written
+
+    def _joined_forms(self, before: list[Form], outputs: list[list[Value]], names: list[str]) -> list[Form]:
+        """One form for each output, which holds before and after a step, or in both branches."""
+        rules = self.rules
+        joined = list(map(rules.form, outputs[-1]))
+        others, places = (before, STEPS) if self.job.is_loop else (list(map(rules.form, outputs[0])), BRANCHES)
+        for at, (other, last, name) in enumerate(zip(others, joined, names, strict=False)):
+            joined[at] = other.join(last, name, places)
+            rules.check_join(other, last, joined[at], under=self.under)
+        return joined
+
+    # The tapes.
+
+    def _as_tapes(self, trace: Trace, arguments: Arguments, runs: list[_Run], found: _Signature) -> Recording | None:
+        """Each run's part of the trace becomes a tape, and all take the same inputs."""
+        job, (starts, before, outputs, after, written) = self.job, found
         trace.layouts.of_twins.clear()
-        # All is settled. Each call's part of the trace becomes a tape, and all take the same inputs.
-        ends = [
-            [trace.index_of(self._operand(x, form.type.dtype)) for x, form in zip(each, after, strict=True)]
-            for each in outputs
-        ]
-        for indices, each in zip(ends, outputs, strict=True):
-            indices += [trace.index_of(tag_of(x)) for x, form in zip(each, after, strict=True) if form.is_union]
+        keeps_identity = [self.rules.passes_objects] * len(after)
+        own = [*[False] * len(written), *(x.slot.keeps_identity for x in self.held.values() for _ in x.forms)]
+        keeps_identity[len(job.carries) : len(before)] = own
+        identified = self._identified([*before, *after[len(before) :]], keeps_identity)
+        ends = [self._ends(trace, run.heap, each, found, identified) for run, each in zip(runs, outputs, strict=True)]
+
         whole = trace.finish([])
-        state = [*arguments[:count], *(entries[key] for key in written), *arguments[count + len(slices) :]]
-        leading = [x.index for x in (*state, *tags.values(), *arguments[count : count + len(slices)])]
-        outer = {x.index: self.arrays[key] for key, x in entries.items() if key not in written}
+        state = [*arguments.carries, *(arguments.entries[key] for key in written), *arguments.slots]
+        leading = [x.index for x in (*state, *arguments.identities.values(), *arguments.tags.values(), *arguments.rows)]
+        outer = {x.index: arguments.outer[key] for key, x in arguments.entries.items() if key not in written}
         outer |= dict(zip(whole.inputs[len(trace.inputs) :], trace.captured, strict=True))
         effects = [[index for index in tapes.effects(whole) if index in run.nodes] for run in runs]
         needed = tapes.ancestors(whole, [index for each in (*ends, *effects) for index in each])
-        read = [index for index in outer if index in needed]
-        if self._join_views([self.arrays[key] for key in written], [*(outer[index] for index in read)]):
+        read = {index: x for index, x in outer.items() if index in needed}
+        if self._join_views(list(written.values()), list(read.values())):
             return None
-        if self.looped:
+
+        if job.is_loop:  # Its other results are stacked.
             after[len(before) :] = [form._replace(type=form.strong, scalar=False) for form in after[len(before) :]]
-        rules.check_operands([*starts, *(outer[index] for index in read)])
+        self.rules.check_operands([*starts, *read.values()])
         carries = [self._operand(x, form.type.dtype) for x, form in zip(starts, before, strict=True)]
+        carries += [identity_of(self.outside, starts[at]) for at in identified if at < len(starts)]
         carries += [tag_of(x) for x, form in zip(starts, before, strict=True) if form.is_union]
         return Recording(
             [tapes.tidied(tapes.section(whole, [*leading, *read], *each)) for each in zip(ends, effects, strict=True)],
             carries,
-            [self._operand(x, x.dtype) for x in job.arrays],
-            [self._operand(outer[index], outer[index].dtype) for index in read],
-            after,
-            count,
-            self.under,
-            self.interpreter,
-            [self.arrays[key] for key in written],
-            [held for held, _ in self.held.values()],
-            runs[0].aliasing.join(runs[-1].aliasing),
-            last if rules.is_certain else after,
+            arrays=[self._operand(x, x.dtype) for x in job.arrays],
+            constants=[self._operand(x, x.dtype) for x in read.values()],
+            forms=after,
+            ends=list(map(self.rules.form, outputs[-1])) if self.rules.is_certain else after,
+            carried=len(job.carries),
+            written=list(written.values()),
+            held=list(self.held.values()),
+            identified=identified,
+            rebindings=[(run.heap, run.bindings) for run in runs],
+            aliasing=runs[0].aliasing.join(runs[-1].aliasing),
+            passes_objects=self.rules.passes_objects,
+            under=self.under,
+            interpreter=self.interpreter,
         )
 
-    def _run(self, trace: Trace, call: Call, dressed: list[Value], heap: BodyHeap, entries: dict[int, Traced]) -> _Run:
-        job, start, present = self.job, len(trace.nodes), Node(None, {}, ()).order
-        count = len(job.carries) + len(job.arrays)
-        rest = iter(dressed[count:])
-        before = [(x, _value(x).index) for x in dressed[count:]]
-        entered = [filled(outline_of(held.start), rest) for held, _ in self.held.values()]
+    def _ends(
+        self, trace: Trace, heap: BodyHeap, outputs: list[Value], found: _Signature, identified: list[int]
+    ) -> list[int]:
+        """The nodes of one tape's outputs, in the order that `Recording` gives."""
+        pairs = list(zip(outputs, found.after, strict=True))
+        ends = [trace.index_of(self._operand(x, form.type.dtype)) for x, form in pairs]
+        identities = [identity_of(heap, outputs[at]) for at in identified]
+        at = len(found.before)
+        ends[at:at] = map(trace.index_of, renumbered(heap, identities) if self.job.is_loop else identities)
+        return ends + [trace.index_of(tag_of(x)) for x, form in pairs if form.is_union]
+
+    def _join_views(self, written: list[Value], read: list[Value]) -> bool:
+        """Whether some have turned out to share memory."""
+        known = len(self._joined)
+        shared = [x for x in written if any(other is not x and _share_memory(x, other) for other in (*written, *read))]
+        for array in shared:
+            if isinstance(array, np.ndarray) and self._outer_trace is not None:
+                array = self.outside.promote(array, self._outer_trace.lift(np.False_))
+            if isinstance(array, Mutable):
+                self._joined.add(id(family(array)[0]))
+        if shared and len(self._joined) == known:
+            refuse(
+                f"{self.job.name} writes a {type_of(shared[0])} that shares memory with another that it uses.",
+                "Capture only the whole array and take views of it inside the body, or copy one of the two.",
+            )
+        return bool(shared)
+
+    def _operand(self, x: Value, dtype: np.dtype) -> Value:
+        return self.rules.converted(_value(x) if self.under else x, dtype)
+
+    # One call of the user's code.
+
+    def _run(self, trace: Trace, call: Call, heap: BodyHeap, arguments: Arguments) -> _Run:
+        job, held, dressed = self.job, list(self.held.values()), arguments.dressed(heap, self.under)
+        first_node, began, count = len(trace.nodes), Node(None, {}, ()).order, len(job.carries) + len(job.arrays)
+        rest, versions = iter(dressed[count:]), {id(x): version(x) for x in dressed[count:]}
+        entered = [filled(outline_of(each.start), rest) for each in held]
         copies = containers_in(entered)[1:]
-        made = [tuple(map(id, items_of(x))) for x in copies]
+        contents = [tuple(map(id, items_of(x))) for x in copies]
         with self.interpreter.using(heap):
-            for (held, _), value in zip(self.held.values(), entered, strict=True):
-                held.slot.preset(heap, value)
+            for each, value in zip(held, entered, strict=True):
+                each.slot.preset(heap, value)
             results = list(call([self._adopted(heap, each) for each in job.operands], dressed[:count]))
-            places = [held for held, _ in self.held.values()]
-            slots = [self.rules.flag(self._tree(held.slot.get(heap)), held.start, trace) for held in places]
+            slots = [self.rules.flag(self._tree(each.slot.get(heap)), each.start, trace) for each in held]
             rebound = self._rebound(heap)
-            is_changed = made != [tuple(map(id, items_of(x))) for x in copies]
-            self.rules.check_containers(places, copies, is_changed, heap)
-        changed = {id(x) for key, x in heap.arrays.items() if x.index != entries[key].index}
-        self._written = {key for key, x in heap.arrays.items() if id(x) in changed}
+            is_changed = contents != [tuple(map(id, items_of(x))) for x in copies]
+            self.rules.check_containers(held, copies, is_changed, heap)
+        written = {key: x for key, x in heap.arrays.items() if x.index != arguments.entries[key].index}
+        self._note_writes(heap, set(map(id, written.values())), rebound)
+        self._note_graphs([*results, *carried_in(*slots)], heap, began)
+        results = [self._taken(trace, heap, x) for x in results]
+        overwritten = {id(x) for x in dressed[count:] if version(heap.current(x)) != versions[id(x)]}
+        bindings = [x for each in zip(held, entered, slots, strict=True) for x in _bindings(*each, overwritten)]
+        aliasing = Aliasing.of(bindings, heap)
+        if overwritten:
+            aliasing.require_none(job.name)  # A write would reach only one of the names.
+        slots = [filled(outline_of(x), (self._taken(trace, heap, y) for y in carried_in(x))) for x in slots]
+        self._hold(rebound, heap, written)
+        return _Run(heap, results, slots, bindings, aliasing, range(first_node, len(trace.nodes)), began)
+
+    def _note_writes(self, heap: BodyHeap, changed: set[int], rebound: list[tuple[Slot, Any]]) -> None:
+        """`changed` has the ids of the stand-ins that the code has written into."""
         for slot, value in rebound:
             if not changed.isdisjoint(map(id, carried_in(value))):
-                problem = f"{job.name} binds {slot.path} to an array that it also writes into. Bind a copy."
+                problem = f"{self.job.name} binds {slot.path} to an array that it also writes into. Bind a copy."
                 raise Aliased(problem, user_site())
         for state in heap.variables:
             outer = heap.outer(state.twin)
@@ -384,31 +340,20 @@ class _Tracer:
                 self.lifts = True
             else:
                 self._note_update(is_written)
-        self._note_graphs([*results, *carried_in(*slots)], heap, present)
-        results = [self._taken(trace, x) for x in results]
-        overwritten = {id(x) for x, index in before if _value(x).index != index}
-        aliasing = self._aliasing(entered, slots, overwritten, heap)
-        if overwritten:
-            aliasing.require_none(job.name)  # A write would reach only one of the names.
-        slots = [filled(outline_of(value), (self._taken(trace, x) for x in carried_in(value))) for value in slots]
-        self._hold(rebound, heap)
-        return _Run(results, heap.arrays, slots, range(start, len(trace.nodes)), aliasing, present)
 
-    def _note_graphs(self, results: Sequence[Value], heap: BodyHeap, present: int) -> None:
+    def _note_update(self, is_update: bool) -> None:
+        self.updates |= is_update
+        if is_update and not self.under:
+            refuse(
+                f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
+                "Keep the changing values in the carry, or in plain arrays.",
+            )
+
+    def _note_graphs(self, results: Sequence[Value], heap: BodyHeap, began: int) -> None:
         roots = [x._node for x in results if isinstance(x, Variable) and x._node]
         captured = {state.node for state in heap.variables}
-        self.rules.check_roots([x for x in roots if x.order < present and x not in captured])
-        self.differentiable |= any(leaf.order > present or leaf in captured for leaf in leaves(roots))
-
-    def _aliasing(self, entered: list[Any], left: list[Any], overwritten: set[int], heap: BodyHeap) -> Aliasing:
-        bindings = []
-        for (held, _), old, new in zip(self.held.values(), entered, left, strict=True):
-            pairs = itertools.zip_longest(carried_in(held.start), carried_in(old))
-            for after in carried_in(new):
-                start, before = next(pairs, (None, None))
-                before = None if id(before) in overwritten else before
-                bindings.append(Rebinding(held.slot.path, start, before, after if held.slot.keeps_identity else None))
-        return Aliasing.of(bindings, heap)
+        self.rules.check_roots([x for x in roots if x.order < began and x not in captured])
+        self.differentiable |= any(leaf.order > began or leaf in captured for leaf in leaves(roots))
 
     def _adopted(self, heap: BodyHeap, operand: Any) -> Any:
         """A branch looks for the Variables among its operands natively, and so gets a copy of a tree that has any."""
@@ -444,16 +389,16 @@ class _Tracer:
                 found.append((Slot(heap.outer(twin), "_grad", f"{path}.grad"), twin._grad))
         return found
 
-    def _contents(self, key: int, seen: set[int]) -> np.ndarray | None:
-        """Python may read a captured array in a body wherever it may outside."""
-        seen.add(key)
-        x = self.arrays[key]
-        return x.recorder.contents(x.index) if isinstance(x, Traced) else None if isinstance(x, Wrapper) else x.copy()
+    def _taken(self, trace: Trace, heap: BodyHeap, x: Value) -> Value:
+        """An output as it is now, whatever the code goes on to write into it."""
+        copy = snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level))
+        if heap.identities.are_kept:
+            identify(heap, copy, identity_of(heap, x))
+        return tagged_like(copy, x)
 
-    def _taken(self, trace: Trace, x: Value) -> Value:
-        return tagged_like(snapshot(x if self.under or not isinstance(x, Variable) else leaving(x, trace.level)), x)
+    # The slots that are carried.
 
-    def _hold(self, rebound: list[tuple[Slot, Any]], heap: BodyHeap) -> None:
+    def _hold(self, rebound: list[tuple[Slot, Any]], heap: BodyHeap, written: dict[int, Traced]) -> None:
         for slot, value in rebound:
             self._note_update(type(slot) is Slot)
             if (key := (id(slot.owner), slot.key)) not in self.held:
@@ -462,25 +407,25 @@ class _Tracer:
                     continue
                 if type(slot) is Place:
                     start = self.rules.flag(start, value, self._outer_trace)
-                self._check_start(slot, start)
+                self._check_start(slot, start, written)
                 if type(slot) is Place and type(slot.key) in ATOMS and carried_in(start):
                     holders = (each for each in lineage(self.outside) if not each.is_shared(slot.owner))
                     self.job.known[key] = (next(holders, None) or list(lineage(self.outside))[-1], slot)
                 self._carry(slot, start)
-            start = self.held[key][0].start
+            start = self.held[key].start
             if is_gradient(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
                 self._carry(PathCondition(slot.owner, "condition", slot.path), as_flag(path_conditions.of(start)))
 
-    def _check_start(self, slot: Slot, start: Any) -> None:
+    def _check_start(self, slot: Slot, start: Any, written: dict[int, Traced]) -> None:
         """A carry is a copy, so only a step apart from the loop can write into the array with which a slot starts."""
         for array in carried_in(start):
             is_seen = self.outside.is_shared(array) or (isinstance(array, Mutable) and len(family(array)) > 1)
-            if (is_seen or not self.job.has_stepped) and id(array) in self._written:
+            if (is_seen or not self.job.has_stepped) and id(array) in written:
                 raise Unsettled(f"{user_site()}: {self.job.name} writes into {slot.path} and rebinds it. Do only one.")
 
     def _carry(self, slot: Slot, start: Any) -> None:
         self.held.setdefault(
-            (id(slot.owner), slot.key), (Held(slot, start), list(map(self.rules.form, carried_in(start))))
+            (id(slot.owner), slot.key), Held(slot, start, list(map(self.rules.form, carried_in(start))))
         )
 
     def _start(self, slot: Slot, later: Any, heap: BodyHeap) -> Any:
@@ -496,9 +441,9 @@ class _Tracer:
     def _check_outlines(self, runs: list[list[Any]]) -> list[str]:
         """Refuse slots whose values differ in more than their arrays. Returns a name for each of those arrays."""
         names = []
-        for (held, _), *values in zip(self.held.values(), *runs, strict=True):
+        for held, *values in zip(self.held.values(), *runs, strict=True):
             held.outline = outline_of(values[-1])
-            other, places = (held.start, STEPS) if self.looped else (values[0], BRANCHES)
+            other, places = (held.start, STEPS) if self.job.is_loop else (values[0], BRANCHES)
             if not are_alike(outline_of(other), held.outline):
                 error = Unsettled(
                     f"{user_site()}: in {self.job.name}, {held.slot.path} is {described(other)} {places[0]} but "
@@ -510,7 +455,7 @@ class _Tracer:
         return names
 
     def _widen(self, forms: list[Form], written: int) -> bool:
-        count, earlier = len(self.carry_forms), [self.carry_forms, *(each for _, each in self.held.values())]
+        count, earlier = len(self.carry_forms), [self.carry_forms, *(each.forms for each in self.held.values())]
         rest = iter([*forms[:count], *forms[count + written :]])
         wider = [[next(rest) for _ in each] for each in earlier]
         changed = wider != earlier
@@ -518,32 +463,14 @@ class _Tracer:
             each[:] = new
         return changed
 
-    def _join_views(self, written: list[Value], read: list[Value]) -> bool:
-        """Whether some have turned out to share memory."""
-        known = len(self._joined)
-        shared = [x for x in written if any(other is not x and _share_memory(x, other) for other in (*written, *read))]
-        for array in shared:
-            if isinstance(array, np.ndarray) and self._outer_trace is not None:
-                array = self.outside.promote(array, self._outer_trace.lift(np.False_))
-            if isinstance(array, Mutable):
-                self._joined.add(id(family(array)[0]))
-        if shared and len(self._joined) == known:
-            refuse(
-                f"{self.job.name} writes a {type_of(shared[0])} that shares memory with another that it uses.",
-                "Capture only the whole array and take views of it inside the body, or copy one of the two.",
-            )
-        return bool(shared)
 
-    def _operand(self, x: Value, dtype: np.dtype) -> Value:
-        return self.rules.converted(_value(x) if self.under else x, dtype)
-
-    def _note_update(self, is_update: bool) -> None:
-        self.updates |= is_update
-        if is_update and not self.under:
-            refuse(
-                f"inside a transform, {self.job.name} cannot change the .data or .grad of a Variable that it captures.",
-                "Keep the changing values in the carry, or in plain arrays.",
-            )
+def _bindings(held: Held, entered: Any, left: Any, overwritten: set[int]) -> list[Binding]:
+    """For each array and number that a call has left in a slot."""
+    ends = carried_in(left)
+    if not held.slot.keeps_identity:
+        return [Binding(None, None, None)] * len(ends)
+    found = itertools.islice(itertools.zip_longest(carried_in(held.start), carried_in(entered), ends), len(ends))
+    return [Binding(start, before, after, id(before) in overwritten, held.slot.path) for start, before, after in found]
 
 
 def _index(x: Value) -> int:

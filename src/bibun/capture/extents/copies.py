@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.aliases import Binding, lie_apart, owner, view_steps
+from bibun.capture.bodies.jobs import Recording
 from bibun.capture.bodies.nesting import BodyHeap, lineage
-from bibun.capture.bodies.tracer import Recording
 from bibun.capture.extents.machine import Machine
 from bibun.capture.flow.branches import Counter
 from bibun.capture.flow.merging import Mismatch
-from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing
+from bibun.capture.flow.overlaps import Overlaps, Sharing
 from bibun.capture.heap.overlay import Heap
-from bibun.ops.views import Origin, RunTimeView
+from bibun.ops.views import Origin
 from bibun.tape.tracing import user_site
 
 _TWO_NAMES = "the code writes into an array that is in a list, and that has another name."
@@ -50,11 +50,9 @@ class Copies:
             raise Mismatch(_TWO_NAMES, user_site())
 
     def may_hold(self, whole: Any, steps: list[Origin]) -> bool:
-        """For an array that overlaps the token. Views of one array may yet lie apart, as in `q, p = state`."""
+        """For an array that overlaps the token."""
         known = [each for reference, each in self.parts if reference() is whole]
-        if not known or any(not x or any(isinstance(y.primitive, RunTimeView) for y in x) for x in (steps, *known)):
-            return True
-        return any(np.isin(_positions(whole, steps), _positions(whole, each)).any() for each in known)
+        return not (known and all(lie_apart(whole, steps, each) for each in known))
 
 
 class Copying(Machine):
@@ -109,7 +107,7 @@ class Copying(Machine):
     def _note_in(self, heap: Heap, array: Any, copies: Copies, is_kept: bool) -> None:
         if not (group := self._arrays(heap, array)):
             return
-        steps, settled = _steps(heap.current(array)), None if heap is self.heap else self._settled.get(heap)
+        steps, settled = view_steps(heap.current(array)), None if heap is self.heap else self._settled.get(heap)
         sharers = [each for each in self._lists_of(heap, array, settled) if each.may_hold(group[0], steps)]
         for source in filter(None, (self._picked_from(heap, each) for each in group)):
             copies.note_named()
@@ -135,9 +133,9 @@ class Copying(Machine):
                 if self._has_names(copies, heap):
                     copies.note_named()
 
-    def sharing(self, recording: Recording, heap: BodyHeap, bindings: list[Binding]) -> Sharing:
+    def sharing(self, recording: Recording, side: int, bindings: list[Binding]) -> Sharing:
         """A step's trace shows only what that step lists. The next may list the same array again."""
-        found = super().sharing(recording, heap, bindings)
+        found, heap = super().sharing(recording, side, bindings), recording.rebindings[side][0]
         if len(recording.tapes) == 1 and self._tokens:
             for array in (x for x in heap.arrays.values() if id(_outermost(heap, x)) not in self._tokens):
                 _share(lists := self._lists_of(heap, array), lists)
@@ -209,16 +207,3 @@ def _outermost(heap: Heap, array: Any) -> Any:
     while isinstance(heap, BodyHeap):
         array, heap = heap.outer(array), heap.parent
     return array
-
-
-def _steps(array: Any) -> list[Origin]:
-    origin = getattr(array, "_origin", None)
-    return [] if origin is None else [*_steps(origin.parent), origin._replace(parent=None)]
-
-
-def _positions(whole: Any, steps: list[Origin]) -> np.ndarray:
-    """Those of a view's elements in its owner."""
-    positions = np.arange(whole.size).reshape(whole.shape)
-    for step in steps:
-        positions = step.example(positions)
-    return positions

@@ -10,6 +10,7 @@ import numpy as np
 from bibun.autodiff.variable import Variable
 from bibun.capture.assumptions import Unequal
 from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.identities import identify
 from bibun.capture.bodies.nesting import version
 from bibun.capture.extents.copies import Copies
 from bibun.capture.extents.items import (
@@ -322,6 +323,7 @@ class Borrowed(Rows):
         self._is_writable = are_apart and all(owner(machine.heap, x) is x and is_contiguous(x) for x in arrays)
         for column, part in zip(self.columns, self._parts, strict=True):
             machine.overlaps.add(machine.heap, column, part)
+            identify(machine.heap, column)
 
     def _handed(self, row: Value) -> Value:
         return row if self._is_writable else _read_only(row)

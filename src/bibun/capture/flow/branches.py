@@ -14,15 +14,14 @@ import numpy as np
 from bibun.autodiff.batched import Batched
 from bibun.capture import bodies
 from bibun.capture.assumptions import Caution, Raises, Structure
-from bibun.capture.bodies.aliases import owner
-from bibun.capture.bodies.nesting import BodyHeap, lineage, version
-from bibun.capture.bodies.slots import Place
+from bibun.capture.bodies.aliases import Binding, owner
+from bibun.capture.bodies.nesting import BodyHeap, lineage
 from bibun.capture.flow import text
 from bibun.capture.flow.frames import Path, UsersFrame
 from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Builder, Merger, Optional, entering, is_number
 from bibun.capture.flow.narrowing import Narrowing
-from bibun.capture.flow.overlaps import Binding, Overlaps, Sharing, stale
+from bibun.capture.flow.overlaps import Overlaps, Sharing, stale
 from bibun.capture.flow.rules import PythonRules
 from bibun.capture.heap.overlay import Heap
 from bibun.capture.interpreter.frames import Frame
@@ -38,7 +37,6 @@ from bibun.ops.recording import running_trace
 from bibun.ops.shaping import as_shape
 from bibun.tape.intervals import interval_of, narrow
 from bibun.tape.tracing import CompileError, Observer, Traced, refusals, refuse, user_site
-from bibun.trees import flatten
 
 _DEEPEST = 24
 _MAKE_TEXT = (format, str, repr, ascii, str.format, str.__mod__, str.join)
@@ -245,37 +243,33 @@ class Branching(Narrowing):
             self.counters = outer
         outer.update(grown)
 
-    def sharing(self, recording: bodies.Recording, heap: BodyHeap, bindings: list[Binding]) -> Sharing:
-        """For these bindings, and then those of the attributes and items that the body sets."""
-        for held in _places(recording):
-            before = heap.presets[id(heap.adopt(held.slot.owner)), heap.adopt(held.slot.key)]
-            bindings = bindings + [
-                Binding(start, argument, after, version(heap.current(argument)) != old)
-                for start, (argument, old), after in zip(
-                    _arrays(held.start), before, _arrays(held.slot.get(heap)), strict=False
-                )
-            ]
-        return Sharing(self.overlaps, heap, bindings, recording.written)
+    def sharing(self, recording: bodies.Recording, side: int, bindings: list[Binding]) -> Sharing:
+        """For these bindings, and then those of the slots that the body sets."""
+        heap, rebindings = recording.rebindings[side]
+        return Sharing(self.overlaps, heap, bindings + rebindings, recording.written)
 
-    def stored(self, recording: bodies.Recording) -> list[Value]:
-        """What the body has left in those attributes and items."""
-        return [
-            x
-            for held in _places(recording)
-            for x in _arrays(self.heap.get(held.slot.read, held.slot.owner, held.slot.key))
-        ]
+    def note_sharing(self, sharings: Sequence[Sharing], results: list[Value], may_be_skipped: bool) -> None:
+        """Once a loop or branch is on the tape."""
+        for sharing in sharings:
+            for array in sharing.overwritten:
+                self.mark_stale(array)
+            sharing.record(results, may_be_skipped)
+
+    def follow_rebindings(self, job: bodies.Job, recording: bodies.Recording) -> Callable[[list[Value]], None] | None:
+        if not any(owner(heap, x.after) is not None for heap, bindings in recording.rebindings for x in bindings):
+            return None
+        sharings = [self.sharing(recording, side, []) for side in range(len(recording.tapes))]
+        may_be_skipped = job.is_loop and job.steps is None
+        if may_be_skipped or any(sharing.has_overlaps for sharing in sharings):
+            if self.caution is Caution.UNROLLED and self.heap.can_cut():
+                paths = " and ".join(held.slot.path for held in recording.held)
+                refuse(f"{job.name} may leave in {paths} an array that has another name.", "Write into it instead.")
+            self.structure.is_native = True
+        return functools.partial(self.note_sharing, sharings, may_be_skipped=may_be_skipped)
 
 
 def _is_a_number(value: Any) -> bool:
     return is_number(value) and not np.shape(value)
-
-
-def _places(recording: bodies.Recording) -> list[Any]:
-    return [held for held in recording.held if isinstance(held.slot, Place)]
-
-
-def _arrays(tree: Any) -> list[Any]:
-    return [leaf for leaf in flatten(tree)[0] if is_number(leaf) and type(leaf) is not bool]
 
 
 class _Watcher(Observer):
@@ -329,8 +323,8 @@ class _Branch:
         if self.may_cut and any(heap.variables for heap, _ in self.sides):
             refuse("it uses Variables.", "")
         sharings = [
-            machine.sharing(recording, heap, [Binding(None, None, pair[side]) for pair in self._pairs])
-            for side, (heap, _) in enumerate(self.sides)
+            machine.sharing(recording, side, [Binding(None, None, pair[side]) for pair in self._pairs])
+            for side in range(2)
         ]
         if self.may_cut and any(sharing.has_overlaps for sharing in sharings):
             if machine.caution is not Caution.NONE:
@@ -348,10 +342,7 @@ class _Branch:
                     machine.structure.may_raise = True
                     require(self.first.flag if side else machine.negated(self.first.flag), "it raises.", Raises)
             self._settle_counters(starts)
-            for sharing in sharings:
-                for array in sharing.overwritten:
-                    machine.mark_stale(array)
-                sharing.record([*values, *machine.stored(recording)], may_be_skipped=False)
+            machine.note_sharing(sharings, [*values, *recording.stored], may_be_skipped=False)
             build = Builder(values)
             return [Path(at, list(map(build, each)), self._flag(flag, build)) for at, each, flag in self.merged]
 

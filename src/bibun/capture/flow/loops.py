@@ -12,7 +12,7 @@ import numpy as np
 
 from bibun.capture import bodies
 from bibun.capture.assumptions import Caution
-from bibun.capture.bodies.aliases import Aliased, owner
+from bibun.capture.bodies.aliases import Aliased, Binding, owner
 from bibun.capture.bodies.nesting import BodyHeap, version
 from bibun.capture.bodies.slots import containers_in
 from bibun.capture.flow.branches import Branching, Counter
@@ -31,7 +31,6 @@ from bibun.capture.flow.merging import (
     entering,
     is_number,
 )
-from bibun.capture.flow.overlaps import Binding
 from bibun.capture.flow.rules import PythonRules
 from bibun.capture.forms import Form, Unsettled
 from bibun.capture.heap.values import Symbol
@@ -228,7 +227,6 @@ class _Loop:
             if build.mutable() and not self.runs:
                 raise Mismatch("the loop binds a name to a new container, but may take no step.")
             going = more if back.flag is True else back.flag if more is True else back.flag & more
-        self.heap, self.pairs = heap, merger.pairs
         self.bindings = [
             Binding(None, None, end) if at >= self.inside else Binding(start, x, end, version(heap.current(x)) != old)
             for at, ((start, end), x, old) in enumerate(zip(merger.pairs, leaves, versions, strict=True))
@@ -324,7 +322,7 @@ class _Loop:
             refuse("the loop never ends.", "")
         if not self.runs and any(containers_in(held.start) for held in recording.held):
             raise Mismatch("the loop stores a new container, but may take no step.")
-        sharing = machine.sharing(recording, self.heap, self.bindings)
+        sharing = machine.sharing(recording, 0, self.bindings)
         if sharing.changes_layout:  # It may do so only once, or be back after a period.
             raise (Mismatch if self.is_first else Aliased)("a step changes the order in memory of an array.")
         starts = [owner(self.outside, x) for x in sharing.overwritten]
@@ -348,9 +346,7 @@ class _Loop:
             values = recording.finish(results)[2:]
             for each, end in ends.items():
                 each.count = end
-            for array in sharing.overwritten:
-                machine.mark_stale(array)
-            sharing.record([*values, *machine.stored(recording)], may_be_skipped=not self.runs)
+            machine.note_sharing([sharing], [*values, *recording.stored], may_be_skipped=not self.runs)
             build = Builder(values)
             paths = [
                 Path(at, list(map(build, each)), build(flag))

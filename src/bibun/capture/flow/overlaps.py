@@ -2,16 +2,17 @@
 
 A tape has them apart, so a write into one would miss the others. Those are marked stale instead, which costs nothing
 unless they are read again. If they are, the function is traced again, with its loops unrolled and its branches cut.
+Where two of them leave the function, `bodies/identities.py` tells whether they are one.
 """
 
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from bibun.capture.bodies.aliases import owner
+from bibun.capture.bodies.aliases import Binding, lie_apart, owner, view_steps
 from bibun.capture.bodies.nesting import BodyHeap
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.heap.overlay import Heap
@@ -102,18 +103,6 @@ class Overlaps:
         return [own, *{id(each): each for each in found if each is not None and each is not own}.values()]
 
 
-class Binding(NamedTuple):
-    """What one side of a branch, or one step of a loop, does to a place that holds an array."""
-
-    start: Any
-    """What is there in front of a loop."""
-    before: Any
-    """What stands for that in the step."""
-    after: Any
-    is_written: bool = False
-    """The step writes into `before`."""
-
-
 class Sharing:
     """Which of a body's results may be one array with another, or with an array outside."""
 
@@ -127,7 +116,12 @@ class Sharing:
         self._outer = [[outer[key] for key in end & outer.keys()] for end in ends]
         self._kept = [[outer[id(x)] for x in overlaps.group(heap, each.before) if id(x) in outer] for each in bindings]
         """For each binding, the arrays outside that may come to be what the step starts with."""
-        self._together = [pair for pair in itertools.combinations(range(len(ends)), 2) if ends[pair[0]] & ends[pair[1]]]
+        self._together = [
+            (a, b)
+            for a, b in itertools.combinations(range(len(ends)), 2)
+            if ends[a] & ends[b] and not _are_disjoint_views(heap, bindings[a].after, bindings[b].after)
+        ]
+        """The pairs of bindings that may hold one array."""
         starts = [self._memory([each.start]) for each in bindings]
         self._together += [(a, b) for a, b in itertools.combinations(range(len(ends)), 2) if starts[a] & starts[b]]
 
@@ -188,11 +182,10 @@ class Sharing:
                 earlier.add(at)
             others = [x for each in reaching for x in self._outer[each]]
             others += [self._bindings[each].start for each in earlier]
-            if any(a in members for a, _ in self._together):
-                is_moved = any(self._sources[each] - {each} for each in members)
-                near = members if is_moved else {each for pair in self._together if at in pair for each in pair}
-                others += [results[each] for each in near if each < at]
+            if any(a in members for a, _ in self._together) and any(self._sources[x] - {x} for x in members):
+                others += [results[each] for each in members if each < at]  # Later steps hand the shared array on.
             self._overlaps.add(self._outside, result, others)
+            self._overlaps.pair(self._outside, result, [results[a] for a, b in self._together if b == at])
 
     def _memory(self, arrays: Iterable[Any]) -> set[int]:
         return {id(each) for x in arrays for each in self._overlaps.group(self._outside, x)}
@@ -203,6 +196,11 @@ class Sharing:
     def _connected(self, at: int, among: set[int]) -> set[int]:
         edges = [*self._together, *((a, b) for a, sources in enumerate(self._sources) for b in sources)]
         return _closure(at, lambda each: {other for edge in edges if each in edge for other in edge} & among)
+
+
+def _are_disjoint_views(heap: Heap, first: Any, second: Any) -> bool:
+    whole, steps = owner(heap, first), [view_steps(heap.current(x)) for x in (first, second)]
+    return whole is owner(heap, second) and lie_apart(whole, *steps)
 
 
 def _order(array: Value) -> list[int]:

@@ -8,9 +8,9 @@ import numpy as np
 from bibun.autodiff.boundaries import is_numeric
 from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
+from bibun.capture.bodies.jobs import Rules
 from bibun.capture.bodies.nesting import BodyHeap
 from bibun.capture.bodies.slots import Held, containers_in
-from bibun.capture.bodies.tracer import Rules
 from bibun.capture.forms import Form, Unsettled
 from bibun.capture.heap.unions import are_held_exactly, kinds_of
 from bibun.capture.interpreter.python_numbers import require_exact, require_room
@@ -21,7 +21,7 @@ from bibun.tape.tracing import Trace, user_site
 
 
 class PythonRules(Rules):
-    lifts = True
+    passes_objects = True
     _has_uneven = False
 
     def __init__(self, machine: Any, name: str, *, is_certain: bool = False, may_cut: bool = False) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.backends.guards import attribute
+from bibun.capture.heap.identities import Identities
 from bibun.capture.heap.layouts import owner_of, region_in, region_of_parts
 from bibun.capture.heap.values import Symbol, is_users_variable
 from bibun.dialect.promotion import component_of
@@ -45,6 +46,7 @@ class Heap:
         """Each class that the traced code has defined, with its methods, and the heap in which it did."""
         self.handed_out: dict[int, Any] = {}
         """By id, the gradients that the traced code has read, and may still hold."""
+        self.identities = Identities()
 
     def is_shared(self, value: Any) -> bool:
         return False

@@ -213,6 +213,10 @@ class Interpreter(Follower):
         """The result of a call that a subclass makes in its own way, or NotImplemented."""
         return NotImplemented
 
+    def follow_rebindings(self, job: Any, recording: Any) -> Callable[[list[Any]], None] | None:
+        """For a `scan`, `while_loop` or `cond` that rebinds state: what to call with the arrays that it leaves."""
+        return None
+
     def _call_function(self, function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         origin = origin_of_function(function)
         if origin is Origin.ENGINE:

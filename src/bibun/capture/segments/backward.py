@@ -4,6 +4,7 @@ It is traced straight after the forward pass, on the same tape, which is then cu
 the values that the backward half reads, so the gradient is at the values that were used.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import chain, compress
@@ -69,6 +70,7 @@ class Backward(Primitive):
                 (node, x - seed_of[node] if node in seed_of else x, mask) for node, x, mask in walk if node in leaves
             ]
             found = [(leaves[node], trace.index_of(marked(x, mask) if mask else x)) for node, x, mask in reached]
+        self._bypasses = _bypassed(results) if roots[1:] else {}
         self._conditions: dict[int, list[int]] = {}
         """For the leaves that a branch may leave out, by position: the nodes that say which results reached them."""
         for at, (node, gradient, _) in enumerate(reached if any(conditions) else ()):
@@ -118,6 +120,8 @@ class Backward(Primitive):
         node = Node(self, {"saved": saved, "state": reads and _RulesState(reads), "lengths": lengths}, parents, *types)
         for index, result in enumerate(results):
             result._own(picked(node, index))
+        for index, others in self._bypasses.items():
+            results[index]._node.bypasses = [weakref.ref(results[at]) for at in others]  # type: ignore[union-attr]
 
     def masked_vjp(
         self, gradient: list[Value], masks: Any, wanted: Any, operands: Any, result: Any, params: Any
@@ -167,6 +171,16 @@ class Backward(Primitive):
         if self._lengths is None:
             return backend()(tape), reached
         return SharedPlan(tape, [Layout(kind, copyable=True) for kind in tape.input_types], self._lengths), reached
+
+
+def _bypassed(results: Sequence[Variable]) -> dict[int, set[int]]:
+    """By position, the other results whose gradients the walk from a result would pass by."""
+    roots: list[Any] = [each._node for each in results]
+    positions, found = {id(x): at for at, x in enumerate(results)}, dict[Node, set[int]]()
+    for node in sorted(ancestors(roots), key=lambda node: -node.order):
+        found[node] = {positions[key] for each in node.bypasses if (key := id(each())) in positions}
+        found[node].update(*(found[parent] for parent in node.parents if parent))
+    return {at: found[root] for at, root in enumerate(roots) if found[root]}
 
 
 def _spread_zero(new: Rewriter, step: Step) -> int | None:

@@ -10,6 +10,9 @@ import numpy as np
 
 from bibun.autodiff.variable import Parameter, Variable
 from bibun.backends.guards import MISSING, attribute
+from bibun.capture.assumptions import SharesMemory
+from bibun.capture.bodies.identities import are_same, identity_of, share_memory
+from bibun.capture.flow.overlaps import Overlaps
 from bibun.capture.heap.inputs import Inputs
 from bibun.capture.heap.layouts import owner_of
 from bibun.capture.heap.overlay import Effect
@@ -30,6 +33,7 @@ from bibun.capture.origins import Origin, origin_of_function
 from bibun.capture.segments.code_text import CodeText
 from bibun.dialect.table import StandIn
 from bibun.ops import path_conditions
+from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper, type_of
 from bibun.ops.sizes import Size, sizes_in, substituted
 from bibun.ops.views import RunTimeView, family
@@ -44,6 +48,10 @@ _FILLED_BY = {
 }
 _IMMUTABLE = (np.dtype, np.generic, operator.itemgetter, operator.attrgetter, types.GenericAlias)
 _C_FIELDS = {collections.defaultdict: "default_factory", types.CellType: "cell_contents"}
+_IS_A_VIEW = (
+    "a loop or branch leaves a view of an array that the caller has too, but native code could give only a copy. "
+    "Take the view with .copy()."
+)
 _BY_PARTS = {
     slice: ("start", "stop", "step"),
     types.MethodType: ("__func__", "__self__"),
@@ -61,8 +69,9 @@ class Gradient(NamedTuple):
 class Outputs:
     """`lines` run after the tape. In them `r` is the guard's result, and each of `arrays` has been computed."""
 
-    def __init__(self, heap: Inputs, code: CodeText, *, is_final: bool) -> None:
-        self.heap, self.code, self.trace, self.is_final = heap, code, heap.trace, is_final
+    def __init__(self, heap: Inputs, overlaps: Overlaps, *, is_final: bool) -> None:
+        self.heap, self.code, self.trace, self.is_final = heap, CodeText(), heap.trace, is_final
+        self._overlaps = overlaps
         self.lines: list[str] = []
         self.arrays: dict[str, int] = {}
         """The node of each new array, by its name."""
@@ -167,6 +176,7 @@ class Outputs:
             self.built[id(value)] = (value, name := f"v{len(self.built)}")
             if isinstance(value, Wrapper):
                 self._build_array(name, value)
+                self._restore_identity(name, value)
             else:
                 self._build_object(name, value)
         return self.built[id(value)][1]
@@ -195,6 +205,8 @@ class Outputs:
         while chain[-1]._origin is not None:
             chain.append(chain[-1]._origin.parent)
         if value.is_scalar or any(id(each) in self.built or self.heap.is_shared(each) for each in chain[1:]):
+            return False
+        if len(self._overlaps.group(self.heap, chain[-1])) > 1:
             return False
         if id(chain[-1]) in self._reshaped or not any(each._origin.may_copy() for each in chain[:-1]):
             return False
@@ -225,6 +237,21 @@ class Outputs:
             self.lines.append(f"{name} = {self.build(origin.parent)}[{self.build(origin.primitive.items)}]")
         else:
             self.lines.append(f"{name} = {self.sized(origin._replace(parent=None))}.apply({self.build(origin.parent)})")
+
+    def _restore_identity(self, name: str, array: Any) -> None:
+        """Where a loop or branch has only handed on an array that the caller can reach, give that and not a copy."""
+        heap = self.heap
+        group = self._overlaps.group(heap, array) if heap.identities.are_kept else []
+        for at, other in enumerate(group[1:] if group and group[0] is array else ()):
+            is_reachable = heap.is_shared(other) or id(other) in self.built
+            if not (is_reachable or any(other is flat for flat in heap.flats.values())):
+                continue
+            pair = identity_of(heap, array), identity_of(heap, other)
+            is_same = are_same(*pair) & is_reachable
+            require(is_same | ~share_memory(*pair), _IS_A_VIEW, SharesMemory)
+            if is_reachable:
+                self.arrays[flag := f"{name}_is_{at}"] = self._node(is_same)
+                self.lines.append(f"if {flag}.item(): {name} = {self.build(other)}")
 
     def _build_variable(self, name: str, variable: Variable) -> None:
         constant = self.code.constant
