@@ -224,3 +224,19 @@ def test_a_gradient_reaches_each_array_of_a_list():
     compiled = bb.compile(bb.grad(nearest, (0, 1)))
     np.testing.assert_allclose(compiled(*given), bb.grad(nearest, (0, 1))(*given))
     assert not compiled.last_path[0].structure.unrolled
+
+
+def test_a_variable_is_taken_from_a_list_after_a_cut(as_eager):
+    def scenario(compiled):
+        w, unused = bb.Parameter(np.ones(2)), bb.Parameter(np.ones(2))
+
+        @compiled
+        def step(x):
+            found = [w * value for value in x]
+            print(end="")
+            (found[3].sum() + 0 * unused.sum()).backward()
+
+        step(np.arange(12.0))
+        yield w.grad, unused.grad
+
+    as_eager(scenario)

@@ -10,6 +10,7 @@ import pytest
 
 import bibun as bb
 from bibun import nn, optim
+from bibun.capture.bodies import tracer
 from bibun.tape.tape import subtapes
 from bibun.trees import flatten
 
@@ -621,3 +622,45 @@ def test_items_of_a_loops_list_that_leave_after_a_cut(capsys):
     found = bb.compile(run)(a := np.arange(3.0))
     np.testing.assert_array_equal(found, run(a))
     assert found[0] is found[1]
+
+
+def count_passes(monkeypatch):
+    passes, attempt = [], tracer._Tracer._attempt
+    monkeypatch.setattr(tracer._Tracer, "_attempt", lambda *given: passes.append(1) or attempt(*given))
+    return passes
+
+
+def test_passes_do_not_multiply_with_nesting(monkeypatch):
+    def nested(x):
+        found = []
+        for i in range(10):
+            a = 0
+            for j in range(10):
+                b = 0
+                for k in range(10):
+                    c = 0
+                    for value in x:
+                        c = c + value * k
+                        found.append(c)
+                    b = b + c * j
+                a = a + b * i
+            found.append(a)
+        return np.array(found)
+
+    passes, x = count_passes(monkeypatch), np.arange(10.0)
+    assert bb.compile(nested)(x).tolist() == nested(x).tolist()
+    assert len(passes) < 100
+
+
+def test_a_result_that_widens_after_the_first_pass_settles(monkeypatch):
+    def search(x, k):
+        at = 0
+        for i in range(len(x)):
+            if x[i] > 8:
+                return at * 1
+            at = k[i]
+        return -1.0
+
+    passes, x, k = count_passes(monkeypatch), np.arange(12.0), np.arange(12)
+    assert bb.compile(search)(x, k) == search(x, k)
+    assert len(passes) < 30

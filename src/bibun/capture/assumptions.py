@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bibun.capture.heap.inputs import Join
@@ -92,3 +92,5 @@ class Hints(NamedTuple):
     """Lengths that keep varying are sizes, so that the segment serves many."""
     keeps_identities: bool = False
     """A result of a loop or branch may be an array that the caller has under another name."""
+    abandoned: Mapping[tuple[Any, int], str] = {}
+    """By code and position, why each loop or branch that took long to fail is not tried again."""

@@ -8,8 +8,8 @@ import contextlib
 import functools
 import gc
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -19,31 +19,27 @@ from bibun.capture.assumptions import Caution, Hints, Outgrown, Raises, SharesMe
 from bibun.capture.extents.listing import Listing
 from bibun.capture.flow.overlaps import refuse_stale_reads
 from bibun.capture.heap.guards import Guards, History, Source, refuse_to_replay
-from bibun.capture.heap.inputs import Inputs
 from bibun.capture.heap.twins import Computed, VariableTwin
-from bibun.capture.heap.values import Symbol, Unbuildable
+from bibun.capture.heap.values import Unbuildable
 from bibun.capture.interpreter.frames import Abort
-from bibun.capture.interpreter.operands import ArrayMethod
 from bibun.capture.interpreter.python_numbers import holds_huge
 from bibun.capture.interpreter.tracebacks import users_part, with_frames
-from bibun.capture.modes import errors_in_force, mode_checks, needs_eager_call
+from bibun.capture.modes import errors_in_force, mode_checks
 from bibun.capture.segments.gradients import join_graphs, refuse_outer_graphs
 from bibun.capture.segments.linking import Linker
+from bibun.capture.segments.observer import CuttingHeap
 from bibun.capture.segments.outputs import Outputs
 from bibun.capture.segments.plans import Plan
 from bibun.capture.segments.segment import MISS, Cut, Segment, is_buffered_file
 from bibun.ops import levels
-from bibun.ops.primitive import Primitive, Value
-from bibun.ops.recording import Retrace, running_trace
-from bibun.ops.sizes import NeedsSize, sizes_in
+from bibun.ops.recording import Retrace
+from bibun.ops.sizes import NeedsSize
 from bibun.ops.views import family
-from bibun.ops.windows import place
-from bibun.tape.tape import Node, acts, argument, subtapes
+from bibun.tape.tape import Node, acts, subtapes
 from bibun.tape.tracing import (
     MOST_NODES,
     CompileError,
     NeedsRealCall,
-    Observer,
     Trace,
     Traced,
     refuse,
@@ -78,6 +74,7 @@ def record_call(
     tree: Tree, function: Any, args: tuple, kwargs: dict[str, Any], path: list[Segment], log: list, hints: Hints
 ) -> Any:
     """Finish a call of which the segments in `path` have run."""
+    hints = hints._replace(abandoned=dict(tree.history.abandoned))
     for _ in range(_MOST_RESTARTS):
         try:
             with _without_collector(), tracing(under_variables=True) as trace:
@@ -89,15 +86,17 @@ def record_call(
     refuse_to_replay()
 
 
-class Recorder(Inputs, Observer):
+class Recorder(CuttingHeap):
+    """One attempt to record a call. `tree`, `path` and `log` outlast it, and hold what has run."""
+
+    interpreter: Listing
+
     def __init__(self, trace: Trace, tree: Tree, path: list[Segment], log: list, hints: Hints) -> None:
         super().__init__(trace, tree.history)
         self.tree, self.segments, self.log, self._new_hints = tree, path, log, hints
         self.interpreter = Listing(self)
-        self._is_building = False
         self._seen: dict[type, list] = {}
-        self._count = 0
-        """Of the segments that have ended."""
+        """By type, the objects that the guards of later segments have met in this call."""
         self._stored: list[Variable] = []
         """Results with a graph that escaped at an earlier cut."""
         self._errors = errors_in_force()
@@ -180,6 +179,7 @@ class Recorder(Inputs, Observer):
         return self.share(source.value, source)
 
     def _begin(self, inputs: dict[str, Any]) -> None:
+        """Start a segment: a replay of one that has run, with its hints and its guard's values, or a new one."""
         self.is_replaying = self._count < len(self.segments)
         if self.is_replaying:
             segment = self.segments[self._count]
@@ -194,96 +194,29 @@ class Recorder(Inputs, Observer):
         self.interpreter.real_calls, self._first = self.hints.real_calls, len(self.trace.nodes)
         self.interpreter.caution, self.interpreter.structure = self.hints.caution, Structure()
         self.interpreter.has_huge, self.may_share = self.hints.has_huge, self.hints.may_share
-        self.identities.are_kept = self.hints.keeps_identities
+        self.identities.are_kept, self.interpreter.abandoned_code = self.hints.keeps_identities, self.hints.abandoned
         self.interpreter.begin_segment()
         self._first_hints = self.hints
         self.flats, self.flat_starts, self._has_sliced = {}, {}, False
         self.forget()
 
-    # What the engine asks of its observer.
-
-    def has_run(self) -> bool:
-        return self._count > 0
-
-    def can_cut(self) -> bool:
-        return running_trace() is self.trace and not self.interpreter.attempts and not self._is_building
-
     def can_slice(self, array: Any) -> bool:
         self._has_sliced |= (found := self.hints.may_slice and super().can_slice(array))
         return found
 
-    def check_writeable(self, array: Any) -> None:
-        if isinstance(array, Traced) and self.interpreter.has_handler(counting_finally=False):
-            owner = array if self.is_shared(array) else family(array)[0]
-            if self.real_type(owner) is not None and not self.query(_is_writeable, owner):
-                raise ValueError(f"{self.path(owner)} is read-only")
-
-    def is_known(self, value: Traced) -> bool:
-        """Whether it is better worked out now, from arrays that a guard compares, than at run time."""
-        nodes = {index: self.trace.nodes[index] for index in sorted(self.trace.ancestors([value.index]))}
-        if self.shapes and sizes_in([(x.params, x.type) for x in nodes.values()]):
-            return False
-        return all(
-            self.is_steady(at) if x.primitive is argument else not x.primitive.has_body for at, x in nodes.items()
-        )
-
-    def evaluate(self, value: Traced) -> Any:
-        if not self.can_cut() or self.is_known(value):
-            return None
-        found = self.cut(ArrayMethod("item"), (self._as_array(value),), {})
-        return np.full(value.shape, self.fix(found) if type(found) is Symbol else found, value.dtype)
-
-    def _as_array(self, value: Traced) -> Traced:
-        copy = value.snapshot()
-        copy.scalar = copy.weak = False
-        return copy
-
-    def intercepts(self, primitive: Primitive, may_raise: bool) -> bool:
-        """An operation runs by itself, in NumPy, where the code could tell at which point it raised."""
-        is_trapped = not primitive.views and primitive is not place and needs_eager_call()
-        is_handled = may_raise and not self.interpreter.nesting and self.interpreter.has_handler(self._count > 0)
-        is_watched = is_handled or (may_raise and self.hints.stepwise)
-        return (is_trapped or is_watched) and self.can_cut()
-
-    def apply(self, primitive: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> Value:
-        def function(*arrays: Value) -> tuple[Any, None]:
-            result = primitive(*arrays, **params)
-            return result if primitive.multiple else [result], None
-
-        results = self.call(primitive.name, function, operands)[0]
-        return results if primitive.multiple else results[0]
-
-    def call(self, name: str, function: Callable[..., tuple[Any, Any]], operands: Sequence[Value]) -> tuple[Any, Any]:
-        copies = [x.snapshot() if isinstance(x, Traced) else x for x in operands]
-        outcome = self.cut(_Operation(name, function), copies, {})
-        found = [self.interpreter.item(outcome, at) for at in range(1, self.fix(self.interpreter.length(outcome)))]
-        return tuple((self.lift(x) if type(x) is Symbol else self.trace.lift(x)).snapshot() for x in found), outcome[0]
+    def abandon(self, place: tuple[Any, int], reason: str) -> NoReturn:
+        """Record the segment again, and all later ones, with no attempt to make this loop or branch native."""
+        self.history.abandoned[place] = reason
+        raise Abort(_Restart(self.hints._replace(abandoned={**self.hints.abandoned, place: reason})))
 
     # Cuts.
-
-    def flush(self, owner: Any) -> None:
-        if not self.can_cut():
-            refuse(f"the code reads {self.path(owner)} after changing it.", "Here, keep it in a local variable.")
-        self.cut(tuple, (), {})
 
     def cut(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.shapes:
             self.shapes.lengths.fail(f"the call of {self.interpreter.name_of(function)} at {user_site()} is a cut")
         if self.interpreter.failure is not None:
             return self._clean_up(function, args, kwargs)
-        if self._count >= MOST_CUTS:
-            refuse(
-                f"the function has made {MOST_CUTS:,} calls and choices that native code cannot, which is the most.",
-                "Use bb.while_loop, bb.cond and bb.random, or compile the body of its loop instead.",
-            )
-        if self.interpreter.overlaps.are_any(self):
-            if self.interpreter.structure.has_overlaps:
-                raise Abort(_Restart(self._with_caution(Caution.CUT)))
-            self._require_identities()
-        if self.interpreter.awaits_backward and self.interpreter.structure.is_native:
-            refuse(
-                "a Variable is taken from a list that a loop has made into an array, before a cut.", "Stack the list."
-            )
+        self._check_cut()
         outputs = Outputs(self, self.interpreter.overlaps, is_final=False)
         with self._building():
             outputs.add_effects()
@@ -307,20 +240,43 @@ class Recorder(Inputs, Observer):
         outputs.arrays |= {f"c{node}": node for node in carried}
         if not self.is_replaying:
             names = [*call, *(name for _, name in escaped), *(f"c{node}" for node in carried)]
-            errors = np.geterr() if errors_in_force() is not self._errors else None
-            if errors and not {"call", "log"}.isdisjoint(errors.values()):
-                refuse("np.errstate cannot be given a callback in a compiled function.", "Enter it around the call.")
-            modes = Cut.modes(levels.paused() >= 0 and not self._paused, errors)
-            cut = Cut(self.interpreter.name_of(function), self.interpreter.users_frame(), user_site(), modes)
-            cut.watched = [at for at, x in enumerate(args) if len(self.interpreter.overlaps.group(self, x)) > 1]
-            opened = [x for x in (*args, *kwargs.values()) if is_buffered_file(x)]
-            cut.uses_opened = any(x is entry[-2] for x in opened for entry in self.log[1::2])
+            cut = self._new_cut(function, args, kwargs)
+            has_own_errors = errors_in_force() is not self._errors
             segment, values = self._link(outputs, f"({', '.join(names)},)", len(self.trace.nodes), cut, carried)
             self.log += [values, self.outside(cut.perform, self._execute(segment, values))]
             self.segments.append(segment)
-            if errors is None:  # The call may have been `np.seterr`.
+            if not has_own_errors:  # The call may have been `np.seterr`.
                 self._errors = errors_in_force()
         return self._resume([value for value, _ in escaped], carried, live)
+
+    def _check_cut(self) -> None:
+        """What is wrong with this segment has to be found now. Once it has run, it cannot be recorded again."""
+        interpreter = self.interpreter
+        if self._count >= MOST_CUTS:
+            refuse(
+                f"the function has made {MOST_CUTS:,} calls and choices that native code cannot, which is the most.",
+                "Use bb.while_loop, bb.cond and bb.random, or compile the body of its loop instead.",
+            )
+        if interpreter.overlaps.are_any(self):
+            if interpreter.structure.has_overlaps:
+                raise Abort(_Restart(self._with_caution(Caution.CUT)))
+            self._require_identities()
+        if interpreter.awaits_backward and interpreter.structure.is_native:
+            refuse(
+                "a Variable is taken from a list that a loop has made into an array, before a cut.", "Stack the list."
+            )
+
+    def _new_cut(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Cut:
+        """The unknown call, with the modes that the traced code has entered."""
+        errors = np.geterr() if errors_in_force() is not self._errors else None
+        if errors and not {"call", "log"}.isdisjoint(errors.values()):
+            refuse("np.errstate cannot be given a callback in a compiled function.", "Enter it around the call.")
+        modes = Cut.modes(levels.paused() >= 0 and not self._paused, errors)
+        cut = Cut(self.interpreter.name_of(function), self.interpreter.users_frame(), user_site(), modes)
+        cut.watched = [at for at, x in enumerate(args) if len(self.interpreter.overlaps.group(self, x)) > 1]
+        opened = [x for x in (*args, *kwargs.values()) if is_buffered_file(x)]
+        cut.uses_opened = any(x is entry[-2] for x in opened for entry in self.log[1::2])
+        return cut
 
     def _check_results(self, outputs: Outputs) -> None:
         refuse_outer_graphs(self)
@@ -378,7 +334,10 @@ class Recorder(Inputs, Observer):
         return sorted(node for node in nodes if node not in self.constants and not self.trace.is_constant(node))
 
     def _resume(self, escaped: list[Any], carried: Sequence[int], live: list[Traced]) -> Any:
-        """Start the next segment, in which all that was shared has to be read again."""
+        """Start the next segment, and give the unknown call's result. All that was shared has to be read again.
+
+        The log holds the call's four parts, the objects that escaped, the carried arrays, and the result and the error.
+        """
         position, self._count = 2 * self._count + 1, self._count + 1
         built, trace = self.log[position], self.trace
         sources = [Source(value, "a value from before a cut", position, slot) for slot, value in enumerate(built)]
@@ -462,6 +421,7 @@ class Recorder(Inputs, Observer):
     def _link(
         self, outputs: Outputs, result: str, last: int, cut: Cut | None, carried: Sequence[int]
     ) -> tuple[Segment, tuple]:
+        """The segment whose tape ends in front of node `last`, and its guard's values on this call."""
         linker = Linker(self, outputs, self._first, last)
         hints = self.hints._replace(varying=frozenset(self.varying), carried=carried)
         joins = linker.joins_needed()
@@ -487,7 +447,7 @@ class Recorder(Inputs, Observer):
         return segment, tuple(source.value for source in sources)
 
     def _require_one_run(self) -> None:
-        """Of a tape that prints or draws."""
+        """A tape that prints or draws cannot be run again, so it must not rest on a guess that it may have to undo."""
         structure = self.interpreter.structure
         if structure.may_outgrow:
             refuse("a loop prints or draws, and may have to run twice to make room in a list.", "Bound its steps.")
@@ -515,6 +475,7 @@ class Recorder(Inputs, Observer):
         return result
 
     def _assuming_less(self, error: BaseException) -> Hints | None:
+        """The hints for another trace, after native code has found a guess wrong. None if the error is real."""
         if isinstance(error, Raises) or (isinstance(error, SharesMemory) and self.interpreter.structure.has_overlaps):
             return self._with_caution(Caution.CUT)
         if isinstance(error, Outgrown):
@@ -522,15 +483,14 @@ class Recorder(Inputs, Observer):
         return self._with_caution(Caution.UNROLLED)._replace(failure=str(error)) if self._may_unroll(error) else None
 
     def _keep(self, segment: Segment) -> None:
+        """Add it to the tree, unless its run has just shown it to be wrong."""
         if self.shapes.lengths.failure is not None:  # A callback has met a size in its closure.
             return
         segment.link()
         if segment.plan is not None and segment.structure.is_native and not _acts(segment):
             segment.miss_on_retrace()
-        if not self.hints.stepwise and (self.hints.caution, self.hints.room) == (
-            segment.hints.caution,
-            segment.hints.room,
-        ):
+        is_outdated = (self.hints.caution, self.hints.room) != (segment.hints.caution, segment.hints.room)
+        if not (self.hints.stepwise or is_outdated):
             self.tree.add(self.segments[-1] if self.segments else None, segment)
 
 
@@ -541,21 +501,6 @@ def _acts(segment: Segment) -> bool:
 
 def _unrolled_size(nodes: Sequence[Node]) -> int:
     return len(nodes) + sum(x.params.get("length", 1) * _unrolled_size(y.nodes) for x in nodes for y in subtapes(x))
-
-
-def _is_writeable(array: np.ndarray) -> bool:
-    return array.flags.writeable
-
-
-class _Operation:
-    """A function of the engine's, as a constant with a name. It gives the other result first, and then the arrays."""
-
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.__name__, self._function = name, function
-
-    def __call__(self, *operands: Value) -> tuple[Any, ...]:
-        arrays, other = self._function(*operands)
-        return other, *arrays
 
 
 @contextlib.contextmanager

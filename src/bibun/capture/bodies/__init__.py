@@ -11,7 +11,7 @@
 `flow/loops.py` and `transforms/control.py` show them in use.
 """
 
-from bibun.capture.bodies.jobs import Job, Recording
+from bibun.capture.bodies.jobs import Findings, Job, Recording
 from bibun.capture.bodies.tracer import record_body
 
-__all__ = ["Job", "Recording", "record_body"]
+__all__ = ["Findings", "Job", "Recording", "record_body"]

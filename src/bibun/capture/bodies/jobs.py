@@ -56,6 +56,22 @@ class Rules:
 
 
 @dataclass
+class Findings:
+    """What earlier traces of the same code have found.
+
+    Each finding takes a pass. An inner body is traced in each pass of an outer one, so without these the passes would
+    multiply with each level of nesting.
+    """
+
+    places: dict[Any, tuple[Heap, Place]] = field(default_factory=dict)
+    """Those that the code sets, each with the heap that holds its owner."""
+    numbers: dict[tuple, list[Form]] = field(default_factory=dict)
+    """By the forms with which a loop's numbers started, those to which they widened."""
+    strides: dict[Any, int | None] = field(default_factory=dict)
+    """How many items a step of a Python loop appends to each list, where that is a constant."""
+
+
+@dataclass
 class Job:
     name: str
     calls: list[Call]
@@ -72,11 +88,7 @@ class Job:
     gather: Callable[[], Sequence[Sequence[Value]]] | None = None
     """Gives each call's results once all have run, where that is when they are known."""
     rules: Rules = field(default_factory=Rules)
-    known: dict[Any, tuple[Heap, Place]] = field(default_factory=dict)
-    """The places that earlier traces of the same code have set, each with the heap that holds its owner.
-
-    Finding them takes a pass, and without this the passes would double with each level of nesting.
-    """
+    earlier: Findings = field(default_factory=Findings)
 
     @property
     def is_loop(self) -> bool:

@@ -6,7 +6,7 @@ above them: they become operands of the loop, and its own rules differentiate it
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,15 +132,20 @@ class _Tracer:
 
     def settle(self) -> Recording:
         heaps = list(lineage(self.outside))
-        for holder, place in self.job.known.values():
+        for holder, place in self.job.earlier.places.values():
             if holder in heaps:
                 self.outside.reach(place.owner, holder)
                 if carried_in(start := self._tree(self.outside.get(place.read, place.owner, place.key))):
                     self._carry(place, start)
+        key = self._numbers_key()
+        if (wider := self.job.earlier.numbers.get(key)) is not None:
+            self._set_forms(wider[at] if form.scalar else form for at, form in enumerate(self._forms()))
         for _ in range(_MOST_PASSES):
             with tracing(under_variables=self.under) as trace:
                 recording = self._attempt(trace)
             if recording is not None:
+                if self.job.is_loop and len(key) == len(self._forms()) + 1:
+                    self.job.earlier.numbers[key] = self._forms()
                 return recording
         refuse(f"{self.job.name} sets something new each time that it is traced.", "Keep its state in the carry.")
 
@@ -410,7 +415,7 @@ class _Tracer:
                 self._check_start(slot, start, written)
                 if type(slot) is Place and type(slot.key) in ATOMS and carried_in(start):
                     holders = (each for each in lineage(self.outside) if not each.is_shared(slot.owner))
-                    self.job.known[key] = (next(holders, None) or list(lineage(self.outside))[-1], slot)
+                    self.job.earlier.places[key] = (next(holders, None) or list(lineage(self.outside))[-1], slot)
                 self._carry(slot, start)
             start = self.held[key].start
             if is_gradient(slot) and any(x is not None and path_conditions.of(x) is not True for x in (start, value)):
@@ -454,14 +459,24 @@ class _Tracer:
             names += [held.slot.path] * len(carried_in(values[-1]))
         return names
 
-    def _widen(self, forms: list[Form], written: int) -> bool:
-        count, earlier = len(self.carry_forms), [self.carry_forms, *(each.forms for each in self.held.values())]
-        rest = iter([*forms[:count], *forms[count + written :]])
-        wider = [[next(rest) for _ in each] for each in earlier]
-        changed = wider != earlier
-        for each, new in zip(earlier, wider, strict=True):
-            each[:] = new
-        return changed
+    # The forms of what is carried: the job's carries, and then the slots' values.
+
+    def _forms(self) -> list[Form]:
+        return [*self.carry_forms, *(form for held in self.held.values() for form in held.forms)]
+
+    def _set_forms(self, forms: Iterable[Form]) -> None:
+        rest = iter(list(forms))
+        for each in (self.carry_forms, *(held.forms for held in self.held.values())):
+            each[:] = [next(rest) for _ in each]
+
+    def _numbers_key(self) -> tuple:
+        return self.under, *(form.scalar and form for form in self._forms())
+
+    def _widen(self, after: list[Form], written: int) -> bool:
+        """Whether any has changed."""
+        count, before = len(self.carry_forms), self._forms()
+        self._set_forms([*after[:count], *after[count + written :]])
+        return self._forms() != before
 
 
 def _bindings(held: Held, entered: Any, left: Any, overwritten: set[int]) -> list[Binding]:

@@ -28,6 +28,7 @@ from bibun.capture.extents.items import (
 )
 from bibun.capture.extents.lists import Borrowed, InnerRows, Late, Rows, Table, item_type, items_type
 from bibun.capture.extents.ragged import Ragged
+from bibun.capture.flow.frames import UsersFrame
 from bibun.capture.flow.iterators import Indexed, Items
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.heap.overlay import Effect
@@ -91,6 +92,14 @@ class Listing(Copying):
 
     def begin_segment(self) -> None:
         self._held = {}
+
+    def check_leaving(self, values: Sequence[Any], *, is_final: bool) -> None:
+        """After a cut it would be too late to unroll the loop, should the code take a Variable from its list."""
+        super().check_leaving(values, is_final=is_final)
+        for frame in self.frames if self.structure.is_native and not is_final else ():
+            live = frame.live_variables() if isinstance(frame, UsersFrame) else ()
+            if any((rows := self.rows_in(x)) is not None and any(map(any, rows.graphs)) for x in live):
+                raise Mismatch("a list of Variables that a loop has filled is used after a cut.", user_site())
 
     def note_picked(self, rows: Rows) -> None:
         """An item that is taken from rows has the graph of them all."""

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -39,6 +39,9 @@ from bibun.tape.intervals import interval_of, narrow
 from bibun.tape.tracing import CompileError, Observer, Traced, refusals, refuse, user_site
 
 _DEEPEST = 24
+_MOST_REPLAYED = 60
+_MOST_ABANDONED = 16
+"""Each costs one of a call's restarts."""
 _MAKE_TEXT = (format, str, repr, ascii, str.format, str.__mod__, str.join)
 Result = TypeVar("Result")
 
@@ -65,11 +68,13 @@ class Branching(Narrowing):
         self.nesting = 0
         """How many of Python's loops and branches are being traced."""
         self.overlaps = Overlaps()
-        self.places: dict[Any, dict] = collections.defaultdict(dict)
-        """What `Job.known` holds for each loop and branch in the outermost one that is being traced."""
+        self.findings: dict[Any, bodies.Findings] = collections.defaultdict(bodies.Findings)
+        """For each loop and branch in the outermost one that is being traced."""
         self.counters: set[Counter] = set()
         """Those that the present step or side has changed."""
         self.speculations = 0
+        self.abandoned_code: Mapping[tuple[Any, int], str] = {}
+        """What `Hints.abandoned` holds."""
         self._cut_branches: set[Any] = set()
 
     @property
@@ -184,15 +189,15 @@ class Branching(Narrowing):
     def _branch_or_cut(self, frame: UsersFrame, first: Path, rest: list[Path], stop: int) -> list[Path]:
         if type(first.flag) is bool:
             return [first] if first.flag else rest
-        key, failure = (frame.code, first.position), None
+        key, failure, before = (frame.code, first.position), None, self.speculations
         # A nested heap would keep a generator alive past the point at which Python closes it.
         is_open = any(type(x) is Generator and x.needs_closing for x in first.values)
-        if not (self.heap.can_cut() and (is_open or key in self._cut_branches)):
+        if not (self.is_abandoned(*key) or (self.heap.can_cut() and (is_open or key in self._cut_branches))):
             commit = self.speculate(lambda: _Branch(self, frame, first, rest, stop).trace())
             if not isinstance(commit, Exception):
                 self.structure.has_choices = True
                 return commit()
-            failure = commit
+            self.note_failure(*key, failure := commit, self.speculations - before)
         try:
             is_taken = self.truth(first.flag)
         except (CompileError, TypeError):
@@ -201,6 +206,14 @@ class Branching(Narrowing):
             raise failure from None
         self._cut_branches.add(key)
         return [first] if is_taken else rest
+
+    def is_abandoned(self, code: Any, position: int) -> bool:
+        return (code, position) in self.abandoned_code and self.heap.can_cut()
+
+    def note_failure(self, code: Any, position: int, error: Exception, attempts: int) -> None:
+        """Of a loop or branch, after so many attempts inside it. Each miss would replay those, so many are not kept."""
+        if attempts > _MOST_REPLAYED and self.heap.can_cut() and len(self.abandoned_code) < _MOST_ABANDONED:
+            self.recording.abandon((code, position), str(error).strip())
 
     def speculate(self, attempt: Callable[[], Result]) -> Result | Exception:
         """What it returns or raises. It has modes of its own, so none that it enters can be left on."""
@@ -220,7 +233,7 @@ class Branching(Narrowing):
         finally:
             self.nesting -= 1
             if not self.nesting:
-                self.places.clear()
+                self.findings.clear()
             self.unwound, self.raised_by_user = saved
 
     @contextmanager
@@ -256,7 +269,9 @@ class Branching(Narrowing):
             sharing.record(results, may_be_skipped)
 
     def follow_rebindings(self, job: bodies.Job, recording: bodies.Recording) -> Callable[[list[Value]], None] | None:
-        if not any(owner(heap, x.after) is not None for heap, bindings in recording.rebindings for x in bindings):
+        groups = [self.overlaps.group(heap, x.after) for heap, bindings in recording.rebindings for x in bindings]
+        # A scan runs its last steps apart, which gives the names that do not depend on the data.
+        if not any(group if job.steps is None else group[1:] for group in groups):
             return None
         sharings = [self.sharing(recording, side, []) for side in range(len(recording.tapes))]
         may_be_skipped = job.is_loop and job.steps is None
@@ -316,7 +331,7 @@ class _Branch:
         machine = self.machine
         job = bodies.Job("a branch", [self._run_first, self._run_rest], lambda at: "variable", gather=self._merge)
         job.rules = PythonRules(machine, job.name, may_cut=self.may_cut)
-        job.known = machine.places[self.frame.code, self.first.position, self.rest[0].position]
+        job.earlier = machine.findings[self.frame.code, self.first.position, self.rest[0].position]
         recording = bodies.record_body(job)
         if self.may_cut and not any(paths for _, paths in self.sides):
             refuse("both its sides raise.", "")

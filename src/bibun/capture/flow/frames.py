@@ -74,6 +74,9 @@ class UsersFrame(Frame):
         stack = [None if self._has_left(x, at, position) else x for at, x in enumerate(self.stack)]
         return Path(position, [*values, *stack], flag)
 
+    def live_variables(self) -> list[Any]:
+        return [x for at, x in enumerate(self.locals) if self.flow.live[self.position] >> at & 1]
+
     def _has_left(self, value: Any, at: int, position: int) -> bool:
         """Whether it is the iterator of a loop that has been left, and is only waiting to be popped."""
         if type(value) is not Cursor or value.loop is None or (value.loop[0], value.loop[2]) != (self.code, at):

@@ -13,9 +13,9 @@ import numpy as np
 from bibun.capture import bodies
 from bibun.capture.assumptions import Caution
 from bibun.capture.bodies.aliases import Aliased, Binding, owner
-from bibun.capture.bodies.nesting import BodyHeap, version
+from bibun.capture.bodies.nesting import BodyHeap, lineage, version
 from bibun.capture.bodies.slots import containers_in
-from bibun.capture.flow.branches import Branching, Counter
+from bibun.capture.flow.branches import Branching
 from bibun.capture.flow.draws import drawn
 from bibun.capture.flow.frames import PEELED, Path, UsersFrame
 from bibun.capture.flow.iterators import Cursor, Shifted, Steps
@@ -43,6 +43,7 @@ from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.recording import recording as recording_on
 from bibun.ops.recording import running_trace
 from bibun.ops.sizes import Size
+from bibun.ops.slopes import common_dtype
 from bibun.tape.intervals import difference, interval_of, narrow
 from bibun.tape.tape import Site, Tape, acts, subtapes
 from bibun.tape.tracing import CompileError, Traced, refuse
@@ -86,8 +87,9 @@ class Looping(Branching):
             )
         if not self.is_structuring or (loop := _Loop.starting(self, frame, latch, failures == 0)) is None:
             return None
-        if self._wasted[frame.code, latch] > _MOST_WASTED:
-            self.structure.unrolled.setdefault(site, "the loop has failed to become native too often.")
+        if self._wasted[frame.code, latch] > _MOST_WASTED or self.is_abandoned(frame.code, latch):
+            reason = self.abandoned_code.get((frame.code, latch), "the loop has failed to become native too often.")
+            self.structure.unrolled.setdefault(site, reason)
             return None
         self.plans, before = self.plans if self.nesting else {}, self.speculations
         commit = self.speculate(loop.trace)
@@ -105,6 +107,7 @@ class Looping(Branching):
             frame.failures[latch] = failures + 1 if may_settle else PEELED + 1
             if frame.failures[latch] > PEELED:
                 self._wasted[frame.code, latch] += (failures + 1) * (self.speculations - before)
+                self.note_failure(frame.code, latch, commit, self._wasted[frame.code, latch])
                 if self.recording.shapes:
                     self.recording.shapes.lengths.fail(f"the loop at {site} is unrolled")
         return None
@@ -137,6 +140,10 @@ class _Loop:
         """How many of Python's steps make one. Buffers that change places are back in theirs after it."""
         self.runs = slot is None or interval_of(count)[0] > 0 or count is math.inf
         """It takes a step at least."""
+        # A function may be given other types where it is called from another place.
+        callers = tuple((each.code, each.position) for each in machine.frames if each.code is not frame.code)
+        shared, self.findings = machine.findings[frame.code, latch], machine.findings[frame.code, latch, callers]
+        self.findings.places = shared.places
         frame.hand_over_iterators()
         self.start = frame.path(latch + 1)
         # Where a step is certain, what is read only after the loop need not go into it.
@@ -169,13 +176,11 @@ class _Loop:
 
     def _trace_period(self) -> Callable[[], list[Path]]:
         self._seed()
-        self.strides: dict[Counter, int | None] = {}
-        """By how much each counter grows in a step, if that is a constant. It is then known in and after the loop."""
         for _ in range(_MOST_PASSES):
             going = True if self.runs else self.count > 0
             job = bodies.Job("a loop", [self._step], self._name, [going, 0, *self.starts], steps=self._trips())
             job.rules = PythonRules(self.machine, job.name, is_certain=self.runs)
-            job.known = self.machine.places[self.frame.code, self.latch]
+            job.earlier = self.findings
             try:
                 return self._emit(bodies.record_body(job))
             except _Again:
@@ -203,6 +208,8 @@ class _Loop:
         stored = self.frame.flow.loops[self.latch].stored
         guessed = {at for at, x in enumerate(values) if at in stored and _is_scalar(x) and type(x) is not bool}
         carried, others = self.machine.plans.get((self.frame.code, self.latch, self.period), (guessed, []))
+        self.strides = {x: stride for x, stride in self.findings.strides.items() if x.holder in lineage(self.outside)}
+        """By how much each counter grows in a step, if that is a constant. It is then known in and after the loop."""
         self.plan = [
             merger.leaf(x, ABSENT) if at in carried and is_number(x) and not self.outside.is_leaf(x) else Fixed(x)
             for at, x in enumerate(values)
@@ -254,12 +261,13 @@ class _Loop:
         lists = [] if self.slot is None else self.start.values[self.slot].sequence.containers()
         if any(each.target is x for each in stepped for x in lists):
             refuse("the loop appends to the list that it goes through.", "")
-        known = dict(self.strides)
+        known, self.strides = self.strides, {each: x for each, x in self.strides.items() if each in stepped}
         for each, grown in stepped.items():
             if each in steady and difference(each.count, steady[each]) != self.period * known[each]:  # type: ignore[operator]
                 self.strides[each] = None
             elif each not in known:
                 self.strides[each] = None if grown is None or grown % self.period else grown // self.period
+        self.findings.strides = self.strides
         if self.strides != known:
             raise _Again
 
@@ -304,9 +312,11 @@ class _Loop:
             flags.append((True, back.flag))
         self.flags = [merger.merge(*pair) for pair in flags] if len(flags) > 1 else [Fixed(True)]
         is_settled = plan == self.plan and len(self.starts) == len(merger.pairs)
-        for old, new in zip(self.starts[self.inside :], merger.columns[0][self.inside :], strict=False):
-            is_settled &= type_of(old) == type_of(new) and bool(np.shape(old) or old == new)
-        self.plan, self.starts = plan, merger.columns[0]
+        starts = list(merger.columns[0])
+        for at in range(self.inside, len(starts)) if is_settled else ():
+            starts[at] = self.starts[at] if _may_start(self.starts[at], starts[at]) else starts[at]
+            is_settled &= starts[at] is self.starts[at]
+        self.plan, self.starts = plan, starts
         if not any(type(each) is Built for each in plan):
             carried = {at for at, each in enumerate(plan) if type(each) is Leaf}
             self.machine.plans[self.frame.code, self.latch, self.period] = carried, self.starts[self.inside :]
@@ -363,6 +373,16 @@ class _Loop:
             return paths
 
         return commit
+
+
+def _may_start(old: Value, new: Value) -> bool:
+    """Whether the blank that a pass started with serves in place of the one that it asks for.
+
+    A Python number may widen in a later pass, so it does not replace a wider type: the two would alternate for ever.
+    """
+    first, second = type_of(old), type_of(new)
+    is_wider = second.weak and not first.shape and common_dtype(first, second) == first.dtype
+    return (first == second or is_wider) and bool(np.shape(old) or old == new)
 
 
 def _is_scalar(value: Any) -> bool:

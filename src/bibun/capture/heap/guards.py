@@ -204,6 +204,8 @@ class History:
         """A length that varies earns one more try when it is twice this."""
         self.failure = ""
         """Why the last such trace failed."""
+        self.abandoned: dict[tuple[Any, int], str] = {}
+        """For `Hints.abandoned`."""
 
     def first_lengths(self, place: tuple[int, str, int], shape: tuple[int, ...]) -> list[list[int]]:
         """Note a shape. For each axis, the lengths that get code of their own."""

@@ -206,7 +206,7 @@ class Outputs:
             chain.append(chain[-1]._origin.parent)
         if value.is_scalar or any(id(each) in self.built or self.heap.is_shared(each) for each in chain[1:]):
             return False
-        if len(self._overlaps.group(self.heap, chain[-1])) > 1:
+        if self._overlaps.are_any(self.heap) and self._overlaps.group(self.heap, chain[-1])[1:]:
             return False
         if id(chain[-1]) in self._reshaped or not any(each._origin.may_copy() for each in chain[:-1]):
             return False
