@@ -198,11 +198,22 @@ def svdvals(x: Value) -> Value:
     return svd(x, compute_uv=False)
 
 
+@functools.cache
+def _cond_refuses_nan() -> bool:
+    """NumPy 2.4 raises, and 2.6 gives NaN."""
+    try:
+        np.linalg.cond(np.array([[0, np.nan], [1, 2]]))
+    except np.linalg.LinAlgError:
+        return True
+    return False
+
+
 @implements(np.linalg.cond)
 def cond(x: Value, p: Any = None) -> Value:
     if p in (None, 2, -2):
-        # NumPy gives inf for an infinite matrix, even where its SVD refuses one. A NaN must still reach the SVD.
-        s = svdvals(where(np.any(np.isinf(x), (-2, -1), keepdims=True) & ~np.isnan(x), 0, x))
+        # NumPy gives inf for an infinite matrix, even where its SVD refuses one. A NaN is left for the SVD to refuse.
+        is_zeroed = np.any(~np.isfinite(x), (-2, -1), keepdims=True)
+        s = svdvals(where(is_zeroed & ~np.isnan(x) if _cond_refuses_nan() else is_zeroed, 0, x))
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     else:
         x = _matrices(x, "cond", square=True)
