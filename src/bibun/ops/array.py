@@ -283,7 +283,13 @@ for _name, _spelling in {
     "gather": "np.take_along_axis(x, index, axis)",
     "topk": "np.argsort(-x, axis)",
     "grad_fn": "x.creator",
-    **{name: f"np.{name}(x)" for name in ("exp", "abs", "sqrt", "log", "tanh")},
+    "type_as": "x.astype(y.dtype)",
+    "view_as": "x.reshape(y.shape)",
+    "expand_as": "np.broadcast_to(x, y.shape)",
+    "fill_": "x.data[...] = value",
+    "mul": "x * y",
+    **dict.fromkeys(("mm", "bmm", "matmul"), "x @ y"),
+    **{name: f"np.{name}(x)" for name in ("exp", "abs", "sqrt", "log", "tanh", "sin", "cos")},
     **{name: f"nn.functional.{name}(x)" for name in ("sigmoid", "relu")},
 }.items():
     setattr(Array, _name, _misspelt(_name, _spelling))
