@@ -341,3 +341,10 @@ def test_the_size_from_which_an_eager_activation_is_fused_costs_no_trace():
     traces = len(step.executables)
     assert (step(np.zeros(2**16)) == 0.5).all()
     assert len(step.executables) == traces
+
+
+@pytest.mark.parametrize("amounts", [(0, 0), (-1, 0)])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "circular"])
+def test_a_pad_that_adds_nothing_still_copies(mode, amounts):
+    x = np.ones((1, 4))
+    assert not np.shares_memory(F.pad(x, amounts, mode), x)

@@ -86,7 +86,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     if mode == "circular" and min(pad, default=0) < 0:  # PyTorch crops first in this mode alone.
         if 0 in x[kept].shape[-len(amounts) :] and max(pad) > 0:
             raise ValueError(f"pad cannot wrap input of shape {x.shape} by {tuple(pad)}: the crop leaves nothing.")
-        return _extend("pad", x[kept], margins, mode)
+        return _extend("pad", x[kept].copy(), margins, mode)
     y = with_margins(x, margins, fill) if mode == "constant" else _extend("pad", x, margins, mode)
     if min(pad, default=0) < 0:
         y = y[kept]
