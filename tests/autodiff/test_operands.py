@@ -83,6 +83,11 @@ def test_so_is_a_column_on_the_left(combine, way):
         WAYS[way](lambda prediction: combine(frame.y, prediction).sum())(X)
 
 
+def test_a_product_with_named_axes_on_the_left_names_the_remedy():
+    with pytest.raises(TypeError, match="to_numpy"):
+        bb.grad(lambda x: LABELLED["xarray"]() @ x)(X)
+
+
 def test_named_axes_on_the_left_give_xarrays_answer():
     rows, columns = xr.DataArray(X, dims="row"), xr.DataArray([1.0, 5.0], dims="column")
     np.testing.assert_array_equal(bb.grad(lambda x: ((rows * x) * columns).data.sum())(X), 6 * X)

@@ -11,7 +11,7 @@ from bibun.autodiff import activity, paths
 from bibun.autodiff.graph import Node
 from bibun.ops import nans
 from bibun.ops.cotangents import Cotangent, Mask, Sparse, union
-from bibun.ops.primitive import Shape, Value
+from bibun.ops.primitive import PLAIN, Shape, Value
 from bibun.ops.shaping import as_dtype, derivative_as, sum_to
 
 
@@ -74,17 +74,20 @@ class _Sums:
         for node, part, mask in zip(nodes, parts, masks):  # noqa: B905 - a keyword takes this hot call off its fast path.
             if node is None or part is None:
                 continue
-            total = totals.get(node)
-            if total is None and node.parents:
+            is_first = node not in totals
+            if is_first and node.parents:
                 heappush(self.waiting, (node.order, node))
-            if isinstance(part, Sparse):
-                totals[node] = part.add_to(total, mask, partial(self._writable, node))
+            if type(part) not in PLAIN and isinstance(part, Sparse):  # An `isinstance` that fails is slow.
+                totals[node] = part.add_to(totals.get(node), mask, partial(self._writable, node))
                 continue
             if part.shape != node.shape:
                 part, mask = sum_to(part, node.shape), mask and Mask(partial(_any_to, node.shape), mask)
             if part.dtype is not node.dtype:
                 part = derivative_as(part, node.dtype)
-            totals[node] = (part, mask) if total is None else (total[0] + part, union(total[1], mask))
+            if not is_first:
+                total, used = totals[node]
+                part, mask = total + part, mask and union(used, mask)
+            totals[node] = part, mask
 
     def _writable(self, node: Node, array: np.ndarray) -> np.ndarray:
         if array is not self.spare and array is not self.private.get(node):

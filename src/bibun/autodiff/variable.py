@@ -1,15 +1,18 @@
 """`Variable`: the array type that records a graph for reverse-mode differentiation.
 
-NumPy's functions and operators all end in `apply`, which computes a result and gives it a node. Users' Variables are at
-level 0, or at an odd level if they were made inside a transform. The even levels above 0 are the reverse-mode
-transforms' own.
+NumPy's functions and operators all end in `apply`, which computes a result and gives it a node. `backward` walks those
+nodes and adds to each leaf's `grad`. Those two are the whole idea, and the rest of the class makes it safe:
+
+Levels keep nested derivatives apart. A Variable records only the operands of its own level, and takes any lower one for
+a constant. Users' Variables are at level 0, or at an odd level if they were made inside a transform. The even levels
+above 0 are the reverse-mode transforms' own.
 
 No later write may change what a graph has saved. So data is either *exposed*, which means that users' code can reach
 and change it, or it never changes. A graph copies only exposed data, and `_expose` only data that something else holds.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 from weakref import ref
@@ -17,17 +20,18 @@ from weakref import ref
 import numpy as np
 
 from bibun.autodiff import nesting, paths
+from bibun.autodiff.arithmetic import add_operators
 from bibun.autodiff.backward import backpropagate
-from bibun.autodiff.graph import Node, picked, record, saved
+from bibun.autodiff.graph import Node, picked, record
 from bibun.ops import devices, levels, nans, path_conditions
 from bibun.ops.array import Array
 from bibun.ops.complex_parts import conj
 from bibun.ops.cones import MAGNITUDES, squared_magnitude
 from bibun.ops.conversions import refused_conversion
-from bibun.ops.elementwise import add, divide, multiply, stop_gradient, subtract
+from bibun.ops.elementwise import stop_gradient
 from bibun.ops.levels import paused
 from bibun.ops.nans import detecting
-from bibun.ops.operands import Forwarding, array_operand, operand, takes_operators, ufunc_operand
+from bibun.ops.operands import array_operand
 from bibun.ops.primitive import (
     PLAIN,
     ArrayType,
@@ -35,7 +39,6 @@ from bibun.ops.primitive import (
     Shape,
     Value,
     Wrapper,
-    placeholder,
     shape_property,
     snapshot,
     type_of,
@@ -45,7 +48,6 @@ from bibun.ops.views import Origin, RunTimeView, as_array, family
 from bibun.ops.windows import Region, place
 
 _new = object.__new__
-_CONSTANTS = PLAIN | {float, int, complex}
 _BYPASSED = (
     "retain_grad cannot give the gradient of a result of a native loop, as another result may have been computed from "
     "it inside that loop. Call backward() in the compiled function, or compute the other result after the loop."
@@ -60,43 +62,6 @@ class LazyGradient:
     def resolve(self) -> Any:
         """The gradient: a Variable, None, or an array that nothing else will change."""
         raise NotImplementedError
-
-
-def _arithmetic(primitive: Primitive) -> tuple[Callable[[Any, Any], Value], Callable[[Any, Any], Value]]:
-    """An operator and its reflection: `apply` unrolled for plain floats, where it costs several times NumPy's work.
-
-    They record the very node that `apply` would, and leave every other case to it.
-    """
-    evaluate, params = primitive.evaluate, dict[str, Any]()
-    plans: list[Any] = [(*primitive.reads(wanted), wanted) for wanted in ((True, True), (True, False), (False, True))]
-
-    def operator(a: Any, b: Any) -> Value:
-        if not isinstance(a, Variable):
-            lead, plan, x, first, y, second = b, plans[2], a, None, b._value, b._node
-        elif not isinstance(b, Variable):
-            lead, plan, x, first, y, second = a, plans[1], a._value, a._node, b, None
-        elif a.level == b.level and a._node and b._node and a._node.primitive not in MAGNITUDES:
-            lead, plan, x, first, y, second = a, plans[0], a._value, a._node, b._value, b._node
-        else:
-            return primitive(a, b)
-        if type(x) in _CONSTANTS and type(y) in _CONSTANTS and lead._node and lead.level > paused() and not detecting():
-            try:
-                z = evaluate(x, y)
-            except TypeError:  # `operand` has a clearer error for a constant of the wrong kind.
-                z = None
-            if type(z) in PLAIN and z.dtype.kind in "fc":
-                reads_left, reads_right, reads_result, wanted = plan
-                kept = [
-                    saved(x, x is a or a._exposed) if reads_left else first or placeholder(x),
-                    saved(y, y is b or b._exposed) if reads_right else second or placeholder(y),
-                ]
-                node = Node(primitive, params, [first, second], kept, z if reads_result else None, wanted)
-                return lead._wrap_result(z, node)
-        if isinstance(b, Forwarding):
-            return operator(a, operand(b))
-        return NotImplemented if takes_operators(b) else primitive(ufunc_operand(a), ufunc_operand(b))
-
-    return operator, lambda self, other: operator(other, self)
 
 
 class Variable(Array):
@@ -115,9 +80,9 @@ class Variable(Array):
     _name: str | None
     _exposed: bool
     _computed: bool | None
-    """An operation made it, so that NumPy would have a scalar here if it is 0-d. None if that one gives an array."""
+    """True if an operation made it, for NumPy then has a scalar in place of a 0-d array. None if it stays an array."""
     _spent: bool
-    """`backward` has been called on it, so that `float` loses nothing."""
+    """`backward` has been called on it, so converting it to a `float` can no longer lose a gradient."""
     result_type: ClassVar[type["Variable"]]
     """The class of what operations on it give."""
     _is_parameter = False
@@ -147,7 +112,7 @@ class Variable(Array):
         values = []
         parents = []
         wanted: tuple[bool, ...] = ()
-        plain = primitive.direct
+        plain = primitive.direct  # No operand holds another kind of array, so NumPy can compute the result at once.
         for x in operands:
             parent = None
             if isinstance(x, Variable) and x.level == level:  # Anything of a lower level is a constant here.
@@ -161,6 +126,7 @@ class Variable(Array):
                     _refuse_variables_on_cpu(operands)
         recording, node = True in wanted and level > paused(), None
         if recording and (first := parents[0]) and first.primitive in MAGNITUDES:
+            # `abs(x) ** 2` is smooth at 0 though `abs` is not, so it is recorded as a function of `x`.
             signed = self.wrap(first.operands[0], level, first.parents[0])
             result = squared_magnitude(primitive, operands, signed, partial(_is_magnitude_of, signed._node))
             if result is not None:
@@ -184,7 +150,7 @@ class Variable(Array):
         if node is not None:
             variable = self._wrap_result(result, node)
         elif primitive is stop_gradient or (result.dtype.kind == "b" and self._value.dtype.kind != "b"):
-            return result
+            return result  # A comparison gives a plain mask.
         else:
             variable = self.wrap(result, level)
             variable._computed = True
@@ -193,11 +159,6 @@ class Variable(Array):
             variable._exposed = not (isinstance(source, Variable) and source.level == level) or source._exposed
             variable._computed = False
         return variable
-
-    __add__, __radd__ = _arithmetic(add)
-    __sub__, __rsub__ = _arithmetic(subtract)
-    __mul__, __rmul__ = _arithmetic(multiply)
-    __truediv__, __rtruediv__ = _arithmetic(divide)
 
     @classmethod
     def wrap(cls, data: Value, level: int = 0, node: Node | None = None, exposed: bool = False) -> "Variable":
@@ -272,37 +233,24 @@ class Variable(Array):
 
     @np.errstate(all="ignore")
     def _new_gradients(self, root: Node, retain_grad: bool, create_graph: bool) -> dict["Variable", "Variable"]:
-        level, preset = self.level, self.grad
-        if preset is None:
-            if self.dtype.kind == "c":
-                raise TypeError("backward() needs a real loss, but this is complex; take its .real, or its abs.")
-            seed = np.ones(root.shape, self.dtype) if root.shape else np.array(1, self.dtype)
-        else:
-            seed = conj(preset.snapshot() if create_graph else snapshot(preset._value))
-        conditions = paths.conditions(root) if isinstance(self._value, Wrapper) and not level else {}
-        walk = backpropagate(
-            [(root, self._adopted(seed), None)], self._attach if create_graph else None, not retain_grad
-        )
-
+        """What the `grad` of each Variable behind `root` is to become."""
+        seed = (root, self._adopted(self._seed(root, create_graph)), None)
+        # Behind a branch that is taken only at run time, these say whether a gradient exists at all.
+        conditions = paths.conditions(root) if isinstance(self._value, Wrapper) and not self.level else {}
         found: dict[Variable, Variable] = {}
-        for node, gradient, _ in walk:
+        for node, gradient, _ in backpropagate([seed], self._attach if create_graph else None, not retain_grad):
             if node.bypasses and any(each() is not None for each in node.bypasses):
                 raise RuntimeError(_BYPASSED)
             owner = None if node.owner is None else node.owner()
             if owner is None or owner._node is None or (conditions and conditions[node] is False):
                 continue
-            if node.dtype.kind == "c":
+            if node.dtype.kind == "c":  # Users get PyTorch's convention, which is the conjugate of the rules'.
                 gradient = conj(gradient)
             # A Variable that was frozen and thawed between two uses has two leaves.
             earlier = found.get(owner, None if node is root and owner is self else owner.grad)
             if earlier is not None:
                 gradient = (earlier if create_graph else earlier._value) + gradient
-            if not isinstance(gradient, Wrapper) or gradient.level < level:
-                found[owner] = owner.wrap(owner._adopted(gradient), level)
-            elif gradient.level == level:
-                found[owner] = as_array(gradient.snapshot())
-            else:
-                nesting.refuse_backward()
+            found[owner] = owner._as_grad(gradient, self.level)
             if conditions:
                 condition = path_conditions.either(path_conditions.of(earlier), conditions[node])
                 path_conditions.keep(found[owner], condition)
@@ -310,6 +258,20 @@ class Variable(Array):
         if conditions:
             path_conditions.end(found.values())
         return found
+
+    def _seed(self, root: Node, create_graph: bool) -> Value:
+        """The gradient with which the walk starts."""
+        if (preset := self.grad) is not None:
+            return conj(preset.snapshot() if create_graph else snapshot(preset._value))
+        if self.dtype.kind == "c":
+            raise TypeError("backward() needs a real loss, but this is complex; take its .real, or its abs.")
+        return np.ones(root.shape, self.dtype) if root.shape else np.array(1, self.dtype)
+
+    def _as_grad(self, gradient: Value, level: int) -> "Variable":
+        """It is a Variable already if the walk was recorded. One of a higher level belongs to a transform."""
+        if not isinstance(gradient, Wrapper) or gradient.level < level:
+            return self.wrap(self._adopted(gradient), level)
+        return as_array(gradient.snapshot()) if gradient.level == level else nesting.refuse_backward()
 
     def _adopted(self, gradient: Value) -> Value:
         """A gradient that is a plain constant, as the same kind of array as this Variable's data."""
@@ -412,6 +374,7 @@ class Variable(Array):
             self.requires_grad = data.dtype.kind in "fc"
 
     def concretize(self) -> Value:
+        """The data, for `float` or `np.asarray`. It raises where that would silently lose a gradient."""
         ended = self._in_transform and self.level not in nesting.running
         if self._node is not None and not self._spent and self.level > paused() and not ended:  # noqa: SIM102
             if not paths.may_be_constant(self._node, nesting.LOSES_GRADIENT):
@@ -443,6 +406,7 @@ class Variable(Array):
         return self._value.base is None and sys.getrefcount(self._value) <= 2 and self._value.flags.writeable
 
     def snapshot(self) -> "Variable":
+        """The present value with its place in the graph, which later writes into this Variable do not reach."""
         copy = self.wrap(snapshot(self._value) if self._exposed else self._value, self.level, self._node)
         copy._computed = self._computed if self._origin is None else None  # It is a scalar only if this is.
         return copy
@@ -477,7 +441,7 @@ class Variable(Array):
             self._value, self._exposed = snapshot(value._value) if value._exposed else value._value, False
 
     def overwrite(self, region: Region, part: Value) -> bool:
-        """Without this, a loop that fills an array would copy all of it at each step."""
+        """Write in place if nothing else holds the data. A loop that fills an array then does not copy it each time."""
         ours = isinstance(part, Variable) and part.level == self.level
         values, parent = (part._value, part._node) if ours else (part, None)
         if self._exposed or self._origin or self._views or self.level <= paused() or self._is_parameter:
@@ -493,6 +457,7 @@ class Variable(Array):
         return True
 
     def follow(self, origin: Origin) -> None:
+        """Become a view, which is computed again whenever its parent is written into."""
         parent = origin.parent
         if parent.is_scalar:  # A scalar has no memory to share.
             self._computed = nesting.keeps_scalar(origin) or None
@@ -577,7 +542,7 @@ class Variable(Array):
             return format(self.item(), spec)
         return np.array2string(self._value, separator=", ", formatter={"all": lambda x: format(x, spec)})
 
-    # Copies that are leaves.
+    # Devices and pickling. Both make copies that are leaves.
 
     @property
     def device(self) -> str:
@@ -605,6 +570,7 @@ class Variable(Array):
 
 
 Variable.result_type = Variable
+add_operators(Variable)
 
 
 class Parameter(Variable):

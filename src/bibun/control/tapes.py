@@ -102,7 +102,7 @@ def section(tape: Tape, inputs: Sequence[int], outputs: Sequence[int], kept: Ite
         node = tape.nodes[index]
         assert node.primitive is not argument
         moved[index] = len(nodes)
-        nodes.append(node._replace(operands=tuple(moved[operand] for operand in node.operands)))
+        nodes.append(node.renumbered(moved))
     return Tape(tuple(nodes), tuple(range(len(inputs))), tuple(moved[index] for index in outputs))
 
 

@@ -26,7 +26,7 @@ from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.levels import paused
 from bibun.ops.modes import Setting
-from bibun.ops.operands import resolved
+from bibun.ops.operands import resolved, ufunc_operand
 from bibun.ops.primitive import PLAIN
 from bibun.ops.registry import UFUNCS
 
@@ -148,6 +148,8 @@ def _operand(left: Any, right: Any, name: str) -> Any:
     for owner, method, other in ((left, f"__{name}__", right), (right, f"__r{name}__", left)):
         if (row := operator_row(owner, method)) is not None:
             return _Answer(row.replacement(owner, other))
+    if name == "matmul" and type(left).__module__.startswith("xarray."):
+        ufunc_operand(left)  # This raises, and names the remedy where xarray's own error would not.
     return left
 
 

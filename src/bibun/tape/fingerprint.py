@@ -9,7 +9,7 @@ from bibun.tape.tape import Tape
 
 def fingerprint(value: Any) -> Any:
     """Something that is equal for tapes that compute the same thing in the same way."""
-    if isinstance(value, Tape):
+    if type(value) is Tape:
         nodes = [
             (*node[:2], node.type, [*node.params], [*map(fingerprint, node.params.values())]) for node in value.nodes
         ]

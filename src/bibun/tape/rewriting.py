@@ -43,14 +43,16 @@ class Rewriter:
 
     def insert(self, node: Node) -> int:
         key = _identity(node)
-        index = self._known.get(key)
-        if index is None:
-            index = next((found for rule in self.rules if (found := rule(self, node)) is not None), None)
-            if index is None:
-                index = len(self.nodes)
-                self.nodes.append(node)
-            if key is not None:
-                self._known[key] = index
+        if (index := self._known.get(key)) is not None:
+            return index
+        for rule in self.rules:
+            if (index := rule(self, node)) is not None:
+                break
+        else:
+            index = len(self.nodes)
+            self.nodes.append(node)
+        if key is not None:
+            self._known[key] = index
         return index
 
 
@@ -60,7 +62,7 @@ def rewrite(tape: Tape, rules: Sequence[Rule]) -> Tape:
     moved: list[int] = []
     for node in tape.nodes:
         new.site = node.site
-        moved.append(new.insert(node._replace(operands=tuple([moved[index] for index in node.operands]))))
+        moved.append(new.insert(node.renumbered(moved)))
     return prune(Tape(tuple(new.nodes), tuple(moved[i] for i in tape.inputs), tuple(moved[i] for i in tape.outputs)))
 
 
@@ -78,9 +80,8 @@ def prune(tape: Tape) -> Tape:
             live.add(index)
             live.update(nodes[index].operands)
     moved = {index: position for position, index in enumerate(sorted(live))}
-    nodes = [nodes[index] for index in moved]
     return Tape(
-        tuple(node._replace(operands=tuple([moved[index] for index in node.operands])) for node in nodes),
+        tuple([nodes[index].renumbered(moved) for index in moved]),
         tuple(moved[index] for index in tape.inputs),
         tuple(moved[index] for index in tape.outputs),
     )

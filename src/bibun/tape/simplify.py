@@ -25,27 +25,29 @@ def simplify(tape: Tape) -> Tape:
 
 
 def _is_pure(node: Node) -> bool:
-    return not (isinstance(node.primitive, Marker) or node.primitive.multiple or node.primitive.effectful)
+    return not (type(node.primitive) is Marker or node.primitive.multiple or node.primitive.effectful)
 
 
 def fold_constants(new: Rewriter, node: Node) -> int | None:
-    operands = [new.nodes[index] for index in node.operands]
-    if not _is_pure(node) or any(operand.primitive is not constant for operand in operands):
+    for index in node.operands:
+        if new.nodes[index].primitive is not constant:
+            return None
+    if not _is_pure(node):
         return None
     if node.primitive in (broadcast, scratch) or sizes_in((node.type, node.params)) or node.type.size > _LARGEST_FOLD:
         return None
     with np.errstate(all="ignore"):
-        value = node.primitive.evaluate(*(operand.params["value"] for operand in operands), **node.params)
+        value = node.primitive.evaluate(*(new.nodes[index].params["value"] for index in node.operands), **node.params)
     return new.constant(np.array(value, node.type.dtype, order="C"))
 
 
 def drop_empty(new: Rewriter, node: Node) -> int | None:
     if not _is_pure(node):
         return None
-    if node.type.size == 0:
+    if 0 in node.type.shape:
         return new.constant(np.empty(node.type.shape, node.type.dtype))
-    filled = [index for index in node.operands if new.nodes[index].type.size]
-    if len(filled) == len(node.operands):
+    filled = [index for index in node.operands if 0 not in new.nodes[index].type.shape]
+    if tuple(filled) == node.operands:
         return None
     if node.primitive in (reduce_sum, contract):
         return new.full(0, node.type)

@@ -46,6 +46,11 @@ class Node(NamedTuple):
     """An `ArrayType`, or a tuple of them where the primitive has several results."""
     site: Site | None = None
 
+    def renumbered(self, moved: Sequence[int] | Mapping[int, int]) -> "Node":
+        """For a tape on which each node has moved to `moved[index]`."""
+        operands = tuple(map(moved.__getitem__, self.operands))
+        return self if operands == self.operands else Node(self.primitive, operands, *self[2:])
+
 
 @dataclass(frozen=True, eq=False)
 class Tape:
@@ -110,16 +115,17 @@ def _brief(value: Any) -> str:
 
 def is_effectful(node: Node) -> bool:
     """Whether the node, or any node on a tape that it owns, may raise or print."""
-    return node.primitive.effectful or any(is_effectful(inner) for tape in subtapes(node) for inner in tape.nodes)
+    if node.primitive.effectful or not node.params:
+        return node.primitive.effectful
+    return any(any(map(is_effectful, tape.nodes)) for tape in subtapes(node))
 
 
 def acts(node: Node) -> bool:
     """Whether it has an effect other than raising, so that running it twice is not the same as running it once."""
-    primitive = node.primitive
-    return (primitive.effectful and not primitive.only_raises) or any(
-        acts(x) for tape in subtapes(node) for x in tape.nodes
-    )
+    if node.primitive.effectful and not node.primitive.only_raises:
+        return True
+    return bool(node.params) and any(any(map(acts, tape.nodes)) for tape in subtapes(node))
 
 
 def subtapes(node: Node) -> list[Tape]:
-    return [value for value in node.params.values() if isinstance(value, Tape)]
+    return [value for value in node.params.values() if type(value) is Tape] if node.params else []

@@ -142,7 +142,7 @@ class Trace:
 
     def add(self, primitive: Primitive, operands: Sequence[int], params: dict[str, Any], kind: Any = None) -> int:
         if kind is None:
-            kind = primitive.abstract_eval(*(self.nodes[index].type for index in operands), **params)
+            kind = primitive.abstract_eval(*[self.nodes[index].type for index in operands], **params)
         if len(self.nodes) >= MOST_NODES:
             refuse(
                 f"the function has over {MOST_NODES:,} operations, which is the most that can be traced.",
@@ -204,8 +204,7 @@ class Trace:
         arguments = [self.sources[each]() for each in inputs]
         if any(each is None for each in arguments):
             return None
-        nodes = [self.nodes[each] for each in moved]
-        nodes = [node._replace(operands=tuple(moved[each] for each in node.operands)) for node in nodes]
+        nodes = [self.nodes[each].renumbered(moved) for each in moved]
         with recording(None):
             (value,) = Tape(tuple(nodes), tuple(moved[each] for each in inputs), (moved[index],)).replay(arguments)
         value = np.asarray(value)
@@ -286,8 +285,8 @@ class Traced(Array):
         dtypes = primitive.promote(*types)
         if primitive in _COMPARISONS and any(map(_out_of_range, operands, dtypes)):
             dtypes = [np.dtype(np.int64)] * 2
-        for x, dtype in zip(operands, [params["dtype"]] if primitive is cast else dtypes, strict=True):
-            if _is_narrowed(x, dtype):
+        for x, kind, dtype in zip(operands, types, [params["dtype"]] if primitive is cast else dtypes, strict=True):
+            if kind.weak and _is_narrowed(x, dtype):
                 _check_range(x, dtype)
         indices = [trace.index_of(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
         if 0 < self.level <= levels.paused():

@@ -11,8 +11,10 @@ is summed or stored. Any other use needs the lengths themselves, and so makes a 
 
 A list that a native loop appends to or indexes is rows of arrays, with room to spare.
 
-    items      the type of a list's items
-    lists      the rows
-    copies     notices where copies in the rows could be told from the arrays themselves
-    listing    where the interpreter hands over to these
+    items           the type of a list's items
+    lists           the rows
+    copies          notices where copies in the rows could be told from the arrays themselves
+    converting      makes a list into rows when a loop needs that
+    list_functions  `sum`, `np.stack` and the like, of rows
+    listing         where the interpreter hands over to these
 """

@@ -65,7 +65,9 @@ NUMBERS = ATOMS | {Symbol}
 
 def builtin_base(value: Any) -> Any:
     """The nearest of its classes that is written in C, which is what stores a container's items."""
-    return next(base for base in type(value).__mro__ if base.__flags__ & IMMUTABLE_TYPE)
+    if (kind := type(value)).__flags__ & IMMUTABLE_TYPE:
+        return kind
+    return next(base for base in kind.__mro__ if base.__flags__ & IMMUTABLE_TYPE)
 
 
 def slot_names(kind: type) -> list[str]:

@@ -51,7 +51,7 @@ class Attributes(Operands):
         """What a class or its bases define, or MISSING. `after` is for `super`."""
         bases = kind.__mro__ if after is None else kind.__mro__[kind.__mro__.index(after) + 1 :]
         for base in bases:
-            namespace, origin = _namespace(base)
+            namespace, origin = _namespaces[base]
             if origin is Origin.USER or (origin is not Origin.ENGINE and name in namespace):
                 found = self.heap.get(entry, self._class_dict(base, namespace), name)
             elif type(found := namespace.get(name, MISSING)) not in _NEVER_CHANGE:
@@ -227,7 +227,7 @@ class Attributes(Operands):
         if type(setter) is not types.WrapperDescriptorType:
             self.call(setter, (value, name) if is_deleted else (value, name, new))
         elif issubclass(kind, type) and not is_deleted and not self._is_data_descriptor(self.lookup(kind, name)):
-            namespace, origin = _namespace(value)
+            namespace, origin = _namespaces[value]
             if origin is Origin.ENGINE or (origin is not Origin.USER and name not in namespace):
                 self.unknown(setattr, (value, name, new))
             else:
@@ -325,15 +325,15 @@ def _has_plain_attributes(kind: type) -> bool:
     return _slot_of(kind, _GET_ATTRIBUTE_SLOT) == _slot_of(object, _GET_ATTRIBUTE_SLOT)
 
 
-_namespaces: dict[type, tuple[Any, Origin]] = {}
+class _Namespaces(dict[type, tuple[Any, Origin]]):
+    """Each class's own dict, which `vars` shows only through a proxy. One that cannot change counts as the engine's."""
+
+    def __missing__(self, kind: type) -> tuple[Any, Origin]:
+        origin = Origin.ENGINE if kind.__flags__ & IMMUTABLE_TYPE else origin_of_class(kind)
+        found = gc.get_referents(vars(kind))[0], origin
+        if origin is not Origin.USER:  # Users' classes come and go.
+            self[kind] = found
+        return found
 
 
-def _namespace(kind: type) -> tuple[Any, Origin]:
-    """A class's own dict, which `vars` shows only through a proxy. One that cannot change counts as the engine's."""
-    if kind in _namespaces:
-        return _namespaces[kind]
-    origin = Origin.ENGINE if kind.__flags__ & IMMUTABLE_TYPE else origin_of_class(kind)
-    found = gc.get_referents(vars(kind))[0], origin
-    if origin is not Origin.USER:  # Users' classes come and go.
-        _namespaces[kind] = found
-    return found
+_namespaces = _Namespaces()

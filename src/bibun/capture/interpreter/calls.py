@@ -108,7 +108,10 @@ class Interpreter(Follower):
     # Where the code is.
 
     def users_frame(self) -> Frame | None:
-        return next((frame for frame in reversed(self.frames) if not frame.is_library), None)
+        for frame in self.frames[::-1]:
+            if not frame.is_library:
+                return frame
+        return None
 
     def site(self) -> Site | None:
         return None if (frame := self.users_frame()) is None else Site(frame.code.co_filename, frame.line)

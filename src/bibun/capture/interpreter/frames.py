@@ -1,4 +1,7 @@
-"""Runs the instructions of one function call."""
+"""Runs the instructions of one function call, as CPython does: over a stack, local variables and a table of handlers.
+
+An instruction leaves shared objects to the machine, whose reads and writes go through the heap.
+"""
 
 import builtins
 import functools
@@ -43,6 +46,7 @@ class Machine(Operators):
         self.makers: dict[int, tuple[Any, Any]] = {}
         """By its id, each iterator or other object in C that an instruction made, and that instruction."""
         self.real_calls: frozenset[Any] = frozenset()
+        """The instructions that have to call at a cut, since what they made could not be rebuilt for the caller."""
         self.abandoned: list[Callable[[], None]] = []
         """For each generator that has been dropped halfway, a function that closes it."""
 
@@ -79,7 +83,13 @@ def program_of(code: types.CodeType) -> Decoded | None:
 
 @functools.lru_cache(maxsize=4096)
 def _methods(kind: type, decoded: Decoded) -> Sequence[tuple[Any, Any]]:
-    return [(getattr(kind, name), argument) for name, argument in decoded.instructions]
+    methods = _instructions_of(kind)
+    return [(methods[name], argument) for name, argument in decoded.instructions]
+
+
+@functools.cache
+def _instructions_of(kind: type) -> dict[str, Any]:
+    return {name: method for base in reversed(kind.__mro__) for name, method in vars(base).items()}
 
 
 def is_expression(code: types.CodeType) -> bool:
@@ -111,9 +121,11 @@ class Frame:
         """Of the next instruction."""
         self.is_finished = self.is_delegating = False
         self.failure: BaseException | None = None
+        """A refusal that is passing through. It runs `finally` and `__exit__`, but no handler can stop it."""
         self.thrown: BaseException | None = None
         """What the generator that this one delegates to is to be thrown."""
         self._handled: list[Any] = []
+        """The exceptions whose handlers a generator was in when it yielded."""
 
     @property
     def line(self) -> int:
@@ -148,7 +160,7 @@ class Frame:
                             break
                     if self.failure is None:
                         return self.stack.pop()
-                    self.position, error = len(program) + 1, self.failure
+                    self.position, error = len(program) + 1, self.failure  # Past every handler, so that it leaves.
                 except BaseException as raised:
                     error = None
                     if not self._unwind(raised):
@@ -200,8 +212,9 @@ class Frame:
         stack[-1], stack[-depth] = stack[-depth], stack[-1]
 
     def _take(self, count: int) -> list[Any]:
-        at = len(self.stack) - count
-        taken, self.stack[at:] = self.stack[at:], []
+        if not count:
+            return []
+        taken, self.stack[-count:] = self.stack[-count:], []
         return taken
 
     def load_fast(self, index: int) -> None:

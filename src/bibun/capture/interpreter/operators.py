@@ -182,6 +182,8 @@ class Operators(Attributes):
 
     def _is_array(self, value: Any) -> bool:
         kind = type(value)
+        if kind is Traced or kind is Variable:
+            return True
         if issubclass(kind, Wrapper):
             return origin_of_class(kind) is not Origin.USER or not _overrides_operators(kind)
         return issubclass(kind, np.ndarray | np.generic) or (kind is Symbol and isinstance(value.value, np.generic))

@@ -174,7 +174,7 @@ class Linker:
         for index in sorted(self.needed - moved.keys()):
             node, moved[index] = self.nodes[index], len(nodes)
             assert node.primitive is not argument, "a value from before a cut was not carried across it"
-            nodes.append(node._replace(operands=tuple([moved[operand] for operand in node.operands])))
+            nodes.append(node.renumbered(moved))
         results = [*(each.end for each in inputs if each.end is not None), *self.outputs.arrays.values()]
         return prune(Tape(tuple(nodes), tuple(range(len(inputs))), tuple(moved[index] for index in results)))
 

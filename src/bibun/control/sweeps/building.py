@@ -37,7 +37,7 @@ class Builder(Rewriter):
         self.site = node.site
         if node.primitive is pick:
             return values[node.operands[0]][node.params["index"]]
-        index = self.insert(node._replace(operands=tuple(values[operand] for operand in node.operands)))
+        index = self.insert(node.renumbered(values))
         return self._picks(index) if node.primitive.multiple else index
 
     def inline(

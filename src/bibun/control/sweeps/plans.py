@@ -167,7 +167,7 @@ class Sweeps:
         new, moved = Rewriter(()), list[int]()
         for index, node in enumerate(traced.nodes):
             new.rules, new.site = RULES if index >= len(tape.nodes) else (), node.site
-            moved.append(new.insert(node._replace(operands=tuple(moved[operand] for operand in node.operands))))
+            moved.append(new.insert(node.renumbered(moved)))
         assert moved[: len(tape.nodes)] == list(range(len(tape.nodes))), "a simplified tape has no equal nodes"
         new.rules = ()
         undos = [undo for at in range(carried) if (undo := residuals.undo_of(new, tape, at))]
