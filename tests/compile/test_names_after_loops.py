@@ -116,6 +116,24 @@ def by_cond_in_scan(x, limit):
 
 
 @native
+def data_of_a_variable(x, limit):
+    return never_replaced(bb.Variable(x, requires_grad=False), limit).data
+
+
+@native
+def data_of_two_results(x, limit):
+    first = bb.Variable(x) * 2
+    return first.data, never_replaced(first, limit).data
+
+
+@cautious
+def written_through_data(x, limit):
+    first = bb.Variable(x) * 2
+    never_replaced(first, limit).data[0] = 7
+    return first.data.copy()
+
+
+@native
 def disjoint_views(x, limit):
     state = np.stack([x, x])
     for _ in range(20):

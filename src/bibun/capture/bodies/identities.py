@@ -12,6 +12,7 @@ import numpy as np
 from bibun.capture.bodies.aliases import owner
 from bibun.capture.bodies.nesting import BodyHeap
 from bibun.capture.heap.overlay import Heap
+from bibun.capture.heap.values import is_users_variable
 from bibun.ops.elementwise import stop_gradient, where
 from bibun.ops.primitive import Value, Wrapper
 from bibun.tape.tracing import Traced
@@ -21,13 +22,15 @@ _ANY = np.int64(1)
 
 
 def identity_of(heap: Heap, array: Any) -> Value:
-    """An array that has none yet is given a new one."""
+    """An array that has none yet is given a new one. A Variable has that of its data."""
     if (whole := owner(heap, array)) is None:
         return heap.identities.new()
     found = next((identity for x, identity in heap.identities.known() if owner(heap, x) is whole), None)
     if found is None:
-        is_outer = isinstance(heap, BodyHeap) and heap.is_shared(whole)
-        found = identity_of(heap.parent, heap.outer(whole)) if is_outer else heap.identities.new()  # type: ignore[attr-defined]
+        if isinstance(heap, BodyHeap) and heap.is_shared(whole):
+            found = identity_of(heap.parent, heap.outer(whole))
+        else:
+            found = identity_of(heap, whole.data) if is_users_variable(whole) else heap.identities.new()
         heap.identities.add(whole, found)
     return found if whole is heap.current(array) else found | 1
 
@@ -36,7 +39,8 @@ def identify(heap: Heap, array: Any, identity: Value = _ANY) -> None:
     """For an array that a tape has just made. Across a `vmap` it has no one identity, as it is a new array eagerly."""
     identity = stop_gradient(identity)
     if owner(heap, array) is not None and (isinstance(identity, Traced) or not isinstance(identity, Wrapper)):
-        heap.identities.add(array, identity)
+        for each in (array, array.data) if is_users_variable(array) else (array,):
+            heap.identities.add(each, identity)
 
 
 def are_same(first: Value, second: Value) -> Value:

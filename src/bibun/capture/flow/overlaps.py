@@ -16,6 +16,7 @@ from bibun.capture.bodies.aliases import Binding, lie_apart, owner, view_steps
 from bibun.capture.bodies.nesting import BodyHeap
 from bibun.capture.flow.merging import Mismatch
 from bibun.capture.heap.overlay import Heap
+from bibun.capture.heap.values import is_users_variable
 from bibun.ops.primitive import ArrayType, Linear, Value
 from bibun.ops.recording import Recorded
 from bibun.ops.views import memory_of
@@ -79,6 +80,9 @@ class Overlaps:
 
     def pair(self, heap: Heap, result: Any, others: Iterable[Any]) -> None:
         found = {id(x): x for x in others}
+        if found and is_users_variable(result):  # The code can reach its memory through `data` too.
+            arrays = (x.data if is_users_variable(x) else x for x in found.values())
+            self.add(heap, result.data, arrays)
         if new := [(weakref.ref(result), weakref.ref(x)) for x in found.values() if x is not result]:
             alive = (pair for pair in self._pairs.get(heap, ()) if pair[0]() is not None and pair[1]() is not None)
             self._pairs[heap] = (*alive, *new)
