@@ -215,3 +215,13 @@ def test_what_a_keys_methods_read_is_state(as_eager):
             yield scaled(np.ones(2))
 
     as_eager(scenario)
+
+
+def test_a_method_of_variable_is_replaced_between_calls(monkeypatch):
+    w = bb.Parameter(np.arange(3.0))
+    total = bb.compile(lambda: w.sum().data)
+    assert total() == 3
+    monkeypatch.setattr(bb.Variable, "sum", lambda self: self[2] * 3, raising=False)
+    assert total() == 6
+    monkeypatch.undo()
+    assert total() == 3

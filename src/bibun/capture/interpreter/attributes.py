@@ -188,6 +188,12 @@ class Attributes(Operands):
             return self.library_value(namespace.get(name, MISSING))
         return self.heap.get(entry, self.heap.pin(namespace), name)
 
+    def _guard_method(self, kind: type, name: str) -> None:
+        """`lookup` takes the engine's classes to be constant, but users do replace the methods of `Variable`."""
+        for base in kind.__mro__:
+            if self.heap.get(entry, self._class_dict(base, _namespaces[base][0]), name) is not MISSING:
+                return
+
     def _get_from_array(self, array: Any, name: str) -> Any:
         """MISSING for what a subclass adds, and for arrays that have no twin."""
         array = self.heap.current(array)
@@ -203,6 +209,8 @@ class Attributes(Operands):
             if found is MISSING or (type(found) is property and callable(getattr(kind, name, None))):
                 is_method = callable(getattr(kind, name, None))
                 return _method(ArrayMethod(name), array) if is_method else self.unknown(getattr, (array, name))
+        if type(found) is types.FunctionType and isinstance(array, Variable) and not self.in_library:
+            self._guard_method(type(array), name)
         if type(found) is types.FunctionType and origin_of_function(found) is not Origin.ENGINE:
             return MISSING
         if type(found) in _BOUND_AS_METHODS:
