@@ -317,3 +317,21 @@ def test_a_value_has_a_graph_only_where_its_path_gives_one(function):
             w, v = bb.Parameter(2.0), bb.Parameter(3.0)
             found.append([outcome(each, w, v, x), plain(w.grad), plain(v.grad)])
         assert_alike(*found)
+
+
+def test_no_grad_in_a_loop_inside_a_transform_gives_a_variable(as_eager):
+    def scenario(compiled):
+        w = bb.Parameter(np.ones(3))
+
+        def loss(v, x):
+            for i in range(12):
+                v = v * 1.1
+                with bb.no_grad():
+                    last = w * x * i
+            kept.append(last)
+            return v.sum()
+
+        kept = []
+        yield compiled(lambda x: bb.grad(loss)(x, x))(np.ones(3)), kept
+
+    as_eager(scenario)

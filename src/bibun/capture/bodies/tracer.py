@@ -83,6 +83,7 @@ class _Signature(NamedTuple):
 
 def record_body(job: Job) -> Recording:
     recording = _record(job)
+    job.rules.check_recording(recording)
     if job.steps is None:  # Which steps are the last is not known.
         recording.aliasing.require_none(job.name)
     if recording.held and not job.rules.passes_objects:

@@ -8,14 +8,18 @@ import numpy as np
 from bibun.autodiff.boundaries import is_numeric
 from bibun.autodiff.graph import Node
 from bibun.autodiff.variable import Variable
-from bibun.capture.bodies.jobs import Rules
+from bibun.capture.bodies.jobs import Recording, Rules
 from bibun.capture.bodies.nesting import BodyHeap
 from bibun.capture.bodies.slots import Held, containers_in
 from bibun.capture.forms import Form, Unsettled
 from bibun.capture.heap.unions import are_held_exactly, kinds_of
+from bibun.capture.heap.values import is_users_variable
 from bibun.capture.interpreter.python_numbers import require_exact, require_room
+from bibun.control.dependence import may_reach
+from bibun.control.tapes import ancestors
 from bibun.ops import levels
-from bibun.ops.primitive import Value, type_of
+from bibun.ops.elementwise import stop_gradient
+from bibun.ops.primitive import Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
 from bibun.tape.tracing import Trace, user_site
 
@@ -64,6 +68,22 @@ class PythonRules(Rules):
         """Under `no_grad` a primitive's results have no graph, but a value that Python only passes on keeps its own."""
         if any(isinstance(x, Variable) and x.requires_grad and x.level <= levels.paused() for x in values):
             self._refuse("may pass on a Variable that has a gradient, under no_grad")
+
+    def check_recording(self, recording: Recording) -> None:
+        """What `no_grad` computes from a Variable is a Variable, but a tape above them gives it as a plain array."""
+        if recording.under or levels.innermost() <= 0:  # Outside a transform, a trace under them has seen to that.
+            return
+        operands = [*recording.carries, *recording.constants]
+        for tape in recording.tapes:
+            variables = {at for at, x in zip(tape.inputs, operands, strict=True) if is_users_variable(x)}
+            paused = {
+                at for at, x in enumerate(tape.nodes) if x.primitive is stop_gradient and x.operands[0] in variables
+            }
+            flags = [isinstance(x, Wrapper) and x.level >= 0 for x in operands]
+            reached = may_reach(tape, flags, len(recording.carries) * (len(recording.tapes) == 1)) if paused else ()
+            idle = [x for x, flag in zip(tape.outputs, reached, strict=False) if not flag]
+            if paused & ancestors(tape, [x for x in idle if tape.nodes[x].type.dtype.kind in "fc"]):
+                self._refuse("computes a Variable under no_grad, inside a transform")
 
     def check_join(self, first: Form, second: Form, joined: Form, *, under: bool) -> None:
         if joined.was_scalar:
