@@ -175,8 +175,11 @@ def test_an_event_ends_an_infinite_span():
 
 
 def test_the_solvers_own_times_are_never_fewer_than_its_steps():
-    times = bb.compile(lambda step: solve_ivp(lambda t, y: -y, (0, 1), [1], max_step=step).t)
-    assert np.diff(times(np.float64(3e-4))).max() <= 3e-4
+    def times(step, method):
+        return solve_ivp(lambda t, y: -y, (0, 1), [1], method, max_step=step).t
+
+    assert np.diff(bb.compile(times)(np.float64(3e-4), "RK23")).max() <= 3e-4
+    assert bb.compile(times)(np.float64(3e-4), "RK45") == pytest.approx(times(3e-4, "RK45"))
 
 
 def test_a_pulse_is_not_stepped_over_and_mxstep_is_a_limit():
@@ -236,3 +239,32 @@ def test_a_function_with_state_is_refused():
 
     with pytest.raises(TypeError, match="changes"):
         bb.grad(final)(1.0)
+
+
+def test_without_t_eval_the_default_method_gives_scipys_steps_from_one_trace():
+    def swing(stiffness):
+        return solve_ivp(lambda t, y: [y[1], -stiffness * y[0]], (0, 5), [1.0, 0])
+
+    def summary(stiffness):
+        solution = swing(stiffness)
+        position, speed = solution.y
+        return solution.t, solution.y, position[3], speed[-1], position.mean(), len(solution.t)
+
+    compiled, traces = bb.compile(summary), set()
+    for stiffness in np.array([1.0, 5, 60]):
+        for found, expected in zip(compiled(stiffness), summary(stiffness), strict=True):
+            assert found == pytest.approx(expected, abs=1e-9)
+        traces.add(len(compiled.executables))
+    assert len(traces) == 1
+
+    def scanned(stiffness):
+        total = 0.0
+        for i in range(30):
+            total += swing(stiffness + i).y.mean()
+        return total
+
+    assert bb.compile(scanned)(np.float64(2)) == pytest.approx(scanned(2.0))
+    assert bb.jvp(lambda k: swing(k).t, (5.0,), (1.0,))[0] == pytest.approx(swing(5.0).t, abs=1e-9)
+    assert bb.vmap(lambda k: swing(k).y[0, -1])(np.array([1.0, 5])) == pytest.approx(
+        [summary(k)[1][0, -1] for k in (1, 5)]
+    )

@@ -1,5 +1,6 @@
 """`solve_ivp` and `odeint`, as users call them."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +58,10 @@ def solve_ivp(
     if events is not None:
         events = [_described(event) for event in ([events] if callable(events) else events)]
     first, last = t_span
-    return solve_over(request, (first, last), _listed(t_eval), dense_output, events)
+    result, length = solve_over(request, (first, last), _listed(t_eval), dense_output, events)
+    if length is not None:
+        _drop_padding(result, length)
+    return result
 
 
 @stands_for(scipy.integrate.odeint, followed=True)
@@ -104,6 +108,16 @@ def odeint(
     longest = np.where(hmax > 0, hmax, np.inf)
     request = Request(func, args, start, kind, rtol, atol, abs(h0), longest, tfirst, False, margin, mxstep)
     return solve_at(request, _listed(t))
+
+
+def _as_users_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Without this module's globals, since `compile` lets lengths vary within one trace only in users' code."""
+    return types.FunctionType(function.__code__, {})
+
+
+@_as_users_code
+def _drop_padding(result: Any, length: Any) -> None:
+    result.t, result.y = result.t[:length], result.y[:, :length]
 
 
 def _described(event: Callable[..., Any]) -> tuple[Callable[..., Any], float, int]:

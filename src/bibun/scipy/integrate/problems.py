@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bibun.autodiff.batched import Batched
 from bibun.capture.origins import native
 from bibun.control import tapes
 from bibun.dialect.scalars import is_raising
@@ -14,6 +15,7 @@ from bibun.ops.calling import call_user
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Value, Wrapper, snapshot
+from bibun.ops.recording import running_trace
 from bibun.ops.registry import Unsupported
 from bibun.ops.views import as_scalar
 from bibun.scipy.integrate.equations import MOST_EVALUATIONS, MOST_IN_A_TRIAL, Controls
@@ -49,6 +51,10 @@ class Request(NamedTuple):
     """On the tolerances, where SciPy's method of that name is more accurate than they ask."""
     most_steps: Any = 0
     """For `odeint`: on average, from one of its times to the next. 0 leaves it to the solver."""
+
+    @property
+    def takes_scipys_steps(self) -> bool:
+        return (self.method, self.margin) == ("explicit", 1)
 
 
 class Problem(NamedTuple):
@@ -112,23 +118,30 @@ def solve_at(request: Request, t: Any) -> Any:
 
 @native
 def solve_over(request: Request, span: Any, t_eval: Any, is_dense: bool, events: Sequence[tuple] | None) -> Any:
-    """`solve_ivp`. Each event is its function, its direction, and the occurrence that is terminal or 0."""
+    """`solve_ivp`'s result, and how many of its times count if the rest are padding.
+
+    Each event is its function, its direction, and the occurrence that is terminal or 0.
+    """
     first, last = (doubles(t).reshape(()) for t in span)
     problem = _posed("solve_ivp", request, first, last)
     crossings, others = _posed_events(problem, events, request.args) if events else (None, [])
     t = None if t_eval is None else doubles(t_eval)
     if is_plain([t, last, problem.start, problem.origin, *problem.controls, *problem.constants, *others]):
-        return NotImplemented
+        return NotImplemented, None
     stop, has_stopped, t_events, y_events = problem.elapsed(last), np.False_, None, None
     if t is not None:
         times = _checked_times(problem, t, stop)
+    length = None
     if t is None or crossings:
         operands = *problem.controls, stop[None], problem.start, problem.sign, problem.origin, *problem.constants
-        survey = Survey(problem.solution.slope, request.method, crossings, raises=is_raising())
         operands = tuple(map(stop_gradient, (*operands, *others)))
+        lists_steps = t is None and request.takes_scipys_steps and _may_set_a_length(operands)
+        survey = Survey(problem.solution.slope, request.method, crossings, lists_steps, raises=is_raising())
         fractions, steps, *found = survey(*operands)  # With events, `found` is their times and their counts.
         if t is None and (points := _points_for(steps)) > survey.points:
             fractions = dataclasses.replace(survey, points=points)(*operands)[0]
+        if lists_steps:
+            length = np.clip(steps + 1, 2, len(fractions))
     if crossings:
         roots, t_events, y_events = _located(problem, crossings, others, *found)
         for at, limit in enumerate(crossings.limits):
@@ -138,14 +151,14 @@ def solve_over(request: Request, span: Any, t_eval: Any, is_dense: bool, events:
         last = np.where(has_stopped, problem.origin + problem.sign * stop, last)
     if t is None:
         times = fractions * stop
-        t = np.concatenate([problem.origin + problem.sign * times[:-1], last[None]])
+        t = np.where(fractions == 1, last, problem.origin + problem.sign * times)
         states, status, evaluations = problem.solve(times)
     elif crossings and any(crossings.limits):
         t, (states, status, evaluations) = _until(problem, t, times, stop)
     else:
         states, status, evaluations = problem.solve(times)
     is_good = status == GOING
-    return Result(
+    result = Result(
         t=snapshot(t),
         y=states.T,
         sol=DenseOutput(problem, np.minimum(first, last), np.maximum(first, last)) if is_dense else None,
@@ -156,6 +169,7 @@ def solve_over(request: Request, span: Any, t_eval: Any, is_dense: bool, events:
         success=number(is_good),
         message=message(is_good, "The solver has reached the end, or a terminal event.", "The solver has failed."),
     )
+    return result, length
 
 
 def _posed(name: str, request: Request, first: Value, last: Value) -> Problem:
@@ -187,7 +201,7 @@ def _posed(name: str, request: Request, first: Value, last: Value) -> Problem:
 
 def _may_hide_a_pulse(function: Closure, request: Request) -> bool:
     """RK45 takes SciPy's steps, and so sees what SciPy sees. It keeps them unless the function jumps in time."""
-    if (request.method, request.margin) == ("explicit", 1):
+    if request.takes_scipys_steps:
         return may_jump(function.tape, [at == 0 for at in range(len(function.tape.inputs))])
     return 0 in tapes.inputs_read(function.tape, [0])
 
@@ -236,6 +250,12 @@ def _posed_events(problem: Problem, events: Sequence[tuple], args: tuple[Any, ..
         [problem.origin, problem.start, *others],
     )
     return Events(values, tuple(map(float, directions)), limits), others
+
+
+def _may_set_a_length(values: Sequence[Value]) -> bool:
+    """Whether Python can have them if it needs to: by a cut, for which an observed loop is unrolled."""
+    trace = running_trace()
+    return (trace is None or trace.observer is not None) and not any(isinstance(x, Batched) for x in values)
 
 
 def _known(counts: Value) -> list[int] | None:

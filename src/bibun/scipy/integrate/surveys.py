@@ -46,6 +46,8 @@ class Survey(Equations):
     """
 
     events: Events | None
+    lists_steps: bool
+    """The fractions are those of the steps themselves, and then ones, if there is room for them all."""
     points: int = FEWEST_POINTS
 
     def run(self, *operands: Value) -> list[Value]:
@@ -72,9 +74,12 @@ class Survey(Equations):
 
         stop = np.minimum(crossings.stop, end)
         starts, places = with_row(starts, count, stop), np.linspace(0, 1, self.points) * count
+        if self.lists_steps:
+            places = np.where(count < self.points, np.minimum(np.arange(self.points), count), places)
         below = np.clip(places.astype(np.int64), 0, np.maximum(count - 1, 0))
         left, right = gather(starts, below), gather(starts, np.minimum(below + 1, count))
-        fractions = np.where(stop > 0, np.minimum((left + (places - below) * (right - left)) / stop, 1), 1)
+        is_within = (stop > 0) & (places < count)
+        fractions = np.where(is_within, np.minimum((left + (places - below) * (right - left)) / stop, 1), 1)
         fractions = np.concatenate([[0.0], fractions[1:-1], [1.0]])
         status = np.where(
             progress.status == STOPPED, np.where(crossings.stop < np.inf, GOING, CROWDED), progress.status
