@@ -105,8 +105,18 @@ def shares():
     assert len(set(distributed.gather(bb.random.random()))) == 1
     loader = data.DataLoader(list(range(9)), 4, shuffle=True, generator=np.random.default_rng(RANK))
     batches = [distributed.gather(batch) for batch in loader]
-    assert [len(batch) for batch in batches] == [4, 4, 2]
-    assert sorted(np.concatenate(batches)[:9]) == list(range(9))
+    assert [len(batch) for batch in batches] == [4, 5] and len(loader) == 2
+    assert sorted(np.concatenate(batches)) == list(range(9))
+    assert [distributed.all_reduce(x.sum()) for x in data.DataLoader(np.arange(1, 6), 3)] == [6, 9]
+    with pytest.raises(ValueError, match="2 ranks cannot share a batch of 1"):
+        list(data.DataLoader(np.arange(6)))
+
+    weight = bb.Parameter(0.0)
+    optimizer = distributed.data_parallel(optim.SGD([weight], lr=1))
+    for x in data.DataLoader(np.array([3.0, 6, 12]), 3):
+        (distributed.all_reduce(np.sum(weight * x)) / distributed.all_reduce(len(x))).backward()
+        optimizer.step()
+    assert weight.item() == pytest.approx(-7)
     if RANK == 0:
         assert [len(batch) for batch in data.DataLoader(list(range(9)), 4, split=False)] == [4, 4, 1]
 

@@ -12,7 +12,7 @@ from bibun.ops import ranks
 class DataLoader:
     """Batches of NumPy arrays. With `shuffle`, each epoch draws its order from `generator`, by default `bb.random`.
 
-    In a job that uses `bibun.distributed`, each rank gets an equal part of every batch, unless `split` is false.
+    In a job that uses `bibun.distributed`, each rank gets its own part of every batch, unless `split` is false.
     """
 
     def __init__(
@@ -46,8 +46,15 @@ class DataLoader:
         self._resuming = False
 
     def __len__(self) -> int:
+        return self._count_batches(self._job().size)
+
+    def _count_batches(self, parts: int = 1) -> int:
+        """A last batch that is too small for each rank to have a sample joins the one before."""
         whole, rest = divmod(len(self.dataset), self.batch_size)
-        return whole + bool(rest and not self.drop_last)
+        return whole + (rest >= (parts if whole else 1) and not self.drop_last)
+
+    def _job(self) -> ranks.Job:
+        return ranks.job if self.split else ranks.Job()
 
     def __iter__(self) -> Iterator[Any]:
         if not self._resuming or self._latest is None:
@@ -58,7 +65,7 @@ class DataLoader:
                 )
             self._latest = _Epoch(draw_seed(self.generator) if self.shuffle else 0)
         self._resuming = False
-        job, epoch = ranks.job if self.split else ranks.Job(), self._latest
+        job, epoch = self._job(), self._latest
         purpose = f"starting a DataLoader with {self._settings()} at batch {epoch.position}"
         epoch.seed = job.from_first(epoch.seed, f"{purpose} (one that only some ranks use needs split=False)")
         return self._batches(epoch, job)
@@ -66,13 +73,18 @@ class DataLoader:
     def _batches(self, epoch: "_Epoch", job: ranks.Job) -> Iterator[Any]:
         count, size, read = len(self.dataset), self.batch_size, batch_reader(self.dataset, self.collate_fn)
         order = shuffled(count, epoch.seed) if self.shuffle else np.arange(count)
-        for start in range(epoch.position * size, len(self) * size, size):
-            indices = order[start : start + size]
-            if job.size > 1:
-                # Where the ranks do not divide a batch, its first samples are repeated, so that no rank goes without.
-                indices = np.resize(indices, (job.size, -(-len(indices) // job.size)))[job.rank]
-            batch = read(indices)
-            epoch.position += 1
+        # Positions are those of a single rank, so that any number of ranks can resume.
+        end, last = self._count_batches(), self._count_batches(job.size) - 1
+        while epoch.position < end:
+            following = epoch.position + 1 if epoch.position < last else end
+            indices = order[epoch.position * size : following * size]
+            if len(indices) < job.size:
+                raise ValueError(
+                    f"{job.size} ranks cannot share a batch of {len(indices)}. batch_size counts the samples of all "
+                    "ranks together; raise it, start fewer ranks, or pass split=False for whole batches."
+                )
+            batch = read(indices if job.size == 1 else np.array_split(indices, job.size)[job.rank])
+            epoch.position = following
             yield batch
         if self._latest is epoch:
             self._latest = None
@@ -98,8 +110,9 @@ class DataLoader:
             if state_dict.get(name, value) != value
         ]
         seed, position = state_dict.get("seed"), state_dict.get("position")
-        if position is not None and not (position in range(len(self) + 1) and isinstance(seed, int) and seed >= 0):
-            problems.append(f"invalid: position {position!r} of {len(self)} batches, with seed {seed!r}")
+        count = self._count_batches()
+        if position is not None and not (position in range(count + 1) and isinstance(seed, int) and seed >= 0):
+            problems.append(f"invalid: position {position!r} of {count} batches, with seed {seed!r}")
         if problems:
             raise ValueError("the state does not fit this DataLoader:\n  " + "\n  ".join(problems))
         if isinstance(self.generator, np.random.Generator):
