@@ -98,3 +98,14 @@ def test_quad_has_a_second_derivative_past_a_kink_but_not_past_a_jump():
 def test_a_divergent_integral_raises():
     with pytest.raises(RuntimeError, match="diverge"):
         bb.compile(lambda p: quad(lambda x: x**-p, 0, 1))(1.5)
+
+
+@pytest.mark.parametrize("method", ["brenth", "bisect", "ridder"])
+def test_each_bracketing_method_finds_its_own_root_among_many(method):
+    def root(level, end):
+        return getattr(optimize, method)(lambda x: np.sin(x) - level, 0.5, end)
+
+    compiled = bb.compile(bb.value_and_grad(root))
+    for end in 4.5 + 2 * np.pi * np.arange(12):
+        x = root(0.1, end)
+        assert compiled(0.1, end) == pytest.approx((x, 1 / np.cos(x)))

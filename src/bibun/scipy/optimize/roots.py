@@ -16,17 +16,25 @@ from bibun.ops.gathering import require
 from bibun.ops.primitive import Value
 from bibun.ops.registry import Unsupported
 from bibun.ops.views import as_scalar
-from bibun.scipy.optimize.searches import Brent, Dogleg, FixedPoint, Newton, Search
+from bibun.scipy.optimize.searches import Bracketing, Dogleg, FixedPoint, Newton, Search, bisection, ridders
 from bibun.scipy.rows import refuse_options, stands_for
 from bibun.scipy.solving.closures import Closure, close, doubles, is_plain
+from bibun.scipy.solving.implicit import brent
 from bibun.scipy.solving.results import Result, message, number
 from bibun.scipy.solving.sparsity import is_elementwise
 
 Function = Callable[..., Any]
 
 _XTOL, _RTOL, _STEP_TOLERANCE = 2e-12, 4 * float(np.finfo(float).eps), 1.49012e-8
+_BRACKETING: dict[str, Function] = {
+    "brentq": brent,
+    "brenth": functools.partial(brent, is_hyperbolic=True),
+    "bisect": bisection,
+    "ridder": ridders,
+    "toms748": brent,
+}
 _SEARCHES: dict[str, Callable[..., Search]] = {
-    "brentq": Brent,
+    **{name: functools.partial(Bracketing, narrow=narrow) for name, narrow in _BRACKETING.items()},
     "secant": functools.partial(Newton, derivatives=0),
     "newton": functools.partial(Newton, derivatives=1),
     "halley": functools.partial(Newton, derivatives=2),
@@ -34,7 +42,6 @@ _SEARCHES: dict[str, Callable[..., Search]] = {
     "iteration": functools.partial(FixedPoint, extrapolates=False),
     "hybr": Dogleg,
 }
-_BRACKETING = ("brentq", "brenth", "bisect", "ridder", "toms748")
 _FOR_SYSTEMS = ("hybr", "lm", "broyden1", "broyden2", "anderson", "krylov", "df-sane")
 
 
@@ -57,7 +64,7 @@ def _search(
 ) -> Any:
     """A function that `picks` returns its derivatives too, after its value."""
     rows = [stop_gradient(doubles(x)) for x in starts]
-    shape = () if method == "brentq" else (rows[0].size,) if method == "hybr" else rows[0].shape
+    shape = () if method in _BRACKETING else (rows[0].size,) if method == "hybr" else rows[0].shape
     if method == "secant" and len(rows) == 1:
         rows.append(rows[0] * (1 + 1e-4) + np.where(rows[0] >= 0, 1e-4, -1e-4))
     first = np.stack([x.reshape(shape).reshape(-1) for x in rows])
@@ -123,7 +130,7 @@ def _bracketing(callee: Function) -> Function:
         full_output: bool = False,
         disp: bool = True,
     ) -> Any:
-        found = _search("brentq", f, _as_tuple(args), (a, b), (xtol, rtol, maxiter), disp, False)
+        found = _search(name, f, _as_tuple(args), (a, b), (xtol, rtol, maxiter), disp, False)
         if found is NotImplemented:
             return found
         return (found.x, _summary(found, name)) if full_output else found.x
@@ -131,7 +138,7 @@ def _bracketing(callee: Function) -> Function:
     return find
 
 
-brentq, brenth, bisect, ridder = (_bracketing(getattr(scipy.optimize, name)) for name in _BRACKETING[:4])
+brentq, brenth, bisect, ridder = (_bracketing(getattr(scipy.optimize, name)) for name in list(_BRACKETING)[:4])
 
 
 @stands_for(scipy.optimize.newton, followed=True)
@@ -179,15 +186,15 @@ def root_scalar(
     if (method := method.lower()) in _BRACKETING:
         if bracket is None:
             raise ValueError(f"root_scalar needs a bracket for {method}.")
-        search, starts, defaults = "brentq", [bracket[0], bracket[1]], (_XTOL, _RTOL, 100)
+        starts, defaults = [bracket[0], bracket[1]], (_XTOL, _RTOL, 100)
     elif method in ("secant", "newton", "halley"):
         if x0 is None:
             raise ValueError("root_scalar needs a bracket, or a starting point x0.")
-        search, starts, defaults = method, [x0] if x1 is None else [x0, x1], (1.48e-8, 0.0, 50)
+        starts, defaults = [x0] if x1 is None else [x0, x1], (1.48e-8, 0.0, 50)
     else:
         raise ValueError(f"method is {method!r}; choose one of {', '.join(_BRACKETING)}, secant, newton or halley.")
     stopping = tuple(default if x is None else x for x, default in zip((xtol, rtol, maxiter), defaults, strict=True))
-    found = _search(search, f, _as_tuple(args), starts, stopping, False, fprime is True or fprime2 is True)
+    found = _search(method, f, _as_tuple(args), starts, stopping, False, fprime is True or fprime2 is True)
     return found if found is NotImplemented else _summary(found, method)
 
 

@@ -11,7 +11,7 @@ from bibun.ops.elementwise import stop_gradient
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Value
 from bibun.scipy.solving.derivatives import may_jump, slope_along
-from bibun.scipy.solving.implicit import Root, brent
+from bibun.scipy.solving.implicit import Root
 
 _EPSILON = np.finfo(float).eps
 _MEMORY = 0.8
@@ -44,7 +44,11 @@ class Search(Root):
         raise NotImplementedError
 
 
-class Brent(Search):
+@dataclasses.dataclass(frozen=True)
+class Bracketing(Search):
+    narrow: Callable[..., tuple[Value, Value, Value]]
+    """`brent`, or a function that is called as it is."""
+
     def search(self, stopping: Stopping, starts: Value, parameters: list[Value]) -> tuple[Value, Value, Value]:
         def f(x: Value) -> Value:
             return self.residual(x[None], *parameters)[0]
@@ -54,7 +58,8 @@ class Brent(Search):
         is_bracket = np.sign(values[0]) * np.sign(values[1]) <= 0
         if self.raises:
             require(is_bracket, "f(a) and f(b) must have different signs, and neither may be NaN.")
-        x, is_found, steps = brent(f, ends, values, stopping.tolerance, np.where(is_bracket, stopping.most_steps, 0))
+        most = np.where(is_bracket, stopping.most_steps, 0)
+        x, is_found, steps = self.narrow(f, ends, values, stopping.tolerance, most)
         return x[None], is_found & is_bracket, steps
 
     def value_and_jvp(self, tangents: Sequence[Value], operands: Sequence[Value]) -> tuple[Any, Any]:
@@ -76,6 +81,66 @@ class Brent(Search):
             problem = "the function jumps across zero instead of passing through it, so its root has no derivative."
             require(~is_jump, f"{problem} Solve for the place of the jump with a continuous function.", RuntimeError)
         return derivative * np.where(is_jump, np.nan, 1)
+
+
+_Split = tuple[Value, Value, Value, Value]
+
+
+class _Interval(NamedTuple):
+    ends: Value
+    values: Value
+    x: Value
+    y: Value
+    steps: Value
+
+
+def _narrowed(
+    split: Callable[..., _Split], ends: Value, values: Value, tolerance: Callable, most: Value
+) -> tuple[Value, Value, Value]:
+    """`split` takes ends and their values. It gives closer ones, and then its best point and the value there."""
+
+    def is_found(now: _Interval) -> Value:
+        return (now.y == 0) | ((np.abs(now.ends[1] - now.ends[0]) < tolerance(now.x)) & (now.y == now.y))
+
+    start = _Interval(ends, values, *select(values[0] == 0, (ends[0], values[0]), (ends[1], values[1])), 0)
+    last = repeat_while(
+        lambda now: ~is_found(now) & (now.steps < most) & (now.y == now.y),
+        lambda now: _Interval(*split(now.ends, now.values), now.steps + 1),
+        start,
+    )
+    return last.x, is_found(last), last.steps
+
+
+def _divided(ends: Value, values: Value, x: Value, y: Value) -> tuple[Value, Value]:
+    """The point takes the place of the end whose value has its sign."""
+    is_replaced = np.sign(values) == np.sign(y)
+    return np.where(is_replaced, x, ends), np.where(is_replaced, y, values)
+
+
+def bisection(f: Callable[[Value], Value], *problem: Any) -> tuple[Value, Value, Value]:
+    def split(ends: Value, values: Value) -> _Split:
+        y = f(x := ends[0] + (ends[1] - ends[0]) / 2)
+        return *_divided(ends, values, x, y), x, y
+
+    return _narrowed(split, *problem)
+
+
+def ridders(
+    f: Callable[[Value], Value], ends: Value, values: Value, tolerance: Callable[[Value], Value], most: Value
+) -> tuple[Value, Value, Value]:
+    """False position, after an exponential factor has put the ends and the middle in line (Ridders, 1979)."""
+
+    def split(ends: Value, values: Value) -> _Split:
+        half = (ends[1] - ends[0]) / 2
+        height = f(middle := ends[0] + half)
+        # Scaled, since products of the values may overflow or vanish.
+        first, second, centre = (y / np.max(np.abs(values)) for y in (values[0], values[1], height))
+        step = np.sign(first) * half * centre / np.sqrt(centre * centre - first * second)
+        reach = np.maximum(np.abs(half) - tolerance(middle) / 2, 0)
+        y = f(x := middle + np.clip(np.where(step == step, step, 0), -reach, reach))
+        return *_divided(*_divided(ends, values, middle, height), x, y), x, np.where(height == height, y, np.nan)
+
+    return _narrowed(split, ends, values, tolerance, most)
 
 
 class _Iterate(NamedTuple):

@@ -73,9 +73,17 @@ class Bracket(NamedTuple):
 
 
 def brent(
-    f: Callable[[Value], Value], ends: Value, values: Value, tolerance: Callable[[Value], Value], most: Value
+    f: Callable[[Value], Value],
+    ends: Value,
+    values: Value,
+    tolerance: Callable[[Value], Value],
+    most: Value,
+    is_hyperbolic: bool = False,
 ) -> tuple[Value, Value, Value]:
-    """Brent's method, between two ends whose values differ in sign. Gives the root, its success and the steps."""
+    """Brent's method, between two ends whose values differ in sign. Gives the root, its success and the steps.
+
+    It extrapolates along a parabola, or along a hyperbola as Bus and Dekker (1975) do.
+    """
 
     def arranged(now: Bracket) -> Bracket:
         span = now.best.x - now.previous.x
@@ -91,7 +99,10 @@ def brent(
         best, previous, opposite = now[:3]
         least, half = tolerance(best.x) / 2, (opposite.x - best.x) / 2
         near, far = ((point.y - best.y) / (point.x - best.x) for point in (previous, opposite))
-        curved = (opposite.y * far - previous.y * near) / (near * far * (opposite.y - previous.y))
+        if is_hyperbolic:
+            curved = (opposite.y - previous.y) / (opposite.y * near - previous.y * far)
+        else:
+            curved = (opposite.y * far - previous.y * near) / (near * far * (opposite.y - previous.y))
         guess = -best.y * np.where(previous.x == opposite.x, 1 / near, curved)
         is_closing = (np.abs(now.earlier_step) > least) & (np.abs(best.y) < np.abs(previous.y))
         is_safe = is_closing & (2 * np.abs(guess) < np.minimum(np.abs(now.earlier_step), 3 * np.abs(half) - least))
