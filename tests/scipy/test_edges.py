@@ -205,3 +205,9 @@ def test_complex_operands_are_read_as_scipy_reads_them():
 
     z = np.random.default_rng(0).normal(size=(3, 3, 2)) @ [1, 1j]
     np.testing.assert_allclose(through_bibun(results, z), results(z))
+
+
+def test_a_convolution_that_scipy_sums_keeps_a_nan_local_and_its_tails_accurate():
+    x, kernel = np.r_[np.nan, np.exp(-np.arange(2999) / 20)], np.ones(200)
+    assert signal.choose_conv_method(x, kernel) == "direct"
+    np.testing.assert_allclose(through_bibun(signal.convolve, x, kernel), signal.convolve(x, kernel), rtol=1e-12)

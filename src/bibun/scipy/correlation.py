@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bibun.ops.complex_parts import join
 from bibun.ops.gathering import gather
 from bibun.ops.operands import operand
 from bibun.ops.primitive import ArrayType, Primitive, Value
@@ -76,6 +77,9 @@ def correlate_valid(a: Value, kernel: Value) -> Value:
     dtype = np.result_type(a.dtype, kernel.dtype)
     if any(n < k for n, k in zip(a.shape, kernel.shape, strict=True)):
         return np.zeros([max(n - k + 1, 0) for n, k in zip(a.shape, kernel.shape, strict=True)], dtype)
+    if dtype.kind == "c":  # Only real sums have a kernel.
+        (p, q), (r, s) = ((np.real(x), np.imag(x)) for x in (as_dtype(a, dtype), as_dtype(kernel, dtype)))
+        return join(correlate_valid(p, r) - correlate_valid(q, s), correlate_valid(p, s) + correlate_valid(q, r))
     return correlate_stacks(as_dtype(a, dtype)[None], as_dtype(kernel, dtype)[None])[0]
 
 

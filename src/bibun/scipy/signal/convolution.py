@@ -63,6 +63,12 @@ def _by_transforms(a: Value, b: Value, kept: Sequence[slice], axes: Sequence[int
     return whole[tuple(parts.get(axis, slice(None)) for axis in range(a.ndim))].copy()
 
 
+def _scipy_sums(a: Value, b: Value, mode: str) -> bool:
+    """Sums keep a NaN local and tiny results accurate, so code may count on them wherever SciPy chooses them."""
+    blanks = [np.broadcast_to(0.0, tuple(map(int, x.shape))) for x in (a, b)]
+    return scipy.signal.choose_conv_method(*blanks, mode) == "direct"
+
+
 @stands_for(scipy.signal.convolve)
 def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Value:
     a, b = _pair(in1, in2)
@@ -73,7 +79,8 @@ def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Va
     kept, whole = _kept(a.shape, b.shape, mode), math.prod(np.add(a.shape, b.shape) - 1)
     products = math.prod(part.stop - part.start for part in kept) * min(a.size, b.size)
     is_exact = method == "direct" or np.result_type(a.dtype, b.dtype).kind not in "fc"
-    if not is_exact and (products > _FOURIER_COST * whole * math.log2(2 * whole) or is_complex(a) or is_complex(b)):
+    is_dear = products > _FOURIER_COST * whole * math.log2(2 * whole) or is_complex(a) or is_complex(b)
+    if not is_exact and is_dear and (method == "fft" or not _scipy_sums(a, b, mode)):
         return _by_transforms(inexact_operand(a), inexact_operand(b), kept, range(a.ndim))
     return _by_sums(a, b, kept) if a.size >= b.size else _by_sums(b, a, kept)
 
@@ -86,7 +93,7 @@ def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> V
 def _over_axes(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Value:
     a, b = map(inexact_operand, _pair(in1, in2))
     if axes is None and 1 not in a.shape + b.shape:
-        return convolve(a, b, mode)
+        return convolve(a, b, mode, "fft")
     axes = range(a.ndim) if axes is None else normalize_axis_tuple(axes, a.ndim)
     axes = [axis for axis in axes if 1 not in (a.shape[axis], b.shape[axis])]  # The others broadcast.
     kept = _kept([a.shape[axis] for axis in axes], [b.shape[axis] for axis in axes], mode)
