@@ -190,3 +190,49 @@ def test_scaling_in_place_reaches_the_transpose(wrap):
     assert wrap(total)(x, y) == 3
     assert wrap(bb.grad(total))(x, y).tolist() == [0, 1.5]
     assert bb.compile(bb.grad(lambda y, x: total(x, y)))(y, x).tolist() == [1]
+
+
+@BOTH_WAYS
+def test_a_write_to_data_reaches_the_matrices_that_share_it(wrap):
+    def written(x):
+        matrix = sparse.csr_array((x, ([1, 0, 1], [0, 2, 0])))
+        turned, alias, copied = matrix.T, sparse.csr_matrix(matrix), matrix.copy()
+        matrix.data[0] = 9
+        turned.data[1] *= 2
+        matrix.data = matrix.data * 5
+        return np.stack([turned.toarray().T, alias.toarray(), copied.toarray(), matrix.toarray()])
+
+    x = np.array([1.0, 2, 3])
+    value, slope = wrap(lambda x: bb.jvp(written, (x,), (np.ones(3),)))(x)
+    np.testing.assert_array_equal(
+        [value, wrap(written)(x), slope], [written(x), written(x), written(x + 1) - written(x)]
+    )
+
+
+@BOTH_WAYS
+def test_nnz_leaves_out_the_zeros_that_stay_for_their_derivatives(wrap):
+    def average(x):
+        matrix = sparse.csr_array((x, ([0, 1], [1, 0])))
+        explicit, summed = matrix.nnz, (matrix + matrix.T).nnz
+        matrix.eliminate_zeros()
+        return matrix.sum() / matrix.nnz, (explicit, summed, (2 * matrix.T).nnz, (matrix - matrix).nnz)
+
+    slope, counts = wrap(bb.grad(average, has_aux=True))(x := np.array([0.0, 2]))
+    assert (slope.tolist(), counts) == ([1, 1], average(x)[1])
+
+    def smallest(x):
+        matrix = sparse.csr_array((x, ([0, 1], [1, 0])))
+        matrix.eliminate_zeros()
+        return matrix.data.min()
+
+    assert wrap(bb.grad(smallest))(x + 1).tolist() == [1, 0]
+    with pytest.raises(TypeError, match="eliminate_zeros"):
+        wrap(bb.grad(smallest))(x)
+
+    def listed(x):
+        matrix = sparse.diags_array(x).tocsr()
+        return matrix.data[: matrix.nnz].sum()
+
+    assert wrap(bb.grad(listed))(x + 1).tolist() == [1, 1]
+    with pytest.raises(TypeError, match=r"len\(a.data\)"):
+        wrap(bb.grad(listed))(x)

@@ -59,9 +59,7 @@ def _construct(
         source = adopted(arg1)
         if shape is not None and tuple(shape) != source.shape:
             raise ValueError(f"inconsistent shapes: {source.shape} != {shape}")
-        matrix = SparseArray(
-            source.held, source.format, is_matrix, is_stored=source.is_stored, drops_zeros=source.drops_zeros
-        )
+        matrix = source.sharing(is_matrix)
     elif len(arg1) == 3:
         held = compressed(arg1[0], arg1[1], arg1[2], shape, format == "csr")
         matrix = SparseArray(held, format, is_matrix, is_stored=True)

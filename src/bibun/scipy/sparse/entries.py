@@ -169,6 +169,12 @@ def without_zeros(a: Entries) -> Entries:
 
 
 @native
+def count_zeros(values: Value) -> Value:
+    count = np.sum(without_derivatives(values) == 0)
+    return count if isinstance(count, Wrapper) else int(count)
+
+
+@native
 def pointers_of(major: Value, size: int) -> Value:
     return np.cumsum(summed(np.ones(len(major), INDEX), major + 1, size + 1))
 

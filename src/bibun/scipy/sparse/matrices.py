@@ -1,7 +1,7 @@
 """The class that stands for SciPy's sparse arrays and matrices. `compile` interprets it, but not `entries`."""
 
 import operator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.sparse
@@ -9,6 +9,7 @@ import scipy.sparse
 from bibun.capture.origins import native
 from bibun.dialect.promotion import is_data
 from bibun.dialect.table import StandIn, wrappers_in
+from bibun.ops.gathering import require
 from bibun.ops.operands import array_operand, resolved
 from bibun.ops.primitive import Value
 from bibun.ops.recording import running_trace
@@ -49,13 +50,25 @@ def _stored_property(name: str, formats: tuple[str, ...], read: Any) -> property
     def getter(self: "SparseArray") -> Any:
         if self.format not in formats:
             raise unsupported(f"the .{name} of a sparse matrix in the {self.format} format")
-        return read(self.stored(), self.format == "csr")
+        return read(self._shown(with_zeros=True), self.format == "csr")
 
     return property(getter)
 
 
 def _comparison(name: str) -> Any:
     return lambda self, other: getattr(operator, name)(self._scipys("comparisons"), other)
+
+
+class _Storage(NamedTuple):
+    held: Compressed | Entries
+    is_stored: bool
+    """The entries are those that SciPy would hold, in its order."""
+    drops_zeros: bool
+    """SciPy would hold no zeros, as after a sum. They go when the entries are read, if they have no derivative."""
+    extra_zeros: Value = 0
+    """How many have stayed then."""
+    shows_zeros: bool | None = None
+    """Whether the user has seen the entries with those or without, if at all."""
 
 
 class SparseArray(StandIn):
@@ -78,11 +91,34 @@ class SparseArray(StandIn):
         is_stored: bool = False,
         drops_zeros: bool = False,
     ) -> None:
-        self.held, self.format, self.is_matrix = held, format, is_matrix
-        self.is_stored = is_stored
-        """The entries are those that SciPy would hold, in its order."""
-        self.drops_zeros = drops_zeros
-        """SciPy would hold no zeros, as after a sum. They go when the entries are read, if they have no derivative."""
+        self.format, self.is_matrix = format, is_matrix
+        self._take(_Storage(held, is_stored, drops_zeros))
+
+    def _take(self, storage: _Storage) -> None:
+        """Have entries of its own, which the matrices that shared the old ones do not get."""
+        self._cell, self._is_transposed = [storage], False
+
+    def sharing(self, is_matrix: bool, *, transposed: bool = False) -> "SparseArray":
+        """Another matrix that a write to `data` reaches, even if the entries have yet to be merged for that."""
+        other = SparseArray(
+            self.held, _TRANSPOSED.get(self.format, self.format) if transposed else self.format, is_matrix
+        )
+        other._cell, other._is_transposed = self._cell, self._is_transposed != transposed
+        return other
+
+    def _turned(self, storage: _Storage) -> _Storage:
+        return storage._replace(held=compressed.transposed(storage.held)) if self._is_transposed else storage
+
+    @property
+    def _storage(self) -> _Storage:
+        return self._turned(self._cell[0])
+
+    def _tidy(self, **changes: Any) -> None:
+        """Hold the same matrix in another way, as do all that share it."""
+        self._cell[0] = self._turned(self._storage._replace(**changes))
+
+    def _change(self, **changes: Any) -> None:
+        self._take(self._storage._replace(**changes))
 
     def library_class(self) -> type:
         return getattr(scipy.sparse, self.format + ("_matrix" if self.is_matrix else "_array"))
@@ -100,18 +136,22 @@ class SparseArray(StandIn):
         return getattr(self._scipys(f"scipy.sparse's {name}"), name)
 
     def _with(self, values: Value) -> "SparseArray":
-        return SparseArray(
-            entries.with_values(self.held, values),
-            self.format,
-            self.is_matrix,
-            is_stored=self.is_stored,
-            drops_zeros=self.drops_zeros,
-        )
+        other = self.sharing(self.is_matrix)
+        other._change(held=entries.with_values(self.held, values))
+        return other
 
     def _compressed(self, found: Entries, *, drops_zeros: bool = True) -> "SparseArray":
         return SparseArray(found, "csc" if self.format == "csc" else "csr", self.is_matrix, drops_zeros=drops_zeros)
 
     # What it holds.
+
+    @property
+    def held(self) -> Compressed | Entries:
+        return self._storage.held
+
+    @property
+    def drops_zeros(self) -> bool:
+        return self._cell[0].drops_zeros
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -125,22 +165,39 @@ class SparseArray(StandIn):
     def entries(self) -> Entries:
         return compressed.listed(self.held)
 
-    def _merged(self) -> Entries:
-        return entries.canonical(self.entries, self.format != "csc")
+    def _merge(self) -> None:
+        self._tidy(held=entries.canonical(self.entries, self.format != "csc"), is_stored=True)
 
     def stored(self) -> Entries:
-        if not self.is_stored:
-            self.held, self.is_stored = self._merged(), True
+        if not self._storage.is_stored:
+            self._merge()
         if self.drops_zeros and self.can_be_scipys():
-            self.held = entries.without_zeros(self.entries)
-        self.drops_zeros = False
+            self._tidy(held=entries.without_zeros(self.entries), drops_zeros=False, extra_zeros=0)
+        elif self.drops_zeros:
+            self._tidy(drops_zeros=False, extra_zeros=entries.count_zeros(self.held.values))
         return self.entries
 
+    def _shown(self, with_zeros: bool) -> Entries:
+        """Either view is right alone, but code such as `a.data[: a.nnz]` would mix them."""
+        stored, storage = self.stored(), self._cell[0]
+        if storage.shows_zeros is None:
+            self._tidy(shows_zeros=with_zeros)
+        elif storage.shows_zeros != with_zeros:
+            _require_no_zeros(storage.extra_zeros)
+        return stored
+
     def _set_data(self, values: Any) -> None:
-        self.held = entries.with_values(self.stored(), values)
+        self._change(held=entries.with_values(self.stored(), values))
+
+    @property
+    def nnz(self) -> Any:
+        if self.format not in ("csr", "csc", "coo", "dia"):
+            raise unsupported(f"the .nnz of a sparse matrix in the {self.format} format")
+        return len(self._shown(with_zeros=False).values) - self._storage.extra_zeros
+
+    size = nnz
 
     data = _stored_property("data", ("csr", "csc", "coo"), lambda a, by_rows: a.values).setter(_set_data)
-    nnz = size = _stored_property("nnz", ("csr", "csc", "coo", "dia"), lambda a, by_rows: len(a.values))
     row = _stored_property("row", ("coo",), lambda a, by_rows: _read_only(a.rows))
     col = _stored_property("col", ("coo",), lambda a, by_rows: _read_only(a.columns))
     coords = _stored_property("coords", ("coo",), lambda a, by_rows: (_read_only(a.rows), _read_only(a.columns)))
@@ -154,12 +211,12 @@ class SparseArray(StandIn):
     )
 
     def sum_duplicates(self) -> None:
-        self.is_stored = False
+        self._change(is_stored=False)
 
     sort_indices = sum_duplicates
 
     def eliminate_zeros(self) -> None:
-        self.drops_zeros = True
+        self._change(drops_zeros=True, shows_zeros=False)
 
     # Conversions.
 
@@ -169,8 +226,10 @@ class SparseArray(StandIn):
         if format not in ("csr", "csc", "coo", "dia", "bsr", "lil", "dok"):
             raise ValueError(f"Format {format} is unknown.")
         converted = self.copy()
-        converted.format, converted.is_stored = format, self.is_stored and format == "coo"
-        converted.drops_zeros = self.drops_zeros or self.format == "dia"
+        converted.format = format
+        converted._change(
+            is_stored=self._storage.is_stored and format == "coo", drops_zeros=self.drops_zeros or self.format == "dia"
+        )
         return converted
 
     def tocsr(self, copy: bool = False) -> "SparseArray":
@@ -221,8 +280,8 @@ class SparseArray(StandIn):
         return self if wrappers_in(self.held) else self.to_scipy()
 
     def resume(self, restored: Any) -> None:
-        changed = adopted(restored)
-        self.held, self.is_stored, self.drops_zeros = changed.held, changed.is_stored, False
+        if restored is not self:
+            self._take(adopted(restored)._storage)
 
     def _scipys(self, use: str) -> Any:
         """SciPy's own, for a use that this class lacks."""
@@ -233,14 +292,7 @@ class SparseArray(StandIn):
     def transpose(self, axes: Any = None, copy: bool = False) -> "SparseArray":
         if axes not in (None, (1, 0)):
             raise ValueError("a sparse matrix's axes can only be swapped.")
-        found = compressed.transposed((self.copy() if copy else self).held)
-        return SparseArray(
-            found,
-            _TRANSPOSED.get(self.format, self.format),
-            self.is_matrix,
-            is_stored=self.is_stored,
-            drops_zeros=self.drops_zeros,
-        )
+        return (self.copy() if copy else self).sharing(self.is_matrix, transposed=True)
 
     T = property(transpose)
 
@@ -280,8 +332,9 @@ class SparseArray(StandIn):
         if is_sparse(value) or (None in (_rank(rows), _rank(columns)) and not _is_outer(rows, columns)):
             raise unsupported("this assignment to a sparse matrix")
         assign = entries.with_block if _is_outer(rows, columns) else entries.with_points
-        self.held, self.is_stored = assign(self.entries, rows, columns, value), False
-        self.drops_zeros = self.format in ("lil", "dok")
+        self._change(
+            held=assign(self.entries, rows, columns, value), is_stored=False, drops_zeros=self.format in ("lil", "dok")
+        )
 
     def setdiag(self, values: Any, k: int = 0) -> None:
         length = min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0))
@@ -294,13 +347,13 @@ class SparseArray(StandIn):
         return self._with(-self.held.values)
 
     def __abs__(self) -> "SparseArray":
-        self.held, self.is_stored = self._merged(), True
+        self._merge()
         return self._with(np.abs(self.held.values))
 
     def power(self, n: Any) -> "SparseArray":
         if not np.isscalar(n) or n == 0:
             raise NotImplementedError("a sparse matrix's power must be a scalar other than zero.")
-        self.held, self.is_stored = self._merged(), True
+        self._merge()
         return self._with(self.held.values**n)
 
     def __pow__(self, n: Any) -> "SparseArray":
@@ -363,7 +416,7 @@ class SparseArray(StandIn):
         if values.dtype == other.dtype and (wrappers_in([values]) or not wrappers_in([other.held.values])):
             values[...] = other.held.values
         else:
-            self.held = other.held
+            self._take(other._storage)
         return self
 
     def __matmul__(self, other: Any) -> Any:
@@ -398,6 +451,16 @@ def _is_outer(rows: Any, columns: Any) -> bool:
 def can_be_plain(held: Any) -> bool:
     found = wrappers_in(held)
     return all(map(is_data, found)) if running_trace() is None else cutting_observer(found) is not None
+
+
+@native
+def _require_no_zeros(count: Value) -> None:
+    require(
+        count == 0,
+        "a differentiated zero stays in a sparse matrix's data and indices, since it may have a derivative, so those "
+        "disagree with nnz and eliminate_zeros. Use len(a.data) for the one, and the mask a.data != 0 for the other.",
+        TypeError,
+    )
 
 
 @native
