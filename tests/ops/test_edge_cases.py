@@ -243,3 +243,19 @@ def test_lengths_compile_without_calling_back():
     function, x = bb.compile(bb.hessian(lambda x: la.norm(x) + np.hypot(x[0], x[1]) + np.std(x))), np.arange(3.0)
     function(x)
     assert "in Python" not in str(bb.profile(function, x))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, bb.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("repeated", [0.0, 1.0])
+def test_a_defective_eigenvalue_has_nan_only_for_the_change_that_splits_it(wrap, repeated):
+    def squares(a):
+        return np.sum(la.eigvals(a) ** 2).real
+
+    a = np.array([[repeated, 1, 0], [0, repeated, 0], [0, 0, 3]])
+    expected = 2 * a.T
+    expected[1, 0] = nan
+    forward = wrap(lambda a, direction: bb.jvp(squares, (a,), (direction,))[1])
+    np.testing.assert_allclose(wrap(bb.grad(squares))(a), expected, atol=1e-12)
+    np.testing.assert_allclose([forward(a, each) for each in np.eye(9).reshape(9, 3, 3)], expected.ravel(), atol=1e-12)
+    np.testing.assert_allclose(wrap(bb.grad(lambda a: abs(la.eigvals(a)).max()))(a), np.diag([0, 0, 1]), atol=1e-12)
+    np.testing.assert_allclose(wrap(bb.grad(squares))(np.eye(3)), 2 * np.eye(3))

@@ -14,7 +14,7 @@ import numpy as np
 
 from bibun.ops.complex_parts import adjoint, complex_counterpart, conj, real_counterpart, real_part
 from bibun.ops.elementwise import stop_gradient, where
-from bibun.ops.primitive import ArrayType, Primitive, Value, is_complex, zeros
+from bibun.ops.primitive import ArrayType, Params, Primitive, Value, Wrapper, is_complex, zeros
 from bibun.ops.shaping import batch_all
 from bibun.ops.slopes import common_dtype
 from bibun.ops.windows import filled
@@ -202,7 +202,11 @@ class Eigh(Lapack):
 
 
 class Eig(Lapack):
-    """Eigenvalues and eigenvectors, always complex. Each vector has length 1, and its largest entry is real."""
+    """Eigenvalues and eigenvectors, always complex. Each vector has length 1, and its largest entry is real.
+
+    A repeated value that lacks a full set of vectors moves as a root of a change that splits it, so its slope in that
+    direction is infinite. Rounding makes it huge instead, and such terms cancel to a plausible error. NaN marks them.
+    """
 
     name = "eig"
     multiple = True
@@ -218,7 +222,10 @@ class Eig(Lapack):
 
     def jvp(self, tangents: Sequence[Value], operands: Any, result: Sequence[Value]) -> list[Value]:
         values, vectors = result
-        turned = _turned(inverse(vectors), tangents[0], vectors)
+        turned = _turned(left := inverse(vectors), tangents[0], vectors)
+        reach = _diagonal(abs(stop_gradient(left)) @ abs(stop_gradient(tangents[0])) @ abs(stop_gradient(vectors)))
+        size = np.max(abs(stop_gradient(tangents[0])), (-2, -1), initial=0)[..., None]
+        turned = turned * _nan_where(_repeats(values) & _is_huge(reach, size), reach)[..., None]
         move = vectors @ _over_gaps(turned, values)
         move = move - vectors * np.sum(conj(vectors) * move, -2, keepdims=True).real
         return [_diagonal(turned), *_in_phase([move], [vectors], _largest_real(vectors))]
@@ -231,6 +238,16 @@ class Eig(Lapack):
             to_move = to_move - conj(vectors) * np.sum(vectors * to_move, -2, keepdims=True).real
             right = right + _over_gaps(vectors.mT @ to_move, values) @ vectors.mT
         return [solve(vectors.mT, right)]
+
+    def masked_vjp(self, gradients: Any, mask: Any, wanted: Any, operands: Any, result: Any, params: Params) -> tuple:
+        (gradient,), masks = super().masked_vjp(gradients, mask, wanted, operands, result, params)
+        is_suspect, vectors = _repeats(result[0]), stop_gradient(result[1])
+        if not isinstance(is_suspect, Wrapper) and not is_suspect.any():
+            return [gradient], masks
+        if gradients[1] is None and mask and mask[0]:
+            is_suspect = is_suspect & mask[0]()
+        reach = where(is_suspect[..., None], abs(inverse(vectors)), 0).mT @ abs(vectors).mT
+        return [gradient * _nan_where(_is_huge(reach, 1), reach)], masks
 
 
 class Qr(Lapack):
@@ -388,6 +405,22 @@ def _unless_infinite(a: np.ndarray, factor: Callable[[np.ndarray], Sequence[np.n
 
 def _nan_unless_zero(derivative: Value, like: Value) -> Value:
     return where(np.any(derivative, (-2, -1), keepdims=True), np.nan, zeros(like))
+
+
+def _repeats(values: Value) -> Value:
+    """Whether each eigenvalue equals another, up to rounding."""
+    plain = stop_gradient(values)
+    is_near = abs(plain[..., None] - plain[..., None, :]) <= 100 * np.finfo(plain.dtype).eps * abs(plain[..., None])
+    return np.sum(is_near, -1) > 1
+
+
+def _is_huge(slope: Value, unit: Value) -> Value:
+    return ~(slope * np.sqrt(np.finfo(slope.dtype).eps) <= unit)
+
+
+def _nan_where(condition: Value, like: Value) -> Value:
+    """A factor, so that higher derivatives are NaN there too."""
+    return where(condition, like.dtype.type(np.nan), like.dtype.type(1))
 
 
 def _diagonal(a: Value) -> Value:
