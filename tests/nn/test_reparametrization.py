@@ -77,3 +77,13 @@ def test_mistakes_are_named(norm):
         layer.weight = nn.Parameter(np.zeros((2, 3)))
     with pytest.raises(ValueError, match="no weight_norm to remove"):
         utils.remove_weight_norm(layer, "bias")
+
+
+def test_initialising_a_computed_weight_raises_instead_of_doing_nothing():
+    layer = nn.utils.weight_norm(nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="before weight_norm"):
+        nn.init.ones_(layer.weight)
+    with bb.no_grad(), pytest.raises(ValueError, match="before weight_norm"):
+        nn.init.normal_(layer.weight[0])
+    nn.init.ones_(layer.weight_v[0])
+    assert layer.weight_v.data[0].tolist() == [1, 1]

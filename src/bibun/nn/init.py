@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from bibun.autodiff.variable import Variable
 from bibun.nn.checks import expect_choice
 from bibun.ops.random import random
+from bibun.ops.views import family
 
 _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4, "sigmoid": 1.0, "linear": 1.0}
 _GAINS |= {f"conv{kind}{axes}d": 1.0 for kind in ("", "_transpose") for axes in (1, 2, 3)}
@@ -36,6 +37,11 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 def constant_(tensor: Any, val: Any) -> Any:
     """Fill with `val`."""
+    if isinstance(tensor, Variable) and cast(Variable, family(tensor)[0])._computed:
+        raise ValueError(
+            "this is a result of a computation, so filling it would change no parameter. For a layer's normalized "
+            "weight, initialise the layer before weight_norm, or fill weight_g and weight_v, or weight_orig."
+        )
     (tensor.data if isinstance(tensor, Variable) else tensor)[...] = val
     return tensor
 
