@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 import bibun as bb
+from bibun.autodiff.variable import UnknownGradientError
 from hunts.state.observing import Facts
 from hunts.state.running import Decorator, run
 from hunts.state.writing import Program
@@ -63,7 +64,7 @@ def examine(program: Program, decorator: Decorator | None = None) -> Verdict:
         return Verdict("difference", f"call {expected + 1} returned, but eagerly raised {eager.error!r}")
     summary = f"call {returned + 1} raised {type(compiled.error).__name__}: {compiled.error}".splitlines()[0]
     details = "".join(traceback.format_exception(compiled.error))
-    if isinstance(compiled.error, bb.CompileError):
+    if isinstance(compiled.error, bb.CompileError | UnknownGradientError):
         return Verdict("refusal", summary, details)
     if returned == expected:
         return Verdict("difference", f"{summary}, but eagerly {eager.error!r}", details)

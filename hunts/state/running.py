@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import bibun as bb
+from bibun.autodiff.variable import UnknownGradientError
 from hunts.state.observing import MODULE, Facts, observe
 from hunts.state.writing import Program
 
@@ -113,7 +114,11 @@ def run(program: Program, decorator: Decorator | None = None) -> Run:
                 if name not in hidden and not any(value is each for each in functions)
             }
             facts = {"changes that raised": failed_changes, **process_state()}
-            result.observations.append(facts | observe(state))
+            try:
+                result.observations.append(facts | observe(state))
+            except UnknownGradientError as error:
+                result.error = error
+                break
             current = {id(each): each for function in functions for each in getattr(function, "executables", ())}
             result.traced_calls += not current.keys() <= executables.keys()
             executables |= current

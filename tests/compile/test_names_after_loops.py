@@ -286,10 +286,9 @@ def test_retain_grad_between_results_of_a_loop(as_eager):
 def test_retain_grad_after_the_call_raises_only_where_it_would_miss():
     w = bb.Parameter(np.ones(2))
     hidden, square = bb.compile(squares)(w)
-    with pytest.raises(RuntimeError, match="retain_grad cannot"):
-        square.sum().backward(retain_grad=True)
-    assert w.grad is None
     hidden.sum().backward(retain_grad=True)
     assert hidden.grad.data.tolist() == [1, 1]
-    square.sum().backward()
+    square.sum().backward(retain_grad=True)
     assert w.grad.data == pytest.approx(1.01**20 + 2 * 1.01**40)
+    with pytest.raises(RuntimeError, match="retain_grad cannot"):
+        _ = hidden.grad

@@ -14,7 +14,7 @@ and change it, or it never changes. A graph copies only exposed data, and `_expo
 import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 from weakref import ref
 
 import numpy as np
@@ -48,10 +48,6 @@ from bibun.ops.views import Origin, RunTimeView, as_array, family
 from bibun.ops.windows import Region, place
 
 _new = object.__new__
-_BYPASSED = (
-    "retain_grad cannot give the gradient of a result of a native loop, as another result may have been computed from "
-    "it inside that loop. Call backward() in the compiled function, or compute the other result after the loop."
-)
 
 
 class LazyGradient:
@@ -62,6 +58,21 @@ class LazyGradient:
     def resolve(self) -> Any:
         """The gradient: a Variable, None, or an array that nothing else will change."""
         raise NotImplementedError
+
+
+class UnknownGradientError(RuntimeError):
+    """A part of the gradient arose inside an operation, where the backward pass cannot see it."""
+
+
+class _Unknown(LazyGradient):
+    """That of a Variable which a node `bypasses`."""
+
+    def resolve(self) -> NoReturn:
+        raise UnknownGradientError(
+            "retain_grad cannot give the gradient of this result of a native loop, as another result may have been "
+            "computed from it inside that loop. Call backward() in the compiled function, or compute the other result "
+            "after the loop."
+        )
 
 
 class Variable(Array):
@@ -232,15 +243,15 @@ class Variable(Array):
         self._spent = True
 
     @np.errstate(all="ignore")
-    def _new_gradients(self, root: Node, retain_grad: bool, create_graph: bool) -> dict["Variable", "Variable"]:
+    def _new_gradients(self, root: Node, retain_grad: bool, create_graph: bool) -> dict["Variable", Any]:
         """What the `grad` of each Variable behind `root` is to become."""
         seed = (root, self._adopted(self._seed(root, create_graph)), None)
         # Behind a branch that is taken only at run time, these say whether a gradient exists at all.
         conditions = paths.conditions(root) if isinstance(self._value, Wrapper) and not self.level else {}
-        found: dict[Variable, Variable] = {}
+        found: dict[Variable, Any] = {}
+        bypassed: list[ref[Variable]] = []
         for node, gradient, _ in backpropagate([seed], self._attach if create_graph else None, not retain_grad):
-            if node.bypasses and any(each() is not None for each in node.bypasses):
-                raise RuntimeError(_BYPASSED)
+            bypassed += node.bypasses
             owner = None if node.owner is None else node.owner()
             if owner is None or owner._node is None or (conditions and conditions[node] is False):
                 continue
@@ -257,6 +268,9 @@ class Variable(Array):
                 path_conditions.vouch(found[owner]._value, condition)
         if conditions:
             path_conditions.end(found.values())
+        for reference in bypassed:
+            if (owner := reference()) is not None:  # Whoever made the operation can still avoid it, if told at once.
+                found[owner] = _Unknown().resolve() if isinstance(owner._value, Wrapper) else _Unknown()
         return found
 
     def _seed(self, root: Node, create_graph: bool) -> Value:
