@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fitting.mixtures import PROFILES
-from scipy import signal, stats
+from scipy import ndimage, signal, stats
 
 import bibun as bb
 from benchmarks import crowded_spectra
@@ -11,6 +11,7 @@ from benchmarks.peaks import NOISES, Truth, judge, spectrum
 from bibun.fitting import FitResult
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.mixtures import Window
+from bibun.fitting.peaks.shapes import SHAPES
 
 X = np.linspace(0, 100, 1000)
 GAUSSIAN_AREA = np.sqrt(np.pi / np.log(16))
@@ -284,3 +285,62 @@ def test_a_range_of_smoothed_data_has_no_more_noise_than_the_rest():
     y = sum(line(at, 12, 1, x) for at in places) + np.convolve(noise(0), KERNELS["mean of 5"], "same")
     assert centers(bb.fit_peaks(x, y, x_range=(55, 245))) == pytest.approx(places, abs=0.1)
     assert not bb.fit_peaks(x, y, x_range=(400, 600)).peaks
+
+
+def test_narrow_lines_that_fill_smoothed_data_are_not_its_noise():
+    rng, x, places = np.random.default_rng(0), np.arange(500.0), np.linspace(25, 475, 18)
+    lines = sum(line(at + 0.3, 4.5, 30 * 10 ** rng.uniform(0, 2.5), x, "lorentzian") for at in places)
+    y = 100 + lines + ndimage.gaussian_filter1d(noise(1, 3, x), 1)
+    assert centers(bb.fit_peaks(x, y)) == pytest.approx(places + 0.3, abs=0.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_that_is_smooth_over_many_points(seed):
+    x = np.linspace(0, 100, 3000)
+    y = line(30, 1.5, 1, x) + line(70, 1.5, 0.3, x) + ndimage.gaussian_filter1d(noise(seed, 0.03, x), 6)
+    assert centers(bb.fit_peaks(x, y)) == pytest.approx([30, 70], abs=0.1)
+
+
+def test_empty_channels_do_not_shrink_the_errors():
+    y = np.random.default_rng(0).poisson(line(30, 2, 100) + line(70, 2, 20) + 0.01)
+    counts = [y[np.abs(X - at) < 5].sum() for at in (30, 70)]
+    shares = [peak.stderr["area"] / peak.area for peak in bb.fit_peaks(X, y).peaks]
+    assert shares == pytest.approx(np.power(counts, -0.5), rel=0.3)
+
+
+def test_lines_behind_a_wide_slit_stay_whole():
+    y = sum(top * (stats.norm.cdf(X, at - 1, 0.25) - stats.norm.cdf(X, at + 1, 0.25)) for at, top in [(30, 2), (60, 1)])
+    result = bb.fit_peaks(X, y + noise(0))
+    assert centers(result) == pytest.approx([30, 60], abs=0.02) and result.chosen["shape"] == "flat_topped"
+    assert [peak.area for peak in result.peaks] == pytest.approx([4, 2], rel=0.02)
+
+
+def test_wings_that_fall_faster_than_a_lorentzian_keep_their_area():
+    y = sum(top / (1 + np.square(X - at)) ** 2 for at, top in [(30, 20), (60, 5)])
+    result = bb.fit_peaks(X, y + noise(0))
+    assert result.chosen["shape"] == "pearson7"
+    assert [peak.area for peak in result.peaks] == pytest.approx([10 * np.pi, 2.5 * np.pi], rel=0.005)
+
+
+def test_a_line_that_the_end_cuts_short_is_a_peak():
+    y = line(30, 3) + line(60, 3) + line(99.3, 3, 0.5) + noise(0)
+    assert centers(bb.fit_peaks(X, y)) == pytest.approx([30, 60, 99.3], abs=0.2)
+
+
+def test_the_areas_in_closed_form():
+    t = np.sinh(np.linspace(-15, 15, 30_001))
+    for name, extras in [("pearson7", [1.7]), ("flat_topped", [0.4, 2.5, 0.3])]:
+        assert SHAPES[name].area(*extras) == pytest.approx(np.trapezoid(SHAPES[name].profile(t, *extras), t), rel=1e-4)
+
+
+def test_a_crowded_range_of_a_transmittance_points_down(public_data):
+    spectra = bb.read_spectra(public_data / "spectra" / "ftir_difdup.jdx")
+    peaks = bb.fit_peaks(spectra.x, spectra.y, x_range=(600, 2000)).peaks
+    assert max(peak.height for peak in peaks) < 0
+    assert all(min(abs(peak.center - band) for peak in peaks) < 4 for band in (907, 1028, 1493, 1601, 1944))
+
+
+def test_a_steep_end_does_not_let_the_baseline_swallow_a_broad_band():
+    x = np.linspace(0, 100, 180)
+    y = 2 * np.exp(-x / 2) + line(5, 22, 1.5, x) + line(33, 30, 0.8, x) + line(76, 32, 1.6, x) - x / 50
+    assert centers(bb.fit_peaks(x, y + noise(0, 0.001, x)))[-1] == pytest.approx(76, abs=2)

@@ -13,7 +13,8 @@ def peaks(
     shape: Annotated[
         str,
         typer.Option(
-            help="auto, gaussian, lorentzian, voigt, pseudo_voigt, emg, fronting_emg or skewed; or one for each peak."
+            help="auto, gaussian, lorentzian, voigt, pseudo_voigt, pearson7, emg, fronting_emg, skewed or flat_topped;"
+            " or one for each peak."
         ),
     ] = "auto",
     baseline: Annotated[str, typer.Option(help="auto, none, constant, linear, a degree, shirley or smooth.")] = "auto",

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from bibun.fitting.peaks.mixtures import Line, Window, total
-from bibun.fitting.peaks.shapes import TAILS
+from bibun.fitting.peaks.shapes import SHAPES, TAILS
 
 _EDGE, _TRAILING = 12, 4  # Tails, in standard deviations.
+_FLAT = 1.5  # Two like lines that just make one maximum are about so flat.
 
 
 def is_clear(line: Line, weight: np.ndarray) -> bool:
@@ -16,8 +17,14 @@ def is_clear(line: Line, weight: np.ndarray) -> bool:
     return bool(np.sum(np.square(curve * weight[part])) > 100)
 
 
+def is_flat(line: Line) -> bool:
+    return line.shape is SHAPES["flat_topped"] and line.values[4] > _FLAT
+
+
 def usual_width(lines: Sequence[Line], weight: np.ndarray) -> float | None:
-    widths = sorted(line.width for line in lines if is_clear(line, weight))
+    """A line whose top is at an end is only a flank of the background, and says nothing of the peaks' scale."""
+    inside = [line for line in lines if abs(line.center) < 0.5 - 0.1 * line.width]
+    widths = sorted(line.width for line in inside if is_clear(line, weight))
     return widths[int(0.4 * (len(widths) - 1))] if widths else None
 
 
@@ -28,9 +35,15 @@ def is_background(window: Window, line: Line, lines: Sequence[Line]) -> bool:
     A baseline that cannot bend does without it only if it is broad and low.
     """
     room, is_supple = 0.5 - abs(line.center), bool(window.baseline.pieces)
-    if is_supple and room < 0.5 * line.width and (room < 0.25 * line.width or not _shows_maximum(window, line)):
-        return True
+    if is_supple and room < 0.5 * line.width and not _shows_maximum(window, line):
+        # One that is as wide as the others, and whose top is in the data, is a peak that the end cuts short.
+        like = usual_width([other for other in lines if other is not line], window.weight) or 0
+        if room < 0.15 * line.width or not like / 2 < line.width < 2 * like:
+            return True
     tail = _tail(line) * is_supple
+    # A slit gives all its lines one width. A far wider flat top is only a level stretch between two steps.
+    if is_supple and is_flat(line) and line.width > 4 * (usual_width(lines, window.weight) or np.inf):
+        return True
     is_narrow = line.width < min(0.2, max(room, 0.04))
     if is_narrow and abs(tail) < _TRAILING and room > 0.6 * line.width:
         return False

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bibun.fitting.peaks.noise import smoothed
+from bibun.fitting.peaks.noise import at_scale, differences, smoothed
 from bibun.fitting.peaks.quadrature import PAST_TIES
 from bibun.fitting.peaks.spikes import spikes
 
@@ -15,14 +15,21 @@ def points_down(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> bool:
     kept = ~spikes(y, noise)  # One dead channel would outweigh all the dips.
     x, y = x[kept], y[kept]
     level = smoothed(y, 1)
-    tilted = level - np.polyval(np.polyfit(x, level, 1), x)
+    both = level, level - np.polyval(np.polyfit(x, level, 1), x)
     depth = np.median(level) - level.min()
-    inside = 0.02 * len(y) < level.argmin() < 0.98 * len(y) and depth > 8 * np.median(noise)
-    mostly = all(
-        np.median(each) - each.min() > ratio * (each.max() - np.median(each))
-        for each, ratio in [(level, 3), (tilted, 2)]
-    )
-    return bool(inside and mostly)
+    # Bands that fill the data pass for noise until they are fitted, but not on the scale of a few points.
+    size = min(np.median(noise), 2 * at_scale(y, 4)) if len(y) > 100 else np.median(noise)
+    inside = 0.02 * len(y) < level.argmin() < 0.98 * len(y) and depth > 8 * size
+    plain, levelled = ((np.median(each) - each.min()) / (each.max() - np.median(each) + 1e-300) for each in both)
+    # Where bands fill the data the median is far from the baseline, but their tips are still sharper than the gaps.
+    return bool(inside and ((plain > 3 and levelled > 2) or (plain > 1.5 and levelled > 0.9 and _sharpest(y) > 0.1)))
+
+
+def _sharpest(y: np.ndarray) -> float:
+    """From -1 if the sharpest turns are all maxima, to 1 if they are all minima."""
+    blocks = {max(len(y) // count, 1) for count in (200, 100, 50, 25)}
+    cubes = np.concatenate([differences(y, 2, block) / np.sqrt(block) for block in blocks]) ** 3
+    return float(cubes.sum() / (np.abs(cubes).sum() + 1e-300))
 
 
 def maxima(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> list[Outline]:

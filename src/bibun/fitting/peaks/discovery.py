@@ -7,9 +7,9 @@ import numpy as np
 
 from bibun.fitting.peaks.background import background_bands, is_clear, usual_width
 from bibun.fitting.peaks.baselines import Baseline
-from bibun.fitting.peaks.candidates import is_dip, maxima, minima
+from bibun.fitting.peaks.candidates import Outline, is_dip, maxima, minima
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
-from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate, least
+from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate, least, oversampling
 from bibun.fitting.peaks.quadrature import PAST_TIES
 from bibun.fitting.peaks.search import Search, misfit
 from bibun.fitting.peaks.shapes import SHAPES, Shape
@@ -164,14 +164,16 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
         y = spectrum.y[spectrum.kept] if spectrum.whole is None else spectrum.whole
         points = _points_across(spectrum.y, lines) // 2 if lines else round(spectrum.noise.sharing)
-        ripples = min(6 * at_scale(y, points), 200 * at_scale(y, 2))
+        ripples = min(6 * at_scale(y, points), 200 * at_scale(y, 2 * oversampling(y)))
         spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), least(y), FLOOR)
         spectrum.learn(None)
         lines = _seeds(spectrum, shape, has_dips)
     if len(lines) > MAX_PEAKS:
         raise ValueError(f"there are {len(lines)} peaks, over the limit of {MAX_PEAKS}; fit ranges of x in turn.")
     search = Search(spectrum.window(lines, slack=0.7), shape, has_dips)
-    mixture = search.polish(search.window.mixture(lines))
+    mixture, seeds = search.polish(search.window.mixture(lines)), lines
+    if named is None and (search := search.with_flat_tops(mixture)).shape is not shape:
+        mixture = search.polish(search.window.mixture([search.line(line.outline) for line in mixture.lines]))
     most, before = min(MAX_PEAKS, (int(spectrum.kept.sum()) - 3) // (len(shape.fields) + 1)), np.inf
     may_be_straight = True
     for attempt in range(_ROUNDS + 2 * (len(lines) < 15) if len(lines) < 40 else 2):
@@ -192,7 +194,8 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         elif following is search and (is_steady or (attempt >= _ROUNDS and level > before - 0.3)):
             break
         before, is_exact = level, bool(spectrum.misfit.max() < 1.3)
-        search = replace(following, window=spectrum.window(lines), is_exact=is_exact, settled=set())
+        tops = _plain(spectrum, seeds)
+        search = replace(following, window=spectrum.window(lines), tops=tops, is_exact=is_exact, settled=set())
         mixture = search.settle(lines, most)
         if spectrum.spikes.any() and _are_like_spikes(search.window, mixture.lines):
             return discover(spectrum.with_spikes(), named, has_dips, is_expected)
@@ -225,6 +228,12 @@ def with_missing(spectrum: Spectrum, search: Search, mixture: Mixture, count: in
     mixture = search.with_count(search.settle(mixture.lines, count), count)
     spectrum.follow(search.window, mixture, is_early=False)
     return search, mixture
+
+
+def _plain(spectrum: Spectrum, seeds: Sequence[Line]) -> tuple[Outline, ...]:
+    """The maxima that stand far above the noise, as it is now known, and would show in a figure."""
+    noises = np.interp([seed.center for seed in seeds], spectrum.x[spectrum.kept], spectrum.noise.effective)
+    return tuple(seed.outline for seed, noise in zip(seeds, noises, strict=True) if seed.height > max(10 * noise, 0.02))
 
 
 def _points_across(y: np.ndarray, lines: Sequence[Line]) -> int:

@@ -23,7 +23,7 @@ def uncertainty_of(
     free = len(ties) + float(window.shrinkage[mixture.stiffness].sum())
     scale, residuals = 1.0, window.residuals(mixture)
     if noise is not None and len(noise.correlation) == 1:
-        scale = float(residuals @ residuals) / max(np.count_nonzero(window.weight) - free, 1)
+        scale = _scale(residuals[window.weight > 0], noise.deviation, free)
     elif noise is not None:  # The fit has taken up the slowest part of the noise, which counts most.
         scale = 1 / max(1 - 1.5 * free * noise.sharing / len(window.x), 0.4)
     # What is known beforehand: that the spline is smooth, and that an extra lies between its bounds and is of its size.
@@ -49,6 +49,13 @@ def uncertainty_of(
             excess[place] = np.sqrt(ratio) if ratio > _LEAST_MISFIT else 1
         mapping[:size, : len(ties)] *= np.max((ties != 0) * excess, axis=1, initial=1)
     return found.mapped(mapping), free, scale
+
+
+def _scale(residuals: np.ndarray, deviation: np.ndarray, free: float) -> float:
+    """The reduced χ². Empty channels weigh as if they held about a count, and would make all the errors too small."""
+    above = deviation > deviation.min()
+    chosen = residuals[above] if above.sum() > 3 * free else residuals
+    return float(chosen @ chosen) / max(len(chosen) - free, 1)
 
 
 def _products(window: Window, mixture: Mixture, active: np.ndarray, noise: Noise | None) -> tuple[np.ndarray, ...]:

@@ -11,6 +11,7 @@ FLOOR = 1e-4  # Of the data's range. Without one, exact data would make every ro
 _PRICE_OF_A_TERM = 7  # In deviance.
 _LONGEST_LAG = 40
 _SEGMENT = 64
+_NORMAL = 1.3  # By how much the size of noise may exceed that which its lowest quarter shows.
 
 
 class Noise(NamedTuple):
@@ -50,10 +51,30 @@ def estimate(
 
     `is_white` says that neighbours are known to be independent.
     """
-    live = _live(y)
+    step = 1 if is_white else oversampling(y)
+    live = _live(y)[::step]
     sigma, fitted = (None if each is None else each[live] for each in (sigma, fitted))
     found = _estimate(y[live], sigma, fitted, is_early, is_white)
+    if step > 1:
+        lags = len(found.correlation)
+        between = np.interp(np.arange(lags * step) / step, np.arange(lags + 1), np.append(found.correlation, 0))
+        found = found._replace(correlation=between)
     return found._replace(deviation=np.interp(np.arange(len(y)), live, found.deviation))
+
+
+def oversampling(y: np.ndarray) -> int:
+    """Of how many points one tells all, because the noise itself is a smooth curve, as it is after zero filling."""
+    y, step = y[_live(y)], 1
+    for block in (4, 8, 16, 32):
+        if len(y) < 100 * block:
+            break
+        finer, ripples = differences(y, 3, block // 2), differences(y, 3, block)
+        size, crossings = _quiet_size(ripples), np.count_nonzero(np.diff(ripples > 0))
+        # A smooth curve's third differences grow elevenfold as the block doubles, and white noise's not at all.
+        if not (size > 5 * _quiet_size(finer) and _are_normal(ripples, block) and crossings > 40):
+            break
+        step = block // 2
+    return step
 
 
 def is_independent(y: np.ndarray, whole: np.ndarray | None) -> bool:
@@ -67,7 +88,7 @@ def is_independent(y: np.ndarray, whole: np.ndarray | None) -> bool:
     y = y if whole is None else whole
     if len(y) < 12 or y.min() < 0 or np.any(y != np.round(y)):
         return False
-    roughness = _deviation(_differences(y, 10) / np.sqrt(np.maximum(smoothed(y, 2), 1)))
+    roughness = _deviation(differences(y, 10) / np.sqrt(np.maximum(smoothed(y, 2), 1)))
     return bool(0.8 < roughness < 1.25)
 
 
@@ -92,7 +113,7 @@ def _estimate(
     if len(y) < 12:
         return Noise(pattern * max(0.02 * np.ptp(y), floor), np.ones(1), kind)
     rest, level = (y, smoothed(y, 2)) if fitted is None else (y - fitted, fitted)
-    rough = _differences(rest, 6) / pattern  # High differences leave little of any signal that is not yet fitted.
+    rough = differences(rest, 6) / pattern  # High differences leave little of any signal that is not yet fitted.
     is_shared = not is_white and _is_shared(rest, pattern)
     if sigma is None and len(y) >= 50 and rough.any():
         variance, kind = _variance_law(rough * rough, level)
@@ -125,15 +146,20 @@ def at_scale(y: np.ndarray, points: int) -> float:
     """The independent noise that would explain the ripples of about so many points, where the data are quietest."""
     y = y[_live(y)]
     block = int(np.clip(points, 2, len(y) // 20 + 2))
-    powers = _segments(np.square(_differences(y, 4, block)), min(8 * block, len(y))).mean(axis=1)
+    powers = _segments(np.square(differences(y, 4, block)), min(8 * block, len(y))).mean(axis=1)
     return float(np.sqrt(np.quantile(powers, 0.2)))
 
 
-def _differences(y: np.ndarray, order: int, block: int = 1) -> np.ndarray:
+def differences(y: np.ndarray, order: int, block: int = 1) -> np.ndarray:
     """Of sums over blocks, one for each point, and scaled to keep the size of white noise."""
     kernel = np.repeat(np.diff(np.eye(order + 1), order, axis=0)[0], block)
     inner = np.convolve(y, kernel / np.linalg.norm(kernel), mode="valid")
     return np.pad(inner, (len(kernel) // 2, (len(kernel) - 1) // 2), mode="reflect")
+
+
+def _quiet_size(values: np.ndarray) -> float:
+    """The standard deviation of normal noise with the same lower quartile of sizes. Peaks may fill the rest."""
+    return float(np.quantile(np.abs(values), 0.25) / 0.3186)
 
 
 def _deviation(values: np.ndarray) -> float:
@@ -187,7 +213,7 @@ def _is_shared(rest: np.ndarray, pattern: np.ndarray) -> bool:
     """Whether sums of three points vary more than independent noise would, even where there is least signal."""
     if len(rest) < 96:
         return False
-    fine, coarse = (_segments(np.square(_differences(rest, 3, block) / pattern), 32).mean(axis=1) for block in (1, 3))
+    fine, coarse = (_segments(np.square(differences(rest, 3, block) / pattern), 32).mean(axis=1) for block in (1, 3))
     ratio = np.median((coarse + 1e-300) / (fine + 1e-300))
     lowest = np.quantile((coarse + 1e-300) / (fine + 1e-300), 0.2)
     return bool(np.log(ratio) > 11 / np.sqrt(len(rest)) + 0.05 and lowest > 0.9 + 100 / len(rest))
@@ -216,4 +242,26 @@ def _autocovariance(rest: np.ndarray) -> np.ndarray:
     quiet = segments[powers <= 5 * np.quantile(powers, 0.25)].ravel()
     lags = range(min(_LONGEST_LAG, len(quiet) // 8) + 1)
     covariance = np.array([quiet[lag:] @ quiet[: len(quiet) - lag] for lag in lags]) / len(quiet)
-    return covariance[: max(np.append(covariance < covariance[0] / np.sqrt(len(quiet)), True).argmax(), 1)]
+    covariance = covariance[: max(np.append(covariance < covariance[0] / np.sqrt(len(quiet)), True).argmax(), 1)]
+    sharing = int(np.clip(covariance.sum() / (covariance[0] or 1), 1, len(quiet) // 12 + 1))
+    return covariance * min(_share_of_noise(quiet, block) for block in {sharing, min(sharing, max(3, sharing // 3))})
+
+
+def _share_of_noise(rest: np.ndarray, block: int) -> float:
+    """Of the power of its ripples. Noise is alike everywhere; only peaks leave some points far calmer than others."""
+    ripples = differences(rest, 2, block)
+    most = _most_size(ripples, block)
+    cubes = ripples * ripples * ripples
+    if not most or abs(cubes.sum()) <= 0.3 * np.abs(cubes).sum():  # Noise whose size varies is still symmetric.
+        return 1.0
+    return float(min(most * most / np.mean(ripples * ripples), 1))
+
+
+def _most_size(ripples: np.ndarray, block: int) -> float:
+    """The greatest standard deviation that their quiet size allows, were they only noise."""
+    return float(_NORMAL + 4 * np.sqrt(block / len(ripples))) * _quiet_size(ripples)
+
+
+def _are_normal(ripples: np.ndarray, block: int) -> bool:
+    """Whether three quarters of them are as noise would be."""
+    return bool(np.quantile(np.abs(ripples), 0.75) < 1.15 * _most_size(ripples, block))

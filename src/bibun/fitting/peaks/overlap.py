@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bibun.fitting.peaks.mixtures import Line
+from bibun.fitting.peaks.shapes import SHAPES
 
 _MOST_NEIGHBOURS = 6
 
@@ -61,7 +62,7 @@ def has_twin(line: Line, lines: Sequence[Line], is_exact: bool) -> bool:
     """
     others = sorted((other for other in lines if other is not line), key=lambda other: abs(other.center - line.center))
     host, around = others[0], [other.width for other in others[1:4] if other.width < 3 * line.width]
-    is_alike = line.shape is host.shape and abs(np.log(line.width / host.width)) < 0.35
+    is_alike = line.shape is host.shape is not SHAPES["flat_topped"] and abs(np.log(line.width / host.width)) < 0.35
     is_whole = not around or line.width + host.width > 1.55 * np.median(around)
     is_apart = distance(line, host) > (0.32 if is_exact else 0.38)
     return bool(is_alike and is_whole and is_apart and line.height / host.height > 0.1)
@@ -76,6 +77,8 @@ def could_be_part(line: Line, lines: Sequence[Line], is_exact: bool = True) -> b
             continue
         apart, (narrower, wider) = abs(line.center - other.center), sorted([line.width, other.width])
         reach = 0.8 if not is_exact else 0.65 if wider > 1.4 * narrower else 0.55
+        if line.shape.name == other.shape.name == "flat_topped":  # The halves of one lie side by side.
+            reach = 1.2
         is_inside = apart < reach * wider and wider < 8 * narrower and 5 * line.width > other.width
         is_small = abs(line.height) < 0.25 * abs(other.height) and 0.4 * other.width < line.width < 5 * other.width
         if is_inside or (is_small and apart < line.width + other.width):

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from bibun.display.progress import tick
-from bibun.fitting.peaks.background import is_background
+from bibun.fitting.peaks.background import is_background, is_flat
 from bibun.fitting.peaks.candidates import Outline, bumps, is_dip
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
 from bibun.fitting.peaks.overlap import (
@@ -28,11 +28,13 @@ from bibun.fitting.peaks.shapes import SHAPES, TAILS, Shape
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
 _ANY_PEAK, _TWIN_PEAK, _DOUBTFUL_PEAK = 0.002, 0.007, 0.05
 _FOOT = 1.5  # Times that share, for a low, wider peak under a band's top.
+_PEARSON, _FLAT_TOPPED = SHAPES["pearson7"], SHAPES["flat_topped"]
 _ASYMMETRIC = [SHAPES[name] for name in ("skewed", "emg", "fronting_emg")]
 _COMMON = [
     SHAPES[name] for name in ("gaussian", "lorentzian", "pseudo_voigt", "emg", "fronting_emg", "skewed", "voigt")
 ]
 _PRICE_OF_AN_EXTRA = 2
+_PRICE_OF_A_TOP = 10  # In peaks.
 _FEW = 16
 
 
@@ -47,6 +49,8 @@ class Search:
     """Whether the shapes fit to within the noise. If not, lines must be farther apart to be beyond doubt."""
     extras: tuple[float, ...] = ()
     """Those of a new peak, where the others have shown them."""
+    tops: tuple[Outline, ...] = ()
+    """The maxima that anyone would see in the data. Where the fit is poor, χ² alone would let them merge or go."""
     settled: set[tuple] = field(default_factory=set)
     """The moves that failed, which are not tried again while their peaks stay much as they are."""
 
@@ -59,7 +63,17 @@ class Search:
         return self.penalty * (1 + (line.height < 0) + 0.6 * (line.shape is not self.shape))
 
     def score(self, mixture: Mixture) -> float:
-        return mixture.cost + sum(map(self.price, mixture.lines))
+        return mixture.cost + sum(map(self.price, mixture.lines)) + _PRICE_OF_A_TOP * self.penalty * self._bare(mixture)
+
+    def _bare(self, mixture: Mixture) -> int:
+        """How many of the tops have no line of their own."""
+        if not (self.tops and mixture.lines):
+            return len(self.tops)
+        _, places, sizes = np.array(self.tops).T
+        _, centers, widths = np.array([line.outline for line in mixture.lines]).T
+        apart = np.abs(places - centers[:, None]) / sizes + (widths[:, None] > 10 * sizes)
+        nearest = apart.min(axis=1) < 0.6
+        return len(self.tops) - len(set(apart.argmin(axis=1)[nearest].tolist()))
 
     def line(self, outline: Sequence[float]) -> Line:
         height, center, width = outline
@@ -285,7 +299,7 @@ class Search:
 
         best, present = mixture, {line.shape for line in mixture.lines}
         strong = [line for line in mixture.lines if self.strength(line) > 100 * self.penalty]
-        for shape in _COMMON:
+        for shape in _COMMON + [self.shape] * (self.shape not in _COMMON):
             if present <= {shape}:
                 continue
             if shape.name == "skewed" and 2 * sum(line.shape is shape for line in strong) < max(
@@ -322,6 +336,23 @@ class Search:
         kept = {line for line in mixture.lines if line.shape is family or line not in lines}
         return search, [line if line in kept else search.line(line.outline) for line in mixture.lines]
 
+    def with_flat_tops(self, mixture: Mixture) -> "Search":
+        """A search for flat-topped lines, if the strongest maxima fit better so than as two lines each.
+
+        A wide slit flattens every line. It must be seen before any is split, and one flat band is likelier a multiplet.
+        """
+        seen = [line for line in mixture.lines if line.width < 0.1 and self.window.weight[line.within(0.5)].all()]
+        strong = sorted(seen, key=lambda line: -abs(line.height))[:3]
+        models = []
+        for line in strong:
+            trial = self.move(mixture, [line], [line.reshaped(_FLAT_TOPPED)])
+            found = list(filter(is_flat, trial.lines))
+            if found and trial.cost < min(mixture.cost - self.penalty, self.split(mixture, line).cost):
+                models += found
+            elif len(models) < 2 and self.strength(line) > 20 * self.penalty:
+                return self
+        return self._like(models) if models else self
+
     def _shown_shape(self, mixture: Mixture, strong: Sequence[Line]) -> tuple[Shape, list[Line]]:
         """The shape that the strongest band plainly has, with its lines in that shape. A tail must also be the rule."""
 
@@ -329,8 +360,11 @@ class Search:
             return self.move(mixture, band, [line.reshaped(shape) for line in band])
 
         band = self._strongest_band(strong)
-        trials = {shape: refitted(band, shape) for shape in (SHAPES["voigt"], *_ASYMMETRIC[1:] * self.is_exact)}
-        shape, plain = min(trials, key=lambda shape: trials[shape].cost), refitted(band, self.shape).cost
+        shapes = SHAPES["voigt"], _PEARSON, *_ASYMMETRIC[1:] * self.is_exact
+        trials = {shape: refitted(band, shape) for shape in shapes}
+        # Pearson VII can mimic a Voigt, which has physics on its side, and then gives another area.
+        shape = min(trials, key=lambda shape: trials[shape].cost + self.penalty / 3 * (shape is _PEARSON))
+        plain = refitted(band, self.shape).cost
         # A pseudo-Voigt is 1% off a Voigt, which in a strong line would pass for noise and for further peaks.
         if not trials[shape].cost < min(plain - self.penalty, mixture.cost + self.penalty / 4):
             return self.shape, []
@@ -425,6 +459,9 @@ class Search:
         if not mixture.stiffness or line.width * window.shrinkage[mixture.stiffness].sum() < 0.4:
             return False
         if line.width > 0.3 or is_background(self.window, line, mixture.lines):  # The data do not show where it ends.
+            return False
+        left, top, right = np.interp(line.center + 0.75 * line.width * np.arange(-1, 2), window.x, window.y)
+        if top - (left + right) / 2 > 0.4 * line.height and top > max(left, right):  # The data show it plainly.
             return False
         part, at = line.within(3), min(int(window.x.searchsorted(line.center)), len(window.x) - 1)
         if not window.weight[at]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bibun.fitting.derivatives import derivatives
 from bibun.ops.primitive import Value
-from bibun.ops.special import erfc, voigt_profile
+from bibun.ops.special import erfc, gammaln, voigt_profile
 
 MEASURED = ["height", "center", "fwhm"]
 _SIGMAS = math.sqrt(8 * math.log(2))  # In a Gaussian's full width at half maximum.
@@ -143,6 +143,29 @@ def _skewed(t: Value, left: Value, right: Value, skew: Value) -> Value:
     return _pseudo_voigt(t / (1 + np.where(t > 0, skew, -skew)), np.where(t > 0, right, left))
 
 
+def _pearson(t: Value, power: Value) -> Value:
+    return np.exp(-power * np.log1p(4 * np.expm1(math.log(2) / power) * t * t))
+
+
+def _flat_topped(t: Value, fraction: Value, flatness: Value, tilt: Value) -> Value:
+    """A super-Gaussian with wings, as behind a wide slit. The top slopes if the slit is lit unevenly."""
+    return _pseudo_voigt(np.exp(flatness * _log_of_double(t)) / 2, fraction) * (1 + tilt * np.tanh(2 * t))
+
+
+def _log_of_double(t: Value) -> Value:
+    return np.log(4 * t * t + 1e-20) / 2
+
+
+def _pearson_area(power: Value) -> Value:
+    return np.sqrt(math.pi / np.expm1(math.log(2) / power)) / 2 * np.exp(gammaln(power - 0.5) - gammaln(power))
+
+
+def _flat_topped_area(fraction: Value, flatness: Value, tilt: Value) -> Value:
+    root = 0.5 / flatness
+    core = np.exp(gammaln(1 + root) - root * math.log(math.log(2)))
+    return fraction * math.pi * root / np.sin(math.pi * root) + (1 - fraction) * core
+
+
 def _pseudo_voigt_area(fraction: Value) -> Value:
     return fraction * (math.pi / 2) + (1 - fraction) * _GAUSSIAN_AREA
 
@@ -165,6 +188,24 @@ def _pseudo_voigt_slopes(t: np.ndarray, fraction: Any) -> tuple:
     gaussian, lorentzian = _gaussian(t), _lorentzian(t)
     core, wings = (1 - fraction) * gaussian, fraction * lorentzian
     return core + wings, t * (-(_SIGMAS**2) * core - 8 * wings * lorentzian), lorentzian - gaussian
+
+
+def _pearson_slopes(t: np.ndarray, power: np.ndarray) -> tuple:
+    bend = 4 * np.expm1(math.log(2) / power)
+    base = 1 + bend * t * t
+    log = np.log(base)
+    value = np.exp(-power * log)
+    share = value * t / base
+    return value, -2 * power * bend * share, (bend + 4) * math.log(2) / power * share * t - value * log
+
+
+def _flat_topped_slopes(t: np.ndarray, fraction: np.ndarray, flatness: np.ndarray, tilt: np.ndarray) -> tuple:
+    log, lean = _log_of_double(t), np.tanh(2 * t)
+    stretched, ramp = np.exp(flatness * log) / 2, 1 + tilt * lean
+    value, slope, mixing = _pseudo_voigt_slopes(stretched, fraction)
+    slope *= stretched * ramp
+    by_t = slope * flatness * 4 * t * np.exp(-2 * log) + 2 * value * tilt * (1 - lean * lean)
+    return value * ramp, by_t, mixing * ramp, slope * log, value * lean
 
 
 def _voigt_slopes(t: np.ndarray, fraction: np.ndarray) -> tuple:
@@ -203,6 +244,7 @@ def _fronting_slopes(t: np.ndarray, tail: np.ndarray) -> tuple:
 
 _FRACTION, _TAIL = Extra("fraction", 0.5, 0, 1), Extra("tail", 1, 0.05, 500)
 _SIDES = (Extra("left_fraction", 0.5, 0, 1), Extra("right_fraction", 0.5, 0, 1), Extra("skew", 0, -0.7, 0.7))
+_TOP = (Extra("fraction", 0.2, 0, 1), Extra("flatness", 2, 1, 10), Extra("tilt", 0, -0.5, 0.5))
 _SHAPES = [
     Shape("gaussian", _gaussian, (), lambda: _GAUSSIAN_AREA, _gaussian_slopes, reach=4),
     Shape("lorentzian", _lorentzian, (), lambda: math.pi / 2, _lorentzian_slopes),
@@ -211,6 +253,8 @@ _SHAPES = [
     Shape("emg", _modified_gaussian, (_TAIL,), None, _modified_gaussian_slopes, reach=16),
     Shape("fronting_emg", lambda t, tail: _modified_gaussian(-t, tail), (_TAIL,), None, _fronting_slopes, reach=16),
     Shape("skewed", _skewed, _SIDES, _skewed_area, _skewed_slopes),
+    Shape("pearson7", _pearson, (Extra("power", 2, 1, 50),), _pearson_area, _pearson_slopes),
+    Shape("flat_topped", _flat_topped, _TOP, _flat_topped_area, _flat_topped_slopes),
 ]
 SHAPES = {shape.name: shape for shape in _SHAPES}
 TAILS = {"emg": 1, "fronting_emg": -1}
