@@ -1,10 +1,13 @@
 import csv
 import io
 import pickle
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from fitting.mixtures import PROFILES
+from matplotlib.figure import Figure
 from scipy import optimize
 
 import bibun as bb
@@ -111,6 +114,33 @@ def test_a_map(in_processes, monkeypatch, tmp_path):
     assert results[1][1].converged and not results[1][2].converged
     image = results.plot("area", 40, tmp_path / "map.png").axes[0].images[0]
     assert image.get_array().shape == (2, 3)
+    assert [row["spectrum"] for row in results.to_rows()] == [(0, 0), (0, 1), (0, 2), (1, 0)]
+    assert repr(results) == "<PeakMap of 6 spectra with 0 to 1 peaks each; 1 failed>"
+
+
+def test_a_map_with_its_spectra_in_rows_has_positions(tmp_path):
+    rows = [[across, down, *line(40, 6)] for across in (0.5, 1.5) for down in (7, 8)]
+    (tmp_path / "map.txt").write_text("\n".join("\t".join(map(str, row)) for row in [["", "", *X], *rows]))
+    assert bb.read_spectra(tmp_path / "map.txt").positions.tolist() == [row[:2] for row in rows]
+
+
+@pytest.mark.parametrize("height", [2, 8])
+def test_labels_stay_inside_axes_of_any_height(height):
+    axes = Figure(figsize=(6, height)).subplots()
+    bb.fit_peaks(X, DOUBLET).plot(ax=axes, xlabel="δ (ppm)")
+    axes.figure.draw_without_rendering()
+    assert axes.xaxis_inverted() and len(axes.texts) == 2
+    assert max(text.get_window_extent().y1 for text in axes.texts) < axes.bbox.y1
+
+
+def test_a_long_search_shows_a_bar_in_a_notebook(monkeypatch):
+    ipython = mock.Mock()
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    with progress.progress("Fitting", 4) as bar:
+        bar.advance()
+    shown, cleared = (call.args[0] for call in ipython.display.display().update.call_args_list)
+    assert shown == {"text/html": 'Fitting <progress value="0.250"></progress>'} and cleared == {"text/plain": ""}
 
 
 def test_a_long_search_shows_a_bar_on_a_terminal_only(monkeypatch, capsys):

@@ -1,6 +1,7 @@
-"""A progress bar on the terminal, for work that turns out to last."""
+"""A progress bar on the terminal or in a notebook, for work that turns out to last."""
 
 import contextlib
+import html
 import sys
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ class Bar:
         self.title, self.total, self.done = title, total, 0
         self.inner: Bar | None = None
         self._due = time.monotonic() + _PATIENCE
-        self._shown: Any = None
+        self._shown: _OnTerminal | _InNotebook | None = None
 
     def advance(self) -> None:
         self.done += 1
@@ -31,22 +32,55 @@ class Bar:
         return (self.done + (inner or 0)) / self.total
 
     def draw(self) -> None:
-        if (now := time.monotonic()) < self._due or not (sys.stderr and sys.stderr.isatty()):
+        if (now := time.monotonic()) < self._due:
             return
+        self._due = now + _INTERVAL
         if self._shown is None:
-            from rich.console import Console
-            from rich.progress import Progress
-
-            console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-            self._shown = Progress(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
-            self._shown.add_task(self.title, total=None)
-            self._shown.start()
-        self._due, share = now + _INTERVAL, self.share()
-        self._shown.update(self._shown.task_ids[0], total=None if share is None else 1, completed=share, refresh=True)
+            self._shown = _opened(self.title)
+        if self._shown is not None:
+            self._shown.show(self.share())
 
     def close(self) -> None:
         if self._shown is not None:
-            self._shown.stop()
+            self._shown.close()
+
+
+class _OnTerminal:
+    def __init__(self, title: str) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._progress = Progress(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._task = self._progress.add_task(title, total=None)
+        self._progress.start()
+
+    def show(self, share: float | None) -> None:
+        self._progress.update(self._task, total=None if share is None else 1, completed=share, refresh=True)
+
+    def close(self) -> None:
+        self._progress.stop()
+
+
+class _InNotebook:
+    """Plain HTML, since rich needs ipywidgets there."""
+
+    def __init__(self, title: str, ipython: Any) -> None:
+        self._title, self._output = title, ipython.display.display({"text/plain": ""}, raw=True, display_id=True)
+
+    def show(self, share: float | None) -> None:
+        value = "" if share is None else f' value="{share:.3f}"'
+        self._output.update({"text/html": f"{html.escape(self._title)} <progress{value}></progress>"}, raw=True)
+
+    def close(self) -> None:
+        self._output.update({"text/plain": ""}, raw=True)
+
+
+def _opened(title: str) -> _OnTerminal | _InNotebook | None:
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        return _InNotebook(title, ipython)
+    return _OnTerminal(title) if sys.stderr and sys.stderr.isatty() else None
 
 
 _bars: ContextVar[tuple[Bar, ...]] = ContextVar("bars", default=())

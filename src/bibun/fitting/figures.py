@@ -18,6 +18,7 @@ Path = str | os.PathLike[str]
 _DATA, _FIT = "#555555", "#d62728"
 _COMPONENTS = ("#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#8c564b")
 _MOST_LABELS, _MOST_FRAMES = 25, 60
+_LABEL_WIDTH = 8.5  # In points.
 # By custom these fall from left to right. A Raman shift has the same unit as an infrared wavenumber, but rises.
 _FALLING = re.compile(
     r"binding ?energy|\bB\.?E\b|wave ?number|chemical shift|^\W*(?:1/cm|cm\W*1|cm⁻¹)\W*$", re.IGNORECASE
@@ -55,6 +56,7 @@ def plot(
     if isinstance(result.origin, PeakModel):
         # Bands only a few points wide would be drawn as polygons.
         fine = np.union1d(along, np.interp(np.linspace(0, len(along) - 1, 4000), np.arange(len(along)), along))
+        fine = np.union1d(fine, np.clip([peak.center for peak in result.peaks], along[0], along[-1]))
         line = fine, result.predict(fine)
         _draw_peaks(top, result, fine)
         if result.spikes.any():
@@ -73,7 +75,8 @@ def plot(
     bottom.set_xlabel(xlabel if _has_axis(result) else "point", **_PLAIN)
     add_fallback_fonts(title_text, top.yaxis.label, bottom.xaxis.label)
     if reverse_x is None:
-        reverse_x = bool(_FALLING.search(xlabel)) and not _RAMAN.search(f"{title} {xlabel} {ylabel}")
+        is_shift = isinstance(result.origin, PeakModel) and "ppm" in xlabel.lower()  # Elsewhere, a concentration.
+        reverse_x = bool(is_shift or _FALLING.search(xlabel)) and not _RAMAN.search(f"{title} {xlabel} {ylabel}")
     if reverse_x and not top.xaxis_inverted():
         top.invert_xaxis()
     if isinstance(result.origin, PeakModel):
@@ -122,8 +125,10 @@ def plot_map(values: np.ndarray, label: str, positions: Any, path: Path | None) 
             grid[row, column] = values.ravel()
             drawn = axes.pcolormesh(across, down, grid, shading="nearest")
         figure.colorbar(drawn, label=label)
+        axes.set(xlabel="first coordinate", ylabel="second coordinate")
     elif places is None and values.ndim == 2:
         figure.colorbar(axes.imshow(values, origin="lower", interpolation="nearest"), label=label)
+        axes.set(xlabel="column", ylabel="row")
     else:
         axes.plot(np.arange(values.size) if places is None else places.ravel(), values.ravel(), ".-", color=_FIT)
         axes.set(xlabel="spectrum" if places is None else "position", ylabel=label)
@@ -167,16 +172,20 @@ def _label_peaks(axes: Any, result: Any) -> None:
     axes.autoscale_view()
     scale = axes.xaxis.get_transform().transform
     along, labelled = scale(result.x[result.used]), [np.inf]
-    room, reach = np.ptp(along) / 70, np.stack([result.y[result.used], result.fitted[result.used]])
-    digits = max(0, 3 - int(np.floor(np.log10(np.ptp(result.x)))))
+    # Labels are measured in points, and the user's own axes may be of any size.
+    across, tall = 72 * axes.bbox.size / axes.figure.dpi
+    room, reach = np.ptp(along) * _LABEL_WIDTH / across, np.stack([result.y[result.used], result.fitted[result.used]])
+    digits, longest = max(0, 3 - int(np.floor(np.log10(np.ptp(result.x))))), 0
     for peak in sorted(result.peaks, key=lambda peak: -abs(peak.height))[:_MOST_LABELS]:
         place, up = scale(np.array([peak.center]))[0], peak.height >= 0
         if np.min(np.abs(np.subtract(labelled, place))) > room:
             labelled.append(place)
             under = np.append(reach[:, np.abs(along - place) < room / 2], result.predict([peak.center]))
             is_plain = digits < 7 and axes.get_xscale() == "linear"
+            text = f"{peak.center:z.{digits}f}" if is_plain else f"{peak.center:z.5g}"
+            longest = max(longest, len(text))
             axes.annotate(
-                f"{peak.center:z.{digits}f}" if is_plain else f"{peak.center:z.5g}",
+                text,
                 (peak.center, under.max() if up else under.min()),
                 (0, 5 if up else -5),
                 textcoords="offset points",
@@ -187,7 +196,9 @@ def _label_peaks(axes: Any, result: Any) -> None:
             )
     heights, vertical = [peak.height for peak in result.peaks], axes.yaxis.get_transform()
     low, high = vertical.transform(np.array(axes.get_ylim()))
-    margins = 0.11 * (high - low) * np.array([-(min(heights, default=0) < 0), max(heights, default=0) > 0])
+    sides = np.array([-int(min(heights, default=0) < 0), max(heights, default=0) > 0])
+    share = min((4.5 * longest + 7) / tall, 0.3)
+    margins = share / (1 - share * np.abs(sides).sum()) * (high - low) * sides
     axes.set_ylim(vertical.inverted().transform(np.array([low, high]) + margins))
 
 

@@ -1,7 +1,7 @@
 """Searches many spectra, on every core where that pays, and holds their results in the shape of the map."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,27 @@ class PeakMap(list):
             return cls(results)
         size = len(results) // shape[0]
         return cls(cls.of(results[at : at + size], shape[1:]) for at in range(0, len(results), size))
+
+    def _each(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        for at, entry in enumerate(self):
+            inner = entry._each() if isinstance(entry, PeakMap) else [((), entry)]
+            yield from (((at, *index), result) for index, result in inner)
+
+    def __repr__(self) -> str:
+        """Not every table, since a notebook shows this for a map of thousands."""
+        results = [result for _, result in self._each()]
+        counts = [len(result.peaks) for result in results if result is not None and result.converged]
+        found = f" with {min(counts)} to {max(counts)} peaks each" if counts else ""
+        return f"<PeakMap of {len(results)} spectra{found}; {len(results) - len(counts)} failed>"
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """One row a peak, for `pandas.DataFrame`. Its `spectrum` is the index in `y`: a tuple, if `y` has several."""
+        return [
+            {"spectrum": index if index[1:] else index[0], **row}
+            for index, result in self._each()
+            if result is not None and result.converged
+            for row in result.to_rows()
+        ]
 
     def values(self, name: str, near: float) -> np.ndarray:
         """A measure, such as "area", of the peak nearest to x = `near` in each spectrum.

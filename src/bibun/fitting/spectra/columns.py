@@ -33,7 +33,7 @@ class Spectra:
     place: str
     """Where the table is in the file, such as "lines 20-1043"."""
     positions: np.ndarray | None = None
-    """For a map in long form, the coordinates of each spectrum, one a row."""
+    """For a map, in long form or with its spectra in rows, the coordinates of each spectrum, one a row."""
 
     def describe(self) -> str:
         """One line that says which columns were used."""
@@ -123,6 +123,7 @@ def choose_columns(
         same_quantity=alike,
         columns=columns,
         place=table.place,
+        positions=None if table.coordinates is None else table.coordinates[ys],
     )
     if mapped is None:
         return spectra

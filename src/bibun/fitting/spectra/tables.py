@@ -23,6 +23,7 @@ class Table:
     # Says, by column, where readings such as 0.5 mV fill a column that has no plain number.
     unread: dict[int, str] = field(default_factory=dict)
     one_quantity: bool = False  # Whether the arrangement alone shows that the spectra hold the same quantity.
+    coordinates: np.ndarray | None = None  # Where or when each column was measured, one a row, if the file says.
 
     @cached_property
     def filled(self) -> list[int]:
@@ -139,6 +140,7 @@ def _runs_across(table: Table) -> bool:
 
 def _transpose(table: Table) -> Table:
     values, names = table.values, table.row_names or [""] * len(table.values)
+    coordinates = None
     if table.heading is None:
         start, offset = table.filled[0], 0
     else:
@@ -150,9 +152,12 @@ def _transpose(table: Table) -> Table:
             for name, row in zip(names, values[:, places], strict=True)
         ]
         names = ["", *names]
+        if places and np.isfinite(values[:, places]).all():
+            coordinates = np.pad(values[:, places], ((1, 0), (0, 0)))  # The first column is x.
         values = np.vstack([table.heading, values])
     faults = {(column - start, row + offset): fault for (row, column), fault in table.faults.items() if column >= start}
-    return Table(values[:, start:].T, names, table.place, faults=faults, one_quantity=table.heading is not None)
+    is_alike = table.heading is not None
+    return Table(values[:, start:].T, names, table.place, faults=faults, one_quantity=is_alike, coordinates=coordinates)
 
 
 def choose_table(tables: list[Table], choice: int | None, wanted: list[str]) -> Table:
