@@ -67,8 +67,18 @@ def owner(heap: Heap, value: Any) -> Any:
     if not isinstance(value, np.ndarray | Mutable):
         return None
     if isinstance(value := heap.current(value), Mutable):
-        return None if value.is_scalar else family(value)[0]
+        return None if value.is_scalar else _root(value)
     return heap.current(owner_of(value))
+
+
+def _root(array: Mutable) -> Mutable:
+    """`family` goes through all the views of an array, which is needed only to tell whether a reshape is one."""
+    root = array
+    while (origin := root._origin) is not None:
+        if origin.may_copy():
+            return family(array)[0]
+        root = origin.parent
+    return root
 
 
 def view_steps(array: Any) -> list[Origin]:
