@@ -92,6 +92,19 @@ def test_a_geometric_sequence_cannot_include_zero():
         bb.compile(lambda x: np.geomspace(x[0], x[1], 3))(np.array([0.0, 1.0]))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_geometric_sequence_between_extreme_ends():
+    start, stop = np.array([0.75, 0.75, np.inf, 1e-200, -2]), np.array([np.inf, -np.inf, 1, 1e200, -np.inf])
+    np.testing.assert_allclose(bb.compile(np.geomspace)(start, stop), np.geomspace(start, stop), rtol=1e-12)
+
+
+@pytest.mark.parametrize("function", [np.partition, np.argpartition])
+@pytest.mark.parametrize(("shape", "kth", "axis"), [((0, 1), 2, -1), ((2, 0, 5), -3, None)])
+def test_any_place_partitions_an_empty_array(function, shape, kth, axis):
+    found = bb.compile(lambda x: function(x, kth, axis))(np.zeros(shape))
+    np.testing.assert_array_equal(found, function(np.zeros(shape), kth, axis), strict=True)
+
+
 _INFINITE = np.array([1.0, -np.inf, 2.0, np.inf, np.inf])
 
 

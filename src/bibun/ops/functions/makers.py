@@ -195,7 +195,11 @@ def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Va
     start, stop = (as_dtype(x, np.result_type(start, stop, float)) for x in (start, stop))
     require((start != 0) & (stop != 0), "a geometric sequence cannot include zero.")
     fractions = np.linspace(0, 1, num, endpoint).reshape(-1, *(1,) * max(start.ndim, stop.ndim))
-    return np.where(fractions == 1, stop, start * (stop / start) ** fractions)
+    # By logarithms, as in NumPy: the ratio of the ends may overflow.
+    sign = start / abs(start) if start.dtype.kind == "c" else np.sign(start)
+    first, last = np.log10(start / sign), np.log10(stop / sign)
+    inner = sign * 10 ** (first + np.where(fractions == 0, 0.5, fractions) * (last - first))
+    return np.where(fractions == 0, start, np.where(fractions == 1, stop, inner))
 
 
 @implements(np.vander)

@@ -71,6 +71,8 @@ def sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bo
 def _partitioning(function: Any, a: Value, kth: Any, axis: int | None) -> Value:
     a, axis = one_axis(without_derivatives(a), axis)
     places = tuple(map(operator.index, np.ravel(contents(kth, "a partition", "Give kth as Python integers."))))
+    if not a.size:  # NumPy does not check the places then.
+        return sequences.argsort(a, axis=axis, kind="stable")
     if outside := [place for place in places if not -a.shape[axis] <= place < a.shape[axis]]:
         raise ValueError(f"kth is {outside[0]}, which is out of bounds for an axis of length {a.shape[axis]}.")
     return sequences.argpartition(a, axis=axis, kind=(function, places))
