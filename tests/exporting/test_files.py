@@ -88,6 +88,9 @@ FUNCTIONS = {
     "reflection": lambda x: nn.ReflectionPad1d(2)(x[:, None]),
     "warping": lambda x: nn.functional.grid_sample(x[:, None, None], x[:, None, None, :2]),
     "search": lambda x: np.searchsorted(np.array([-1, 0, 1.0]), x),
+    "padding": lambda x: np.pad(x, 1).T.ravel(),
+    "slopes": lambda x: np.gradient(x, axis=1),
+    "taking": lambda x: np.take_along_axis(x, np.argsort(x, 1), 1),
     "underscore": lambda _0: _0 * 2,
 }
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from bibun.ops.layouts import corner
-from bibun.ops.primitive import Shape
+from bibun.ops.primitive import Params, Shape
 from bibun.ops.sequences import cumsum
 from bibun.ops.shaping import Reduction, cast
-from bibun.ops.sizes import with_numbers
+from bibun.ops.sizes import lengths_in, sizes_in, substituted, with_numbers
 from bibun.ops.slopes import Elementwise
 from bibun.ops.views import Guess
 from bibun.ops.windows import concatenate
@@ -61,7 +61,7 @@ class Layouts:
         if index in self.models:
             return _in_order_of(sources[0], shape)
         if primitive.views:
-            return primitive.evaluate(*sources, **node.params)
+            return primitive.evaluate(*sources, **_numbered(node.params))
         if len(shape) < 2:
             return np.empty(shape, bool)
         if primitive is pick:
@@ -87,6 +87,11 @@ class Layouts:
             return np.empty(shape, bool)
         is_agreed = len({each.squeeze().strides for each in found}) == 1
         return found[0] if is_agreed else found[0].view(Guess)
+
+
+def _numbered(params: Params) -> Params:
+    lengths = lengths_in(sizes_in(params))
+    return params if lengths is None else substituted(params, lengths.values)
 
 
 def _follows_operands(node: Node) -> bool:
