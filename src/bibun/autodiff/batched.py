@@ -1,6 +1,7 @@
 """Batching: an array type that looks like one example and holds them all."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,11 +11,15 @@ from bibun.autodiff.boundaries import entering, leaving
 from bibun.ops import path_conditions
 from bibun.ops.conversions import refused_conversion
 from bibun.ops.counting import count_to
+from bibun.ops.modes import Setting, mode
 from bibun.ops.primitive import Primitive, Shape, Value, shape_property, type_of, zeros
 from bibun.ops.random import drawing_for
 from bibun.ops.shaping import broadcast, reshape
 from bibun.ops.views import Mutable
 from bibun.ops.windows import concatenate
+
+seeded_by_example: ContextVar[dict[int, Any] | None] = mode("seeded", None)
+"""While users' code runs once for many examples: by id, other libraries' generators that it has seeded itself."""
 
 
 class Batched(nesting.Transformed):
@@ -36,7 +41,8 @@ class Batched(nesting.Transformed):
         try:
             if not primitive.multiple:
                 return Batched(primitive.batch(batched, *values, **params), self.level)
-            results, flags = primitive.batch_where_needed(batched, *values, **params)
+            with Setting(seeded_by_example, None):  # A callback runs users' code once for each example.
+                results, flags = primitive.batch_where_needed(batched, *values, **params)
         except ValueError:
             # The user knows only one example's shapes, so a mismatch is better told in those.
             primitive.abstract_eval(*map(type_of, operands), **params)
@@ -105,7 +111,7 @@ def map_examples(
     """As `map_where_needed`, for users' code: each of the `size` examples draws random numbers of its own."""
 
     def on_one(example: Value, *arguments: Value) -> Sequence[Value]:
-        with drawing_for(example):
+        with drawing_for(example), Setting(seeded_by_example, {}):
             return function(*arguments)
 
     return map_where_needed(on_one, [True, *batched], [count_to(size), *operands])

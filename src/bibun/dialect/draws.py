@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bibun.autodiff.batched import seeded_by_example
 from bibun.ops.modes import Setting, mode
 
 _rewinds: ContextVar[tuple[dict[int, Callable[[], None]], ...]] = mode("rewinds", ())
@@ -24,7 +25,8 @@ def noting_draws(unseen: bool = False) -> Iterator[Callable[[], None]]:
         for each in reversed(noted.values()):  # Two generators may share their bits.
             each()
 
-    with Setting(_rewinds, (*_rewinds.get(), noted)):
+    seeded = None if unseen else seeded_by_example.get()  # Draws that are all taken back reach no example.
+    with Setting(_rewinds, (*_rewinds.get(), noted)), Setting(seeded_by_example, seeded):
         yield rewind
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from bibun.autodiff.batched import Batched
 from bibun.autodiff.dual import Dual
 from bibun.autodiff.variable import Variable
-from bibun.dialect import bytecode
+from bibun.dialect import bytecode, examples
 from bibun.dialect.draws import note_call_on
 from bibun.dialect.makers import MAKERS
 from bibun.dialect.promotion import adopted, is_data, promote_for
@@ -111,6 +111,8 @@ def followed(callee: Any, *args: Any) -> Any:
         if type(callee.__self__) is ModuleType and kind is BuiltinMethodType:
             return callee
         note_call_on(callee.__self__)
+        if examples.is_watched(callee.__self__):
+            return _for_examples(callee)
     if kind is MethodType:
         function = followed(callee.__func__)
         return callee if function is callee.__func__ else MethodType(function, callee.__self__)
@@ -227,6 +229,13 @@ def _constructor(kind: Any) -> Function:
     return construct
 
 
+def _for_examples(callee: Function) -> Function:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        return examples.call_for_examples(lambda: callee(*args, **kwargs), callee, args, kwargs)
+
+    return watched
+
+
 def _following_first(callee: Function) -> Function:
     return lambda function, /, *args, **kwargs: callee(followed(function), *args, **kwargs)
 
@@ -236,3 +245,4 @@ _UNARY = {id(callee): UFUNCS[ufunc.__name__] for callee, ufunc in _UFUNCS.items(
 """Where NumPy's dispatch would end. Going there directly wins back the time that the look-up takes."""
 _EAGER: dict[int, Function] = {id(callee): maker for callee, maker in MAKERS.items()}
 _EAGER |= {id(callee): _following_first(callee) for callee in (map, functools.reduce, itertools.starmap)}
+_EAGER |= {id(callee): _for_examples(callee) for callee in examples.FUNCTIONS}

@@ -9,7 +9,7 @@ import numpy as np
 
 from bibun.capture.origins import native
 from bibun.dialect.promotion import is_data
-from bibun.dialect.table import ROWS, Function, Row, StandIn, register_replacement, wrappers_in
+from bibun.dialect.table import ROWS, Function, Row, wrappers_in
 from bibun.ops.conversions import ConversionError
 from bibun.ops.operands import array_operand, float_operand, resolved
 from bibun.ops.primitive import Value
@@ -50,13 +50,6 @@ def stands_for(callee: Function, *, followed: bool = False) -> Callable[[Functio
         return replaced
 
     return register
-
-
-def _is_instance(value: Any, kinds: Any, /) -> bool:
-    return isinstance(value, kinds) or (isinstance(value, StandIn) and issubclass(value.library_class(), kinds))
-
-
-register_replacement(isinstance, _is_instance)
 
 
 @native

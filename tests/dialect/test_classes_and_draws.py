@@ -1,0 +1,86 @@
+"""Code that asks for a value's class, or draws from a generator, means under a transform what it means in a loop."""
+
+import copy
+import numbers
+import random
+
+import numpy as np
+import pytest
+
+import bibun as bb
+
+WRAPS = pytest.mark.parametrize("wrap", [lambda f: f], ids=["eager"])
+KINDS = (np.ndarray, float, int, numbers.Real, np.float32, (list, np.ndarray), float | np.ndarray)
+TRANSFORMS = {
+    "grad": lambda f: lambda x: bb.value_and_grad(f)(x)[0],
+    "jvp": lambda f: lambda x: bb.jvp(f, (x,), (x,))[0],
+    "vmap": lambda f: lambda x: bb.vmap(f)(np.stack([x, x]))[0],
+    "nested": lambda f: lambda x: bb.vmap(bb.value_and_grad(f))(np.stack([x, x]))[0][0],
+}
+
+
+def answers(x):
+    values = (x, x.sum(), x.sum()[...], x.astype(np.float32).sum())
+    found = [isinstance(value, kind) for value in values for kind in KINDS] + [np.isscalar(v) for v in values]
+    return 0 * x.sum() + sum(2.0**at * flag for at, flag in enumerate(found))
+
+
+@WRAPS
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("x", [np.ones(2), np.float64(2)], ids=["array", "scalar"])
+def test_isinstance_answers_as_for_the_plain_value(x, name, wrap):
+    assert wrap(TRANSFORMS[name](answers))(x) == answers(x)
+
+
+@WRAPS
+def test_a_users_variable_stays_no_ndarray(wrap):
+    doubled = wrap(bb.grad(lambda x: np.sum(x * (1 if isinstance(x, np.ndarray) else 2))))
+    assert doubled(bb.Variable(np.ones(1))).item() == 2
+
+
+OUTER = np.random.default_rng(0)
+SHARED = {
+    "outer": lambda: OUTER.normal(),
+    "global": lambda: np.random.rand(),
+    "python": lambda: random.random() + random.gauss(0, 1),
+    "unseeded": lambda: np.random.default_rng().normal(),
+    "alias": lambda: np.random.default_rng(OUTER).normal(),
+    "beside a seeded one": lambda: np.random.default_rng(0).normal() + OUTER.normal(),
+    "inner vmap": lambda: (lambda rng: bb.vmap(lambda x: x + rng.normal())(np.zeros(2))[0])(np.random.default_rng(0)),
+}
+LEGACY = np.random.RandomState(0)
+SEEDED = {
+    "default": lambda: np.random.default_rng(1).normal(),
+    "bits": lambda: np.random.Generator(np.random.PCG64(seed=1)).normal(),
+    "spawned": lambda: np.random.default_rng(1).spawn(2)[1].normal(),
+    "again": lambda: LEGACY.seed(1) or LEGACY.rand(),
+    "global": lambda: np.random.seed(1) or np.random.rand(),
+    "python": lambda: random.Random(1).gauss(0, 1),
+    "copy": lambda: copy.deepcopy(OUTER).normal(),
+}
+
+
+@WRAPS
+@pytest.mark.parametrize("name", SHARED)
+def test_a_draw_that_examples_would_share_is_refused(name, wrap):
+    draw = SHARED[name]
+    with pytest.raises(RuntimeError, match=r"every example the same numbers. Use bb\.random"):
+        wrap(bb.vmap(lambda x: x + draw()))(np.zeros(3))
+
+
+@WRAPS
+@pytest.mark.parametrize("name", SEEDED)
+def test_a_generator_that_the_example_seeds_draws_as_in_a_loop(name, wrap):
+    draw = SEEDED[name]
+    assert wrap(bb.vmap(lambda x: x + draw()))(np.zeros(3)).tolist() == [draw()] * 3
+
+
+@WRAPS
+def test_a_function_that_draws_runs_for_each_example(wrap):
+    rng = np.random.default_rng(2)
+
+    class Noisy(bb.Function):
+        def forward(self, x):
+            return x + rng.normal()
+
+    assert wrap(bb.vmap(Noisy()))(np.zeros(3)).tolist() == np.random.default_rng(2).normal(size=3).tolist()
