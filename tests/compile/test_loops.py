@@ -664,3 +664,18 @@ def test_a_result_that_widens_after_the_first_pass_settles(monkeypatch):
     passes, x, k = count_passes(monkeypatch), np.arange(12.0), np.arange(12)
     assert bb.compile(search)(x, k) == search(x, k)
     assert len(passes) < 30
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_trapezoid_rule_serves_every_length(as_eager, dtype):
+    def area(y, x):
+        kept = y > 0
+        return np.trapezoid(y[kept] ** 2, x[kept]) + np.trapezoid(y[kept])
+
+    def scenario(decorator):
+        both, x = decorator(bb.value_and_grad(area)), np.linspace(0, 1, 12, dtype=dtype) ** 2
+        for count in (5, 0, 1, 12):
+            yield both((count - np.arange(12, dtype=dtype)) / 4, x)
+
+    (compiled,) = as_eager(scenario)
+    assert len(compiled.executables) == 1

@@ -3,9 +3,11 @@
 import enum
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -49,8 +51,8 @@ _BUILDING_BLOCKS = {
 _FOR_REAL_ARRAYS = {"data", "viz", "profiling"}
 _STANDARD_FOLDER = os.path.dirname(functools.__file__)
 
-NATIVE: set[Any] = set()
-"""Functions outside the engine's packages that keep its rules."""
+_DECLARED: dict[Any, Origin] = {}
+"""The functions that do not go by their module."""
 FILTERS: set[Any] = set()
 
 
@@ -62,7 +64,13 @@ class Transparent:
 
 def native(function: Function) -> Function:
     """Declare that a function reads nothing but its arguments, and calls users' code only through `call_user`."""
-    NATIVE.add(function)
+    _DECLARED[function] = Origin.ENGINE
+    return function
+
+
+def as_users_code(function: Function) -> Function:
+    """Have one of bibun's functions followed as a user's is, with native loops and branches and varying lengths."""
+    _DECLARED[function] = Origin.USER
     return function
 
 
@@ -76,7 +84,7 @@ def container_filter(function: Function) -> Function:
 
 
 def origin_of_function(function: FunctionType) -> Origin:
-    return Origin.ENGINE if function in NATIVE else origin_of(function.__globals__)
+    return _DECLARED.get(function) or origin_of(function.__globals__)
 
 
 def is_in_engine(namespace: Mapping[str, Any]) -> bool:
@@ -104,11 +112,25 @@ def _origin(name: str, file: str | None) -> Origin:
     if package == "bibun":
         # The random stream is state like any other.
         return Origin.ENGINE if rest.partition(".")[0] in _ENGINE and rest != "ops.random" else Origin.LIBRARY
-    if file is not None and ("site-packages" in file or "dist-packages" in file) and name != "__main__":
+    if file is not None and name != "__main__" and _is_installed(package, file):
         return Origin.USER if _uses_bibun(name) else Origin.FOREIGN
     if package in sys.stdlib_module_names and (file is None or file.startswith(_STANDARD_FOLDER)):
         return Origin.LIBRARY if package in _BUILDING_BLOCKS else Origin.FOREIGN
     return Origin.USER
+
+
+def _is_installed(package: str, file: str) -> bool:
+    """`pip --target` may put a package in any folder, but leaves a record of its files there."""
+    if "site-packages" in file or "dist-packages" in file:
+        return True
+    path = Path(os.path.splitext(file)[0])
+    return any(each.name == package and package in _packages_in(each.parent) for each in (path, *path.parents))
+
+
+@functools.cache
+def _packages_in(folder: Path) -> frozenset[str]:
+    records = (each.read_text("utf-8", "replace") for each in folder.glob("*.dist-info/RECORD"))
+    return frozenset(re.split("[/.]", line, maxsplit=1)[0] for record in records for line in record.splitlines())
 
 
 def _uses_bibun(name: str) -> bool:

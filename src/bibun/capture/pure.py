@@ -15,7 +15,7 @@ from bibun.capture.heap.values import Surrogate, Symbol
 from bibun.capture.interpreter.frames import Abort
 from bibun.capture.interpreter.python_numbers import holds_huge
 from bibun.capture.interpreter.tracebacks import users_part
-from bibun.capture.recording import _MOST_RESTARTS, Recorder, _Restart
+from bibun.capture.recording import MOST_RESTARTS, Recorder, Restart
 from bibun.ops.primitive import ArrayType, type_of
 from bibun.ops.random import Generator
 from bibun.ops.sizes import COINCIDENCE, Lengths, NeedsSize
@@ -44,11 +44,11 @@ def record_pure(function: Callable[..., Any], arrays: Sequence[np.ndarray], grou
     A cut or an effect raises `CompileError`, and code that needs the length of a free axis raises `NeedsSize`.
     """
     hints = Hints(may_slice=False, may_share=False)
-    for _ in range(_MOST_RESTARTS):
+    for _ in range(MOST_RESTARTS):
         try:
             with tracing(under_variables=True) as trace:
                 return _PureRecording(trace, hints, arrays, groups).run(function, tuple(arrays), {})
-        except _Restart as restart:
+        except Restart as restart:
             hints = restart.hints
         except BaseException as error:
             raise error.with_traceback(users_part(error.__traceback__))  # noqa: B904 - it is the same error.
@@ -93,19 +93,18 @@ class _PureRecording(Recorder):
         lengths.is_open = True
         return found
 
-    def _type_of_array(self, source: Source) -> ArrayType:
-        kind = super()._type_of_array(source)
+    def type_of_array(self, source: Source) -> ArrayType:
+        kind = super().type_of_array(source)
         if id(source.value) in self._sizes:
-            kind = kind._replace(shape=(self._sizes[id(source.value)], *kind.shape[1:]))
-            self.shapes._shapes[source] = kind.shape
+            return self.shapes.given(source, kind, (self._sizes[id(source.value)], *kind.shape[1:]))
         return kind
 
-    def _may_be_exact(self, error: BaseException) -> bool:
+    def may_be_exact(self, error: BaseException) -> bool:
         return False
 
-    def _add(self, effect: Effect) -> Any:
+    def add_effect(self, effect: Effect) -> Any:
         self._effect_sites[id(effect.arguments[0])] = user_site()
-        return super()._add(effect)
+        return super().add_effect(effect)
 
     def cut(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
         if (error := self.interpreter.failure or self.interpreter.raised_by_user) is not None and function is tuple:
@@ -136,7 +135,7 @@ class _PureRecording(Recorder):
             raise CompileError(message, next(filter(None, sites), None))
         return index
 
-    def _finish(self, result: Any) -> Pure:
+    def finish(self, result: Any) -> Pure:
         trace, interpreter = self.trace, self.interpreter
         self._refuse_effects()
         leaves, structure = flatten(result)
@@ -144,7 +143,7 @@ class _PureRecording(Recorder):
             raise ValueError("the function returns no array, so there is nothing to export.")
         outputs = list(map(self._output, names, leaves))
         if interpreter.structure.is_native and not self.hints.has_huge and holds_huge(trace.nodes):
-            raise Abort(_Restart(self.hints._replace(has_huge=True)))
+            raise Abort(Restart(self.hints._replace(has_huge=True)))
         if self.shapes and interpreter.has_caught:
             self.shapes.lengths.fail("the code handles an exception")
         sources = {each.start: each.source for each in self.arrays} | self.constants

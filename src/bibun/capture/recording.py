@@ -34,7 +34,7 @@ from bibun.capture.segments.segment import MISS, Cut, Segment, is_buffered_file
 from bibun.ops import levels
 from bibun.ops.recording import Retrace
 from bibun.ops.sizes import NeedsSize
-from bibun.ops.views import family
+from bibun.ops.views import Mutable, family
 from bibun.tape.tape import Node, acts, subtapes
 from bibun.tape.tracing import (
     MOST_NODES,
@@ -48,7 +48,7 @@ from bibun.tape.tracing import (
 )
 
 MOST_CUTS = 10_000
-_MOST_RESTARTS = 32
+MOST_RESTARTS = 32
 
 SET_UP: Any = object()
 """What `record_call` returns, having done nothing, for a call that makes state and so will not be repeated."""
@@ -63,7 +63,7 @@ class Tree(Protocol):
     def known_plan(self, plan: Plan) -> Plan: ...
 
 
-class _Restart(BaseException):
+class Restart(BaseException):
     """The segment has to be recorded again with these hints. It has had no effect."""
 
     def __init__(self, hints: Hints) -> None:
@@ -75,11 +75,11 @@ def record_call(
 ) -> Any:
     """Finish a call of which the segments in `path` have run."""
     hints = hints._replace(abandoned=dict(tree.history.abandoned))
-    for _ in range(_MOST_RESTARTS):
+    for _ in range(MOST_RESTARTS):
         try:
             with _without_collector(), tracing(under_variables=True) as trace:
                 return Recorder(trace, tree, path, log, hints).run(function, args, kwargs)
-        except _Restart as restart:
+        except Restart as restart:
             hints = restart.hints
         except BaseException as error:
             raise error.with_traceback(users_part(error.__traceback__))  # noqa: B904 - it is the same error.
@@ -87,7 +87,11 @@ def record_call(
 
 
 class Recorder(CuttingHeap):
-    """One attempt to record a call. `tree`, `path` and `log` outlast it, and hold what has run."""
+    """One attempt to record a call. `tree`, `path` and `log` outlast it, and hold what has run.
+
+    A recorder that runs nothing overrides `cut` and `finish`, and may override `may_be_exact`, `type_of_array` and
+    `add_effect`.
+    """
 
     interpreter: Listing
 
@@ -113,13 +117,13 @@ class Recorder(CuttingHeap):
             for read, expected in checks:
                 self.guards.read(read, [], "the mode").expect(Check.IS, expected)
             given = [self._adopt_input(source) for source in self.guards.inputs]
-            return self._finish(interpreter.run(lambda: self._call(function, *given)))
+            return self.finish(interpreter.run(lambda: self._call(function, *given)))
         except BaseException as error:
-            if self._may_be_exact(error):
+            if self.may_be_exact(error):
                 self.history.note_failure(self.shapes.lengths.failure or str(error))
-                raise _Restart(self._first_hints._replace(may_share=False)) from None
+                raise Restart(self._first_hints._replace(may_share=False)) from None
             if self._may_unroll(error):
-                raise _Restart(self._more_cautious()._replace(failure=str(error))) from None
+                raise Restart(self._more_cautious()._replace(failure=str(error))) from None
             frames = interpreter.unwound[1] if interpreter.unwound[0] is error else []
             raise with_frames(error.error if isinstance(error, Abort) else error, frames)  # noqa: B904 - it is no new error.
         finally:  # These cycles would keep the arguments alive.
@@ -148,10 +152,10 @@ class Recorder(CuttingHeap):
                 interpreter.unwound = unwound
             raise
 
-    def _may_be_exact(self, error: BaseException) -> bool:
+    def may_be_exact(self, error: BaseException) -> bool:
         """Whether it may have failed only because its shapes hold sizes, and has done nothing."""
         lengths = self.shapes.lengths
-        is_restart = isinstance(error, Abort) and isinstance(error.error, _Restart)
+        is_restart = isinstance(error, Abort) and isinstance(error.error, Restart)
         is_possible = lengths.failure is not None or (bool(self.shapes) and lengths.is_open and not is_restart)
         return is_possible and isinstance(error, Exception | NeedsSize | Abort)
 
@@ -207,7 +211,7 @@ class Recorder(CuttingHeap):
     def abandon(self, place: tuple[Any, int], reason: str) -> NoReturn:
         """Record the segment again, and all later ones, with no attempt to make this loop or branch native."""
         self.history.abandoned[place] = reason
-        raise Abort(_Restart(self.hints._replace(abandoned={**self.hints.abandoned, place: reason})))
+        raise Abort(Restart(self.hints._replace(abandoned={**self.hints.abandoned, place: reason})))
 
     # Cuts.
 
@@ -222,7 +226,7 @@ class Recorder(CuttingHeap):
             outputs.add_effects()
             stored = [value for value, _ in outputs.built.values() if isinstance(value, Variable) and value.creator]
             handled = self.interpreter.handled[-1] if self.interpreter.handled else None
-            call = [outputs.build(function), outputs.listed(args), outputs.keywords(kwargs), outputs.build(handled)]
+            call, lent, given_away = self._build_call(outputs, function, args, kwargs, handled)
         self._check_results(outputs)
         join_graphs(outputs, None)
         self._stored += stored
@@ -247,7 +251,30 @@ class Recorder(CuttingHeap):
             self.segments.append(segment)
             if not has_own_errors:  # The call may have been `np.seterr`.
                 self._errors = errors_in_force()
+        for array in lent:
+            self.ownership.keep_if(array, self._finding(self._count, -4))
+        for array in given_away:
+            self.ownership.give_away(array)
         return self._resume([value for value, _ in escaped], carried, live)
+
+    def _build_call(
+        self, outputs: Outputs, function: Any, args: Sequence[Any], kwargs: dict[str, Any], handled: Any
+    ) -> tuple[list[str], list[Mutable], list[Mutable]]:
+        """Its parts; the call's own arrays that are only lent, as arguments; and those that objects now hold."""
+        given = [*args, *kwargs.values()]
+        callee, error = outputs.build(function), outputs.build(handled)
+        outputs.listed(x for x in given if not isinstance(x, np.ndarray | Traced))
+        given_away, outputs.reached = [family(x)[0] for x in outputs.reached], []
+        call = [callee, outputs.listed(args), outputs.keywords(kwargs), error]
+        passed = [(x, family(x)[0]) for x in outputs.reached]
+        passed = [(x, whole) for x, whole in passed if not self.is_shared(whole) or whole in self.ownership]
+        call.append(outputs.listed({id(x): x for pair in passed for x in pair}.values()))
+        return call, [whole for _, whole in passed], given_away
+
+    def _finding(self, cut: int, at: int) -> Source:
+        """One of those that `Cut.perform` adds to the log, counted from the end."""
+        entry = self.log[position := 2 * cut + 1]
+        return Source(entry[at], f"what the call at {user_site()} keeps", position, len(entry) + at)
 
     def _check_cut(self) -> None:
         """What is wrong with this segment has to be found now. Once it has run, it cannot be recorded again."""
@@ -259,7 +286,7 @@ class Recorder(CuttingHeap):
             )
         if interpreter.overlaps.are_any(self):
             if interpreter.structure.has_overlaps:
-                raise Abort(_Restart(self._with_caution(Caution.CUT)))
+                raise Abort(Restart(self._with_caution(Caution.CUT)))
             self._require_identities()
         if interpreter.awaits_backward and interpreter.structure.is_native:
             refuse(
@@ -290,7 +317,7 @@ class Recorder(CuttingHeap):
     def _require_identities(self) -> None:
         """Without them, arrays that may be one would leave the segment as two."""
         if not self.hints.keeps_identities:
-            raise Abort(_Restart(self.hints._replace(keeps_identities=True)))
+            raise Abort(Restart(self.hints._replace(keeps_identities=True)))
 
     def _clean_up(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A `finally` or an `__exit__` runs after a failure, and may have to release what an earlier cut acquired."""
@@ -315,7 +342,7 @@ class Recorder(CuttingHeap):
                     "function that compile does not know.",
                     "Turn an iterator into a list first, or make the object outside.",
                 )
-            raise Abort(_Restart(self.hints._replace(real_calls=self.hints.real_calls | {maker}))) from None
+            raise Abort(Restart(self.hints._replace(real_calls=self.hints.real_calls | {maker}))) from None
         finally:
             self._is_building = False
 
@@ -336,7 +363,7 @@ class Recorder(CuttingHeap):
     def _resume(self, escaped: list[Any], carried: Sequence[int], live: list[Traced]) -> Any:
         """Start the next segment, and give the unknown call's result. All that was shared has to be read again.
 
-        The log holds the call's four parts, the objects that escaped, the carried arrays, and the result and the error.
+        The log holds the call's five parts, the objects that escaped, the carried arrays, and what `Cut.perform` adds.
         """
         position, self._count = 2 * self._count + 1, self._count + 1
         built, trace = self.log[position], self.trace
@@ -346,7 +373,7 @@ class Recorder(CuttingHeap):
         trace.live = [reference for reference in trace.live if id(reference()) not in spent]
         self._begin({"log": self.log, "seen": self._seen})
         moved = {}
-        for node, source in zip(carried, sources[4 + len(escaped) :], strict=False):
+        for node, source in zip(carried, sources[5 + len(escaped) :], strict=False):
             moved[node] = trace.argument(trace.nodes[node].type._replace(weak=False)).index
             self.constants[moved[node]] = source
             trace.layouts.given[moved[node]] = functools.partial(trace.layouts.of, node)
@@ -359,7 +386,7 @@ class Recorder(CuttingHeap):
         for each in private:
             each.index = moved.get(each.index, each.index)
         self.computed = [Computed(each.variable) for each in self.computed]
-        for value, source in zip(escaped, sources[4:], strict=False):
+        for value, source in zip(escaped, sources[5:], strict=False):
             self._share_escaped(value, source)
         twins = {id(array.twin) for array in self.arrays}
         for view in live:
@@ -367,9 +394,12 @@ class Recorder(CuttingHeap):
                 view.rebind(view._origin.apply(view._origin.parent))
         for state in self.variables:
             self.read_variable(state)
+        known = len(self.arrays)
         result, error = (self._read_outcome(source) for source in sources[-2:])
         if error is not None:
             raise error
+        if isinstance(result, Traced) and len(self.arrays) > known:
+            self.ownership.keep_if(result, self._finding(self._count - 1, -3))
         return result
 
     def _share_escaped(self, value: Any, source: Source) -> None:
@@ -391,7 +421,8 @@ class Recorder(CuttingHeap):
 
     # The end of a segment.
 
-    def _finish(self, result: Any) -> Any:
+    def finish(self, result: Any) -> Any:
+        """The function has returned: end the last segment, and give what `run` is to return."""
         overlaps = self.interpreter.overlaps
         outputs = Outputs(self, overlaps, is_final=True)
         with self._building():
@@ -429,9 +460,9 @@ class Recorder(CuttingHeap):
             self.shapes.lengths.fail("it writes into arrays that overlap")
         if not {frozenset(join.regions) for join in joins} <= {frozenset(join.regions) for join in self.joins}:
             again = hints._replace(may_slice=False, joins=()) if self._has_sliced else hints._replace(joins=joins)
-            raise Abort(_Restart(again))
+            raise Abort(Restart(again))
         if self.interpreter.structure.is_native and not hints.has_huge and holds_huge(self.trace.nodes[self._first :]):
-            raise Abort(_Restart(self.hints._replace(has_huge=True)))
+            raise Abort(Restart(self.hints._replace(has_huge=True)))
         if self.shapes and self.interpreter.has_caught:
             self.shapes.lengths.fail("the code handles an exception")
         run, plan = linker.link(result, self.tree.known_plan)
@@ -454,7 +485,7 @@ class Recorder(CuttingHeap):
         if structure.has_handlers:
             refuse("a loop prints or draws, and the code would handle an error in it.", "Narrow the try block.")
         if structure.may_raise or (structure.has_overlaps and self.hints.keeps_identities):
-            raise Abort(_Restart(self._with_caution(Caution.CUT)))
+            raise Abort(Restart(self._with_caution(Caution.CUT)))
 
     def _execute(self, segment: Segment, values: tuple) -> Any:
         """The guard's values are at hand, and stand even if another thread has changed the state since."""
@@ -464,9 +495,9 @@ class Recorder(CuttingHeap):
             is_assumed = isinstance(error, Exception if segment.structure.has_handlers else Retrace)
             if is_assumed and not _acts(segment) and (hints := self._assuming_less(error)) is not None:
                 self.hints = hints
-                raise Abort(_Restart(hints)) from None
+                raise Abort(Restart(hints)) from None
             if self._count and isinstance(error, Exception) and segment.can_repeat and not self.hints.stepwise:
-                raise Abort(_Restart(self.hints._replace(stepwise=True))) from None
+                raise Abort(Restart(self.hints._replace(stepwise=True))) from None
             raise Abort(error) from None
         finally:
             self._keep(segment)

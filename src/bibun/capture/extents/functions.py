@@ -228,8 +228,17 @@ def _where(machine: Any, condition: Any, *choices: Any) -> Any:
 
 @_named("diff")
 def _differences(machine: Any, a: Any) -> Any:
-    later, earlier = (select(machine, a, (..., part)) for part in (slice(1, None), slice(-1)))
+    later, earlier = (_indexed(machine, a, (..., part)) for part in (slice(1, None), slice(-1)))
     return elementwise(machine, operator.ne if a.dtype == bool else operator.sub, later, earlier)
+
+
+@_named("trapezoid")
+def _trapezoid(machine: Any, y: Any, x: Any = None, /) -> Any:
+    if x is not None and (len(shape_of(x)) != 1 or x.dtype.kind == "b"):
+        return NotImplemented
+    later, earlier = (_indexed(machine, y, (..., part)) for part in (slice(1, None), slice(-1)))
+    steps = 1.0 if x is None else _differences(machine, x)
+    return _sum(machine, elementwise(machine, lambda step, a, b: step * (a + b) / 2.0, steps, later, earlier), -1)
 
 
 # Positions and shapes.

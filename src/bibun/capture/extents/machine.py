@@ -341,5 +341,6 @@ def _origin(array: Traced) -> int:
     return index
 
 
-_ARRAY_ARGUMENTS = dict.fromkeys(("matmul", "dot", "inner", "vdot", "outer", "fill"), 2) | {"where": 3, "clip": 3}
+_ARRAY_ARGUMENTS = dict.fromkeys(("matmul", "dot", "inner", "vdot", "outer", "fill", "trapezoid"), 2)
+_ARRAY_ARGUMENTS |= {"where": 3, "clip": 3}
 _NUMPY = {id(np.linalg.norm), *(id(getattr(np, name, np.sum)) for name in (*functions.FUNCTIONS, *_FILLERS, "arange"))}

@@ -15,6 +15,7 @@ from bibun.backends.guards import Check, attribute, constant, entry
 from bibun.capture.heap.guards import Guards, History, Met, Source
 from bibun.capture.heap.layouts import Joiner, native_type
 from bibun.capture.heap.overlay import Overlay, place_path
+from bibun.capture.heap.ownership import Ownership
 from bibun.capture.heap.shapes import VaryingShapes
 from bibun.capture.heap.twins import Computed, VariableTwin
 from bibun.capture.heap.values import SCALARS, SINGLETONS, Symbol, is_constant, is_plain_array, is_users_variable
@@ -75,6 +76,7 @@ class Inputs(Overlay):
         self.flat_starts: dict[int, int] = {}
         self.stepped: set[int] = set()
         """The ids of the Parameters whose data or gradient the call has set."""
+        self.ownership = Ownership()
         self._met: dict[type, Met] = collections.defaultdict(Met)
         self._sources: dict[int, tuple[Any, Source]] = {}
         self._handles: dict[int, Any] = {}
@@ -91,6 +93,9 @@ class Inputs(Overlay):
 
     def is_shared(self, value: Any) -> bool:
         return id(value) in self._sources
+
+    def owns(self, array: Any) -> bool:
+        return not self.is_shared(array) or self.ownership.require(array, self.guards)
 
     def is_observed(self) -> bool:
         return True
@@ -198,7 +203,7 @@ class Inputs(Overlay):
         source.expect(Check.TYPE, kind)
         self._met[kind].keep_apart(source, self.guards)
         if is_plain_array(value) or isinstance(value, DeviceArray):
-            return self.add_array(self.trace.argument(self._type_of_array(source)), source)
+            return self.add_array(self.trace.argument(self.type_of_array(source)), source)
         if is_users_variable(value):
             twin = self.share(VariableTwin.blank(value), source)
             self.variables.append(VariableTwin(twin))
@@ -208,7 +213,8 @@ class Inputs(Overlay):
             refuse(f"{source.path} has escaped from the transform or trace that made it.", "Return it from there.")
         return self.share(value, source)
 
-    def _type_of_array(self, source: Source) -> ArrayType:
+    def type_of_array(self, source: Source) -> ArrayType:
+        """That of its twin, with sizes for the lengths that are left open."""
         kind = native_type(source.value)
         if self.is_replaying or not source.supplied or isinstance(source.value, DeviceArray):
             return kind

@@ -208,15 +208,16 @@ class Overlay(Heap):
         elif (write := self.written.get(id(owner), {}).get(key)) is not None:
             self.effects[write.position] = effect
         elif self._loaded.get((id(owner), key), effect) is not effect.arguments[-1]:  # `a += b` stores `a` again.
-            self.written.setdefault(id(owner), {})[key] = Write(read, self._add(effect))
+            self.written.setdefault(id(owner), {})[key] = Write(read, self.add_effect(effect))
 
     def change(self, effect: Effect) -> None:
         if not self.is_shared(owner := effect.arguments[0]):
             effect.function(*effect.arguments)
         else:
-            self._changed.setdefault(id(owner), []).append(self._add(effect))
+            self._changed.setdefault(id(owner), []).append(self.add_effect(effect))
 
-    def _add(self, effect: Effect) -> int:
+    def add_effect(self, effect: Effect) -> int:
+        """Every change to a shared object comes through here. Give its position."""
         self.effects[position := next(reversed(self.effects), 0) + 1] = effect
         return position
 
@@ -285,9 +286,13 @@ class Overlay(Heap):
             self._promoted[id(array)] = (array, found)
         return self.current(self._promoted[id(array)][1])
 
+    def owns(self, array: Any) -> bool:
+        """Whether no code outside the trace could miss a write into the array."""
+        return not self.is_shared(array)
+
     def promote(self, array: Any, like: Wrapper) -> Any:
         owner = owner_of(array) if isinstance(array, np.ndarray) else family(array)[0]
-        if self.is_shared(owner) or isinstance(owner, Variable):
+        if not self.owns(owner) or isinstance(owner, Variable):
             return array
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             return np.array(array, like=like)  # type: ignore[call-overload]

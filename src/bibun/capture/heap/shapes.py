@@ -39,6 +39,10 @@ class VaryingShapes:
                     self._exact.append(tuple(first))
                 size, value = self._by_change[change]
                 shape[axis] = size + (length - value)
+        return self.given(source, kind, shape)
+
+    def given(self, source: Source, kind: ArrayType, shape: Sequence[Any]) -> ArrayType:
+        """The array's type with this shape, which may hold unknowns."""
         if lengths_in(shape):
             self._shapes[source] = tuple(shape)
         return kind._replace(shape=tuple(shape))

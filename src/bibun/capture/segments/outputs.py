@@ -78,6 +78,8 @@ class Outputs:
         self.gradients: list[Gradient] = []
         self.built: dict[int, tuple[Any, str]] = {}
         """Each private object that escapes, and its name."""
+        self.reached: list[Traced] = []
+        """The arrays that have been asked for, shared or not."""
         self._reshaped: set[int] = set()
         """The owners of memory of which a reshape escapes."""
         self.escaped_earlier: list[Variable] = []
@@ -163,6 +165,8 @@ class Outputs:
                 raise Unbuildable(each)
         if isinstance(value, np.ndarray | Wrapper):
             value = self._as_traced(value)
+        if isinstance(value, Traced) and not value.is_scalar:
+            self.reached.append(value)
         if (source := self.heap.source(value)) is not None:
             if isinstance(value, Variable) and value.creator is not None:
                 self.escaped_earlier.append(value)

@@ -10,6 +10,7 @@ import numpy as np
 from bibun.backends.guards import Row, passing
 from bibun.backends.selection import guard_function
 from bibun.capture.assumptions import Hints, Structure
+from bibun.capture.heap.ownership import count_references, holds_alone
 from bibun.capture.interpreter.tracebacks import caller_at
 from bibun.capture.segments.plans import Plan
 from bibun.ops.levels import no_grad
@@ -37,21 +38,31 @@ class Cut:
         return [no_grad] * paused + [lambda: np.errstate(**errors)] * (errors is not None)
 
     def perform(self, built: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`built` starts with the callee, its arguments and the exception being handled. Add result and error."""
+        """`built` starts with the callee, its arguments, the exception being handled, and the arrays that are lent.
+
+        Add whether the call has let go of those, whether nothing else holds its result, the result and the error.
+        """
+        counts = built[4] and count_references(built[4], [None])
         try:
             if not (self._modes or self.watched or self.uses_opened) and built[3] is None:
-                return (*built, self._call(built[0], built[1], built[2]), None)
-            before = [built[1][at].copy() for at in self.watched]
-            result = self._perform_in_modes(*built[:4])
-            for each in (*built[1], *built[2].values()) if self.uses_opened else ():
-                if is_buffered_file(each) and not each.closed:
-                    each.flush()
-            if not all(np.array_equal(x, built[1][at], True) for at, x in zip(self.watched, before, strict=True)):
-                problem = f"{self.name} writes into an array that a loop or branch may have given another name."
-                raise CompileError(f"{problem} Pass it a copy.", self.site)
-            return (*built, result, None)
+                result = [self._call(built[0], built[1], built[2])]
+            else:
+                result = [self._perform_with_checks(built)]
         except BaseException as error:
-            return (*built, None, error)
+            return (*built, False, False, None, error)
+        has_let_go = not counts or counts == count_references(built[4], result)
+        return (*built, has_let_go, holds_alone(result), result[0], None)
+
+    def _perform_with_checks(self, built: tuple[Any, ...]) -> Any:
+        before = [built[1][at].copy() for at in self.watched]
+        result = self._perform_in_modes(*built[:4])
+        for each in (*built[1], *built[2].values()) if self.uses_opened else ():
+            if is_buffered_file(each) and not each.closed:
+                each.flush()
+        if not all(np.array_equal(x, built[1][at], True) for at, x in zip(self.watched, before, strict=True)):
+            problem = f"{self.name} writes into an array that a loop or branch may have given another name."
+            raise CompileError(f"{problem} Pass it a copy.", self.site)
+        return result
 
     def _perform_in_modes(self, function: Any, args: Any, kwargs: Any, handled: BaseException | None) -> Any:
         with contextlib.ExitStack() as stack:
