@@ -162,6 +162,19 @@ def test_a_copy_of_a_result_is_whole(copied):
         np.testing.assert_allclose(getattr(got, name), getattr(wanted, name), 1e-5, strict=True)
 
 
+def test_a_change_to_a_result_reaches_all_its_statistics():
+    result = bb.fit(decay, X, on_gpu(spectra(5)), START)
+    result.variance, result.y = 1.0, np.zeros((5, len(X)))
+    np.testing.assert_allclose(result.stderr["rate"] ** 2, result.covariance[:, 1, 1])
+    assert not result.y.any()
+
+
+def test_a_global_fit_takes_a_list_of_arrays_on_the_gpu():
+    y = list(spectra(2))
+    got, wanted = (bb.fit(decay, [X, X], each, START, shared="rate") for each in ([on_gpu(row).data for row in y], y))
+    assert got.values["rate"] == wanted.values["rate"]
+
+
 def test_kept_results_do_not_fill_the_gpu(cuda):
     y, results, used = on_gpu(spectra(40)), [], []
     for _ in range(5):

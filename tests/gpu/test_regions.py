@@ -9,7 +9,7 @@ from gpu.test_kernels import compare, watched  # noqa: F401
 
 import bibun as bb
 from bibun.backends.cuda.arrays import upload
-from bibun.backends.cuda.grids import Region
+from bibun.backends.cuda.grids import FusedRegion
 from bibun.lowering.memory import Launch, all_steps
 from bibun.nn import functional
 from bibun.ops.primitive import type_of
@@ -18,7 +18,7 @@ from bibun.tape.tracing import record
 
 def regions_of(executable):
     kernels = [step.kernel for step in all_steps(executable.steps.steps) if isinstance(step, Launch)]
-    return [kernel for kernel in kernels if isinstance(kernel, Region)]
+    return [kernel for kernel in kernels if isinstance(kernel, FusedRegion)]
 
 
 def regions(function, arrays, writes=None):

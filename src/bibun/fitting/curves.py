@@ -112,7 +112,9 @@ def _fit_together(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any, sh
     if isinstance(y, list | tuple) and isinstance(x, list | tuple) and len(x) and np.ndim(x[0]):
         if len(x) != len(y):
             raise ValueError(f"x holds {len(x)} data sets but y holds {len(y)}; give one x for each y.")
-        sets = zip(x, y, _for_each("sigma", sigma, len(y)), _for_each("x_sigma", x_sigma, len(y)), strict=True)
+        sets = zip(
+            x, map(fetched, y), _for_each("sigma", sigma, len(y)), _for_each("x_sigma", x_sigma, len(y)), strict=True
+        )
         data = [posing.data_of(*each, request.noise) for each in sets]
         if any(each.y.ndim > 1 for each in data) or len({(each.likelihood, each.is_complex) for each in data}) > 1:
             raise ValueError(

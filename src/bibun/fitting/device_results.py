@@ -8,6 +8,7 @@ from typing import Any
 
 from bibun.fitting.blocks import fetched
 from bibun.fitting.results import FitResult
+from bibun.ops.devices import DeviceArray
 
 _LARGE = ("y", "weight", "fitted", "scores", "origin", "unscaled")
 _recent: "deque[weakref.ref[DeviceResult]]" = deque()
@@ -16,10 +17,7 @@ _MOST_KEPT = 2
 
 
 def _from_host(name: str) -> Any:
-    def get(self: "DeviceResult") -> Any:
-        return getattr(self._with_covariance() if name == "unscaled" else self._with_data(), name)
-
-    return property(get, lambda self, value: setattr(self._fetched(), name, value))
+    return property(lambda self: getattr(self._with_covariance() if name == "unscaled" else self._with_data(), name))
 
 
 def _from_device(name: str) -> Any:
@@ -29,12 +27,13 @@ def _from_device(name: str) -> Any:
 class DeviceResult(FitResult):
     """Its large arrays stay on the GPU until they are first read, and the statistics of its rows are computed there."""
 
+    _inner: FitResult
     y, weight, fitted, scores, origin, unscaled = map(_from_host, _LARGE)
     is_batch, stderr, points, observations = map(_from_device, ("is_batch", "stderr", "points", "observations"))
     omitted, chi_squared, degrees_of_freedom = map(_from_device, ("omitted", "chi_squared", "degrees_of_freedom"))
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
-        self._inner = inner = FitResult(*arguments, **named)
+        vars(self)["_inner"] = inner = FitResult(*arguments, **named)
         vars(self).update({each.name: getattr(inner, each.name) for each in fields(inner) if each.name not in _LARGE})
         _recent.append(weakref.ref(self))
         alive = [result for each in tuple(_recent) if (result := each())]
@@ -42,6 +41,10 @@ class DeviceResult(FitResult):
         _recent.extend(map(weakref.ref, alive[-_MOST_KEPT:]))
         for result in alive[:-_MOST_KEPT]:
             result._fetched()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._fetched(), name, value)
+        vars(self)[name] = value
 
     def __getitem__(self, at: int) -> FitResult:
         return self._inner[at]
@@ -57,8 +60,8 @@ class DeviceResult(FitResult):
 
     def _with_data(self) -> FitResult:
         inner = self._inner
-        if inner.origin is not None:  # It holds the same y.
-            inner.origin = inner.origin.on_host()
+        if isinstance(inner.y, DeviceArray):
+            inner.origin = inner.origin.on_host()  # It holds the same y.
             inner.y, inner.weight = inner.origin.task.y, None if inner.weight is None else inner.origin.task.weight
         inner.fitted, inner.scores = fetched(inner.fitted), fetched(inner.scores)
         return inner

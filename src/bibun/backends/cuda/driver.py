@@ -17,7 +17,7 @@ import numpy as np
 
 from bibun.backends.cuda import ptx
 from bibun.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
-from bibun.backends.cuda.grids import Grid, Region
+from bibun.backends.cuda.grids import FusedRegion, Grid
 from bibun.backends.cuda.members import Members
 from bibun.backends.cuda.products import Product
 
@@ -43,7 +43,7 @@ class Driver:
         self._cublas: Any = None
         self._context = self._new("cuCtxGetCurrent")
         self._checked = self._new("cuEventCreate", _NO_TIMING)
-        self._functions: dict[Grid | Region | bytes, c_void_p] = {}
+        self._functions: dict[Grid | FusedRegion | bytes, c_void_p] = {}
         self.ordinal = self._new("cuCtxGetDevice").value or 0
         self._machine = ptx.OVERLAPPING if self._attribute(_MAJOR_VERSION) >= 9 else ptx.TARGET
         self.shared_bytes = self._attribute(_MOST_SHARED_BYTES)
@@ -90,7 +90,7 @@ class Driver:
         if size:
             self._call("cuMemcpyDtoDAsync_v2", c_void_p(target), c_void_p(source), c_size_t(size), None)
 
-    def load(self, kernels: Sequence[Grid | Region | Product]) -> None:
+    def load(self, kernels: Sequence[Grid | FusedRegion | Product]) -> None:
         grids = [kernel for kernel in kernels if not isinstance(kernel, Product)]
         if len(grids) < len(kernels) and self._cublas is None:
             self._cublas = Cublas(self.allocate(WORKSPACE_BYTES))
@@ -98,11 +98,11 @@ class Driver:
             module = self._new("cuModuleLoadData", ptx.translate(missing, self._machine))
             for number, grid in enumerate(missing):
                 function = self._new("cuModuleGetFunction", module, f"kernel{number}".encode())
-                if isinstance(grid, Region):
+                if isinstance(grid, FusedRegion):
                     self._call("cuFuncSetAttribute", function, _DYNAMIC_SHARED_BYTES, grid.shared_bytes)
                 self._functions[grid] = function
 
-    def launch(self, grid: Grid | Region, words: list[int]) -> None:
+    def launch(self, grid: Grid | FusedRegion, words: list[int]) -> None:
         self._call("cuLaunchKernel", self._functions[grid], *_shape(grid), None, _parameters(words), None)
 
     def members(self, members: Members) -> Callable[[list[int]], None]:
@@ -128,7 +128,7 @@ class Driver:
 
     def graph(
         self,
-        launches: Sequence[tuple[Grid | Region | Product, list[int]]],
+        launches: Sequence[tuple[Grid | FusedRegion | Product, list[int]]],
         waits: Sequence[list[int]],
         marked: int | None,
     ) -> Callable[[], None]:
@@ -163,7 +163,7 @@ class Driver:
     def wait(self) -> None:
         self._call("cuStreamSynchronize", None)
 
-    def _add_grid(self, place: tuple[Any, ...], grid: Grid | Region, words: list[int]) -> c_void_p:
+    def _add_grid(self, place: tuple[Any, ...], grid: Grid | FusedRegion, words: list[int]) -> c_void_p:
         # The function's name without a suffix takes the first version of CUDA_KERNEL_NODE_PARAMS.
         parameters = _parameters(words)
         node = struct.pack("P7IPP", self._functions[grid].value, *_shape(grid), ctypes.addressof(parameters), 0)
@@ -204,7 +204,7 @@ class Driver:
 
 def _shape(kernel: ptx.Kernel) -> tuple[int, ...]:
     """Its blocks and its threads along three axes, and the shared memory that is set aside at its launch."""
-    return kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes if isinstance(kernel, Region) else 0
+    return kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes if isinstance(kernel, FusedRegion) else 0
 
 
 def _parameters(words: list[int]) -> Any:

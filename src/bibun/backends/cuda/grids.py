@@ -110,7 +110,7 @@ class Stage(NamedTuple):
     places: tuple[Place, ...]
 
 
-class Region(NamedTuple):
+class FusedRegion(NamedTuple):
     """A kernel in which each block takes one member of a batch through several nests."""
 
     phases: tuple[tuple[Stage, ...], ...]

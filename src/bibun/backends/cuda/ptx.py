@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bibun.backends.cuda.grids import Grid, Region
+from bibun.backends.cuda.grids import FusedRegion, Grid
 from bibun.backends.cuda.members import Members, emit_members
 from bibun.backends.cuda.threads import emit_grid, emit_region
 from bibun.codegen import cache, jit
@@ -23,7 +23,7 @@ OVERLAPPING = Machine(TARGET.triple, "sm_90", "+ptx78", "PTX", 4, 255)
 _SHARED_BYTES, _THREADS = 228 * 1024, 1024
 """What a large GPU's processor has; and how many threads it holds if each has 64 registers."""
 
-Kernel = Grid | Region | Members
+Kernel = Grid | FusedRegion | Members
 
 
 def kernel_module(kernels: Sequence[Kernel], machine: Machine) -> Module:
@@ -31,7 +31,7 @@ def kernel_module(kernels: Sequence[Kernel], machine: Machine) -> Module:
     for number, kernel in enumerate(kernels):
         if isinstance(kernel, Grid):
             emit_grid(module, f"kernel{number}", kernel)
-        elif isinstance(kernel, Region):
+        elif isinstance(kernel, FusedRegion):
             emit_region(module, f"kernel{number}", kernel)
         else:
             emit_members(module, f"kernel{number}", kernel)
@@ -63,7 +63,7 @@ def translate(kernels: Sequence[Kernel], machine: Machine) -> bytes:
 
 def _resident(kernel: Kernel) -> int:
     """How many blocks a processor must have registers for. A region's hide one another's waits for memory."""
-    if not isinstance(kernel, Region):
+    if not isinstance(kernel, FusedRegion):
         return 1
     return max(1, min(_SHARED_BYTES // (kernel.shared_bytes + 1024), _THREADS // kernel.threads, 16))
 

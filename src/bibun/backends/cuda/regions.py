@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.members import Members
 from bibun.backends.cuda.scheduling import PROCESSORS, product_loops
-from bibun.backends.cuda.staging import Part, Slice, staged
+from bibun.backends.cuda.staging import Share, Slice, staged
 from bibun.codegen.steps import written_views
 from bibun.lowering.memory import Buffer, Launch, Step, all_steps, blocks_of, is_check, views_of
 
@@ -33,7 +33,7 @@ def fuse_regions(steps: list[Step], uses: Counter[Buffer], shared_bytes: int) ->
 
 
 def _fused(steps: Sequence[Step], count: int, uses: Counter[Buffer], shared_bytes: int) -> Iterator[Step]:
-    region: dict[int, Part] = {}
+    region: dict[int, Share] = {}
 
     def close(numbers: list[int]) -> list[Step]:
         if len(numbers) < 2 or count not in (_batch_size(steps[n]) for n in numbers):
@@ -70,7 +70,7 @@ def _outermost(grid: Grid) -> int:
     return max(grid.parallel, key=strides.__getitem__)
 
 
-def _part(step: Step, count: int, shared_bytes: int) -> Part | None:
+def _part(step: Step, count: int, shared_bytes: int) -> Share | None:
     """What each of `count` members does of a kernel, if a block is a fit place for that."""
     if not (isinstance(step, Launch) and isinstance(grid := step.kernel, Grid) and grid.parallel):
         return None
@@ -81,7 +81,7 @@ def _part(step: Step, count: int, shared_bytes: int) -> Part | None:
     lengths = (*grid.lengths[:loop], share, *grid.lengths[loop + 1 :])
     own = grid._replace(lengths=lengths, spread=(), inner=grid.inner + grid.spread[::-1], tile=(), team=1)
     pairs = zip(step.views, grid.accesses, strict=True)
-    part = Part(own, [Slice(x.buffer, x.offset, access.loop_strides[loop] * share) for x, access in pairs], step.site)
+    part = Share(own, [Slice(x.buffer, x.offset, access.loop_strides[loop] * share) for x, access in pairs], step.site)
     terms = math.prod(own.lengths[n] for n in own.inner)
     if terms > _MOST_TERMS or (2 * count < PROCESSORS and math.prod(own.lengths) > _LIGHT):
         return None
@@ -91,7 +91,7 @@ def _part(step: Step, count: int, shared_bytes: int) -> Part | None:
     return part if is_fit and staged([part], count, set(), shared_bytes) else None
 
 
-def _stays_in_members(later: Part, earlier: Part) -> bool:
+def _stays_in_members(later: Share, earlier: Share) -> bool:
     """Whether each element that one of them writes, and both use, belongs to the same member in both."""
     for one, first in enumerate(earlier.slices):
         for other, second in enumerate(later.slices):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from bibun.backends.cuda.grids import Grid, Place, Region, Stage
+from bibun.backends.cuda.grids import FusedRegion, Grid, Place, Stage
 from bibun.backends.cuda.scheduling import in_one_block
 from bibun.codegen.elements import StridedAccess
 from bibun.lowering.memory import Buffer, Launch, View
@@ -25,7 +25,7 @@ class Slice(NamedTuple):
     stride: int
 
 
-class Part(NamedTuple):
+class Share(NamedTuple):
     """One member's share of a kernel, with a slice for each access."""
 
     grid: Grid
@@ -43,7 +43,7 @@ class Part(NamedTuple):
         return len(self.reach(access_id)) * self.grid.accesses[access_id].dtype.itemsize
 
 
-def staged(parts: Sequence[Part], count: int, private: Collection[Buffer], shared_bytes: int) -> Launch | None:
+def staged(parts: Sequence[Share], count: int, private: Collection[Buffer], shared_bytes: int) -> Launch | None:
     """The parts as one kernel, if they fit a block. No other kernel uses the `private` buffers."""
     parts, copies = _with_copies(parts, private)
     shared = [*dict.fromkeys(x.buffer for part in parts for x in part.slices if x.buffer in private), *copies]
@@ -57,7 +57,7 @@ def staged(parts: Sequence[Part], count: int, private: Collection[Buffer], share
     threads = min(1 << max(results // _RESULTS_A_THREAD, 32).bit_length() - 1, _MOST_THREADS)
     operands: dict[View, int] = {}
 
-    def stage(part: Part) -> Stage:
+    def stage(part: Share) -> Stage:
         places = []
         for (buffer, offset, stride), access in zip(part.slices, part.grid.accesses, strict=True):
             if buffer in starts:
@@ -68,11 +68,11 @@ def staged(parts: Sequence[Part], count: int, private: Collection[Buffer], share
         stays = all(places[access_id].operand is None for access_id in part.grid.written)
         return Stage(in_one_block(part.grid, threads, stays), tuple(places))
 
-    region = Region(tuple(tuple(map(stage, phase)) for phase in phases), count, threads, size)
+    region = FusedRegion(tuple(tuple(map(stage, phase)) for phase in phases), count, threads, size)
     return Launch(region, list(operands), parts[-1].site) if len(operands) <= _MOST_OPERANDS else None
 
 
-def _with_copies(parts: Sequence[Part], private: Collection[Buffer]) -> tuple[list[Part], list[Buffer]]:
+def _with_copies(parts: Sequence[Share], private: Collection[Buffer]) -> tuple[list[Share], list[Buffer]]:
     """A product reads each element of its factors many times, so those are first copied to shared memory."""
     result, made = [], []
     current: dict[tuple[Buffer, int, range], Buffer] = {}
@@ -87,7 +87,7 @@ def _with_copies(parts: Sequence[Part], private: Collection[Buffer]) -> tuple[li
             if (key := (buffer, stride, reach)) not in current:
                 made.append(current.setdefault(key, Buffer()))
                 ends = [Slice(buffer, reach.start, stride), Slice(current[key], 0, 0)]
-                result.append(Part(_copying(len(reach), access), ends, part.site))
+                result.append(Share(_copying(len(reach), access), ends, part.site))
             slices[access_id] = Slice(current[key], offset - reach.start, 0)
         result.append(part._replace(slices=slices))
         current = {key: copy for key, copy in current.items() if key[0] not in written}
@@ -99,7 +99,7 @@ def _copying(length: int, access: StridedAccess) -> Grid:
     return Grid((length,), (load,), (Store(0, 1),), ends, (0,), (), (), (), (), False, 1, 1, False)
 
 
-def _padded(parts: list[Part], buffer: Buffer) -> list[Part]:
+def _padded(parts: list[Share], buffer: Buffer) -> list[Share]:
     """With a gap after each row of the buffer, so that threads which read different rows use different banks."""
     factors = [
         (stride, access.dtype.itemsize)
@@ -115,7 +115,7 @@ def _padded(parts: list[Part], buffer: Buffer) -> list[Part]:
     return [part for part in padded if part] if all(padded) else parts
 
 
-def _with_gaps(part: Part, buffer: Buffer, row: int, gap: int) -> Part | None:
+def _with_gaps(part: Share, buffer: Buffer, row: int, gap: int) -> Share | None:
     """None if an access would not have even strides then."""
     grid, slices = part.grid, list(part.slices)
     chosen = [access_id for access_id, each in enumerate(slices) if each.buffer is buffer]
@@ -134,9 +134,9 @@ def _with_gaps(part: Part, buffer: Buffer, row: int, gap: int) -> Part | None:
     return part._replace(grid=grid._replace(accesses=tuple(accesses)), slices=slices)
 
 
-def _phases(parts: Sequence[Part]) -> list[list[Part]]:
+def _phases(parts: Sequence[Share]) -> list[list[Share]]:
     """Each part runs as soon as it may. A barrier stands between phases."""
-    phases: dict[int, list[Part]] = defaultdict(list)
+    phases: dict[int, list[Share]] = defaultdict(list)
     readable: dict[Buffer, int] = defaultdict(int)
     writable: dict[Buffer, int] = defaultdict(int)
     for part in parts:
@@ -148,7 +148,7 @@ def _phases(parts: Sequence[Part]) -> list[list[Part]]:
     return [phases[phase] for phase in sorted(phases)]
 
 
-def _layout(phases: Sequence[Sequence[Part]], buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
+def _layout(phases: Sequence[Sequence[Share]], buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's start in shared memory, and the bytes in all. The largest go first, each as low as it can."""
     sizes, times = dict.fromkeys(buffers, 0), defaultdict(list)
     for time, phase in enumerate(phases):

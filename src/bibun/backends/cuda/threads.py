@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bibun.backends.cuda.grids import Grid, Region
+from bibun.backends.cuda.grids import FusedRegion, Grid
 from bibun.backends.cuda.nests import NestEmitter, Sums
 from bibun.codegen.elements import IterationPoint
 from bibun.codegen.ir import BOOL, BYTE, POINTER, WORD, Function, Module, Phi, Register
@@ -46,10 +46,11 @@ def emit_grid(module: Module, name: str, grid: Grid) -> None:
     code.finish()
 
 
-def emit_region(module: Module, name: str, region: Region) -> None:
+def emit_region(module: Module, name: str, region: FusedRegion) -> None:
     """Each phase is a function of the kernel's own parameters, so no register is taken for what later ones need."""
     module.constants.append(f"@{name}_shared0 = external addrspace(3) global [0 x i8], align 16")
     kernel, _ = begin_kernel(module, name, region.operands)
+    # If the flag is set meanwhile, some warps leave at once. A barrier does not wait for those.
     with kernel.when(_is_running(kernel)):
         for number, phase in enumerate(region.phases):
             if number:
