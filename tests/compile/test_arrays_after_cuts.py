@@ -4,6 +4,7 @@ import queue
 
 import numpy as np
 import pytest
+import scipy.special
 
 import bibun as bb
 
@@ -31,6 +32,12 @@ def shuffled(k, rng):
     return (v**2 * np.arange(5)).sum()
 
 
+def unpacked(k, rng):
+    nodes, weights = scipy.special.roots_jacobi(4, 0.5, rng.random())
+    nodes *= k
+    return nodes**2 @ weights
+
+
 def in_a_loop(k, rng):
     position, velocity = rng.standard_normal((4, 3)), rng.standard_normal((4, 3))
     velocity -= velocity.mean(0)
@@ -42,18 +49,18 @@ def in_a_loop(k, rng):
 
 TRANSFORMS = {
     "grad": lambda f: bb.grad(f),
-    "jvp": lambda f: lambda k, rng: bb.jvp(lambda k: f(k, rng), (k,), (np.float64(1),)),
-    "vmap": lambda f: lambda k, rng: bb.vmap(lambda k: f(k, rng))(k * np.arange(3)),
+    "jvp": lambda f: lambda k, seed: bb.jvp(lambda k: f(k, seed), (k,), (np.float64(1),)),
+    "vmap": lambda f: lambda k, seed: bb.vmap(lambda k: f(k, seed))(k * np.arange(3)),
 }
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("function", [added, through_a_view, shuffled, in_a_loop])
+@pytest.mark.parametrize("function", [added, through_a_view, shuffled, unpacked, in_a_loop])
 def test_a_drawn_array_is_written_into(as_eager, function, transform):
     def scenario(decorator):
-        rng, step = np.random.default_rng(0), decorator(TRANSFORMS[transform](function))
-        for k in (0.5, 2.0, 3.0):
-            yield step(np.float64(k), rng)
+        step = decorator(TRANSFORMS[transform](lambda k, seed: function(k, np.random.default_rng(seed))))
+        for seed, k in enumerate((0.5, 2.0, 3.0)):
+            yield step(np.float64(k), seed)
 
     as_eager(scenario)
 
@@ -86,3 +93,17 @@ def test_an_array_that_an_unknown_call_has_kept_is_refused(handed):
 
     with pytest.raises(TypeError, match="lose its gradient"):
         bb.compile(bb.grad(loss))(1.0)
+
+
+def test_a_tuple_is_not_returned_without_the_write_into_its_array():
+    def loss(k):
+        pair = scipy.special.roots_jacobi(4, 0.5, 0.5)
+        pair[0][0] = k
+        return pair[0].sum(), [pair]
+
+    def outer(k):
+        kept = []
+        return bb.grad(lambda k: kept.append(found := loss(k)) or found[0])(k), kept[0][1]
+
+    with pytest.raises(bb.CompileError, match="Unpack it"):
+        bb.compile(outer)(1.0)

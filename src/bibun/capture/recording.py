@@ -394,12 +394,10 @@ class Recorder(CuttingHeap):
                 view.rebind(view._origin.apply(view._origin.parent))
         for state in self.variables:
             self.read_variable(state)
-        known = len(self.arrays)
+        self.ownership.add_result(built[-2], self._finding(self._count - 1, -3))
         result, error = (self._read_outcome(source) for source in sources[-2:])
         if error is not None:
             raise error
-        if isinstance(result, Traced) and len(self.arrays) > known:
-            self.ownership.keep_if(result, self._finding(self._count - 1, -3))
         return result
 
     def _share_escaped(self, value: Any, source: Source) -> None:

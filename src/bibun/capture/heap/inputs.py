@@ -203,7 +203,8 @@ class Inputs(Overlay):
         source.expect(Check.TYPE, kind)
         self._met[kind].keep_apart(source, self.guards)
         if is_plain_array(value) or isinstance(value, DeviceArray):
-            return self.add_array(self.trace.argument(self.type_of_array(source)), source)
+            self.ownership.add_twin(array := self.trace.argument(self.type_of_array(source)), value)
+            return self.add_array(array, source)
         if is_users_variable(value):
             twin = self.share(VariableTwin.blank(value), source)
             self.variables.append(VariableTwin(twin))

@@ -170,6 +170,12 @@ class Outputs:
         if (source := self.heap.source(value)) is not None:
             if isinstance(value, Variable) and value.creator is not None:
                 self.escaped_earlier.append(value)
+            items = self.heap.ownership.take_items(value) if isinstance(value, tuple) else []
+            if any(self.heap.current(each) is not each for each in items):
+                refuse(
+                    f"{source.path} cannot be kept or passed on, as an array in it now holds a transform's values.",
+                    "Unpack it, and pass on the arrays.",
+                )
             found = self.heap.guards.operand(source)
             return self.code.constant(found) if found is source.value else f"r[{found.slot}]"
         if kind is Interpreted:
