@@ -606,3 +606,21 @@ def test_an_iterator_that_ends_on_a_carried_number():
     for left in (2, 3, 4):
         source.left = left
         assert total(X).tolist() == (X + sum(range(left))).tolist()
+
+
+@pytest.mark.parametrize("draw", [np.random.default_rng(0).random, np.random.rand, random.random])
+def test_a_draw_that_examples_would_share_is_refused_as_it_is_eagerly(draw):
+    def walk(x):
+        for _ in range(20):
+            x = x + draw()
+        return x
+
+    for function in (lambda x: x + draw(), walk):
+        with pytest.raises(RuntimeError, match="every example the same numbers"):
+            bb.compile(bb.vmap(function))(np.zeros(3))
+
+
+def test_an_error_of_native_code_has_no_context_of_the_interpreters():
+    with pytest.raises(IndexError) as caught:
+        bb.compile(lambda x, i: x[i])(np.zeros(3), np.array(7))
+    assert caught.value.__context__ is None

@@ -125,7 +125,12 @@ class Recorder(CuttingHeap):
             if self._may_unroll(error):
                 raise Restart(self._more_cautious()._replace(failure=str(error))) from None
             frames = interpreter.unwound[1] if interpreter.unwound[0] is error else []
-            raise with_frames(error.error if isinstance(error, Abort) else error, frames)  # noqa: B904 - it is no new error.
+            real = error.error if isinstance(error, Abort) else error
+            context = real.__context__
+            try:
+                raise with_frames(real, frames)
+            finally:  # Python would show the Abort as an earlier error.
+                real.__context__ = None if isinstance(context, Abort) else context
         finally:  # These cycles would keep the arguments alive.
             self.trace.observer, self.shapes.lengths.is_open = None, False
             for part in (self.trace.layouts.given, self.trace.layouts.of_twins, self.trace.sources, vars(interpreter)):

@@ -16,6 +16,7 @@ from bibun.capture.heap.values import Symbol
 from bibun.capture.interpreter.generators import Generator
 from bibun.capture.interpreter.models.registry import Models
 from bibun.capture.interpreter.operands import NO_KEYWORDS
+from bibun.dialect import call_for_examples
 from bibun.ops.gathering import require
 from bibun.ops.primitive import Wrapper
 from bibun.ops.sizes import Size
@@ -36,7 +37,7 @@ class Structuring(Looping):
         """An iterator that was made before a cut cannot be made again by a real call, as any other is."""
         if self.heap.can_cut() and self.recording.has_run():
             args = [each.real() if type(each) is Cursor else each for each in args]
-        return super().unknown(function, args, kwargs)
+        return call_for_examples(functools.partial(super().unknown, function, args, kwargs), function, args, kwargs)
 
 
 # Iterators.

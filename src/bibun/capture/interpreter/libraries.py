@@ -78,7 +78,7 @@ def follow_without_row(machine: Follower, function: Any, args: Sequence[Any], kw
         if type(error) not in (CompileError, ConversionError, Unsupported):
             raise
         named = needs_plain_data(function, site)
-        named.__cause__ = error
+        named.__cause__ = error.with_traceback(None)  # Its frames are the interpreter's own.
         raise (Abort(named) if isinstance(caught, Abort) else named) from error
 
 
