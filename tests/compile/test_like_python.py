@@ -1,5 +1,7 @@
 """Places where a trace could differ from the eager run without a word."""
 
+import numbers
+
 import numpy as np
 import pytest
 
@@ -93,3 +95,33 @@ def test_a_new_global_hides_a_builtin(module):
     assert compiled(np.array(-2.0)) == 2
     namespace["abs"] = np.square
     assert compiled(np.array(-2.0)) == 4
+
+
+def _asking(x):
+    kinds = (np.ndarray, float, numbers.Real, bb.Variable)
+    return 1 + sum(0.01 * 2**at for at, kind in enumerate(kinds) if isinstance(x, kind))
+
+
+def _in_a_loop(x):
+    for _ in range(12):
+        x = x * _asking(x) * _asking(x.sum())
+    return x.sum()
+
+
+def _in_a_scan(x):
+    return bb.scan(lambda x, _: (x * _asking(x), None), x, length=12)[0].sum()
+
+
+@pytest.mark.parametrize("function", [lambda x: x.sum() * _asking(x) * _asking(x[0]), _in_a_loop, _in_a_scan])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        bb.grad,
+        lambda f: lambda x: bb.jvp(f, (x,), (x,)),
+        lambda f: lambda x: bb.vmap(f)(np.stack([x, x])),
+        lambda f: lambda x: f(bb.Variable(x, requires_grad=True)),
+    ],
+    ids=["grad", "jvp", "vmap", "Variable"],
+)
+def test_isinstance_under_a_transform(as_eager, transform, function):
+    as_eager(lambda decorator: [decorator(transform(function))(np.ones(2))])

@@ -1,15 +1,17 @@
 """What must stay the same about a value from one step of a loop to the next, or between two branches."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.autodiff.boundaries import is_numeric
+from bibun.autodiff.nesting import Transformed
 from bibun.autodiff.variable import Variable
 from bibun.control.tapes import dependents
 from bibun.control.unrolled import barrier
+from bibun.dialect import plain_class
 from bibun.ops.primitive import ArrayType, Value, Wrapper, type_of
 from bibun.ops.shaping import as_dtype
 from bibun.ops.slopes import common_dtype
@@ -103,20 +105,43 @@ def answer_as_eager(trace: Trace, given: Mapping[int, Value], carries: Sequence[
 
     `given` has what each argument stands for, by its node. A carry may become a Variable in a later step.
     """
-    weak, floats = weakref.proxy(trace), {index for index in carries if trace.nodes[index].type.dtype.kind in "fc"}
-
-    def eager_type(index: int) -> type | None:
-        tape = weak.finish([])
-        captured = zip(tape.inputs[len(weak.inputs) :], weak.captured, strict=True)
-        sources = floats | {at for at, x in (*given.items(), *captured) if _is_variable(x)}
-        flags = [at in sources for at in tape.inputs]
-        return Variable if index in dependents(tape, flags, differentiable=True) else None
-
-    trace.eager_type = eager_type
+    trace.eager_type = _Sources(trace, given, carries)
 
 
-def _is_variable(x: Value) -> bool:
-    return issubclass(x.eager_type() if isinstance(x, Traced) else type(x), Variable)
+class _Sources:
+    """Which nodes of a body come from Variables."""
+
+    def __init__(self, trace: Trace, given: Mapping[int, Value], carries: Sequence[int]) -> None:
+        self._trace, self._given = weakref.proxy(trace), given
+        self._floats = {index for index in carries if trace.nodes[index].type.dtype.kind in "fc"}
+
+    def __call__(self, index: int) -> type | None:
+        """A carry that starts as an array of `jvp` or `vmap` stays one, even if it meets a Variable."""
+        carries = {at for at in self._floats if not isinstance(self._given.get(at), Transformed)}
+        return Variable if self._depends(index, carries | self._of_kind(_eager_class)) else None
+
+    def has_users_variable(self, index: int) -> bool:
+        """A transform's own Variables do not count."""
+        sources = self._of_kind(class_without_transforms)
+        return bool(sources) and self._depends(index, self._floats | sources)
+
+    def _of_kind(self, class_of: Callable[[Value], type]) -> set[int]:
+        captured = zip(self._trace.finish([]).inputs[len(self._trace.inputs) :], self._trace.captured, strict=True)
+        return {at for at, x in (*self._given.items(), *captured) if issubclass(class_of(x), Variable)}
+
+    def _depends(self, index: int, sources: set[int]) -> bool:
+        tape = self._trace.finish([])
+        return index in dependents(tape, [at in sources for at in tape.inputs], differentiable=True)
+
+
+def _eager_class(x: Value) -> type:
+    return x.eager_type() if isinstance(x, Traced) else type(x)
+
+
+def class_without_transforms(x: Any) -> type:
+    """The dialect's `plain_class`, for which a body's array may also stand for a Variable of the user's."""
+    sources = x.recorder.eager_type if isinstance(x, Traced) and x.level > 0 else None
+    return Variable if isinstance(sources, _Sources) and sources.has_users_variable(x.index) else plain_class(x)
 
 
 def numeric(leaves: Sequence[Any], name: str) -> list[Value]:

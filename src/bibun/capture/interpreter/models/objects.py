@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bibun.backends.guards import MISSING
+from bibun.capture.forms import class_without_transforms
 from bibun.capture.heap.values import Symbol, is_constant, is_users_variable
 from bibun.capture.interpreter.bytecode import NULL
 from bibun.capture.interpreter.following import recursion_limit
@@ -146,6 +147,9 @@ def _is_instance(machine: Machine, value: Any, kinds: Any) -> bool:
             found = issubclass(actual, kind)
             if not found and issubclass(actual, StandIn) and not machine.in_bibun:
                 found = issubclass(machine.call(actual.library_class, (value,)), kind)
+            if not found and issubclass(actual, Wrapper) and isinstance(value, Wrapper | np.ndarray):
+                actual = actual if machine.in_library else class_without_transforms(machine.heap.current(value))
+                found = issubclass(actual, kind)
             if not found and meta is abc.ABCMeta and not machine.in_library:  # It may yet be registered.
                 found = machine.heap.query(issubclass, machine.heap.pin(actual), machine.heap.pin(kind))
         if found:
