@@ -81,7 +81,7 @@ class Outputs:
         self.reached: list[Traced] = []
         """The arrays that have been asked for, shared or not."""
         self._reshaped: set[int] = set()
-        """The owners of memory of which a reshape escapes."""
+        """The owners of memory of which a reshape escapes as a copy."""
         self.escaped_earlier: list[Variable] = []
         """The computed Variables among the outputs that have already escaped, at a cut."""
 
@@ -210,18 +210,20 @@ class Outputs:
         return self.trace.index_of(value, value.dtype if type_of(value).weak else None)
 
     def _is_lone_reshape(self, value: Any) -> bool:
-        """Then no one can tell a view from a copy, which with sizes cannot be decided. A relative's `family` fails."""
+        """Then no one can tell a view from a copy, which with sizes cannot be decided."""
         chain = [value]
         while chain[-1]._origin is not None:
             chain.append(chain[-1]._origin.parent)
+        if id(chain[-1]) in self._reshaped and not value.is_scalar:
+            self.heap.shapes.lengths.fail("it returns a reshape together with another view of the same array")
         if value.is_scalar or any(id(each) in self.built or self.heap.is_shared(each) for each in chain[1:]):
             return False
         if self._overlaps.are_any(self.heap) and self._overlaps.group(self.heap, chain[-1])[1:]:
             return False
-        if id(chain[-1]) in self._reshaped or not any(each._origin.may_copy() for each in chain[:-1]):
+        if not (sizes_in(chain[-1].shape) and any(each._origin.may_copy() for each in chain[:-1])):
             return False
         self._reshaped.add(id(chain[-1]))
-        return bool(sizes_in(chain[-1].shape))
+        return True
 
     def _build_array(self, name: str, value: Any) -> None:
         if value.level > 0:
