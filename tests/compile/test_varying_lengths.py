@@ -288,3 +288,14 @@ def test_threads_with_different_lengths():
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs(seed):
     assert not examine(seed).fault
+
+
+def test_a_reshaped_slice_is_a_view_only_at_the_length_that_it_covers():
+    def written(x):
+        y = 2 * x
+        y[:, :5].reshape(-1)[0] = 9
+        return y.sum()
+
+    compiled = bb.compile(written)
+    for n in (8, 9, 7, 5, 10):
+        assert compiled(np.ones((3, n))) == written(np.ones((3, n)))

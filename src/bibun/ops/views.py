@@ -182,11 +182,22 @@ def _sharing_memory(root: Mutable, whole: np.ndarray) -> list[Mutable]:
         for child in parent.children():
             assert child._origin is not None
             part = child._origin.example(memory)
+            if child._origin.may_copy():
+                _settle_gaps(parent)
             if np.may_share_memory(part, memory):
                 found.append((child, part))
             else:
                 child.unfollow()
     return [each for each, _ in found]
+
+
+def _settle_gaps(array: Mutable) -> None:
+    """Whether a slice leaves gaps may depend on a varying length. Comparing the two makes that a condition."""
+    while (origin := array._origin) is not None:
+        array = origin.parent
+        for walk in origin.params["region"].walks if "region" in origin.params else ():
+            if len(array.shape) > 1:
+                bool(walk.length * abs(walk.step) == array.shape[walk.axis])
 
 
 def is_contiguous(x: Value) -> bool:
