@@ -1,12 +1,12 @@
 """`solve_ivp` and `odeint`, as users call them."""
 
-import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.integrate
 
+from bibun.capture.origins import as_users_code
 from bibun.scipy.integrate.problems import Request, solve_at, solve_over
 from bibun.scipy.integrate.stepping import Method
 from bibun.scipy.rows import refuse_options, stands_for
@@ -110,12 +110,7 @@ def odeint(
     return solve_at(request, _listed(t))
 
 
-def _as_users_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Without this module's globals, since `compile` lets lengths vary within one trace only in users' code."""
-    return types.FunctionType(function.__code__, {})
-
-
-@_as_users_code
+@as_users_code
 def _drop_padding(result: Any, length: Any) -> None:
     result.t, result.y = result.t[:length], result.y[:, :length]
 
