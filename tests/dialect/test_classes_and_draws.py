@@ -9,7 +9,7 @@ import pytest
 
 import bibun as bb
 
-WRAPS = pytest.mark.parametrize("wrap", [lambda f: f], ids=["eager"])
+WRAPS = pytest.mark.parametrize("wrap", [lambda f: f, bb.compile], ids=["eager", "compiled"])
 KINDS = (np.ndarray, float, int, numbers.Real, np.float32, (list, np.ndarray), float | np.ndarray)
 TRANSFORMS = {
     "grad": lambda f: lambda x: bb.value_and_grad(f)(x)[0],
@@ -36,6 +36,17 @@ def test_isinstance_answers_as_for_the_plain_value(x, name, wrap):
 def test_a_users_variable_stays_no_ndarray(wrap):
     doubled = wrap(bb.grad(lambda x: np.sum(x * (1 if isinstance(x, np.ndarray) else 2))))
     assert doubled(bb.Variable(np.ones(1))).item() == 2
+
+
+@WRAPS
+def test_a_second_backward_pass_as_in_pytorch(wrap):
+    def twice(x):
+        y = x**2
+        y.backward(retain_graph=True)
+        y.backward(retain_graph=False)
+
+    wrap(twice)(x := bb.Variable(3.0))
+    assert x.grad.item() == 12
 
 
 OUTER = np.random.default_rng(0)

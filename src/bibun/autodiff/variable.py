@@ -218,11 +218,14 @@ class Variable(Array):
 
     # Gradients.
 
-    def backward(self, retain_grad: bool = False, create_graph: bool = False) -> None:
+    def backward(
+        self, retain_grad: bool = False, create_graph: bool = False, *, retain_graph: bool | None = None
+    ) -> None:
         """Add to the `grad` of each leaf its gradient, starting from this Variable's `grad` or else from ones.
 
         `retain_grad` keeps the gradients of intermediate results too. `create_graph` records the backward pass itself,
-        so that the gradients can be differentiated in turn.
+        so that the gradients can be differentiated in turn. PyTorch's `retain_graph` changes nothing: the graph is
+        always kept.
         """
         if type(retain_grad) is not bool and not isinstance(retain_grad, int | np.bool_):
             raise TypeError("backward takes no gradient; set y.grad = gradient, and then call y.backward().")

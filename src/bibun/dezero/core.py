@@ -139,7 +139,9 @@ class Variable(engine.Variable):
 
     # The graph.
 
-    def backward(self, retain_grad: bool = False, create_graph: bool = False) -> None:
+    def backward(
+        self, retain_grad: bool = False, create_graph: bool = False, *, retain_graph: bool | None = None
+    ) -> None:
         if self._node is None and not self._computed:  # A gradient that turned out not to depend on anything.
             self.requires_grad = True
         super().backward(retain_grad, create_graph)
