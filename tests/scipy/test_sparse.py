@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import interpolate, linalg, signal, sparse, stats
+from scipy import interpolate, linalg, signal, sparse, special, stats
 from scipy.sparse.linalg import MatrixRankWarning, cg, eigsh, spsolve
 
 import bibun as bb
@@ -236,3 +236,32 @@ def test_nnz_leaves_out_the_zeros_that_stay_for_their_derivatives(wrap):
     assert wrap(bb.grad(listed))(x + 1).tolist() == [1, 1]
     with pytest.raises(TypeError, match=r"len\(a.data\)"):
         wrap(bb.grad(listed))(x)
+
+
+ON_SUMS = """
+s.T * s; s * s.T; s * 2; 2 * s; x[0] * s; x * s; np.ones(3) * s; s * np.ones(2); s.T * x[:, None]; s @ s.T
+(s * s.T) ** 2; np.asarray(s) * x; np.array(s)[:, 0]; s.A1; s.A * x; s.ravel() * s; s.flatten()[0]; np.ravel(s)
+np.squeeze(np.asarray(s)); np.squeeze(s); np.sqrt(s).T * s; (1 / s).T * (s + 1); np.power(s, -0.5).flatten()
+np.multiply(np.ones(3), s); (x + s) * s; s[0]; s[:, 0]; s[1, 0]; s.sum(); s.sum(0); np.sum(s, axis=1); s.T.mean(1)
+s.max(); s.reshape(-1); (-s).T * abs(s); np.where(s > 2, s, 1.0) * x; np.linalg.norm(s); np.dot(x, s)
+np.vstack([s, s]); a.mean(0) * s; sum(row for row in s); len(s) * x; a.multiply(1 / s).toarray(); (a / s).toarray()
+(sparse.diags(1 / s.A1) * a).toarray(); a * s; s.T * a; np.add(x, s); x * isinstance(s, np.matrix); special.expit(s)
+np.ones(3) - s; s.astype(float).T * s; np.linalg.solve(np.diag(x), s).T * s
+"""
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@BOTH_WAYS
+@pytest.mark.parametrize("expression", ON_SUMS.strip().replace("\n", "; ").split("; "))
+def test_the_sums_of_a_matrix_act_as_numpys_matrix(expression, wrap):
+    use = eval(f"lambda x, a, s: {expression}", {"np": np, "sparse": sparse, "special": special})
+
+    def f(x):
+        a = sparse.csr_matrix((x, ([0, 1, 2], [1, 2, 0])))
+        return use(x, a, a.sum(1))
+
+    x, step = np.array([1.5, 2.5, 3.5]), np.array([1.0, -2, 0.5])
+    value, slope = wrap(lambda x: bb.jvp(f, (x,), (step,)))(x)
+    np.testing.assert_allclose(value, np.asarray(f(x)), strict=True)
+    np.testing.assert_allclose(slope, (f(x + 1e-6 * step) - f(x - 1e-6 * step)) / 2e-6, atol=1e-6)
+    assert wrap(bb.grad(lambda x: np.sum(f(x))))(x) @ step == pytest.approx(slope.sum())

@@ -6,7 +6,7 @@ import numpy as np
 
 from bibun.autodiff import nesting
 from bibun.autodiff.variable import Variable
-from bibun.ops.operands import array_operand
+from bibun.ops.operands import Proxy, array_operand
 from bibun.ops.primitive import Value, Wrapper, snapshot, type_of, zeros
 from bibun.ops.shaping import as_dtype, cast, derivative_as, row_major, spread_to
 from bibun.ops.views import as_array
@@ -16,7 +16,7 @@ def is_numeric(x: Any) -> bool:
     """Whether it is an array or a number that primitives take."""
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind in "fciub"
-    return isinstance(x, Wrapper | float | int | complex)
+    return isinstance(x, Wrapper | Proxy | float | int | complex)
 
 
 def entering(x: Any) -> Value:

@@ -10,7 +10,7 @@ from bibun.ops import shaping
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import get_item
 from bibun.ops.functions.polynomials import Poly1d
-from bibun.ops.operands import array_operand, operand
+from bibun.ops.operands import Proxy, array_operand, operand
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS, unsupported
 from bibun.ops.shaping import as_dtype, broadcast, cast
@@ -44,6 +44,8 @@ def _stacking_lists(function: Function) -> Function:
 
     def replaced(*args: Any, **kwargs: Any) -> Any:
         for each in args:
+            if isinstance(each, Proxy):
+                return each.pass_to(function, args, kwargs)
             if type(each) is list or type(each) is tuple:
                 return function(*map(_stacked, args, range(len(args))), **kwargs)
         return function(*args, **kwargs)

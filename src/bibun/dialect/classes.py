@@ -28,8 +28,7 @@ def plain_class(value: Any) -> type:
 def _is_instance(value: Any, kinds: Any, /) -> bool:
     if isinstance(value, kinds):
         return True
-    value = resolved(value)
-    kind = value.library_class() if isinstance(value, StandIn) else plain_class(value)
+    kind = value.library_class() if isinstance(value, StandIn) else plain_class(resolved(value))
     try:
         return kind is not type(value) and issubclass(kind, kinds)
     except TypeError:  # A protocol with attributes can be asked only about instances.

@@ -26,7 +26,7 @@ from bibun.ops.calling import calling_through, running_caller
 from bibun.ops.conversions import ConversionError, refused_in
 from bibun.ops.levels import paused
 from bibun.ops.modes import Setting
-from bibun.ops.operands import resolved, ufunc_operand
+from bibun.ops.operands import Proxy, resolved, ufunc_operand
 from bibun.ops.primitive import PLAIN
 from bibun.ops.registry import UFUNCS
 
@@ -145,7 +145,11 @@ def _indexed(container: Any, key: Any) -> Any:
 
 def _operand(left: Any, right: Any, name: str) -> Any:
     """An operator is a call too, where another library's object meets one of bibun's arrays."""
-    if (type(left) in _DISPATCHED and type(right) in _DISPATCHED) or not wrappers_in([left, right]):
+    if type(left) in _DISPATCHED and type(right) in _DISPATCHED:
+        return left
+    if isinstance(right, Proxy) and isinstance(left, np.ndarray):
+        return _Answer(getattr(right, f"__r{name}__")(left))
+    if isinstance(left, Proxy) or not wrappers_in([left, right]):
         return left
     for owner, method, other in ((left, f"__{name}__", right), (right, f"__r{name}__", left)):
         if (row := operator_row(owner, method)) is not None:

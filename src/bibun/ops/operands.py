@@ -1,5 +1,6 @@
 """Turns what users pass to a NumPy function into operands for primitives."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,19 @@ class Forwarding(np.ndarray):
         return self
 
 
+class Proxy:
+    """An object around an array that has operators of its own, as `np.matrix` has. All else sees the array."""
+
+    def resolved(self) -> Value:
+        raise NotImplementedError
+
+    def pass_to(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call one of NumPy's functions on arguments among which it is."""
+        raise NotImplementedError
+
+
 def resolved(x: Any) -> Any:
-    return x.resolved() if isinstance(x, Forwarding) else x
+    return x.resolved() if isinstance(x, (Forwarding, Proxy)) else x
 
 
 def operand(x: Any) -> Value:
@@ -33,6 +45,8 @@ def operand(x: Any) -> Value:
         return x.traced()
     if isinstance(x, Forwarding):
         return np.asarray(x) if (target := x.resolved()) is x else target
+    if isinstance(x, Proxy):
+        return x.resolved()
     if isinstance(x, (list, tuple)) and _holds_wrapper(x):
         return np.stack([array_operand(item) for item in x])
     return numeric_array(x)
@@ -40,14 +54,17 @@ def operand(x: Any) -> Value:
 
 def takes_operators(x: Any) -> bool:
     """Whether it asks, by NumPy's protocol, that an array on its left leave the operator to it."""
-    return type(x) not in NUMBERS and getattr(x, "__array_ufunc__", True) is None
+    return type(x) not in NUMBERS and (getattr(x, "__array_ufunc__", True) is None or isinstance(x, Proxy))
 
 
 def ufunc_operand(x: Any) -> Value:
     """An operand of an operator or a ufunc, whose meaning NumPy lets other libraries' arrays decide."""
     if isinstance(x, Wrapper) or type(x) in NUMBERS:
         return x
-    if not isinstance(x, np.ndarray | np.generic | Size) and getattr(type(x), "__array_ufunc__", None) is not None:
+    if (
+        not isinstance(x, np.ndarray | np.generic | Size | Proxy)
+        and getattr(type(x), "__array_ufunc__", None) is not None
+    ):
         library = type(x).__module__.partition(".")[0]
         conversion = "its .to_numpy()" if hasattr(x, "to_numpy") else "np.asarray of it"
         raise TypeError(

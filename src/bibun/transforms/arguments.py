@@ -10,7 +10,7 @@ import numpy as np
 
 from bibun import dialect
 from bibun.autodiff.boundaries import fresh, is_numeric
-from bibun.ops.operands import array_operand
+from bibun.ops.operands import Proxy, array_operand
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.views import Mutable
 from bibun.trees import Structure, flatten, paths, unflatten
@@ -33,7 +33,7 @@ class Partition:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, Wrapper | np.ndarray) and is_numeric(leaf)
+    return isinstance(leaf, Wrapper | Proxy | np.ndarray) and is_numeric(leaf)
 
 
 _NO_AUX = Partition(None, _is_array)

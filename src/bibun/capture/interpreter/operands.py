@@ -17,6 +17,7 @@ from bibun.backends.guards import MISSING, attribute, entry
 from bibun.capture.heap.overlay import Heap
 from bibun.capture.heap.values import ATOMS, IMMUTABLE_TYPE, Surrogate, Symbol, builtin_base, is_constant, slot_names
 from bibun.capture.origins import Origin, Transparent, origin_of_class, origin_of_function
+from bibun.ops.operands import Proxy
 from bibun.ops.primitive import Wrapper
 from bibun.ops.recording import running_trace
 from bibun.ops.sizes import Size
@@ -211,6 +212,8 @@ class Operands:
             return self.heap.lift(value) if is_lifted else self.heap.fix(value)
         if issubclass(kind, Wrapper) or (issubclass(kind, np.ndarray) and not self.heap.is_shared(value)):
             return self.heap.current(value)
+        if issubclass(kind, Proxy) and not for_engine and not self.heap.is_shared(value):
+            return self.heap.current(value.resolved())
         if (copy := self._prepare_container(value, lift, for_engine)) is not MISSING:
             if copy is not value and for_engine:
                 self._originals[id(copy)] = (copy, value)

@@ -39,6 +39,7 @@ from bibun.dialect.table import operator_row, replacement, wrappers_in
 from bibun.ops import levels
 from bibun.ops.elementwise import stop_gradient
 from bibun.ops.modes import Setting
+from bibun.ops.operands import Proxy
 from bibun.ops.primitive import Wrapper
 from bibun.ops.registry import Unsupported
 from bibun.ops.sizes import Size, sizes_in
@@ -133,7 +134,8 @@ class Operators(Attributes):
             return self.unknown(function, (left, right))
         if (result := self._by_row(function, left, right)) is not NotImplemented:
             return result
-        if (self._is_array(left) or self._is_array(right)) and not (first is str and plain == "__mod__"):
+        is_own = issubclass(first, Proxy) or issubclass(second, Proxy) or (first is str and plain == "__mod__")
+        if (self._is_array(left) or self._is_array(right)) and not is_own:
             try:
                 return self._on_arrays(function, left, right)
             except Opaque:

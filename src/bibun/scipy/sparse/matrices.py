@@ -16,6 +16,7 @@ from bibun.ops.recording import running_trace
 from bibun.ops.registry import unsupported
 from bibun.scipy.sparse import compressed, entries
 from bibun.scipy.sparse.compressed import Compressed
+from bibun.scipy.sparse.dense import Matrix
 from bibun.scipy.sparse.entries import Entries
 from bibun.tape.tracing import cutting_observer
 
@@ -313,7 +314,7 @@ class SparseArray(StandIn):
         if self.is_matrix and axis is not None and self.can_be_scipys():
             return self.to_scipy().sum(axis)  # It is an np.matrix.
         sums = entries.total(self.entries, axis)
-        return np.expand_dims(sums, axis) if self.is_matrix and axis is not None else sums
+        return Matrix(np.expand_dims(sums, axis)) if self.is_matrix and axis is not None else sums
 
     def mean(self, axis: int | None = None) -> Value:
         return self.sum(axis) / (self.shape[0] * self.shape[1] if axis is None else self.shape[axis])
