@@ -73,3 +73,9 @@ def test_parts_that_share_a_byte_are_always_said_to_cross():
 def test_threads_that_do_not_divide_the_batch_are_kept_busy_by_more_shards(threads):
     shards = most_shards(checked(gradients, threads, 65536))
     assert shards / -(-shards // threads) > 0.88 * threads
+
+
+@pytest.mark.parametrize(("rows", "is_short"), [(1009, True), (1008, False)])
+def test_only_a_batch_that_the_threads_do_not_divide_has_a_short_shard(rows, is_short):
+    kernels = [step.kernel for step, _ in checked(gradients, 2, rows).linked.positions]
+    assert any(kernel.shortfall for kernel in kernels) == is_short

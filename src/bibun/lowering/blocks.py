@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from bibun.lowering.indices import address, identity, through
-from bibun.lowering.memory import Buffer, Launch, Step, View, allocate, dense_strides
+from bibun.lowering.indices import address, identity, loops_of, through
+from bibun.lowering.memory import Buffer, Launch, Partition, Shortfall, Step, View, allocate, dense_strides
 from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Schedule, Store
 from bibun.ops.primitive import Shape
 from bibun.ops.shaping import reshape, transpose
@@ -38,8 +38,8 @@ class Block:
     def nested(self, repeats: float = 1) -> "Block":
         return Block(self.scheduler, [], self.repeats * repeats, self.library, self.threads)
 
-    def copy(self, source: View, target: View, site: Site | None = None, *, is_sharded: bool = False) -> None:
-        """If the views are sharded, each shard copies one entry of their first axis."""
+    def copy(self, source: View, target: View, site: Site | None = None, like: "Materialized | None" = None) -> None:
+        """If the views are `like` a sharded value, each shard copies one entry of their first axis."""
         if source == target or 0 in target.shape:
             return
         index = identity(target.shape)
@@ -47,14 +47,15 @@ class Block:
             BufferAccess(view.shape, view.dtype, index, view.strides, shard_stride=view.buffer.shard_stride)
             for view in (source, target)
         )
-        lengths = tuple(n for n in target.shape if n != 1)
+        lengths, short = tuple(n for n in target.shape if n != 1), like.shortfall if like else None
         nest = LoopNest(
             lengths,
             (),
             (Operation("load", (), source.dtype, 0),),
             (Store(0, 1),),
             accesses,
-            shard_loop=0 if is_sharded else None,
+            shard_loop=0 if like and like.is_sharded else None,
+            shortfall=short and short._replace(place=loops_of((index[short.place],))[0]),
         )
         schedule = self.scheduler.schedule(nest)
         target.buffer.shard_stride = schedule.shard_strides[1] if schedule.shard_strides else None
@@ -68,15 +69,17 @@ class Block:
             self.copy(source, target)
 
     def copied(
-        self, source: View, strides: Shape | None = None, site: Site | None = None, *, is_sharded: bool = False
+        self, source: View, strides: Shape | None = None, site: Site | None = None, like: "Materialized | None" = None
     ) -> View:
         target = allocate(source.shape, source.dtype, strides)
-        self.copy(source, target, site, is_sharded=is_sharded)
+        self.copy(source, target, site, like)
         return target
 
 
 class Materialized:
     """A value in memory, with the copies of it in other layouts."""
+
+    shortfall: Shortfall | None = None
 
     def __init__(
         self, view: View, block: Block, copies: dict[Shape, View] | None = None, *, is_sharded: bool = False
@@ -84,13 +87,13 @@ class Materialized:
         self.view, self.buffer, self.shape, self.copies = view, view.buffer, view.shape, copies or {}
         self.is_sharded = is_sharded
         """The first axis indexes the shards."""
-        self._per_shard: dict[tuple[int | None, int], Materialized] = {}
+        self._per_shard: dict[tuple[int | None, Partition], Materialized] = {}
         self.block = block
         """Where it was computed. Copies are made there too, and so stay out of the loops that only read it."""
 
     def laid_out(self, strides: Shape, site: Site | None) -> View:
         if strides != self.view.strides and strides not in self.copies:
-            self.copies[strides] = self.block.copied(self.view, strides, site, is_sharded=self.is_sharded)
+            self.copies[strides] = self.block.copied(self.view, strides, site, like=self)
         return self.copies.get(strides, self.view)
 
     def reshaped(self, shape: Shape, site: Site | None) -> "Materialized":
@@ -98,14 +101,17 @@ class Materialized:
         assert view is not None
         return Materialized(view, self.block, is_sharded=self.is_sharded)
 
-    def per_shard(self, axis: int | None, shards: int) -> "Materialized":
+    def per_shard(self, axis: int | None, partition: Partition) -> "Materialized":
         """With a first axis over shards: each is a slice of `axis`, or without one a replica of the whole."""
-        if (axis, shards) not in self._per_shard:
+        if (axis, partition) not in self._per_shard:
             view = self.view
-            repeated = view._replace(shape=(shards, *view.shape), strides=(0, *view.strides))
-            stacked = repeated if axis is None else view.sharded(axis, shards)
-            self._per_shard[axis, shards] = Materialized(stacked, self.block, is_sharded=True)
-        return self._per_shard[axis, shards]
+            repeated = view._replace(shape=(partition.shards, *view.shape), strides=(0, *view.strides))
+            stacked = Materialized(
+                repeated if axis is None else view.sharded(axis, partition), self.block, is_sharded=True
+            )
+            stacked.shortfall = None if axis is None else partition.shortfall(1 + axis, view.shape[axis])
+            self._per_shard[axis, partition] = stacked
+        return self._per_shard[axis, partition]
 
     def viewed(self, node: Node) -> "Materialized":
         """The result of a node that is a view of this value."""
@@ -126,12 +132,13 @@ class Sharded(Materialized):
     Were the shards interleaved, each core's prefetcher would keep taking lines away from the others.
     """
 
-    def __init__(self, stacked: Materialized, axis: int) -> None:
+    def __init__(self, stacked: Materialized, axis: int, partition: Partition) -> None:
         self.stacked, self.axis, self.block, self.buffer, self.copies = stacked, axis, stacked.block, stacked.buffer, {}
-        self.shards, *shape = stacked.view.shape
-        shape[axis] *= self.shards
-        self.shape, self.is_sharded = tuple(shape), False
-        self._per_shard = {(axis, self.shards): stacked}
+        _, *shape = stacked.view.shape
+        shape[axis] = shape[axis] // partition.own * partition.whole
+        self.shape, self.is_sharded, self.partition = tuple(shape), False, partition
+        stacked.shortfall = partition.shortfall(1 + axis, shape[axis])
+        self._per_shard = {(axis, partition): stacked}
         self._whole: View | None = None
 
     @property
@@ -141,7 +148,7 @@ class Sharded(Materialized):
             stacked = self.stacked.view
             order = sorted(range(len(self.shape)), key=lambda axis: (axis != self.axis, -stacked.strides[axis + 1]))
             self._whole = allocate(self.shape, stacked.dtype, dense_strides(self.shape, order))
-            self.block.copy(stacked, self._whole.sharded(self.axis, self.shards), is_sharded=True)
+            self.block.copy(stacked, self._whole.sharded(self.axis, self.partition), like=self.stacked)
         return self._whole
 
     def viewed(self, node: Node) -> Materialized:
@@ -151,11 +158,12 @@ class Sharded(Materialized):
             turned = stacked._replace(
                 shape=tuple(stacked.shape[n] for n in axes), strides=tuple(stacked.strides[n] for n in axes)
             )
-            return Sharded(Materialized(turned, self.block, is_sharded=True), node.params["axes"].index(self.axis))
+            axis = node.params["axes"].index(self.axis)
+            return Sharded(Materialized(turned, self.block, is_sharded=True), axis, self.partition)
         for axis, n in enumerate(shape if node.primitive is reshape else ()):
-            if n % self.shards == 0 and math.prod(shape[:axis]) == math.prod(self.shape[: self.axis]):
-                shape[axis] //= self.shards
-                return Sharded(self.stacked.reshaped((self.shards, *shape), node.site), axis)
+            if self.partition.fits(n) and math.prod(shape[:axis]) == math.prod(self.shape[: self.axis]):
+                shape[axis] = self.partition.share(n)
+                return Sharded(self.stacked.reshaped((stacked.shape[0], *shape), node.site), axis, self.partition)
         return super().viewed(node)
 
 

@@ -36,6 +36,39 @@ class Buffer:
         return self if self.within is None else self.within.root
 
 
+class Partition(NamedTuple):
+    """Cuts an axis into shards, each of which has `own` of its `whole` units. The last has what is left."""
+
+    shards: int
+    own: int
+    whole: int
+
+    @classmethod
+    def even(cls, shards: int) -> "Partition":
+        return cls(shards, 1, shards)
+
+    @property
+    def is_even(self) -> bool:
+        return self.shards * self.own == self.whole
+
+    def fits(self, length: int) -> bool:
+        return length % self.whole == 0
+
+    def share(self, length: int) -> int:
+        return length // self.whole * self.own
+
+    def shortfall(self, place: int, length: int) -> "Shortfall | None":
+        return None if self.is_even else Shortfall(place, self.shards * self.share(length) - length)
+
+
+class Shortfall(NamedTuple):
+    """Along this axis or loop the last shard has fewer elements than the others, and must not touch the rest."""
+
+    place: int
+    """An axis, for an array; a loop, for a nest."""
+    missing: int
+
+
 class View(NamedTuple):
     """An array in a buffer. The offset and strides count elements."""
 
@@ -53,10 +86,11 @@ class View(NamedTuple):
         pairs = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return all(n == 1 or stride == dense for n, stride, dense in pairs)
 
-    def sharded(self, axis: int, shards: int) -> "View":
-        """The same elements, with a new first axis over equal `shards` of `axis`."""
-        shape = tuple(n // shards if other == axis else n for other, n in enumerate(self.shape))
-        return self._replace(shape=(shards, *shape), strides=(self.strides[axis] * shape[axis], *self.strides))
+    def sharded(self, axis: int, partition: Partition) -> "View":
+        """The same elements, with a new first axis over the shards of `axis`. A short last one reaches past its end."""
+        shape = tuple(partition.share(n) if other == axis else n for other, n in enumerate(self.shape))
+        strides = (self.strides[axis] * shape[axis], *self.strides)
+        return self._replace(shape=(partition.shards, *shape), strides=strides)
 
     def reshaped(self, shape: Shape) -> "View | None":
         """The same elements in another shape, if the layout allows that without a copy."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from bibun.lowering.indices import Index
+from bibun.lowering.memory import Shortfall
 from bibun.ops.primitive import Shape
 
 REDUCTIONS = {"sum": "add", "dot": "add", "cumsum": "add", "max": "maximum", "min": "minimum"}
@@ -65,6 +66,7 @@ class LoopNest(NamedTuple):
     """Loops whose iterations may write the same element, so that they cannot run in parallel."""
     shard_loop: int | None = None
     """The loop that has one iteration for each shard."""
+    shortfall: Shortfall | None = None
 
 
 class Schedule(NamedTuple):

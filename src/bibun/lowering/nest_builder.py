@@ -8,7 +8,7 @@ from bibun.lowering.fusion import FusionGroup, Member, is_prefix_sum
 from bibun.lowering.in_place import PARTIAL_WRITES, rearranged, snapshot
 from bibun.lowering.indices import Coordinate, Index, address, along, loops_of, outermost_loop, region_index
 from bibun.lowering.lowering import Lowering
-from bibun.lowering.memory import Launch, View, allocate
+from bibun.lowering.memory import Launch, Partition, View, allocate
 from bibun.lowering.nest import BufferAccess, Indirect, LoopNest, Operation, Store, trimmed
 from bibun.lowering.sharding import Sharding
 from bibun.lowering.slices import assemble, uninitialized
@@ -17,7 +17,7 @@ from bibun.ops.contraction import contract
 from bibun.ops.dynamic_slices import dynamic_slice, dynamic_update_slice
 from bibun.ops.gathering import gather, scatter
 from bibun.ops.shaping import Reduction, broadcast
-from bibun.ops.windows import place
+from bibun.ops.windows import Region, place
 from bibun.tape.parts import READS, WRITES, Part
 from bibun.tape.tape import Node, constant
 
@@ -44,7 +44,7 @@ class NestBuilder:
         self.apart: set[int] = set()
         """The accesses that read none of the elements that the group's partial write replaces."""
         self.stores: list[Store] = []
-        self.ordered: list[int] = []
+        self.ordered = _ordered_loops(self.nodes[group.position], group.members[group.position])
         self.start: Materialized | None = None
         """The value that a partial write's result is initialised with."""
         root = self.nodes[group.position]
@@ -53,9 +53,10 @@ class NestBuilder:
             and not is_prefix_sum(root)
             and group not in sharding.gathering_groups
         )
-        self.loop, self.shards = sharding.loops.get(group) if self.may_shard else None, sharding.shards
-        """The sharded loop, and the number of shards."""
-        self.is_chosen = self.loop is not None
+        chosen = sharding.loops.get(group)
+        self.is_chosen = chosen is not None and self._can_split(chosen, sharding.partition, is_chosen=True)
+        self.loop, self.partition = chosen if self.is_chosen else None, sharding.partition
+        """The sharded loop, and how it is cut."""
         self.axes: dict[int, int] = {}
         """For each result that is stored as separate shards, the sharded axis."""
 
@@ -77,10 +78,17 @@ class NestBuilder:
         if loop is None:
             self._run(nest, partials)
         elif loop in nest.reduced and self.is_chosen and not nest.ordered:
-            for stage in split_reduction(nest, loop, self.shards):
+            for stage in split_reduction(nest, loop, self.partition):
                 self._run(stage, partials)
         else:
-            self._run(split_loop(nest, loop, self.shards, parallel=loop not in nest.reduced + nest.ordered), partials)
+            self._run(
+                split_loop(nest, loop, self.partition, parallel=loop not in nest.reduced + nest.ordered), partials
+            )
+
+    def _can_split(self, loop: int, partition: Partition, *, is_chosen: bool) -> bool:
+        """Shards that one thread takes in a loop of its own must be of one length."""
+        is_serial = loop in self.ordered or (loop in self.group.reduced and not (is_chosen and not self.ordered))
+        return self.may_shard and partition.fits(self.group.lengths[loop]) and (partition.is_even or not is_serial)
 
     def _run(self, nest: LoopNest, partials: dict[int, Materialized]) -> None:
         """Schedule a nest, allocate its new arrays, and add its launch with the layout copies that it needs."""
@@ -112,7 +120,10 @@ class NestBuilder:
                 shard_stride = schedule.shard_strides[position] if schedule.shard_strides else None
                 if self.start is not None and number == self.group.position:
                     view.buffer.shard_stride = shard_stride
-                    block.copy(self._matching(self.start, number), view, site, is_sharded=number in self.axes)
+                    start = (
+                        self.start.per_shard(self.axes[number], self.partition) if number in self.axes else self.start
+                    )
+                    block.copy(start.view, view, site, like=start)
                 view.buffer.shard_stride = shard_stride
                 if number is None:
                     partials[access_id] = Materialized(view, block, is_sharded=True)
@@ -123,16 +134,13 @@ class NestBuilder:
         block.steps.append(Launch(schedule.kernel, starts, site))
         for number, (view, target) in made.items():
             if number in self.axes:
-                lowering.materialized[number] = Sharded(Materialized(view, block, is_sharded=True), self.axes[number])
+                stacked = Materialized(view, block, is_sharded=True)
+                lowering.materialized[number] = Sharded(stacked, self.axes[number], self.partition)
             elif target is None or target is view:
                 lowering.materialized[number] = Materialized(view, block)
             else:
                 block.copy(view, target, site)
                 lowering.materialized[number] = Materialized(target, block, {view.strides: view})
-
-    def _matching(self, value: Materialized, number: int) -> View:
-        """A view of `value`, sharded as the result `number` is."""
-        return (value.per_shard(self.axes[number], self.shards) if number in self.axes else value).view
 
     def _emit(self, operation: Operation) -> int:
         return self.operations.setdefault(operation, len(self.operations))
@@ -180,17 +188,17 @@ class NestBuilder:
         assert index is not None
         value = self.lowering.memory(number)
         lengths = self.group.lengths
-        if isinstance(value, Sharded) and not indirect and self.may_shard and self.loop is None:
+        if isinstance(value, Sharded) and not indirect and self.loop is None:
             loop = outermost_loop(index[value.axis], value.shape[value.axis], lengths)
-            if loop is not None and lengths[loop] % value.shards == 0:
-                self.loop, self.shards = loop, value.shards
+            if loop is not None and self._can_split(loop, value.partition, is_chosen=False):
+                self.loop, self.partition = loop, value.partition
         if self.loop is not None and not indirect:
             loops = [outermost_loop(at, n, lengths) for at, n in zip(index, value.shape, strict=True)]
             axis = loops.index(self.loop) if self.loop in loops else None
             if loops_of(index).count(self.loop) == (axis is not None) and (
                 self.is_chosen or isinstance(value, Sharded)
             ):
-                value, index = value.per_shard(axis, self.shards), (along(len(lengths)), *index)
+                value, index = value.per_shard(axis, self.partition), (along(len(lengths)), *index)
         if (value, index, indirect) not in self.reads:
             self.reads[value, index, indirect] = len(self.accesses)
             weight = value.block.repeats / self.lowering.block.repeats / (1 + 3 * len(value.copies))
@@ -211,7 +219,7 @@ class NestBuilder:
             target is None or len(target.shape) > len(shape)
         ):
             self.axes[number], index = axis, (along(len(self.group.lengths)), *index)
-            shape = (self.shards, *(n // self.shards if other == axis else n for other, n in enumerate(shape)))
+            shape = (self.partition.shards, *shape[:axis], self.partition.share(shape[axis]), *shape[axis + 1 :])
             preferred = preferred and (0, *(other + 1 for other in preferred))
         self.writes[len(self.accesses)] = (number, target)
         self.accesses.append(
@@ -265,22 +273,16 @@ class NestBuilder:
         base, accumulates, covers = node.operands[0], node.params.get("add", False), False
         indirect = self._via(node, member.operands) if node.primitive is not assemble else ()
         if node.primitive is scatter:
-            positions = member.operands[1] or ()
-            indices = [(Coordinate(), *member.at[len(positions) :])]
-            self.ordered = loops_of(positions)
+            indices = [(Coordinate(), *member.at[len(member.operands[1] or ()) :])]
         else:
-            regions = node.params["regions"] if node.primitive is assemble else [node.params["region"]]
-            indices = [region_index(member.at, region) for region in regions]
-            if regions[0].overlapping():
-                self.ordered = [loop for at in indices[0] if len(at.steps) > 1 for loop in loops_of((at,))]
-            else:
-                covers = math.prod(regions[0].shape) == node.type.size
+            indices = [region_index(member.at, region) for region in _regions(node)]
+            covers = not (first := _regions(node)[0]).overlapping() and math.prod(first.shape) == node.type.size
 
         is_blank = self.nodes[base].primitive is uninitialized
         if not is_blank and lowering.is_donatable(base, number) and not self._overtakes(base, indices, indirect):
             value, axes = lowering.memory(base), {self._sharded_axis(number, index) for index in indices}
             lowering.hand_over(value.buffer, number)
-            stays = isinstance(value, Sharded) and axes == {value.axis} and value.shards == self.shards
+            stays = isinstance(value, Sharded) and axes == {value.axis} and value.partition == self.partition
             target: View | None = value.stacked.view if isinstance(value, Sharded) and stays else value.view
         else:
             needless = is_blank or (covers and (not accumulates or self._is_zero(base)))
@@ -317,3 +319,16 @@ class NestBuilder:
         node = self.nodes[number]
         node = self.nodes[node.operands[0]] if node.primitive is broadcast else node
         return node.primitive is constant and not node.params["value"].any()
+
+
+def _regions(node: Node) -> list[Region]:
+    return node.params["regions"] if node.primitive is assemble else [node.params["region"]]
+
+
+def _ordered_loops(root: Node, member: Member) -> list[int]:
+    """Those whose iterations may write the same element."""
+    if root.primitive is scatter:
+        return loops_of(member.operands[1] or ())
+    if root.primitive not in PARTIAL_WRITES or not (region := _regions(root)[0]).overlapping():
+        return []
+    return [loop for at in region_index(member.at, region) if len(at.steps) > 1 for loop in loops_of((at,))]

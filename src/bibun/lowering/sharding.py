@@ -13,7 +13,7 @@ from bibun.lowering.fusion import FusionGroup
 from bibun.lowering.in_place import PARTIAL_WRITES
 from bibun.lowering.indices import Coordinate, Index, identity, region_index
 from bibun.lowering.lowering import Lowering
-from bibun.lowering.memory import dense_strides
+from bibun.lowering.memory import Partition, dense_strides
 from bibun.ops.contraction import contract
 from bibun.ops.shaping import reshape
 from bibun.tape.tape import constant, pick
@@ -29,19 +29,21 @@ _CACHE_TILE = 1 << 18
 """The bytes of the largest array in one cache tile, which a thread takes through all its kernels at once."""
 _MOST_CACHE_TILES = 16
 _PRODUCT_ROWS = 16
+_UNEVEN = 0.04
+"""A short last shard needs code of its own, so equal shards may keep the threads this much less busy."""
 _GATHERS = -1
 """In place of a loop, for one of `Sharding.gathering_groups`."""
 
 
 class Sharding(NamedTuple):
-    shards: int
-    """One for each thread, or several cache tiles for each."""
+    partition: Partition
+    """It has one shard for each thread, or several cache tiles for each."""
     loops: dict[FusionGroup, int]
     gathering_groups: frozenset[FusionGroup] = frozenset()
     """Groups for which one all-gather of a sharded operand costs less than running sharded themselves."""
 
 
-_UNSHARDED = Sharding(1, {})
+_UNSHARDED = Sharding(Partition.even(1), {})
 
 
 class _Axes:
@@ -121,32 +123,47 @@ def choose_sharding(lowering: Lowering, threads: int) -> Sharding:
                 gathering_groups[axis].add(group)
             elif loop is not None:
                 loops[axis][group] = loop
-    options = [
-        (gain, _sharded_along(lowering, loops[axis], frozenset(gathering_groups[axis]), threads))
-        for axis, gain in sorted(gains.items(), key=lambda item: -item[1])[:2]
-        if gain >= FORK_CYCLES
-    ]
-    # Of two axes that are about as good, take one that allows cache tiling.
-    return max(options, key=lambda each: each[0] * (1.1 if each[1].shards > threads else 1), default=(0, _UNSHARDED))[1]
+    options = [(FORK_CYCLES - 1.0, _UNSHARDED)]
+    for axis, gain in sorted(gains.items(), key=lambda item: -item[1])[:2]:
+        if gain >= FORK_CYCLES and loops[axis] and (partition := _partition(lowering, loops[axis], threads)):
+            if not partition.is_even:  # That doubles the code, and threads wait for the longest shard.
+                idle = 1 / _busy(partition, threads) - 1
+                gain = 0.8 * gain - idle * sum(map(works.__getitem__, loops[axis])) / threads
+            # Of two axes that are about as good, take one that allows cache tiling.
+            gain *= 1.1 if partition.shards > threads else 1
+            options.append((gain, Sharding(partition, loops[axis], frozenset(gathering_groups[axis]))))
+    return max(options, key=lambda each: each[0])[1]
 
 
-def _sharded_along(
-    lowering: Lowering, loops: dict[FusionGroup, int], gathering_groups: frozenset[FusionGroup], threads: int
-) -> Sharding:
-    """Pick a shard count that divides the axis and balances the threads, near to what cache tiling asks for."""
-    if not loops:
-        return _UNSHARDED
+def _partition(lowering: Lowering, loops: dict[FusionGroup, int], threads: int) -> Partition | None:
+    """One that balances the threads, with about as many shards as cache tiling asks for."""
     length = math.gcd(*(group.lengths[loop] for group, loop in loops.items()))
     wanted, affordable = _cache_tiles(lowering, loops, threads) if threads == lowering.block.threads else (1, 1)
 
-    def busy(shards: int) -> float:
-        return shards / -(-shards // threads) / threads
+    def merit(each: Partition) -> tuple[float, int]:
+        busy = _busy(each, threads) if each.is_even else min(_busy(each, threads) - _UNEVEN, 1 - 2 * _UNEVEN)
+        return busy, each.shards if each.shards <= threads * wanted else -each.shards
 
-    even = [
-        n for n in range(2, threads * affordable + 1) if length % n == 0 and busy(n) > (0.88 if n > threads else 0.5)
-    ]
-    shards = max(even, key=lambda n: (busy(n), n if n <= threads * wanted else -n), default=1)
-    return Sharding(shards, loops, gathering_groups) if shards > 1 else _UNSHARDED
+    options = filter(None, (_cut(length, shards) for shards in range(2, threads * affordable + 1)))
+    return max(
+        (x for x in options if _busy(x, threads) > (0.88 if x.shards > threads else 0.5 if x.is_even else 0.8)),
+        key=merit,
+        default=None,
+    )
+
+
+def _cut(length: int, shards: int) -> Partition | None:
+    if length % shards == 0:
+        return Partition.even(shards)
+    least = -(-length // shards)
+    # Whole vectors need no code for a remainder.
+    own = next(n for unit in (16, 8, 4, 1) if (n := least + -least % unit) <= 1.03 * least)
+    return Partition(shards, own, length) if (shards - 1) * own < length else None
+
+
+def _busy(partition: Partition, threads: int) -> float:
+    """The share of their time for which the threads have work."""
+    return partition.whole / (partition.own * -(-partition.shards // threads) * threads)
 
 
 def _cache_tiles(lowering: Lowering, loops: dict[FusionGroup, int], threads: int) -> tuple[int, int]:
@@ -156,7 +173,9 @@ def _cache_tiles(lowering: Lowering, loops: dict[FusionGroup, int], threads: int
     def size(numbers: Iterable[int]) -> int:
         return sum(nodes[number].type.size * nodes[number].type.dtype.itemsize for number in numbers)
 
-    made = [size([number]) for group, loop in loops.items() if loop not in group.reduced for number in group.stored]
+    # What goes straight to a result, as an update of the weights does, gains nothing by staying in the cache.
+    stored = [number for group, loop in loops.items() if loop not in group.reduced for number in group.stored]
+    made = [size([number]) for number in stored if number not in lowering.output_aliases]
     # Each shard has partial sums of its own, and reads the weights again.
     repeated = sum(size(group.stored[:1]) for group, loop in loops.items() if loop in group.reduced)
     rows = max(group.lengths[loop] for group, loop in loops.items()) // threads

@@ -1,12 +1,14 @@
-"""Splits one loop of a nest into equal shards, which threads can run independently."""
+"""Splits one loop of a nest into shards, which threads can run independently."""
 
 from bibun.lowering.indices import Coordinate, along, loops_of
+from bibun.lowering.memory import Partition
 from bibun.lowering.nest import REDUCTIONS, BufferAccess, LoopNest, Operation, Store
 
 
-def split_loop(nest: LoopNest, loop: int, shards: int, *, parallel: bool = True) -> LoopNest:
+def split_loop(nest: LoopNest, loop: int, partition: Partition, *, parallel: bool = True) -> LoopNest:
     """Strip-mine `loop`, with a new last loop over its shards. Accesses to sharded arrays use that already."""
-    length, new = nest.lengths[loop] // shards, len(nest.lengths)
+    assert parallel or partition.is_even
+    shards, length, new = partition.shards, partition.share(nest.lengths[loop]), len(nest.lengths)
 
     def moved(at: Coordinate) -> Coordinate:
         return at._replace(steps=(*((new, step * length) for each, step in at.steps if each == loop), *at.steps))
@@ -20,15 +22,16 @@ def split_loop(nest: LoopNest, loop: int, shards: int, *, parallel: bool = True)
         reduced=nest.reduced + (new,) * (loop in nest.reduced and not parallel),
         ordered=nest.ordered + (new,) * (loop in nest.ordered),
         shard_loop=new if parallel else None,
+        shortfall=partition.shortfall(loop, nest.lengths[loop]),
     )
 
 
-def split_reduction(nest: LoopNest, loop: int, shards: int) -> tuple[LoopNest, LoopNest]:
+def split_reduction(nest: LoopNest, loop: int, partition: Partition) -> tuple[LoopNest, LoopNest]:
     """One nest reduces each shard of a reduced `loop`; a second combines the partial results and runs the epilogue.
 
     Both have the original's accesses, though neither uses all, and then one more for each reduction's partial results.
     """
-    first = split_loop(nest, loop, shards)
+    shards, first = partition.shards, split_loop(nest, loop, partition)
     outer = [each for each in range(len(nest.lengths)) if each not in nest.reduced]
     shape, at = (shards, *(nest.lengths[each] for each in outer)), tuple(map(along, (first.shard_loop or 0, *outer)))
     operations, stores = list(nest.operations), []

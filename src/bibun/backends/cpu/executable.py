@@ -126,7 +126,8 @@ class CpuExecutable(Executable):
 def _add_cycles(steps: Sequence[Step], repeats: float, cycles: dict[Kernel, float]) -> None:
     for step in steps:
         if isinstance(step, Launch):
-            cycles[step.kernel] += repeats * step.kernel.cycles
+            for kernel in {step.kernel.for_shard(shard): None for shard in (0, step.kernel.shards - 1)}:
+                cycles[kernel] += repeats * kernel.cycles
         trips = step.count if isinstance(step, Repeat) else _MANY if isinstance(step, Branch) and step.loops else 1
         for block in blocks_of(step):
             _add_cycles(block, repeats * trips, cycles)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from bibun.backends.cpu.kernel import Kernel
@@ -53,10 +53,14 @@ def shards_overlap(one: Sequence[Footprint], other: Sequence[Footprint], distanc
     other = [each._replace(start=each.start + distance) for each in other]
     if not _intersect(_hull(one), _hull(other)):
         return False
-    if len(_gaps(one) | _gaps(other)) == 1 and _are_alike(one) and _are_alike(other):
-        # For evenly spaced shards only the difference of their numbers matters, which spares trying every pair.
-        return any(_intersect(one[0], b) for b in other[1:]) or any(_intersect(a, other[0]) for a in one[1:])
-    return any(s != t and _intersect(a, b) for (s, a), (t, b) in itertools.product(enumerate(one), enumerate(other)))
+    pairs: Iterable[tuple[int, int]] = itertools.product(range(len(one)), range(len(other)))
+    if len(_gaps(one) | _gaps(other)) == 1 and _are_alike(one[:-1]) and _are_alike(other[:-1]):
+        # For evenly spaced shards only the difference of their numbers matters, but the last may be short.
+        ends = [{0} if _are_alike(each) else {0, len(each) - 1} for each in (one, other)]
+        pairs = itertools.chain(
+            itertools.product(ends[0], range(len(other))), itertools.product(range(len(one)), ends[1])
+        )
+    return any(s != t and _intersect(one[s], other[t]) for s, t in pairs)
 
 
 def _hull(footprints: Sequence[Footprint]) -> Footprint:
@@ -88,7 +92,7 @@ def _patterns(kernel: Kernel) -> list[tuple[tuple[Footprint, ...], bool]]:
 
 
 def _footprint(kernel: Kernel, shard: int, strides: list[int], itemsize: int) -> Footprint:
-    start, lengths = 0, list(kernel.lengths)
+    start, lengths = 0, list(kernel.for_shard(shard).lengths)
     if kernel.shards > 1:
         loop = kernel.outer[0]
         first, last = (min(trip * kernel.step(loop), lengths[loop]) for trip in kernel.bounds(shard))

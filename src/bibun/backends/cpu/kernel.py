@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from bibun.codegen.elements import StridedAccess
+from bibun.lowering.memory import Shortfall
 from bibun.lowering.nest import Operation, Store
 from bibun.ops.primitive import Shape
 
@@ -30,6 +31,18 @@ class Kernel(NamedTuple):
     blocks: Shape = ()
     """For a product that works on packed blocks, each loop's extent in one. The register tile then lies within that."""
     cycles: float = 0
+    shortfall: Shortfall | None = None
+    """The loop that is shorter in the last shard, which therefore has code of its own."""
+
+    def for_shard(self, shard: int) -> "Kernel":
+        """The kernel whose code a shard runs."""
+        if self.shortfall is None:
+            return self
+        loop, missing = self.shortfall
+        length = self.lengths[loop] - missing * (shard == self.shards - 1)
+        lengths = (*self.lengths[:loop], length, *self.lengths[loop + 1 :])
+        # A packed panel has no gaps, so no block may be longer than its loop.
+        return self._replace(lengths=lengths, blocks=tuple(map(min, self.blocks, lengths)), shortfall=None)
 
     def step(self, loop: int) -> int:
         if self.blocks:

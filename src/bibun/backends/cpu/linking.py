@@ -76,7 +76,7 @@ class LinkedProgram:
                 self._launch(step, shard or 0)
 
     def _launch(self, step: Launch, shard: int) -> None:
-        kernel = step.kernel
+        kernel = step.kernel.for_shard(shard)
         if shard < kernel.shards:
             at = self._instruction(Action.LAUNCH, self._routines[kernel].address, step.views, int(kernel.cycles))
             self._words[at + Instruction.FIRST], self._words[at + Instruction.LAST] = kernel.bounds(shard)

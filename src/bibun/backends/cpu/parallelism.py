@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from bibun.backends.cpu.kernel import Kernel
 from bibun.codegen.elements import StridedAccess
 from bibun.lowering.indices import address
+from bibun.lowering.memory import Partition
 from bibun.lowering.nest import LoopNest
 from bibun.lowering.sharding import FALSE_SHARING_BYTES, FORK_CYCLES, REMOTE_BYTE_CYCLES
 from bibun.lowering.splitting import split_loop
@@ -24,7 +25,7 @@ def sharded_like_its_input(nest: LoopNest, threads: int) -> LoopNest:
                 and loop_strides[loop] * n == access.shard_stride * threads
                 and loop not in nest.reduced + nest.ordered
             ):
-                return split_loop(nest, loop, threads)
+                return split_loop(nest, loop, Partition.even(threads))
     return nest
 
 

@@ -14,7 +14,7 @@ from bibun.codegen.machine import Machine
 from bibun.codegen.support import has_kernel
 from bibun.lowering.arena import gap_after
 from bibun.lowering.indices import address, loops_of
-from bibun.lowering.memory import dense_strides
+from bibun.lowering.memory import Shortfall, dense_strides
 from bibun.lowering.nest import BufferAccess, LoopNest, Schedule
 from bibun.lowering.sharding import FORK_CYCLES, REMOTE_BYTE_CYCLES
 from bibun.ops.primitive import Shape
@@ -23,6 +23,7 @@ from bibun.tape.tape import Node, Tape
 TRANSPOSE_BLOCK = 8
 _OWN_CACHE = 768 * 1024
 _WORTH_MORE_CODE = 2000
+_LONG_ROW = 24
 _STREAMED = 20
 """The bytes that a core moves in a cycle, once they no longer fit its own cache."""
 
@@ -165,7 +166,7 @@ def _vectorised(
         if own is None:
             own = _new_layout(access, order, padded=multiplies)
             long = [axis for axis in access.preferred or () if access.shape[axis] > 1]
-            if long and own[long[-1]] != 1:  # Its reader will have to turn it.
+            if own[long[-1]] != 1 if long else _is_turned(access, own):  # Its reader will have to turn it.
                 copying += math.prod(access.shape) * costs.TRANSPOSE
         elif not is_copy and (turned := _transposed_strides(access, vector)) is not None:
             # Is a copy cheaper than gathering or scattering each time?
@@ -183,7 +184,7 @@ def _vectorised(
         strides.append(own)
 
     loop_strides = [address(access.at, own, len(order))[1] for access, own in zip(nest.accesses, strides, strict=True)]
-    lengths, loops, vector = _merged(nest, order, loop_strides, vector)
+    lengths, loops, short = _merged(nest, order, loop_strides, vector)
     accesses = tuple(
         StridedAccess.of(access, own, tuple(each[loop] for loop in loops))
         for access, own, each in zip(nest.accesses, strides, loop_strides, strict=True)
@@ -192,7 +193,8 @@ def _vectorised(
     outer = tuple(at for at in range(len(loops)) if at not in inner)
     kernel = Kernel(lengths, outer, inner, nest.operations, nest.stores, accesses)
     if nest.shard_loop is not None:
-        kernel = kernel._replace(shards=nest.lengths[nest.shard_loop])
+        short = short and short._replace(place=loops.index(short.place))
+        kernel = kernel._replace(shards=nest.lengths[nest.shard_loop], shortfall=short)
     if vector is not None:
         kernel = kernel._replace(vector=loops.index(vector), lanes=_lanes(nest, lengths[loops.index(vector)], machine))
     kernel = (is_copy and _transposing(kernel)) or costs.with_best_tile(kernel, machine)
@@ -204,6 +206,12 @@ def _vectorised(
         kernel,
         [at for at, loop in enumerate(loops) if loop in nest.ordered],
     )
+
+
+def _is_turned(access: BufferAccess, strides: Shape) -> bool:
+    """Whether a matrix lies by columns though its rows would fill vectors. Most that meet it will lie by rows."""
+    axes = [axis for axis, n in enumerate(access.shape) if n > 1][access.is_sharded :]
+    return len(axes) == 2 and access.shape[axes[-1]] >= _LONG_ROW and strides[axes[-1]] != 1
 
 
 def _new_layout(access: BufferAccess, order: list[int], *, padded: bool) -> Shape:
@@ -249,9 +257,10 @@ def _transposed_strides(access: BufferAccess, vector: int | None) -> Shape | Non
 
 def _merged(
     nest: LoopNest, order: list[int], loop_strides: list[Shape], vector: int | None
-) -> tuple[Shape, list[int], int | None]:
+) -> tuple[Shape, list[int], Shortfall | None]:
     """Collapse loops that are contiguous in every array. The merged loop keeps its innermost member's number."""
     lengths = {loop: nest.lengths[loop] for loop in order if nest.lengths[loop] > 1 or loop in nest.reduced[-1:]}
+    short = nest.shortfall
     for low in reversed(order):
         for high in reversed(order):
             alike = (low in nest.reduced) == (high in nest.reduced) and not {low, high} & {
@@ -259,9 +268,11 @@ def _merged(
                 nest.shard_loop,
             }
             present = low != high and low in lengths and high in lengths and high != vector
-            if present and alike and all(each[high] == each[low] * lengths[low] for each in loop_strides):
+            is_whole = short is None or short.place != low
+            if present and alike and is_whole and all(x[high] == x[low] * lengths[low] for x in loop_strides):
+                short = Shortfall(low, short.missing * lengths[low]) if short and short.place == high else short
                 lengths[low] *= lengths.pop(high)
-    return tuple(lengths.values()), list(lengths), vector
+    return tuple(lengths.values()), list(lengths), short
 
 
 def _lanes(nest: LoopNest, length: int, machine: Machine) -> int:
