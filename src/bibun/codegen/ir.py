@@ -50,8 +50,10 @@ class Register:
         self.code, self.dtype, self.lanes, self.name = code, dtype, lanes, name
         self.type = type_name(dtype, lanes)
 
-    def __str__(self) -> str:
+    def __format__(self, _: str = "") -> str:
         return f"{self.type} {self.name}"
+
+    __str__ = __format__
 
     def like(self, value: Any) -> "Register":
         return value if isinstance(value, Register) else self.code.literal(value, self.dtype, self.lanes)
@@ -243,7 +245,7 @@ class Function:
         known = self._known.get(instruction)
         if known is not None:
             return known if known.dtype == dtype else Register(self, dtype, lanes, known.name)
-        result = self._fresh(dtype, lanes)
+        result = Register(self, dtype, lanes, f"%v{next(self._numbers)}")
         self.lines.append(f"  {result.name} = {instruction}")
         if pure:
             self._known[instruction] = result
