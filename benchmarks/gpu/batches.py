@@ -15,6 +15,17 @@ FITS_A_CALL = 2**17
 TOLERANCE, END = 1e-8, 10.0
 WIDTHS, BATCH, RATE, STEPS = (16, 64, 64, 4), 32, 1e-3, 32
 
+# Dormand and Prince's pair. The last stage is at the new point, and so begins the next step.
+STAGES = (
+    (1 / 5,),
+    (3 / 40, 9 / 40),
+    (44 / 45, -56 / 15, 32 / 9),
+    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+)
+ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+
 
 def placed(array, device):
     import bibun as bb
@@ -54,13 +65,22 @@ def populations(count):
 
 
 def trajectories_on_bibun(count, device="cuda"):
-    from scipy.integrate import solve_ivp
-
     import bibun as bb
 
     def solve(rates):
-        options = {"t_eval": [END], "rtol": TOLERANCE, "atol": TOLERANCE, "first_step": 0.01}
-        return solve_ivp(lambda t, y: predation(y, rates), (0, END), np.ones(2), **options).y[:, 0]
+        def attempt(state):
+            t, y, slope, step = state
+            step, slopes = np.minimum(step, END - t), [slope]
+            for weights in STAGES:
+                new = y + step * sum(weight * each for weight, each in zip(weights, slopes, strict=True))
+                slopes.append(predation(new, rates))
+            error = step * sum(weight * each for weight, each in zip(ERROR, slopes, strict=True))
+            size = np.sqrt(np.mean((error / (TOLERANCE + TOLERANCE * np.maximum(abs(y), abs(new)))) ** 2))
+            after = [np.where(size <= 1, *pair) for pair in ((t + step, t), (new, y), (slopes[-1], slope))]
+            return *after, step * np.clip(0.9 * size**-0.2, 0.2, 10)
+
+        start = np.float64(0), np.ones(2), predation(np.ones(2), rates), np.float64(0.01)
+        return bb.while_loop(lambda state: state[0] < END, attempt, start)[1]
 
     rates, many = placed(populations(count), device), bb.compile(bb.vmap(solve))
     return lambda: list(np.asarray(many(rates)).T)

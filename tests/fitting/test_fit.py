@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 import bibun as bb
 from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.workspace import Workspace
-from bibun.fitting import FitResult, batches, models
+from bibun.fitting import FitResult, driver, models
 
 X = np.linspace(0, 10, 60)
 NOISE = np.random.default_rng(0).normal(0, 0.05, len(X))
@@ -237,7 +237,7 @@ def test_no_convergence_raises_with_the_last_state():
 
 
 def test_a_batch_covers_the_truth_and_flags_a_bad_row(monkeypatch):
-    monkeypatch.setattr(batches, "thread_count", lambda: 2)
+    monkeypatch.setattr(driver, "thread_count", lambda: 2)
     y = decay(X, 3, 2, 0.5) + np.random.default_rng(1).normal(0, 0.05, (2001, len(X)))
     y[7] = np.nan
     result = bb.fit(decay, X, y, [1, 1, 0])

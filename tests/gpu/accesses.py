@@ -12,7 +12,7 @@ READ, WRITE, ATOMIC = 1, 2, 4
 BARRIER = "call void @llvm.nvvm.barrier0()"
 _CAPACITY = 2**16
 """Of a longer launch, only this many accesses are checked."""
-SHARED_BYTES = 2**16
+_SHARED_BYTES = 2**16
 _STACK_BYTES = 2**16
 _COLUMNS = ("address", "size", "kind", "block", "thread", "phase")
 _SIZES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8}
@@ -28,7 +28,7 @@ _STORES = "\n".join(
 _FUNCTIONS = f"""
 define internal void @note(ptr %at, i64 %size, i64 %kind) {{
   %log = load ptr, ptr @accesses
-  %counted = getelementptr i8, ptr %log, i64 {SHARED_BYTES}
+  %counted = getelementptr i8, ptr %log, i64 {_SHARED_BYTES}
   %count = load i64, ptr %counted
   %has_room = icmp ult i64 %count, {_CAPACITY}
   %here = alloca i8
@@ -66,7 +66,7 @@ def logging_accesses(text):
     ends = Counter()
     for symbol, kernel, size in re.findall(r"(@(\w+)_shared\d+) = .*\[(\d+) x i8\]", text):
         start, ends[kernel] = ends[kernel], ends[kernel] + -(-int(size) // 16) * 16
-        assert ends[kernel] <= (SHARED_BYTES if f"@{kernel}_phase" in text else 48 * 1024), "too much shared memory"
+        assert ends[kernel] <= 48 * 1024, "too much shared memory"
         moved = rf"\1.log = load ptr, ptr @accesses\n  \1 = getelementptr i8, ptr \1.log, i64 {start}"
         text = re.sub(rf"(%v\d+) = addrspacecast ptr addrspace\(3\) {symbol} to ptr", moved, text)
     for kind, pattern in _ACCESSES.items():
@@ -84,8 +84,8 @@ class Log:
     """A block's shared memory, then a row that counts the accesses, then a row for each."""
 
     def __init__(self):
-        memory = np.zeros(SHARED_BYTES // 8 + len(_COLUMNS) * (_CAPACITY + 1), np.int64)
-        self.address, self._rows = memory.ctypes.data, memory[SHARED_BYTES // 8 :].reshape(-1, len(_COLUMNS))
+        memory = np.zeros(_SHARED_BYTES // 8 + len(_COLUMNS) * (_CAPACITY + 1), np.int64)
+        self.address, self._rows = memory.ctypes.data, memory[_SHARED_BYTES // 8 :].reshape(-1, len(_COLUMNS))
 
     def __len__(self):
         return int(self._rows[0, 0])
@@ -97,11 +97,11 @@ class Log:
         if not len(address):
             return
         assert not (address % size).any(), "a misaligned access"
-        spans = [(0, 0), (self.address, SHARED_BYTES), *((each.ptr, each.size) for each in arrays)]
+        spans = [(0, 0), (self.address, _SHARED_BYTES), *((each.ptr, each.size) for each in arrays)]
         starts, lengths = np.array(sorted(spans)).T
         ends = (starts + lengths)[np.searchsorted(starts, address, "right") - 1]
         assert (address + size <= ends).all(), "an access outside all arrays"
-        is_global = (address < self.address) | (address >= self.address + SHARED_BYTES)
+        is_global = (address < self.address) | (address >= self.address + _SHARED_BYTES)
         assert not _clash(kind[is_global], block[is_global], address[is_global]), "a race between blocks"
         assert not _clash(kind, thread, address, block, phase), "a race between threads with no barrier between them"
 

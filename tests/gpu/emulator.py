@@ -12,7 +12,7 @@ from ctypes import POINTER, c_char_p, c_int, c_longlong, c_size_t, c_uint, c_uin
 from types import SimpleNamespace
 
 import numpy as np
-from gpu.accesses import SHARED_BYTES, Log
+from gpu.accesses import Log
 from gpu.host_kernels import CONSTANTS, compile_for_host
 
 MARGIN = 256
@@ -100,7 +100,7 @@ class Cuda(Library):
         super().__init__()
         self.watching, self._log = watching, Log()
         self.pool, self.objects, self._numbers = Pool(), {}, itertools.count(2**40)
-        self.pinned, self.pending, self._images, self._allowed = set(), [], {}, {}
+        self.pinned, self.pending, self._images = set(), [], {}
         self.cupy = SimpleNamespace(
             cuda=SimpleNamespace(
                 MemoryPool=lambda: self.pool, memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
@@ -126,9 +126,8 @@ class Cuda(Library):
         work()
 
     def _kernel(self, function, shape, parameters, extra):
-        (run, count, threads, shared), blocks = self.objects[function], shape[0]
-        assert list(shape) == [blocks, 1, 1, threads, 1, 1, shared] and 0 < threads <= 1024 and 0 < blocks < 2**31
-        assert shared <= self._allowed.get(function, 48 * 1024)
+        (run, count, threads), blocks = self.objects[function], shape[0]
+        assert list(shape) == [blocks, 1, 1, threads, 1, 1, 0] and 0 < threads <= 1024 and 0 < blocks < 2**31
         assert extra is None and 8 * count <= 4096
         words = (ctypes.c_int64 * count)(*(ctypes.c_int64.from_address(each).value for each in parameters[:count]))
 
@@ -162,7 +161,7 @@ class Cuda(Library):
 
     @exported(POINTER(c_int), c_int, c_int)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        value[0] = {75: 9, 97: SHARED_BYTES}[attribute]
+        value[0] = {75: 9}[attribute]
 
     @exported(HANDLE, c_uint)
     def cuEventCreate(self, event, flags):
@@ -202,11 +201,6 @@ class Cuda(Library):
     @exported(HANDLE, c_void_p, c_char_p)
     def cuModuleGetFunction(self, function, module, name):
         self.give(function, self.objects[module][name.decode()])
-
-    @exported(c_void_p, c_int, c_int)
-    def cuFuncSetAttribute(self, function, attribute, value):
-        assert attribute == 8 and value <= SHARED_BYTES
-        self._allowed[function] = value
 
     @exported(c_void_p, *[c_uint] * 7, c_void_p, HANDLE, c_void_p)
     def cuLaunchKernel(self, function, *others):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-from gpu.accesses import BARRIER, SHARED_BYTES, logging_accesses
+from gpu.accesses import BARRIER, logging_accesses
 
 from bibun.backends.cuda.ptx import OVERLAPPING, kernel_module, translate
 from bibun.codegen import jit
@@ -18,8 +18,7 @@ CONSTANTS = []
 """Where the arrays lie that are part of the code."""
 
 # At its first barrier a thread starts the next one, so all have got there before any goes on. They then finish from the
-# last to the first. After a second barrier a thread reads only what later ones have shared. A region's block is instead
-# run once for each phase, with its other phases left out.
+# last to the first. After a second barrier a thread reads only what later ones have shared.
 LAUNCHER = """
 define internal void @others{number}() {{
 start:
@@ -51,19 +50,11 @@ start:
   store ptr %words, ptr @words
   br label %next
 next:
-  %left = phi i32 [%blocks, %start], [%block, %ended]
+  %left = phi i32 [%blocks, %start], [%block, %next]
   %block = sub i32 %left, 1
   store i32 %block, ptr @ctaid
-  br label %run
-run:
-  %phase = phi i64 [0, %next], [%later, %run]
-  store i64 %phase, ptr @phase
   store i32 0, ptr @started
   call void @others{number}()
-  %later = add i64 %phase, 1
-  %again = icmp ult i64 %later, {phases}
-  br i1 %again, label %run, label %ended
-ended:
   %more = icmp ne i32 %block, 0
   br i1 %more, label %next, label %done
 done:
@@ -71,31 +62,19 @@ done:
 }}
 """
 STATE = {"tid": "i32", "ctaid": "i32", "started": "i32", "barriers": "i64", "accesses": "ptr", "words": "ptr"}
-STATE |= {"phase": "i64"}
-IN_ITS_TURN = r"""\g<0>
-  %now = load i64, ptr @phase
-  %is_due = icmp eq i64 %now, \1
-  br i1 %is_due, label %due, label %skipped
-skipped:
-  ret void
-due:"""
 
 
 def compile_for_host(grids, logged):
-    """For each kernel: a function of its words, its blocks and the address of a `Log`; and what its launch takes."""
+    """For each kernel: a function of its words, its blocks and the address of a `Log`; and its words and threads."""
     module = kernel_module(grids, host())
     text = re.sub(r"call i32 @llvm.nvvm.read.ptx.sreg.(\w+).x\(\)", r"load i32, ptr @\1", module.text())
     text = re.sub(r"inttoptr (i64 \S+) to ptr addrspace\(1\)", r"inttoptr \1 to ptr", text)
     text = re.sub(r"addrspacecast ptr addrspace\(1\) (\S+) to ptr", r"getelementptr i8, ptr \1, i64 0", text)
     text = re.sub(
         r"(?s)define void @kernel(\d+)\(.*?\n}",
-        lambda found: found[0].replace(
-            BARRIER, f"call void @others{found[1]}()\n  {BARRIER}", "_phase" not in found[0]
-        ),
+        lambda found: found[0].replace(BARRIER, f"call void @others{found[1]}()\n  {BARRIER}", 1),
         text,
     )
-    text = re.sub(r"(?s)define internal void @\w+_phase(\d+)\(.*?\n}", lambda found: _in_its_turn(found[0]), text)
-    text = re.sub(r"external (addrspace\(3\) global) \[0 x i8\]", rf"internal \1 [{SHARED_BYTES} x i8] undef", text)
     text = logging_accesses(text) if logged else text
     text = re.sub(r".*(llvm.nvvm|griddepcontrol).*\n", "", text).replace(' syncscope("device")', "")
     text = re.sub(r"addrspacecast ptr addrspace\(3\) (\S+) to ptr", r"getelementptr i8, ptr \1, i64 0", text)
@@ -103,23 +82,16 @@ def compile_for_host(grids, logged):
     text += "".join(f"@{name} = internal global {kind} zeroinitializer\n" for name, kind in STATE.items())
     counts = [len(module.definitions[f"kernel{number}"].parameters) for number in range(len(grids))]
     for number, grid in enumerate(grids):
-        words, phases = range(counts[number]), len(getattr(grid, "phases", [grid]))
+        words = range(counts[number])
         loads = "\n".join(f"%p{n} = getelementptr i64, ptr %words, i64 {n}\n%w{n} = load i64, ptr %p{n}" for n in words)
         operands = ", ".join(f"i64 %w{n}" for n in words[1:])
-        text += LAUNCHER.format(number=number, threads=grid.threads, loads=loads, operands=operands, phases=phases)
+        text += LAUNCHER.format(number=number, threads=grid.threads, loads=loads, operands=operands)
     module.text, module.is_optimised = lambda: text, False
     ENGINES.append(engine := jit.load(module))
     for name, size in re.findall(r"@(\w+) = constant \[(\d+)", text):
         CONSTANTS.append(SimpleNamespace(ptr=engine.get_global_value_address(name), size=int(size)))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p)
-    return [
-        (signature(engine.get_function_address(f"launch{n}")), counts[n], x.threads, getattr(x, "shared_bytes", 0))
-        for n, x in enumerate(grids)
-    ]
-
-
-def _in_its_turn(function):
-    return re.sub(r"_phase(\d+)\(.*\nstart:", IN_ITS_TURN, function.replace("%start]", "%due]"))
+    return [(signature(engine.get_function_address(f"launch{n}")), counts[n], x.threads) for n, x in enumerate(grids)]
 
 
 def assemble(grids, machine=OVERLAPPING):

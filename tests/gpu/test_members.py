@@ -1,13 +1,11 @@
 """Batches in which each member runs its own loops in a thread."""
 
 import _thread
-import os
 import threading
 
 import numpy as np
 import pytest
 from gpu.conftest import ON_GPU
-from scipy import integrate, optimize
 
 import bibun as bb
 from bibun.backends.cuda import members
@@ -55,36 +53,7 @@ def test_a_scan_with_no_carry_is_one_kernel_and_one_with_a_carry_is_not():
 def test_members_that_are_large_or_need_the_host_go_in_step():
     rng = np.random.default_rng(0)
     compare(bb.vmap(shrink), rng.normal(size=(3, 20_000)), in_threads=False)
-    compare(bb.vmap(lambda x: shrink(x, np.sort)), rng.normal(size=(3, 200)), in_threads=False)
-
-
-def test_a_member_sorts_and_solves_small_systems_itself():
-    def change(x):
-        return np.sort(np.linalg.solve(np.eye(3) + np.outer(x, x), x))
-
-    compare(bb.vmap(lambda x: shrink(x, change)), np.random.default_rng(0).normal(size=(9, 3)))
-
-
-def trajectory(rates, method="RK45"):
-    def slope(t, y):
-        return [rates[0] * y[0] - y[0] * y[1], y[0] * y[1] - rates[1] * y[1]]
-
-    return integrate.solve_ivp(slope, (0, 3), [1.0, 2.0], method, t_eval=[1.0, 3.0], rtol=1e-6).y
-
-
-SOLVERS = {
-    "explicit": trajectory,
-    "stiff": lambda rates: trajectory(rates, "Radau"),
-    "gradient": bb.grad(lambda rates: trajectory(rates).sum()),
-    "bracket": lambda a: optimize.brentq(lambda x: x**3 + a[0] * x - a[1], 0, 3),
-    "system": lambda a: optimize.fsolve(lambda x: x**3 + x[::-1] / 4 - a, np.ones(2)),
-    "integral": lambda a: integrate.quad(lambda x: np.exp(-a[0] * x * x), 0, a[1])[0],
-}
-
-
-@pytest.mark.parametrize("name", SOLVERS if os.environ.get("BIBUN_TEST_GPU") else ["explicit"])
-def test_each_member_runs_a_solver_in_its_thread(name):
-    compare(bb.vmap(SOLVERS[name]), np.random.default_rng(0).uniform(0.5, 2, (70, 2)))
+    compare(bb.vmap(lambda x: shrink(x, np.sort)), rng.normal(size=(9, 3)), in_threads=False)
 
 
 def test_large_members_that_cannot_go_in_step_take_turns_in_a_workspace(monkeypatch):
@@ -118,26 +87,3 @@ def test_ctrl_c_stops_a_member_that_never_ends():
     with pytest.raises(KeyboardInterrupt):
         many(upload(np.full((300, 2), np.inf)))
     np.testing.assert_array_equal(np.asarray(many(upload(np.ones((300, 2))))), wanted)
-
-
-def weighted_gram(x, weight):
-    rows = np.stack([np.sin(x), x * weight, np.exp(-x)])
-    return (rows @ rows.T)[0, 1] + np.sum(rows @ rows.T)
-
-
-@pytest.mark.parametrize(
-    ("change", "is_stored"),
-    [
-        (weighted_gram, False),
-        (lambda x, w: (rows := np.stack([np.sin(x), x * w]))[0, 5] + np.sum(rows @ rows.T), True),
-        (lambda x, w: np.sum((rows := np.stack([np.sin(x), x * w])) @ rows[:, ::-1].T), True),
-    ],
-)
-def test_a_member_stores_a_products_factors_only_if_it_must(change, is_stored):
-    def member(x):
-        return bb.while_loop(lambda w: abs(w[0]) < 2, lambda w: w + 1 + np.tanh(change(x, w[0]) / 999), x[:1])
-
-    compiled, x = bb.compile(bb.vmap(member)), np.random.default_rng(0).random((5, 100))
-    np.testing.assert_allclose(np.asarray(compiled(upload(x))), bb.vmap(member)(x), 1e-12)
-    (kernel,) = (step for step in all_steps(compiled.executables[0].steps.steps) if isinstance(step, Members))
-    assert bool(kernel.large) == is_stored

@@ -1,15 +1,13 @@
 """`fit`: poses the problem, runs the solver, and makes the result."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bibun.fitting import driver, formulas, implicit, joint, posing, robust, solver, starts
-from bibun.fitting.blocks import fetched
 from bibun.fitting.calling import is_array
-from bibun.fitting.inputs import device_array, is_on_card
+from bibun.fitting.inputs import is_on_card
 from bibun.fitting.likelihoods import ORTHOGONAL
 from bibun.fitting.origins import Origin, result_of
 from bibun.fitting.parameters import Function
@@ -64,18 +62,13 @@ def fit(
         if shared is not None or x_sigma is not None:
             raise TypeError("a fit with shared or x_sigma cannot be differentiated in its data; use bb.stop_gradient.")
         return implicit.DifferentiableResult(_fit_apart, request, x, y, sigma)
-    if type(y) is not np.ndarray and is_on_card(y):
-        y = device_array(y)
-        if shared is None and x_sigma is None and y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind != "c":
-            with contextlib.suppress(MemoryError):  # The CPU needs none of the GPU's.
-                return _fit_apart(request, x, y * np.float64(1), sigma)  # A copy, which no other library can write.
-        y = fetched(y)
     if shared is None:
         return _fit_apart(request, x, y, sigma, x_sigma)
     return _fit_together(request, x, y, sigma, x_sigma, [shared] if isinstance(shared, str) else list(shared))
 
 
 def _fit_apart(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any = None) -> FitResult:
+    device = "cuda" if is_on_card(y) else "cpu"
     data = posing.data_of(x, y, sigma, x_sigma, request.noise)
     task = posing.task_of(request, data, data.y.shape[:-1])
     points = (
@@ -88,12 +81,12 @@ def _fit_apart(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any = None
 
     def run(tasks: list[Task]) -> tuple[FitResult, Task, Solution]:
         (task,), variance, curvature = tasks, None, 1.0
-        if np.count_nonzero(np.isnan(task.distinct_settings)):
+        if np.count_nonzero(np.isnan(task.settings)):
             task = starts.guess(task)
         if task.model.loss is None:
-            solution = verified(task, driver.solve(task))
+            solution = verified(task, driver.solve(task, device))
         else:
-            solution, scatter = _solve_robustly(task, request.loss_scale)
+            solution, scatter = _solve_robustly(task, request.loss_scale, device)
             task, variance, curvature = task.scaled(scatter.scale), scatter.variance, scatter.curvature
         check_derivatives(task, solution.outcome[..., :COST])
         variance = 1.0 if request.absolute_sigma else variance
@@ -112,9 +105,7 @@ def _fit_together(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any, sh
     if isinstance(y, list | tuple) and isinstance(x, list | tuple) and len(x) and np.ndim(x[0]):
         if len(x) != len(y):
             raise ValueError(f"x holds {len(x)} data sets but y holds {len(y)}; give one x for each y.")
-        sets = zip(
-            x, map(fetched, y), _for_each("sigma", sigma, len(y)), _for_each("x_sigma", x_sigma, len(y)), strict=True
-        )
+        sets = zip(x, y, _for_each("sigma", sigma, len(y)), _for_each("x_sigma", x_sigma, len(y)), strict=True)
         data = [posing.data_of(*each, request.noise) for each in sets]
         if any(each.y.ndim > 1 for each in data) or len({(each.likelihood, each.is_complex) for each in data}) > 1:
             raise ValueError(
@@ -174,16 +165,15 @@ def _by_any_means(run: Callable[[list[Task]], Any], tasks: list[Task], data: lis
     return run([posing.with_quotients(task, obstacle) for task in tasks])
 
 
-def _solve_robustly(task: Task, scale: float | None) -> tuple[Solution, robust.Scatter]:
+def _solve_robustly(task: Task, scale: float | None, device: str) -> tuple[Solution, robust.Scatter]:
     def solve(scale: Any, before: Solution | None) -> tuple[Solution, np.ndarray]:
         scaled = (task if before is None else task.starting(before.outcome[..., :COST])).scaled(scale)
-        solution = driver.solve(scaled)
+        solution = driver.solve(scaled, device)
         solution = verified(scaled, solution) if before is None else solution
-        return solution, fetched(task.scores(solution.outcome[..., :COST], solution.curve))
+        return solution, task.scores(solution.outcome[..., :COST], solution.curve)
 
     assert task.model.loss is not None
-    weighted = fetched(task.y * task.weight)
-    solution, scatter = robust.in_rounds(solve, weighted, task.model.loss, scale, len(task.model.free))
+    solution, scatter = robust.in_rounds(solve, task.y * task.weight, task.model.loss, scale, len(task.model.free))
     return solution._replace(inverse=solution.inverse * np.asarray(scatter.weight)[..., None, None]), scatter
 
 

@@ -1,4 +1,4 @@
-"""Runs a model's fits: natively, and again with more care where that is needed."""
+"""Runs a model's fits: natively, on all cores or a GPU for a batch, and again with more care where that is needed."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,17 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from bibun.fitting import batches, solver
+from bibun.backends.cpu.cores import thread_count
+from bibun.fitting import solver
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.derivatives import derivatives
+from bibun.fitting.parameters import Function
 from bibun.fitting.tasks import COST, FLAT, LOST, RUNAWAY, STATUS, STEPS, TOO_FEW, Solution, Task
+from bibun.ops.devices import to_device
 
 _MOST_LOST = 1e7  # Past this, the normal equations give fewer than about eight digits.
+_CHUNK = 2**14  # Points in one native call of a batch.
+_CARD_CHUNK = 2**26  # Derivatives in one call on a GPU.
+_CARD_ROWS = 64  # The fewest in such a call.
+_CARD_ROUNDS = (40, 400)  # There rows wait for slower ones, so those are stopped early, and begun again apart.
 
 
-def solve(task: Task) -> Solution:
+def solve(task: Task, device: str = "cpu") -> Solution:
+    """Only a batch goes to a GPU."""
     if task.y.ndim == 2:
-        return _solve_batch(task)
+        return _solve_batch(task, device)
     quick = attempt(task)
     return quick if _is_sound(quick.outcome) else _rescue(task, quick)
 
@@ -144,14 +152,89 @@ def _solve_carefully(task: Task, memory: float = 0.9) -> Solution:
     return Solution(outcome, uncertainty.finite, curve, uncertainty.blind)
 
 
-def _solve_batch(task: Task) -> Solution:
-    solution = batches.run(task)
-    undefined = np.flatnonzero(solution.outcome[:, STATUS] == solver.UNDEFINED)
-    if 2 * len(undefined) > len(task.y) and needs_mending(task.row(undefined[0]), solver.UNDEFINED):
-        return _solve_batch(task.mended())
+def _run_on_cores(task: Task, results: list[np.ndarray]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
 
-    def again(at: int) -> Solution:
-        is_run = solution.outcome[at, STATUS] != solver.RUNNING
-        return _rescue(task.row(at), solution.row(at)) if is_run else solve(task.row(at))
+    model, x, bounds, y, weight, settings, spread, _ = task
+    size = int(np.clip(_CHUNK // y.shape[1], 1, 64))
+    weights = weight if weight.ndim == 2 else np.tile(weight, (size, 1))
+    firsts = range(0, len(y), size)
+    pending = iter(firsts)
+    count = max(1, min(thread_count(), len(firsts) // 4))
+    workers = [model.native("solve_rows", x.shape, number) for number in range(count)]
 
-    return solution.with_rows({at: again(at) for at in np.flatnonzero(~_is_sound(solution.outcome.T)).tolist()})
+    def run(worker: Function, first: int) -> None:
+        part = slice(first, first + size)
+        rows = [y[part], weights[part] if weight.ndim == 2 else weights[: len(y[part])], settings[part]]
+        if spare := size - len(rows[0]):  # Rows of NaN end at once, and every batch then runs the same code.
+            rows = [np.concatenate([each, np.full((spare, each.shape[1]), np.nan)]) for each in rows]
+        for result, found in zip(results, worker(x, bounds, spread, *rows), strict=True):
+            result[part] = found[: size - spare]
+
+    def work(worker: Function) -> None:
+        for first in pending:
+            run(worker, first)
+
+    for worker in workers:  # Tracing swaps what the model captures, so it is done before any thread runs.
+        run(worker, next(pending))
+    with ThreadPoolExecutor(len(workers)) as pool:
+        try:
+            list(pool.map(work, workers))
+        finally:
+            list(pending)  # On Ctrl-C, the threads stop after the rows that they have in hand.
+
+
+def _run_on_card(task: Task, results: list[np.ndarray]) -> None:
+    """The rows that outlast all rounds are left as not yet run."""
+    (model, x, bounds, y, weight, settings, *_), outcomes = task, results[0]
+    width, pending = len(model.free) + 1, np.arange(len(y))
+    method: Any = model.native("solve_abreast", x.shape)
+
+    def solved(rows: Any, limit: int) -> Any:
+        limited = settings[rows].copy()
+        limited[:, -2] = np.minimum(limited[:, -2], limit)
+        given = x, bounds, y[rows], weight[rows] if weight.ndim == 2 else weight, limited
+        return method(*(to_device(each, "cuda") for each in given))
+
+    if not method.executables:
+        solved(np.zeros(_CARD_ROWS, int), 1)
+    if any(each.callbacks for each in method.executables):
+        raise TypeError("the model needs the host, so a GPU would fit one spectrum after another.")
+    # Calls take a power of two of rows, so that few sizes are compiled.
+    most = 1 << (max(_CARD_CHUNK // (max(y.shape[1], width) * width), 1).bit_length() - 1)
+    for limit in _CARD_ROUNDS:
+        size = min(1 << (max(len(pending), _CARD_ROWS) - 1).bit_length(), most)
+        for first in range(0, len(pending), size):
+            part = pending[first : first + size]
+            is_run = part[-1] - part[0] == len(part) - 1  # Then rows go to the GPU and back with no other copy.
+            rows = slice(part[0], part[-1] + 1) if is_run else part
+            found = solved(rows if len(part) == size else np.resize(part, size), limit)
+            for result, each in zip(results, found, strict=True):
+                each.fetch_into(fetched := result[rows])
+                result[rows] = fetched
+        pending = pending[(outcomes[pending, STATUS] == solver.EXHAUSTED) & (settings[pending, -2] > limit)]
+        outcomes[pending, STATUS] = solver.RUNNING
+
+
+def _solve_batch(task: Task, device: str) -> Solution:
+    total, count = len(task.y), len(task.model.free)
+    side = count + task.model.gives_gram
+    results = [np.zeros((total, count - COST)), np.zeros((total, side, side)), np.zeros(task.y.shape)]
+    runs = [_run_on_cores] if device == "cpu" or task.spread is not None else [_run_on_card, _run_on_cores]
+    for run in runs if task.model.compiles else ():
+        with contextlib.suppress(TypeError):  # The model cannot be traced so. Every row is left as not yet run.
+            run(task, results)
+            break
+
+    undefined = np.flatnonzero(results[0][:, STATUS] == solver.UNDEFINED)
+    if 2 * len(undefined) > total and needs_mending(task.row(undefined[0]), solver.UNDEFINED):
+        return _solve_batch(task.mended(), device)
+    blind = None
+    for at in np.flatnonzero(~_is_sound(results[0].T)).tolist():
+        quick = Solution(*(each[at] for each in results))
+        again = solve(task.row(at)) if quick.outcome[STATUS] == solver.RUNNING else _rescue(task.row(at), quick)
+        results[0][at], results[1][at], results[2][at] = again[:3]
+        if again.blind is not None:
+            blind = np.zeros_like(results[1]) if blind is None else blind
+            blind[at] = again.blind
+    return Solution(results[0], results[1], results[2], blind)

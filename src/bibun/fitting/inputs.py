@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from bibun.autodiff.variable import Variable
-from bibun.backends.dlpack import from_dlpack
-from bibun.fitting.blocks import fetched
-from bibun.ops.devices import DeviceArray, device_of, to_device
+from bibun.ops.devices import DeviceArray
 
 
 def is_on_card(given: Any) -> bool:
@@ -19,20 +17,19 @@ def is_on_card(given: Any) -> bool:
     return isinstance(given, (DeviceArray, getattr(sys.modules.get("cupy"), "ndarray", ())))
 
 
-def device_array(given: Any) -> Any:
-    """The array of a Variable or of CuPy that `is_on_card`, in the same memory."""
-    given = given.data if isinstance(given, Variable) else given
-    return given if isinstance(given, DeviceArray) else from_dlpack(given)
-
-
 def as_floats(name: str, given: Any) -> np.ndarray:
     """A float64 copy, with NaN where a masked array is masked."""
     if type(given) is np.ndarray and given.dtype.kind in "fiu":
         return given.astype(np.float64, order="C")
     if is_on_card(given):
-        return as_floats(name, fetched(device_array(given)))
+        given = given.data if isinstance(given, Variable) else given
+        if not isinstance(given, DeviceArray):
+            return as_floats(name, given.get())
+        array: Any = np.empty(given.shape, given.dtype)
+        given.fetch_into(array)
+        return array.astype(np.float64, copy=False)
     try:
-        array: Any = np.ma.asarray(given)
+        array = np.ma.asarray(given)
         if array.dtype.kind not in "cmM":
             return np.array(array.astype(np.float64).filled(np.nan), order="C")
         problem = f"it holds {array.dtype}"
@@ -42,11 +39,8 @@ def as_floats(name: str, given: Any) -> np.ndarray:
 
 
 def checked_data(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """x, y and 1 / sigma without the points that have no x, and how many those were.
-
-    A `DeviceArray` y, which must be the fit's own copy in float64, stays where it is.
-    """
-    x, y = as_floats("x", x), y if isinstance(y, DeviceArray) else as_floats("y", y)
+    """x, y and 1 / sigma without the points that have no x, and how many those were."""
+    x, y = as_floats("x", x), as_floats("y", y)
     if y.ndim == 2 and y.shape[1] == 1 and x.shape in (y.shape, y.shape[:1]):  # Columns of a table.
         x, y, sigma = x.ravel(), y.ravel(), sigma if np.ndim(sigma) < 2 else np.ravel(sigma)
     if x.ndim == 0 or y.ndim not in (1, 2) or y.size == 0:
@@ -55,14 +49,14 @@ def checked_data(x: Any, y: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray, np
         turned = x.shape[0] == y.shape[-1] or x.shape[-1] == y.shape[0]
         remedy = "put each predictor and each spectrum in a row (use .T)" if turned else "give one y for each x"
         raise ValueError(f"x has {x.shape[-1]} points (shape {x.shape}) but y has {y.shape[-1]} ({y.shape}); {remedy}.")
-    weight = np.ones(y.shape[-1]) if sigma is None else _weights(sigma, y)
+    weight = np.ones(y.shape[-1]) if sigma is None else _weights(as_floats("sigma", sigma), y)
     known = np.isfinite(x)
     if np.count_nonzero(known) == known.size:
         return x, y, weight, 0
     known = known.reshape(-1, x.shape[-1]).all(axis=0)
     if not known.any():
         raise ValueError("x has no finite values, so there is nothing to fit.")
-    x, y, weight = (np.take(each, np.flatnonzero(known), -1) for each in (x, y, weight))
+    x, y, weight = (np.ascontiguousarray(each[..., known]) for each in (x, y, weight))
     return x, y, weight, int(np.sum(~known))
 
 
@@ -76,14 +70,12 @@ def within(x: np.ndarray, x_range: Any) -> np.ndarray:
     return inside
 
 
-def _weights(given: Any, y: np.ndarray) -> np.ndarray:
-    """If they have rows, they lie where y does."""
-    stays = isinstance(y, DeviceArray) and is_on_card(given) and given.shape == y.shape and given.dtype.kind != "c"
-    sigma = device_array(given).astype(np.float64) if stays else as_floats("sigma", given)
+def _weights(sigma: np.ndarray, y: np.ndarray) -> np.ndarray:
     if sigma.shape not in ((), y.shape[-1:], y.shape, (*y.shape[:-1], 1)):
         raise ValueError(f"sigma has shape {sigma.shape} but y has {y.shape}; give one per point, or a scalar.")
-    sigma = to_device(sigma, device_of(y)) if sigma.ndim == 2 else sigma
-    if (sigma <= 0).any() and len(wrong := np.argwhere(fetched((sigma <= 0) & np.isfinite(y)))):
-        value = np.broadcast_to(fetched(sigma), y.shape)[tuple(wrong[0])]
+    wrong = np.argwhere((sigma <= 0) & np.isfinite(y))
+    if len(wrong):
+        value = np.broadcast_to(sigma, y.shape)[tuple(wrong[0])]
         raise ValueError(f"sigma is {value:g} at point {wrong[0][-1]}, but must be positive; NaN leaves a point out.")
-    return np.ones(y.shape[-1]) / np.where((sigma > 0) & np.isfinite(sigma), sigma, np.nan)
+    weight = 1 / np.where((sigma > 0) & np.isfinite(sigma), sigma, np.nan)
+    return np.ascontiguousarray(np.broadcast_to(weight, y.shape if sigma.ndim == 2 else y.shape[-1:]))

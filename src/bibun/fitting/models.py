@@ -24,6 +24,7 @@ from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
 from bibun.transforms.control import only_natively, scan
+from bibun.transforms.derivatives import vmap
 
 _MOST_METHODS = 256
 _MOST_BYTES = 2**28
@@ -209,15 +210,16 @@ class Model:
             )
         return np.concatenate([state.point, outcome]), matrix, curve
 
-    def solve_rows(self, x: Value, bounds: Value, spread: Value, *given: Value) -> Any:
-        """`given` are y, the weights and the settings. The spectra share one that has no rows."""
-
-        def solve(_: None, rows: dict[int, Value]) -> tuple:
-            y, weight, settings = (rows.get(at, each) for at, each in enumerate(given))
-            return None, self.solve(x, bounds, y, weight, settings, spread)
+    def solve_rows(self, x: Value, bounds: Value, spread: Value, y: Value, weight: Value, settings: Value) -> Any:
+        def solve(_: None, row: tuple) -> tuple:
+            return None, self.solve(x, bounds, row[0], row[1], row[2], spread)
 
         with only_natively():
-            return scan(solve, None, {at: each for at, each in enumerate(given) if each.ndim == 2})[1]
+            return scan(solve, None, (y, weight, settings))[1]
+
+    def solve_abreast(self, x: Value, bounds: Value, y: Value, weight: Value, settings: Value) -> Any:
+        """The same for a GPU, which gives each row a thread. They may share their weights."""
+        return vmap(self.solve, (None, None, 0, 0 if weight.ndim == 2 else None, 0))(x, bounds, y, weight, settings)
 
     def padded_length(self, shape: Shape) -> int:
         """The first length is compiled as it is. Others share it or a power of two, if the model is pointwise."""

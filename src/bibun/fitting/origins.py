@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 
 from bibun.fitting import driver, profiles, solver
-from bibun.fitting.blocks import fetched
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.derivatives import derivatives, quotients
-from bibun.fitting.device_results import DeviceResult
 from bibun.fitting.likelihoods import NORMAL, POISSON
 from bibun.fitting.results import FitResult
 from bibun.fitting.tasks import COST, NEGATIVE, REASONS, STATUS, STEPS, Solution, Task
-from bibun.ops.devices import DeviceArray
 
 
 class Origin:
@@ -23,9 +20,6 @@ class Origin:
 
     def row(self, at: int) -> "Origin":
         return Origin(self.task.row(at), self.curvature[at] if np.ndim(self.curvature) else self.curvature)
-
-    def on_host(self) -> "Origin":
-        return Origin(self.task.on_host(), self.curvature)
 
     def path(self) -> list[Any]:
         task = self.task.mended()
@@ -58,15 +52,9 @@ def result_of(origin: Origin, solution: Solution, dropped: int, variance: Any, w
     values, curve, uncertainty = outcome[..., :COST], solution.curve, Uncertainty(solution.inverse, solution.blind)
     scores = None if model.likelihood is NORMAL and not model.is_complex else task.scores(values, curve)
     if model.likelihood is POISSON:
-        is_negative = fetched(((curve < -1e-3) & np.isfinite(task.y)).any(axis=-1))
-        outcome[..., STATUS] = np.where(
-            is_negative & (outcome[..., STATUS] == solver.CONVERGED), NEGATIVE, outcome[..., STATUS]
-        )
-    if model.fixed and not model.tied:
-        free, values = values, np.array(task.settings[..., :-2], order="F")
-        values[..., model.free] = free
-        uncertainty = uncertainty.mapped(np.eye(len(model.names))[:, model.free])
-    elif model.tied:
+        is_negative = ((curve < -1e-3) & np.isfinite(task.y)).any(axis=-1) & (outcome[..., STATUS] == solver.CONVERGED)
+        outcome[..., STATUS] = np.where(is_negative, NEGATIVE, outcome[..., STATUS])
+    if len(model.free) < len(model.names):
         shape, held = outcome.shape[:-1], task.settings.T
 
         def complete(point: Any, held: np.ndarray = held, shape: tuple = shape) -> Any:
@@ -86,15 +74,13 @@ def result_of(origin: Origin, solution: Solution, dropped: int, variance: Any, w
         steps, converged, message = int(steps), status == solver.CONVERGED, REASONS[status]
     else:
         steps, converged = outcome[:, STEPS].astype(int), outcome[:, STATUS] == solver.CONVERGED
-        message = [REASONS[solver.CONVERGED]] * len(outcome)  # type: ignore[assignment]
-        for at in np.flatnonzero(~converged).tolist():
-            message[at] = REASONS[outcome[at, STATUS]]  # type: ignore[index]
-        if not converged.all():
-            values[~converged] = curve[~converged] = np.nan
+        message = [REASONS[status] for status in outcome[:, STATUS].tolist()]  # type: ignore[assignment]
+        values = np.where(converged[:, None], values, np.nan)
+        curve[~converged] = np.nan
     y, weight = task.y, task.weight
     if model.is_complex:
         y, curve, weight = map(_joined, (y, curve, weight))
-    return (DeviceResult if isinstance(y, DeviceArray) else FitResult)(
+    return FitResult(
         *(model.names, values, uncertainty, task.x, y, weight if weighted else None, curve, len(model.free)),
         *(converged, message, steps, variance, dropped, model.fixed, list(model.tied), origin),
         bounds=task.bounds,

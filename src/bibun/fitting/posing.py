@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bibun.fitting import likelihoods
-from bibun.fitting.blocks import fetched
 from bibun.fitting.calling import is_array
 from bibun.fitting.derivatives import quotients
 from bibun.fitting.inputs import as_floats, checked_data, is_on_card
 from bibun.fitting.models import Form, Model, model_for
 from bibun.fitting.parameters import Function
 from bibun.fitting.tasks import Task
-from bibun.ops.devices import DeviceArray
 
 _NUMBERS = {int, float, np.float64}
 
@@ -55,16 +53,17 @@ def data_of(x: Any, y: Any, sigma: Any, x_sigma: Any, noise: str) -> Data:
         raise ValueError(f'noise is {noise!r}; choose "normal", or "poisson" for counts.')
     if noise == "poisson" and not (sigma is None and x_sigma is None):
         raise ValueError('noise="poisson" takes the errors from the expected counts; leave out sigma and x_sigma.')
-    if not hasattr(y, "dtype"):
+    is_remote = type(y) is not np.ndarray and is_on_card(y)
+    if not (is_remote or hasattr(y, "dtype")):
         y = _from_lists(y)
-    if y.dtype.kind == "c":
+    if not is_remote and y.dtype.kind == "c":
         if noise == "poisson" or x_sigma is not None:
             raise ValueError('y is complex, but x_sigma and noise="poisson" are for a real y.')
         return _complex(x, y if np.ma.isMaskedArray(y) else np.asarray(y), sigma)
     if sigma is not None and _is_covariance(np.shape(sigma), np.shape(y)):
         if x_sigma is not None:
             raise ValueError("sigma is a covariance matrix, which x_sigma cannot be combined with; give its diagonal.")
-        return _correlated(x, fetched(y), as_floats("sigma", sigma))
+        return _correlated(x, y, as_floats("sigma", sigma))
     if sigma is not None and y.ndim == 2 and np.shape(sigma) == y.shape == y.shape[::-1]:
         _refuse_ambiguous(as_floats("sigma", sigma))
     data = _plain(x, y, sigma)
@@ -92,7 +91,7 @@ def _plain(x: Any, y: Any, sigma: Any) -> Data:
     try:
         data = Data(*checked_data(x, y, sigma))
     except ValueError as error:
-        y = y if isinstance(y, DeviceArray) else as_floats("y", y)
+        y = as_floats("y", y)
         x = as_floats("x", x) if isinstance(x, np.ndarray | list | tuple) else x
         if y.ndim not in (1, 2) or (is_array(x) and x.shape[-1:] in ((), y.shape[-1:])):
             raise
@@ -218,8 +217,7 @@ def _task_of(request: Request, data: Data, rows: tuple[int, ...]) -> Task:
     form = Form(given, vectors, tuple(fixed), request.loss, data.likelihood, data.is_complex)
     model = model_for(request.model, request.tied, form)
 
-    is_shared = not rows or not any(hasattr(each, "__len__") for each in _given_values(start, fixed))
-    settings = np.empty((*(() if is_shared else rows), len(model.names) + 2))
+    settings = np.empty((*rows, len(model.names) + 2))
     settings[..., -2:] = request.max_iterations, np.inf if model.loss is None else 1e150
     if is_simple:
         settings[:-2] = start
@@ -230,8 +228,6 @@ def _task_of(request: Request, data: Data, rows: tuple[int, ...]) -> Task:
         model.look_for_solver(data.x)
     if not is_array(data.x):
         model = model.twin(compiles=False)
-    if rows and is_shared:  # A million copies would take longer to make and to check than a GPU takes to fit.
-        settings = np.broadcast_to(settings, (*rows, len(settings)))
     return Task(model, data.x, bounds, data.y, data.weight, settings, data.spread)
 
 
@@ -286,11 +282,6 @@ def _vectors(values: Any, rows: tuple[int, ...]) -> tuple[tuple[Any, int], ...]:
         if hasattr(each, "__len__") and np.shape(each) not in ((), rows):
             found += ((key, np.shape(each)[-1]),)
     return found
-
-
-def _given_values(start: Any, fixed: Any) -> list[Any]:
-    held = fixed.values() if hasattr(fixed, "items") else ()
-    return [*(dict(start).values() if hasattr(start, "keys") else start), *held]
 
 
 def _are_finite_numbers(start: Any) -> bool:

@@ -16,7 +16,7 @@ def has_structure(residuals: np.ndarray) -> Any:
     """Whether neighbours are alike, as they are where a fit has missed. For a batch, in each row."""
     if residuals.ndim == 1 and (squares := residuals.dot(residuals)) == squares:
         return residuals[1:].dot(residuals[:-1]) > 0.3 * squares
-    residuals = np.where(np.isfinite(residuals), residuals, 0)
+    residuals = residuals if np.isfinite(residuals).all() else np.nan_to_num(residuals)
     products = "...i,...i"
     return np.einsum(products, residuals[..., 1:], residuals[..., :-1]) > 0.3 * np.einsum(
         products, residuals, residuals

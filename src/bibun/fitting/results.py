@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bibun.fitting import saving
-from bibun.fitting.blocks import by_blocks, row_of
+from bibun.fitting.blocks import by_blocks
 from bibun.fitting.calling import is_array
 from bibun.fitting.covariance import Uncertainty
 from bibun.fitting.derivatives import Differentiate, derivatives, mended_derivatives, quotients
@@ -147,12 +147,7 @@ class FitResult(Statistics):
     @cached_property
     def stderr(self) -> dict[str, Any]:
         """Infinite for a parameter that the data cannot determine, and 0 for one that is fixed."""
-        if not self.is_batch:
-            return self._by_name(np.sqrt(self.covariance.diagonal()))
-        # The whole covariances of a batch are many times as large.
-        (finite, blind), scale = self.unscaled, np.where(self.converged, self.scale, np.nan)
-        errors = by_blocks(_errors, finite, scale[:, None])
-        return self._by_name(errors if blind is None else np.where(blind.any(axis=-2), np.inf, errors))
+        return self._by_name(np.sqrt(self.covariance.diagonal(0, -2, -1)))
 
     @cached_property
     def covariance(self) -> np.ndarray:
@@ -210,7 +205,7 @@ class FitResult(Statistics):
         if not self.is_batch:
             return int(np.count_nonzero(self.used))
         weight = np.ones(1) if self.weight is None else self.weight
-        return by_blocks(_points, self.y, weight)
+        return by_blocks(lambda y, weight: np.isfinite(y * weight).sum(axis=1), self.y, weight)
 
     @property
     def observations(self) -> Any:
@@ -231,9 +226,8 @@ class FitResult(Statistics):
     def chi_squared(self) -> Any:
         """The weighted sum of squared residuals; for counts, the deviance."""
         if self.scores is not None:
-            if self.is_batch:
-                return np.where(self.converged, by_blocks(_squares, self.scores), np.nan)
-            return float(_squares(self.scores))
+            squares = np.nansum(np.square(self.scores), axis=-1)
+            return np.where(self.converged, squares, np.nan) if self.is_batch else float(squares)
         if self.is_batch:
             weight = np.ones(1) if self.weight is None else self.weight
             return np.where(self.converged, by_blocks(_chi_squared, self.y, self.fitted, weight), np.nan)
@@ -400,11 +394,11 @@ class FitResult(Statistics):
         return replace(
             self,
             parameters=self.parameters[at],
-            unscaled=Uncertainty(row_of(finite, at), None if blind is None or not blind[at].any() else blind[at]),
-            y=row_of(self.y, at),
-            weight=self.weight if self.weight is None or self.weight.ndim == 1 else row_of(self.weight, at),
-            fitted=row_of(self.fitted, at),
-            scores=None if self.scores is None else row_of(self.scores, at),
+            unscaled=Uncertainty(finite[at], None if blind is None or not blind[at].any() else blind[at]),
+            y=self.y[at],
+            weight=self.weight if self.weight is None or self.weight.ndim == 1 else self.weight[at],
+            fitted=self.fitted[at],
+            scores=None if self.scores is None else self.scores[at],
             converged=bool(self.converged[at]),
             message=self.message[at],
             iterations=int(self.iterations[at]),
@@ -506,18 +500,6 @@ def _counted_band(mean: np.ndarray, error: np.ndarray, level: float) -> Band:
     mean = np.maximum(mean, 1e-12)
     shape = np.square(mean / np.maximum(error, 1e-4 * mean))
     return Band(*stats.nbinom.interval(level, shape, shape / (shape + mean)))
-
-
-def _points(y: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return np.isfinite(y * weight).sum(axis=1)
-
-
-def _errors(unscaled: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.diagonal(unscaled, 0, 1, 2) * scale)
-
-
-def _squares(scores: np.ndarray) -> np.ndarray:
-    return np.nansum(np.square(scores), axis=-1)
 
 
 def _chi_squared(y: np.ndarray, fitted: np.ndarray, weight: np.ndarray) -> np.ndarray:

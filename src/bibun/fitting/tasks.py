@@ -1,12 +1,10 @@
 """A fit that is ready to be run, and what running it gives."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bibun.fitting import solver
-from bibun.fitting.blocks import fetched, row_of, with_rows
 from bibun.fitting.calling import is_array
 from bibun.fitting.derivatives import derivatives, mended_derivatives
 from bibun.fitting.models import Model
@@ -28,10 +26,7 @@ COST, STEPS, STATUS, LOST, PULL = range(-5, 0)
 
 
 class Task(NamedTuple):
-    """One spectrum, or one a row. The fields after `model` are the arguments of `Model.solve`.
-
-    A batch's `y`, and with it a `weight` that has rows, may be on a GPU.
-    """
+    """One spectrum, or one a row. The fields after `model` are the arguments of `Model.solve`."""
 
     model: Model
     x: Any
@@ -58,17 +53,9 @@ class Task(NamedTuple):
         is_aligned = is_array(self.x) and self.x.shape[-1] * parts == count
         return np.tile(self.x, parts) if is_aligned else np.arange(float(count))
 
-    @property
-    def distinct_settings(self) -> np.ndarray:
-        """Only one row of them, if all are the same one in memory."""
-        return self.settings if self.settings.strides[0] else self.settings[0]
-
     def row(self, at: int | slice) -> "Task":
-        weight = row_of(self.weight, at) if self.weight.ndim == 2 else self.weight
-        return self._replace(y=row_of(self.y, at), weight=weight, settings=self.settings[at])
-
-    def on_host(self) -> "Task":
-        return self._replace(y=fetched(self.y), weight=fetched(self.weight))
+        weight = self.weight[at] if self.weight.ndim == 2 else self.weight
+        return self._replace(y=self.y[at], weight=weight, settings=self.settings[at])
 
     def starting(self, point: np.ndarray) -> "Task":
         settings = self.settings.copy()
@@ -133,19 +120,3 @@ class Solution(NamedTuple):
     inverse: np.ndarray
     curve: np.ndarray
     blind: np.ndarray | None = None
-
-    def row(self, at: int) -> "Solution":
-        return Solution(self.outcome[at], row_of(self.inverse, at), row_of(self.curve, at))
-
-    def with_rows(self, better: Mapping[int, "Solution"]) -> "Solution":
-        """A batch's solution with some rows replaced. Its own arrays may be changed."""
-        if not better:
-            return self
-        rows, blind = list(better), self.blind
-        if blind is not None or any(each.blind is not None for each in better.values()):
-            blind = np.zeros(self.inverse.shape) if blind is None else blind
-            for at, each in better.items():
-                blind[at] = 0 if each.blind is None else each.blind
-        new = map(np.stack, zip(*(each[:3] for each in better.values()), strict=True))
-        outcome, inverse, curve = (with_rows(old, rows, each) for old, each in zip(self[:3], new, strict=True))
-        return Solution(outcome, inverse, curve, blind)

@@ -30,17 +30,19 @@ def verified(task: Task, solution: Solution) -> Solution:
     if task.y.ndim == 1:
         is_doubted = (doubted or task.model.branches) and solution.outcome[STATUS] == solver.CONVERGED
         return _probed(task, solution) if is_doubted else solution
-    found: dict[int, Solution] = {}
+    blind, is_misleading = solution.blind, False
     # Among many rows some residuals are alike by chance. At the usual cost, that is no reason to begin again.
     is_chance = doubted.mean() < 0.2 and doubted.any()
     usual = 4 * np.median(solution.outcome[:, COST]) if is_chance else -np.inf
     for tried, at in enumerate(worst_first(solution, doubted)):
-        if tried == PROBED_ROWS and not found:  # The rows share a model, and it is only an imperfect one.
+        if tried == PROBED_ROWS and not is_misleading:  # The rows share a model, and it is only an imperfect one.
             break
-        row = solution.row(at)
+        row = Solution(solution.outcome[at], solution.inverse[at], solution.curve[at])
         if (better := _probed(task.row(at), row, row.outcome[COST] > usual)) is not row:
-            found[at] = better
-    return solution.with_rows(found)
+            is_misleading, blind = True, np.zeros_like(solution.inverse) if blind is None else blind
+            solution.outcome[at], solution.inverse[at], solution.curve[at] = better[:3]
+            blind[at] = 0 if better.blind is None else better.blind
+    return solution._replace(blind=blind)
 
 
 def check_derivatives(task: Task, point: np.ndarray) -> None:
@@ -97,19 +99,12 @@ def _is_pulled(task: Task, solution: Solution) -> Any:
 
 
 def _is_missed(task: Task, solution: Solution) -> Any:
-    test, arrays = (
-        _misses_counts if task.model.likelihood is POISSON else _misses,
-        (solution.curve, task.y, task.weight),
-    )
-    return test(*arrays) if task.y.ndim == 1 else by_blocks(test, *arrays)
-
-
-def _misses(curve: np.ndarray, y: np.ndarray, weight: np.ndarray) -> Any:
-    return probing.has_structure((y - curve) * weight)
-
-
-def _misses_counts(curve: np.ndarray, y: np.ndarray, _: np.ndarray) -> Any:
-    return _misses(curve, y, 1 / np.sqrt(np.abs(curve) + 1))
+    y, curve, weight = task.y, solution.curve, task.weight
+    if task.model.likelihood is POISSON:
+        weight = 1 / np.sqrt(np.abs(curve) + 1)
+    if y.ndim == 1:
+        return probing.has_structure((y - curve) * weight)
+    return by_blocks(lambda y, curve, weight: probing.has_structure((y - curve) * weight), y, curve, weight)
 
 
 def _probed(task: Task, solution: Solution, may_restart: bool = True) -> Solution:

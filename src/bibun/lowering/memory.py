@@ -30,11 +30,6 @@ class Buffer:
     def in_arena(self) -> bool:
         return self.argument is None and self.contents is None and self.within is None
 
-    @property
-    def root(self) -> "Buffer":
-        """The buffer whose memory it uses."""
-        return self if self.within is None else self.within.root
-
 
 class Partition(NamedTuple):
     """Cuts an axis into shards, each of which has `own` of its `whole` units. The last has what is left."""
@@ -229,13 +224,6 @@ def shards_of(step: Step) -> int:
 
 def is_loop(step: Step) -> bool:
     return isinstance(step, Repeat) or (isinstance(step, Branch) and step.loops)
-
-
-def is_check(step: Step) -> bool:
-    """Whether it is a branch that only raises an error."""
-    if not isinstance(step, Branch) or step.loops or step.when_false or not step.when_true:
-        return False
-    return isinstance(last := step.when_true[-1], Callback) and last.only_raises
 
 
 def views_of(step: Step) -> list[View]:

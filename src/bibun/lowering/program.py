@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 from bibun.lowering.blocks import Block, Materialized
-from bibun.lowering.decompositions import decomposed
 from bibun.lowering.expand import plain
 from bibun.lowering.fission import split
 from bibun.lowering.in_place import rotation
@@ -53,8 +52,6 @@ def lower(
         if node.primitive.multiple and node.primitive.name in _CONTROL:
             results, continued = lowering.place_results(group.position), lowering.updates(group.position)
             _CONTROL[node.primitive.name](node, operands, results, continued, block)
-        elif block.repeats > 1 and (small := decomposed(node, [ArrayType(x.shape, x.view.dtype) for x in operands])):
-            lowering.set_results(group.position, lower_anew(small, operands, block))
         elif block.library and (views := block.library(node, operands, block)):
             lowering.set_results(group.position, views)
         else:

@@ -10,9 +10,11 @@ from bibun.backends.cpu import lapack
 from bibun.backends.cpu.fourier.plans import TRANSFORMS, call_fourier
 from bibun.backends.cpu.gram import call_syrk
 from bibun.lowering.blocks import Block, Materialized
+from bibun.lowering.decompositions import decomposed
 from bibun.lowering.memory import Callback, View
+from bibun.lowering.program import lower_anew
 from bibun.ops.contraction import contract
-from bibun.ops.primitive import Primitive
+from bibun.ops.primitive import ArrayType, Primitive
 from bibun.ops.sequences import sort
 from bibun.tape.tape import Node
 
@@ -35,4 +37,8 @@ LIBRARY_CALLS |= {sort: _sort, contract: call_syrk}
 
 
 def call_library(node: Node, operands: Sequence[Materialized], block: Block) -> Sequence[View] | None:
+    """In a loop, a small factoring or sort is made of kernels instead, which can join the loop's function."""
+    types = [ArrayType(value.shape, value.view.dtype) for value in operands]
+    if block.repeats > 1 and (tape := decomposed(node, types)):
+        return lower_anew(tape, operands, block)
     return LIBRARY_CALLS[node.primitive](node, operands, block) if node.primitive in LIBRARY_CALLS else None

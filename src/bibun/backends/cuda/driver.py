@@ -17,7 +17,7 @@ import numpy as np
 
 from bibun.backends.cuda import ptx
 from bibun.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
-from bibun.backends.cuda.grids import FusedRegion, Grid
+from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.members import Members
 from bibun.backends.cuda.products import Product
 
@@ -26,8 +26,7 @@ _NO_TIMING = 2
 _NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
 _MEMORY_TYPE = 2
-_MAJOR_VERSION, _MOST_SHARED_BYTES = 75, 97
-_DYNAMIC_SHARED_BYTES = 8
+_MAJOR_VERSION = 75
 _LARGE_BYTES, _MAPPERS = 2**23, 8
 _NOT_READY = 600
 _OVERLAPPING_EDGE = struct.pack("3B5x", 1, 0, 1)
@@ -43,11 +42,10 @@ class Driver:
         self._cublas: Any = None
         self._context = self._new("cuCtxGetCurrent")
         self._checked = self._new("cuEventCreate", _NO_TIMING)
-        self._functions: dict[Grid | FusedRegion | bytes, c_void_p] = {}
+        self._functions: dict[Grid | bytes, c_void_p] = {}
         self.ordinal = self._new("cuCtxGetDevice").value or 0
-        self._machine = ptx.OVERLAPPING if self._attribute(_MAJOR_VERSION) >= 9 else ptx.TARGET
-        self.shared_bytes = self._attribute(_MOST_SHARED_BYTES)
-        """The most shared memory that a block can have."""
+        self._call("cuDeviceGetAttribute", byref(major := c_uint()), _MAJOR_VERSION, self.ordinal)
+        self._machine = ptx.OVERLAPPING if major.value >= 9 else ptx.TARGET
         self.failure_flag = ctypes.c_uint8.from_address(self._new("cuMemAllocHost_v2", c_size_t(8)).value or 0)
         """A byte of the host's that kernels can write."""
         self.stop_flag = ctypes.c_uint8.from_address(ctypes.addressof(self.failure_flag) + 1)
@@ -90,31 +88,29 @@ class Driver:
         if size:
             self._call("cuMemcpyDtoDAsync_v2", c_void_p(target), c_void_p(source), c_size_t(size), None)
 
-    def load(self, kernels: Sequence[Grid | FusedRegion | Product]) -> None:
-        grids = [kernel for kernel in kernels if not isinstance(kernel, Product)]
+    def load(self, kernels: Sequence[Grid | Product]) -> None:
+        grids = [kernel for kernel in kernels if isinstance(kernel, Grid)]
         if len(grids) < len(kernels) and self._cublas is None:
             self._cublas = Cublas(self.allocate(WORKSPACE_BYTES))
         if missing := [grid for grid in dict.fromkeys(grids) if grid not in self._functions]:
             module = self._new("cuModuleLoadData", ptx.translate(missing, self._machine))
             for number, grid in enumerate(missing):
-                function = self._new("cuModuleGetFunction", module, f"kernel{number}".encode())
-                if isinstance(grid, FusedRegion):
-                    self._call("cuFuncSetAttribute", function, _DYNAMIC_SHARED_BYTES, grid.shared_bytes)
-                self._functions[grid] = function
+                self._functions[grid] = self._new("cuModuleGetFunction", module, f"kernel{number}".encode())
 
-    def launch(self, grid: Grid | FusedRegion, words: list[int]) -> None:
-        self._call("cuLaunchKernel", self._functions[grid], *_shape(grid), None, _parameters(words), None)
+    def launch(self, grid: Grid, words: list[int]) -> None:
+        shape = (grid.blocks, 1, 1, grid.threads, 1, 1)
+        self._call("cuLaunchKernel", self._functions[grid], *shape, 0, None, _parameters(words), None)
 
     def members(self, members: Members) -> Callable[[list[int]], None]:
         """The function that runs this kernel and waits for it. Ctrl-C stops its threads."""
         if (code := ptx.translate([members], self._machine)) not in self._functions:
             self._functions[code] = self._new("cuModuleGetFunction", self._new("cuModuleLoadData", code), b"kernel0")
-        function = self._functions[code]
+        function, shape = self._functions[code], (members.blocks, 1, 1, members.threads, 1, 1)
 
         def run(words: list[int]) -> None:
             self.stop_flag.value = 0
             try:
-                self._call("cuLaunchKernel", function, *_shape(members), None, _parameters(words), None)
+                self._call("cuLaunchKernel", function, *shape, 0, None, _parameters(words), None)
                 while self._cuda.cuStreamQuery(None) == _NOT_READY:
                     pass
             finally:
@@ -127,18 +123,15 @@ class Driver:
         self._cublas.multiply(product, addresses, None)
 
     def graph(
-        self,
-        launches: Sequence[tuple[Grid | FusedRegion | Product, list[int]]],
-        waits: Sequence[list[int]],
-        marked: int | None,
+        self, launches: Sequence[tuple[Grid | Product, list[int]]], waits: Sequence[list[int]], marked: int | None
     ) -> Callable[[], None]:
         """The function that replays the launches as one CUDA graph. `wait_for_mark` waits for the `marked` one."""
         graph = self._new("cuGraphCreate", 0)
         nodes: list[c_void_p] = []
         try:
             for (kernel, words), earlier in zip(launches, waits, strict=True):
-                overlaps = self._machine == ptx.OVERLAPPING and not isinstance(kernel, Product)
-                early = [each for each in earlier if overlaps and not isinstance(launches[each][0], Product)]
+                overlaps = self._machine == ptx.OVERLAPPING and isinstance(kernel, Grid)
+                early = [each for each in earlier if overlaps and isinstance(launches[each][0], Grid)]
                 whole = [nodes[each] for each in earlier if each not in early]
                 place = graph, (c_void_p * len(whole))(*whole), c_size_t(len(whole))
                 if isinstance(kernel, Product):
@@ -163,10 +156,10 @@ class Driver:
     def wait(self) -> None:
         self._call("cuStreamSynchronize", None)
 
-    def _add_grid(self, place: tuple[Any, ...], grid: Grid | FusedRegion, words: list[int]) -> c_void_p:
+    def _add_grid(self, place: tuple[Any, ...], grid: Grid, words: list[int]) -> c_void_p:
         # The function's name without a suffix takes the first version of CUDA_KERNEL_NODE_PARAMS.
-        parameters = _parameters(words)
-        node = struct.pack("P7IPP", self._functions[grid].value, *_shape(grid), ctypes.addressof(parameters), 0)
+        parameters, shape = _parameters(words), (grid.blocks, 1, 1, grid.threads, 1, 1, 0)
+        node = struct.pack("P7IPP", self._functions[grid].value, *shape, ctypes.addressof(parameters), 0)
         return self._new("cuGraphAddKernelNode", *place, node)
 
     def _add_product(self, place: tuple[Any, ...], product: Product, addresses: list[int]) -> c_void_p:
@@ -184,10 +177,6 @@ class Driver:
             if child:
                 self._cuda.cuGraphDestroy(child)
 
-    def _attribute(self, number: int) -> int:
-        self._call("cuDeviceGetAttribute", byref(value := c_uint()), number, self.ordinal)
-        return value.value
-
     def _new(self, name: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()
         self._call(name, byref(handle), *arguments)
@@ -200,11 +189,6 @@ class Driver:
             if status == _OUT_OF_MEMORY:
                 raise MemoryError(f"the GPU has no room for what {name} needs. Use a smaller batch or model.")
             raise RuntimeError(f"the GPU's driver failed in {name}: {(text.value or b'').decode()} (error {status}).")
-
-
-def _shape(kernel: ptx.Kernel) -> tuple[int, ...]:
-    """Its blocks and its threads along three axes, and the shared memory that is set aside at its launch."""
-    return kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes if isinstance(kernel, FusedRegion) else 0
 
 
 def _parameters(words: list[int]) -> Any:

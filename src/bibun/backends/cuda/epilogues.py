@@ -6,7 +6,6 @@ A product's threads hold too many registers for enough of them to be waiting on 
 import math
 
 from bibun.backends.cuda.grids import Grid
-from bibun.backends.cuda.members import Members
 from bibun.backends.cuda.scheduling import fastest
 from bibun.codegen.elements import StridedAccess
 from bibun.lowering.memory import Launch, Step, allocate, blocks_of, dense_strides
@@ -19,7 +18,7 @@ _HEAVY = 3
 
 def split_epilogues(steps: list[Step]) -> None:
     for step in steps:
-        for block in () if isinstance(step, Members) else blocks_of(step):
+        for block in blocks_of(step):
             split_epilogues(block)
     steps[:] = [part for step in steps for part in (_parts(step) if _is_heavy(step) else [step])]
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.nests import emit_serially
 from bibun.backends.cuda.scheduling import CudaScheduler
-from bibun.backends.cuda.streaming import streamed
 from bibun.backends.cuda.threads import begin_kernel, thread_and_block
 from bibun.codegen.ir import BOOL, BYTE, WORD, Function, Module, Register
 from bibun.codegen.steps import RAISED, Device, emit_subroutine, written_views
@@ -103,8 +102,7 @@ def as_members(loop: Repeat, uses: Counter[Buffer]) -> Members | None:
             buffer = swept[buffer]
         if buffer in shared:
             return None
-    kept = buffer_uses(body := streamed(loop.body, uses))
-    members = Members(loop.count, loop.cursors, body, [], shared, [buffer for buffer in private if buffer in kept])
+    members = Members(loop.count, loop.cursors, loop.body, [], shared, private)
     if (size := sum(members.large.values())) > _LOCAL_BYTES:
         members.carries = [allocate((max(1, min(loop.count, _WORKSPACE_BYTES // size)), size), BYTE)]
     fits = sum(len(each.operations) for each in kernels) <= _MOST_OPERATIONS and len(members.operands) <= _MOST_OPERANDS

@@ -4,7 +4,7 @@ import math
 
 from bibun.backends.cuda.grids import Grid
 from bibun.codegen.elements import StridedAccess
-from bibun.lowering.memory import Launch, Step, blocks_of, dense_strides
+from bibun.lowering.memory import Buffer, Launch, Step, blocks_of, dense_strides
 from bibun.ops.primitive import Shape
 
 _MOST_OPERATIONS = 200
@@ -41,7 +41,7 @@ def _merged(first: Launch, second: Launch) -> Launch | None:
     for earlier in range(count):
         for later in range(count, len(views)):
             a, b = views[earlier], views[later]
-            if a.buffer.root is b.buffer.root and (earlier in written or later in written):
+            if _root(a.buffer) is _root(b.buffer) and (earlier in written or later in written):
                 if (a.buffer, a.offset, accesses[earlier]) != (b.buffer, b.offset, accesses[later]):
                     return None
                 if earlier in values:
@@ -75,3 +75,7 @@ def _on_loops(grid: Grid, lengths: Shape) -> tuple[StridedAccess, ...]:
         access._replace(loop_strides=tuple(step * stride for stride in dense))
         for access, step in zip(grid.accesses, steps, strict=True)
     )
+
+
+def _root(buffer: Buffer) -> Buffer:
+    return buffer if buffer.within is None else _root(buffer.within)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bibun.backends.cuda.grids import FusedRegion, Grid
+from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.members import Members, emit_members
-from bibun.backends.cuda.threads import emit_grid, emit_region
+from bibun.backends.cuda.threads import emit_grid
 from bibun.codegen import cache, jit
 from bibun.codegen.ir import Module
 from bibun.codegen.machine import Machine, llvm
@@ -20,10 +20,7 @@ TARGET = Machine("nvptx64-nvidia-cuda", "sm_75", "+ptx70", "PTX", 4, 255)
 OVERLAPPING = Machine(TARGET.triple, "sm_90", "+ptx78", "PTX", 4, 255)
 """From this one on, a kernel can start before the one that it waits for has ended."""
 
-_SHARED_BYTES, _THREADS = 228 * 1024, 1024
-"""What a large GPU's processor has; and how many threads it holds if each has 64 registers."""
-
-Kernel = Grid | FusedRegion | Members
+Kernel = Grid | Members
 
 
 def kernel_module(kernels: Sequence[Kernel], machine: Machine) -> Module:
@@ -31,8 +28,6 @@ def kernel_module(kernels: Sequence[Kernel], machine: Machine) -> Module:
     for number, kernel in enumerate(kernels):
         if isinstance(kernel, Grid):
             emit_grid(module, f"kernel{number}", kernel)
-        elif isinstance(kernel, FusedRegion):
-            emit_region(module, f"kernel{number}", kernel)
         else:
             emit_members(module, f"kernel{number}", kernel)
     return module
@@ -49,7 +44,7 @@ def translate(kernels: Sequence[Kernel], machine: Machine) -> bytes:
     for number, kernel in enumerate(kernels):
         head = rf"define (void @kernel{number}\(.*\)) #0"
         # Left to itself, the assembler saves registers by making loads wait for one another.
-        bounds = f'"nvvm.maxntid"="{kernel.threads}" "nvvm.minctasm"="{_resident(kernel)}"'
+        bounds = f'"nvvm.maxntid"="{kernel.threads}" "nvvm.minctasm"="1"'
         text = re.sub(head, rf"define ptx_kernel \1 #0 {bounds}", text, count=1)
     declared = module.declarations.keys() - module.definitions.keys()
     borrowed = [name for name in declared if "." not in name]
@@ -59,13 +54,6 @@ def translate(kernels: Sequence[Kernel], machine: Machine) -> bytes:
         return cache.fetch(
             f"{llvm().llvm_version_info} {machine}\n{text}", lambda: _assembly(text, machine, bool(borrowed))
         )
-
-
-def _resident(kernel: Kernel) -> int:
-    """How many blocks a processor must have registers for. A region's hide one another's waits for memory."""
-    if not isinstance(kernel, FusedRegion):
-        return 1
-    return max(1, min(_SHARED_BYTES // (kernel.shared_bytes + 1024), _THREADS // kernel.threads, 16))
 
 
 def _assembly(text: str, target: Machine, borrows: bool) -> bytes:

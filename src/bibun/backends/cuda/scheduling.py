@@ -19,11 +19,10 @@ _THREADS = 128
 _EACH = 4
 """The elements that a thread takes of a large array. With one, blocks would end faster than they can be started."""
 _TILES = ((1, 1), (1, 4), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8))
-_STAGE_TILES = ((1, 1), (2, 1), (2, 2), (4, 1), (4, 2), (4, 4))
 _MOST_TILED_OPERATIONS = 1024
 _RESIDENT = 270_000
 """A large GPU holds about this many threads at once, in this many processors."""
-PROCESSORS = 132
+_PROCESSORS = 132
 _SHARED_BYTES = 44 * 1024
 _UNROLL, _UNROLLED_OPERATIONS = 8, 400
 
@@ -75,48 +74,18 @@ def fastest(grid: Grid) -> Grid:
     return grid._replace(teams=_THREADS)
 
 
-def in_one_block(grid: Grid, threads: int, stays_shared: bool) -> Grid:
-    """The sizes for a grid that one block runs alone, each thread with whole sums. Its factors are in shared memory."""
-    stored = grid.accesses[grid.stores[-1].access_id].loop_strides
-    order = sorted((loop for loop in grid.parallel if grid.lengths[loop] > 1), key=lambda loop: abs(stored[loop]))
-    grid = grid._replace(parallel=tuple(order), teams=threads, adjacent=False)
-    loops = product_loops(grid) if grid.inner else order[-1:]
-    options = [_tiled(grid, loops, sizes) for sizes in (_STAGE_TILES if len(loops) == 2 else [(1,), (_EACH,)])]
-    options = [
-        each for each in options if not each.tile or each.tile_size * len(grid.operations) <= _MOST_TILED_OPERATIONS
-    ]
-    # Only the warps that have work count, but fewer than four would leave the processor waiting.
-    grid = min(options, key=lambda each: max(each.tiles, 128) * (each.tile_size + 2 * _loads(each)))
-    # A thread reads four neighbours from shared memory at once. In the GPU's memory, neighbouring threads had better.
-    along = [access.loop_strides[loop] for loop, _ in grid.tile[:1] for access in grid.loaded(grid.term)]
-    return grid._replace(adjacent=stays_shared and max(along, default=0) == 1, unroll=_unrolling(grid))
-
-
-def _loads(grid: Grid) -> int:
-    """How many elements a thread reads for one term of each result in its tile."""
-    return 1 + sum(math.prod(n for loop, n in grid.tile if each.loop_strides[loop]) for each in grid.loaded(grid.term))
-
-
-def _tiled(grid: Grid, loops: list[int], sizes: Shape) -> Grid:
-    tile = [(loop, min(n, 1 << grid.lengths[loop].bit_length() - 1)) for loop, n in zip(loops, sizes, strict=False)]
-    return grid._replace(tile=tuple(each for each in tile if each[1] > 1))
-
-
-def _unrolling(grid: Grid) -> int:
-    return max(1, min(_UNROLL, _UNROLLED_OPERATIONS // max(grid.tile_size * len(grid.term), 1)))
-
-
 def _candidates(grid: Grid) -> Iterator[Grid]:
-    depth, loops = math.prod(grid.lengths[loop] for loop in grid.spread), product_loops(grid)
+    depth, loops = math.prod(grid.lengths[loop] for loop in grid.spread), _product_loops(grid)
     is_serial = grid.serial or any(each.name == "cumsum" for each in grid.operations)
     widths = [8 if each.name == "sum" else each.dtype.itemsize for each in grid.operations if each.name in REDUCTIONS]
     term = len(grid.term)
     for sizes in _TILES if len(loops) == 2 else _TILES[:1]:
-        tiled = _tiled(grid, loops, sizes)
+        tile = [(loop, min(n, 1 << grid.lengths[loop].bit_length() - 1)) for loop, n in zip(loops, sizes, strict=False)]
+        tiled = grid._replace(tile=tuple(each for each in tile if each[1] > 1))
         size, tiles = tiled.tile_size, tiled.tiles
         if size > 1 and (size * term > _MOST_TILED_OPERATIONS or size * sum(widths) > 256):
             continue
-        unroll = _unrolling(tiled)
+        unroll = max(1, min(_UNROLL, _UNROLLED_OPERATIONS // max(size * term, 1)))
         for team in (1 << power for power in range(10)):
             if team > 1 and (is_serial or 2 * team > depth or (tiles * team > _RESIDENT and team > 32 * grid.adjacent)):
                 break
@@ -139,7 +108,7 @@ def _candidates(grid: Grid) -> Iterator[Grid]:
 
 def _nanoseconds(grid: Grid) -> float:
     """About how long it takes, beyond any kernel's least. The weights are fitted to timings on an H200."""
-    blocks, size, tile = -(-grid.blocks // PROCESSORS), grid.tile_size, dict(grid.tile)
+    blocks, size, tile = -(-grid.blocks // _PROCESSORS), grid.tile_size, dict(grid.tile)
     warps, finishers = blocks * grid.threads / 32, min(size, grid.team)
     terms = -(-math.prod(grid.lengths[n] for n in grid.spread) // grid.team) * math.prod(
         grid.lengths[n] for n in grid.inner
@@ -196,7 +165,7 @@ def _by_contiguity(grid: Grid, reduced: Shape) -> list[int]:
     return sorted(range(len(grid.lengths)), key=lambda loop: (lines(loop), -loop))
 
 
-def product_loops(grid: Grid) -> list[int]:
+def _product_loops(grid: Grid) -> list[int]:
     """For each factor of a product, a loop along which only it changes; from the one along which results are nearer."""
     operations, accesses = grid.operations, grid.accesses
     product = next((each for each in operations if each.name == "dot"), None)

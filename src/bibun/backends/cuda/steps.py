@@ -18,13 +18,11 @@ from bibun.backends.cuda.merging import merge_kernels
 from bibun.backends.cuda.ordering import Ordering
 from bibun.backends.cuda.products import Product, add_product
 from bibun.backends.cuda.reductions import split_long_reductions
-from bibun.backends.cuda.regions import fuse_regions
 from bibun.backends.cuda.scheduling import CudaScheduler
 from bibun.backends.cuda.threads import SLOT_BITS
 from bibun.lowering.arena import ALIGNMENT, plan_arena
 from bibun.lowering.blocks import Block
 from bibun.lowering.complex_pairs import interleaved, without_complex
-from bibun.lowering.inlining import inlined
 from bibun.lowering.memory import (
     Branch,
     Buffer,
@@ -36,7 +34,6 @@ from bibun.lowering.memory import (
     all_steps,
     argument_view,
     blocks_of,
-    is_check,
     views_of,
 )
 from bibun.lowering.nest import BufferAccess, LoopNest, Operation, Store
@@ -89,14 +86,12 @@ class Steps:
         if len(views) > _MOST_ARRAYS:
             raise ValueError(f"a function on the GPU has at most {_MOST_ARRAYS:,} arrays, but this has {len(views):,}.")
         block = Block(scheduler, library=add_product)
-        tape = rewrite(without_complex(with_sweeps(inlined(tape), Reservation(_STACK_BYTES))), [split_long_reductions])
+        tape = rewrite(without_complex(with_sweeps(tape, Reservation(_STACK_BYTES))), [split_long_reductions])
         lower_function(tape, list(map(interleaved, views)), writes, block)
         self.steps = block.steps
-        self.driver = device = driver.current()
         merge_kernels(self.steps)
-        _spread_loops(self.steps, uses := buffer_uses(self.steps))
-        fuse_regions(self.steps, uses, device.shared_bytes)
         split_epilogues(self.steps)
+        _spread_loops(self.steps, buffer_uses(self.steps))
         self._offsets, self.arena_size = plan_arena(self.steps)
         sizes = [-(-buffer.size // ALIGNMENT) * ALIGNMENT for buffer in self._offsets]
         if sum(sizes) <= _UNSHARED_BYTES:
@@ -105,10 +100,11 @@ class Steps:
         self._starts = sorted(set(self._offsets.values()))
         self._cursors: dict[Buffer, tuple[int, int]] = {}
         every = list(all_steps(self.steps))
-        self.checks = any(map(is_check, every))
+        self.checks = any(map(_is_check, every))
         self.fit_a_graph = 0 < _count(self.steps) <= _MOST_NODES
         self._record_failure = block.scheduler.schedule(_RECORD_FAILURE).kernel
 
+        self.driver = device = driver.current()
         self._multiplies = any(map(_is_product, every))
         self._fixed: _FixedArena | None = None
         self._kept: Any = None
@@ -161,11 +157,13 @@ class Steps:
                 ordering.add(left + right, [*result, Product])  # The last stands for the library's workspace.
                 launches.append((step.kernel, self._addresses(step, arena)))
             elif isinstance(step, Launch):
-                grid = step.kernel
+                grid, written = step.kernel, {store.access_id for store in step.kernel.stores}
                 reads = [key for view in step.views for key in self._memory_keys(view.buffer)]
-                writes = [key for at in grid.written for key in self._memory_keys(step.views[at].buffer)]
+                writes = [key for access_id in written for key in self._memory_keys(step.views[access_id].buffer)]
                 # Only a write to an argument, or a look-up by position, does harm after a check has failed.
-                if grid.is_indirect or any(isinstance(each, Buffer) and each.argument is not None for each in writes):
+                if any(isinstance(each, Buffer) and each.argument is not None for each in writes) or any(
+                    access.indirect for access in grid.accesses
+                ):
                     reads.append(halt)
                 ordering.add(reads, writes)
                 launches.append((grid, self._words(map(self._locate, step.views))))
@@ -224,7 +222,8 @@ class Steps:
 
     def _memory_keys(self, buffer: Buffer) -> list[object]:
         """Keys for dependence tracking: the buffer itself, or the intervals of the arena that it covers."""
-        buffer = buffer.root
+        while buffer.within is not None:
+            buffer = buffer.within
         if not buffer.in_arena:
             return [buffer]
         start = self._offsets[buffer]
@@ -296,13 +295,20 @@ def _is_product(step: Step) -> bool:
     return isinstance(step, Launch) and isinstance(step.kernel, Product)
 
 
+def _is_check(step: Step) -> bool:
+    """Whether it is a branch that only raises an error."""
+    if not isinstance(step, Branch) or step.loops or step.when_false or not step.when_true:
+        return False
+    return isinstance(last := step.when_true[-1], Callback) and last.only_raises
+
+
 def _count(steps: Sequence[Step]) -> float:
     """How many kernels run; infinite if the host has to take part."""
     return sum(
         step.count * _count(step.body)
         if type(step) is Repeat
         else 1
-        if isinstance(step, Launch) or is_check(step)
+        if isinstance(step, Launch) or _is_check(step)
         else np.inf
         for step in steps
     )

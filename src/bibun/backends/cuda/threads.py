@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bibun.backends.cuda.grids import FusedRegion, Grid
+from bibun.backends.cuda.grids import Grid
 from bibun.backends.cuda.nests import NestEmitter, Sums
 from bibun.codegen.elements import IterationPoint
 from bibun.codegen.ir import BOOL, BYTE, POINTER, WORD, Function, Module, Phi, Register
@@ -21,18 +21,16 @@ _AT_ONCE = 4
 def begin_kernel(module: Module, name: str, count: int) -> tuple[Function, list[Register]]:
     """Begin `void name(table, *operands)`, and give the operands' addresses."""
     code = Function(module, name, [(POINTER, 1)] + [(WORD, 1)] * count)
-    pointers = [_address(code, operand) for operand in range(count)]
+    table, *words = code.parameters
+    pointers = []
+    for word in words:
+        address = table.offset(word & (2**SLOT_BITS - 1), WORD).load(WORD) + (word >> SLOT_BITS)
+        pointer = code.compute(POINTER, 1, f"inttoptr {address} to ptr addrspace(1)")
+        pointers.append(code.compute(POINTER, 1, f"addrspacecast ptr addrspace(1) {pointer.name} to ptr"))
     # In a graph, a kernel may start while those before it still run, and gets this far.
     # LLVM would move loads across its own intrinsics for these.
     code.emit('call void asm sideeffect "griddepcontrol.wait; griddepcontrol.launch_dependents;", "~{memory}"()')
     return code, pointers
-
-
-def _address(code: Function, operand: int) -> Register:
-    table, word = code.parameters[0], code.parameters[1 + operand]
-    address = table.offset(word & (2**SLOT_BITS - 1), WORD).load(WORD) + (word >> SLOT_BITS)
-    pointer = code.compute(POINTER, 1, f"inttoptr {address} to ptr addrspace(1)")
-    return code.compute(POINTER, 1, f"addrspacecast ptr addrspace(1) {pointer.name} to ptr")
 
 
 def thread_and_block(code: Function) -> list[Register]:
@@ -42,53 +40,22 @@ def thread_and_block(code: Function) -> list[Register]:
 def emit_grid(module: Module, name: str, grid: Grid) -> None:
     """The kernel writes nothing if the table's first byte says that a check has failed."""
     code, pointers = begin_kernel(module, name, len(grid.accesses))
-    Thread(code, name, grid, pointers, thread_and_block(code)[1], _is_running(code)).run()
+    Thread(code, name, grid, pointers).run()
     code.finish()
-
-
-def emit_region(module: Module, name: str, region: FusedRegion) -> None:
-    """Each phase is a function of the kernel's own parameters, so no register is taken for what later ones need."""
-    module.constants.append(f"@{name}_shared0 = external addrspace(3) global [0 x i8], align 16")
-    kernel, _ = begin_kernel(module, name, region.operands)
-    # If the flag is set meanwhile, some warps leave at once. A barrier does not wait for those.
-    with kernel.when(_is_running(kernel)):
-        for number, phase in enumerate(region.phases):
-            if number:
-                kernel.call("llvm.nvvm.barrier0", [])
-            kernel.call(f"{name}_phase{number}", kernel.parameters)
-            code = Function(module, f"{name}_phase{number}", [(x.dtype, 1) for x in kernel.parameters], noalias=0)
-            shared = code.compute(POINTER, 1, f"addrspacecast ptr addrspace(3) @{name}_shared0 to ptr")
-            member = thread_and_block(code)[1].astype(WORD)
-            for grid, places in phase:
-                pointers = [
-                    shared.moved(distance)
-                    if operand is None
-                    else _address(code, operand).offset(member.scaled(distance))
-                    for operand, distance in places
-                ]
-                with code.loop(0, grid.blocks) as turn:
-                    Thread(code, name, grid, pointers, turn, code.literal(True, BOOL)).run()
-            code.finish()
-    kernel.finish()
-
-
-def _is_running(code: Function) -> Register:
-    return code.parameters[0].load(BYTE).equals(0)
 
 
 class Thread:
     """A member of a team sums its share of the terms for a whole tile, and then finishes its share of the results."""
 
-    def __init__(
-        self, code: Function, name: str, grid: Grid, pointers: Sequence[Register], block: Register, running: Register
-    ) -> None:
-        self.code, self.name, self.grid, self.running = code, name, grid, running
+    def __init__(self, code: Function, name: str, grid: Grid, pointers: Sequence[Register]) -> None:
+        self.code, self.name, self.grid = code, name, grid
+        self.running = code.parameters[0].load(BYTE).equals(0)
         self.nest = NestEmitter(code, grid, pointers)
-        self.thread = thread_and_block(code)[0]
+        self.thread, block = thread_and_block(code)
         self.member = self.thread % grid.team if grid.adjacent else self.thread / grid.teams
         self.counters, self.active = self._tile(block)
         # Elsewhere only the last stores wait for the flag, so that the loads need not.
-        if self.nest.inner_stores or grid.is_indirect:
+        if self.nest.inner_stores or any(access.indirect for access in grid.accesses):
             self.active &= self.running
         self.size = grid.tile_size
         self.finishers = min(grid.team, self.size)
