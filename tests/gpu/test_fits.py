@@ -110,6 +110,11 @@ def test_a_model_that_cannot_be_traced_is_fitted_on_the_cpu():
     assert assert_like_the_cpu(branching, spectra(2), START).converged.all()
 
 
+def test_complex_data_do_not_lose_their_imaginary_part():
+    with pytest.raises(ValueError, match="real numbers, but it holds complex128"):
+        bb.fit(decay, X, on_gpu(spectra(2) * (1 + 2j)), START)
+
+
 def test_one_spectrum():
     assert assert_like_the_cpu(decay, spectra(1)[0], START).converged is True
 

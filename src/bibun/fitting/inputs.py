@@ -27,7 +27,7 @@ def as_floats(name: str, given: Any) -> np.ndarray:
             return as_floats(name, given.get())
         array: Any = np.empty(given.shape, given.dtype)
         given.fetch_into(array)
-        return array.astype(np.float64, copy=False)
+        return array if array.dtype == np.float64 else as_floats(name, array)
     try:
         array = np.ma.asarray(given)
         if array.dtype.kind not in "cmM":
