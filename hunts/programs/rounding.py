@@ -7,6 +7,7 @@ moves, and no further.
 
 import ast
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -73,13 +74,17 @@ def _disturbed(run: Run, source: str, trial: int, kind: str) -> Arrays:
             x *= 1 + LAST_BITS * np.finfo(x.dtype).eps * np.sin(np.nan_to_num(abs(x), posinf=0) * (1e4 + trial) + trial)
         return x
 
+    def uniform(shape: Any) -> Any:
+        """Called from C, where `vmap` does not see it. Here its examples may share their numbers."""
+        return operator.methodcaller("uniform", -1, 1, shape)(rng)
+
     def rounded(x: Any) -> Any:
         if x.dtype.kind != "f":
             return x
         if kind == "zeros":
-            return x + 0.0 if rng.random() < 0.5 else -(0.0 - x)
+            return x + 0.0 if uniform(()) < 0 else -(0.0 - x)
         shape = x.shape if trial % 2 else ()
-        return x * np.asarray(1 + LAST_BITS * np.finfo(x.dtype).eps * rng.uniform(-1, 1, shape), x.dtype)
+        return x * np.asarray(1 + LAST_BITS * np.finfo(x.dtype).eps * uniform(shape), x.dtype)
 
     if kind != "inputs":
         source = ast.unparse(_Rounding().visit(ast.parse(source)))

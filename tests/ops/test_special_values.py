@@ -140,3 +140,10 @@ def test_a_compiled_argsort_breaks_ties_as_numpy_does():
     x = np.random.default_rng(0).integers(3, size=100).astype(float)
     np.testing.assert_array_equal(bb.compile(lambda x: np.argsort(x))(x), np.argsort(x))
     np.testing.assert_array_equal(bb.compile(lambda x: x.argsort(stable=True))(x), np.argsort(x, stable=True))
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize("function", [np.nanmedian, lambda x, axis: np.nanquantile(x, [0.3, 0.5], axis)])
+def test_order_statistics_that_skip_nan_take_an_empty_array(function, axis):
+    x = np.zeros((2, 0, 5))
+    np.testing.assert_array_equal(bb.compile(function)(x, axis), function(x, axis), strict=True)

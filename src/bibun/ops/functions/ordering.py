@@ -139,6 +139,8 @@ def _quantile(
     a, fractions = float_operand(a), float_operand(q)
     require((fractions >= 0) & (fractions <= 1), "quantiles must lie in [0, 1], and percentiles in [0, 100].")
     axes = axes_of(a, axis)
+    if skips_nan and not a.size:  # NumPy then leaves out the axes of `q` too.
+        return np.mean(a, axes, keepdims=keepdims)
     rows = sort(merged_first(a, axes), 0)
     last = _last_number(rows) if skips_nan else len(rows) - 1
     place = as_shape(fractions, fractions.shape + (1,) * (rows.ndim - 1)) * last
@@ -173,6 +175,8 @@ def _picked(rows: Value, places: Value) -> Value:
 def nanmedian(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     a = inexact_operand(a)
     axes = axes_of(a, axis)
+    if not a.size:
+        return np.mean(a, axes, keepdims=keepdims)
     rows = sort(merged_first(a, axes), 0)
     last = _last_number(rows)
     low, high = _picked(rows, last // 2), _picked(rows, (last + 1) // 2)
