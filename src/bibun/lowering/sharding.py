@@ -126,7 +126,7 @@ def choose_sharding(lowering: Lowering, threads: int) -> Sharding:
     options = [(FORK_CYCLES - 1.0, _UNSHARDED)]
     for axis, gain in sorted(gains.items(), key=lambda item: -item[1])[:2]:
         if gain >= FORK_CYCLES and loops[axis] and (partition := _partition(lowering, loops[axis], threads)):
-            if not partition.is_even:  # That doubles the code, and threads wait for the longest shard.
+            if not partition.is_even:  # A fifth of the gain pays for twice the code, and threads wait for one another.
                 idle = 1 / _busy(partition, threads) - 1
                 gain = 0.8 * gain - idle * sum(map(works.__getitem__, loops[axis])) / threads
             # Of two axes that are about as good, take one that allows cache tiling.
@@ -144,12 +144,11 @@ def _partition(lowering: Lowering, loops: dict[FusionGroup, int], threads: int) 
         busy = _busy(each, threads) if each.is_even else min(_busy(each, threads) - _UNEVEN, 1 - 2 * _UNEVEN)
         return busy, each.shards if each.shards <= threads * wanted else -each.shards
 
+    def is_balanced(each: Partition) -> bool:
+        return _busy(each, threads) > (0.88 if each.shards > threads else 0.5 if each.is_even else 0.8)
+
     options = filter(None, (_cut(length, shards) for shards in range(2, threads * affordable + 1)))
-    return max(
-        (x for x in options if _busy(x, threads) > (0.88 if x.shards > threads else 0.5 if x.is_even else 0.8)),
-        key=merit,
-        default=None,
-    )
+    return max(filter(is_balanced, options), key=merit, default=None)
 
 
 def _cut(length: int, shards: int) -> Partition | None:
