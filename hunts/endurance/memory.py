@@ -9,12 +9,14 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import bibun as bb
 from bibun import nn, optim
 from bibun.backends.cpu import routines
+from bibun.capture.segments import shared_plans
 from bibun.compilation import _KEPT_TRACES
 
 
@@ -132,13 +134,13 @@ def large_discards(count: int, rng: np.random.Generator) -> str:
 
 
 def changing_shapes(count: int, rng: np.random.Generator) -> str:
-    """One function that is traced again for each call."""
+    """One function with a new length in each call. Its table of lengths is made small, so that it fills early."""
     function = bb.compile(lambda x: x.sum())
 
     def work(number: int) -> None:
         assert function(np.ones(number)) == number
 
-    with np.testing.suppress_warnings() as silenced:
+    with np.testing.suppress_warnings() as silenced, mock.patch.object(shared_plans, "_KEPT_CALLS", 16):
         silenced.filter(RuntimeWarning, ".*keeps changing")
         calls = max(count // 1000, 3 * _KEPT_TRACES)  # Memory grows until the function keeps all that it may.
         return flat(work, calls, 4, calls)
