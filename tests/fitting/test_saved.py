@@ -38,6 +38,8 @@ def test_version_1_opens_though_its_rss_counts_the_points_that_were_left_out(nam
     saved, result = json.loads(text), FitResult.from_json(text)
     assert (result.values, result.stderr) == (pytest.approx(saved["values"]), pytest.approx(saved["stderr"]))
     assert result.omitted == saved["omitted"] > 0 and saved["rss"] == pytest.approx(np.sum(result.residuals**2))
+    with pytest.raises(ValueError, match="does not give the rss"):
+        FitResult.from_json(json.dumps(saved | {"rss": 2 * saved["rss"]}))
 
 
 def test_a_newer_version_is_refused():

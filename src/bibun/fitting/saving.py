@@ -184,15 +184,22 @@ def _check_state(result: Result, saved: dict[str, Any]) -> None:
     result.report()
     if result.is_batch and len(result.y):
         result[-1].report()
-    keys = ["values", "stderr", "rss", "points"]
-    if saved["version"] == 1 and np.any(np.isfinite(result.residuals) & ~result.used):
-        keys.remove("rss")  # Release 0.2.0 counted in it the points that it left out, such as a saturated top.
-    for key in keys:
+    for key in ("values", "stderr", "rss", "points"):
         found, written = plain(getattr(result, key)), saved[key]
         if isinstance(found, dict):
             found, written = ([x for name in result.values for x in np.ravel(each[name])] for each in (found, written))
-        if not np.allclose(np.array(found, float), np.array(written, float), rtol=1e-6, atol=0, equal_nan=True):
+        readings = [found, _rss_of_all_points(result)] if key == "rss" and saved["version"] == 1 else [found]
+        if not any(
+            np.allclose(np.array(each, float), np.array(written, float), rtol=1e-6, atol=0, equal_nan=True)
+            for each in readings
+        ):
             raise ValueError(f"its state does not give the {key} saved with it")
+
+
+def _rss_of_all_points(result: Result) -> Any:
+    """Release 0.2.0 counted the points that a fit left out too, such as a saturated top."""
+    squares = np.square(np.abs(result.residuals))
+    return np.where(result.converged | (not result.is_batch), np.sum(squares, -1, where=np.isfinite(squares)), np.nan)
 
 
 def _check_model(result: Result) -> None:
