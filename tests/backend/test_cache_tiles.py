@@ -48,12 +48,14 @@ def test_planning_does_not_compare_every_strip_with_every_other():
     assert shards >= 32 and meet.call_count < shards**2
 
 
-def test_parts_that_share_a_byte_are_always_said_to_cross():
+@pytest.mark.parametrize("is_short", [False, True])
+def test_parts_that_share_a_byte_are_always_said_to_cross(is_short):
     rng = np.random.default_rng(0)
 
     def shards(shard_stride):
         walks = ((1, int(rng.integers(1, 5))), (int(rng.choice([8, 16])), int(rng.integers(1, 3))))
-        return tuple(Footprint(shard_stride * shard, walks) for shard in range(rng.integers(1, 5)))
+        *whole, last = (Footprint(shard_stride * shard, walks) for shard in range(rng.integers(1, 5)))
+        return *whole, last._replace(walks=((1, 1), walks[1])) if is_short else last
 
     def touched(footprint, distance):
         offsets = itertools.product(*(range(0, stride * count, stride) for stride, count in footprint.walks))

@@ -50,7 +50,7 @@ class Register:
         self.code, self.dtype, self.lanes, self.name = code, dtype, lanes, name
         self.type = type_name(dtype, lanes)
 
-    def __format__(self, _: str = "") -> str:
+    def __format__(self, _: str = "") -> str:  # An f-string would reach `__str__` by one more call.
         return f"{self.type} {self.name}"
 
     __str__ = __format__
@@ -245,7 +245,7 @@ class Function:
         known = self._known.get(instruction)
         if known is not None:
             return known if known.dtype == dtype else Register(self, dtype, lanes, known.name)
-        result = Register(self, dtype, lanes, f"%v{next(self._numbers)}")
+        result = self._fresh(dtype, lanes)
         self.lines.append(f"  {result.name} = {instruction}")
         if pure:
             self._known[instruction] = result

@@ -24,6 +24,7 @@ TRANSPOSE_BLOCK = 8
 _OWN_CACHE = 768 * 1024
 _WORTH_MORE_CODE = 2000
 _LONG_ROW = 24
+"""The elements from which a row is worth vectorising along."""
 _STREAMED = 20
 """The bytes that a core moves in a cycle, once they no longer fit its own cache."""
 
@@ -209,7 +210,7 @@ def _vectorised(
 
 
 def _is_turned(access: BufferAccess, strides: Shape) -> bool:
-    """Whether a matrix lies by columns though its rows would fill vectors. Most that meet it will lie by rows."""
+    """Whether a matrix is column-major though its rows would fill vectors. Its readers mostly want it row-major."""
     axes = [axis for axis, n in enumerate(access.shape) if n > 1][access.is_sharded :]
     return len(axes) == 2 and access.shape[axes[-1]] >= _LONG_ROW and strides[axes[-1]] != 1
 
