@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import bibun as bb
 
@@ -50,6 +51,7 @@ def test_a_second_backward_pass_as_in_pytorch(wrap):
 
 
 OUTER = np.random.default_rng(0)
+FROZEN = stats.multivariate_normal(seed=0)
 SHARED = {
     "outer": lambda: OUTER.normal(),
     "global": lambda: np.random.rand(),
@@ -57,6 +59,12 @@ SHARED = {
     "unseeded": lambda: np.random.default_rng().normal(),
     "alias": lambda: np.random.default_rng(OUTER).normal(),
     "beside a seeded one": lambda: np.random.default_rng(0).normal() + OUTER.normal(),
+    "scipy": lambda: stats.norm.rvs(),
+    "scipy, discrete": lambda: stats.poisson.rvs(3, random_state=OUTER),
+    "scipy, frozen inside": lambda: stats.norm(1, 2).rvs(),
+    "scipy, with its own": lambda: FROZEN.rvs(),
+    "scipy, from entropy": lambda: stats.qmc.Sobol(1).random(1)[0, 0],
+    "scipy, spawning": lambda: stats.qmc.Sobol(1, seed=OUTER).random(1)[0, 0],
     "inner vmap": lambda: (lambda rng: bb.vmap(lambda x: x + rng.normal())(np.zeros(2))[0])(np.random.default_rng(0)),
 }
 LEGACY = np.random.RandomState(0)
@@ -67,6 +75,10 @@ SEEDED = {
     "again": lambda: LEGACY.seed(1) or LEGACY.rand(),
     "global": lambda: np.random.seed(1) or np.random.rand(),
     "python": lambda: random.Random(1).gauss(0, 1),
+    "scipy": lambda: stats.norm.rvs(random_state=1) + stats.norm.median(),
+    "scipy, global": lambda: np.random.seed(1) or stats.norm.rvs(),
+    "scipy, given": lambda: stats.norm.rvs(random_state=np.random.default_rng(1)),
+    "scipy, with its own": lambda: stats.qmc.LatinHypercube(1, seed=1).random(1)[0, 0],
     "copy": lambda: copy.deepcopy(OUTER).normal(),
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.autodiff.batched import Batched
+from bibun.autodiff.batched import Batched, seeded_by_example
 from bibun.autodiff.dual import Dual
 from bibun.autodiff.variable import Variable
 from bibun.dialect import bytecode, examples
@@ -111,11 +111,13 @@ def followed(callee: Any, *args: Any) -> Any:
         if type(callee.__self__) is ModuleType and kind is BuiltinMethodType:
             return callee
         note_call_on(callee.__self__)
-        if examples.is_watched(callee.__self__):
+        if seeded_by_example.get() is not None and examples.is_watched(callee.__self__):
             return _for_examples(callee)
     if kind is MethodType:
         function = followed(callee.__func__)
-        return callee if function is callee.__func__ else MethodType(function, callee.__self__)
+        if function is not callee.__func__:
+            return MethodType(function, callee.__self__)
+        return callee if seeded_by_example.get() is None else _watching_draws(callee)
     if kind is BuiltinMethodType:
         if not isinstance(callee.__self__, np.ndarray):
             return callee
@@ -125,6 +127,8 @@ def followed(callee: Any, *args: Any) -> Any:
         return functools.partial(followed(callee.func), *callee.args, **callee.keywords)
     if (row := library_row(callee)) is not None:
         return row.replacement
+    if kind is FunctionType:
+        return callee if seeded_by_example.get() is None else _watching_draws(callee)
     if kind.__call__ is type.__call__:
         return _constructor(callee)
     if type(method := kind.__call__) is FunctionType and (function := followed(method)) is not method:
@@ -223,7 +227,7 @@ def _constructor(kind: Any) -> Function:
     if kind.__new__ is not object.__new__ or type(initialize) is not FunctionType:
         return kind
     if (twin := _function(initialize)) is initialize:
-        return kind
+        return kind if seeded_by_example.get() is None else _watching_draws(kind)
 
     def construct(*args: Any, **kwargs: Any) -> Any:
         instance = object.__new__(kind)
@@ -231,6 +235,11 @@ def _constructor(kind: Any) -> Function:
         return instance
 
     return construct
+
+
+def _watching_draws(callee: Function) -> Function:
+    """For a library's own code under `vmap`."""
+    return _for_examples(callee) if examples.may_draw(callee) else callee
 
 
 def _for_examples(callee: Function) -> Function:

@@ -1,12 +1,17 @@
 """NumPy's and Python's generators under `vmap`, which runs the code once for all examples.
 
 A draw is refused where a loop would give each example other numbers: unless the example has seeded the generator.
+A library's own code is not watched, so its draws are told by the change in the generators that it can reach.
 """
 
 import copy
+import functools
+import inspect
+import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from types import MethodType, ModuleType
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,12 +23,21 @@ _MAKERS = {id(each) for each in (np.random.default_rng, *_GENERATORS, *_BITS)}
 _GLOBAL = (np.random.seed, np.random.set_state, np.random.sample, np.random.ranf)
 """These use the global generator without being its methods."""
 FUNCTIONS = (np.random.default_rng, copy.deepcopy, *_GENERATORS, *_BITS, *_GLOBAL)
-"""What `call_for_examples` must see, besides the methods of generators."""
+"""What `call_for_examples` must see, besides the methods of generators and the callees that `may_draw`."""
+_SEED_NAMES = frozenset(["rng", "random_state", "seed"])
+"""What libraries call a seed or a generator, by Scientific Python's SPEC 7."""
 
 
 def is_watched(owner: Any) -> bool:
     """Whether a call of this object's methods must go through `call_for_examples`."""
     return seeded_by_example.get() is not None and issubclass(type(owner), _GENERATORS)
+
+
+def may_draw(callee: Any) -> bool:
+    """Whether a library's function or class takes a generator, or a method's object holds one."""
+    if type(callee) is MethodType:
+        return bool(_held([callee.__self__]))
+    return _signature(callee) is not None
 
 
 def call_for_examples(call: Callable[[], Any], callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -39,7 +53,9 @@ def call_for_examples(call: Callable[[], Any], callee: Any, args: Sequence[Any],
         args = (np.random.mtrand._rand, *args)
     elif is_watched(owner := getattr(callee, "__self__", None)):
         args = (owner, *args)
-    if not args or not is_watched(args[0]) or name.startswith(("_", "get_state", "getstate")):
+    if not args or not is_watched(args[0]) or not hasattr(type(args[0]), name):
+        return _call_library(call, callee, args, kwargs, seeded)
+    if name.startswith(("_", "get_state", "getstate")):
         return call()
     if name in ("seed", "set_state", "setstate"):
         seeded.pop(id(args[0]), None)
@@ -48,11 +64,69 @@ def call_for_examples(call: Callable[[], Any], callee: Any, args: Sequence[Any],
         return call()
     if id(args[0]) in seeded:
         return _noted(call(), seeded)  # It may spawn others.
-    if not hasattr(type(args[0]), name):  # The generator is only an argument.
-        return call()
+    _refuse(f"{type(args[0]).__name__}.{name}")
+
+
+def _call_library(
+    call: Callable[[], Any], callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], seeded: dict[int, Any]
+) -> Any:
+    if type(callee) is MethodType:
+        callee, args = callee.__func__, (callee.__self__, *args)
+    name = getattr(callee, "__qualname__", type(callee).__name__)
+    if _makes_unseeded(callee, args, kwargs):
+        _refuse(f"{name} without a seed")
+    shared = _held([np.random.mtrand._rand, random.random.__self__, *args, *kwargs.values()])  # type: ignore[attr-defined]
+    before = {key: _state(each) for key, each in shared.items() if key not in seeded}
+    result = call()
+    if any(_state(shared[key]) != state for key, state in before.items()):
+        _refuse(name)
+    # Any new one comes from a seed that the example gave.
+    seeded.update({key: each for key, each in _held([result]).items() if key not in shared and _signature(callee)})
+    return result
+
+
+def _signature(callee: Any) -> inspect.Signature | None:
+    """That of a function or a class which takes a seed."""
+    return _read_signature(callee) if inspect.isfunction(callee) or inspect.isclass(callee) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_signature(callee: Any) -> inspect.Signature | None:
+    try:
+        signature = inspect.signature(callee)
+    except (TypeError, ValueError):
+        return None
+    return None if _SEED_NAMES.isdisjoint(signature.parameters) else signature
+
+
+def _makes_unseeded(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """With `rng=None` a library makes a generator from the system's entropy, which leaves no trace outside."""
+    if (signature := _signature(callee)) is None or getattr(signature.parameters.get("rng"), "default", 0) is not None:
+        return False
+    given = dict(zip(signature.parameters, args, strict=False)) | dict(kwargs)
+    return all(given.get(name) is None for name in _SEED_NAMES)
+
+
+def _held(objects: Sequence[Any], depth: int = 2) -> dict[int, Any]:
+    """By id, the generators among the objects and their attributes. A frozen distribution's lies two deep."""
+    found = {}
+    for each in objects:
+        if issubclass(type(each), _GENERATORS):
+            found[id(each)] = each
+        elif depth and type(each).__dictoffset__ and not issubclass(type(each), type | ModuleType):
+            found |= _held([*object.__getattribute__(each, "__dict__").values()], depth - 1)
+    return found
+
+
+def _state(generator: Any) -> bytes | None:
+    """A pickle holds the number of children that it has spawned too. The system's generator has no state."""
+    return None if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
+
+
+def _refuse(name: str) -> NoReturn:
     raise RuntimeError(
-        f"under vmap, {type(args[0]).__name__}.{name} would run once and give every example the same numbers. Use "
-        "bb.random, which gives each its own; or draw outside vmap, and pass the numbers in."
+        f"under vmap, {name} would run once and give every example the same numbers. Use bb.random, which gives each "
+        "its own; or draw outside vmap, and pass the numbers in."
     )
 
 
