@@ -178,7 +178,7 @@ def test_the_solvers_own_times_are_never_fewer_than_its_steps():
     def times(step, method):
         return solve_ivp(lambda t, y: -y, (0, 1), [1], method, max_step=step).t
 
-    assert np.diff(bb.compile(times)(np.float64(3e-4), "RK23")).max() <= 3e-4
+    assert np.diff(bb.compile(times)(np.float64(3e-4), "RK23").to_numpy()).max() <= 3e-4
     assert bb.compile(times)(np.float64(3e-4), "RK45") == pytest.approx(times(3e-4, "RK45"))
 
 

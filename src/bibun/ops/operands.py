@@ -32,6 +32,15 @@ class Proxy:
         """Call one of NumPy's functions on arguments among which it is."""
         raise NotImplementedError
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.resolved(), dtype, copy=copy)
+
+    def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        return self.pass_to(function, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return self.pass_to(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+
 
 def resolved(x: Any) -> Any:
     return x.resolved() if isinstance(x, (Forwarding, Proxy)) else x

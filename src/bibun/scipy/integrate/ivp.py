@@ -7,6 +7,7 @@ import numpy as np
 import scipy.integrate
 
 from bibun.capture.origins import as_users_code
+from bibun.scipy.integrate.paths import Path
 from bibun.scipy.integrate.problems import Request, solve_at, solve_over
 from bibun.scipy.integrate.stepping import Method
 from bibun.scipy.rows import refuse_options, stands_for
@@ -61,6 +62,9 @@ def solve_ivp(
     result, length = solve_over(request, (first, last), _listed(t_eval), dense_output, events)
     if length is not None:
         _drop_padding(result, length)
+    elif t_eval is None and result is not NotImplemented:
+        solve = object()
+        result.t, result.y = Path(result.t, -1, solve), Path(result.y, -1, solve)
     return result
 
 

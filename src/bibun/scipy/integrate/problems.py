@@ -66,6 +66,7 @@ class Problem(NamedTuple):
     sign: Value
     origin: Value
     constants: tuple[Value, ...]
+    takes_scipys_steps: bool = False
 
     def solve(self, times: Value) -> tuple[Value, ...]:
         return self.solution(*self.controls, times, self.start, self.sign, self.origin, *self.constants)
@@ -118,7 +119,7 @@ def solve_at(request: Request, t: Any) -> Any:
 
 @native
 def solve_over(request: Request, span: Any, t_eval: Any, is_dense: bool, events: Sequence[tuple] | None) -> Any:
-    """`solve_ivp`'s result, and how many of its times count if the rest are padding.
+    """`solve_ivp`'s result, and how many of its times are SciPy's steps, if it gives those. The rest are padding.
 
     Each event is its function, its direction, and the occurrence that is terminal or 0.
     """
@@ -135,7 +136,7 @@ def solve_over(request: Request, span: Any, t_eval: Any, is_dense: bool, events:
     if t is None or crossings:
         operands = *problem.controls, stop[None], problem.start, problem.sign, problem.origin, *problem.constants
         operands = tuple(map(stop_gradient, (*operands, *others)))
-        lists_steps = t is None and request.takes_scipys_steps and _may_set_a_length(operands)
+        lists_steps = t is None and problem.takes_scipys_steps and _may_set_a_length(operands)
         survey = Survey(problem.solution.slope, request.method, crossings, lists_steps, raises=is_raising())
         fractions, steps, *found = survey(*operands)  # With events, `found` is their times and their counts.
         if t is None and (points := _points_for(steps)) > survey.points:
@@ -193,10 +194,10 @@ def _posed(name: str, request: Request, first: Value, last: Value) -> Problem:
     )
     solution = Solution(slope, request.method, raises=is_raising())
     controls = _controls(request, len(start))
-    if _may_hide_a_pulse(function, request):
+    if is_forced := _may_hide_a_pulse(function, request):
         longest = stop_gradient(np.abs(last - first)) / _FEWEST_FORCED_STEPS
         controls = controls._replace(longest_step=np.minimum(controls.longest_step, longest))
-    return Problem(solution, controls, start, sign, first, tuple(constants))
+    return Problem(solution, controls, start, sign, first, tuple(constants), request.takes_scipys_steps and not is_forced)
 
 
 def _may_hide_a_pulse(function: Closure, request: Request) -> bool:
@@ -253,9 +254,9 @@ def _posed_events(problem: Problem, events: Sequence[tuple], args: tuple[Any, ..
 
 
 def _may_set_a_length(values: Sequence[Value]) -> bool:
-    """Whether Python can have them if it needs to: by a cut, for which an observed loop is unrolled."""
-    trace = running_trace()
-    return (trace is None or trace.observer is not None) and not any(isinstance(x, Batched) for x in values)
+    """Whether Python can have them, by a cut if they are traced."""
+    is_plain_here = running_trace() is None or cutting_observer() is not None
+    return is_plain_here and not any(isinstance(x, Batched) for x in values)
 
 
 def _known(counts: Value) -> list[int] | None:

@@ -16,7 +16,6 @@ from bibun.ops.sizes import with_numbers
 
 _ELEMENTWISE = ("add", "sub", "truediv", "floordiv", "mod", "matmul", "and", "or")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_FUNCTIONS = ("sum", "mean", "prod", "max", "min", "std", "var", "any", "all", "argmax", "argmin", "cumsum", "clip")
 
 
 class Matrix(StandIn, Proxy):
@@ -41,15 +40,7 @@ class Matrix(StandIn, Proxy):
         result = call(function, *map(_array, args), **{name: _array(x) for name, x in kwargs.items()})
         if isinstance(function, np.ufunc):
             return _wrapped(result)
-        if not isinstance(result, np.ndarray | Wrapper) or not _gives_matrix(function, args, kwargs):
-            return result
-        return _wrapped(result, kwargs.get("axis", args[1] if len(args) > 1 else None))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.A, dtype, copy=copy)
-
-    def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        return self.pass_to(function, args, kwargs)
+        return _as_numpy_gives(result, function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if ufunc is np.multiply and isinstance(inputs[0], np.ndarray) and inputs[0].ndim and "out" not in kwargs:
@@ -57,20 +48,22 @@ class Matrix(StandIn, Proxy):
                 "a * s and np.multiply(a, s) differ where s is the sum of a sparse matrix, but cannot be told apart "
                 "here. Write a @ s for the first, or a * s.A for the second."
             )
-        return self.pass_to(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FUNCTIONS:
-            return lambda *args, **kwargs: self.pass_to(getattr(np, name), (self, *args), kwargs)
-        if name in ("reshape", "ravel", "flatten", "squeeze", "transpose", "copy", "astype", "conj", "round", "dot"):
-            return lambda *args, **kwargs: _wrapped(getattr(self.A, name)(*map(_array, args), **kwargs))
-        if name in ("T", "real", "imag"):
-            return Matrix(getattr(self.A, name))
-        if name in ("shape", "ndim", "size", "dtype", "flat", "item", "tolist", "data", "detach", "backward"):
-            return getattr(self.A, name)
-        if name.startswith("_") or not hasattr(np.matrix, name):
-            raise AttributeError(f"a matrix has no attribute {name!r}")
-        raise unsupported(f"np.matrix's {name}; use np.asarray of the matrix")
+        if name.startswith("_") or not hasattr(self.A, name):
+            if name.startswith("_") or not hasattr(np.matrix, name):
+                raise AttributeError(f"a matrix has no attribute {name!r}")
+            raise unsupported(f"np.matrix's {name}; use np.asarray of the matrix")
+        own, numpys = getattr(self.A, name), getattr(np.matrix, name, None)
+        if not callable(numpys):
+            return own if numpys is None else _as_numpy_gives(own, getattr, (self, name), {})
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = call(own, *map(_array, args), **{key: _array(x) for key, x in kwargs.items()})
+            return _as_numpy_gives(result, name, (self, *args), kwargs)
+
+        return method
 
     @property
     def A1(self) -> Value:
@@ -87,7 +80,7 @@ class Matrix(StandIn, Proxy):
 
     def __getitem__(self, key: Any) -> Any:
         is_column = isinstance(key, tuple) and len(key) == 2 and np.isscalar(key[1])
-        return _wrapped(self.A[_array(key)], int(is_column))
+        return _wrapped(self.A[_array(key)], is_column)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.A[_array(key)] = _array(value)
@@ -144,16 +137,21 @@ def _two_axes(x: Any) -> Value:
     return np.atleast_2d(array_operand(_array(x)))
 
 
-def _wrapped(x: Any, axis: Any = None) -> Any:
-    """A vector becomes a row, or a column if it is what remains without the second axis."""
+def _wrapped(x: Any, is_column: bool = False) -> Any:
     if not issubclass(type(x), np.ndarray | Wrapper) or x.ndim not in (1, 2):
         return x
-    return Matrix(x if x.ndim == 2 else x[:, None] if isinstance(axis, int) and axis in (1, -1) else x[None])
+    return Matrix(x if x.ndim == 2 else x[:, None] if is_column else x[None])
+
+
+def _as_numpy_gives(result: Any, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result of a function, or of the method of that name, as a matrix if NumPy's is one."""
+    rows = _rows_of_result(function, args, kwargs) if issubclass(type(result), np.ndarray | Wrapper) else None
+    return result if rows is None else _wrapped(result, rows != 1)
 
 
 @native
-def _gives_matrix(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """NumPy has no rule for which of its functions keep the class, so it is asked, with examples."""
+def _rows_of_result(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    """None if it is no matrix. NumPy has no rule for what keeps the class, so it is asked, with examples."""
 
     def example(x: Any) -> Any:
         if type(x) is tuple or type(x) is list:
@@ -167,5 +165,7 @@ def _gives_matrix(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
             return np.zeros(shape, x.dtype)
         return (np.ones(shape) + (np.eye(*shape) if len(shape) == 2 else 0)).astype(x.dtype)  # Not singular.
 
+    function = getattr(np.matrix, function) if isinstance(function, str) else function
     with np.errstate(all="ignore"):
-        return isinstance(function(*map(example, args), **{name: example(x) for name, x in kwargs.items()}), np.matrix)
+        result = function(*map(example, args), **{name: example(x) for name, x in kwargs.items()})
+    return len(result) if isinstance(result, np.matrix) else None

@@ -1,0 +1,139 @@
+"""What stands for `solve_ivp`'s `t` and `y` where the points are not SciPy's steps. `compile` interprets it."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bibun.dialect import call
+from bibun.dialect.table import StandIn
+from bibun.ops.operands import Proxy
+from bibun.ops.primitive import Value
+from bibun.ops.registry import Unsupported
+
+_POINTWISE = (np.where, np.clip, np.real, np.imag, np.round, np.copy, np.array, np.asarray, np.zeros_like, np.ones_like)
+_EXTREMES = (np.max, np.min, np.amax, np.amin, np.nanmax, np.nanmin, np.ptp, np.any, np.all, np.argmax, np.argmin)
+_SUMS = (np.sum, np.mean, np.prod, np.std, np.var, np.linalg.norm)
+
+
+class Path(StandIn, Proxy):
+    """An array with an axis of close points along a solution, for the uses in which it matters little which they are.
+
+    `axis` counts from the end, so that it survives broadcasting. `solve` tells one call's points from another's.
+    """
+
+    def __init__(self, array: Value, axis: int, solve: object) -> None:
+        self.array, self.axis, self.solve = array, axis, solve
+
+    def resolved(self) -> Value:
+        return self.array
+
+    to_numpy = resolved  # Matplotlib asks for this.
+
+    def library_class(self) -> type:
+        return np.ndarray
+
+    def restored(self) -> "Path":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Path({self.array!r})"
+
+    def pass_to(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        paths = [x for x in (*args, *kwargs.values()) if type(x) is Path]
+        if any(x.solve is not self.solve for x in paths):
+            _refuse("pairing two solutions")
+
+        def result() -> Any:
+            return call(function, *[_array(x) for x in args], **{name: _array(x) for name, x in kwargs.items()})
+
+        if function in (np.matmul, np.dot, operator.matmul):
+            if len(paths) == 1 and self.array.ndim == 2 and self is args[self.axis + 2]:
+                return self._along(product := result(), max(self.axis, -product.ndim))
+        elif type(function) is np.ufunc or function in _POINTWISE or function in _OPERATORS.values():
+            if all(x.axis == self.axis for x in paths) and function is not np.vecdot:
+                return self._along(result(), self.axis)
+        elif function in _EXTREMES or function in _SUMS:
+            axis = kwargs.get("axis", args[1] if len(args) > 1 and function is not np.linalg.norm else None)
+            if type(axis) is int and (axis := axis % self.ndim - self.ndim) != self.axis:
+                return self._along(result(), self.axis + (axis > self.axis and not kwargs.get("keepdims")))
+            if function in _EXTREMES:
+                return result()
+        elif function is np.interp and type(args[0]) is Path:
+            return self._along(result(), args[0].axis)
+        elif function is np.searchsorted or (function in (np.interp, np.trapezoid) and len(paths) == 2):
+            return result()
+        elif function is np.gradient and len(paths) == 2:
+            return self._along(result(), paths[0].axis)
+        return _refuse(getattr(function, "__name__", "this function"))
+
+    def _along(self, x: Any, axis: int) -> Any:
+        return tuple([self._along(each, axis) for each in x]) if type(x) is tuple else Path(x, axis, self.solve)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        if name in ("ndim", "dtype"):
+            return getattr(self.array, name)
+        if name == "T":
+            return self._along(self.array.T, -1 - self.ndim - self.axis)
+        if name in ("real", "imag", "data"):
+            return self._along(getattr(self.array, name), self.axis)
+        if name in ("shape", "size") or not hasattr(np, name):
+            _refuse(name)
+        return lambda *args, **kwargs: self.pass_to(getattr(np, name), (self, *args), kwargs)
+
+    def __len__(self) -> int:
+        return len(self.array) if self.axis > -self.ndim else _refuse("the length")
+
+    def __iter__(self) -> Any:
+        return iter([self[row] for row in range(len(self))])
+
+    def __getitem__(self, key: Any) -> Any:
+        keys = list(key) if type(key) is tuple else [key]
+        dots = [at for at, each in enumerate(keys) if each is ...] or [len(keys)]
+        named = [each for each in keys if each is not None and each is not ...]
+        keys[dots[0] : dots[0] + 1] = [slice(None)] * (self.ndim - len(named))
+        at = [at for at, each in enumerate(keys) if each is not None][self.axis]
+        own, found = keys[at], self.array[tuple([_array(each) for each in keys])]
+        is_mask = type(own) is Path and own.dtype == bool and own.solve is self.solve
+        if is_mask or (type(own) is slice and own == slice(None)):
+            later = [each for each in keys[at + 1 :] if each is None or type(each) is slice or np.ndim(each)]
+            return self._along(found, -1 - len(later))
+        # An index that NumPy has computed is taken for a place that `argmax` or `searchsorted` has found.
+        is_place = own in (0, -1) if type(own) is int else getattr(own, "ndim", None) == 0
+        return found if is_place else _refuse("this index")
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _refuse("a write")
+
+    def __bool__(self) -> bool:
+        return bool(self.array)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
+_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert")
+_OPERATORS = {name: getattr(operator, f"__{name}__") for name in (*_ARITHMETIC, *_OTHERS)}
+
+
+def _add_operator(name: str, function: Callable[..., Any]) -> None:
+    setattr(Path, f"__{name}__", lambda self, *others: self.pass_to(function, (self, *others), {}))
+    if name in _ARITHMETIC:
+        setattr(Path, f"__r{name}__", lambda self, other: self.pass_to(function, (other, self), {}))
+
+
+for _name, _function in _OPERATORS.items():
+    _add_operator(_name, _function)
+
+
+def _array(x: Any) -> Any:
+    return x.array if type(x) is Path else x
+
+
+def _refuse(use: str) -> NoReturn:
+    raise Unsupported(
+        f"{use} depends on which times solve_ivp returns, and here those cannot be SciPy's own steps. Give it t_eval."
+    )
