@@ -624,3 +624,16 @@ def test_an_error_of_native_code_has_no_context_of_the_interpreters():
     with pytest.raises(IndexError) as caught:
         bb.compile(lambda x, i: x[i])(np.zeros(3), np.array(7))
     assert caught.value.__context__ is None
+
+
+def test_a_write_through_flat_takes_a_value_with_a_gradient():
+    w = bb.Parameter(2.0)
+
+    @bb.compile
+    def step(x):
+        table = x.copy()
+        table.T.flat[1:3] = w
+        (table**2).sum().backward()
+        return table.data
+
+    assert step(np.ones((2, 2))).tolist() == [[1, 2], [2, 1]] and w.grad.item() == 8

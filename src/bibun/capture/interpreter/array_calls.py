@@ -22,6 +22,7 @@ from bibun.capture.interpreter.operators import carries_gradient, gives_symbol
 from bibun.dialect.makers import without_plain_like
 from bibun.dialect.table import wrappers_in
 from bibun.ops.functions.calls import call_function
+from bibun.ops.functions.indexing import Flat
 from bibun.ops.operands import Proxy
 from bibun.ops.primitive import Wrapper
 from bibun.ops.registry import FUNCTIONS
@@ -51,6 +52,8 @@ def call_engine(machine: Follower, function: Any, args: Sequence[Any], kwargs: d
             {k: machine.held_by_variable(x) for k, x in kwargs.items()},
         )
     given = [machine.prepare(each, lift=True, for_engine=True) for each in args]
+    if function is Flat.__setitem__:
+        given[0] = Flat(machine.writable(machine.heap.current(given[0].x), given[1:]))
     return machine.natively(function, given, kwargs and machine.prepare(kwargs, lift=True, for_engine=True))
 
 
