@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 
 import bibun as bb
 
@@ -65,6 +65,7 @@ SHARED = {
     "scipy, with its own": lambda: FROZEN.rvs(),
     "scipy, from entropy": lambda: stats.qmc.Sobol(1).random(1)[0, 0],
     "scipy, spawning": lambda: stats.qmc.Sobol(1, seed=OUTER).random(1)[0, 0],
+    "scipy, sparse": lambda: sparse.random(3, 3, 0.5).sum(),
     "inner vmap": lambda: (lambda rng: bb.vmap(lambda x: x + rng.normal())(np.zeros(2))[0])(np.random.default_rng(0)),
 }
 LEGACY = np.random.RandomState(0)

@@ -37,6 +37,7 @@ OF_THE_POINTS = {
 WAYS = {
     "grad": lambda f: lambda k: bb.jvp(f, (k,), (1.0,))[0],
     "compile": bb.compile,
+    "scan": lambda f: lambda k: bb.compile(lambda ks: bb.scan(lambda c, k: (c, f(k)), None, ks)[1])(np.full(9, k))[0],
     "vmap": lambda f: lambda k: bb.vmap(f)(np.array([k, 1.0]))[0],
 }
 

@@ -246,7 +246,9 @@ np.multiply(np.ones(3), s); (x + s) * s; s[0]; s[:, 0]; s[1, 0]; s.sum(); s.sum(
 s.max(); s.reshape(-1); (-s).T * abs(s); np.where(s > 2, s, 1.0) * x; np.linalg.norm(s); np.dot(x, s)
 np.vstack([s, s]); a.mean(0) * s; sum(row for row in s); len(s) * x; a.multiply(1 / s).toarray(); (a / s).toarray()
 (sparse.diags(1 / s.A1) * a).toarray(); a * s; s.T * a; np.add(x, s); x * isinstance(s, np.matrix); special.expit(s)
-np.ones(3) - s; s.astype(float).T * s; np.linalg.solve(np.diag(x), s).T * s
+np.ones(3) - s; s.astype(float).T * s; np.linalg.solve(np.diag(x), s).T * s; np.reshape(s, -1)
+s.cumprod(); s.repeat(2); s.take([0, 2]); s.T.diagonal(); s.swapaxes(0, 1) * s; s.real.T * s
+s.T.dot(x); s.argsort(0) * s.T
 """
 
 

@@ -99,7 +99,7 @@ def followed(callee: Any, *args: Any) -> Any:
                 if type(x) not in needless:
                     break
             else:
-                return callee
+                return examples.watching_draws(callee) if row.is_followed else callee
         return _EAGER.get(key, row.replacement)
     if key in _EAGER:
         return _EAGER[key]
@@ -112,12 +112,12 @@ def followed(callee: Any, *args: Any) -> Any:
             return callee
         note_call_on(callee.__self__)
         if seeded_by_example.get() is not None and examples.is_watched(callee.__self__):
-            return _for_examples(callee)
+            return examples.watched(callee)
     if kind is MethodType:
         function = followed(callee.__func__)
         if function is not callee.__func__:
             return MethodType(function, callee.__self__)
-        return callee if seeded_by_example.get() is None else _watching_draws(callee)
+        return callee if seeded_by_example.get() is None else examples.watching_draws(callee)
     if kind is BuiltinMethodType:
         if not isinstance(callee.__self__, np.ndarray):
             return callee
@@ -128,7 +128,7 @@ def followed(callee: Any, *args: Any) -> Any:
     if (row := library_row(callee)) is not None:
         return row.replacement
     if kind is FunctionType:
-        return callee if seeded_by_example.get() is None else _watching_draws(callee)
+        return callee if seeded_by_example.get() is None else examples.watching_draws(callee)
     if kind.__call__ is type.__call__:
         return _constructor(callee)
     if type(method := kind.__call__) is FunctionType and (function := followed(method)) is not method:
@@ -227,7 +227,7 @@ def _constructor(kind: Any) -> Function:
     if kind.__new__ is not object.__new__ or type(initialize) is not FunctionType:
         return kind
     if (twin := _function(initialize)) is initialize:
-        return kind if seeded_by_example.get() is None else _watching_draws(kind)
+        return kind if seeded_by_example.get() is None else examples.watching_draws(kind)
 
     def construct(*args: Any, **kwargs: Any) -> Any:
         instance = object.__new__(kind)
@@ -235,18 +235,6 @@ def _constructor(kind: Any) -> Function:
         return instance
 
     return construct
-
-
-def _watching_draws(callee: Function) -> Function:
-    """For a library's own code under `vmap`."""
-    return _for_examples(callee) if examples.may_draw(callee) else callee
-
-
-def _for_examples(callee: Function) -> Function:
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        return examples.call_for_examples(lambda: callee(*args, **kwargs), callee, args, kwargs)
-
-    return watched
 
 
 def _following_first(callee: Function) -> Function:
@@ -258,4 +246,4 @@ _UNARY = {id(callee): UFUNCS[ufunc.__name__] for callee, ufunc in _UFUNCS.items(
 """Where NumPy's dispatch would end. Going there directly wins back the time that the look-up takes."""
 _EAGER: dict[int, Function] = {id(callee): maker for callee, maker in MAKERS.items()}
 _EAGER |= {id(callee): _following_first(callee) for callee in (map, functools.reduce, itertools.starmap)}
-_EAGER |= {id(callee): _for_examples(callee) for callee in examples.FUNCTIONS}
+_EAGER |= {id(callee): examples.watched(callee) for callee in examples.FUNCTIONS}

@@ -10,7 +10,7 @@ import inspect
 import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,7 +23,7 @@ _MAKERS = {id(each) for each in (np.random.default_rng, *_GENERATORS, *_BITS)}
 _GLOBAL = (np.random.seed, np.random.set_state, np.random.sample, np.random.ranf)
 """These use the global generator without being its methods."""
 FUNCTIONS = (np.random.default_rng, copy.deepcopy, *_GENERATORS, *_BITS, *_GLOBAL)
-"""What `call_for_examples` must see, besides the methods of generators and the callees that `may_draw`."""
+"""What `call_for_examples` must see, besides the methods of generators and libraries' own code."""
 _SEED_NAMES = frozenset(["rng", "random_state", "seed"])
 """What libraries call a seed or a generator, by Scientific Python's SPEC 7."""
 
@@ -33,11 +33,16 @@ def is_watched(owner: Any) -> bool:
     return seeded_by_example.get() is not None and issubclass(type(owner), _GENERATORS)
 
 
-def may_draw(callee: Any) -> bool:
-    """Whether a library's function or class takes a generator, or a method's object holds one."""
-    if type(callee) is MethodType:
-        return bool(_held([callee.__self__]))
-    return _signature(callee) is not None
+def watched(callee: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call_for_examples(lambda: callee(*args, **kwargs), callee, args, kwargs)
+
+
+def watching_draws(callee: Callable[..., Any]) -> Callable[..., Any]:
+    """A library's callee, watched under `vmap` if it takes a generator or its object holds one."""
+    if seeded_by_example.get() is None:
+        return callee
+    may_draw = _held([callee.__self__]) if type(callee) is MethodType else _signature(callee)
+    return watched(callee) if may_draw else callee
 
 
 def call_for_examples(call: Callable[[], Any], callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -87,7 +92,7 @@ def _call_library(
 
 def _signature(callee: Any) -> inspect.Signature | None:
     """That of a function or a class which takes a seed."""
-    return _read_signature(callee) if inspect.isfunction(callee) or inspect.isclass(callee) else None
+    return _read_signature(callee) if issubclass(type(callee), FunctionType | type) else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -126,7 +131,7 @@ def _state(generator: Any) -> bytes | None:
 def _refuse(name: str) -> NoReturn:
     raise RuntimeError(
         f"under vmap, {name} would run once and give every example the same numbers. Use bb.random, which gives each "
-        "its own; or draw outside vmap, and pass the numbers in."
+        "its own; draw outside vmap, and pass the numbers in; or give a seed, if they may be the same."
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bibun.capture.origins import native
+from bibun.dialect.examples import watching_draws
 from bibun.dialect.promotion import is_data
 from bibun.dialect.table import ROWS, Function, Row, wrappers_in
 from bibun.ops.conversions import ConversionError
@@ -43,7 +44,7 @@ def stands_for(callee: Function, *, followed: bool = False) -> Callable[[Functio
                     return callee(*args, **kwargs)
                 except ConversionError:  # A function among the arguments holds a value that needs a derivative.
                     raise error from None
-            return callee(*args, **kwargs) if result is NotImplemented else result
+            return watching_draws(callee)(*args, **kwargs) if result is NotImplemented else result
 
         replaced.__doc__ = implementation.__doc__ or f"SciPy's `{callee.__name__}`, for bibun's arrays too."
         ROWS[id(callee)] = ROWS[id(replaced)] = Row(callee, replaced, False, False, implementation, followed)

@@ -1,11 +1,12 @@
 """What stands for `solve_ivp`'s `t` and `y` where the points are not SciPy's steps. `compile` interprets it."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
+from bibun.capture.origins import as_users_code
 from bibun.dialect import call
 from bibun.dialect.table import StandIn
 from bibun.ops.operands import Proxy
@@ -48,21 +49,21 @@ class Path(StandIn, Proxy):
         def result() -> Any:
             return call(function, *[_array(x) for x in args], **{name: _array(x) for name, x in kwargs.items()})
 
-        if function in (np.matmul, np.dot, operator.matmul):
+        if _is_among(function, (np.matmul, np.dot, operator.matmul)):
             if len(paths) == 1 and self.array.ndim == 2 and self is args[self.axis + 2]:
                 return self._along(product := result(), max(self.axis, -product.ndim))
-        elif type(function) is np.ufunc or function in _POINTWISE or function in _OPERATORS.values():
-            if all(x.axis == self.axis for x in paths) and function is not np.vecdot:
+        elif type(function) is np.ufunc or _is_among(function, _POINTWISE) or _is_among(function, _OPERATORS.values()):
+            if all(x.axis == self.axis for x in paths) and getattr(function, "signature", None) is None:
                 return self._along(result(), self.axis)
-        elif function in _EXTREMES or function in _SUMS:
+        elif _is_among(function, _EXTREMES + _SUMS):
             axis = kwargs.get("axis", args[1] if len(args) > 1 and function is not np.linalg.norm else None)
             if type(axis) is int and (axis := axis % self.ndim - self.ndim) != self.axis:
                 return self._along(result(), self.axis + (axis > self.axis and not kwargs.get("keepdims")))
-            if function in _EXTREMES:
+            if _is_among(function, _EXTREMES):
                 return result()
         elif function is np.interp and type(args[0]) is Path:
             return self._along(result(), args[0].axis)
-        elif function is np.searchsorted or (function in (np.interp, np.trapezoid) and len(paths) == 2):
+        elif function is np.searchsorted or (_is_among(function, (np.interp, np.trapezoid)) and len(paths) == 2):
             return result()
         elif function is np.gradient and len(paths) == 2:
             return self._along(result(), paths[0].axis)
@@ -96,7 +97,7 @@ class Path(StandIn, Proxy):
         named = [each for each in keys if each is not None and each is not ...]
         keys[dots[0] : dots[0] + 1] = [slice(None)] * (self.ndim - len(named))
         at = [at for at, each in enumerate(keys) if each is not None][self.axis]
-        own, found = keys[at], self.array[tuple([_array(each) for each in keys])]
+        own, found = keys[at], _indexed(self.array, tuple([_array(each) for each in keys]))
         is_mask = type(own) is Path and own.dtype == bool and own.solve is self.solve
         if is_mask or (type(own) is slice and own == slice(None)):
             later = [each for each in keys[at + 1 :] if each is None or type(each) is slice or np.ndim(each)]
@@ -127,6 +128,17 @@ def _add_operator(name: str, function: Callable[..., Any]) -> None:
 
 for _name, _function in _OPERATORS.items():
     _add_operator(_name, _function)
+
+
+@as_users_code
+def _indexed(array: Value, key: tuple[Any, ...]) -> Value:
+    """A mask gives a length that varies, or makes a cut."""
+    return array[key]
+
+
+def _is_among(function: Any, functions: Iterable[Any]) -> bool:
+    """Under `compile`, `in` would make a cut to call `==`."""
+    return any(function is each for each in functions)
 
 
 def _array(x: Any) -> Any:

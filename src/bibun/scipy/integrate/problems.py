@@ -197,7 +197,9 @@ def _posed(name: str, request: Request, first: Value, last: Value) -> Problem:
     if is_forced := _may_hide_a_pulse(function, request):
         longest = stop_gradient(np.abs(last - first)) / _FEWEST_FORCED_STEPS
         controls = controls._replace(longest_step=np.minimum(controls.longest_step, longest))
-    return Problem(solution, controls, start, sign, first, tuple(constants), request.takes_scipys_steps and not is_forced)
+    return Problem(
+        solution, controls, start, sign, first, tuple(constants), request.takes_scipys_steps and not is_forced
+    )
 
 
 def _may_hide_a_pulse(function: Closure, request: Request) -> bool:
