@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from scipy import sparse, stats
+from scipy import interpolate, sparse, stats
 
 import bibun as bb
 
@@ -64,6 +64,8 @@ SHARED = {
     "scipy, frozen inside": lambda: stats.norm(1, 2).rvs(),
     "scipy, with its own": lambda: FROZEN.rvs(),
     "scipy, from entropy": lambda: stats.qmc.Sobol(1).random(1)[0, 0],
+    "scipy, from entropy later": lambda: stats.qmc.LatinHypercube(1).random(1)[0, 0],
+    "scipy, resampling": lambda: stats.bootstrap([np.arange(9.0) ** 0.5], np.mean, n_resamples=50).standard_error,
     "scipy, spawning": lambda: stats.qmc.Sobol(1, seed=OUTER).random(1)[0, 0],
     "scipy, sparse": lambda: sparse.random(3, 3, 0.5).sum(),
     "inner vmap": lambda: (lambda rng: bb.vmap(lambda x: x + rng.normal())(np.zeros(2))[0])(np.random.default_rng(0)),
@@ -97,6 +99,22 @@ def test_a_draw_that_examples_would_share_is_refused(name, wrap):
 def test_a_generator_that_the_example_seeds_draws_as_in_a_loop(name, wrap):
     draw = SEEDED[name]
     assert wrap(bb.vmap(lambda x: x + draw()))(np.zeros(3)).tolist() == [draw()] * 3
+
+
+TAKE_A_SEED = {
+    "eigsh": lambda: sparse.linalg.eigsh(np.diag(np.arange(9.0)), 2)[0][0],
+    "svds": lambda: sparse.linalg.svds(np.diag(np.arange(9.0)), 2)[1].max(),
+    "barycentric": lambda: interpolate.BarycentricInterpolator([0, 1, 2], [1, 2, 0])([0.5])[0],
+    "cdf": lambda: stats.multivariate_normal([0, 0]).cdf([0, 1]),
+    "unscrambled": lambda: stats.qmc.Sobol(1, scramble=False).random(2)[1, 0],
+}
+
+
+@WRAPS
+@pytest.mark.parametrize("name", TAKE_A_SEED)
+def test_a_result_that_does_not_depend_on_the_seed_needs_none(name, wrap):
+    constant = TAKE_A_SEED[name]
+    assert wrap(bb.vmap(lambda x: x + constant()))(np.zeros(3)) == pytest.approx([constant()] * 3)
 
 
 @WRAPS

@@ -10,7 +10,7 @@ from bibun.ops import shaping
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import get_item
 from bibun.ops.functions.polynomials import Poly1d
-from bibun.ops.operands import Proxy, array_operand, operand
+from bibun.ops.operands import Proxy, array_operand, operand, proxy_among
 from bibun.ops.primitive import Value, Wrapper
 from bibun.ops.registry import FUNCTIONS, MAKERS, UFUNCS, unsupported
 from bibun.ops.shaping import as_dtype, broadcast, cast
@@ -32,6 +32,8 @@ def _dispatching(function: Function) -> Function:
     """`function`, as if NumPy dispatched on every argument."""
 
     def dispatched(*args: Any, **kwargs: Any) -> Any:
+        if (proxy := proxy_among(args)) is not None:
+            return proxy.pass_to(function, args, kwargs)
         like = innermost_in([*args, *kwargs.values()])
         kwargs.pop("like", None)
         return call_function(function, like, args, kwargs)
@@ -47,6 +49,8 @@ def _stacking_lists(function: Function) -> Function:
             if isinstance(each, Proxy):
                 return each.pass_to(function, args, kwargs)
             if type(each) is list or type(each) is tuple:
+                if (proxy := proxy_among(args)) is not None:
+                    return proxy.pass_to(function, args, kwargs)
                 return function(*map(_stacked, args, range(len(args))), **kwargs)
         return function(*args, **kwargs)
 

@@ -1,12 +1,14 @@
 """NumPy's and Python's generators under `vmap`, which runs the code once for all examples.
 
 A draw is refused where a loop would give each example other numbers: unless the example has seeded the generator.
-A library's own code is not watched, so its draws are told by the change in the generators that it can reach.
+A library's own code is not watched, so its draws are told by the change in the generators that it can reach,
+or, where it makes its own, by a second call that gives other numbers.
 """
 
 import copy
 import functools
 import inspect
+import numbers
 import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +29,15 @@ FUNCTIONS = (np.random.default_rng, copy.deepcopy, *_GENERATORS, *_BITS, *_GLOBA
 _SEED_NAMES = frozenset(["rng", "random_state", "seed"])
 """What libraries call a seed or a generator, by Scientific Python's SPEC 7."""
 
+_LEAST_NOISE = 1e-3
+"""Relative to the largest of an array. A solver's random start, or a randomized quadrature, changes less than this."""
+
+Invoke = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+
+
+def _invoke(callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return callee(*args, **kwargs)
+
 
 def is_watched(owner: Any) -> bool:
     """Whether a call of this object's methods must go through `call_for_examples`."""
@@ -34,7 +45,7 @@ def is_watched(owner: Any) -> bool:
 
 
 def watched(callee: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: call_for_examples(lambda: callee(*args, **kwargs), callee, args, kwargs)
+    return lambda *args, **kwargs: call_for_examples(_invoke, callee, args, kwargs)
 
 
 def watching_draws(callee: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,8 +56,9 @@ def watching_draws(callee: Callable[..., Any]) -> Callable[..., Any]:
     return watched(callee) if may_draw else callee
 
 
-def call_for_examples(call: Callable[[], Any], callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result of `call`, which calls `callee` with these arguments. A method may be bound or not."""
+def call_for_examples(invoke: Invoke, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call `callee` through `invoke`. A method may be bound or not."""
+    call = functools.partial(invoke, callee, args, kwargs)
     if (seeded := seeded_by_example.get()) is None:
         return call()
     if callee is copy.deepcopy:  # Every example's copy starts from the same state.
@@ -59,7 +71,7 @@ def call_for_examples(call: Callable[[], Any], callee: Any, args: Sequence[Any],
     elif is_watched(owner := getattr(callee, "__self__", None)):
         args = (owner, *args)
     if not args or not is_watched(args[0]) or not hasattr(type(args[0]), name):
-        return _call_library(call, callee, args, kwargs, seeded)
+        return _call_library(invoke, callee, args, kwargs, seeded)
     if name.startswith(("_", "get_state", "getstate")):
         return call()
     if name in ("seed", "set_state", "setstate"):
@@ -73,21 +85,43 @@ def call_for_examples(call: Callable[[], Any], callee: Any, args: Sequence[Any],
 
 
 def _call_library(
-    call: Callable[[], Any], callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], seeded: dict[int, Any]
+    invoke: Invoke, callee: Any, args: Sequence[Any], kwargs: dict[str, Any], seeded: dict[int, Any]
 ) -> Any:
     if type(callee) is MethodType:
         callee, args = callee.__func__, (callee.__self__, *args)
     name = getattr(callee, "__qualname__", type(callee).__name__)
     if _makes_unseeded(callee, args, kwargs):
-        _refuse(f"{name} without a seed")
+        return invoke(_call_unseeded, (callee, *args), kwargs)
     shared = _held([np.random.mtrand._rand, random.random.__self__, *args, *kwargs.values()])  # type: ignore[attr-defined]
     before = {key: _state(each) for key, each in shared.items() if key not in seeded}
-    result = call()
+    result = invoke(callee, args, kwargs)
     if any(_state(shared[key]) != state for key, state in before.items()):
         _refuse(name)
     # Any new one comes from a seed that the example gave.
     seeded.update({key: each for key, each in _held([result]).items() if key not in shared and _signature(callee)})
     return result
+
+
+def _call_unseeded(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Many functions that take a seed, such as `eigsh`, give the same result whatever they draw."""
+    result, again = callee(*args, **kwargs), callee(*args, **kwargs)
+    first, second = _magnitudes(result), _magnitudes(again)
+    if len(first) != len(second) or not all(map(_agree, first, second)):
+        _refuse(f"{callee.__qualname__} without a seed")
+    return result
+
+
+def _magnitudes(x: Any, depth: int = 3) -> list[np.ndarray]:
+    """Of the numbers in a result. An eigenvector's sign is arbitrary."""
+    if isinstance(x, np.ndarray | np.generic | numbers.Complex):
+        return [np.abs(np.asarray(x, complex))] if np.asarray(x).dtype.kind in "biufc" else []
+    parts = x if isinstance(x, list | tuple) else (x if isinstance(x, dict) else getattr(x, "__dict__", {})).values()
+    return [each for part in parts for each in _magnitudes(part, depth - 1)] if depth else []
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    scale = np.max(a, where=np.isfinite(a), initial=0)
+    return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=_LEAST_NOISE * scale, equal_nan=True)
 
 
 def _signature(callee: Any) -> inspect.Signature | None:

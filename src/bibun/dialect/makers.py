@@ -11,7 +11,7 @@ from bibun.dialect import scalars  # noqa: F401  Its rows are wrapped below.
 from bibun.dialect.arrays import CONVERSIONS
 from bibun.dialect.promotion import Promotable, awaits_writes, is_data, promotable, promote_for
 from bibun.dialect.table import ROWS, Function, replacement, wrappers_in
-from bibun.ops.operands import Proxy, resolved
+from bibun.ops.operands import proxy_among, resolved
 from bibun.ops.primitive import Wrapper
 
 
@@ -32,8 +32,8 @@ def _converting(callee: Function) -> Function:
     def convert(*args: Any, **kwargs: Any) -> Any:
         kwargs = kwargs and without_plain_like(kwargs)
         given, found = resolved(args[0]) if args else None, wrappers_in(args)
-        if found and isinstance(args[0], Proxy):
-            return args[0].pass_to(callee, args, kwargs)
+        if found and (proxy := proxy_among(args)) is not None:
+            return proxy.pass_to(callee, args, kwargs)
         is_plain = all(map(is_data, found)) and (copies or not awaits_writes(given))
         made = (callee if args and is_plain else function)(*args, **kwargs)
         if made is given or (found and is_plain and not copies):

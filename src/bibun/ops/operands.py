@@ -42,6 +42,15 @@ class Proxy:
         return self.pass_to(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 
 
+def proxy_among(args: Sequence[Any]) -> Proxy | None:
+    """The one to pass a call of NumPy's to. It may be in a list that comes first, as `np.stack` takes."""
+    listed = args[0] if args and type(args[0]) in (list, tuple) and not NUMBERS.issuperset(map(type, args[0])) else ()
+    for each in (*args, *listed):
+        if issubclass(type(each), Proxy):
+            return each
+    return None
+
+
 def resolved(x: Any) -> Any:
     return x.resolved() if isinstance(x, (Forwarding, Proxy)) else x
 

@@ -37,7 +37,7 @@ class Structuring(Looping):
         """An iterator that was made before a cut cannot be made again by a real call, as any other is."""
         if self.heap.can_cut() and self.recording.has_run():
             args = [each.real() if type(each) is Cursor else each for each in args]
-        return call_for_examples(functools.partial(super().unknown, function, args, kwargs), function, args, kwargs)
+        return call_for_examples(super().unknown, function, args, kwargs)
 
 
 # Iterators.

@@ -23,7 +23,7 @@ from bibun.dialect.makers import without_plain_like
 from bibun.dialect.table import wrappers_in
 from bibun.ops.functions.calls import call_function
 from bibun.ops.functions.indexing import Flat
-from bibun.ops.operands import Proxy
+from bibun.ops.operands import proxy_among
 from bibun.ops.primitive import Wrapper
 from bibun.ops.registry import FUNCTIONS
 from bibun.ops.sizes import Size, sizes_in
@@ -74,8 +74,8 @@ def call_array_method(machine: Follower, method: ArrayMethod, args: Sequence[Any
 
 def call_numpy(machine: Follower, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Or a function of `math`. Those that take bibun's arrays do so themselves, or have a row in the dialect."""
-    if type(function) is not ArrayMethod and (proxies := [x for x in args if issubclass(type(x), Proxy)]):
-        return machine.call(type(proxies[0]).pass_to, (proxies[0], function, tuple(args), dict(kwargs)))
+    if type(function) is not ArrayMethod and (proxy := proxy_among(args)) is not None:
+        return machine.call(type(proxy).pass_to, (proxy, function, tuple(args), dict(kwargs)))
     if not kwargs and gives_symbol(function, args):
         return machine.heap.query(function, *args)
     if "like" in kwargs:

@@ -13,7 +13,13 @@ from bibun.ops.operands import Proxy
 from bibun.ops.primitive import Value
 from bibun.ops.registry import Unsupported
 
-_POINTWISE = (np.where, np.clip, np.real, np.imag, np.round, np.copy, np.array, np.asarray, np.zeros_like, np.ones_like)
+_POINTWISE = (
+    *(np.where, np.clip, np.real, np.imag, np.round, np.angle, np.sinc, np.nan_to_num, np.isclose, np.unwrap),
+    *(np.copy, np.array, np.asarray, np.astype, np.zeros_like, np.ones_like, np.full_like),
+)
+_JOINS = (np.stack, np.concatenate, np.vstack, np.hstack, np.column_stack)
+_CURVES = (np.interp, np.trapezoid)
+_WHOLE = (np.searchsorted, np.allclose, np.save, np.savez, np.savez_compressed, np.savetxt)
 _EXTREMES = (np.max, np.min, np.amax, np.amin, np.nanmax, np.nanmin, np.ptp, np.any, np.all, np.argmax, np.argmin)
 _SUMS = (np.sum, np.mean, np.prod, np.std, np.var, np.linalg.norm)
 
@@ -42,6 +48,11 @@ class Path(StandIn, Proxy):
         return f"Path({self.array!r})"
 
     def pass_to(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if args and type(args[0]) in (list, tuple) and any(type(x) is Path for x in args[0]):
+            if _is_among(function, _JOINS):
+                return self._joined(function, args, kwargs)
+            stacked = self._joined(np.stack, args[:1], {})
+            return stacked.pass_to(function, (stacked, *args[1:]), kwargs)
         paths = [x for x in (*args, *kwargs.values()) if type(x) is Path]
         if any(x.solve is not self.solve for x in paths):
             _refuse("pairing two solutions")
@@ -63,11 +74,30 @@ class Path(StandIn, Proxy):
                 return result()
         elif function is np.interp and type(args[0]) is Path:
             return self._along(result(), args[0].axis)
-        elif function is np.searchsorted or (_is_among(function, (np.interp, np.trapezoid)) and len(paths) == 2):
+        elif function is np.transpose and len(args) + len(kwargs) == 1:
+            return self.T
+        elif _is_among(function, (np.ravel, np.squeeze)) and len(args) + len(kwargs) == 1 and self._is_one_curve():
+            return self._along(self.array.reshape(-1), -1)
+        elif _is_among(function, _WHOLE) or (_is_among(function, _CURVES) and len(paths) == 2):
             return result()
         elif function is np.gradient and len(paths) == 2:
             return self._along(result(), paths[0].axis)
         return _refuse(getattr(function, "__name__", "this function"))
+
+    def _joined(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Path":
+        """Different solutions may follow one another, but not lie side by side."""
+        joined = call(function, [_array(x) for x in args[0]], *args[1:], **kwargs)
+        across = kwargs.get("axis", args[1] if len(args) > 1 else 0)
+        if function is np.hstack or function is np.column_stack:
+            across = min(1, joined.ndim - 1)
+        across = (across or 0) % joined.ndim - joined.ndim
+        axis = self.axis - (joined.ndim > self.ndim and across >= self.axis)
+        if axis != across and any(type(x) is Path and x.solve is not self.solve for x in args[0]):
+            _refuse("pairing two solutions")
+        return self._along(joined, max(axis, -joined.ndim))
+
+    def _is_one_curve(self) -> bool:
+        return all(self.array.shape[at] == 1 for at in range(-self.ndim, 0) if at != self.axis)
 
     def _along(self, x: Any, axis: int) -> Any:
         return tuple([self._along(each, axis) for each in x]) if type(x) is tuple else Path(x, axis, self.solve)
@@ -81,7 +111,10 @@ class Path(StandIn, Proxy):
             return self._along(self.array.T, -1 - self.ndim - self.axis)
         if name in ("real", "imag", "data"):
             return self._along(getattr(self.array, name), self.axis)
-        if name in ("shape", "size") or not hasattr(np, name):
+        if name == "shape":
+            return _Shape(self)
+        name = "ravel" if name == "flatten" else name
+        if name == "size" or not hasattr(np, name):
             _refuse(name)
         return lambda *args, **kwargs: self.pass_to(getattr(np, name), (self, *args), kwargs)
 
@@ -99,12 +132,11 @@ class Path(StandIn, Proxy):
         at = [at for at, each in enumerate(keys) if each is not None][self.axis]
         own, found = keys[at], _indexed(self.array, tuple([_array(each) for each in keys]))
         is_mask = type(own) is Path and own.dtype == bool and own.solve is self.solve
-        if is_mask or (type(own) is slice and own == slice(None)):
+        if is_mask or (type(own) is slice and own in (slice(None), slice(None, None, -1))):
             later = [each for each in keys[at + 1 :] if each is None or type(each) is slice or np.ndim(each)]
             return self._along(found, -1 - len(later))
         # An index that NumPy has computed is taken for a place that `argmax` or `searchsorted` has found.
-        is_place = own in (0, -1) if type(own) is int else getattr(own, "ndim", None) == 0
-        return found if is_place else _refuse("this index")
+        return found if getattr(own, "ndim", None) == 0 or _takes_ends(own) else _refuse("this index")
 
     def __setitem__(self, key: Any, value: Any) -> None:
         _refuse("a write")
@@ -115,8 +147,38 @@ class Path(StandIn, Proxy):
     __hash__ = None  # type: ignore[assignment]
 
 
+class _Shape:
+    """A path's, in which every size can be read but the number of points."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __len__(self) -> int:
+        return self._path.ndim
+
+    def __getitem__(self, key: Any) -> Any:
+        axes = range(-len(self), 0)[key]
+        if self._path.axis in (axes if type(key) is slice else [axes]):
+            _refuse("the number of points")
+        return self._path.array.shape[key]
+
+    def __repr__(self) -> str:
+        return repr(self._path.array.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return self[:] == other
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _takes_ends(index: Any) -> bool:
+    if type(index) is slice:
+        return (index.start, index.stop, index.step) in ((-1, None, None), (None, 1, None), (0, 1, None))
+    return all(type(each) is int and each in (0, -1) for each in (index if type(index) is list else [index]))
+
+
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
-_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert")
+_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")
 _OPERATORS = {name: getattr(operator, f"__{name}__") for name in (*_ARITHMETIC, *_OTHERS)}
 
 

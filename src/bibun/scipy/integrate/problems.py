@@ -19,6 +19,7 @@ from bibun.ops.recording import running_trace
 from bibun.ops.registry import Unsupported
 from bibun.ops.views import as_scalar
 from bibun.scipy.integrate.equations import MOST_EVALUATIONS, MOST_IN_A_TRIAL, Controls
+from bibun.scipy.integrate.paths import Path
 from bibun.scipy.integrate.solutions import Solution
 from bibun.scipy.integrate.stepping import GOING, Method
 from bibun.scipy.integrate.surveys import FEWEST_POINTS, Events, Survey
@@ -88,7 +89,9 @@ class DenseOutput:
     def __init__(self, problem: Problem, t_min: Value, t_max: Value) -> None:
         self._problem, self.t_min, self.t_max = problem, t_min, t_max
 
-    def __call__(self, t: Any) -> Value:
+    def __call__(self, t: Any) -> Any:
+        if type(t) is Path:
+            return Path(_evaluate(self._problem, t.array), t.axis, t.solve)
         return _evaluate(self._problem, t)
 
 
