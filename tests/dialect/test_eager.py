@@ -39,6 +39,18 @@ def filled(x):
 
 
 @program
+def filled_by_a_callee(x):
+    def forces(x):
+        total = np.zeros(2)
+        total[0] = x[0] * x[1]
+        return total
+
+    y = forces(x)
+    y[1] = x[0]
+    return y
+
+
+@program
 def added_up(x):
     total = alias = np.ones((2, 2), order="F")
     total += x

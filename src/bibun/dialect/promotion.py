@@ -173,6 +173,8 @@ def adopted(value: Any) -> Any:
         stands_for_data = chain[0].level < innermost() and not _is_users(chain[0]) and not chain[0]._origin
         return promotable(chain[0]) if stands_for_data and sys.getrefcount(chain[0]) == 2 else chain[0]
     while sys.getrefcount(chain[-1]) == (2 if len(chain) == 1 else 3) and isinstance(chain[-1], np.ndarray):
+        if type(chain[-1]) is Promoted:  # It takes such writes already.
+            break
         if chain[-1].flags.owndata:
             return promotable(chain[0])
         chain.append(chain[-1].base)
