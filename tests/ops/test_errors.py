@@ -103,3 +103,16 @@ def test_a_requirement_raises_the_same_error_compiled():
         choose(np.array([0.5, 0.5]))
     with pytest.raises(ValueError):
         choose(np.array([0.5, 0.9]))
+
+
+@pytest.mark.parametrize("way", [bb.compile, lambda f: lambda x: bb.vmap(f)(x[None])[0]], ids=["compile", "vmap"])
+def test_bincount_of_unknown_values_takes_its_length_from_minlength(way):
+    def binned(x):
+        bins = np.floor(x).astype(int)
+        return np.bincount(bins, x, minlength=4) + np.bincount(bins, minlength=4)
+
+    x = np.array([0.5, 1.5, 1.25, 2.5])
+    assert way(binned)(x).tolist() == binned(x).tolist()
+    assert way(bb.grad(lambda x: binned(x) @ np.arange(4.0)))(x).tolist() == [0, 1, 1, 2]
+    with pytest.raises(ValueError, match="minlength = 4"):
+        way(binned)(x + 2)

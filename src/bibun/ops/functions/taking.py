@@ -210,6 +210,18 @@ def putmask(a: Value, mask: Any, values: Any) -> None:
 
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Value:
-    bins = contents(x, "np.bincount", "Use np.add.at on np.zeros(length).")
-    counts = np.bincount(bins, minlength=minlength)
-    return counts if weights is None else written(np.zeros(len(counts)), bins, weights, add=True)
+    """Where the values are not known, `minlength` is the length, and a run-time check sees that it suffices."""
+    try:
+        bins = contents(x, "np.bincount", "Give it a minlength that is above every value.")
+    except (TypeError, RuntimeError):
+        if not minlength or x.ndim != 1 or x.dtype.kind not in "biu":
+            raise
+        message = "np.bincount got {index}, but under compile or vmap it needs 0 <= x < minlength = {size}."
+        bins, length = check_index(x, size=minlength, wrap=False, message=message, error=ValueError), minlength
+    else:
+        length = len(counts := np.bincount(bins, minlength=minlength))
+        if weights is None:
+            return counts
+    return written(
+        np.zeros(length, INDEX if weights is None else float), bins, 1 if weights is None else weights, add=True
+    )
