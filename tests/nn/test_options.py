@@ -131,6 +131,15 @@ def test_antialiasing_is_pillows(rng, mode):
     )
 
 
+def test_pixel_shuffle_spreads_channels_over_squares(run):
+    x = np.arange(48.0).reshape(8, 2, 3)
+    y = run(nn.PixelShuffle(2), x)
+    for row, column in np.ndindex(2, 2):
+        np.testing.assert_array_equal(y[:, row::2, column::2], x[2 * row + column :: 4])
+    with pytest.raises(ValueError, match="multiple of 9"):
+        F.pixel_shuffle(x, 3)
+
+
 def test_area_and_exact_nearest_resizing():
     x = np.arange(6.0)[None, None]
     assert F.interpolate(x, 2, mode="area").tolist() == F.interpolate(x, 2, mode="nearest-exact").tolist() == [[[1, 4]]]

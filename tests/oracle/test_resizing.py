@@ -18,6 +18,13 @@ def test_upsample(dtype, compiled, seed):
     compare(Case(layer("Upsample", **target, **mode), [x]), dtype, compiled, rng)
 
 
+def test_pixel_shuffle(dtype, compiled, seed):
+    rng = np.random.default_rng(seed)
+    factor = pick(rng, 1, 2, 3)
+    x = rng.normal(size=(*pick(rng, (), (2,)), 2 * factor**2, *sizes(rng, 1, 5, 2)))
+    compare(Case(layer("PixelShuffle", factor), [x]), dtype, compiled, rng)
+
+
 def test_other_modes(dtype, compiled, seed):
     rng = np.random.default_rng(seed)
     mode = ["bicubic", "area", "nearest-exact", "bilinear", "lanczos"][seed % 5]

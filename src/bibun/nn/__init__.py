@@ -69,7 +69,7 @@ from bibun.nn.padding import (
 )
 from bibun.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from bibun.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
-from bibun.nn.resizing import Upsample
+from bibun.nn.resizing import PixelShuffle, Upsample
 from bibun.nn.substitution import functional_call
 from bibun.nn.transformer import (
     Transformer,
@@ -143,6 +143,7 @@ __all__ = [
     "Parameter",
     "ParameterDict",
     "ParameterList",
+    "PixelShuffle",
     "PoissonNLLLoss",
     "RMSNorm",
     "RNNCell",

@@ -45,7 +45,7 @@ from bibun.nn.normalization import (
     rms_norm,
 )
 from bibun.nn.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from bibun.nn.resizing import interpolate
+from bibun.nn.resizing import interpolate, pixel_shuffle
 from bibun.nn.warping import affine_grid, grid_sample
 
 __all__ = [
@@ -96,6 +96,7 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pixel_shuffle",
     "poisson_nll_loss",
     "relu",
     "rms_norm",

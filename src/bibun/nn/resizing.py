@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bibun.nn.checks import Size, as_tuple, expect_choice, on_input, per_axis
+from bibun.nn.checks import Size, as_tuple, expect_choice, expect_count, on_input, per_axis
 from bibun.nn.module import Module
 from bibun.nn.pooling import means_along
 from bibun.ops.operands import array_operand, float_operand
@@ -109,6 +109,29 @@ def _blend(x: Value, axis: int, indices: np.ndarray, weights: np.ndarray) -> Val
     indices = np.clip(indices, 0, x.shape[axis] - 1).astype(np.intp)
     weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
     return functools.reduce(np.add, [np.take(x, indices[tap], axis) * weights[tap] for tap in range(len(indices))])
+
+
+def pixel_shuffle(input: Any, upscale_factor: int) -> Value:
+    """Spreads each group of `upscale_factor ** 2` channels over a square of pixels."""
+    x, factor = array_operand(input), expect_count("PixelShuffle", "upscale_factor", upscale_factor)
+    if x.ndim < 3 or x.shape[-3] % factor**2:
+        raise ValueError(f"{on_input('PixelShuffle', x)}: the channels must be a multiple of {factor**2}.")
+    *leading, channels, height, width = x.shape
+    squares = x.reshape((*leading, channels // factor**2, factor, factor, height, width))
+    return np.moveaxis(squares, (-4, -3), (-3, -1)).reshape(
+        (*leading, channels // factor**2, height * factor, width * factor)
+    )
+
+
+class PixelShuffle(Module):
+    """`pixel_shuffle` as a layer."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        super().__init__()
+        self.upscale_factor = expect_count("PixelShuffle", "upscale_factor", upscale_factor)
+
+    def forward(self, input: Any) -> Value:
+        return pixel_shuffle(input, self.upscale_factor)
 
 
 class Upsample(Module):
