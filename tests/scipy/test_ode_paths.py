@@ -22,7 +22,7 @@ def of_the_solution(sol, k):
     joined = np.stack([x, v], 1)[-1, 0], np.column_stack([sol.t, x])[-1, 1], np.array([x, v])[1, -1]
     joined += np.vstack([sol.t, sol.y])[1, -1], np.concatenate([x, v])[-1], np.sum([x, v], axis=0)[-1]
     forms = sol.y.transpose()[-1, 0], sol.y[:1].flatten()[-1], x.astype(float)[-1], sol.y.shape[0] * k
-    forms += x[-1:].sum(), x[[0, -1]].sum(), x[::-1][0]
+    forms += x[-1:].sum(), x[[0, -1]].sum()
     return np.stack([*ends, *extremes, *across, *curves, *joined, *forms, np.where(sol.t > 1, x, k).min()])
 
 
@@ -39,6 +39,7 @@ OF_THE_POINTS = {
     "product": lambda sol: sol.y[0] @ sol.y[1],
     "diff": lambda sol: np.diff(sol.t).max(),
     "index": lambda sol: sol.y[0, 5],
+    "reversed": lambda sol: np.max(sol.y[0] - sol.y[0, ::-1]),
     "tail": lambda sol: sol.y[0, -5:].max(),
     "no times": lambda sol: np.trapezoid(sol.y[0]),
     "loop": lambda sol: sum(y for y in sol.y[0]),

@@ -132,7 +132,7 @@ class Path(StandIn, Proxy):
         at = [at for at, each in enumerate(keys) if each is not None][self.axis]
         own, found = keys[at], _indexed(self.array, tuple([_array(each) for each in keys]))
         is_mask = type(own) is Path and own.dtype == bool and own.solve is self.solve
-        if is_mask or (type(own) is slice and own in (slice(None), slice(None, None, -1))):
+        if is_mask or (type(own) is slice and own == slice(None)):
             later = [each for each in keys[at + 1 :] if each is None or type(each) is slice or np.ndim(each)]
             return self._along(found, -1 - len(later))
         # An index that NumPy has computed is taken for a place that `argmax` or `searchsorted` has found.
