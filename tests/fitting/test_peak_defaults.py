@@ -287,10 +287,11 @@ def test_a_range_of_smoothed_data_has_no_more_noise_than_the_rest():
     assert not bb.fit_peaks(x, y, x_range=(400, 600)).peaks
 
 
-def test_narrow_lines_that_fill_smoothed_data_are_not_its_noise():
-    rng, x, places = np.random.default_rng(0), np.arange(500.0), np.linspace(25, 475, 18)
+@pytest.mark.parametrize("seed", [0, 1, 9])
+def test_narrow_lines_that_fill_smoothed_data_are_not_its_noise(seed):
+    rng, x, places = np.random.default_rng(seed), np.arange(500.0), np.linspace(25, 475, 18)
     lines = sum(line(at + 0.3, 4.5, 30 * 10 ** rng.uniform(0, 2.5), x, "lorentzian") for at in places)
-    y = 100 + lines + ndimage.gaussian_filter1d(noise(1, 3, x), 1)
+    y = 100 + lines + ndimage.gaussian_filter1d(noise(seed + 1, 3, x), 1)
     assert centers(bb.fit_peaks(x, y)) == pytest.approx(places + 0.3, abs=0.5)
 
 
@@ -344,3 +345,35 @@ def test_a_steep_end_does_not_let_the_baseline_swallow_a_broad_band():
     x = np.linspace(0, 100, 180)
     y = 2 * np.exp(-x / 2) + line(5, 22, 1.5, x) + line(33, 30, 0.8, x) + line(76, 32, 1.6, x) - x / 50
     assert centers(bb.fit_peaks(x, y + noise(0, 0.001, x)))[-1] == pytest.approx(76, abs=2)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_an_absorption_edge_is_baseline_and_keeps_the_lines_beside_it(side):
+    edge = stats.norm.cdf(X, 35, 1.5)
+    y = edge + line(27, 1.5, 0.08) + line(42, 8, 0.35) + noise(0, 0.003)
+    result = bb.fit_peaks(side * X, y)
+    assert sorted(side * center for center in centers(result)) == pytest.approx([27, 42], abs=0.3)
+    assert result.baseline == pytest.approx(edge, abs=0.05)
+
+
+def test_lines_behind_a_slit_have_their_true_width_and_area():
+    y = sum(stats.norm.cdf(X, at - 2, 0.4) - stats.norm.cdf(X, at + 2, 0.4) for at in (30, 60)) + noise(0, 0.001)
+    peaks = bb.fit_peaks(X, y).peaks
+    assert len(peaks) == 2 and np.abs([pulls(peaks, name, 4) for name in ("fwhm", "area")]).max() < 3
+
+
+@pytest.mark.parametrize("flatness", [0.4, 2.5, 11])
+def test_the_flat_top_has_unit_width_and_true_slopes(flatness):
+    shape, t, extras = SHAPES["flat_topped"], np.linspace(-2, 2, 81), np.array([0.4, flatness, 0.3])
+    assert shape.profile(np.array([-0.5, 0, 0.5]), 0.4, flatness, 0) == pytest.approx([0.5, 1, 0.5])
+    steps = 1e-6 * np.eye(4)
+    slopes = [
+        (shape.profile(t + step[0], *extras + step[1:]) - shape.profile(t - step[0], *extras - step[1:])) / 2e-6
+        for step in steps
+    ]
+    assert np.array(shape.slopes(t, *extras)[1:]) == pytest.approx(np.array(slopes), abs=1e-6)
+
+
+def test_a_filter_that_cuts_off_wings_does_not_make_the_baseline_negative(public_data):
+    spectra = bb.read_spectra(public_data / "spectra" / "raman_horiba_labram_latin1.txt")
+    assert bb.fit_peaks(spectra.x, spectra.y).baseline.min() > -0.005 * spectra.y.max()

@@ -8,7 +8,7 @@ from bibun.fitting.peaks.mixtures import Line, Window, total
 from bibun.fitting.peaks.shapes import SHAPES, TAILS
 
 _EDGE, _TRAILING = 12, 4  # Tails, in standard deviations.
-_FLAT = 1.5  # Two like lines that just make one maximum are about so flat.
+_FLAT = 1.75  # Two like lines that just make one maximum are about so flat.
 
 
 def is_clear(line: Line, weight: np.ndarray) -> bool:
@@ -22,8 +22,8 @@ def is_flat(line: Line) -> bool:
 
 
 def usual_width(lines: Sequence[Line], weight: np.ndarray) -> float | None:
-    """A line whose top is at an end is only a flank of the background, and says nothing of the peaks' scale."""
-    inside = [line for line in lines if abs(line.center) < 0.5 - 0.1 * line.width]
+    """A line that an end cuts short may be only a flank of the background, and says nothing of the peaks' scale."""
+    inside = [line for line in lines if abs(line.center) < 0.5 - line.width / 2]
     widths = sorted(line.width for line in inside if is_clear(line, weight))
     return widths[int(0.4 * (len(widths) - 1))] if widths else None
 
@@ -74,6 +74,22 @@ def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
         if is_beside and top - max(left, right) < 0.1 * line.height:
             bands.append(line)
     return bands
+
+
+def is_pedestal(line: Line, lines: Sequence[Line], misfit: np.ndarray) -> bool:
+    """Whether it is a low foot under far taller and narrower lines, whose shapes are known to fit imperfectly.
+
+    `misfit` is the factor by which that raises each point's error.
+    """
+    above = [
+        other
+        for other in lines
+        if abs(other.center - line.center) < 0.7 * line.width
+        and 4 * other.width < line.width
+        and other.height > 10 * abs(line.height)
+        and misfit[other.within(0.5)].max(initial=1) > 1.3
+    ]
+    return sum(other.height * other.width for other in above) > 2 * abs(line.height) * line.width
 
 
 def _is_in_a_hollow(window: Window, levels: np.ndarray, line: Line) -> bool:

@@ -8,6 +8,8 @@ from bibun.fitting.peaks.spikes import spikes
 
 Outline = tuple[float, float, float]
 """A height, a centre and a full width at half maximum."""
+_GRID = 400
+_LASTING, _LONGEST_RISE = 0.3, 0.05  # Of the range of x.
 
 
 def points_down(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> bool:
@@ -56,8 +58,7 @@ def minima(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> list[Outline]:
     """The dips below the running median. Valleys between crowded peaks are among them."""
     stride = len(y) // 400 + 1
     reach = len(y) // stride // 10 + 1
-    around = np.lib.stride_tricks.sliding_window_view(np.pad(y[::stride], reach, mode="edge"), 2 * reach + 1)
-    below = np.maximum(np.interp(x, x[::stride], np.median(around, axis=1)) - y, 0)
+    below = np.maximum(np.interp(x, x[::stride], np.median(_around(y[::stride], reach), axis=1)) - y, 0)
     return [(-depth, center, width) for depth, center, width in maxima(x, below, noise)]
 
 
@@ -69,6 +70,36 @@ def is_dip(x: np.ndarray, y: np.ndarray, outline: Outline) -> bool:
     if width > 0.15 or not (len(left) and len(top) and len(right)):
         return False
     return bool(top.mean() < (np.quantile(left, 0.1) + np.quantile(right, 0.1)) / 2 + 0.4 * height)
+
+
+def edges(x: np.ndarray, y: np.ndarray, noise: np.ndarray) -> list[Outline]:
+    """The steps to a level that lasts, such as absorption edges. A width is that of the rise, and negative for a fall.
+
+    A morphological opening takes away whatever is narrower than its window, and leaves the steps as sharp as they are.
+    """
+    grid = np.linspace(x[0], x[-1], _GRID)
+    level, reach = np.interp(grid, x, smoothed(y, len(y) // _GRID + 1)), int(_LASTING * _GRID / 2)
+    floor = _around(_around(level, reach).min(axis=1), reach).max(axis=1)
+    found = []
+    for side in (1, -1):
+        at, low, high = grid[::side], floor[::side], level[::side]
+        near = int(_LONGEST_RISE * _GRID)
+        rises = np.where(np.arange(_GRID - near) < 0.7 * _GRID, low[near:] - low[:-near], 0)
+        first = int(rises.argmax())
+        start, end = max(first - near, 0), first + 2 * near
+        rise = low[end] - low[start]
+        is_tall = rise > max(10 * np.interp(at[first], x, noise), 0.25 * (high[start : end + near].max() - low[start]))
+        # On a slope, a peak's flank would pass for a step.
+        if is_tall and rises[first] > 0.75 * rise and np.ptp(low[max(start - 3 * near, 0) : start + 1]) < 0.2 * rise:
+            places = np.interp(
+                [0.12, 0.5, 0.88], np.maximum.accumulate(low[start:end] - low[start]) / rise, at[start:end]
+            )
+            found.append((rise, places[1], places[2] - places[0]))
+    return found
+
+
+def _around(values: np.ndarray, reach: int) -> np.ndarray:
+    return np.lib.stride_tricks.sliding_window_view(np.pad(values, reach, mode="edge"), 2 * reach + 1)
 
 
 def _turning_points(level: np.ndarray, margin: np.ndarray) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-_HOPELESS = 0.04  # The share of the way to the goal that a step must promise.
+_HOPELESS = 0.12  # The share of the way to the goal that a step must promise.
 
 
 def descend(
@@ -33,7 +33,7 @@ def descend(
         is_settled = not promise > tolerance
         # A damped step may promise little in a long valley. The damping then falls, and the next steps promise more.
         idle = idle + 1 if is_settled or promise < _HOPELESS * (cost - goal) else 0
-        if idle > (2 if damping > 1e-4 else 0):
+        if idle > (damping > 1e-4):
             yield point, is_settled and bool(np.isfinite(cost))
             return
         yield point, False
@@ -42,10 +42,11 @@ def descend(
         with np.errstate(all="ignore"):
             new_cost, new_gram = evaluate(trial)
         if new_cost < cost and np.isfinite(new_gram.trace()):
-            damping = max(damping * (0.15 if cost - new_cost > 0.3 * promise else 2), 1e-10)
+            ratio = min((cost - new_cost) / max(promise, 1e-300), 1)
+            damping = max(damping * max(0.25, 1 - (2 * ratio - 1) ** 3), 1e-10)  # Nielsen's rule.
             point, cost, gram = trial, new_cost, new_gram
         else:
-            damping = max(damping * 10, 1e-4)
+            damping = max(damping * 10, 3e-3)
     yield point, False
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bibun.fitting.peaks.background import background_bands, is_clear, usual_width
+from bibun.fitting.peaks.background import background_bands, is_clear, is_pedestal, usual_width
 from bibun.fitting.peaks.baselines import Baseline
-from bibun.fitting.peaks.candidates import Outline, is_dip, maxima, minima
+from bibun.fitting.peaks.candidates import Outline, edges, is_dip, maxima, minima
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
 from bibun.fitting.peaks.noise import FLOOR, Noise, at_scale, estimate, least, oversampling
 from bibun.fitting.peaks.quadrature import PAST_TIES
@@ -109,6 +109,19 @@ class Spectrum:
         if len(self.noise.correlation) > 1 and (excess := np.median(self.noise.effective) / self.ceiling) > 1:
             self.noise = self.noise._replace(deviation=self.noise.deviation / excess)
 
+    def limit_noise(self, lines: Sequence[Line]) -> bool:
+        """Lower the ceiling, if the noise is correlated and something shows the peaks' scale.
+
+        Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
+        """
+        if not (lines or self.whole is not None) or len(self.noise.correlation) == 1:
+            return False
+        y = self.y[self.kept] if self.whole is None else self.whole
+        points = _points_across(self.y, lines) // 2 if lines else round(self.noise.sharing)
+        ripples = min(6 * at_scale(y, points), 200 * at_scale(y, 2 * oversampling(y)))
+        self.ceiling = max(min(self.ceiling, 8 * float(np.median(self.noise.effective)), ripples), least(y), FLOOR)
+        return True
+
     def window(self, lines: Sequence[Line], deviation: np.ndarray | None = None, slack: float = 1) -> Window:
         """What varies on the scale of the peaks is peaks, so their width limits how supple a spline may be."""
         weight = np.zeros(len(self.x))
@@ -141,6 +154,7 @@ class Spectrum:
     def take_in(self, window: Window, lines: Sequence[Line], least: int = 0) -> list[Line]:
         """Add the bands of background to the spline's curves, unless fewer than `least` lines would be left."""
         bands = background_bands(window, lines)
+        bands += [line for line in lines if line not in bands and is_pedestal(line, lines, self.misfit)]
         if not (bands and self.baseline.pieces) or len(lines) - len(bands) < least:
             return list(lines)
         known = np.unique(self.x)[None] if self.baseline.step is None else self.baseline.step
@@ -160,25 +174,22 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
     """`named` is the shape that was asked for, and `is_expected` says that there is at least one peak."""
     shape = named or SHAPES["pseudo_voigt"]
     lines = _seeds(spectrum, shape, has_dips)
-    if (lines or spectrum.whole is not None) and len(spectrum.noise.correlation) > 1:
-        # Smoothing widens the peaks too, so noise is not correlated over much more than the tallest one's width.
-        y = spectrum.y[spectrum.kept] if spectrum.whole is None else spectrum.whole
-        points = _points_across(spectrum.y, lines) // 2 if lines else round(spectrum.noise.sharing)
-        ripples = min(6 * at_scale(y, points), 200 * at_scale(y, 2 * oversampling(y)))
-        spectrum.ceiling = max(min(8 * float(np.median(spectrum.noise.effective)), ripples), least(y), FLOOR)
+    if spectrum.limit_noise(lines):
         spectrum.learn(None)
         lines = _seeds(spectrum, shape, has_dips)
     if len(lines) > MAX_PEAKS:
         raise ValueError(f"there are {len(lines)} peaks, over the limit of {MAX_PEAKS}; fit ranges of x in turn.")
-    search = Search(spectrum.window(lines, slack=0.7), shape, has_dips)
-    mixture, seeds = search.polish(search.window.mixture(lines)), lines
+    search, seeds = Search(spectrum.window(lines, slack=0.7), shape, has_dips), lines
+    mixture = search.polish(search.window.mixture([*seeds, *_steps(spectrum)]))
     if named is None and (search := search.with_flat_tops(mixture)).shape is not shape:
-        mixture = search.polish(search.window.mixture([search.line(line.outline) for line in mixture.lines]))
+        flattened = [search.line(line.outline) if line.shape is shape else line for line in mixture.lines]
+        mixture = search.polish(search.window.mixture(flattened))
     most, before = min(MAX_PEAKS, (int(spectrum.kept.sum()) - 3) // (len(shape.fields) + 1)), np.inf
     may_be_straight = True
     for attempt in range(_ROUNDS + 2 * (len(lines) < 15) if len(lines) < 40 else 2):
         if attempt:
             mixture = search.window.mixture(spectrum.without_needles(search.window, mixture.lines))
+            spectrum.limit_noise(mixture.lines)  # Lines that fill the data give no seeds.
         spectrum.follow(search.window, mixture, is_early=not attempt)
         if attempt or len(lines) >= 10:  # A few maxima that fit poorly are likelier to be hiding more peaks.
             spectrum.allow_for_misfit(mixture.lines, 3 if attempt else 6)
@@ -188,7 +199,8 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         following, lines = search, list(mixture.lines)
         if attempt and named is None and search.shape is shape:
             following, lines = search.with_family(mixture)
-        if attempt and spectrum.slack == 1 and len(bands := background_bands(search.window, lines)) > 3:
+        is_stretched = attempt > 0 and spectrum.slack == 1 and mixture.stiffness == len(search.window.shrinkage) - 1
+        if is_stretched and len(bands := background_bands(search.window, lines)) > 3:
             # So many only make up for a spline that is too stiff.
             spectrum.slack, lines = 1.5, [line for line in lines if line not in bands]
         elif following is search and (is_steady or (attempt >= _ROUNDS and level > before - 0.3)):
@@ -200,7 +212,7 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         if spectrum.spikes.any() and _are_like_spikes(search.window, mixture.lines):
             return discover(spectrum.with_spikes(), named, has_dips, is_expected)
         is_heap = 0 < len(mixture.lines) < 10 and min(line.width for line in mixture.lines) > 0.02
-        if may_be_straight and is_heap and mixture.stiffness:
+        if may_be_straight and is_heap and mixture.stiffness and mixture.cost < 2 * len(spectrum.x):
             # A spline under a heap of broad bands is often a local minimum, where the truth is more bands.
             straight = replace(search, window=spectrum.window(lines, slack=0), settled=set())
             other = search.window.mixture(straight.settle(mixture.lines, min(len(mixture.lines) + 4, most)).lines)
@@ -258,6 +270,17 @@ def _seeds(spectrum: Spectrum, shape: Shape, has_dips: bool) -> list[Line]:
         near = np.abs(x - dip.center) < 1.5 * PAST_TIES * dip.width
         y[near] = np.maximum(y[near], np.interp(x[near], x[~near], y[~near]))
     return [*dips, *(line_of(spectrum.x, shape, *each) for each in maxima(x, y, noise))]
+
+
+def _steps(spectrum: Spectrum) -> list[Line]:
+    """A step that is too sharp for a spline is a band with a very long tail, until the spline takes it in."""
+    x, y = spectrum.x[spectrum.kept], spectrum.y[spectrum.kept]
+    found = []
+    for height, center, rise in edges(x, y, spectrum.noise.effective) if spectrum.baseline.pieces else ():
+        width = max(abs(rise), 3 / len(x))
+        shape = SHAPES["emg" if rise > 0 else "fronting_emg"]
+        found.append(Line(spectrum.x, shape, np.array([height, center, width, min(3 / width, 500)])))
+    return found
 
 
 def at_centers(search: Search, found: Mixture, centers: np.ndarray) -> tuple[list[Line], np.ndarray]:

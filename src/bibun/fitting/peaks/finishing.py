@@ -153,12 +153,16 @@ def _fit(
 
 
 def _unclear(found: Finished) -> list[Line]:
-    """The lines whose area is within its error of nothing. Of neighbours only the worst, since it blurs the rest."""
+    """The lines whose area is within its error of nothing, or whose area and height are both within about two.
+
+    Of neighbours only the worst, since it blurs the rest.
+    """
     lines = found.best.lines
     point = np.append(point_of(lines), found.window.levels(found.best))
     values, slopes = measures([line.shape for line in lines], places_of(lines), point)
     with np.errstate(all="ignore"):
-        clarity = np.nan_to_num(np.abs(values[:, 3]) / np.sqrt(found.uncertainty.variance(slopes[:, 3])))
+        heights, areas = (np.abs(values[:, at]) / np.sqrt(found.uncertainty.variance(slopes[:, at])) for at in (1, 3))
+        clarity = np.nan_to_num(np.minimum(areas, np.fmax(heights, areas) / 2))
     unclear: list[Line] = []
     for at in np.argsort(clarity):
         line = lines[at]

@@ -68,6 +68,16 @@ def has_twin(line: Line, lines: Sequence[Line], is_exact: bool) -> bool:
     return bool(is_alike and is_whole and is_apart and line.height / host.height > 0.1)
 
 
+def is_hidden(line: Line, lines: Sequence[Line]) -> bool:
+    """Whether the lines' sum shows neither a maximum nor a shoulder for it: no place of its own where it bends most."""
+    near = [other for other in lines if distance(line, other) < 2]
+    x = line.center + line.width * np.linspace(-0.4, 0.4, 41)
+    bends = -np.diff([other.shape.curve(x, other.values) * np.sign(line.height) for other in near], 2)
+    whole = bends.sum(axis=0)
+    tops = 1 + np.flatnonzero((whole[1:-1] > whole[:-2]) & (whole[1:-1] >= whole[2:]))
+    return not np.any(bends[:, tops].argmax(axis=0) == near.index(line))
+
+
 def could_be_part(line: Line, lines: Sequence[Line], is_exact: bool = True) -> bool:
     """Whether it could be part of a neighbour: it is inside one, or small and on its flank, with no valley between."""
     for other in lines:

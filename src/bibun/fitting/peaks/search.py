@@ -19,6 +19,7 @@ from bibun.fitting.peaks.overlap import (
     distance,
     groups_of,
     has_twin,
+    is_hidden,
     neighbours_of,
     undershoots,
     unlikeness_of,
@@ -28,6 +29,7 @@ from bibun.fitting.peaks.shapes import SHAPES, TAILS, Shape
 # No real line has exactly its model's shape. Changes below these shares of the signal are no evidence for a peak.
 _ANY_PEAK, _TWIN_PEAK, _DOUBTFUL_PEAK = 0.002, 0.007, 0.05
 _FOOT = 1.5  # Times that share, for a low, wider peak under a band's top.
+_HIDDEN = 3  # And for one that shows not even as a shoulder, where the shapes are imperfect.
 _PEARSON, _FLAT_TOPPED = SHAPES["pearson7"], SHAPES["flat_topped"]
 _ASYMMETRIC = [SHAPES[name] for name in ("skewed", "emg", "fronting_emg")]
 _COMMON = [
@@ -79,16 +81,23 @@ class Search:
         height, center, width = outline
         return line_of(self.window.x, self.shape, height, center, max(width, 1.5 * self.window.narrowest), *self.extras)
 
-    def move(self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line], steps: int = 25) -> Mixture:
-        """Replace some lines with others, and fit those with their neighbours."""
+    def move(
+        self, mixture: Mixture, old: Sequence[Line], new: Sequence[Line], steps: int = 25, slack: float = 0
+    ) -> Mixture:
+        """Replace some lines with others, and fit those with their neighbours.
+
+        The fit is given up once it cannot come within `slack` of the score that it began with.
+        """
         start = self.window.replaced(mixture, old, new)
         near = neighbours_of([line for line in mixture.lines if line not in old], [*old, *new])
         goal = mixture.cost + sum(map(self.price, old)) - sum(map(self.price, new))
-        return self._fit(start, [*near, *new], steps, goal)
+        return self._fit(start, [*near, *new], steps, goal + slack)
 
     def _fit(self, mixture: Mixture, free: Sequence[Line], steps: int = 25, goal: float = np.inf) -> Mixture:
         tick()
-        options = {"tolerance": 7.5 / steps, "goal": goal, "is_rough": True}
+        # Where the model is far from the data, a gain is judged against that misfit, and its last digits do not count.
+        excess = 0.003 * max(mixture.cost - len(self.window.x), 0)
+        options = {"tolerance": 7.5 / steps + excess, "goal": goal, "is_rough": True}
         found = self.window.fit(mixture, free, steps=steps, **options)
         moved = found.lines[len(found.lines) - len(free) :]
         if any(unlikeness_of(before, after) > 0.7 for before, after in zip(free, moved, strict=True)):
@@ -231,7 +240,9 @@ class Search:
 
     def _without(self, mixture: Mixture, line: Line) -> Iterator[Mixture]:
         """Fits in which a line is removed, or is merged with the neighbour that it overlaps most."""
-        yield self.move(mixture, [line], [])
+        # A doubtful line may go though the score rises, and that is judged from a fit that has been carried through.
+        slack = self.strength(line) * could_be_part(line, mixture.lines, self.is_exact)
+        yield self.move(mixture, [line], [], slack=slack)
         others = [other for other in mixture.lines if other is not line and other.height * line.height > 0]
         host = min(others, key=lambda other: distance(line, other), default=None)
         if host is None or distance(line, host) > 1:
@@ -241,7 +252,7 @@ class Search:
         width = np.sqrt(shares @ (widths**2 + 4 * (centers - shares @ centers) ** 2))
         merged = self.line((heights @ widths / width, shares @ centers, width))
         if distance(line, host) < 0.5 and shares[0] > 0.1:
-            yield self.move(mixture, [line, host], [merged])
+            yield self.move(mixture, [line, host], [merged], slack=slack)
         if could_be_part(line, [host], self.is_exact):
             yield from self._reshaped(self.window.replaced(mixture, [line, host], [merged]), merged)
 
@@ -341,7 +352,11 @@ class Search:
 
         A wide slit flattens every line. It must be seen before any is split, and one flat band is likelier a multiplet.
         """
-        seen = [line for line in mixture.lines if line.width < 0.1 and self.window.weight[line.within(0.5)].all()]
+        seen = [
+            line
+            for line in mixture.lines
+            if line.width < 0.1 and line.shape is self.shape and self.window.weight[line.within(0.5)].all()
+        ]
         strong = sorted(seen, key=lambda line: -abs(line.height))[:3]
         models = []
         for line in strong:
@@ -436,6 +451,8 @@ class Search:
             signal = _DOUBTFUL_PEAK * np.maximum(
                 signal, max([np.interp(added.center, self.window.x[part], signal), *feet])
             )
+            if not self.is_exact and is_hidden(added, larger.lines):
+                signal *= _HIDDEN
         else:
             signal *= _ANY_PEAK
         beyond = np.maximum(change - signal * self.window.weight[part], 0)

@@ -257,16 +257,19 @@ def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Un
 def _sunken_at(found: Finished) -> float | None:
     """The x at which the baseline is lowest, if it is clearly negative there and the data never are."""
     window = found.window
-    if window.y.min() < 0:
+    if np.min(window.y * window.weight) < -_SUNKEN:
         return None
     level = window.levels(found.best) @ window.baseline.basis(window.x)
-    return float(window.x[level.argmin()]) if np.min(level * window.weight) < -_SUNKEN else None
+    return float(window.x[level.argmin()]) if level.min() * window.weight.max() < -_SUNKEN else None
 
 
 def _lifted(spectrum: Spectrum, found: Finished, refit: Callable[[Sequence[Line]], Finished]) -> Finished:
-    """A spline can sink to cancel wings that are not there. It is held at 0, unless the data rule that out."""
-    most = found.best.cost + _RULED_OUT * max(found.best.cost / len(spectrum.x), 1)
-    while found.window.baseline.pieces and len(spectrum.zeros) < 4 and (at := _sunken_at(found)) is not None:
+    """A spline can sink to cancel wings that are not there. It is held at 0, unless the data rule that out.
+
+    No wing has exactly its model's shape, so it takes a fit that is worse as a whole to do so.
+    """
+    most = 1.5 * found.best.cost + _RULED_OUT
+    while len(spectrum.zeros) < 4 and (at := _sunken_at(found)) is not None:
         spectrum.zeros += (at,)
         if not ((trial := refit(found.best.lines)).best.converged and trial.best.cost < most):
             break

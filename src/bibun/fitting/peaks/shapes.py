@@ -11,7 +11,7 @@ import numpy as np
 
 from bibun.fitting.derivatives import derivatives
 from bibun.ops.primitive import Value
-from bibun.ops.special import erfc, gammaln, voigt_profile
+from bibun.ops.special import erf, erfc, gammaln, voigt_profile
 
 MEASURED = ["height", "center", "fwhm"]
 _SIGMAS = math.sqrt(8 * math.log(2))  # In a Gaussian's full width at half maximum.
@@ -148,12 +148,30 @@ def _pearson(t: Value, power: Value) -> Value:
 
 
 def _flat_topped(t: Value, fraction: Value, flatness: Value, tilt: Value) -> Value:
-    """A super-Gaussian with wings, as behind a wide slit. The top slopes if the slit is lit unevenly."""
-    return _pseudo_voigt(np.exp(flatness * _log_of_double(t)) / 2, fraction) * (1 + tilt * np.tanh(2 * t))
+    """A Gaussian and a Lorentzian, each convolved with a slit. The top slopes if the slit is lit unevenly.
+
+    `flatness` is the slit's width over that of the line before it, roughly.
+    """
+    core = _behind_slit(erf, flatness, 2 * _gaussian_half_width(flatness) * t)
+    wings = _behind_slit(np.arctan, flatness, 2 * np.sqrt(1 + flatness * flatness) * t)
+    return (fraction * wings + (1 - fraction) * core) * (1 + tilt * np.tanh(2 * t))
 
 
-def _log_of_double(t: Value) -> Value:
-    return np.log(4 * t * t + 1e-20) / 2
+def _behind_slit(integral: Callable[[Value], Value], half: Value, z: Value) -> Value:
+    """The line with this integral, convolved with a slit that reaches from `-half` to `half`. It is 1 at 0."""
+    return (integral(half + z) + integral(half - z)) / (2 * integral(half))
+
+
+def _gaussian_half_width(half: Value) -> Value:
+    """Where `_behind_slit(erf, half, z)` is 1/2, by Newton's method."""
+    z = half + 0.83 * np.exp(-1.5 * half)
+    for _ in range(3):
+        z = z - (erf(half + z) + erf(half - z) - erf(half)) / (_erf_slope(half + z) - _erf_slope(half - z))
+    return z
+
+
+def _erf_slope(z: Value) -> Value:
+    return 2 / math.sqrt(math.pi) * np.exp(np.maximum(-z * z, -200))
 
 
 def _pearson_area(power: Value) -> Value:
@@ -161,9 +179,8 @@ def _pearson_area(power: Value) -> Value:
 
 
 def _flat_topped_area(fraction: Value, flatness: Value, tilt: Value) -> Value:
-    root = 0.5 / flatness
-    core = np.exp(gammaln(1 + root) - root * math.log(math.log(2)))
-    return fraction * math.pi * root / np.sin(math.pi * root) + (1 - fraction) * core
+    wings = math.pi / (2 * np.sqrt(1 + flatness * flatness) * np.arctan(flatness))
+    return flatness * (fraction * wings + (1 - fraction) / (_gaussian_half_width(flatness) * erf(flatness)))
 
 
 def _pseudo_voigt_area(fraction: Value) -> Value:
@@ -200,12 +217,21 @@ def _pearson_slopes(t: np.ndarray, power: np.ndarray) -> tuple:
 
 
 def _flat_topped_slopes(t: np.ndarray, fraction: np.ndarray, flatness: np.ndarray, tilt: np.ndarray) -> tuple:
-    log, lean = _log_of_double(t), np.tanh(2 * t)
-    stretched, ramp = np.exp(flatness * log) / 2, 1 + tilt * lean
-    value, slope, mixing = _pseudo_voigt_slopes(stretched, fraction)
-    slope *= stretched * ramp
-    by_t = slope * flatness * 4 * t * np.exp(-2 * log) + 2 * value * tilt * (1 - lean * lean)
-    return value * ramp, by_t, mixing * ramp, slope * log, value * lean
+    def slopes(integral: Callable[..., Any], line: Callable[..., Any], reach: Any) -> np.ndarray:
+        z, top = 2 * reach * t, 2 * integral(flatness)
+        value, left, right = _behind_slit(integral, flatness, z), line(flatness + z), line(flatness - z)
+        # The half width `reach` grows with the slit, so as to keep the value there at 1/2.
+        outer, inner, middle = line(flatness + reach), line(flatness - reach), line(flatness)
+        widening = (outer + inner - middle) / (inner - outer)
+        by_flatness = left + right + (left - right) * 2 * t * widening - 2 * middle * value
+        return np.stack([value, (left - right) * (2 * reach / top), by_flatness / top])
+
+    core = slopes(erf, _erf_slope, _gaussian_half_width(flatness))
+    wings = slopes(np.arctan, lambda z: 1 / (1 + z * z), np.sqrt(1 + flatness * flatness))
+    (value, by_t, by_flatness), lean = core + fraction * (wings - core), np.tanh(2 * t)
+    ramp = 1 + tilt * lean
+    by_t = by_t * ramp + 2 * value * tilt * (1 - lean * lean)
+    return value * ramp, by_t, (wings[0] - core[0]) * ramp, by_flatness * ramp, value * lean
 
 
 def _voigt_slopes(t: np.ndarray, fraction: np.ndarray) -> tuple:
@@ -244,7 +270,7 @@ def _fronting_slopes(t: np.ndarray, tail: np.ndarray) -> tuple:
 
 _FRACTION, _TAIL = Extra("fraction", 0.5, 0, 1), Extra("tail", 1, 0.05, 500)
 _SIDES = (Extra("left_fraction", 0.5, 0, 1), Extra("right_fraction", 0.5, 0, 1), Extra("skew", 0, -0.7, 0.7))
-_TOP = (Extra("fraction", 0.2, 0, 1), Extra("flatness", 2, 1, 10), Extra("tilt", 0, -0.5, 0.5))
+_TOP = (Extra("fraction", 0.2, 0, 1), Extra("flatness", 2.5, 0.3, 12), Extra("tilt", 0, -0.5, 0.5))
 _SHAPES = [
     Shape("gaussian", _gaussian, (), lambda: _GAUSSIAN_AREA, _gaussian_slopes, reach=4),
     Shape("lorentzian", _lorentzian, (), lambda: math.pi / 2, _lorentzian_slopes),
