@@ -50,7 +50,7 @@ def is_background(window: Window, line: Line, lines: Sequence[Line]) -> bool:
     usual = usual_width([other for other in lines if other is not line], window.weight) or np.inf
     if is_supple and room < min(0.6 * line.width, 0.15) and line.width > 2 * usual:
         return True
-    if abs(tail) > _EDGE and line.width > min(3 * usual, 0.15):
+    if abs(tail) > _EDGE and line.width > np.clip(3 * usual, 0.06, 0.15):
         return True
     if abs(tail) >= _TRAILING and line.width > max(usual, (0.5 + line.center * np.sign(tail)) / 1.5):
         return True  # The data begin with its rise, as they do at a filter's or a discriminator's threshold.
@@ -76,20 +76,12 @@ def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
     return bands
 
 
-def is_pedestal(line: Line, lines: Sequence[Line], misfit: np.ndarray) -> bool:
-    """Whether it is a low foot under far taller and narrower lines, whose shapes are known to fit imperfectly.
-
-    `misfit` is the factor by which that raises each point's error.
-    """
-    above = [
-        other
-        for other in lines
-        if abs(other.center - line.center) < 0.7 * line.width
-        and 4 * other.width < line.width
-        and other.height > 10 * abs(line.height)
-        and misfit[other.within(0.5)].max(initial=1) > 1.3
-    ]
-    return sum(other.height * other.width for other in above) > 2 * abs(line.height) * line.width
+def is_pedestal(line: Line, lines: Sequence[Line]) -> bool:
+    """Whether it is a low, broad foot under several narrow lines or a far taller one. Imperfect wings add up to such."""
+    inside = [other for other in lines if abs(other.center - line.center) < 0.7 * line.width]
+    above = [other.height for other in inside if 3.5 * other.width < line.width]
+    tallest = max((other.height for other in lines) if len(above) > 1 and line.width > 0.025 else above, default=0)
+    return tallest > 10 * abs(line.height)
 
 
 def _is_in_a_hollow(window: Window, levels: np.ndarray, line: Line) -> bool:

@@ -60,6 +60,11 @@ class Spectrum:
     def kept(self) -> np.ndarray:
         return ~(self.saturated | self.spikes)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the shapes fit to within the noise."""
+        return bool(self.misfit.max() < 1.3)
+
     def learn(self, fitted: np.ndarray | None, is_early: bool = False) -> None:
         """Estimate the noise and mark the spikes, from the data alone or from a fit's residuals."""
         self._estimate(fitted, is_early)
@@ -154,7 +159,7 @@ class Spectrum:
     def take_in(self, window: Window, lines: Sequence[Line], least: int = 0) -> list[Line]:
         """Add the bands of background to the spline's curves, unless fewer than `least` lines would be left."""
         bands = background_bands(window, lines)
-        bands += [line for line in lines if line not in bands and is_pedestal(line, lines, self.misfit)]
+        bands += [line for line in lines if line not in bands and not self.is_exact and is_pedestal(line, lines)]
         if not (bands and self.baseline.pieces) or len(lines) - len(bands) < least:
             return list(lines)
         known = np.unique(self.x)[None] if self.baseline.step is None else self.baseline.step
@@ -199,15 +204,14 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         following, lines = search, list(mixture.lines)
         if attempt and named is None and search.shape is shape:
             following, lines = search.with_family(mixture)
-        is_stretched = attempt > 0 and spectrum.slack == 1 and mixture.stiffness == len(search.window.shrinkage) - 1
-        if is_stretched and len(bands := background_bands(search.window, lines)) > 3:
+        may_be_too_stiff = attempt and spectrum.slack == 1 and mixture.stiffness
+        if may_be_too_stiff and len(bands := background_bands(search.window, lines)) > 3:
             # So many only make up for a spline that is too stiff.
             spectrum.slack, lines = 1.5, [line for line in lines if line not in bands]
         elif following is search and (is_steady or (attempt >= _ROUNDS and level > before - 0.3)):
             break
-        before, is_exact = level, bool(spectrum.misfit.max() < 1.3)
-        tops = _plain(spectrum, seeds)
-        search = replace(following, window=spectrum.window(lines), tops=tops, is_exact=is_exact, settled=set())
+        before, tops = level, _plain(spectrum, seeds)
+        search = replace(following, window=spectrum.window(lines), tops=tops, is_exact=spectrum.is_exact, settled=set())
         mixture = search.settle(lines, most)
         if spectrum.spikes.any() and _are_like_spikes(search.window, mixture.lines):
             return discover(spectrum.with_spikes(), named, has_dips, is_expected)

@@ -138,7 +138,8 @@ def _fit(
         tolerance = 0.1 * max(best.cost / len(spectrum.x), 1) * max(len(lines) / _MANY, 1)
         rough = window.fit(best, lines, steps=500, tolerance=tolerance, is_rough=True, **options)
         best = min(rough, best, key=lambda mixture: mixture.cost)
-        best = window.fit(best, best.lines, steps=12, tolerance=tolerance if is_large else 1e-12, **options)
+        last = tolerance if is_large else 1e-12
+        best = window.fit(best, best.lines, steps=12, tolerance=last, is_rough=is_large, **options)
         best = best._replace(steps=rough.steps + best.steps, converged=rough.converged or best.converged)
         lines, baseline = list(best.lines), spectrum.baseline
         if baseline.name == "shirley" and attempt < 19:

@@ -81,11 +81,13 @@ def is_hidden(line: Line, lines: Sequence[Line]) -> bool:
 def could_be_part(line: Line, lines: Sequence[Line], is_exact: bool = True) -> bool:
     """Whether it could be part of a neighbour: it is inside one, or small and on its flank, with no valley between."""
     for other in lines:
+        if (apart := abs(line.center - other.center)) > 1.2 * (line.width + other.width):
+            continue
         if other is line or abs(line.height) > abs(other.height) or abs(other.center) > 0.5 - 0.1 * other.width:
             continue
         if line.width > max(0.2, 3 * other.width):  # It is baseline, rather than the foot of a band.
             continue
-        apart, (narrower, wider) = abs(line.center - other.center), sorted([line.width, other.width])
+        narrower, wider = sorted([line.width, other.width])
         reach = 0.8 if not is_exact else 0.65 if wider > 1.4 * narrower else 0.55
         if line.shape.name == other.shape.name == "flat_topped":  # The halves of one lie side by side.
             reach = 1.2

@@ -61,11 +61,11 @@ class Search:
         """By how much a peak must lower χ². Noise alone does so in fewer than one spectrum in a hundred."""
         return float(3 * np.log(len(self.window.x)) + 6)
 
-    def price(self, line: Line) -> float:
-        return self.penalty * (1 + (line.height < 0) + 0.6 * (line.shape is not self.shape))
+    def price(self, lines: Sequence[Line]) -> float:
+        return self.penalty * sum([1 + (line.height < 0) + 0.6 * (line.shape is not self.shape) for line in lines])
 
     def score(self, mixture: Mixture) -> float:
-        return mixture.cost + sum(map(self.price, mixture.lines)) + _PRICE_OF_A_TOP * self.penalty * self._bare(mixture)
+        return mixture.cost + self.price(mixture.lines) + _PRICE_OF_A_TOP * self.penalty * self._bare(mixture)
 
     def _bare(self, mixture: Mixture) -> int:
         """How many of the tops have no line of their own."""
@@ -90,7 +90,7 @@ class Search:
         """
         start = self.window.replaced(mixture, old, new)
         near = neighbours_of([line for line in mixture.lines if line not in old], [*old, *new])
-        goal = mixture.cost + sum(map(self.price, old)) - sum(map(self.price, new))
+        goal = mixture.cost + self.price(old) - self.price(new)
         return self._fit(start, [*near, *new], steps, goal + slack)
 
     def _fit(self, mixture: Mixture, free: Sequence[Line], steps: int = 25, goal: float = np.inf) -> Mixture:
@@ -216,11 +216,13 @@ class Search:
 
     def prune(self, mixture: Mixture) -> Mixture:
         tried: set[tuple] = set()
+        known: dict[Line, tuple[float, tuple]] = {}
         for _ in range(4 * len(mixture.lines)):  # A line is tried again if the removal of another has moved it.
-            if not (untried := [line for line in mixture.lines if self._key(line.outline) not in tried]):
+            known = {line: known.get(line) or (self.strength(line), self._key(line.outline)) for line in mixture.lines}
+            if not (untried := [line for line, (_, key) in known.items() if key not in tried]):
                 break
-            line = min(untried, key=self.strength)
-            tried.add(self._key(line.outline))
+            line = min(untried, key=known.__getitem__)
+            tried.add(known[line][1])
             if self._count_unsound([line], mixture):
                 mixture = self.move(mixture, [line], [])
                 continue
@@ -357,7 +359,7 @@ class Search:
             for line in mixture.lines
             if line.width < 0.1 and line.shape is self.shape and self.window.weight[line.within(0.5)].all()
         ]
-        strong = sorted(seen, key=lambda line: -abs(line.height))[:3]
+        strong = sorted(filter(self._stands_out, seen), key=lambda line: -abs(line.height))[:3]
         models = []
         for line in strong:
             trial = self.move(mixture, [line], [line.reshaped(_FLAT_TOPPED)])
@@ -367,6 +369,11 @@ class Search:
             elif len(models) < 2 and self.strength(line) > 20 * self.penalty:
                 return self
         return self._like(models) if models else self
+
+    def _stands_out(self, line: Line) -> bool:
+        """Whether the data fall away from it on both sides, as they do not on a step."""
+        left, top, right = np.interp(line.center + line.width * np.arange(-1, 2), self.window.x, self.window.y)
+        return bool(min((top - left) / line.height, (top - right) / line.height) > 0.5)
 
     def _shown_shape(self, mixture: Mixture, strong: Sequence[Line]) -> tuple[Shape, list[Line]]:
         """The shape that the strongest band plainly has, with its lines in that shape. A tail must also be the rule."""
@@ -472,7 +479,10 @@ class Search:
             is_foot = any(undershoots(other, line) for other in peaks)
             is_filled = np.interp(line.center, window.x, total(peaks, len(window.x))) > -0.7 * line.height
             is_glitch = line.width < 1.3 * window.narrowest
-            return bool(is_foot or is_filled or is_glitch or not is_dip(window.x, window.y, line.outline))
+            tall = [other for other in peaks if other.height > -2 * line.height]
+            rims = ([other for other in tall if (other.center - line.center) * side > 0] for side in (-1, 1))
+            is_valley = sum(min((distance(line, other) for other in rim), default=np.inf) for rim in rims) < 3
+            return bool(is_foot or is_filled or is_valley or is_glitch or not is_dip(window.x, window.y, line.outline))
         if not mixture.stiffness or line.width * window.shrinkage[mixture.stiffness].sum() < 0.4:
             return False
         if line.width > 0.3 or is_background(self.window, line, mixture.lines):  # The data do not show where it ends.

@@ -266,9 +266,9 @@ def _sunken_at(found: Finished) -> float | None:
 def _lifted(spectrum: Spectrum, found: Finished, refit: Callable[[Sequence[Line]], Finished]) -> Finished:
     """A spline can sink to cancel wings that are not there. It is held at 0, unless the data rule that out.
 
-    No wing has exactly its model's shape, so it takes a fit that is worse as a whole to do so.
+    Where the shapes are imperfect, only a fit that is worse as a whole does so.
     """
-    most = 1.5 * found.best.cost + _RULED_OUT
+    most = found.best.cost * (1 if spectrum.is_exact else 1.5) + _RULED_OUT
     while len(spectrum.zeros) < 4 and (at := _sunken_at(found)) is not None:
         spectrum.zeros += (at,)
         if not ((trial := refit(found.best.lines)).best.converged and trial.best.cost < most):
