@@ -377,3 +377,9 @@ def test_the_flat_top_has_unit_width_and_true_slopes(flatness):
 def test_a_filter_that_cuts_off_wings_does_not_make_the_baseline_negative(public_data):
     spectra = bb.read_spectra(public_data / "spectra" / "raman_horiba_labram_latin1.txt")
     assert bb.fit_peaks(spectra.x, spectra.y).baseline.min() > -0.005 * spectra.y.max()
+
+
+def test_a_strong_line_of_a_poor_shape_does_not_hide_a_weak_one_far_away():
+    strong = 1e6 * np.maximum(1 - np.abs(X - 20) / 3, 0) ** 1.5
+    result = bb.fit_peaks(X, np.random.default_rng(0).poisson(100 + strong + line(45, 2.5, 150)))
+    assert centers(result)[-1] == pytest.approx(45, abs=0.3)

@@ -77,11 +77,15 @@ def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
 
 
 def is_pedestal(line: Line, lines: Sequence[Line]) -> bool:
-    """Whether it is a low, broad foot under several narrow lines or a far taller one. Imperfect wings add up to such."""
-    inside = [other for other in lines if abs(other.center - line.center) < 0.7 * line.width]
-    above = [other.height for other in inside if 3.5 * other.width < line.width]
-    tallest = max((other.height for other in lines) if len(above) > 1 and line.width > 0.025 else above, default=0)
-    return tallest > 10 * abs(line.height)
+    """Whether it is a low, broad foot under several narrow lines or a far taller one, as imperfect wings leave."""
+    narrow = [other for other in lines if 3.5 * other.width < line.width]
+    above = [other for other in narrow if abs(other.center - line.center) < 0.7 * line.width]
+    if any(
+        abs(other.center - line.center) < other.width / 2 and other.height > 3 * abs(line.height) for other in above
+    ):
+        return True
+    is_continuum = len(above) > 1 and line.width > 0.025  # A piece of the finest spline.
+    return any(other.height > 10 * abs(line.height) for other in (lines if is_continuum else above))
 
 
 def _is_in_a_hollow(window: Window, levels: np.ndarray, line: Line) -> bool:

@@ -18,6 +18,7 @@ from bibun.fitting.peaks.spikes import spikes
 MAX_PEAKS = 1000
 _ROUNDS = 3
 _WORST_SHAPE = 0.015  # Of a line's height.
+_WORST_WING = 0.2  # Of the signal, beyond about three widths.
 
 
 @dataclass
@@ -145,6 +146,8 @@ class Spectrum:
         weight = np.zeros(len(self.x))
         weight[self.kept] = 1 / self.noise.effective
         residuals = (self.y - self.fitted) * weight
+        # Far wings can be wrong only by a share of the signal that is there. Else they would hide plain weak lines.
+        limit = _WORST_WING * (np.maximum(self.y, self.fitted) - self.y[self.kept].min())
         for line in sorted(lines, key=lambda line: -abs(line.height)):
             top, part = line.within(0.5), line.within(30)
             excess = misfit(residuals / self.misfit, line) / tolerated - 1
@@ -154,6 +157,7 @@ class Spectrum:
                 most = _WORST_SHAPE * height * np.sqrt(np.clip((top.stop - top.start) / 3, 1, 9))
                 spread = 1 / (1 + np.square((self.x[part] - line.center) / (1.2 * line.width)))
                 error = min(1.3 * np.sqrt(excess) / usual, most) * spread
+                error = np.where(spread > 0.15, error, np.minimum(error, limit[part]))
                 self.misfit[part] = np.hypot(self.misfit[part], error * weight[part])
 
     def take_in(self, window: Window, lines: Sequence[Line], least: int = 0) -> list[Line]:
