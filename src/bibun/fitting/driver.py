@@ -132,8 +132,8 @@ def _solve_carefully(task: Task, memory: float = 0.9) -> Solution:
     state, model = solver.last(steps(task, memory)), task.model
     with np.errstate(all="ignore"):
         curve = np.array(task.curve(state.point))
-        pull = solver.pull(state, _problem(task), solver.FACTORED)
-    outcome = np.append(state.point, [state.cost, state.steps, state.status, 1, pull])
+        pull, likeness = solver.pull(state, _problem(task), solver.FACTORED), model.likeness(curve, task.y, task.weight)
+    outcome = np.append(state.point, [state.cost, state.steps, state.status, 1, pull, likeness])
     if model.gives_gram:
         return Solution(outcome, solver.FACTORED.gram(state.matrix), curve)
     uncertainty: Uncertainty = invert(state.matrix[:-1, :-1], blur=1e-8 if model.obstacle else 1e-14)

@@ -20,6 +20,7 @@ from bibun.fitting.derivatives import Differentiate, derivatives, derivatives_ab
 from bibun.fitting.likelihoods import NORMAL, POISSON, Normal
 from bibun.fitting.losses import LOSSES
 from bibun.fitting.parameters import Function, gathered, ordered_ties, places_of, read_parameters, taking
+from bibun.fitting.probing import autocorrelation
 from bibun.ops.primitive import ArrayType, Shape, Value
 from bibun.ops.slopes import Elementwise
 from bibun.tape.tracing import record
@@ -173,6 +174,10 @@ class Model:
         squares = np.square(rows[-1] / scale)
         return scale * scale * np.sum(self.loss.cost(squares)), rows * np.sqrt(self.loss.weight(squares))
 
+    def likeness(self, curve: Value, y: Value, weight: Value) -> Value:
+        """That of neighbouring residuals."""
+        return autocorrelation((y - curve) * (1 / np.sqrt(np.abs(curve) + 1) if self.likelihood is POISSON else weight))
+
     def solve(
         self,
         x: Value,
@@ -185,8 +190,8 @@ class Model:
     ) -> tuple:
         """One whole fit. `settings` are the starting values, the limit of steps and the loss's scale.
 
-        Returns the free parameters followed by the cost, the steps, the status, the worst loss of digits and the
-        gradient's pull; then the inverse of JᵀJ; then the fitted curve.
+        Returns the free parameters followed by the cost, the steps, the status, the worst loss of digits, the
+        gradient's pull and the residuals' likeness; then the inverse of JᵀJ; then the fitted curve.
         """
         weight = np.where(np.isfinite(y), weight, np.nan)
 
@@ -205,9 +210,8 @@ class Model:
                 inverse, factor = solver.unit_inverse(matrix), 1 / np.sqrt(solver.diagonal(matrix))
                 matrix, lost = inverse * factor[:, None] * factor, np.max(np.abs(inverse))
             curve = self.curve(x, self.complete(list(state.point), settings), len(y))
-            outcome = np.stack(
-                [state.cost, state.steps, state.status, lost, solver.pull(state, problem, solver.NORMAL)]
-            )
+            signs = lost, solver.pull(state, problem, solver.NORMAL), self.likeness(curve, y, weight)
+            outcome = np.stack([state.cost, state.steps, state.status, *signs])
         return np.concatenate([state.point, outcome]), matrix, curve
 
     def solve_rows(self, x: Value, bounds: Value, spread: Value, y: Value, weight: Value, settings: Value) -> Any:

@@ -5,22 +5,18 @@ exp(-(x d)²). Least squares then stops although a lower cost lies close by.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+
+from bibun.ops.primitive import Value
 
 Cost = Callable[[np.ndarray], float]
 
 
-def has_structure(residuals: np.ndarray) -> Any:
-    """Whether neighbours are alike, as they are where a fit has missed. For a batch, in each row."""
-    if residuals.ndim == 1 and (squares := residuals.dot(residuals)) == squares:
-        return residuals[1:].dot(residuals[:-1]) > 0.3 * squares
-    residuals = residuals if np.isfinite(residuals).all() else np.nan_to_num(residuals)
-    products = "...i,...i"
-    return np.einsum(products, residuals[..., 1:], residuals[..., :-1]) > 0.3 * np.einsum(
-        products, residuals, residuals
-    )
+def autocorrelation(residuals: Value) -> Value:
+    """How alike neighbours are, as they are where a fit has missed. NaN is a point that was left out."""
+    residuals = np.where(np.isfinite(residuals), residuals, 0)
+    return np.sum(residuals[1:] * residuals[:-1]) / (np.sum(residuals * residuals) + 1e-300)
 
 
 def lower_point(

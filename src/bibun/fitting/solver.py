@@ -58,18 +58,18 @@ class State(NamedTuple):
     status: Value
 
 
-def sweep(matrix: Value, count: int) -> Value:
-    """Gauss–Jordan elimination of the first `count` columns of a symmetric matrix whose diagonal is at most 1.
+def sweep(matrix: Value) -> Value:
+    """Minus the inverse of a symmetric matrix, by Gauss–Jordan elimination.
 
-    That leaves minus the inverse in their corner, and the solution beside it.
+    Each step takes the first pivot and moves it to the end, so that no index depends on the step.
     """
 
-    def eliminate(matrix: Value, unit: Value) -> tuple[Value, None]:
-        column = np.sum(matrix * unit[:, None], axis=0)
-        shifted = column - unit
-        return matrix - (shifted / np.sum(column * unit))[:, None] * shifted - 2 * unit[:, None] * unit, None
+    def eliminate(matrix: Value, _: None) -> tuple[Value, None]:
+        edge, inverse = matrix[:1, 1:], 1 / matrix[:1, :1]
+        factors = edge * inverse
+        return np.block([[matrix[1:, 1:] - factors.T * edge, factors.T], [factors, -inverse]]), None
 
-    return scan(eliminate, matrix, np.eye(count, matrix.shape[0]))[0]
+    return scan(eliminate, matrix, None, length=len(matrix))[0]
 
 
 def diagonal(gram: Value) -> Value:
@@ -79,7 +79,7 @@ def diagonal(gram: Value) -> Value:
 def unit_inverse(gram: Value) -> Value:
     """The inverse of JᵀJ for columns of J scaled to length 1. Its diagonal shows how many digits were lost."""
     factor = 1 / np.sqrt(diagonal(gram))
-    return -sweep(gram[:-1, :-1] * factor[:, None] * factor, len(factor))
+    return -sweep(gram[:-1, :-1] * factor[:, None] * factor)
 
 
 def _solve_normal(gram: Value, inverse_scale: Value, damping: Value) -> Value:
@@ -87,7 +87,7 @@ def _solve_normal(gram: Value, inverse_scale: Value, damping: Value) -> Value:
     factor = inverse_scale / np.sqrt(1 + damping)
     scaled = gram[:-1, :-1] * factor[:, None] * factor
     scaled = scaled + np.eye(count) * np.where(factor == 0, 1, damping / (1 + damping))
-    return -np.sum(sweep(scaled, count) * (gram[-1, :-1] * factor)[:, None], axis=0) * factor
+    return -np.sum(sweep(scaled) * (gram[-1, :-1] * factor)[:, None], axis=0) * factor
 
 
 def _solve_dense(gram: np.ndarray, inverse_scale: np.ndarray, damping: float) -> np.ndarray:

@@ -22,7 +22,7 @@ REASONS = {
     TOO_FEW: "there are fewer points than free parameters",
     NEGATIVE: "the model expects negative counts at some points; use one that can stay above 0",
 }
-COST, STEPS, STATUS, LOST, PULL = range(-5, 0)
+COST, STEPS, STATUS, LOST, PULL, LIKENESS = range(-6, 0)
 
 
 class Task(NamedTuple):
@@ -116,7 +116,7 @@ class Task(NamedTuple):
 
 class Solution(NamedTuple):
     outcome: np.ndarray
-    """The free parameters, and then `COST`, `STEPS`, `STATUS`, `LOST` and `PULL`."""
+    """The free parameters, and then `COST`, `STEPS`, `STATUS`, `LOST`, `PULL` and `LIKENESS`."""
     inverse: np.ndarray
     curve: np.ndarray
     blind: np.ndarray | None = None

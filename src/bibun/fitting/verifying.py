@@ -6,20 +6,19 @@ from typing import Any
 import numpy as np
 
 from bibun.fitting import driver, posing, probing, solver
-from bibun.fitting.blocks import by_blocks
 from bibun.fitting.derivatives import derivatives
-from bibun.fitting.likelihoods import POISSON
-from bibun.fitting.tasks import COST, MISLED, PULL, STATUS, STEPS, Solution, Task
+from bibun.fitting.tasks import COST, LIKENESS, MISLED, PULL, STATUS, STEPS, Solution, Task
 
 PROBED_ROWS = 8
 _MOST_PULL = 1e-6
+_MOST_LIKENESS = 0.3
 
 
 def doubts(task: Task, solution: Solution) -> Any:
     """Probing costs more than a fit, so it is for a solution with a gradient left, on a bound, with a parameter that is
     undetermined, or whose neighbouring residuals are alike."""
     outcome = solution.outcome
-    found = _is_missed(task, solution) | _is_pulled(task, solution)
+    found = _is_missed(solution) | _is_pulled(task, solution)
     if task.bounds is not task.model.unbounded:
         found |= ((outcome[..., None, :COST] == task.bounds) & (task.bounds[0] < task.bounds[1])).any(axis=(-2, -1))
     return found if solution.blind is None else found | solution.blind.any(axis=(-2, -1))
@@ -98,13 +97,8 @@ def _is_pulled(task: Task, solution: Solution) -> Any:
     return solution.outcome.T[PULL] > _MOST_PULL
 
 
-def _is_missed(task: Task, solution: Solution) -> Any:
-    y, curve, weight = task.y, solution.curve, task.weight
-    if task.model.likelihood is POISSON:
-        weight = 1 / np.sqrt(np.abs(curve) + 1)
-    if y.ndim == 1:
-        return probing.has_structure((y - curve) * weight)
-    return by_blocks(lambda y, curve, weight: probing.has_structure((y - curve) * weight), y, curve, weight)
+def _is_missed(solution: Solution) -> Any:
+    return solution.outcome.T[LIKENESS] > _MOST_LIKENESS
 
 
 def _probed(task: Task, solution: Solution, may_restart: bool = True) -> Solution:
@@ -121,12 +115,12 @@ def _probed(task: Task, solution: Solution, may_restart: bool = True) -> Solutio
         if model.has_solver:  # It takes other steps for derivatives, and a change within its error means nothing.
             margin += abs(task.cost(point) - cost(point))
         lower = probing.lower_point(cost, point, solution.inverse * variance, sizes, task.bounds, margin)
-        if lower is None and may_restart and not attempt and _is_missed(task, solution):
+        if lower is None and may_restart and not attempt and _is_missed(solution):
             # A long step may have left the right valley.
             cautious = _restarted(task._replace(damping=solver.CAUTIOUS_DAMPING), task.settings[model.free])
             lower = cautious if cost(cautious) < solution.outcome[COST] - margin else None
         # Nothing shows whether a model that is not differentiated branches, so there the residuals decide.
-        may_jump = _is_missed(task, solution) if model.obstacle else model.branches or _is_pulled(task, solution)
+        may_jump = _is_missed(solution) if model.obstacle else model.branches or _is_pulled(task, solution)
         if lower is None and may_jump:  # Each jump may hide a minimum.
             starts = probing.around(point, sizes, task.bounds, 60 if model.compiles else 3)
             ends = [_restarted(task, start) for start in starts]
