@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from bibun.backends.cpu import blocking, loops, parallelism, scheduling
+from bibun.backends.cpu import blocking, convolutions, loops, parallelism, scheduling, winograd
 from bibun.backends.cpu.executable import CpuExecutable
 from bibun.backends.cpu.records import Header, Instruction
 from bibun.codegen.machine import describe, host
@@ -34,6 +34,8 @@ def small_as_large():
         patches.enter_context(mock.patch.object(loops, "_COMPENSATED_TERMS", 1))
         patches.enter_context(mock.patch.multiple(blocking, _PANEL=1, _SHALLOWEST=6, _gains=lambda *_: True))
         patches.enter_context(mock.patch.object(slices, "_LARGE", 1))
+        patches.enter_context(mock.patch.object(convolutions, "_LARGE", 1))
+        patches.enter_context(mock.patch.multiple(winograd, _REUSE=0, _LEAST_WORK=0))
         patches.enter_context(mock.patch.multiple(sharding, _CACHE_TILE=64, _PRODUCT_ROWS=1))
         patches.enter_context(mock.patch.object(fusion, "_WORTH_ONE_PASS", 1))
         patches.enter_context(mock.patch.object(fusion, "_WORTH_RECOMPUTING", 2))

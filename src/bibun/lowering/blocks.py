@@ -34,9 +34,11 @@ class Block:
     """Adds the steps of a node that is no loop nest, if the device has a library for it, and gives its results."""
     threads: int = 1
     """The most threads that its nests may be sharded over."""
+    prepare: Callable[[Tape], Tape] = lambda tape: tape
+    """The device's own rewriting of each tape that is lowered."""
 
     def nested(self, repeats: float = 1) -> "Block":
-        return Block(self.scheduler, [], self.repeats * repeats, self.library, self.threads)
+        return Block(self.scheduler, [], self.repeats * repeats, self.library, self.threads, self.prepare)
 
     def copy(self, source: View, target: View, site: Site | None = None, like: "Materialized | None" = None) -> None:
         """If the views are `like` a sharded value, each shard copies one entry of their first axis."""

@@ -36,7 +36,7 @@ def join_in_place(new: Rewriter, node: Node) -> int | None:
     if node.primitive is not concatenate or all(new.nodes[index].primitive is constant for index in node.operands):
         return None
     regions = concatenate.regions([new.nodes[index].type.shape for index in node.operands], node.params["axis"])
-    return _assembled(new, node, [patch for patch in zip(node.operands, regions, strict=True) if all(patch[1].shape)])
+    return assembled(new, node, [patch for patch in zip(node.operands, regions, strict=True) if all(patch[1].shape)])
 
 
 def join_gradients(new: Rewriter, node: Node) -> int | None:
@@ -55,7 +55,7 @@ def join_gradients(new: Rewriter, node: Node) -> int | None:
             cuts = sorted({0, shape[axis], *(end for start, length in spans for end in (start, start + length))})
             overlap = any(start < cut < start + length for start, length in spans for cut in cuts)
             if not overlap or (node.type.size >= _LARGE and len(patches) <= _WIDEST_STENCIL):
-                return _assembled(
+                return assembled(
                     new,
                     node,
                     [
@@ -110,7 +110,7 @@ def _sliced(new: Rewriter, index: int, region: Region) -> int:
     return sliced(index, _DEEPEST)
 
 
-def _assembled(new: Rewriter, node: Node, patches: Iterable[tuple[int, Region]]) -> int:
+def assembled(new: Rewriter, node: Node, patches: Iterable[tuple[int, Region]]) -> int:
     whole = new.insert(Node(uninitialized, (), {"serial": len(new.nodes)}, node.type, node.site))
     for _, alike in itertools.groupby(patches, key=lambda patch: patch[1].walks):
         while batch := list(itertools.islice(alike, _MOST_SLICES)):

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from bibun.backends.cpu import routines, runtime
+from bibun.backends.cpu.convolutions import with_fast_convolutions
 from bibun.backends.cpu.cores import thread_count
 from bibun.backends.cpu.kernel import Kernel
 from bibun.backends.cpu.libraries import call_library
@@ -76,7 +77,8 @@ class CpuExecutable(Executable):
 
         runtime.prepare()
         threads = threads or thread_count()
-        block = Block(CpuScheduler(self.machine, threads), library=call_library, threads=threads)
+        prepare = partial(with_fast_convolutions, machine=self.machine)
+        block = Block(CpuScheduler(self.machine, threads), library=call_library, threads=threads, prepare=prepare)
         stacks = Reservation(reservable_bytes())
         in_reals = without_complex(with_sweeps(inlined(tape), stacks))
         targets = lower_function(in_reals, list(map(interleaved, views)), self.writes, block)
