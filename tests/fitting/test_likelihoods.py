@@ -48,6 +48,19 @@ def test_poisson_fits_are_unbiased_and_cover():
     assert 0.92 < np.mean(np.abs(result.values["tau"] - 3) < 1.96 * result.stderr["tau"]) < 0.98
 
 
+def test_errors_cover_where_the_expected_count_is_near_zero():
+    x, options = np.arange(30.0), {"noise": "poisson", "bounds": {"c": (0, None)}}
+    counts = np.random.default_rng(3).poisson(decay(x, 20, 2, 0.05), (300, 30))
+    batch = bb.fit(decay, x, counts, [20, 2, 0.1], **options)
+    assert np.mean(np.abs(batch.values["c"] - 0.05) < 1.96 * batch.stderr["c"]) > 0.93
+    at = int(np.argmin(batch.values["c"]))
+    one = bb.fit(decay, x, counts[at], [20, 2, 0.1], **options)
+    assert one.stderr["c"] == pytest.approx(batch.stderr["c"][at], rel=1e-3)
+    assert 1.96 * one.stderr["c"] == pytest.approx(one.interval("c").high, rel=0.4)
+    together = bb.fit(decay, x, counts[[at, at]], [20, 2, 0.1], shared=["c"], **options)
+    assert together.stderr["c"] == pytest.approx(one.stderr["c"] / 2**0.5, rel=1e-3)
+
+
 def test_counts_with_no_background_end_on_the_edge_of_what_is_possible():
     sparse = np.random.default_rng(1).poisson(decay(X, 10, 1, 0), (20, len(X)))
     result = bb.fit(decay, X, sparse, [5, 2, 1], noise="poisson")

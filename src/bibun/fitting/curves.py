@@ -9,7 +9,7 @@ from bibun.fitting import driver, formulas, implicit, joint, posing, robust, sol
 from bibun.fitting.calling import is_array
 from bibun.fitting.inputs import is_on_card
 from bibun.fitting.likelihoods import ORTHOGONAL
-from bibun.fitting.origins import Origin, result_of
+from bibun.fitting.origins import Origin, for_errors, result_of
 from bibun.fitting.parameters import Function
 from bibun.fitting.posing import Data, Request
 from bibun.fitting.results import FitError, FitResult
@@ -84,7 +84,7 @@ def _fit_apart(request: Request, x: Any, y: Any, sigma: Any, x_sigma: Any = None
         if np.count_nonzero(np.isnan(task.settings)):
             task = starts.guess(task)
         if task.model.loss is None:
-            solution = verified(task, driver.solve(task, device))
+            solution = for_errors(task, verified(task, driver.solve(task, device)))
         else:
             solution, scatter = _solve_robustly(task, request.loss_scale, device)
             task, variance, curvature = task.scaled(scatter.scale), scatter.variance, scatter.curvature

@@ -13,7 +13,7 @@ from bibun.display.progress import progress, tick
 from bibun.fitting import driver, probing, profiles, robust, solver, starts, verifying
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.joint_results import GlobalResult
-from bibun.fitting.origins import Origin, result_of
+from bibun.fitting.origins import Origin, for_errors, result_of
 from bibun.fitting.results import FitError
 from bibun.fitting.tasks import COST, MISLED, REASONS, STATUS, STEPS, TOO_FEW, Solution, Task
 
@@ -263,7 +263,8 @@ def fit_jointly(
     if status == solver.UNDEFINED:
         raise FitError(f"the fit did not converge: in data set {found.outcomes[:, COST].argmax()}, {REASONS[status]}.")
     verifying.check_derivatives(joint.tasks[0], joint.split(found.points)[0])
-    (finite, blind), rank = joint.uncertainty(found)
+    grams = [task._replace(model=task.model.twin(gives_gram=True)) for task in joint.tasks]
+    (finite, blind), rank = joint.uncertainty(found._replace(solutions=list(map(for_errors, grams, found.solutions))))
     freedom = int(counts.sum()) - rank
     variance = (found.cost / freedom if freedom > 0 else np.nan) if model.loss is None else float(scatter.variance)
     outcomes = found.outcomes.copy()

@@ -71,6 +71,15 @@ class Poisson(Normal):
     def cost(self, curve: Value, y: Value, weight: Value, spread: Any) -> Value:
         return np.sum(_deviances(curve, y) * weight**2)
 
+    def error_weights(self, curve: np.ndarray, used: np.ndarray) -> np.ndarray:
+        """Factors on the weights for the covariance, in which a point that expects no count would seem exact.
+
+        Points that together expect less than one count cannot tell their level from that, so they get its variance.
+        """
+        mean = np.where(used, np.maximum(curve, LEAST_COUNT), np.inf)
+        few = np.sum(np.sort(mean) * np.arange(1, mean.shape[-1] + 1) < 1, axis=-1, keepdims=True)
+        return np.sqrt(np.where(few > 0, np.minimum(mean * np.maximum(few, 1), 1), 1))
+
 
 class Orthogonal(Normal):
     """Errors in x too, which are `spread`. Each point is compared with the nearest point of the curve."""

@@ -46,6 +46,22 @@ class Origin:
         return profiles.interval(profile, name, result.parameters[at], reach * error, rise)
 
 
+def for_errors(task: Task, solution: Solution) -> Solution:
+    """With the matrix from which the covariance comes. For counts near 0 that is not the one of the last step."""
+    if task.model.likelihood is not POISSON:
+        return solution
+    is_settled = solution.outcome[..., STATUS, None] == solver.CONVERGED
+    factors = POISSON.error_weights(solution.curve, np.isfinite(task.y * task.weight) & is_settled)
+    rows: Any = (factors < 1).any(axis=-1)
+    if not rows.any():
+        return solution
+    still = task.starting(solution.outcome[..., :COST])._replace(weight=task.weight * factors)
+    still.settings[..., -2] = 0  # No steps.
+    inverse = solution.inverse.copy()
+    inverse[rows] = driver.solve(still.row(rows) if rows.ndim else still).inverse
+    return solution._replace(inverse=inverse)
+
+
 def result_of(origin: Origin, solution: Solution, dropped: int, variance: Any, weighted: bool) -> FitResult:
     task, outcome = origin.task, solution.outcome
     model = task.model
