@@ -219,4 +219,8 @@ def _describe(kernel: Kernel) -> str:
         for loop in (*kernel.outer, *kernel.inner)
     ]
     work = _work([kernel]) or ("copy" if kernel.across is None else "transpose")
-    return f"{' × '.join(loops) or 'scalar'}: {work}" + f" ({kernel.shards} shards)" * (kernel.shards > 1)
+    return (
+        f"{' × '.join(loops) or 'scalar'}: {work}"
+        + " in passes" * bool(kernel.passes)
+        + f" ({kernel.shards} shards)" * (kernel.shards > 1)
+    )

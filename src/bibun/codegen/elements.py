@@ -27,6 +27,11 @@ class StridedAccess(NamedTuple):
     def of(cls, access: BufferAccess, strides: Shape, loop_strides: Shape) -> "StridedAccess":
         return cls(access.dtype, loop_strides, tuple((strides[axis], via) for axis, via in access.indirect))
 
+    def elements(self, lengths: Sequence[int]) -> int:
+        """About how many different ones it touches, in loops of these lengths."""
+        walks = [(abs(move), n) for move, n in zip(self.loop_strides, lengths, strict=True) if move]
+        return min(math.prod(n for _, n in walks), 1 + sum(move * (n - 1) for move, n in walks))
+
     def is_shuffled(self, loop: int) -> bool:
         """Whether a vector along this loop can be picked from two plain loads, as one part of a complex array can."""
         return self.loop_strides[loop] in (2, -1) and not self.indirect

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.passes import LONG_SUM
 from bibun.codegen.machine import Machine
 from bibun.lowering.nest import REDUCTIONS
 
@@ -13,6 +14,7 @@ _PANEL = 16 * 1024
 _SHALLOWEST = 128
 _FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_TERMS = 24, 48, 48
 """With fewer uses of each element, packing it costs more than it saves."""
+_FEW_RESULTS = 140
 _WIDE_REACH = 8
 """With 64-byte vectors a tile uses what it loads so often that unpacked operands may be this many times the cache."""
 _LIGHT = 8
@@ -93,6 +95,9 @@ def _gains(kernel: Kernel, product: Product, height: int, width: int, depth: int
     """`room` is how many elements unpacked tiles can read at full speed."""
     is_light = len(kernel.operations) <= _LIGHT
     if height < _FEWEST_ROWS or width < _FEWEST_COLUMNS or (is_light and depth < _FEWEST_TERMS):
+        return False
+    # So few results use each element too seldom to pay for packing, and take their long sums in passes instead.
+    if depth >= max(LONG_SUM, 4 * height, 4 * width) and height * width < _FEW_RESULTS * (height + width):
         return False
     # Unpacked tiles run at full speed if they read their rows in order, and their columns from the cache.
     is_in_order = kernel.accesses[product.left].loop_strides[kernel.inner[-1]] == 1

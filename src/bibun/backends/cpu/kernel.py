@@ -8,6 +8,15 @@ from bibun.lowering.nest import Operation, Store
 from bibun.ops.primitive import Shape
 
 
+class Passes(NamedTuple):
+    """A long reduction that is cut into blocks. All results take one block while it is in cache, and then the next."""
+
+    outside: Shape
+    """The outer loops that share nothing between their iterations, and so stay outside the blocks."""
+    steps: tuple[tuple[int, int], ...]
+    """The reduced loops that are cut, each with its extent in a block."""
+
+
 class Kernel(NamedTuple):
     lengths: Shape
     outer: Shape
@@ -30,6 +39,7 @@ class Kernel(NamedTuple):
     """The accesses that only the epilogue makes, to arrays that are too large to be in cache."""
     blocks: Shape = ()
     """For a product that works on packed blocks, each loop's extent in one. The register tile then lies within that."""
+    passes: Passes | None = None
     cycles: float = 0
     shortfall: Shortfall | None = None
     """The loop that is shorter in the last shard, which therefore has code of its own."""

@@ -1,13 +1,16 @@
 """Emits a kernel's loops: around the results, around the reductions, and over a register tile's epilogue."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from bibun.backends.cpu.kernel import Kernel
-from bibun.backends.cpu.packed import PackedProduct
+from bibun.backends.cpu.kernel import Kernel, Passes
+from bibun.backends.cpu.packed import PackedProduct, allocated
+from bibun.backends.cpu.passes import accumulator_bytes
 from bibun.backends.cpu.records import operand_address
 from bibun.codegen.elements import ElementEmitter, IterationPoint, MemRef, StridedAccess
 from bibun.codegen.elementwise import LOWERING_RULES, is_long
@@ -35,14 +38,36 @@ def emit_loops(code: Function, kernel: Kernel, pointers: Sequence[Register], unr
         PackedProduct(code, kernel, pointers).emit()
         return
     emitter = Emitter(code, kernel, pointers, unroll)
-    steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.outer]
-    for point, extents in emitter.walk(steps, IterationPoint(), is_sharded=kernel.shards > 1, unroll=unroll):
+    if kernel.passes:
+        emitter.reduce_in_passes(kernel.passes)
+        return
+    for point, extents in emitter.walk(emitter.steps(kernel.outer), IterationPoint(), unroll=unroll):
         if kernel.across is not None:
             emitter.transpose(point, extents)
         elif kernel.inner:
             emitter.reduce(point, extents)
         else:
             emitter.emit_epilogue(emitter.in_lanes(point, extents), {})
+
+
+class _Carry(NamedTuple):
+    """One block of a reduction in passes."""
+
+    cursor: Register
+    """Points to the address of the next tile's accumulators."""
+    is_later: Register
+    is_last: Register
+
+    def resume(self, phis: Sequence[Phi]) -> list[Register]:
+        """Load a tile's accumulators as the block before left them. Gives their addresses."""
+        first = self.cursor.load(POINTER)
+        sizes = itertools.accumulate((phi.value.lanes * phi.value.dtype.itemsize for phi in phis), initial=0)
+        *slots, end = map(first.offset, sizes)
+        self.cursor.store(end)
+        with first.code.when(self.is_later, phis):
+            for slot, phi in zip(slots, phis, strict=True):
+                phi.value = slot.load(phi.value.dtype, phi.value.lanes)
+        return slots
 
 
 class Emitter:
@@ -59,13 +84,15 @@ class Emitter:
         self.long_chains = any(is_long(operations[number].name) for number in self.epilogue)
         """The epilogue has long dependence chains, whose latency is hidden by interleaving several vectors."""
 
+    def steps(self, loops: Sequence[int]) -> list[tuple[int, int, int]]:
+        return [(loop, self.kernel.lengths[loop], self.kernel.step(loop)) for loop in loops]
+
     def walk(
         self,
         steps: Sequence[tuple[int, int, int]],
         point: IterationPoint,
         phis: Sequence[Phi] = (),
         *,
-        is_sharded: bool = False,
         unroll: int = 1,
     ) -> Iterator[tuple[IterationPoint, Extents]]:
         """Open a loop for each (loop, length, step), and yield inside them: for full steps, and for each remainder."""
@@ -79,7 +106,7 @@ class Emitter:
             for inner, extents in self.walk(others, point, phis, unroll=unroll):
                 yield inner, {loop: extent, **extents}
 
-        if is_sharded:
+        if self.kernel.shards > 1 and loop == self.kernel.outer[0]:
             _, first, last = self.code.parameters
             with self.code.when(first < whole), self.code.loop(first, (last < whole).select(last, whole)) as counter:
                 yield from inside(point.counting(loop, counter, step), step)
@@ -103,7 +130,22 @@ class Emitter:
     def emit_epilogue(self, point: IterationPoint, totals: dict[int, Register]) -> None:
         self.elements.write(self.outer_stores, point, self.elements.compute(self.epilogue, point, totals))
 
-    def reduce(self, corner: IterationPoint, extents: Extents) -> None:
+    def reduce_in_passes(self, passes: Passes) -> None:
+        """Between blocks the accumulators wait in memory, so the results have the bits of a single pass."""
+        code, kernel = self.code, self.kernel
+        inside = [loop for loop in kernel.outer if loop not in passes.outside]
+        blocks = [(loop, kernel.lengths[loop], step) for loop, step in passes.steps]
+        with allocated(code, accumulator_bytes(kernel)) as memory:
+            cursor = code.scratch(8)
+            for start, block in self.walk([*self.steps(passes.outside), *blocks], IterationPoint()):
+                places = [counter * step for loop, counter, step in start.counters if loop in kernel.inner]
+                done = sum(places, code.literal(sum(shift for loop, shift in start.shifts if loop in kernel.inner)))
+                carry = _Carry(cursor, done > 0, done.equals(sum(n - block[loop] for loop, n, _ in blocks)))
+                cursor.store(memory)
+                for corner, extents in self.walk(self.steps(inside), start):
+                    self.reduce(corner, block | extents, carry)
+
+    def reduce(self, corner: IterationPoint, extents: Extents, carry: _Carry | None = None) -> None:
         """Run the reduced loops for one tile of results, each with its accumulators in registers."""
         kernel, lanes = self.kernel, self.kernel.lanes
         tiled = [(loop, extents[loop], lanes if loop == kernel.vector else 1) for loop, _ in kernel.tile]
@@ -123,8 +165,9 @@ class Emitter:
         terms = math.prod(map(kernel.trips, kernel.inner))
         sums = [{n: Phi(self.elements.neutral(n, terms, lanes)) for n in self.reductions} for _ in places]
         errors = [{n: Phi(each[n].value) for n in self._compensated_sums(terms)} for each in sums]
-        steps = [(loop, kernel.lengths[loop], kernel.step(loop)) for loop in kernel.inner]
+        steps = [(loop, extents.get(loop, length), step) for loop, length, step in self.steps(kernel.inner)]
         phis = [phi for each in sums + errors for phi in each.values()]
+        slots = carry.resume(phis) if carry else []
         unroll = max(self.unroll, _UNROLLED // (len(places) * (len(self.body) + 1)))
         loaded = [kernel.operations[n].detail for n in self.body if kernel.operations[n].name == "load"]
         for access_id in (*loaded, *kernel.prefetched):  # The loops reuse these, which LLVM may not hoist itself.
@@ -137,22 +180,25 @@ class Emitter:
                 self._prefetch(corner, tiled, point.counters[-1][1])
             for place, accumulators, lost in zip(places, sums, errors, strict=True):
                 self._accumulate(moved(self.in_lanes(point, inner), place), accumulators, lost)
+        for slot, phi in zip(slots, phis, strict=False):
+            slot.store(phi.value)
         if not self.outer_stores:
             return
         totals = [{n: phi.value for n, phi in each.items()} for each in sums]
         for each, lost in zip(totals, errors, strict=True):
             # The compensation term of an infinite sum is NaN, and is dropped.
             each |= {n: each[n] + (abs(phi.value) < math.inf).select(phi.value, 0) for n, phi in lost.items()}
-        if kernel.vector in kernel.inner:
-            self._epilogue_across_lanes(corner, tiled, totals)
-        elif (len(places) * len(self.epilogue) <= _UNROLLED and not self.long_chains) or len(places) == 1:
-            for place, each in zip(places, totals, strict=True):
-                self.emit_epilogue(moved(corner, place), self._narrowed(each))
-        else:
-            spills = {n: self._spill([self._narrowed(each)[n] for each in totals]) for n in self.reductions}
-            vectors = -(-tiled[-1][1] // lanes)
-            together = vectors if self.long_chains and vectors <= 4 else 1 + (self.long_chains and vectors % 2 == 0)
-            self._epilogue_from_spills(spills, corner, tiled, vectors * lanes, together * lanes)
+        with self.code.when(carry.is_last) if carry else contextlib.nullcontext():
+            if kernel.vector in kernel.inner:
+                self._epilogue_across_lanes(corner, tiled, totals)
+            elif (len(places) * len(self.epilogue) <= _UNROLLED and not self.long_chains) or len(places) == 1:
+                for place, each in zip(places, totals, strict=True):
+                    self.emit_epilogue(moved(corner, place), self._narrowed(each))
+            else:
+                spills = {n: self._spill([self._narrowed(each)[n] for each in totals]) for n in self.reductions}
+                vectors = -(-tiled[-1][1] // lanes)
+                together = vectors if self.long_chains and vectors <= 4 else 1 + (self.long_chains and vectors % 2 == 0)
+                self._epilogue_from_spills(spills, corner, tiled, vectors * lanes, together * lanes)
 
     def transpose(self, corner: IterationPoint, extents: Extents) -> None:
         """Copy a square block whose rows are the source's and whose columns are the target's."""

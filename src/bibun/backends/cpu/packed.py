@@ -4,6 +4,7 @@ runs the epilogue.
 Packed operands are read in order, whatever their strides, and are padded with zeros to whole register tiles.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,14 @@ _LINE = 64
 Counters = dict[int, Register]
 Strides = dict[int, int]
 """By loop, how far a step moves through a packed buffer, in elements."""
+
+
+@contextlib.contextmanager
+def allocated(code: Function, size: int) -> Iterator[Register]:
+    """Aligned bytes. A thread's stack is too small, and memory from the arena would not be in this core's cache."""
+    memory = code.call("malloc", [code.literal(size + _LINE)], POINTER)
+    yield memory.offset(-memory.convert("ptrtoint", code.literal(0).dtype) & (_LINE - 1))
+    code.call("free", [memory])
 
 
 class PackedProduct:
@@ -48,18 +57,14 @@ class PackedProduct:
         self.sizes = left_size, right_size, sums_size
 
     def emit(self) -> None:
-        # A thread's stack is too small, and memory from the arena would not be in this core's cache.
-        memory = self.code.call("malloc", [self.code.literal(sum(self.sizes) * self.dtype.itemsize + _LINE)], POINTER)
-        address = memory.convert("ptrtoint", self.code.literal(0).dtype)
-        self.left = memory.offset(-address & (_LINE - 1))
-        self.right = self.left.offset(self.sizes[0], self.dtype)
-        self.sums = self.right.offset(self.sizes[1], self.dtype)
         sides = (*self.product.columns, *self.product.rows)
         loops = [*(loop for loop in self.kernel.outer if loop not in sides), *sides]
-        self._results(
-            sorted(loops, key=lambda loop: self.kernel.trips(loop) > 1), [self.product.right, self.product.left]
-        )
-        self.code.call("free", [memory])
+        with allocated(self.code, sum(self.sizes) * self.dtype.itemsize) as self.left:
+            self.right = self.left.offset(self.sizes[0], self.dtype)
+            self.sums = self.right.offset(self.sizes[1], self.dtype)
+            self._results(
+                sorted(loops, key=lambda loop: self.kernel.trips(loop) > 1), [self.product.right, self.product.left]
+            )
 
     def _results(self, loops: Sequence[int], unpacked: Sequence[int]) -> None:
         kernel = self.kernel

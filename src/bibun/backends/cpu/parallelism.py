@@ -90,9 +90,7 @@ def _exchange(kernel: Kernel, shard_strides: Sequence[int | None]) -> float:
     total, written = 0.0, {store.access_id for store in kernel.stores}
     for access_id, (access, earlier) in enumerate(zip(kernel.accesses, shard_strides, strict=True)):
         now = shard_stride_of(kernel, access)
-        walks = [(abs(move), n) for n, move in zip(kernel.lengths, access.loop_strides, strict=True) if move]
-        elements = min(math.prod(n for _, n in walks), 1 + sum(move * (n - 1) for move, n in walks))
-        size = min(elements * access.dtype.itemsize, 8 * _PRIVATE_CACHE)
+        size = min(access.elements(kernel.lengths) * access.dtype.itemsize, 8 * _PRIVATE_CACHE)
         if access_id in written:
             total += size / 4 if now and size < _PRIVATE_CACHE else 0
         elif earlier is not None and not (now == earlier == 0 and kernel.shards == 1):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from bibun.backends.cpu import blocking, costs, parallelism
 from bibun.backends.cpu.gram import is_gram
 from bibun.backends.cpu.kernel import Kernel
+from bibun.backends.cpu.passes import in_passes
 from bibun.codegen.elements import StridedAccess
 from bibun.codegen.elementwise import is_long
 from bibun.codegen.machine import Machine
@@ -76,7 +77,7 @@ def _schedule(nest: LoopNest, machine: Machine, threads: int) -> Schedule:
         kernel = parallelism.parallelized(
             kernel, ordered, shard_strides, threads, FORK_CYCLES / 4 if is_second else 1.5 * FORK_CYCLES
         )
-    kernel = kernel._replace(prefetched=_prefetched_accesses(kernel))
+    kernel = in_passes(kernel._replace(prefetched=_prefetched_accesses(kernel)), machine)
     return Schedule(strides, kernel, tuple(parallelism.shard_stride_of(kernel, access) for access in kernel.accesses))
 
 
