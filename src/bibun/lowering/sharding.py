@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bibun.lowering.fusion import FusionGroup
 from bibun.lowering.in_place import PARTIAL_WRITES
-from bibun.lowering.indices import Coordinate, Index, identity, region_index
+from bibun.lowering.indices import Coordinate, Index, identity, loops_of, region_index
 from bibun.lowering.lowering import Lowering
 from bibun.lowering.memory import Partition, dense_strides
 from bibun.ops.contraction import contract
@@ -29,6 +29,7 @@ _CACHE_TILE = 1 << 18
 """The bytes of the largest array in one cache tile, which a thread takes through all its kernels at once."""
 _MOST_CACHE_TILES = 16
 _PRODUCT_ROWS = 16
+_AGAIN=.5
 _UNEVEN = 0.04
 """A short last shard needs code of its own, so equal shards may keep the threads this much less busy."""
 _GATHERS = -1
@@ -177,10 +178,18 @@ def _cache_tiles(lowering: Lowering, loops: dict[FusionGroup, int], threads: int
     made = [size([number]) for number in stored if number not in lowering.output_aliases]
     # Each shard has partial sums of its own, and reads the weights again.
     repeated = sum(size(group.stored[:1]) for group, loop in loops.items() if loop in group.reduced)
+    repeated += _AGAIN * sum(
+        size([source[0]])
+        for group, loop in loops.items()
+        for number, member in group.members.items()
+        if nodes[number].primitive is contract
+        for operand, at in zip(nodes[number].operands, member.operands, strict=True)
+        if at is not None and loop not in loops_of((source := lowering.resolve(operand, at))[1])
+    )
     rows = max(group.lengths[loop] for group, loop in loops.items()) // threads
     fewest = _PRODUCT_ROWS if any(group.closed for group in loops) else 1
     wanted = max(made, default=0) // (threads * _CACHE_TILE)
-    affordable = min(sum(made) // (threads * 8 * repeated + 1), rows // fewest, max(4 * wanted, 3), _MOST_CACHE_TILES)
+    affordable = min(int(sum(made) // (threads * 8 * repeated + 1)), rows // fewest, max(4 * wanted, 3), _MOST_CACHE_TILES)
     return max(wanted, 1), max(affordable, 1)
 
 

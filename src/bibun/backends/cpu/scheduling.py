@@ -15,7 +15,7 @@ from bibun.codegen.machine import Machine
 from bibun.codegen.support import has_kernel
 from bibun.lowering.arena import gap_after
 from bibun.lowering.indices import address, loops_of
-from bibun.lowering.memory import Shortfall, dense_strides
+from bibun.lowering.memory import Shortfall
 from bibun.lowering.nest import BufferAccess, LoopNest, Schedule
 from bibun.lowering.sharding import FORK_CYCLES, REMOTE_BYTE_CYCLES
 from bibun.ops.primitive import Shape
@@ -26,6 +26,7 @@ _OWN_CACHE = 768 * 1024
 _WORTH_MORE_CODE = 2000
 _LONG_ROW = 24
 """The elements from which a row is worth vectorising along."""
+_SAME_SETS = 16384
 _STREAMED = 20
 """The bytes that a core moves in a cycle, once they no longer fit its own cache."""
 
@@ -227,16 +228,20 @@ def _new_layout(access: BufferAccess, order: list[int], *, padded: bool) -> Shap
 
 
 def _strides(access: BufferAccess, axes: Sequence[int], *, padded: bool) -> Shape:
-    """Padded rows start on a cache line, and are not so far apart by a power of two that they share cache sets."""
-    shape = list(access.shape)
-    if padded and len(axes) > 1 + access.is_sharded and (size := shape[axes[-1]] * access.dtype.itemsize) > 192:
-        size = -(-size // 64) * 64
-        shape[axes[-1]] = (size + 64 * (size % 1024 == 0)) // access.dtype.itemsize
-    if not access.is_sharded:
-        return dense_strides(tuple(shape), axes)
-    strides = dense_strides(tuple(shape), sorted(axes, key=lambda axis: axis > 0))
-    shard_bytes = strides[0] * access.dtype.itemsize
-    return (-(-(shard_bytes + gap_after(shard_bytes)) // 64) * 64 // access.dtype.itemsize, *strides[1:])
+    """Padded rows start on a cache line. No rows or planes lie so far apart by a power of two as to share cache sets."""
+    size, strides = access.dtype.itemsize, [0] * len(axes)
+    own = [axis for axis in axes if axis or not access.is_sharded]
+    reach = size
+    for axis in reversed(own):
+        if padded and axis == own[-2:][0] != own[-1] and reach > 192:
+            reach += -reach % 64
+            reach += 64 * (reach % 1024 == 0)
+        elif access.preferred is None and access.shape[axis] > 1 and reach % _SAME_SETS == 0:
+            reach += 64
+        strides[axis], reach = reach // size, reach * access.shape[axis]
+    if access.is_sharded:
+        strides[0] = -(-(reach + gap_after(reach)) // 64) * 64 // size
+    return tuple(strides)
 
 
 def _transposed_strides(access: BufferAccess, vector: int | None) -> Shape | None:

@@ -14,7 +14,7 @@ from bibun.ops.windows import Region, Walk, concatenate, place, window
 from bibun.tape.rewriting import Rewriter
 from bibun.tape.tape import Node
 
-_REUSE = 3.0
+_REUSE = 1.3
 """The multiply-adds for each element moved, and each byte of a vector, from which the transforms pay."""
 _LEAST_WORK = 1 << 24
 """Below this many multiply-adds, the time saved is not worth the further kernels to compile."""
@@ -29,10 +29,12 @@ class _Taps(NamedTuple):
 
     @classmethod
     def of(cls, region: Region) -> "_Taps | None":
+        """Those of the first axis that the window slides along, if they are of this kind."""
         for axis in range(len(region.start)):
             walks = sorted((walk.length, at, walk.step) for at, walk in enumerate(region.walks) if walk.axis == axis)
-            if len(walks) == 2 and walks[0][0] == 3 < walks[1][0] and walks[0][2] == walks[1][2] == 1:
-                return cls(region, walks[0][1], walks[1][1])
+            if len(walks) > 1 and walks[0][0] > 1:
+                (taps, first, gap), (rows, second, step), *others = walks
+                return cls(region, first, second) if taps == 3 < rows and gap == step == 1 and not others else None
         return None
 
     @property
