@@ -114,6 +114,15 @@ class ElementEmitter:
                 values[number] = LOWERING_RULES[name].emit(*(values[operand] for operand in operands))
         return values
 
+    def hoist(self, numbers: Sequence[int], stores: Sequence[Store], point: IterationPoint, lanes: int) -> None:
+        """Work out addresses and load constants in front of loops that start at `point`, which LLVM does not do."""
+        loaded = [self.arrays[self.operations[n].detail] for n in numbers if self.operations[n].name == "load"]
+        for array in (*loaded, *(self.arrays[store.access_id] for store in stores)):
+            if any(array.access.loop_strides) or array.access.indirect or not array.invariant:
+                array.address(point._replace(shifts=()))
+            else:
+                self.load(array, point.along(None, lanes, lanes))
+
     def neutral(self, number: int, terms: int, lanes: int = 1) -> Register:
         """What a reduction's accumulator starts from, given how many terms it will take."""
         name, _, dtype, _ = self.operations[number]

@@ -29,7 +29,6 @@ _CACHE_TILE = 1 << 18
 """The bytes of the largest array in one cache tile, which a thread takes through all its kernels at once."""
 _MOST_CACHE_TILES = 16
 _PRODUCT_ROWS = 16
-_AGAIN=.5
 _UNEVEN = 0.04
 """A short last shard needs code of its own, so equal shards may keep the threads this much less busy."""
 _GATHERS = -1
@@ -177,19 +176,21 @@ def _cache_tiles(lowering: Lowering, loops: dict[FusionGroup, int], threads: int
     stored = [number for group, loop in loops.items() if loop not in group.reduced for number in group.stored]
     made = [size([number]) for number in stored if number not in lowering.output_aliases]
     # Each shard has partial sums of its own, and reads the weights again.
-    repeated = sum(size(group.stored[:1]) for group, loop in loops.items() if loop in group.reduced)
-    repeated += _AGAIN * sum(
-        size([source[0]])
+    weights = [
+        operand
         for group, loop in loops.items()
         for number, member in group.members.items()
         if nodes[number].primitive is contract
         for operand, at in zip(nodes[number].operands, member.operands, strict=True)
-        if at is not None and loop not in loops_of((source := lowering.resolve(operand, at))[1])
+        if at is not None and loop not in loops_of(at)
+    ]
+    repeated = (
+        sum(size(group.stored[:1]) for group, loop in loops.items() if loop in group.reduced) + size(weights) // 2
     )
     rows = max(group.lengths[loop] for group, loop in loops.items()) // threads
     fewest = _PRODUCT_ROWS if any(group.closed for group in loops) else 1
     wanted = max(made, default=0) // (threads * _CACHE_TILE)
-    affordable = min(int(sum(made) // (threads * 8 * repeated + 1)), rows // fewest, max(4 * wanted, 3), _MOST_CACHE_TILES)
+    affordable = min(sum(made) // (threads * 8 * repeated + 1), rows // fewest, max(4 * wanted, 3), _MOST_CACHE_TILES)
     return max(wanted, 1), max(affordable, 1)
 
 

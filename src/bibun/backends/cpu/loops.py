@@ -118,10 +118,19 @@ class Emitter:
             for count in range(whole):
                 yield from inside(point.shifted(loop, count * step), step)
         else:
+            if not others:
+                self._hoist(loop, point)
             with self.code.loop(0, whole, phis) as counter:
                 yield from inside(point.counting(loop, counter, step), step)
         if rest:
             yield from inside(point.shifted(loop, whole * step), rest)
+
+    def _hoist(self, innermost: int, point: IterationPoint) -> None:
+        """A tile of several rows has no registers to spare for this."""
+        if not self.kernel.inner:
+            self.elements.hoist(self.epilogue, self.outer_stores, point, self.kernel.lanes)
+        elif innermost in self.kernel.inner and len(self.kernel.tile) < 2:
+            self.elements.hoist(self.body, self.inner_stores, point, self.kernel.lanes)
 
     def in_lanes(self, point: IterationPoint, extents: Extents) -> IterationPoint:
         vector = self.kernel.vector
@@ -311,6 +320,7 @@ class Emitter:
         last = tiled[-1][0]
         loop_strides = tuple(1 if loop == last else width for loop in range(len(self.kernel.lengths)))
         steps = [(loop, extent, lanes if loop == last else 1) for loop, extent, _ in tiled]
+        self.elements.hoist(self.epilogue, self.outer_stores, corner, lanes)
         for point, extents in self.walk(steps, IterationPoint()):
             point = point.along(last, lanes, extents[last])
             totals = {

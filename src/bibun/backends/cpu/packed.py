@@ -211,10 +211,12 @@ class PackedProduct:
         moves = kernel.accesses[kernel.stores[0].access_id].loop_strides
         loops = sorted([*product.rows, *product.columns[:-1]], key=lambda loop: -abs(moves[loop]))
         strides = self.sum_strides | {self.row: self.sum_row, self.column: lanes}
-        for counters, extents in self._walk([*((loop, 1) for loop in loops), (self.column, lanes)]):
-            point = self._point(counters, {self.column: lanes}).along(self.column, lanes, extents[self.column])
-            total = self._place(self.sums, counters, strides).load(self.dtype, lanes)
-            self.elements.write(kernel.stores, point, self.elements.compute(numbers, point, {product.operation: total}))
+        for row, _ in self._walk([(loop, 1) for loop in loops]):
+            self.elements.hoist(numbers, kernel.stores, self._point(row, {}), lanes)
+            for column, extents in self._walk([(self.column, lanes)]):
+                point = self._point(row | column, {self.column: lanes}).along(self.column, lanes, extents[self.column])
+                totals = {product.operation: self._place(self.sums, row | column, strides).load(self.dtype, lanes)}
+                self.elements.write(kernel.stores, point, self.elements.compute(numbers, point, totals))
 
     # Layouts.
 
