@@ -64,7 +64,7 @@ def blocked(kernel: Kernel, ordered: Sequence[int], machine: Machine, threads: i
     product = Product.of(kernel)
     if product is None or (ordered and not all(store.accumulates for store in kernel.stores)):
         return kernel
-    shard = kernel.outer[0] if kernel.shards > 1 else None
+    shard = kernel.shard_loop
     rows, columns = ([loop for loop in side if loop != shard] for side in (product.rows, product.columns))
     height, width, depth = (math.prod(kernel.lengths[loop] for loop in side) for side in (rows, columns, kernel.inner))
     size = kernel.operations[product.operation].dtype.itemsize

@@ -44,6 +44,10 @@ class Kernel(NamedTuple):
     shortfall: Shortfall | None = None
     """The loop that is shorter in the last shard, which therefore has code of its own."""
 
+    @property
+    def shard_loop(self) -> int | None:
+        return self.outer[0] if self.shards > 1 else None
+
     def for_shard(self, shard: int) -> "Kernel":
         """The kernel whose code a shard runs."""
         if self.shortfall is None:

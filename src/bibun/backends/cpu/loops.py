@@ -41,7 +41,9 @@ def emit_loops(code: Function, kernel: Kernel, pointers: Sequence[Register], unr
     if kernel.passes:
         emitter.reduce_in_passes(kernel.passes)
         return
-    for point, extents in emitter.walk(emitter.steps(kernel.outer), IterationPoint(), unroll=unroll):
+    for point, extents in emitter.walk(
+        emitter.steps(kernel.outer), IterationPoint(), sharded=kernel.shard_loop, unroll=unroll
+    ):
         if kernel.across is not None:
             emitter.transpose(point, extents)
         elif kernel.inner:
@@ -93,6 +95,7 @@ class Emitter:
         point: IterationPoint,
         phis: Sequence[Phi] = (),
         *,
+        sharded: int | None = None,
         unroll: int = 1,
     ) -> Iterator[tuple[IterationPoint, Extents]]:
         """Open a loop for each (loop, length, step), and yield inside them: for full steps, and for each remainder."""
@@ -103,10 +106,10 @@ class Emitter:
         whole, rest = divmod(length, step)
 
         def inside(point: IterationPoint, extent: int) -> Iterator[tuple[IterationPoint, Extents]]:
-            for inner, extents in self.walk(others, point, phis, unroll=unroll):
+            for inner, extents in self.walk(others, point, phis, sharded=sharded, unroll=unroll):
                 yield inner, {loop: extent, **extents}
 
-        if self.kernel.shards > 1 and loop == self.kernel.outer[0]:
+        if loop == sharded:
             _, first, last = self.code.parameters
             with self.code.when(first < whole), self.code.loop(first, (last < whole).select(last, whole)) as counter:
                 yield from inside(point.counting(loop, counter, step), step)
@@ -146,12 +149,14 @@ class Emitter:
         blocks = [(loop, kernel.lengths[loop], step) for loop, step in passes.steps]
         with allocated(code, accumulator_bytes(kernel)) as memory:
             cursor = code.scratch(8)
-            for start, block in self.walk([*self.steps(passes.outside), *blocks], IterationPoint()):
+            for start, block in self.walk(
+                [*self.steps(passes.outside), *blocks], IterationPoint(), sharded=kernel.shard_loop
+            ):
                 places = [counter * step for loop, counter, step in start.counters if loop in kernel.inner]
                 done = sum(places, code.literal(sum(shift for loop, shift in start.shifts if loop in kernel.inner)))
                 carry = _Carry(cursor, done > 0, done.equals(sum(n - block[loop] for loop, n, _ in blocks)))
                 cursor.store(memory)
-                for corner, extents in self.walk(self.steps(inside), start):
+                for corner, extents in self.walk(self.steps(inside), start, sharded=kernel.shard_loop):
                     self.reduce(corner, block | extents, carry)
 
     def reduce(self, corner: IterationPoint, extents: Extents, carry: _Carry | None = None) -> None:

@@ -89,11 +89,11 @@ class PackedProduct:
             return
         code, kernel, (loop, *others) = self.code, self.kernel, loops
         length, step = code.literal(kernel.lengths[loop]), kernel.step(loop)
-        if kernel.trips(loop) == 1 and not (kernel.shards > 1 and loop == kernel.outer[0]):
+        if kernel.trips(loop) == 1 and loop != kernel.shard_loop:
             self.spans[loop] = code.literal(0), length
             yield from self._blocks(others)
             return
-        is_sharded = kernel.shards > 1 and loop == kernel.outer[0]
+        is_sharded = loop == kernel.shard_loop
         first, last = code.parameters[1:] if is_sharded else map(code.literal, (0, kernel.trips(loop)))
         with code.when(first < last), code.loop(first, last) as block:
             left = length - block * step

@@ -27,7 +27,7 @@ def in_passes(kernel: Kernel, machine: Machine) -> Kernel:
     shared = [
         loop
         for loop in kernel.outer
-        if kernel.trips(loop) > (kernel.shards if loop == kernel.outer[0] else 1)
+        if kernel.trips(loop) > (kernel.shards if loop == kernel.shard_loop else 1)
         and any(abs(each.loop_strides[loop]) * kernel.step(loop) * each.dtype.itemsize < _APART for each in read)
     ]
     outside = tuple(loop for loop in kernel.outer if loop not in shared and loop not in dict(kernel.tile))
