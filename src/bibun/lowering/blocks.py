@@ -16,6 +16,10 @@ from bibun.tape.tape import Node, Site, Tape
 
 
 class Scheduler(Protocol):
+    @property
+    def blocks_sums(self) -> bool:
+        """Whether its kernels cut a product's long sums into blocks themselves."""
+
     def is_native(self, node: Node, tape: Tape) -> bool:
         """Whether the node can be part of a loop nest."""
 

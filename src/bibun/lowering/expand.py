@@ -1,5 +1,6 @@
 """Rules that rewrite a tape into the few forms from which kernels are made."""
 
+import functools
 import math
 import string
 from collections.abc import Sequence
@@ -36,8 +37,9 @@ assertion = Marker("assertion")
 assertion.effectful = assertion.only_raises = assertion.multiple = True
 
 
-def expand(tape: Tape) -> Tape:
-    first = (_leave_unfilled, slice_first, join_in_place, join_gradients, _split_long_products, _check_natively)
+def expand(tape: Tape, *, kernels_block_sums: bool) -> Tape:
+    split = functools.partial(_split_long_products, only_evenly=kernels_block_sums)
+    first = (_leave_unfilled, slice_first, join_in_place, join_gradients, split, _check_natively)
     rules = (*first, _merge_operands, *RULES, _check_exponents, _take_roots)
     # Simplifying first makes the runs of additions that `with_last_places` looks for.
     return rewrite(with_last_places(plain(tape)), rules)
@@ -71,7 +73,7 @@ def drop_barriers(new: Rewriter, node: Node) -> int | None:
     return node.operands[0] if passes or node.primitive is elementwise.stop_gradient else None
 
 
-def _split_long_products(new: Rewriter, node: Node) -> int | None:
+def _split_long_products(new: Rewriter, node: Node, *, only_evenly: bool) -> int | None:
     """Split a product's long inner axis into blocks (split-K), which stay in cache and can go to different threads."""
     if node.primitive is not contract or not 0 < node.type.size < _MANY_RESULTS:
         return None
@@ -92,6 +94,8 @@ def _split_long_products(new: Rewriter, node: Node) -> int | None:
     # Prefer a count that leaves no remainder and has many factors of two, so that it shards like the rest.
     even = [count for count in range(runs * 2 // 3 + 1, runs * 4 // 3 + 1) if length % count == 0]
     runs = max(even, key=lambda count: (count & -count, -abs(count - runs)), default=runs - runs % 2)
+    if only_evenly and depth == _DEPTH and length % runs:
+        return None  # The rest of the tape could not be sharded along this axis.
     spare = next(each for each in string.ascii_letters if each not in left + right)
     size = length // runs
 

@@ -31,7 +31,7 @@ class Lowering:
     def __init__(
         self, tape: Tape, inputs: Sequence[Materialized], targets: Sequence[View], block: Block, *, atomic: bool = False
     ) -> None:
-        tape = expand(block.prepare(tape))
+        tape = expand(block.prepare(tape), kernels_block_sums=block.scheduler.blocks_sums)
         given = {number: value.view for number, value in zip(tape.inputs, inputs, strict=True)}
         tape = with_copies(tape, [given.get(n) == view for n, view in zip(tape.outputs, targets, strict=True)])
         buffers = {target.buffer for target in targets}

@@ -60,16 +60,17 @@ class _Carry(NamedTuple):
     is_later: Register
     is_last: Register
 
-    def resume(self, phis: Sequence[Phi]) -> list[Register]:
-        """Load a tile's accumulators as the block before left them. Gives their addresses."""
+    def add(self, sums: Sequence[Phi]) -> None:
+        """Add the earlier blocks' totals to a tile's sums, and keep those for the next."""
         first = self.cursor.load(POINTER)
-        sizes = itertools.accumulate((phi.value.lanes * phi.value.dtype.itemsize for phi in phis), initial=0)
+        sizes = itertools.accumulate((each.value.lanes * each.value.dtype.itemsize for each in sums), initial=0)
         *slots, end = map(first.offset, sizes)
         self.cursor.store(end)
-        with first.code.when(self.is_later, phis):
-            for slot, phi in zip(slots, phis, strict=True):
-                phi.value = slot.load(phi.value.dtype, phi.value.lanes)
-        return slots
+        with first.code.when(self.is_later, sums):
+            for slot, each in zip(slots, sums, strict=True):
+                each.value = each.value + slot.load(each.value.dtype, each.value.lanes)
+        for slot, each in zip(slots, sums, strict=True):
+            slot.store(each.value)
 
 
 class Emitter:
@@ -143,7 +144,6 @@ class Emitter:
         self.elements.write(self.outer_stores, point, self.elements.compute(self.epilogue, point, totals))
 
     def reduce_in_passes(self, passes: Passes) -> None:
-        """Between blocks the accumulators wait in memory, so the results have the bits of a single pass."""
         code, kernel = self.code, self.kernel
         inside = [loop for loop in kernel.outer if loop not in passes.outside]
         blocks = [(loop, kernel.lengths[loop], step) for loop, step in passes.steps]
@@ -181,7 +181,6 @@ class Emitter:
         errors = [{n: Phi(each[n].value) for n in self._compensated_sums(terms)} for each in sums]
         steps = [(loop, extents.get(loop, length), step) for loop, length, step in self.steps(kernel.inner)]
         phis = [phi for each in sums + errors for phi in each.values()]
-        slots = carry.resume(phis) if carry else []
         unroll = max(self.unroll, _UNROLLED // (len(places) * (len(self.body) + 1)))
         loaded = [kernel.operations[n].detail for n in self.body if kernel.operations[n].name == "load"]
         for access_id in (*loaded, *kernel.prefetched):  # The loops reuse these, which LLVM may not hoist itself.
@@ -194,8 +193,8 @@ class Emitter:
                 self._prefetch(corner, tiled, point.counters[-1][1])
             for place, accumulators, lost in zip(places, sums, errors, strict=True):
                 self._accumulate(moved(self.in_lanes(point, inner), place), accumulators, lost)
-        for slot, phi in zip(slots, phis, strict=False):
-            slot.store(phi.value)
+        if carry:
+            carry.add(phis)
         if not self.outer_stores:
             return
         totals = [{n: phi.value for n, phi in each.items()} for each in sums]

@@ -35,6 +35,7 @@ _STREAMED = 20
 class CpuScheduler:
     machine: Machine
     threads: int
+    blocks_sums = True
 
     def is_native(self, node: Node, tape: Tape) -> bool:
         return has_kernel(node, tape) and not is_gram(node, tape)

@@ -29,6 +29,7 @@ _UNROLL, _UNROLLED_OPERATIONS = 8, 400
 
 class CudaScheduler(NamedTuple):
     to_library: Callable[[Node, Tape], bool]
+    blocks_sums: bool = False
 
     def is_native(self, node: Node, tape: Tape) -> bool:
         return has_kernel(node, tape, on_host=False) and not self.to_library(node, tape)
