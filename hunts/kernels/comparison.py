@@ -33,7 +33,9 @@ def small_as_large():
             patches.enter_context(mock.patch.multiple(module, FORK_CYCLES=3, REMOTE_BYTE_CYCLES=0.01))
         patches.enter_context(mock.patch.object(loops, "_COMPENSATED_TERMS", 1))
         patches.enter_context(mock.patch.multiple(blocking, _PANEL=1, _SHALLOWEST=6, _gains=lambda *_: True))
-        patches.enter_context(mock.patch.multiple(passes, LONG_SUM=2, _BLOCK=1e-4, _UNBLOCKED=2e-4, _SHALLOWEST=1))
+        patches.enter_context(
+            mock.patch.multiple(passes, LONG_SUM=2, _BLOCK=1e-4, _UNBLOCKED=2e-4, _SHALLOWEST=1, _RUN=5)
+        )
         patches.enter_context(mock.patch.object(slices, "_LARGE", 1))
         patches.enter_context(mock.patch.object(convolutions, "_LARGE", 1))
         patches.enter_context(mock.patch.multiple(winograd, _REUSE=0, _LEAST_WORK=0))

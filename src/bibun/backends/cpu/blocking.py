@@ -14,7 +14,8 @@ _PANEL = 16 * 1024
 _SHALLOWEST = 128
 _FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_TERMS = 24, 48, 48
 """With fewer uses of each element, packing it costs more than it saves."""
-_FEW_RESULTS = 140
+_FEWEST_USES = 140
+"""A product of long sums that uses each element less often than this takes them in passes, unpacked."""
 _WIDE_REACH = 8
 """With 64-byte vectors a tile uses what it loads so often that unpacked operands may be this many times the cache."""
 _LIGHT = 8
@@ -96,8 +97,7 @@ def _gains(kernel: Kernel, product: Product, height: int, width: int, depth: int
     is_light = len(kernel.operations) <= _LIGHT
     if height < _FEWEST_ROWS or width < _FEWEST_COLUMNS or (is_light and depth < _FEWEST_TERMS):
         return False
-    # So few results use each element too seldom to pay for packing, and take their long sums in passes instead.
-    if depth >= max(LONG_SUM, 4 * height, 4 * width) and height * width < _FEW_RESULTS * (height + width):
+    if depth >= max(LONG_SUM, 4 * height, 4 * width) and height * width < _FEWEST_USES * (height + width):
         return False
     # Unpacked tiles run at full speed if they read their rows in order, and their columns from the cache.
     is_in_order = kernel.accesses[product.left].loop_strides[kernel.inner[-1]] == 1

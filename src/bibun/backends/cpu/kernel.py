@@ -9,10 +9,10 @@ from bibun.ops.primitive import Shape
 
 
 class Passes(NamedTuple):
-    """A long reduction that is cut into blocks. All results take one block while it is in cache, and then the next."""
+    """A product's long sums, cut into blocks. The results take one block while it is in cache, and then the next."""
 
     outside: Shape
-    """The outer loops that share nothing between their iterations, and so stay outside the blocks."""
+    """The outer loops that stay outside the loops over blocks."""
     steps: tuple[tuple[int, int], ...]
     """The reduced loops that are cut, each with its extent in a block."""
 

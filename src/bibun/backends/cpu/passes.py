@@ -1,4 +1,4 @@
-"""Cache blocking without packing, for a product of few results and long sums, such as a convolution's weight gradient."""
+"""Blocking without packing, for a product of few results and long sums, such as a convolution's weight gradient."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from bibun.lowering.nest import REDUCTIONS
 from bibun.ops.primitive import Shape
 
 LONG_SUM = 512
+"""The terms of a sum from which it may be cut for the cache."""
 _BLOCK, _UNBLOCKED, _ACCUMULATORS = 1 / 6, 1 / 2, 1 / 2
 """Shares of the second-level cache: for a block of the operands, for operands that need none, and for the sums."""
 _SHALLOWEST = 32

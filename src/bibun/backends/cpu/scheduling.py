@@ -27,6 +27,7 @@ _WORTH_MORE_CODE = 2000
 _LONG_ROW = 24
 """The elements from which a row is worth vectorising along."""
 _SAME_SETS = 16384
+"""A walk in multiples of so many bytes meets only a few sets of the second-level cache."""
 _STREAMED = 20
 """The bytes that a core moves in a cycle, once they no longer fit its own cache."""
 
@@ -229,7 +230,7 @@ def _new_layout(access: BufferAccess, order: list[int], *, padded: bool) -> Shap
 
 
 def _strides(access: BufferAccess, axes: Sequence[int], *, padded: bool) -> Shape:
-    """Padded rows start on a cache line. No rows or planes lie so far apart by a power of two as to share cache sets."""
+    """Padded rows start on a cache line. No rows or planes are a large power of two apart, and so share cache sets."""
     size, strides = access.dtype.itemsize, [0] * len(axes)
     own = [axis for axis in axes if axis or not access.is_sharded]
     reach = size

@@ -1,6 +1,7 @@
 """Winograd's F(2, 3): two rows of a convolution with three taps take four products in place of six.
 
-Larger tiles save more, but lose digits, and let a NaN reach results whose windows do not hold it.
+Larger tiles save more, but lose digits, and let a NaN reach results whose windows do not hold it. A second axis saves
+more too, but doubles the transformed arrays again, and is often the one that vectors run along.
 """
 
 import math
