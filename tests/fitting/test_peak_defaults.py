@@ -353,7 +353,7 @@ def test_an_absorption_edge_is_baseline_and_keeps_the_lines_beside_it(side):
     y = edge + line(27, 1.5, 0.08) + line(42, 8, 0.35) + noise(0, 0.003)
     result = bb.fit_peaks(side * X, y)
     assert sorted(side * center for center in centers(result)) == pytest.approx([27, 42], abs=0.3)
-    assert result.baseline == pytest.approx(edge, abs=0.05)
+    assert result.baseline == pytest.approx(edge, abs=0.005)
 
 
 def test_lines_behind_a_slit_have_their_true_width_and_area():
@@ -383,3 +383,28 @@ def test_a_strong_line_of_a_poor_shape_does_not_hide_a_weak_one_far_away():
     strong = 1e6 * np.maximum(1 - np.abs(X - 20) / 3, 0) ** 1.5
     result = bb.fit_peaks(X, np.random.default_rng(0).poisson(100 + strong + line(45, 2.5, 150)))
     assert centers(result)[-1] == pytest.approx(45, abs=0.3)
+
+
+@pytest.mark.parametrize("asked", [{"count": 2}, {"centers": [34, 58]}])
+def test_a_broad_band_that_is_asked_for_stays_a_peak(asked):
+    y = line(35, 25, shape="lorentzian") + line(58, 3, shape="lorentzian") + noise(0)
+    assert [peak.fwhm for peak in bb.fit_peaks(X, y, **asked).peaks] == pytest.approx([25, 3], rel=0.02)
+
+
+@pytest.mark.parametrize("places", [[], [10, 60]])
+def test_a_long_tail_that_returns_to_the_baseline_is_no_step(places):
+    y = 100 * stats.exponnorm.pdf(X, 25, 20, 0.8) + sum(line(at, 1.5, 2) for at in places) + noise(0)
+    areas = sorted(peak.area for peak in bb.fit_peaks(X, y).peaks)
+    assert areas == pytest.approx([3 * GAUSSIAN_AREA] * len(places) + [100], rel=0.01)
+
+
+def test_a_level_step_does_not_bias_the_areas_beside_it():
+    y = 0.8 * stats.norm.cdf(X, 45, 0.5) + line(30, 3) + line(60, 3) + noise(0)
+    assert [peak.area for peak in bb.fit_peaks(X, y).peaks] == pytest.approx([3 * GAUSSIAN_AREA] * 2, rel=0.012)
+
+
+def test_counts_on_no_background_have_their_full_errors():
+    for seed in range(4):
+        y = np.random.default_rng(seed).poisson(line(30, 3, 100) + line(60, 3, 50))
+        shares = [peak.stderr["area"] / peak.area for peak in bb.fit_peaks(X, y).peaks]
+        assert shares == pytest.approx(np.power([y[X < 45].sum(), y[X > 45].sum()], -0.5), rel=0.3)

@@ -40,7 +40,9 @@ def is_background(window: Window, line: Line, lines: Sequence[Line]) -> bool:
         like = usual_width([other for other in lines if other is not line], window.weight) or 0
         if room < 0.15 * line.width or not like / 2 < line.width < 2 * like:
             return True
-    tail = _tail(line) * is_supple
+    # An exponential tail, however long, is a peak's if that rises from a stretch of baseline and returns to it.
+    is_whole = line.shape.name in TAILS and room > line.width and _share_at_the_ends(line) < 0.05
+    tail = _tail(line) if is_supple and not is_whole else 0
     # A slit gives all its lines one width. A far wider flat top is only a level stretch between two steps.
     if is_supple and is_flat(line) and line.width > 4 * (usual_width(lines, window.weight) or np.inf):
         return True
@@ -76,6 +78,31 @@ def background_bands(window: Window, lines: Sequence[Line]) -> list[Line]:
     return bands
 
 
+def asked_for(bands: Sequence[Line], peaks: Sequence[Line], count: int, centers: np.ndarray | None) -> list[Line]:
+    """The bands that stay peaks because the user expects them: humps that make up the count, or at given centres."""
+    if count and not peaks:
+        return list(bands)
+    humps = [band for band in bands if _share_at_the_ends(band) < 0.3]
+    if centers is not None:
+        spare = [at for at in centers if all(abs(at - peak.center) > peak.width / 2 for peak in peaks)]
+        humps = [hump for hump in humps if any(abs(at - hump.center) < 0.15 * hump.width for at in spare)]
+        count = len(peaks) + len(spare)
+    return sorted(humps, key=lambda hump: -hump.height * hump.width)[: max(count - len(peaks), 0)]
+
+
+def curves_of(band: Line, x: np.ndarray) -> list[np.ndarray]:
+    """What a spline gains by taking it in. A tail must decay, so one that lasts also brings the step that does not.
+
+    That step's slopes in its place and width come too. They leave both open, and add their errors to the peaks'.
+    """
+    curves = [band.shape.curve(x, band.values) / band.height]
+    if band.shape.name in TAILS and abs(_tail(band)) > _EDGE and _share_at_the_ends(band) > 0.5:
+        t = (x - band.values[1]) / band.values[2]
+        rise = SHAPES["gaussian"].profile(t)
+        curves += [band.shape.profile(t, 1e9), rise, t * rise]
+    return curves
+
+
 def is_pedestal(line: Line, lines: Sequence[Line]) -> bool:
     """Whether it is a low, broad foot under several narrow lines or a far taller one, as imperfect wings leave."""
     narrow = [other for other in lines if 3.5 * other.width < line.width]
@@ -92,6 +119,11 @@ def _is_in_a_hollow(window: Window, levels: np.ndarray, line: Line) -> bool:
     """Whether the baseline sinks under it by half its height. The two then only make up a step or a dip together."""
     left, top, right = levels @ window.baseline.basis(np.clip(line.center + line.width * np.arange(-1, 2), -0.5, 0.5))
     return bool(((left + right) / 2 - top) * np.sign(line.height) > 0.5 * abs(line.height))
+
+
+def _share_at_the_ends(line: Line) -> float:
+    """Of its height, at the end of the data where more is left."""
+    return float(np.max(line.shape.curve(np.array([-0.5, 0.5]), line.values) / (line.height or 1)))
 
 
 def _tail(line: Line) -> float:

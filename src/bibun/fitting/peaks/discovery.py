@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bibun.fitting.peaks.background import background_bands, is_clear, is_pedestal, usual_width
+from bibun.fitting.peaks.background import asked_for, background_bands, curves_of, is_clear, is_pedestal, usual_width
 from bibun.fitting.peaks.baselines import Baseline
 from bibun.fitting.peaks.candidates import Outline, edges, is_dip, maxima, minima
 from bibun.fitting.peaks.mixtures import Line, Mixture, Window, line_of, total
@@ -160,14 +160,18 @@ class Spectrum:
                 error = np.where(spread > 0.15, error, np.minimum(error, limit[part]))
                 self.misfit[part] = np.hypot(self.misfit[part], error * weight[part])
 
-    def take_in(self, window: Window, lines: Sequence[Line], least: int = 0) -> list[Line]:
-        """Add the bands of background to the spline's curves, unless fewer than `least` lines would be left."""
+    def take_in(
+        self, window: Window, lines: Sequence[Line], count: int = 0, centers: np.ndarray | None = None
+    ) -> list[Line]:
+        """Add the bands of background to the spline's curves, but for those that `count` or `centers` ask for."""
         bands = background_bands(window, lines)
         bands += [line for line in lines if line not in bands and not self.is_exact and is_pedestal(line, lines)]
-        if not (bands and self.baseline.pieces) or len(lines) - len(bands) < least:
+        wanted = asked_for(bands, [line for line in lines if line not in bands], count, centers)
+        bands = [band for band in bands if band not in wanted]
+        if not (bands and self.baseline.pieces):
             return list(lines)
         known = np.unique(self.x)[None] if self.baseline.step is None else self.baseline.step
-        curves = [line.shape.curve(known[0], line.values) / line.height for line in bands]
+        curves = [curve for line in bands for curve in curves_of(line, known[0])]
         self.baseline = self.baseline._replace(step=np.vstack([known, *curves]))
         return [line for line in lines if line not in bands]
 
@@ -179,8 +183,10 @@ class Spectrum:
             self.baseline = self.baseline.under(self.x, signal)
 
 
-def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expected: bool) -> tuple[Search, Mixture]:
-    """`named` is the shape that was asked for, and `is_expected` says that there is at least one peak."""
+def discover(
+    spectrum: Spectrum, named: Shape | None, has_dips: bool, count: int, centers: np.ndarray | None
+) -> tuple[Search, Mixture]:
+    """`named`, `count` and `centers` are what was asked for. The count is 0 if it was left open."""
     shape = named or SHAPES["pseudo_voigt"]
     lines = _seeds(spectrum, shape, has_dips)
     if spectrum.limit_noise(lines):
@@ -218,7 +224,7 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
         search = replace(following, window=spectrum.window(lines), tops=tops, is_exact=spectrum.is_exact, settled=set())
         mixture = search.settle(lines, most)
         if spectrum.spikes.any() and _are_like_spikes(search.window, mixture.lines):
-            return discover(spectrum.with_spikes(), named, has_dips, is_expected)
+            return discover(spectrum.with_spikes(), named, has_dips, count, centers)
         is_heap = 0 < len(mixture.lines) < 10 and min(line.width for line in mixture.lines) > 0.02
         if may_be_straight and is_heap and mixture.stiffness and mixture.cost < 2 * len(spectrum.x):
             # A spline under a heap of broad bands is often a local minimum, where the truth is more bands.
@@ -227,7 +233,7 @@ def discover(spectrum: Spectrum, named: Shape | None, has_dips: bool, is_expecte
             may_be_straight = other.cost < 2 * len(spectrum.x)
             if other.cost < 1.2 * len(spectrum.x):
                 mixture = min(mixture, other, key=search.score)
-    if len(lines := spectrum.take_in(search.window, mixture.lines, least=int(is_expected))) < len(mixture.lines):
+    if len(lines := spectrum.take_in(search.window, mixture.lines, count, centers)) < len(mixture.lines):
         search = replace(search, window=spectrum.window(lines), settled=set())
         mixture = search.window.mixture(lines)
         for line in [line for line in lines if line.width > 0.05]:  # The new curves may do its work as well.

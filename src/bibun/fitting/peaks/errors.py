@@ -4,7 +4,7 @@ import numpy as np
 
 from bibun.fitting.covariance import Uncertainty, invert
 from bibun.fitting.peaks.mixtures import Mixture, Window, linearizer, places_of, point_of
-from bibun.fitting.peaks.noise import Noise
+from bibun.fitting.peaks.noise import Noise, live_points
 from bibun.fitting.peaks.search import misfit
 
 _LEAST_MISFIT = 2.5  # Noise reaches it about once in a thousand peaks.
@@ -23,7 +23,9 @@ def uncertainty_of(
     free = len(ties) + float(window.shrinkage[mixture.stiffness].sum())
     scale, residuals = 1.0, window.residuals(mixture)
     if noise is not None and len(noise.correlation) == 1:
-        scale = _scale(residuals[window.weight > 0], noise.deviation, free)
+        kept = window.weight > 0
+        live = live_points(window.y[kept])
+        scale = _scale(residuals[kept][live], noise.deviation[live], free)
     elif noise is not None:  # The fit has taken up the slowest part of the noise, which counts most.
         scale = 1 / max(1 - 1.5 * free * noise.sharing / len(window.x), 0.4)
     # What is known beforehand: that the spline is smooth, and that an extra lies between its bounds and is of its size.

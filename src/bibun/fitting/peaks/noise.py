@@ -52,7 +52,7 @@ def estimate(
     `is_white` says that neighbours are known to be independent.
     """
     step = 1 if is_white else oversampling(y)
-    live = _live(y)[::step]
+    live = live_points(y)[::step]
     sigma, fitted = (None if each is None else each[live] for each in (sigma, fitted))
     found = _estimate(y[live], sigma, fitted, is_early, is_white)
     if step > 1:
@@ -64,7 +64,7 @@ def estimate(
 
 def oversampling(y: np.ndarray) -> int:
     """Of how many points one tells all, because the noise itself is a smooth curve, as it is after zero filling."""
-    y, step = y[_live(y)], 1
+    y, step = y[live_points(y)], 1
     for block in (4, 8, 16, 32):
         if len(y) < 100 * block:
             break
@@ -98,7 +98,7 @@ def least(y: np.ndarray) -> float:
     return 0.8 * float(np.diff(values).min()) if 2 < 2 * len(values) < len(y) else 0.0
 
 
-def _live(y: np.ndarray) -> np.ndarray:
+def live_points(y: np.ndarray) -> np.ndarray:
     """The positions outside runs of one value. Padding and clipping leave those, and they say nothing of the noise."""
     lengths = np.diff(np.flatnonzero(np.diff(y, prepend=np.nan, append=np.nan)))
     live = np.flatnonzero(np.repeat(lengths < 12, lengths))
@@ -144,7 +144,7 @@ def _estimate(
 
 def at_scale(y: np.ndarray, points: int) -> float:
     """The independent noise that would explain the ripples of about so many points, where the data are quietest."""
-    y = y[_live(y)]
+    y = y[live_points(y)]
     block = int(np.clip(points, 2, len(y) // 20 + 2))
     powers = _segments(np.square(differences(y, 4, block)), min(8 * block, len(y))).mean(axis=1)
     return float(np.sqrt(np.quantile(powers, 0.2)))

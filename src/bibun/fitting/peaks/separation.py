@@ -233,8 +233,10 @@ def _separate(x: np.ndarray, dropped: int, request: Request, y: np.ndarray, weig
 def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Units) -> tuple[list[Line], Any]:
     """The lines, in their final shapes; and if centres were given, the least and the greatest centre of each."""
     shape = shapes[0] if len(set(shapes)) == 1 else SHAPES["pseudo_voigt"]
-    search, mixture = discover(spectrum, shape if shapes else None, request.dips is None, bool(request.peak_count))
-    search, mixture = with_missing(spectrum, search, mixture, request.peak_count or 0)
+    count = request.peak_count or 0
+    centers = None if request.centers is None else (request.centers - units.middle) / units.span
+    search, mixture = discover(spectrum, shape if shapes else None, request.dips is None, count, centers)
+    search, mixture = with_missing(spectrum, search, mixture, count)
     anchors = None
     if request.centers is None and request.peak_count is not None:
         mixture = search.with_count(mixture, request.peak_count)
@@ -242,8 +244,7 @@ def _search(spectrum: Spectrum, shapes: list[Shape], request: Request, units: Un
         mixture = search.with_common_shape(mixture)
         mixture = search.in_one_shape(mixture) if request.peak_count is None else mixture
     lines = sorted(mixture.lines, key=lambda line: line.center)
-    if request.centers is not None:
-        centers = (request.centers - units.middle) / units.span
+    if centers is not None:
         lines, reach = at_centers(search, mixture, centers)
         anchors = np.stack([centers - reach, centers + reach])
     if not shapes:

@@ -70,11 +70,14 @@ class Shape:
 
     def measure(self, peaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each peak's centre, height, full width at half maximum and area; then their derivatives in its parameters."""
-        unit = self._unit_measures(peaks[:, 3:])
+        # A profile may take thousands of points to measure, so only its extras are varied for that.
+        measured, ones = self._unit_measures(peaks[:, 3:]), np.ones(len(peaks))
+        unit, by_extras = derivatives(lambda at: np.stack([each * ones for each in measured(at)]), list(peaks.T[3:]))
 
         def measures(parameters: Sequence[Value]) -> Value:
             height, center, width, *extras = parameters
-            top, tall, wide, area = unit(extras)
+            changes = (slope * (new - old) for slope, new, old in zip(by_extras, extras, peaks.T[3:], strict=True))
+            top, tall, wide, area = sum(changes, unit)
             return np.stack([center + width * top, height * tall, width * wide, height * width * area], axis=1)
 
         values, slopes = derivatives(measures, list(peaks.T))
