@@ -24,6 +24,8 @@ from bibun.tape.tape import Marker, Node, Tape, argument, constant, pick
 
 _DEPTH = 1024
 """How many terms of a product are summed in one run, at most about twice over."""
+_FEW_RUNS = 32
+"""A kernel adds up its blocks' totals one after another, which beyond so many runs loses more digits than a split."""
 _ROWS_AT_ONCE = 128
 """Of a large matrix in `vector @ matrix`. A walk down whole columns would touch too many pages."""
 _MANY_RESULTS = 100_000
@@ -94,7 +96,7 @@ def _split_long_products(new: Rewriter, node: Node, *, only_evenly: bool) -> int
     # Prefer a count that leaves no remainder and has many factors of two, so that it shards like the rest.
     even = [count for count in range(runs * 2 // 3 + 1, runs * 4 // 3 + 1) if length % count == 0]
     runs = max(even, key=lambda count: (count & -count, -abs(count - runs)), default=runs - runs % 2)
-    if only_evenly and depth == _DEPTH and length % runs:
+    if only_evenly and depth == _DEPTH and length % runs and runs <= _FEW_RUNS:
         return None  # The rest of the tape could not be sharded along this axis.
     spare = next(each for each in string.ascii_letters if each not in left + right)
     size = length // runs
