@@ -52,3 +52,32 @@ def test_a_long_float32_sum_of_prime_length_keeps_its_digits(shape, threads):
     tape = record(lambda a, b: [a.T @ b], [type_of(a), type_of(b)])[0]
     (found,) = CpuExecutable(tape, threads=threads)([a, b])
     np.testing.assert_allclose(found, a.T.astype(float) @ b, rtol=1.5e-6)
+
+
+def test_the_blocks_of_a_very_long_sum_keep_its_digits():
+    """Equal terms round the same way each time, so the errors of a running total add up."""
+    a, b = np.full((1_000_003, 2), 1, np.float32), np.full((1_000_003, 8), 1 + 2**-13, np.float32)
+    np.testing.assert_allclose(bb.compile(lambda a, b: a.T @ b)(a, b), a.T.astype(float) @ b, rtol=2e-7)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("labels", "shapes"),
+    [
+        ("ki,kj->ij", [(40, 9), (40, 11)]),
+        ("ijk,jk->ij", [(9, 11, 40), (11, 40)]),
+        ("jki,jkl->ijl", [(11, 40, 9), (11, 40, 20)]),
+        ("ikj,ikl->ijl", [(9, 40, 11), (9, 40, 20)]),
+    ],
+)
+def test_the_last_product_assigned_to_a_repeated_index_wins(labels, shapes, threads):
+    def assigned(a, b, indices):
+        product = np.einsum(labels, a, b)
+        result = np.zeros_like(product, shape=(12, *product.shape[2:]))
+        result[indices] = product
+        return [result]
+
+    rng = np.random.default_rng(0)
+    arrays = [*(rng.normal(size=shape) for shape in shapes), rng.integers(12, size=(9, 11))]
+    with small_as_large():
+        compare(record(assigned, list(map(type_of, arrays)))[0], arrays, tolerance=1e-13, threads=threads)

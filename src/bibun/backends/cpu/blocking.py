@@ -63,7 +63,7 @@ class Product(NamedTuple):
 def blocked(kernel: Kernel, ordered: Sequence[int], machine: Machine, threads: int) -> Kernel:
     """The kernel with `blocks`, if it is a product that gains by them."""
     product = Product.of(kernel)
-    if product is None or (ordered and not all(store.accumulates for store in kernel.stores)):
+    if product is None or kernel.overwriting:
         return kernel
     shard = kernel.shard_loop
     rows, columns = ([loop for loop in side if loop != shard] for side in (product.rows, product.columns))

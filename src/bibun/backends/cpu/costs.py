@@ -109,7 +109,9 @@ def _access(kernel: Kernel, access_id: int, written: bool) -> float:
 
 
 def _tile_loops(kernel: Kernel) -> Iterator[tuple[int | None, int | None]]:
-    others = [loop for loop in reversed(kernel.outer[kernel.shards > 1 :]) if loop != kernel.vector]
+    # A tile along an overwriting loop would take its next rows before the loops within it have ended.
+    barred = (kernel.vector, *kernel.overwriting[:-1])
+    others = [loop for loop in reversed(kernel.outer[kernel.shards > 1 :]) if loop not in barred]
     if kernel.vector in kernel.outer:
         return ((rows, kernel.vector) for rows in others) if others else iter([(None, kernel.vector)])
     if len(others) < 2:

@@ -26,6 +26,8 @@ class Kernel(NamedTuple):
     operations: tuple[Operation, ...]
     stores: tuple[Store, ...]
     accesses: tuple[StridedAccess, ...]
+    overwriting: Shape = ()
+    """The outer loops whose iterations may overwrite one another's results, so that they must keep their order."""
     vector: int | None = None
     """The vectorised loop."""
     lanes: int = 1

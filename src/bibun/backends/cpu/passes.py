@@ -39,8 +39,8 @@ def accumulator_bytes(kernel: Kernel) -> int:
 
 
 def _for_the_cache(kernel: Kernel, machine: Machine) -> Kernel | None:
-    """Where each tile would fetch the same or neighbouring lines from beyond the cache."""
-    if math.prod(kernel.lengths[loop] for loop in kernel.inner) < LONG_SUM:
+    """Where each tile would fetch the same or neighbouring lines from beyond the cache. It reorders the loops."""
+    if len(kernel.overwriting) > 1 or math.prod(kernel.lengths[loop] for loop in kernel.inner) < LONG_SUM:
         return None
     read = [each for each in kernel.accesses if any(each.loop_strides[loop] for loop in kernel.inner)]
     shared = [

@@ -196,7 +196,9 @@ def _vectorised(
     )
     inner = tuple(at for at, loop in enumerate(loops) if loop in nest.reduced)
     outer = tuple(at for at in range(len(loops)) if at not in inner)
-    kernel = Kernel(lengths, outer, inner, nest.operations, nest.stores, accesses)
+    ordered = [at for at, loop in enumerate(loops) if loop in nest.ordered]
+    overwriting = () if all(store.accumulates for store in nest.stores) else tuple(ordered)
+    kernel = Kernel(lengths, outer, inner, nest.operations, nest.stores, accesses, overwriting)
     if nest.shard_loop is not None:
         short = short and short._replace(place=loops.index(short.place))
         kernel = kernel._replace(shards=nest.lengths[nest.shard_loop], shortfall=short)
@@ -205,12 +207,7 @@ def _vectorised(
     kernel = (is_copy and _transposing(kernel)) or costs.with_best_tile(kernel, machine)
     kernel = kernel._replace(cycles=kernel.cycles / kernel.shards)
     copying = copying / kernel.shards + parallelism.contention(kernel)
-    return (
-        kernel.cycles + copying,
-        tuple(strides),
-        kernel,
-        [at for at, loop in enumerate(loops) if loop in nest.ordered],
-    )
+    return kernel.cycles + copying, tuple(strides), kernel, ordered
 
 
 def _is_turned(access: BufferAccess, strides: Shape) -> bool:
@@ -234,8 +231,8 @@ def _strides(access: BufferAccess, axes: Sequence[int], *, padded: bool) -> Shap
     size, strides = access.dtype.itemsize, [0] * len(axes)
     own = [axis for axis in axes if axis or not access.is_sharded]
     reach = size
-    for axis in reversed(own):
-        if padded and axis == own[-2:][0] != own[-1] and reach > 192:
+    for rank, axis in enumerate(reversed(own)):
+        if padded and rank == 1 and reach > 192:
             reach += -reach % 64
             reach += 64 * (reach % 1024 == 0)
         elif access.preferred is None and access.shape[axis] > 1 and reach % _SAME_SETS == 0:

@@ -2,6 +2,7 @@
 
 Larger tiles save more, but lose digits, and let a NaN reach results whose windows do not hold it. A second axis saves
 more too, but doubles the transformed arrays again, and is often the one that vectors run along.
+Even so, an infinite input may give NaN in the windows that hold it, and a tap of 0 still passes on rounding errors.
 """
 
 import math
