@@ -15,7 +15,7 @@ from bibun.ops.levels import no_grad
 from bibun.ops.nans import detect_nan
 from bibun.tape.tracing import CompileError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Everything else is imported on first use, which keeps `import bibun` about as quick as `import numpy`.
 _HOMES = {
