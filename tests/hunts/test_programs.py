@@ -21,7 +21,7 @@ def test_random_programs(start):
 
 
 @pytest.mark.parametrize(
-    "seed", [173, 7547, 7691, 9789, 13136, 28085, 42714, 47103, 64121, 90757, 91078, 94399, 3000501, 3000524]
+    "seed", [173, 7547, 7691, 9789, 13136, 28085, 42714, 47103, 64121, 90757, 91078, 94399, 3000501, 3000524, 88600198]
 )
 def test_programs_that_once_showed_a_fault(seed):
     if seed == 13136 and np.finfo(np.longdouble).nmant == np.finfo(float).nmant:

@@ -131,7 +131,8 @@ class NestBuilder:
                     made[number] = (view, target)
             offset, _ = address(description.at, view.strides, len(nest.lengths))
             starts.append(view._replace(offset=view.offset + offset))
-        block.steps.append(Launch(schedule.kernel, starts, site))
+        if 0 not in nest.lengths:  # A kernel's loops run at least once.
+            block.steps.append(Launch(schedule.kernel, starts, site))
         for number, (view, target) in made.items():
             if number in self.axes:
                 stacked = Materialized(view, block, is_sharded=True)
